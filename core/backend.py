@@ -1,0 +1,422 @@
+"""The protocol: what every backend computes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Set
+from typing import Any, Protocol
+
+from xnpy.core import defaults, definition
+from xnpy.core.dtypes import REQUIRED, Array, DType, Scalar
+from xnpy.core.kinds import (
+    PRIMITIVE_UNARY_KINDS,
+    ArgReduceKind,
+    BinaryKind,
+    CompareKind,
+    QuantFormat,
+    ReduceKind,
+    UnaryKind,
+)
+from xnpy.core.layout import Layout, Shape, dense
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
+from xnpy.core.storage import S
+
+
+class Backend(Protocol[S]):
+    """A device that holds flat buffers of type `S` and computes on them.
+
+    Subclass it and write the 18 abstract members. Every other op has a default built from those, and overriding it
+    changes only its speed.
+
+    The caller allocates, and the destination comes first. Sizes, offsets and strides count elements. Dense ops start
+    at element 0 of a storage, which may be longer than they need. Ops run in call order.
+
+    Each op's argument rule runs before the backend's code does. So a method sees only valid calls, with Python
+    numbers, every keyword present, and at least one element to write and one term in each sum. Ids, and a `pos` or
+    `kv_len` on the device, are the only things left for it to check. Half types compute in float32 and round once.
+    """
+
+    dtypes: Set[DType] = REQUIRED
+    """What this backend can store. Allocating another dtype raises `UnsupportedError`."""
+
+    unary_kinds: Set[UnaryKind] = PRIMITIVE_UNARY_KINDS
+    """The kinds that reach `unary`. The others are composed from these, or raise `UnsupportedError`."""
+
+    quantized_formats: Set[QuantFormat] = frozenset()
+    """The formats that reach this backend's own quantized ops. The others go to the defaults."""
+
+    reduced_precision_f32: bool = False
+    """Allow TF32 in float32 products and convolutions."""
+
+    reduced_precision_f16: bool = False
+    """Allow float16 products to accumulate in float16."""
+
+    reduced_precision_bf16: bool = False
+    """Allow bfloat16 products to add partial sums in bfloat16."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        definition.check_subclass(cls, Backend)
+        definition.attach_rules(cls)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    # Device
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The device's name. Instances of one class with one name accept each other's storage."""
+
+    @classmethod
+    def is_available(cls) -> bool:
+        """Whether this backend can run here. Never raises."""
+        return True
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all queued work, and raise the `IndexRangeError` that this thread's calls left pending, if any."""
+
+    # Storage
+
+    @abstractmethod
+    def alloc_uninit(self, dtype: DType, /, *, count: int) -> S:
+        """A new storage of `count` elements with any contents. `count` may be 0."""
+
+    @abstractmethod
+    def slice(self, storage: S, /, *, offset: int, count: int) -> S:
+        """A view of `count` elements from `offset` on, owned by this backend, in O(1). `count` may be 0."""
+
+    @abstractmethod
+    def upload(self, dst: S, array: Array, /) -> None:
+        """Copy a host array of dst's dtype to the start of dst. The caller may reuse the array at once.
+
+        The backend is given it flat, contiguous and in native byte order.
+        """
+
+    @abstractmethod
+    def to_numpy(self, src: S, /) -> Array:
+        """A fresh 1-D host copy of all of src. Waits and raises as `synchronize` does. src may be empty."""
+
+    def from_numpy(self, array: Array, /) -> S:
+        """A new storage with a copy of the array's elements in row-major order."""
+        storage = self.alloc_uninit(DType.from_numpy(array.dtype), count=array.size)
+        self.upload(storage, array)
+        return storage
+
+    def cst(self, dtype: DType, /, *, value: Scalar, count: int) -> S:
+        """A new storage of `count` copies of `value`."""
+        storage = self.alloc_uninit(dtype, count=count)
+        self.fill(storage, value=value, count=count)
+        return storage
+
+    def storage_len(self, storage: S, /) -> int:
+        """The number of elements."""
+        return storage.length
+
+    def storage_is_empty(self, storage: S, /) -> bool:
+        """Whether there are no elements."""
+        return storage.length == 0
+
+    @abstractmethod
+    def fill(self, dst: S, /, *, value: Scalar, count: int) -> None:
+        """dst[i] = value. The backend is given a value that dst's dtype holds exactly."""
+
+    def copy(self, dst: S, src: S, /, *, count: int) -> None:
+        """dst[i] = src[i]"""
+        self.copy_strided(dst, src, dst_layout=dense((count,)), src_layout=dense((count,)))
+
+    @abstractmethod
+    def to_dtype(self, dst: S, src: S, /, *, count: int) -> None:
+        """dst[i] = src[i] in dst's dtype.
+
+        To a float: rounded once, halves to even. Float to integer: truncated and saturated, NaN to 0. Integer to
+        integer: wrapped. To bool: src[i] != 0.
+        """
+
+    # Random
+
+    def rand_uniform(self, dst: S, /, *, count: int, lo: float, up: float, seed: int, offset: int | S = 0) -> None:
+        """dst[i] = lo + u * (up - lo), clamped into [lo, up), with the same bits on every backend.
+
+        u = (word >> 8) / 2**24, and word is number (offset + i) % 4 of Philox4x32-10 with counter (offset + i) // 4
+        and `seed` as key. `offset` may be one int64 on the device. The default runs on the host.
+        """
+        defaults.random.rand_uniform(self, dst, count, lo, up, seed, offset)
+
+    def randn(self, dst: S, /, *, count: int, mean: float, std: float, seed: int, offset: int | S = 0) -> None:
+        """dst[i] = mean + std * z, by Box-Muller on pairs (u, v) of `rand_uniform`'s stream.
+
+        z = sqrt(-2 log(u + 2**-24)) times cos(2 pi v) at the pair's first position and sin(2 pi v) at its second. The
+        default runs on the host.
+        """
+        defaults.random.randn(self, dst, count, mean, std, seed, offset)
+
+    # Elementwise. dst may be an input itself, with the same start, dtype and layout.
+
+    @abstractmethod
+    def unary(self, dst: S, src: S, /, *, kind: UnaryKind, count: int, parameter: float = 0.0) -> None:
+        """dst[i] = kind(src[i]) on floats, and on integers for abs, neg, sign and sqr.
+
+        `parameter` is elu's alpha or pow's exponent.
+        """
+
+    def inplace_unary(self, dst: S, /, *, kind: UnaryKind, count: int, parameter: float = 0.0) -> None:
+        """dst[i] = kind(dst[i])"""
+        self.unary(dst, dst, kind=kind, count=count, parameter=parameter)
+
+    @abstractmethod
+    def broadcast_binary(
+        self, dst: S, lhs: S, rhs: S, /, *, kind: BinaryKind, dst_layout: Layout, lhs_layout: Layout, rhs_layout: Layout
+    ) -> None:
+        """dst = lhs kind rhs over layouts of one shape.
+
+        maximum and minimum propagate NaN, and are the only kinds for bool. Integers wrap; their div truncates, and
+        x / 0 is 0.
+        """
+
+    def binary(self, dst: S, lhs: S, rhs: S, /, *, kind: BinaryKind, count: int) -> None:
+        """dst[i] = lhs[i] kind rhs[i]"""
+        flat = dense((count,))
+        self.broadcast_binary(dst, lhs, rhs, kind=kind, dst_layout=flat, lhs_layout=flat, rhs_layout=flat)
+
+    def bin_assign(self, dst: S, src: S, /, *, kind: BinaryKind, count: int) -> None:
+        """dst[i] = dst[i] kind src[i]"""
+        self.binary(dst, dst, src, kind=kind, count=count)
+
+    def scale_add(self, dst: S, src: S, /, *, scale: float, add: float, count: int) -> None:
+        """dst[i] = src[i] * scale + add. The scalars are in the compute type; integer dtypes take ints, and wrap."""
+        defaults.elementwise.scale_add(self, dst, src, scale, add, count)
+
+    @abstractmethod
+    def compare(
+        self,
+        dst: S,
+        lhs: S,
+        rhs: S,
+        /,
+        *,
+        kind: CompareKind,
+        dst_layout: Layout,
+        lhs_layout: Layout,
+        rhs_layout: Layout,
+    ) -> None:
+        """dst = lhs kind rhs as bool, over layouts of one shape. Only ne is true of NaN."""
+
+    @abstractmethod
+    def where(
+        self,
+        dst: S,
+        condition: S,
+        on_true: S,
+        on_false: S,
+        /,
+        *,
+        dst_layout: Layout,
+        condition_layout: Layout,
+        true_layout: Layout,
+        false_layout: Layout,
+    ) -> None:
+        """dst = on_true where the bool condition holds, else on_false, over layouts of one shape."""
+
+    # Copies
+
+    @abstractmethod
+    def copy_strided(self, dst: S, src: S, /, *, dst_layout: Layout, src_layout: Layout) -> None:
+        """dst = src over layouts of one shape. The rest of dst stays."""
+
+    def transpose(self, dst: S, src: S, /, *, shape: Shape, first_axis: int, second_axis: int) -> None:
+        """A dense copy of a dense src of `shape`, with two axes exchanged."""
+        defaults.copies.transpose(self, dst, src, shape, first_axis, second_axis)
+
+    def copy2d(
+        self,
+        dst: S,
+        src: S,
+        /,
+        *,
+        rows: int,
+        cols: int,
+        dst_stride: int,
+        src_stride: int,
+        dst_offset: int = 0,
+        src_offset: int = 0,
+    ) -> None:
+        """dst[dst_offset + r * dst_stride + c] = src[src_offset + r * src_stride + c]"""
+        dst_layout = Layout((rows, cols), (dst_stride, 1), dst_offset)
+        self.copy_strided(dst, src, dst_layout=dst_layout, src_layout=Layout((rows, cols), (src_stride, 1), src_offset))
+
+    # Indexing. The indexed buffer is (outer, dim, inner) and the other is (outer, id_count, inner). Ids of any integer
+    # dtype run from -dim to dim - 1. Any other raises `IndexRangeError`, at the latest when the thread next waits.
+
+    @abstractmethod
+    def gather(self, dst: S, src: S, ids: S, /, *, outer: int, dim: int, inner: int, id_count: int) -> None:
+        """dst[l, i, r] = src[l, ids[l, i, r], r]"""
+
+    def index_select(self, dst: S, src: S, ids: S, /, *, outer: int, dim: int, inner: int, id_count: int) -> None:
+        """dst[l, i, r] = src[l, ids[i], r]"""
+        defaults.indexing.index_select(self, dst, src, ids, outer, dim, inner, id_count)
+
+    @abstractmethod
+    def scatter_set(self, dst: S, src: S, ids: S, /, *, outer: int, dim: int, inner: int, id_count: int) -> None:
+        """dst[l, ids[l, i, r], r] = src[l, i, r]. Duplicate ids leave one of their values."""
+
+    def scatter_add(self, dst: S, src: S, ids: S, /, *, outer: int, dim: int, inner: int, id_count: int) -> None:
+        """dst[l, ids[l, i, r], r] += src[l, i, r]. The default runs on the host."""
+        defaults.indexing.scatter_add(self, dst, src, ids, outer, dim, inner, id_count)
+
+    def index_add(self, dst: S, src: S, ids: S, /, *, outer: int, dim: int, inner: int, id_count: int) -> None:
+        """dst[l, ids[i], r] += src[l, i, r]. The default is `scatter_add`."""
+        defaults.indexing.index_add(self, dst, src, ids, outer, dim, inner, id_count)
+
+    # Products
+
+    @abstractmethod
+    def gemm(self, dst: S, lhs: S, rhs: S, /, *, plan: Gemm) -> None:
+        """dst[b] = lhs[b] @ rhs[b] on floats, with any strides."""
+
+    def quantize(self, dst: S, src: S, /, *, format: QuantFormat, count: int) -> None:
+        """Pack floats into GGUF's blocks of 32 in a uint8 dst, in float32 steps. The default runs on the host."""
+        defaults.quantized.quantize(self, dst, src, format=format, count=count)
+
+    def dequantize(self, dst: S, src: S, /, *, format: QuantFormat, count: int) -> None:
+        """Unpack `count` values from the blocks in a uint8 src: each is its code times its block's scale."""
+        defaults.quantized.dequantize(self, dst, src, format=format, count=count)
+
+    def quantized_gemm(self, dst: S, src: S, weight: S, /, *, format: QuantFormat, m: int, n: int, k: int) -> None:
+        """dst (m, n) = src (m, k) @ weight (n, k) transposed, without expanding the packed weight whole.
+
+        A backend may round src to int8 in blocks of 32.
+        """
+        defaults.quantized.quantized_gemm(self, dst, src, weight, format=format, m=m, n=n, k=k)
+
+    # Rows of a dense (rows, cols) buffer of floats. dst may be src.
+
+    def softmax(self, dst: S, src: S, /, *, rows: int, cols: int) -> None:
+        """exp(x - max(x)) / sum(exp(x - max(x))). A row of -inf gives NaN."""
+        defaults.norms.softmax(self, dst, src, rows, cols)
+
+    def rms_norm(self, dst: S, src: S, weight: S, /, *, rows: int, cols: int, eps: float) -> None:
+        """x / sqrt(mean(x**2) + eps) * weight"""
+        defaults.norms.rms_norm(self, dst, src, weight, rows, cols, eps)
+
+    def layer_norm(
+        self, dst: S, src: S, weight: S, bias: S, /, *, rows: int, cols: int, eps: float, remove_mean: bool = True
+    ) -> None:
+        """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias. Without `remove_mean` the numerator is x."""
+        defaults.norms.layer_norm(self, dst, src, weight, bias, rows, cols, eps, remove_mean)
+
+    # Attention
+
+    def rope(self, dst: S, src: S, cos: S, sin: S, /, *, plan: Rope, pos: int | S = 0) -> None:
+        """Rotate each pair (u, v) = (x[j], x[j + head_dim / 2]) to (u cos - v sin, u sin + v cos). dst may be src.
+
+        Step i uses row pos + i of the tables. `pos` may be integers on the device, one for each batch entry.
+        """
+        defaults.rope.rope(self, dst, src, cos, sin, plan, pos, interleaved=False)
+
+    def rope_i(self, dst: S, src: S, cos: S, sin: S, /, *, plan: Rope, pos: int | S = 0) -> None:
+        """`rope` on the interleaved pairs (x[2j], x[2j + 1])."""
+        defaults.rope.rope(self, dst, src, cos, sin, plan, pos, interleaved=True)
+
+    def apply_causality_mask(self, dst: S, /, *, batch: int, queries: int, keys: int, offset: int = 0) -> None:
+        """dst[b, query, key] = -inf where key > query + offset"""
+        defaults.attention.apply_causality_mask(self, dst, batch, queries, keys, offset)
+
+    def attention(
+        self, dst: S, q: S, k: S, v: S, mask: S | None = None, kv_len: S | None = None, /, *, plan: Attention
+    ) -> None:
+        """softmax(q @ k.T * scale + mask) @ v. Query head i uses key head i // (heads / kv_heads).
+
+        `mask` has q's dtype, or is bool and keeps the keys where it is true. `kv_len` holds an integer for each batch
+        entry; keys past it never affect the result. `causal` aligns the last query with the last key in use. A query
+        with no key gives zeros.
+        """
+        defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
+
+    # Reductions of a dense (outer, dim, inner) src along dim
+
+    @abstractmethod
+    def reduce(self, dst: S, src: S, /, *, kind: ReduceKind, outer: int, dim: int, inner: int) -> None:
+        """The sum, max or min. Float sums are pairwise or as good; other sums are int64. NaN propagates."""
+
+    @abstractmethod
+    def arg_reduce(self, dst: S, src: S, /, *, kind: ArgReduceKind, outer: int, dim: int, inner: int) -> None:
+        """The int64 position of the first NaN, else of the first max or min."""
+
+    def reduce_sum(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """`reduce` with kind sum. An empty sum is 0."""
+        self.reduce(dst, src, kind="sum", outer=outer, dim=dim, inner=inner)
+
+    def reduce_max(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """`reduce` with kind max."""
+        self.reduce(dst, src, kind="max", outer=outer, dim=dim, inner=inner)
+
+    def reduce_min(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """`reduce` with kind min."""
+        self.reduce(dst, src, kind="min", outer=outer, dim=dim, inner=inner)
+
+    def reduce_argmax(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """`arg_reduce` with kind max."""
+        self.arg_reduce(dst, src, kind="max", outer=outer, dim=dim, inner=inner)
+
+    def reduce_argmin(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """`arg_reduce` with kind min."""
+        self.arg_reduce(dst, src, kind="min", outer=outer, dim=dim, inner=inner)
+
+    def reduce_mean(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """The sum of floats over dim, divided before it is rounded. An empty mean is NaN."""
+        defaults.reductions.reduce_mean(self, dst, src, outer, dim, inner)
+
+    def cumulative_sum(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """dst[l, i, r] = sum(src[l, :i + 1, r]), in the dtype of a sum. The default runs on the host."""
+        defaults.reductions.cumulative_sum(self, dst, src, outer, dim, inner)
+
+    def top_k(self, values: S, indices: S, src: S, /, *, outer: int, dim: int, inner: int, k: int) -> None:
+        """The k largest and their int64 positions as (outer, k, inner): NaN first, and the earlier of a tie first.
+
+        The default runs on the host.
+        """
+        defaults.reductions.top_k(self, values, indices, src, outer, dim, inner, k)
+
+    # Convolutions of floats, with zero padding, no flip, a dense dst and an optional bias for each output channel
+
+    def conv1d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: Conv) -> None:
+        """dst[b, o, i] = sum(src[b, c, i * stride + t * dilation - padding] * weight[o, c, t]) over o's group"""
+        self.conv2d(dst, src, weight, bias, plan=plan.as_2d())
+
+    def conv2d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: Conv) -> None:
+        """`conv1d` on the last two axes of (batch, channels, height, width)."""
+        defaults.convolution.conv2d(self, dst, src, weight, bias, plan)
+
+    def conv_transpose1d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: ConvTranspose) -> None:
+        """src[b, c, i] * weight[c, o, t] adds to dst[b, o, i * stride + t * dilation - padding], within c's group"""
+        self.conv_transpose2d(dst, src, weight, bias, plan=plan.as_2d())
+
+    def conv_transpose2d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: ConvTranspose) -> None:
+        """`conv_transpose1d` on the last two axes of (batch, channels, height, width)."""
+        defaults.convolution.conv_transpose2d(self, dst, src, weight, bias, plan)
+
+    # Resampling of dense buffers
+
+    def avg_pool2d(self, dst: S, src: S, /, *, plan: Pool) -> None:
+        """The mean of each window of floats. Padding counts, as zeros."""
+        defaults.resampling.pool2d(self, dst, src, plan, average=True)
+
+    def max_pool2d(self, dst: S, src: S, /, *, plan: Pool) -> None:
+        """The max of each window of floats. Padding never wins, and NaN propagates."""
+        defaults.resampling.pool2d(self, dst, src, plan, average=False)
+
+    def upsample_nearest1d(self, dst: S, src: S, /, *, rows: int, width: int, dst_width: int) -> None:
+        """dst[r, i] = src[r, i * width // dst_width]"""
+        self.upsample_nearest2d(dst, src, planes=rows, height=1, width=width, dst_height=1, dst_width=dst_width)
+
+    def upsample_nearest2d(
+        self, dst: S, src: S, /, *, planes: int, height: int, width: int, dst_height: int, dst_width: int
+    ) -> None:
+        """dst[p, i, j] = src[p, i * height // dst_height, j * width // dst_width]"""
+        defaults.resampling.upsample_nearest2d(self, dst, src, planes, height, width, dst_height, dst_width)
+
+
+definition.attach_rules(Backend)

@@ -1,0 +1,20 @@
+"""The default ops, composed from the abstract members. Their arguments have already passed the op's rule."""
+
+from xnpy.core.defaults import (
+    attention,
+    convolution,
+    copies,
+    elementwise,
+    indexing,
+    norms,
+    quantized,
+    random,
+    reductions,
+    resampling,
+    rope,
+)
+
+__all__ = [
+    "attention", "convolution", "copies", "elementwise", "indexing", "norms", "quantized", "random", "reductions",
+    "resampling", "rope",
+]  # fmt: skip

@@ -1,0 +1,53 @@
+"""Attention as two products around a softmax, a piece of the queries at a time."""
+
+import math
+
+from xnpy.core.defaults.view import AnyBackend, View, pieces
+from xnpy.core.dtypes import bool_
+from xnpy.core.plans import Attention
+from xnpy.core.storage import Storage
+
+
+def apply_causality_mask(backend: AnyBackend, dst: Storage, batch: int, queries: int, keys: int, offset: int) -> None:
+    scores = View.dense(backend, dst, batch, queries, keys)
+    scores.assign(scores.keep(scores.arange(0, keys) <= scores.arange(offset, queries).reshape(queries, 1), -math.inf))
+
+
+def attention(
+    backend: AnyBackend,
+    dst: Storage,
+    q: Storage,
+    k: Storage,
+    v: Storage,
+    mask: Storage | None,
+    kv_len: Storage | None,
+    plan: Attention,
+) -> None:
+    batch, heads, queries, dim = plan.q.shape
+    _, kv_heads, keys, value_dim = plan.v.shape
+    result = View(backend, dst, plan.dst)
+    # The query heads that share a key head become more rows of one product.
+    products, ratio = batch * kv_heads, heads // kv_heads
+    key_columns = View(backend, k, plan.k).widened().reshape(products, keys, dim).permute(0, 2, 1)
+    values = View(backend, v, plan.v).widened()
+    in_use: View | int = keys
+    if kv_len is not None:
+        in_use = View.dense(backend, kv_len, batch, 1, 1, 1).from_zero(keys)
+        # A weight of 0 would not silence a NaN.
+        values = values.keep(result.arange(0, keys).reshape(keys, 1) < in_use, 0.0)
+    values = values.reshape(products, keys, value_dim)
+    causal = plan.causal and queries > 1
+
+    for start, count in pieces(queries, batch * heads * keys):
+        rows = View(backend, q, plan.q).narrow(2, start, count).widened().reshape(products, ratio * count, dim)
+        scores = (rows @ key_columns).reshape(batch, heads, count, keys) * plan.scale
+        if mask is not None and plan.mask is not None:
+            given = View(backend, mask, plan.mask).narrow(2, start, count)
+            scores = scores.keep(given, -math.inf) if given.dtype is bool_ else scores + given.widened()
+        if causal or kv_len is not None:
+            seen = result.arange(start + 1 - queries, count).reshape(count, 1) + in_use if causal else in_use
+            scores = scores.keep(result.arange(0, keys) < seen, -math.inf)
+        has_keys = scores.reduce("max", 3).compare("ne", -math.inf)
+        backend.softmax(scores.storage, scores.storage, rows=batch * heads * count, cols=keys)
+        mixed = (scores.reshape(products, ratio * count, keys) @ values).reshape(batch, heads, count, value_dim)
+        result.narrow(2, start, count).assign(mixed.keep(has_keys, 0.0))

@@ -1,0 +1,40 @@
+"""softmax and the norms, from reductions and elementwise ops."""
+
+from xnpy.core.defaults.view import AnyBackend, View
+from xnpy.core.storage import Storage
+
+
+def _row_mean(x: View) -> View:
+    return x.reduce("sum", 1) / x.shape[1]
+
+
+def softmax(backend: AnyBackend, dst: Storage, src: Storage, rows: int, cols: int) -> None:
+    x = View.dense(backend, src, rows, cols).widened()
+    weights = (x - x.reduce("max", 1)).unary("exp")
+    View.dense(backend, dst, rows, cols).assign(weights / weights.reduce("sum", 1))
+
+
+def rms_norm(
+    backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, rows: int, cols: int, eps: float
+) -> None:
+    x = View.dense(backend, src, rows, cols).widened()
+    normed = x / (_row_mean(x * x) + eps).unary("sqrt")
+    View.dense(backend, dst, rows, cols).assign(normed * View.dense(backend, weight, cols).widened())
+
+
+def layer_norm(
+    backend: AnyBackend,
+    dst: Storage,
+    src: Storage,
+    weight: Storage,
+    bias: Storage,
+    rows: int,
+    cols: int,
+    eps: float,
+    remove_mean: bool,
+) -> None:
+    x = View.dense(backend, src, rows, cols).widened()
+    centred = x - _row_mean(x)
+    normed = (centred if remove_mean else x) / (_row_mean(centred * centred) + eps).unary("sqrt")
+    gain, shift = View.dense(backend, weight, cols).widened(), View.dense(backend, bias, cols).widened()
+    View.dense(backend, dst, rows, cols).assign(normed * gain + shift)

@@ -1,0 +1,30 @@
+"""The mean, and the two ops along an axis that run on the host."""
+
+import numpy as np
+
+from xnpy.core.defaults.through_host import fetch, send, warn_once
+from xnpy.core.defaults.view import AnyBackend, View
+from xnpy.core.storage import Storage
+
+
+def reduce_mean(backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> None:
+    total = View.dense(backend, src, outer, dim, inner).widened().reduce("sum", 1)
+    View.dense(backend, dst, outer, 1, inner).assign(total / dim)
+
+
+def cumulative_sum(backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> None:
+    warn_once(backend, "cumulative_sum")
+    x = fetch(backend, src, outer, dim, inner)
+    with np.errstate(all="ignore"):
+        send(backend, dst, np.cumsum(x, axis=1, dtype=np.float64 if src.dtype.is_float else np.int64))
+
+
+def top_k(
+    backend: AnyBackend, values: Storage, indices: Storage, src: Storage, outer: int, dim: int, inner: int, k: int
+) -> None:
+    warn_once(backend, "top_k")
+    x = fetch(backend, src, outer, dim, inner)
+    # A stable ascending sort of the reversed axis, read backward, puts NaN first and keeps ties in order.
+    order = dim - 1 - np.argsort(x[:, ::-1], axis=1, kind="stable")[:, ::-1][:, :k]
+    send(backend, values, np.take_along_axis(x, order, axis=1))
+    send(backend, indices, order)

@@ -1,0 +1,37 @@
+"""Pooling as a reduction over windows, and upsampling as two lookups."""
+
+import math
+
+import numpy as np
+
+from xnpy.core.defaults.view import AnyBackend, View, pieces
+from xnpy.core.plans import Pool
+from xnpy.core.storage import Storage
+
+
+def pool2d(backend: AnyBackend, dst: Storage, src: Storage, plan: Pool, *, average: bool) -> None:
+    batch, channels, height, width = plan.dst.shape
+    planes, area = batch * channels, math.prod(plan.window)
+    result = View.dense(backend, dst, planes, height * width, 1)
+    images = View.dense(backend, src, planes, *plan.src.shape[2:])
+    for start, count in pieces(planes, height * width * area):
+        padded = images.narrow(0, start, count).widened().padded(plan.padding, 0.0 if average else -math.inf)
+        windows = padded.windows(plan.window, plan.stride, (1, 1), (height, width)).reshape(count, height * width, area)
+        result.narrow(0, start, count).assign(windows.reduce("sum", 2) / area if average else windows.reduce("max", 2))
+
+
+def upsample_nearest2d(
+    backend: AnyBackend,
+    dst: Storage,
+    src: Storage,
+    planes: int,
+    height: int,
+    width: int,
+    dst_height: int,
+    dst_width: int,
+) -> None:
+    x = View.dense(backend, src, planes, height, width)
+    for axis, size in ((2, dst_width), (1, dst_height)):
+        if size != x.shape[axis]:
+            x = x.take(axis, View.of(backend, np.arange(size, dtype=np.int64) * x.shape[axis] // size))
+    View.dense(backend, dst, *x.shape).assign(x)

@@ -1,0 +1,43 @@
+"""Rotary embeddings, from strided views and elementwise ops."""
+
+from xnpy.core.defaults.view import AnyBackend, View
+from xnpy.core.layout import Layout
+from xnpy.core.plans import Rope
+from xnpy.core.storage import Storage
+
+
+def _angles(backend: AnyBackend, table: Storage, plan: Rope, pos: int | Storage) -> View:
+    """The rows of a table that the steps use, as (batch, 1, steps, head_dim / 2)."""
+    batch, _, steps, head_dim = plan.shape
+    half = head_dim // 2
+    if isinstance(pos, int):
+        rows = Layout((batch, 1, steps, half), (plan.table_stride, 0, half, 1), pos * half)
+        return View(backend, table, rows).widened()
+    flat = View.dense(backend, table, plan.table_size)
+    first_rows = View.dense(backend, pos, batch, 1, 1, 1).from_zero(plan.table_rows - steps)
+    starts = first_rows * half + flat.arange(0, batch).reshape(batch, 1, 1, 1) * plan.table_stride
+    return flat.take(0, starts + flat.arange(0, steps * half).reshape(steps, half)).widened()
+
+
+def rope(
+    backend: AnyBackend,
+    dst: Storage,
+    src: Storage,
+    cos: Storage,
+    sin: Storage,
+    plan: Rope,
+    pos: int | Storage,
+    *,
+    interleaved: bool,
+) -> None:
+    half = plan.shape[3] // 2
+
+    def member(x: View, which: int) -> View:
+        return x.narrow(3, which, half, 2) if interleaved else x.narrow(3, which * half, half)
+
+    x, result = View.dense(backend, src, *plan.shape).widened(), View.dense(backend, dst, *plan.shape)
+    u, v = member(x, 0), member(x, 1)
+    c, s = _angles(backend, cos, plan, pos), _angles(backend, sin, plan, pos)
+    # Both members are computed before either is written, as dst may be src.
+    for which, rotated in enumerate([u * c - v * s, u * s + v * c]):
+        member(result, which).assign(rotated)

@@ -1,0 +1,101 @@
+"""What happens when a backend class is created: its overrides are checked, and each gets its op's argument rule."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from xnpy.core.dtypes import REQUIRED, DType, describe
+from xnpy.core.errors import BackendDefinitionError
+from xnpy.core.kinds import QUANT_FORMATS, UNARY_KINDS
+from xnpy.core.rules import RULES
+
+_Parameter = inspect.Parameter
+
+
+def attach_rules(cls: type) -> None:
+    """Put each op's rule in front of the method that `cls` resolves it to, unless it is there already."""
+    for op, rule in RULES.items():
+        method = inspect.getattr_static(cls, op)
+        if not _has_rule(method, op):
+            checked: Any = functools.wraps(method)(rule(method))
+            # `wraps` copies attributes to any later decorator, so the mark names the function that it is true of.
+            checked._xnpy_rule = (op, checked)
+            setattr(cls, op, checked)
+
+
+def _has_rule(method: object, op: str) -> bool:
+    return getattr(method, "_xnpy_rule", None) == (op, method)
+
+
+def check_subclass(cls: type, protocol: type) -> None:
+    """Refuse a misspelt or wrongly declared member, which would otherwise be ignored or fail at its first call."""
+    for op in RULES:
+        method = inspect.getattr_static(cls, op)
+        if not _has_rule(method, op):
+            _check_override(cls, op, method, getattr(protocol, op))
+    for name, member in vars(cls).items():
+        if not name.startswith("_") and not any(hasattr(base, name) for base in cls.__mro__[1:]):
+            _check_new_member(cls, name, member, protocol)
+    _check_declarations(cls)
+
+
+def _check_override(cls: type, op: str, method: object, declared: Callable[..., object]) -> None:
+    if inspect.isfunction(method) and not inspect.iscoroutinefunction(method) and _accepts_calls_to(method, declared):
+        return
+    wanted = _outline(declared)
+    got = _outline(method) if inspect.isfunction(method) else f"a {type(method).__name__}"
+    raise BackendDefinitionError(f"{cls.__name__}.{op} must be a plain method that takes {wanted}, got {got}")
+
+
+def _accepts_calls_to(method: Callable[..., object], declared: Callable[..., object]) -> bool:
+    parameters = inspect.signature(declared).parameters.values()
+    positional = [each.name for each in parameters if each.kind is not _Parameter.KEYWORD_ONLY]
+    keywords = {each.name: None for each in parameters if each.kind is _Parameter.KEYWORD_ONLY}
+    try:
+        inspect.signature(method).bind(*positional, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def _outline(method: Callable[..., object]) -> str:
+    parameters = inspect.signature(method).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=_Parameter.empty) for each in parameters]))
+
+
+def _check_new_member(cls: type, name: str, member: object, protocol: type) -> None:
+    """A name that the protocol lacks is the backend's own business, unless it was plainly meant as an override."""
+    import difflib
+
+    function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+    inherited = [known for known in dir(protocol) if not known.startswith("_") and known not in vars(cls)]
+    if getattr(function, "__override__", False):
+        meant = difflib.get_close_matches(name, inherited, n=1)
+    else:
+        near = difflib.get_close_matches(name, inherited, cutoff=0.85)
+        meant = [known for known in near if _could_replace(member, getattr(protocol, known))]
+        if not meant:
+            return
+    hint = f"; did you mean {meant[0]}?" if meant else "."
+    raise BackendDefinitionError(
+        f"{cls.__name__}.{name} overrides nothing in Backend{hint} Start a helper's name with an underscore."
+    )
+
+
+def _could_replace(member: object, declared: object) -> bool:
+    if inspect.isfunction(member) and inspect.isfunction(declared):
+        return _accepts_calls_to(member, declared)
+    return isinstance(member, set | frozenset) and isinstance(declared, frozenset)
+
+
+def _check_declarations(cls: type) -> None:
+    for name, known in (("dtypes", tuple(DType)), ("unary_kinds", UNARY_KINDS), ("quantized_formats", QUANT_FORMATS)):
+        declared = getattr(cls, name)
+        if isinstance(declared, property):
+            continue
+        if not isinstance(declared, set | frozenset) or not declared <= set(known):
+            choices = ", ".join(map(repr, known))
+            raise BackendDefinitionError(f"{cls.__name__}.{name} must be a set drawn from {choices}, got {declared!r}")
+        if name == "dtypes" and not declared >= REQUIRED:
+            raise BackendDefinitionError(f"{cls.__name__}.dtypes must not lack {describe(REQUIRED - declared)}")

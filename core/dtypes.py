@@ -1,0 +1,105 @@
+"""The nine element types."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any, Final, Literal, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from xnpy.core.errors import DTypeError, needs
+
+Array: TypeAlias = npt.NDArray[Any]
+Scalar: TypeAlias = bool | int | float
+Category: TypeAlias = Literal["bool", "unsigned", "signed", "float"]
+
+
+class DType(enum.Enum):
+    """An element type. `precision` counts the bits of a float's significand, or of an integer's magnitude."""
+
+    bool = ("bool", 1, 1)
+    uint8 = ("unsigned", 1, 8)
+    int32 = ("signed", 4, 31)
+    uint32 = ("unsigned", 4, 32)
+    int64 = ("signed", 8, 63)
+    float16 = ("float", 2, 11)
+    bfloat16 = ("float", 2, 8)
+    float32 = ("float", 4, 24)
+    float64 = ("float", 8, 53)
+
+    # Enum hashes in Python, and every op looks dtypes up in sets.
+    __hash__ = object.__hash__
+
+    def __init__(self, category: Category, itemsize: int, precision: int) -> None:
+        self.category = category
+        self.itemsize = itemsize
+        self.precision = precision
+        self.is_float = category == "float"
+        self.is_half = self.is_float and itemsize == 2
+
+    def __repr__(self) -> str:
+        return f"xnpy.{self.name}"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """The NumPy dtype. bfloat16's comes from ml_dtypes, which is slow to import."""
+        if self is DType.bfloat16:
+            import ml_dtypes  # noqa: F401 (the import registers the name)
+        return np.dtype(self.name)
+
+    @functools.cached_property
+    def compute(self) -> DType:
+        """The type that arithmetic runs in: float32 for the half types, else this one."""
+        return DType.float32 if self.is_half else self
+
+    @functools.cached_property
+    def summed(self) -> DType:
+        """The type of a sum: int64 for integers and bool, else this one."""
+        return self if self.is_float else DType.int64
+
+    @functools.cached_property
+    def integer_range(self) -> range:
+        """The values of an integer type or bool."""
+        return range(-(1 << self.precision) if self.category == "signed" else 0, 1 << self.precision)
+
+    @classmethod
+    def from_numpy(cls, dtype: np.dtype[Any], *, op: str = "DType.from_numpy") -> DType:
+        """The counterpart of a NumPy dtype, in either byte order."""
+        found = _counterpart(dtype)
+        if found is None:
+            raise DTypeError(needs(op, "the array's dtype", describe(ALL), dtype))
+        return found
+
+
+bool_: Final = DType.bool
+uint8: Final = DType.uint8
+int32: Final = DType.int32
+uint32: Final = DType.uint32
+int64: Final = DType.int64
+float16: Final = DType.float16
+bfloat16: Final = DType.bfloat16
+float32: Final = DType.float32
+float64: Final = DType.float64
+
+ALL: Final = frozenset(DType)
+FLOATS: Final = frozenset({float16, bfloat16, float32, float64})
+INTEGERS: Final = frozenset({uint8, int32, uint32, int64})
+NUMBERS: Final = FLOATS | INTEGERS
+REQUIRED: Final = frozenset({bool_, uint8, int64, float32})
+"""What every backend implements, and all that the default ops allocate beside their operands' dtypes."""
+
+
+@functools.lru_cache(maxsize=64)
+def _counterpart(dtype: np.dtype[Any]) -> DType | None:
+    return DType.__members__.get(dtype.name)
+
+
+def describe(dtypes: frozenset[DType] | tuple[DType, ...]) -> str:
+    """`dtypes` for a message, such as "int32 or int64"."""
+    *rest, last = (dtype.name for dtype in DType if dtype in dtypes)
+    return f"{', '.join(rest)} or {last}" if rest else last

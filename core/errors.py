@@ -1,0 +1,63 @@
+"""Every error derives from `XnpyError` and from the builtin that a caller would catch."""
+
+
+class XnpyError(Exception):
+    """The base of every error that xnpy raises."""
+
+
+class ArgumentError(XnpyError, ValueError):
+    """A shape, size, bound, overlap or option that the op cannot take."""
+
+
+class DeviceMismatchError(ArgumentError):
+    """Operands that live on different devices."""
+
+
+class DTypeError(XnpyError, TypeError):
+    """A dtype, or a Python type, that the op cannot take."""
+
+
+class IndexRangeError(XnpyError, IndexError):
+    """An index, an id, or a `pos` or `kv_len` on the device, that is out of range."""
+
+
+class OutOfMemoryError(XnpyError, MemoryError):
+    """An allocation that the device cannot serve."""
+
+
+class UnsupportedError(XnpyError, NotImplementedError):
+    """A valid request that this backend does not implement."""
+
+
+class DriverError(XnpyError, RuntimeError):
+    """A failure in a driver, a compiler or a vendor library."""
+
+
+class BackendUnavailableError(XnpyError, RuntimeError):
+    """A backend that is unknown, or cannot run on this machine."""
+
+
+class BackendDefinitionError(XnpyError, TypeError):
+    """A backend class that does not fit the protocol."""
+
+
+class FileFormatError(XnpyError, ValueError):
+    """A weight file that cannot be read."""
+
+
+class MissingFileError(FileFormatError, FileNotFoundError):
+    """A weight file or shard that does not exist."""
+
+
+class HostFallbackWarning(RuntimeWarning):
+    """A default op moved data through the host because the backend has no code of its own for it."""
+
+
+def needs(op: str, argument: str, needed: object, got: object) -> str:
+    """The one wording for a refused argument."""
+    return f"{op}: {argument} must be {needed}, got {got}"
+
+
+def bad_id(op: str, value: int, size: int) -> IndexRangeError:
+    """The error for an id outside an axis of `size` entries."""
+    return IndexRangeError(needs(op, "ids", f"from {-size} to {size - 1}", value))

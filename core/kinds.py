@@ -1,0 +1,40 @@
+"""The names that select a variant of an op."""
+
+from typing import Final, Literal, TypeAlias, get_args
+
+# fmt: off
+UnaryKind: TypeAlias = Literal[
+    "cos", "sin", "sqr", "sqrt", "rsqrt", "abs", "neg", "recip", "sign", "exp", "log", "erf", "tanh", "sigmoid",
+    "relu", "silu", "gelu_erf", "gelu_tanh", "floor", "ceil", "round", "elu", "pow",
+]
+# fmt: on
+BinaryKind: TypeAlias = Literal["add", "sub", "mul", "div", "maximum", "minimum"]
+CompareKind: TypeAlias = Literal["eq", "ne", "lt", "le", "gt", "ge"]
+ReduceKind: TypeAlias = Literal["sum", "max", "min"]
+ArgReduceKind: TypeAlias = Literal["max", "min"]
+QuantFormat: TypeAlias = Literal["q4_0", "q8_0"]
+
+UNARY_KINDS: Final[tuple[UnaryKind, ...]] = get_args(UnaryKind)
+BINARY_KINDS: Final[tuple[BinaryKind, ...]] = get_args(BinaryKind)
+COMPARE_KINDS: Final[tuple[CompareKind, ...]] = get_args(CompareKind)
+REDUCE_KINDS: Final[tuple[ReduceKind, ...]] = get_args(ReduceKind)
+ARG_REDUCE_KINDS: Final[tuple[ArgReduceKind, ...]] = get_args(ArgReduceKind)
+QUANT_FORMATS: Final[tuple[QuantFormat, ...]] = get_args(QuantFormat)
+
+PRIMITIVE_UNARY_KINDS: Final[frozenset[UnaryKind]] = frozenset(
+    {"cos", "sin", "sqrt", "exp", "log", "erf", "tanh", "floor", "pow"}
+)
+"""The unary kinds that have no default. The others are composed from these."""
+
+INTEGER_UNARY_KINDS: Final[tuple[UnaryKind, ...]] = ("abs", "neg", "sign", "sqr")
+BOOL_BINARY_KINDS: Final[tuple[BinaryKind, ...]] = ("maximum", "minimum")
+
+BLOCK_VALUES: Final = 32
+"""The values in one quantized block."""
+
+BLOCK_BYTES: Final[dict[QuantFormat, int]] = {"q4_0": 18, "q8_0": 34}
+
+
+def packed_bytes(format: QuantFormat, count: int) -> int:
+    """The bytes that `count` values take in `format`."""
+    return count // BLOCK_VALUES * BLOCK_BYTES[format]

@@ -1,0 +1,279 @@
+"""The parameters of the larger ops. Each plan is frozen, checks itself, and works out the shape of its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.layout import Layout, Shape, dense
+from xnpy.core.scalars import as_flag, as_float, as_int, as_ints, as_size
+
+
+def _assign(plan: object, **fields: object) -> None:
+    for name, value in fields.items():
+        object.__setattr__(plan, name, value)
+
+
+def _shape_of(op: str, name: str, layout: Any, *axes: str) -> Shape:
+    if not isinstance(layout, Layout):
+        raise DTypeError(needs(op, name, "a Layout", type(layout).__name__))
+    if len(layout.shape) != len(axes):
+        raise ArgumentError(needs(op, name, f"of shape ({', '.join(axes)})", layout.shape))
+    return layout.shape
+
+
+def per_axis(op: str, name: str, value: int | Sequence[int], rank: int, low: int) -> Shape:
+    """One integer for all spatial axes, or one for each, as a tuple."""
+    values = as_ints(op, name, value if isinstance(value, Sequence) else (value,) * rank, low)
+    if len(values) != rank:
+        raise ArgumentError(needs(op, name, f"one integer, or a sequence of {rank}", value))
+    return values
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Gemm:
+    """A batched product (batch, m, k) @ (batch, k, n). `dst` is dense unless given."""
+
+    lhs: Layout
+    rhs: Layout
+    dst: Layout
+    batch: int
+    m: int
+    n: int
+    k: int
+
+    def __init__(self, lhs: Layout, rhs: Layout, dst: Layout | None = None) -> None:
+        batch, m, k = _shape_of("gemm", "lhs", lhs, "batch", "m", "k")
+        n = _shape_of("gemm", "rhs", rhs, "batch", "k", "n")[2]
+        if rhs.shape != (batch, k, n):
+            raise ArgumentError(needs("gemm", "rhs", f"of shape ({batch}, {k}, n) for lhs {lhs.shape}", rhs.shape))
+        if dst is not None and _shape_of("gemm", "dst", dst, "batch", "m", "n") != (batch, m, n):
+            raise ArgumentError(needs("gemm", "dst", f"of shape {(batch, m, n)}", dst.shape))
+        _assign(self, lhs=lhs, rhs=rhs, dst=dst or dense((batch, m, n)), batch=batch, m=m, n=n, k=k)
+
+    def transposed(self) -> Gemm:
+        """The same product with every matrix transposed. Its lhs is this plan's rhs."""
+        return Gemm(*(layout.permute((0, 2, 1)) for layout in (self.rhs, self.lhs, self.dst)))
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Rope:
+    """A dense (batch, heads, steps, head_dim) input, and tables of `table_rows` rows of head_dim / 2.
+
+    Batch entry b's tables start at element `b * table_stride`, so 0 shares one pair of tables.
+    """
+
+    shape: Shape
+    table_rows: int
+    table_stride: int
+    size: int
+    table_size: int
+    """The elements that each of cos and sin must hold."""
+
+    def __init__(self, shape: Sequence[int], *, table_rows: int, table_stride: int = 0) -> None:
+        layout = Layout(shape)
+        batch, _, _, head_dim = _shape_of("rope", "x", layout, "batch", "heads", "steps", "head_dim")
+        if head_dim % 2:
+            raise ArgumentError(needs("rope", "head_dim", "even", head_dim))
+        table_rows = as_size("rope", "table_rows", table_rows)
+        table_stride = as_size("rope", "table_stride", table_stride)
+        tables = Layout((batch, table_rows, head_dim // 2), (table_stride, head_dim // 2, 1))
+        _assign(self, shape=layout.shape, size=layout.size, table_size=tables.stop)
+        _assign(self, table_rows=table_rows, table_stride=table_stride)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Attention:
+    """Strided q, k and v of shape (batch, heads, steps, dim), and a dense result.
+
+    k and v may have fewer heads than q. `mask` is stored broadcast to (batch, heads, queries, keys).
+    """
+
+    q: Layout
+    k: Layout
+    v: Layout
+    mask: Layout | None
+    causal: bool
+    scale: float
+    dst: Layout
+
+    def __init__(
+        self,
+        q: Layout,
+        k: Layout,
+        v: Layout,
+        mask: Layout | None = None,
+        *,
+        causal: bool = False,
+        scale: float | None = None,
+    ) -> None:
+        op = "attention"
+        batch, heads, queries, dim = _shape_of(op, "q", q, "batch", "heads", "queries", "dim")
+        _, kv_heads, keys, _ = _shape_of(op, "k", k, "batch", "kv_heads", "keys", "dim")
+        value_dim = _shape_of(op, "v", v, "batch", "kv_heads", "keys", "value_dim")[3]
+        if k.shape != (batch, kv_heads, keys, dim):
+            raise ArgumentError(needs(op, "k", f"of shape ({batch}, kv_heads, keys, {dim}) for q {q.shape}", k.shape))
+        if v.shape[:3] != k.shape[:3]:
+            raise ArgumentError(needs(op, "v", f"of shape ({batch}, {kv_heads}, {keys}, value_dim), like k", v.shape))
+        if heads and (not kv_heads or heads % kv_heads):
+            raise ArgumentError(needs(op, "the heads of k", f"a divisor of q's {heads}", kv_heads))
+        if mask is not None:
+            if not isinstance(mask, Layout):
+                raise DTypeError(needs(op, "mask", "a Layout or None", type(mask).__name__))
+            mask = mask.broadcast_to((batch, heads, queries, keys), op=op, name="mask")
+        scale = 1 / math.sqrt(max(dim, 1)) if scale is None else as_float(op, "scale", scale)
+        if not math.isfinite(scale):
+            raise ArgumentError(needs(op, "scale", "finite", scale))
+        _assign(self, q=q, k=k, v=v, mask=mask, causal=as_flag(op, "causal", causal), scale=scale)
+        _assign(self, dst=dense((batch, heads, queries, value_dim)))
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class _Convolution:
+    src: Layout
+    weight: Layout
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+    dst: Layout
+
+    def _read(
+        self,
+        family: str,
+        src: Layout,
+        weight: Layout,
+        stride: int | Sequence[int],
+        padding: int | Sequence[int],
+        dilation: int | Sequence[int],
+        groups: int,
+    ) -> str:
+        """Check and store what both directions share, and return the op's name."""
+        axes = ("height", "width") if isinstance(src, Layout) and len(src.shape) > 3 else ("length",)
+        op = f"{family}{len(axes)}d"
+        channels = _shape_of(op, "x", src, "batch", "channels", *axes)[1]
+        kernel = _shape_of(op, "weight", weight, "channels", "channels / groups", *axes)[2:]
+        groups = as_int(op, "groups", groups, 1)
+        if channels % groups or weight.shape[0] % groups:
+            needed = f"a divisor of x's {channels} channels and weight's {weight.shape[0]}"
+            raise ArgumentError(needs(op, "groups", needed, groups))
+        if 0 in kernel:
+            raise ArgumentError(needs(op, "weight", "at least 1 long on each spatial axis", weight.shape))
+        _assign(self, src=src, weight=weight, groups=groups, stride=per_axis(op, "stride", stride, len(axes), 1))
+        _assign(self, padding=per_axis(op, "padding", padding, len(axes), 0))
+        _assign(self, dilation=per_axis(op, "dilation", dilation, len(axes), 1))
+        return op
+
+    def _set_result(self, op: str, channels: int, extents: Sequence[int]) -> None:
+        if min(extents) < 1:
+            got = f"{tuple(extents)} from x {self.src.shape} and weight {self.weight.shape}"
+            raise ArgumentError(needs(op, "the output", "at least 1 long on each spatial axis", got))
+        _assign(self, dst=dense((self.src.shape[0], channels, *extents)))
+
+    def _axes(self) -> list[tuple[int, int, int, int, int]]:
+        """The input extent, kernel extent, stride, padding and dilation of each spatial axis."""
+        return list(
+            zip(self.src.shape[2:], self.weight.shape[2:], self.stride, self.padding, self.dilation, strict=True)
+        )
+
+    def as_2d(self) -> Self:
+        """A 1-D plan as a 2-D one of height 1; a 2-D plan as it is."""
+        if len(self.stride) == 2:
+            return self
+        plan = object.__new__(type(self))
+        for name, layout in (("src", self.src), ("weight", self.weight), ("dst", self.dst)):
+            (*outer, width), (*outer_strides, step) = layout.shape, layout.strides
+            _assign(plan, **{name: Layout((*outer, 1, width), (*outer_strides, 0, step), layout.offset)})
+        _assign(plan, stride=(1, *self.stride), padding=(0, *self.padding), dilation=(1, *self.dilation))
+        _assign(plan, groups=self.groups)
+        return plan
+
+
+class Conv(_Convolution):
+    """A 1-D or 2-D convolution of a strided (batch, in, ...) input with a strided (out, in / groups, ...) weight."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        src: Layout,
+        weight: Layout,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+    ) -> None:
+        op = self._read("conv", src, weight, stride, padding, dilation, groups)
+        if weight.shape[1] * self.groups != src.shape[1]:
+            needed = f"of shape (out, {src.shape[1] // self.groups}, ...) for x {src.shape} in {groups} groups"
+            raise ArgumentError(needs(op, "weight", needed, weight.shape))
+        self._set_result(
+            op, weight.shape[0], [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in self._axes()]
+        )
+
+
+class ConvTranspose(_Convolution):
+    """A transposed convolution with an (in, out / groups, ...) weight. `output_padding` lives on in `dst`'s shape."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        src: Layout,
+        weight: Layout,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        output_padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+    ) -> None:
+        op = self._read("conv_transpose", src, weight, stride, padding, dilation, groups)
+        if weight.shape[0] != src.shape[1]:
+            needed = f"of shape ({src.shape[1]}, out / groups, ...) for x {src.shape}"
+            raise ArgumentError(needs(op, "weight", needed, weight.shape))
+        if 0 in src.shape[2:]:
+            raise ArgumentError(needs(op, "x", "at least 1 long on each spatial axis", src.shape))
+        extents = []
+        extras = per_axis(op, "output_padding", output_padding, len(self.stride), 0)
+        for (n, k, s, p, d), extra in zip(self._axes(), extras, strict=True):
+            if extra >= max(s, d):
+                raise ArgumentError(needs(op, "output_padding", f"less than stride {s} or dilation {d}", extra))
+            extents.append((n - 1) * s - 2 * p + d * (k - 1) + extra + 1)
+        self._set_result(op, weight.shape[1] * self.groups, extents)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Pool:
+    """Windows over a dense (batch, channels, height, width) input. The stride is the window unless given."""
+
+    src: Layout
+    window: Shape
+    stride: Shape
+    padding: Shape
+    dst: Layout
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        window: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] | None = None,
+        padding: int | Sequence[int] = 0,
+    ) -> None:
+        op, src = "pool2d", Layout(shape)
+        batch, channels, *extents = _shape_of(op, "x", src, "batch", "channels", "height", "width")
+        window = per_axis(op, "window", window, 2, 1)
+        stride = window if stride is None else per_axis(op, "stride", stride, 2, 1)
+        padding = per_axis(op, "padding", padding, 2, 0)
+        # So that every window holds a real element.
+        if any(2 * p > w for p, w in zip(padding, window, strict=True)):
+            raise ArgumentError(needs(op, "padding", f"at most half of the window {window}", padding))
+        result = [(n + 2 * p - w) // s + 1 for n, w, s, p in zip(extents, window, stride, padding, strict=True)]
+        if min(*result, *extents) < 1:
+            raise ArgumentError(needs(op, "x", f"no smaller than the window {window} with its padding", src.shape))
+        _assign(self, src=src, window=window, stride=stride, padding=padding, dst=dense((batch, channels, *result)))

@@ -1,0 +1,81 @@
+"""Backends by name: the built-in ones, and plugins through the `xnpy.backends` entry points."""
+
+import importlib
+import inspect
+from typing import Any, Final, TypeAlias
+
+from xnpy.core.backend import Backend
+from xnpy.core.errors import BackendUnavailableError, DTypeError, needs
+
+Device: TypeAlias = Backend[Any] | str
+
+ENTRY_POINT_GROUP: Final = "xnpy.backends"
+
+# Named here, not as entry points, so that they work from a bare checkout and cost no scan of site-packages.
+_BUILT_IN: Final = {
+    "cpu": "xnpy.backends.cpu:CpuBackend",
+    "cuda": "xnpy.backends.cuda:CudaBackend",
+    "numpy": "xnpy.backends.numpy:NumpyBackend",
+}
+
+_by_name: dict[str, Backend[Any]] = {}
+_by_device: dict[tuple[type, str], Backend[Any]] = {}
+
+
+def backend(name: Device = "cpu", /) -> Backend[Any]:
+    """The backend called `name`, always the same instance. A backend is returned as it is.
+
+    A name is "cpu", "cuda", "numpy" or a plugin's, with ":N" for device N; "auto", for cuda if it works and else cpu;
+    or "module:Class".
+    """
+    if isinstance(name, str):
+        return _by_name.get(name) or _by_name.setdefault(name, _create(name))
+    if Backend not in type(name).__mro__:
+        raise DTypeError(needs("backend", "device", "a backend or its name", repr(name)))
+    return name
+
+
+def backend_names() -> list[str]:
+    """The names of the built-in and installed backends, without loading any."""
+    return [*_BUILT_IN, *sorted(_plugins().keys() - _BUILT_IN.keys())]
+
+
+def _plugins() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _create(name: str) -> Backend[Any]:
+    if name == "auto":
+        try:
+            return backend("cuda")
+        except BackendUnavailableError:
+            return backend("cpu")
+    family, _, suffix = name.rpartition(":")
+    family, ordinal = (family, (int(suffix),)) if family and suffix.isdecimal() else (name, ())
+    target = family if ":" in family else _BUILT_IN.get(family) or _plugins().get(family)
+    if target is None:
+        raise BackendUnavailableError(f"there is no backend {name!r}; the known ones are {', '.join(backend_names())}")
+    try:
+        instance = _instantiate(name, target, ordinal)
+    except BackendUnavailableError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BackendUnavailableError(f"backend {name!r} failed to load: {type(error).__name__}: {error}") from error
+    # Two spellings of one device, such as "cuda" and "cuda:0", share an instance.
+    return _by_device.setdefault((type(instance), instance.name), instance)
+
+
+def _instantiate(name: str, target: str, ordinal: tuple[int, ...]) -> Backend[Any]:
+    module, _, class_name = target.partition(":")
+    cls = getattr(importlib.import_module(module), class_name)
+    if not (isinstance(cls, type) and Backend in cls.__mro__):
+        raise BackendUnavailableError(f"backend {name!r} must name a subclass of Backend, got {cls!r}")
+    if ordinal and (cls.__init__ in (Backend.__init__, object.__init__) or not inspect.signature(cls).parameters):  # type: ignore[misc]
+        raise BackendUnavailableError(f"backend {name!r}: {class_name} has one device and takes no ordinal")
+    # The constructor goes first because it can say why the backend is missing.
+    instance: Backend[Any] = cls(*ordinal)
+    if not instance.is_available():
+        raise BackendUnavailableError(f"backend {name!r} is not available on this machine")
+    return instance

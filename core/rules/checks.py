@@ -1,0 +1,146 @@
+"""The checks that the rules are made of. They run on every call, so the passing path of each is short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from xnpy.core.dtypes import DType, describe
+from xnpy.core.errors import ArgumentError, DeviceMismatchError, DTypeError, needs
+from xnpy.core.layout import Layout, Shape, coalesce, overlaps_itself
+from xnpy.core.storage import Storage, same_device, spans_meet
+
+if TYPE_CHECKING:
+    from xnpy.core.backend import Backend
+
+AnyBackend: TypeAlias = "Backend[Any]"
+Method: TypeAlias = Callable[..., Any]
+Rule: TypeAlias = Callable[[Method], Method]
+DTypes: TypeAlias = frozenset[DType] | tuple[DType, ...]
+
+
+def source(op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DTypes, count: int) -> DType:
+    """Check a buffer of which `count` elements are read, and return its dtype."""
+    if not isinstance(storage, Storage):
+        raise DTypeError(needs(op, name, "a Storage", type(storage).__name__))
+    if storage.owner is not backend and not same_device(storage.owner, backend):
+        raise DeviceMismatchError(needs(op, name, f"on {backend!r}", f"a buffer on {storage.owner!r}"))
+    if storage.dtype not in dtypes:
+        raise DTypeError(needs(op, name, describe(dtypes), storage.dtype))
+    if storage.length < count:
+        raise ArgumentError(needs(op, name, f"at least {count} elements long", storage.length))
+    return storage.dtype
+
+
+def target(op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DTypes, count: int) -> DType:
+    """Check a buffer of which `count` elements are written, and return its dtype."""
+    dtype = source(op, name, backend, storage, dtypes, count)
+    if storage.readonly:
+        raise ArgumentError(needs(op, name, "writable", "a read-only buffer"))
+    return dtype
+
+
+def separate(
+    op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DTypes, count: int, dst: Storage, written: int
+) -> DType:
+    """Check a dense source that must not meet the `written` elements of dst."""
+    dtype = source(op, name, backend, storage, dtypes, count)
+    if spans_meet(dst, 0, written, storage, 0, count):
+        raise _overlap(op, name)
+    return dtype
+
+
+def separate_or_same(
+    op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DTypes, count: int, dst: Storage
+) -> None:
+    """Check a dense source of an elementwise or row op, which may be dst itself."""
+    dtype = source(op, name, backend, storage, dtypes, count)
+    if (storage.byte_offset != dst.byte_offset or dtype is not dst.dtype) and spans_meet(
+        dst, 0, count, storage, 0, count
+    ):
+        raise _overlap(op, name, ", or be dst itself")
+
+
+def strided_target(op: str, backend: AnyBackend, dst: Storage, dtypes: DTypes, layout: Layout) -> DType:
+    """Check a destination that is written through a layout."""
+    _bounded(op, "dst", layout)
+    dtype = target(op, "dst", backend, dst, dtypes, layout.stop)
+    if not layout.is_contiguous and overlaps_itself(layout):
+        raise ArgumentError(needs(op, "dst's layout", "one that gives each element its own position", layout))
+    return dtype
+
+
+def strided_separate(
+    op: str,
+    name: str,
+    backend: AnyBackend,
+    storage: Storage,
+    dtypes: DTypes,
+    layout: Layout,
+    dst: Storage,
+    dst_layout: Layout,
+) -> DType:
+    """Check a strided source whose span must not meet dst's."""
+    _bounded(op, name, layout)
+    dtype = source(op, name, backend, storage, dtypes, layout.stop)
+    if spans_meet(dst, dst_layout.start, dst_layout.stop, storage, layout.start, layout.stop):
+        raise _overlap(op, name)
+    return dtype
+
+
+def strided_separate_or_same(
+    op: str,
+    name: str,
+    backend: AnyBackend,
+    storage: Storage,
+    dtypes: DTypes,
+    layout: Layout,
+    dst: Storage,
+    dst_layout: Layout,
+) -> DType:
+    """Check a strided source of an elementwise op: it has dst's shape, and may be dst itself."""
+    _bounded(op, name, layout)
+    if layout.shape != dst_layout.shape:
+        raise ArgumentError(needs(op, f"{name}'s layout", f"of dst's shape {dst_layout.shape}", layout.shape))
+    dtype = source(op, name, backend, storage, dtypes, layout.stop)
+    if clashes(dst, dst_layout, storage, layout):
+        raise _overlap(op, name, ", or be dst itself with the same layout")
+    return dtype
+
+
+def clashes(dst: Storage, dst_layout: Layout, src: Storage, src_layout: Layout) -> bool:
+    """Whether the spans of two operands of one shape meet, other than by naming the very same elements."""
+    if not spans_meet(dst, dst_layout.start, dst_layout.stop, src, src_layout.start, src_layout.stop):
+        return False
+    gap = src.byte_offset - dst.byte_offset + (src_layout.offset - dst_layout.offset) * dst.dtype.itemsize
+    written, read = coalesce(dst_layout, src_layout)
+    return gap != 0 or src.dtype is not dst.dtype or written.strides != read.strides
+
+
+def one_of(op: str, name: str, value: str, choices: tuple[str, ...]) -> None:
+    """Check a kind or a format."""
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(needs(op, name, f"one of {', '.join(choices)}", repr(value)))
+
+
+def plan_of(op: str, plan: object, cls: type) -> None:
+    """Check that `plan` is the op's own kind of plan, which has checked the sizes."""
+    if not isinstance(plan, cls):
+        raise DTypeError(needs(op, "plan", f"a {cls.__name__}", type(plan).__name__))
+
+
+def not_empty(op: str, name: str, shape: Shape) -> None:
+    """Refuse to take a result from no elements."""
+    if 0 in shape:
+        raise ArgumentError(needs(op, name, "at least 1", shape[0] if len(shape) == 1 else shape))
+
+
+def _bounded(op: str, name: str, layout: Layout) -> None:
+    if not isinstance(layout, Layout):
+        raise DTypeError(needs(op, f"{name}'s layout", "a Layout", type(layout).__name__))
+    if layout.start < 0:
+        raise ArgumentError(needs(op, f"{name}'s layout", "within the buffer", f"{layout}, down to {layout.start}"))
+
+
+def _overlap(op: str, name: str, alternative: str = "") -> ArgumentError:
+    return ArgumentError(f"{op}: {name} must lie apart from dst{alternative}, got buffers that overlap")

@@ -1,0 +1,110 @@
+"""Python numbers as op arguments: checked, and rounded exactly once."""
+
+import math
+import operator
+import struct
+from collections.abc import Iterable
+from typing import Any, Final
+
+import numpy as np
+
+from xnpy.core.dtypes import DType, Scalar, bfloat16, bool_, float16, float32, float64
+from xnpy.core.errors import ArgumentError, DTypeError, needs
+
+INT64_MAX: Final = 2**63 - 1
+
+# Normal numbers have `math.frexp` exponents in these ranges.
+_EXPONENTS: Final = {float16: (-13, 16), bfloat16: (-125, 128), float32: (-125, 128), float64: (-1021, 1024)}
+
+
+def as_int(op: str, name: str, value: Any, low: int = -INT64_MAX, high: int = INT64_MAX) -> int:
+    """`value` as a Python int, so that no later arithmetic on it can wrap."""
+    if type(value) is not int:
+        try:
+            if isinstance(value, bool):
+                raise TypeError
+            value = operator.index(value)
+        except TypeError:
+            raise DTypeError(needs(op, name, "an integer", repr(value))) from None
+    if not low <= value <= high:
+        raise ArgumentError(needs(op, name, f"at least {low}" if value < low else f"at most {high}", value))
+    result: int = value
+    return result
+
+
+def as_size(op: str, name: str, value: Any) -> int:
+    """A count of elements."""
+    if type(value) is int and 0 <= value <= INT64_MAX:
+        return value
+    return as_int(op, name, value, 0)
+
+
+def as_ints(op: str, name: str, values: Any, low: int = -INT64_MAX) -> tuple[int, ...]:
+    """A sequence of integers as a tuple."""
+    if type(values) is not tuple and not isinstance(values, Iterable):
+        raise DTypeError(needs(op, name, "a sequence of integers", repr(values)))
+    return tuple([as_int(op, name, value, low) for value in values])
+
+
+def as_float(op: str, name: str, value: Any) -> float:
+    """Any real number as a Python float."""
+    if type(value) is float:
+        return value
+    if not isinstance(value, int | float | np.integer | np.floating):
+        raise DTypeError(needs(op, name, "a real number", repr(value)))
+    try:
+        return float(value)
+    except OverflowError:
+        raise ArgumentError(needs(op, name, "within the range of float64", "a larger integer")) from None
+
+
+def as_flag(op: str, name: str, value: Any) -> bool:
+    """A bool, and nothing that is merely truthy."""
+    if type(value) is bool or isinstance(value, np.bool_):
+        return bool(value)
+    raise DTypeError(needs(op, name, "True or False", repr(value)))
+
+
+def as_element(op: str, name: str, value: Any, dtype: DType) -> Scalar:
+    """`value` as the Python number that equals its nearest element of `dtype`."""
+    if isinstance(value, bool | np.bool_):
+        value = int(value)
+    if dtype.is_float:
+        return nearest(as_float(op, name, value), dtype)
+    values = dtype.integer_range
+    integer = as_int(op, f"{name} for {dtype}", value, values[0], values[-1])
+    return bool(integer) if dtype is bool_ else integer
+
+
+def wrap(value: int, dtype: DType) -> int:
+    """`value` modulo the range of an integer dtype."""
+    values = dtype.integer_range
+    return (value - values.start) % (values.stop - values.start) + values.start
+
+
+def spacing(value: float, dtype: DType) -> float:
+    """The gap from `abs(value)` to the next larger value of a float dtype."""
+    lowest = _EXPONENTS[dtype][0]
+    return math.ldexp(1.0, (max(math.frexp(value)[1], lowest) if value else lowest) - dtype.precision)
+
+
+def largest(dtype: DType) -> float:
+    """The largest finite value of a float dtype."""
+    return math.ldexp(1 - 2.0**-dtype.precision, _EXPONENTS[dtype][1])
+
+
+def nearest(value: float, dtype: DType) -> float:
+    """`value` rounded to a float dtype, halves to even."""
+    if dtype is float64 or not math.isfinite(value):
+        return value
+    step = spacing(value, dtype)
+    rounded = abs(round(value / step) * step)
+    return math.copysign(rounded if rounded <= largest(dtype) else math.inf, value)
+
+
+def bit_pattern(value: Scalar, dtype: DType) -> int:
+    """The bits of an element that `as_element` returned, as a signed 64-bit integer whose low bytes hold them."""
+    if not dtype.is_float:
+        return int(value)
+    packed = struct.pack({float16: "<e", float64: "<d"}.get(dtype, "<f"), value)
+    return int.from_bytes(packed[-dtype.itemsize :], "little", signed=True)
