@@ -69,6 +69,11 @@ class Backend(Protocol[S]):
     def name(self) -> str:
         """The device's name. Instances of one class with one name accept each other's storage."""
 
+    @property
+    def description(self) -> str:
+        """The hardware in a few words, for `xnpy info`."""
+        return type(self).__name__
+
     @classmethod
     def is_available(cls) -> bool:
         """Whether this backend can run here. Never raises."""

@@ -49,6 +49,10 @@ class MissingFileError(FileFormatError, FileNotFoundError):
     """A weight file or shard that does not exist."""
 
 
+class FileWriteError(XnpyError, OSError):
+    """A file that could not be written. Whatever was there before is untouched."""
+
+
 class HostFallbackWarning(RuntimeWarning):
     """A default op moved data through the host because the backend has no code of its own for it."""
 
@@ -58,6 +62,11 @@ def needs(op: str, argument: str, needed: object, got: object) -> str:
     return f"{op}: {argument} must be {needed}, got {got}"
 
 
+def out_of_range(op: str, argument: str, value: int, low: int, high: int) -> IndexRangeError:
+    """The error for a value on the device that is not from `low` to `high`."""
+    return IndexRangeError(needs(op, argument, f"from {low} to {high}", value))
+
+
 def bad_id(op: str, value: int, size: int) -> IndexRangeError:
     """The error for an id outside an axis of `size` entries."""
-    return IndexRangeError(needs(op, "ids", f"from {-size} to {size - 1}", value))
+    return out_of_range(op, "ids", value, -size, size - 1)

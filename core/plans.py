@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -179,6 +180,15 @@ class _Convolution:
             zip(self.src.shape[2:], self.weight.shape[2:], self.stride, self.padding, self.dilation, strict=True)
         )
 
+    def with_layouts(self, src: Layout, weight: Layout) -> Self:
+        """The same convolution of operands that have the same shapes and lie otherwise."""
+        if (src.shape, weight.shape) != (self.src.shape, self.weight.shape):
+            needed = f"of shapes {self.src.shape} and {self.weight.shape}"
+            raise ArgumentError(needs("with_layouts", "src and weight", needed, f"{src.shape} and {weight.shape}"))
+        plan = copy.copy(self)
+        _assign(plan, src=src, weight=weight)
+        return plan
+
     def as_2d(self) -> Self:
         """A 1-D plan as a 2-D one of height 1; a 2-D plan as it is."""
         if len(self.stride) == 2:
@@ -277,3 +287,8 @@ class Pool:
         if min(*result, *extents) < 1:
             raise ArgumentError(needs(op, "x", f"no smaller than the window {window} with its padding", src.shape))
         _assign(self, src=src, window=window, stride=stride, padding=padding, dst=dense((batch, channels, *result)))
+
+    @property
+    def is_global(self) -> bool:
+        """Whether the one window is the whole plane, which makes this a plain reduction."""
+        return self.window == self.src.shape[2:] and not any(self.padding)

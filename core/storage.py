@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import TypeVar
 
 from xnpy.core.dtypes import DType
 
@@ -42,7 +44,8 @@ class Storage:
         return f"<{type(self).__name__} of {self.length} {self.dtype} on {self.owner.name}>"
 
 
-S = TypeVar("S", bound=Storage)
+S = TypeVar("S", bound=Storage, default=Any)
+"""A backend's storage class. It is `Any` where a backend is chosen by name, which no checker can see through."""
 
 
 def same_device(first: Backend[Any], second: Backend[Any]) -> bool:

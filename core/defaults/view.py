@@ -56,6 +56,11 @@ class View:
     def dtype(self) -> DType:
         return self.storage.dtype
 
+    @property
+    def address(self) -> int:
+        """The first element's byte offset in the storage's space."""
+        return self.storage.byte_offset + self.layout.offset * self.storage.dtype.itemsize
+
     # Allocation
 
     def new(self, shape: Shape, dtype: DType | None = None) -> View:

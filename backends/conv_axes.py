@@ -1,0 +1,35 @@
+"""A convolution's geometry, in the order in which the CPU's and the GPU's kernels read it."""
+
+from typing import NamedTuple
+
+from xnpy.core.plans import Conv, ConvTranspose
+
+FEW_OUTPUTS = 3
+"""With no more output channels in a group, a direct loop beats unfolding the input for a product."""
+
+
+class Axis(NamedTuple):
+    """Output o and tap t read input o * stride + t * dilation + origin; transposed, input and output change places."""
+
+    inputs: int
+    outputs: int
+    taps: int
+    stride: int
+    dilation: int
+    origin: int
+    src_stride: int
+    dst_stride: int
+
+
+def axes_of(plan: Conv | ConvTranspose) -> tuple[Axis, Axis]:
+    """The height's and the width's, of a 2-D plan."""
+    sizes = (layout.shape[2:] for layout in (plan.src, plan.dst, plan.weight))
+    origins = [-padding for padding in plan.padding]
+    down, across = map(Axis, *sizes, plan.stride, plan.dilation, origins, plan.src.strides[2:], plan.dst.strides[2:])
+    return down, across
+
+
+def geometry(plan: Conv | ConvTranspose, down: Axis, across: Axis) -> tuple[int, ...]:
+    """Both axes; the groups and their input and output channels; then src's and dst's batch and channel strides."""
+    channels = plan.groups, plan.src.shape[1] // plan.groups, plan.dst.shape[1] // plan.groups
+    return (*down, *across, *channels, *plan.src.strides[:2], *plan.dst.strides[:2])

@@ -1,0 +1,74 @@
+"""The tuned CPU backend: vectorised Numba kernels on a small thread pool, and BLAS for large products."""
+
+from typing import final
+
+from typing_extensions import override
+
+from xnpy.backends.cpu import threads
+from xnpy.backends.cpu.attention import AttentionOps
+from xnpy.backends.cpu.convolution import ConvolutionOps
+from xnpy.backends.cpu.copies import CopyOps
+from xnpy.backends.cpu.elementwise import ElementwiseOps
+from xnpy.backends.cpu.gemm import GemmOps
+from xnpy.backends.cpu.indexing import IndexingOps
+from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.norms import NormOps
+from xnpy.backends.cpu.quantized import QuantizedOps
+from xnpy.backends.cpu.random import RandomOps
+from xnpy.backends.cpu.reductions import ReductionOps
+from xnpy.backends.cpu.resampling import ResamplingOps
+from xnpy.backends.cpu.rope import RopeOps
+from xnpy.backends.cpu.storage import StorageOps
+from xnpy.core.dtypes import ALL
+from xnpy.core.kinds import QUANT_FORMATS, UNARY_KINDS
+from xnpy.core.scalars import as_int
+from xnpy.kernels.cpu import target
+
+__all__ = ["CpuBackend", "CpuStorage"]
+
+
+@final
+class CpuBackend(
+    StorageOps,
+    RandomOps,
+    ElementwiseOps,
+    CopyOps,
+    IndexingOps,
+    GemmOps,
+    QuantizedOps,
+    NormOps,
+    RopeOps,
+    AttentionOps,
+    ReductionOps,
+    ConvolutionOps,
+    ResamplingOps,
+):
+    """Host memory. Every op has finished when its call returns."""
+
+    dtypes = ALL
+    unary_kinds = frozenset(UNARY_KINDS)
+    quantized_formats = frozenset(QUANT_FORMATS)
+
+    @property
+    @override
+    def name(self) -> str:
+        return "cpu"
+
+    @property
+    @override
+    def description(self) -> str:
+        vectors = next((name for name in ("avx512f", "avx2", "neon") if name in target.FEATURES), "portable code")
+        return f"{target.CPU_NAME}, {vectors}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    @override
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""
+
+    @property
+    def threads(self) -> int:
+        """How many threads an op may use, the caller included. All instances share them."""
+        return threads.pool.size
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        threads.pool.size = as_int("CpuBackend", "threads", count, 1, threads.MOST_THREADS)

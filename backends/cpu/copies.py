@@ -1,0 +1,34 @@
+"""The strided copy, which also serves transpose and copy2d."""
+
+import math
+from typing import Final
+
+from typing_extensions import override
+
+from xnpy.backends.bits import WORDS
+from xnpy.backends.cpu.elementwise import map_strided
+from xnpy.backends.cpu.entry import REST, int64s
+from xnpy.backends.cpu.launch import kernel
+from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.transposition import as_transposition
+from xnpy.core.backend import Backend
+from xnpy.core.layout import Layout
+
+_TILE_SIDE: Final = 128
+
+
+class CopyOps(Backend[CpuStorage]):
+    @override
+    def copy_strided(self, dst: CpuStorage, src: CpuStorage, /, *, dst_layout: Layout, src_layout: Layout) -> None:
+        word, size = WORDS[dst.dtype], dst.dtype.itemsize
+        transposition = as_transposition(dst_layout, src_layout)
+        if transposition is None:
+            map_strided("copy", (word,) * 4, (dst, src, src, src), dst_layout, src_layout)
+            return
+        to, source = transposition
+        columns, rows, *outer = to.shape
+        tiles = -(-columns // _TILE_SIDE) * -(-rows // _TILE_SIDE) * math.prod(outer)
+        axes = int64s(*(number for axis in zip(to.shape, to.strides, source.strides, strict=True) for number in axis))
+        addresses = dst.byte_offset + to.offset * size, src.byte_offset + source.offset * size
+        transpose = kernel("copies.transpose", word, word, int, int, REST)
+        transpose.run(tiles, to.size / tiles, *addresses, _TILE_SIDE, len(to.shape), rest=axes)

@@ -1,0 +1,61 @@
+"""A compiled kernel as Python calls it, and each thread's working memory."""
+
+import ctypes
+import struct
+import threading
+from typing import Final, TypeAlias
+
+from xnpy.backends.cpu.compiler import Parameter, entry_address
+from xnpy.backends.cpu.memory import allocate
+from xnpy.kernels.cpu.target import SCRATCH_BYTES
+
+Signature: TypeAlias = str | type[int] | type[float]
+
+REST: Final = "..."
+
+_Entry: Final = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+
+def _parameter(part: Signature) -> Parameter:
+    if not isinstance(part, str):
+        return "scalar", "int64" if part is int else "float64"
+    return ("rest", "int64") if part == REST else ("pointer", part)
+
+
+class Entry:
+    """A kernel for one signature: a dtype's name for each pointer, `int` or `float` for each scalar, and last `REST` for
+    int64s that follow the arguments. `kind` comes before them all, and is fixed at compile time.
+    """
+
+    __slots__ = ("address", "call", "pack")
+
+    def __init__(self, name: str, signature: tuple[Signature, ...], kind: str | None = None) -> None:
+        self.address = entry_address(name, (*[("kind", kind)] * (kind is not None), *map(_parameter, signature)))  # type: ignore[arg-type]
+        # ctypes lets go of the GIL for the call.
+        self.call = _Entry(self.address)
+        self.pack = struct.Struct("".join("d" if part is float else "q" for part in signature if part != REST)).pack
+
+
+def int64s(*values: int) -> bytes:
+    """What a kernel's `REST` parameter points to."""
+    return struct.pack(f"{len(values)}q", *values)
+
+
+class _ThreadMemory(threading.local):
+    def __init__(self) -> None:
+        self.keeper, self.scratch, _ = allocate(SCRATCH_BYTES)
+        self.fault = (ctypes.c_int64 * 2)()
+        """Where a kernel that this thread calls leaves (1, value) for a bad id or position."""
+        self.fault_address = ctypes.addressof(self.fault)
+
+
+this_thread: Final = _ThreadMemory()
+
+
+def take_fault() -> int | None:
+    """The bad value that the last kernel met, if any."""
+    fault = this_thread.fault
+    if not fault[0]:
+        return None
+    fault[0] = 0
+    return int(fault[1])

@@ -1,0 +1,91 @@
+"""Matrix products."""
+
+import functools
+from typing import Final, NamedTuple
+
+import numpy as np
+from typing_extensions import override
+
+from xnpy.backends.bits import NAMES
+from xnpy.backends.cpu.launch import Kernel, kernel, piece_size
+from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.threads import pool
+from xnpy.core import host
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType, float32, float64
+from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.plans import Gemm
+from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROWS
+
+_FEW_ROWS: Final = 8
+"""Up to here, streaming the other operand as it lies beats packing it."""
+
+_BLAS_FROM: Final = {float32: 1 << 33, float64: 1 << 21}
+"""In multiply-adds for one matrix. BLAS's threads spin after a call and slow ours, which only a long call makes up for."""
+
+
+class _Route(NamedTuple):
+    kernel: Kernel
+    items: int
+    cycles: float
+    swapped: bool
+    sizes: tuple[int, ...]
+
+
+def tile_shape(others: int, m: int, n: int) -> tuple[int, int, int]:
+    """The height and width of the tiles of `others` (m, n) results, and how many tiles there are."""
+    width = piece_size(n, TILE_COLUMNS, LANES, others * -(-m // TILE_ROWS) if n > m else pool.size)
+    height = piece_size(m, TILE_ROWS, 12, others * -(-n // width))
+    return height, width, others * -(-m // height) * -(-n // width)
+
+
+def _is_adjacent(layout: Layout, axis: int) -> bool:
+    return layout.strides[axis] == 1 or layout.shape[axis] == 1
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _route(plan: Gemm, dtype: DType, threads: int) -> _Route:
+    swapped = plan.n < plan.m and plan.n <= _FEW_ROWS
+    plan = plan.transposed() if swapped else plan
+    batch, m, n, k = plan.batch, plan.m, plan.n, plan.k
+    sizes: tuple[int, ...]
+    dst, lhs, rhs = plan.dst.strides, plan.lhs.strides, plan.rhs.strides
+    if m <= _FEW_ROWS and k >= LANES and _is_adjacent(plan.lhs, 2) and _is_adjacent(plan.rhs, 1):
+        name, items, sizes = "gemm.dots", batch * n, (m, n, k, *dst, *lhs[:2], rhs[0], rhs[2])
+    elif m <= _FEW_ROWS and _is_adjacent(plan.rhs, 2):
+        width = piece_size(n, STRIP_COLUMNS, LANES, batch)
+        name, items, sizes = "gemm.scaled_rows", batch * -(-n // width), (width, m, n, k, *dst, *lhs, *rhs[:2])
+    else:
+        height, width, items = tile_shape(batch, m, n)
+        name, sizes = "gemm.tiled", (height, width, m, n, k, *dst, *lhs, *rhs)
+    cycles = 50 + batch * max(m, 4) * n * k / LANES / items
+    return _Route(kernel(name, *[NAMES[dtype]] * 3, *[int] * len(sizes)), items, cycles, swapped, sizes)
+
+
+def _suits_blas(plan: Gemm, dtype: DType) -> bool:
+    def is_matrix(layout: Layout) -> bool:
+        (_, rows, columns), (_, row, column) = layout.shape, layout.strides
+        return (column == 1 and row >= columns) or (row == 1 and column >= rows)
+
+    return (
+        plan.m * plan.n * plan.k >= _BLAS_FROM[dtype]
+        and min(plan.m, plan.n) > _FEW_ROWS
+        and all(map(is_matrix, (plan.dst, plan.lhs, plan.rhs)))
+    )
+
+
+class GemmOps(Backend[CpuStorage]):
+    @override
+    def gemm(self, dst: CpuStorage, lhs: CpuStorage, rhs: CpuStorage, /, *, plan: Gemm) -> None:
+        dtype = dst.dtype
+        if plan.m > _FEW_ROWS and dtype in _BLAS_FROM and _suits_blas(plan, dtype):
+            operands = host.strided(lhs.array(), plan.lhs), host.strided(rhs.array(), plan.rhs)
+            with np.errstate(all="ignore"):
+                np.matmul(*operands, out=host.strided(dst.array(), plan.dst))
+            return
+        chosen, items, cycles, swapped, sizes = _route(plan, dtype, pool.size)
+        size = dtype.itemsize
+        left, right = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
+        if swapped:
+            left, right = right, left
+        chosen.run(items, cycles, dst.byte_offset + plan.dst.offset * size, left, right, *sizes)

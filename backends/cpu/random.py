@@ -1,0 +1,33 @@
+"""The random ops."""
+
+from typing_extensions import override
+
+from xnpy.backends.bits import NAMES
+from xnpy.backends.cpu.launch import kernel_of_kind
+from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import int64
+from xnpy.core.scalars import wrap
+from xnpy.core.uniform import uniform_range
+from xnpy.kernels.cpu.target import LANES
+
+
+def _sample(kind: str, dst: CpuStorage, count: int, seed: int, offset: int | CpuStorage, *constants: float) -> None:
+    where = (0, False, offset) if isinstance(offset, int) else (offset.byte_offset, True, 0)
+    kernel = kernel_of_kind("random.sample", kind, NAMES[dst.dtype], "int64", *[int] * 4, *[float] * 4)
+    # The offset may skip up to three words of the first counter.
+    kernel.run(-(-(count + 3) // (4 * LANES)), 400, dst.byte_offset, *where, count, wrap(seed, int64), *constants)
+
+
+class RandomOps(Backend[CpuStorage]):
+    @override
+    def rand_uniform(
+        self, dst: CpuStorage, /, *, count: int, lo: float, up: float, seed: int, offset: int | CpuStorage = 0
+    ) -> None:
+        _sample("uniform", dst, count, seed, offset, *uniform_range(dst.dtype, lo, up))
+
+    @override
+    def randn(
+        self, dst: CpuStorage, /, *, count: int, mean: float, std: float, seed: int, offset: int | CpuStorage = 0
+    ) -> None:
+        _sample("normal", dst, count, seed, offset, mean, std, 0.0, 0.0)

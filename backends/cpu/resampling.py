@@ -1,0 +1,55 @@
+"""Pooling and upsampling."""
+
+from typing_extensions import override
+
+from xnpy.backends.bits import NAMES, WORDS
+from xnpy.backends.cpu.launch import kernel, kernel_of_kind
+from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.core.backend import Backend
+from xnpy.core.plans import Pool
+
+
+def _pool(backend: Backend[CpuStorage], kind: str, dst: CpuStorage, src: CpuStorage, plan: Pool) -> None:
+    (batch, channels, height, width), area = plan.dst.shape, plan.window[0] * plan.window[1]
+    if plan.is_global:
+        reduce = backend.reduce_mean if kind == "avg" else backend.reduce_max
+        reduce(dst, src, outer=batch * channels, dim=area, inner=1)
+        return
+    sizes = (*plan.src.shape[2:], height, width, *plan.window, *plan.stride, *plan.padding)
+    pool = kernel_of_kind("resampling.pool", kind, NAMES[dst.dtype], NAMES[dst.dtype], *[int] * len(sizes))
+    pool.run(batch * channels * height, area * (20 + width / 2), dst.byte_offset, src.byte_offset, *sizes)
+
+
+class ResamplingOps(Backend[CpuStorage]):
+    @override
+    def avg_pool2d(self, dst: CpuStorage, src: CpuStorage, /, *, plan: Pool) -> None:
+        _pool(self, "avg", dst, src, plan)
+
+    @override
+    def max_pool2d(self, dst: CpuStorage, src: CpuStorage, /, *, plan: Pool) -> None:
+        _pool(self, "max", dst, src, plan)
+
+    @override
+    def upsample_nearest2d(
+        self,
+        dst: CpuStorage,
+        src: CpuStorage,
+        /,
+        *,
+        planes: int,
+        height: int,
+        width: int,
+        dst_height: int,
+        dst_width: int,
+    ) -> None:
+        upsample = kernel("resampling.upsample", WORDS[dst.dtype], WORDS[dst.dtype], int, int, int, int)
+        upsample.run(
+            planes * dst_height,
+            30 + 2 * dst_width,
+            dst.byte_offset,
+            src.byte_offset,
+            height,
+            width,
+            dst_height,
+            dst_width,
+        )

@@ -1,0 +1,70 @@
+"""Rotary embeddings."""
+
+from typing_extensions import override
+
+from xnpy.backends.bits import NAMES
+from xnpy.backends.cpu.entry import take_fault, this_thread
+from xnpy.backends.cpu.launch import kernel_of_kind
+from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.core.backend import Backend
+from xnpy.core.errors import out_of_range
+from xnpy.core.plans import Rope
+
+
+def _rotate(
+    op: str, dst: CpuStorage, src: CpuStorage, cos: CpuStorage, sin: CpuStorage, plan: Rope, pos: int | CpuStorage
+) -> None:
+    batch, heads, steps, head_dim = plan.shape
+    dtype, last = NAMES[dst.dtype], plan.table_rows - steps
+    pos_dtype, positions, first = ("int64", 0, pos) if isinstance(pos, int) else (NAMES[pos.dtype], pos.byte_offset, 0)
+    kernel_of_kind(
+        "rope.rope", op, dtype, dtype, dtype, dtype, pos_dtype, "int64", int, int, int, int, int, int, int
+    ).run(
+        batch * heads * steps,
+        20 + head_dim / 2,
+        dst.byte_offset,
+        src.byte_offset,
+        cos.byte_offset,
+        sin.byte_offset,
+        positions,
+        this_thread.fault_address,
+        positions != 0,
+        first,
+        last,
+        heads,
+        steps,
+        head_dim // 2,
+        plan.table_stride,
+    )
+    if positions and (bad := take_fault()) is not None:
+        raise out_of_range(op, "pos", bad, 0, last)
+
+
+class RopeOps(Backend[CpuStorage]):
+    @override
+    def rope(
+        self,
+        dst: CpuStorage,
+        src: CpuStorage,
+        cos: CpuStorage,
+        sin: CpuStorage,
+        /,
+        *,
+        plan: Rope,
+        pos: int | CpuStorage = 0,
+    ) -> None:
+        _rotate("rope", dst, src, cos, sin, plan, pos)
+
+    @override
+    def rope_i(
+        self,
+        dst: CpuStorage,
+        src: CpuStorage,
+        cos: CpuStorage,
+        sin: CpuStorage,
+        /,
+        *,
+        plan: Rope,
+        pos: int | CpuStorage = 0,
+    ) -> None:
+        _rotate("rope_i", dst, src, cos, sin, plan, pos)

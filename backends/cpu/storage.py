@@ -1,0 +1,48 @@
+"""Allocation, transfer, fill, copy and casts."""
+
+import ctypes
+
+from typing_extensions import override
+
+from xnpy.backends.bits import NAMES, WORDS
+from xnpy.backends.cpu.elementwise import map_dense
+from xnpy.backends.cpu.memory import CpuStorage, Lease, cache
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import Array, DType, Scalar
+from xnpy.core.scalars import bit_pattern
+
+
+class StorageOps(Backend[CpuStorage]):
+    @override
+    def alloc_uninit(self, dtype: DType, /, *, count: int) -> CpuStorage:
+        memory = cache.take(count * dtype.itemsize)
+        return CpuStorage(self, dtype, count, memory[1], Lease(memory))
+
+    @override
+    def slice(self, storage: CpuStorage, /, *, offset: int, count: int) -> CpuStorage:
+        return CpuStorage(
+            self, storage.dtype, count, storage.byte_offset + offset * storage.dtype.itemsize, storage.keeper
+        )
+
+    @override
+    def upload(self, dst: CpuStorage, array: Array, /) -> None:
+        ctypes.memmove(dst.byte_offset, array.ctypes.data, array.nbytes)
+
+    @override
+    def to_numpy(self, src: CpuStorage, /) -> Array:
+        return src.array().copy()
+
+    @override
+    def fill(self, dst: CpuStorage, /, *, value: Scalar, count: int) -> None:
+        map_dense("fill", WORDS[dst.dtype], WORDS[dst.dtype], count, dst, dst, dst, bit_pattern(value, dst.dtype))
+
+    @override
+    def copy(self, dst: CpuStorage, src: CpuStorage, /, *, count: int) -> None:
+        map_dense("copy", WORDS[dst.dtype], WORDS[dst.dtype], count, dst, src, src)
+
+    @override
+    def to_dtype(self, dst: CpuStorage, src: CpuStorage, /, *, count: int) -> None:
+        if dst.dtype is src.dtype:
+            self.copy(dst, src, count=count)
+        else:
+            map_dense("copy", NAMES[dst.dtype], NAMES[src.dtype], count, dst, src, src)

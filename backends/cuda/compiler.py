@@ -1,0 +1,96 @@
+"""NVRTC: from a .cu file and the template instances wanted to a cubin. It needs no GPU and no driver."""
+
+import functools
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from xnpy.backends.cuda import driver
+from xnpy.backends.disk_cache import DiskCache, digest
+from xnpy.core.errors import DriverError
+from xnpy.kernels import cuda as kernel_files
+
+_FOLDER: Final = Path(next(iter(kernel_files.__path__)))
+_log: Final = logging.getLogger("xnpy.compile")
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    symbols: list[str]
+    """The mangled name of each instance."""
+
+
+def _nvrtc(function: str, *arguments: object) -> Any:
+    status, *results = getattr(driver.module("bindings.nvrtc"), function)(*arguments)
+    if status:
+        raise DriverError(f"{function} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def _fetch(program: object, what: str) -> bytes:
+    buffer = bytearray(_nvrtc(f"nvrtcGet{what}Size", program))
+    _nvrtc(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, ...]:
+    driver.library("nvrtc")
+    return tuple(_nvrtc("nvrtcVersion"))
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(_FOLDER.glob("*.cu*"))}
+
+
+def _options(architecture: str) -> list[str]:
+    # NVRTC's own cache would initialise the driver.
+    return [f"--gpu-architecture={architecture}", "--std=c++17", *["--no-cache"] * (nvrtc_version() >= (12, 9))]
+
+
+def compile_instances(file: str, instances: Sequence[str], architecture: str) -> Compiled:
+    """Compile kernels such as "softmax<float32, true>" for an architecture such as "sm_90"."""
+    started, options = time.perf_counter(), [option.encode() for option in _options(architecture)]
+    headers = {name.encode(): text for name, text in _sources().items() if name.endswith(".cuh")}
+    program = _nvrtc(
+        "nvrtcCreateProgram", _sources()[file], file.encode(), len(headers), [*headers.values()], [*headers]
+    )
+    try:
+        for instance in instances:
+            _nvrtc("nvrtcAddNameExpression", program, instance.encode())
+        try:
+            _nvrtc("nvrtcCompileProgram", program, len(options), options)
+        except DriverError as error:
+            log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise DriverError(f"{file} did not compile for {architecture}: {error}\n{log}") from None
+        symbols = [_nvrtc("nvrtcGetLoweredName", program, instance.encode()).decode() for instance in instances]
+        _log.info("compiled the CUDA kernel %s in %.1f s", instances[0], time.perf_counter() - started)
+        return Compiled(_fetch(program, "CUBIN"), symbols)
+    finally:
+        _nvrtc("nvrtcDestroyProgram", program)
+
+
+@functools.cache
+def _disk() -> DiskCache:
+    return DiskCache("cuda")
+
+
+@functools.cache
+def _build(file: str, architecture: str) -> str:
+    texts = [text for name, text in _sources().items() if name == file or name.endswith(".cuh")]
+    return digest([*texts, *_options(architecture), str(nvrtc_version())])
+
+
+def cached_instance(file: str, instance: str, architecture: str) -> tuple[bytes, bytes]:
+    """One kernel's cubin and symbol, from the disk cache if it is there."""
+    key = digest([_build(file, architecture), instance])
+    entry = _disk().read(key)
+    if entry is None:
+        compiled = compile_instances(file, [instance], architecture)
+        entry = compiled.symbols[0].encode() + b"\n" + compiled.cubin
+        _disk().write(key, entry)
+    symbol, _, cubin = entry.partition(b"\n")
+    return cubin, symbol

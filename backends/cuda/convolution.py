@@ -1,0 +1,136 @@
+"""Convolutions: which way each one runs, and the direct kernels."""
+
+import functools
+from typing import Final, get_args
+
+from typing_extensions import override
+
+from xnpy.backends.bits import NAMES
+from xnpy.backends.conv_axes import FEW_OUTPUTS, axes_of, geometry
+from xnpy.backends.cuda import cudnn, im2col
+from xnpy.backends.cuda.cudnn import ConvAlgorithm
+from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, blocks_for, each, windows_per_row
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.settings import whole_number
+from xnpy.core.defaults.view import View
+from xnpy.core.dtypes import float32, uint8
+from xnpy.core.errors import ArgumentError, BackendUnavailableError, UnsupportedError, needs
+from xnpy.core.plans import Conv, ConvTranspose
+
+_DIRECT: Final = Template("convolution.cu", "direct", "5q23q", each(BOTH, FLOATS))
+_DEPTHWISE: Final = Template("convolution.cu", "depthwise", "6q23q", each(FLOATS))
+
+
+def _aligned(x: View) -> View:
+    """cuDNN picks kernels that assume 16-byte alignment."""
+    if x.address % PACK_BYTES == 0:
+        return x
+    copy = x.new(x.shape)
+    copy.assign(x)
+    return copy
+
+
+class ConvolutionOps(CudaOps):
+    _conv_algorithm: ConvAlgorithm = "auto"
+
+    @property
+    def conv_algorithm(self) -> ConvAlgorithm:
+        """How convolutions run.
+
+        "own" is the backend's kernels with cuBLAS. "cudnn" is cuDNN's deterministic implicit GEMM wherever cuDNN takes
+        the shape. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for groups with few outputs. Any
+        other name forces that algorithm of cuDNN's, whose results the contract does not cover.
+        """
+        return self._conv_algorithm
+
+    @conv_algorithm.setter
+    def conv_algorithm(self, name: ConvAlgorithm) -> None:
+        if name not in get_args(ConvAlgorithm):
+            raise ArgumentError(
+                needs("CudaBackend", "conv_algorithm", f"one of {', '.join(get_args(ConvAlgorithm))}", repr(name))
+            )
+        if name not in ("auto", "own") and cudnn.library() is None:
+            raise BackendUnavailableError(f"conv_algorithm {name!r} needs cuDNN 9: {cudnn.HINT}")
+        self._conv_algorithm = name
+
+    @override
+    def conv2d(
+        self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, bias: CudaStorage | None = None, /, *, plan: Conv
+    ) -> None:
+        self._convolve(dst, src, weight, bias, plan)
+
+    @override
+    def conv_transpose2d(
+        self,
+        dst: CudaStorage,
+        src: CudaStorage,
+        weight: CudaStorage,
+        bias: CudaStorage | None = None,
+        /,
+        *,
+        plan: ConvTranspose,
+    ) -> None:
+        self._convolve(dst, src, weight, bias, plan)
+
+    def _convolve(
+        self,
+        dst: CudaStorage,
+        src: CudaStorage,
+        weight: CudaStorage,
+        bias: CudaStorage | None,
+        plan: Conv | ConvTranspose,
+    ) -> None:
+        y, x, w = View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight).contiguous()
+        # With many inputs for each output, even one output channel is better served by a product.
+        direct = y.shape[1] // plan.groups <= FEW_OUTPUTS and x.shape[1] // plan.groups <= 32
+        choice = self._conv_algorithm
+        if choice == "auto":
+            choice = "own" if direct or not _cudnn_by_default() else "cudnn"
+        if choice == "own" or not self._through_cudnn(choice, y, x, w, plan):
+            if direct:
+                return self._directly(y, x, w, bias, plan)
+            if isinstance(plan, ConvTranspose):
+                return im2col.convolve_transposed(self, y, x, w, bias, plan)
+            im2col.convolve(self, y, x, w, plan)
+        if bias is not None:
+            y.binary("add", View.dense(self, bias, y.shape[1], 1, 1), into=y)
+        return None
+
+    def _through_cudnn(self, choice: str, y: View, x: View, w: View, plan: Conv | ConvTranspose) -> bool:
+        # The others are many times slower, or not deterministic, or spread a NaN beyond its window.
+        names = ("implicit_precomp_gemm",) if choice == "cudnn" else (choice,)
+        result = y if y.address % PACK_BYTES == 0 else y.new(y.shape)
+        tf32, w = y.dtype is float32 and self.reduced_precision_f32, _aligned(w)
+        for dense in (False, True)[: 1 if x.layout.is_contiguous else 2]:
+            image = _aligned(x.contiguous() if dense else x)
+            addresses = result.address, image.address, w.address
+            shape = plan.with_layouts(image.layout, w.layout)
+            if self._stream.cudnn.convolve(
+                shape, y.dtype, tf32, names, addresses, lambda size: self.alloc_uninit(uint8, count=size)
+            ):
+                if result is not y:
+                    y.assign(result)
+                return True
+        if choice != "cudnn":
+            raise UnsupportedError(f"cuDNN's {choice} algorithm cannot run {plan} in {y.dtype}")
+        return False
+
+    def _directly(self, y: View, x: View, w: View, bias: CudaStorage | None, plan: Conv | ConvTranspose) -> None:
+        (down, across), dtype, transposed = axes_of(plan), NAMES[y.dtype], isinstance(plan, ConvTranspose)
+        buffers, sizes = (
+            (y.address, x.address, w.address, bias.byte_offset if bias else 0),
+            geometry(plan, down, across),
+        )
+        if not transposed and x.shape[1] == y.shape[1] == plan.groups and across.stride == across.src_stride == 1:
+            windows = windows_per_row(y.address, y.dtype.itemsize, across.outputs, across.outputs)
+            total = y.layout.size // across.outputs * windows
+            _DEPTHWISE.launch(self._stream, (dtype,), blocks_for(total), *buffers, windows, total, *sizes)
+        else:
+            _DIRECT.launch(
+                self._stream, (transposed, dtype), blocks_for(y.layout.size), *buffers, y.layout.size, *sizes
+            )
+
+
+@functools.cache
+def _cudnn_by_default() -> bool:
+    return whole_number("XNPY_CUDNN", 1) != 0 and cudnn.library() is not None

@@ -1,0 +1,133 @@
+"""The few cuBLAS calls that products need, through ctypes."""
+
+import ctypes
+import struct
+import threading
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from typing import Final, NamedTuple
+
+from xnpy.backends.cuda import driver
+from xnpy.backends.cuda.device import Device
+from xnpy.core.dtypes import DType, bfloat16, float16, float32, float64
+from xnpy.core.errors import DriverError, OutOfMemoryError
+
+_DATA_TYPES: Final = {float32: 0, float64: 1, float16: 2, bfloat16: 14}
+_COMPUTE_16F, _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 64, 68, 70, 77
+_DEFAULT_MATH, _DISALLOW_REDUCED_PRECISION_REDUCTION = 0, 16
+_DEFAULT_ALGORITHM, _ALLOC_FAILED = -1, 3
+_WORKSPACE_BYTES: Final = 32 << 20
+
+
+class Precision(NamedTuple):
+    """A compute type, a math mode, and 1 and 0 in the compute type."""
+
+    compute: int
+    math: int
+    one: bytes
+    zero: bytes
+
+
+def _precision(compute: int, math: int, format: str) -> Precision:
+    return Precision(compute, math, struct.pack(format, 1), struct.pack(format, 0))
+
+
+_FULL: Final = _precision(_COMPUTE_32F, _DISALLOW_REDUCED_PRECISION_REDUCTION, "f")
+_DOUBLE: Final = _precision(_COMPUTE_64F, _DISALLOW_REDUCED_PRECISION_REDUCTION, "d")
+_REDUCED: Final = {
+    float32: _precision(_COMPUTE_32F_FAST_TF32, _DEFAULT_MATH, "f"),
+    float16: _precision(_COMPUTE_16F, _DEFAULT_MATH, "e"),
+    bfloat16: _precision(_COMPUTE_32F, _DEFAULT_MATH, "f"),
+}
+
+
+def precision_for(operands: DType, result: DType, reduced: bool) -> Precision:
+    """`reduced` is the user's switch for the operands' dtype."""
+    if operands is float64:
+        return _DOUBLE
+    return _REDUCED[operands] if reduced and result is operands else _FULL
+
+
+class Matrix(NamedTuple):
+    """An operand in cuBLAS's column-major terms."""
+
+    transposed: bool
+    leading: int
+    batch_stride: int
+
+
+class Cublas:
+    """One handle for a stream. A lock keeps one product's kernels together, as they share the workspace."""
+
+    def __init__(self, device: Device, stream: int) -> None:
+        self._device, self._stream = device, stream
+        self._lock = threading.Lock()
+        self._handle, self._math = c_void_p(), -1
+
+    def _open(self) -> None:
+        self._library = driver.library("cublas")
+        self._library.cublasGetStatusString.restype = c_char_p
+        operand = [c_void_p, c_int, c_int64, c_int64]
+        # ctypes would silently cut an undeclared integer to 32 bits.
+        self._gemm = self._library.cublasGemmStridedBatchedEx_64
+        self._gemm.argtypes = [
+            c_void_p, c_int, c_int, c_int64, c_int64, c_int64, c_char_p, *operand, *operand, c_char_p, *operand, c_int64,
+            c_int, c_int,
+        ]  # fmt: skip
+        handle, workspace = c_void_p(), int(driver.call("cuMemAlloc", _WORKSPACE_BYTES))
+        self._check("cublasCreate", self._library.cublasCreate_v2(ctypes.byref(handle)))
+        # In this order, because setting the stream drops the workspace.
+        self._check("cublasSetStream", self._library.cublasSetStream_v2(handle, c_void_p(self._stream)))
+        self._check(
+            "cublasSetWorkspace",
+            self._library.cublasSetWorkspace_v2(handle, c_void_p(workspace), c_size_t(_WORKSPACE_BYTES)),
+        )
+        self._handle = handle
+
+    def _check(self, what: str, status: int) -> None:
+        if status:
+            error = OutOfMemoryError if status == _ALLOC_FAILED else DriverError
+            raise error(f"{what} failed: {self._library.cublasGetStatusString(status).decode()}")
+
+    def gemm(
+        self,
+        sizes: tuple[int, ...],
+        matrices: tuple[Matrix, ...],
+        addresses: tuple[int, ...],
+        operands: DType,
+        result: DType,
+        precision: Precision,
+    ) -> None:
+        """c = a @ b for sizes (batch, m, n, k), with `matrices` and `addresses` in the order a, b, c."""
+        (batch, m, n, k), (a, b, c), kind = sizes, matrices, _DATA_TYPES[operands]
+        with self._device.current(), self._lock:
+            if not self._handle:
+                self._open()
+            if precision.math != self._math:
+                self._check("cublasSetMathMode", self._library.cublasSetMathMode(self._handle, precision.math))
+                self._math = precision.math
+            status = self._gemm(
+                self._handle,
+                a.transposed,
+                b.transposed,
+                m,
+                n,
+                k,
+                precision.one,
+                addresses[0],
+                kind,
+                a.leading,
+                a.batch_stride,
+                addresses[1],
+                kind,
+                b.leading,
+                b.batch_stride,
+                precision.zero,
+                addresses[2],
+                _DATA_TYPES[result],
+                c.leading,
+                c.batch_stride,
+                batch,
+                precision.compute,
+                _DEFAULT_ALGORITHM,
+            )
+        self._check("gemm in cuBLAS", status)

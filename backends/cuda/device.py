@@ -1,0 +1,83 @@
+"""One GPU: its primary context, its memory pool and the kernels that are loaded on it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, Final
+
+from xnpy.backends.cuda import compiler, driver
+from xnpy.core.errors import BackendUnavailableError
+
+
+class Device:
+    """The primary context is shared with other libraries in the process, so it is never reset or released."""
+
+    def __init__(self, ordinal: int) -> None:
+        api = driver.module("bindings.driver")
+        self.ordinal, self.name, self._handle = ordinal, f"cuda:{ordinal}", driver.call("cuDeviceGet", ordinal)
+        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.architecture = "sm_{}{}".format(*self.capability)
+        self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.memory: int = driver.call("cuDeviceTotalMem", self._handle)
+        model = driver.call("cuDeviceGetName", 128, self._handle).split(b"\0")[0].decode()
+        self.description = f"{model}, {self.architecture}, {self.memory / 2**30:.0f} GiB"
+        if self.capability < (7, 5) or not self._attribute("MEMORY_POOLS_SUPPORTED"):
+            raise BackendUnavailableError(
+                f"cuda needs compute capability 7.5 and memory pools, which {self.description} lacks"
+            )
+        self._context = driver.call("cuDevicePrimaryCtxRetain", self._handle)
+        properties = api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = ordinal
+        self.pool = self.call("cuMemPoolCreate", properties)
+        # By default a pool gives everything back at each synchronize.
+        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self.call("cuMemPoolSetAttribute", self.pool, threshold, api.cuuint64_t(2**64 - 1))
+        self._functions: dict[tuple[str, str], Any] = {}
+        self._loading = threading.Lock()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.module("bindings.driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(driver.call("cuDeviceGetAttribute", attribute, self._handle))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the context current, and then put back whatever the host program had."""
+        driver.call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            driver.module("bindings.driver").cuCtxPopCurrent()
+
+    def call(self, function: str, *arguments: object) -> Any:
+        """`driver.call` within the context."""
+        with self.current():
+            return driver.call(function, *arguments)
+
+    def function(self, file: str, instance: str) -> Any:
+        """A kernel's handle, compiled and loaded on first use."""
+        if driver.process.forked:
+            raise driver.forked_error()
+        with self._loading:
+            if (file, instance) not in self._functions:
+                cubin, symbol = compiler.cached_instance(file, instance, self.architecture)
+                self._functions[file, instance] = self.call(
+                    "cuModuleGetFunction", self.call("cuModuleLoadData", cubin), symbol
+                )
+            return self._functions[file, instance]
+
+
+_devices: Final[dict[int, Device]] = {}
+_opening: Final = threading.Lock()
+
+
+def open_device(ordinal: int) -> Device:
+    """The one `Device` for an ordinal."""
+    count = driver.start()
+    if ordinal >= count:
+        raise BackendUnavailableError(f"there is no cuda:{ordinal}: this process sees {count} GPU{'s' * (count > 1)}")
+    with _opening:
+        if ordinal not in _devices:
+            _devices[ordinal] = Device(ordinal)
+        return _devices[ordinal]

@@ -1,0 +1,149 @@
+"""cuda-python's bindings, loaded on first use, and the reasons why CUDA may be out of reach."""
+
+import ctypes
+import functools
+import importlib
+import os
+import subprocess
+import sys
+from typing import Any, Final
+
+from xnpy.core.errors import BackendUnavailableError, DriverError, OutOfMemoryError
+
+INSTALL_HINT: Final = (
+    'install xnpy with its "cuda" extra (pip install ".[cuda]" in a clone), or "cuda12" for a driver before 580'
+)
+
+OUT_OF_MEMORY: Final = 2
+# After one of these the context is lost for good.
+_FATAL: Final = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+
+_DRIVER_LIBRARY: Final = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_COUNT_DEVICES: Final = (
+    f"import ctypes as c; d = c.CDLL({_DRIVER_LIBRARY!r}); n = c.c_int(); "
+    "print(d.cuInit(0) or d.cuDeviceGetCount(c.byref(n)), n.value)"
+)
+
+
+class _Process:
+    """Whether this process has initialised the driver, or is a fork of one that had."""
+
+    started = False
+    forked = False
+
+    def after_fork(self) -> None:
+        self.forked = self.started
+
+
+process: Final = _Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=process.after_fork)
+
+
+def forked_error() -> DriverError:
+    return DriverError(
+        "CUDA cannot be used in a process that was forked after its parent used it; "
+        'start workers with multiprocessing\'s "spawn" or "forkserver" method'
+    )
+
+
+@functools.cache
+def module(name: str) -> Any:
+    """One of cuda-python's modules, such as "bindings.driver"."""
+    try:
+        return importlib.import_module(f"cuda.{name}")
+    except ImportError as error:
+        raise BackendUnavailableError(f"cuda needs the cuda-python package ({error}): {INSTALL_HINT}") from error
+
+
+def library(name: str, hint: str = INSTALL_HINT) -> ctypes.CDLL:
+    """One of NVIDIA's libraries, from its wheel or else from the system."""
+    finder = module("pathfinder")
+    try:
+        return ctypes.CDLL(finder.load_nvidia_dynamic_lib(name).abs_path)
+    except (RuntimeError, OSError) as error:
+        raise BackendUnavailableError(f"cuda needs NVIDIA's {name} library, which was not found: {hint}") from error
+
+
+def _require_installed() -> None:
+    problems = []
+    try:
+        module("bindings.driver")
+    except BackendUnavailableError as error:
+        problems.append(str(error))
+    try:
+        ctypes.CDLL(_DRIVER_LIBRARY)
+    except OSError:
+        problems.append(
+            f"cuda needs an NVIDIA GPU and its driver, and {_DRIVER_LIBRARY} was not found: install the driver from nvidia.com/drivers"
+        )
+    if problems:
+        raise BackendUnavailableError("; and ".join(problems))
+    needed, offered = module("bindings.driver").CUDA_VERSION // 1000, call("cuDriverGetVersion") // 1000
+    if offered < needed:
+        raise BackendUnavailableError(
+            f"cuda-python {needed} needs a newer driver than this CUDA {offered} one: update the driver, or {INSTALL_HINT}"
+        )
+    library("nvrtc")
+
+
+def _require_devices(status: int, count: int) -> None:
+    if status or not count:
+        reason = _status_name(status) if status else "no device"
+        raise BackendUnavailableError(
+            f"cuda found a driver but no usable GPU ({reason}): check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+
+
+def start() -> int:
+    """Initialise the driver, and return the number of GPUs."""
+    if process.forked:
+        raise BackendUnavailableError(str(forked_error()))
+    _require_installed()
+    (status,) = module("bindings.driver").cuInit(0)
+    process.started |= not status
+    count: int = 0 if status else call("cuDeviceGetCount")
+    _require_devices(status, count)
+    return count
+
+
+def require_usable() -> None:
+    """Raise what `start` would, but without initialising the driver here, which would spoil a later fork."""
+    if process.started:
+        start()
+        return
+    _require_installed()
+    try:
+        answer = subprocess.run(
+            [sys.executable, "-IS", "-c", _COUNT_DEVICES], capture_output=True, timeout=60, check=True
+        )
+        status, count = map(int, answer.stdout.split())
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        raise BackendUnavailableError(f"cuda could not ask the driver for its GPUs: {error}") from error
+    _require_devices(status, count)
+
+
+def _status_name(status: int) -> str:
+    return str(module("bindings.driver").CUresult(status).name)
+
+
+def error_for(what: str, status: int) -> Exception:
+    """The exception for a driver call that failed."""
+    message = f"{what} failed with {_status_name(status)}"
+    if status == OUT_OF_MEMORY:
+        return OutOfMemoryError(message)
+    return DriverError(
+        f"{message}; this error is fatal, and CUDA is unusable until the process restarts"
+        if status in _FATAL
+        else message
+    )
+
+
+def call(function: str, *arguments: object) -> Any:
+    """Call the driver, and return its one result, or a list if it has more or none."""
+    if process.forked:
+        raise forked_error()
+    status, *results = getattr(module("bindings.driver"), function)(*arguments)
+    if status:
+        raise error_for(function, status)
+    return results[0] if len(results) == 1 else results

@@ -1,0 +1,180 @@
+"""The elementwise ops."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Final
+
+from typing_extensions import override
+
+from xnpy.backends.bits import NAMES, WORDS
+from xnpy.backends.cuda.launch import (
+    ALL,
+    BLOCK,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    PACK_BYTES,
+    WIDTHS,
+    Instance,
+    Template,
+    blocks_for,
+    each,
+    windows_per_row,
+)
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.stream import Stream
+from xnpy.core.kinds import (
+    BINARY_KINDS,
+    BOOL_BINARY_KINDS,
+    INTEGER_UNARY_KINDS,
+    UNARY_KINDS,
+    BinaryKind,
+    CompareKind,
+    UnaryKind,
+)
+from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout, in_write_order
+
+_WINDOWS_PER_THREAD: Final = 2
+
+
+def _same_type(kinds: Iterable[str], dtypes: Iterable[str]) -> list[Instance]:
+    return [(kind, dtype, dtype) for kind, dtype in each(kinds, dtypes)]
+
+
+_BINARY: Final = [*_same_type(BINARY_KINDS, NUMBERS), *_same_type(BOOL_BINARY_KINDS, ["bool"])]
+_DENSE_INSTANCES: Final = [
+    *_same_type(["fill", "copy"], WIDTHS), *(cast for cast in each(["copy"], ALL, ALL) if cast[1] != cast[2]),
+    *_same_type([*UNARY_KINDS, "scale_add"], FLOATS), *_same_type([*INTEGER_UNARY_KINDS, "scale_add"], INTEGERS), *_BINARY,
+]  # fmt: skip
+# The two scalars are of the operands' kind.
+_ON_FLOATS: Final = Template(
+    "elementwise.cu", "dense", "4q2d", [i for i in _DENSE_INSTANCES if i[2] in FLOATS], enum="Op"
+)
+_ON_INTEGERS: Final = Template(
+    "elementwise.cu", "dense", "6q", [i for i in _DENSE_INSTANCES if i[2] not in FLOATS], enum="Op"
+)
+_STRIDED: Final = Template(
+    "elementwise.cu",
+    "strided",
+    "6q41q",
+    [*_same_type(["copy", "where"], WIDTHS), *_BINARY, *each(["eq", "ne", "lt", "le"], ["bool"], ALL)],
+    enum="Op",
+)
+
+
+def map_dense(
+    stream: Stream,
+    instance: Instance,
+    count: int,
+    dst: CudaStorage,
+    lhs: CudaStorage,
+    rhs: CudaStorage,
+    first: float = 0,
+    second: float = 0,
+) -> None:
+    """`instance` is the kind, then the dtypes that the kernel sees for the result and the operands."""
+    size = dst.dtype.itemsize
+    lanes = PACK_BYTES // max(size, lhs.dtype.itemsize)
+    blocks = -(-(dst.byte_offset // size % lanes + count) // (lanes * BLOCK * _WINDOWS_PER_THREAD))
+    template = _ON_FLOATS if instance[2] in FLOATS else _ON_INTEGERS
+    template.launch(stream, instance, blocks, dst.byte_offset, lhs.byte_offset, rhs.byte_offset, count, first, second)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _walk(*layouts: Layout) -> tuple[list[int], int, int, tuple[int, ...]]:
+    """The offsets, the width of a row, the step between dst's rows and the kernel's `Walk`, always for three sources."""
+    ordered = in_write_order(*layouts)
+    ordered += ordered[-1:] * (4 - len(ordered))
+    shape = ordered[0].shape
+    axes = [
+        number for axis in [*zip(shape, *(layout.strides for layout in ordered), strict=True)][::-1] for number in axis
+    ]
+    walk = (len(shape), *axes, *[0] * 5 * (MAX_RANK - len(shape)))
+    return [layout.offset for layout in ordered], shape[-1], math.gcd(*ordered[0].strides[:-1]), walk
+
+
+def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, ...], *layouts: Layout) -> None:
+    """`buffers` has four entries, of which a kind ignores those that it has no layout for."""
+    offsets, width, row_step, walk = _walk(*layouts)
+    addresses = [
+        buffer.byte_offset + offset * buffer.dtype.itemsize for buffer, offset in zip(buffers, offsets, strict=True)
+    ]
+    windows = windows_per_row(
+        addresses[0], buffers[0].dtype.itemsize, width, row_step, PACK_BYTES // buffers[2].dtype.itemsize
+    )
+    total = layouts[0].size // width * windows
+    _STRIDED.launch(stream, instance, blocks_for(total), *addresses, windows, total, *walk)
+
+
+class ElementwiseOps(CudaOps):
+    @override
+    def unary(
+        self, dst: CudaStorage, src: CudaStorage, /, *, kind: UnaryKind, count: int, parameter: float = 0.0
+    ) -> None:
+        dtype = NAMES[dst.dtype]
+        map_dense(self._stream, (kind, dtype, dtype), count, dst, src, src, parameter if dst.dtype.is_float else 0)
+
+    @override
+    def binary(self, dst: CudaStorage, lhs: CudaStorage, rhs: CudaStorage, /, *, kind: BinaryKind, count: int) -> None:
+        dtype = NAMES[dst.dtype]
+        map_dense(self._stream, (kind, dtype, dtype), count, dst, lhs, rhs)
+
+    @override
+    def scale_add(self, dst: CudaStorage, src: CudaStorage, /, *, scale: float, add: float, count: int) -> None:
+        dtype = NAMES[dst.dtype]
+        map_dense(self._stream, ("scale_add", dtype, dtype), count, dst, src, src, scale, add)
+
+    @override
+    def broadcast_binary(
+        self,
+        dst: CudaStorage,
+        lhs: CudaStorage,
+        rhs: CudaStorage,
+        /,
+        *,
+        kind: BinaryKind,
+        dst_layout: Layout,
+        lhs_layout: Layout,
+        rhs_layout: Layout,
+    ) -> None:
+        dtype = NAMES[dst.dtype]
+        map_strided(self._stream, (kind, dtype, dtype), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout)
+
+    @override
+    def compare(
+        self,
+        dst: CudaStorage,
+        lhs: CudaStorage,
+        rhs: CudaStorage,
+        /,
+        *,
+        kind: CompareKind,
+        dst_layout: Layout,
+        lhs_layout: Layout,
+        rhs_layout: Layout,
+    ) -> None:
+        if kind in ("gt", "ge"):
+            kind, lhs, rhs, lhs_layout, rhs_layout = "lt" if kind == "gt" else "le", rhs, lhs, rhs_layout, lhs_layout
+        map_strided(
+            self._stream, (kind, "bool", NAMES[lhs.dtype]), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout
+        )
+
+    @override
+    def where(
+        self,
+        dst: CudaStorage,
+        condition: CudaStorage,
+        on_true: CudaStorage,
+        on_false: CudaStorage,
+        /,
+        *,
+        dst_layout: Layout,
+        condition_layout: Layout,
+        true_layout: Layout,
+        false_layout: Layout,
+    ) -> None:
+        word, buffers = WORDS[dst.dtype], (dst, condition, on_true, on_false)
+        map_strided(
+            self._stream, ("where", word, word), buffers, dst_layout, condition_layout, true_layout, false_layout
+        )

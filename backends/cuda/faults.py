@@ -1,0 +1,58 @@
+"""How a kernel reports a bad id: in a small record of mapped host memory that belongs to the calling thread."""
+
+import collections
+import ctypes
+import threading
+import weakref
+from typing import Final
+
+from xnpy.backends.cuda.device import Device
+from xnpy.core.errors import out_of_range
+
+_ARGUMENTS: Final = {
+    **dict.fromkeys(("gather", "index_select", "scatter_set", "scatter_add", "index_add"), "ids"),
+    **dict.fromkeys(("rope", "rope_i"), "pos"),
+    "attention": "kv_len",
+}
+OP_CODES: Final = {op: code for code, op in enumerate(_ARGUMENTS, 1)}
+
+_Record: Final = ctypes.c_int64 * 4
+_MAPPED: Final = 2
+
+
+class _Claim:
+    """A thread's hold on a record, which ends with the thread."""
+
+    def __init__(self, address: int) -> None:
+        self.address, self.record = address, _Record.from_address(address)
+        self.record[0] = 0
+
+
+class Faults:
+    """Records are reused, never freed: a kernel may outlive the thread that launched it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._local = device, threading.local()
+        self._abandoned: collections.deque[int] = collections.deque()
+
+    def address(self) -> int:
+        """Where this thread's kernels report."""
+        claim: _Claim | None = getattr(self._local, "claim", None)
+        if claim is None:
+            try:
+                address = self._abandoned.pop()
+                self._device.call("cuCtxSynchronize")
+            except IndexError:
+                address = int(self._device.call("cuMemHostAlloc", ctypes.sizeof(_Record), _MAPPED))
+            claim = self._local.claim = _Claim(address)
+            weakref.finalize(claim, self._abandoned.append, address)
+        return claim.address
+
+    def raise_pending(self) -> None:
+        """Call this after waiting for the stream."""
+        claim: _Claim | None = getattr(self._local, "claim", None)
+        if claim and claim.record[0]:
+            code, value, low, high = claim.record
+            claim.record[0] = 0
+            op = list(_ARGUMENTS)[code - 1]
+            raise out_of_range(op, _ARGUMENTS[op], value, low, high)

@@ -1,0 +1,80 @@
+"""Kernel templates as Python sees them, and the arithmetic of grids."""
+
+import itertools
+import struct
+from collections.abc import Iterable
+from typing import Any, Final, TypeAlias
+
+from xnpy.backends.cuda.stream import Stream
+from xnpy.core import dtypes
+from xnpy.core.dtypes import DType
+
+BLOCK: Final = 256
+PACK_BYTES: Final = 16
+
+Instance: TypeAlias = tuple[str | bool, ...]
+
+ALL: Final = tuple(dtype.name for dtype in DType)
+FLOATS: Final = tuple(dtype.name for dtype in DType if dtype in dtypes.FLOATS)
+INTEGERS: Final = tuple(dtype.name for dtype in DType if dtype in dtypes.INTEGERS)
+NUMBERS: Final = (*INTEGERS, *FLOATS)
+WIDTHS: Final = ("uint8", "uint16", "uint32", "uint64")
+BOTH: Final = (False, True)
+
+templates: Final[list["Template"]] = []
+"""Every kernel, so that all can be compiled without running them."""
+
+
+def each(*choices: Iterable[str | bool]) -> list[Instance]:
+    """Every combination of template arguments."""
+    return list(itertools.product(*choices))
+
+
+class Template:
+    """A kernel template in a .cu file, with the `struct` format of its arguments and all the instances that may be used.
+
+    If there is an `enum`, the first template argument is one of its members.
+    """
+
+    def __init__(self, file: str, name: str, format: str, instances: Iterable[Instance], *, enum: str = "") -> None:
+        self.file, self.arguments = file, struct.Struct(format)
+        prefix = enum and f"{enum}::"
+        self.instances = {each: f"{name}<{prefix}{', '.join(map(str, each)).lower()}>" for each in instances}
+        self._pack_into = self.arguments.pack_into
+        self._loaded: dict[tuple[object, Instance], Any] = {}
+        templates.append(self)
+
+    def launch(
+        self,
+        stream: Stream,
+        instance: Instance,
+        blocks: int,
+        *arguments: float,
+        width: int = BLOCK,
+        height: int = 1,
+        shared: int = 0,
+    ) -> None:
+        """Queue `blocks` blocks of `width` by `height` threads."""
+        function = self._loaded.get((stream.device, instance))
+        if function is None:
+            function = self._loaded[stream.device, instance] = stream.device.function(
+                self.file, self.instances[instance]
+            )
+        stream.launch(function, self._pack_into, blocks, width, height, shared, arguments)
+
+
+def blocks_for(threads: int) -> int:
+    return -(-threads // BLOCK)
+
+
+def windows_per_row(address: int, itemsize: int, width: int, row_step: int, lanes: int = 0) -> int:
+    """How many aligned windows a row may touch. Rows start at multiples of `row_step` elements from `address`."""
+    lanes = lanes or PACK_BYTES // itemsize
+    lead = lanes - 1 if row_step % lanes else address // itemsize % lanes
+    return -(-(lead + width) // lanes)
+
+
+def row_threads(threads: int) -> tuple[int, int]:
+    """A block's width and height for rows that want `threads` each: a power of two within a warp, else whole warps."""
+    width = 1 << (threads - 1).bit_length() if threads <= 32 else threads + -threads % 32
+    return width, max(1, 128 // width)

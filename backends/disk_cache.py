@@ -1,0 +1,94 @@
+"""Compiled kernels on disk. Every failure here is a miss, so a damaged or read-only cache only costs time."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Final
+
+from xnpy.backends.settings import megabytes
+
+_DIGEST_BYTES: Final = 32
+_SUFFIX: Final = ".kernel"
+
+
+def digest(parts: Iterable[str | bytes]) -> str:
+    """A key for everything that a compiled result depends on."""
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:32]
+
+
+def cache_folder() -> Path | None:
+    """XNPY_CACHE_DIR, else xnpy in the user's cache folder; None if the user has no home."""
+    if chosen := os.environ.get("XNPY_CACHE_DIR"):
+        return Path(chosen)
+    if base := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
+        return Path(base, "xnpy")
+    try:
+        return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "xnpy"
+    except RuntimeError:
+        return None
+
+
+class DiskCache:
+    """One backend's entries. Each is a checksum and the bytes, and appears by an atomic rename."""
+
+    def __init__(self, backend: str) -> None:
+        root = cache_folder()
+        self.folder = root and root / backend
+        self.limit = megabytes("XNPY_CACHE_LIMIT_MB", 256)
+        self._unpruned = self.limit
+
+    def read(self, key: str) -> bytes | None:
+        if self.folder is None:
+            return None
+        try:
+            with open(self.folder / (key + _SUFFIX), "rb") as file:
+                if not _is_trusted(os.fstat(file.fileno())):
+                    return None
+                checksum, payload = file.read(_DIGEST_BYTES), file.read()
+        except OSError:
+            return None
+        return payload if checksum == _checksum(key, payload) else None
+
+    def write(self, key: str, payload: bytes) -> None:
+        if self.folder is None:
+            return
+        with contextlib.suppress(OSError):
+            for folder in (self.folder.parent, self.folder):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", self.folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(_checksum(key, payload) + payload)
+                os.replace(draft, self.folder / (key + _SUFFIX))
+            finally:
+                Path(draft).unlink(missing_ok=True)
+            # Listing the folder at every write would make a cold start quadratic.
+            self._unpruned += len(payload)
+            if self._unpruned >= self.limit // 8:
+                self._unpruned = 0
+                _prune(self.folder, self.limit - self.limit // 8)
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """An entry is machine code, so it must be one that only this user, or root, could have written."""
+    return sys.platform == "win32" or (status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022)
+
+
+def _prune(folder: Path, limit: int) -> None:
+    entries = []
+    for path in folder.glob("*" + _SUFFIX):
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        limit -= size
+        if limit < 0:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,166 @@
+"""What a case is: one call of one op described as data, or a short scenario."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from xnpy.conformance.data import TYPICAL, Data, Random
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A storage argument. One without `data` starts out poisoned."""
+
+    dtype: DType
+    count: int
+    data: Data | None = TYPICAL
+    shift: int = 0
+    """How many elements past a well-aligned position it starts."""
+    readonly: bool = False
+
+    def __str__(self) -> str:
+        shift = f", misaligned by {self.shift}" if self.shift else ""
+        return f"{self.dtype}[{self.count}] ({self.data.label if self.data else 'poison'}{shift})"
+
+
+def out(dtype: DType, count: int, shift: int = 0) -> Buffer:
+    """A destination."""
+    return Buffer(dtype, count, None, shift)
+
+
+@dataclass(frozen=True)
+class Within:
+    """A storage argument that is a view of an earlier one, from `offset` on."""
+
+    argument: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A storage argument that belongs to another backend."""
+
+    dtype: DType
+    count: int
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A result written out in advance, and how far the written figures may be from the true ones."""
+
+    values: Sequence[float]
+    within: float = 0.0
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call. It is judged by the reference, and by `literal` too if there is one, unless it must raise."""
+
+    id: str
+    op: str
+    dtype: DType
+    arguments: tuple[Buffer | Within | Foreign | None, ...]
+    options: Mapping[str, Any]
+    literal: Literal | None = None
+    raises: type[Exception] | None = None
+    large: bool = False
+
+    @property
+    def dtypes(self) -> set[DType]:
+        return {each.dtype for each in (*self.arguments, *self.options.values()) if isinstance(each, Buffer)}
+
+    def describe(self) -> str:
+        parts = [*map(str, self.arguments), *(f"{name}={value}" for name, value in self.options.items())]
+        return f"{self.op}({', '.join(parts)})"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """A sequence of calls that checks its own outcome, for what one call cannot show."""
+
+    id: str
+    op: str
+    dtype: DType
+    run: Callable[[Backend[Any], DType, Random], None] = field(repr=False)
+    large: bool = False
+
+    @property
+    def dtypes(self) -> set[DType]:
+        return {self.dtype}
+
+    def describe(self) -> str:
+        return self.run.__doc__ or self.id
+
+
+Case: TypeAlias = Call | Scenario
+
+
+class MismatchError(AssertionError):
+    """The backend did something that the contract rules out."""
+
+
+def require(condition: object, complaint: str) -> None:
+    """Like `assert`, which `python -O` would remove."""
+    if not condition:
+        raise MismatchError(complaint)
+
+
+def call(
+    op: str,
+    dtype: DType,
+    label: str,
+    /,
+    *arguments: Buffer | Within | Foreign | None,
+    literal: Literal | None = None,
+    raises: type[Exception] | None = None,
+    **options: Any,
+) -> Call:
+    """A `Call` with the id op/dtype/label."""
+    return Call(f"{op}/{dtype}/{label}", op, dtype, arguments, options, literal, raises)
+
+
+def scenario(
+    op: str, dtype: DType, run: Callable[[Backend[Any], DType, Random], None], *, large: bool = False
+) -> Scenario:
+    """A `Scenario` named after its function."""
+    return Scenario(f"{op}/{dtype}/{run.__name__.strip('_').replace('_', '-')}", op, dtype, run, large)
+
+
+def ordered(dtypes: frozenset[DType]) -> list[DType]:
+    """A set of dtypes in a fixed order."""
+    return [dtype for dtype in DType if dtype in dtypes]
+
+
+def label(*parts: object, **options: object) -> str:
+    """A part of an id that needs no quotes in a shell."""
+
+    def text(value: object) -> str:
+        return "x".join(map(str, value)) or "scalar" if isinstance(value, tuple) else str(value)
+
+    return ",".join([*map(text, parts), *(f"{name}={text(value)}" for name, value in options.items())])
+
+
+def pairs(**choices: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    """A few settings of the options, among which every two values of two options occur together."""
+    sizes = [len(values) for values in choices.values()]
+    missing = {
+        ((first, i), (second, j))
+        for first, second in itertools.combinations(range(len(sizes)), 2)
+        for i, j in itertools.product(range(sizes[first]), range(sizes[second]))
+    }
+    for turn in itertools.count():
+        if not missing:
+            return
+        picked = dict(min(missing))
+        for option, size in enumerate(sizes):
+            if option not in picked:
+                candidates = [(turn + i) % size for i in range(size)]
+                gains = [
+                    sum(tuple(sorted([(option, i), other])) in missing for other in picked.items()) for i in candidates
+                ]
+                picked[option] = candidates[gains.index(max(gains))]
+        missing -= set(itertools.combinations(sorted(picked.items()), 2))
+        yield {name: values[picked[option]] for option, (name, values) in enumerate(choices.items())}

@@ -1,0 +1,38 @@
+"""Every case, one file for each op family. An id is op/dtype/label, and seeds its case's data."""
+
+import functools
+
+from xnpy.conformance.case import Case
+from xnpy.conformance.cases import (
+    attention,
+    convolution,
+    copies,
+    elementwise,
+    gemm,
+    hazards,
+    indexing,
+    large,
+    life_cycle,
+    norms,
+    quantized,
+    random,
+    reductions,
+    refusals,
+    resampling,
+    rope,
+    storage,
+)
+from xnpy.core.rules import RULES
+
+
+@functools.cache
+def all_cases() -> tuple[Case, ...]:
+    """Every case, grouped by op."""
+    families = (
+        storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions, convolution,
+        resampling,
+    )  # fmt: skip
+    ordinary = [case for family in families for case in family.cases()]
+    cases = [*ordinary, *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(), *large.cases()]
+    order = {op: index for index, op in enumerate(("name", "is_available", "synchronize", *RULES))}
+    return tuple(sorted(cases, key=lambda case: order[case.op]))

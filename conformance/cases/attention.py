@@ -1,0 +1,118 @@
+"""Attention and the causal mask."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out, pairs
+from xnpy.conformance.cases.layouts import holding, view
+from xnpy.core.dtypes import FLOATS, Array, DType, bool_, float32, int32, int64, uint8, uint32
+from xnpy.core.layout import Layout, Shape
+from xnpy.core.plans import Attention
+
+# batch, heads, kv_heads, queries, keys, dim, value_dim
+_SIZES = (
+    (1, 1, 1, 1, 1, 1, 1), (2, 3, 3, 5, 7, 6, 10), (2, 9, 3, 1, 70, 64, 64), (2, 4, 1, 9, 4, 32, 32),
+    (2, 4, 2, 67, 131, 64, 64), (1, 2, 2, 130, 130, 128, 128), (3, 2, 1, 3, 33, 80, 80),
+)  # fmt: skip
+_MODELS = (
+    (1, 8, 2, 1, 4099, 128, 128), (2, 32, 8, 1, 300, 64, 64), (1, 9, 3, 260, 260, 64, 64), (1, 2, 2, 20, 1500, 64, 64),
+    (1, 1, 1, 3, 70, 300, 260), (1, 2, 1, 1, 70_001, 2, 2), (1, 12, 1, 2, 90, 256, 256),
+)  # fmt: skip
+_EMPTY = ((0, 2, 1, 3, 4, 8, 8), (2, 2, 1, 0, 4, 8, 8), (2, 2, 1, 3, 0, 8, 8))
+_MASKS = ("none", "bool", "additive", "bool-keys", "additive-shared")
+
+
+def _heads(shape: Shape, kind: str) -> Layout:
+    batch, heads, steps, dim = shape
+    if kind == "cache":
+        return Layout((batch, heads, steps + 9, dim)).narrow(2, 0, steps)
+    return Layout((batch, steps, heads, dim)).permute((0, 2, 1, 3)) if kind == "by-step" else view(shape, kind)
+
+
+def _mask(dtype: DType, kind: str, shape: Shape) -> tuple[Buffer | None, Layout | None]:
+    if kind == "none":
+        return None, None
+    layout = Layout({"bool-keys": (shape[0], 1, 1, shape[3]), "additive-shared": shape[2:]}.get(kind, shape))
+    additive = data.sprinkled(data.TYPICAL, 0.4, -math.inf)
+    return holding(bool_, layout) if kind.startswith("bool") else holding(dtype, layout, additive), layout
+
+
+def attend(
+    dtype: DType,
+    sizes: Shape,
+    *,
+    causal: bool = False,
+    mask: str = "none",
+    kv_len: DType | None = None,
+    views: str = "dense",
+    scale: float | None = None,
+) -> Call:
+    batch, heads, kv_heads, queries, keys, dim, value_dim = sizes
+    shapes = (batch, heads, queries, dim), (batch, kv_heads, keys, dim), (batch, kv_heads, keys, value_dim)
+    q, k, v = (_heads(shape, views) for shape in shapes)
+    mask_buffer, mask_layout = _mask(dtype, mask, (batch, heads, queries, keys))
+    plan = Attention(q, k, v, mask_layout, causal=causal, scale=scale)
+    lengths = kv_len and Buffer(
+        kv_len, batch, data.values(*(min(n, 255 if kv_len is uint8 else n) for n in (keys * 2 // 3, keys, 0)))
+    )
+    name = label(sizes, causal=causal, mask=mask, kv_len=kv_len, views=views, scale=scale)
+    operands = (holding(dtype, layout, data.normal()) for layout in (q, k, v))
+    return call("attention", dtype, name, out(dtype, plan.dst.size), *operands, mask_buffer, lengths, plan=plan)
+
+
+def _with_nan_past(case: Call, used: int) -> Call:
+    """Dense k and v with NaN in every key from `used` on, which is also every entry's kv_len."""
+    _, _, keys, dim = case.options["plan"].k.shape
+
+    def draw(random: data.Random, dtype: DType, count: int) -> Array:
+        return np.where(np.arange(count) // dim % keys < used, random.normal(size=count), np.nan)
+
+    dst, q, _, _, mask, _ = case.arguments
+    cache = holding(case.dtype, case.options["plan"].k, data.Data(f"normal, NaN from key {used} on", draw))
+    lengths = Buffer(int32, case.options["plan"].q.shape[0], data.values(used))
+    return dataclasses.replace(case, id=f"{case.id},nan-past-{used}", arguments=(dst, q, cache, cache, mask, lengths))
+
+
+def cases() -> Iterator[Case]:
+    for dtype in ordered(FLOATS):
+        for each in pairs(
+            shape=((0, 3, 4), (1, 1, 1), (3, 5, 9), (2, 33, 65), (1, 70_001, 2)), offset=(0, 4, -2, 2**62)
+        ):
+            (batch, queries, keys), name = each["shape"], label(each["shape"], offset=each["offset"])
+            scores = Buffer(dtype, batch * queries * keys + 1, data.MIXED, 1)
+            yield call(
+                "apply_causality_mask",
+                dtype,
+                name,
+                scores,
+                batch=batch,
+                queries=queries,
+                keys=keys,
+                offset=each["offset"],
+            )
+        for each in pairs(
+            sizes=_SIZES,
+            causal=(False, True),
+            mask=_MASKS,
+            kv_len=(None, uint8, int32, uint32, int64),
+            views=("dense", "cache", "by-step", "offset", "transposed", "flipped"),
+            scale=(None, 0.7, -0.2),
+        ):
+            yield attend(dtype, **each)
+        for sizes in (*_MODELS, *_EMPTY):
+            yield attend(dtype, sizes, causal=True, views="cache")
+            yield attend(dtype, sizes, kv_len=int64)
+        yield attend(dtype, (1, 2, 2, 70, 200, 64, 64), scale=30.0)
+        for queries in (1, 70):
+            for used in (0, 37, 128):
+                yield _with_nan_past(attend(dtype, (2, 4, 2, queries, 200, 64, 64), causal=True), used)
+    for queries in (1, 70):
+        good = attend(float32, (2, 2, 1, queries, 5, 8, 8))
+        for bad in (6, -1, 2**32 + 1):
+            arguments = (*good.arguments[:5], Buffer(int64, 2, data.values(5, bad)))
+            name = f"attention/float32/{label('bad-kv-len', bad, queries=queries)}"
+            yield dataclasses.replace(good, id=name, arguments=arguments, raises=IndexError)

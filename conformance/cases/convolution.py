@@ -1,0 +1,106 @@
+"""The four convolutions."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out, pairs
+from xnpy.conformance.cases.layouts import holding, view
+from xnpy.core.dtypes import FLOATS, DType
+from xnpy.core.layout import Shape
+from xnpy.core.plans import Conv, ConvTranspose
+
+# in, out, groups: plain, grouped, depthwise, and depthwise with two filters for each channel
+_CHANNELS = ((1, 1, 1), (3, 5, 1), (16, 24, 1), (6, 9, 3), (5, 5, 5), (3, 6, 3))
+_AXES: dict[int, dict[str, tuple[Any, ...]]] = {
+    1: {"size": ((19,), (70,)), "kernel": ((1,), (2,), (7,)), "stride": (1, 2, 3), "padding": (0, 1, 4), "dilation": (1, 3)},
+    2: {
+        "size": ((9, 11), (12, 35)), "kernel": ((1, 1), (3, 3), (2, 5)), "stride": (1, 2, (3, 1)),
+        "padding": (0, 1, (0, 3)), "dilation": (1, (2, 1), (1, 2)),
+    },
+}  # fmt: skip
+# Layers of Whisper, Mimi and ResNet, then empty work.
+_LAYERS: dict[str, list[dict[str, Any]]] = {
+    "conv1d": [
+        {"channels": (80, 384, 1), "size": (300,), "kernel": (3,), "padding": 1},
+        {"channels": (64, 64, 64), "size": (1030,), "kernel": (7,), "padding": 3},
+        {"channels": (128, 64, 1), "size": (130,), "kernel": (8,), "stride": 4},
+        {"channels": (2, 3, 1), "size": (2,), "kernel": (2,), "batch": 70_001},
+        {"channels": (2, 3, 1), "size": (0,), "kernel": (2,), "padding": 2},
+    ],
+    "conv2d": [
+        {"channels": (3, 64, 1), "size": (64, 64), "kernel": (7, 7), "stride": 2, "padding": 3},
+        {"channels": (64, 128, 1), "size": (14, 14), "kernel": (3, 3), "padding": 1},
+        {"channels": (256, 512, 1), "size": (7, 7), "kernel": (1, 1), "stride": 2},
+        {"channels": (1, 2, 1), "size": (70_001, 1), "kernel": (2, 1)},
+    ],
+    "conv_transpose1d": [
+        {"channels": (128, 64, 1), "size": (70,), "kernel": (16,), "stride": 8},
+        {"channels": (64, 64, 64), "size": (300,), "kernel": (4,), "stride": 2},
+        {"channels": (1, 2, 1), "size": (70_001,), "kernel": (3,), "stride": 2},
+        {"channels": (2, 3, 1), "size": (2,), "kernel": (2,), "batch": 70_001},
+    ],
+    "conv_transpose2d": [{"channels": (64, 32, 1), "size": (16, 17), "kernel": (4, 4), "stride": 2, "padding": 1}],
+}
+
+
+def convolve(
+    op: str,
+    dtype: DType,
+    name: str,
+    *,
+    channels: Shape,
+    size: Shape,
+    kernel: Shape,
+    batch: int = 2,
+    bias: bool = True,
+    src: str = "dense",
+    weight: str = "dense",
+    values: data.Data = data.TYPICAL,
+    **geometry: Any,
+) -> Call:
+    inputs, outputs, groups = channels
+    x, transposed = view((batch, inputs, *size), src), "transpose" in op
+    w = view((inputs, outputs // groups, *kernel) if transposed else (outputs, inputs // groups, *kernel), weight)
+    plan = (ConvTranspose if transposed else Conv)(x, w, groups=groups, **geometry)
+    operands = holding(dtype, x, values), holding(dtype, w, data.normal(0.5)), Buffer(dtype, outputs) if bias else None
+    return call(op, dtype, name, out(dtype, plan.dst.size), *operands, plan=plan)
+
+
+def _most_output_padding(rank: int, *steps: int | Shape) -> Shape:
+    stride, dilation = (step if isinstance(step, tuple) else (step,) * rank for step in steps)
+    return tuple(max(pair) - 1 for pair in zip(stride, dilation, strict=True))
+
+
+def cases() -> Iterator[Case]:
+    for op, layers in _LAYERS.items():
+        rank = int(op[-2])
+        extra = {"output_padding": (False, True)} if "transpose" in op else {}
+        for dtype in ordered(FLOATS):
+            for each in pairs(
+                channels=_CHANNELS,
+                **_AXES[rank],
+                **extra,
+                bias=(False, True),
+                src=("dense", "offset", "transposed", "flipped", "repeat-first"),
+                weight=("dense", "offset", "stepped"),
+            ):
+                name = label(*each.values())
+                if extra:
+                    wanted = each["output_padding"]
+                    each["output_padding"] = (
+                        _most_output_padding(rank, each["stride"], each["dilation"]) if wanted else 0
+                    )
+                yield convolve(op, dtype, name, **each)
+            small = {"size": (9,) * rank, "kernel": (2,) * rank}
+            empty = [{"channels": (2, 3, 1), "batch": 0, **small}, {"channels": (0, 3, 1), **small}]
+            for layer in (*layers, *empty):
+                yield convolve(op, dtype, label(**layer), **layer)
+            # A NaN must reach only the outputs whose window holds it, which rules out FFT and Winograd.
+            specials = data.sprinkled(data.TYPICAL, 0.01, math.nan)
+            for channels in ((4, 6, 1), (4, 4, 4)):
+                shape: dict[str, Any] = {"size": (40,) if rank == 1 else (9, 9), "kernel": (3,) * rank}
+                yield convolve(
+                    op, dtype, label("nan", channels), channels=channels, **shape, padding=1, values=specials
+                )

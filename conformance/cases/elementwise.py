@@ -1,0 +1,144 @@
+"""The elementwise ops."""
+
+from collections.abc import Iterator
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out, pairs
+from xnpy.conformance.cases.layouts import COUNTS, LONG, VIEWS, WRITABLE_VIEWS, holding, view
+from xnpy.core.dtypes import NUMBERS, DType, bool_
+from xnpy.core.kinds import BINARY_KINDS, BOOL_BINARY_KINDS, COMPARE_KINDS, INTEGER_UNARY_KINDS, UNARY_KINDS
+from xnpy.core.layout import Layout
+
+_PARAMETERS = {"elu": (1.0, 0.3), "pow": (2.0, 3.0, 0.5, -1.5, 0.0)}
+_SHAPES = ((), (0, 5), (67,), (5, 33), (3, 1, 4, 16), (2, 3, 2, 1, 2, 3, 2, 3))
+_EDGE_PAIRS = 1000
+
+
+def _unary(dtype: DType) -> Iterator[Case]:
+    for kind in UNARY_KINDS if dtype.is_float else INTEGER_UNARY_KINDS:
+        for parameter in _PARAMETERS.get(kind, (0.0,)):
+            name = label(kind, parameter) if kind in _PARAMETERS else kind
+            # For a half type this is every value there is.
+            patterns = 65536 if dtype.is_half and parameter in (0.0, 1.0, 3.0) else 2049
+            for shift, (contents, recipe, count) in enumerate(
+                (("bits", data.BITS, patterns), ("edges", data.EDGES, 37), ("typical", data.TYPICAL, 2049))
+            ):
+                buffers = out(dtype, count + 1, shift), Buffer(dtype, count + 1, recipe, shift % 2)
+                yield call("unary", dtype, f"{name},{contents}", *buffers, kind=kind, count=count, parameter=parameter)
+            yield call(
+                "inplace_unary", dtype, name, Buffer(dtype, 70, data.MIXED, 1), kind=kind, count=67, parameter=parameter
+            )
+    for count in (*COUNTS, LONG):
+        yield call(
+            "unary", dtype, label("neg", count=count), out(dtype, count), Buffer(dtype, count), kind="neg", count=count
+        )
+    yield call("unary", dtype, "sqr,in-place", Buffer(dtype, 1025), Within(0), kind="sqr", count=1025)
+
+
+def _binary(dtype: DType) -> Iterator[Case]:
+    kinds = BOOL_BINARY_KINDS if dtype is bool_ else BINARY_KINDS
+    edges = Buffer(dtype, _EDGE_PAIRS, data.EDGES), Buffer(dtype, _EDGE_PAIRS, data.EDGES_SLOWLY)
+    for kind in kinds:
+        yield call("binary", dtype, f"{kind},edges", out(dtype, _EDGE_PAIRS), *edges, kind=kind, count=_EDGE_PAIRS)
+        typical = out(dtype, 1030, 1), Buffer(dtype, 1030, shift=2), Buffer(dtype, 1030, shift=3)
+        yield call("binary", dtype, f"{kind},misaligned", *typical, kind=kind, count=1025)
+        yield call(
+            "binary", dtype, f"{kind},into-rhs", Buffer(dtype, 67), Buffer(dtype, 67), Within(0), kind=kind, count=67
+        )
+        yield call("bin_assign", dtype, f"{kind},edges", *edges, kind=kind, count=_EDGE_PAIRS - 1)
+        yield call("bin_assign", dtype, f"{kind},with-itself", Buffer(dtype, 67), Within(0), kind=kind, count=67)
+        flat = Layout((_EDGE_PAIRS,))
+        layouts = {"dst_layout": flat, "lhs_layout": flat, "rhs_layout": flat}
+        yield call("broadcast_binary", dtype, f"{kind},edges", out(dtype, flat.size), *edges, kind=kind, **layouts)
+    for count in (*COUNTS, LONG):
+        buffers = out(dtype, count), Buffer(dtype, count), Buffer(dtype, count)
+        yield call("binary", dtype, label(kinds[1], count=count), *buffers, kind=kinds[1], count=count)
+    padded, row = view((5, 33), "padded"), view((5, 33), "repeat-first")
+    in_place = holding(dtype, padded), Within(0), holding(dtype, row)
+    yield call(
+        "broadcast_binary",
+        dtype,
+        "in-place",
+        *in_place,
+        kind=kinds[1],
+        dst_layout=padded,
+        lhs_layout=padded,
+        rhs_layout=row,
+    )
+
+
+def _scale_add(dtype: DType) -> Iterator[Case]:
+    # The first float pair is lost if the scalars are rounded to a half type; the second overflows float16 midway.
+    floats = ((1.0003, -0.9997), (40000.0, -60000.0), (0.0, 2.5), (-1.0, 0.0))
+    for scale, add in floats if dtype.is_float else ((3, -7), (-1, 0), (2**31 + 1, 2**40 + 3)):
+        buffers = out(dtype, 1030, 1), Buffer(dtype, 1030)
+        yield call("scale_add", dtype, label(scale=scale, add=add), *buffers, scale=scale, add=add, count=1025)
+    yield call("scale_add", dtype, "in-place", Buffer(dtype, LONG), Within(0), scale=2, add=1, count=LONG)
+    yield call("scale_add", dtype, "edges", out(dtype, 40), Buffer(dtype, 40, data.EDGES), scale=-1, add=1, count=40)
+
+
+def _compare_edges(dtype: DType) -> Iterator[Case]:
+    flat = Layout((_EDGE_PAIRS,))
+    buffers = out(bool_, flat.size), Buffer(dtype, flat.size, data.EDGES), Buffer(dtype, flat.size, data.EDGES_SLOWLY)
+    for kind in COMPARE_KINDS:
+        yield call(
+            "compare", dtype, f"{kind},edges", *buffers, kind=kind, dst_layout=flat, lhs_layout=flat, rhs_layout=flat
+        )
+
+
+def _strided() -> Iterator[Case]:
+    settings = list(pairs(dtype=list(DType), shape=_SHAPES, dst=WRITABLE_VIEWS, lhs=VIEWS, rhs=VIEWS))
+    settings += [
+        {"dtype": dtype, "shape": shape, "dst": "dense", "lhs": lhs, "rhs": rhs}
+        for dtype in (DType.uint8, DType.bfloat16, DType.float32)
+        for shape, lhs, rhs in (((70_001, 3), "dense", "repeat-first"), ((65, 4097), "transposed", "repeat-last"))
+    ]
+    for turn, each in enumerate(settings):
+        dtype, shape = each.pop("dtype"), each.pop("shape")
+        name = label(shape, **each)
+        dst, lhs, rhs = (view(shape, kind) for kind in each.values())
+        layouts = {"dst_layout": dst, "lhs_layout": lhs, "rhs_layout": rhs}
+        kinds = BOOL_BINARY_KINDS if dtype is bool_ else BINARY_KINDS
+        values = holding(dtype, lhs, data.MIXED), holding(dtype, rhs, data.MIXED)
+        yield call(
+            "broadcast_binary",
+            dtype,
+            name,
+            holding(dtype, dst, None),
+            *values,
+            kind=kinds[turn % len(kinds)],
+            **layouts,
+        )
+        close = holding(dtype, lhs, data.integers(-2, 2)), holding(dtype, rhs, data.integers(-2, 2))
+        yield call("compare", dtype, name, holding(bool_, dst, None), *close, kind=COMPARE_KINDS[turn % 6], **layouts)
+        condition = view(shape, VIEWS[turn % len(VIEWS)])
+        yield call(
+            "where",
+            dtype,
+            name,
+            holding(dtype, dst, None),
+            holding(bool_, condition),
+            *values,
+            dst_layout=dst,
+            condition_layout=condition,
+            true_layout=lhs,
+            false_layout=rhs,
+        )
+
+
+def _where_in_place(dtype: DType) -> Case:
+    layouts = dict.fromkeys(("dst_layout", "condition_layout", "true_layout", "false_layout"), Layout((67,)))
+    return call(
+        "where", dtype, "in-place", Buffer(dtype, 67), Buffer(bool_, 67), Buffer(dtype, 67), Within(0), **layouts
+    )  # type: ignore[arg-type]
+
+
+def cases() -> Iterator[Case]:
+    for dtype in ordered(NUMBERS):
+        yield from _unary(dtype)
+        yield from _scale_add(dtype)
+    for dtype in DType:
+        yield from _binary(dtype)
+        yield from _compare_edges(dtype)
+        yield _where_in_place(dtype)
+    yield from _strided()

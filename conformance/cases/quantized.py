@@ -1,0 +1,88 @@
+"""Q4_0 and Q8_0."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Buffer, Case, call, label, ordered, out
+from xnpy.core.dtypes import FLOATS, Array, DType, uint8
+from xnpy.core.kinds import BLOCK_BYTES, QUANT_FORMATS, QuantFormat, packed_bytes
+
+_PRODUCTS = (
+    (0, 3, 32),
+    (2, 3, 0),
+    (1, 1, 32),
+    (1, 67, 96),
+    (1, 1536, 576),
+    (3, 33, 1056),
+    (9, 130, 64),
+    (70, 193, 576),
+)
+
+
+def _blocks(format: QuantFormat, count: int, scales: data.Data, shift: int = 0) -> Buffer:
+    """Packed blocks with every code there is, and the given scales."""
+
+    def draw(random: data.Random, dtype: DType, size: int) -> Array:
+        blocks = random.integers(0, 256, (size // BLOCK_BYTES[format], BLOCK_BYTES[format]), np.uint8)
+        blocks[:, :2] = scales.draw(random, DType.float16, len(blocks)).astype("<f2").reshape(-1, 1).view(np.uint8)
+        return blocks.ravel()
+
+    return Buffer(uint8, packed_bytes(format, count), data.Data(f"{format} with scales {scales.label}", draw), shift)
+
+
+_VALUES = {
+    "typical": data.TYPICAL,
+    "small": data.normal(1e-4),
+    "zeros": data.values(0.0),
+    # Peaks of both signs in one block, and values that land on half a step.
+    "ties": data.integers(-16, 16),
+    "half-steps": data.computed("127, then halves", lambda i: np.where(i % 32 == 0, 127, i % 61 - 30.5)),
+}
+
+
+def cases() -> Iterator[Case]:
+    for format in QUANT_FORMATS:
+        for dtype in ordered(FLOATS):
+            sized = [("typical", count) for count in (0, 32, 32 * 2049)]
+            for turn, (name, count) in enumerate([*((name, 32 * 65) for name in _VALUES), *sized]):
+                buffers = (
+                    out(uint8, packed_bytes(format, count) + 1, turn % 2),
+                    Buffer(dtype, count, _VALUES[name], turn % 3),
+                )
+                yield call("quantize", dtype, label(format, name, count=count), *buffers, format=format, count=count)
+            for turn, count in enumerate((0, 32, 32 * 65, 32 * 4097)):
+                buffers = out(dtype, count + 1, turn // 2), _blocks(format, count, data.MIXED, turn % 2)
+                yield call("dequantize", dtype, label(format, count=count), *buffers, format=format, count=count)
+            for turn, (m, n, k) in enumerate(_PRODUCTS):
+                x = Buffer(dtype, m * k, data.sprinkled(data.TYPICAL, 0.3, 0.0), turn % 2)
+                weight = _blocks(format, n * k, data.normal(0.01), turn % 4)
+                yield call(
+                    "quantized_gemm",
+                    dtype,
+                    label(format, (m, n, k)),
+                    out(dtype, m * n),
+                    x,
+                    weight,
+                    format=format,
+                    m=m,
+                    n=n,
+                    k=k,
+                )
+            for name, values in (
+                ("zeros", data.values(0.0)),
+                ("nan", data.computed("a NaN among ones", lambda i: np.where(i == 70, np.nan, 1.0))),
+            ):
+                operands = Buffer(dtype, 2 * 64, values), _blocks(format, 5 * 64, data.normal(0.01))
+                yield call(
+                    "quantized_gemm",
+                    dtype,
+                    label(format, name),
+                    out(dtype, 10),
+                    *operands,
+                    format=format,
+                    m=2,
+                    n=5,
+                    k=64,
+                )

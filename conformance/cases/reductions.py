@@ -1,0 +1,82 @@
+"""The ops along one axis."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
+from xnpy.core.dtypes import ALL, FLOATS, DType, int64
+from xnpy.core.layout import Shape
+
+_SIZES = (
+    (0, 3, 2), (1, 1, 1), (3, 1, 5), (5, 7, 1), (9, 33, 1), (3, 1025, 1), (2, 7, 3), (3, 65, 33), (2, 300, 64), (1, 5, 1030),
+)  # fmt: skip
+_LONG = ((1, 300_001, 1), (1, 70_001, 3), (70_001, 3, 1), (1, 1030, 260), (33, 4096, 1))
+_NAMED = ("sum", "max", "min", "argmax", "argmin", "mean")
+
+
+def along_axis(
+    op: str, dtype: DType, name: str, sizes: Shape, values: data.Data, shift: int = 0, **options: Any
+) -> Call:
+    """A call of any op in this family."""
+    outer, dim, inner = sizes
+    sums = "sum" in op or options.get("kind") == "sum"
+    kept = dim if op == "cumulative_sum" else options.get("k", 1)
+    results = [out(int64 if "arg" in op else dtype.summed if sums else dtype, outer * kept * inner)]
+    if op == "top_k":
+        results.append(out(int64, outer * kept * inner))
+    src = Buffer(dtype, outer * dim * inner, values, shift)
+    return call(op, dtype, name, *results, src, outer=outer, dim=dim, inner=inner, **options)
+
+
+def _contents(dtype: DType, dim: int, ordering: bool) -> dict[str, data.Data]:
+    contents = {"ties": data.integers(-2, 2)} if ordering else {}
+    if dtype.is_float:
+        contents["specials"] = data.sprinkled(data.TYPICAL, min(0.3, 1.5 / dim), math.nan, math.inf, -math.inf)
+    if ordering:
+        lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.integer_range[0], dtype.integer_range[-1])
+        contents |= {"lowest": data.values(lowest), "highest": data.values(highest), "edges": data.MIXED}
+    return contents
+
+
+def _reductions() -> Iterator[Case]:
+    for op in (*(f"reduce_{kind}" for kind in _NAMED), "cumulative_sum"):
+        ordering = op.endswith(("max", "min"))
+        for dtype in ordered(FLOATS if op == "reduce_mean" else ALL):
+            long = _LONG if dtype in (DType.int32, DType.bfloat16, DType.float32) else _LONG[:2]
+            for turn, sizes in enumerate((*_SIZES, *long)):
+                yield along_axis(op, dtype, label(sizes), sizes, data.TYPICAL, shift=turn % 2)
+            for sizes in ((9, 37, 1), (2, 37, 19), (3, 5000, 1)):
+                for name, values in _contents(dtype, sizes[1], ordering).items():
+                    yield along_axis(op, dtype, label(sizes, name), sizes, values)
+            yield along_axis(op, dtype, "empty-axis", (2, 0, 3), data.TYPICAL, raises=ValueError if ordering else None)
+            if dtype.is_float and not ordering and (op, dtype) != ("cumulative_sum", DType.float64):
+                # Equal terms make the errors of a sum in order add up.
+                for sizes in ((1, 1 << 19, 1), (1, 1 << 17, 2), (1, 1 << 13, 32)):
+                    yield along_axis(op, dtype, label(sizes, "long-sum"), sizes, data.values(0.1))
+    for op, kinds in (("reduce", ("sum", "max", "min")), ("arg_reduce", ("max", "min"))):
+        for dtype in DType:
+            for kind in kinds:
+                for sizes in ((9, 33, 1), (3, 65, 33)):
+                    yield along_axis(op, dtype, label(kind, sizes), sizes, data.TYPICAL, kind=kind)
+
+
+def _top_k(dtype: DType) -> Iterator[Case]:
+    for sizes, k in (
+        ((2, 0, 3), 0), ((2, 5, 3), 0), ((1, 1, 1), 1), ((5, 7, 1), 7), ((3, 65, 5), 3), ((2, 1025, 1), 33), ((1, 49_152, 1), 50),
+        ((1, 5000, 2), 2500), ((1, 4099, 1), 4099), ((3000, 3, 1), 2),
+    ):  # fmt: skip
+        yield along_axis("top_k", dtype, label(sizes, k=k), sizes, data.TYPICAL, k=k)
+    for sizes in ((3, 37, 2), (1, 5000, 1)):
+        for name, values in _contents(dtype, sizes[1], ordering=True).items():
+            yield along_axis("top_k", dtype, label(sizes, name), sizes, values, k=20)
+    if dtype.is_float:
+        yield along_axis("top_k", dtype, "zeros-tie", (1, 8, 1), data.values(-0.0, 0.0, -math.nan), k=6)
+    yield along_axis("top_k", dtype, "k-past-dim", (2, 3, 1), data.TYPICAL, k=4, raises=ValueError)
+
+
+def cases() -> Iterator[Case]:
+    yield from _reductions()
+    for dtype in DType:
+        yield from _top_k(dtype)

@@ -1,0 +1,64 @@
+"""Pooling and upsampling."""
+
+import math
+from collections.abc import Iterator
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Buffer, Case, call, label, ordered, out, pairs
+from xnpy.core.dtypes import FLOATS, DType
+from xnpy.core.plans import Pool
+
+_POOLED = {
+    "typical": data.TYPICAL,
+    "negative": data.uniform(-9, -1),
+    "specials": data.sprinkled(data.TYPICAL, 0.05, math.nan, -math.inf, math.inf),
+}
+_WINDOWS = (((1, 1), 0), ((2, 2), 0), ((2, 2), 1), ((3, 3), 1), ((2, 5), (0, 2)), ((7, 7), 0))
+_WHOLE = (((0, 2, 4, 4), 2), ((2, 16, 112, 112), 3), ((1, 3, 60, 60), 60), ((70_001, 1, 2, 2), 2))
+# The last two have source indices that a float scale gets wrong.
+_WIDTHS = ((3, 0), (1, 5), (7, 7), (7, 14), (5, 33), (33, 5), (3, 70_001), (14, 46), (26, 22))
+
+
+def cases() -> Iterator[Case]:
+    for op in ("avg_pool2d", "max_pool2d"):
+        for dtype in ordered(FLOATS):
+            for each in pairs(
+                shape=((1, 1, 7, 7), (2, 3, 9, 38)),
+                window=range(len(_WINDOWS)),
+                stride=(None, 1, 2, (3, 2)),
+                values=list(_POOLED),
+            ):
+                window, padding = _WINDOWS[each["window"]]
+                plan = Pool(each["shape"], window, stride=each["stride"], padding=padding)
+                name = label(each["shape"], each["values"], window=window, stride=each["stride"], padding=padding)
+                src = Buffer(dtype, plan.src.size, _POOLED[each["values"]], 1)
+                yield call(op, dtype, name, out(dtype, plan.dst.size), src, plan=plan)
+            for shape, side in _WHOLE:
+                plan = Pool(shape, side)
+                src = Buffer(dtype, plan.src.size, data.uniform(0, 100))
+                yield call(op, dtype, label(shape, window=side), out(dtype, plan.dst.size), src, plan=plan)
+    for dtype in DType:
+        for turn, (width, dst_width) in enumerate(_WIDTHS):
+            buffers = out(dtype, 3 * dst_width, turn % 2), Buffer(dtype, 3 * width, data.MIXED)
+            yield call(
+                "upsample_nearest1d",
+                dtype,
+                f"{width}-to-{dst_width}",
+                *buffers,
+                rows=3,
+                width=width,
+                dst_width=dst_width,
+            )
+            height, dst_height = _WIDTHS[-1 - turn % 2] if dst_width < 100 else (2, 1)
+            buffers = out(dtype, 2 * dst_height * dst_width), Buffer(dtype, 2 * height * width, data.MIXED)
+            yield call(
+                "upsample_nearest2d",
+                dtype,
+                f"{height}x{width}-to-{dst_height}x{dst_width}",
+                *buffers,
+                planes=2,
+                height=height,
+                width=width,
+                dst_height=dst_height,
+                dst_width=dst_width,
+            )

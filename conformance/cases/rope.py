@@ -1,0 +1,40 @@
+"""Rotary embeddings."""
+
+from collections.abc import Iterator
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out, pairs
+from xnpy.core.dtypes import FLOATS, DType, float32, int32, int64, uint8, uint32
+from xnpy.core.plans import Rope
+
+_SHAPES = (
+    (2, 0, 3, 4), (1, 1, 1, 2), (3, 2, 1, 6), (2, 3, 5, 34), (1, 9, 1, 64), (2, 4, 33, 128), (2, 2, 7, 80), (1, 2, 35_001, 2),
+)  # fmt: skip
+_POSITIONS = {"zero": 0, "five": 5, "uint8": uint8, "int32": int32, "uint32": uint32, "int64": int64}
+_ANGLES = data.uniform(-1, 1)
+
+
+def cases() -> Iterator[Case]:
+    for op in ("rope", "rope_i"):
+        for each in pairs(
+            dtype=ordered(FLOATS),
+            shape=_SHAPES,
+            pos=list(_POSITIONS),
+            tables=("shared", "per-batch", "spaced"),
+            place=("aligned", "misaligned", "in-place"),
+        ):
+            dtype, shape = each.pop("dtype"), each.pop("shape")
+            rows, shift, pos = shape[2] + 5, each["place"] == "misaligned", _POSITIONS[each["pos"]]
+            stride = {"shared": 0, "per-batch": rows * shape[3] // 2, "spaced": rows * shape[3] + 1}[each["tables"]]
+            plan = Rope(shape, table_rows=rows, table_stride=stride)
+            x, table = Buffer(dtype, plan.size, shift=shift), Buffer(dtype, plan.table_size, _ANGLES, shift)
+            buffers = (x, Within(0)) if each["place"] == "in-place" else (out(dtype, plan.size), x)
+            start = Buffer(pos, shape[0], data.values(5, 0, 2)) if isinstance(pos, DType) else pos
+            yield call(op, dtype, label(shape, **each), *buffers, table, table, plan=plan, pos=start)
+        plan = Rope((2, 2, 3, 16), table_rows=8)
+        table = Buffer(float32, plan.table_size, _ANGLES)
+        operands = out(float32, plan.size), Buffer(float32, plan.size), table, table
+        yield call(op, float32, "pos-past-the-table", *operands, plan=plan, pos=6, raises=ValueError)
+        for bad in (6, -1, -8, 2**32, 2**63 - 1):
+            on_device = Buffer(int64, 2, data.values(0, bad))
+            yield call(op, float32, label("bad-pos", bad), *operands, plan=plan, pos=on_device, raises=IndexError)

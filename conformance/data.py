@@ -1,0 +1,116 @@
+"""Recipes for the contents of a case's buffers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Final
+
+import numpy as np
+
+from xnpy.core.dtypes import Array, DType
+from xnpy.core.scalars import largest, spacing
+
+Random = np.random.Generator
+
+
+@dataclass(frozen=True)
+class Data:
+    """`draw(random, dtype, count)` gives float64 or int64 values, which are then rounded to the buffer's dtype."""
+
+    label: str
+    draw: Callable[[Random, DType, int], Array] = field(repr=False)
+
+
+def normal(std: float = 1.0, mean: float = 0.0) -> Data:
+    return Data(f"normal({mean}, {std})", lambda random, _, count: random.normal(mean, std, count))
+
+
+def uniform(low: float, high: float) -> Data:
+    return Data(f"uniform({low}, {high})", lambda random, _, count: random.uniform(low, high, count))
+
+
+def integers(low: int, high: int) -> Data:
+    """From `low` to `high`, both included; an unsigned dtype starts at 0 at the lowest."""
+
+    def draw(random: Random, dtype: DType, count: int) -> Array:
+        valid = range(low, high + 1) if dtype.is_float else dtype.integer_range
+        return random.integers(max(low, valid[0]), min(high, valid[-1]), count, endpoint=True)
+
+    return Data(f"integers({low}, {high})", draw)
+
+
+def values(*items: float) -> Data:
+    """The given values, repeated as often as needed."""
+    return Data(f"values{items}", lambda _, dtype, count: np.resize(_wide(items, dtype), count))
+
+
+def computed(label: str, formula: Callable[[Array], Array]) -> Data:
+    """A function of the position."""
+    return Data(label, lambda _, __, count: formula(np.arange(count)))
+
+
+def sprinkled(base: Data, share: float, *items: float) -> Data:
+    """`base`, with a share of its values replaced by the given ones."""
+
+    def draw(random: Random, dtype: DType, count: int) -> Array:
+        return np.where(
+            random.random(count) < share, random.choice(_wide(items, dtype), count), base.draw(random, dtype, count)
+        )
+
+    return Data(f"{base.label} with {items}", draw)
+
+
+def edge_values(dtype: DType) -> Sequence[float]:
+    """The values of a dtype at which code tends to go wrong."""
+    if not dtype.is_float:
+        valid = dtype.integer_range
+        candidates = (0, 1, -1, 2, -2, 7, -7, 127, 128, 2**24 + 1, 2**31 - 1, 2**31, 2**32 + 1, 2**53 + 1)
+        return sorted({value for value in (*candidates, valid[0], valid[0] + 1, valid[-1]) if value in valid})
+    smallest = spacing(0.0, dtype)
+    magnitudes = (0.0, smallest, smallest * 2**dtype.precision, 1e-4, 0.5, 1.0, 1.5, 2.5, 12.0, 30.0, 88.5, 104.0, 1e4)
+    return [np.nan, *(sign * value for value in (*magnitudes, largest(dtype), np.inf) for sign in (1, -1))]
+
+
+def _wide(items: Sequence[float], dtype: DType) -> Array:
+    return np.array(items, np.float64 if dtype.is_float else np.int64)
+
+
+def _typical(random: Random, dtype: DType, count: int) -> Array:
+    if dtype.is_float:
+        return random.normal(0, 2, count)
+    valid = dtype.integer_range
+    # Shifts spread the magnitudes, or nearly every quotient would be 0.
+    return random.integers(valid[0], valid[-1], count, endpoint=True) >> random.integers(0, dtype.precision, count)
+
+
+def _bits(random: Random, dtype: DType, count: int) -> Array:
+    if not dtype.is_float:
+        return _typical(random, dtype, count)
+    patterns = (
+        np.arange(count, dtype=np.uint16)
+        if dtype.is_half
+        else random.integers(0, 256, count * dtype.itemsize, np.uint8)
+    )
+    with np.errstate(invalid="ignore"):
+        return patterns.view(dtype.numpy).astype(np.float64)
+
+
+TYPICAL: Final = Data("typical", _typical)
+"""Ordinary values of any dtype."""
+
+EDGES: Final = Data("edges", lambda _, dtype, count: np.resize(_wide(edge_values(dtype), dtype), count))
+
+EDGES_SLOWLY: Final = Data(
+    "edges, each repeated",
+    lambda _, dtype, count: np.resize(_wide(edge_values(dtype), dtype).repeat(len(edge_values(dtype))), count),
+)
+"""With `EDGES`, every pair of edge values."""
+
+MIXED: Final = Data(
+    "typical with edges",
+    lambda random, dtype, count: sprinkled(TYPICAL, 0.1, *edge_values(dtype)).draw(random, dtype, count),
+)
+
+BITS: Final = Data("bit patterns", _bits)
+"""Every pattern of a half type in turn, and random patterns of a wider one."""
+
+ARANGE: Final = computed("arange", lambda i: i)

@@ -1,0 +1,33 @@
+"""The oracle: each op's formula in float64 and int64. It shares no code with a backend or a default.
+
+A function takes the destination's dtype, then the op's own arguments with each buffer as a flat wide array.
+"""
+
+from collections.abc import Callable
+from typing import Final
+
+from xnpy.conformance.reference import (
+    attention,
+    convolution,
+    copies,
+    elementwise,
+    gemm,
+    indexing,
+    norms,
+    quantized,
+    random,
+    reductions,
+    resampling,
+    rope,
+    storage,
+)
+from xnpy.conformance.tolerance import Expected
+
+_FAMILIES: Final = (
+    storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions, convolution,
+    resampling,
+)  # fmt: skip
+
+REFERENCE: Final[dict[str, Callable[..., Expected | tuple[Expected, ...]]]] = {
+    op: getattr(family, op) for family in _FAMILIES for op in family.__all__
+}

@@ -1,0 +1,45 @@
+"""The indexing ops, as flat positions in the indexed buffer."""
+
+import numpy as np
+
+from xnpy.conformance.reference.arrays import first
+from xnpy.conformance.tolerance import Expected, any_order_roundings, unit
+from xnpy.core.dtypes import Array, DType
+
+__all__ = ["gather", "index_add", "index_select", "scatter_add", "scatter_set"]
+
+
+def _targets(ids: Array, shared: bool, *, outer: int, dim: int, inner: int, id_count: int) -> Array:
+    rows = first(ids, 1, id_count, 1) if shared else first(ids, outer, id_count, inner)
+    before, _, after = np.indices((outer, 1, inner), sparse=True)
+    return np.ravel((before * dim + np.where(rows < 0, rows + dim, rows)) * inner + after)
+
+
+def _added(dtype: DType, dst: Array, src: Array, targets: Array) -> Expected:
+    terms, totals, magnitudes = src[: targets.size], dst.copy(), np.abs(dst).astype(np.float64)
+    np.add.at(totals, targets, terms)
+    np.add.at(magnitudes, targets, np.abs(terms))
+    touched, counts = np.unique(targets, return_counts=True)
+    roundings = np.minimum(counts, any_order_roundings(int(counts.max(initial=0))))
+    return Expected(totals[touched], unit(dtype) * roundings * magnitudes[touched], touched)
+
+
+def gather(dtype: DType, dst: Array, src: Array, ids: Array, **sizes: int) -> Expected:
+    return Expected(src[_targets(ids, False, **sizes)])
+
+
+def index_select(dtype: DType, dst: Array, src: Array, ids: Array, **sizes: int) -> Expected:
+    return Expected(src[_targets(ids, True, **sizes)])
+
+
+def scatter_set(dtype: DType, dst: Array, src: Array, ids: Array, **sizes: int) -> Expected:
+    targets = _targets(ids, False, **sizes)
+    return Expected(src[: targets.size], None, targets)
+
+
+def scatter_add(dtype: DType, dst: Array, src: Array, ids: Array, **sizes: int) -> Expected:
+    return _added(dtype, dst, src, _targets(ids, False, **sizes))
+
+
+def index_add(dtype: DType, dst: Array, src: Array, ids: Array, **sizes: int) -> Expected:
+    return _added(dtype, dst, src, _targets(ids, True, **sizes))

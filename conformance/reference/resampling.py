@@ -1,0 +1,36 @@
+"""Pooling and upsampling."""
+
+import numpy as np
+
+from xnpy.conformance.reference.arrays import first
+from xnpy.conformance.tolerance import Expected, any_order_roundings, unit
+from xnpy.core.dtypes import Array, DType
+from xnpy.core.plans import Pool
+
+__all__ = ["avg_pool2d", "max_pool2d", "upsample_nearest1d", "upsample_nearest2d"]
+
+
+def _windows(src: Array, plan: Pool, padding: float) -> Array:
+    x = np.pad(first(src, *plan.src.shape), [(0, 0), (0, 0), *((p, p) for p in plan.padding)], constant_values=padding)
+    return np.lib.stride_tricks.sliding_window_view(x, plan.window, (2, 3))[:, :, :: plan.stride[0], :: plan.stride[1]]
+
+
+def avg_pool2d(dtype: DType, dst: Array, src: Array, *, plan: Pool) -> Expected:
+    windows, area = _windows(src, plan, 0.0), plan.window[0] * plan.window[1]
+    slack = unit(dtype) * any_order_roundings(area) * np.abs(windows).sum(axis=(4, 5)) / area
+    return Expected(windows.sum(axis=(4, 5)) / area, slack)
+
+
+def max_pool2d(dtype: DType, dst: Array, src: Array, *, plan: Pool) -> Expected:
+    return Expected(_windows(src, plan, -np.inf).max(axis=(4, 5)), 0.0)
+
+
+def upsample_nearest1d(dtype: DType, dst: Array, src: Array, *, rows: int, width: int, dst_width: int) -> Expected:
+    return Expected(first(src, rows, width)[:, [i * width // dst_width for i in range(dst_width)]])
+
+
+def upsample_nearest2d(
+    dtype: DType, dst: Array, src: Array, *, planes: int, height: int, width: int, dst_height: int, dst_width: int
+) -> Expected:
+    rows = first(src, planes, height, width)[:, [i * height // dst_height for i in range(dst_height)]]
+    return Expected(rows[:, :, [j * width // dst_width for j in range(dst_width)]])

@@ -1,0 +1,101 @@
+"""The outcome of a run, as text, Markdown and JSON."""
+
+import collections
+import dataclasses
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from xnpy.conformance.judge import Outcome, Result
+from xnpy.conformance.origins import Origin
+from xnpy.core.dtypes import DType
+
+_COLUMNS: Final = dict(zip(DType, ("bool", "u8", "i32", "u32", "i64", "f16", "bf16", "f32", "f64"), strict=True))
+_LEGEND: Final = "A cell counts the cases that passed; F marks failures, X expected failures, and - means unsupported."
+
+
+def replay_command(backend: str, case_id: str, *, seed: int, large: bool = False) -> str:
+    """The command line that runs one case again."""
+    options = ["--seed", str(seed)] * bool(seed) + ["--large"] * large
+    return shlex.join(["xnpy", "conformance", backend, "-k", case_id, *options])
+
+
+@dataclass(frozen=True)
+class Report:
+    """Every result of one run on one backend."""
+
+    backend: str
+    seed: int
+    large: bool
+    results: Sequence[Result]
+    origins: Mapping[str, Origin]
+    seconds: float
+
+    @property
+    def counts(self) -> dict[Outcome, int]:
+        found = collections.Counter(result.outcome for result in self.results)
+        return {outcome: found[outcome] for outcome in Outcome}
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.outcome is Outcome.FAILED]
+
+    @property
+    def passed(self) -> bool:
+        """Nothing failed, and something passed."""
+        return not self.failures and self.counts[Outcome.PASSED] > 0
+
+    def explain(self, failure: Result) -> str:
+        """A failure, with the command that replays it."""
+        replay = replay_command(self.backend, failure.id, seed=self.seed, large=self.large)
+        return "\n    ".join([f"FAILED {failure.id}", *failure.detail.splitlines(), f"replay: {replay}"])
+
+    def summary(self) -> str:
+        """One line with the counts."""
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items())
+        warning = "" if self.counts[Outcome.PASSED] else ". Nothing passed, so this is not a pass"
+        return f"{self.backend}: {counts} in {self.seconds:.1f} s{warning}"
+
+    def _origins(self) -> dict[str, Origin]:
+        read_back = {result.op for result in self.results if result.read_back}
+        return {op: "host" if op in read_back else origin for op, origin in self.origins.items()}
+
+    def _rows(self) -> list[list[str]]:
+        cells: dict[str, dict[str, collections.Counter[Outcome]]] = {}
+        for result in self.results:
+            cells.setdefault(result.op, collections.defaultdict(collections.Counter))[result.dtype][result.outcome] += 1
+        origins = self._origins()
+        body = [[op, origins.get(op, ""), *(_cell(row[dtype.name]) for dtype in DType)] for op, row in cells.items()]
+        return [["op", "code", *_COLUMNS.values()], *body]
+
+    def table(self) -> str:
+        """Ops by dtypes, for a terminal."""
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])]).rstrip() for row in rows
+        ]
+        return "\n".join([*lines, _LEGEND])
+
+    def to_markdown(self) -> str:
+        """The table and the counts, for a plugin's README."""
+        header, *body = self._rows()
+        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * 2 + ["--:"] * len(DType), *body)]
+        return "\n".join([*lines, "", _LEGEND, "", self.summary(), ""])
+
+    def to_json(self) -> str:
+        """Everything."""
+        document = {
+            "format": 1, "backend": self.backend, "seed": self.seed, "large": self.large, "passed": self.passed,
+            "seconds": self.seconds, "counts": self.counts, "ops": dict(sorted(self._origins().items())),
+            "results": [dataclasses.asdict(result) for result in self.results],
+        }  # fmt: skip
+        return json.dumps(document, indent=1) + "\n"
+
+
+def _cell(outcomes: collections.Counter[Outcome]) -> str:
+    marks = ((Outcome.PASSED, ""), (Outcome.FAILED, "F"), (Outcome.EXPECTED_FAILURE, "X"))
+    parts = [f"{outcomes[outcome]}{mark}" for outcome, mark in marks if outcomes[outcome]]
+    return " ".join([*parts, *["-"] * bool(outcomes[Outcome.UNSUPPORTED])])

@@ -1,0 +1,83 @@
+"""The two ways to run the suite: as a whole with a report, and as a pytest test."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from xnpy.conformance.case import Case
+from xnpy.conformance.cases import all_cases
+from xnpy.conformance.expectations import ExpectedFailures
+from xnpy.conformance.isolation import IsolatedRun
+from xnpy.conformance.judge import Outcome, Result, run_case
+from xnpy.conformance.report import Report, replay_command
+from xnpy.core import registry
+from xnpy.core.backend import Backend
+from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.scalars import as_size
+
+
+def select_cases(keyword: str = "", *, large: bool = False) -> list[Case]:
+    """The cases whose id contains `keyword`, with the large ones only on request."""
+    return [case for case in all_cases() if keyword in case.id and (large or not case.large)]
+
+
+def run(
+    backend: str,
+    *,
+    keyword: str = "",
+    seed: int = 0,
+    large: bool = False,
+    expected_failures: str | os.PathLike[str] | None = None,
+    timeout: float = 120.0,
+    on_result: Callable[[Result], None] | None = None,
+) -> Report:
+    """Run the suite on the backend with this name or "module:Class", in a child process.
+
+    A case that takes longer than `timeout` seconds fails as a hang. `on_result` is called as each case ends.
+    """
+    if not isinstance(backend, str):
+        raise ArgumentError(needs("conformance", "backend", 'a name or "module:Class"', repr(backend)))
+    if not 0 < timeout <= 1e6:
+        raise ArgumentError(needs("conformance", "timeout", "more than 0 and at most 1e6 seconds", timeout))
+    cases = select_cases(keyword, large=large)
+    if not cases:
+        raise ArgumentError(
+            needs("conformance", "keyword", "part of a case's id, such as softmax/float32", repr(keyword))
+        )
+    expectations = ExpectedFailures.read(expected_failures, (case.id for case in all_cases()))
+    started, results = time.perf_counter(), []
+    isolated = IsolatedRun(backend, cases, seed=as_size("conformance", "seed", seed), timeout=timeout)
+    for result in map(expectations.apply, isolated):
+        results.append(result)
+        if on_result:
+            on_result(result)
+    return Report(backend, seed, large, results, isolated.origins, time.perf_counter() - started)
+
+
+def pytest_suite(
+    backend: Backend[Any] | str,
+    *,
+    seed: int = 0,
+    large: bool = False,
+    expected_failures: str | os.PathLike[str] | None = None,
+) -> Callable[..., None]:
+    """A pytest test with one parameter for each case. Assign it to a name that starts with `test_`."""
+    import pytest
+
+    cases = select_cases(large=large)
+    expectations = ExpectedFailures.read(expected_failures, (case.id for case in all_cases()))
+    name = backend if isinstance(backend, str) else f"{type(backend).__module__}:{type(backend).__name__}"
+
+    @pytest.mark.parametrize("case", cases, ids=[case.id for case in cases])
+    def test_conformance(case: Case) -> None:
+        result = expectations.apply(run_case(registry.backend(backend), case, seed=seed))
+        if result.outcome is Outcome.FAILED:
+            replay = replay_command(name, case.id, seed=seed, large=case.large)
+            pytest.fail(f"{result.detail}\nreplay: {replay}", pytrace=False)
+        if result.outcome is Outcome.EXPECTED_FAILURE:
+            pytest.xfail(result.detail)
+        if result.outcome is Outcome.UNSUPPORTED:
+            pytest.skip(f"unsupported: {result.detail}")
+
+    return test_conformance

@@ -1,0 +1,72 @@
+"""Copies of 2-D blocks, which also pack the operands of products."""
+
+from xnpy.kernels.cpu.inline import helper, inline
+from xnpy.kernels.cpu.lanes import load_strided, store_strided
+from xnpy.kernels.cpu.simd import Pointer
+from xnpy.kernels.cpu.target import LANES
+
+_SIDE = 8
+
+
+@inline
+def _transpose_square(dst: Pointer, dst_stride: int, src: Pointer, src_stride: int) -> None:
+    rows = [(src + i * src_stride).load(_SIDE) for i in range(_SIDE)]
+    # Each round exchanges one bit of the row number with the same bit of the lane number.
+    for bit in (1, 2, 4):
+        low = [lane - bit + _SIDE if lane & bit else lane for lane in range(_SIDE)]
+        high = [lane + _SIDE if lane & bit else lane + bit for lane in range(_SIDE)]
+        rows = [
+            rows[i ^ bit].shuffle(high, rows[i]) if i & bit else rows[i].shuffle(low, rows[i ^ bit])
+            for i in range(_SIDE)
+        ]
+    for i, row in enumerate(rows):
+        (dst + i * dst_stride).store(row)
+
+
+@helper
+def copy_block(
+    dst: Pointer, dst_row: int, dst_column: int, src: Pointer, src_row: int, src_column: int, rows: int, columns: int
+) -> None:
+    """dst[i * dst_row + j * dst_column] = src[i * src_row + j * src_column], converted."""
+    if dst_column != 1 and dst_row == 1:
+        rows, columns, dst_row, dst_column, src_row, src_column = columns, rows, dst_column, 1, src_column, src_row
+    if dst_column == 1 and src_row == 1 and src_column != 1 and min(rows, columns) >= _SIDE:
+        # The last square on each side steps back, and writes some elements again.
+        for left in range(0, columns, _SIDE):
+            j = min(left, columns - _SIDE)
+            for top in range(0, rows, _SIDE):
+                i = min(top, rows - _SIDE)
+                _transpose_square(dst + (i * dst_row + j), dst_row, src + (j * src_column + i), src_column)
+        return
+    for i in range(rows):
+        for j in range(0, columns, LANES):
+            x = load_strided(src + (i * src_row + j * src_column), columns - j, src_column)
+            store_strided(dst + (i * dst_row + j * dst_column), columns - j, dst_column, x)
+
+
+@inline
+def _staging(scratch: Pointer, like: Pointer) -> Pointer:
+    return scratch.viewed(like.dtype)
+
+
+def transpose(
+    start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, side: int, rank: int, axes: Pointer
+) -> None:
+    """A work item is a square tile of the first two `axes`, each (extent, dst's stride, src's stride).
+
+    dst is adjacent along the first and src along the second. The tile passes through scratch, so that both are
+    streamed in whole cache lines even when their strides are powers of two.
+    """
+    columns, src_column, rows, dst_row = axes[0], axes[2], axes[3], axes[4]
+    across, down = (columns + side - 1) // side, (rows + side - 1) // side
+    tile, pitch = _staging(scratch, dst), side + LANES
+    for item in range(start, stop):
+        j, i, rest = item % across * side, item // across % down * side, item // (across * down)
+        to, source = dst + (i * dst_row + j), src + (j * src_column + i)
+        for axis in range(6, 3 * rank, 3):
+            rest, index = divmod(rest, axes[axis])
+            to += index * axes[axis + 1]
+            source += index * axes[axis + 2]
+        height, width = min(side, rows - i), min(side, columns - j)
+        copy_block(tile, pitch, 1, source, 1, src_column, height, width)
+        copy_block(to, dst_row, 1, tile, pitch, 1, height, width)

@@ -1,0 +1,123 @@
+"""Elementwise kernels. A work item is one element, and `kind` names the function."""
+
+import math
+import operator
+from collections.abc import Callable
+
+from xnpy.kernels.cpu import functions
+from xnpy.kernels.cpu.inline import inline
+from xnpy.kernels.cpu.lanes import fma, maximum, minimum, store, store_strided
+from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, libm, select
+from xnpy.kernels.cpu.target import LANES
+
+
+def _divide(lhs: Vec, rhs: Vec) -> Vec:
+    if lhs.is_float:
+        return lhs / rhs
+    # The processor traps on x / 0 and on MIN / -1.
+    negates = rhs.equals(-1) & lhs.is_signed
+    return select(rhs.equals(0), 0, select(negates, -lhs, lhs / select(rhs.equals(0) | negates, 1, rhs)))
+
+
+_UNARY: dict[str, Callable[[Vec], Vec]] = {
+    "copy": lambda x: x,
+    "cos": lambda x: functions.sine(x, cosine=True),
+    "sin": lambda x: functions.sine(x, cosine=False),
+    "sqr": lambda x: x * x,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "rsqrt": lambda x: 1.0 / x.intrinsic("sqrt"),
+    "abs": abs,
+    "neg": operator.neg,
+    "recip": lambda x: 1.0 / x,
+    "sign": lambda x: select(x > 0, 1, select(x < 0, -1, x)),
+    "exp": functions.exp,
+    "log": functions.log,
+    "erf": functions.erf,
+    "tanh": functions.tanh,
+    "sigmoid": lambda x: functions.times_sigmoid(1.0, x),
+    "relu": lambda x: select(x < 0, 0.0, x),
+    "silu": lambda x: functions.times_sigmoid(x, x),
+    "gelu_erf": lambda x: x * functions.normal_cdf(x),
+    "gelu_tanh": lambda x: functions.times_sigmoid(x, x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi)),
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "round": lambda x: x.intrinsic("rint"),
+}
+_WITH_SCALARS: dict[str, Callable[[Vec, Vec, Vec], Vec]] = {
+    "elu": lambda x, alpha, _: select(x > 0, x, functions.expm1(x) * alpha),
+    "pow": lambda x, exponent, _: libm("pow", x, exponent),
+    "scale_add": fma,
+}
+_BINARY: dict[str, Callable[[Vec, Vec], Vec]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": _divide, "maximum": maximum, "minimum": minimum,
+    "eq": Vec.equals, "ne": Vec.differs, "lt": operator.lt, "le": operator.le,
+}  # fmt: skip
+
+
+@inline
+def _dense_result(kind: str, lhs: Pointer, rhs: Pointer, count: int, first: float, second: float) -> Vec:
+    if kind == "fill":
+        return as_vec(first).splat()
+    x = lhs.load_part(count)
+    if kind in _BINARY:
+        return _BINARY[kind](x, rhs.load_part(count))
+    return _UNARY[kind](x) if kind in _UNARY else _WITH_SCALARS[kind](x, as_vec(first), as_vec(second))
+
+
+def dense(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    kind: str,
+    dst: Pointer,
+    lhs: Pointer,
+    rhs: Pointer,
+    first: float,
+    second: float,
+) -> None:
+    """A kind ignores the operands and scalars that it has no use for. The store converts, so "copy" also casts."""
+    for i in range(start, stop, LANES):
+        store(dst + i, stop - i, _dense_result(kind, lhs + i, rhs + i, stop - i, first, second))
+
+
+@inline
+def _strided_result(kind: str, operands: tuple[Pointer, ...], steps: tuple[int, ...], i: int, count: int) -> Vec:
+    def operand(index: int) -> Vec:
+        return (operands[index] + i * steps[index]).load_part(count, steps[index])
+
+    if kind == "where":
+        return select(operand(0).differs(0), operand(1), operand(2))
+    return operand(0) if kind == "copy" else _BINARY[kind](operand(0), operand(1))
+
+
+def strided(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    kind: str,
+    dst: Pointer,
+    a: Pointer,
+    b: Pointer,
+    c: Pointer,
+    rank: int,
+    axes: Pointer,
+) -> None:
+    """`axes` holds (extent, and the strides of dst, a, b and c) for each axis, innermost first."""
+    width, dst_step, steps = axes[0], axes[1], (axes[2], axes[3], axes[4])
+    row, column = start // width, start % width
+    while start < stop:
+        to, from_a, from_b, from_c, rest = dst, a, b, c, row
+        for axis in range(5, 5 * rank, 5):
+            index = rest
+            if axis < 5 * rank - 5:
+                rest, index = divmod(rest, axes[axis])
+            to += index * axes[axis + 1]
+            from_a += index * axes[axis + 2]
+            from_b += index * axes[axis + 3]
+            from_c += index * axes[axis + 4]
+        end = min(width, column + stop - start)
+        for i in range(column, end, LANES):
+            store_strided(
+                to + i * dst_step, end - i, dst_step, _strided_result(kind, (from_a, from_b, from_c), steps, i, end - i)
+            )
+        start, row, column = start + end - column, row + 1, 0

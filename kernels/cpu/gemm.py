@@ -1,0 +1,244 @@
+"""Matrix products: two kernels that stream a weight past a few rows, and a tiled one for the rest.
+
+Each operand comes with its (batch, row, column) strides.
+"""
+
+from typing import TypeAlias
+
+from xnpy.kernels.cpu.copies import copy_block
+from xnpy.kernels.cpu.inline import helper, inline
+from xnpy.kernels.cpu.lanes import fma, lane_sum, load, load_all, splat, store_all, store_strided, workspace
+from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, choose, constant
+from xnpy.kernels.cpu.target import FEATURES, LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+
+Sums: TypeAlias = tuple[Vec, ...]
+
+_PANEL_ROWS = 12 if "avx512f" in FEATURES else 6
+"""The rows of sums that fill the vector registers."""
+
+# Padded, or rows a power of two apart would share cache sets.
+LHS_PITCH = TILE_DEPTH + LANES
+SUMS_PITCH = TILE_COLUMNS + LANES
+
+
+@inline
+def tile_spaces(scratch: Pointer, like: Pointer) -> tuple[Pointer, Pointer, Pointer]:
+    """Where a tile's sums, its packed lhs and its packed rhs go."""
+    sums = workspace(scratch, like)
+    return sums, sums + TILE_ROWS * SUMS_PITCH, sums + TILE_ROWS * (SUMS_PITCH + LHS_PITCH)
+
+
+@inline
+def _read_sums(sums: Pointer, fresh: bool) -> Sums:
+    zero = constant(0, sums.dtype, LANES)
+    return tuple(choose(as_vec(fresh), lambda: zero, (sums + row * SUMS_PITCH).load) for row in range(_PANEL_ROWS))
+
+
+@inline
+def _add_outer_product(totals: Sums, lhs: Pointer, rhs: Pointer) -> Sums:
+    columns = rhs.load()
+    return tuple(fma(columns, lhs[row * LHS_PITCH], total) for row, total in enumerate(totals))
+
+
+@inline
+def _write_sums(sums: Pointer, totals: Sums) -> None:
+    for row, total in enumerate(totals):
+        (sums + row * SUMS_PITCH).store(total)
+
+
+@helper
+def multiply_panel(
+    sums: Pointer, lhs: Pointer, rhs: Pointer, rhs_pitch: int, rows: int, depth: int, fresh: bool
+) -> None:
+    """sums (rows, 16) += lhs (rows, depth) @ rhs (depth, 16), or = if `fresh`. Rows are rounded up, into `pad_rows`."""
+    for top in range(0, rows, _PANEL_ROWS):
+        totals, left = _read_sums(sums + top * SUMS_PITCH, fresh), lhs + top * LHS_PITCH
+        for p in range(depth):
+            totals = _add_outer_product(totals, left + p, rhs + p * rhs_pitch)
+        _write_sums(sums + top * SUMS_PITCH, totals)
+
+
+@helper
+def pad_rows(lhs: Pointer, rows: int) -> None:
+    """Clear the rows that `multiply_panel` reads past the end: leftovers could be subnormal, and those are slow."""
+    for i in range(rows * LHS_PITCH, (rows + -rows % _PANEL_ROWS) * LHS_PITCH, LANES):
+        store_all(lhs + i, splat(lhs, 0))
+
+
+@helper
+def multiply_tile(
+    sums: Pointer,
+    lhs: Pointer,
+    panel: Pointer,
+    rhs: Pointer,
+    rhs_row: int,
+    rhs_column: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    fresh: bool,
+) -> None:
+    """A packed lhs times a strided rhs, which is widened into `panel` 16 columns at a time."""
+    for j in range(0, columns, LANES):
+        if columns - j < LANES:
+            for p in range(depth):
+                store_all(panel + p * LANES, splat(panel, 0))
+        copy_block(panel, LANES, 1, rhs + j * rhs_column, rhs_row, rhs_column, depth, min(LANES, columns - j))
+        multiply_panel(sums + j, lhs, panel, LANES, rows, depth, fresh)
+
+
+def tiled(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Pointer,
+    lhs: Pointer,
+    rhs: Pointer,
+    height: int,
+    width: int,
+    m: int,
+    n: int,
+    k: int,
+    dst_batch: int,
+    dst_row: int,
+    dst_column: int,
+    lhs_batch: int,
+    lhs_row: int,
+    lhs_column: int,
+    rhs_batch: int,
+    rhs_row: int,
+    rhs_column: int,
+) -> None:
+    """A work item is a tile of dst. Its sums stay in scratch until the last of k, and are rounded once."""
+    sums, packed, panel = tile_spaces(scratch, dst)
+    down, across = (m + height - 1) // height, (n + width - 1) // width
+    for item in range(start, stop):
+        batch, i, j = item // (down * across), item % down * height, item // down % across * width
+        rows, columns = min(height, m - i), min(width, n - j)
+        pad_rows(packed, rows)
+        for p in range(0, k, TILE_DEPTH):
+            depth = min(TILE_DEPTH, k - p)
+            copy_block(
+                packed,
+                LHS_PITCH,
+                1,
+                lhs + (batch * lhs_batch + i * lhs_row + p * lhs_column),
+                lhs_row,
+                lhs_column,
+                rows,
+                depth,
+            )
+            right = rhs + (batch * rhs_batch + p * rhs_row + j * rhs_column)
+            multiply_tile(sums, packed, panel, right, rhs_row, rhs_column, rows, columns, depth, p == 0)
+        copy_block(
+            dst + (batch * dst_batch + i * dst_row + j * dst_column),
+            dst_row,
+            dst_column,
+            sums,
+            SUMS_PITCH,
+            1,
+            rows,
+            columns,
+        )
+
+
+@inline
+def _add_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
+    terms = (x + p).load()
+    for column in columns:
+        (column + p + 512 // column.itemsize).prefetch()
+    return tuple(fma(terms, (column + p).load(), total) for column, total in zip(columns, totals, strict=True))
+
+
+@inline
+def _add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int, count: int) -> Sums:
+    terms = (x + p).load_part(count)
+    return tuple(
+        fma(terms, (column + p).load_part(count), total) for column, total in zip(columns, totals, strict=True)
+    )
+
+
+def dots(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Pointer,
+    lhs: Pointer,
+    rhs: Pointer,
+    m: int,
+    n: int,
+    k: int,
+    dst_batch: int,
+    dst_row: int,
+    dst_column: int,
+    lhs_batch: int,
+    lhs_row: int,
+    rhs_batch: int,
+    rhs_column: int,
+) -> None:
+    """Both operands are adjacent along k. A work item is a column of dst.
+
+    Four columns go at once, a quarter of the range apart, so that memory is read as four long streams.
+    """
+    zero, whole = splat(dst, 0), k - k % LANES
+    while start < stop:
+        batch, first = start // n, start % n
+        last = min(n, first + stop - start) - 1
+        quarter, weights = (last - first) // 4 + 1, rhs + batch * rhs_batch
+        for j in range(first, first + quarter):
+            js = (j, min(j + quarter, last), min(j + 2 * quarter, last), min(j + 3 * quarter, last))
+            columns = (
+                weights + js[0] * rhs_column,
+                weights + js[1] * rhs_column,
+                weights + js[2] * rhs_column,
+                weights + js[3] * rhs_column,
+            )
+            for i in range(m):
+                x, y = lhs + (batch * lhs_batch + i * lhs_row), dst + (batch * dst_batch + i * dst_row)
+                totals: Sums = (zero, zero, zero, zero)
+                for p in range(0, whole, LANES):
+                    totals = _add_dots(totals, x, columns, p)
+                if whole < k:
+                    totals = _add_last_dots(totals, x, columns, whole, k - whole)
+                for each in range(4):
+                    y[js[each] * dst_column] = lane_sum(totals[each])
+        start += last + 1 - first
+
+
+def scaled_rows(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Pointer,
+    lhs: Pointer,
+    rhs: Pointer,
+    width: int,
+    m: int,
+    n: int,
+    k: int,
+    dst_batch: int,
+    dst_row: int,
+    dst_column: int,
+    lhs_batch: int,
+    lhs_row: int,
+    lhs_column: int,
+    rhs_batch: int,
+    rhs_row: int,
+) -> None:
+    """rhs is adjacent along n. A work item is a strip of `width` columns, for all of the few rows."""
+    sums, strips = workspace(scratch, dst), (n + width - 1) // width
+    for item in range(start, stop):
+        batch, left = item // strips, item % strips * width
+        count, weights = min(width, n - left), rhs + (batch * rhs_batch + left)
+        for top in range(0, k, 4):
+            for i in range(m):
+                x, totals = lhs + (batch * lhs_batch + i * lhs_row), sums + i * STRIP_COLUMNS
+                for j in range(0, count, LANES):
+                    total = load_all(totals + j) if top else splat(dst, 0)
+                    for p in range(top, min(top + 4, k)):
+                        total = fma(load(weights + (p * rhs_row + j), count - j), x[p * lhs_column], total)
+                    store_all(totals + j, total)
+        for i in range(m):
+            y = dst + (batch * dst_batch + i * dst_row + left * dst_column)
+            for j in range(0, count, LANES):
+                store_strided(y + j * dst_column, count - j, dst_column, load_all(sums + (i * STRIP_COLUMNS + j)))

@@ -1,0 +1,124 @@
+"""Indexing kernels. A bad id is skipped, and left in `fault` as (1, id) for the caller to raise."""
+
+from xnpy.kernels.cpu.inline import inline
+from xnpy.kernels.cpu.lanes import load, store
+from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, choose, select
+from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
+
+
+@inline
+def _row(ids: Pointer, dim: int, fault: Pointer) -> int:
+    """The row that the first id names, or -1."""
+    id = ids[0].to("int64")
+
+    def report() -> Vec:
+        fault[0], fault[1] = 1, id
+        return as_vec(-1)
+
+    row: int = choose((id >= -dim) & (id < dim), lambda: select(id < 0, id + dim, id), report)
+    return row
+
+
+@inline
+def _adds(kind: str) -> bool:
+    return kind == "add"
+
+
+def index_select(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Pointer,
+    src: Pointer,
+    ids: Pointer,
+    fault: Pointer,
+    dim: int,
+    inner: int,
+    id_count: int,
+) -> None:
+    """A work item is one row of dst."""
+    outer, i = start // id_count, start % id_count
+    for item in range(start, stop):
+        row = _row(ids + i, dim, fault)
+        if row >= 0 and inner == 1:
+            dst[item] = src[outer * dim + row]
+        elif row >= 0:
+            for j in range(0, inner, LANES):
+                store(dst + (item * inner + j), inner - j, load(src + ((outer * dim + row) * inner + j), inner - j))
+        outer, i = (outer, i + 1) if i + 1 < id_count else (outer + 1, 0)
+
+
+def gather(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Pointer,
+    src: Pointer,
+    ids: Pointer,
+    fault: Pointer,
+    dim: int,
+    inner: int,
+    id_count: int,
+) -> None:
+    """A work item is one row of dst."""
+    outer, i = start // id_count, start % id_count
+    for item in range(start, stop):
+        for j in range(inner):
+            row = _row(ids + (item * inner + j), dim, fault)
+            if row >= 0:
+                dst[item * inner + j] = src[(outer * dim + row) * inner + j]
+        outer, i = (outer, i + 1) if i + 1 < id_count else (outer + 1, 0)
+
+
+def scatter(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    kind: str,
+    dst: Pointer,
+    src: Pointer,
+    ids: Pointer,
+    fault: Pointer,
+    dim: int,
+    inner: int,
+    id_count: int,
+) -> None:
+    """A work item is a strip of the columns of one outer index, so no two threads meet at a duplicate id."""
+    strips = (inner + STRIP_COLUMNS - 1) // STRIP_COLUMNS
+    for item in range(start, stop):
+        outer, left = item // strips, item % strips * STRIP_COLUMNS
+        for i in range(outer * id_count, (outer + 1) * id_count):
+            for j in range(left, min(left + STRIP_COLUMNS, inner)):
+                row = _row(ids + (i * inner + j), dim, fault)
+                if row >= 0:
+                    to = dst + ((outer * dim + row) * inner + j)
+                    if _adds(kind):
+                        to[0] = to[0] + src[i * inner + j]
+                    else:
+                        to[0] = src[i * inner + j]
+
+
+def index_add(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Pointer,
+    src: Pointer,
+    ids: Pointer,
+    fault: Pointer,
+    dim: int,
+    inner: int,
+    id_count: int,
+) -> None:
+    """Work items are those of `scatter`."""
+    strips = (inner + STRIP_COLUMNS - 1) // STRIP_COLUMNS
+    for item in range(start, stop):
+        outer, left = item // strips, item % strips * STRIP_COLUMNS
+        for i in range(id_count):
+            row = _row(ids + i, dim, fault)
+            to, terms = dst + (outer * dim + row) * inner, src + (outer * id_count + i) * inner
+            if row >= 0 and inner == 1:
+                to[0] = to[0] + terms[0]
+            elif row >= 0:
+                for j in range(left, min(left + STRIP_COLUMNS, inner), LANES):
+                    store(to + j, inner - j, load(to + j, inner - j) + load(terms + j, inner - j))

@@ -1,0 +1,109 @@
+"""The small vector steps that the kernel families share."""
+
+from typing import Any
+
+from xnpy.kernels.cpu.inline import inline
+from xnpy.kernels.cpu.simd import Operand, Pointer, Vec, as_vec, select
+
+
+@inline
+def load(src: Pointer, count: int) -> Vec:
+    """The first `count` lanes, at most all; the rest are 0."""
+    return src.load_part(count)
+
+
+@inline
+def load_or(src: Pointer, count: int, fill: Operand) -> Vec:
+    return src.load_part(count, fill=fill)
+
+
+@inline
+def load_all(src: Pointer) -> Vec:
+    return src.load()
+
+
+@inline
+def load_strided(src: Pointer, count: int, stride: int) -> Vec:
+    return src.load_part(count, stride)
+
+
+@inline
+def load_between(src: Pointer, start: int, stop: int, stride: int, fill: Operand) -> Vec:
+    return src.load_part(stop, stride, fill, start)
+
+
+@inline
+def store(dst: Pointer, count: int, x: Vec) -> None:
+    dst.store_part(x, count)
+
+
+@inline
+def store_all(dst: Pointer, x: Vec) -> None:
+    dst.store(x)
+
+
+@inline
+def store_strided(dst: Pointer, count: int, stride: int, x: Vec) -> None:
+    dst.store_part(x, count, stride)
+
+
+@inline
+def splat(like: Pointer, value: Operand) -> Vec:
+    """`value` in every lane, in the type that `like` computes in."""
+    return as_vec(value).to(like.compute).splat()
+
+
+@inline
+def workspace(scratch: Pointer, like: Pointer) -> Pointer:
+    """The scratch memory as elements of the type that `like` computes in."""
+    return scratch.viewed(like.compute)
+
+
+@inline
+def fma(a: Vec, b: Operand, c: Operand) -> Vec:
+    """a * b + c, fused where the processor can."""
+    return a.intrinsic("fmuladd", b, c) if a.is_float else a * b + c
+
+
+@inline
+def maximum(a: Vec, b: Vec) -> Vec:
+    """NaN wins."""
+    return select((a > b) | a.differs(a), a, b)
+
+
+@inline
+def minimum(a: Vec, b: Vec) -> Vec:
+    """NaN wins."""
+    return select((a < b) | a.differs(a), a, b)
+
+
+@inline
+def larger(a: Vec, b: Operand) -> Vec:
+    """One instruction, where `maximum` takes four: `b` wins if either is NaN."""
+    return select(a > b, a, b)
+
+
+@inline
+def lane_max(x: Vec) -> Any:
+    return x.fold(larger)
+
+
+@inline
+def lane_sum(x: Vec) -> Any:
+    return x.fold(Vec.__add__)
+
+
+@inline
+def add_exactly(total: Vec, carry: Vec, term: Vec) -> tuple[Vec, Vec]:
+    """Knuth's two-sum: the new total, and the carry with what its rounding lost. Long sums stay accurate so."""
+    rounded = total + term
+    if not total.is_float:
+        return rounded, carry
+    kept = rounded - total
+    return rounded, carry + ((total - (rounded - kept)) + (term - kept))
+
+
+@inline
+def settled(total: Vec, carry: Vec) -> Vec:
+    """The sum that `add_exactly` built. An infinite total has a NaN carry, which must not spoil it."""
+    return select(carry.equals(carry), total + carry, total)

@@ -1,0 +1,69 @@
+"""Philox4x32-10 on 16 counters at once. A work item is their 64 words."""
+
+import math
+
+from xnpy.kernels.cpu import functions
+from xnpy.kernels.cpu.inline import inline
+from xnpy.kernels.cpu.lanes import fma, load_all, store, workspace
+from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, lane_numbers, select
+from xnpy.kernels.cpu.target import LANES
+
+
+def _philox(first_counter: Vec, seed: Vec) -> list[Vec]:
+    counters = (lane_numbers("uint64") + first_counter) & (2**62 - 1)
+    a, b = counters.to("uint32"), (counters >> 32).to("uint32")
+    c = d = a ^ a
+    low_key, high_key = seed.to("uint32"), (seed >> 32).to("uint32")
+    for _ in range(10):
+        first, second = a.to("uint64") * 0xD2511F53, c.to("uint64") * 0xCD9E8D57
+        a, c = (second >> 32).to("uint32") ^ b ^ low_key, (first >> 32).to("uint32") ^ d ^ high_key
+        b, d = second.to("uint32"), first.to("uint32")
+        low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
+    return [a, b, c, d]
+
+
+def _zip(first: Vec, second: Vec) -> Vec:
+    return first.shuffle([lane // 2 + first.lanes * (lane % 2) for lane in range(2 * first.lanes)], second)
+
+
+@inline
+def _sample(kind: str, samples: Pointer, position: int, item: int, seed: int, constants: tuple[float, ...]) -> None:
+    words = _philox((as_vec(position).to("uint64") >> 2) + item * LANES, as_vec(seed))
+    units = [(word >> 8).to("int32").to(samples.dtype) * 2.0**-24 for word in words]
+    shift, scale, least, most = constants
+    if kind == "uniform":
+        unclamped = [unit * scale + shift for unit in units]
+        results = [select(x < least, least, select(x > most, most, x)) for x in unclamped]
+    else:
+        results = []
+        for u, v in (units[:2], units[2:]):
+            radius = (functions.log(u + 2.0**-24) * -2.0).intrinsic("sqrt") * scale
+            results += [
+                fma(radius, functions.sine(v * (2 * math.pi), cosine=cosine), shift) for cosine in (True, False)
+            ]
+    samples.store(_zip(_zip(results[0], results[2]), _zip(results[1], results[3])))
+
+
+def sample(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    kind: str,
+    dst: Pointer,
+    offsets: Pointer,
+    on_device: int,
+    offset: int,
+    count: int,
+    seed: int,
+    shift: float,
+    scale: float,
+    least: float,
+    most: float,
+) -> None:
+    position, samples = offsets[0] if on_device else offset, workspace(scratch, dst)
+    for item in range(start, stop):
+        _sample(kind, samples, position, item, seed, (shift, scale, least, most))
+        first = item * 4 * LANES - (position & 3)
+        end = min(first + 4 * LANES, count)
+        for i in range(max(first, 0), end, LANES):
+            store(dst + i, end - i, load_all(samples + (i - first)))

@@ -1,0 +1,257 @@
+"""Kernels along the middle axis of (outer, dim, inner).
+
+With inner = 1 a work item is a row. Otherwise it is a strip of `width` columns, whose running results stay in scratch
+while the rows stream past.
+"""
+
+from typing import Any
+
+from xnpy.kernels.cpu.inline import helper, inline
+from xnpy.kernels.cpu.lanes import (
+    add_exactly,
+    lane_sum,
+    load,
+    load_all,
+    load_or,
+    maximum,
+    minimum,
+    settled,
+    splat,
+    store,
+    store_all,
+    workspace,
+)
+from xnpy.kernels.cpu.simd import Pointer, Vec, any_lane, as_vec, constant, extreme, lane_numbers, select
+from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
+
+_TERMS = 16
+"""How many terms are added in order before they join the compensated total."""
+
+RUN = _TERMS * LANES
+
+
+def _sum_type(src: Pointer) -> str:
+    return src.compute if "float" in src.dtype else "int64"
+
+
+@inline
+def _no_terms(src: Pointer) -> Vec:
+    return constant(0, _sum_type(src), LANES)
+
+
+@inline
+def _totals(scratch: Pointer, src: Pointer) -> Pointer:
+    return scratch.viewed(_sum_type(src))
+
+
+@inline
+def _finish(kind: str, total: Any, dim: int) -> Any:
+    return total / dim if kind == "mean" else total
+
+
+@helper
+def row_sum(x: Pointer, count: int) -> Any:
+    total = carry = _no_terms(x)
+    for run in range(0, count, RUN):
+        partial = _no_terms(x)
+        for i in range(run, min(run + RUN, count), LANES):
+            partial += load(x + i, count - i)
+        total, carry = add_exactly(total, carry, partial)
+    return lane_sum(settled(total, carry))
+
+
+def sum_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int) -> None:
+    for row in range(start, stop):
+        dst[row] = _finish(kind, row_sum(src + row * dim, dim), dim)
+
+
+def sum_columns(
+    start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int, inner: int, width: int
+) -> None:
+    strips, totals = (inner + width - 1) // width, _totals(scratch, src)
+    carries = totals + STRIP_COLUMNS
+    for item in range(start, stop):
+        outer, left = item // strips, item % strips * width
+        x, count = src + (outer * dim * inner + left), min(width, inner - left)
+        for j in range(0, count, LANES):
+            store_all(totals + j, _no_terms(src))
+            store_all(carries + j, _no_terms(src))
+        # Four rows at a time: the hardware prefetcher loses track of many more.
+        for top in range(0, dim, 4):
+            for j in range(0, count, LANES):
+                partial = _no_terms(src)
+                for i in range(top, min(top + 4, dim)):
+                    partial += load(x + (i * inner + j), count - j)
+                total, carry = add_exactly(load_all(totals + j), load_all(carries + j), partial)
+                store_all(totals + j, total)
+                store_all(carries + j, carry)
+        for j in range(0, count, LANES):
+            total = settled(load_all(totals + j), load_all(carries + j))
+            store(dst + (outer * inner + left + j), count - j, _finish(kind, total, dim))
+
+
+@inline
+def _worst(kind: str, src: Pointer) -> Vec:
+    return extreme(src.compute, highest=kind.endswith("min"))
+
+
+@inline
+def _spread(x: Vec) -> Vec:
+    return x.splat()
+
+
+@inline
+def _better(kind: str, a: Vec, b: Vec) -> Vec:
+    return maximum(a, b) if kind.endswith("max") else minimum(a, b)
+
+
+@inline
+def _best_lane(kind: str, x: Vec) -> Any:
+    return x.fold(lambda a, b: _better(kind, a, b))
+
+
+@inline
+def _finds_position(kind: str) -> bool:
+    return kind.startswith("arg")
+
+
+@inline
+def _holds(x: Vec, best: Vec) -> Any:
+    return any_lane(x.equals(best) | x.differs(x))
+
+
+@inline
+def _first_lane(x: Vec, best: Vec) -> Any:
+    return select(x.equals(best) | x.differs(x), lane_numbers("int32"), LANES).fold(minimum)
+
+
+def extreme_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int) -> None:
+    """max, min, argmax or argmin. The position takes a second pass, which stops at the first match."""
+    worst = _worst(kind, src)
+    for row in range(start, stop):
+        x, bests = src + row * dim, _spread(worst)
+        for i in range(0, dim, LANES):
+            bests = _better(kind, load_or(x + i, dim - i, worst), bests)
+        best = _best_lane(kind, bests)
+        if not _finds_position(kind):
+            dst[row] = best
+            continue
+        for i in range(0, dim, LANES):
+            candidates = load_or(x + i, dim - i, worst)
+            if _holds(candidates, best):
+                dst[row] = i + _first_lane(candidates, best)
+                break
+
+
+@inline
+def _positions(scratch: Pointer) -> Pointer:
+    return scratch.viewed("int64") + STRIP_COLUMNS
+
+
+@inline
+def _challenge(kind: str, bests: Pointer, positions: Pointer, x: Vec, i: int) -> None:
+    best = bests.load()
+    wins = (x > best if kind.endswith("max") else x < best) | (x.differs(x) & best.equals(best))
+    bests.store(select(wins, x, best))
+    if _finds_position(kind):
+        positions.store(select(wins, as_vec(i), positions.load()))
+
+
+@inline
+def _winners(kind: str, bests: Pointer, positions: Pointer) -> Vec:
+    return (positions if _finds_position(kind) else bests).load()
+
+
+def extreme_columns(
+    start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int, inner: int, width: int
+) -> None:
+    strips, bests, positions = (inner + width - 1) // width, workspace(scratch, src), _positions(scratch)
+    for item in range(start, stop):
+        outer, left = item // strips, item % strips * width
+        x, count = src + (outer * dim * inner + left), min(width, inner - left)
+        for j in range(0, count, LANES):
+            store_all(bests + j, _spread(_worst(kind, src)))
+            store_all(positions + j, splat(positions, 0))
+        for i in range(dim):
+            for j in range(0, count, LANES):
+                _challenge(kind, bests + j, positions + j, load(x + (i * inner + j), count - j), i)
+        for j in range(0, count, LANES):
+            store(dst + (outer * inner + left + j), count - j, _winners(kind, bests + j, positions + j))
+
+
+@inline
+def _running(scratch: Pointer, src: Pointer) -> Pointer:
+    return scratch.viewed("float64" if "float" in src.dtype else "int64")
+
+
+def cumulative_sum(
+    start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, dim: int, inner: int, width: int
+) -> None:
+    """Floats run in float64, which is as good as pairwise for the narrower types."""
+    strips, totals = (inner + width - 1) // width, _running(scratch, src)
+    for item in range(start, stop):
+        first, count = item // strips * dim * inner + item % strips * width, min(width, inner - item % strips * width)
+        for j in range(count + LANES):
+            totals[j] = 0
+        if inner == 1:
+            total = totals[0]
+            for i in range(first, first + dim):
+                total += src[i]
+                dst[i] = total
+            continue
+        for row in range(dim):
+            i = first + row * inner
+            for j in range(0, count, LANES):
+                running = load_all(totals + j) + load(src + (i + j), count - j)
+                store_all(totals + j, running)
+                store(dst + (i + j), count - j, running)
+
+
+@inline
+def _ranks_below(x: Pointer, step: int, first: int, second: int) -> Any:
+    a, b = x[first * step], x[second * step]
+    tied = a.equals(b) | (a.differs(a) & b.differs(b))
+    return select(tied, as_vec(first) > second, (a < b) | b.differs(b))
+
+
+@helper
+def _sift_down(x: Pointer, heap: Pointer, step: int, size: int, node: int, position: int) -> None:
+    """Put `position` at `node` of a heap whose root ranks lowest, and let it sink to its place."""
+    while 2 * node + 1 < size:
+        child = 2 * node + 1
+        if child + 1 < size and _ranks_below(x, step, heap[(child + 1) * step], heap[child * step]):
+            child += 1
+        if not _ranks_below(x, step, heap[child * step], position):
+            break
+        heap[node * step] = heap[child * step]
+        node = child
+    heap[node * step] = position
+
+
+def top_k(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    values: Pointer,
+    indices: Pointer,
+    src: Pointer,
+    dim: int,
+    inner: int,
+    k: int,
+) -> None:
+    """A work item is one line. Its k indices are the heap of the best so far, which is then sorted in place."""
+    for item in range(start, stop):
+        outer, column = item // inner, item % inner
+        x, heap = src + (outer * dim * inner + column), indices + (outer * k * inner + column)
+        for i in range(k - 1, -1, -1):
+            _sift_down(x, heap, inner, k, i, i)
+        lowest = x[heap[0] * inner]
+        for i in range(k, dim):
+            if not x[i * inner] <= lowest and lowest == lowest:
+                _sift_down(x, heap, inner, k, 0, i)
+                lowest = x[heap[0] * inner]
+        for size in range(k - 1, -1, -1):
+            last, position = heap[size * inner], heap[0]
+            _sift_down(x, heap, inner, size, 0, last)
+            heap[size * inner] = position
+            values[(outer * k + size) * inner + column] = x[position * inner]

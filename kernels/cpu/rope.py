@@ -1,0 +1,61 @@
+"""Rotary embeddings."""
+
+from xnpy.kernels.cpu.inline import inline
+from xnpy.kernels.cpu.lanes import fma
+from xnpy.kernels.cpu.simd import Pointer
+from xnpy.kernels.cpu.target import LANES
+
+
+@inline
+def _rotate(kind: str, y: Pointer, x: Pointer, cos: Pointer, sin: Pointer, j: int, half: int) -> None:
+    """Pairs j to j + 15 of one row."""
+    interleaved, count = kind == "rope_i", half - j
+    places = (
+        [(2 * j, 2 * count), (2 * j + LANES, 2 * count - LANES)] if interleaved else [(j, count), (j + half, count)]
+    )
+    u, v = ((x + offset).load_part(size) for offset, size in places)
+    if interleaved:
+        u, v = u.shuffle(range(0, 2 * LANES, 2), v), u.shuffle(range(1, 2 * LANES, 2), v)
+    c, s = (cos + j).load_part(count), (sin + j).load_part(count)
+    u, v = fma(u, c, -(v * s)), fma(u, s, v * c)
+    if interleaved:
+        woven = [lane // 2 + LANES * (lane % 2) for lane in range(2 * LANES)]
+        u, v = u.shuffle(woven[:LANES], v), u.shuffle(woven[LANES:], v)
+    for (offset, size), rotated in zip(places, (u, v), strict=True):
+        (y + offset).store_part(rotated, size)
+
+
+def rope(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    kind: str,
+    dst: Pointer,
+    src: Pointer,
+    cos: Pointer,
+    sin: Pointer,
+    positions: Pointer,
+    fault: Pointer,
+    on_device: int,
+    pos: int,
+    last_pos: int,
+    heads: int,
+    steps: int,
+    half: int,
+    table_stride: int,
+) -> None:
+    """A work item is one row. A position past `last_pos` is left in `fault` as (1, position)."""
+    head, step = start // steps, start % steps
+    entry = head // heads
+    for row in range(start, stop):
+        first = positions[entry] + 0 if on_device else pos
+        if 0 <= first <= last_pos:
+            angles = entry * table_stride + (first + step) * half
+            for j in range(0, half, LANES):
+                _rotate(kind, dst + 2 * half * row, src + 2 * half * row, cos + angles, sin + angles, j, half)
+        else:
+            fault[0], fault[1] = 1, first
+        step += 1
+        if step == steps:
+            head, step = head + 1, 0
+            entry = head // heads

@@ -1,0 +1,140 @@
+// The kernels around cuBLAS for convolutions, and a direct one for groups with few outputs, such as depthwise ones.
+#include "grid.cuh"
+#include "packs.cuh"
+
+// Forward, output o and tap t read input o * stride + t * dilation + origin. Transposed, input i and tap t add to output
+// i * stride + t * dilation + origin.
+struct Axis {
+    int64 inputs, outputs, taps, stride, dilation, origin, src_stride, dst_stride;
+};
+
+// Channels are counted within one group.
+struct Geometry {
+    Axis down, across;
+    int64 groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel;
+};
+
+// The input that an output and a tap are linked to, or -1.
+template <bool TRANSPOSED> INLINE int64 linked(const Axis& axis, int64 output, int64 tap) {
+    int64 input = TRANSPOSED ? output - tap * axis.dilation - axis.origin : output * axis.stride + tap * axis.dilation + axis.origin;
+    if (input < 0 || (TRANSPOSED && axis.stride > 1 && split_off(input, axis.stride))) return -1;
+    return input < axis.inputs ? input : -1;
+}
+
+// im2col into (batch, channel, tap, position), with rows of `windows` whole windows. A thread writes one window for
+// every tap of one channel, so the input that it reads again stays in cache.
+template <typename T> __global__ void __launch_bounds__(BLOCK) unfold(T* columns, const T* src, int64 windows, int64 total, Geometry g) {
+    constexpr int N = lanes_for<T>();
+    int64 rest = thread_number();
+    if (rest >= total) return;
+    const int64 first = split_off(rest, windows) * N;
+    columns += rest * g.down.taps * g.across.taps * windows * N + first;
+    const int64 channel = split_off(rest, g.groups * g.inputs);
+    src += rest * g.src_batch + channel * g.src_channel;
+    int64 first_row = first;
+    const int64 first_column = split_off(first_row, g.across.outputs);
+    for (int64 down = 0; down < g.down.taps; ++down) {
+        for (int64 across = 0; across < g.across.taps; ++across, columns += windows * N) {
+            const int64 y = linked<false>(g.down, first_row, down), x = first_column * g.across.stride + across * g.across.dilation + g.across.origin;
+            if (first_column + N <= g.across.outputs && y >= 0 && x >= 0 && x + (N - 1) * g.across.stride < g.across.inputs) {
+                store_aligned(columns, Window<N>(0, N).load(src + y * g.down.src_stride + x * g.across.src_stride, g.across.stride * g.across.src_stride));
+                continue;
+            }
+            int64 row = first_row, column = first_column;
+            store_aligned(columns, Pack<T>::from_bits([&](int) {
+                const int64 y = linked<false>(g.down, row, down), x = linked<false>(g.across, column, across);
+                if (++column == g.across.outputs) column = 0, ++row;
+                return y >= 0 && x >= 0 ? src[y * g.down.src_stride + x * g.across.src_stride] : T(0);
+            }));
+        }
+    }
+}
+
+// The output element of this thread, in a dense (batch, channel, row, column) order.
+struct Output {
+    int64 entry, channel, row, column;
+
+    INLINE explicit Output(const Geometry& g) : entry(thread_number()) {
+        column = split_off(entry, g.across.outputs);
+        row = split_off(entry, g.down.outputs);
+        channel = split_off(entry, g.groups * g.outputs);
+    }
+
+    template <typename T> INLINE void write(T* dst, const T* bias, Compute<T> sum, const Geometry& g) const {
+        const int64 at = entry * g.dst_batch + channel * g.dst_channel + row * g.down.dst_stride + column * g.across.dst_stride;
+        dst[at] = convert<T>(bias ? sum + widen(bias[channel]) : sum);
+    }
+};
+
+// Visit the (tap, input) pairs of one output position along an axis.
+template <bool TRANSPOSED, typename F> INLINE void for_each_tap(const Axis& axis, int64 output, F visit) {
+    if (TRANSPOSED && axis.dilation == 1) {
+        // Only every stride-th tap lands here.
+        int64 input = output - axis.origin;
+        if (input < 0) return;
+        for (int64 tap = split_off(input, axis.stride); tap < axis.taps && input >= 0; tap += axis.stride, --input)
+            if (input < axis.inputs) visit(tap, input);
+        return;
+    }
+    for (int64 tap = 0; tap < axis.taps; ++tap)
+        if (const int64 input = linked<TRANSPOSED>(axis, output, tap); input >= 0) visit(tap, input);
+}
+
+// col2im from unrounded (batch, channel, tap, input position) products. Each output gathers its terms: no atomics.
+template <typename T>
+__global__ void __launch_bounds__(BLOCK) fold(T* dst, const Compute<T>* columns, const T* bias, int64 pitch, int64 total, Geometry g) {
+    if (thread_number() >= total) return;
+    const Output out(g);
+    columns += (out.entry * g.groups * g.outputs + out.channel) * g.down.taps * g.across.taps * pitch;
+    Compute<T> sum = 0;
+    for_each_tap<true>(g.down, out.row, [&](int64 down, int64 y) {
+        for_each_tap<true>(g.across, out.column, [&](int64 across, int64 x) {
+            sum += columns[(down * g.across.taps + across) * pitch + y * g.across.inputs + x];
+        });
+    });
+    out.write(dst, bias, sum, g);
+}
+
+// A thread for each output, with a dense weight.
+template <bool TRANSPOSED, typename T>
+__global__ void __launch_bounds__(BLOCK) direct(T* dst, const T* src, const T* weight, const T* bias, int64 total, Geometry g) {
+    if (thread_number() >= total) return;
+    const Output out(g);
+    int64 group = out.channel;
+    const int64 member = split_off(group, g.outputs);
+    Compute<T> sum = 0;
+    for (int64 c = 0; c < g.inputs; ++c) {
+        const T* image = src + out.entry * g.src_batch + (group * g.inputs + c) * g.src_channel;
+        const T* filter = weight + (TRANSPOSED ? (group * g.inputs + c) * g.outputs + member : out.channel * g.inputs + c) * g.down.taps * g.across.taps;
+        for_each_tap<TRANSPOSED>(g.down, out.row, [&](int64 down, int64 y) {
+            for_each_tap<TRANSPOSED>(g.across, out.column, [&](int64 across, int64 x) {
+                sum += widen(image[y * g.down.src_stride + x * g.across.src_stride]) * widen(filter[down * g.across.taps + across]);
+            });
+        });
+    }
+    out.write(dst, bias, sum, g);
+}
+
+// Depthwise along adjacent rows with stride 1. A thread makes one window of outputs, from one shifted load for each tap.
+template <typename T>
+__global__ void __launch_bounds__(BLOCK) depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 windows, int64 total, Geometry g) {
+    constexpr int N = lanes_for<T>();
+    int64 entry = thread_number();
+    if (entry >= total) return;
+    const int64 number = split_off(entry, windows), row = split_off(entry, g.down.outputs), channel = split_off(entry, g.groups);
+    dst += entry * g.dst_batch + channel * g.dst_channel + row * g.down.dst_stride;
+    src += entry * g.src_batch + channel * g.src_channel;
+    const auto window = Window<N>::of(dst, number, g.across.outputs);
+    Compute<T> sums[N] = {};
+    for_each_tap<false>(g.down, row, [&](int64 down, int64 y) {
+        const T* filter = weight + (channel * g.down.taps + down) * g.across.taps;
+        for (int64 across = 0, x = window.first + g.across.origin; across < g.across.taps; ++across, x += g.across.dilation) {
+            const Pack<T> terms = Window<N>(max(x, -int64(N)), g.across.inputs).load(src + y * g.down.src_stride);
+            const Compute<T> factor = widen(filter[across]);
+#pragma unroll
+            for (int i = 0; i < N; ++i) sums[i] += terms[i] * factor;
+        }
+    });
+    const Compute<T> shift = bias ? widen(bias[channel]) : 0;
+    window.store(dst, Pack<T>::from([&](int i) { return sums[i] + shift; }));
+}

@@ -1,0 +1,32 @@
+// Pooling and upsampling: a thread for each output.
+#include "grid.cuh"
+
+struct Pool {
+    struct { int64 inputs, outputs, window, stride, padding; } down, across;
+};
+
+template <bool AVERAGE, typename T> __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total, Pool plan) {
+    using C = Compute<T>;
+    int64 plane = thread_number();
+    if (plane >= total) return;
+    const int64 left = split_off(plane, plan.across.outputs) * plan.across.stride - plan.across.padding;
+    const int64 top = split_off(plane, plan.down.outputs) * plan.down.stride - plan.down.padding;
+    C pooled = AVERAGE ? C(0) : lowest<C>();
+    for (int64 y = max(top, 0ll); y < min(top + plan.down.window, plan.down.inputs); ++y) {
+        for (int64 x = max(left, 0ll); x < min(left + plan.across.window, plan.across.inputs); ++x) {
+            const C value = widen(src[(plane * plan.down.inputs + y) * plan.across.inputs + x]);
+            pooled = AVERAGE ? pooled + value : maximum(pooled, value);
+        }
+    }
+    dst[thread_number()] = convert<T>(AVERAGE ? pooled / C(plan.down.window * plan.across.window) : pooled);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(BLOCK) upsample(
+    T* dst, const T* src, int64 total, int64 height, int64 width, int64 dst_height, int64 dst_width) {
+    int64 plane = thread_number();
+    if (plane >= total) return;
+    int64 x = split_off(plane, dst_width) * width, y = split_off(plane, dst_height) * height;
+    split_off(x, dst_width), split_off(y, dst_height);
+    dst[thread_number()] = src[(plane * height + y) * width + x];
+}

@@ -1,0 +1,118 @@
+// The dtypes under their Python names, and the contract's conversions. No toolkit header is needed.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+
+using uint8 = unsigned char;
+using uint16 = unsigned short;
+using int32 = int;
+using uint32 = unsigned int;
+using int64 = long long;
+using uint64 = unsigned long long;
+using float32 = float;
+using float64 = double;
+struct float16 { uint16 bits; };
+struct bfloat16 { uint16 bits; };
+
+template <typename A, typename B> constexpr bool is_same = false;
+template <typename A> constexpr bool is_same<A, A> = true;
+template <bool FIRST, typename A, typename B> struct Choice { using type = A; };
+template <typename A, typename B> struct Choice<false, A, B> { using type = B; };
+template <bool FIRST, typename A, typename B> using Either = typename Choice<FIRST, A, B>::type;
+
+template <typename T> constexpr bool is_half = is_same<T, float16> || is_same<T, bfloat16>;
+template <typename T> constexpr bool is_float = is_half<T> || is_same<T, float32> || is_same<T, float64>;
+template <typename T> constexpr bool is_signed = is_same<T, int32> || is_same<T, int64>;
+
+// The type that arithmetic runs in, the type of a scalar argument, and the unsigned type of the same width.
+template <typename T> using Compute = Either<is_half<T>, float32, Either<is_same<T, bool>, uint8, T>>;
+template <typename T> using Scalar = Either<is_float<T>, float64, int64>;
+template <typename T>
+using Word = Either<sizeof(T) == 1, uint8, Either<sizeof(T) == 2, uint16, Either<sizeof(T) == 4, uint32, uint64>>>;
+
+template <typename To, typename From> INLINE To bit_cast(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    union { From from; To to; } both{from};
+    return both.to;
+}
+
+template <typename T> INLINE T highest() {
+    if constexpr (is_float<T>) return T(__int_as_float(0x7F800000));
+    else return T(Word<T>(~0ull) >> int(is_signed<T>));
+}
+
+template <typename T> INLINE T lowest() {
+    if constexpr (is_float<T>) return -highest<T>();
+    else return T(~highest<T>());
+}
+
+template <typename T> INLINE Compute<T> widen(T x) {
+    if constexpr (is_same<T, bfloat16>) {
+        return __uint_as_float(uint32(x.bits) << 16);
+    } else if constexpr (is_same<T, float16>) {
+        float32 wide;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+        return wide;
+    } else {
+        return x;
+    }
+}
+
+// Inexact values go to their odd neighbour, so that rounding again to a half type is as good as rounding once.
+template <typename From> INLINE float32 to_odd_float32(From x) {
+    if constexpr (is_same<From, float32> || sizeof(From) == 1) {
+        return x;
+    } else if constexpr (is_same<From, float64>) {
+        const float32 cut = __double2float_rz(x);
+        return __uint_as_float(__float_as_uint(cut) | uint32(float64(cut) != x));
+    } else {
+        const float32 cut = __ll2float_rz(int64(x));
+        return __uint_as_float(__float_as_uint(cut) | uint32(int64(cut) != int64(x)));
+    }
+}
+
+INLINE uint32 bfloat16_bits(float32 x) {
+    const uint32 word = __float_as_uint(x);
+    return x != x ? 0x7FC0 : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+}
+
+// Two values rounded to a half type, the first in the low bits.
+template <typename T> INLINE uint32 half_pair(float32 low, float32 high) {
+    uint32 pair;
+#if __CUDA_ARCH__ >= 800
+    if constexpr (is_same<T, float16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+    if constexpr (is_same<T, float16>)
+        asm("{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+            : "=r"(pair) : "f"(low), "f"(high));
+    else pair = bfloat16_bits(low) | bfloat16_bits(high) << 16;
+#endif
+    return pair;
+}
+
+// From a compute type: rounded once to a float, saturated from a float to an integer, wrapped between integers.
+template <typename To, typename From> INLINE To convert(From x) {
+    if constexpr (is_same<To, bool>) {
+        return x != From(0);
+    } else if constexpr (is_half<To>) {
+        return To{uint16(half_pair<To>(to_odd_float32(x), 0.0f))};
+    } else if constexpr (is_float<From> && !is_float<To>) {
+        return x != x ? To(0) : x >= From(highest<To>()) ? highest<To>() : x <= From(lowest<To>()) ? lowest<To>() : To(x);
+    } else {
+        return To(x);
+    }
+}
+
+// NaN wins in both.
+template <typename C> INLINE C maximum(C a, C b) { return a > b || a != a ? a : b; }
+template <typename C> INLINE C minimum(C a, C b) { return a < b || a != a ? a : b; }
+
+// exp for x <= 0 in two instructions. Its error grows with |x|, as that of its argument does.
+INLINE float32 fast_exp2(float32 x) {
+    float32 y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+INLINE float32 fast_exp(float32 x) { return fast_exp2(x * 1.4426950408889634f); }
+INLINE float64 fast_exp(float64 x) { return exp(x); }

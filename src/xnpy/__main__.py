@@ -1,0 +1,6 @@
+"""`python -m xnpy`"""
+
+from xnpy.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,126 @@
+"""softmax and the norms."""
+
+import math
+
+from xnpy.core.dtypes import FLOATS
+from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.layout import dense
+from xnpy.core.scalars import as_int
+from xnpy.core.storage import S
+from xnpy.tensor import Tensor, arguments, reductions
+from xnpy.tensor.elementwise import astype, exp, log, rsqrt, widened
+from xnpy.tensor.manipulation import contiguous, moveaxis, reshape
+from xnpy.tensor.tensor import allocate, flat
+
+
+def _rows(op: str, x: Tensor[S]) -> tuple[Tensor[S], int, int]:
+    """A result like x, and its rows and columns."""
+    arguments.tensor(op, "x", x, FLOATS)
+    arguments.least_rank(op, "x", x, 1)
+    shape = x.layout.shape
+    return allocate(x.storage.owner, x.storage.dtype, dense(shape)), math.prod(shape[:-1]), shape[-1]
+
+
+def _per_column(op: str, name: str, vector: Tensor[S] | None, x: Tensor[S], default: float) -> S:
+    if vector is None:
+        return x.device.cst(x.dtype, value=default, count=x.shape[-1])
+    arguments.beside(op, name, vector, x)
+    arguments.shaped(op, name, vector, x.layout.shape[-1:])
+    return flat(vector)
+
+
+def softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
+    """exp(x) / sum(exp(x)) along an axis. If every entry is -inf the result is NaN."""
+    arguments.tensor("softmax", "x", x, FLOATS)
+    if arguments.axis_of("softmax", axis, x.ndim) != x.ndim - 1:
+        return contiguous(moveaxis(softmax(moveaxis(x, axis, -1)), -1, axis))
+    result, rows, cols = _rows("softmax", x)
+    x.storage.owner.softmax(result.storage, flat(x), rows=rows, cols=cols)
+    return result
+
+
+def log_softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
+    """log(softmax(x)), without underflow."""
+    arguments.tensor("log_softmax", "x", x, FLOATS)
+    if not x.shape[arguments.axis_of("log_softmax", axis, x.ndim)]:
+        return x.copy()
+    shifted = widened(x) - widened(reductions.max(x, axis=axis, keepdims=True))
+    return astype(shifted - log(reductions.sum(exp(shifted), axis=axis, keepdims=True)), x.dtype, copy=False)
+
+
+def rms_norm(x: Tensor[S], /, weight: Tensor[S] | None = None, *, eps: float = 1e-5) -> Tensor[S]:
+    """x / sqrt(mean(x**2) + eps) * weight along the last axis."""
+    result, rows, cols = _rows("rms_norm", x)
+    gain = _per_column("rms_norm", "weight", weight, x, 1)
+    x.storage.owner.rms_norm(result.storage, flat(x), gain, rows=rows, cols=cols, eps=eps)
+    return result
+
+
+def layer_norm(
+    x: Tensor[S],
+    /,
+    weight: Tensor[S] | None = None,
+    bias: Tensor[S] | None = None,
+    *,
+    eps: float = 1e-5,
+    remove_mean: bool = True,
+) -> Tensor[S]:
+    """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias along the last axis. Without `remove_mean` the numerator is x."""
+    result, rows, cols = _rows("layer_norm", x)
+    gain, shift = _per_column("layer_norm", "weight", weight, x, 1), _per_column("layer_norm", "bias", bias, x, 0)
+    x.storage.owner.layer_norm(
+        result.storage, flat(x), gain, shift, rows=rows, cols=cols, eps=eps, remove_mean=remove_mean
+    )
+    return result
+
+
+def _per_channel(op: str, name: str, vector: Tensor[S], x: Tensor[S]) -> Tensor[S]:
+    arguments.beside(op, name, vector, x)
+    arguments.shaped(op, name, vector, x.shape[1:2])
+    return reshape(widened(vector), (x.shape[1], *[1] * (x.ndim - 2)))
+
+
+def _affine(op: str, normed: Tensor[S], x: Tensor[S], weight: Tensor[S] | None, bias: Tensor[S] | None) -> Tensor[S]:
+    if weight is not None:
+        normed *= _per_channel(op, "weight", weight, x)
+    if bias is not None:
+        normed += _per_channel(op, "bias", bias, x)
+    return astype(normed, x.dtype, copy=False)
+
+
+def batch_norm(
+    x: Tensor[S],
+    /,
+    running_mean: Tensor[S],
+    running_var: Tensor[S],
+    weight: Tensor[S] | None = None,
+    bias: Tensor[S] | None = None,
+    *,
+    eps: float = 1e-5,
+) -> Tensor[S]:
+    """Normalise each channel of (batch, channels, ...) with stored statistics."""
+    op = "batch_norm"
+    arguments.tensor(op, "x", x, FLOATS)
+    arguments.least_rank(op, "x", x, 2)
+    normed = widened(x) - _per_channel(op, "running_mean", running_mean, x)
+    normed *= rsqrt(_per_channel(op, "running_var", running_var, x) + eps)
+    return _affine(op, normed, x, weight, bias)
+
+
+def group_norm(
+    x: Tensor[S],
+    /,
+    num_groups: int,
+    weight: Tensor[S] | None = None,
+    bias: Tensor[S] | None = None,
+    *,
+    eps: float = 1e-5,
+) -> Tensor[S]:
+    """Normalise each group of channels of (batch, channels, ...); weight and bias are for each channel."""
+    op = "group_norm"
+    arguments.tensor(op, "x", x, FLOATS)
+    arguments.least_rank(op, "x", x, 2)
+    if x.shape[1] % as_int(op, "num_groups", num_groups, 1):
+        raise ArgumentError(needs(op, "num_groups", f"a divisor of the {x.shape[1]} channels", num_groups))
+    groups = reshape(widened(x), (x.shape[0], num_groups, math.prod(x.shape[1:]) // int(num_groups)))
+    return _affine(op, reshape(layer_norm(groups, eps=eps), x.shape), x, weight, bias)

@@ -1,0 +1,28 @@
+"""Everything that the author of a backend imports: the protocol, the types in its signatures, and a few helpers."""
+
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import Array, DType, Scalar
+from xnpy.core.errors import bad_id, out_of_range
+from xnpy.core.host import cast, checked_ids, strided, widen
+from xnpy.core.kinds import (
+    PRIMITIVE_UNARY_KINDS,
+    UNARY_KINDS,
+    ArgReduceKind,
+    BinaryKind,
+    CompareKind,
+    QuantFormat,
+    ReduceKind,
+    UnaryKind,
+)
+from xnpy.core.layout import MAX_RANK, Layout, Shape, coalesce
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
+from xnpy.core.scalars import bit_pattern
+from xnpy.core.storage import Storage
+from xnpy.core.uniform import UniformRange, uniform_range
+
+__all__ = [
+    "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Attention", "Backend", "BinaryKind",
+    "CompareKind", "Conv", "ConvTranspose", "DType", "Gemm", "Layout", "Pool", "QuantFormat", "ReduceKind", "Rope",
+    "Scalar", "Shape", "Storage", "UnaryKind", "UniformRange", "bad_id", "bit_pattern", "cast", "checked_ids",
+    "coalesce", "out_of_range", "strided", "uniform_range", "widen",
+]  # fmt: skip

@@ -1,0 +1,181 @@
+"""New tensors. `device` is a backend or its name; left out, it is the input's device, else cpu."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from xnpy.core import host, registry
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import Array, DType, Scalar, bool_, float32, int64
+from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.layout import dense
+from xnpy.core.scalars import as_element, as_float, as_int, as_size
+from xnpy.core.storage import S
+from xnpy.tensor import arguments
+from xnpy.tensor.arguments import Ints
+from xnpy.tensor.elementwise import astype
+from xnpy.tensor.tensor import Tensor, allocate, wrap
+
+
+def resolve(device: Backend[S] | str | None) -> Backend[S]:
+    return registry.backend("cpu" if device is None else device)
+
+
+def _checked_dtype(op: str, dtype: DType | None, default: DType) -> DType:
+    if dtype is not None and type(dtype) is not DType:
+        raise DTypeError(needs(op, "dtype", "a DType such as xnpy.float32", repr(dtype)))
+    return dtype or default
+
+
+def _natural_dtype(*values: Scalar) -> DType:
+    if all(isinstance(value, bool | np.bool_) for value in values):
+        return bool_
+    return int64 if all(isinstance(value, int | np.integer) for value in values) else float32
+
+
+def _is_python_data(data: object) -> bool:
+    while isinstance(data, list | tuple | range) and data:
+        data = data[0]
+    return isinstance(data, list | tuple | range) or type(data) in (bool, int, float)
+
+
+def _host_array(data: object, dtype: DType | None) -> Array:
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ArgumentError(needs("asarray", "obj", "rectangular", f"data that NumPy refuses: {error}")) from None
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise DTypeError(needs("asarray", "obj", "real numbers within 64 bits", f"data of NumPy dtype {array.dtype}"))
+    if not _is_python_data(data):
+        return array if dtype is None else host.cast(array, dtype)
+    dtype = dtype or {"b": bool_, "f": float32}.get(array.dtype.kind, int64)
+    if array.dtype.kind in "iu" and array.size and dtype is not bool_:
+        for extreme in (array.min(), array.max()):
+            as_element("asarray", "obj", int(extreme), dtype)
+    return host.cast(array, dtype)
+
+
+def asarray(obj: Any, /, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
+    """A tensor with a copy of host data. Python floats become float32 and ints int64; an array keeps its dtype.
+
+    A tensor is converted only as far as `dtype` and `device` ask.
+    """
+    if isinstance(obj, Tensor):
+        converted = astype(obj, _checked_dtype("asarray", dtype, obj.dtype), copy=False)
+        return converted if device is None else converted.to_device(device)
+    array = _host_array(obj, dtype if dtype is None else _checked_dtype("asarray", dtype, dtype))
+    DType.from_numpy(array.dtype, op="asarray")
+    layout = dense(array.shape)
+    return wrap(resolve(device).from_numpy(array), layout)
+
+
+def empty(shape: Ints, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
+    """A tensor with any contents, float32 by default."""
+    return allocate(
+        resolve(device), _checked_dtype("empty", dtype, float32), dense(arguments.ints("empty", "shape", shape, 0))
+    )
+
+
+def full(
+    shape: Ints, fill_value: Scalar, *, dtype: DType | None = None, device: Backend[S] | str | None = None
+) -> Tensor[S]:
+    """A tensor of one value, whose type gives the default dtype."""
+    layout, dtype = (
+        dense(arguments.ints("full", "shape", shape, 0)),
+        _checked_dtype("full", dtype, _natural_dtype(fill_value)),
+    )
+    return wrap(
+        resolve(device).cst(dtype, value=as_element("full", "fill_value", fill_value, dtype), count=layout.size), layout
+    )
+
+
+def zeros(shape: Ints, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
+    """A tensor of zeros, float32 by default."""
+    return full(shape, 0, dtype=_checked_dtype("zeros", dtype, float32), device=device)
+
+
+def ones(shape: Ints, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
+    """A tensor of ones, float32 by default."""
+    return full(shape, 1, dtype=_checked_dtype("ones", dtype, float32), device=device)
+
+
+def empty_like(x: Tensor[S], /, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
+    """`empty` with x's shape, and by default its dtype and device."""
+    arguments.tensor("empty_like", "x", x)
+    return empty(x.shape, dtype=_checked_dtype("empty_like", dtype, x.dtype), device=device or x.device)
+
+
+def full_like(
+    x: Tensor[S], /, fill_value: Scalar, *, dtype: DType | None = None, device: Backend[S] | str | None = None
+) -> Tensor[S]:
+    """`full` with x's shape, and by default its dtype and device."""
+    arguments.tensor("full_like", "x", x)
+    return full(x.shape, fill_value, dtype=_checked_dtype("full_like", dtype, x.dtype), device=device or x.device)
+
+
+def zeros_like(x: Tensor[S], /, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
+    """`zeros` with x's shape, and by default its dtype and device."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: Tensor[S], /, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
+    """`ones` with x's shape, and by default its dtype and device."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: Backend[S] | str | None = None,
+) -> Tensor[S]:
+    """Evenly spaced values from `start` up to `stop`, made on the host: int64 for integers, else float32."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    bounds = {"start": start, "stop": stop, "step": step}
+    if step == 0 or not all(math.isfinite(as_float("arange", name, value)) for name, value in bounds.items()):
+        raise ArgumentError(
+            needs("arange", "start, stop and step", "finite, with a step other than 0", (start, stop, step))
+        )
+    integers = _natural_dtype(start, stop, step) is not float32
+    dtype = _checked_dtype("arange", dtype, int64 if integers else float32)
+    if integers:
+        values = range(*(as_int("arange", name, value) for name, value in bounds.items()))
+        for end in (*values[:1], *values[-1:]):
+            as_element("arange", "each value", end, dtype)
+        return asarray(np.arange(len(values)) * values.step + values.start, dtype=dtype, device=device)
+    return asarray(np.arange(start, stop, step, dtype=np.float64), dtype=dtype, device=device)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: int,
+    *,
+    dtype: DType | None = None,
+    device: Backend[S] | str | None = None,
+    endpoint: bool = True,
+) -> Tensor[S]:
+    """`num` evenly spaced values, made on the host, float32 by default."""
+    ends = as_float("linspace", "start", start), as_float("linspace", "stop", stop)
+    values = np.linspace(*ends, as_size("linspace", "num", num), endpoint=endpoint)
+    return asarray(values, dtype=_checked_dtype("linspace", dtype, float32), device=device)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: DType | None = None,
+    device: Backend[S] | str | None = None,
+) -> Tensor[S]:
+    """Ones on the k-th diagonal, float32 by default."""
+    rows = arange(as_size("eye", "n_rows", n_rows), device=device)[:, None] + as_int("eye", "k", k)
+    columns = arange(as_size("eye", "n_cols", n_rows if n_cols is None else n_cols), device=device)
+    return astype(rows == columns, _checked_dtype("eye", dtype, float32))

@@ -1,0 +1,432 @@
+"""Elementwise functions. Operands broadcast; a Python scalar keeps the tensor's dtype and is not rounded to a half type."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xnpy.core.dtypes import FLOATS, INTEGERS, NUMBERS, DType, bool_
+from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
+from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
+from xnpy.core.rules.checks import clashes
+from xnpy.core.scalars import as_element, as_float
+from xnpy.core.storage import S, spans_meet
+from xnpy.tensor import arguments
+from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
+
+Operand: TypeAlias = "Tensor[S] | float"
+
+BOOL = frozenset({bool_})
+
+
+def is_numeric(value: object) -> bool:
+    return isinstance(value, Tensor | int | float | np.number | np.bool_ | np.ndarray | list)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
+    """The result's dense layout, then each operand's."""
+    shape = broadcast_shapes(op, *(layout.shape for layout in layouts))
+    return dense(shape), *(layout.broadcast_to(shape) for layout in layouts)
+
+
+def _number(op: str, value: Any, dtype: DType) -> float:
+    """A scalar operand for a tensor of `dtype`, not yet rounded."""
+    if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+        raise DTypeError(needs(op, "an operand", "a Tensor (xnpy.asarray makes one) or a number", type(value).__name__))
+    if dtype.is_float:
+        return as_float(op, "the scalar", value.item() if isinstance(value, np.bool_) else value)
+    if isinstance(value, float | np.floating):
+        raise DTypeError(needs(op, "the tensor", f"of floats to meet the scalar {value} (xnpy.astype converts)", dtype))
+    return as_element(op, "the scalar", value, dtype)
+
+
+def _constant(op: str, value: Any, like: Tensor[S]) -> Tensor[S]:
+    return wrap(like.device.cst(like.dtype, value=_number(op, value, like.dtype), count=1), dense(()))
+
+
+def _the_tensor(op: str, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
+    if isinstance(x1, Tensor):
+        return x1
+    arguments.tensor(op, "one of the operands", x2)
+    return x2  # type: ignore[return-value]
+
+
+def _pair(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
+    """Two tensors of one dtype. Beside a scalar that is the compute type, so the scalar keeps its precision."""
+    if isinstance(x1, Tensor) and isinstance(x2, Tensor):
+        arguments.beside(op, "x2", x2, x1)
+        return x1, x2
+    x = widened(_the_tensor(op, x1, x2))
+    return (x, _constant(op, x2, x)) if isinstance(x1, Tensor) else (_constant(op, x1, x), x)
+
+
+def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True) -> Tensor[S]:
+    """Convert: floats round to even; float to integer truncates and saturates, with NaN as 0; integers wrap."""
+    arguments.tensor("astype", "x", x)
+    if dtype is x.storage.dtype:
+        return x.copy() if copy else x
+    result = allocate(x.storage.owner, dtype, dense(x.layout.shape))
+    x.storage.owner.to_dtype(result.storage, flat(x), count=x.layout.size)
+    return result
+
+
+def widened(x: Tensor[S]) -> Tensor[S]:
+    """A half type as float32."""
+    return astype(x, x.dtype.compute, copy=False)
+
+
+def apply(op: str, kind: UnaryKind, x: Tensor[S], parameter: float = 0.0) -> Tensor[S]:
+    arguments.tensor(op, "x", x, NUMBERS if kind in INTEGER_UNARY_KINDS else FLOATS)
+    backend = x.storage.owner
+    result = allocate(backend, x.storage.dtype, dense(x.layout.shape))
+    backend.unary(result.storage, flat(x), kind=kind, count=x.layout.size, parameter=parameter)
+    return result
+
+
+def _as_scale_add(op: str, kind: BinaryKind, scalar: Any, scalar_first: bool, dtype: DType) -> tuple[float, float]:
+    value = _number(op, scalar, dtype)
+    if kind == "mul":
+        # Adding -0.0 is the one addition that changes nothing.
+        return value, -0.0 if dtype.is_float else 0
+    return (1, value) if kind == "add" else (-1, value) if scalar_first else (1, -value)
+
+
+def _check_kind(op: str, kind: BinaryKind, x: Tensor[S]) -> None:
+    if kind not in ("maximum", "minimum"):
+        arguments.tensor(op, "x", x, FLOATS if op == "divide" else NUMBERS)
+
+
+def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
+    x = _the_tensor(op, x1, x2)
+    backend, dtype = x.storage.owner, x.storage.dtype
+    if not dtype.is_float:
+        _check_kind(op, kind, x)
+    if type(x1) is not type(x2) and kind in ("add", "sub", "mul"):
+        scale, add = _as_scale_add(op, kind, x2 if x is x1 else x1, x is not x1, dtype)
+        result = allocate(backend, dtype, dense(x.layout.shape))
+        backend.scale_add(result.storage, flat(x), scale=scale, add=add, count=x.layout.size)
+        return result
+    lhs, rhs = _pair(op, x1, x2)
+    layout, left, right = _broadcast(op, lhs.layout, rhs.layout)
+    dst = backend.alloc_uninit(lhs.storage.dtype, count=layout.size)
+    if left.is_contiguous and right.is_contiguous and not (left.start or right.start):
+        backend.binary(dst, lhs.storage, rhs.storage, kind=kind, count=layout.size)
+    else:
+        backend.broadcast_binary(
+            dst, lhs.storage, rhs.storage, kind=kind, dst_layout=layout, lhs_layout=left, rhs_layout=right
+        )
+    return wrap(dst, layout) if dst.dtype is dtype else astype(wrap(dst, layout), dtype)
+
+
+def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor[S]:
+    """x = x kind other, in place."""
+    _check_kind(op, kind, x)
+    if isinstance(other, Tensor):
+        arguments.beside(op, "x2", other, x)
+        layout = other.layout.broadcast_to(x.layout.shape, op=op, name="x2")
+        if clashes(x.storage, x.layout, other.storage, layout):
+            return update(op, kind, x, other.copy())
+        buffers = x.storage, x.storage, other.storage
+        x.storage.owner.broadcast_binary(
+            *buffers, kind=kind, dst_layout=x.layout, lhs_layout=x.layout, rhs_layout=layout
+        )
+    elif kind != "div" and x.layout.is_contiguous:
+        (scale, add), storage = _as_scale_add(op, kind, other, False, x.dtype), flat(x)
+        x.storage.owner.scale_add(storage, storage, scale=scale, add=add, count=x.layout.size)
+    else:
+        write(x, combine(op, kind, x, other))
+    return x
+
+
+def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
+    """x[...] = value"""
+    src = value if isinstance(value, Tensor) else _constant("assignment", value, x)
+    arguments.beside("assignment", "the value", src, x)
+    # `x[key] += y` ends by assigning a view to itself.
+    if src.storage is x.storage and src.layout == x.layout and not x.storage.readonly:
+        return x
+    while src.ndim > x.ndim and src.shape[0] == 1:
+        src = src[0]
+    layout = src.layout.broadcast_to(x.layout.shape, op="assignment", name="the value")
+    if spans_meet(x.storage, x.layout.start, x.layout.stop, src.storage, layout.start, layout.stop):
+        return assign(x, src.copy())
+    write(x, wrap(src.storage, layout))
+    return x
+
+
+def _compare(op: str, kind: CompareKind, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
+    x = _the_tensor(op, x1, x2)
+    scalar = x2 if x is x1 else x1
+    if isinstance(scalar, int | np.integer) and not x.dtype.is_float and int(scalar) not in x.dtype.integer_range:
+        # Every element is on the same side of it.
+        holds = kind == "ne" or (kind != "eq" and (kind in ("lt", "le")) == ((scalar > 0) == (x is x1)))
+        return wrap(x.device.cst(bool_, value=holds, count=x.size), dense(x.shape))
+    lhs, rhs = _pair(op, x1, x2)
+    layout, left, right = _broadcast(op, lhs.layout, rhs.layout)
+    result = allocate(x.device, bool_, layout)
+    x.device.compare(
+        result.storage, lhs.storage, rhs.storage, kind=kind, dst_layout=layout, lhs_layout=left, rhs_layout=right
+    )
+    return result
+
+
+def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 where the bool condition holds, else x2. At least one of the two is a tensor."""
+    x = _the_tensor("where", x1, x2)
+    arguments.beside("where", "condition", condition, x, BOOL)
+    first, second = (each if isinstance(each, Tensor) else _constant("where", each, x) for each in (x1, x2))
+    arguments.beside("where", "x2", second, first)
+    layout, chooser, left, right = _broadcast("where", condition.layout, first.layout, second.layout)
+    result = allocate(x.device, x.dtype, layout)
+    x.device.where(
+        result.storage,
+        condition.storage,
+        first.storage,
+        second.storage,
+        dst_layout=layout,
+        condition_layout=chooser,
+        true_layout=left,
+        false_layout=right,
+    )
+    return result
+
+
+def clip(x: Tensor[S], /, min: Operand[S] | None = None, max: Operand[S] | None = None) -> Tensor[S]:
+    """x within [min, max]. NaN stays."""
+    arguments.tensor("clip", "x", x, NUMBERS)
+    result = x if min is None else combine("clip", "maximum", x, min)
+    result = result if max is None else combine("clip", "minimum", result, max)
+    return x.copy() if result is x else result
+
+
+def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
+    """x1 to a scalar power. For integers the power is a whole number from 0 on, and the result wraps."""
+    arguments.tensor("pow", "x1", x1, NUMBERS)
+    if isinstance(x2, Tensor):
+        raise DTypeError(needs("pow", "x2", "a Python number", "a Tensor"))
+    if x1.dtype.is_float:
+        return apply("pow", "pow", x1, _number("pow", x2, x1.dtype))
+    exponent = int(_number("pow", x2, DType.int64))
+    if exponent < 0:
+        raise ArgumentError(needs("pow", "x2", "at least 0 for integers", x2))
+    result = x1 * 0 + 1
+    for bit in f"{exponent:b}":
+        result = square(result) * x1 if bit == "1" else square(result)
+    return result
+
+
+def _floored(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
+    arguments.tensor(op, "x", _the_tensor(op, x1, x2), INTEGERS)
+    lhs, rhs = _pair(op, x1, x2)
+    truncated = combine(op, "div", lhs, rhs)
+    rest = where(rhs == 0, 0, lhs - truncated * rhs)
+    too_high = (rest != 0) & ((rest < 0) ^ (rhs < 0))
+    return where(too_high, truncated - 1, truncated), where(too_high, rest + rhs, rest)
+
+
+def floor_divide(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 // x2 on integers, rounded down as in Python. x // 0 is 0."""
+    return _floored("floor_divide", x1, x2)[0]
+
+
+def remainder(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 % x2 on integers, with the sign of x2. x % 0 is 0."""
+    return _floored("remainder", x1, x2)[1]
+
+
+def _logical(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
+    arguments.tensor(op, "x", _the_tensor(op, x1, x2), BOOL)
+    return _pair(op, x1, x2)
+
+
+def logical_and(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 & x2 on bool."""
+    return minimum(*_logical("logical_and", x1, x2))
+
+
+def logical_or(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 | x2 on bool."""
+    return maximum(*_logical("logical_or", x1, x2))
+
+
+def logical_xor(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 ^ x2 on bool."""
+    return not_equal(*_logical("logical_xor", x1, x2))
+
+
+def logical_not(x: Tensor[S], /) -> Tensor[S]:
+    """~x on bool."""
+    return equal(*_logical("logical_not", x, False))
+
+
+def isnan(x: Tensor[S], /) -> Tensor[S]:
+    """Where x is NaN."""
+    return _compare("isnan", "ne", x, x)
+
+
+def isinf(x: Tensor[S], /) -> Tensor[S]:
+    """Where x is infinite."""
+    arguments.tensor("isinf", "x", x)
+    return abs(x) == math.inf if x.dtype.is_float else x != x
+
+
+def isfinite(x: Tensor[S], /) -> Tensor[S]:
+    """Where x is neither infinite nor NaN."""
+    arguments.tensor("isfinite", "x", x)
+    return abs(x) < math.inf if x.dtype.is_float else x == x
+
+
+def positive(x: Tensor[S], /) -> Tensor[S]:
+    """+x, which is a copy."""
+    arguments.tensor("positive", "x", x, NUMBERS)
+    return x.copy()
+
+
+def add(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 + x2"""
+    return combine("add", "add", x1, x2)
+
+
+def subtract(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 - x2"""
+    return combine("subtract", "sub", x1, x2)
+
+
+def multiply(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 * x2"""
+    return combine("multiply", "mul", x1, x2)
+
+
+def divide(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 / x2 on floats."""
+    return combine("divide", "div", x1, x2)
+
+
+def maximum(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """The larger of each pair. NaN propagates."""
+    return combine("maximum", "maximum", x1, x2)
+
+
+def minimum(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """The smaller of each pair. NaN propagates."""
+    return combine("minimum", "minimum", x1, x2)
+
+
+def equal(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 == x2"""
+    return _compare("equal", "eq", x1, x2)
+
+
+def not_equal(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 != x2"""
+    return _compare("not_equal", "ne", x1, x2)
+
+
+def less(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 < x2"""
+    return _compare("less", "lt", x1, x2)
+
+
+def less_equal(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 <= x2"""
+    return _compare("less_equal", "le", x1, x2)
+
+
+def greater(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 > x2"""
+    return _compare("greater", "gt", x1, x2)
+
+
+def greater_equal(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 >= x2"""
+    return _compare("greater_equal", "ge", x1, x2)
+
+
+def abs(x: Tensor[S], /) -> Tensor[S]:
+    """|x|"""
+    return apply("abs", "abs", x)
+
+
+def negative(x: Tensor[S], /) -> Tensor[S]:
+    """-x"""
+    return apply("negative", "neg", x)
+
+
+def sign(x: Tensor[S], /) -> Tensor[S]:
+    """-1, 0 or 1. NaN stays."""
+    return apply("sign", "sign", x)
+
+
+def square(x: Tensor[S], /) -> Tensor[S]:
+    """x * x"""
+    return apply("square", "sqr", x)
+
+
+def sqrt(x: Tensor[S], /) -> Tensor[S]:
+    """The square root."""
+    return apply("sqrt", "sqrt", x)
+
+
+def rsqrt(x: Tensor[S], /) -> Tensor[S]:
+    """1 / sqrt(x)"""
+    return apply("rsqrt", "rsqrt", x)
+
+
+def reciprocal(x: Tensor[S], /) -> Tensor[S]:
+    """1 / x"""
+    return apply("reciprocal", "recip", x)
+
+
+def exp(x: Tensor[S], /) -> Tensor[S]:
+    """e ** x"""
+    return apply("exp", "exp", x)
+
+
+def log(x: Tensor[S], /) -> Tensor[S]:
+    """The natural logarithm."""
+    return apply("log", "log", x)
+
+
+def sin(x: Tensor[S], /) -> Tensor[S]:
+    """The sine of radians."""
+    return apply("sin", "sin", x)
+
+
+def cos(x: Tensor[S], /) -> Tensor[S]:
+    """The cosine of radians."""
+    return apply("cos", "cos", x)
+
+
+def tanh(x: Tensor[S], /) -> Tensor[S]:
+    """The hyperbolic tangent."""
+    return apply("tanh", "tanh", x)
+
+
+def erf(x: Tensor[S], /) -> Tensor[S]:
+    """The error function."""
+    return apply("erf", "erf", x)
+
+
+def _to_whole(kind: UnaryKind, x: Tensor[S]) -> Tensor[S]:
+    arguments.tensor(kind, "x", x, NUMBERS)
+    return apply(kind, kind, x) if x.dtype.is_float else x.copy()
+
+
+def floor(x: Tensor[S], /) -> Tensor[S]:
+    """Round down."""
+    return _to_whole("floor", x)
+
+
+def ceil(x: Tensor[S], /) -> Tensor[S]:
+    """Round up."""
+    return _to_whole("ceil", x)
+
+
+def round(x: Tensor[S], /) -> Tensor[S]:
+    """Round to the nearest whole number, halves to even."""
+    return _to_whole("round", x)

@@ -1,0 +1,188 @@
+"""Views, and the copies that join and repeat tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense
+from xnpy.core.scalars import as_int, as_size
+from xnpy.core.storage import S
+from xnpy.tensor import arguments
+from xnpy.tensor.arguments import Ints
+from xnpy.tensor.tensor import Tensor, allocate, wrap, write
+
+permuted_layout = functools.lru_cache(maxsize=CACHE_SIZE)(Layout.permute)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _reshaped(layout: Layout, shape: Shape) -> tuple[Shape, Layout | None]:
+    if -1 in shape:
+        known = -math.prod(shape)
+        if shape.count(-1) > 1 or not known or layout.size % known:
+            raise ArgumentError(needs("reshape", "shape", f"of {layout.size} elements, with one -1 at most", shape))
+        shape = tuple(layout.size // known if extent == -1 else extent for extent in shape)
+    return shape, layout.reshape(shape)
+
+
+def reshape(x: Tensor[S], /, shape: Ints, *, copy: bool | None = None) -> Tensor[S]:
+    """The elements in row-major order under a new shape, in which one extent may be -1.
+
+    It is a view if strides allow, else a copy. `copy=True` always copies, and `copy=False` refuses to.
+    """
+    arguments.tensor("reshape", "x", x)
+    shape, layout = _reshaped(x.layout, arguments.ints("reshape", "shape", shape, -1))
+    if layout is not None and not copy:
+        return wrap(x.storage, layout)
+    if copy is False:
+        raise ArgumentError(needs("reshape", "x", f"viewable as {shape} for copy=False", x.layout))
+    return wrap(x.copy().storage, dense(shape))
+
+
+def contiguous(x: Tensor[S], /) -> Tensor[S]:
+    """x if its elements are adjacent and in row-major order, else a copy in which they are."""
+    arguments.tensor("contiguous", "x", x)
+    return x if x.layout.is_contiguous else x.copy()
+
+
+def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) -> Tensor[S]:
+    """A view with any strides, in elements, starting `offset` past x's first element. It must stay within x's storage."""
+    op = "as_strided"
+    arguments.tensor(op, "x", x)
+    first = x.layout.offset + as_int(op, "offset", offset, -x.layout.offset)
+    layout = Layout(arguments.ints(op, "shape", shape, 0), arguments.ints(op, "strides", strides), first)
+    if layout.start < 0 or layout.stop > x.storage.length:
+        got = f"elements {layout.start} to {layout.stop - 1}"
+        raise ArgumentError(needs(op, "the view", f"within the storage's {x.storage.length} elements", got))
+    return wrap(x.storage, layout)
+
+
+def permute_dims(x: Tensor[S], /, axes: Sequence[int]) -> Tensor[S]:
+    """A view whose axis i is x's `axes[i]`."""
+    arguments.tensor("permute_dims", "x", x)
+    return wrap(x.storage, permuted_layout(x.layout, arguments.axes_of("permute_dims", axes, len(x.layout.shape))))
+
+
+def matrix_transpose(x: Tensor[S], /) -> Tensor[S]:
+    """A view with the last two axes exchanged."""
+    arguments.tensor("matrix_transpose", "x", x)
+    arguments.least_rank("matrix_transpose", "x", x, 2)
+    return wrap(x.storage, permuted_layout(x.layout, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)))
+
+
+def moveaxis(x: Tensor[S], source: Ints, destination: Ints, /) -> Tensor[S]:
+    """A view with axes moved to new places; the others keep their order."""
+    arguments.tensor("moveaxis", "x", x)
+    old, new = arguments.axes_of("moveaxis", source, x.ndim), arguments.axes_of("moveaxis", destination, x.ndim)
+    if len(old) != len(new):
+        raise ArgumentError(needs("moveaxis", "destination", f"one axis for each of {source}", destination))
+    order = [axis for axis in range(x.ndim) if axis not in old]
+    for place, axis in sorted(zip(new, old, strict=True)):
+        order.insert(place, axis)
+    return permute_dims(x, order)
+
+
+def broadcast_to(x: Tensor[S], /, shape: Ints) -> Tensor[S]:
+    """A view that repeats x to fill `shape`. Where it repeats, it cannot be written."""
+    arguments.tensor("broadcast_to", "x", x)
+    return wrap(x.storage, x.layout.broadcast_to(arguments.ints("broadcast_to", "shape", shape, 0)))
+
+
+def broadcast_arrays(*arrays: Tensor[S]) -> list[Tensor[S]]:
+    """Views of one shape."""
+    for x in arrays:
+        arguments.tensor("broadcast_arrays", "each array", x)
+    shape = broadcast_shapes("broadcast_arrays", (), *(x.shape for x in arrays))
+    return [broadcast_to(x, shape) for x in arrays]
+
+
+def expand_dims(x: Tensor[S], /, axis: int = 0) -> Tensor[S]:
+    """A view with a new axis of length 1."""
+    arguments.tensor("expand_dims", "x", x)
+    return x[*[slice(None)] * arguments.axis_of("expand_dims", axis, x.ndim + 1), None]
+
+
+def squeeze(x: Tensor[S], /, axis: Ints) -> Tensor[S]:
+    """A view without the given axes, which have length 1."""
+    arguments.tensor("squeeze", "x", x)
+    axes = arguments.axes_of("squeeze", axis, x.ndim)
+    if any(x.shape[each] != 1 for each in axes):
+        raise ArgumentError(needs("squeeze", f"axis {axis}", "of length 1", f"shape {x.shape}"))
+    return x[*(0 if each in axes else slice(None) for each in range(x.ndim))]
+
+
+def flip(x: Tensor[S], /, *, axis: Ints | None = None) -> Tensor[S]:
+    """A view that runs backward along the given axes, or along all."""
+    arguments.tensor("flip", "x", x)
+    axes = arguments.axes_of("flip", axis, x.ndim)
+    return x[*(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))]
+
+
+def narrow(x: Tensor[S], axis: int, start: int, count: int, step: int = 1) -> Tensor[S]:
+    return wrap(x.storage, x.layout.narrow(axis, start, count, step))
+
+
+def unstack(x: Tensor[S], /, *, axis: int = 0) -> tuple[Tensor[S], ...]:
+    """A view of each entry along an axis."""
+    arguments.tensor("unstack", "x", x)
+    return tuple(moveaxis(x, arguments.axis_of("unstack", axis, x.ndim), 0))
+
+
+def _check_parts(op: str, arrays: Sequence[Tensor[S]]) -> None:
+    if not isinstance(arrays, Sequence):
+        raise DTypeError(needs(op, "arrays", "a list or tuple of tensors", type(arrays).__name__))
+    if not arrays:
+        raise ArgumentError(needs(op, "arrays", "at least one tensor", "none"))
+    for x in arrays:
+        arguments.beside(op, "each array", x, arrays[0])
+
+
+def concat(arrays: Sequence[Tensor[S]], /, *, axis: int | None = 0) -> Tensor[S]:
+    """Join along an axis; with None, join the flattened tensors."""
+    _check_parts("concat", arrays)
+    if axis is None:
+        return concat([reshape(x, -1) for x in arrays])
+    first = arrays[0]
+    axis = arguments.axis_of("concat", axis, first.ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for x in arrays:
+        if x.ndim != first.ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
+            raise ArgumentError(needs("concat", "each array", f"of shape {first.shape} but for axis {axis}", x.shape))
+    result, start = allocate(first.device, first.dtype, dense((*before, sum(x.shape[axis] for x in arrays), *after))), 0
+    for x in arrays:
+        write(narrow(result, axis, start, x.shape[axis]), x)
+        start += x.shape[axis]
+    return result
+
+
+def stack(arrays: Sequence[Tensor[S]], /, *, axis: int = 0) -> Tensor[S]:
+    """Join tensors of one shape along a new axis."""
+    _check_parts("stack", arrays)
+    for x in arrays:
+        arguments.shaped("stack", "each array", x, arrays[0].shape)
+    axis = arguments.axis_of("stack", axis, arrays[0].ndim + 1)
+    return concat([expand_dims(x, axis) for x in arrays], axis=axis)
+
+
+def _repeated(x: Tensor[S], axis: int, times: int, new_axis: int) -> Tensor[S]:
+    spread = broadcast_to(expand_dims(x, new_axis), (*x.shape[:new_axis], times, *x.shape[new_axis:]))
+    return reshape(spread, (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :]), copy=True)
+
+
+def repeat(x: Tensor[S], repeats: int, /, *, axis: int | None = None) -> Tensor[S]:
+    """Each entry along an axis `repeats` times in a row; with None, each element of the flattened tensor."""
+    arguments.tensor("repeat", "x", x)
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, arguments.axis_of("repeat", axis, x.ndim))
+    return _repeated(x, axis, as_size("repeat", "repeats", repeats), axis + 1)
+
+
+def tile(x: Tensor[S], repetitions: Ints, /) -> Tensor[S]:
+    """The whole of x several times along each of the last axes."""
+    arguments.tensor("tile", "x", x)
+    times = arguments.ints("tile", "repetitions", repetitions, 0)
+    result = reshape(x, (1,) * (len(times) - x.ndim) + x.shape, copy=all(each == 1 for each in times) or None)
+    for axis, each in enumerate(times, result.ndim - len(times)):
+        result = result if each == 1 else _repeated(result, axis, each, axis)
+    return result

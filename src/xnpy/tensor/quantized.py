@@ -1,0 +1,111 @@
+"""Tensors in GGUF's Q4_0 and Q8_0 blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Generic, final
+
+import numpy as np
+
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import FLOATS, DType, float32, uint8
+from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.kinds import BLOCK_BYTES, BLOCK_VALUES, QUANT_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.layout import Shape, dense
+from xnpy.core.rules.checks import one_of
+from xnpy.core.storage import S
+from xnpy.tensor import arguments
+from xnpy.tensor.creation import asarray
+from xnpy.tensor.indexing import take
+from xnpy.tensor.manipulation import contiguous, reshape
+from xnpy.tensor.tensor import Tensor, U, allocate, flat
+
+
+def packed_shape(op: str, shape: Shape, format: QuantFormat) -> Shape:
+    """The shape in bytes of a quantized tensor."""
+    one_of(op, "format", format, QUANT_FORMATS)
+    if not shape or shape[-1] % BLOCK_VALUES:
+        raise ArgumentError(needs(op, "the last axis", f"a multiple of {BLOCK_VALUES} long", f"shape {shape}"))
+    return (*shape[:-1], packed_bytes(format, shape[-1]))
+
+
+@final
+class QuantizedTensor(Generic[S]):
+    """Blocks of 32 values along the last axis. `nn.linear` and `nn.embedding` take one as their weight.
+
+    `packed` is a uint8 tensor with the same leading axes, whose last axis holds the bytes of one row.
+    """
+
+    __slots__ = ("format", "packed", "shape")
+
+    def __init__(self, packed: Tensor[S], format: QuantFormat) -> None:
+        op = "QuantizedTensor"
+        arguments.tensor(op, "packed", packed, frozenset({uint8}))
+        one_of(op, "format", format, QUANT_FORMATS)
+        if not packed.shape or packed.shape[-1] % BLOCK_BYTES[format]:
+            raise ArgumentError(
+                needs(op, "packed", f"rows of whole {BLOCK_BYTES[format]}-byte blocks", f"shape {packed.shape}")
+            )
+        self.packed, self.format = contiguous(packed), format
+        self.shape: Shape = (*packed.shape[:-1], packed.shape[-1] // BLOCK_BYTES[format] * BLOCK_VALUES)
+
+    @staticmethod
+    def frombytes(
+        data: bytes, shape: Sequence[int], format: QuantFormat, *, device: Backend[U] | str | None = None
+    ) -> QuantizedTensor[U]:
+        """The inverse of `tobytes`."""
+        packed = packed_shape("frombytes", arguments.ints("frombytes", "shape", shape, 0), format)
+        if len(data) != math.prod(packed):
+            raise ArgumentError(
+                needs("frombytes", "data", f"{math.prod(packed)} bytes for {format} of shape {shape}", len(data))
+            )
+        return QuantizedTensor(asarray(np.frombuffer(data, np.uint8).reshape(packed), device=device), format)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> Backend[S]:
+        return self.packed.device
+
+    def __repr__(self) -> str:
+        return f"QuantizedTensor(shape={self.shape}, format={self.format}, device={self.device.name})"
+
+    def dequantize(self, dtype: DType = float32) -> Tensor[S]:
+        """The values. float32 holds them exactly."""
+        result = allocate(self.device, dtype, dense(self.shape))
+        self.device.dequantize(result.storage, flat(self.packed), format=self.format, count=result.size)
+        return result
+
+    def rows(self, ids: Tensor[S]) -> QuantizedTensor[S]:
+        """The entries of the first axis that ids of any rank name, still packed."""
+        arguments.least_rank("rows", "the tensor", self.packed, 2)
+        return QuantizedTensor(take(self.packed, ids, axis=0), self.format)
+
+    def reshape(self, shape: Sequence[int]) -> QuantizedTensor[S]:
+        """A view under another shape, whose last axis is whole blocks too."""
+        shape = arguments.ints("reshape", "shape", shape, -1)
+        packed = shape if shape[-1:] == (-1,) else packed_shape("reshape", shape, self.format)
+        return QuantizedTensor(reshape(self.packed, packed), self.format)
+
+    def tobytes(self) -> bytes:
+        """The blocks as GGUF stores them."""
+        return self.packed.numpy().tobytes()
+
+    def to_device(self, device: Backend[U] | str, /) -> QuantizedTensor[U]:
+        """The same bytes on `device`."""
+        return QuantizedTensor(self.packed.to_device(device), self.format)
+
+
+def quantize(x: Tensor[S], format: QuantFormat, /) -> QuantizedTensor[S]:
+    """Pack floats as "q4_0" or "q8_0", with the same bytes on every backend. The last axis is a multiple of 32."""
+    arguments.tensor("quantize", "x", x, FLOATS)
+    packed = allocate(x.device, uint8, dense(packed_shape("quantize", x.shape, format)))
+    x.device.quantize(packed.storage, flat(x), format=format, count=x.size)
+    return QuantizedTensor(packed, format)

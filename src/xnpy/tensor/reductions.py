@@ -1,0 +1,136 @@
+"""Functions along one axis, several, or all."""
+
+import builtins
+import math
+from collections.abc import Callable
+
+from xnpy.core.dtypes import FLOATS, DType, bool_, int64
+from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.layout import dense, split_at
+from xnpy.core.scalars import as_float, as_int
+from xnpy.core.storage import S
+from xnpy.tensor import arguments
+from xnpy.tensor.arguments import Ints
+from xnpy.tensor.creation import zeros
+from xnpy.tensor.elementwise import astype, sqrt, square, widened
+from xnpy.tensor.manipulation import concat, permute_dims, reshape
+from xnpy.tensor.tensor import Tensor, allocate, flat
+
+
+def _reduce(op: str, x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[S]:
+    arguments.tensor(op, "x", x, FLOATS if op == "mean" else None)
+    axes = sorted(arguments.axes_of(op, axis, x.ndim))
+    kept = [each for each in range(x.ndim) if each not in axes]
+    shape = tuple(1 if each in axes else x.shape[each] for each in (range(x.ndim) if keepdims else kept))
+    dim, inner = math.prod(x.shape[each] for each in axes), 1
+    if dim == 0 and op not in ("sum", "mean"):
+        raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {x.shape}"))
+    if axes and axes[-1] - axes[0] == len(axes) - 1:
+        outer, inner = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
+    else:
+        # One reduction, not one for each axis, so that a half type is rounded once.
+        outer, x = math.prod(shape), permute_dims(x, kept + axes)
+    result = allocate(
+        x.device, int64 if op.startswith("arg") else x.dtype.summed if op == "sum" else x.dtype, dense(shape)
+    )
+    method: Callable[..., None] = getattr(x.device, f"reduce_{op}")
+    method(result.storage, flat(x), outer=outer, dim=dim, inner=inner)
+    return result
+
+
+def _in_dtype(total: Callable[[Tensor[S]], Tensor[S]], x: Tensor[S], dtype: DType | None) -> Tensor[S]:
+    return total(x) if dtype is None else astype(total(astype(x, dtype, copy=False)), dtype, copy=False)
+
+
+def sum(x: Tensor[S], /, *, axis: Ints | None = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor[S]:
+    """The sum, as int64 for integers and bool. With `dtype`, x is converted first."""
+    return _in_dtype(lambda terms: _reduce("sum", terms, axis, keepdims), x, dtype)
+
+
+def mean(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
+    """The mean of floats."""
+    return _reduce("mean", x, axis, keepdims)
+
+
+def max(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
+    """The largest. NaN propagates."""
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
+    """The smallest. NaN propagates."""
+    return _reduce("min", x, axis, keepdims)
+
+
+def argmax(x: Tensor[S], /, *, axis: int | None = None, keepdims: bool = False) -> Tensor[S]:
+    """The int64 position of the first NaN, else of the first largest; with no axis, in the flattened tensor."""
+    return _reduce("argmax", x, axis if axis is None else as_int("argmax", "axis", axis), keepdims)
+
+
+def argmin(x: Tensor[S], /, *, axis: int | None = None, keepdims: bool = False) -> Tensor[S]:
+    """Like `argmax`, for the smallest."""
+    return _reduce("argmin", x, axis if axis is None else as_int("argmin", "axis", axis), keepdims)
+
+
+def any(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
+    """Whether any element is not 0."""
+    arguments.tensor("any", "x", x)
+    return sum(astype(x, bool_, copy=False), axis=arguments.axes_of("any", axis, x.ndim), keepdims=keepdims) != 0
+
+
+def all(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
+    """Whether no element is 0."""
+    arguments.tensor("all", "x", x)
+    return sum(x == 0, axis=arguments.axes_of("all", axis, x.ndim), keepdims=keepdims) == 0
+
+
+def _variance(op: str, x: Tensor[S], axis: Ints | None, correction: float, keepdims: bool) -> Tensor[S]:
+    arguments.tensor(op, "x", x, FLOATS)
+    axes, wide = arguments.axes_of(op, axis, x.ndim), widened(x)
+    freedom = builtins.max(math.prod(x.shape[each] for each in axes) - as_float(op, "correction", correction), 0)
+    return sum(square(wide - mean(wide, axis=axes, keepdims=True)), axis=axes, keepdims=keepdims) / freedom
+
+
+def var(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor[S]:
+    """The variance, in two passes, over count - correction."""
+    return astype(_variance("var", x, axis, correction, keepdims), x.dtype, copy=False)
+
+
+def std(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor[S]:
+    """The square root of `var`."""
+    return astype(sqrt(_variance("std", x, axis, correction, keepdims)), x.dtype, copy=False)
+
+
+def cumulative_sum(
+    x: Tensor[S], /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+) -> Tensor[S]:
+    """Running sums, in the dtype of `sum`. `axis` may be left out for a vector."""
+    op = "cumulative_sum"
+    arguments.tensor(op, "x", x)
+    if axis is None and x.ndim > 1:
+        raise ArgumentError(needs(op, "axis", f"given for shape {x.shape}", axis))
+    x = x if x.ndim else reshape(x, 1)
+    along = arguments.axis_of(op, axis or 0, x.ndim)
+    outer, dim, inner = split_at(x.shape, along)
+
+    def scan(terms: Tensor[S]) -> Tensor[S]:
+        sums = allocate(x.device, terms.dtype.summed, dense(x.shape))
+        x.device.cumulative_sum(sums.storage, flat(terms), outer=outer, dim=dim, inner=inner)
+        return sums
+
+    result = _in_dtype(scan, x, dtype)
+    if not include_initial:
+        return result
+    initial = zeros((*x.shape[:along], 1, *x.shape[along + 1 :]), dtype=result.dtype, device=x.device)
+    return concat([initial, result], axis=along)
+
+
+def top_k(x: Tensor[S], k: int, /, *, axis: int = -1) -> tuple[Tensor[S], Tensor[S]]:
+    """The k largest along an axis and their int64 positions: NaN first, then descending, the earlier of a tie first."""
+    arguments.tensor("top_k", "x", x)
+    axis = arguments.axis_of("top_k", axis, x.ndim)
+    outer, dim, inner = split_at(x.shape, axis)
+    layout = dense((*x.shape[:axis], as_int("top_k", "k", k, 0, dim), *x.shape[axis + 1 :]))
+    values, indices = allocate(x.device, x.dtype, layout), allocate(x.device, int64, layout)
+    x.device.top_k(values.storage, indices.storage, flat(x), outer=outer, dim=dim, inner=inner, k=k)
+    return values, indices
