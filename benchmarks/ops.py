@@ -52,7 +52,9 @@ def _convolution(op: str, x: tuple[int, ...], weight: tuple[int, ...], **options
 def _attention(name: str, q: tuple[int, ...], kv: tuple[int, ...]) -> Row:
     causal = q[2] > 1
     theirs = functools.partial(F.scaled_dot_product_attention, is_causal=causal, enable_gqa=q[1] != kv[1])
-    return Row(name, [q, kv, kv], functools.partial(nn.attention, causal=causal), theirs, 2 * math.prod(q) * kv[2] * causal)
+    return Row(
+        name, [q, kv, kv], functools.partial(nn.attention, causal=causal), theirs, 2 * math.prod(q) * kv[2] * causal
+    )
 
 
 def rows(gpu: bool) -> Iterator[Row]:
@@ -63,7 +65,9 @@ def rows(gpu: bool) -> Iterator[Row]:
         yield Row("softmax", [shape], nn.softmax, lambda x: F.softmax(x, -1))
     for shape in (square, narrow, odd):
         yield Row("rms_norm", [shape, shape[1:]], nn.rms_norm, lambda x, w: F.rms_norm(x, w.shape, w, 1e-5))
-        yield Row("layer_norm", [shape, shape[1:], shape[1:]], nn.layer_norm, lambda x, w, b: F.layer_norm(x, w.shape, w, b))
+        yield Row(
+            "layer_norm", [shape, shape[1:], shape[1:]], nn.layer_norm, lambda x, w, b: F.layer_norm(x, w.shape, w, b)
+        )
     yield Row("gelu", [square], nn.gelu, F.gelu)
     yield Row("silu", [square], nn.silu, F.silu)
     yield Row("add", [square, square], xnpy.add, torch.add)
@@ -74,7 +78,9 @@ def rows(gpu: bool) -> Iterator[Row]:
     yield Row("sum, first axis", [square], lambda x: xnpy.sum(x, axis=0), lambda x: x.sum(0))
     yield Row("argmax", [square], lambda x: xnpy.argmax(x, axis=1), lambda x: x.argmax(1))
     yield Row("transpose", [square], lambda x: xnpy.contiguous(x.mT), lambda x: x.mT.contiguous())
-    yield Row("index_select", [square], lambda x, i: xnpy.take(x, i, axis=0), lambda x, i: x.index_select(0, i), ids=height)
+    yield Row(
+        "index_select", [square], lambda x, i: xnpy.take(x, i, axis=0), lambda x, i: x.index_select(0, i), ids=height
+    )
     yield Row("mat-vec", [(1, 4096), (14336, 4096)], nn.linear, F.linear)
     for side in (8192,) if gpu else (512, 2048):
         yield Row("gemm", [(side, side)] * 2, nn.linear, F.linear, 2 * side**3)
@@ -130,7 +136,9 @@ class Bench:
             torch.cuda.synchronize(self.peer)
 
     def measure(self, row: Row) -> dict[str, Any]:
-        ours = [xnpy.randn(shape, seed=seed, dtype=self.dtype, device=self.device) for seed, shape in enumerate(row.shapes)]
+        ours = [
+            xnpy.randn(shape, seed=seed, dtype=self.dtype, device=self.device) for seed, shape in enumerate(row.shapes)
+        ]
         if row.ids:
             ours.append(xnpy.asarray(torch.randperm(row.ids).numpy(), device=self.device))
         theirs = [to_torch(x, self.peer) for x in ours]
@@ -140,16 +148,29 @@ class Bench:
         error = float((to_torch(result, self.peer).double() - wanted).norm() / wanted.norm())
         if not error < max(2.0 ** (2 - self.dtype.precision), 1e-5):
             raise SystemExit(f"{row.name} {row.shapes}: the results differ by {error:.1e}, so nothing was timed")
-        functions = [row.theirs, *([torch.compile(row.theirs, dynamic=False)] if self.options.compile and not row.flops else [])]
+        functions = [
+            row.theirs,
+            *([torch.compile(row.theirs, dynamic=False)] if self.options.compile and not row.flops else []),
+        ]
         calls = [functools.partial(row.ours, *ours), *(functools.partial(function, *theirs) for function in functions)]
-        times = dict(zip(("xnpy", "eager", "compiled"), seconds_each(calls, self.wait, self.options.rounds), strict=False))
+        times = dict(
+            zip(("xnpy", "eager", "compiled"), seconds_each(calls, self.wait, self.options.rounds), strict=False)
+        )
         moved = sum(x.size * x.dtype.itemsize for x in (*ours, result))
-        return {"op": row.name, "shape": max(row.shapes, key=math.prod), "flops": row.flops, "bytes": moved, "seconds": times}
+        return {
+            "op": row.name,
+            "shape": max(row.shapes, key=math.prod),
+            "flops": row.flops,
+            "bytes": moved,
+            "seconds": times,
+        }
 
     def line(self, result: dict[str, Any]) -> str:
         times = result["seconds"]
         rates = [
-            f"{result['flops'] / each / 1e12:.3g} TFLOP/s" if result["flops"] else f"{result['bytes'] / each / self.copy_rate:.0%}"
+            f"{result['flops'] / each / 1e12:.3g} TFLOP/s"
+            if result["flops"]
+            else f"{result['bytes'] / each / self.copy_rate:.0%}"
             for each in times.values()
         ]
         head = f"{result['op']:20} {'x'.join(map(str, result['shape'])):17} {times['xnpy'] * 1e6:9.0f} us"
@@ -160,7 +181,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("-k", dest="keywords", action="append", help="only the ops whose name contains this; may repeat")
+    parser.add_argument(
+        "-k", dest="keywords", action="append", help="only the ops whose name contains this; may repeat"
+    )
     parser.add_argument("--compile", action="store_true", help="also time torch.compile on the memory-bound ops")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -169,8 +192,14 @@ def main() -> None:
         bench = Bench(options)
     except xnpy.XnpyError as error:
         sys.exit(str(error))
-    print(f"{bench.device.description}; {options.dtype}; torch {torch.__version__}; copy rate {bench.copy_rate / 1e9:.0f} GB/s")
-    print(f"{'op':20} {'shape':17} {'xnpy':>12} {'speedup':>7}   share of the copy rate: xnpy, eager" + ", compiled" * options.compile)
+    print(
+        f"{bench.device.description}; {options.dtype}; torch {torch.__version__}; "
+        f"copy rate {bench.copy_rate / 1e9:.0f} GB/s"
+    )
+    print(
+        f"{'op':20} {'shape':17} {'xnpy':>12} {'speedup':>7}   share of the copy rate: xnpy, eager"
+        + ", compiled" * options.compile
+    )
     results = []
     with torch.inference_mode():
         for row in rows(bench.gpu):

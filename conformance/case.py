@@ -69,8 +69,15 @@ class Call:
     large: bool = False
 
     @property
+    def by_key(self) -> dict[int | str, Any]:
+        """The arguments by position and the options by name."""
+        return dict(
+            zip((*range(len(self.arguments)), *self.options), (*self.arguments, *self.options.values()), strict=True)
+        )
+
+    @property
     def dtypes(self) -> set[DType]:
-        return {each.dtype for each in (*self.arguments, *self.options.values()) if isinstance(each, Buffer)}
+        return {each.dtype for each in self.by_key.values() if isinstance(each, Buffer)}
 
     def describe(self) -> str:
         parts = [*map(str, self.arguments), *(f"{name}={value}" for name, value in self.options.items())]
@@ -108,17 +115,9 @@ def require(condition: object, complaint: str) -> None:
         raise MismatchError(complaint)
 
 
-def call(
-    op: str,
-    dtype: DType,
-    label: str,
-    /,
-    *arguments: Buffer | Within | Foreign | None,
-    literal: Literal | None = None,
-    raises: type[Exception] | None = None,
-    **options: Any,
-) -> Call:
-    """A `Call` with the id op/dtype/label."""
+def call(op: str, dtype: DType, label: str, /, *arguments: Buffer | Within | Foreign | None, **options: Any) -> Call:
+    """A `Call` with the id op/dtype/label. The keywords are the op's, and `literal` or `raises` if the case has one."""
+    literal, raises = options.pop("literal", None), options.pop("raises", None)
     return Call(f"{op}/{dtype}/{label}", op, dtype, arguments, options, literal, raises)
 
 

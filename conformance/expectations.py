@@ -19,7 +19,10 @@ class ExpectedFailures:
 
     @staticmethod
     def read(path: str | os.PathLike[str] | None, known_ids: Iterable[str]) -> "ExpectedFailures":
-        """Read lines of `pattern  # reason`. A pattern that matches no case is an error, so the file cannot go stale."""
+        """Read lines of `pattern  # reason`.
+
+        A pattern that matches no case is an error, so the file cannot go stale.
+        """
         if path is None:
             return ExpectedFailures()
         try:

@@ -129,7 +129,7 @@ class _Run:
 
     def __init__(self, backend: Backend[Any], case: Call, contents: dict[int | str, Array | None], turn: int) -> None:
         self.backend, self.case = backend, case
-        self.specs: dict[int | str, Any] = {**dict(enumerate(case.arguments)), **case.options}  # type: ignore[dict-item]
+        self.specs = case.by_key
         self.placed = {key: _Placed(backend, self.specs[key], data, turn) for key, data in contents.items()}
         self.read_back = False
 
@@ -179,7 +179,7 @@ class _Run:
 def _judge_call(backend: Backend[Any], case: Call, random: Random) -> bool:
     """Raise `MismatchError` unless the call behaves; return whether it read anything back."""
     contents: dict[int | str, Array | None] = {}
-    for key, spec in (*enumerate(case.arguments), *case.options.items()):
+    for key, spec in case.by_key.items():
         if isinstance(spec, Buffer):
             drawn = spec.data.draw(random, spec.dtype, spec.count) if spec.data else None
             contents[key] = None if drawn is None else round_to(drawn, spec.dtype).astype(spec.dtype.numpy)

@@ -20,7 +20,7 @@ from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
 
 
 def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, int]]:
-    """For each residue of the output position by the stride: its axis, its offset in dst, its first tap and tap step."""
+    """For each residue of the output position by the stride: its axis, offset in dst, first tap and tap step."""
     stride, padding, dilation = plan.stride[axis], plan.padding[axis], plan.dilation[axis]
     inputs, outputs, taps = (layout.shape[2 + axis] for layout in (plan.src, plan.dst, plan.weight))
     common, dst_stride = math.gcd(stride, dilation), plan.dst.strides[2 + axis]

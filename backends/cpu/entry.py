@@ -23,8 +23,10 @@ def _parameter(part: Signature) -> Parameter:
 
 
 class Entry:
-    """A kernel for one signature: a dtype's name for each pointer, `int` or `float` for each scalar, and last `REST` for
-    int64s that follow the arguments. `kind` comes before them all, and is fixed at compile time.
+    """A kernel for one signature.
+
+    That is a dtype's name for each pointer, `int` or `float` for each scalar, and last `REST` for int64s that follow
+    the arguments. `kind` comes before them all, and is fixed at compile time.
     """
 
     __slots__ = ("address", "call", "pack")

@@ -21,7 +21,10 @@ _FEW_ROWS: Final = 8
 """Up to here, streaming the other operand as it lies beats packing it."""
 
 _BLAS_FROM: Final = {float32: 1 << 33, float64: 1 << 21}
-"""In multiply-adds for one matrix. BLAS's threads spin after a call and slow ours, which only a long call makes up for."""
+"""In multiply-adds for one matrix.
+
+BLAS's threads spin after a call and slow ours, which only a long call makes up for.
+"""
 
 
 class _Route(NamedTuple):

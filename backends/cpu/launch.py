@@ -1,10 +1,13 @@
 """Running a kernel: on the calling thread if the work is small, else in chunks on the pool."""
 
 import functools
-from typing import Final
+from collections.abc import Callable
+from typing import Final, TypeVar, cast
 
 from xnpy.backends.cpu.entry import Entry, Signature, this_thread
 from xnpy.backends.cpu.threads import pool
+
+F = TypeVar("F", bound=Callable[..., object])
 
 _WORTH_SHARING: Final = 16_000
 """In cycles. Handing out work costs a few thousand."""
@@ -28,13 +31,18 @@ class Kernel(Entry):
         pool.run(self, block, items, chunk + -chunk % 64 if chunk > 1024 else chunk)
 
 
-@functools.cache
+def _cached(function: F) -> F:
+    # mypy does not count the classes in a signature as hashable.
+    return cast(F, functools.cache(function))
+
+
+@_cached
 def kernel(name: str, *signature: Signature) -> Kernel:
     """The kernel "family.function" for a signature, compiled or loaded on first use."""
     return Kernel(name, signature)
 
 
-@functools.cache
+@_cached
 def kernel_of_kind(name: str, kind: str, *signature: Signature) -> Kernel:
     """Likewise, for a kernel whose first parameter is a kind."""
     return Kernel(name, signature, kind)

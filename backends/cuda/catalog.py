@@ -13,10 +13,10 @@ def kernels() -> list[tuple[str, str]]:
 
 
 def precompile(architecture: str, *, threads: int) -> Iterator[str]:
-    """Put every kernel for an architecture such as "sm_90" in the disk cache, yielding each one's name as it is done."""
+    """Put every kernel for an architecture such as "sm_90" in the disk cache, yielding each name when it is done."""
     wanted = kernels()
     with ThreadPoolExecutor(threads) as pool:
         # NVRTC lets go of the GIL.
-        done = pool.map(lambda kernel: compiler.cached_instance(*kernel, architecture), wanted)
+        done = pool.map(lambda kernel: compiler.cached_instance(kernel[0], kernel[1], architecture), wanted)
         for (_, instance), _ in zip(wanted, done, strict=True):
             yield instance

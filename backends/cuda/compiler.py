@@ -48,7 +48,9 @@ def _sources() -> dict[str, bytes]:
 
 def _options(architecture: str) -> list[str]:
     # NVRTC's own cache would initialise the driver.
-    return [f"--gpu-architecture={architecture}", "--std=c++17", *["--no-cache"] * (nvrtc_version() >= (12, 9))]
+    no_cache = ["--no-cache"] if nvrtc_version() >= (12, 9) else []
+    # Without the default, some versions take a generic lambda for host code.
+    return [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space", *no_cache]
 
 
 def compile_instances(file: str, instances: Sequence[str], architecture: str) -> Compiled:

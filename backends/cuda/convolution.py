@@ -9,6 +9,7 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.conv_axes import FEW_OUTPUTS, axes_of, geometry
 from xnpy.backends.cuda import cudnn, im2col
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
+from xnpy.backends.cuda.gemm import allows_reduced_precision
 from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, blocks_for, each, windows_per_row
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.settings import whole_number
@@ -99,14 +100,17 @@ class ConvolutionOps(CudaOps):
     def _through_cudnn(self, choice: str, y: View, x: View, w: View, plan: Conv | ConvTranspose) -> bool:
         # The others are many times slower, or not deterministic, or spread a NaN beyond its window.
         names = ("implicit_precomp_gemm",) if choice == "cudnn" else (choice,)
-        result = y if y.address % PACK_BYTES == 0 else y.new(y.shape)
-        tf32, w = y.dtype is float32 and self.reduced_precision_f32, _aligned(w)
+        tf32 = y.dtype is float32 and self.reduced_precision_f32
+        if y.dtype.is_half and isinstance(plan, ConvTranspose) and not allows_reduced_precision(self, y.dtype):
+            # Some of cuDNN's transposed kernels add partial sums in the half type. TF32 holds both half types exactly.
+            x, w, tf32 = x.widened(), w.widened(), True
+        result, w = y if y.address % PACK_BYTES == 0 and y.dtype is x.dtype else x.new(y.shape), _aligned(w)
         for dense in (False, True)[: 1 if x.layout.is_contiguous else 2]:
             image = _aligned(x.contiguous() if dense else x)
             addresses = result.address, image.address, w.address
             shape = plan.with_layouts(image.layout, w.layout)
             if self._stream.cudnn.convolve(
-                shape, y.dtype, tf32, names, addresses, lambda size: self.alloc_uninit(uint8, count=size)
+                shape, x.dtype, tf32, names, addresses, lambda size: self.alloc_uninit(uint8, count=size)
             ):
                 if result is not y:
                     y.assign(result)

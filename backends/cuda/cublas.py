@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
@@ -66,11 +66,12 @@ class Cublas:
     def _open(self) -> None:
         self._library = driver.library("cublas")
         self._library.cublasGetStatusString.restype = c_char_p
-        operand = [c_void_p, c_int, c_int64, c_int64]
+        operand: list[Any] = [c_void_p, c_int, c_int64, c_int64]
         # ctypes would silently cut an undeclared integer to 32 bits.
         self._gemm = self._library.cublasGemmStridedBatchedEx_64
         self._gemm.argtypes = [
-            c_void_p, c_int, c_int, c_int64, c_int64, c_int64, c_char_p, *operand, *operand, c_char_p, *operand, c_int64,
+            c_void_p, c_int, c_int, c_int64, c_int64, c_int64, c_char_p, *operand, *operand, c_char_p, *operand,
+            c_int64,
             c_int, c_int,
         ]  # fmt: skip
         handle, workspace = c_void_p(), int(driver.call("cuMemAlloc", _WORKSPACE_BYTES))

@@ -102,7 +102,8 @@ class _Problem:
         self.src, self.dst = _Object(device, "TensorDescriptor"), _Object(device, "TensorDescriptor")
         self.weight, self.convolution = _Object(device, "FilterDescriptor"), _Object(device, "ConvolutionDescriptor")
         for descriptor, layout in ((self.src, plan.src), (self.dst, plan.dst)):
-            # cuDNN reads the format from the strides, so an axis of length 1 gets the stride that it would have if dense.
+            # cuDNN reads the format from the strides, so an axis of length 1 gets the stride that it would have if
+            # dense.
             strides, inner = [], 1
             for extent, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True):
                 strides.append(stride if extent > 1 else inner)
@@ -155,7 +156,10 @@ def _fits(plan: Conv | ConvTranspose) -> bool:
 
 
 class Cudnn:
-    """cuDNN on one stream. A handle serves one thread; the descriptors and the choice of algorithm are kept by shape."""
+    """cuDNN on one stream.
+
+    A handle serves one thread; the descriptors and the choice of algorithm are kept by shape.
+    """
 
     def __init__(self, device: Device, stream: int) -> None:
         self._device, self._stream, self._local = device, stream, threading.local()
@@ -186,7 +190,7 @@ class Cudnn:
         addresses: tuple[int, int, int],
         allocate: Callable[[int], Storage],
     ) -> bool:
-        """Run the first of the named algorithms that fits on (dst, src, dense weight), and say whether there was one."""
+        """Run the first of the named algorithms that fits on (dst, src, dense weight), and say whether one did."""
         with self._device.current():
             problem = self._problem(plan, dtype, tf32, names)
             if problem is None:

@@ -75,14 +75,15 @@ def _require_installed() -> None:
         ctypes.CDLL(_DRIVER_LIBRARY)
     except OSError:
         problems.append(
-            f"cuda needs an NVIDIA GPU and its driver, and {_DRIVER_LIBRARY} was not found: install the driver from nvidia.com/drivers"
+            f"cuda needs an NVIDIA GPU and its driver, and {_DRIVER_LIBRARY} was not found: "
+            "install the driver from nvidia.com/drivers"
         )
     if problems:
         raise BackendUnavailableError("; and ".join(problems))
     needed, offered = module("bindings.driver").CUDA_VERSION // 1000, call("cuDriverGetVersion") // 1000
     if offered < needed:
         raise BackendUnavailableError(
-            f"cuda-python {needed} needs a newer driver than this CUDA {offered} one: update the driver, or {INSTALL_HINT}"
+            f"cuda-python {needed} needs a newer driver than this CUDA {offered} one: update it, or {INSTALL_HINT}"
         )
     library("nvrtc")
 

@@ -45,7 +45,8 @@ def _same_type(kinds: Iterable[str], dtypes: Iterable[str]) -> list[Instance]:
 _BINARY: Final = [*_same_type(BINARY_KINDS, NUMBERS), *_same_type(BOOL_BINARY_KINDS, ["bool"])]
 _DENSE_INSTANCES: Final = [
     *_same_type(["fill", "copy"], WIDTHS), *(cast for cast in each(["copy"], ALL, ALL) if cast[1] != cast[2]),
-    *_same_type([*UNARY_KINDS, "scale_add"], FLOATS), *_same_type([*INTEGER_UNARY_KINDS, "scale_add"], INTEGERS), *_BINARY,
+    *_same_type([*UNARY_KINDS, "scale_add"], FLOATS), *_same_type([*INTEGER_UNARY_KINDS, "scale_add"], INTEGERS),
+    *_BINARY,
 ]  # fmt: skip
 # The two scalars are of the operands' kind.
 _ON_FLOATS: Final = Template(
@@ -83,7 +84,7 @@ def map_dense(
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _walk(*layouts: Layout) -> tuple[list[int], int, int, tuple[int, ...]]:
-    """The offsets, the width of a row, the step between dst's rows and the kernel's `Walk`, always for three sources."""
+    """The offsets, the width of a row, the step between dst's rows and the kernel's `Walk`, for three sources."""
     ordered = in_write_order(*layouts)
     ordered += ordered[-1:] * (4 - len(ordered))
     shape = ordered[0].shape

@@ -31,7 +31,7 @@ def each(*choices: Iterable[str | bool]) -> list[Instance]:
 
 
 class Template:
-    """A kernel template in a .cu file, with the `struct` format of its arguments and all the instances that may be used.
+    """A kernel template in a .cu file, with the `struct` format of its arguments and every instance in use.
 
     If there is an `enum`, the first template argument is one of its members.
     """

@@ -17,7 +17,10 @@ _SLOTS: Final = 64
 
 
 class _ParameterBlock(threading.local):
-    """Every kernel argument takes 8 bytes, but for a last one that is a struct. So one table of pointers serves them all."""
+    """Every kernel argument takes 8 bytes, but for a last one that is a struct.
+
+    So one table of pointers serves them all.
+    """
 
     def __init__(self) -> None:
         self.values = (ctypes.c_int64 * _SLOTS)()

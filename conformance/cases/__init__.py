@@ -29,7 +29,8 @@ from xnpy.core.rules import RULES
 def all_cases() -> tuple[Case, ...]:
     """Every case, grouped by op."""
     families = (
-        storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions, convolution,
+        storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions,
+        convolution,
         resampling,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]

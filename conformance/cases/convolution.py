@@ -14,7 +14,8 @@ from xnpy.core.plans import Conv, ConvTranspose
 # in, out, groups: plain, grouped, depthwise, and depthwise with two filters for each channel
 _CHANNELS = ((1, 1, 1), (3, 5, 1), (16, 24, 1), (6, 9, 3), (5, 5, 5), (3, 6, 3))
 _AXES: dict[int, dict[str, tuple[Any, ...]]] = {
-    1: {"size": ((19,), (70,)), "kernel": ((1,), (2,), (7,)), "stride": (1, 2, 3), "padding": (0, 1, 4), "dilation": (1, 3)},
+    1: {"size": ((19,), (70,)), "kernel": ((1,), (2,), (7,)), "stride": (1, 2, 3), "padding": (0, 1, 4),
+        "dilation": (1, 3)},
     2: {
         "size": ((9, 11), (12, 35)), "kernel": ((1, 1), (3, 3), (2, 5)), "stride": (1, 2, (3, 1)),
         "padding": (0, 1, (0, 3)), "dilation": (1, (2, 1), (1, 2)),
@@ -93,8 +94,11 @@ def cases() -> Iterator[Case]:
                         _most_output_padding(rank, each["stride"], each["dilation"]) if wanted else 0
                     )
                 yield convolve(op, dtype, name, **each)
-            small = {"size": (9,) * rank, "kernel": (2,) * rank}
-            empty = [{"channels": (2, 3, 1), "batch": 0, **small}, {"channels": (0, 3, 1), **small}]
+            small: dict[str, Any] = {"size": (9,) * rank, "kernel": (2,) * rank}
+            empty: list[dict[str, Any]] = [
+                {"channels": (2, 3, 1), "batch": 0, **small},
+                {"channels": (0, 3, 1), **small},
+            ]
             for layer in (*layers, *empty):
                 yield convolve(op, dtype, label(**layer), **layer)
             # A NaN must reach only the outputs whose window holds it, which rules out FFT and Winograd.

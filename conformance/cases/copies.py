@@ -28,7 +28,7 @@ def cases() -> Iterator[Case]:
         buffers = holding(dtype, woven, None), holding(dtype, windows)
         yield call("copy_strided", dtype, "interleaved-axes", *buffers, dst_layout=woven, src_layout=windows)
         halves = {"dst_layout": Layout((4, 5), (1, 4)), "src_layout": Layout((4, 5), None, 20)}
-        yield call("copy_strided", dtype, "within-one-buffer", Buffer(dtype, 40), Within(0), **halves)  # type: ignore[arg-type]
+        yield call("copy_strided", dtype, "within-one-buffer", Buffer(dtype, 40), Within(0), **halves)
         for shape, first, second in _TRANSPOSES:
             buffers = out(dtype, math.prod(shape), first), Buffer(dtype, math.prod(shape), data.MIXED, first)
             yield call(

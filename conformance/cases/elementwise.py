@@ -130,7 +130,7 @@ def _where_in_place(dtype: DType) -> Case:
     layouts = dict.fromkeys(("dst_layout", "condition_layout", "true_layout", "false_layout"), Layout((67,)))
     return call(
         "where", dtype, "in-place", Buffer(dtype, 67), Buffer(bool_, 67), Buffer(dtype, 67), Within(0), **layouts
-    )  # type: ignore[arg-type]
+    )
 
 
 def cases() -> Iterator[Case]:

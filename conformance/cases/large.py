@@ -131,8 +131,10 @@ def _large_batch(backend: Backend[Any], dtype: DType, random: Random) -> None:
 
 def cases() -> Iterator[Case]:
     for op, dtype, run in (
-        ("scale_add", uint8, _large_count), ("reduce_sum", uint8, _large_sum), ("reduce_argmax", uint8, _large_position),
-        ("index_select", uint8, _large_offset), ("scatter_set", uint8, _large_target), ("copy_strided", uint8, _large_strides),
+        ("scale_add", uint8, _large_count), ("reduce_sum", uint8, _large_sum),
+        ("reduce_argmax", uint8, _large_position),
+        ("index_select", uint8, _large_offset), ("scatter_set", uint8, _large_target),
+        ("copy_strided", uint8, _large_strides),
         ("to_dtype", float16, _large_cast), ("softmax", float16, _large_rows), ("rope", float16, _large_rotation),
         ("gemm", float16, _large_matrix), ("conv1d", float16, _large_batch),
     ):  # fmt: skip

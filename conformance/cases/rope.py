@@ -8,7 +8,8 @@ from xnpy.core.dtypes import FLOATS, DType, float32, int32, int64, uint8, uint32
 from xnpy.core.plans import Rope
 
 _SHAPES = (
-    (2, 0, 3, 4), (1, 1, 1, 2), (3, 2, 1, 6), (2, 3, 5, 34), (1, 9, 1, 64), (2, 4, 33, 128), (2, 2, 7, 80), (1, 2, 35_001, 2),
+    (2, 0, 3, 4), (1, 1, 1, 2), (3, 2, 1, 6), (2, 3, 5, 34), (1, 9, 1, 64), (2, 4, 33, 128), (2, 2, 7, 80),
+    (1, 2, 35_001, 2),
 )  # fmt: skip
 _POSITIONS = {"zero": 0, "five": 5, "uint8": uint8, "int32": int32, "uint32": uint32, "int64": int64}
 _ANGLES = data.uniform(-1, 1)

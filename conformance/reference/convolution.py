@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -18,19 +19,23 @@ def _sums(x: Array, w: Array, plan: Conv | ConvTranspose) -> Array:
     transposed, groups = isinstance(plan, ConvTranspose), plan.groups
     y = np.zeros(plan.dst.shape)
     near, far = (x, y) if transposed else (y, x)
-    for tap in itertools.product(*map(range, w.shape[2:])):
+    for number, tap in enumerate(itertools.product(*map(range, w.shape[2:]))):
         here, there = [], []
         for axis, t in enumerate(tap):
             linked = np.arange(near.shape[2 + axis]) * plan.stride[axis] + t * plan.dilation[axis] - plan.padding[axis]
             inside = (linked >= 0) & (linked < far.shape[2 + axis])
             here.append(np.flatnonzero(inside))
             there.append(linked[inside])
-        reads, writes = (here, there) if transposed else (there, here)
-        inputs = x[:, :, *np.ix_(*reads)]
-        matrices = w[:, :, *tap].reshape(groups, w.shape[0] // groups, w.shape[1])
+        reads: Any
+        writes: Any
+        reads, writes = ((..., *np.ix_(*side)) for side in ((here, there) if transposed else (there, here)))
+        inputs = x[reads]
+        matrices = w.reshape(*w.shape[:2], math.prod(w.shape[2:]))[..., number].reshape(
+            groups, w.shape[0] // groups, w.shape[1]
+        )
         grouped = inputs.reshape(len(x), groups, x.shape[1] // groups, math.prod(inputs.shape[2:]))
         terms = (matrices.swapaxes(1, 2) if transposed else matrices) @ grouped
-        y[:, :, *np.ix_(*writes)] += terms.reshape(*y.shape[:2], *inputs.shape[2:])
+        y[writes] += terms.reshape(*y.shape[:2], *inputs.shape[2:])
     return y
 
 

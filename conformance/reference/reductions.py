@@ -10,7 +10,8 @@ from xnpy.conformance.tolerance import Expected, any_order_roundings, pairwise_r
 from xnpy.core.dtypes import Array, DType, float64
 
 __all__ = [
-    "arg_reduce", "cumulative_sum", "reduce", "reduce_argmax", "reduce_argmin", "reduce_max", "reduce_mean", "reduce_min",
+    "arg_reduce", "cumulative_sum", "reduce", "reduce_argmax", "reduce_argmin", "reduce_max", "reduce_mean",
+    "reduce_min",
     "reduce_sum", "top_k",
 ]  # fmt: skip
 

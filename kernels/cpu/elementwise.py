@@ -49,7 +49,8 @@ _WITH_SCALARS: dict[str, Callable[[Vec, Vec, Vec], Vec]] = {
     "scale_add": fma,
 }
 _BINARY: dict[str, Callable[[Vec, Vec], Vec]] = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": _divide, "maximum": maximum, "minimum": minimum,
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": _divide, "maximum": maximum,
+    "minimum": minimum,
     "eq": Vec.equals, "ne": Vec.differs, "lt": operator.lt, "le": operator.le,
 }  # fmt: skip
 

@@ -144,7 +144,7 @@ def compile_kernel(function: Callable[..., None], parameters: Sequence[tuple[str
     A parameter is ("pointer", dtype), ("scalar", dtype) or ("kind", text). Each but a kind takes 8 bytes of the block,
     in order. ("rest", dtype) is a pointer to what follows in the block.
     """
-    makers = {
+    makers: dict[str, Callable[[str], Any]] = {
         "pointer": PointerType,
         "rest": PointerType,
         "kind": KindType,

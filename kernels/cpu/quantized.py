@@ -145,7 +145,10 @@ def tiled(
     n: int,
     k: int,
 ) -> None:
-    """`gemm.tiled` of weight @ src.T, so that a tile of the weight unpacks along its rows. dst is written transposed."""
+    """`gemm.tiled` of weight @ src.T, so that a tile of the weight unpacks along its rows.
+
+    dst is written transposed.
+    """
     sums, packed, panel = tile_spaces(scratch, dst)
     across = (m + width - 1) // width
     for item in range(start, stop):

@@ -1,10 +1,10 @@
 """The thread pool's native half: one job at a time, in chunks that any thread may claim.
 
-The caller claims chunks too, so it never waits for a worker that is asleep or descheduled unless that one holds a chunk.
+The caller claims chunks too, so it waits for a worker that is asleep or descheduled only if that one holds a chunk.
 """
 
 from xnpy.kernels.cpu.inline import helper, inline
-from xnpy.kernels.cpu.simd import Pointer, Vec, address_of, as_vec, call_entry, spin_hint, yield_thread
+from xnpy.kernels.cpu.simd import Operand, Pointer, Vec, address_of, as_vec, call_entry, spin_hint, yield_thread
 
 # Positions in the pool's int64 state. The counters that threads write at the same time have a cache line each.
 _TAKEN, _UNCLAIMED, _UNFINISHED, _ENTRY, _BLOCK, _ITEMS, _CHUNK, _CHUNKS = 0, 16, 32, 48, 49, 50, 51, 52
@@ -30,7 +30,7 @@ def _exchange(counter: Pointer, value: int) -> Vec:
 
 
 @inline
-def _call(entry: int, block: int, start: int, stop: int, scratch: Pointer) -> None:
+def _call(entry: int, block: Operand, start: int, stop: int, scratch: Pointer) -> None:
     call_entry(as_vec(entry), as_vec(block), as_vec(start), as_vec(stop), scratch)
 
 

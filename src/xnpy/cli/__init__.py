@@ -1,4 +1,7 @@
-"""The command line. Exit status: 0 for a pass, 1 for a failure, 2 for a wrong call or a backend that is not available."""
+"""The command line.
+
+Exit status: 0 for a pass, 1 for a failure, 2 for a wrong call or a backend that is not available.
+"""
 
 import argparse
 import os

@@ -65,7 +65,10 @@ def layer_norm(
     eps: float = 1e-5,
     remove_mean: bool = True,
 ) -> Tensor[S]:
-    """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias along the last axis. Without `remove_mean` the numerator is x."""
+    """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias along the last axis.
+
+    Without `remove_mean` the numerator is x.
+    """
     result, rows, cols = _rows("layer_norm", x)
     gain, shift = _per_column("layer_norm", "weight", weight, x, 1), _per_column("layer_norm", "bias", bias, x, 0)
     x.storage.owner.layer_norm(

@@ -30,9 +30,10 @@ def _rope_plan(shape: Shape, tables: Shape) -> Rope:
 def rope(
     x: Tensor[S], /, cos: Tensor[S], sin: Tensor[S], *, pos: int | Tensor[S] = 0, interleaved: bool = False
 ) -> Tensor[S]:
-    """Rotate the pairs (j, j + head_dim / 2), or with `interleaved` (2j, 2j + 1). Step i uses row pos + i of the tables.
+    """Rotate the pairs (j, j + head_dim / 2), or with `interleaved` (2j, 2j + 1).
 
-    The tables are (rows, head_dim / 2), or (batch, rows, head_dim / 2). `pos` may hold an integer for each batch entry.
+    The tables are (rows, head_dim / 2) or (batch, rows, head_dim / 2), and step i uses row pos + i.
+    `pos` may hold an integer for each batch entry.
     """
     arguments.tensor("rope", "x", x, FLOATS)
     arguments.beside("rope", "cos", cos, x)

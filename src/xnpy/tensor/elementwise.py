@@ -1,4 +1,7 @@
-"""Elementwise functions. Operands broadcast; a Python scalar keeps the tensor's dtype and is not rounded to a half type."""
+"""Elementwise functions.
+
+Operands broadcast; a Python scalar keeps the tensor's dtype and is not rounded to a half type.
+"""
 
 from __future__ import annotations
 

@@ -48,7 +48,10 @@ def contiguous(x: Tensor[S], /) -> Tensor[S]:
 
 
 def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) -> Tensor[S]:
-    """A view with any strides, in elements, starting `offset` past x's first element. It must stay within x's storage."""
+    """A view with any strides, in elements, starting `offset` past x's first element.
+
+    It must stay within x's storage.
+    """
     op = "as_strided"
     arguments.tensor(op, "x", x)
     first = x.layout.offset + as_int(op, "offset", offset, -x.layout.offset)

@@ -292,7 +292,10 @@ def allocate(backend: Backend[S], dtype: DType, layout: Layout) -> Tensor[S]:
 
 
 def flat(x: Tensor[S]) -> S:
-    """A storage that starts with x's elements in row-major order, as dense ops need. It is a copy only if it must be."""
+    """A storage that starts with x's elements in row-major order, as dense ops need.
+
+    It is a copy only if it must be.
+    """
     layout = x.layout
     if not layout.is_contiguous:
         return x.copy().storage
