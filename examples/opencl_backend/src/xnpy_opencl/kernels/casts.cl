@@ -1,0 +1,44 @@
+// Casts from DTYPE to a dtype that is chosen at run time. Work item i converts element i.
+
+// x as a float whose last bit is set if any were lost. Rounding that to a half type is as good as rounding x once.
+float round_to_odd(Value x) {
+#if DTYPE == XN_FLOAT64
+    float nearest = x;
+    return as_float((as_uint(nearest) - (fabs((double)nearest) > fabs(x))) | (nearest != x));
+#elif IS_FLOAT
+    return x;
+#else
+    ulong magnitude = x < 0 ? -(ulong)x : x;
+    int lost = max(0, 64 - FLT_MANT_DIG - (int)clz(magnitude));
+    float odd = (magnitude >> lost | (magnitude >> lost << lost != magnitude)) << lost;
+    return x < 0 ? -odd : odd;
+#endif
+}
+
+// Floats saturate. Integers pass through, and wrap when they are stored.
+long to_integer(Value x, long low, long high) {
+#if IS_FLOAT
+    return isnan(x) ? 0 : x <= (Value)low ? low : x >= (Value)high ? high : (long)x;
+#else
+    return x;
+#endif
+}
+
+kernel void xn_to_dtype(long count, STORAGE(void, dst), STORAGE(Element, src), long dst_dtype) {
+    long i = get_global_id(0), to = dst_start + i;
+    if (i >= count) return;
+    Value x = load(src + src_start + i);
+    switch (dst_dtype) {
+    case XN_BOOL: ((global uchar *)dst)[to] = x != 0; break;
+    case XN_UINT8: ((global uchar *)dst)[to] = to_integer(x, 0, UCHAR_MAX); break;
+    case XN_INT32: ((global int *)dst)[to] = to_integer(x, INT_MIN, INT_MAX); break;
+    case XN_UINT32: ((global uint *)dst)[to] = to_integer(x, 0, UINT_MAX); break;
+    case XN_INT64: ((global long *)dst)[to] = to_integer(x, LONG_MIN, LONG_MAX); break;
+    case XN_FLOAT16: vstore_half_rte(round_to_odd(x), to, (global half *)dst); break;
+    case XN_BFLOAT16: ((global ushort *)dst)[to] = to_bfloat16(round_to_odd(x)); break;
+    case XN_FLOAT32: ((global float *)dst)[to] = x; break;
+#ifdef cl_khr_fp64
+    case XN_FLOAT64: ((global double *)dst)[to] = x; break;
+#endif
+    }
+}
