@@ -63,7 +63,8 @@ Value apply(long kind, Value x, Value exponent) {
     case XN_EXP: return exp(x);
     case XN_LOG: return log(x);
     case XN_ERF: return erf(x);
-    case XN_TANH: return tanh(x);
+    // PoCL's tanh stops one step short of 1, and the default gelu_tanh multiplies that gap by x.
+    case XN_TANH: return fabs(x) > 20 ? sign(x) : tanh(x);
     case XN_FLOOR: return floor(x);
     default: return pow(x, exponent);
     }
