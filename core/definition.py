@@ -30,21 +30,48 @@ def _has_rule(method: object, op: str) -> bool:
 
 def check_subclass(cls: type, protocol: type) -> None:
     """Refuse a misspelt or wrongly declared member, which would otherwise be ignored or fail at its first call."""
-    for op in RULES:
-        method = inspect.getattr_static(cls, op)
-        if not _has_rule(method, op):
-            _check_override(cls, op, method, getattr(protocol, op))
-    for name, member in vars(cls).items():
-        if not name.startswith("_") and not any(hasattr(base, name) for base in cls.__mro__[1:]):
-            _check_new_member(cls, name, member, protocol)
+    for name, declared in vars(protocol).items():
+        if not name.startswith("_"):
+            _check_member(cls, name, declared, protocol)
+    # Bases that are backends were checked when they were created. Plain mixins were not.
+    for owner in (cls, *(base for base in cls.__mro__ if protocol not in base.__mro__)):
+        for name, member in vars(owner).items():
+            others = (protocol, *owner.__mro__[1:], *cls.__mro__[cls.__mro__.index(owner) + 1 :])
+            if not name.startswith("_") and not any(hasattr(other, name) for other in others):
+                _check_new_member(owner, name, member, protocol)
     _check_declarations(cls)
 
 
+def _check_member(cls: type, name: str, declared: object, protocol: type) -> None:
+    member = inspect.getattr_static(cls, name)
+    if member is declared:
+        for hidden in cls.__mro__[cls.__mro__.index(protocol) + 1 :]:
+            if name in RULES and name in vars(hidden):
+                raise BackendDefinitionError(
+                    f"{hidden.__name__}.{name} would never run; put {hidden.__name__} before Backend in the bases of "
+                    f"{cls.__name__}"
+                )
+    elif inspect.isfunction(declared):
+        if not _has_rule(member, name):
+            _check_override(cls, name, member, declared)
+    elif isinstance(declared, property) and inspect.isfunction(member):
+        raise BackendDefinitionError(f"{cls.__name__}.{name} must be a property, got a method; add @property")
+    elif isinstance(declared, classmethod) and not isinstance(member, classmethod | staticmethod):
+        raise BackendDefinitionError(f"{cls.__name__}.{name} must be a classmethod, got a {type(member).__name__}")
+
+
 def _check_override(cls: type, op: str, method: object, declared: Callable[..., object]) -> None:
-    if inspect.isfunction(method) and not inspect.iscoroutinefunction(method) and _accepts_calls_to(method, declared):
+    if not inspect.isfunction(method):
+        got = f"a {type(method).__name__}"
+    elif inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
+        got = "an async function"
+    elif inspect.isgeneratorfunction(method):
+        got = "a generator function"
+    elif not _accepts_calls_to(method, declared):
+        got = _outline(method)
+    else:
         return
     wanted = _outline(declared)
-    got = _outline(method) if inspect.isfunction(method) else f"a {type(method).__name__}"
     raise BackendDefinitionError(f"{cls.__name__}.{op} must be a plain method that takes {wanted}, got {got}")
 
 

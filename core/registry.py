@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import operator
 from typing import Any, Final, TypeAlias
 
 from xnpy.core.backend import Backend
@@ -17,6 +18,9 @@ _BUILT_IN: Final = {
     "cuda": "xnpy.backends.cuda:CudaBackend",
     "numpy": "xnpy.backends.numpy:NumpyBackend",
 }
+
+RESERVED_NAMES: Final = (*_BUILT_IN, "auto")
+"""The names that no plugin can take."""
 
 _by_name: dict[str, Backend[Any]] = {}
 _by_device: dict[tuple[type, str], Backend[Any]] = {}
@@ -37,13 +41,25 @@ def backend(name: Device = "cpu", /) -> Backend[Any]:
 
 def backend_names() -> list[str]:
     """The names of the built-in and installed backends, without loading any."""
-    return [*_BUILT_IN, *sorted(_plugins().keys() - _BUILT_IN.keys())]
+    return [*_BUILT_IN, *sorted(plugins().keys() - RESERVED_NAMES)]
 
 
-def _plugins() -> dict[str, str]:
+def plugins() -> dict[str, list[str]]:
+    """Each installed entry point's name, with every "module:Class" that claims it."""
     from importlib.metadata import entry_points
 
-    return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    claims: dict[str, set[str]] = {}
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        # An entry point may have spaces around its colon, and extras at its end.
+        claims.setdefault(entry.name, set()).add(entry.value.partition("[")[0].replace(" ", ""))
+    return {name: sorted(targets) for name, targets in claims.items()}
+
+
+def _plugin_target(name: str) -> str | None:
+    targets = plugins().get(name, [])
+    if len(targets) > 1:
+        raise BackendUnavailableError(f"backend {name!r} is claimed by {' and '.join(targets)}; name the one you mean")
+    return targets[0] if targets else None
 
 
 def _create(name: str) -> Backend[Any]:
@@ -54,22 +70,24 @@ def _create(name: str) -> Backend[Any]:
             return backend("cpu")
     family, _, suffix = name.rpartition(":")
     family, ordinal = (family, (int(suffix),)) if family and suffix.isdecimal() else (name, ())
-    target = family if ":" in family else _BUILT_IN.get(family) or _plugins().get(family)
+    target = family if ":" in family else _BUILT_IN.get(family) or _plugin_target(family)
     if target is None:
         raise BackendUnavailableError(f"there is no backend {name!r}; the known ones are {', '.join(backend_names())}")
     try:
         instance = _instantiate(name, target, ordinal)
+        # Two spellings of one device, such as "cuda" and "cuda:0", share an instance.
+        return _by_device.setdefault((type(instance), instance.name), instance)
     except BackendUnavailableError:
         raise
     except (Exception, SystemExit) as error:
         raise BackendUnavailableError(f"backend {name!r} failed to load: {type(error).__name__}: {error}") from error
-    # Two spellings of one device, such as "cuda" and "cuda:0", share an instance.
-    return _by_device.setdefault((type(instance), instance.name), instance)
 
 
 def _instantiate(name: str, target: str, ordinal: tuple[int, ...]) -> Backend[Any]:
     module, _, class_name = target.partition(":")
-    cls = getattr(importlib.import_module(module), class_name)
+    if not module or not class_name:
+        raise BackendUnavailableError(f"backend {name!r} must name a class as module:Class, got {target!r}")
+    cls = operator.attrgetter(class_name)(importlib.import_module(module))
     if not (isinstance(cls, type) and Backend in cls.__mro__):
         raise BackendUnavailableError(f"backend {name!r} must name a subclass of Backend, got {cls!r}")
     if ordinal and (cls.__init__ in (Backend.__init__, object.__init__) or not inspect.signature(cls).parameters):  # type: ignore[misc]
