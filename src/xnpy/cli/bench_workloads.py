@@ -1,0 +1,196 @@
+"""What `xnpy bench` times: a typical call of each op, as data."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Final, Literal
+
+import numpy as np
+
+from xnpy.core import host
+from xnpy.core.dtypes import Array, DType, bool_, float32, int64, uint8
+from xnpy.core.kinds import BLOCK_BYTES, QUANT_FORMATS, UNARY_KINDS, QuantFormat, packed_bytes
+from xnpy.core.layout import Layout
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
+
+_COLS: Final = 1024
+_CHANNELS: Final = 32
+_HEADS, _HEAD_DIM = 8, 64
+_PATTERN_LENGTH: Final = 65521
+"""Random floats repeat after this many, a prime, since drawing them all takes longer than most ops."""
+
+SIZE_STEP: Final = 4 * _COLS
+"""Sizes are multiples of this, so that every shape below divides them."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A buffer of `count` elements, each of which the op must read or write `passes` times."""
+
+    dtype: DType
+    count: int
+    contents: Literal["values", "ids", "unset"] | QuantFormat = "values"
+    ids_below: int = 0
+    passes: int = 1
+    on_host: bool = False
+
+    def array(self) -> Array:
+        generator = np.random.default_rng(0)
+        if self.contents == "ids":
+            return generator.integers(self.ids_below, size=self.count).astype(self.dtype.numpy)
+        if self.contents == "values" or self.contents == "unset":
+            # Near 1, where no op meets a NaN or a subnormal, which can be far slower.
+            values = generator.uniform(0.5, 1.5, _PATTERN_LENGTH)
+            return np.resize(host.cast(values, self.dtype), self.count)
+        blocks = generator.integers(256, size=self.count, dtype=np.uint8).reshape(-1, BLOCK_BYTES[self.contents])
+        blocks[:, :2] = np.array([0.01], "<f2").view(np.uint8)
+        return blocks.reshape(-1)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One call. Its id is the op's name, then the variant if there are several."""
+
+    id: str
+    shape: str
+    operands: tuple[Operand, ...]
+    options: Mapping[str, object]
+    flops: int
+
+    @property
+    def op(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def bytes(self) -> int:
+        """The least traffic that does the job, whatever the backend really moves."""
+        return sum(operand.count * operand.dtype.itemsize * operand.passes for operand in self.operands)
+
+
+def _call(id: str, shape: tuple[int, ...], /, *operands: Operand, flops: int = 0, **options: object) -> Workload:
+    return Workload(id, "x".join(map(str, shape)), operands, options, flops)
+
+
+def _result(dtype: DType, count: int) -> Operand:
+    return Operand(dtype, count, "unset")
+
+
+def workloads(dtype: DType, size: int) -> list[Workload]:
+    """Every op on floats of `dtype`, with about `size` elements in its main operand."""
+    families = (_copies, _elementwise, _indexing, _products, _transformer, _reductions, _spatial)
+    return [workload for family in families for workload in family(dtype, size)]
+
+
+def _copies(dtype: DType, size: int) -> Iterator[Workload]:
+    dst, src, rows = _result(dtype, size), Operand(dtype, size), size // _COLS
+    flat, matrix = (size,), (rows, _COLS)
+    yield _call("copy", flat, dst, src, count=size)
+    yield _call("upload", flat, dst, replace(src, on_host=True))
+    yield _call("to_numpy", flat, replace(src, passes=2))
+    yield _call("fill", flat, dst, value=1.0, count=size)
+    other = int64 if dtype is float32 else float32
+    yield _call(f"to_dtype/{other}", flat, _result(other, size), src, count=size)
+    heads = Layout((rows, _COLS // _HEAD_DIM, _HEAD_DIM)).permute((1, 0, 2))
+    yield _call("copy_strided", heads.shape, dst, src, dst_layout=Layout(heads.shape), src_layout=heads)
+    yield _call("transpose", matrix, dst, src, shape=matrix, first_axis=0, second_axis=1)
+    spaced = _result(dtype, rows * (_COLS + 16))
+    yield _call("copy2d", matrix, spaced, src, rows=rows, cols=_COLS, dst_stride=_COLS + 16, src_stride=_COLS)
+    yield _call("rand_uniform", flat, dst, count=size, lo=0.0, up=1.0, seed=0)
+    yield _call("randn", flat, dst, count=size, mean=0.0, std=1.0, seed=0)
+
+
+def _elementwise(dtype: DType, size: int) -> Iterator[Workload]:
+    dst, src, updated = _result(dtype, size), Operand(dtype, size), Operand(dtype, size, passes=2)
+    flat, matrix = (size,), (size // _COLS, _COLS)
+    for kind in UNARY_KINDS:
+        yield _call(f"unary/{kind}", flat, dst, src, kind=kind, count=size, parameter=1.5)
+    yield _call("inplace_unary/tanh", flat, updated, kind="tanh", count=size)
+    yield _call("binary/add", flat, dst, src, src, kind="add", count=size)
+    yield _call("bin_assign/add", flat, updated, src, kind="add", count=size)
+    yield _call("scale_add", flat, dst, src, scale=2.0, add=1.0, count=size)
+    whole, row, mask = Layout(matrix), Operand(dtype, _COLS), Operand(bool_, size, "ids", ids_below=2)
+    for id, result in (("broadcast_binary/mul", dst), ("compare/lt", _result(bool_, size))):
+        operands, kind_name, one_row = (result, src, row), id.partition("/")[2], Layout(matrix, (0, 1))
+        yield _call(id, matrix, *operands, kind=kind_name, dst_layout=whole, lhs_layout=whole, rhs_layout=one_row)
+    layouts = dict.fromkeys(("dst_layout", "condition_layout", "true_layout", "false_layout"), whole)
+    yield _call("where", matrix, dst, mask, src, src, flops=0, **layouts)
+
+
+def _indexing(dtype: DType, size: int) -> Iterator[Workload]:
+    dst, src, updated = _result(dtype, size), Operand(dtype, size), Operand(dtype, size, passes=2)
+    rows = size // _COLS
+    for op, target in (("index_select", dst), ("index_add", updated)):
+        ids = Operand(int64, rows, "ids", ids_below=rows)
+        yield _call(op, (rows, _COLS), target, src, ids, outer=1, dim=rows, inner=_COLS, id_count=rows)
+    for op, target in (("gather", dst), ("scatter_set", dst), ("scatter_add", updated)):
+        ids = Operand(int64, size, "ids", ids_below=_COLS)
+        yield _call(op, (rows, _COLS), target, src, ids, outer=rows, dim=_COLS, inner=1, id_count=_COLS)
+
+
+def _products(dtype: DType, size: int) -> Iterator[Workload]:
+    n, k = size // _COLS, _COLS
+    row_counts = {"matrix": min(n, 512), "vector": 1}
+    for variant, m in row_counts.items():
+        plan = Gemm(Layout((1, m, k)), Layout((1, n, k)).permute((0, 2, 1)))
+        operands = _result(dtype, m * n), Operand(dtype, m * k), Operand(dtype, size)
+        yield _call(f"gemm/{variant}", (m, n, k), *operands, flops=2 * m * size, plan=plan)
+    for format in QUANT_FORMATS:
+        packed = Operand(uint8, packed_bytes(format, size), format)
+        yield _call(f"quantize/{format}", (size,), packed, Operand(dtype, size), format=format, count=size)
+        yield _call(f"dequantize/{format}", (size,), _result(dtype, size), packed, format=format, count=size)
+        for variant, m in row_counts.items():
+            id, operands = f"quantized_gemm/{format}/{variant}", (_result(dtype, m * n), Operand(dtype, m * k), packed)
+            yield _call(id, (m, n, k), *operands, flops=2 * m * size, format=format, m=m, n=n, k=k)
+
+
+def _transformer(dtype: DType, size: int) -> Iterator[Workload]:
+    dst, src, row, rows = _result(dtype, size), Operand(dtype, size), Operand(dtype, _COLS), size // _COLS
+    yield _call("softmax", (rows, _COLS), dst, src, rows=rows, cols=_COLS)
+    yield _call("rms_norm", (rows, _COLS), dst, src, row, rows=rows, cols=_COLS, eps=1e-5)
+    yield _call("layer_norm", (rows, _COLS), dst, src, row, row, rows=rows, cols=_COLS, eps=1e-5)
+    steps = size // (_HEADS * _HEAD_DIM)
+    rope = Rope((1, _HEADS, steps, _HEAD_DIM), table_rows=steps)
+    table = Operand(dtype, rope.table_size)
+    for op in ("rope", "rope_i"):
+        yield _call(op, rope.shape, dst, src, table, table, plan=rope)
+    # A prompt whose scores have `size` elements, and one step over a cache whose keys have.
+    prompt = math.isqrt(size // _HEADS)
+    scores = Operand(dtype, _HEADS * prompt * prompt)
+    yield _call("apply_causality_mask", (_HEADS, prompt, prompt), scores, batch=_HEADS, queries=prompt, keys=prompt)
+    for variant, queries, keys in (("prompt", prompt, prompt), ("step", 1, steps)):
+        q, kv = Layout((1, _HEADS, queries, _HEAD_DIM)), Layout((1, _HEADS, keys, _HEAD_DIM))
+        operands = _result(dtype, q.size), Operand(dtype, q.size), Operand(dtype, kv.size), Operand(dtype, kv.size)
+        shape, plan = (_HEADS, queries, keys, _HEAD_DIM), Attention(q, kv, kv, causal=True)
+        yield _call(f"attention/{variant}", shape, *operands, flops=4 * math.prod(shape), plan=plan)
+
+
+def _reductions(dtype: DType, size: int) -> Iterator[Workload]:
+    src, rows, k = Operand(dtype, size), size // _COLS, 8
+    matrix, values, positions = (rows, _COLS), _result(dtype, rows), _result(int64, rows)
+    yield _call("reduce/columns", matrix, _result(dtype, _COLS), src, kind="sum", outer=1, dim=rows, inner=_COLS)
+    yield _call("arg_reduce/columns", matrix, _result(int64, _COLS), src, kind="max", outer=1, dim=rows, inner=_COLS)
+    for op in ("reduce_sum", "reduce_max", "reduce_min", "reduce_mean", "reduce_argmax", "reduce_argmin"):
+        yield _call(op, matrix, positions if "arg" in op else values, src, outer=rows, dim=_COLS, inner=1)
+    yield _call("cumulative_sum", matrix, _result(dtype, size), src, outer=rows, dim=_COLS, inner=1)
+    best = _result(dtype, rows * k), _result(int64, rows * k)
+    yield _call("top_k", matrix, *best, src, outer=rows, dim=_COLS, inner=1, k=k)
+
+
+def _spatial(dtype: DType, size: int) -> Iterator[Workload]:
+    length = size // _CHANNELS
+    side = math.isqrt(length)
+    signal, image = Layout((1, _CHANNELS, length)), Layout((1, _CHANNELS, side, side))
+    for rank, x in enumerate((signal, image), 1):
+        weight = Layout((_CHANNELS, _CHANNELS, *[3] * rank))
+        plans = {"conv": Conv(x, weight, padding=1), "conv_transpose": ConvTranspose(x, weight, padding=1)}
+        for family, plan in plans.items():
+            operands = _result(dtype, plan.dst.size), Operand(dtype, x.size), Operand(dtype, weight.size)
+            yield _call(f"{family}{rank}d", x.shape, *operands, flops=2 * x.size * weight.size // _CHANNELS, plan=plan)
+    pool = Pool(image.shape, 2)
+    for op in ("avg_pool2d", "max_pool2d"):
+        yield _call(op, image.shape, _result(dtype, pool.dst.size), Operand(dtype, image.size), plan=pool)
+    buffers = _result(dtype, size), Operand(dtype, size // 2)
+    yield _call("upsample_nearest1d", signal.shape, *buffers, rows=_CHANNELS, width=length // 2, dst_width=length)
+    buffers, half = (_result(dtype, image.size), Operand(dtype, image.size // 4)), side // 2
+    extents = {"planes": _CHANNELS, "height": half, "width": half, "dst_height": side, "dst_width": side}
+    yield _call("upsample_nearest2d", image.shape, *buffers, flops=0, **extents)
