@@ -1,5 +1,7 @@
 """What a case is: one call of one op described as data, or a short scenario."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +10,7 @@ from typing import Any, TypeAlias
 from xnpy.conformance.data import TYPICAL, Data, Random
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
+from xnpy.core.errors import XnpyError
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,17 @@ def require(condition: object, complaint: str) -> None:
         raise MismatchError(complaint)
 
 
+@contextlib.contextmanager
+def require_error(builtin: type[Exception], what: str) -> Iterator[None]:
+    """The block must raise an `XnpyError` that is also a `builtin`."""
+    try:
+        yield
+    except builtin as error:
+        require(isinstance(error, XnpyError), f"{what} raised a {type(error).__name__} that is no XnpyError")
+    else:
+        raise MismatchError(f"{what} raised no {builtin.__name__}")
+
+
 def call(op: str, dtype: DType, label: str, /, *arguments: Buffer | Within | Foreign | None, **options: Any) -> Call:
     """A `Call` with the id op/dtype/label. The keywords are the op's, and `literal` or `raises` if the case has one."""
     literal, raises = options.pop("literal", None), options.pop("raises", None)
@@ -144,22 +158,29 @@ def label(*parts: object, **options: object) -> str:
 
 def pairs(**choices: Sequence[Any]) -> Iterator[dict[str, Any]]:
     """A few settings of the options, among which every two values of two options occur together."""
-    sizes = [len(values) for values in choices.values()]
+    for row in _covering_rows(tuple(len(values) for values in choices.values())):
+        yield {name: values[i] for i, (name, values) in zip(row, choices.items(), strict=True)}
+
+
+@functools.cache
+def _covering_rows(sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
+    if len(sizes) < 2:
+        return list(itertools.product(*map(range, sizes)))
+    rows: list[tuple[int, ...]] = []
     missing = {
         ((first, i), (second, j))
         for first, second in itertools.combinations(range(len(sizes)), 2)
         for i, j in itertools.product(range(sizes[first]), range(sizes[second]))
     }
-    for turn in itertools.count():
-        if not missing:
-            return
+    while missing:
         picked = dict(min(missing))
         for option, size in enumerate(sizes):
             if option not in picked:
-                candidates = [(turn + i) % size for i in range(size)]
+                candidates = [(len(rows) + i) % size for i in range(size)]
                 gains = [
                     sum(tuple(sorted([(option, i), other])) in missing for other in picked.items()) for i in candidates
                 ]
                 picked[option] = candidates[gains.index(max(gains))]
         missing -= set(itertools.combinations(sorted(picked.items()), 2))
-        yield {name: values[picked[option]] for option, (name, values) in enumerate(choices.items())}
+        rows.append(tuple(picked[option] for option in range(len(sizes))))
+    return rows

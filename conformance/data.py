@@ -91,7 +91,8 @@ def _bits(random: Random, dtype: DType, count: int) -> Array:
         else random.integers(0, 256, count * dtype.itemsize, np.uint8)
     )
     with np.errstate(invalid="ignore"):
-        return patterns.view(dtype.numpy).astype(np.float64)
+        # The product quiets signalling NaNs, on which math libraries disagree and the contract is silent.
+        return patterns.view(dtype.numpy).astype(np.float64) * 1.0
 
 
 TYPICAL: Final = Data("typical", _typical)

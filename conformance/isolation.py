@@ -15,6 +15,7 @@ from typing import IO, Any, Final
 
 from xnpy.conformance.case import Case
 from xnpy.conformance.cases import all_cases
+from xnpy.conformance.expectations import ExpectedFailures
 from xnpy.conformance.judge import Outcome, Result, result_of, run_case
 from xnpy.conformance.origins import Origin, origin
 from xnpy.core import registry
@@ -23,7 +24,7 @@ from xnpy.core.dtypes import float32
 from xnpy.core.errors import BackendUnavailableError
 
 _STRIKES: Final = 3
-"""After this many crashes or hangs in one op its other cases are not run, since each costs a restart."""
+"""After this many unexpected crashes or hangs in one op its other cases are not run, since each costs a restart."""
 
 _LEAST_START_SECONDS: Final = 120.0
 
@@ -71,8 +72,11 @@ class _Child:
 class IsolatedRun:
     """The results of `cases`, in order, as they come. `origins` is filled in once the backend has started."""
 
-    def __init__(self, backend: str, cases: Sequence[Case], *, seed: int, timeout: float) -> None:
-        self.backend, self.cases, self.seed, self.timeout = backend, cases, seed, timeout
+    def __init__(
+        self, backend: str, cases: Sequence[Case], expectations: ExpectedFailures, *, seed: int, timeout: float
+    ) -> None:
+        self.backend, self.cases, self.expectations = backend, cases, expectations
+        self.seed, self.timeout = seed, timeout
         self.origins: dict[str, Origin] = {}
 
     def __iter__(self) -> Iterator[Result]:
@@ -80,7 +84,14 @@ class IsolatedRun:
         while pending:
             ids = [case.id for case in pending if strikes[case.op] < _STRIKES]
             with contextlib.closing(_Child(self.backend, ids, self.seed)) as child:
-                self._start(child)
+                try:
+                    self._start(child)
+                except BackendUnavailableError as error:
+                    if len(pending) == len(self.cases):
+                        raise
+                    # The results so far name the case that took the device down, so they must not be lost.
+                    yield from (result_of(case, Outcome.FAILED, f"not run: {error}") for case in pending)
+                    return
                 healthy = True
                 while pending and healthy:
                     case = pending.popleft()
@@ -93,7 +104,8 @@ class IsolatedRun:
                         result, healthy = child.receive(self.timeout)
                     except _LostError as error:
                         result, healthy = result_of(case, Outcome.FAILED, f"{case.describe()}\n{error}"), False
-                    strikes[case.op] += not healthy
+                    result = self.expectations.apply(result)
+                    strikes[case.op] += not healthy and result.outcome is Outcome.FAILED
                     yield result
 
     def _start(self, child: _Child) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from xnpy.conformance.case import Buffer, Call, Case, Foreign, MismatchError, Scenario, Within, require
 from xnpy.conformance.data import Random
 from xnpy.conformance.reference import REFERENCE
-from xnpy.conformance.tolerance import Expected, round_to, widen, worst_mismatch
+from xnpy.conformance.tolerance import Expected, narrow, widen, worst_mismatch
 from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, bool_, describe
@@ -24,6 +24,8 @@ from xnpy.core.storage import Storage
 
 GUARD: Final = 256
 """The elements on each side of every buffer that must come back untouched."""
+
+_SPARE: Final = 37
 
 
 class Outcome(enum.StrEnum):
@@ -94,7 +96,10 @@ def _poison(dtype: DType, count: int, turn: int) -> Array:
 
 
 class _Placed:
-    """A buffer on the device, between its guard zones."""
+    """A buffer on the device, between its guard zones.
+
+    In the second run its storage reaches into the far guard zone, since a storage may be longer than an op needs.
+    """
 
     def __init__(self, backend: Backend[Any], buffer: Buffer, contents: Array | None, turn: int) -> None:
         self.backend, self.start = backend, GUARD + buffer.shift
@@ -103,7 +108,7 @@ class _Placed:
         if contents is not None:
             self.before[self.inside] = contents
         self.whole = backend.from_numpy(self.before)
-        self.storage: Storage = backend.slice(self.whole, offset=self.start, count=buffer.count)
+        self.storage: Storage = backend.slice(self.whole, offset=self.start, count=buffer.count + turn * _SPARE)
         self.storage.readonly = buffer.readonly
 
     @functools.cached_property
@@ -111,11 +116,14 @@ class _Placed:
         return self.backend.to_numpy(self.whole)
 
     def require_unchanged(self, name: str, written: Array | slice) -> None:
+        form, wanted = (self.after.dtype, self.after.shape), (self.before.dtype, self.before.shape)
+        if form != wanted:
+            raise MismatchError(f"{name}: to_numpy gave dtype and shape {form}, not {wanted}")
         changed = _bits(self.after) != _bits(self.before)
         changed[self.inside][written] = False
         if changed.any():
             position = int(changed.argmax()) - self.start
-            inside = 0 <= position < self.storage.length
+            inside = 0 <= position < self.inside.stop - self.start
             where = "that the op must leave alone" if inside else "outside the buffer, in its guard zone"
             raise MismatchError(f"{name}: element {position} changed, which is one {where}")
 
@@ -182,7 +190,7 @@ def _judge_call(backend: Backend[Any], case: Call, random: Random) -> bool:
     for key, spec in case.by_key.items():
         if isinstance(spec, Buffer):
             drawn = spec.data.draw(random, spec.dtype, spec.count) if spec.data else None
-            contents[key] = None if drawn is None else round_to(drawn, spec.dtype).astype(spec.dtype.numpy)
+            contents[key] = None if drawn is None else narrow(drawn, spec.dtype)
     first = _Run(backend, case, contents, 0)
     if case.raises:
         _judge_refusal(first, case.raises)
@@ -204,7 +212,7 @@ def _judge_call(backend: Backend[Any], case: Call, random: Random) -> bool:
             literal = Expected(np.array(case.literal.values, each.values.dtype), case.literal.within)
             _require_close(got, literal, dtype, "against the literal result: ")
         if not np.array_equal(_bits(got)[written[index]], _bits(again)[written[index]]):
-            _require_close(again, each, dtype, "in the second run: ")
+            _require_close(again, each, dtype, "in the second run, with other poison and longer storages: ")
             require(dtype.is_float and case.op in ("scatter_add", "index_add"), "a second run gave other bits")
     return first.read_back
 

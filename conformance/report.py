@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,24 @@ _COLUMNS: Final = dict(zip(DType, ("bool", "u8", "i32", "u32", "i64", "f16", "bf
 _LEGEND: Final = "A cell counts the cases that passed; F marks failures, X expected failures, and - means unsupported."
 
 
-def replay_command(backend: str, case_id: str, *, seed: int, large: bool = False) -> str:
-    """The command line that runs one case again."""
+DEFAULT_TIMEOUT: Final = 120.0
+
+
+def replay_command(
+    backend: str,
+    case_id: str,
+    *,
+    seed: int,
+    large: bool = False,
+    expected_failures: str | os.PathLike[str] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> str:
+    """The command line that runs one case again, with every option that can decide its outcome."""
     options = ["--seed", str(seed)] * bool(seed) + ["--large"] * large
+    if expected_failures is not None:
+        options += ["--expected-failures", os.fspath(expected_failures)]
+    if timeout != DEFAULT_TIMEOUT:
+        options += ["--timeout", f"{timeout:g}"]
     return shlex.join(["xnpy", "conformance", backend, "-k", case_id, *options])
 
 
@@ -32,6 +48,8 @@ class Report:
     results: Sequence[Result]
     origins: Mapping[str, Origin]
     seconds: float
+    expected_failures: str | os.PathLike[str] | None = None
+    timeout: float = DEFAULT_TIMEOUT
 
     @property
     def counts(self) -> dict[Outcome, int]:
@@ -49,7 +67,14 @@ class Report:
 
     def explain(self, failure: Result) -> str:
         """A failure, with the command that replays it."""
-        replay = replay_command(self.backend, failure.id, seed=self.seed, large=self.large)
+        replay = replay_command(
+            self.backend,
+            failure.id,
+            seed=self.seed,
+            large=self.large,
+            expected_failures=self.expected_failures,
+            timeout=self.timeout,
+        )
         return "\n    ".join([f"FAILED {failure.id}", *failure.detail.splitlines(), f"replay: {replay}"])
 
     def summary(self) -> str:

@@ -10,7 +10,7 @@ from xnpy.conformance.cases import all_cases
 from xnpy.conformance.expectations import ExpectedFailures
 from xnpy.conformance.isolation import IsolatedRun
 from xnpy.conformance.judge import Outcome, Result, run_case
-from xnpy.conformance.report import Report, replay_command
+from xnpy.conformance.report import DEFAULT_TIMEOUT, Report, replay_command
 from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.errors import ArgumentError, needs
@@ -29,7 +29,7 @@ def run(
     seed: int = 0,
     large: bool = False,
     expected_failures: str | os.PathLike[str] | None = None,
-    timeout: float = 120.0,
+    timeout: float = DEFAULT_TIMEOUT,
     on_result: Callable[[Result], None] | None = None,
 ) -> Report:
     """Run the suite on the backend with this name or "module:Class", in a child process.
@@ -40,19 +40,20 @@ def run(
         raise ArgumentError(needs("conformance", "backend", 'a name or "module:Class"', repr(backend)))
     if not 0 < timeout <= 1e6:
         raise ArgumentError(needs("conformance", "timeout", "more than 0 and at most 1e6 seconds", timeout))
-    cases = select_cases(keyword, large=large)
+    seed, cases = as_size("conformance", "seed", seed), select_cases(keyword, large=large)
     if not cases:
         raise ArgumentError(
             needs("conformance", "keyword", "part of a case's id, such as softmax/float32", repr(keyword))
         )
     expectations = ExpectedFailures.read(expected_failures, (case.id for case in all_cases()))
     started, results = time.perf_counter(), []
-    isolated = IsolatedRun(backend, cases, seed=as_size("conformance", "seed", seed), timeout=timeout)
-    for result in map(expectations.apply, isolated):
+    isolated = IsolatedRun(backend, cases, expectations, seed=seed, timeout=timeout)
+    for result in isolated:
         results.append(result)
         if on_result:
             on_result(result)
-    return Report(backend, seed, large, results, isolated.origins, time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    return Report(backend, seed, large, results, isolated.origins, seconds, expected_failures, timeout)
 
 
 def pytest_suite(
@@ -65,7 +66,7 @@ def pytest_suite(
     """A pytest test with one parameter for each case. Assign it to a name that starts with `test_`."""
     import pytest
 
-    cases = select_cases(large=large)
+    seed, cases = as_size("conformance", "seed", seed), select_cases(large=large)
     expectations = ExpectedFailures.read(expected_failures, (case.id for case in all_cases()))
     name = backend if isinstance(backend, str) else f"{type(backend).__module__}:{type(backend).__name__}"
 
@@ -73,7 +74,7 @@ def pytest_suite(
     def test_conformance(case: Case) -> None:
         result = expectations.apply(run_case(registry.backend(backend), case, seed=seed))
         if result.outcome is Outcome.FAILED:
-            replay = replay_command(name, case.id, seed=seed, large=case.large)
+            replay = replay_command(name, case.id, seed=seed, large=case.large, expected_failures=expected_failures)
             pytest.fail(f"{result.detail}\nreplay: {replay}", pytrace=False)
         if result.outcome is Outcome.EXPECTED_FAILURE:
             pytest.xfail(result.detail)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xnpy.core.dtypes import Array, DType, bool_, float16, float64
+from xnpy.core.dtypes import Array, DType, bfloat16, bool_, float16, float64
 
 ROUNDINGS_PER_FUNCTION = 8
 """What exp, log, sin and their like may lose: 4 units in the last place."""
@@ -53,38 +53,61 @@ def round_to(values: Array, dtype: DType) -> Array:
         return np.asarray(values != 0).astype(np.int64)
     if not dtype.is_float:
         return values.astype(np.int64).astype(dtype.numpy).astype(np.int64)
-    values = values.astype(np.float64)
-    if dtype is float64:
-        return values
-    lowest, highest = (-13, 16) if dtype is float16 else (-125, 128)
-    last_place = np.maximum(np.frexp(values)[1], lowest) - dtype.precision
-    rounded = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)
-    return np.where(np.abs(rounded) >= 2.0**highest, np.copysign(np.inf, values), rounded)
+    values = np.asarray(values, np.float64)
+    if dtype.is_half:
+        return _round_to_half(values.ravel(), dtype).reshape(values.shape)
+    return values.astype(dtype.numpy, copy=False).astype(np.float64, copy=False)
+
+
+def _round_to_half(values: Array, dtype: DType) -> Array:
+    """Add and take away a number whose last place is the half type's. A cast to bfloat16 would round twice."""
+    lowest, highest = (-14, 16) if dtype is float16 else (-126, 128)
+    binade = (values.view(np.int64) & 0x7FF << 52).view(np.float64)
+    np.clip(binade, 2.0**lowest, 2.0**highest, out=binade)
+    binade *= 2.0 ** (53 - dtype.precision)
+    rounded = np.abs(values)
+    rounded += binade
+    rounded -= binade
+    rounded[np.abs(values) >= 2.0**highest * (1 - 2.0 ** (-1 - dtype.precision))] = np.inf
+    return np.copysign(rounded, values, out=rounded)
+
+
+def narrow(values: Array, dtype: DType) -> Array:
+    """float64 or int64 values as an array of `dtype`, rounded once."""
+    return (round_to(values, dtype) if dtype is bfloat16 else values).astype(dtype.numpy)
 
 
 def widen(array: Array) -> Array:
-    """A backend's array as float64 or int64."""
+    """A backend's array as float64 or int64. A bool keeps its byte, so that a true other than 1 shows."""
+    if array.dtype.kind == "b":
+        array = array.view(np.uint8)
     return array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
 
 
 def worst_mismatch(result: Array, expected: Expected, dtype: DType) -> str | None:
     """Describe the element that is furthest out of tolerance, if any is."""
     wanted = expected.values.ravel()
-    positions = np.arange(wanted.size) if expected.positions is None else expected.positions.ravel()
-    got = widen(result[positions])
-    if expected.slack is None or not dtype.is_float:
+    positions = None if expected.positions is None else expected.positions.ravel()
+    got = widen(result[: wanted.size] if positions is None else result[positions])
+    if expected.slack is None or not dtype.is_float or not np.any(expected.slack):
         low = high = round_to(wanted, dtype)
-        passes = (got == low) & (np.signbit(got) == np.signbit(low))
+        passes = got == low
+        if dtype.is_float and expected.slack is None:
+            passes &= np.signbit(got) == np.signbit(low)
     else:
         slack = np.broadcast_to(expected.slack, expected.values.shape).ravel()
         slack = np.where(np.isfinite(wanted) & np.isfinite(slack), slack, 0)
         low, high = round_to(wanted - slack, dtype), round_to(wanted + slack, dtype)
         passes = (low <= got) & (got <= high)
-    passes |= np.isnan(got) & np.isnan(low)
-    if not passes.all() and expected.positions is not None:
-        passes = np.isin(positions, positions[passes])
+    if dtype.is_float:
+        passes |= np.isnan(got) & np.isnan(low)
+    if positions is not None and not passes.all():
+        satisfied = np.zeros(result.size, bool)
+        satisfied[positions[passes]] = True
+        passes = satisfied[positions]
     if passes.all():
         return None
+    positions = np.arange(wanted.size) if positions is None else positions
     distance = np.abs(got.astype(np.float64) - wanted) / np.maximum(high - low, np.finfo(np.float64).tiny)
     worst = int(np.argmax(np.where(passes, -1, np.where(np.isnan(distance), np.inf, distance))))
     exact = low[worst] == high[worst] or np.isnan(low[worst])

@@ -50,6 +50,7 @@ def attend(
     kv_len: DType | None = None,
     views: str = "dense",
     scale: float | None = None,
+    positive: bool = False,
 ) -> Call:
     batch, heads, kv_heads, queries, keys, dim, value_dim = sizes
     shapes = (batch, heads, queries, dim), (batch, kv_heads, keys, dim), (batch, kv_heads, keys, value_dim)
@@ -60,7 +61,9 @@ def attend(
         kv_len, batch, data.values(*(min(n, 255 if kv_len is uint8 else n) for n in (keys * 2 // 3, keys, 0)))
     )
     name = label(sizes, causal=causal, mask=mask, kv_len=kv_len, views=views, scale=scale)
-    operands = (holding(dtype, layout, data.normal()) for layout in (q, k, v))
+    operands = [holding(dtype, layout, data.normal()) for layout in (q, k, v)]
+    if positive:
+        name, operands[2] = f"positive,{name}", holding(dtype, v, data.uniform(0.5, 1))
     return call("attention", dtype, name, out(dtype, plan.dst.size), *operands, mask_buffer, lengths, plan=plan)
 
 
@@ -73,7 +76,7 @@ def _with_nan_past(case: Call, used: int) -> Call:
 
     dst, q, _, _, mask, _ = case.arguments
     cache = holding(case.dtype, case.options["plan"].k, data.Data(f"normal, NaN from key {used} on", draw))
-    lengths = Buffer(int32, case.options["plan"].q.shape[0], data.values(used))
+    lengths = Buffer(int64, case.options["plan"].q.shape[0], data.values(used))
     return dataclasses.replace(case, id=f"{case.id},nan-past-{used}", arguments=(dst, q, cache, cache, mask, lengths))
 
 
@@ -107,9 +110,15 @@ def cases() -> Iterator[Case]:
             yield attend(dtype, sizes, causal=True, views="cache")
             yield attend(dtype, sizes, kv_len=int64)
         yield attend(dtype, (1, 2, 2, 70, 200, 64, 64), scale=30.0)
+        for queries in (1, 20):
+            # Positive terms, whose sum stalls if it is kept in a half type.
+            yield attend(dtype, (1, 1, 1, queries, 4099, 32, 32), positive=True)
         for queries in (1, 70):
             for used in (0, 37, 128):
                 yield _with_nan_past(attend(dtype, (2, 4, 2, queries, 200, 64, 64), causal=True), used)
+    yield attend(float32, (1, 1, 1, 70_001, 3, 2, 2))
+    many = Buffer(float32, 70_001 * 4)
+    yield call("apply_causality_mask", float32, "many-batches", many, batch=70_001, queries=2, keys=2)
     for queries in (1, 70):
         good = attend(float32, (2, 2, 1, queries, 5, 8, 8))
         for bad in (6, -1, 2**32 + 1):

@@ -126,6 +126,22 @@ def _strided() -> Iterator[Case]:
         )
 
 
+def _broadcasts(dtype: DType) -> Iterator[Case]:
+    """Every kind on the broadcasts that tend to have code of their own, with the small operand on either side."""
+    whole = Layout((5, 40))
+    for name, shape in (("scalar", ()), ("row", (40,)), ("column", (5, 1))):
+        small = Layout(shape).broadcast_to(whole.shape)
+        for side, lhs, rhs in (("lhs", small, whole), ("rhs", whole, small)):
+            layouts = {"dst_layout": whole, "lhs_layout": lhs, "rhs_layout": rhs}
+            for op, kinds, result, values in (
+                ("broadcast_binary", BINARY_KINDS, dtype, data.TYPICAL),
+                ("compare", COMPARE_KINDS, bool_, data.integers(-2, 2)),
+            ):
+                buffers = out(result, whole.size), holding(dtype, lhs, values), holding(dtype, rhs, values)
+                for kind in kinds:
+                    yield call(op, dtype, f"{kind},{name}-{side}", *buffers, kind=kind, **layouts)
+
+
 def _where_in_place(dtype: DType) -> Case:
     layouts = dict.fromkeys(("dst_layout", "condition_layout", "true_layout", "false_layout"), Layout((67,)))
     return call(
@@ -142,3 +158,5 @@ def cases() -> Iterator[Case]:
         yield from _compare_edges(dtype)
         yield _where_in_place(dtype)
     yield from _strided()
+    for dtype in (DType.int64, DType.bfloat16, DType.float32):
+        yield from _broadcasts(dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, Literal, call, label, out, require, scenario
+from xnpy.conformance.case import Buffer, Case, Literal, call, label, out, require, require_error, scenario
 from xnpy.conformance.cases.indexing import indexed
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.reductions import along_axis
@@ -174,7 +174,28 @@ def _hazard_tiny_block(backend: Backend[Any], dtype: DType, random: data.Random)
         require(not backend.to_numpy(back).any(), f"{format} gave {backend.to_numpy(back)}")
 
 
+def _hazard_empty_work(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
+    """add, a cast and softmax on (0, 5) do nothing, and the next op works."""
+    empty, x = backend.alloc_uninit(dtype, count=0), backend.cst(dtype, value=2, count=5)
+    layouts = dict.fromkeys(("dst_layout", "lhs_layout", "rhs_layout"), Layout((0, 5)))
+    backend.broadcast_binary(empty, empty, empty, kind="add", **layouts)
+    backend.to_dtype(backend.alloc_uninit(int64, count=0), empty, count=0)
+    backend.softmax(empty, empty, rows=0, cols=5)
+    backend.bin_assign(x, x, kind="add", count=5)
+    require(backend.to_numpy(empty).shape == (0,), "the result is not empty")
+    require(backend.to_numpy(x).tolist() == [4] * 5, "the next op went wrong")
+
+
+def _hazard_empty_but_mismatched(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
+    """(0, 3) @ (4, 2) is an error, though there is nothing to compute."""
+    empty, rhs = backend.alloc_uninit(dtype, count=0), backend.cst(dtype, value=1, count=8)
+    with require_error(ValueError, "(0, 3) @ (4, 2)"):
+        backend.gemm(empty, empty, rhs, plan=Gemm(Layout((1, 0, 3)), Layout((1, 4, 2))))
+
+
 def _others() -> Iterator[Case]:
+    yield scenario("softmax", float32, _hazard_empty_work)
+    yield scenario("gemm", float32, _hazard_empty_but_mismatched)
     x, literal = _floats(-30, -12, 1, 12, 30), Literal([0, 0, 0.841192, 12, 30], 1e-6)
     yield call("unary", float32, "hazard-fast-tanh", out(float32, 5), x, kind="gelu_tanh", count=5, literal=literal)
     packed = Literal(list(bytes.fromhex("0040809191a2a2b3b3c4c4d5d5e6e6f7f7f8")))

@@ -1,6 +1,5 @@
 """Call order, threads, and recovery after an error."""
 
-import contextlib
 import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,23 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from xnpy.conformance.case import Case, MismatchError, require, scenario
+from xnpy.conformance.case import Case, MismatchError, require, require_error, scenario
 from xnpy.conformance.data import Random
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, float32
-from xnpy.core.errors import XnpyError
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Gemm
-
-
-@contextlib.contextmanager
-def _raises(builtin: type[Exception], what: str) -> Iterator[None]:
-    try:
-        yield
-    except builtin as error:
-        require(isinstance(error, XnpyError), f"{what} raised a {type(error).__name__} that is no XnpyError")
-    else:
-        raise MismatchError(f"{what} raised no {builtin.__name__}")
+from xnpy.core.plans import Conv, Gemm
 
 
 def _on_new_thread(work: Callable[[], Any]) -> Any:
@@ -106,7 +94,7 @@ def _lookup(backend: Backend[Any], id: int) -> Any:
 def _works_after_a_bad_id(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """A bad id raises once, at a read-back at the latest, and the next call works."""
     for bad in (3, -4, 2**32 + 1):
-        with _raises(IndexError, f"id {bad} of 3"):
+        with require_error(IndexError, f"id {bad} of 3"):
             backend.to_numpy(_lookup(backend, bad))
         require(backend.to_numpy(_lookup(backend, 2))[0] == 30, "wrong result after a bad id")
 
@@ -120,7 +108,7 @@ def _bad_id_stays_in_its_thread(backend: Backend[Any], dtype: DType, random: Ran
         except IndexError as error:
             raise MismatchError("another thread got the error") from error
 
-    with _raises(IndexError, "id 3 of 3"):
+    with require_error(IndexError, "id 3 of 3"):
         _lookup(backend, 3)
         _on_new_thread(bystander)
         backend.synchronize()
@@ -128,7 +116,7 @@ def _bad_id_stays_in_its_thread(backend: Backend[Any], dtype: DType, random: Ran
 
 def _works_after_out_of_memory(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """An allocation that no device can serve raises MemoryError, and the next call works."""
-    with _raises(MemoryError, "allocating 2**58 elements"):
+    with require_error(MemoryError, "allocating 2**58 elements"):
         backend.alloc_uninit(dtype, count=2**58)
     require(backend.to_numpy(_lookup(backend, 0))[0] == 10, "wrong result after running out of memory")
 
@@ -149,12 +137,32 @@ def _hazard_shared_memory_race(backend: Backend[Any], dtype: DType, random: Rand
         require((backend.to_numpy(y) == 1 / 2048).all(), f"wrong in run {turn}")
 
 
+def _switch_goes_off_again(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """Products with `reduced_precision_f32` on are near, and the same calls are exact once it is off again."""
+    fine, ones = backend.cst(dtype, value=1 + 2**-12, count=64 * 72), backend.cst(dtype, value=1, count=64 * 64)
+    product = Gemm(Layout((1, 72, 64)), Layout((1, 64, 64)))
+    convolution = Conv(Layout((1, 64, 8, 9)), Layout((64, 64, 1, 1)))
+    before = backend.reduced_precision_f32
+    try:
+        for switch, slack in ((True, 2.0**-4), (False, 0.0)):
+            backend.reduced_precision_f32 = switch
+            results = {op: backend.cst(dtype, value=0, count=64 * 72) for op in ("gemm", "conv2d")}
+            backend.gemm(results["gemm"], fine, ones, plan=product)
+            backend.conv2d(results["conv2d"], fine, ones, plan=convolution)
+            for op, result in results.items():
+                error = np.abs(backend.to_numpy(result) - 64.015625).max()
+                require(error <= slack, f"{op} is off by {error} with the switch set to {switch}")
+    finally:
+        backend.reduced_precision_f32 = before
+
+
 def cases() -> Iterator[Case]:
     yield scenario("name", float32, _is_text)
     yield scenario("is_available", float32, _is_true)
     for run in (_calls_run_in_order, _dropped_inputs_stay_valid, _new_thread, _many_threads):
         yield scenario("synchronize", float32, run)
     yield scenario("alloc_uninit", float32, _works_after_out_of_memory)
+    yield scenario("gemm", float32, _switch_goes_off_again)
     yield scenario("index_select", float32, _works_after_a_bad_id)
     yield scenario("index_select", float32, _bad_id_stays_in_its_thread)
     yield scenario("softmax", float32, _numpy_integers)

@@ -6,7 +6,7 @@ import numpy as np
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Case, call, label, ordered, out
-from xnpy.core.dtypes import FLOATS, Array, DType, uint8
+from xnpy.core.dtypes import FLOATS, Array, DType, float32, uint8
 from xnpy.core.kinds import BLOCK_BYTES, QUANT_FORMATS, QuantFormat, packed_bytes
 
 _PRODUCTS = (
@@ -42,8 +42,24 @@ _VALUES = {
 }
 
 
+def _on_the_steps(random: data.Random, dtype: DType, count: int) -> Array:
+    """Values a hair short of an int8 step. Rounding moves them too little to hide a lost term or a truncation."""
+    codes = random.integers(-127, 128, (count // 32, 32)) * (1 - 2.0**-13)
+    codes[np.arange(len(codes)), random.integers(0, 32, len(codes))] = 127
+    return np.ravel(codes * 2.0 ** random.integers(-7, -4, (len(codes), 1)))
+
+
+def _exact_product(format: QuantFormat, dtype: DType, m: int, n: int, k: int) -> Case:
+    x = Buffer(dtype, m * k, data.Data("nearly whole int8 steps", _on_the_steps))
+    buffers = out(dtype, m * n), x, _blocks(format, n * k, data.normal(0.01))
+    return call(
+        "quantized_gemm", dtype, label(format, "whole-steps", (m, n, k)), *buffers, format=format, m=m, n=n, k=k
+    )
+
+
 def cases() -> Iterator[Case]:
     for format in QUANT_FORMATS:
+        yield _exact_product(format, float32, 1, 70_001, 32)
         for dtype in ordered(FLOATS):
             sized = [("typical", count) for count in (0, 32, 32 * 2049)]
             for turn, (name, count) in enumerate([*((name, 32 * 65) for name in _VALUES), *sized]):
@@ -70,6 +86,8 @@ def cases() -> Iterator[Case]:
                     n=n,
                     k=k,
                 )
+            for sizes in ((1, 35, 4128), (3, 33, 1056), (40, 35, 1056)):
+                yield _exact_product(format, dtype, *sizes)
             for name, values in (
                 ("zeros", data.values(0.0)),
                 ("nan", data.computed("a NaN among ones", lambda i: np.where(i == 70, np.nan, 1.0))),

@@ -38,6 +38,12 @@ def _contents(dtype: DType, dim: int, ordering: bool) -> dict[str, data.Data]:
     if ordering:
         lowest, highest = (-math.inf, math.inf) if dtype.is_float else (dtype.integer_range[0], dtype.integer_range[-1])
         contents |= {"lowest": data.values(lowest), "highest": data.values(highest), "edges": data.MIXED}
+        if dtype.is_float:
+            contents["zeros"] = data.sprinkled(data.values(0.0), 0.5, -0.0)
+        if dtype.itemsize >= 4:
+            # Too close for a narrower float to tell apart.
+            top = 2**dtype.precision - 1
+            contents["neighbours"] = data.integers(top - 40, top)
     return contents
 
 
@@ -82,3 +88,4 @@ def cases() -> Iterator[Case]:
     yield from _reductions()
     for dtype in DType:
         yield from _top_k(dtype)
+    yield along_axis("top_k", DType.float32, "many-rows", (70_001, 2, 1), data.TYPICAL, k=1)

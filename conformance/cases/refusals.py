@@ -1,11 +1,16 @@
 """Bad calls. Each is a good call of its op with one thing broken, so no op or argument can be forgotten."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from xnpy.conformance.case import Buffer, Call, Case, Foreign, Within
-from xnpy.core.dtypes import bool_, float32, int64, uint8
+import numpy as np
+
+from xnpy.conformance.case import Buffer, Call, Case, Foreign, Scenario, Within, require, require_error
+from xnpy.conformance.data import Random
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType, bool_, float32, int64, uint8
+from xnpy.core.layout import Layout
 
 _SIZES = (
     "count",
@@ -70,6 +75,39 @@ def _broken(case: Call) -> Iterator[Call]:
     for name in ("kind", "format"):
         if name in case.options:
             yield variant(f"unknown-{name}", ValueError, {}, **{name: "unknown"})
+    if "plan" in case.options:
+        yield variant("missing-plan", TypeError, {}, plan=None)
+    if "lo" in case.options:
+        yield variant("empty-range", ValueError, {}, up=case.options["lo"])
+    if "seed" in case.options:
+        yield variant("negative-seed", ValueError, {}, seed=-1)
+    if layout := case.options.get("dst_layout"):
+        yield variant("dst-that-overlaps-itself", ValueError, {}, dst_layout=Layout(()).broadcast_to(layout.shape))
+
+
+def _storage_refusal(op: str, name: str, raises: type[Exception], bad: Callable[[Backend[Any], Any], object]) -> Case:
+    def run(backend: Backend[Any], dtype: DType, random: Random) -> None:
+        """A bad call on a storage of eight ones is refused and changes nothing."""
+        ones = backend.cst(dtype, value=1, count=8)
+        with require_error(raises, f"{op} with {name}"):
+            bad(backend, ones)
+        require(backend.to_numpy(ones).tolist() == [1] * 8, "the refused call wrote")
+
+    return Scenario(f"{op}/{float32}/refuses-{name}", op, float32, run)
+
+
+_STORAGE: tuple[tuple[str, str, type[Exception], Callable[[Any, Any], object]], ...] = (
+    ("alloc_uninit", "negative-count", ValueError, lambda backend, _: backend.alloc_uninit(float32, count=-1)),
+    ("cst", "negative-count", ValueError, lambda backend, _: backend.cst(float32, value=0, count=-1)),
+    ("slice", "negative-offset", ValueError, lambda backend, x: backend.slice(x, offset=-1, count=1)),
+    ("slice", "count-past-the-end", ValueError, lambda backend, x: backend.slice(x, offset=4, count=5)),
+    ("upload", "long-array", ValueError, lambda backend, x: backend.upload(x, np.zeros(9, np.float32))),
+    ("upload", "other-dtype", TypeError, lambda backend, x: backend.upload(x, np.zeros(8, np.int64))),
+    ("from_numpy", "complex-array", TypeError, lambda backend, _: backend.from_numpy(np.zeros(8, np.complex64))),
+    ("to_numpy", "host-array", TypeError, lambda backend, _: backend.to_numpy(np.zeros(8))),
+    ("storage_len", "host-array", TypeError, lambda backend, _: backend.storage_len(np.zeros(8))),
+    ("storage_is_empty", "host-array", TypeError, lambda backend, _: backend.storage_is_empty(np.zeros(8))),
+)
 
 
 def _spans_all(case: Call) -> bool:
@@ -89,3 +127,5 @@ def cases(good: Sequence[Case]) -> Iterator[Case]:
                 chosen[case.op] = case
     for case in chosen.values():
         yield from _broken(case)
+    for refusal in _STORAGE:
+        yield _storage_refusal(*refusal)

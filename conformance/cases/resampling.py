@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Case, call, label, ordered, out, pairs
-from xnpy.core.dtypes import FLOATS, DType
+from xnpy.core.dtypes import FLOATS, DType, float32
 from xnpy.core.plans import Pool
 
 _POOLED = {
@@ -37,6 +37,10 @@ def cases() -> Iterator[Case]:
                 plan = Pool(shape, side)
                 src = Buffer(dtype, plan.src.size, data.uniform(0, 100))
                 yield call(op, dtype, label(shape, window=side), out(dtype, plan.dst.size), src, plan=plan)
+    many = out(float32, 70_001 * 3), Buffer(float32, 70_001 * 2)
+    yield call("upsample_nearest1d", float32, "many-rows", *many, rows=70_001, width=2, dst_width=3)
+    sizes = {"planes": 70_001, "height": 2, "width": 1, "dst_height": 3, "dst_width": 1}
+    yield call("upsample_nearest2d", float32, "many-planes", *many, **sizes)
     for dtype in DType:
         for turn, (width, dst_width) in enumerate(_WIDTHS):
             buffers = out(dtype, 3 * dst_width, turn % 2), Buffer(dtype, 3 * width, data.MIXED)

@@ -1,5 +1,6 @@
 """Rotary embeddings."""
 
+import math
 from collections.abc import Iterator
 
 from xnpy.conformance import data
@@ -35,6 +36,12 @@ def cases() -> Iterator[Case]:
         plan = Rope((2, 2, 3, 16), table_rows=8)
         table = Buffer(float32, plan.table_size, _ANGLES)
         operands = out(float32, plan.size), Buffer(float32, plan.size), table, table
+        specials = Buffer(float32, plan.size, data.sprinkled(data.TYPICAL, 0.1, math.nan, math.inf, -math.inf))
+        yield call(op, float32, "specials", operands[0], specials, table, table, plan=plan)
+        many = Rope((70_001, 1, 1, 2), table_rows=8)
+        buffers = out(float32, many.size), Buffer(float32, many.size)
+        starts = Buffer(int64, 70_001, data.integers(0, 7))
+        yield call(op, float32, "many-batches", *buffers, table, table, plan=many, pos=starts)
         yield call(op, float32, "pos-past-the-table", *operands, plan=plan, pos=6, raises=ValueError)
         for bad in (6, -1, -8, 2**32, 2**63 - 1):
             on_device = Buffer(int64, 2, data.values(0, bad))

@@ -44,7 +44,9 @@ def quantized_gemm(
     dtype: DType, dst: Array, src: Array, weight: Array, *, format: str, m: int, n: int, k: int
 ) -> Expected:
     x, w = first(src, m, k), _unpack(weight, format, n * k).reshape(n, k)
-    # Rounding to int8 moves each activation by up to half a step, and the step may be stored as a float16.
-    half_step = np.abs(x).reshape(m, k // 32, 32).max(axis=2, initial=0).repeat(32, axis=1) / 254
-    error = half_step + np.abs(x) * (2.0**-11 + unit(dtype) * any_order_roundings(k))
+    # Rounding to int8 moves each activation to its nearest Q8_0 step, and the step may be stored as a float16.
+    blocks = x.reshape(m, k // 32, 32)
+    step = np.abs(blocks).max(axis=2, initial=0, keepdims=True) / 127
+    moved = np.where(step > 0, np.abs(np.rint(blocks / step) * step - blocks), 0).reshape(m, k)
+    error = moved + (np.abs(x) + moved) * (2.0**-11 + unit(dtype) * any_order_roundings(k))
     return Expected(x @ w.T, error @ np.abs(w).T)
