@@ -40,7 +40,7 @@ def integers(low: int, high: int) -> Data:
 
 def values(*items: float) -> Data:
     """The given values, repeated as often as needed."""
-    return Data(f"values{items}", lambda _, dtype, count: np.resize(_wide(items, dtype), count))
+    return Data(f"values{items}", lambda _, dtype, count: _cycled(_wide(items, dtype), count))
 
 
 def computed(label: str, formula: Callable[[Array], Array]) -> Data:
@@ -72,6 +72,11 @@ def edge_values(dtype: DType) -> Sequence[float]:
 
 def _wide(items: Sequence[float], dtype: DType) -> Array:
     return np.array(items, np.float64 if dtype.is_float else np.int64)
+
+
+def _cycled(items: Array, count: int) -> Array:
+    # Not np.resize, which copies one repeat at a time.
+    return np.tile(items, -(-count // max(items.size, 1)))[:count]
 
 
 def _typical(random: Random, dtype: DType, count: int) -> Array:

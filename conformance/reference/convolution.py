@@ -23,12 +23,12 @@ def _sums(x: Array, w: Array, plan: Conv | ConvTranspose) -> Array:
         here, there = [], []
         for axis, t in enumerate(tap):
             linked = np.arange(near.shape[2 + axis]) * plan.stride[axis] + t * plan.dilation[axis] - plan.padding[axis]
-            inside = (linked >= 0) & (linked < far.shape[2 + axis])
-            here.append(np.flatnonzero(inside))
-            there.append(linked[inside])
+            start, stop = np.searchsorted(linked, (0, far.shape[2 + axis]))
+            here.append(slice(start, stop))
+            there.append(slice(linked[start], linked[stop - 1] + 1, plan.stride[axis]) if start < stop else slice(0))
         reads: Any
         writes: Any
-        reads, writes = ((..., *np.ix_(*side)) for side in ((here, there) if transposed else (there, here)))
+        reads, writes = ((..., *side) for side in ((here, there) if transposed else (there, here)))
         inputs = x[reads]
         matrices = w.reshape(*w.shape[:2], math.prod(w.shape[2:]))[..., number].reshape(
             groups, w.shape[0] // groups, w.shape[1]
