@@ -1,0 +1,438 @@
+"""The conformance suite's own machinery: cases, tolerances, outcomes, isolation and the command line."""
+
+import collections
+import hashlib
+import itertools
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from xnpy import conformance
+from xnpy.backends.numpy import NumpyBackend
+from xnpy.cli import main
+from xnpy.conformance import Outcome, run_case, select_cases
+from xnpy.conformance.case import Call, pairs
+from xnpy.conformance.tolerance import Expected, narrow, round_to, worst_mismatch
+from xnpy.core import dtypes, kinds
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import bfloat16, bool_, float16, float32, int64
+from xnpy.core.errors import ArgumentError, FileFormatError
+from xnpy.core.rules import RULES
+
+PLUGIN = """
+import os, pathlib, signal, time
+from xnpy.backends.numpy import NumpyBackend
+from xnpy.core.dtypes import REQUIRED
+from xnpy.core.errors import UnsupportedError
+
+class Small(NumpyBackend):
+    dtypes = REQUIRED
+    unary_kinds = NumpyBackend.unary_kinds - {"erf"}
+
+    def copy(self, dst, src, *, count):
+        print("what a backend prints must not garble the results", flush=True)
+        super().copy(dst, src, count=count)
+        if count == 33:
+            dst.array[7] = 1000 if dst.dtype.is_float else not dst.array[7]
+
+    def reduce_mean(self, dst, src, **sizes):
+        self.to_numpy(src)
+        super().reduce_mean(dst, src, **sizes)
+
+    def transpose(self, *buffers, **sizes):
+        raise UnsupportedError("not today")
+
+class Fragile(NumpyBackend):
+    _ruined = False
+
+    def copy(self, dst, src, *, count):
+        if count == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if count == 65 and dst.dtype.name == "float32":
+            time.sleep(600)
+        if count == 65 and dst.dtype.name == "int64":
+            self._ruined = True
+        super().copy(dst, src, count=count)
+
+    def to_numpy(self, src):
+        if self._ruined:
+            raise RuntimeError("the context is lost")
+        return super().to_numpy(src)
+
+class OneLife(Fragile):
+    def __init__(self):
+        pathlib.Path("started").touch(exist_ok=False)
+
+class Stillborn(NumpyBackend):
+    def __init__(self):
+        os._exit(3)
+"""
+WRONG = "copy/float32/count=33"
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    """A working folder with the module `faulty`."""
+    (tmp_path / "faulty.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    sys.modules.pop("faulty", None)
+
+
+@pytest.fixture
+def small(plugin):
+    from faulty import Small
+
+    return Small()
+
+
+def case(id):
+    return next(each for each in select_cases(id) if each.id == id)
+
+
+def replay_of(text):
+    """The arguments of the first replay command in `text`."""
+    program, *arguments = shlex.split(text.partition("replay: ")[2].splitlines()[0])
+    assert program == "xnpy"
+    return arguments
+
+
+# Cases
+
+
+def test_ids_are_unique_begin_with_the_op_and_need_no_quotes():
+    cases = select_cases(large=True)
+    assert [id for id, count in collections.Counter(each.id for each in cases).items() if count > 1] == []
+    assert [each.id for each in cases if not each.id.startswith(f"{each.op}/{each.dtype}/")] == []
+    assert [each.id for each in cases if shlex.quote(each.id) != each.id] == []
+
+
+def test_cases_are_the_same_in_another_process_which_imports_no_torch():
+    script = """
+import hashlib, sys
+from xnpy import backend, conformance
+cases = conformance.select_cases(large=True)
+assert conformance.run_case(backend("numpy"), conformance.select_cases("gemm/bfloat16")[0]).outcome == "passed"
+assert not {"torch", "pytest", "gguf"} & set(sys.modules)
+print(hashlib.sha256(repr([(each.id, each.describe()) for each in cases]).encode()).hexdigest())
+"""
+    environment = {**os.environ, "PYTHONHASHSEED": "12345"}
+    printed = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    )
+    ours = repr([(each.id, each.describe()) for each in select_cases(large=True)])
+    assert printed.stdout.strip() == hashlib.sha256(ours.encode()).hexdigest()
+
+
+FLOAT_OPS = {
+    "rand_uniform", "randn", "gemm", "quantize", "dequantize", "quantized_gemm", "softmax", "rms_norm", "layer_norm",
+    "rope", "rope_i", "apply_causality_mask", "attention", "reduce_mean", "conv1d", "conv2d", "conv_transpose1d",
+    "conv_transpose2d", "avg_pool2d", "max_pool2d",
+}  # fmt: skip
+NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
+
+
+def test_every_op_has_cases_in_every_dtype_that_it_takes():
+    found = collections.defaultdict(set)
+    for each in select_cases():
+        if not getattr(each, "raises", None):
+            found[each.op].add(each.dtype)
+    assert set(found) >= Backend.__abstractmethods__ | set(RULES)
+    wanted = {
+        op: dtypes.FLOATS if op in FLOAT_OPS else dtypes.NUMBERS if op in NUMBER_OPS else dtypes.ALL for op in RULES
+    }
+    assert {op: found[op] for op in RULES} == wanted
+
+
+def test_every_op_has_refusals():
+    assert {each.op for each in select_cases("/refuses-")} == set(RULES)
+
+
+@pytest.mark.parametrize(
+    ("op", "option", "values"),
+    [
+        ("unary", "kind", kinds.UNARY_KINDS),
+        ("inplace_unary", "kind", kinds.UNARY_KINDS),
+        ("binary", "kind", kinds.BINARY_KINDS),
+        ("bin_assign", "kind", kinds.BINARY_KINDS),
+        ("broadcast_binary", "kind", kinds.BINARY_KINDS),
+        ("compare", "kind", kinds.COMPARE_KINDS),
+        ("reduce", "kind", kinds.REDUCE_KINDS),
+        ("arg_reduce", "kind", kinds.ARG_REDUCE_KINDS),
+        *((op, "format", kinds.QUANT_FORMATS) for op in ("quantize", "dequantize", "quantized_gemm")),
+    ],
+)
+def test_every_kind_and_format_has_cases_in_every_float(op, option, values):
+    calls = [each for each in select_cases() if each.op == op and isinstance(each, Call)]
+    assert {(each.dtype, each.options[option]) for each in calls} >= set(itertools.product(dtypes.FLOATS, values))
+
+
+def test_large_cases_come_only_on_request():
+    assert not any(each.large for each in select_cases())
+    assert len(select_cases(large=True)) > len(select_cases())
+
+
+@pytest.mark.parametrize("sizes", [(3,), (2, 2), (1, 4, 1), (9, 6, 6, 8, 8), (2,) * 10])
+def test_pairs_covers_every_value_and_pair(sizes):
+    choices = {f"option{number}": range(size) for number, size in enumerate(sizes)}
+    settings = list(pairs(**choices))
+    for names in itertools.combinations(choices, min(2, len(sizes))):
+        found = {tuple(setting[name] for name in names) for setting in settings}
+        assert found == set(itertools.product(*(choices[name] for name in names)))
+    assert len(settings) <= 3 * max(sizes) ** 2
+
+
+# Tolerances
+
+
+def passes(got, wanted, slack, dtype=float32, positions=None):
+    with np.errstate(all="ignore"):
+        return worst_mismatch(np.array(got, dtype.numpy), Expected(np.array(wanted), slack, positions), dtype) is None
+
+
+@pytest.mark.parametrize("slack", [None, 0.0, 1e-3, 1e300, np.inf, np.nan])
+@pytest.mark.parametrize("dtype", [float16, bfloat16, float32, dtypes.float64])
+def test_nan_and_infinity_match_only_themselves(slack, dtype):
+    assert passes([np.nan, np.inf, -np.inf], [np.nan, np.inf, -np.inf], slack, dtype)
+    for got, wanted in [
+        (np.nan, 1.0),
+        (1.0, np.nan),
+        (np.inf, np.nan),
+        (np.nan, np.inf),
+        (-np.inf, np.inf),
+        (1, np.inf),
+    ]:
+        assert not passes([got], [wanted], slack, dtype)
+
+
+def test_a_slack_that_is_not_finite_allows_nothing():
+    assert not passes([2.0], [1.0], np.inf)
+    assert not passes([2.0], [1.0], np.nan)
+
+
+def test_slack_is_per_element():
+    assert passes([1.5, 2.0], [1.0, 2.0], np.array([0.5, 0.0]))
+    assert not passes([1.0, 2.5], [1.0, 2.0], np.array([0.5, 0.0]))
+
+
+def test_a_half_result_may_round_either_way_only_near_a_tie():
+    tie, up = 1 + 2.0**-11, 1 + 2.0**-10
+    assert passes([1.0, up], [tie + 1e-8, tie - 1e-8], 1e-7, float16)
+    assert not passes([1.0], [tie + 1e-6], 1e-7, float16)
+
+
+def test_moved_data_and_integers_are_exact():
+    assert not passes([0.0], [-0.0], None)
+    assert passes([0.0], [-0.0], 0.0)
+    assert not passes([2**62], [2**62 + 1], 1e9, int64)
+    assert worst_mismatch(np.array([2], np.uint8).view(bool), Expected(np.array([1])), bool_)
+
+
+def test_a_position_that_is_listed_twice_may_hold_either_value():
+    results = [passes([0, got], [5.0, 6.0], None, positions=np.array([1, 1])) for got in (5, 6, 11)]
+    assert results == [True, True, False]
+
+
+def test_the_worst_element_is_the_one_furthest_out_in_units_of_its_tolerance():
+    expected = Expected(np.array([100.0, 1.0, 5.0]), np.array([1.0, 2.0**-10, 1.0]))
+    assert worst_mismatch(np.float32([103, 1.5, 5]), expected, float32) == (
+        "2 of 3 elements are wrong. The worst is element 1: "
+        "got 1.5, expected 1.0, tolerance 0.9990234375 to 1.0009765625"
+    )
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16])
+def test_rounding_at_every_tie_of_a_half_type(dtype):
+    infinity = int(np.array(np.inf, dtype.numpy).view(np.uint16))
+    values = np.arange(infinity + 1, dtype=np.uint16).view(dtype.numpy).astype(np.float64)
+    below, above = values[:-1], values[1:]
+    ties = below + np.append(np.diff(below), below[-1] - below[-2]) / 2
+    even = np.where(np.arange(infinity) % 2, above, below)
+    with np.errstate(all="ignore"):
+        for given, wanted in ((ties, even), (np.nextafter(ties, 0), below), (np.nextafter(ties, np.inf), above)):
+            assert np.array_equal(round_to(given, dtype), wanted)
+            assert np.array_equal(narrow(-given, dtype).astype(np.float64), -wanted)
+        assert repr(round_to(np.array([-1e-300, 1e308, -np.inf, np.nan]), dtype).tolist()) == "[-0.0, inf, -inf, nan]"
+
+
+# Outcomes
+
+
+def test_only_what_a_backend_leaves_undeclared_is_unsupported(small):
+    assert run_case(small, case("copy/float16/count=7")).outcome is Outcome.UNSUPPORTED
+    assert run_case(small, case("unary/float32/erf,edges")).outcome is Outcome.UNSUPPORTED
+    refused = run_case(small, case("transpose/float32/33x65,axes=0x1"))
+    assert refused.outcome is Outcome.FAILED
+    assert "not today" in refused.detail
+
+
+def test_lack_of_memory_excuses_only_a_large_case():
+    class Full(NumpyBackend):
+        def alloc_uninit(self, dtype, *, count):
+            raise MemoryError
+
+    assert {run_case(Full(), each).outcome for each in select_cases(large=True) if each.large} == {Outcome.UNSUPPORTED}
+    assert run_case(Full(), case(WRONG)).outcome is Outcome.FAILED
+
+
+def test_a_seed_fixes_the_data_and_another_draws_other_data(small):
+    first, again, other = (run_case(small, case(WRONG), seed=seed).detail for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_a_case_leaves_the_backend_as_it_was():
+    backend = NumpyBackend()
+    for id in (WRONG, "gemm/float32/switch-goes-off-again"):
+        assert run_case(backend, case(id)).outcome is Outcome.PASSED
+    assert "to_numpy" not in vars(backend)
+    assert not backend.reduced_precision_f32
+
+
+def test_the_four_outcomes_stay_apart_in_every_report(plugin, capsys):
+    (plugin / "known.txt").write_text("# a comment\n\ncopy/*int*/count=33  # an old fault\n")
+    reports = ["--json", "out.json", "--markdown", "out.md"]
+    assert main(["conformance", "faulty:Small", "-k", "/count=33", "--expected-failures", "known.txt", *reports]) == 1
+    document, printed = json.loads((plugin / "out.json").read_text()), capsys.readouterr().out
+    results = {result["id"]: result for result in document["results"]}
+    assert list(results) == [each.id for each in select_cases("/count=33")]
+    assert document["counts"] == {"passed": 4, "failed": 2, "unsupported": 10, "expected failure": 2}
+    assert (document["format"], document["backend"], document["passed"]) == (1, "faulty:Small", False)
+    assert results["copy/int64/count=33"]["detail"] == "an old fault"
+    assert results["copy/int32/count=33"]["outcome"] == "unsupported"
+    assert "| copy | own | 1F | 1X | - | - | 1X | - | - | 1F | - |" in (plugin / "out.md").read_text()
+    assert "copy own 1F 1X - - 1X - - 1F -" in " ".join(printed.split())
+    assert "4 passed, 2 failed, 10 unsupported, 2 expected failure" in printed
+
+
+def test_an_expected_failure_that_passes_is_a_failure_and_replays(plugin, capsys):
+    (plugin / "known faults.txt").write_text(WRONG)
+    assert main(["conformance", "numpy", "-k", WRONG, "--expected-failures", "known faults.txt"]) == 1
+    printed = capsys.readouterr().out
+    assert "passed, but" in printed
+    assert main(replay_of(printed)) == 1
+
+
+@pytest.mark.parametrize("text", [b"copy/float33/*", b"\xff\xfe", None])
+def test_a_stale_or_unreadable_list_of_expected_failures_is_refused(tmp_path, text):
+    if text:
+        (tmp_path / "known.txt").write_bytes(text)
+    with pytest.raises(FileFormatError, match=r"known\.txt"):
+        conformance.run("numpy", expected_failures=tmp_path / "known.txt")
+
+
+def test_a_run_in_which_nothing_passed_is_not_a_pass(plugin, capsys):
+    assert main(["conformance", "faulty:Small", "-k", "copy/float16"]) == 1
+    assert "0 failed" in (printed := capsys.readouterr().out)
+    assert "Nothing passed" in printed
+
+
+def test_a_failure_explains_itself_and_replays(plugin, capsys):
+    assert main(["conformance", "faulty:Small", "-k", "copy/float32/count", "--seed", "5"]) == 1
+    failure = capsys.readouterr().out.partition("\n\n")[0]
+    for part in (f"FAILED {WRONG}", "copy(float32[35]", "count=33)", "element 7: got 1000.0, expected", "tolerance"):
+        assert part in failure
+    assert main(replay_of(failure)) == 1
+    assert capsys.readouterr().out.partition("\n\n")[0] == failure
+
+
+def test_the_table_says_whose_code_runs(plugin):
+    report = conformance.run("faulty:Small", keyword="/float32/3x1")
+    ops = json.loads(report.to_json())["ops"]
+    wanted = {"reduce_sum": "own", "softmax": "composed", "cumulative_sum": "host", "reduce_mean": "host"}
+    assert {op: ops[op] for op in wanted} == wanted
+    assert {tuple(line.split()[:2]) for line in report.table().splitlines()} >= set(wanted.items())
+
+
+# Isolation
+
+
+def test_a_crash_and_a_hang_name_their_cases_and_the_run_goes_on(plugin):
+    report = conformance.run("faulty:Fragile", keyword="copy/float32/count", timeout=3)
+    crash, hang = report.failures
+    assert (crash.id, hang.id) == ("copy/float32/count=7", "copy/float32/count=65")
+    assert "crashed: Killed" in crash.detail
+    assert "hung" in hang.detail
+    assert replay_of(report.explain(hang))[-2:] == ["--timeout", "3"]
+    assert [result.outcome for result in report.results[-2:]] == [Outcome.PASSED] * 2
+
+
+def test_a_backend_that_stops_working_is_restarted(plugin):
+    report = conformance.run("faulty:Fragile", keyword="copy/int64/count")
+    assert [failure.id for failure in report.failures] == ["copy/int64/count=7", "copy/int64/count=65"]
+    assert "stopped working" in report.failures[1].detail
+
+
+def test_an_op_is_given_up_after_three_crashes_that_were_not_expected(plugin):
+    (plugin / "known.txt").write_text("copy/bool/count=7\ncopy/float64/count=7")
+    report = conformance.run("faulty:Fragile", keyword="/count=7", expected_failures="known.txt")
+    copies = [result for result in report.results if result.op == "copy"]
+    assert copies[0].outcome is Outcome.EXPECTED_FAILURE
+    assert ["crashed" in result.detail for result in copies[1:]] == [True] * 3 + [False] * 5
+    assert all(result.outcome is Outcome.FAILED and "not run" in result.detail for result in copies[4:])
+    assert report.results[-1].outcome is Outcome.PASSED
+
+
+def test_results_survive_a_backend_that_cannot_start_again(plugin):
+    report = conformance.run("faulty:OneLife", keyword="copy/float32/count")
+    assert [result.outcome for result in report.results] == [Outcome.PASSED] * 2 + [Outcome.FAILED] * 5
+    assert "crashed" in report.failures[0].detail
+    assert "not run" in report.failures[1].detail
+
+
+# The command line and pytest
+
+
+def test_a_pass_has_status_0_shows_progress_and_writes_through_a_link(tmp_path, capsys):
+    (tmp_path / "link.json").symlink_to(tmp_path / "real.json")
+    assert main(["conformance", "numpy", "-k", "fill/", "--json", str(tmp_path / "link.json")]) == 0
+    total = len(select_cases("fill/"))
+    assert f"{total}/{total} fill" in capsys.readouterr().err
+    assert json.loads((tmp_path / "real.json").read_text())["counts"]["passed"] == total
+
+
+def test_list_prints_ids_and_runs_nothing(capsys):
+    assert main(["conformance", "no-such-backend", "--list", "--large", "-k", "uint8/large-o"]) == 0
+    assert capsys.readouterr().out == "index_select/uint8/large-offset\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["no-such-backend"], "no backend 'no-such-backend'"),
+        (["faulty:Stillborn"], "exit status 3"),
+        (["numpy", "-k", "no such case"], "keyword"),
+        (["numpy", "--list", "-k", "no such case"], "keyword"),
+        (["numpy", "--seed", "-1"], "seed"),
+        (["numpy", "--timeout", "nan"], "timeout"),
+        (["numpy", "--json", "missing/out.json"], "folder"),
+        (["numpy", "--expected-failures", "missing.txt"], "missing.txt"),
+    ],
+)
+def test_a_wrong_call_has_status_2(plugin, capsys, arguments, message):
+    assert main(["conformance", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_run_needs_a_name_that_another_process_can_load():
+    with pytest.raises(ArgumentError, match="module:Class"):
+        conformance.run(NumpyBackend())
+
+
+def test_a_plugin_s_own_pytest_run_gets_the_whole_suite(plugin):
+    (plugin / "known.txt").write_text("copy/*int*/count=33  # an old fault")
+    (plugin / "test_plugin.py").write_text(
+        "from xnpy.conformance import pytest_suite\n"
+        "test_conformance = pytest_suite('faulty:Small', expected_failures='known.txt')\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "conformance[copy/ and (33] or 1025])"]
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 1, finished.stdout
+    assert f"2 failed, 4 passed, 10 skipped, {len(select_cases()) - 18} deselected, 2 xfailed" in finished.stdout
+    assert replay_of(finished.stdout)[:4] == ["conformance", "faulty:Small", "-k", "copy/bool/count=33"]
