@@ -1,0 +1,103 @@
+"""Generate text with a Llama, from a hub id, a transformers folder or a GGUF file.
+
+python examples/llama.py --chat --prompt "Why is the sky blue?"
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Container, Iterator
+
+import xnpy
+from parts import llama_model, program
+from parts.llama_model import Llama
+from parts.program import ExampleError, in_range
+from parts.sampling import Sampler
+
+PREFILL_STEPS = 512
+"""A long prompt goes through the model in pieces, which bounds the memory for activations."""
+
+
+def generate(
+    model: Llama, prompt: list[int], max_tokens: int, sampler: Sampler, stop_ids: Container[int]
+) -> Iterator[int]:
+    """The new tokens, up to and including one of `stop_ids`."""
+    state = model.start(len(prompt) + max_tokens)
+    ids = xnpy.asarray([prompt], device=model.device)
+    for step in range(max_tokens):
+        for start in range(0, ids.shape[1], PREFILL_STEPS):
+            hidden = model.hidden(ids[:, start : start + PREFILL_STEPS], state)
+        ids = sampler(model.logits(hidden[0, -1]), step)[None]
+        yield (token := ids.item())
+        if token in stop_ids:
+            return
+
+
+def main(options: argparse.Namespace) -> None:
+    from parts import llama_text
+
+    device, path = xnpy.backend(options.backend), program.locate(options.model)
+    model, metadata = llama_model.load(path, device, xnpy.DType[options.dtype], options.quantize)
+    text = llama_text.from_transformers(path) if metadata is None else llama_text.from_gguf(metadata)
+    prompt = text.encode(options.prompt, chat=options.chat)
+    if not prompt:
+        raise ExampleError("the prompt is empty, and this model adds no first token of its own")
+    if len(prompt) + options.max_tokens > model.config.context:
+        raise ExampleError(
+            f"the prompt's {len(prompt)} tokens and --max-tokens {options.max_tokens} "
+            f"exceed the model's context of {model.config.context}"
+        )
+    sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
+    tokens: list[int] = []
+    times = [time.perf_counter()]
+
+    def timed() -> Iterator[int]:
+        for token in generate(model, prompt, options.max_tokens, sampler, () if options.ignore_eos else text.stop_ids):
+            times.append(time.perf_counter())
+            tokens.append(token)
+            yield token
+
+    pieces: list[str] = []
+    for piece in text.stream(prompt, timed()):
+        if not options.json:
+            print("" if pieces or options.chat else options.prompt, piece, sep="", end="", flush=True)
+        pieces.append(piece)
+    prefill = len(prompt) / (times[1] - times[0]) if tokens else 0.0
+    decode = (len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else 0.0
+    if options.json:
+        print(
+            json.dumps(
+                {
+                    "text": "".join(pieces),
+                    "token_ids": tokens,
+                    "prefill_tokens_per_s": prefill,
+                    "decode_tokens_per_s": decode,
+                }
+            )
+        )
+    else:
+        print(flush=True)
+        print(f"[{device.name}: prefill {prefill:.1f} tokens/s, decode {decode:.1f} tokens/s]", file=sys.stderr)
+
+
+def arguments() -> argparse.ArgumentParser:
+    parser = program.parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prompt", default="Once upon a time", help="completed as it stands, unless --chat is given")
+    parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
+    parser.add_argument(
+        "--max-tokens", type=in_range(int, 0), default=128, help="how many new tokens at most (default: 128)"
+    )
+    parser.add_argument("--ignore-eos", action="store_true", help="go on past the end-of-text token")
+    parser.add_argument("--temperature", type=in_range(float, 0), default=0.0, help="0, the default, is greedy")
+    parser.add_argument(
+        "--top-k", type=in_range(int, 0), default=0, help="sample among this many tokens (default: all)"
+    )
+    parser.add_argument("--top-p", type=in_range(float, 0, 1), default=1.0, help="sample within this much probability")
+    parser.add_argument("--seed", type=in_range(int, 0), default=0, help="for sampling (default: 0)")
+    parser.add_argument("--quantize", choices=["q4_0", "q8_0"], help="quantize the matrices while loading")
+    return parser
+
+
+if __name__ == "__main__":
+    program.run(main, arguments())

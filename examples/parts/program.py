@@ -1,0 +1,117 @@
+"""What the example programs share: options, finding a model, and errors that end the program with one line."""
+
+import argparse
+import importlib
+import json
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import xnpy
+
+
+class ExampleError(Exception):
+    """An input that the program cannot honour."""
+
+
+def parser_for(description: str | None, default_model: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=default_model, help="a hub id or a local path (default: %(default)s)")
+    parser.add_argument("--backend", default="auto", help="cpu, cuda, a plugin's name, ... (default: cuda if it works)")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"])
+    parser.add_argument("--json", action="store_true", help="print only a JSON object")
+    return parser
+
+
+def in_range(kind: Callable[[str], float], low: float, high: float = 2**63) -> Callable[[str], float]:
+    """An argparse type."""
+
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(
+                f"must be {f'from {low} to {high}' if high < 2**63 else f'at least {low}'}"
+            )
+        return value
+
+    return number
+
+
+def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
+    options = parser.parse_args()
+    if not options.json:
+        # The first run compiles kernels, and should say what it is waiting for.
+        logging.getLogger("xnpy.compile").addHandler(logging.StreamHandler())
+        logging.getLogger("xnpy.compile").setLevel(logging.INFO)
+    try:
+        main(options)
+    except (ExampleError, xnpy.XnpyError) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    except ModuleNotFoundError as error:
+        parser.exit(2, f'{parser.prog}: {error}; install the examples\' needs with pip install ".[examples]"\n')
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def locate(model: str, patterns: tuple[str, ...] = ("*.json", "*.safetensors", "*.jinja")) -> Path:
+    """The local path `model`, or else the folder that the hub's model of that name is downloaded to."""
+    if Path(model).expanduser().exists():
+        return Path(model).expanduser()
+    if model.startswith((".", "/", "~")) or model.endswith((".gguf", ".safetensors")):
+        raise ExampleError(f"{model} does not exist")
+    import huggingface_hub
+
+    if not sys.stderr.isatty():
+        importlib.import_module("huggingface_hub.utils").disable_progress_bars()
+    try:
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise ExampleError(f"{model} is not a local path, and the hub did not provide it: {reason}") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        found = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ExampleError(f"cannot read {path}: {error}") from None
+    if not isinstance(found, dict):
+        raise ExampleError(f"{path} does not hold a JSON object")
+    return found
+
+
+def read_tokenizer(path: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:
+        raise ExampleError(f"cannot read {path}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def require(settings: dict[str, Any], key: str, *supported: object) -> None:
+    """Refuse a setting that the code does not implement. One that is absent counts as the first of `supported`."""
+    if settings.get(key, supported[0]) not in supported:
+        choices = " or ".join(map(repr, supported))
+        raise ExampleError(f"the model has {key} = {settings[key]!r}, and this program implements only {choices}")
+
+
+def number(settings: dict[str, Any], key: str, default: float | None = None) -> Any:
+    """A positive setting."""
+    value = default if settings.get(key) is None else settings[key]
+    if type(value) not in (int, float) or not 0 < value < float("inf"):  # type: ignore[operator]
+        raise ExampleError(f"the model's configuration needs a positive {key}, got {value!r}")
+    return value
+
+
+def count(settings: dict[str, Any], key: str, default: int | None = None) -> int:
+    """A positive whole setting."""
+    if (value := number(settings, key, default)) % 1:
+        raise ExampleError(f"the model's configuration needs a whole {key}, got {value!r}")
+    return int(value)
