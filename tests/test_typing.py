@@ -80,6 +80,7 @@ xnpy.matmul(on_cpu, on_cuda)  # rejected
 xnpy.where(on_cpu > 0, on_cpu, on_cuda)  # rejected
 xnpy.take(on_cpu, on_cuda)  # rejected
 xnpy.concat((on_cpu, on_cuda))  # rejected
+xnpy.stack([on_cpu, on_cuda])  # rejected
 nn.linear(on_cpu, on_cuda)  # rejected
 nn.linear(on_cpu, xnpy.quantize(on_cuda, "q4_0"))  # rejected
 nn.rms_norm(on_cpu, on_cuda)  # rejected

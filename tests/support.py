@@ -1,0 +1,51 @@
+"""Helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import xnpy
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, timeout=600, cwd=None, **environment):
+    """Run Python on the checkout in a fresh process."""
+    variables = {
+        **os.environ,
+        "PYTHONPATH": str(ROOT / "src"),
+        **{name: str(value) for name, value in environment.items()},
+    }
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+
+
+def output_of(code, *flags, **environment):
+    """What a script prints. It must end well, and with nothing on stderr."""
+    done = python(*flags, "-c", textwrap.dedent(code), **environment)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout.strip()
+
+
+def wide(x):
+    return xnpy.astype(x, xnpy.float64).numpy()
+
+
+def relative_error(ours, theirs):
+    ours, theirs = wide(ours) if isinstance(ours, xnpy.Tensor) else ours, theirs.detach().double().numpy()
+    assert ours.shape == theirs.shape
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+def randomise(torch, model, seed=0):
+    """Give biases and gains random values too: at their initial 0 and 1, a mistake with them would not show."""
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for name, value in model.state_dict().items():
+            if value.ndim == 1 and value.is_floating_point() and "inv_freq" not in name:
+                value.add_(0.2 * torch.rand_like(value) - 0.1)
+    return model.eval()

@@ -1,0 +1,121 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import output_of, python
+
+import xnpy
+from xnpy import nn
+from xnpy.backends import disk_cache
+from xnpy.backends.cpu import gemm, memory, threads
+
+ADD = "import sys, xnpy; x = xnpy.asarray([1.0, 2.0]); print((x + x).tolist(), 'numba' in sys.modules)"
+
+
+@pytest.fixture
+def cpu():
+    backend = xnpy.backend("cpu")
+    before = backend.threads
+    yield backend
+    backend.threads = before
+
+
+def test_results_do_not_depend_on_the_thread_count(cpu):
+    x, w = xnpy.randn((1, 40, 3001)), xnpy.randn((50, 40, 3), seed=1)
+    results = set()
+    for cpu.threads in (1, 2, 5):
+        outputs = (
+            nn.softmax(x),
+            xnpy.sum(x, axis=1),
+            x[0] @ x[0].T,
+            x[0, :1] @ x[0].T,
+            nn.conv1d(x, w),
+            xnpy.contiguous(x.mT),
+        )
+        results.add(b"".join(each.numpy().tobytes() for each in outputs))
+    assert len(results) == 1
+    with pytest.raises(ValueError, match="threads must be at least 1"):
+        cpu.threads = 0
+
+
+def test_callers_on_many_threads_share_the_pool(cpu):
+    cpu.threads = 3
+
+    def work(value):
+        return all(
+            xnpy.sum(xnpy.full((300, 1000), value) + 1, axis=1).tolist() == [1000 * (value + 1)] * 300
+            for _ in range(100)
+        )
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(work, range(6)))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_computes_with_its_own_workers():
+    code = """
+        import os, threading, xnpy
+        x = xnpy.ones(10**6)
+        xnpy.sum(x + x)
+        if os.fork() == 0:
+            print(xnpy.sum(x + x).item(), threading.active_count(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert output_of(code, "-Wignore::DeprecationWarning", XNPY_NUM_THREADS=2) == "2000000.0 2"
+
+
+@pytest.mark.parametrize("dtype", [xnpy.float32, xnpy.float64])
+def test_large_products_go_to_blas(monkeypatch, dtype):
+    calls, matmul = [], np.matmul
+    monkeypatch.setitem(gemm._BLAS_FROM, dtype, 1000)
+    monkeypatch.setattr(np, "matmul", lambda *operands, out: calls.append(matmul(*operands, out=out)))
+    x = xnpy.astype(xnpy.reshape(xnpy.arange(1200), (2, 20, 30)), dtype)[:, 1:] / 64
+    np.testing.assert_allclose((x @ x.mT).numpy(), x.numpy() @ x.numpy().swapaxes(1, 2), rtol=1e-6)
+    assert len(calls) == 1
+
+
+def test_control_groups_limit_the_default_thread_count(tmp_path):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "a/b/cpu.max").write_text("max 100000\n")
+    (tmp_path / "a/cpu.max").write_text("50000 100000\n")
+    (tmp_path / "membership").write_text("0::/a/b\n")
+    assert threads.usable_cores(tmp_path, tmp_path / "membership") == 1
+
+
+def test_a_bad_setting_is_named():
+    done = python("-c", "import xnpy; xnpy.ones(1)", XNPY_NUM_THREADS="many")
+    assert "XNPY_NUM_THREADS must be a whole number from 1 on, got 'many'" in done.stderr
+
+
+def test_freed_memory_is_reused_up_to_a_limit(monkeypatch):
+    address = xnpy.empty(100_000).storage.byte_offset
+    assert xnpy.empty(100_000).storage.byte_offset == address
+    monkeypatch.setattr(memory.cache, "limit", 1 << 20)
+    for n in range(1, 129):
+        xnpy.empty(n << 14)
+    assert 0 < memory.cache.cached == sum(size * len(stack) for size, stack in memory.cache.free.items()) <= 1 << 20
+
+
+def test_a_warm_cache_spares_numba_and_a_damaged_one_is_rebuilt(tmp_path):
+    assert output_of(ADD, XNPY_CACHE_DIR=tmp_path / "cache") == "[2.0, 4.0] True"
+    assert output_of(ADD, XNPY_CACHE_DIR=tmp_path / "cache") == "[2.0, 4.0] False"
+    (entry,) = (tmp_path / "cache/cpu").iterdir()
+    assert (entry.stat().st_mode & 0o077, entry.parent.stat().st_mode & 0o077) == (0, 0)
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert output_of(ADD, XNPY_CACHE_DIR=tmp_path / "cache") == "[2.0, 4.0] True"
+    assert output_of(ADD, XNPY_CACHE_DIR=entry / "not-a-folder") == "[2.0, 4.0] True"
+
+
+def test_the_disk_cache_keeps_to_its_limit_and_distrusts_shared_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("XNPY_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("XNPY_CACHE_LIMIT_MB", "1")
+    cache = disk_cache.DiskCache("test")
+    for key in range(40):
+        cache.write(str(key), bytes(100_000))
+    assert 500_000 < sum(path.stat().st_size for path in cache.folder.iterdir()) <= 1 << 20
+    cache.write("last", b"code")
+    assert cache.read("last") == b"code"
+    (cache.folder / "last.kernel").chmod(0o666)
+    assert cache.read("last") is None

@@ -1,0 +1,159 @@
+"""What the conformance suite cannot see of the CUDA backend. These need a GPU."""
+
+import ctypes
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import output_of
+
+import xnpy
+from xnpy import conformance, nn
+from xnpy.backends.cuda import CudaBackend, cudnn, driver, im2col, quantized
+
+
+@pytest.fixture
+def own(cuda):
+    """An instance whose settings a test may change."""
+    return CudaBackend()
+
+
+@pytest.fixture
+def with_cudnn(own):
+    if cudnn.library() is None:
+        pytest.skip(f"cuDNN is missing: {cudnn.HINT}")
+    return own
+
+
+def failures(backend, keyword):
+    results = [conformance.run_case(backend, case) for case in conformance.select_cases(keyword)]
+    assert results
+    return [f"{result.id}: {result.detail}" for result in results if result.outcome != "passed"]
+
+
+def test_ordinals(cuda):
+    count = driver.start()
+    assert xnpy.backend("cuda:0") is cuda and CudaBackend.is_available()
+    for ordinal in range(count):
+        x = xnpy.ones((2, 2), device=cuda).to_device(f"cuda:{ordinal}")
+        assert (x.device.name, (x @ x + x).tolist()) == (f"cuda:{ordinal}", [[3, 3]] * 2)
+    with pytest.raises(xnpy.BackendUnavailableError, match=f"there is no cuda:{count}"):
+        xnpy.backend(f"cuda:{count}")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "switch", "compute"), [(xnpy.float32, "f32", 77), (xnpy.float16, "f16", 64), (xnpy.bfloat16, "bf16", 68)]
+)
+def test_each_switch_reaches_cublas_and_only_for_its_dtype_and_instance(cuda, own, monkeypatch, dtype, switch, compute):
+    x, cublas, seen = xnpy.ones((64, 64), dtype=dtype, device=own), own._stream.cublas, []
+    x @ x
+    gemm = cublas._gemm
+
+    def watched(*arguments):
+        mode = ctypes.c_int()
+        cublas._library.cublasGetMathMode(cublas._handle, ctypes.byref(mode))
+        seen.append((arguments[-2], mode.value))
+        return gemm(*arguments)
+
+    monkeypatch.setattr(cublas, "_gemm", watched)
+    for name in ("f32", "f16", "bf16"):
+        setattr(own, f"reduced_precision_{name}", name != switch)
+    x @ x
+    setattr(own, f"reduced_precision_{switch}", True)
+    assert (x @ x)[0, 0].item() == 64
+    x.to_device(cuda) @ x
+    assert seen == [(68, 16), (compute, 0), (68, 16)]
+
+
+def test_the_switches_change_results(own):
+    fine, ones = xnpy.full((512, 512), 1 + 2**-12, device=own), xnpy.ones((512, 512), device=own)
+    # Each term is too small to move a float16 sum once that has grown.
+    terms = xnpy.concat([ones * 4, xnpy.full((512, 4096), 2.0**-6, device=own)], axis=1)
+    terms, columns = xnpy.astype(terms, xnpy.float16), xnpy.ones((4608, 512), dtype=xnpy.float16, device=own)
+    assert ((fine @ ones)[0, 0].item(), (terms @ columns)[0, 0].item()) == (512.125, 2112)
+    own.reduced_precision_f32 = own.reduced_precision_f16 = True
+    assert (fine @ ones)[0, 0].item() == 512 and (terms @ columns)[0, 0].item() < 2112
+
+
+def test_own_convolutions_conform_when_cut_into_many_pieces(own, monkeypatch):
+    own.conv_algorithm = "own"
+    monkeypatch.setattr(im2col, "SCRATCH_BYTES", 40_000)
+    for op in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"):
+        assert failures(own, f"{op}/bfloat16") == []
+
+
+def test_quantized_products_conform_in_several_panels(own, monkeypatch):
+    monkeypatch.setattr(quantized, "_PANEL_ELEMENTS", 4096)
+    assert failures(own, "quantized_gemm/float16") == []
+
+
+def test_cudnn_conforms_on_depthwise_shapes_too(with_cudnn):
+    with_cudnn.conv_algorithm = "cudnn"
+    assert failures(with_cudnn, "conv") == []
+
+
+def test_cudnn_takes_strided_input_and_keeps_its_choice_and_a_handle_for_each_thread(with_cudnn, monkeypatch):
+    calls, call = [], cudnn._call
+    monkeypatch.setattr(
+        cudnn, "_call", lambda function, *arguments: calls.append((function, arguments)) or call(function, *arguments)
+    )
+    x, w = xnpy.ones((1, 8, 13, 20), device=with_cudnn)[..., :11], xnpy.ones((9, 8, 3, 3), device=with_cudnn)
+    together = threading.Barrier(2)
+
+    def convolve(_):
+        value = nn.conv2d(x, w)[0, 0, 0, 0].item()
+        together.wait(60)
+        return value
+
+    nn.conv2d(x, w)
+    assert (260, 20, 1) in [arguments[-3:] for function, arguments in calls if "SetTensor" in function]
+    calls.clear()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(convolve, range(2))) == [72, 72]
+        names = [function for function, _ in calls]
+    assert sorted(names) == ["cudnnConvolutionForward"] * 2 + ["cudnnCreate"] * 2 + ["cudnnSetStream"] * 2
+
+
+def test_an_algorithm_can_be_named(with_cudnn):
+    x, w = xnpy.randn((2, 8, 16, 16), device=with_cudnn), xnpy.randn((8, 8, 3, 3), seed=1, device=with_cudnn)
+    wanted = nn.conv2d(x, w).numpy()
+    for with_cudnn.conv_algorithm in ("own", "implicit_gemm", "gemm", "fft", "winograd_nonfused"):
+        np.testing.assert_allclose(nn.conv2d(x, w).numpy(), wanted, atol=1e-3)
+    with pytest.raises(xnpy.UnsupportedError, match="winograd_nonfused"):
+        nn.conv2d(x, w, stride=2)
+    with pytest.raises(ValueError, match="conv_algorithm must be one of"):
+        with_cudnn.conv_algorithm = "fastest"
+
+
+def test_running_out_of_memory_is_survivable(cuda):
+    size, held = cuda._stream.device.memory // 3, []
+    with pytest.raises(MemoryError, match=f"no room for {size + 15 & -16} bytes"):
+        for _ in range(4):
+            held.append(xnpy.empty(size, dtype=xnpy.uint8, device=cuda))
+    held.clear()
+    assert xnpy.sum(xnpy.ones(2 * size, dtype=xnpy.uint8, device=cuda)).item() == 2 * size
+    with pytest.raises(MemoryError):
+        # This also gives the pool's memory back, for the tests that run in other processes.
+        held = [xnpy.empty(cuda._stream.device.memory - 64, dtype=xnpy.uint8, device=cuda)]
+
+
+def test_the_hosts_context_is_left_alone_and_a_fork_gets_an_error(cuda):
+    code = """
+        import os, xnpy
+        from xnpy.backends.cuda import CudaBackend, driver
+        def in_child(work):
+            if os.fork() == 0:
+                try:
+                    print(work(), flush=True)
+                except xnpy.XnpyError as error:
+                    print("forked" in str(error), flush=True)
+                os._exit(0)
+            os.wait()
+        assert CudaBackend.is_available()
+        in_child(lambda: xnpy.ones(1, device="cuda").item())
+        x = xnpy.ones((2, 2), device="cuda")
+        print((x @ x + x).tolist(), int(driver.call("cuCtxGetCurrent")), flush=True)
+        in_child(lambda: x + x)
+    """
+    assert output_of(code, "-Wignore::DeprecationWarning").splitlines() == ["1.0", "[[3.0, 3.0], [3.0, 3.0]] 0", "True"]

@@ -1,0 +1,86 @@
+"""What can be checked of the CUDA backend without a GPU."""
+
+import os
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import output_of, python
+
+import xnpy
+from xnpy.backends.cuda import CudaBackend, compiler
+from xnpy.backends.cuda.launch import templates
+
+WITHOUT_THE_EXTRA = "import sys; sys.modules['cuda'] = None\n"
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        compiler.nvrtc_version()
+    except xnpy.BackendUnavailableError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+def parameter_bytes(cubin):
+    """For each kernel, the size of its parameters: attribute 0x19 of its .nv.info section in the ELF file."""
+    (table,), (count, names) = struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<HH", cubin, 0x3C)
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + 64 * i) for i in range(count)]
+    sizes = {}
+    for name, position, size in sections:
+        start, end = sections[names][1] + name, position + size
+        title = cubin[start : cubin.index(b"\0", start)].decode()
+        while title.startswith(".nv.info.") and position < end:
+            form, attribute, value = struct.unpack_from("<BBH", cubin, position)
+            if attribute == 0x19:
+                sizes[title.removeprefix(".nv.info.")] = value
+            position += 4 + value * (form == 4)
+    return sizes
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_and_takes_the_bytes_that_python_packs(nvrtc, architecture):
+    def build(template):
+        compiled = compiler.compile_instances(template.file, list(template.instances.values()), architecture)
+        sizes = parameter_bytes(compiled.cubin)
+        return {sizes[symbol] for symbol in compiled.symbols}
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        assert list(pool.map(build, templates)) == [{template.arguments.size} for template in templates]
+    assert {template.file for template in templates} == {name for name in compiler._sources() if name.endswith(".cu")}
+
+
+def test_a_compile_error_carries_the_log(nvrtc):
+    with pytest.raises(xnpy.DriverError, match=r"(?s)norms\.cu did not compile.*no_such_kernel"):
+        compiler.compile_instances("norms.cu", ["no_such_kernel<float32>"], "sm_90")
+
+
+def test_kernels_are_cached_on_disk_for_each_architecture(nvrtc, tmp_path):
+    code = """
+        import logging, sys
+        from xnpy.backends.cuda import compiler
+        logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+        compiler.cached_instance("resampling.cu", "upsample<uint8>", "{}")
+    """
+    compiled = [
+        "compiled" in output_of(code.format(name), XNPY_CACHE_DIR=tmp_path) for name in ("sm_90", "sm_90", "sm_80")
+    ]
+    assert compiled == [True, False, True]
+
+
+def test_without_the_extra_the_cpu_works_and_cuda_says_what_to_install():
+    code = "import xnpy.backends.cuda as c, xnpy; print(c.CudaBackend.is_available(), xnpy.backend('auto').name)"
+    assert output_of(WITHOUT_THE_EXTRA + code) == "False cpu"
+    done = python("-c", WITHOUT_THE_EXTRA + "import xnpy; xnpy.backend('cuda')")
+    assert "BackendUnavailableError: cuda needs the cuda-python package" in done.stderr and '".[cuda]"' in done.stderr
+
+
+def test_without_a_gpu_the_command_line_says_why():
+    done = python("-m", "xnpy", "conformance", "cuda", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2 and done.stderr.startswith("xnpy: cuda ") and "driver" in done.stderr
+    listing = python("-m", "xnpy", "info", CUDA_VISIBLE_DEVICES="")
+    assert listing.returncode == 0 and "not available: cuda " in listing.stdout and " available: " in listing.stdout
+
+
+def test_the_precision_switches_are_off_by_default():
+    assert [getattr(CudaBackend, f"reduced_precision_{name}") for name in ("f32", "f16", "bf16")] == [False] * 3
