@@ -10,7 +10,7 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,7 +100,7 @@ def to_torch(x: Tensor, device: str) -> torch.Tensor:
     return wide.to(device).to(getattr(torch, x.dtype.name))
 
 
-def seconds_each(calls: list[Function], wait: Function, rounds: int) -> list[float]:
+def seconds_each(calls: Sequence[Function], wait: Function, rounds: int) -> list[float]:
     """The median time of each call. They take turns, so that a slow moment on the machine hits them alike."""
 
     def timed(call: Function, repeats: int) -> float:

@@ -292,7 +292,7 @@ class Backend(Protocol[S]):
     def quantized_gemm(self, dst: S, src: S, weight: S, /, *, format: QuantFormat, m: int, n: int, k: int) -> None:
         """dst (m, n) = src (m, k) @ weight (n, k) transposed, without expanding the packed weight whole.
 
-        A backend may round src to int8 in blocks of 32.
+        A backend may round src as Q8_0 does: to int8 in blocks of 32, in steps of the largest magnitude over 127.
         """
         defaults.quantized.quantized_gemm(self, dst, src, weight, format=format, m=m, n=n, k=k)
 

@@ -97,6 +97,8 @@ def nearest(value: float, dtype: DType) -> float:
     """`value` rounded to a float dtype, halves to even."""
     if dtype is float64 or not math.isfinite(value):
         return value
+    if abs(value) > 2 * largest(dtype):
+        return math.copysign(math.inf, value)
     step = spacing(value, dtype)
     rounded = abs(round(value / step) * step)
     return math.copysign(rounded if rounded <= largest(dtype) else math.inf, value)

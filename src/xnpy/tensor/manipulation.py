@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense
 from xnpy.core.scalars import as_int, as_size
-from xnpy.core.storage import S
+from xnpy.core.storage import S, Storage
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.tensor import Tensor, allocate, wrap, write
+
+# With S, whose default is Any, mypy would accept a list that mixes two backends.
+Shared = TypeVar("Shared", bound=Storage)
 
 permuted_layout = functools.lru_cache(maxsize=CACHE_SIZE)(Layout.permute)
 
@@ -142,7 +146,7 @@ def _check_parts(op: str, arrays: Sequence[Tensor[S]]) -> None:
         arguments.beside(op, "each array", x, arrays[0])
 
 
-def concat(arrays: Sequence[Tensor[S]], /, *, axis: int | None = 0) -> Tensor[S]:
+def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tensor[Shared]:
     """Join along an axis; with None, join the flattened tensors."""
     _check_parts("concat", arrays)
     if axis is None:
@@ -160,7 +164,7 @@ def concat(arrays: Sequence[Tensor[S]], /, *, axis: int | None = 0) -> Tensor[S]
     return result
 
 
-def stack(arrays: Sequence[Tensor[S]], /, *, axis: int = 0) -> Tensor[S]:
+def stack(arrays: Sequence[Tensor[Shared]], /, *, axis: int = 0) -> Tensor[Shared]:
     """Join tensors of one shape along a new axis."""
     _check_parts("stack", arrays)
     for x in arrays:
