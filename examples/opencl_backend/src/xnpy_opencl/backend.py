@@ -22,8 +22,11 @@ from xnpy.plugin import (
     cast,
     coalesce,
 )
-from xnpy_opencl.device import Device, OpenClStorage, usable_devices
+from xnpy_opencl.device import Argument, Device, OpenClStorage, usable_devices
 
+_EVERY_DEVICE_DTYPES: Final = frozenset(
+    {DType.bool, DType.uint8, DType.int32, DType.uint32, DType.int64, DType.float16, DType.bfloat16, DType.float32}
+)
 _INDEXING_OPS: Final = ("gather", "scatter_set")
 _FAULT_FIELDS: Final = 4
 """Whether there was a bad id, then its op, its value and its axis' size, as in indexing.cl."""
@@ -47,7 +50,7 @@ class OpenClBackend(Backend[OpenClStorage]):
     def __init__(self, ordinal: int = 0) -> None:
         self._ordinal = ordinal
         self._device, self._faults = _shared.get(ordinal) or _shared.setdefault(ordinal, (Device(ordinal), _Faults()))
-        self.dtypes = frozenset(dtype for dtype in DType if dtype is not DType.float64 or self._device.has_float64)
+        self.dtypes = _EVERY_DEVICE_DTYPES | ({DType.float64} if self._device.has_float64 else set())
 
     @property
     @override
@@ -174,7 +177,9 @@ class OpenClBackend(Backend[OpenClStorage]):
         inner: int,
         id_count: int,
     ) -> None:
-        self._move_by_id("gather", dst, src, ids, outer, dim, inner, id_count)
+        self._launch_with_ids(
+            "gather", dst.dtype, outer * id_count * inner, dst, src, ids, ids.dtype.name, dim, inner, id_count
+        )
 
     @override
     def scatter_set(
@@ -189,24 +194,14 @@ class OpenClBackend(Backend[OpenClStorage]):
         inner: int,
         id_count: int,
     ) -> None:
-        self._move_by_id("scatter_set", dst, src, ids, outer, dim, inner, id_count)
+        self._launch_with_ids(
+            "scatter_set", dst.dtype, outer * inner, dst, src, ids, ids.dtype.name, dim, inner, id_count
+        )
 
-    def _move_by_id(
-        self,
-        op: str,
-        dst: OpenClStorage,
-        src: OpenClStorage,
-        ids: OpenClStorage,
-        outer: int,
-        dim: int,
-        inner: int,
-        id_count: int,
-    ) -> None:
+    def _launch_with_ids(self, op: str, dtype: DType, count: int, *arguments: Argument) -> None:
         if self._faults.record is None:
             self._faults.record = self.cst(DType.int64, value=0, count=_FAULT_FIELDS)
-        options = ids.dtype.name, _INDEXING_OPS.index(op), dim, inner, id_count
-        count = outer * id_count * inner
-        self._device.launch("move_by_id", dst.dtype, count, dst, src, ids, self._faults.record, *options)
+        self._device.launch(op, dtype, count, *arguments, self._faults.record, _INDEXING_OPS.index(op))
 
     @override
     def gemm(self, dst: OpenClStorage, lhs: OpenClStorage, rhs: OpenClStorage, /, *, plan: Gemm) -> None:
