@@ -18,13 +18,16 @@ Shape: TypeAlias = tuple[int, ...]
 MAX_RANK: Final = 8
 CACHE_SIZE: Final = 4096
 """The bound on each cache of shape arithmetic."""
+FAR: Final = 2**31
+"""A step this long no longer fits the 32-bit integers of vendor libraries."""
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
 class Layout:
     """Element `index` lies at `offset + sum(index * strides)`, counted in elements.
 
-    A stride of 0 broadcasts and a negative one flips. Strides left out are those of a dense, row-major array.
+    A stride of 0 broadcasts and a negative one flips. Strides left out are those of a dense, row-major array. An axis
+    of length 1 never takes a step, so a huge stride on it becomes 0: kernels may scale strides without overflow.
     """
 
     shape: Shape
@@ -48,7 +51,7 @@ class Layout:
         if len(strides) != len(shape):
             raise ArgumentError(needs("Layout", "strides", f"one for each axis of {shape}", strides))
         start = last = offset = as_size("Layout", "offset", offset)
-        size, is_contiguous = 1, True
+        size, is_contiguous, has_idle_stride = 1, True, False
         for extent, stride in zip(shape[::-1], strides[::-1], strict=True):
             if extent != 1:
                 is_contiguous &= stride == size
@@ -57,6 +60,12 @@ class Layout:
                     start += stride * (extent - 1)
                 else:
                     last += stride * (extent - 1)
+            elif not -FAR < stride < FAR and stride != size:
+                has_idle_stride = True
+        if has_idle_stride:
+            strides = tuple(
+                [0 if n == 1 and abs(step) >= FAR else step for n, step in zip(shape, strides, strict=True)]
+            )
         if size == 0:
             start, last, is_contiguous = 0, -1, True
         if size > INT64_MAX:

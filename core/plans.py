@@ -6,11 +6,16 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Final, Self
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.scalars import as_flag, as_float, as_int, as_ints, as_size
+
+MOST_PADDING: Final = 2**61
+"""So that every position in a padded axis is a 64-bit integer."""
+SMALL_PADDING: Final = 128
+"""Padding or a step up to this is cheap to store or to walk through, however small the input."""
 
 
 def _assign(plan: object, **fields: object) -> None:
@@ -83,7 +88,7 @@ class Rope:
         table_stride = as_size("rope", "table_stride", table_stride)
         tables = Layout((batch, table_rows, head_dim // 2), (table_stride, head_dim // 2, 1))
         _assign(self, shape=layout.shape, size=layout.size, table_size=tables.stop)
-        _assign(self, table_rows=table_rows, table_stride=table_stride)
+        _assign(self, table_rows=table_rows, table_stride=tables.strides[0])
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -141,6 +146,8 @@ class _Convolution:
     dilation: Shape
     groups: int
     dst: Layout
+    is_far_flung: bool
+    """Whether the steps or the padding dwarf the operands. Such a plan never reaches a backend's own code."""
 
     def _read(
         self,
@@ -166,6 +173,8 @@ class _Convolution:
         _assign(self, src=src, weight=weight, groups=groups, stride=per_axis(op, "stride", stride, len(axes), 1))
         _assign(self, padding=per_axis(op, "padding", padding, len(axes), 0))
         _assign(self, dilation=per_axis(op, "dilation", dilation, len(axes), 1))
+        if max(self.padding) > MOST_PADDING:
+            raise ArgumentError(needs(op, "padding", "at most 2**61", self.padding))
         return op
 
     def _set_result(self, op: str, channels: int, extents: Sequence[int]) -> None:
@@ -173,6 +182,9 @@ class _Convolution:
             got = f"{tuple(extents)} from x {self.src.shape} and weight {self.weight.shape}"
             raise ArgumentError(needs(op, "the output", "at least 1 long on each spatial axis", got))
         _assign(self, dst=dense((self.src.shape[0], channels, *extents)))
+        plane = [max(pair) for pair in zip(self.src.shape[2:], extents, strict=True)]
+        axes = zip(plane, self.stride, self.padding, self.dilation, strict=True)
+        _assign(self, is_far_flung=any(max(steps) > max(n, SMALL_PADDING) for n, *steps in axes))
 
     def _axes(self) -> list[tuple[int, int, int, int, int]]:
         """The input extent, kernel extent, stride, padding and dilation of each spatial axis."""
@@ -198,7 +210,7 @@ class _Convolution:
             (*outer, width), (*outer_strides, step) = layout.shape, layout.strides
             _assign(plan, **{name: Layout((*outer, 1, width), (*outer_strides, 0, step), layout.offset)})
         _assign(plan, stride=(1, *self.stride), padding=(0, *self.padding), dilation=(1, *self.dilation))
-        _assign(plan, groups=self.groups)
+        _assign(plan, groups=self.groups, is_far_flung=self.is_far_flung)
         return plan
 
 
@@ -286,6 +298,11 @@ class Pool:
         result = [(n + 2 * p - w) // s + 1 for n, w, s, p in zip(extents, window, stride, padding, strict=True)]
         if min(*result, *extents) < 1:
             raise ArgumentError(needs(op, "x", f"no smaller than the window {window} with its padding", src.shape))
+        # A window's cost grows with its padding, which no buffer bounds.
+        if any(p > max(n, SMALL_PADDING) for n, p in zip(extents, padding, strict=True)):
+            raise ArgumentError(needs(op, "padding", f"at most {SMALL_PADDING} or the size of x {src.shape}", padding))
+        # Any stride past the padded input gives the same single window.
+        stride = tuple([min(s, n + 2 * p) for n, s, p in zip(extents, stride, padding, strict=True)])
         _assign(self, src=src, window=window, stride=stride, padding=padding, dst=dense((batch, channels, *result)))
 
     @property

@@ -1,5 +1,6 @@
 """Convolutions as products with one batch entry for each group."""
 
+import itertools
 import math
 
 from xnpy.core.defaults.view import AnyBackend, View, pieces
@@ -46,3 +47,37 @@ def conv_transpose2d(
             target.binary("add", (tap.permute(0, 2, 1) @ x).reshape(*target.shape), into=target)
     cropped = sums.narrow(2, top, dst_height).narrow(3, left, dst_width).permute(1, 0, 2, 3)
     View(backend, dst, plan.dst).assign(_with_bias(cropped, bias))
+
+
+def _links(plan: Conv | ConvTranspose, axis: int, near: int, far: int) -> list[tuple[int, int, int, int]]:
+    """Each tap that links some i < near to i * stride + shift < far: (tap, first i, its partner, how many)."""
+    stride, links = plan.stride[axis], []
+    for tap in range(plan.weight.shape[2 + axis]):
+        shift = tap * plan.dilation[axis] - plan.padding[axis]
+        start, stop = max(0, -(shift // stride)), min(near, -((shift - far) // stride))
+        if start < stop:
+            links.append((tap, start, start * stride + shift, stop - start))
+    return links
+
+
+def tap_by_tap(
+    backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, bias: Storage | None, plan: Conv | ConvTranspose
+) -> None:
+    """Either direction, with positions worked out in Python's integers and no padding ever stored."""
+    transposed, groups = isinstance(plan, ConvTranspose), plan.groups
+    batch, channels, *extents = plan.dst.shape
+    x = View(backend, src, plan.src).widened().permute(1, 0, 2, 3)
+    filters = View(backend, weight, plan.weight).widened()
+    sums = x.full((channels, batch, *extents), 0.0)
+    near, far = (x, sums) if transposed else (sums, x)
+    for links in itertools.product(*(_links(plan, axis, near.shape[2 + axis], far.shape[2 + axis]) for axis in (0, 1))):
+        matrices, here, there = filters, near, far
+        for axis, (tap, start, partner, count) in enumerate(links, 2):
+            matrices, here = matrices.narrow(axis, tap, 1), here.narrow(axis, start, count)
+            there = there.narrow(axis, partner, count, plan.stride[axis - 2])
+        inputs, target = (here, there) if transposed else (there, here)
+        matrices = matrices.reshape(groups, filters.shape[0] // groups, filters.shape[1])
+        columns = inputs.reshape(groups, x.shape[0] // groups, math.prod(inputs.shape[1:]))
+        terms = (matrices.permute(0, 2, 1) if transposed else matrices) @ columns
+        target.binary("add", terms.reshape(*target.shape), into=target)
+    View(backend, dst, plan.dst).assign(_with_bias(sums.permute(1, 0, 2, 3), bias))

@@ -2,6 +2,7 @@
 
 import functools
 
+from xnpy.core.defaults.convolution import tap_by_tap
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
@@ -34,7 +35,9 @@ def convolution(op: str, run: Method) -> Method:
         strided_separate(op, "weight", backend, weight, same, plan.weight, dst, written)
         if bias is not None:
             separate(op, "bias", backend, bias, same, channels, dst, written.size)
-        if written.size and plan.src.size:
+        if written.size and plan.src.size and plan.is_far_flung:
+            tap_by_tap(backend, dst, src, weight, bias, plan.as_2d())
+        elif written.size and plan.src.size:
             run(backend, dst, src, weight, bias, plan=plan)
         elif written.size:
             only_bias = 0 if bias is None else View.dense(backend, bias, channels, *[1] * (rank - 2))

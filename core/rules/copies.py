@@ -57,9 +57,8 @@ def copy2d(run: Method) -> Method:
         dst_offset, src_offset = as_size(op, "dst_offset", dst_offset), as_size(op, "src_offset", src_offset)
         written = Layout((rows, cols), (dst_stride, 1), dst_offset)
         dtype = strided_target(op, backend, dst, ALL, written)
-        strided_separate(
-            op, "src", backend, src, (dtype,), Layout((rows, cols), (src_stride, 1), src_offset), dst, written
-        )
+        read = Layout((rows, cols), (src_stride, 1), src_offset)
+        strided_separate(op, "src", backend, src, (dtype,), read, dst, written)
         if written.size:
             run(
                 backend,
@@ -67,8 +66,8 @@ def copy2d(run: Method) -> Method:
                 src,
                 rows=rows,
                 cols=cols,
-                dst_stride=dst_stride,
-                src_stride=src_stride,
+                dst_stride=written.strides[0],
+                src_stride=read.strides[0],
                 dst_offset=dst_offset,
                 src_offset=src_offset,
             )
