@@ -1,0 +1,492 @@
+"""Valid calls of every op, spoiled at random and judged by the reference.
+
+python tests/fuzzing.py BACKEND FIRST_SEED STOP_SEED prints each fault, and then a tally as JSON.
+"""
+
+import collections
+import faulthandler
+import functools
+import json
+import math
+import random
+import sys
+import traceback
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+import xnpy
+from xnpy import float32, int64, uint8
+from xnpy.conformance.data import TYPICAL, integers
+from xnpy.conformance.reference import REFERENCE
+from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
+from xnpy.core.kinds import BLOCK_BYTES
+from xnpy.core.rules import RULES
+from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope
+
+OPS = sorted(RULES)
+GUARD = 64
+SECONDS_TO_HANG = 120
+"""For one call, which may have to compile its kernels."""
+
+FAR = [2**15, 2**31 - 1, 2**31, 2**32, 2**32 + 1, 2**40, 2**60, 2**61 - 1, 2**61, 2**62 - 1, 2**62, 2**63 - 1]
+# No size that a machine could just about allocate.
+HUGE = [2**48, 2**61, 2**62, 2**62 + 1, 2**63 - 1, 2**63, 2**64, 2**64 + 1, 10**400]
+STRANGERS = [
+    None, "2", "", b"2", 2.0, 0.5, math.nan, math.inf, True, 1j, (), (1,), [1, 2], (1, 1, 1), ((1,),), {}, object(),
+    np.float32(2), np.True_, np.array([1, 2]), np.array(["a"]), np.str_("max"), float32, Layout((2,)), Layout(()),
+    Pool((1, 1, 2, 2), 1), Rope((1, 1, 1, 2), table_rows=1), Conv(Layout((1, 1, 2)), Layout((1, 1, 1))),
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: xnpy.DType
+    count: int
+    data: object = TYPICAL
+    readonly: bool = False
+    foreign: bool = False
+
+
+@dataclass(frozen=True)
+class Alias:
+    """A view of the first argument."""
+
+    offset: int
+
+
+class Later:
+    """A call that is made only once its arguments have been spoiled."""
+
+    def __init__(self, function, /, *arguments, **options):
+        self.function, self.parts = function, dict(enumerate(arguments)) | options
+
+    def __repr__(self):
+        return f"{getattr(self.function, '__name__', self.function)}({self.parts})"
+
+    def slots(self):
+        for key, value in self.parts.items():
+            yield self.parts, key
+            if isinstance(value, Later):
+                yield from value.slots()
+
+    def __call__(self):
+        return apply(self.function, {key: built(value) for key, value in self.parts.items()})
+
+
+def built(value):
+    return value() if isinstance(value, Later) else value
+
+
+def apply(function, parts):
+    options = {key: value for key, value in parts.items() if isinstance(key, str)}
+    return function(*(value for key, value in parts.items() if key not in options), **options)
+
+
+class Calls(random.Random):
+    """Each family's method gives a call that is nearly always valid, and the options that size its work."""
+
+    def size(self):
+        return self.choice([0, *[1, 1, 1, 2, 2, 3, 3, 4, 5, 9] * 3])
+
+    def sizes(self, names):
+        return {name: self.size() for name in names.split()}
+
+    def far(self):
+        return self.choice(FAR) * self.choice([1, -1])
+
+    def dtype(self):
+        return self.choice([float32, float32, int64, uint8])
+
+    def layout(self, *shape, written=False):
+        """Permuted, flipped, gapped or broadcast, with any stride at all on an axis that never takes a step."""
+        strides, step, offset = [0] * len(shape), 1, self.randrange(3)
+        axes = range(len(shape))
+        for axis in self.sample(axes, len(shape)) if self.random() < 0.5 else reversed(axes):
+            strides[axis] = step * self.choice([1, 1, 1, 1, 1, 2, -1, 1 if written else 0])
+            step = max(step, abs(strides[axis]) * shape[axis])
+            offset -= min(strides[axis], 0) * max(shape[axis] - 1, 0)
+            if (shape[axis] == 1 or 0 in shape) and self.random() < 0.4:
+                strides[axis] = self.far()
+        return Later(Layout, shape, tuple(strides), self.choice(FAR) if 0 in shape else offset)
+
+    def strided(self, dtype, layout):
+        return Buffer(dtype, layout().stop)
+
+    def ids(self, count, low, high):
+        return Buffer(int64, count, integers(low, max(low, high)))
+
+    def storage(self, op):
+        dtype, count = self.dtype(), self.size()
+        buffer, array = Buffer(dtype, count), np.arange(2 * count).astype(dtype.numpy)[::-2]
+        return {
+            "alloc_uninit": Later(op, dtype, count=count),
+            "cst": Later(op, dtype, value=3, count=count),
+            "slice": Later(op, Buffer(dtype, count + 2), offset=self.randrange(3), count=count),
+            "upload": Later(op, buffer, array),
+            "from_numpy": Later(op, array),
+        }.get(op, Later(op, buffer)), ""
+
+    def flat(self, op):
+        count = self.size() * self.size()
+        x, real = Buffer(self.dtype(), count), Buffer(float32, count)
+        unary = {"kind": self.choice(["neg", "exp", "elu"]), "parameter": 0.5}
+        stream = {"seed": self.choice(FAR), "offset": self.choice([0, self.choice(FAR), Buffer(int64, 1)])}
+        arguments, options = {
+            "fill": ([x], {"value": 3}),
+            "copy": ([x, x], {}),
+            "to_dtype": ([x, Buffer(self.dtype(), count)], {}),
+            "unary": ([real, real], unary),
+            "inplace_unary": ([real], unary),
+            "binary": ([x, x, x], {"kind": "div"}),
+            "bin_assign": ([x, x], {"kind": "add"}),
+            "scale_add": ([x, x], {"scale": 3, "add": -2}),
+            "rand_uniform": ([real], {"lo": -1.0, "up": 2.0, **stream}),
+            "randn": ([real], {"mean": 1.0, "std": 2.0, **stream}),
+        }[op]
+        return Later(op, *arguments, count=count, **options), "count"
+
+    def elementwise(self, op):
+        shape, dtype = [self.size() for _ in range(self.randrange(4))], self.dtype()
+        operands, options = {
+            "copy_strided": ({"dst": dtype, "src": dtype}, {}),
+            "broadcast_binary": ({"dst": dtype, "lhs": dtype, "rhs": dtype}, {"kind": "add"}),
+            "compare": ({"dst": xnpy.bool, "lhs": dtype, "rhs": dtype}, {"kind": "lt"}),
+            "where": ({"dst": dtype, "condition": xnpy.bool, "true": dtype, "false": dtype}, {}),
+        }[op]
+        layouts = {f"{name}_layout": self.layout(*shape, written=name == "dst") for name in operands}
+        return Later(op, *map(self.strided, operands.values(), layouts.values()), **layouts, **options), "dst_layout"
+
+    def transpose(self, op):
+        shape = tuple(self.size() for _ in range(3))
+        x = Buffer(self.dtype(), math.prod(shape))
+        return Later(op, x, x, shape=shape, first_axis=self.randrange(3), second_axis=self.randrange(3)), "shape"
+
+    def copy2d(self, op):
+        options, buffers, dtype = self.sizes("rows cols"), [], self.dtype()
+        for name in ("dst", "src"):
+            stride = self.choice([9, 11, -9]) if options["rows"] > 1 else self.far()
+            options |= {f"{name}_stride": stride, f"{name}_offset": 72 if stride < 0 else 1}
+            buffers.append(Buffer(dtype, 100))
+        return Later(op, *buffers, **options), "rows cols"
+
+    def indexing(self, op):
+        sizes, dtype = self.sizes("outer dim inner id_count"), self.dtype()
+        outer, dim, inner, count = sizes.values()
+        whole, picked = Buffer(dtype, outer * dim * inner), Buffer(dtype, outer * count * inner)
+        ids = self.ids(count if op.startswith("index") else picked.count, -dim, dim - 1)
+        buffers = (picked, whole) if op in ("gather", "index_select") else (whole, picked)
+        return Later(op, *buffers, ids, **sizes), "outer id_count inner"
+
+    def gemm(self, op):
+        batch, m, n, k = self.sizes("batch m n k").values()
+        dst, lhs, rhs = self.layout(batch, m, n, written=True), self.layout(batch, m, k), self.layout(batch, k, n)
+        buffers = (self.strided(float32, layout) for layout in (dst, lhs, rhs))
+        return Later(op, *buffers, plan=Later(Gemm, lhs, rhs, dst)), "plan"
+
+    def quantized(self, op):
+        format, m, n, blocks = self.choice(["q4_0", "q8_0"]), self.size(), self.size(), self.randrange(3)
+        # Bytes under 64 make every block's scale finite.
+        packed, k = Buffer(uint8, n * blocks * BLOCK_BYTES[format], integers(0, 63)), 32 * blocks
+        if op == "quantized_gemm":
+            return Later(
+                op, Buffer(float32, m * n), Buffer(float32, m * k), packed, format=format, m=m, n=n, k=k
+            ), "m n"
+        buffers = (packed, Buffer(float32, n * k))[:: 1 if op == "quantize" else -1]
+        return Later(op, *buffers, format=format, count=n * k), "count"
+
+    def norm(self, op):
+        sizes = self.sizes("rows cols")
+        x, row = Buffer(float32, math.prod(sizes.values())), Buffer(float32, sizes["cols"])
+        arguments, options = {
+            "softmax": ([], {}),
+            "rms_norm": ([row], {"eps": 1e-5}),
+            "layer_norm": ([row, row], {"eps": 1e-5, "remove_mean": self.random() < 0.5}),
+        }[op]
+        return Later(op, x, x, *arguments, **sizes, **options), "rows cols"
+
+    def rope(self, op):
+        batch, heads, steps, half = self.sizes("batch heads steps half").values()
+        shape, rows = (batch, heads, steps, 2 * half), steps + 2
+        stride = self.choice([0, rows * half] if batch > 1 else FAR)
+        plan = Later(Rope, shape, table_rows=rows, table_stride=stride)
+        x, table = Buffer(float32, math.prod(shape)), Buffer(float32, plan().table_size)
+        return Later(op, x, x, table, table, plan=plan, pos=self.choice([0, 2, self.ids(batch, 0, 2)])), "plan"
+
+    def causality(self, op):
+        sizes = self.sizes("batch queries keys")
+        x = Buffer(float32, math.prod(sizes.values()))
+        return Later(op, x, **sizes, offset=self.choice([0, 1, -1, self.far()])), "batch queries keys"
+
+    def attention(self, op):
+        batch, queries, keys, dim, value_dim = self.sizes("batch queries keys dim value_dim").values()
+        heads, kv_heads = self.choice([(1, 1), (2, 1), (4, 2)])
+        shapes = (heads, queries, dim), (kv_heads, keys, dim), (kv_heads, keys, value_dim)
+        layouts = [self.layout(batch, *shape) for shape in shapes]
+        mask = self.choice([None, self.layout(queries, keys), self.layout(batch, 1, 1, keys)])
+        plan = Later(Attention, *layouts, mask, causal=self.random() < 0.5, scale=self.choice([None, 0.5]))
+        buffers = [Buffer(float32, plan().dst.size), *(self.strided(float32, layout) for layout in layouts)]
+        mask = mask and self.strided(self.choice([float32, xnpy.bool]), mask)
+        return Later(op, *buffers, mask, self.choice([None, self.ids(batch, 0, keys)]), plan=plan), "plan"
+
+    def reduction(self, op):
+        sizes, dtype = self.sizes("outer dim inner"), float32 if op == "reduce_mean" else self.dtype()
+        outer, dim, inner = sizes.values()
+        src = Buffer(dtype, outer * dim * inner)
+        if op == "top_k":
+            k = self.randint(0, dim)
+            values = Buffer(dtype, outer * k * inner)
+            return Later(op, values, replace(values, dtype=int64), src, **sizes, k=k), "outer k inner"
+        if op == "cumulative_sum":
+            return Later(op, replace(src, dtype=dtype.summed), src, **sizes), "outer dim inner"
+        result = int64 if "arg" in op else dtype.summed if op == "reduce_sum" else dtype
+        options = {"kind": self.choice(["max", "min"])} if op.endswith("reduce") else {}
+        return Later(op, Buffer(result, outer * inner), src, **sizes, **options), "outer inner"
+
+    def convolution_axis(self, transposed):
+        """A length, taps, stride, padding and dilation whose output is short, however far apart the taps are."""
+        length, taps, far = self.randint(1, 6), self.randint(1, 3), self.choice(FAR)
+        near = (length + 4, taps, self.randint(1, 3), self.randrange(3), self.randint(1, 2))
+        if self.random() < 0.5:
+            return near
+        one_step = (1 if transposed else length + 2, taps, far, 0, 1)
+        return self.choice([one_step, (length, 1, 1, 0, far), (length, 3, 1, far, far), (3, taps, far, far, 1)])
+
+    def convolution(self, op):
+        transposed, groups, batch = "transpose" in op, self.randint(1, 2), self.size()
+        inputs, outputs = min(self.size(), 3), min(self.size(), 3)
+        axes = [self.convolution_axis(transposed) for _ in range(int(op[-2]))]
+        extents, taps, stride, padding, dilation = zip(*axes, strict=True)
+        src = self.layout(batch, groups * inputs, *extents)
+        weight = self.layout(*((groups * inputs, outputs) if transposed else (groups * outputs, inputs)), *taps)
+        options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        if transposed:
+            options["output_padding"] = tuple(self.randrange(min(step, 2)) for step in stride)
+        plan = Later(ConvTranspose if transposed else Conv, src, weight, **options)
+        buffers = Buffer(float32, plan().dst.size), self.strided(float32, src), self.strided(float32, weight)
+        return Later(op, *buffers, self.choice([None, Buffer(float32, groups * outputs)]), plan=plan), "plan"
+
+    def pool(self, op):
+        shape = (self.size(), self.size(), self.randint(1, 6), self.randint(1, 6))
+        window = tuple(self.choice([1, 2, 2, 3, 3, 16, self.choice(FAR)]) for _ in range(2))
+        padding = tuple(each // 2 if each > 2 else self.randint(0, each // 2) for each in window)
+        stride = self.choice([None, 1, 2, self.choice(FAR), (1, self.choice(FAR))])
+        plan = Later(Pool, shape, window, stride=stride, padding=padding)
+        return Later(op, Buffer(float32, plan().dst.size), Buffer(float32, math.prod(shape)), plan=plan), "plan"
+
+    def upsample(self, op):
+        old, new = "planes height width", "planes dst_height dst_width"
+        if op.endswith("1d"):
+            old, new = "rows width", "rows dst_width"
+        sizes, dtype = self.sizes(f"{old} {new}"), self.dtype()
+        buffers = (Buffer(dtype, math.prod(sizes[name] for name in names.split())) for names in (new, old))
+        return Later(op, *buffers, **sizes), new
+
+    def spoiled_integer(self, value):
+        kind = self.choice([np.int8, np.uint8, np.int32, np.int64, np.uint64])
+        typed = kind(value if np.iinfo(kind).min <= value <= np.iinfo(kind).max else 100)
+        huge = self.choice(HUGE)
+        return self.choice([typed, typed, 0, -1, -value, value + 1, value - 1, huge, huge, -huge, np.int64(2**62)])
+
+    def spoiled(self, value):
+        if self.random() < 0.2:
+            return self.choice(STRANGERS)
+        if type(value) is int:
+            return self.spoiled_integer(value)
+        if type(value) is float:
+            return self.choice([0.0, -value, math.nan, math.inf, -math.inf, 10**400, np.float32(0.25), 1])
+        if type(value) is tuple and value and all(type(each) is int for each in value):
+            axis = self.randrange(len(value))
+            changed = (*value[:axis], self.spoiled_integer(value[axis]), *value[axis + 1 :])
+            return self.choice([changed, changed, changed, list(value), value[1:], value * 2, value[::-1]])
+        if isinstance(value, Buffer):
+            wild = integers(*self.choice([(-12, 12), (-(2**63), 2**63 - 1), (2**32, 2**32 + 1)]))
+            changes = [{"count": max(value.count - 1, 0)}, {"count": 0}, {"readonly": True}, {"foreign": True}]
+            changes += [{"dtype": self.dtype(), "data": integers(0, 63)}]
+            changes += [{"data": wild}] * 4 * (value.dtype is int64)
+            return self.choice([Alias(0), Alias(self.randrange(4)), *(replace(value, **each) for each in changes)])
+        return self.choice(STRANGERS)
+
+    def call(self, op):
+        call, extent = FAMILIES[op](self, op)
+        for _ in range(self.choice([0, 1, 1, 1, 2, 3])):
+            parts, key = self.choice(list(call.slots()))
+            parts[key] = self.spoiled(parts[key])
+        return call, extent.split()
+
+
+FAMILIES = {
+    op: family
+    for family, ops in {
+        Calls.storage: "alloc_uninit cst slice upload from_numpy to_numpy storage_len storage_is_empty",
+        Calls.flat: "fill copy to_dtype unary inplace_unary binary bin_assign scale_add rand_uniform randn",
+        Calls.elementwise: "copy_strided broadcast_binary compare where",
+        Calls.transpose: "transpose",
+        Calls.copy2d: "copy2d",
+        Calls.indexing: "gather index_select scatter_set scatter_add index_add",
+        Calls.gemm: "gemm",
+        Calls.quantized: "quantize dequantize quantized_gemm",
+        Calls.norm: "softmax rms_norm layer_norm",
+        Calls.rope: "rope rope_i",
+        Calls.causality: "apply_causality_mask",
+        Calls.attention: "attention",
+        Calls.reduction: "reduce arg_reduce reduce_sum reduce_max reduce_min reduce_argmax reduce_argmin reduce_mean "
+        "cumulative_sum top_k",
+        Calls.convolution: "conv1d conv2d conv_transpose1d conv_transpose2d",
+        Calls.pool: "avg_pool2d max_pool2d",
+        Calls.upsample: "upsample_nearest1d upsample_nearest2d",
+    }.items()
+    for op in ops.split()
+}
+
+
+class Guarded:
+    """A buffer on a device, between two zones that must not change."""
+
+    def __init__(self, backend, buffer, rng):
+        if buffer.foreign:
+            backend = xnpy.backend("cpu" if backend.name == "numpy" else "numpy")
+        self.backend, self.inside = backend, slice(GUARD, GUARD + buffer.count)
+        self.before = np.full(buffer.count + 2 * GUARD, 77).astype(buffer.dtype.numpy)
+        self.before[self.inside] = narrow(buffer.data.draw(rng, buffer.dtype, buffer.count), buffer.dtype)
+        self.whole = backend.from_numpy(self.before)
+        self.storage = backend.slice(self.whole, offset=GUARD, count=buffer.count)
+        self.storage.readonly = buffer.readonly
+
+    @functools.cached_property
+    def after(self):
+        return self.backend.to_numpy(self.whole)
+
+    def check_unchanged_but_for(self, written):
+        bits = f"u{self.before.itemsize}"
+        changed = self.after.view(bits) != self.before.view(bits)
+        changed[self.inside][written] = False
+        assert not changed.any(), f"a stray write at {np.flatnonzero(changed) - GUARD}"
+
+
+def plain(value):
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def wrapped(value):
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def is_empty(size):
+    if isinstance(size, Layout) or hasattr(size, "dst") or isinstance(size, Rope):
+        return not getattr(size, "dst", size).size
+    return 0 in size if np.iterable(size) else size == 0
+
+
+def check_storage_op(backend, op, values, returned, buffers):
+    """The ops that the reference lacks. Returns what was written to the first argument."""
+    first = values[0]
+    if op == "upload":
+        np.testing.assert_array_equal(buffers[0].after[buffers[0].inside][: values[1].size], values[1].ravel())
+        return slice(values[1].size)
+    if op == "alloc_uninit":
+        assert (returned.dtype, len(returned)) == (first, values["count"])
+    elif op == "cst":
+        wanted = np.full(values["count"], (float if first.is_float else int)(values["value"]), first.numpy)
+        np.testing.assert_array_equal(backend.to_numpy(returned), wanted)
+    elif op == "slice":
+        assert len(returned) == values["count"]
+        np.testing.assert_array_equal(backend.to_numpy(returned), first[values["offset"] :][: values["count"]])
+    elif op in ("from_numpy", "to_numpy"):
+        np.testing.assert_array_equal(returned if op == "to_numpy" else backend.to_numpy(returned), first.ravel())
+    else:
+        assert returned == (first.size if op == "storage_len" else first.size == 0)
+    return slice(0)
+
+
+def check_ids(op, values):
+    """The reference trusts its ids, and might wrap a bad one just as a backend did."""
+    if FAMILIES[op] is Calls.indexing:
+        count = values["id_count"] * (1 if op.startswith("index") else values["outer"] * values["inner"])
+        ids, low, high = values[2][:count], -values["dim"], values["dim"] - 1
+    elif op == "attention" and values[5] is not None and values["plan"].k.size:
+        ids, low, high = values[5][: values["plan"].k.shape[0]], 0, values["plan"].k.shape[2]
+    elif isinstance(values.get("pos"), np.ndarray):
+        batch, _, steps, _ = values["plan"].shape
+        ids, low, high = values["pos"][:batch], 0, values["plan"].table_rows - steps
+    else:
+        return
+    assert all(low <= each <= high for each in ids.tolist()), "a bad id was accepted"
+
+
+def judge(backend, call, extent, rng):
+    """Whether the call was accepted. Raises unless it was either right or refused."""
+    op = call.function
+    try:
+        given = {key: built(value) for key, value in call.parts.items()}
+    except xnpy.XnpyError:
+        return False
+    buffers = {key: Guarded(backend, value, rng) for key, value in given.items() if isinstance(value, Buffer)}
+    values = {key: plain(value) for key, value in given.items()}
+    for key, value in list(given.items()):
+        if key in buffers:
+            given[key], values[key] = buffers[key].storage, widen(buffers[key].before[buffers[key].inside])
+        elif isinstance(value, Alias) and 0 in buffers:
+            offset = min(value.offset, len(given[0]))
+            given[key] = given[0].owner.slice(given[0], offset=offset, count=len(given[0]) - offset)
+            values[key] = values[0][offset:]
+    written, accepted = {}, False
+    try:
+        returned = apply(getattr(backend, op), given)
+        backend.synchronize()
+    except xnpy.IndexRangeError:
+        written[0] = slice(None)
+    except xnpy.XnpyError as error:
+        assert not isinstance(error, xnpy.DriverError), error
+        assert not isinstance(error, MemoryError) or op not in REFERENCE, "tiny buffers ran out of memory"
+    else:
+        accepted = True
+        if op not in REFERENCE:
+            written[0] = check_storage_op(backend, op, values, returned, buffers)
+        elif not any(is_empty(values[name]) for name in extent):
+            check_ids(op, values)
+            if op == "scale_add":
+                values |= {
+                    name: (float if given[0].dtype.is_float else wrapped)(values[name]) for name in ("scale", "add")
+                }
+            expected = apply(functools.partial(REFERENCE[op], given[0].dtype), values)
+            for index, each in enumerate(expected if isinstance(expected, tuple) else [expected]):
+                result = buffers[index].after[buffers[index].inside]
+                assert not (mismatch := worst_mismatch(result, each, given[index].dtype)), mismatch
+                written[index] = slice(each.values.size) if each.positions is None else each.positions
+    for key, buffer in buffers.items():
+        buffer.check_unchanged_but_for(written.get(key, slice(0)))
+    return accepted
+
+
+def call_for(seed):
+    calls = Calls(seed)
+    while True:
+        try:
+            return calls.call(OPS[seed % len(OPS)])
+        except xnpy.XnpyError:
+            continue  # A plan refused its extreme values before there were buffers to size.
+
+
+def main(name, first, stop):
+    backend, tally = xnpy.backend(name), {"right": collections.Counter(), "refused": collections.Counter()}
+    warnings.simplefilter("ignore", xnpy.HostFallbackWarning)
+    faulthandler.enable()
+    for seed in range(int(first), int(stop)):
+        call, extent = call_for(seed)
+        # After a crash or a hang, the last of these names the call.
+        print("seed", seed, file=sys.stderr, flush=True)
+        faulthandler.dump_traceback_later(SECONDS_TO_HANG, exit=True)
+        try:
+            with np.errstate(all="ignore"):
+                accepted = judge(backend, call, extent, np.random.default_rng(seed))
+            tally["right" if accepted else "refused"][call.function] += 1
+        except Exception:
+            print(f"seed {seed}: {call}\n{traceback.format_exc(limit=-2)}", flush=True)
+    faulthandler.cancel_dump_traceback_later()
+    print(json.dumps(tally))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
