@@ -7,13 +7,19 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import TYPE_CHECKING
 
 import xnpy
 from parts import llama_model, program
+from parts.checkpoint import Checkpoint
+from parts.llama_config import Config
 from parts.llama_model import Llama
 from parts.program import ExampleError, in_range
 from parts.sampling import Sampler
+
+if TYPE_CHECKING:
+    from parts.llama_text import Text
 
 PREFILL_STEPS = 512
 """A long prompt goes through the model in pieces, which bounds the memory for activations."""
@@ -34,11 +40,14 @@ def generate(
             return
 
 
-def main(options: argparse.Namespace) -> None:
+def prepare(
+    options: argparse.Namespace, build: Callable[[Config, Checkpoint], Llama] = Llama
+) -> tuple[Llama, "Text", list[int]]:
+    """The model, its tokenizer and the encoded prompt."""
     from parts import llama_text
 
     device, path = xnpy.backend(options.backend), program.locate(options.model)
-    model, metadata = llama_model.load(path, device, xnpy.DType[options.dtype], options.quantize)
+    model, metadata = llama_model.load(path, device, xnpy.DType[options.dtype], options.quantize, build)
     text = llama_text.from_transformers(path) if metadata is None else llama_text.from_gguf(metadata)
     prompt = text.encode(options.prompt, chat=options.chat)
     if not prompt:
@@ -48,7 +57,14 @@ def main(options: argparse.Namespace) -> None:
             f"the prompt's {len(prompt)} tokens and --max-tokens {options.max_tokens} "
             f"exceed the model's context of {model.config.context}"
         )
-    sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
+    return model, text, prompt
+
+
+def complete(
+    options: argparse.Namespace, model: Llama, text: "Text", prompt: list[int], sampling: type[Sampler] = Sampler
+) -> None:
+    """Generate, and print the text and the rates."""
+    sampler = sampling(options.temperature, options.top_k, options.top_p, options.seed)
     tokens: list[int] = []
     times = [time.perf_counter()]
 
@@ -78,11 +94,15 @@ def main(options: argparse.Namespace) -> None:
         )
     else:
         print(flush=True)
-        print(f"[{device.name}: prefill {prefill:.1f} tokens/s, decode {decode:.1f} tokens/s]", file=sys.stderr)
+        print(f"[{model.device.name}: prefill {prefill:.1f} tokens/s, decode {decode:.1f} tokens/s]", file=sys.stderr)
 
 
-def arguments() -> argparse.ArgumentParser:
-    parser = program.parser_for(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
+def main(options: argparse.Namespace) -> None:
+    complete(options, *prepare(options))
+
+
+def arguments(description: str | None = __doc__) -> argparse.ArgumentParser:
+    parser = program.parser_for(description, "HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="Once upon a time", help="completed as it stands, unless --chat is given")
     parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
     parser.add_argument(

@@ -1,5 +1,6 @@
 """The Llama decoder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,15 +83,19 @@ class Llama:
 
 
 def load(
-    path: Path, device: Backend, dtype: xnpy.DType, quantize: QuantFormat | None = None
+    path: Path,
+    device: Backend,
+    dtype: xnpy.DType,
+    quantize: QuantFormat | None = None,
+    build: Callable[[Config, Checkpoint], Llama] = Llama,
 ) -> tuple[Llama, dict[str, Any] | None]:
     """The model in a transformers folder or a GGUF file, and the file's metadata if it is GGUF."""
     if path.is_dir() and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
         config = llama_config.from_transformers(read_json(path / "config.json"))
         checkpoint = Checkpoint(xnpy.load(path, device=device, dtype=None if quantize else dtype), dtype, quantize)
-        return Llama(config, checkpoint), None
+        return build(config, checkpoint), None
     weights = xnpy.load(path, device=device)
     config, renamed = llama_config.from_gguf(weights)
     checkpoint = Checkpoint(renamed, dtype, quantize)
     renamed.clear()
-    return Llama(config, checkpoint), weights.metadata
+    return build(config, checkpoint), weights.metadata

@@ -1,0 +1,76 @@
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, python, randomise
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLE = ROOT / "examples/tensor_parallel.py"
+# Open MPI 4 and 5 may run as root and on too few cores, and keep to shared memory and the loopback.
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe", "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+    "OMPI_MCA_oob_tcp_if_include": "lo", "PRTE_MCA_prte_if_include": "lo",
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def mpiexec():
+    if not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs mpiexec and mpi4py")
+
+    def run(*arguments):
+        variables = {**os.environ, **OPEN_MPI, "PYTHONPATH": str(ROOT / "src")}
+        command = ["mpiexec", *map(str, arguments)]
+        return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+
+    return run
+
+
+def ranks(count, *arguments):
+    return "-n", count, sys.executable, EXAMPLE, *arguments
+
+
+def assert_same_tokens(mpiexec, count, *arguments):
+    arguments = *arguments, "--json", "--max-tokens", 8, "--ignore-eos"
+    runs = python(ROOT / "examples/llama.py", *arguments), mpiexec(*ranks(count, *arguments))
+    assert [done.returncode for done in runs] == [0, 0], [done.stderr for done in runs]
+    alone, split = (json.loads(done.stdout) for done in runs)
+    assert split.keys() == alone.keys() and len(split["token_ids"]) == 8
+    assert (split["token_ids"], split["text"]) == (alone["token_ids"], alone["text"])
+
+
+def test_three_ranks_give_the_tokens_of_one_process(mpiexec, hub, tuned):
+    assert_same_tokens(mpiexec, 3, "--model", hub(SMOLLM), "--backend", tuned.name)
+
+
+def test_an_uneven_split_of_quantized_weights(mpiexec, hub):
+    assert_same_tokens(mpiexec, 2, "--model", hub(SMOLLM), "--backend", "cpu", "--quantize", "q8_0")
+
+
+def test_biases_odd_columns_and_sampling_through_the_host(mpiexec, hub, torch, transformers, tmp_path):
+    config = transformers.LlamaConfig(
+        vocab_size=49152, hidden_size=48, intermediate_size=37, num_hidden_layers=2, num_attention_heads=6,
+        num_key_value_heads=3, attention_bias=True, mlp_bias=True, initializer_range=0.1,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    randomise(torch, transformers.LlamaForCausalLM(config)).save_pretrained(tmp_path)
+    for path in hub(SMOLLM).glob("tokenizer*.json"):
+        shutil.copy(path, tmp_path)
+    assert_same_tokens(mpiexec, 2, "--model", tmp_path, "--backend", "numpy", "--temperature", 0.8, "--top-k", 20)
+
+
+def test_too_many_ranks_is_an_error_on_each(mpiexec, hub):
+    done = mpiexec(*ranks(4, "--model", hub(SMOLLM), "--backend", "cpu", "--dtype", "bfloat16"))
+    assert (done.returncode, done.stdout) == (2, "") and "Traceback" not in done.stderr
+    assert done.stderr.count("3 ranks at most, not 4") == 4
+
+
+def test_one_rank_that_cannot_load_ends_them_all(mpiexec, hub):
+    done = mpiexec(*ranks(1, "--model", hub(SMOLLM), "--backend", "cpu"), ":", *ranks(1, "--model", "./nowhere"))
+    assert done.returncode == 2 and done.stderr.count("./nowhere does not exist") == 2
