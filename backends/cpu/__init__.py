@@ -11,7 +11,7 @@ from xnpy.backends.cpu.copies import CopyOps
 from xnpy.backends.cpu.elementwise import ElementwiseOps
 from xnpy.backends.cpu.gemm import GemmOps
 from xnpy.backends.cpu.indexing import IndexingOps
-from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.memory import CpuStorage, cache
 from xnpy.backends.cpu.norms import NormOps
 from xnpy.backends.cpu.quantized import QuantizedOps
 from xnpy.backends.cpu.random import RandomOps
@@ -21,7 +21,8 @@ from xnpy.backends.cpu.rope import RopeOps
 from xnpy.backends.cpu.storage import StorageOps
 from xnpy.core.dtypes import ALL
 from xnpy.core.kinds import QUANT_FORMATS, UNARY_KINDS
-from xnpy.core.scalars import as_int
+from xnpy.core.memory import MemoryStats
+from xnpy.core.scalars import as_int, as_size
 from xnpy.kernels.cpu import target
 
 __all__ = ["CpuBackend", "CpuStorage"]
@@ -72,3 +73,22 @@ class CpuBackend(
     @threads.setter
     def threads(self, count: int) -> None:
         threads.pool.size = as_int("CpuBackend", "threads", count, 1, threads.MOST_THREADS)
+
+    @property
+    def cache_limit(self) -> int:
+        """How many bytes of freed memory are kept for reuse. All instances share them."""
+        return cache.limit
+
+    @cache_limit.setter
+    def cache_limit(self, size: int) -> None:
+        cache.limit = as_size("CpuBackend", "cache_limit", size)
+        cache.shrink(cache.limit)
+
+    @override
+    def memory_stats(self) -> MemoryStats:
+        with cache.lock:
+            return MemoryStats(cache.live, cache.live + cache.cached, cache.peak)
+
+    @override
+    def release_memory(self) -> None:
+        cache.shrink(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from typing import Any, Final, TypeAlias, final
@@ -30,6 +31,7 @@ class _Cache:
 
     def __init__(self) -> None:
         self.limit = megabytes("XNPY_CPU_CACHE_MB", 256)
+        self.live = self.peak = 0
         self.reset()
 
     def reset(self) -> None:
@@ -44,18 +46,27 @@ class _Cache:
         size += -size % step or (0 if size else step)
         with self.lock:
             if stack := self.free.get(size):
+                memory = stack.pop()
                 self.cached -= size
-                return stack.pop()
-        try:
-            return allocate(size)
-        except MemoryError:
+            else:
+                memory = self._allocate(size)
+            self.live += size
+            if self.live > self.peak:
+                self.peak = self.live
+        return memory
+
+    def _allocate(self, size: int) -> Memory:
+        for _ in range(2):
+            with contextlib.suppress(MemoryError):
+                return allocate(size)
             self.shrink(0)
-            return allocate(size)
+        raise MemoryError
 
     def give(self, memory: Memory) -> None:
         size = memory[2]
-        if size <= self.limit:
-            with self.lock:
+        with self.lock:
+            self.live -= size
+            if size <= self.limit:
                 if self.cached + size > self.limit:
                     self.shrink(self.limit - size)
                 self.free.setdefault(size, []).append(memory)

@@ -4,6 +4,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import take_fault, this_thread
+from xnpy.backends.cpu.indexing import as_int64
 from xnpy.backends.cpu.launch import kernel_of_kind
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
@@ -16,9 +17,10 @@ def _rotate(
 ) -> None:
     batch, heads, steps, head_dim = plan.shape
     dtype, last = NAMES[dst.dtype], plan.table_rows - steps
-    pos_dtype, positions, first = ("int64", 0, pos) if isinstance(pos, int) else (NAMES[pos.dtype], pos.byte_offset, 0)
+    pos = pos if isinstance(pos, int) else as_int64(dst.owner, pos, batch)
+    positions, first = (0, pos) if isinstance(pos, int) else (pos.byte_offset, 0)
     kernel_of_kind(
-        "rope.rope", op, dtype, dtype, dtype, dtype, pos_dtype, "int64", int, int, int, int, int, int, int
+        "rope.rope", op, dtype, dtype, dtype, dtype, "int64", "int64", int, int, int, int, int, int, int
     ).run(
         batch * heads * steps,
         20 + head_dim / 2,

@@ -24,6 +24,20 @@ class StorageOps(Backend[CpuStorage]):
             self, storage.dtype, count, storage.byte_offset + offset * storage.dtype.itemsize, storage.keeper
         )
 
+    @property
+    @override
+    def dlpack_device(self) -> tuple[int, int]:
+        return 1, 0
+
+    @override
+    def lend(self, storage: CpuStorage, /, *, stream: int | None) -> int:
+        return storage.byte_offset
+
+    @override
+    def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> CpuStorage:
+        # An empty array may have no address, which NumPy would not view.
+        return CpuStorage(self, dtype, count, address, keeper) if count else self.alloc_uninit(dtype, count=0)
+
     @override
     def upload(self, dst: CpuStorage, array: Array, /) -> None:
         ctypes.memmove(dst.byte_offset, array.ctypes.data, array.nbytes)

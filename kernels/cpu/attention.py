@@ -1,10 +1,25 @@
-"""The causal mask."""
+"""The causal mask and fused attention."""
 
 import math
 
-from xnpy.kernels.cpu.lanes import splat, store
-from xnpy.kernels.cpu.simd import Pointer
-from xnpy.kernels.cpu.target import LANES
+from xnpy.kernels.cpu.copies import copy_block
+from xnpy.kernels.cpu.functions import exp_of_negative
+from xnpy.kernels.cpu.gemm import LHS_PITCH, SUMS_PITCH, multiply_tile, pad_rows, tile_spaces
+from xnpy.kernels.cpu.inline import helper, inline
+from xnpy.kernels.cpu.lanes import (
+    fma,
+    lane_max,
+    lane_sum,
+    larger,
+    load,
+    load_all,
+    load_strided,
+    splat,
+    store,
+    store_all,
+)
+from xnpy.kernels.cpu.simd import Pointer, Vec, lane_numbers, select
+from xnpy.kernels.cpu.target import LANES, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH
 
 
 def causality_mask(start: int, stop: int, scratch: Pointer, dst: Pointer, queries: int, keys: int, offset: int) -> None:
@@ -12,3 +27,200 @@ def causality_mask(start: int, stop: int, scratch: Pointer, dst: Pointer, querie
     for row in range(start, stop):
         for key in range(max(row % queries + offset + 1, 0), keys, LANES):
             store(dst + (row * keys + key), keys - key, splat(dst, -math.inf))
+
+
+# Fused attention takes the keys a block at a time. Each query keeps its largest score so far, and its sums are scaled
+# down whenever that grows, so no more than a block of scores is ever stored.
+
+
+@inline
+def _strides(geometry: Pointer, operand: int) -> tuple[int, ...]:
+    """The batch, head, row and column strides of q, k, v or the mask."""
+    return tuple((geometry + operand * 4)[axis] for axis in range(4))
+
+
+@inline
+def _sizes(geometry: Pointer) -> tuple[int, ...]:
+    """heads, query heads for each key head, queries, keys, dim, value_dim, causal"""
+    return tuple(geometry[16 + field] for field in range(7))
+
+
+@inline
+def _masked(scores: Vec, mask: Pointer, count: int, stride: int) -> Vec:
+    given = mask.load_part(count, stride)
+    return select(given.differs(0), scores, -math.inf) if mask.dtype == "bool" else scores + given
+
+
+@inline
+def _first_lanes(scores: Vec, count: int) -> Vec:
+    return select(lane_numbers("int32") < count, scores, -math.inf)
+
+
+@helper
+def _keys_in_use(lengths: Pointer, has_lengths: int, entry: int, keys: int, fault: Pointer) -> int:
+    used: int = lengths[entry] if has_lengths else keys
+    if 0 <= used <= keys:
+        return used
+    fault[0], fault[1] = 1, used
+    return 0
+
+
+@helper
+def _weigh(
+    weights: Pointer,
+    scores: Pointer,
+    count: int,
+    seen: int,
+    scale: float,
+    mask: Pointer,
+    has_mask: int,
+    mask_step: int,
+    sums: Pointer,
+    value_dim: int,
+    state: Pointer,
+) -> None:
+    """Turn one query's block of scores, of which it sees the first `seen`, into weights. `state` is (peak, total)."""
+    peaks = splat(sums, state[0])
+    for j in range(0, seen, LANES):
+        scaled = load_all(scores + j) * scale
+        if has_mask:
+            scaled = _masked(scaled, mask + j * mask_step, seen - j, mask_step)
+        if seen - j < LANES:
+            scaled = _first_lanes(scaled, seen - j)
+        store_all(scores + j, scaled)
+        peaks = larger(scaled, peaks)
+    peak = lane_max(peaks)
+    shift, total = splat(sums, peak) if peak > -math.inf else splat(sums, 0), splat(sums, 0)
+    for j in range(0, count, LANES):
+        block = exp_of_negative(load_all(scores + j) - shift) if j < seen else splat(sums, 0)
+        store_all(weights + j, block)
+        total += block
+    shrink = exp_of_negative(state[0] - shift)
+    for j in range(0, value_dim, LANES):
+        store_all(sums + j, load_all(sums + j) * shrink)
+    state[0], state[1] = peak, state[1] * lane_max(shrink) + lane_sum(total)
+
+
+@helper
+def _begin(sums: Pointer, value_dim: int, state: Pointer) -> None:
+    state[0], state[1] = -math.inf, 0
+    for j in range(0, value_dim, LANES):
+        store_all(sums + j, splat(sums, 0))
+
+
+@helper
+def _finish(dst: Pointer, sums: Pointer, value_dim: int, state: Pointer) -> None:
+    for j in range(0, value_dim, LANES):
+        store(dst + j, value_dim - j, load_all(sums + j) / state[1] if state[1] else splat(sums, 0))
+
+
+def by_query(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Pointer,
+    q: Pointer,
+    k: Pointer,
+    v: Pointer,
+    mask: Pointer,
+    lengths: Pointer,
+    fault: Pointer,
+    has_mask: int,
+    has_lengths: int,
+    scale: float,
+    geometry: Pointer,
+) -> None:
+    """For few queries, and k and v that are adjacent along their last axis. A work item is one query of one head."""
+    heads, ratio, queries, keys, dim, value_dim, causal = _sizes(geometry)
+    qs, ks, vs, ms = _strides(geometry, 0), _strides(geometry, 1), _strides(geometry, 2), _strides(geometry, 3)
+    sums, query, scores = tile_spaces(scratch, dst)
+    state = sums + SUMS_PITCH
+    for item in range(start, stop):
+        entry, head, row = item // (heads * queries), item // queries % heads, item % queries
+        used = _keys_in_use(lengths, has_lengths, entry, keys, fault) - (queries - 1 - row if causal else 0)
+        for j in range(0, dim, LANES):
+            store_all(
+                query + j, load_strided(q + (entry * qs[0] + head * qs[1] + row * qs[2] + j * qs[3]), dim - j, qs[3])
+            )
+        _begin(sums, value_dim, state)
+        for first in range(0, used, TILE_COLUMNS):
+            count, key = min(TILE_COLUMNS, used - first), k + (entry * ks[0] + head // ratio * ks[1] + first * ks[2])
+            for i in range(count):
+                products = splat(dst, 0)
+                for j in range(0, dim, LANES):
+                    products = fma(load(key + (i * ks[2] + j), dim - j), load_all(query + j), products)
+                scores[i] = lane_sum(products)
+            given = mask + (entry * ms[0] + head * ms[1] + row * ms[2] + first * ms[3])
+            _weigh(scores, scores, count, count, scale, given, has_mask, ms[3], sums, value_dim, state)
+            value = v + (entry * vs[0] + head // ratio * vs[1] + first * vs[2])
+            for i in range(count):
+                for j in range(0, value_dim, LANES):
+                    store_all(
+                        sums + j, fma(load(value + (i * vs[2] + j), value_dim - j), scores[i], load_all(sums + j))
+                    )
+        _finish(dst + item * value_dim, sums, value_dim, state)
+
+
+def tiled(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Pointer,
+    q: Pointer,
+    k: Pointer,
+    v: Pointer,
+    mask: Pointer,
+    lengths: Pointer,
+    fault: Pointer,
+    has_mask: int,
+    has_lengths: int,
+    scale: float,
+    geometry: Pointer,
+) -> None:
+    """A work item is `QUERY_TILE` queries of one head, which take half of each of the product's scratch spaces."""
+    heads, ratio, queries, keys, dim, value_dim, causal = _sizes(geometry)
+    qs, ks, vs, ms = _strides(geometry, 0), _strides(geometry, 1), _strides(geometry, 2), _strides(geometry, 3)
+    scores, packed, panel = tile_spaces(scratch, dst)
+    sums, weights, states = (
+        scores + QUERY_TILE * SUMS_PITCH,
+        packed + QUERY_TILE * LHS_PITCH,
+        panel + TILE_DEPTH * LANES,
+    )
+    tiles = (queries + QUERY_TILE - 1) // QUERY_TILE
+    for item in range(start, stop):
+        entry, head, top = item // (heads * tiles), item // tiles % heads, item % tiles * QUERY_TILE
+        rows, used = min(QUERY_TILE, queries - top), _keys_in_use(lengths, has_lengths, entry, keys, fault)
+        copy_block(packed, LHS_PITCH, 1, q + (entry * qs[0] + head * qs[1] + top * qs[2]), qs[2], qs[3], rows, dim)
+        pad_rows(packed, rows)
+        pad_rows(weights, rows)
+        for row in range(QUERY_TILE):
+            _begin(sums + row * SUMS_PITCH, value_dim, states + 2 * row)
+        end = used - (queries - top - rows) if causal else used
+        for first in range(0, end, TILE_COLUMNS):
+            count, key = min(TILE_COLUMNS, end - first), k + (entry * ks[0] + head // ratio * ks[1] + first * ks[2])
+            multiply_tile(scores, packed, panel, key, ks[3], ks[2], rows, count, dim, True)
+            for row in range(rows):
+                seen = min(count, end - first - (rows - 1 - row)) if causal else count
+                given = mask + (entry * ms[0] + head * ms[1] + (top + row) * ms[2] + first * ms[3])
+                _weigh(
+                    weights + row * LHS_PITCH,
+                    scores + row * SUMS_PITCH,
+                    count,
+                    seen,
+                    scale,
+                    given,
+                    has_mask,
+                    ms[3],
+                    sums + row * SUMS_PITCH,
+                    value_dim,
+                    states + 2 * row,
+                )
+            value = v + (entry * vs[0] + head // ratio * vs[1] + first * vs[2])
+            multiply_tile(sums, weights, panel, value, vs[2], vs[3], rows, value_dim, count, False)
+        for row in range(rows):
+            _finish(
+                dst + ((entry * heads + head) * queries + top + row) * value_dim,
+                sums + row * SUMS_PITCH,
+                value_dim,
+                states + 2 * row,
+            )

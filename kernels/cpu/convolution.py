@@ -124,6 +124,7 @@ def direct(
     width, dst_width, taps_across, stride, dilation, left, src_column, dst_column = _axis(geometry, 1)
     groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel = _channels(geometry)
     sums, strips, step = workspace(scratch, dst), (dst_width + STRIP_COLUMNS - 1) // STRIP_COLUMNS, stride * src_column
+    reach = (taps_across - 1) * dilation
     for item in range(start, stop):
         first, row = item % strips * STRIP_COLUMNS, item // strips % dst_height
         entry, channel = divmod(item // (strips * dst_height), groups * outputs)
@@ -133,14 +134,19 @@ def direct(
         image = src + (entry * src_batch + channel // outputs * inputs * src_channel)
         for line in range(inputs * taps_down):
             y = top + row * stride_down + line % taps_down * dilation_down
-            for across in range(taps_across if 0 <= y < height else 0):
-                x = left + first * stride + across * dilation
-                low, high = inside(x, stride, width)
-                values = image + (line // taps_down * src_channel + y * src_row + x * src_column)
-                factor = weight[(channel * inputs * taps_down + line) * taps_across + across]
-                for o in range(0, count, LANES):
-                    terms = load_between(values + o * step, low - o, high - o, step, 0)
-                    store_all(sums + o, fma(terms, factor, load_all(sums + o)))
+            values = image + (line // taps_down * src_channel + y * src_row)
+            factors = weight + (channel * inputs * taps_down + line) * taps_across
+            for o in range(0, count if 0 <= y < height else 0, LANES):
+                total, x = load_all(sums + o), left + (first + o) * stride
+                if stride == src_column == 1 and x + min(reach, 0) >= 0 and x + max(reach, 0) + LANES <= width:
+                    for across in range(taps_across):
+                        total = fma(load_all(values + (x + across * dilation)), factors[across], total)
+                else:
+                    for across in range(taps_across):
+                        low, high = inside(x + across * dilation, stride, width)
+                        terms = load_between(values + (x + across * dilation) * src_column, low, high, step, 0)
+                        total = fma(terms, factors[across], total)
+                store_all(sums + o, total)
         to = dst + (entry * dst_batch + channel * dst_channel + row * dst_row + first * dst_column)
         for o in range(0, count, LANES):
             store_strided(to + o * dst_column, count - o, dst_column, load_all(sums + o))

@@ -125,7 +125,11 @@ def inline(function: F) -> F:
 
 def helper(function: F) -> F:
     """Make a function with loops callable from kernels. It compiles once for each set of argument types."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))
+    compiled = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+    template = compiled.get_call_template
+    # Numba would compile it again for each constant that a caller passes.
+    compiled.get_call_template = lambda arguments, keywords: template(tuple(map(types.unliteral, arguments)), keywords)
+    return cast(F, compiled)
 
 
 for _name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "and_", "or_"):

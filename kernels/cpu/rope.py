@@ -48,7 +48,7 @@ def rope(
     head, step = start // steps, start % steps
     entry = head // heads
     for row in range(start, stop):
-        first = positions[entry] + 0 if on_device else pos
+        first = positions[entry] if on_device else pos
         if 0 <= first <= last_pos:
             angles = entry * table_stride + (first + step) * half
             for j in range(0, half, LANES):

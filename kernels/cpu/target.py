@@ -35,6 +35,7 @@ SCRATCH_BYTES: Final = 2 << 20
 TILE_ROWS: Final = 192
 TILE_COLUMNS: Final = 256
 TILE_DEPTH: Final = 256
+QUERY_TILE: Final = TILE_ROWS // 2
 
 STRIP_COLUMNS: Final = 1024
 """The most columns whose running results a kernel keeps in scratch while it walks down the rows."""
