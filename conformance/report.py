@@ -77,11 +77,11 @@ class Report:
         )
         return "\n    ".join([f"FAILED {failure.id}", *failure.detail.splitlines(), f"replay: {replay}"])
 
-    def summary(self) -> str:
+    def summary(self, *, timed: bool = True) -> str:
         """One line with the counts."""
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items())
         warning = "" if self.counts[Outcome.PASSED] else ". Nothing passed, so this is not a pass"
-        return f"{self.backend}: {counts} in {self.seconds:.1f} s{warning}"
+        return f"{self.backend}: {counts}{f' in {self.seconds:.1f} s' * timed}{warning}"
 
     def _origins(self) -> dict[str, Origin]:
         read_back = {result.op for result in self.results if result.read_back}
@@ -108,7 +108,7 @@ class Report:
         """The table and the counts, for a plugin's README."""
         header, *body = self._rows()
         lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * 2 + ["--:"] * len(DType), *body)]
-        return "\n".join([*lines, "", _LEGEND, "", self.summary(), ""])
+        return "\n".join([*lines, "", _LEGEND, "", self.summary(timed=False), ""])
 
     def to_json(self) -> str:
         """Everything."""

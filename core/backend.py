@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from xnpy.core import defaults, definition
 from xnpy.core.dtypes import REQUIRED, Array, DType, Scalar
+from xnpy.core.errors import UnsupportedError
 from xnpy.core.kinds import (
     PRIMITIVE_UNARY_KINDS,
     ArgReduceKind,
@@ -18,6 +19,7 @@ from xnpy.core.kinds import (
     UnaryKind,
 )
 from xnpy.core.layout import Layout, Shape, dense
+from xnpy.core.memory import MemoryStats
 from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
 from xnpy.core.storage import S
 
@@ -82,6 +84,38 @@ class Backend(Protocol[S]):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all queued work, and raise the `IndexRangeError` that this thread's calls left pending, if any."""
+
+    def memory_stats(self) -> MemoryStats | None:
+        """The live, reserved and peak bytes, or None if the backend does not count them. May wait for queued work."""
+        return None
+
+    def release_memory(self) -> None:
+        """Give the memory that is cached for reuse back to the system. May wait for queued work."""
+        return
+
+    # Sharing memory. A backend that leaves these alone exchanges tensors by copy.
+
+    def adopt(self, storage: S, /) -> None:
+        """Called before an op uses another instance's storage, so that instances with their own queues keep order."""
+        return
+
+    @property
+    def dlpack_device(self) -> tuple[int, int] | None:
+        """DLPack's device type and number, if the backend implements `lend` and `borrow`."""
+        return None
+
+    @property
+    def dlpack_stream(self) -> int | None:
+        """The stream that a producer must order its work before."""
+        return None
+
+    def lend(self, storage: S, /, *, stream: int | None) -> int:
+        """The storage's address, for a consumer that keeps the storage alive and uses DLPack's `stream`."""
+        raise UnsupportedError(f"lend: {self.name} cannot share its memory")
+
+    def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> S:
+        """A storage on memory that lasts as long as `keeper`. Later ops wait for `stream`, if there is one."""
+        raise UnsupportedError(f"borrow: {self.name} cannot use another library's memory")
 
     # Storage
 
@@ -164,7 +198,7 @@ class Backend(Protocol[S]):
     def unary(self, dst: S, src: S, /, *, kind: UnaryKind, count: int, parameter: float = 0.0) -> None:
         """dst[i] = kind(src[i]) on floats, and on integers for abs, neg, sign and sqr.
 
-        `parameter` is elu's alpha or pow's exponent.
+        `parameter` is elu's alpha or pow's exponent, and is used as the nearest value of the compute type.
         """
 
     def inplace_unary(self, dst: S, /, *, kind: UnaryKind, count: int, parameter: float = 0.0) -> None:
@@ -265,7 +299,7 @@ class Backend(Protocol[S]):
 
     @abstractmethod
     def scatter_set(self, dst: S, src: S, ids: S, /, *, outer: int, dim: int, inner: int, id_count: int) -> None:
-        """dst[l, ids[l, i, r], r] = src[l, i, r]. Duplicate ids leave one of their values."""
+        """dst[l, ids[l, i, r], r] = src[l, i, r]. Duplicate ids leave one of their values, the same in each run."""
 
     def scatter_add(self, dst: S, src: S, ids: S, /, *, outer: int, dim: int, inner: int, id_count: int) -> None:
         """dst[l, ids[l, i, r], r] += src[l, i, r]. The default runs on the host."""

@@ -39,7 +39,7 @@ def check_subclass(cls: type, protocol: type) -> None:
             others = (protocol, *owner.__mro__[1:], *cls.__mro__[cls.__mro__.index(owner) + 1 :])
             if not name.startswith("_") and not any(hasattr(other, name) for other in others):
                 _check_new_member(owner, name, member, protocol)
-    _check_declarations(cls)
+    check_declarations(cls)
 
 
 def _check_member(cls: type, name: str, declared: object, protocol: type) -> None:
@@ -116,9 +116,11 @@ def _could_replace(member: object, declared: object) -> bool:
     return isinstance(member, set | frozenset) and isinstance(declared, frozenset)
 
 
-def _check_declarations(cls: type) -> None:
+def check_declarations(backend: object) -> None:
+    """Check a class, or an instance, which may have declared what its own device can do."""
+    cls = backend if isinstance(backend, type) else type(backend)
     for name, known in (("dtypes", tuple(DType)), ("unary_kinds", UNARY_KINDS), ("quantized_formats", QUANT_FORMATS)):
-        declared = getattr(cls, name)
+        declared = getattr(backend, name)
         if isinstance(declared, property):
             continue
         if not isinstance(declared, set | frozenset) or not declared <= set(known):

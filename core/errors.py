@@ -41,6 +41,10 @@ class BackendDefinitionError(XnpyError, TypeError):
     """A backend class that does not fit the protocol."""
 
 
+class ExchangeError(XnpyError, BufferError):
+    """Memory that cannot be shared with another library as it was asked to be."""
+
+
 class FileFormatError(XnpyError, ValueError):
     """A weight file that cannot be read."""
 

@@ -6,6 +6,7 @@ import operator
 from typing import Any, Final, TypeAlias
 
 from xnpy.core.backend import Backend
+from xnpy.core.definition import check_declarations
 from xnpy.core.errors import BackendUnavailableError, DTypeError, needs
 
 Device: TypeAlias = Backend[Any] | str
@@ -94,6 +95,7 @@ def _instantiate(name: str, target: str, ordinal: tuple[int, ...]) -> Backend[An
         raise BackendUnavailableError(f"backend {name!r}: {class_name} has one device and takes no ordinal")
     # The constructor goes first because it can say why the backend is missing.
     instance: Backend[Any] = cls(*ordinal)
+    check_declarations(instance)
     if not instance.is_available():
         raise BackendUnavailableError(f"backend {name!r} is not available on this machine")
     return instance

@@ -27,7 +27,8 @@ def as_int(op: str, name: str, value: Any, low: int = -INT64_MAX, high: int = IN
         except TypeError:
             raise DTypeError(needs(op, name, "an integer", repr(value))) from None
     if not low <= value <= high:
-        raise ArgumentError(needs(op, name, f"at least {low}" if value < low else f"at most {high}", value))
+        got = value if value.bit_length() < 256 else f"an integer of {value.bit_length()} bits"
+        raise ArgumentError(needs(op, name, f"at least {low}" if value < low else f"at most {high}", got))
     result: int = value
     return result
 
@@ -41,7 +42,7 @@ def as_size(op: str, name: str, value: Any) -> int:
 
 def as_ints(op: str, name: str, values: Any, low: int = -INT64_MAX) -> tuple[int, ...]:
     """A sequence of integers as a tuple."""
-    if type(values) is not tuple and not isinstance(values, Iterable):
+    if type(values) is not tuple and (not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0):
         raise DTypeError(needs(op, name, "a sequence of integers", repr(values)))
     return tuple([as_int(op, name, value, low) for value in values])
 

@@ -5,10 +5,10 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import output_of, python
+from support import ROOT, output_of, python
 
 import xnpy
-from xnpy.backends.cuda import CudaBackend, compiler
+from xnpy.backends.cuda import CudaBackend, CudaKernel, compiler
 from xnpy.backends.cuda.launch import templates
 
 WITHOUT_THE_EXTRA = "import sys; sys.modules['cuda'] = None\n"
@@ -84,3 +84,15 @@ def test_without_a_gpu_the_command_line_says_why():
 
 def test_the_precision_switches_are_off_by_default():
     assert [getattr(CudaBackend, f"reduced_precision_{name}") for name in ("f32", "f16", "bf16")] == [False] * 3
+
+
+def test_a_hosts_kernel_compiles_or_fails_with_the_log(nvrtc, tmp_path):
+    code = "import custom_kernel, xnpy; custom_kernel.kernel(xnpy.bfloat16).compile('sm_80')"
+    assert (
+        output_of(code, cwd=ROOT / "examples", XNPY_CACHE_DIR=tmp_path) == ""
+        and len(list(tmp_path.glob("cuda/*"))) == 1
+    )
+    with pytest.raises(xnpy.DriverError, match=r'kernel\.cu\(1\): error: identifier "oops" is undefined'):
+        CudaKernel("__global__ void f() { oops; }", "f", []).compile("sm_90")
+    with pytest.raises(TypeError, match="a parameter"):
+        CudaKernel("", "f", [xnpy.float16])

@@ -10,7 +10,9 @@ from xnpy.core.rules import RULES
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tensors.md", "docs/ops.md", "docs/devices.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tensors.md", "docs/ops.md", "docs/devices.md", "docs/embedding.md"]
+)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     monkeypatch.chdir(tmp_path)
@@ -31,7 +33,7 @@ def test_every_op_and_function_is_listed():
         return set(re.findall(r"\w+", (ROOT / "docs" / page).read_text(encoding="utf-8")))
 
     assert set(RULES) <= words("ops.md")
-    listed = words("ops.md") | words("tensors.md") | words("backends.md")
+    listed = words("ops.md") | words("tensors.md") | words("embedding.md")
     assert {
         name for name in (*xnpy.__all__, *nn.__all__) if name.islower() and not name.endswith("_like")
     } - listed == set()

@@ -71,13 +71,11 @@ def test_a_huge_stride_that_takes_no_step_never_reaches_a_kernel():
     assert Rope((1, 1, 1, 2), table_rows=1, table_stride=2**62).table_stride == 0
 
 
-@pytest.mark.xfail(strict=True, reason="as_ints lets NumPy's TypeError through")
 def test_a_0d_array_is_no_shape():
     with pytest.raises(xnpy.DTypeError):
         Layout(np.array(3))
 
 
-@pytest.mark.xfail(strict=True, reason="the message trips Python's limit on the digits of an integer")
 def test_an_integer_too_long_to_print_is_refused():
     with pytest.raises(xnpy.ArgumentError):
         Layout((10**5000,))

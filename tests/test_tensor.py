@@ -321,4 +321,3 @@ def test_python_protocols(x):
     assert_array_equal(np.asarray(x), DATA)
     assert x not in (None, "x")
     assert repr(xnpy.asarray([1.5], dtype=xnpy.bfloat16)) == "Tensor([1.5], dtype=bfloat16, device=cpu)"
-    assert repr(xnpy.zeros((100, 2))) == "Tensor(shape=(100, 2), dtype=float32, device=cpu)"

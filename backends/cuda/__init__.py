@@ -1,6 +1,6 @@
 """The CUDA backend: kernels compiled by NVRTC, launched through the driver API, with cuBLAS for products."""
 
-from typing import final
+from typing import Any, final
 
 from typing_extensions import override
 
@@ -9,8 +9,10 @@ from xnpy.backends.cuda.attention import AttentionOps
 from xnpy.backends.cuda.convolution import ConvolutionOps
 from xnpy.backends.cuda.copies import CopyOps
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
+from xnpy.backends.cuda.custom import CudaKernel, Reads, Writes
 from xnpy.backends.cuda.device import open_device
 from xnpy.backends.cuda.elementwise import ElementwiseOps
+from xnpy.backends.cuda.events import Event
 from xnpy.backends.cuda.gemm import GemmOps
 from xnpy.backends.cuda.indexing import IndexingOps
 from xnpy.backends.cuda.memory import CudaStorage
@@ -20,18 +22,27 @@ from xnpy.backends.cuda.random import RandomOps
 from xnpy.backends.cuda.reductions import ReductionOps
 from xnpy.backends.cuda.resampling import ResamplingOps
 from xnpy.backends.cuda.rope import RopeOps
+from xnpy.backends.cuda.sharing import SharingOps
 from xnpy.backends.cuda.storage import StorageOps
-from xnpy.backends.cuda.stream import shared_stream
+from xnpy.backends.cuda.stream import stream_for
 from xnpy.core.dtypes import ALL
 from xnpy.core.errors import XnpyError
 from xnpy.core.kinds import QUANT_FORMATS, UNARY_KINDS
+from xnpy.core.memory import MemoryStats
 from xnpy.core.scalars import as_size
 
-__all__ = ["ConvAlgorithm", "CudaBackend", "CudaStorage"]
+__all__ = ["ConvAlgorithm", "CudaBackend", "CudaKernel", "CudaStorage", "Event", "Reads", "Writes"]
+
+
+def _stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    return as_size("CudaBackend", "stream", getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
 
 
 @final
 class CudaBackend(
+    SharingOps,
     StorageOps,
     RandomOps,
     ElementwiseOps,
@@ -46,14 +57,19 @@ class CudaBackend(
     ConvolutionOps,
     ResamplingOps,
 ):
-    """One NVIDIA GPU. Ops are queued on a stream that all instances for the device share."""
+    """One NVIDIA GPU. Ops are queued on a stream that all instances for the device share, unless one is given its own.
+
+    `stream` is a CUstream as an int, which must outlive the backend's tensors, or a stream object of PyTorch, CuPy or
+    another library with `__cuda_stream__`, which is kept alive.
+    """
 
     dtypes = ALL
     unary_kinds = frozenset(UNARY_KINDS)
     quantized_formats = frozenset(QUANT_FORMATS)
 
-    def __init__(self, ordinal: int = 0) -> None:
-        self._stream = shared_stream(open_device(as_size("CudaBackend", "ordinal", ordinal)))
+    def __init__(self, ordinal: int = 0, *, stream: object = None) -> None:
+        handle = None if stream is None else _stream_handle(stream)
+        self._stream = stream_for(open_device(as_size("CudaBackend", "ordinal", ordinal)), handle, stream)
 
     @property
     @override
@@ -77,3 +93,35 @@ class CudaBackend(
     @override
     def synchronize(self) -> None:
         self._stream.synchronize()
+
+    @property
+    def stream(self) -> int:
+        """The CUstream that ops are queued on."""
+        return self.dlpack_stream
+
+    def record_event(self, *, timing: bool = False) -> Event:
+        """An event after the work queued so far."""
+        return self._stream.record(timing=timing)
+
+    def wait_event(self, event: Event | int) -> None:
+        """Make later ops wait on the GPU for an event, which may be another library's CUevent."""
+        handle = event.handle if isinstance(event, Event) else as_size("wait_event", "event", event)
+        self._stream.device.call("cuStreamWaitEvent", self._stream.handle, handle, 0)
+
+    @property
+    def cache_limit(self) -> int:
+        """How many bytes of freed memory the device's pool keeps past a wait."""
+        return self._stream.pool.cache_limit
+
+    @cache_limit.setter
+    def cache_limit(self, size: int) -> None:
+        self._stream.pool.cache_limit = as_size("CudaBackend", "cache_limit", size)
+
+    @override
+    def memory_stats(self) -> MemoryStats:
+        self._stream.settle(self.cache_limit)
+        return self._stream.pool.stats()
+
+    @override
+    def release_memory(self) -> None:
+        self._stream.settle(0)

@@ -53,12 +53,17 @@ def _options(architecture: str) -> list[str]:
     return [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space", *no_cache]
 
 
-def compile_instances(file: str, instances: Sequence[str], architecture: str) -> Compiled:
+def compile_instances(file: str, instances: Sequence[str], architecture: str, source: bytes | None = None) -> Compiled:
     """Compile kernels such as "softmax<float32, true>" for an architecture such as "sm_90"."""
     started, options = time.perf_counter(), [option.encode() for option in _options(architecture)]
     headers = {name.encode(): text for name, text in _sources().items() if name.endswith(".cuh")}
     program = _nvrtc(
-        "nvrtcCreateProgram", _sources()[file], file.encode(), len(headers), [*headers.values()], [*headers]
+        "nvrtcCreateProgram",
+        _sources()[file] if source is None else source,
+        file.encode(),
+        len(headers),
+        [*headers.values()],
+        [*headers],
     )
     try:
         for instance in instances:
@@ -86,12 +91,12 @@ def _build(file: str, architecture: str) -> str:
     return digest([*texts, *_options(architecture), str(nvrtc_version())])
 
 
-def cached_instance(file: str, instance: str, architecture: str) -> tuple[bytes, bytes]:
-    """One kernel's cubin and symbol, from the disk cache if it is there."""
-    key = digest([_build(file, architecture), instance])
+def cached_instance(file: str, instance: str, architecture: str, source: bytes | None = None) -> tuple[bytes, bytes]:
+    """One kernel's cubin and symbol, from the disk cache if it is there. `source` stands in for the file."""
+    key = digest([_build(file, architecture), instance, source or b""])
     entry = _disk().read(key)
     if entry is None:
-        compiled = compile_instances(file, [instance], architecture)
+        compiled = compile_instances(file, [instance], architecture, source)
         entry = compiled.symbols[0].encode() + b"\n" + compiled.cubin
         _disk().write(key, entry)
     symbol, _, cubin = entry.partition(b"\n")

@@ -100,6 +100,7 @@ class ConvolutionOps(CudaOps):
     def _through_cudnn(self, choice: str, y: View, x: View, w: View, plan: Conv | ConvTranspose) -> bool:
         # The others are many times slower, or not deterministic, or spread a NaN beyond its window.
         names = ("implicit_precomp_gemm",) if choice == "cudnn" else (choice,)
+        self._stream.ready()
         tf32 = y.dtype is float32 and self.reduced_precision_f32
         if y.dtype.is_half and isinstance(plan, ConvTranspose) and not allows_reduced_precision(self, y.dtype):
             # Some of cuDNN's transposed kernels add partial sums in the half type. TF32 holds both half types exactly.

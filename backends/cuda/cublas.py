@@ -1,8 +1,10 @@
 """The few cuBLAS calls that products need, through ctypes."""
 
+import contextlib
 import ctypes
 import struct
 import threading
+import weakref
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, Final, NamedTuple
 
@@ -55,6 +57,12 @@ class Matrix(NamedTuple):
     batch_stride: int
 
 
+def _close(device: Device, library: ctypes.CDLL, handle: c_void_p, workspace: int) -> None:
+    with contextlib.suppress(DriverError), device.current():
+        library.cublasDestroy_v2(handle)
+        driver.call("cuMemFree", workspace)
+
+
 class Cublas:
     """One handle for a stream. A lock keeps one product's kernels together, as they share the workspace."""
 
@@ -83,6 +91,7 @@ class Cublas:
             self._library.cublasSetWorkspace_v2(handle, c_void_p(workspace), c_size_t(_WORKSPACE_BYTES)),
         )
         self._handle = handle
+        weakref.finalize(self, _close, self._device, self._library, handle, workspace).atexit = False
 
     def _check(self, what: str, status: int) -> None:
         if status:

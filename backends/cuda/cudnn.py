@@ -1,5 +1,6 @@
 """Convolutions through cuDNN 9, with ctypes. It is optional: without it the backend's own kernels run."""
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -72,9 +73,8 @@ def _call(function: str, *arguments: object) -> None:
 
 
 def _destroy(device: Device, kind: str, pointer: c_void_p) -> None:
-    if not driver.process.forked:
-        with device.current():
-            _call(f"cudnnDestroy{kind}", pointer)
+    with contextlib.suppress(DriverError), device.current():
+        _call(f"cudnnDestroy{kind}", pointer)
 
 
 class _Object:

@@ -1,8 +1,6 @@
-"""One GPU: its primary context, its memory pool and the kernels that are loaded on it."""
+"""One GPU: its primary context and the kernels that are loaded on it."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any, Final
 
 from xnpy.backends.cuda import compiler, driver
@@ -25,47 +23,43 @@ class Device:
             raise BackendUnavailableError(
                 f"cuda needs compute capability 7.5 and memory pools, which {self.description} lacks"
             )
-        self._context = driver.call("cuDevicePrimaryCtxRetain", self._handle)
-        properties = api.CUmemPoolProps()
-        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = ordinal
-        self.pool = self.call("cuMemPoolCreate", properties)
-        # By default a pool gives everything back at each synchronize.
-        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        self.call("cuMemPoolSetAttribute", self.pool, threshold, api.cuuint64_t(2**64 - 1))
-        self._functions: dict[tuple[str, str], Any] = {}
+        self.driver_version: int = driver.call("cuDriverGetVersion")
+        self.context = driver.call("cuDevicePrimaryCtxRetain", self._handle)
+        self._push, self._pop = api.cuCtxPushCurrent, api.cuCtxPopCurrent
+        self._functions: dict[tuple[str | bytes, str], Any] = {}
         self._loading = threading.Lock()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.module("bindings.driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(driver.call("cuDeviceGetAttribute", attribute, self._handle))
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Make the context current, and then put back whatever the host program had."""
-        driver.call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            driver.module("bindings.driver").cuCtxPopCurrent()
+    def current(self) -> "Device":
+        """For `with`: makes the context current, and then puts back whatever the host program had."""
+        return self
+
+    def __enter__(self) -> None:
+        if driver.process.forked or self._push(self.context)[0]:
+            driver.call("cuCtxPushCurrent", self.context)
+
+    def __exit__(self, *error: object) -> None:
+        self._pop()
 
     def call(self, function: str, *arguments: object) -> Any:
         """`driver.call` within the context."""
         with self.current():
             return driver.call(function, *arguments)
 
-    def function(self, file: str, instance: str) -> Any:
+    def function(self, file: str, instance: str, source: bytes | None = None) -> Any:
         """A kernel's handle, compiled and loaded on first use."""
         if driver.process.forked:
             raise driver.forked_error()
         with self._loading:
-            if (file, instance) not in self._functions:
-                cubin, symbol = compiler.cached_instance(file, instance, self.architecture)
-                self._functions[file, instance] = self.call(
+            if (source or file, instance) not in self._functions:
+                cubin, symbol = compiler.cached_instance(file, instance, self.architecture, source)
+                self._functions[source or file, instance] = self.call(
                     "cuModuleGetFunction", self.call("cuModuleLoadData", cubin), symbol
                 )
-            return self._functions[file, instance]
+            return self._functions[source or file, instance]
 
 
 _devices: Final[dict[int, Device]] = {}

@@ -19,6 +19,8 @@ OP_CODES: Final = {op: code for code, op in enumerate(_ARGUMENTS, 1)}
 _Record: Final = ctypes.c_int64 * 4
 _MAPPED: Final = 2
 
+_abandoned: Final[dict[Device, collections.deque[int]]] = {}
+
 
 class _Claim:
     """A thread's hold on a record, which ends with the thread."""
@@ -33,7 +35,7 @@ class Faults:
 
     def __init__(self, device: Device) -> None:
         self._device, self._local = device, threading.local()
-        self._abandoned: collections.deque[int] = collections.deque()
+        self._abandoned = _abandoned.setdefault(device, collections.deque())
 
     def address(self) -> int:
         """Where this thread's kernels report."""

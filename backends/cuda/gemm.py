@@ -1,6 +1,7 @@
 """Matrix products through cuBLAS. An operand whose strides it cannot take is copied first."""
 
 import functools
+from typing import NamedTuple
 
 from typing_extensions import override
 
@@ -33,38 +34,56 @@ def allows_reduced_precision(backend: CudaOps, dtype: DType) -> bool:
     return dtype is float32 and backend.reduced_precision_f32
 
 
-def _usable(x: View) -> tuple[View, Matrix]:
-    if matrix := _as_matrix(x.layout):
-        return x, matrix
-    shared = x.layout.strides[0] == 0
-    return _usable(x.narrow(0, 0, 1).contiguous().broadcast_to(x.shape) if shared else x.contiguous())
+class _Call(NamedTuple):
+    """A plan in cuBLAS's terms. It computes dst's transpose from swapped operands, unless dst is column-major."""
+
+    swapped: bool
+    sizes: tuple[int, int, int, int]
+    matrices: tuple[Matrix, Matrix, Matrix]
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _as_call(dst: Layout, lhs: Layout, rhs: Layout) -> _Call | None:
+    (batch, m, n), k, (result, left, right) = dst.shape, lhs.shape[2], map(_as_matrix, (dst, lhs, rhs))
+    if result is None or left is None or right is None:
+        return None
+    if not result.transposed:
+        return _Call(True, (batch, n, m, k), (right, left, result))
+    left, right = (each._replace(transposed=not each.transposed) for each in (left, right))
+    return _Call(False, (batch, m, n, k), (left, right, result))
+
+
+def _run(backend: CudaOps, call: _Call, dst: int, lhs: int, rhs: int, operands: DType, result: DType) -> None:
+    precision = precision_for(operands, result, allows_reduced_precision(backend, operands))
+    stream, addresses = backend._stream, (rhs, lhs, dst) if call.swapped else (lhs, rhs, dst)
+    if stream.leaders:
+        stream.ready()
+    stream.cublas.gemm(call.sizes, call.matrices, addresses, operands, result, precision)
+
+
+def _usable(x: View) -> View:
+    if _as_matrix(x.layout):
+        return x
+    return x.narrow(0, 0, 1).contiguous().broadcast_to(x.shape) if x.layout.strides[0] == 0 else x.contiguous()
 
 
 def multiply(backend: CudaOps, dst: View, lhs: View, rhs: View) -> None:
     """dst = lhs @ rhs on (batch, rows, columns) views. With half operands dst may also be float32."""
-    result = _as_matrix(dst.layout)
-    if result is None:
-        dense = dst.new(dst.shape)
-        multiply(backend, dense, lhs, rhs)
-        dst.assign(dense)
+    if call := _as_call(dst.layout, lhs.layout, rhs.layout):
+        _run(backend, call, dst.address, lhs.address, rhs.address, lhs.dtype, dst.dtype)
         return
-    (lhs, left), (rhs, right) = _usable(lhs), _usable(rhs)
-    batch, m, n = dst.shape
-    if result.transposed:
-        order, sizes = (lhs, rhs, dst), (batch, m, n, lhs.shape[2])
-        matrices = (
-            left._replace(transposed=not left.transposed),
-            right._replace(transposed=not right.transposed),
-            result,
-        )
-    else:
-        order, sizes, matrices = (rhs, lhs, dst), (batch, n, m, lhs.shape[2]), (right, left, result)
-    addresses = tuple([view.address for view in order])
-    precision = precision_for(lhs.dtype, dst.dtype, allows_reduced_precision(backend, lhs.dtype))
-    backend._stream.cublas.gemm(sizes, matrices, addresses, lhs.dtype, dst.dtype, precision)
+    result = dst if _as_matrix(dst.layout) else dst.new(dst.shape)
+    multiply(backend, result, _usable(lhs), _usable(rhs))
+    if result is not dst:
+        dst.assign(result)
 
 
 class GemmOps(CudaOps):
     @override
     def gemm(self, dst: CudaStorage, lhs: CudaStorage, rhs: CudaStorage, /, *, plan: Gemm) -> None:
-        multiply(self, View(self, dst, plan.dst), View(self, lhs, plan.lhs), View(self, rhs, plan.rhs))
+        if call := _as_call(plan.dst, plan.lhs, plan.rhs):
+            size = dst.dtype.itemsize
+            operands = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
+            _run(self, call, dst.byte_offset + plan.dst.offset * size, *operands, dst.dtype, dst.dtype)
+        else:
+            multiply(self, View(self, dst, plan.dst), View(self, lhs, plan.lhs), View(self, rhs, plan.rhs))

@@ -11,17 +11,28 @@ from xnpy.core.storage import Storage
 class Allocation:
     """Frees its memory, in stream order, when the last storage that views it goes."""
 
-    __slots__ = ("address", "stream")
+    __slots__ = ("address", "is_shared", "stream")
 
     def __init__(self, stream: Stream, address: int) -> None:
-        self.stream, self.address = stream, address
+        self.stream, self.address, self.is_shared = stream, address, False
 
     def __del__(self) -> None:
-        self.stream.free(self.address)
+        self.stream.free(self.address, self.is_shared)
 
     def __reduce__(self) -> str:
         # A copy would free the memory twice, and an address means nothing in another process.
         raise TypeError("a storage cannot be copied or pickled; use its tensor")
+
+
+class Loan:
+    """Another library's memory, which goes back when the kernels that use it have run."""
+
+    def __init__(self, stream: Stream, keeper: object) -> None:
+        self.streams, self.keeper = {stream}, keeper
+
+    def __del__(self) -> None:
+        for stream in self.streams:
+            stream.give_back(self.keeper)
 
 
 @final

@@ -29,7 +29,9 @@ def _power_of_two(at_least: int, at_most: int) -> int:
 def _reduce(backend: CudaOps, kind: str, dst: CudaStorage, src: CudaStorage, outer: int, dim: int, inner: int) -> None:
     stream, instance, lanes = backend._stream, (kind, NAMES[src.dtype]), PACK_BYTES // src.dtype.itemsize
     if inner == 1:
-        width, height = row_threads(min(-(-dim // (lanes * _IN_FLIGHT)), BLOCK))
+        # With rows enough to fill the GPU, one warp for each spares the barriers.
+        widest = 32 if outer >= 32 * stream.device.processors else BLOCK
+        width, height = row_threads(min(-(-dim // (lanes * _IN_FLIGHT)), widest))
         template, blocks, turn = _ROWS, -(-outer // height), width * lanes * _IN_FLIGHT
     else:
         windows = -(-inner // min(lanes, 8))

@@ -1,7 +1,5 @@
 """Allocation, transfer, fill, copy and casts."""
 
-from typing import Final
-
 import numpy as np
 from typing_extensions import override
 
@@ -10,8 +8,6 @@ from xnpy.backends.cuda.elementwise import map_dense
 from xnpy.backends.cuda.memory import Allocation, CudaOps, CudaStorage
 from xnpy.core.dtypes import Array, DType, Scalar
 from xnpy.core.scalars import bit_pattern
-
-_SMALL_UPLOAD: Final = 1 << 16
 
 
 class StorageOps(CudaOps):
@@ -31,18 +27,16 @@ class StorageOps(CudaOps):
 
     @override
     def upload(self, dst: CudaStorage, array: Array, /) -> None:
-        # The driver is done with pageable memory when the call returns, but the caller's array could be pinned.
-        stream, small = self._stream, array.nbytes <= _SMALL_UPLOAD
-        source = array.copy() if small else array
-        stream.device.call("cuMemcpyHtoDAsync", dst.byte_offset, source.ctypes.data, array.nbytes, stream.handle)
-        if not small:
-            stream.device.call("cuStreamSynchronize", stream.handle)
+        stream = self._stream
+        with stream.device.current():
+            stream.staging.upload(dst.byte_offset, array, stream.ready())
 
     @override
     def to_numpy(self, src: CudaStorage, /) -> Array:
         stream, array = self._stream, np.empty(src.length, src.dtype.numpy)
         if src.length:
-            stream.device.call("cuMemcpyDtoHAsync", array.ctypes.data, src.byte_offset, array.nbytes, stream.handle)
+            with stream.device.current():
+                stream.staging.download(array, src.byte_offset, stream.ready())
         stream.synchronize()
         return array
 

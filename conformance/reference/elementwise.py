@@ -56,8 +56,8 @@ def unary(dtype: DType, dst: Array, src: Array, *, kind: str, count: int, parame
     if kind in _EXACT:
         return Expected(_EXACT[kind](x), 0.0)
     y = _INEXACT[kind](x, float(round_to(np.array(parameter), dtype.compute)))
-    # gelu is x times a factor from 0 to 1, whose error is absolute.
-    scale = np.abs(x) if kind.startswith("gelu") else np.abs(y)
+    # gelu is x times a factor from 0 to 1, whose error is absolute until the factor is too small to be other than 0.
+    scale = np.abs(np.maximum(x, -10)) if kind.startswith("gelu") else np.abs(y)
     roundings = 2 if kind in ("sqrt", "recip") else ROUNDINGS_PER_FUNCTION * (2 if kind in ("elu", "pow") else 1)
     # silu is 0 once exp(-x) overflows, where its true value is |x| times the smallest normal number.
     flushed = smallest_normal(dtype) * (1024 if kind == "silu" else 4)

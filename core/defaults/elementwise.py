@@ -35,8 +35,14 @@ def _elu(x: View, alpha: float) -> View:
     return (t * 2.0 / (1.0 - t) * alpha).keep(x <= 0, x)
 
 
+def _gelu_erf(x: View) -> View:
+    # An erf that stops just short of -1 would leave a large negative x a large result.
+    return x * (((x * math.sqrt(0.5)).unary("erf") + 1.0) * 0.5).keep(x >= -9.0, 0.0)
+
+
 def _gelu_tanh(x: View) -> View:
-    return x * 0.5 * ((x * (x * x * 0.044715 + 1.0) * math.sqrt(2 / math.pi)).unary("tanh") + 1.0)
+    # (1 + tanh(u)) / 2 as the sigmoid of 2u, for the same reason.
+    return x / ((x * (x * x * 0.044715 + 1.0) * -math.sqrt(8 / math.pi)).unary("exp") + 1.0)
 
 
 _FORMULAS: dict[UnaryKind, Callable[[View], View]] = {
@@ -49,7 +55,7 @@ _FORMULAS: dict[UnaryKind, Callable[[View], View]] = {
     "sigmoid": lambda x: 1.0 / (_neg(x).unary("exp") + 1.0),
     "relu": lambda x: x.binary("maximum", 0.0),
     "silu": lambda x: x / (_neg(x).unary("exp") + 1.0),
-    "gelu_erf": lambda x: x * 0.5 * ((x * math.sqrt(0.5)).unary("erf") + 1.0),
+    "gelu_erf": _gelu_erf,
     "gelu_tanh": _gelu_tanh,
     "ceil": lambda x: _neg(_neg(x).unary("floor")),
     "round": _round,

@@ -23,8 +23,10 @@ def source(op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DT
     """Check a buffer of which `count` elements are read, and return its dtype."""
     if not isinstance(storage, Storage):
         raise DTypeError(needs(op, name, "a Storage", type(storage).__name__))
-    if storage.owner is not backend and not same_device(storage.owner, backend):
-        raise DeviceMismatchError(needs(op, name, f"on {backend!r}", f"a buffer on {storage.owner!r}"))
+    if storage.owner is not backend:
+        if not same_device(storage.owner, backend):
+            raise DeviceMismatchError(needs(op, name, f"on {backend!r}", f"a buffer on {storage.owner!r}"))
+        backend.adopt(storage)
     if storage.dtype not in dtypes:
         raise DTypeError(needs(op, name, describe(dtypes), storage.dtype))
     if storage.length < count:

@@ -37,17 +37,22 @@ template <Kind KIND, typename T> struct Reducer<KIND, T, false> {
 
     static INLINE C neutral() { return LARGEST ? lowest<C>() : is_same<T, bool> ? C(1) : highest<C>(); }
     static INLINE State identity() { return {0, neutral()}; }
-    static INLINE bool beats(C a, C b) { return b == b && !(LARGEST ? a <= b : a >= b); }
+    static INLINE bool beats(C a, C b) { return (b == b) & !(LARGEST ? a <= b : a >= b); }
     template <int N, typename F> INLINE void take(F value, int64 first, int step) {
-        int winner = -1;
+        C top = value(0);
 #pragma unroll
-        for (int i = 0; i < N; ++i)
-            if (beats(value(i), best.value)) best.value = value(i), winner = i;
-        if (FINDS_POSITION && winner >= 0) best.position = first + winner * step;
+        for (int i = 1; i < N; ++i) top = LARGEST ? maximum(top, value(i)) : minimum(top, value(i));
+        int winner = N - 1;
+#pragma unroll
+        for (int i = N - 2; i >= 0; --i) winner = value(i) == top || value(i) != value(i) ? i : winner;
+        const bool wins = beats(top, best.value);
+        best.value = wins ? top : best.value;
+        if constexpr (FINDS_POSITION) best.position = wins ? first + winner * step : best.position;
     }
     INLINE State state() const { return best; }
     static INLINE State merge(State a, State b) {
-        return beats(b.value, a.value) || (!beats(a.value, b.value) && b.position < a.position) ? b : a;
+        const bool second = beats(b.value, a.value) | (!beats(a.value, b.value) & (b.position < a.position));
+        return {second ? b.position : a.position, second ? b.value : a.value};
     }
     static INLINE Result finish(State found, int64) {
         if constexpr (FINDS_POSITION) return found.position;

@@ -107,6 +107,16 @@ template <typename To, typename From> INLINE To convert(From x) {
 // NaN wins in both.
 template <typename C> INLINE C maximum(C a, C b) { return a > b || a != a ? a : b; }
 template <typename C> INLINE C minimum(C a, C b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+template <> INLINE float32 maximum(float32 a, float32 b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+template <> INLINE float32 minimum(float32 a, float32 b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
 
 // exp for x <= 0 in two instructions. Its error grows with |x|, as that of its argument does.
 INLINE float32 fast_exp2(float32 x) {

@@ -1,6 +1,8 @@
 """A compute layer for inference: tensors and array functions over one typed backend protocol."""
 
-from xnpy import nn
+import importlib
+from typing import TYPE_CHECKING
+
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint8, uint32
 from xnpy.core.dtypes import bool_ as bool
@@ -11,6 +13,7 @@ from xnpy.core.errors import (
     DeviceMismatchError,
     DriverError,
     DTypeError,
+    ExchangeError,
     FileFormatError,
     FileWriteError,
     HostFallbackWarning,
@@ -21,6 +24,7 @@ from xnpy.core.errors import (
     XnpyError,
 )
 from xnpy.core.layout import Layout
+from xnpy.core.memory import MemoryStats
 from xnpy.core.registry import backend, backend_names
 from xnpy.core.storage import Storage
 from xnpy.tensor import Tensor
@@ -82,6 +86,7 @@ from xnpy.tensor.elementwise import (
     tanh,
     where,
 )
+from xnpy.tensor.exchange import from_dlpack
 from xnpy.tensor.gemm import matmul
 from xnpy.tensor.indexing import index_add, scatter_add, scatter_set, take, take_along_axis, tril, triu
 from xnpy.tensor.manipulation import (
@@ -105,137 +110,39 @@ from xnpy.tensor.manipulation import (
 from xnpy.tensor.quantized import QuantizedTensor, quantize
 from xnpy.tensor.random import rand_uniform, randn
 from xnpy.tensor.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
-from xnpy.weights import Weights, load, save
+
+if TYPE_CHECKING:
+    from xnpy import nn
+    from xnpy.weights import Weights, load, save
+else:
+
+    def __getattr__(name: str) -> object:
+        # These load on first use, which keeps `import xnpy` light.
+        if name == "nn":
+            return importlib.import_module("xnpy.nn")
+        if name in ("Weights", "load", "save"):
+            return getattr(importlib.import_module("xnpy.weights"), name)
+        raise AttributeError(f"module 'xnpy' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "ArgumentError",
-    "Backend",
-    "BackendDefinitionError",
-    "BackendUnavailableError",
-    "DType",
-    "DTypeError",
-    "DeviceMismatchError",
-    "DriverError",
-    "FileFormatError",
-    "FileWriteError",
-    "HostFallbackWarning",
-    "IndexRangeError",
-    "Layout",
-    "MissingFileError",
-    "OutOfMemoryError",
-    "QuantizedTensor",
-    "Storage",
-    "Tensor",
-    "UnsupportedError",
-    "Weights",
-    "XnpyError",
-    "abs",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "as_strided",
-    "asarray",
-    "astype",
-    "backend",
-    "backend_names",
-    "bfloat16",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_to",
-    "ceil",
-    "clip",
-    "concat",
-    "contiguous",
-    "cos",
-    "cumulative_sum",
-    "divide",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "eye",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "full",
-    "full_like",
-    "greater",
-    "greater_equal",
-    "index_add",
-    "int32",
-    "int64",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "linspace",
-    "load",
-    "log",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "negative",
-    "nn",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "permute_dims",
-    "positive",
-    "pow",
-    "quantize",
-    "rand_uniform",
-    "randn",
-    "reciprocal",
-    "remainder",
-    "repeat",
-    "reshape",
-    "round",
-    "rsqrt",
-    "save",
-    "scatter_add",
-    "scatter_set",
-    "sign",
-    "sin",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tanh",
-    "tile",
-    "top_k",
-    "tril",
-    "triu",
-    "uint8",
-    "uint32",
-    "unstack",
-    "var",
-    "where",
-    "zeros",
-    "zeros_like",
+    "ArgumentError", "Backend", "BackendDefinitionError", "BackendUnavailableError", "DType", "DTypeError",
+    "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError", "FileWriteError", "HostFallbackWarning",
+    "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "OutOfMemoryError", "QuantizedTensor", "Storage",
+    "Tensor", "UnsupportedError", "Weights", "XnpyError", "abs", "add", "all", "any", "arange", "argmax", "argmin",
+    "as_strided", "asarray", "astype", "backend", "backend_names", "bfloat16", "bool", "broadcast_arrays",
+    "broadcast_to", "ceil", "clip", "concat", "contiguous", "cos", "cumulative_sum", "divide", "empty", "empty_like",
+    "equal", "erf", "exp", "expand_dims", "eye", "flip", "float16", "float32", "float64", "floor", "floor_divide",
+    "from_dlpack", "full", "full_like", "greater", "greater_equal", "index_add", "int32", "int64", "isfinite", "isinf",
+    "isnan", "less", "less_equal", "linspace", "load", "log", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "matmul", "matrix_transpose", "max", "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nn",
+    "not_equal", "ones", "ones_like", "permute_dims", "positive", "pow", "quantize", "rand_uniform", "randn",
+    "reciprocal", "remainder", "repeat", "reshape", "round", "rsqrt", "save", "scatter_add", "scatter_set", "sign",
+    "sin", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tanh", "tile",
+    "top_k", "tril", "triu", "uint8", "uint32", "unstack", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -5,7 +5,10 @@ from xnpy.core.dtypes import Array, DType, Scalar
 from xnpy.core.errors import bad_id, out_of_range
 from xnpy.core.host import cast, checked_ids, strided, widen
 from xnpy.core.kinds import (
+    BINARY_KINDS,
+    COMPARE_KINDS,
     PRIMITIVE_UNARY_KINDS,
+    REDUCE_KINDS,
     UNARY_KINDS,
     ArgReduceKind,
     BinaryKind,
@@ -15,14 +18,16 @@ from xnpy.core.kinds import (
     UnaryKind,
 )
 from xnpy.core.layout import MAX_RANK, Layout, Shape, coalesce
+from xnpy.core.memory import MemoryStats
 from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
 from xnpy.core.scalars import bit_pattern
 from xnpy.core.storage import Storage
 from xnpy.core.uniform import UniformRange, uniform_range
 
 __all__ = [
-    "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Attention", "Backend", "BinaryKind",
-    "CompareKind", "Conv", "ConvTranspose", "DType", "Gemm", "Layout", "Pool", "QuantFormat", "ReduceKind", "Rope",
-    "Scalar", "Shape", "Storage", "UnaryKind", "UniformRange", "bad_id", "bit_pattern", "cast", "checked_ids",
-    "coalesce", "out_of_range", "strided", "uniform_range", "widen",
+    "BINARY_KINDS", "COMPARE_KINDS", "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "REDUCE_KINDS", "UNARY_KINDS",
+    "ArgReduceKind", "Array", "Attention", "Backend", "BinaryKind", "CompareKind", "Conv", "ConvTranspose", "DType",
+    "Gemm", "Layout", "MemoryStats", "Pool", "QuantFormat", "ReduceKind", "Rope", "Scalar", "Shape", "Storage",
+    "UnaryKind", "UniformRange", "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range", "strided",
+    "uniform_range", "widen",
 ]  # fmt: skip

@@ -19,8 +19,6 @@ U = TypeVar("U", bound=Storage, default=Any)
 
 Subscript: TypeAlias = SupportsIndex | slice | EllipsisType | None
 
-_SHOWN_ELEMENTS = 64
-
 
 @final
 class Tensor(Generic[S]):
@@ -109,13 +107,7 @@ class Tensor(Generic[S]):
         return wrap(backend.from_numpy(self.numpy()), dense(self.layout.shape))
 
     def __repr__(self) -> str:
-        details = f"dtype={self.dtype}, device={self.device.name}"
-        if not 0 < self.size <= _SHOWN_ELEMENTS:
-            return f"Tensor(shape={self.shape}, {details})"
-        import numpy as np
-
-        values = np.array2string(self.numpy().astype(self.dtype.compute.numpy), separator=", ", prefix="Tensor(")
-        return f"Tensor({values}, {details})"
+        return printing.describe(self)
 
     def __copy__(self) -> Tensor[S]:
         return self.copy()
@@ -124,9 +116,27 @@ class Tensor(Generic[S]):
         return self.copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ArgumentError(needs("__array__", "copy", "True or None, as the array is a copy", copy))
-        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+        return exchange.to_array(self, dtype, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return exchange.cuda_array_interface(self)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return exchange.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exchange.dlpack_device(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return pickling.reduce(self, int(protocol))
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -307,4 +317,4 @@ def write(dst: Tensor[S], src: Tensor[S]) -> None:
     dst.storage.owner.copy_strided(dst.storage, src.storage, dst_layout=dst.layout, src_layout=src.layout)
 
 
-from xnpy.tensor import elementwise, gemm, manipulation, subscripts  # noqa: E402
+from xnpy.tensor import elementwise, exchange, gemm, manipulation, pickling, printing, subscripts  # noqa: E402

@@ -1,0 +1,130 @@
+"""A host program's own kernels, on the backend's compiler, cache and launcher."""
+
+import functools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Protocol, cast, final
+
+from xnpy.backends.cuda import compiler, driver
+from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.stream import SLOTS
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType, bool_, float32, float64, int32, int64, uint8, uint32
+from xnpy.core.errors import ArgumentError, DriverError, DTypeError, needs
+from xnpy.core.layout import Layout
+from xnpy.core.rules.checks import source, target
+from xnpy.core.scalars import as_element, as_int
+
+_FORMATS: Final = {bool_: "?7x", uint8: "B7x", int32: "i4x", uint32: "I4x", int64: "q", float32: "f4x", float64: "d"}
+_DEFAULT_SHARED_BYTES: Final = 48 << 10
+
+
+@dataclass(frozen=True)
+class Reads:
+    """A `const T*` parameter."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Writes:
+    """A `T*` parameter. A read-only buffer is refused."""
+
+    dtype: DType
+
+
+class _Viewed(Protocol):
+    """A tensor."""
+
+    storage: CudaStorage
+    layout: Layout
+
+
+@final
+class CudaKernel:
+    """A `__global__` function, or an instance of a template such as "scale<float32>", in CUDA C++ source.
+
+    Each of `parameters` is `Reads(dtype)` or `Writes(dtype)` for a pointer, or the dtype of a scalar. The source may
+    include "types.cuh", which names the dtypes and has `widen(x)` and `convert<T>(x)` for the half types.
+    """
+
+    def __init__(self, source: str, name: str, parameters: Sequence[Reads | Writes | DType]) -> None:
+        self.source, self.name, self.parameters = source, name, tuple(parameters)
+        if not (isinstance(source, str) and isinstance(name, str)):
+            raise DTypeError(needs("CudaKernel", "source and name", "strings", f"{type(source).__name__} and {name!r}"))
+        as_int("CudaKernel", "the number of parameters", len(self.parameters), 0, SLOTS)
+        for each in self.parameters:
+            if not (
+                type(each.dtype) is DType
+                if isinstance(each, Reads | Writes)
+                else type(each) is DType and each in _FORMATS
+            ):
+                raise DTypeError(
+                    needs("CudaKernel", "a parameter", "Reads, Writes or a dtype other than a half type", each)
+                )
+        self._pack_into = struct.Struct(
+            "<" + "".join(_FORMATS[each] if isinstance(each, DType) else "Q" for each in self.parameters)
+        ).pack_into
+        self._functions: dict[Device, Any] = {}
+
+    def compile(self, architecture: str) -> None:
+        """Build the kernel into the disk cache, without a GPU. An error is a `DriverError` with NVRTC's log."""
+        compiler.cached_instance("kernel.cu", self.name, architecture, self.source.encode())
+
+    def _load(self, device: Device) -> Any:
+        function = device.function("kernel.cu", self.name, self.source.encode())
+        declared = [each.itemsize if isinstance(each, DType) else 8 for each in self.parameters]
+        if device.driver_version >= 12040 and (actual := _parameter_sizes(device, function)) != declared:
+            raise ArgumentError(needs(self.name, "parameters", f"of {actual} bytes, as in the source", declared))
+        return function
+
+    def launch(
+        self,
+        backend: Backend[CudaStorage],
+        /,
+        *arguments: _Viewed | CudaStorage | float,
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+    ) -> None:
+        """Queue a 1-D grid in order with the backend's ops. A tensor must be contiguous. No blocks is no work."""
+        op = self.name
+        if CudaOps not in type(backend).__mro__:
+            raise DTypeError(needs(op, "backend", "a CudaBackend", repr(backend)))
+        if len(arguments) != len(self.parameters):
+            raise DTypeError(needs(op, "the arguments", f"{len(self.parameters)} in number", len(arguments)))
+        values = tuple(map(functools.partial(self._value, backend), range(len(arguments)), arguments))
+        blocks, threads = as_int(op, "blocks", blocks, 0, 2**31 - 1), as_int(op, "threads", threads, 1, 1024)
+        stream, shared_bytes = cast(CudaOps, backend)._stream, as_int(op, "shared_bytes", shared_bytes, 0, 2**31 - 1)
+        function = self._functions.get(stream.device) or self._functions.setdefault(
+            stream.device, self._load(stream.device)
+        )
+        if shared_bytes > _DEFAULT_SHARED_BYTES:
+            attribute = driver.module(
+                "bindings.driver"
+            ).CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            stream.device.call("cuFuncSetAttribute", function, attribute, shared_bytes)
+        if blocks:
+            stream.launch(function, self._pack_into, blocks, threads, 1, shared_bytes, values)
+
+    def _value(self, backend: Backend[CudaStorage], index: int, argument: Any) -> float:
+        parameter, name = self.parameters[index], f"argument {index}"
+        if isinstance(parameter, DType):
+            return as_element(self.name, name, argument, parameter)
+        storage, layout = getattr(argument, "storage", argument), getattr(argument, "layout", None)
+        (target if isinstance(parameter, Writes) else source)(self.name, name, backend, storage, (parameter.dtype,), 0)
+        if layout is not None and not layout.is_contiguous:
+            raise ArgumentError(needs(self.name, name, "contiguous (xnpy.contiguous copies)", layout))
+        address: int = storage.byte_offset + (layout.start if layout else 0) * parameter.dtype.itemsize
+        return address
+
+
+def _parameter_sizes(device: Device, function: Any) -> list[int]:
+    sizes: list[int] = []
+    try:
+        while True:
+            sizes.append(device.call("cuFuncGetParamInfo", function, len(sizes))[1])
+    except DriverError:
+        return sizes

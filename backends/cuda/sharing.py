@@ -1,0 +1,58 @@
+"""Buffers that more than one stream uses: another instance's, or another library's."""
+
+from typing_extensions import override
+
+from xnpy.backends.cuda import driver
+from xnpy.backends.cuda.memory import Allocation, CudaOps, CudaStorage, Loan
+from xnpy.backends.cuda.stream import LEGACY_STREAM
+from xnpy.core.dtypes import DType
+from xnpy.core.errors import DriverError, ExchangeError
+
+_DLPACK_CUDA, _NO_WAIT = 2, -1
+
+
+class SharingOps(CudaOps):
+    @property
+    @override
+    def dlpack_device(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self._stream.device.ordinal
+
+    @property
+    @override
+    def dlpack_stream(self) -> int:
+        return int(self._stream.ready())
+
+    @override
+    def adopt(self, storage: CudaStorage, /) -> None:
+        ours, theirs = self._stream, getattr(storage.owner, "_stream", self._stream)
+        if ours is not theirs:
+            ours.order(int(theirs.ready()), int(ours.handle))
+            theirs.leaders.add(ours)
+            if isinstance(storage.keeper, Allocation):
+                storage.keeper.is_shared = True
+            elif isinstance(storage.keeper, Loan):
+                storage.keeper.streams.add(ours)
+
+    @override
+    def lend(self, storage: CudaStorage, /, *, stream: int | None) -> int:
+        if isinstance(storage.keeper, Allocation):
+            storage.keeper.is_shared = True
+        if stream != _NO_WAIT:
+            self._stream.order(self.dlpack_stream, stream or LEGACY_STREAM)
+        return storage.byte_offset
+
+    @override
+    def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> CudaStorage:
+        if count and self._ordinal_of(address) != self._stream.device.ordinal:
+            raise ExchangeError(f"from_dlpack: the memory is not on {self.name}; pass its device")
+        if stream is not None:
+            self._stream.order(stream or LEGACY_STREAM, self.dlpack_stream)
+        return CudaStorage(self, dtype, count, address, Loan(self._stream, keeper))
+
+    def _ordinal_of(self, address: int) -> int | None:
+        attribute = driver.module("bindings.driver").CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        try:
+            return int(self._stream.device.call("cuPointerGetAttribute", attribute, address))
+        except DriverError:
+            self.synchronize()
+            return None

@@ -1,0 +1,153 @@
+"""Sharing memory with other libraries: DLPack, NumPy's interface and CUDA's array interface."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from xnpy.core import registry
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import Array, DType, bfloat16
+from xnpy.core.errors import ArgumentError, DTypeError, ExchangeError, needs
+from xnpy.core.layout import Layout
+from xnpy.core.scalars import as_int
+from xnpy.core.storage import S
+from xnpy.tensor import dlpack
+from xnpy.tensor.dlpack import CPU, CUDA, CUDA_HOST, Foreign
+from xnpy.tensor.tensor import Tensor, wrap
+
+_HOST = (CPU, 0)
+_NO_WAIT = -1
+
+
+def _interface(x: Tensor[Any], typestr: str, stream: int | None) -> dict[str, Any]:
+    """What NumPy's interface and CUDA's have in common."""
+    address, size = x.device.lend(x.storage, stream=stream) + x.layout.offset * x.dtype.itemsize, x.dtype.itemsize
+    strides = tuple(stride * size if n > 1 else 0 for n, stride in zip(x.shape, x.layout.strides, strict=True))
+    return {
+        "version": 3, "shape": x.shape, "strides": None if x.layout.is_contiguous else strides, "typestr": typestr,
+        "data": (address if x.size else 0, x.storage.readonly),
+    }  # fmt: skip
+
+
+def _words(x: Tensor[Any], stream: int | None = None) -> Array:
+    """An array of unsigned words that keeps x's storage alive. Off the host it only describes the memory."""
+    interface = _interface(x, f"<u{x.dtype.itemsize}", stream)
+    if not x.size:
+        return np.empty(x.shape, interface["typestr"])
+    return np.asarray(SimpleNamespace(__array_interface__=interface, storage=x.storage))
+
+
+def to_array(x: Tensor[Any], dtype: Any, copy: bool | None) -> Array:
+    shares = x.device.dlpack_device == _HOST
+    if copy is False and not shares:
+        raise ArgumentError(needs("__array__", "copy", f"True or None for a tensor on {x.device.name}", copy))
+    array = _words(x).view(x.dtype.numpy) if shares else x.numpy()
+    return np.array(array, dtype, copy=copy if shares else None)
+
+
+def cuda_array_interface(x: Tensor[Any]) -> dict[str, Any]:
+    if (x.device.dlpack_device or _HOST)[0] != CUDA:
+        raise AttributeError(f"a tensor on {x.device.name} has no __cuda_array_interface__")
+    typestr = "<V2" if x.dtype is bfloat16 else x.dtype.numpy.str
+    return {**_interface(x, typestr, _NO_WAIT), "stream": x.device.dlpack_stream}
+
+
+def dlpack_device(x: Tensor[Any]) -> tuple[int, int]:
+    return x.device.dlpack_device or _HOST
+
+
+def to_dlpack(
+    x: Tensor[Any],
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> Any:
+    wanted = (int(dl_device[0]), dl_device[1]) if dl_device else dlpack_device(x)
+    moves = wanted != x.device.dlpack_device
+    if moves and (wanted != _HOST or copy is False):
+        raise ExchangeError(f"__dlpack__: a tensor on {x.device.name} cannot be shared as DLPack's device {wanted}")
+    if stream is not None:
+        stream = as_int("__dlpack__", "stream", stream, _NO_WAIT)
+    words = x.numpy().view(f"u{x.dtype.itemsize}") if moves else _words(x.copy() if copy else x, stream)
+    return dlpack.capsule_of(
+        words, x.dtype, wanted, versioned=bool(max_version and max_version[0] >= 1), copied=bool(moves or copy)
+    )
+
+
+def _backend_for(place: tuple[int, int], wanted: Backend[Any] | None) -> Backend[Any]:
+    """The backend that can hold memory in `place` as it is: the one that was asked for if it can."""
+    place = _HOST if place[0] in (CPU, CUDA_HOST) else (int(place[0]), place[1])
+    if wanted is not None and wanted.dlpack_device == place:
+        return wanted
+    if place[0] not in (CPU, CUDA):
+        raise ExchangeError(f"from_dlpack: the array must be on the host or a CUDA device, got DLPack's device {place}")
+    return registry.backend("cpu" if place == _HOST else f"cuda:{place[1]}")
+
+
+def _from_interface(
+    interface: dict[str, Any], dtype: np.dtype[Any], device: tuple[int, int], keeper: object
+) -> Foreign:
+    if not dtype.isnative or interface.get("mask") is not None:
+        raise ExchangeError("from_dlpack: the array must be in native byte order and have no mask; xnpy.asarray copies")
+    (address, readonly), ours = (
+        interface["data"],
+        bfloat16 if dtype == "V2" else DType.from_numpy(dtype, op="from_dlpack"),
+    )
+    return Foreign(device, address, ours, tuple(interface["shape"]), interface.get("strides"), readonly, keeper)
+
+
+def _describe(x: Any, wanted: Backend[Any] | None) -> tuple[Foreign, int | None]:
+    """The array, and the stream whose work on it is still to be waited for."""
+    # NumPy's own capsules leave out bfloat16.
+    if isinstance(x, np.ndarray):
+        return _from_interface(x.__array_interface__, x.dtype, _HOST, x), None
+    if hasattr(x, "__dlpack__"):
+        stream = _backend_for(x.__dlpack_device__(), wanted).dlpack_stream
+        try:
+            return dlpack.consume(x.__dlpack__(stream=stream, max_version=dlpack.VERSION)), None
+        except TypeError:
+            return dlpack.consume(x.__dlpack__(stream=stream)), None
+    if hasattr(x, "__cuda_array_interface__"):
+        interface, place = x.__cuda_array_interface__, wanted.dlpack_device if wanted else None
+        device = place if place and place[0] == CUDA else (CUDA, 0)
+        return _from_interface(interface, np.dtype(interface["typestr"]), device, x), interface.get("stream")
+    if type(x).__name__ == "PyCapsule":
+        # Nobody asked the producer for an order, so DLPack's default stream is assumed.
+        return dlpack.consume(x), 1
+    raise DTypeError(
+        needs("from_dlpack", "x", "an array with __dlpack__ or __cuda_array_interface__", type(x).__name__)
+    )
+
+
+def _borrow(foreign: Foreign, wanted: Backend[Any] | None, after: int | None) -> Tensor[Any]:
+    backend, size = _backend_for(foreign.device, wanted), foreign.dtype.itemsize
+    used = [stride if n > 1 else 0 for n, stride in zip(foreign.shape, foreign.strides or (), strict=False)]
+    if 0 not in foreign.shape and any(number % size for number in (foreign.address, *used)):
+        raise ExchangeError(f"from_dlpack: the array must be aligned to its {size}-byte elements; xnpy.asarray copies")
+    span = Layout(foreign.shape, None if foreign.strides is None else [stride // size for stride in used])
+    address, count = foreign.address + span.start * size, span.stop - span.start
+    storage = backend.borrow(foreign.dtype, address=address, count=count, keeper=foreign.keeper, stream=after)
+    storage.readonly = foreign.readonly
+    return wrap(storage, Layout(span.shape, span.strides, -span.start))
+
+
+def from_dlpack(x: Any, /, *, device: Backend[S] | str | None = None, copy: bool | None = None) -> Tensor[S]:
+    """A tensor on the memory of another library's array, ordered after the work that is queued on it.
+
+    x has `__dlpack__`, or else `__cuda_array_interface__`. Read-only memory stays read-only. It is copied only for
+    `copy=True`, or to reach a `device` that cannot share it, which `copy=False` refuses.
+    """
+    wanted = None if device is None else registry.backend(device)
+    if isinstance(x, Tensor):
+        shared = x
+    else:
+        foreign, after = _describe(x, wanted)
+        shared = _borrow(foreign, wanted, after)
+    if copy is False and wanted is not None and wanted.name != shared.device.name:
+        raise ExchangeError(f"from_dlpack: memory on {shared.device.name} reaches {wanted.name} only by a copy")
+    result = shared if wanted is None else shared.to_device(wanted)
+    return result.copy() if copy else result

@@ -1,0 +1,219 @@
+"""The CUDA backend beside other libraries and streams. All but the compile tests need a GPU."""
+
+import gc
+
+import custom_kernel
+import numpy as np
+import pytest
+from support import output_of
+
+import xnpy
+from xnpy.backends.cuda import CudaBackend, CudaKernel, Reads, Writes, driver
+
+CYCLES = 300_000_000
+DELAY = CudaKernel(
+    "__global__ void delay(long long n) { for (long long start = clock64(); clock64() - start < n;); }",
+    "delay",
+    [xnpy.int64],
+)
+
+
+def delay(backend):
+    DELAY.launch(backend, CYCLES, blocks=1, threads=1)
+
+
+@pytest.fixture
+def warm(cuda, torch):
+    """Loading a kernel waits for the GPU, which would hide a missing order. So every kernel in use runs once first."""
+    x, y = xnpy.ones(256, device=cuda), torch.zeros(256, device="cuda")
+    x += x
+    delay(cuda), xnpy.sum(x).item(), x.copy(), y.fill_(3).sum().item(), torch.cuda._sleep(1), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    return cuda
+
+
+@pytest.fixture
+def side(torch, warm):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        [torch.zeros(256, device="cuda").sum() for _ in range(4)]
+    torch.cuda.synchronize()
+    return stream
+
+
+def test_an_export_waits_for_our_stream(warm, torch, side):
+    x = xnpy.zeros(256, device=warm)
+    warm.synchronize()
+    delay(warm)
+    x += xnpy.full(256, 3.0, device=warm)
+    with torch.cuda.stream(side):
+        shared = torch.from_dlpack(x)
+        assert not warm.record_event().is_done()
+        assert shared.sum().item() == 768
+
+
+def test_an_import_waits_for_their_stream(warm, torch, side):
+    with torch.cuda.stream(side):
+        theirs = torch.zeros(256, device="cuda")
+        torch.cuda._sleep(CYCLES)
+        x = xnpy.from_dlpack(theirs.fill_(3))
+    assert not side.query()
+    assert xnpy.sum(x).item() == 768
+
+
+def test_exported_memory_is_not_reused_under_the_consumer(warm, torch, side):
+    x = xnpy.ones(256, device=warm)
+    with torch.cuda.stream(side):
+        shared = torch.from_dlpack(x)
+        torch.cuda._sleep(CYCLES)
+        total = shared.sum()
+        del x, shared
+        later = [xnpy.full(256, 9.0, device=warm) for _ in range(8)]
+        assert not side.query()
+        assert total.item() == 256 and xnpy.sum(later[0]).item() == 9 * 256
+
+
+def test_imported_memory_goes_back_only_after_our_kernels(warm, torch, side):
+    with torch.cuda.stream(side):
+        before = torch.cuda.memory_allocated()
+        x = xnpy.from_dlpack(torch.ones(256, device="cuda"))
+        delay(warm)
+        total = xnpy.sum(x)
+        del x
+        later = [torch.full((256,), 9.0, device="cuda") for _ in range(8)]
+        assert total.item() == 256
+        del later
+        assert torch.cuda.memory_allocated() == before
+
+
+def test_cupy_shares_through_both_interfaces(warm):
+    cupy = pytest.importorskip("cupy")
+
+    class OnlyInterface:
+        def __init__(self, array):
+            self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+    for export, wrap in ((cupy.from_dlpack, lambda array: array), (cupy.asarray, OnlyInterface)):
+        with cupy.cuda.Stream(non_blocking=True):
+            x = xnpy.zeros((16, 32), device=warm)
+            delay(warm)
+            x += xnpy.full((16, 32), 3.0, device=warm)
+            theirs = export(x.T[::-2])
+            assert float(theirs.sum()) == 768
+            theirs += 1
+            back = xnpy.from_dlpack(wrap(theirs))
+        assert (back.shape, xnpy.sum(back).item(), xnpy.sum(x).item()) == ((16, 16), 1024, 1792)
+    gc.collect()
+    warm.synchronize()
+
+
+def test_jax_shares_both_ways(cuda, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jnp = pytest.importorskip("jax.numpy")
+    x = xnpy.reshape(xnpy.arange(6, dtype=xnpy.bfloat16, device=cuda), (2, 3))
+    assert jnp.from_dlpack(x).unsafe_buffer_pointer() == x.storage.byte_offset
+    theirs = jnp.from_dlpack(x.T) * 2
+    back = xnpy.from_dlpack(theirs)
+    assert (back.tolist(), back.dtype) == ((x.T * 2).tolist(), xnpy.bfloat16)
+    assert back.storage.byte_offset == theirs.unsafe_buffer_pointer()
+
+
+@pytest.mark.parametrize("default", [False, True])
+def test_a_host_gives_its_stream(warm, torch, side, default):
+    stream = torch.cuda.default_stream() if default else side
+    backend = CudaBackend(stream=stream)
+    with torch.cuda.stream(stream):
+        theirs = torch.zeros((16, 16), device="cuda")
+        x = xnpy.from_dlpack(theirs, device=backend)
+        x @ x
+        torch.cuda._sleep(CYCLES)
+        theirs.fill_(3)
+    assert backend.stream == (stream.cuda_stream or 1) and xnpy.sum(x @ x).item() == 9 * 16**3
+
+
+def test_instances_on_two_streams_keep_call_order(warm, side):
+    other = CudaBackend(stream=side)
+    x, y = xnpy.zeros(256, device=warm), xnpy.zeros(256, device=other)
+    delay(warm)
+    x += xnpy.ones(256, device=warm)
+    y += x
+    delay(other)
+    y += x
+    x += x
+    assert (xnpy.sum(x).item(), xnpy.sum(y).item()) == (512, 512)
+
+
+def test_events_order_and_time(warm, side):
+    other, start = CudaBackend(stream=side), warm.record_event(timing=True)
+    delay(warm)
+    delayed = warm.record_event()
+    other.wait_event(delayed.handle)
+    end = other.record_event(timing=True)
+    assert not end.is_done() and end.seconds_since(start) > 0 and end.is_done()
+    with pytest.raises(ValueError, match="timing=True"):
+        other.record_event().seconds_since(start)
+
+
+def test_the_hosts_own_context_stays_current(cuda):
+    context = driver.call("cuCtxCreate", *[None] * (driver.module("bindings.driver").CUDA_VERSION >= 13000), 0, 0)
+    try:
+        for backend in (cuda, CudaBackend(stream=0)):
+            x = xnpy.asarray(np.ones((300, 300), np.float32), device=backend)
+            assert (x @ x + x).numpy().min() == 301
+        assert int(driver.call("cuCtxGetCurrent")) == int(context)
+    finally:
+        driver.call("cuCtxDestroy", context)
+
+
+def test_transfers_across_many_staging_pieces(cuda):
+    for count in (2**20, 2**20 + 1, 2**22, 21 * 2**19 - 3):
+        host = np.arange(count, dtype=np.int32)
+        x = xnpy.asarray(host, device=cuda)
+        host *= -1
+        np.testing.assert_array_equal((-x).numpy(), host)
+
+
+def test_the_custom_kernel_example(cuda):
+    x = xnpy.randn((33, 40), dtype=xnpy.float64, device=cuda).T
+    np.testing.assert_allclose(
+        custom_kernel.snake(x, 1.5).numpy(), x.numpy() + np.sin(1.5 * x.numpy()) ** 2 / 1.5, rtol=1e-12
+    )
+    assert custom_kernel.snake(xnpy.zeros(0, dtype=xnpy.bfloat16, device=cuda), 1.0).shape == (0,)
+    kernel, y = custom_kernel.kernel(xnpy.float64), x.copy()
+    for arguments, error, message in (
+        ((y, x, 1, 1.0), ValueError, "argument 1 must be contiguous"),
+        ((y, y > 0, 1, 1.0), TypeError, "must be float64"),
+        ((y, y, 0.5, 1.0), TypeError, "an integer"), ((y, y), TypeError, "4 in number"),
+        ((y, y.to_device("cpu"), 1, 1.0), ValueError, "must be on"),
+    ):  # fmt: skip
+        with pytest.raises(error, match=message):
+            kernel.launch(cuda, *arguments, blocks=1, threads=1)
+    wrong = CudaKernel(
+        custom_kernel.SOURCE, "snake<float64>", [Writes(y.dtype), Reads(y.dtype), xnpy.int32, xnpy.float32]
+    )
+    with pytest.raises(ValueError, match=r"of \[8, 8, 8, 4\] bytes"):
+        wrong.launch(cuda, y, y, 1, 1.0, blocks=1, threads=1)
+
+
+def test_a_fatal_error_is_called_fatal_and_exit_stays_quiet(cuda):
+    code = """
+        import xnpy
+        from xnpy.backends.cuda import CudaKernel
+        x = xnpy.ones((8, 8), device="cuda")
+        kept = x @ x, xnpy.from_dlpack(x.__dlpack__()), x.device.record_event()
+        CudaKernel("__global__ void stop() { __trap(); }", "stop", []).launch(x.device, blocks=1, threads=1)
+        for attempt in (x.numpy, lambda: (x + x).numpy()):
+            try:
+                attempt()
+            except xnpy.DriverError as error:
+                print("this error is fatal" in str(error))
+    """
+    assert output_of(code) == "True\nTrue"
+
+
+def test_a_pinned_array_is_free_again_after_its_upload(warm, torch):
+    pinned = torch.ones(1 << 16).pin_memory().numpy()
+    delay(warm)
+    x = xnpy.asarray(pinned, device=warm)
+    pinned[:] = 9
+    assert xnpy.sum(x).item() == 1 << 16

@@ -1,0 +1,65 @@
+"""compute-sanitizer on conformance cases that reach every kernel, with the pool off so that it sees each buffer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import ROOT
+
+from xnpy import conformance
+from xnpy.backends.cuda import CudaBackend
+from xnpy.backends.cuda.launch import Template, templates
+
+RUN_CASES = """
+import sys, xnpy
+from xnpy import conformance
+wanted, cuda = set(sys.stdin.read().split()), xnpy.backend("cuda")
+cases = [case for case in conformance.select_cases() if case.id in wanted]
+print("outcomes:", {str(conformance.run_case(cuda, case).outcome) for case in cases})
+"""
+
+
+def covering_cases(monkeypatch):
+    """The first case to reach each template instance, and each shape of block of each template."""
+    backend, launch, reached, chosen = CudaBackend(), Template.launch, set(), []
+    backend.conv_algorithm = "own"
+
+    def watched(template, stream, instance, blocks, *arguments, **block):
+        reached.update({(template, instance), (template, blocks > 1, *block.values())})
+        launch(template, stream, instance, blocks, *arguments, **block)
+
+    monkeypatch.setattr(Template, "launch", watched)
+    for case in conformance.select_cases():
+        before = len(reached)
+        conformance.run_case(backend, case)
+        chosen += [case.id] * (len(reached) > before)
+    assert {key[0] for key in reached} == set(templates)
+    return chosen
+
+
+def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer comes with the CUDA toolkit")
+    ids, shards = covering_cases(monkeypatch), max(os.cpu_count() // 4, 1)
+    ours = "|".join({name.partition("<")[0] for template in templates for name in template.instances.values()})
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "XNPY_CUDA_POOL": "0", "XNPY_CUDNN": "0"}
+
+    def check(job):
+        options = ["--tool", job[0], "--error-exitcode", "9", "--kernel-name", f"regex=^_Z[0-9]+({ours})I"]
+        # Running out of memory is one of the cases.
+        options += ["--report-api-errors", "no"] * (job[0] == "memcheck")
+        command = ["compute-sanitizer", *options, sys.executable, "-c", RUN_CASES]
+        return subprocess.run(
+            command, input="\n".join(ids[job[1] :: shards]), env=environment, capture_output=True, text=True
+        )
+
+    with ThreadPoolExecutor(2 * shards) as pool:
+        for done in pool.map(check, [(tool, shard) for tool in ("memcheck", "racecheck") for shard in range(shards)]):
+            print(len(ids), "cases:", done.stdout.splitlines()[-1])
+            assert done.returncode == 0 and "outcomes: {'passed'}" in done.stdout, (
+                done.stdout[:3000] + done.stderr[:1000]
+            )
+            assert "ERROR SUMMARY: 0 errors" in done.stdout or "0 hazards displayed" in done.stdout
