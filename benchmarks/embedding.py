@@ -4,10 +4,12 @@ python benchmarks/embedding.py --backend cuda
 """
 
 import argparse
+import compileall
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -58,6 +60,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     print(f"{xnpy.backend(options.backend).description}; torch {torch.__version__}")
+    # As an install does, or the sources would be compiled at every start.
+    for path in Path(xnpy.__file__).parent.iterdir():
+        (compileall.compile_dir if path.is_dir() else compileall.compile_file)(path, quiet=1)
     added = statistics.median(float(process(TIMED_IMPORT)[1]) for _ in range(options.rounds))
     print(f"import xnpy after NumPy: {added * 1000:.0f} ms")
     first_results(options.backend, options.rounds)

@@ -6,9 +6,9 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import REST, int64s, take_fault, this_thread
-from xnpy.backends.cpu.indexing import as_int64
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
 from xnpy.core.backend import Backend
 from xnpy.core.errors import out_of_range

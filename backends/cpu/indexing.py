@@ -1,7 +1,5 @@
 """The indexing ops."""
 
-from typing import cast
-
 from typing_extensions import override
 
 from xnpy.backends.accumulate import widened
@@ -10,19 +8,8 @@ from xnpy.backends.cpu.entry import Signature, take_fault, this_thread
 from xnpy.backends.cpu.launch import Kernel, kernel, kernel_of_kind
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
-from xnpy.core.defaults.view import View
-from xnpy.core.dtypes import int64
 from xnpy.core.errors import bad_id
 from xnpy.kernels.cpu.target import STRIP_COLUMNS
-
-
-def as_int64(backend: Backend[CpuStorage], integers: CpuStorage, count: int) -> CpuStorage:
-    """A few integers in one dtype, which spares compiling a large kernel for each."""
-    return (
-        integers
-        if integers.dtype is int64
-        else cast(CpuStorage, View.dense(backend, integers, count).astype(int64).storage)
-    )
 
 
 def _moving(src: CpuStorage, ids: CpuStorage) -> tuple[Signature, ...]:

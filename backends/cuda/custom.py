@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Protocol, cast, final
 
-from xnpy.backends.cuda import compiler, driver
+from xnpy.backends.cuda import compiler
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import SLOTS
@@ -18,7 +18,6 @@ from xnpy.core.rules.checks import source, target
 from xnpy.core.scalars import as_element, as_int
 
 _FORMATS: Final = {bool_: "?7x", uint8: "B7x", int32: "i4x", uint32: "I4x", int64: "q", float32: "f4x", float64: "d"}
-_DEFAULT_SHARED_BYTES: Final = 48 << 10
 
 
 @dataclass(frozen=True)
@@ -101,11 +100,7 @@ class CudaKernel:
         function = self._functions.get(stream.device) or self._functions.setdefault(
             stream.device, self._load(stream.device)
         )
-        if shared_bytes > _DEFAULT_SHARED_BYTES:
-            attribute = driver.module(
-                "bindings.driver"
-            ).CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            stream.device.call("cuFuncSetAttribute", function, attribute, shared_bytes)
+        stream.device.allow_shared_memory(function, shared_bytes)
         if blocks:
             stream.launch(function, self._pack_into, blocks, threads, 1, shared_bytes, values)
 

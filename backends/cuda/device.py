@@ -49,6 +49,12 @@ class Device:
         with self.current():
             return driver.call(function, *arguments)
 
+    def allow_shared_memory(self, function: Any, size: int) -> None:
+        """A kernel gets more than 48 KiB only on request."""
+        if size > 48 << 10:
+            attributes = driver.module("bindings.driver").CUfunction_attribute
+            self.call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+
     def function(self, file: str, instance: str, source: bytes | None = None) -> Any:
         """A kernel's handle, compiled and loaded on first use."""
         if driver.process.forked:

@@ -54,12 +54,12 @@ class Template:
         height: int = 1,
         shared: int = 0,
     ) -> None:
-        """Queue `blocks` blocks of `width` by `height` threads."""
+        """Queue `blocks` blocks of `width` by `height` threads. An instance always has the same `shared` bytes."""
         function = self._loaded.get((stream.device, instance))
         if function is None:
-            function = self._loaded[stream.device, instance] = stream.device.function(
-                self.file, self.instances[instance]
-            )
+            function = stream.device.function(self.file, self.instances[instance])
+            stream.device.allow_shared_memory(function, shared)
+            self._loaded[stream.device, instance] = function
         stream.launch(function, self._pack_into, blocks, width, height, shared, arguments)
 
 

@@ -1,10 +1,273 @@
-// The causal mask: a thread for each score.
+// The causal mask, and fused attention, which never stores the scores. Each query keeps its largest score so far, and
+// its sums are scaled down whenever that grows.
 #include "grid.cuh"
+#include "packs.cuh"
+#include "tensor_cores.cuh"
 
+// A thread for each score.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) causality_mask(T* dst, int64 total, int64 queries, int64 keys, int64 offset) {
     int64 rest = thread_number();
     if (rest >= total) return;
     const int64 key = split_off(rest, keys), query = split_off(rest, queries);
     if (key > query + offset) dst[thread_number()] = convert<T>(lowest<Compute<T>>());
+}
+
+struct Strides {
+    int64 batch, head, row, column;
+};
+
+struct Attention {
+    float64 scale;
+    const void* mask;
+    const int64* lengths;
+    Fault* fault;
+    int64 op, mask_is_bool, heads, ratio, queries, keys, dim, value_dim, causal;
+    Strides q, k, v, of_mask;
+
+    INLINE int64 keys_in_use(int64 entry) const {
+        return !lengths ? keys : in_range(lengths[entry], 0, keys, fault, op) ? lengths[entry] : 0;
+    }
+
+    // How many keys a query sees.
+    INLINE int64 seen(int64 used, int64 query) const { return causal ? used - (queries - 1 - query) : used; }
+
+    template <typename T> INLINE Compute<T> masked(Compute<T> score, int64 at) const {
+        if (mask_is_bool) return static_cast<const uint8*>(mask)[at] ? score : lowest<Compute<T>>();
+        return score + widen(static_cast<const T*>(mask)[at]);
+    }
+};
+
+// With no key yet the peak is -inf, and subtracting that would give NaN.
+template <typename C> INLINE C shift_for(C peak) { return peak == lowest<C>() ? C(0) : peak; }
+template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? C(0) : sum / total; }
+
+constexpr int THREADS = 128, ROWS = 4, KEYS_IN_FLIGHT = 4;
+
+// For decoding, and for whatever the tensor cores cannot take. A block has `ROWS` queries that share a key head, and
+// one part of the keys. The threads that share threadIdx.y take one key at a time, each of them one window of its
+// columns.
+template <typename T>
+__global__ void __launch_bounds__(THREADS)
+    attend_rows(T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
+    using C = Compute<T>;
+    constexpr int N = lanes_for<T>();
+    const int64 rows = a.ratio * a.queries;
+    int64 entry = blockIdx.x;
+    const int64 part = split_off(entry, parts), top = split_off(entry, (rows + ROWS - 1) / ROWS) * ROWS;
+    const int64 kv_head = split_off(entry, a.heads / a.ratio), used = a.keys_in_use(entry);
+    const Window<N> of_key(int(threadIdx.x) * N, int(a.dim)), of_value(int(threadIdx.x) * N, int(a.value_dim));
+    k += entry * a.k.batch + kv_head * a.k.head, v += entry * a.v.batch + kv_head * a.v.head;
+
+    C query[ROWS][N], sums[ROWS][N] = {}, peak[ROWS], total[ROWS] = {};
+    int64 seen[ROWS], mask_row[ROWS], end = 0;
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+        int64 head = min(top + r, rows - 1);
+        const int64 step = split_off(head, a.queries);
+        head += kv_head * a.ratio;
+        const Pack<T> pack = of_key.load(q + entry * a.q.batch + head * a.q.head + step * a.q.row, a.q.column);
+#pragma unroll
+        for (int i = 0; i < N; ++i) query[r][i] = pack[i];
+        mask_row[r] = entry * a.of_mask.batch + head * a.of_mask.head + step * a.of_mask.row;
+        peak[r] = lowest<C>(), seen[r] = a.seen(used, step), end = max(end, seen[r]);
+    }
+
+    const int64 share = (end + parts - 1) / parts, stop = min(end, (part + 1) * share);
+    for (int64 base = part * share; base < stop; base += KEYS_IN_FLIGHT * blockDim.y) {
+        const int64 first = base + threadIdx.y;
+        Pack<T> keys[KEYS_IN_FLIGHT] = {}, values[KEYS_IN_FLIGHT] = {};
+#pragma unroll
+        for (int u = 0; u < KEYS_IN_FLIGHT; ++u) {
+            const int64 key = first + u * blockDim.y;
+            if (key < stop)
+                keys[u] = of_key.load(k + key * a.k.row, a.k.column),
+                values[u] = of_value.load(v + key * a.v.row, a.v.column);
+        }
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+            if (top + r >= rows) break;
+            const int visible = int(min(max(min(seen[r], stop) - first, 0ll), int64(THREADS * KEYS_IN_FLIGHT)));
+            C scores[KEYS_IN_FLIGHT], grown = peak[r];
+#pragma unroll
+            for (int u = 0; u < KEYS_IN_FLIGHT; ++u) {
+                C dot = 0;
+#pragma unroll
+                for (int i = 0; i < N; ++i) dot += query[r][i] * keys[u][i];
+                scores[u] = merge_lanes(dot, blockDim.x, Add{}) * C(a.scale);
+                if (u * blockDim.y >= visible) scores[u] = lowest<C>();
+                else if (a.mask)
+                    scores[u] = a.masked<T>(scores[u], mask_row[r] + (first + u * blockDim.y) * a.of_mask.column);
+                grown = fmax(grown, scores[u]);
+            }
+            const C shift = shift_for(grown), shrink = fast_exp(peak[r] - shift);
+            peak[r] = grown, total[r] *= shrink;
+#pragma unroll
+            for (int i = 0; i < N; ++i) sums[r][i] *= shrink;
+#pragma unroll
+            for (int u = 0; u < KEYS_IN_FLIGHT; ++u) {
+                const C weight = fast_exp(scores[u] - shift);
+                total[r] += weight;
+#pragma unroll
+                for (int i = 0; i < N; ++i) sums[r][i] += weight * values[u][i];
+            }
+        }
+    }
+
+    __shared__ C peaks[ROWS][THREADS], totals[ROWS][THREADS], columns[ROWS][THREADS * N];
+    const int me = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * N;
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+        if (threadIdx.x == 0) peaks[r][threadIdx.y] = peak[r], totals[r][threadIdx.y] = total[r];
+#pragma unroll
+        for (int i = 0; i < N; ++i) columns[r][me * N + i] = sums[r][i];
+    }
+    __syncthreads();
+    for (int at = me; at < ROWS * width; at += THREADS) {
+        const int r = at / width, column = at % width;
+        if (top + r >= rows || column >= a.value_dim) continue;
+        C highest_peak = lowest<C>(), sum = 0, weight = 0;
+        for (int y = 0; y < blockDim.y; ++y) highest_peak = fmax(highest_peak, peaks[r][y]);
+        for (int y = 0; y < blockDim.y; ++y) {
+            const C shrink = fast_exp(peaks[r][y] - shift_for(highest_peak));
+            sum += shrink * columns[r][y * width + column], weight += shrink * totals[r][y];
+        }
+        const int64 row = (entry * a.heads + kv_head * a.ratio) * a.queries + top + r;
+        if (parts == 1) {
+            dst[row * a.value_dim + column] = convert<T>(normalised(sum, weight));
+        } else {
+            C* state = partial + (row * parts + part) * (a.value_dim + 2);
+            state[2 + column] = sum;
+            if (column == 0) state[0] = highest_peak, state[1] = weight;
+        }
+    }
+}
+
+// Joins the parts' (peak, total, sums). A warp for each element of dst.
+template <typename T>
+__global__ void __launch_bounds__(BLOCK)
+    join_parts(T* dst, const Compute<T>* partial, int64 count, int64 parts, int64 value_dim) {
+    using C = Compute<T>;
+    int64 row = thread_number() / 32;
+    if (row >= count) return;
+    const int64 column = split_off(row, value_dim), pitch = value_dim + 2;
+    partial += row * parts * pitch;
+    C peak = lowest<C>(), sum = 0, total = 0;
+    for (int64 part = threadIdx.x % 32; part < parts; part += 32) peak = fmax(peak, partial[part * pitch]);
+    const C shift = shift_for(merge_lanes(peak, 32, [](C a, C b) { return fmax(a, b); }));
+    for (int64 part = threadIdx.x % 32; part < parts; part += 32) {
+        const C shrink = fast_exp(partial[part * pitch] - shift);
+        total += shrink * partial[part * pitch + 1], sum += shrink * partial[part * pitch + 2 + column];
+    }
+    sum = merge_lanes(sum, 32, Add{}), total = merge_lanes(total, 32, Add{});
+    if (threadIdx.x % 32 == 0) dst[thread_number() / 32] = convert<T>(normalised(sum, total));
+}
+
+constexpr int TILE_QUERIES = 128, TILE_KEYS = 64;
+
+// For prefill in a half type, with aligned rows of at most D columns. A block has a tile of one head's queries, and
+// each warp two strips of 16 of them, whose scores and sums stay in registers. The values load while the scores are
+// computed, and the next keys while the values are used.
+template <typename T, int D>
+__global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
+#if __CUDA_ARCH__ >= 800
+    extern __shared__ uint4 shared[];
+    const Tile<T, D> queries{reinterpret_cast<T*>(shared)}, keys = queries.below(TILE_QUERIES),
+                                                            values = keys.below(TILE_KEYS);
+    const int64 tiles = (a.queries + TILE_QUERIES - 1) / TILE_QUERIES;
+    int64 entry = blockIdx.x;
+    // A causal head's last tiles have the most keys, so they start first.
+    const int64 top = (tiles - 1 - split_off(entry, tiles)) * TILE_QUERIES, head = split_off(entry, a.heads);
+    const int64 used = a.keys_in_use(entry), end = a.seen(used, min(top + TILE_QUERIES, a.queries) - 1);
+    const int lane = threadIdx.x % 32, strip = threadIdx.x / 32 * 32;
+    k += entry * a.k.batch + head / a.ratio * a.k.head, v += entry * a.v.batch + head / a.ratio * a.v.head;
+    queries.template fetch<TILE_QUERIES, THREADS>(
+        q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
+    keys.template fetch<TILE_KEYS, THREADS>(k, a.k.row, end, a.dim);
+
+    // Of each 16 x 8 fragment a lane holds row lane / 4 and the row 8 below it, at two columns from lane % 4 * 2 on.
+    float32 sums[2][D / 8][4] = {}, peak[2][2], total[2][2] = {};
+    peak[0][0] = peak[0][1] = peak[1][0] = peak[1][1] = lowest<float32>();
+    const float32 scale = a.scale;
+    for (int64 first = 0; first < end; first += TILE_KEYS) {
+        wait_for_tiles();
+        values.template fetch<TILE_KEYS, THREADS>(v + first * a.v.row, a.v.row, end - first, a.value_dim);
+        float32 scores[2][TILE_KEYS / 8][4] = {};
+#pragma unroll
+        for (int d = 0; d < D; d += 16) {
+            const Fragments left[2] = {queries.as_left(strip, d), queries.as_left(strip + 16, d)};
+#pragma unroll
+            for (int n = 0; n < TILE_KEYS / 8; n += 2) {
+                const Fragments right = keys.as_right_transposed(n * 8, d);
+#pragma unroll
+                for (int m = 0; m < 2; ++m) multiply_add<T>(scores[m][n], scores[m][n + 1], left[m], right);
+            }
+        }
+        wait_for_tiles();
+        if (first + TILE_KEYS < end)
+            keys.template fetch<TILE_KEYS, THREADS>(
+                k + (first + TILE_KEYS) * a.k.row, a.k.row, end - first - TILE_KEYS, a.dim);
+
+        const bool has_edge = a.mask || first + TILE_KEYS > a.seen(used, top);
+#pragma unroll
+        for (int m = 0; m < 2; ++m) {
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const auto score = [&](int j) -> float32& { return scores[m][j / 2][half * 2 + j % 2]; };
+#pragma unroll
+                for (int j = 0; j < TILE_KEYS / 4; ++j) score(j) *= scale;
+                if (has_edge) {
+                    const int64 row = min(top + strip + m * 16 + half * 8 + lane / 4, a.queries - 1),
+                                mine = first + lane % 4 * 2;
+                    const int visible = int(min(max(a.seen(used, row) - mine, 0ll), int64(TILE_KEYS)));
+                    const int64 at =
+                        entry * a.of_mask.batch + head * a.of_mask.head + row * a.of_mask.row + mine * a.of_mask.column;
+#pragma unroll
+                    for (int j = 0; j < TILE_KEYS / 4; ++j) {
+                        const int key = j / 2 * 8 + j % 2;
+                        if (key >= visible) score(j) = lowest<float32>();
+                        else if (a.mask) score(j) = a.masked<T>(score(j), at + key * a.of_mask.column);
+                    }
+                }
+                float32 grown = peak[m][half];
+#pragma unroll
+                for (int j = 0; j < TILE_KEYS / 4; ++j) grown = fmaxf(grown, score(j));
+                grown = merge_lanes(grown, 4, [](float32 x, float32 y) { return fmaxf(x, y); });
+                const float32 shift = shift_for(grown), shrink = fast_exp(peak[m][half] - shift);
+                peak[m][half] = grown, total[m][half] *= shrink;
+#pragma unroll
+                for (int j = 0; j < TILE_KEYS / 4; ++j) total[m][half] += score(j) = fast_exp(score(j) - shift);
+#pragma unroll
+                for (int n = 0; n < D / 8; ++n) sums[m][n][half * 2] *= shrink, sums[m][n][half * 2 + 1] *= shrink;
+            }
+        }
+#pragma unroll
+        for (int n = 0; n < TILE_KEYS / 8; n += 2) {
+            const Fragments left[2] = {
+                rounded_left<T>(scores[0][n], scores[0][n + 1]), rounded_left<T>(scores[1][n], scores[1][n + 1])};
+#pragma unroll
+            for (int d = 0; d < D / 8; d += 2) {
+                const Fragments right = values.as_right(n * 8, d * 8);
+#pragma unroll
+                for (int m = 0; m < 2; ++m) multiply_add<T>(sums[m][d], sums[m][d + 1], left[m], right);
+            }
+        }
+    }
+    wait_for_tiles();
+
+#pragma unroll
+    for (int m = 0; m < 2; ++m) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const float32 factor = normalised(1.0f, merge_lanes(total[m][half], 4, Add{}));
+            const int64 row = top + strip + m * 16 + half * 8 + lane / 4;
+            uint32* pairs =
+                reinterpret_cast<uint32*>(dst + ((entry * a.heads + head) * a.queries + row) * a.value_dim) + lane % 4;
+#pragma unroll
+            for (int n = 0; n < D / 8; ++n)
+                if (row < a.queries && n * 8 < a.value_dim)
+                    pairs[n * 4] = half_pair<T>(sums[m][n][half * 2] * factor, sums[m][n][half * 2 + 1] * factor);
+        }
+    }
+#endif
 }

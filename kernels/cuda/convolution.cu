@@ -2,8 +2,8 @@
 #include "grid.cuh"
 #include "packs.cuh"
 
-// Forward, output o and tap t read input o * stride + t * dilation + origin. Transposed, input i and tap t add to output
-// i * stride + t * dilation + origin.
+// Forward, output o and tap t read input o * stride + t * dilation + origin. Transposed, input i and tap t add to
+// output i * stride + t * dilation + origin.
 struct Axis {
     int64 inputs, outputs, taps, stride, dilation, origin, src_stride, dst_stride;
 };
@@ -16,14 +16,16 @@ struct Geometry {
 
 // The input that an output and a tap are linked to, or -1.
 template <bool TRANSPOSED> INLINE int64 linked(const Axis& axis, int64 output, int64 tap) {
-    int64 input = TRANSPOSED ? output - tap * axis.dilation - axis.origin : output * axis.stride + tap * axis.dilation + axis.origin;
+    int64 input = TRANSPOSED ? output - tap * axis.dilation - axis.origin
+                             : output * axis.stride + tap * axis.dilation + axis.origin;
     if (input < 0 || (TRANSPOSED && axis.stride > 1 && split_off(input, axis.stride))) return -1;
     return input < axis.inputs ? input : -1;
 }
 
 // im2col into (batch, channel, tap, position), with rows of `windows` whole windows. A thread writes one window for
 // every tap of one channel, so the input that it reads again stays in cache.
-template <typename T> __global__ void __launch_bounds__(BLOCK) unfold(T* columns, const T* src, int64 windows, int64 total, Geometry g) {
+template <typename T>
+__global__ void __launch_bounds__(BLOCK) unfold(T* columns, const T* src, int64 windows, int64 total, Geometry g) {
     constexpr int N = lanes_for<T>();
     int64 rest = thread_number();
     if (rest >= total) return;
@@ -35,17 +37,23 @@ template <typename T> __global__ void __launch_bounds__(BLOCK) unfold(T* columns
     const int64 first_column = split_off(first_row, g.across.outputs);
     for (int64 down = 0; down < g.down.taps; ++down) {
         for (int64 across = 0; across < g.across.taps; ++across, columns += windows * N) {
-            const int64 y = linked<false>(g.down, first_row, down), x = first_column * g.across.stride + across * g.across.dilation + g.across.origin;
-            if (first_column + N <= g.across.outputs && y >= 0 && x >= 0 && x + (N - 1) * g.across.stride < g.across.inputs) {
-                store_aligned(columns, Window<N>(0, N).load(src + y * g.down.src_stride + x * g.across.src_stride, g.across.stride * g.across.src_stride));
+            const int64 y = linked<false>(g.down, first_row, down),
+                        x = first_column * g.across.stride + across * g.across.dilation + g.across.origin;
+            if (first_column + N <= g.across.outputs && y >= 0 && x >= 0 &&
+                x + (N - 1) * g.across.stride < g.across.inputs) {
+                store_aligned(
+                    columns,
+                    Window<N>(0, N).load(
+                        src + y * g.down.src_stride + x * g.across.src_stride, g.across.stride * g.across.src_stride));
                 continue;
             }
             int64 row = first_row, column = first_column;
             store_aligned(columns, Pack<T>::from_bits([&](int) {
-                const int64 y = linked<false>(g.down, row, down), x = linked<false>(g.across, column, across);
-                if (++column == g.across.outputs) column = 0, ++row;
-                return y >= 0 && x >= 0 ? src[y * g.down.src_stride + x * g.across.src_stride] : T(0);
-            }));
+                              const int64 y = linked<false>(g.down, row, down),
+                                          x = linked<false>(g.across, column, across);
+                              if (++column == g.across.outputs) column = 0, ++row;
+                              return y >= 0 && x >= 0 ? src[y * g.down.src_stride + x * g.across.src_stride] : T(0);
+                          }));
         }
     }
 }
@@ -61,7 +69,8 @@ struct Output {
     }
 
     template <typename T> INLINE void write(T* dst, const T* bias, Compute<T> sum, const Geometry& g) const {
-        const int64 at = entry * g.dst_batch + channel * g.dst_channel + row * g.down.dst_stride + column * g.across.dst_stride;
+        const int64 at =
+            entry * g.dst_batch + channel * g.dst_channel + row * g.down.dst_stride + column * g.across.dst_stride;
         dst[at] = convert<T>(bias ? sum + widen(bias[channel]) : sum);
     }
 };
@@ -82,7 +91,8 @@ template <bool TRANSPOSED, typename F> INLINE void for_each_tap(const Axis& axis
 
 // col2im from unrounded (batch, channel, tap, input position) products. Each output gathers its terms: no atomics.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK) fold(T* dst, const Compute<T>* columns, const T* bias, int64 pitch, int64 total, Geometry g) {
+__global__ void __launch_bounds__(BLOCK)
+    fold(T* dst, const Compute<T>* columns, const T* bias, int64 pitch, int64 total, Geometry g) {
     if (thread_number() >= total) return;
     const Output out(g);
     columns += (out.entry * g.groups * g.outputs + out.channel) * g.down.taps * g.across.taps * pitch;
@@ -97,7 +107,8 @@ __global__ void __launch_bounds__(BLOCK) fold(T* dst, const Compute<T>* columns,
 
 // A thread for each output, with a dense weight.
 template <bool TRANSPOSED, typename T>
-__global__ void __launch_bounds__(BLOCK) direct(T* dst, const T* src, const T* weight, const T* bias, int64 total, Geometry g) {
+__global__ void __launch_bounds__(BLOCK)
+    direct(T* dst, const T* src, const T* weight, const T* bias, int64 total, Geometry g) {
     if (thread_number() >= total) return;
     const Output out(g);
     int64 group = out.channel;
@@ -105,30 +116,37 @@ __global__ void __launch_bounds__(BLOCK) direct(T* dst, const T* src, const T* w
     Compute<T> sum = 0;
     for (int64 c = 0; c < g.inputs; ++c) {
         const T* image = src + out.entry * g.src_batch + (group * g.inputs + c) * g.src_channel;
-        const T* filter = weight + (TRANSPOSED ? (group * g.inputs + c) * g.outputs + member : out.channel * g.inputs + c) * g.down.taps * g.across.taps;
+        const T* filter =
+            weight + (TRANSPOSED ? (group * g.inputs + c) * g.outputs + member : out.channel * g.inputs + c) *
+                         g.down.taps * g.across.taps;
         for_each_tap<TRANSPOSED>(g.down, out.row, [&](int64 down, int64 y) {
             for_each_tap<TRANSPOSED>(g.across, out.column, [&](int64 across, int64 x) {
-                sum += widen(image[y * g.down.src_stride + x * g.across.src_stride]) * widen(filter[down * g.across.taps + across]);
+                sum += widen(image[y * g.down.src_stride + x * g.across.src_stride]) *
+                       widen(filter[down * g.across.taps + across]);
             });
         });
     }
     out.write(dst, bias, sum, g);
 }
 
-// Depthwise along adjacent rows with stride 1. A thread makes one window of outputs, from one shifted load for each tap.
+// Depthwise along adjacent rows with stride 1. A thread makes one window of outputs, from one shifted load for each
+// tap.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK) depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 windows, int64 total, Geometry g) {
+__global__ void __launch_bounds__(BLOCK)
+    depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 windows, int64 total, Geometry g) {
     constexpr int N = lanes_for<T>();
     int64 entry = thread_number();
     if (entry >= total) return;
-    const int64 number = split_off(entry, windows), row = split_off(entry, g.down.outputs), channel = split_off(entry, g.groups);
+    const int64 number = split_off(entry, windows), row = split_off(entry, g.down.outputs),
+                channel = split_off(entry, g.groups);
     dst += entry * g.dst_batch + channel * g.dst_channel + row * g.down.dst_stride;
     src += entry * g.src_batch + channel * g.src_channel;
     const auto window = Window<N>::of(dst, number, g.across.outputs);
     Compute<T> sums[N] = {};
     for_each_tap<false>(g.down, row, [&](int64 down, int64 y) {
         const T* filter = weight + (channel * g.down.taps + down) * g.across.taps;
-        for (int64 across = 0, x = window.first + g.across.origin; across < g.across.taps; ++across, x += g.across.dilation) {
+        for (int64 across = 0, x = window.first + g.across.origin; across < g.across.taps;
+             ++across, x += g.across.dilation) {
             const Pack<T> terms = Window<N>(max(x, -int64(N)), g.across.inputs).load(src + y * g.down.src_stride);
             const Compute<T> factor = widen(filter[across]);
 #pragma unroll

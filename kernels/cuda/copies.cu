@@ -8,7 +8,9 @@ constexpr int SIDE = 64;
 // dst is adjacent along the first axis and src along the second.
 struct Transposition {
     int64 rank;
-    struct { int64 extent, dst_stride, src_stride; } axis[8];
+    struct {
+        int64 extent, dst_stride, src_stride;
+    } axis[8];
 };
 
 template <typename T> __global__ void __launch_bounds__(BLOCK) transpose(T* dst, const T* src, Transposition plan) {
@@ -17,7 +19,8 @@ template <typename T> __global__ void __launch_bounds__(BLOCK) transpose(T* dst,
     __shared__ T tile[SIDE][SIDE + (sizeof(T) < 4 ? 4 / sizeof(T) : 1)];
     const int64 columns = plan.axis[0].extent, rows = plan.axis[1].extent;
     int64 rest = blockIdx.x;
-    const int64 left = split_off(rest, (columns + SIDE - 1) / SIDE) * SIDE, top = split_off(rest, (rows + SIDE - 1) / SIDE) * SIDE;
+    const int64 left = split_off(rest, (columns + SIDE - 1) / SIDE) * SIDE,
+                top = split_off(rest, (rows + SIDE - 1) / SIDE) * SIDE;
 #pragma unroll
     for (int i = 2; i < 8; ++i) {
         if (i >= plan.rank) break;

@@ -4,9 +4,42 @@
 #include "packs.cuh"
 
 enum class Op {
-    fill, copy, cos, sin, sqr, sqrt, rsqrt, abs, neg, recip, sign, exp, log, erf, tanh, sigmoid, relu, silu, gelu_erf,
-    gelu_tanh, floor, ceil, round, elu, pow, scale_add,
-    add, sub, mul, div, maximum, minimum, eq, ne, lt, le,
+    fill,
+    copy,
+    cos,
+    sin,
+    sqr,
+    sqrt,
+    rsqrt,
+    abs,
+    neg,
+    recip,
+    sign,
+    exp,
+    log,
+    erf,
+    tanh,
+    sigmoid,
+    relu,
+    silu,
+    gelu_erf,
+    gelu_tanh,
+    floor,
+    ceil,
+    round,
+    elu,
+    pow,
+    scale_add,
+    add,
+    sub,
+    mul,
+    div,
+    maximum,
+    minimum,
+    eq,
+    ne,
+    lt,
+    le,
     where,
 };
 
@@ -61,7 +94,8 @@ template <Op OP, typename C> INLINE C apply_unary(C x, C first, C second) {
     else if constexpr (OP == Op::relu) return x < 0 ? C(0) : x;
     else if constexpr (OP == Op::silu) return times_sigmoid(x, x);
     else if constexpr (OP == Op::gelu_erf) return x * normal_cdf(x);
-    else if constexpr (OP == Op::gelu_tanh) return times_sigmoid(x, x * (x * x * C(0.07135481627260025) + C(1.5957691216057308)));
+    else if constexpr (OP == Op::gelu_tanh)
+        return times_sigmoid(x, x * (x * x * C(0.07135481627260025) + C(1.5957691216057308)));
     else if constexpr (OP == Op::floor) return floor(x);
     else if constexpr (OP == Op::ceil) return ceil(x);
     else if constexpr (OP == Op::round) return rint(x);
@@ -88,10 +122,13 @@ template <Op OP, typename C> INLINE auto apply_binary(C a, C b) {
 constexpr int WINDOWS = 2;
 
 template <Op OP, typename R, typename T>
-__global__ void __launch_bounds__(BLOCK) dense(R* dst, const T* lhs, const T* rhs, int64 count, Scalar<T> first, Scalar<T> second) {
+__global__ void __launch_bounds__(BLOCK)
+    dense(R* dst, const T* lhs, const T* rhs, int64 count, Scalar<T> first, Scalar<T> second) {
     constexpr int N = lanes_for<R, T>();
     using C = Compute<T>;
-    const auto window = [&](int w) { return Window<N>::of(dst, (int64(blockIdx.x) * WINDOWS + w) * BLOCK + threadIdx.x, count); };
+    const auto window = [&](int w) {
+        return Window<N>::of(dst, (int64(blockIdx.x) * WINDOWS + w) * BLOCK + threadIdx.x, count);
+    };
     Pack<T, N> a[WINDOWS], b[WINDOWS];
 #pragma unroll
     for (int w = 0; w < WINDOWS; ++w) {
@@ -102,17 +139,19 @@ __global__ void __launch_bounds__(BLOCK) dense(R* dst, const T* lhs, const T* rh
     for (int w = 0; w < WINDOWS; ++w) {
         if (window(w).is_empty()) return;
         window(w).store(dst, Pack<R, N>::from([&](int i) {
-            if constexpr (OPERANDS<OP> == 0) return C(first);
-            else if constexpr (OPERANDS<OP> == 1) return apply_unary<OP>(a[w][i], C(first), C(second));
-            else return apply_binary<OP>(a[w][i], b[w][i]);
-        }));
+                            if constexpr (OPERANDS<OP> == 0) return C(first);
+                            else if constexpr (OPERANDS<OP> == 1) return apply_unary<OP>(a[w][i], C(first), C(second));
+                            else return apply_binary<OP>(a[w][i], b[w][i]);
+                        }));
     }
 }
 
 // The axes of dst and three sources, innermost first. A row of dst takes `windows` windows.
 struct Walk {
     int64 rank;
-    struct { int64 extent, stride[4]; } axis[8];
+    struct {
+        int64 extent, stride[4];
+    } axis[8];
 };
 
 template <Op OP, typename R, typename T>

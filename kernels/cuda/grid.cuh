@@ -16,7 +16,10 @@ INLINE int64 split_off(int64& rest, int64 extent) {
 }
 
 template <typename S> INLINE S from_lane_xor(S value, int distance) {
-    union { S value; uint32 word[(sizeof(S) + 3) / 4]; } both{value};
+    union {
+        S value;
+        uint32 word[(sizeof(S) + 3) / 4];
+    } both{value};
 #pragma unroll
     for (uint32& word : both.word) word = __shfl_xor_sync(WHOLE_WARP, word, distance);
     return both.value;

@@ -23,7 +23,8 @@ template <typename Id> INLINE int64 indexed_position(const Id* ids, const Indexi
 }
 
 template <typename T, typename Id>
-__global__ void __launch_bounds__(BLOCK) index_select(T* dst, const T* src, const Id* ids, int64 windows, Indexing plan) {
+__global__ void __launch_bounds__(BLOCK)
+    index_select(T* dst, const T* src, const Id* ids, int64 windows, Indexing plan) {
     int64 rest = thread_number();
     if (rest >= plan.total) return;
     const int64 number = split_off(rest, windows);
@@ -33,7 +34,8 @@ __global__ void __launch_bounds__(BLOCK) index_select(T* dst, const T* src, cons
     if (start >= 0) window.store(dst, window.load(src + start));
 }
 
-template <typename T, typename Id> __global__ void __launch_bounds__(BLOCK) gather(T* dst, const T* src, const Id* ids, Indexing plan) {
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK) gather(T* dst, const T* src, const Id* ids, Indexing plan) {
     const int64 position = indexed_position(ids, plan);
     if (position >= 0) dst[thread_number()] = src[position];
 }

@@ -25,7 +25,8 @@ template <typename T, bool RESIDENT> struct Row {
     using Index = Either<RESIDENT, int, int64>;
 
     INLINE Window<N> window(Index turn, int w) const {
-        const Index first = ((turn + w) * Index(blockDim.x) + Index(threadIdx.x)) * N - Index(uint64(dst) / sizeof(T) % N);
+        const Index first =
+            ((turn + w) * Index(blockDim.x) + Index(threadIdx.x)) * N - Index(uint64(dst) / sizeof(T) % N);
         return Window<N>(first, Index(cols));
     }
 
@@ -75,7 +76,8 @@ __global__ void __launch_bounds__(1024) softmax(T* dst, const T* src, int64 rows
 }
 
 template <typename T, bool RESIDENT>
-__global__ void __launch_bounds__(1024) rms_norm(T* dst, const T* src, const T* weight, int64 rows, int64 cols, float64 eps) {
+__global__ void __launch_bounds__(1024)
+    rms_norm(T* dst, const T* src, const T* weight, int64 rows, int64 cols, float64 eps) {
     using C = Compute<T>;
     Row<T, RESIDENT> row(dst, src, rows, cols, 0);
     const C scale = 1 / sqrt(row.sum([](C x, bool) { return x * x; }) / C(cols) + C(eps));

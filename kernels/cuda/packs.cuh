@@ -50,7 +50,8 @@ template <typename T, int N = 16 / sizeof(T)> struct Pack {
             Pack pack;
 #pragma unroll
             for (int i = 0; i < WORDS; ++i)
-                pack.word[i] = half_pair<T>(to_odd_float32(value_of_lane(2 * i)), to_odd_float32(value_of_lane(2 * i + 1)));
+                pack.word[i] =
+                    half_pair<T>(to_odd_float32(value_of_lane(2 * i)), to_odd_float32(value_of_lane(2 * i + 1)));
             return pack;
         } else {
             return from_bits([&](int i) { return bit_cast<Word<T>>(convert<T>(value_of_lane(i))); });

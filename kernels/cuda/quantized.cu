@@ -15,7 +15,8 @@ INLINE float32 largest_magnitude(float32 x) {
 }
 
 // A warp for each block, and a lane for each value.
-template <Format FORMAT, typename T> __global__ void __launch_bounds__(BLOCK) quantize(uint8* dst, const T* src, int64 count) {
+template <Format FORMAT, typename T>
+__global__ void __launch_bounds__(BLOCK) quantize(uint8* dst, const T* src, int64 count) {
     if (thread_number() >= count) return;
     const int lane = threadIdx.x % 32;
     uint8* block = dst + thread_number() / 32 * BLOCK_BYTES<FORMAT>;
@@ -34,7 +35,8 @@ template <Format FORMAT, typename T> __global__ void __launch_bounds__(BLOCK) qu
 }
 
 // A thread for each window of dst.
-template <Format FORMAT, typename T> __global__ void __launch_bounds__(BLOCK) dequantize(T* dst, const uint8* src, int64 count) {
+template <Format FORMAT, typename T>
+__global__ void __launch_bounds__(BLOCK) dequantize(T* dst, const uint8* src, int64 count) {
     constexpr int N = lanes_for<T>();
     const int64 first = thread_number() * N;
     if (first >= count) return;
@@ -42,13 +44,16 @@ template <Format FORMAT, typename T> __global__ void __launch_bounds__(BLOCK) de
     const int j = first % 32;
     const float32 scale = scale_of(block);
     Window<N>(first, count).store(dst, Pack<T>::from([&](int i) {
-        const int code = FORMAT == Format::q4_0 ? (block[2 + j % 16 + i] >> j / 16 * 4 & 15) - 8 : int((signed char)block[2 + j + i]);
-        return code * scale;
-    }));
+                                      const int code = FORMAT == Format::q4_0
+                                                           ? (block[2 + j % 16 + i] >> j / 16 * 4 & 15) - 8
+                                                           : int((signed char)block[2 + j + i]);
+                                      return code * scale;
+                                  }));
 }
 
 // Activations as int8, with each block's scale and the sum of its codes. A warp for each block.
-template <typename T> __global__ void __launch_bounds__(BLOCK) round_activations(uint8* codes, float2* factors, const T* src, int64 count) {
+template <typename T>
+__global__ void __launch_bounds__(BLOCK) round_activations(uint8* codes, float2* factors, const T* src, int64 count) {
     if (thread_number() >= count) return;
     const float32 x = float32(widen(src[thread_number()])), scale = largest_magnitude(x) / 127;
     const int code = min(max(__float2int_rn(x * reciprocal(scale)), -127), 127), sum = merge_lanes(code, 32, Add{});
@@ -58,17 +63,19 @@ template <typename T> __global__ void __launch_bounds__(BLOCK) round_activations
 
 constexpr int ROWS_PER_WARP = 2;
 
-// A warp takes a few rows of the weight for one row of activations, and each lane every 32nd block, four codes an instruction.
+// A warp takes a few rows of the weight for one row of activations, and each lane every 32nd block, four codes an
+// instruction.
 template <Format FORMAT, typename T>
-__global__ void __launch_bounds__(BLOCK) dots(
-    T* dst, const uint8* codes, const float2* factors, const uint8* weight, int64 m, int64 n, int64 blocks) {
+__global__ void __launch_bounds__(BLOCK)
+    dots(T* dst, const uint8* codes, const float2* factors, const uint8* weight, int64 m, int64 n, int64 blocks) {
     int64 rest = thread_number() / 32;
     const int64 i = split_off(rest, m), first_row = rest * ROWS_PER_WARP;
     if (first_row >= n) return;
     const Window<16> whole(0, 16);
     float32 totals[ROWS_PER_WARP] = {};
     for (int64 b = threadIdx.x % 32; b < blocks; b += 32) {
-        const Pack<uint8> x[2] = {load_aligned<16>(codes + (i * blocks + b) * 32), load_aligned<16>(codes + (i * blocks + b) * 32 + 16)};
+        const Pack<uint8> x[2] = {
+            load_aligned<16>(codes + (i * blocks + b) * 32), load_aligned<16>(codes + (i * blocks + b) * 32 + 16)};
         const float2 factor = factors[i * blocks + b];
 #pragma unroll
         for (int r = 0; r < ROWS_PER_WARP; ++r) {
@@ -77,8 +84,11 @@ __global__ void __launch_bounds__(BLOCK) dots(
             int sum = 0;
 #pragma unroll
             for (int w = 0; w < 4; ++w) {
-                sum = __dp4a(int(FORMAT == Format::q4_0 ? low.word[w] & 0x0F0F0F0F : low.word[w]), int(x[0].word[w]), sum);
-                sum = __dp4a(int(FORMAT == Format::q4_0 ? high.word[w] >> 4 & 0x0F0F0F0F : high.word[w]), int(x[1].word[w]), sum);
+                sum = __dp4a(
+                    int(FORMAT == Format::q4_0 ? low.word[w] & 0x0F0F0F0F : low.word[w]), int(x[0].word[w]), sum);
+                sum = __dp4a(
+                    int(FORMAT == Format::q4_0 ? high.word[w] >> 4 & 0x0F0F0F0F : high.word[w]), int(x[1].word[w]),
+                    sum);
             }
             totals[r] += (FORMAT == Format::q4_0 ? sum - 8 * factor.y : float32(sum)) * (factor.x * scale_of(block));
         }

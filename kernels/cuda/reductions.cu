@@ -1,5 +1,6 @@
 // Kernels along the middle axis of (outer, dim, inner).
-// When there are too few results to fill the GPU, dim is split: each part leaves a state, and `merge_parts` ends the job.
+// When there are too few results to fill the GPU, dim is split: each part leaves a state, and `merge_parts` ends the
+// job.
 #include "grid.cuh"
 #include "packs.cuh"
 
@@ -21,7 +22,9 @@ template <Kind KIND, typename T> struct Reducer<KIND, T, true> {
     }
     INLINE State state() const { return sum.value(); }
     static INLINE State merge(State a, State b) { return a + b; }
-    static INLINE Result finish(State total, int64 dim) { return convert<Result>(KIND == Kind::mean ? total / State(dim) : total); }
+    static INLINE Result finish(State total, int64 dim) {
+        return convert<Result>(KIND == Kind::mean ? total / State(dim) : total);
+    }
 };
 
 template <Kind KIND, typename T> struct Reducer<KIND, T, false> {
@@ -64,36 +67,44 @@ struct Reduction {
     int64 outer, dim, inner, parts, part_size;
 };
 
-template <typename R> INLINE void deliver(void* dst, int64 result, int64 part, typename R::State state, const Reduction& plan) {
+template <typename R>
+INLINE void deliver(void* dst, int64 result, int64 part, typename R::State state, const Reduction& plan) {
     if (plan.parts == 1) static_cast<typename R::Result*>(dst)[result] = R::finish(state, plan.dim);
     else static_cast<typename R::State*>(dst)[result * plan.parts + part] = state;
 }
 
 // inner = 1. The threads that share threadIdx.y take one part of one row.
-template <Kind KIND, typename T> __global__ void __launch_bounds__(BLOCK) reduce_rows(void* dst, const T* src, Reduction plan) {
+template <Kind KIND, typename T>
+__global__ void __launch_bounds__(BLOCK) reduce_rows(void* dst, const T* src, Reduction plan) {
     using R = Reducer<KIND, T>;
     constexpr int N = lanes_for<T>();
     int64 row = int64(blockIdx.x) * blockDim.y + threadIdx.y;
-    const int64 part = split_off(row, plan.parts), stop = row < plan.outer ? min(plan.dim, (part + 1) * plan.part_size) : 0;
+    const int64 part = split_off(row, plan.parts),
+                stop = row < plan.outer ? min(plan.dim, (part + 1) * plan.part_size) : 0;
     const int step = blockDim.x * N;
     R reducer;
     for (int64 first = part * plan.part_size + threadIdx.x * N; first < stop; first += IN_FLIGHT * step) {
         Pack<T> packs[IN_FLIGHT];
 #pragma unroll
-        for (int w = 0; w < IN_FLIGHT; ++w) packs[w] = Window<N>(first + w * step, stop).load(src + row * plan.dim, 1, R::neutral());
+        for (int w = 0; w < IN_FLIGHT; ++w)
+            packs[w] = Window<N>(first + w * step, stop).load(src + row * plan.dim, 1, R::neutral());
 #pragma unroll
-        for (int w = 0; w < IN_FLIGHT; ++w) reducer.template take<N>([&](int i) { return packs[w][i]; }, first + w * step, 1);
+        for (int w = 0; w < IN_FLIGHT; ++w)
+            reducer.template take<N>([&](int i) { return packs[w][i]; }, first + w * step, 1);
     }
     const auto state = merge_row(reducer.state(), R::identity(), [](auto a, auto b) { return R::merge(a, b); });
     if (threadIdx.x == 0 && row < plan.outer) deliver<R>(dst, row, part, state, plan);
 }
 
-// threadIdx.x picks a window of columns and threadIdx.y every blockDim.y-th row of one part. Both sizes are powers of two.
-template <Kind KIND, typename T> __global__ void __launch_bounds__(BLOCK) reduce_columns(void* dst, const T* src, Reduction plan) {
+// threadIdx.x picks a window of columns and threadIdx.y every blockDim.y-th row of one part. Both sizes are powers of
+// two.
+template <Kind KIND, typename T>
+__global__ void __launch_bounds__(BLOCK) reduce_columns(void* dst, const T* src, Reduction plan) {
     using R = Reducer<KIND, T>;
     constexpr int N = lanes_for<T>() < 8 ? lanes_for<T>() : 8;
     int64 outer = blockIdx.x;
-    const int64 strip = split_off(outer, (plan.inner + blockDim.x * N - 1) / (blockDim.x * N)), part = split_off(outer, plan.parts);
+    const int64 strip = split_off(outer, (plan.inner + blockDim.x * N - 1) / (blockDim.x * N)),
+                part = split_off(outer, plan.parts);
     const int64 left = (strip * blockDim.x + threadIdx.x) * N, stop = min(plan.dim, (part + 1) * plan.part_size);
     R reducers[N];
     for (int64 top = part * plan.part_size + threadIdx.y; top < stop; top += IN_FLIGHT * blockDim.y) {
@@ -101,10 +112,12 @@ template <Kind KIND, typename T> __global__ void __launch_bounds__(BLOCK) reduce
 #pragma unroll
         for (int w = 0; w < IN_FLIGHT; ++w) {
             const int64 row = top + w * blockDim.y;
-            packs[w] = Window<N>(left, row < stop ? plan.inner : 0).load(src + (outer * plan.dim + row) * plan.inner, 1, R::neutral());
+            packs[w] = Window<N>(left, row < stop ? plan.inner : 0)
+                           .load(src + (outer * plan.dim + row) * plan.inner, 1, R::neutral());
         }
 #pragma unroll
-        for (int i = 0; i < N; ++i) reducers[i].template take<IN_FLIGHT>([&](int w) { return packs[w][i]; }, top, blockDim.y);
+        for (int i = 0; i < N; ++i)
+            reducers[i].template take<IN_FLIGHT>([&](int w) { return packs[w][i]; }, top, blockDim.y);
     }
     __shared__ typename R::State states[N][BLOCK];
     const int me = threadIdx.y * blockDim.x + threadIdx.x;
@@ -116,11 +129,13 @@ template <Kind KIND, typename T> __global__ void __launch_bounds__(BLOCK) reduce
             for (int i = 0; i < N; ++i) states[i][me] = R::merge(states[i][me], states[i][me + half * blockDim.x]);
     }
     if (threadIdx.y == 0)
-        for (int i = 0; i < N && left + i < plan.inner; ++i) deliver<R>(dst, outer * plan.inner + left + i, part, states[i][me], plan);
+        for (int i = 0; i < N && left + i < plan.inner; ++i)
+            deliver<R>(dst, outer * plan.inner + left + i, part, states[i][me], plan);
 }
 
 // A warp for each result.
-template <Kind KIND, typename T> __global__ void __launch_bounds__(BLOCK) merge_parts(void* dst, const void* parts, Reduction plan) {
+template <Kind KIND, typename T>
+__global__ void __launch_bounds__(BLOCK) merge_parts(void* dst, const void* parts, Reduction plan) {
     using R = Reducer<KIND, T>;
     const int64 result = thread_number() / 32;
     if (result >= plan.outer * plan.inner) return;
@@ -142,7 +157,8 @@ template <typename T> INLINE Summed<T> rounded(Running<T> total) {
 
 // A thread for each line, for many or short ones.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK) scan_by_thread(Summed<T>* dst, const T* src, int64 outer, int64 dim, int64 inner) {
+__global__ void __launch_bounds__(BLOCK)
+    scan_by_thread(Summed<T>* dst, const T* src, int64 outer, int64 dim, int64 inner) {
     int64 rest = thread_number();
     const int64 column = split_off(rest, inner);
     if (rest >= outer) return;
@@ -154,7 +170,8 @@ __global__ void __launch_bounds__(BLOCK) scan_by_thread(Summed<T>* dst, const T*
 }
 
 // A block for each line, which it scans a tile at a time: first within each thread's run, then across the threads.
-template <typename T> __global__ void __launch_bounds__(1024) scan_by_block(Summed<T>* dst, const T* src, int64, int64 dim, int64 inner) {
+template <typename T>
+__global__ void __launch_bounds__(1024) scan_by_block(Summed<T>* dst, const T* src, int64, int64 dim, int64 inner) {
     constexpr int RUN = 4;
     __shared__ Running<T> of_warp[32];
     int64 outer = blockIdx.x;
@@ -165,7 +182,8 @@ template <typename T> __global__ void __launch_bounds__(1024) scan_by_block(Summ
         const int64 first = tile + RUN * threadIdx.x;
         Running<T> run[RUN], total = 0;
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) run[i] = total += first + i < dim ? Running<T>(widen(src[line + (first + i) * inner])) : 0;
+        for (int i = 0; i < RUN; ++i)
+            run[i] = total += first + i < dim ? Running<T>(widen(src[line + (first + i) * inner])) : 0;
         for (int distance = 1; distance < 32; distance *= 2) {
             const Running<T> earlier = __shfl_up_sync(WHOLE_WARP, total, distance);
             if (lane >= distance) total += earlier;
@@ -189,14 +207,16 @@ template <typename T> __global__ void __launch_bounds__(1024) scan_by_block(Summ
 template <typename T> INLINE Word<T> rank_key(T x) {
     constexpr Word<T> SIGN = Word<T>(1ull << (8 * sizeof(T) - 1));
     const Word<T> bits = bit_cast<Word<T>>(x);
-    if constexpr (is_float<T>) return widen(x) != widen(x) ? Word<T>(~0ull) : widen(x) < 0 ? Word<T>(~bits) : Word<T>(bits | SIGN);
+    if constexpr (is_float<T>)
+        return widen(x) != widen(x) ? Word<T>(~0ull) : widen(x) < 0 ? Word<T>(~bits) : Word<T>(bits | SIGN);
     else return is_signed<T> ? Word<T>(bits ^ SIGN) : bits;
 }
 
 // A block for each line. Elements are ranked by (key, inverted position), which has no ties. A radix select finds the
 // k-th rank a byte at a time; the winners are then collected in any order, and put in order by a bitonic sort.
 template <typename T>
-__global__ void __launch_bounds__(1024) top_k(T* values, int64* indices, const T* src, int64 dim, int64 inner, int64 k) {
+__global__ void __launch_bounds__(1024)
+    top_k(T* values, int64* indices, const T* src, int64 dim, int64 inner, int64 k) {
     __shared__ uint64 counts[256], collected;
     int64 outer = blockIdx.x;
     const int64 column = split_off(outer, inner);
@@ -229,7 +249,8 @@ __global__ void __launch_bounds__(1024) top_k(T* values, int64* indices, const T
     __syncthreads();
     for (int64 i = threadIdx.x; i < dim; i += blockDim.x) {
         const uint64 key = rank_key(src[i * inner]) & known[0];
-        if (key > least[0] || (key == least[0] && (~uint64(i) & known[1]) >= least[1])) indices[atomicAdd(&collected, 1ull) * inner] = i;
+        if (key > least[0] || (key == least[0] && (~uint64(i) & known[1]) >= least[1]))
+            indices[atomicAdd(&collected, 1ull) * inner] = i;
     }
 
     // Every exchange puts the better one first, so places past k can be left out as if they held the worst.

@@ -2,10 +2,13 @@
 #include "grid.cuh"
 
 struct Pool {
-    struct { int64 inputs, outputs, window, stride, padding; } down, across;
+    struct {
+        int64 inputs, outputs, window, stride, padding;
+    } down, across;
 };
 
-template <bool AVERAGE, typename T> __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total, Pool plan) {
+template <bool AVERAGE, typename T>
+__global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total, Pool plan) {
     using C = Compute<T>;
     int64 plane = thread_number();
     if (plane >= total) return;
@@ -22,8 +25,8 @@ template <bool AVERAGE, typename T> __global__ void __launch_bounds__(BLOCK) poo
 }
 
 template <typename T>
-__global__ void __launch_bounds__(BLOCK) upsample(
-    T* dst, const T* src, int64 total, int64 height, int64 width, int64 dst_height, int64 dst_width) {
+__global__ void __launch_bounds__(BLOCK)
+    upsample(T* dst, const T* src, int64 total, int64 height, int64 width, int64 dst_height, int64 dst_width) {
     int64 plane = thread_number();
     if (plane >= total) return;
     int64 x = split_off(plane, dst_width) * width, y = split_off(plane, dst_height) * height;

@@ -8,13 +8,15 @@ struct Rope {
 };
 
 template <bool INTERLEAVED, typename T, typename Id>
-__global__ void __launch_bounds__(BLOCK) rope(T* dst, const T* src, const T* cos, const T* sin, const Id* positions, Rope plan) {
+__global__ void __launch_bounds__(BLOCK)
+    rope(T* dst, const T* src, const T* cos, const T* sin, const Id* positions, Rope plan) {
     constexpr int N = lanes_for<T>();
     int64 rest = thread_number();
     if (rest >= plan.total) return;
     const int64 first = split_off(rest, (plan.half + N - 1) / N) * N;
     dst += rest * 2 * plan.half, src += rest * 2 * plan.half;
-    const Window<N> pairs(first, plan.half), low(INTERLEAVED ? 2 * first : first, INTERLEAVED ? 2 * plan.half : plan.half);
+    const Window<N> pairs(first, plan.half),
+        low(INTERLEAVED ? 2 * first : first, INTERLEAVED ? 2 * plan.half : plan.half);
     const Window<N> high(INTERLEAVED ? 2 * first + N : first + plan.half, 2 * plan.half);
     const Pack<T> x[2] = {low.load(src), high.load(src)};
 

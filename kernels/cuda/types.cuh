@@ -11,13 +11,21 @@ using int64 = long long;
 using uint64 = unsigned long long;
 using float32 = float;
 using float64 = double;
-struct float16 { uint16 bits; };
-struct bfloat16 { uint16 bits; };
+struct float16 {
+    uint16 bits;
+};
+struct bfloat16 {
+    uint16 bits;
+};
 
 template <typename A, typename B> constexpr bool is_same = false;
 template <typename A> constexpr bool is_same<A, A> = true;
-template <bool FIRST, typename A, typename B> struct Choice { using type = A; };
-template <typename A, typename B> struct Choice<false, A, B> { using type = B; };
+template <bool FIRST, typename A, typename B> struct Choice {
+    using type = A;
+};
+template <typename A, typename B> struct Choice<false, A, B> {
+    using type = B;
+};
 template <bool FIRST, typename A, typename B> using Either = typename Choice<FIRST, A, B>::type;
 
 template <typename T> constexpr bool is_half = is_same<T, float16> || is_same<T, bfloat16>;
@@ -32,7 +40,10 @@ using Word = Either<sizeof(T) == 1, uint8, Either<sizeof(T) == 2, uint16, Either
 
 template <typename To, typename From> INLINE To bit_cast(From from) {
     static_assert(sizeof(To) == sizeof(From));
-    union { From from; To to; } both{from};
+    union {
+        From from;
+        To to;
+    } both{from};
     return both.to;
 }
 
@@ -85,7 +96,8 @@ template <typename T> INLINE uint32 half_pair(float32 low, float32 high) {
 #else
     if constexpr (is_same<T, float16>)
         asm("{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
-            : "=r"(pair) : "f"(low), "f"(high));
+            : "=r"(pair)
+            : "f"(low), "f"(high));
     else pair = bfloat16_bits(low) | bfloat16_bits(high) << 16;
 #endif
     return pair;
@@ -98,7 +110,10 @@ template <typename To, typename From> INLINE To convert(From x) {
     } else if constexpr (is_half<To>) {
         return To{uint16(half_pair<To>(to_odd_float32(x), 0.0f))};
     } else if constexpr (is_float<From> && !is_float<To>) {
-        return x != x ? To(0) : x >= From(highest<To>()) ? highest<To>() : x <= From(lowest<To>()) ? lowest<To>() : To(x);
+        return x != x                     ? To(0)
+               : x >= From(highest<To>()) ? highest<To>()
+               : x <= From(lowest<To>())  ? lowest<To>()
+                                          : To(x);
     } else {
         return To(x);
     }

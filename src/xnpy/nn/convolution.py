@@ -1,14 +1,24 @@
 """Convolutions on (batch, channels, ...), with PyTorch's weight shapes and zero padding."""
 
+import functools
 from collections.abc import Callable
 
 from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.plans import Conv, ConvTranspose
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape
+from xnpy.core.plans import Conv, ConvTranspose, per_axis
+from xnpy.core.scalars import as_int
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.tensor import allocate, flat
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _plan(
+    transposed: bool, x: Layout, weight: Layout, groups: int, steps: tuple[tuple[str, Shape], ...]
+) -> Conv | ConvTranspose:
+    return (ConvTranspose if transposed else Conv)(x, weight, groups=groups, **dict(steps))
 
 
 def _convolve(
@@ -21,7 +31,8 @@ def _convolve(
         return _convolve(op, x[None], weight, bias, groups, **geometry)[0]
     if x.ndim != rank:
         raise ArgumentError(needs(op, "x", f"of rank {rank}, or {rank - 1} without a batch", f"shape {x.shape}"))
-    plan = (ConvTranspose if "transpose" in op else Conv)(x.layout, weight.layout, groups=groups, **geometry)
+    steps = tuple((name, per_axis(op, name, value, rank - 2, 0)) for name, value in geometry.items())
+    plan = _plan("transpose" in op, x.layout, weight.layout, as_int(op, "groups", groups), steps)
     if bias is not None:
         arguments.beside(op, "bias", bias, x)
         arguments.shaped(op, "bias", bias, plan.dst.shape[1:2])
