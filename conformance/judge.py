@@ -20,6 +20,7 @@ from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, bool_, describe
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError, XnpyError
+from xnpy.core.rules import DESTINATIONS
 from xnpy.core.storage import Storage
 
 GUARD: Final = 256
@@ -81,7 +82,8 @@ def run_case(backend: Backend[Any], case: Case, *, seed: int = 0) -> Result:
 
 def _is_excused(backend: Backend[Any], case: Case, error: Exception) -> bool:
     """Only what a backend leaves undeclared, or has no room for, is unsupported. Any other refusal is a failure."""
-    if isinstance(error, UnsupportedError) and isinstance(case, Call) and case.op.endswith("unary"):
+    activates = case.op in ("unary", "inplace_unary", "gated_activation")
+    if isinstance(error, UnsupportedError) and isinstance(case, Call) and activates:
         return case.options["kind"] not in backend.unary_kinds
     return case.large and isinstance(error, MemoryError)
 
@@ -231,4 +233,5 @@ def _judge_refusal(run: _Run, raises: type[Exception]) -> None:
         raise MismatchError(f"no {raises.__name__} was raised")
     # A bad id raises once, and leaves dst unspecified. Any other refusal writes nothing.
     run.backend.synchronize()
-    run.require_unchanged({0: slice(None)} if raises is IndexError else {})
+    spoilt = range(DESTINATIONS.get(run.case.op, 1) if raises is IndexError else 0)
+    run.require_unchanged(dict.fromkeys(spoilt, slice(None)))

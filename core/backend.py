@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
-from collections.abc import Set
-from typing import Any, Protocol
+from collections.abc import Callable, Set
+from typing import Any, Protocol, Self
 
 from xnpy.core import defaults, definition
 from xnpy.core.dtypes import REQUIRED, Array, DType, Scalar
@@ -14,13 +15,14 @@ from xnpy.core.kinds import (
     ArgReduceKind,
     BinaryKind,
     CompareKind,
+    GateKind,
     QuantFormat,
     ReduceKind,
     UnaryKind,
 )
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.memory import MemoryStats
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
 from xnpy.core.storage import S
 
 
@@ -92,6 +94,14 @@ class Backend(Protocol[S]):
     def release_memory(self) -> None:
         """Give the memory that is cached for reuse back to the system. May wait for queued work."""
         return
+
+    def capture(self, work: Callable[[Self], None], /) -> Callable[[], None]:
+        """A function that does what `work(self)` does, to be called many times by one thread at a time.
+
+        `work` runs a fixed list of ops on the backend that it is given. An override may call it to record their
+        launches, which must write nothing. Its buffers, and any that its ops allocate, last as long as the result.
+        """
+        return functools.partial(work, self)
 
     # Sharing memory. A backend that leaves these alone exchanges tensors by copy.
 
@@ -373,6 +383,28 @@ class Backend(Protocol[S]):
         with no key gives zeros.
         """
         defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
+
+    # Fused steps of a transformer layer, on floats
+
+    def add_rms_norm(self, dst: S, total: S, lhs: S, rhs: S, weight: S, /, *, rows: int, cols: int, eps: float) -> None:
+        """total = lhs + rhs, rounded, and dst = `rms_norm` of that total. total may be lhs or rhs."""
+        self.binary(total, lhs, rhs, kind="add", count=rows * cols)
+        self.rms_norm(dst, total, weight, rows=rows, cols=cols, eps=eps)
+
+    def gated_activation(
+        self, dst: S, gate: S, up: S, /, *, kind: GateKind, rows: int, cols: int, gate_stride: int, up_stride: int
+    ) -> None:
+        """dst[r, c] = kind(gate[r * gate_stride + c]) * up[r * up_stride + c], rounded once, into a dense dst."""
+        defaults.fused.gated_activation(self, dst, gate, up, kind, rows, cols, gate_stride, up_stride)
+
+    def rope_and_cache(
+        self, dst: S, k_cache: S, v_cache: S, q: S, k: S, v: S, cos: S, sin: S, /, *, plan: RopeCache, pos: int | S = 0
+    ) -> None:
+        """dst = rope(q), k_cache[b, h, pos + i] = rope(k)[b, h, i] and v_cache[b, h, pos + i] = v[b, h, i].
+
+        `pos` is as in `rope`. The rest of the caches stays.
+        """
+        defaults.fused.rope_and_cache(self, dst, (k_cache, v_cache), (q, k, v), (cos, sin), plan, pos)
 
     # Reductions of a dense (outer, dim, inner) src along dim
 

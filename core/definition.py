@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from xnpy.core import diversion
 from xnpy.core.dtypes import REQUIRED, DType, describe
 from xnpy.core.errors import BackendDefinitionError
 from xnpy.core.kinds import QUANT_FORMATS, UNARY_KINDS
@@ -21,6 +22,7 @@ def attach_rules(cls: type) -> None:
             checked: Any = functools.wraps(method)(rule(method))
             # `wraps` copies attributes to any later decorator, so the mark names the function that it is true of.
             checked._xnpy_rule = (op, checked)
+            diversion.register(op, checked)
             setattr(cls, op, checked)
 
 

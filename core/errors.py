@@ -45,6 +45,10 @@ class ExchangeError(XnpyError, BufferError):
     """Memory that cannot be shared with another library as it was asked to be."""
 
 
+class CaptureError(XnpyError, RuntimeError):
+    """Something that a captured function must not do, such as a read-back."""
+
+
 class FileFormatError(XnpyError, ValueError):
     """A weight file that cannot be read."""
 
@@ -74,3 +78,11 @@ def out_of_range(op: str, argument: str, value: int, low: int, high: int) -> Ind
 def bad_id(op: str, value: int, size: int) -> IndexRangeError:
     """The error for an id outside an axis of `size` entries."""
     return out_of_range(op, "ids", value, -size, size - 1)
+
+
+def captured_read_back() -> CaptureError:
+    """The error for looking at a tensor while a function is being captured."""
+    return CaptureError(
+        "capture: the function read a tensor back (numpy, item, a condition, an export or a move to another device), "
+        "but nothing has been computed yet; return the tensor and read it after the replay"
+    )

@@ -12,6 +12,7 @@ BinaryKind: TypeAlias = Literal["add", "sub", "mul", "div", "maximum", "minimum"
 CompareKind: TypeAlias = Literal["eq", "ne", "lt", "le", "gt", "ge"]
 ReduceKind: TypeAlias = Literal["sum", "max", "min"]
 ArgReduceKind: TypeAlias = Literal["max", "min"]
+GateKind: TypeAlias = Literal["silu", "gelu_erf", "gelu_tanh", "relu", "sigmoid"]
 QuantFormat: TypeAlias = Literal["q4_0", "q8_0"]
 
 UNARY_KINDS: Final[tuple[UnaryKind, ...]] = get_args(UnaryKind)
@@ -19,6 +20,7 @@ BINARY_KINDS: Final[tuple[BinaryKind, ...]] = get_args(BinaryKind)
 COMPARE_KINDS: Final[tuple[CompareKind, ...]] = get_args(CompareKind)
 REDUCE_KINDS: Final[tuple[ReduceKind, ...]] = get_args(ReduceKind)
 ARG_REDUCE_KINDS: Final[tuple[ArgReduceKind, ...]] = get_args(ArgReduceKind)
+GATE_KINDS: Final[tuple[GateKind, ...]] = get_args(GateKind)
 QUANT_FORMATS: Final[tuple[QuantFormat, ...]] = get_args(QuantFormat)
 
 PRIMITIVE_UNARY_KINDS: Final[frozenset[UnaryKind]] = frozenset(

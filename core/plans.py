@@ -92,6 +92,51 @@ class Rope:
 
 
 @dataclass(frozen=True, slots=True, init=False)
+class RopeCache:
+    """Strided q, k and v of shape (batch, heads, steps, dim), and dense caches with `capacity` steps.
+
+    k and v may have other heads than q, and v another dim. `rope` describes q and the tables.
+    """
+
+    q: Layout
+    k: Layout
+    v: Layout
+    k_cache: Layout
+    v_cache: Layout
+    rope: Rope
+    interleaved: bool
+    last_pos: int
+    """The last position from which the steps fit both the tables and the caches."""
+
+    def __init__(
+        self,
+        q: Layout,
+        k: Layout,
+        v: Layout,
+        *,
+        capacity: int,
+        table_rows: int,
+        table_stride: int = 0,
+        interleaved: bool = False,
+    ) -> None:
+        op = "rope_and_cache"
+        batch, _, steps, dim = _shape_of(op, "q", q, "batch", "heads", "steps", "dim")
+        kv_heads = _shape_of(op, "k", k, "batch", "kv_heads", "steps", "dim")[1]
+        value_dim = _shape_of(op, "v", v, "batch", "kv_heads", "steps", "value_dim")[3]
+        if k.shape != (batch, kv_heads, steps, dim):
+            raise ArgumentError(needs(op, "k", f"of shape ({batch}, kv_heads, {steps}, {dim}), like q", k.shape))
+        if v.shape[:3] != k.shape[:3]:
+            raise ArgumentError(needs(op, "v", f"of shape ({batch}, {kv_heads}, {steps}, value_dim), like k", v.shape))
+        if 0 in (*q.shape[1::2], *v.shape[1::2]):
+            raise ArgumentError(needs(op, "the heads and dims", "at least 1", f"{q.shape} and {v.shape}"))
+        rope = Rope(q.shape, table_rows=table_rows, table_stride=table_stride)
+        capacity = as_size(op, "capacity", capacity)
+        _assign(self, q=q, k=k, v=v, rope=rope, interleaved=as_flag(op, "interleaved", interleaved))
+        _assign(self, k_cache=dense((batch, kv_heads, capacity, dim)), last_pos=min(capacity, rope.table_rows) - steps)
+        _assign(self, v_cache=dense((batch, kv_heads, capacity, value_dim)))
+
+
+@dataclass(frozen=True, slots=True, init=False)
 class Attention:
     """Strided q, k and v of shape (batch, heads, steps, dim), and a dense result.
 

@@ -21,7 +21,7 @@ class Storage:
     allocation is a space of its own.
     """
 
-    __slots__ = ("byte_offset", "dtype", "length", "owner", "readonly", "space")
+    __slots__ = ("__weakref__", "byte_offset", "dtype", "length", "owner", "readonly", "space")
 
     def __init__(
         self, owner: Backend[Any], dtype: DType, length: int, space: Hashable, byte_offset: int, readonly: bool = False

@@ -26,18 +26,30 @@ PREFILL_STEPS = 512
 
 
 def generate(
-    model: Llama, prompt: list[int], max_tokens: int, sampler: Sampler, stop_ids: Container[int]
+    model: Llama, prompt: list[int], max_tokens: int, sampler: Sampler, stop_ids: Container[int], capture: bool = True
 ) -> Iterator[int]:
-    """The new tokens, up to and including one of `stop_ids`."""
-    state = model.start(len(prompt) + max_tokens)
-    ids = xnpy.asarray([prompt], device=model.device)
-    for step in range(max_tokens):
-        for start in range(0, ids.shape[1], PREFILL_STEPS):
+    """Get ready, and return an iterator over the new tokens, up to and including one of `stop_ids`."""
+    state, ids = model.start(len(prompt) + max_tokens), xnpy.asarray([prompt], device=model.device)
+    token = xnpy.zeros((1, 1), dtype=xnpy.int64, device=model.device)
+
+    def choose(hidden: xnpy.Tensor) -> None:
+        token[0] = sampler(model.logits(hidden[0, -1]), state.lengths)
+
+    def advance() -> None:
+        choose(model.hidden(token, state))
+
+    step = xnpy.capture(advance) if capture and max_tokens > 1 else advance
+
+    def tokens() -> Iterator[int]:
+        for start in range(0, len(prompt), PREFILL_STEPS):
             hidden = model.hidden(ids[:, start : start + PREFILL_STEPS], state)
-        ids = sampler(model.logits(hidden[0, -1]), step)[None]
-        yield (token := ids.item())
-        if token in stop_ids:
-            return
+        for count in range(max_tokens):
+            step() if count else choose(hidden)
+            yield (chosen := token.item())
+            if chosen in stop_ids:
+                return
+
+    return tokens()
 
 
 def prepare(
@@ -49,6 +61,8 @@ def prepare(
     device, path = xnpy.backend(options.backend), program.locate(options.model)
     model, metadata = llama_model.load(path, device, xnpy.DType[options.dtype], options.quantize, build)
     text = llama_text.from_transformers(path) if metadata is None else llama_text.from_gguf(metadata)
+    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
+        raise ExampleError("the prompt holds bytes that are not text in this terminal's encoding")
     prompt = text.encode(options.prompt, chat=options.chat)
     if not prompt:
         raise ExampleError("the prompt is empty, and this model adds no first token of its own")
@@ -61,15 +75,23 @@ def prepare(
 
 
 def complete(
-    options: argparse.Namespace, model: Llama, text: "Text", prompt: list[int], sampling: type[Sampler] = Sampler
+    options: argparse.Namespace,
+    model: Llama,
+    text: "Text",
+    prompt: list[int],
+    sampling: type[Sampler] = Sampler,
+    capture: bool = True,
 ) -> None:
     """Generate, and print the text and the rates."""
     sampler = sampling(options.temperature, options.top_k, options.top_p, options.seed)
+    generated = generate(
+        model, prompt, options.max_tokens, sampler, () if options.ignore_eos else text.stop_ids, capture
+    )
     tokens: list[int] = []
     times = [time.perf_counter()]
 
     def timed() -> Iterator[int]:
-        for token in generate(model, prompt, options.max_tokens, sampler, () if options.ignore_eos else text.stop_ids):
+        for token in generated:
             times.append(time.perf_counter())
             tokens.append(token)
             yield token

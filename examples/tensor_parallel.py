@@ -61,7 +61,7 @@ class SummedLinear(nn.Linear):
 class FirstRankSampler(Sampler):
     """Ranks that rounded differently could otherwise part ways, and one would wait for ever."""
 
-    def __call__(self, logits: Tensor, step: int) -> Tensor:
+    def __call__(self, logits: Tensor, step: int | Tensor) -> Tensor:
         return exchanged(super().__call__(logits, step), WORLD.Bcast)
 
 
@@ -123,7 +123,8 @@ def main(options: argparse.Namespace) -> None:
         if WORLD.rank:
             silence.enter_context(contextlib.redirect_stdout(io.StringIO()))
             silence.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        llama.complete(options, *prepared, FirstRankSampler)
+        # A capture cannot hold the collectives.
+        llama.complete(options, *prepared, FirstRankSampler, capture=False)
 
 
 def main_or_abort(options: argparse.Namespace) -> None:

@@ -22,8 +22,8 @@ from xnpy.conformance.data import TYPICAL, integers
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
 from xnpy.core.kinds import BLOCK_BYTES
-from xnpy.core.rules import RULES
-from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope
+from xnpy.core.rules import DESTINATIONS, RULES
+from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope, RopeCache
 
 OPS = sorted(RULES)
 GUARD = 64
@@ -202,6 +202,7 @@ class Calls(random.Random):
         arguments, options = {
             "softmax": ([], {}),
             "rms_norm": ([row], {"eps": 1e-5}),
+            "add_rms_norm": ([x, x, row], {"eps": 1e-5}),
             "layer_norm": ([row, row], {"eps": 1e-5, "remove_mean": self.random() < 0.5}),
         }[op]
         return Later(op, x, x, *arguments, **sizes, **options), "rows cols"
@@ -213,6 +214,22 @@ class Calls(random.Random):
         plan = Later(Rope, shape, table_rows=rows, table_stride=stride)
         x, table = Buffer(float32, math.prod(shape)), Buffer(float32, plan().table_size)
         return Later(op, x, x, table, table, plan=plan, pos=self.choice([0, 2, self.ids(batch, 0, 2)])), "plan"
+
+    def gated(self, op):
+        rows, cols = self.size(), self.size()
+        strides = {name: self.choice([0, cols, 11] if rows > 1 else FAR) for name in ("gate_stride", "up_stride")}
+        x = Buffer(float32, 100)
+        return Later(op, x, x, x, kind=self.choice(["silu", "relu"]), rows=rows, cols=cols, **strides), "rows cols"
+
+    def rope_cache(self, op):
+        batch, heads, kv_heads, steps, half, value_dim = (self.size() for _ in range(6))
+        shapes = (heads, steps, 2 * half), (kv_heads, steps, 2 * half), (kv_heads, steps, value_dim)
+        layouts = [self.layout(batch, *shape) for shape in shapes]
+        plan = Later(RopeCache, *layouts, capacity=steps + 2, table_rows=steps + 3, interleaved=self.random() < 0.5)
+        written = [Buffer(float32, layout.size) for layout in (plan().q, plan().k_cache, plan().v_cache)]
+        sources, table = [self.strided(float32, each) for each in layouts], Buffer(float32, plan().rope.table_size)
+        pos = self.choice([0, 2, self.ids(batch, 0, 2)])
+        return Later(op, *written, *sources, table, table, plan=plan, pos=pos), "plan"
 
     def causality(self, op):
         sizes = self.sizes("batch queries keys")
@@ -327,7 +344,9 @@ FAMILIES = {
         Calls.indexing: "gather index_select scatter_set scatter_add index_add",
         Calls.gemm: "gemm",
         Calls.quantized: "quantize dequantize quantized_gemm",
-        Calls.norm: "softmax rms_norm layer_norm",
+        Calls.norm: "softmax rms_norm layer_norm add_rms_norm",
+        Calls.gated: "gated_activation",
+        Calls.rope_cache: "rope_and_cache",
         Calls.rope: "rope rope_i",
         Calls.causality: "apply_causality_mask",
         Calls.attention: "attention",
@@ -374,6 +393,7 @@ def wrapped(value):
 
 
 def is_empty(size):
+    size = getattr(size, "rope", size)
     if isinstance(size, Layout) or hasattr(size, "dst") or isinstance(size, Rope):
         return not getattr(size, "dst", size).size
     return 0 in size if np.iterable(size) else size == 0
@@ -407,6 +427,8 @@ def check_ids(op, values):
         ids, low, high = values[2][:count], -values["dim"], values["dim"] - 1
     elif op == "attention" and values[5] is not None and values["plan"].k.size:
         ids, low, high = values[5][: values["plan"].k.shape[0]], 0, values["plan"].k.shape[2]
+    elif op == "rope_and_cache" and isinstance(values["pos"], np.ndarray):
+        ids, low, high = values["pos"][: values["plan"].q.shape[0]], 0, values["plan"].last_pos
     elif isinstance(values.get("pos"), np.ndarray):
         batch, _, steps, _ = values["plan"].shape
         ids, low, high = values["pos"][:batch], 0, values["plan"].table_rows - steps
@@ -436,7 +458,7 @@ def judge(backend, call, extent, rng):
         returned = apply(getattr(backend, op), given)
         backend.synchronize()
     except xnpy.IndexRangeError:
-        written[0] = slice(None)
+        written = dict.fromkeys(range(DESTINATIONS.get(op, 1)), slice(None))
     except xnpy.XnpyError as error:
         assert not isinstance(error, xnpy.DriverError), error
         assert not isinstance(error, MemoryError) or op not in REFERENCE, "tiny buffers ran out of memory"

@@ -47,7 +47,7 @@ def tiny(torch, transformers, tmp_path):
 
 def logits_in_steps(model):
     """A prefill, a second piece, and then single tokens, so that the cache is used in every way."""
-    state, ids = model.start(40), xnpy.asarray(IDS, device=model.device)
+    state, ids = model.start(40, len(IDS)), xnpy.asarray(IDS, device=model.device)
     pieces = [ids[:, :30], ids[:, 30:37], *(ids[:, i : i + 1] for i in range(37, 40))]
     return xnpy.concat([model.logits(model.hidden(piece, state)) for piece in pieces], axis=1)
 

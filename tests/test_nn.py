@@ -170,3 +170,27 @@ def test_a_layer_does_not_drop_a_bias_silently():
 def test_wrong_shapes_and_options_are_named(call, message):
     with pytest.raises(xnpy.ArgumentError, match=message):
         call(xnpy.ones(IMAGE))
+
+
+def test_the_fused_functions_equal_their_steps_on_views(device):
+    wide = xnpy.randn((2, 3, 40), device=device)
+    gate, up, weight = wide[..., :20], wide[:, ::-1, 20:], wide[0, 0, ::2]
+    normed, total = nn.add_rms_norm(gate, up, weight, eps=0.1)
+    assert total.tolist() == (gate + up).tolist()
+    np.testing.assert_allclose(normed.numpy(), nn.rms_norm(gate + up, weight, eps=0.1).numpy(), rtol=1e-5)
+    np.testing.assert_allclose(nn.gated_activation(gate, up).numpy(), (nn.silu(gate) * up).numpy(), rtol=1e-5)
+    with pytest.raises(ValueError, match=r"up must be of shape \(2, 3, 20\)"):
+        nn.gated_activation(gate, up[0])
+
+    heads = xnpy.permute_dims(xnpy.reshape(wide, (2, 3, 5, 8)), (0, 2, 1, 3))
+    q, k, v, (cos, sin) = heads[:, :3], heads[:, 3:4], heads[:, 4:], xnpy.randn((2, 9, 4), seed=1, device=device)
+    caches, pos = xnpy.zeros((2, 2, 1, 6, 8), device=device), xnpy.asarray([3, 1], device=device)
+    rotated, wanted = nn.rope_and_cache(q, k, v, cos, sin, *caches, pos=pos), np.zeros(caches.shape)
+    for entry, start in enumerate(pos.tolist()):
+        wanted[:, entry, :, start : start + 3] = nn.rope(k, cos, sin, pos=pos)[entry].numpy(), v[entry].numpy()
+    np.testing.assert_allclose(rotated.numpy(), nn.rope(q, cos, sin, pos=pos).numpy(), atol=1e-6)
+    np.testing.assert_allclose(caches.numpy(), wanted, atol=1e-6)
+    with pytest.raises(ValueError, match="the tables and the caches must be at least 7 rows long"):
+        nn.rope_and_cache(q, k, v, cos, sin, *caches, pos=4)
+    with pytest.raises(ValueError, match="k_cache must be contiguous"):
+        nn.rope_and_cache(q, k, v, cos, sin, *caches[:, :, :, :5])

@@ -133,7 +133,7 @@ print(hashlib.sha256(repr([(each.id, each.describe()) for each in cases]).encode
 FLOAT_OPS = {
     "rand_uniform", "randn", "gemm", "quantize", "dequantize", "quantized_gemm", "softmax", "rms_norm", "layer_norm",
     "rope", "rope_i", "apply_causality_mask", "attention", "reduce_mean", "conv1d", "conv2d", "conv_transpose1d",
-    "conv_transpose2d", "avg_pool2d", "max_pool2d",
+    "conv_transpose2d", "avg_pool2d", "max_pool2d", "add_rms_norm", "gated_activation", "rope_and_cache",
 }  # fmt: skip
 NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
 

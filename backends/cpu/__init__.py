@@ -1,14 +1,16 @@
 """The tuned CPU backend: vectorised Numba kernels on a small thread pool, and BLAS for large products."""
 
-from typing import final
+from collections.abc import Callable
+from typing import Self, final
 
 from typing_extensions import override
 
-from xnpy.backends.cpu import threads
+from xnpy.backends.cpu import tape, threads
 from xnpy.backends.cpu.attention import AttentionOps
 from xnpy.backends.cpu.convolution import ConvolutionOps
 from xnpy.backends.cpu.copies import CopyOps
 from xnpy.backends.cpu.elementwise import ElementwiseOps
+from xnpy.backends.cpu.fused import FusedOps
 from xnpy.backends.cpu.gemm import GemmOps
 from xnpy.backends.cpu.indexing import IndexingOps
 from xnpy.backends.cpu.memory import CpuStorage, cache
@@ -43,6 +45,7 @@ class CpuBackend(
     ReductionOps,
     ConvolutionOps,
     ResamplingOps,
+    FusedOps,
 ):
     """Host memory. Every op has finished when its call returns."""
 
@@ -64,6 +67,10 @@ class CpuBackend(
     @override
     def synchronize(self) -> None:
         """Nothing is ever queued."""
+
+    @override
+    def capture(self, work: Callable[[Self], None], /) -> Callable[[], None]:
+        return tape.capture(lambda: work(self))
 
     @property
     def threads(self) -> int:

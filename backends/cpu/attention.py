@@ -5,8 +5,8 @@ from typing import Final
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cpu.entry import REST, int64s, take_fault, this_thread
-from xnpy.backends.cpu.launch import kernel
+from xnpy.backends.cpu.entry import REST, int64s, this_thread
+from xnpy.backends.cpu.launch import kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
@@ -64,11 +64,11 @@ class AttentionOps(Backend[CpuStorage]):
             dst.byte_offset,
             *addresses,
             lengths.byte_offset if lengths else 0,
-            this_thread.fault_address,
+            this_thread.fault.address,
             mask is not None,
             lengths is not None,
             plan.scale,
             rest=geometry,
         )
-        if lengths and (bad := take_fault()) is not None:
-            raise out_of_range("attention", "kv_len", bad, 0, keys)
+        if lengths:
+            raise_if_faulted(lambda bad: out_of_range("attention", "kv_len", bad, 0, keys))

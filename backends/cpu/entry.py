@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from xnpy.backends.cpu.compiler import Parameter, entry_address
 from xnpy.backends.cpu.memory import allocate
@@ -43,21 +43,26 @@ def int64s(*values: int) -> bytes:
     return struct.pack(f"{len(values)}q", *values)
 
 
-class _ThreadMemory(threading.local):
+class Fault:
+    """Where a kernel leaves (1, value) for a bad id or position."""
+
+    def __init__(self) -> None:
+        self._words = (ctypes.c_int64 * 2)()
+        self.address = ctypes.addressof(self._words)
+
+    def take(self) -> tuple[int, int] | None:
+        if not (mark := self._words[0]):
+            return None
+        self._words[0] = 0
+        return mark, self._words[1]
+
+
+class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.keeper, self.scratch, _ = allocate(SCRATCH_BYTES)
-        self.fault = (ctypes.c_int64 * 2)()
-        """Where a kernel that this thread calls leaves (1, value) for a bad id or position."""
-        self.fault_address = ctypes.addressof(self.fault)
+        self.fault = Fault()
+        self.tape: list[Any] | None = None
+        """During a capture, where launches go instead of running."""
 
 
-this_thread: Final = _ThreadMemory()
-
-
-def take_fault() -> int | None:
-    """The bad value that the last kernel met, if any."""
-    fault = this_thread.fault
-    if not fault[0]:
-        return None
-    fault[0] = 0
-    return int(fault[1])
+this_thread: Final = _ThisThread()

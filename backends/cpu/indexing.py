@@ -4,8 +4,8 @@ from typing_extensions import override
 
 from xnpy.backends.accumulate import widened
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cpu.entry import Signature, take_fault, this_thread
-from xnpy.backends.cpu.launch import Kernel, kernel, kernel_of_kind
+from xnpy.backends.cpu.entry import Signature, this_thread
+from xnpy.backends.cpu.launch import Kernel, kernel, kernel_of_kind, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
 from xnpy.core.errors import bad_id
@@ -26,10 +26,9 @@ def _run(
     items = outer * (id_count if op in ("gather", "index_select") else -(-inner // STRIP_COLUMNS))
     cycles = outer * id_count * (10 + inner * (0.3 if op.startswith("index") else 4))
     chosen.run(
-        items, cycles / items, *[each.byte_offset for each in buffers], this_thread.fault_address, dim, inner, id_count
+        items, cycles / items, *[each.byte_offset for each in buffers], this_thread.fault.address, dim, inner, id_count
     )
-    if (id := take_fault()) is not None:
-        raise bad_id(op, id, dim)
+    raise_if_faulted(lambda id: bad_id(op, id, dim))
 
 
 class IndexingOps(Backend[CpuStorage]):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Final, TypeVar, cast
 
 from xnpy.backends.cpu.entry import Entry, Signature, this_thread
+from xnpy.backends.cpu.tape import Launch
 from xnpy.backends.cpu.threads import pool
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -23,12 +24,34 @@ class Kernel(Entry):
         """Do `items` work items of about `cycles` each. Their results must not depend on how they are grouped."""
         block = self.pack(*arguments) + rest
         if items * cycles < _WORTH_SHARING or items == 1 or pool.size == 1:
+            chunk = items
+        else:
+            chunks = min(pool.size * _CHUNKS_PER_THREAD, int(2 * items * cycles) // _WORTH_SHARING)
+            chunk = -(-items // (chunks if chunks < pool.size else chunks - chunks % pool.size))
+            # Where items are elements, chunks should end on cache lines.
+            chunk += -chunk % 64 if chunk > 1024 else 0
+        if (tape := this_thread.tape) is not None:
+            tape.append(Launch(self, block, items, chunk))
+        elif chunk >= items:
             self.call(block, 0, items, this_thread.scratch)
-            return
-        chunks = min(pool.size * _CHUNKS_PER_THREAD, int(2 * items * cycles) // _WORTH_SHARING)
-        chunk = -(-items // (chunks if chunks < pool.size else chunks - chunks % pool.size))
-        # Where items are elements, chunks should end on cache lines.
-        pool.run(self, block, items, chunk + -chunk % 64 if chunk > 1024 else chunk)
+        else:
+            pool.run(self, block, items, chunk)
+
+
+def run_in_python(step: Callable[[], None]) -> None:
+    """Do work that is not a kernel's, in a way that a capture can record."""
+    if (tape := this_thread.tape) is None:
+        step()
+    else:
+        tape.append(step)
+
+
+def raise_if_faulted(explain: Callable[[int], Exception]) -> None:
+    """Call this after a kernel that checks values. `explain` makes the error for a bad one."""
+    if (tape := this_thread.tape) is not None:
+        tape[-1] = tape[-1]._replace(explain=explain)
+    elif report := this_thread.fault.take():
+        raise explain(report[1])
 
 
 def _cached(function: F) -> F:

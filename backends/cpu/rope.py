@@ -3,8 +3,8 @@
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cpu.entry import take_fault, this_thread
-from xnpy.backends.cpu.launch import kernel_of_kind
+from xnpy.backends.cpu.entry import this_thread
+from xnpy.backends.cpu.launch import kernel_of_kind, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core.backend import Backend
@@ -29,7 +29,7 @@ def _rotate(
         cos.byte_offset,
         sin.byte_offset,
         positions,
-        this_thread.fault_address,
+        this_thread.fault.address,
         positions != 0,
         first,
         last,
@@ -38,8 +38,8 @@ def _rotate(
         head_dim // 2,
         plan.table_stride,
     )
-    if positions and (bad := take_fault()) is not None:
-        raise out_of_range(op, "pos", bad, 0, last)
+    if positions:
+        raise_if_faulted(lambda bad: out_of_range(op, "pos", bad, 0, last))
 
 
 class RopeOps(Backend[CpuStorage]):

@@ -66,12 +66,16 @@ class Pool:
         self.resizing = threading.Lock()
 
     def run(self, kernel: Entry, block: bytes, items: int, chunk: int) -> None:
-        share, serve = _native()
-        if self.workers < self.size - 1:
-            self._hire(serve)
-        if self.sleepers:
-            self._wake(min(self.size - 1, (items - 1) // chunk))
+        self.rouse(-(-items // chunk))
+        share = _native()[0]
         share.call(share.pack(self.state, kernel.address) + block, chunk, items, this_thread.scratch)
+
+    def rouse(self, chunks: int) -> None:
+        """Have enough workers awake for a job of `chunks`."""
+        if self.workers < self.size - 1 and chunks > 1:
+            self._hire(_native()[1])
+        if self.sleepers:
+            self._wake(min(self.size, chunks) - 1)
 
     def _wake(self, wanted: int) -> None:
         with contextlib.suppress(IndexError):

@@ -8,6 +8,7 @@ from xnpy.conformance.cases import (
     convolution,
     copies,
     elementwise,
+    fused,
     gemm,
     hazards,
     indexing,
@@ -30,8 +31,7 @@ def all_cases() -> tuple[Case, ...]:
     """Every case, grouped by op."""
     families = (
         storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions,
-        convolution,
-        resampling,
+        convolution, resampling, fused,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
     cases = [*ordinary, *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(), *large.cases()]

@@ -11,6 +11,7 @@ from xnpy.conformance.reference import (
     convolution,
     copies,
     elementwise,
+    fused,
     gemm,
     indexing,
     norms,
@@ -25,7 +26,7 @@ from xnpy.conformance.tolerance import Expected
 
 _FAMILIES: Final = (
     storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions, convolution,
-    resampling,
+    resampling, fused,
 )  # fmt: skip
 
 REFERENCE: Final[dict[str, Callable[..., Expected | tuple[Expected, ...]]]] = {

@@ -11,8 +11,7 @@ from xnpy.core.dtypes import Array, DType, float64
 
 __all__ = [
     "arg_reduce", "cumulative_sum", "reduce", "reduce_argmax", "reduce_argmin", "reduce_max", "reduce_mean",
-    "reduce_min",
-    "reduce_sum", "top_k",
+    "reduce_min", "reduce_sum", "top_k",
 ]  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from xnpy.core.defaults import (
     convolution,
     copies,
     elementwise,
+    fused,
     indexing,
     norms,
     quantized,
@@ -15,6 +16,6 @@ from xnpy.core.defaults import (
 )
 
 __all__ = [
-    "attention", "convolution", "copies", "elementwise", "indexing", "norms", "quantized", "random", "reductions",
-    "resampling", "rope",
+    "attention", "convolution", "copies", "elementwise", "fused", "indexing", "norms", "quantized", "random",
+    "reductions", "resampling", "rope",
 ]  # fmt: skip

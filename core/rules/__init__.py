@@ -2,6 +2,7 @@
 
 A rule is a decorator: given a backend's method `run`, it returns the method that callers get. That one checks owner,
 dtype, sizes, bounds and overlap, turns NumPy scalars into Python's, settles empty work, and only then calls `run`.
+A capture finds `run` by that name.
 """
 
 from typing import Final
@@ -11,6 +12,7 @@ from xnpy.core.rules import (
     convolution,
     copies,
     elementwise,
+    fused,
     gemm,
     indexing,
     norms,
@@ -25,7 +27,10 @@ from xnpy.core.rules.checks import Rule
 
 _FAMILIES: Final = (
     storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions, convolution,
-    resampling,
+    resampling, fused,
 )  # fmt: skip
 
 RULES: Final[dict[str, Rule]] = {op: rule for family in _FAMILIES for op, rule in family.RULES.items()}
+
+DESTINATIONS: Final = {"top_k": 2, "add_rms_norm": 2, "rope_and_cache": 3}
+"""The ops that write more than their first argument, and how many they write."""

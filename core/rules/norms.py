@@ -15,7 +15,7 @@ def _rows(op: str, backend: AnyBackend, dst: Storage, src: Storage, rows: int, c
     return rows, cols
 
 
-def _eps(op: str, eps: float) -> float:
+def checked_eps(op: str, eps: float) -> float:
     eps = as_float(op, "eps", eps)
     if not 0 <= eps < math.inf:
         raise ArgumentError(needs(op, "eps", "finite and at least 0", eps))
@@ -37,7 +37,7 @@ def rms_norm(run: Method) -> Method:
     ) -> None:
         rows, cols = _rows("rms_norm", backend, dst, src, rows, cols)
         separate("rms_norm", "weight", backend, weight, (dst.dtype,), cols, dst, rows * cols)
-        eps = _eps("rms_norm", eps)
+        eps = checked_eps("rms_norm", eps)
         if rows and cols:
             run(backend, dst, src, weight, rows=rows, cols=cols, eps=eps)
 
@@ -62,7 +62,7 @@ def layer_norm(run: Method) -> Method:
         rows, cols = _rows(op, backend, dst, src, rows, cols)
         separate(op, "weight", backend, weight, (dst.dtype,), cols, dst, rows * cols)
         separate(op, "bias", backend, bias, (dst.dtype,), cols, dst, rows * cols)
-        eps, remove_mean = _eps(op, eps), as_flag(op, "remove_mean", remove_mean)
+        eps, remove_mean = checked_eps(op, eps), as_flag(op, "remove_mean", remove_mean)
         if rows and cols:
             run(backend, dst, src, weight, bias, rows=rows, cols=cols, eps=eps, remove_mean=remove_mean)
 

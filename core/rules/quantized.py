@@ -1,5 +1,7 @@
 """Rules for the quantized ops. A format that the backend does not declare goes to the default."""
 
+from typing import Any
+
 from xnpy.core.defaults import quantized as default
 from xnpy.core.dtypes import FLOATS, uint8
 from xnpy.core.errors import ArgumentError, needs
@@ -17,31 +19,42 @@ def _whole_blocks(op: str, format: QuantFormat, name: str, count: int) -> int:
     return count
 
 
-def quantize(run: Method) -> Method:
+def _for_declared_formats(own: Method, otherwise: Method) -> Method:
+    def run(backend: AnyBackend, /, *buffers: Storage, **options: Any) -> None:
+        (own if options["format"] in backend.quantized_formats else otherwise)(backend, *buffers, **options)
+
+    return run
+
+
+def quantize(own: Method) -> Method:
+    run = _for_declared_formats(own, default.quantize)
+
     def checked(backend: AnyBackend, dst: Storage, src: Storage, /, *, format: QuantFormat, count: int) -> None:
         count = _whole_blocks("quantize", format, "count", count)
         target("quantize", "dst", backend, dst, (uint8,), packed_bytes(format, count))
         separate("quantize", "src", backend, src, FLOATS, count, dst, packed_bytes(format, count))
         if count:
-            method = run if format in backend.quantized_formats else default.quantize
-            method(backend, dst, src, format=format, count=count)
+            run(backend, dst, src, format=format, count=count)
 
     return checked
 
 
-def dequantize(run: Method) -> Method:
+def dequantize(own: Method) -> Method:
+    run = _for_declared_formats(own, default.dequantize)
+
     def checked(backend: AnyBackend, dst: Storage, src: Storage, /, *, format: QuantFormat, count: int) -> None:
         count = _whole_blocks("dequantize", format, "count", count)
         target("dequantize", "dst", backend, dst, FLOATS, count)
         separate("dequantize", "src", backend, src, (uint8,), packed_bytes(format, count), dst, count)
         if count:
-            method = run if format in backend.quantized_formats else default.dequantize
-            method(backend, dst, src, format=format, count=count)
+            run(backend, dst, src, format=format, count=count)
 
     return checked
 
 
-def quantized_gemm(run: Method) -> Method:
+def quantized_gemm(own: Method) -> Method:
+    run = _for_declared_formats(own, default.quantized_gemm)
+
     def checked(
         backend: AnyBackend,
         dst: Storage,
@@ -59,8 +72,7 @@ def quantized_gemm(run: Method) -> Method:
         separate(op, "src", backend, src, (target(op, "dst", backend, dst, FLOATS, m * n),), m * k, dst, m * n)
         separate(op, "weight", backend, weight, (uint8,), packed_bytes(format, n * k), dst, m * n)
         if m * n * k:
-            method = run if format in backend.quantized_formats else default.quantized_gemm
-            method(backend, dst, src, weight, format=format, m=m, n=n, k=k)
+            run(backend, dst, src, weight, format=format, m=m, n=n, k=k)
         else:
             backend.fill(dst, value=0, count=m * n)
 

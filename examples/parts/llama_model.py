@@ -1,5 +1,6 @@
 """The Llama decoder."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,47 +12,83 @@ import xnpy
 from parts import llama_config
 from parts.checkpoint import Checkpoint
 from parts.llama_config import Config
-from parts.program import read_json
-from xnpy import Backend, Tensor, nn
+from parts.program import ExampleError, read_json
+from xnpy import Backend, QuantizedTensor, Tensor, nn
 from xnpy.plugin import QuantFormat
 
 
 @dataclass(frozen=True)
 class State:
-    """What one sequence keeps between steps."""
+    """What a batch of sequences keeps between steps. All of it is on the device, so one capture serves every step."""
 
-    caches: list[nn.KVCache]
+    caches: list[Tensor]
+    """Each layer's keys and values."""
+    lengths: Tensor
     cos: Tensor
     sin: Tensor
+
+
+def _joined(weights: list[nn.Weight]) -> nn.Weight | None:
+    tensors = [each for each in weights if isinstance(each, Tensor)]
+    quantized = [each for each in weights if isinstance(each, QuantizedTensor)]
+    if not quantized:
+        return xnpy.concat(tensors)
+    if tensors or len({each.format for each in quantized}) > 1:
+        return None
+    return QuantizedTensor(xnpy.concat([each.packed for each in quantized]), quantized[0].format)
+
+
+class Projections:
+    """Layers with one input. They become one product, unless their weights are in different formats."""
+
+    def __init__(self, *layers: nn.Linear) -> None:
+        self.sizes, self.layers = [layer.weight.shape[0] for layer in layers], layers
+        if (weight := _joined([layer.weight for layer in layers])) is not None:
+            biases = [layer.bias for layer in layers if layer.bias is not None]
+            self.layers = (nn.Linear(weight, xnpy.concat(biases) if biases else None),)
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        outputs, edges = [layer(x) for layer in self.layers], [0, *itertools.accumulate(self.sizes)]
+        return outputs if len(outputs) > 1 else [outputs[0][..., a:b] for a, b in itertools.pairwise(edges)]
 
 
 class Layer:
     def __init__(self, config: Config, checkpoint: Checkpoint, name: str) -> None:
         self.config, width, head_dim, bias = config, config.width, config.head_dim, config.attention_bias
-        self.attention_norm = nn.RMSNorm(checkpoint.tensor(f"{name}.input_layernorm.weight", width), eps=config.eps)
-        self.q = checkpoint.linear(f"{name}.self_attn.q_proj", config.heads * head_dim, width, bias=bias)
-        self.k = checkpoint.linear(f"{name}.self_attn.k_proj", config.kv_heads * head_dim, width, bias=bias)
-        self.v = checkpoint.linear(f"{name}.self_attn.v_proj", config.kv_heads * head_dim, width, bias=bias)
+        self.attention_gain = checkpoint.tensor(f"{name}.input_layernorm.weight", width)
+        self.qkv = Projections(
+            *(
+                checkpoint.linear(f"{name}.self_attn.{part}_proj", heads * head_dim, width, bias=bias)
+                for part, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads))
+            )
+        )
         self.out = checkpoint.linear(f"{name}.self_attn.o_proj", width, config.heads * head_dim, bias=bias)
-        self.mlp_norm = nn.RMSNorm(checkpoint.tensor(f"{name}.post_attention_layernorm.weight", width), eps=config.eps)
-        self.gate = checkpoint.linear(f"{name}.mlp.gate_proj", config.hidden, width, bias=config.mlp_bias)
-        self.up = checkpoint.linear(f"{name}.mlp.up_proj", config.hidden, width, bias=config.mlp_bias)
+        self.mlp_gain = checkpoint.tensor(f"{name}.post_attention_layernorm.weight", width)
+        self.gate_and_up = Projections(
+            *(
+                checkpoint.linear(f"{name}.mlp.{part}_proj", config.hidden, width, bias=config.mlp_bias)
+                for part in ("gate", "up")
+            )
+        )
         self.down = checkpoint.linear(f"{name}.mlp.down_proj", width, config.hidden, bias=config.mlp_bias)
+        # The weights that were joined would stay in the cache of freed memory.
+        self.mlp_gain.device.release_memory()
 
-    def __call__(self, x: Tensor, cache: nn.KVCache, state: State) -> Tensor:
-        (batch, steps, _), normed = x.shape, self.attention_norm(x)
+    def __call__(self, x: Tensor, update: Tensor, cache: Tensor, state: State, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """The stream is x + update, before and after: each norm adds the update that is pending."""
+        config, (batch, steps, _), (keys, values) = self.config, x.shape, cache
+        normed, x = nn.add_rms_norm(x, update, self.attention_gain, eps=config.eps)
         q, k, v = (
-            xnpy.permute_dims(xnpy.reshape(project(normed), (batch, steps, -1, self.config.head_dim)), (0, 2, 1, 3))
-            for project in (self.q, self.k, self.v)
+            xnpy.permute_dims(xnpy.reshape(each, (batch, steps, -1, config.head_dim)), (0, 2, 1, 3))
+            for each in self.qkv(normed)
         )
-        q, k = (
-            nn.rope(each, state.cos, state.sin, pos=cache.length, interleaved=self.config.interleaved)
-            for each in (q, k)
+        q = nn.rope_and_cache(
+            q, k, v, state.cos, state.sin, keys, values, pos=state.lengths, interleaved=config.interleaved
         )
-        attended = nn.attention(q, *cache.append(k, v), causal=True)
-        x = x + self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), (batch, steps, -1)))
-        normed = self.mlp_norm(x)
-        return x + self.down(nn.silu(self.gate(normed)) * self.up(normed))
+        attended = nn.attention(q, keys, values, causal=True, kv_len=ends)
+        update = self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), (batch, steps, -1)))
+        normed, x = nn.add_rms_norm(x, update, self.mlp_gain, eps=config.eps)
+        return x, self.down(nn.gated_activation(*self.gate_and_up(normed)))
 
 
 class Llama:
@@ -65,18 +102,22 @@ class Llama:
         self.device = self.norm.weight.device
         checkpoint.finish("rotary_emb.inv_freq")
 
-    def start(self, capacity: int) -> State:
-        """The state for a sequence of up to `capacity` tokens."""
-        angles = np.outer(np.arange(capacity), self.config.frequencies)
+    def start(self, capacity: int, batch: int = 1) -> State:
+        """The state for sequences of up to `capacity` tokens."""
+        angles, head_dim = np.outer(np.arange(capacity), self.config.frequencies), self.config.head_dim
         cos, sin = (xnpy.asarray(wave(angles), dtype=self.dtype, device=self.device) for wave in (np.cos, np.sin))
-        return State([nn.KVCache(capacity) for _ in self.layers], cos, sin)
+        shapes = [(2, batch, layer.qkv.sizes[1] // head_dim, capacity, head_dim) for layer in self.layers]
+        caches = [xnpy.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes]
+        return State(caches, xnpy.zeros(batch, dtype=xnpy.int64, device=self.device), cos, sin)
 
     def hidden(self, ids: Tensor, state: State) -> Tensor:
         """Take (batch, steps) more tokens into `state`."""
-        x = self.embedding(ids)
+        x, ends = self.embedding(ids), state.lengths + ids.shape[1]
+        update = xnpy.zeros_like(x)
         for layer, cache in zip(self.layers, state.caches, strict=True):
-            x = layer(x, cache, state)
-        return x
+            x, update = layer(x, update, cache, state, ends)
+        state.lengths[...] = ends
+        return x + update
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(self.norm(hidden))
@@ -94,6 +135,8 @@ def load(
         config = llama_config.from_transformers(read_json(path / "config.json"))
         checkpoint = Checkpoint(xnpy.load(path, device=device, dtype=None if quantize else dtype), dtype, quantize)
         return build(config, checkpoint), None
+    if path.suffix == ".safetensors":
+        raise ExampleError(f"{path} holds only weights; give the folder that has config.json too")
     weights = xnpy.load(path, device=device)
     config, renamed = llama_config.from_gguf(weights)
     checkpoint = Checkpoint(renamed, dtype, quantize)

@@ -15,7 +15,7 @@ class Sampler:
     top_p: float = 1.0
     seed: int = 0
 
-    def __call__(self, logits: Tensor, step: int) -> Tensor:
+    def __call__(self, logits: Tensor, step: int | Tensor) -> Tensor:
         """A token id, of shape (1,), for a vector of logits."""
         # Any colder and the division would overflow, and the choice is the greedy one anyway.
         if self.temperature < 1e-20:

@@ -13,13 +13,14 @@ from xnpy.core.kinds import (
     ArgReduceKind,
     BinaryKind,
     CompareKind,
+    GateKind,
     QuantFormat,
     ReduceKind,
     UnaryKind,
 )
 from xnpy.core.layout import MAX_RANK, Layout, Shape, coalesce
 from xnpy.core.memory import MemoryStats
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
 from xnpy.core.scalars import bit_pattern
 from xnpy.core.storage import Storage
 from xnpy.core.uniform import UniformRange, uniform_range
@@ -27,7 +28,7 @@ from xnpy.core.uniform import UniformRange, uniform_range
 __all__ = [
     "BINARY_KINDS", "COMPARE_KINDS", "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "REDUCE_KINDS", "UNARY_KINDS",
     "ArgReduceKind", "Array", "Attention", "Backend", "BinaryKind", "CompareKind", "Conv", "ConvTranspose", "DType",
-    "Gemm", "Layout", "MemoryStats", "Pool", "QuantFormat", "ReduceKind", "Rope", "Scalar", "Shape", "Storage",
-    "UnaryKind", "UniformRange", "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range", "strided",
-    "uniform_range", "widen",
+    "GateKind", "Gemm", "Layout", "MemoryStats", "Pool", "QuantFormat", "ReduceKind", "Rope", "RopeCache", "Scalar",
+    "Shape", "Storage", "UnaryKind", "UniformRange", "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce",
+    "out_of_range", "strided", "uniform_range", "widen",
 ]  # fmt: skip

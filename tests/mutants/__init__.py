@@ -1,11 +1,12 @@
 """Backends with one subtle fault each. Importing a family registers its mutants."""
 
-from mutants import elementwise, indexing, life_cycle, products, reductions, spatial, storage, transformer
+from mutants import elementwise, fused, indexing, life_cycle, products, reductions, spatial, storage, transformer
 from mutants.making import MUTANTS
 
 __all__ = [
     "MUTANTS",
     "elementwise",
+    "fused",
     "indexing",
     "life_cycle",
     "products",

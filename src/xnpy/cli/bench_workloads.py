@@ -11,7 +11,7 @@ from xnpy.core import host
 from xnpy.core.dtypes import Array, DType, bool_, float32, int64, uint8
 from xnpy.core.kinds import BLOCK_BYTES, QUANT_FORMATS, UNARY_KINDS, QuantFormat, packed_bytes
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
 
 _COLS: Final = 1024
 _CHANNELS: Final = 32
@@ -153,6 +153,11 @@ def _transformer(dtype: DType, size: int) -> Iterator[Workload]:
     table = Operand(dtype, rope.table_size)
     for op in ("rope", "rope_i"):
         yield _call(op, rope.shape, dst, src, table, table, plan=rope)
+    yield _call("add_rms_norm", (rows, _COLS), dst, dst, src, src, row, rows=rows, cols=_COLS, eps=1e-5)
+    sizes = {"rows": rows, "cols": _COLS, "gate_stride": _COLS, "up_stride": _COLS}
+    yield _call("gated_activation/silu", (rows, _COLS), dst, src, src, kind="silu", flops=0, **sizes)
+    cached = RopeCache(*[Layout(rope.shape)] * 3, capacity=steps, table_rows=steps)
+    yield _call("rope_and_cache", rope.shape, dst, dst, dst, src, src, src, table, table, plan=cached)
     # A prompt whose scores have `size` elements, and one step over a cache whose keys have.
     prompt = math.isqrt(size // _HEADS)
     scores = Operand(dtype, _HEADS * prompt * prompt)

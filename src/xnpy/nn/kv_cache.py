@@ -12,7 +12,10 @@ from xnpy.tensor.manipulation import narrow
 
 @final
 class KVCache(Generic[S]):
-    """One layer's cache, for up to `capacity` steps. It takes its shape, dtype and device from the first `append`."""
+    """One layer's cache, for up to `capacity` steps. It takes its shape, dtype and device from the first `append`.
+
+    Its length is a Python value, which a capture would freeze: for a captured step, use `rope_and_cache`.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = as_size("KVCache", "capacity", capacity)

@@ -13,7 +13,7 @@ from xnpy.tensor.manipulation import contiguous, moveaxis, reshape
 from xnpy.tensor.tensor import allocate, flat
 
 
-def _rows(op: str, x: Tensor[S]) -> tuple[Tensor[S], int, int]:
+def rows_of(op: str, x: Tensor[S]) -> tuple[Tensor[S], int, int]:
     """A result like x, and its rows and columns."""
     arguments.tensor(op, "x", x, FLOATS)
     arguments.least_rank(op, "x", x, 1)
@@ -21,7 +21,7 @@ def _rows(op: str, x: Tensor[S]) -> tuple[Tensor[S], int, int]:
     return allocate(x.storage.owner, x.storage.dtype, dense(shape)), math.prod(shape[:-1]), shape[-1]
 
 
-def _per_column(op: str, name: str, vector: Tensor[S] | None, x: Tensor[S], default: float) -> S:
+def per_column(op: str, name: str, vector: Tensor[S] | None, x: Tensor[S], default: float) -> S:
     if vector is None:
         return x.device.cst(x.dtype, value=default, count=x.shape[-1])
     arguments.beside(op, name, vector, x)
@@ -34,7 +34,7 @@ def softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
     arguments.tensor("softmax", "x", x, FLOATS)
     if arguments.axis_of("softmax", axis, x.ndim) != x.ndim - 1:
         return contiguous(moveaxis(softmax(moveaxis(x, axis, -1)), -1, axis))
-    result, rows, cols = _rows("softmax", x)
+    result, rows, cols = rows_of("softmax", x)
     x.storage.owner.softmax(result.storage, flat(x), rows=rows, cols=cols)
     return result
 
@@ -50,8 +50,8 @@ def log_softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
 
 def rms_norm(x: Tensor[S], /, weight: Tensor[S] | None = None, *, eps: float = 1e-5) -> Tensor[S]:
     """x / sqrt(mean(x**2) + eps) * weight along the last axis."""
-    result, rows, cols = _rows("rms_norm", x)
-    gain = _per_column("rms_norm", "weight", weight, x, 1)
+    result, rows, cols = rows_of("rms_norm", x)
+    gain = per_column("rms_norm", "weight", weight, x, 1)
     x.storage.owner.rms_norm(result.storage, flat(x), gain, rows=rows, cols=cols, eps=eps)
     return result
 
@@ -69,8 +69,8 @@ def layer_norm(
 
     Without `remove_mean` the numerator is x.
     """
-    result, rows, cols = _rows("layer_norm", x)
-    gain, shift = _per_column("layer_norm", "weight", weight, x, 1), _per_column("layer_norm", "bias", bias, x, 0)
+    result, rows, cols = rows_of("layer_norm", x)
+    gain, shift = per_column("layer_norm", "weight", weight, x, 1), per_column("layer_norm", "bias", bias, x, 0)
     x.storage.owner.layer_norm(
         result.storage, flat(x), gain, shift, rows=rows, cols=cols, eps=eps, remove_mean=remove_mean
     )

@@ -13,13 +13,13 @@ from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.tensor import allocate, flat, wrap
 
 
-def _per_entry(op: str, name: str, integers: Tensor[S], x: Tensor[S]) -> S:
+def per_entry(op: str, name: str, integers: Tensor[S], x: Tensor[S]) -> S:
     arguments.beside(op, name, integers, x, INTEGERS)
     return flat(wrap(integers.storage, integers.layout.broadcast_to(x.shape[:1], op=op, name=name)))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _rope_plan(shape: Shape, tables: Shape) -> Rope:
+def rope_plan(shape: Shape, tables: Shape) -> Rope:
     batch, _, _, head_dim = Rope(shape, table_rows=0).shape
     if len(tables) < 2 or tables[:-2] not in ((), (1,), (batch,)) or tables[-1] != head_dim // 2:
         needed = f"of shape (rows, {head_dim // 2}) or ({batch}, rows, {head_dim // 2}) for x {shape}"
@@ -39,7 +39,7 @@ def rope(
     arguments.beside("rope", "cos", cos, x)
     arguments.beside("rope", "sin", sin, x)
     arguments.shaped("rope", "sin", sin, cos.layout.shape)
-    plan, backend = _rope_plan(x.layout.shape, cos.layout.shape), x.storage.owner
+    plan, backend = rope_plan(x.layout.shape, cos.layout.shape), x.storage.owner
     result = allocate(backend, x.storage.dtype, dense(plan.shape))
     rotate = backend.rope_i if interleaved else backend.rope
     rotate(
@@ -48,7 +48,7 @@ def rope(
         flat(cos),
         flat(sin),
         plan=plan,
-        pos=_per_entry("rope", "pos", pos, x) if isinstance(pos, Tensor) else pos,
+        pos=per_entry("rope", "pos", pos, x) if isinstance(pos, Tensor) else pos,
     )
     return result
 
@@ -85,7 +85,7 @@ def attention(
     mask_layout, mask_storage = (None, None) if mask is None else (mask.layout, mask.storage)
     scale = None if scale is None else as_float(op, "scale", scale)
     plan = _attention_plan(q.layout, k.layout, v.layout, mask_layout, as_flag(op, "causal", causal), scale)
-    lengths = None if kv_len is None else _per_entry(op, "kv_len", kv_len, q)
+    lengths = None if kv_len is None else per_entry(op, "kv_len", kv_len, q)
     result = allocate(q.storage.owner, q.storage.dtype, plan.dst)
     q.storage.owner.attention(result.storage, q.storage, k.storage, v.storage, mask_storage, lengths, plan=plan)
     return result

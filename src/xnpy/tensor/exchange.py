@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from xnpy.core import registry
+from xnpy.core import diversion, registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, bfloat16
-from xnpy.core.errors import ArgumentError, DTypeError, ExchangeError, needs
+from xnpy.core.errors import ArgumentError, DTypeError, ExchangeError, captured_read_back, needs
 from xnpy.core.layout import Layout
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S
@@ -24,6 +24,8 @@ _NO_WAIT = -1
 
 def _interface(x: Tensor[Any], typestr: str, stream: int | None) -> dict[str, Any]:
     """What NumPy's interface and CUDA's have in common."""
+    if diversion.this_thread.handler:
+        raise captured_read_back()
     address, size = x.device.lend(x.storage, stream=stream) + x.layout.offset * x.dtype.itemsize, x.dtype.itemsize
     strides = tuple(stride * size if n > 1 else 0 for n, stride in zip(x.shape, x.layout.strides, strict=True))
     return {

@@ -1,0 +1,259 @@
+"""`xnpy.capture` means the same on every backend."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import xnpy
+from xnpy import nn
+from xnpy.backends.cpu import CpuBackend
+from xnpy.backends.cpu.launch import Kernel
+from xnpy.backends.numpy import NumpyBackend
+
+
+def normal(device, *shape, seed=0, dtype=xnpy.float32):
+    return xnpy.randn(shape, seed=seed, dtype=dtype, device=device)
+
+
+def test_a_replay_gives_the_bits_of_a_call_and_runs_no_python(device):
+    weight, gain, runs = normal(device, 96, 64), normal(device, 96, seed=1), []
+
+    def layer(x):
+        runs.append(1)
+        return nn.softmax(nn.rms_norm(nn.linear(x, weight), gain) * 2 + xnpy.arange(96.0, device=device))
+
+    step = xnpy.capture(layer, normal(device, 3, 64))
+    inputs = [normal(device, 3, 64, seed=seed) for seed in range(3)]
+    results = [step(x) for x in inputs]
+    assert len(runs) == 1
+    for x, result in zip(inputs, results, strict=True):
+        np.testing.assert_array_equal(result.numpy(), layer(x).numpy())
+
+
+OPS = {
+    "host defaults": lambda x: (*xnpy.top_k(x, 3), xnpy.cumulative_sum(x, axis=1), xnpy.randn(5, device=x.device)),
+    "quantized": lambda x: (nn.linear(x, xnpy.quantize(x, "q4_0")), nn.linear(x[:1], xnpy.quantize(x, "q8_0"))),
+    "products": lambda x: (x @ x.mT, x[:, ::2] @ x[::-1, ::2].mT, x[0] @ x.mT),
+    "reductions": lambda x: (xnpy.sum(xnpy.tile(x, (40, 40))), xnpy.argmax(x, axis=0), xnpy.var(x, axis=1)),
+    "convolutions": lambda x: (
+        nn.conv1d(x[None], xnpy.reshape(x[:, :32], (8, 16, 4)), x[0, :8]),
+        nn.conv_transpose1d(x[None], xnpy.reshape(x[:, :32], (16, 8, 4)), stride=2),
+        nn.conv1d(x[None], xnpy.reshape(x[:, :32], (8, 16, 4)), padding=1000, stride=500),
+    ),
+    "attention": lambda x: tuple(nn.attention(*[y[None, None]] * 3, causal=True) for y in (x, xnpy.tile(x, (1, 5)))),
+    "casts": lambda x: (xnpy.astype(x, xnpy.int64), xnpy.where(x > 0, x, 0.5), xnpy.concat([x, x[:0], x[::3]])),
+}
+
+
+@pytest.mark.parametrize("dtype", [xnpy.float32, xnpy.bfloat16])
+@pytest.mark.parametrize("name", OPS)
+def test_ops_with_scratch_and_constants_replay(device, name, dtype):
+    step = xnpy.capture(OPS[name], normal(device, 16, 64, dtype=dtype))
+    for seed in (1, 2):
+        x = normal(device, 16, 64, seed=seed, dtype=dtype)
+        wanted = [each.numpy() for each in OPS[name](x)]
+        for got, each in zip(step(x), wanted, strict=True):
+            np.testing.assert_array_equal(got.numpy(), each)
+
+
+def test_capturing_changes_nothing_and_replays_write_through(device):
+    total, x = xnpy.zeros(4, device=device), xnpy.ones((4, 2), device=device)
+
+    def accumulate(column):
+        column *= 2
+        total[1:] += column[1:]
+        return total
+
+    step = xnpy.capture(accumulate, x[:, 0])
+    assert (total.tolist(), x.tolist()) == ([0] * 4, [[1, 1]] * 4)
+    first, second = step(x[:, 1]), step(x[:, 1])
+    assert (first.tolist(), second.tolist(), x.tolist()) == ([0, 2, 2, 2], [0, 6, 6, 6], [[1, 4]] * 4)
+    second += 1
+    assert total.tolist() == [0, 6, 6, 6]
+
+
+def test_python_values_and_host_data_are_frozen(device):
+    factor, host = [2], np.ones(3, np.float32)
+
+    def scaled(x):
+        offsets = xnpy.asarray(host, device=device)
+        offsets += x
+        return offsets * factor[0]
+
+    step = xnpy.capture(scaled, x := xnpy.ones(3, device=device))
+    factor[0], host[:] = 5, 7
+    assert step(x).tolist() == step(x).tolist() == [4] * 3
+
+
+class Pair(NamedTuple):
+    low: object
+    high: object
+
+
+def test_results_keep_their_structure(device):
+    x = normal(device, 2, 32)
+    result = xnpy.capture(lambda x: {"a": [x, None], "b": Pair(3, x.mT), "c": xnpy.quantize(x, "q8_0")}, x)(x)
+    assert (result["a"][0].tolist(), result["a"][1], result["b"].low) == (x.tolist(), None, 3)
+    assert result["b"].high.tolist() == x.mT.tolist() and result["c"].tobytes() == xnpy.quantize(x, "q8_0").tobytes()
+    assert xnpy.capture(lambda: None)() is None
+    with pytest.raises(TypeError, match="results must be tensors"):
+        xnpy.capture(lambda x: {x.shape}, x)
+
+
+def test_buffers_live_as_long_as_the_capture(device):
+    def make():
+        weight = xnpy.full((256, 256), 0.5, device=device)
+        return xnpy.capture(lambda x: (x + 1) @ weight, xnpy.zeros((2, 256), device=device))
+
+    step = make()
+    gc.collect()
+    litter = [xnpy.full(size, 9.0, device=device) for size in (512, 256 * 256) * 4]
+    assert step(xnpy.ones((2, 256), device=device)).tolist() == [[256] * 256] * 2
+    assert all(xnpy.all(each == 9).item() for each in litter)
+
+
+def test_a_tensor_that_the_function_keeps_has_memory_of_its_own(device):
+    kept = []
+
+    def remember(x):
+        doubled = (x + 1) * 2
+        kept.append(xnpy.empty_like(x)[1:])
+        kept[0][...] = doubled[1:]
+        return (doubled + 1) + 1
+
+    step = xnpy.capture(remember, x := xnpy.ones(3, device=device))
+    assert (step(x).tolist(), kept[0].tolist()) == ([6] * 3, [4] * 2)
+
+
+def test_temporaries_share_memory_which_goes_with_the_capture(tuned):
+    def chain(x):
+        for _ in range(50):
+            x = x + 1
+        return x
+
+    x = xnpy.zeros(1 << 18, device=tuned)
+    gc.collect()
+    before = tuned.memory_stats().live
+    step = xnpy.capture(chain, x)
+    assert tuned.memory_stats().live - before <= 4 << 20 and step(x)[-1].item() == 50
+    del step
+    assert tuned.memory_stats().live == before
+
+
+def test_arguments_may_share_memory_with_what_is_written(device):
+    state = xnpy.ones(2, device=device)
+
+    def bump(a, b):
+        a += 1
+        state[...] += b
+        return a + b
+
+    step, x = xnpy.capture(bump, state, state), xnpy.ones(2, device=device)
+    assert (step(x, x).tolist(), x.tolist(), state.tolist()) == ([4, 4], [2, 2], [3, 3])
+    assert (step(x, state).tolist(), state.tolist()) == ([9, 9], [6, 6])
+    with pytest.raises(ValueError, match="argument 1 must be contiguous to share memory"):
+        step(x, state[::-1])
+    assert (x.tolist(), state.tolist()) == ([3, 3], [6, 6])
+
+
+def test_a_replay_can_be_captured(device):
+    def double(x):
+        x *= 2
+        return x + 1
+
+    inner, x = xnpy.capture(double, xnpy.ones(2, device=device)), xnpy.ones(4, device=device)
+    outer = xnpy.capture(lambda x: inner(inner(x[::2])), x)
+    assert (x.tolist(), outer(x).tolist(), x.tolist()) == ([1] * 4, [7, 7], [2, 1, 2, 1])
+
+
+@pytest.mark.parametrize(
+    "read", [xnpy.Tensor.item, xnpy.Tensor.tolist, bool, repr, np.asarray, lambda x: np.from_dlpack(x, device="cpu")]
+)
+def test_a_read_back_is_refused(device, read):
+    x = xnpy.ones(1, device=device)
+    with pytest.raises(xnpy.CaptureError, match="read a tensor back"):
+        xnpy.capture(lambda y: read(x.__iadd__(y)), x)
+    assert (x + 1).item() == 2
+
+
+def test_other_arguments_are_refused_before_anything_is_written(device):
+    count, x = xnpy.zeros(1, device=device), xnpy.ones(3, device=device)
+    step = xnpy.capture(lambda y: (count.__iadd__(1), y.__iadd__(1)), x)
+    elsewhere = "cpu" if device.name == "numpy" else "numpy"
+    for arguments, error, message in (
+        ([x[1:]], ValueError, r"argument 0 must be of shape \(3,\), as captured, got \(2,\)"),
+        ([xnpy.astype(x, xnpy.int64)], TypeError, "float32, as captured"),
+        ([x.to_device(elsewhere)], xnpy.DeviceMismatchError, "as captured"),
+        ([xnpy.broadcast_to(x[:1], 3)], ValueError, "its own position"),
+        ([1.0], TypeError, "a Tensor"),
+        ([], TypeError, "1 in number"),
+    ):
+        with pytest.raises(error, match=message):
+            step(*arguments)
+    assert count.item() == 0
+    with pytest.raises(xnpy.DeviceMismatchError, match="every op must be on"):
+        xnpy.capture(lambda y: xnpy.ones(1, device=elsewhere), x)
+    with pytest.raises(TypeError, match="example 0 must be a Tensor"):
+        xnpy.capture(lambda n: n, 3)
+
+
+def test_a_bad_id_is_raised_once_in_the_thread_that_replays(device):
+    table = xnpy.asarray([10.0, 20.0, 30.0], device=device)
+    step = xnpy.capture(lambda ids: xnpy.take(table + 1, ids) * 2, xnpy.asarray([0], device=device))
+
+    def look_up(id):
+        return step(xnpy.asarray([id], device=device)).item()
+
+    with ThreadPoolExecutor(1) as thread:
+        with pytest.raises(IndexError, match="ids must be from -3 to 2, got 3"):
+            thread.submit(look_up, 3).result()
+        assert (look_up(2), thread.submit(look_up, 0).result()) == (62, 22)
+
+
+def test_other_threads_compute_during_a_capture_and_share_a_replay(device):
+    x, inside, done = xnpy.ones(8, device=device), threading.Event(), threading.Event()
+
+    def slow(x):
+        inside.set()
+        done.wait(60)
+        return xnpy.sum(x * x)
+
+    with ThreadPoolExecutor(4) as threads:
+        capturing = threads.submit(xnpy.capture, slow, x)
+        inside.wait(60)
+        meanwhile = (x + x).tolist()
+        done.set()
+        step = capturing.result()
+        sums = threads.map(lambda n: step(xnpy.full(8, float(n), device=device)).item(), range(200))
+        assert (meanwhile, list(sums)) == ([2] * 8, [8 * n * n for n in range(200)])
+
+
+def test_a_method_that_was_looked_up_earlier_and_another_instance_are_recorded_too():
+    x = xnpy.ones(2, device=CpuBackend())
+    fill = xnpy.backend("cpu").fill
+    step = xnpy.capture(lambda: (fill(x.storage, value=3, count=2), x + 1)[1])
+    assert (x.tolist(), step().tolist()) == ([1, 1], [4, 4])
+
+
+def test_the_cpu_replays_without_launching_from_python(monkeypatch):
+    weight = normal("cpu", 512, 512, dtype=xnpy.float64)
+    wanted = nn.gelu(nn.gelu(weight) @ weight).numpy()
+    result = xnpy.empty_like(weight)
+    step = xnpy.capture(lambda: result.__setitem__(..., nn.gelu(nn.gelu(weight) @ weight)))
+    monkeypatch.delattr(Kernel, "run")
+    step()
+    np.testing.assert_array_equal(result.numpy(), wanted)
+
+
+def test_a_plugin_that_captures_falls_back_for_a_default_on_the_host():
+    class Rehearsing(NumpyBackend):
+        def capture(self, work):
+            work(self)
+            raise AssertionError("top_k went through the host unnoticed")
+
+    x = xnpy.asarray([1.0, 3.0, 2.0], device=Rehearsing())
+    assert xnpy.capture(lambda x: xnpy.top_k(x, 1)[1], x)(x).item() == 1
