@@ -68,6 +68,13 @@ def rows(gpu: bool) -> Iterator[Row]:
         yield Row(
             "layer_norm", [shape, shape[1:], shape[1:]], nn.layer_norm, lambda x, w, b: F.layer_norm(x, w.shape, w, b)
         )
+    if gpu:
+        yield Row(
+            "softmax, offset view",
+            [(math.prod(square) + 1,)],
+            lambda x: nn.softmax(xnpy.reshape(x[1:], square)),
+            lambda x: F.softmax(x[1:].view(square), -1),
+        )
     yield Row("gelu", [square], nn.gelu, F.gelu)
     yield Row("silu", [square], nn.silu, F.silu)
     yield Row("add", [square, square], xnpy.add, torch.add)
@@ -81,7 +88,8 @@ def rows(gpu: bool) -> Iterator[Row]:
     yield Row(
         "index_select", [square], lambda x, i: xnpy.take(x, i, axis=0), lambda x, i: x.index_select(0, i), ids=height
     )
-    yield Row("mat-vec", [(1, 4096), (14336, 4096)], nn.linear, F.linear)
+    for k in (4096, 3583) if gpu else (4096,):
+        yield Row("mat-vec", [(1, k), (14336, k)], nn.linear, F.linear)
     for side in (8192,) if gpu else (512, 2048):
         yield Row("gemm", [(side, side)] * 2, nn.linear, F.linear, 2 * side**3)
     batch = 8 if gpu else 1
@@ -119,6 +127,13 @@ def seconds_each(calls: Sequence[Function], wait: Function, rounds: int) -> list
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
+def copy_rate(device: str, rounds: int) -> float:
+    """The bytes that PyTorch's copy reads and writes in a second."""
+    source = torch.randn(1 << 25 if device == "cpu" else 1 << 28, device=device)
+    target, wait = torch.empty_like(source), torch.get_device_module(device).synchronize
+    return float(2 * source.nbytes / seconds_each([lambda: target.copy_(source)], wait, rounds)[0])
+
+
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.device, self.dtype = options, xnpy.backend(options.backend), xnpy.DType[options.dtype]
@@ -126,9 +141,7 @@ class Bench:
         self.peer = self.device.name if self.gpu else "cpu"
         torch.backends.cudnn.allow_tf32 = False
         torch.set_num_threads(getattr(self.device, "threads", torch.get_num_threads()))
-        source = torch.randn(1 << 28 if self.gpu else 1 << 25, device=self.peer)
-        target = torch.empty_like(source)
-        self.copy_rate = 2 * source.nbytes / seconds_each([lambda: target.copy_(source)], self.wait, options.rounds)[0]
+        self.copy_rate = copy_rate(self.peer, options.rounds)
 
     def wait(self) -> None:
         self.device.synchronize()
@@ -148,10 +161,9 @@ class Bench:
         error = float((to_torch(result, self.peer).double() - wanted).norm() / wanted.norm())
         if not error < max(2.0 ** (2 - self.dtype.precision), 1e-5):
             raise SystemExit(f"{row.name} {row.shapes}: the results differ by {error:.1e}, so nothing was timed")
-        functions = [
-            row.theirs,
-            *([torch.compile(row.theirs, dynamic=False)] if self.options.compile and not row.flops else []),
-        ]
+        functions = [row.theirs]
+        if self.options.compile and not row.flops:
+            functions.append(torch.compile(row.theirs, dynamic=False))
         calls = [functools.partial(row.ours, *ours), *(functools.partial(function, *theirs) for function in functions)]
         times = dict(
             zip(("xnpy", "eager", "compiled"), seconds_each(calls, self.wait, self.options.rounds), strict=False)
@@ -209,6 +221,10 @@ def main() -> None:
     if results:
         speedups = [result["seconds"]["eager"] / result["seconds"]["xnpy"] for result in results]
         print(f"geometric mean of the speedups over eager: {statistics.geometric_mean(speedups):.2f}x")
+    if bound := [result["seconds"] for result in results if not result["flops"]]:
+        for peer in list(bound[0])[1:]:
+            mean = statistics.geometric_mean(times[peer] / times["xnpy"] for times in bound)
+            print(f"of the memory-bound rows alone, over {peer}: {mean:.2f}x")
     if options.json:
         header = {"device": bench.device.description, "dtype": options.dtype, "copy_rate": bench.copy_rate}
         options.json.write_text(json.dumps({**header, "results": results}, indent=1))

@@ -5,6 +5,7 @@ pay nothing.
 """
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -87,3 +88,16 @@ def divert(handler: Handler | None) -> Iterator[None]:
     finally:
         this_thread.handler = previous
         _switch.add_users(-1)
+
+
+def call(name: str, run: Method, destinations: int, backend: AnyBackend, /, *arguments: Any) -> None:
+    """Run work that is no op of the protocol, such as a host program's kernel, so that it can be diverted too."""
+    if handler := this_thread.handler:
+        handler(
+            Op(f"the kernel {name}", functools.partial(call, name, run, destinations), run, destinations),
+            backend,
+            arguments,
+            {},
+        )
+    else:
+        run(backend, *arguments)

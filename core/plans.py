@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Self
+from typing import Any, Final, Self, cast
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.layout import Layout, Shape, dense
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
 from xnpy.core.scalars import as_flag, as_float, as_int, as_ints, as_size
 
 MOST_PADDING: Final = 2**61
@@ -239,6 +240,8 @@ class _Convolution:
 
     def with_layouts(self, src: Layout, weight: Layout) -> Self:
         """The same convolution of operands that have the same shapes and lie otherwise."""
+        if src is self.src and weight is self.weight:
+            return self
         if (src.shape, weight.shape) != (self.src.shape, self.weight.shape):
             needed = f"of shapes {self.src.shape} and {self.weight.shape}"
             raise ArgumentError(needs("with_layouts", "src and weight", needed, f"{src.shape} and {weight.shape}"))
@@ -248,8 +251,10 @@ class _Convolution:
 
     def as_2d(self) -> Self:
         """A 1-D plan as a 2-D one of height 1; a 2-D plan as it is."""
-        if len(self.stride) == 2:
-            return self
+        return self if len(self.stride) == 2 else cast(Self, self._with_height())
+
+    @functools.lru_cache(maxsize=CACHE_SIZE)  # noqa: B019 (plans are small values)
+    def _with_height(self) -> _Convolution:
         plan = object.__new__(type(self))
         for name, layout in (("src", self.src), ("weight", self.weight), ("dst", self.dst)):
             (*outer, width), (*outer_strides, step) = layout.shape, layout.strides

@@ -11,6 +11,7 @@ from support import output_of
 import xnpy
 from xnpy import conformance, nn
 from xnpy.backends.cuda import CudaBackend, cudnn, driver, im2col, quantized
+from xnpy.backends.cuda.cudnn import binding, engines
 
 
 @pytest.fixture
@@ -94,10 +95,9 @@ def test_cudnn_conforms_on_depthwise_shapes_too(with_cudnn):
 
 
 def test_cudnn_takes_strided_input_and_keeps_its_choice_and_a_handle_for_each_thread(with_cudnn, monkeypatch):
-    calls, call = [], cudnn._call
-    monkeypatch.setattr(
-        cudnn, "_call", lambda function, *arguments: calls.append((function, arguments)) or call(function, *arguments)
-    )
+    calls, call = [], binding.call
+    for module in (binding, engines):
+        monkeypatch.setattr(module, "call", lambda *arguments: calls.append(arguments) or call(*arguments))
     x, w = xnpy.ones((1, 8, 13, 20), device=with_cudnn)[..., :11], xnpy.ones((9, 8, 3, 3), device=with_cudnn)
     together = threading.Barrier(2)
 
@@ -107,12 +107,16 @@ def test_cudnn_takes_strided_input_and_keeps_its_choice_and_a_handle_for_each_th
         return value
 
     nn.conv2d(x, w)
-    assert (260, 20, 1) in [arguments[-3:] for function, arguments in calls if "SetTensor" in function]
+    assert [2080, 260, 20, 1] in [list(each[-1]) for each in calls if each[0] == "cudnnBackendSetAttribute"]
     calls.clear()
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(convolve, range(2))) == [72, 72]
-        names = [function for function, _ in calls]
-    assert sorted(names) == ["cudnnConvolutionForward"] * 2 + ["cudnnCreate"] * 2 + ["cudnnSetStream"] * 2
+        names = [each[0] for each in calls]
+    assert [names.count(name) for name in ("cudnnBackendExecute", "cudnnCreate", "cudnnBackendGetAttribute")] == [
+        2,
+        2,
+        0,
+    ]
 
 
 def test_an_algorithm_can_be_named(with_cudnn):

@@ -96,3 +96,11 @@ def test_a_hosts_kernel_compiles_or_fails_with_the_log(nvrtc, tmp_path):
         CudaKernel("__global__ void f() { oops; }", "f", []).compile("sm_90")
     with pytest.raises(TypeError, match="a parameter"):
         CudaKernel("", "f", [xnpy.float16])
+
+
+def test_every_kernel_waits_for_the_one_before_it():
+    bodies = [body for text in compiler._sources().values() for body in text.decode().split("__global__")[1:]]
+    assert len(bodies) > 25
+    for body in bodies:
+        start = body.partition("{\n")[2].partition("wait_for_previous();")
+        assert start[0].startswith("    follow_previous();") or (start[1] and "load" not in start[0]), body[:100]

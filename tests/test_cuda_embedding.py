@@ -1,6 +1,7 @@
 """The CUDA backend beside other libraries and streams. All but the compile tests need a GPU."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import custom_kernel
 import numpy as np
@@ -217,3 +218,67 @@ def test_a_pinned_array_is_free_again_after_its_upload(warm, torch):
     x = xnpy.asarray(pinned, device=warm)
     pinned[:] = 9
     assert xnpy.sum(x).item() == 1 << 16
+
+
+def test_a_hosts_kernel_is_captured_in_order(cuda):
+    x = xnpy.randn((33, 40), device=cuda)
+    step = xnpy.capture(lambda x: custom_kernel.snake(x + 1, 1.5) * 2, xnpy.empty_like(x))
+    assert step(x).tolist() == xnpy.capture(step, x)(x).tolist() == (custom_kernel.snake(x + 1, 1.5) * 2).tolist()
+
+
+def test_memory_that_is_passed_on_goes_back_only_after_the_last_user(warm, torch, side):
+    x = xnpy.from_dlpack(torch.ones(256, device="cuda"))
+    with torch.cuda.stream(side):
+        shared = torch.from_dlpack(x)
+        torch.cuda._sleep(CYCLES)
+        total = shared.sum()
+    del x, shared
+    warm.synchronize()
+    later = [torch.full((256,), 9.0, device="cuda") for _ in range(8)]
+    assert not side.query()
+    side.synchronize()
+    assert (total.item(), later[0][0].item()) == (256, 9)
+
+
+def test_another_thread_cannot_use_up_the_order_between_streams(warm, side):
+    other, x = CudaBackend(stream=side), xnpy.zeros(256, device=warm)
+    other.adopt(x.storage)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(xnpy.ones, 1, device=warm).result()
+    delay(other)
+    CudaBackend.fill.__wrapped__(other, x.storage, value=3, count=256)
+    assert xnpy.sum(x).item() == 768
+
+
+def test_a_stream_may_be_destroyed_once_its_backend_is_gone(warm):
+    handle, x = warm._stream.device.call("cuStreamCreate", 1), xnpy.zeros(256, device=warm)
+    other = CudaBackend(stream=int(handle))
+    delay(other)
+    other.fill(x.storage, value=3, count=256)
+    del other
+    warm._stream.device.call("cuStreamDestroy", handle)
+    assert xnpy.sum(x).item() == 768
+
+
+def test_a_bad_id_is_raised_by_a_read_back_on_another_stream(warm, side):
+    x, ids = (xnpy.asarray([5], device=CudaBackend(stream=side)) for _ in range(2))
+    with pytest.raises(IndexError, match="got 5"):
+        xnpy.take(x, ids).to_device(warm).numpy()
+
+
+def test_the_cache_limit_holds_when_the_host_does_the_waiting(cuda, monkeypatch):
+    monkeypatch.setattr(cuda._stream.pool, "cache_limit", 64 << 20)
+    before = cuda.memory_stats().reserved
+    xnpy.empty(1 << 28, device=cuda)
+    for _ in range(100):
+        xnpy.empty(1 << 18, device=cuda)
+        cuda.record_event().synchronize()
+    assert cuda._stream.pool.stats().reserved < before + (256 << 20)
+
+
+def test_a_hosts_kernel_is_unloaded_with_its_object(cuda, monkeypatch):
+    kernel, calls, call = CudaKernel("__global__ void nothing() {}", "nothing", []), [], driver.call
+    kernel.launch(cuda, blocks=1, threads=1)
+    monkeypatch.setattr(driver, "call", lambda *arguments: calls.append(arguments[0]) or call(*arguments))
+    del kernel
+    assert calls == ["cuCtxSynchronize", "cuModuleUnload"]

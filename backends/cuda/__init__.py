@@ -1,10 +1,11 @@
 """The CUDA backend: kernels compiled by NVRTC, launched through the driver API, with cuBLAS for products."""
 
-from typing import Any, final
+from collections.abc import Callable
+from typing import Any, Self, final
 
 from typing_extensions import override
 
-from xnpy.backends.cuda import driver
+from xnpy.backends.cuda import driver, graphs
 from xnpy.backends.cuda.attention import AttentionOps
 from xnpy.backends.cuda.convolution import ConvolutionOps
 from xnpy.backends.cuda.copies import CopyOps
@@ -13,6 +14,7 @@ from xnpy.backends.cuda.custom import CudaKernel, Reads, Writes
 from xnpy.backends.cuda.device import open_device
 from xnpy.backends.cuda.elementwise import ElementwiseOps
 from xnpy.backends.cuda.events import Event
+from xnpy.backends.cuda.fused import FusedOps
 from xnpy.backends.cuda.gemm import GemmOps
 from xnpy.backends.cuda.indexing import IndexingOps
 from xnpy.backends.cuda.memory import CudaStorage
@@ -56,6 +58,7 @@ class CudaBackend(
     ReductionOps,
     ConvolutionOps,
     ResamplingOps,
+    FusedOps,
 ):
     """One NVIDIA GPU. Ops are queued on a stream that all instances for the device share, unless one is given its own.
 
@@ -94,6 +97,10 @@ class CudaBackend(
     def synchronize(self) -> None:
         self._stream.synchronize()
 
+    @override
+    def capture(self, work: Callable[[Self], None], /) -> Callable[[], None]:
+        return graphs.capture(self, work)
+
     @property
     def stream(self) -> int:
         """The CUstream that ops are queued on."""
@@ -119,9 +126,9 @@ class CudaBackend(
 
     @override
     def memory_stats(self) -> MemoryStats:
-        self._stream.settle(self.cache_limit)
+        self._stream.settle_fully(self.cache_limit)
         return self._stream.pool.stats()
 
     @override
     def release_memory(self) -> None:
-        self._stream.settle(0)
+        self._stream.settle_fully(0)

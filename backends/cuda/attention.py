@@ -1,12 +1,12 @@
 """The causal mask and fused attention."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Template, blocks_for, each
+from xnpy.backends.cuda.launch import BLOCK, FLOATS, PACK_BYTES, Instance, Template, blocks_for, each
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
@@ -14,14 +14,28 @@ from xnpy.core.dtypes import bool_
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Attention
 
+_ON_TENSOR_CORES: Final = each(["float16", "bfloat16"], ["64", "128"])
 _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", "5q", each(FLOATS))
 _ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", "6qd28q", each(FLOATS))
+_ATTEND_FEW: Final = Template("attention.cu", "attend_few", "6qd28q", _ON_TENSOR_CORES)
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", "5q", each(FLOATS))
-_ATTEND_TILES: Final = Template("attention.cu", "attend_tiles", "4qd28q", each(["float16", "bfloat16"], ["64", "128"]))
+_ATTEND_TILES: Final = Template("attention.cu", "attend_tiles", "4qd28q", _ON_TENSOR_CORES)
 
 _THREADS, _ROWS, _KEYS_IN_FLIGHT, _TILE_QUERIES, _TILE_KEYS = 128, 4, 4, 128, 64
 _FEW_QUERIES: Final = 8
-_BLOCKS_PER_PROCESSOR: Final = 4
+_THREADS_PER_PROCESSOR: Final = 512
+
+
+class _Split(NamedTuple):
+    """A kernel that splits the keys among blocks to fill the GPU."""
+
+    template: Template
+    instance: Instance
+    rows: int
+    least_keys: int
+    """A part with fewer keys is not worth the kernel that joins the parts."""
+    width: int
+    height: int
 
 
 def _has_aligned_rows(address: int, layout: Layout) -> bool:
@@ -65,43 +79,44 @@ class AttentionOps(CudaOps):
         mask_layout = plan.mask or plan.q
         parameters = (
             plan.scale, mask.byte_offset + mask_layout.offset * mask.dtype.itemsize if mask else 0,
-            *((lengths.byte_offset, stream.faults.address()) if lengths else (0, 0)), OP_CODES["attention"],
+            *((lengths.byte_offset, stream.fault_address()) if lengths else (0, 0)), OP_CODES["attention"],
             mask is not None and mask.dtype is bool_, heads, heads // kv_heads, queries, keys, dim, value_dim,
             plan.causal,
             *plan.q.strides, *plan.k.strides, *plan.v.strides, *mask_layout.strides,
         )  # fmt: skip
-        suits_tensor_cores = (
-            size == 2 and queries > _FEW_QUERIES and widest <= 128 and stream.device.capability >= (8, 0)
-        )
-        if suits_tensor_cores and all(map(_has_aligned_rows, (dst.byte_offset, *addresses), (plan.dst, *layouts))):
-            columns, blocks = 64 if widest <= 64 else 128, batch * heads * -(-queries // _TILE_QUERIES)
-            instance, shared = (NAMES[dst.dtype], str(columns)), (_TILE_QUERIES + 2 * _TILE_KEYS) * (columns + 8) * size
-            _ATTEND_TILES.launch(
-                stream, instance, blocks, dst.byte_offset, *addresses, *parameters, width=_THREADS, shared=shared
-            )
+        suits_tensor_cores = size == 2 and widest <= 128 and stream.device.capability >= (8, 0)
+        dtype, columns = NAMES[dst.dtype], 64 if widest <= 64 else 128
+        if not (
+            suits_tensor_cores and all(map(_has_aligned_rows, (dst.byte_offset, *addresses), (plan.dst, *layouts)))
+        ):
+            width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
+            height = _THREADS // width
+            split = _Split(_ATTEND_ROWS, (dtype,), _ROWS, 4 * height * _KEYS_IN_FLIGHT, width, height)
+        elif queries <= _FEW_QUERIES:
+            split = _Split(_ATTEND_FEW, (dtype, str(columns)), _FEW_QUERIES, 512, BLOCK, 1)
         else:
-            self._attend_by_rows(dst, plan, addresses, parameters)
+            blocks, shared = (
+                batch * heads * -(-queries // _TILE_QUERIES),
+                (_TILE_QUERIES + 2 * _TILE_KEYS) * (columns + 8) * size,
+            )
+            arguments = dst.byte_offset, *addresses, *parameters
+            _ATTEND_TILES.launch(stream, (dtype, str(columns)), blocks, *arguments, width=_THREADS, shared=shared)
+            return
+        self._attend_in_parts(split, dst, plan, addresses, parameters)
 
-    def _attend_by_rows(
-        self, dst: CudaStorage, plan: Attention, addresses: list[int], parameters: tuple[float, ...]
+    def _attend_in_parts(
+        self, split: _Split, dst: CudaStorage, plan: Attention, addresses: list[int], parameters: tuple[float, ...]
     ) -> None:
-        (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-        stream, instance, count = self._stream, (NAMES[dst.dtype],), plan.dst.size
-        width = 1 << (-(-max(dim, value_dim) * dst.dtype.itemsize // PACK_BYTES) - 1).bit_length()
-        height, blocks = _THREADS // width, batch * kv_heads * -(-(heads // kv_heads * queries) // _ROWS)
-        # The keys are split to fill the GPU, but a part is worth a second kernel only if it has several turns of the
-        # loop.
-        parts = max(
-            min(stream.device.processors * _BLOCKS_PER_PROCESSOR // blocks, keys // (4 * height * _KEYS_IN_FLIGHT)), 1
-        )
-        partial = (
-            self.alloc_uninit(dst.dtype.compute, count=count // value_dim * parts * (value_dim + 2))
-            if parts > 1
-            else dst
-        )
+        (batch, heads, queries, _), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
+        stream, count, (template, instance, rows, least_keys, width, height) = self._stream, plan.dst.size, split
+        blocks = batch * kv_heads * -(-(heads // kv_heads * queries) // rows)
+        room = stream.device.processors * _THREADS_PER_PROCESSOR // (width * height)
+        parts, partial = max(min(room // blocks, keys // least_keys), 1), dst
+        if parts > 1:
+            partial = self.alloc_uninit(dst.dtype.compute, count=count // value_dim * parts * (value_dim + 2))
         buffers = dst.byte_offset, partial.byte_offset
-        _ATTEND_ROWS.launch(
+        template.launch(
             stream, instance, blocks * parts, *buffers, *addresses, parts, *parameters, width=width, height=height
         )
         if parts > 1:
-            _JOIN_PARTS.launch(stream, instance, blocks_for(32 * count), *buffers, count, parts, value_dim)
+            _JOIN_PARTS.launch(stream, instance[:1], blocks_for(32 * count), *buffers, count, parts, value_dim)

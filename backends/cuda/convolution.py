@@ -14,7 +14,7 @@ from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, blocks
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.settings import whole_number
 from xnpy.core.defaults.view import View
-from xnpy.core.dtypes import float32, uint8
+from xnpy.core.dtypes import uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, UnsupportedError, needs
 from xnpy.core.plans import Conv, ConvTranspose
 
@@ -38,8 +38,8 @@ class ConvolutionOps(CudaOps):
     def conv_algorithm(self) -> ConvAlgorithm:
         """How convolutions run.
 
-        "own" is the backend's kernels with cuBLAS. "cudnn" is cuDNN's deterministic implicit GEMM wherever cuDNN takes
-        the shape. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for groups with few outputs. Any
+        "own" is the backend's kernels with cuBLAS. "cudnn" is cuDNN's fastest engine that keeps the contract, if it has
+        one. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for groups with few outputs. Any
         other name forces that algorithm of cuDNN's, whose results the contract does not cover.
         """
         return self._conv_algorithm
@@ -98,21 +98,18 @@ class ConvolutionOps(CudaOps):
         return None
 
     def _through_cudnn(self, choice: str, y: View, x: View, w: View, plan: Conv | ConvTranspose) -> bool:
-        # The others are many times slower, or not deterministic, or spread a NaN beyond its window.
-        names = ("implicit_precomp_gemm",) if choice == "cudnn" else (choice,)
-        self._stream.ready()
-        tf32 = y.dtype is float32 and self.reduced_precision_f32
-        if y.dtype.is_half and isinstance(plan, ConvTranspose) and not allows_reduced_precision(self, y.dtype):
-            # Some of cuDNN's transposed kernels add partial sums in the half type. TF32 holds both half types exactly.
-            x, w, tf32 = x.widened(), w.widened(), True
-        result, w = y if y.address % PACK_BYTES == 0 and y.dtype is x.dtype else x.new(y.shape), _aligned(w)
+        stream, reduced = self._stream, allows_reduced_precision(self, y.dtype)
+        result, w = y if y.address % PACK_BYTES == 0 else y.new(y.shape), _aligned(w)
         for dense in (False, True)[: 1 if x.layout.is_contiguous else 2]:
             image = _aligned(x.contiguous() if dense else x)
-            addresses = result.address, image.address, w.address
-            shape = plan.with_layouts(image.layout, w.layout)
-            if self._stream.cudnn.convolve(
-                shape, x.dtype, tf32, names, addresses, lambda size: self.alloc_uninit(uint8, count=size)
-            ):
+            if problem := stream.cudnn.prepare(plan.with_layouts(image.layout, w.layout), y.dtype, reduced, choice):
+                workspace = self.alloc_uninit(uint8, count=problem.workspace_bytes)
+                try:
+                    stream.submit(
+                        stream.cudnn.run, problem, result.address, image.address, w.address, workspace.byte_offset
+                    )
+                except cudnn.RefusedError:
+                    continue
                 if result is not y:
                     y.assign(result)
                 return True

@@ -58,7 +58,7 @@ class Matrix(NamedTuple):
 
 
 def _close(device: Device, library: ctypes.CDLL, handle: c_void_p, workspace: int) -> None:
-    with contextlib.suppress(DriverError), device.current():
+    with contextlib.suppress(DriverError), device.whole(), device.current():
         library.cublasDestroy_v2(handle)
         driver.call("cuMemFree", workspace)
 
@@ -70,6 +70,12 @@ class Cublas:
         self._device, self._stream = device, stream
         self._lock = threading.Lock()
         self._handle, self._math = c_void_p(), -1
+
+    def open(self) -> None:
+        """Create the handle now, which a capture could not do."""
+        with self._device.current(), self._lock:
+            if not self._handle:
+                self._open()
 
     def _open(self) -> None:
         self._library = driver.library("cublas")

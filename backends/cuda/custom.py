@@ -1,7 +1,9 @@
 """A host program's own kernels, on the backend's compiler, cache and launcher."""
 
+import contextlib
 import functools
 import struct
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Protocol, cast, final
@@ -10,6 +12,7 @@ from xnpy.backends.cuda import compiler
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import SLOTS
+from xnpy.core import diversion
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, bool_, float32, float64, int32, int64, uint8, uint32
 from xnpy.core.errors import ArgumentError, DriverError, DTypeError, needs
@@ -73,7 +76,8 @@ class CudaKernel:
         compiler.cached_instance("kernel.cu", self.name, architecture, self.source.encode())
 
     def _load(self, device: Device) -> Any:
-        function = device.function("kernel.cu", self.name, self.source.encode())
+        module, function = device.load("kernel.cu", self.name, self.source.encode())
+        weakref.finalize(self, _unload, device, module).atexit = False
         declared = [each.itemsize if isinstance(each, DType) else 8 for each in self.parameters]
         if device.driver_version >= 12040 and (actual := _parameter_sizes(device, function)) != declared:
             raise ArgumentError(needs(self.name, "parameters", f"of {actual} bytes, as in the source", declared))
@@ -94,17 +98,27 @@ class CudaKernel:
             raise DTypeError(needs(op, "backend", "a CudaBackend", repr(backend)))
         if len(arguments) != len(self.parameters):
             raise DTypeError(needs(op, "the arguments", f"{len(self.parameters)} in number", len(arguments)))
-        values = tuple(map(functools.partial(self._value, backend), range(len(arguments)), arguments))
+        values = list(map(functools.partial(self._value, backend), range(len(arguments)), arguments))
         blocks, threads = as_int(op, "blocks", blocks, 0, 2**31 - 1), as_int(op, "threads", threads, 1, 1024)
-        stream, shared_bytes = cast(CudaOps, backend)._stream, as_int(op, "shared_bytes", shared_bytes, 0, 2**31 - 1)
-        function = self._functions.get(stream.device) or self._functions.setdefault(
-            stream.device, self._load(stream.device)
+        device, shared_bytes = (
+            cast(CudaOps, backend)._stream.device,
+            as_int(op, "shared_bytes", shared_bytes, 0, 2**31 - 1),
         )
-        stream.device.allow_shared_memory(function, shared_bytes)
-        if blocks:
-            stream.launch(function, self._pack_into, blocks, threads, 1, shared_bytes, values)
+        function = self._functions.get(device) or self._functions.setdefault(device, self._load(device))
+        device.allow_shared_memory(function, shared_bytes)
+        # A capture takes an op's destinations first.
+        order = sorted(range(len(values)), key=lambda index: not isinstance(self.parameters[index], Writes))
 
-    def _value(self, backend: Backend[CudaStorage], index: int, argument: Any) -> float:
+        def run(backend: CudaOps, /, *reordered: CudaStorage | float) -> None:
+            given = (each for _, each in sorted(zip(order, reordered, strict=True), key=lambda pair: pair[0]))
+            packed = tuple(each.byte_offset if isinstance(each, CudaStorage) else each for each in given)
+            backend._stream.launch(function, self._pack_into, blocks, threads, 1, shared_bytes, packed, 0)
+
+        if blocks:
+            written = sum(isinstance(each, Writes) for each in self.parameters)
+            diversion.call(op, run, written, backend, *(values[index] for index in order))
+
+    def _value(self, backend: Backend[CudaStorage], index: int, argument: Any) -> CudaStorage | float:
         parameter, name = self.parameters[index], f"argument {index}"
         if isinstance(parameter, DType):
             return as_element(self.name, name, argument, parameter)
@@ -112,8 +126,13 @@ class CudaKernel:
         (target if isinstance(parameter, Writes) else source)(self.name, name, backend, storage, (parameter.dtype,), 0)
         if layout is not None and not layout.is_contiguous:
             raise ArgumentError(needs(self.name, name, "contiguous (xnpy.contiguous copies)", layout))
-        address: int = storage.byte_offset + (layout.start if layout else 0) * parameter.dtype.itemsize
-        return address
+        return backend.slice(storage, offset=layout.start, count=layout.size) if layout else cast(CudaStorage, storage)
+
+
+def _unload(device: Device, module: object) -> None:
+    with contextlib.suppress(DriverError), device.whole():
+        device.synchronize()
+        device.call("cuModuleUnload", module)
 
 
 def _parameter_sizes(device: Device, function: Any) -> list[int]:

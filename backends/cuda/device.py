@@ -26,8 +26,9 @@ class Device:
         self.driver_version: int = driver.call("cuDriverGetVersion")
         self.context = driver.call("cuDevicePrimaryCtxRetain", self._handle)
         self._push, self._pop = api.cuCtxPushCurrent, api.cuCtxPopCurrent
-        self._functions: dict[tuple[str | bytes, str], Any] = {}
-        self._loading = threading.Lock()
+        self.has_clusters = self.capability >= (9, 0)
+        self._functions: dict[tuple[str, str], Any] = {}
+        self._loading, self._whole = threading.Lock(), threading.RLock()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.module("bindings.driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -49,23 +50,38 @@ class Device:
         with self.current():
             return driver.call(function, *arguments)
 
+    def whole(self) -> threading.RLock:
+        """For `with`, around a graph's capture and around calls that concern every stream, which would spoil one."""
+        if driver.process.forked:
+            raise driver.forked_error()
+        return self._whole
+
+    def synchronize(self) -> None:
+        """Wait for every stream in the context."""
+        with self.whole():
+            self.call("cuCtxSynchronize")
+
     def allow_shared_memory(self, function: Any, size: int) -> None:
         """A kernel gets more than 48 KiB only on request."""
         if size > 48 << 10:
             attributes = driver.module("bindings.driver").CUfunction_attribute
             self.call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
 
-    def function(self, file: str, instance: str, source: bytes | None = None) -> Any:
-        """A kernel's handle, compiled and loaded on first use."""
+    def load(self, file: str, instance: str, source: bytes | None = None) -> tuple[Any, Any]:
+        """A new module with one kernel, and that kernel's handle."""
+        cubin, symbol = compiler.cached_instance(file, instance, self.architecture, source)
+        with self.whole():
+            module = self.call("cuModuleLoadData", cubin)
+            return module, self.call("cuModuleGetFunction", module, symbol)
+
+    def function(self, file: str, instance: str) -> Any:
+        """The handle of one of the backend's kernels, compiled and loaded on first use."""
         if driver.process.forked:
             raise driver.forked_error()
         with self._loading:
-            if (source or file, instance) not in self._functions:
-                cubin, symbol = compiler.cached_instance(file, instance, self.architecture, source)
-                self._functions[source or file, instance] = self.call(
-                    "cuModuleGetFunction", self.call("cuModuleLoadData", cubin), symbol
-                )
-            return self._functions[source or file, instance]
+            if (file, instance) not in self._functions:
+                self._functions[file, instance] = self.load(file, instance)[1]
+            return self._functions[file, instance]
 
 
 _devices: Final[dict[int, Device]] = {}

@@ -20,6 +20,7 @@ from xnpy.backends.cuda.launch import (
     Template,
     blocks_for,
     each,
+    threads_and_turns,
     windows_per_row,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
@@ -35,7 +36,7 @@ from xnpy.core.kinds import (
 )
 from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout, in_write_order
 
-_WINDOWS_PER_THREAD: Final = 2
+_WINDOWS_PER_BLOCK: Final = 2 * BLOCK
 
 
 def _same_type(kinds: Iterable[str], dtypes: Iterable[str]) -> list[Instance]:
@@ -58,7 +59,7 @@ _ON_INTEGERS: Final = Template(
 _STRIDED: Final = Template(
     "elementwise.cu",
     "strided",
-    "6q41q",
+    "7q41q",
     [*_same_type(["copy", "where"], WIDTHS), *_BINARY, *each(["eq", "ne", "lt", "le"], ["bool"], ALL)],
     enum="Op",
 )
@@ -75,11 +76,11 @@ def map_dense(
     second: float = 0,
 ) -> None:
     """`instance` is the kind, then the dtypes that the kernel sees for the result and the operands."""
-    size = dst.dtype.itemsize
-    lanes = PACK_BYTES // max(size, lhs.dtype.itemsize)
-    blocks = -(-(dst.byte_offset // size % lanes + count) // (lanes * BLOCK * _WINDOWS_PER_THREAD))
+    address, size, operand_size = dst.byte_offset, dst.dtype.itemsize, lhs.dtype.itemsize
+    lanes = PACK_BYTES // (size if size > operand_size else operand_size)
+    blocks = -(-(address // size % lanes + count) // (lanes * _WINDOWS_PER_BLOCK))
     template = _ON_FLOATS if instance[2] in FLOATS else _ON_INTEGERS
-    template.launch(stream, instance, blocks, dst.byte_offset, lhs.byte_offset, rhs.byte_offset, count, first, second)
+    template.launch(stream, instance, blocks, address, lhs.byte_offset, rhs.byte_offset, count, first, second)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -104,8 +105,9 @@ def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, 
     windows = windows_per_row(
         addresses[0], buffers[0].dtype.itemsize, width, row_step, PACK_BYTES // buffers[2].dtype.itemsize
     )
-    total = layouts[0].size // width * windows
-    _STRIDED.launch(stream, instance, blocks_for(total), *addresses, windows, total, *walk)
+    threads, turns = threads_and_turns(windows)
+    total = layouts[0].size // width * threads
+    _STRIDED.launch(stream, instance, blocks_for(total), *addresses, threads, turns, total, *walk)
 
 
 class ElementwiseOps(CudaOps):

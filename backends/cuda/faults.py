@@ -11,15 +11,13 @@ from xnpy.core.errors import out_of_range
 
 _ARGUMENTS: Final = {
     **dict.fromkeys(("gather", "index_select", "scatter_set", "scatter_add", "index_add"), "ids"),
-    **dict.fromkeys(("rope", "rope_i"), "pos"),
+    **dict.fromkeys(("rope", "rope_i", "rope_and_cache"), "pos"),
     "attention": "kv_len",
 }
 OP_CODES: Final = {op: code for code, op in enumerate(_ARGUMENTS, 1)}
 
 _Record: Final = ctypes.c_int64 * 4
 _MAPPED: Final = 2
-
-_abandoned: Final[dict[Device, collections.deque[int]]] = {}
 
 
 class _Claim:
@@ -31,11 +29,11 @@ class _Claim:
 
 
 class Faults:
-    """Records are reused, never freed: a kernel may outlive the thread that launched it."""
+    """One for each device. Records are reused, never freed: a kernel may outlive the thread that launched it."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._local = device, threading.local()
-        self._abandoned = _abandoned.setdefault(device, collections.deque())
+        self._abandoned: collections.deque[int] = collections.deque()
 
     def address(self) -> int:
         """Where this thread's kernels report."""
@@ -43,7 +41,7 @@ class Faults:
         if claim is None:
             try:
                 address = self._abandoned.pop()
-                self._device.call("cuCtxSynchronize")
+                self._device.synchronize()
             except IndexError:
                 address = int(self._device.call("cuMemHostAlloc", ctypes.sizeof(_Record), _MAPPED))
             claim = self._local.claim = _Claim(address)
@@ -54,6 +52,8 @@ class Faults:
         """Call this after waiting for the stream."""
         claim: _Claim | None = getattr(self._local, "claim", None)
         if claim and claim.record[0]:
+            # The kernel may be on another stream, and still writing.
+            self._device.synchronize()
             code, value, low, high = claim.record
             claim.record[0] = 0
             op = list(_ARGUMENTS)[code - 1]

@@ -1,16 +1,21 @@
-"""Matrix products through cuBLAS. An operand whose strides it cannot take is copied first."""
+"""Matrix products: a kernel for a matrix times a vector, and cuBLAS, for which awkward strides are copied first."""
 
 import functools
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from typing_extensions import override
 
+from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.cublas import Matrix, precision_for
+from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, PACK_BYTES, Template, each, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType, float16, float32
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
+
+_MATVEC: Final = Template("gemm.cu", "matvec", "7q", each(BOTH, FLOATS))
+_ROWS, _IN_FLIGHT = 2, 4
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -56,9 +61,7 @@ def _as_call(dst: Layout, lhs: Layout, rhs: Layout) -> _Call | None:
 def _run(backend: CudaOps, call: _Call, dst: int, lhs: int, rhs: int, operands: DType, result: DType) -> None:
     precision = precision_for(operands, result, allows_reduced_precision(backend, operands))
     stream, addresses = backend._stream, (rhs, lhs, dst) if call.swapped else (lhs, rhs, dst)
-    if stream.leaders:
-        stream.ready()
-    stream.cublas.gemm(call.sizes, call.matrices, addresses, operands, result, precision)
+    stream.submit(stream.cublas.gemm, call.sizes, call.matrices, addresses, operands, result, precision)
 
 
 def _usable(x: View) -> View:
@@ -78,12 +81,40 @@ def multiply(backend: CudaOps, dst: View, lhs: View, rhs: View) -> None:
         dst.assign(result)
 
 
+class _Matvec(NamedTuple):
+    matrix_is_lhs: bool
+    is_aligned: bool
+    blocks: int
+    width: int
+    height: int
+    sizes: tuple[int, int, int, int]
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _as_matvec(plan: Gemm, itemsize: int) -> _Matvec | None:
+    """For one product with a vector, if both operands are adjacent along k and there are enough rows."""
+    swapped = plan.m > 1
+    plan = plan.transposed() if swapped else plan
+    lanes, (_, along, row_stride) = PACK_BYTES // itemsize, plan.rhs.strides
+    if plan.batch * plan.m > 1 or along != 1 or plan.lhs.strides[2] != 1 or plan.k > 4096 * plan.n:
+        return None
+    width, height = row_threads(max(min(-(-plan.k // (lanes * _IN_FLIGHT)), BLOCK), 8))
+    is_aligned, sizes = plan.k % lanes == row_stride % lanes == 0, (plan.n, plan.k, row_stride, plan.dst.strides[2])
+    return _Matvec(swapped, is_aligned, -(-plan.n // (height * _ROWS)), width, height, sizes)
+
+
 class GemmOps(CudaOps):
     @override
     def gemm(self, dst: CudaStorage, lhs: CudaStorage, rhs: CudaStorage, /, *, plan: Gemm) -> None:
-        if call := _as_call(plan.dst, plan.lhs, plan.rhs):
-            size = dst.dtype.itemsize
-            operands = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
-            _run(self, call, dst.byte_offset + plan.dst.offset * size, *operands, dst.dtype, dst.dtype)
+        size = dst.dtype.itemsize
+        left, right = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
+        result = dst.byte_offset + plan.dst.offset * size
+        if min(plan.m, plan.n) == 1 and (matvec := _as_matvec(plan, size)):
+            matrix_is_lhs, is_aligned, blocks, width, height, sizes = matvec
+            instance = is_aligned and (left | right) % PACK_BYTES == 0, NAMES[dst.dtype]
+            operands = (left, right) if matrix_is_lhs else (right, left)
+            _MATVEC.launch(self._stream, instance, blocks, result, *operands, *sizes, width=width, height=height)
+        elif call := _as_call(plan.dst, plan.lhs, plan.rhs):
+            _run(self, call, result, left, right, dst.dtype, dst.dtype)
         else:
             multiply(self, View(self, dst, plan.dst), View(self, lhs, plan.lhs), View(self, rhs, plan.rhs))

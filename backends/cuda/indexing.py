@@ -7,11 +7,21 @@ from typing_extensions import override
 from xnpy.backends.accumulate import widened
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import INTEGERS, NUMBERS, PACK_BYTES, WIDTHS, Template, blocks_for, each, windows_per_row
+from xnpy.backends.cuda.launch import (
+    INTEGERS,
+    NUMBERS,
+    PACK_BYTES,
+    WIDTHS,
+    Template,
+    blocks_for,
+    each,
+    threads_and_turns,
+    windows_per_row,
+)
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Stream
 
-_INDEX_SELECT: Final = Template("indexing.cu", "index_select", "4q7q", each(WIDTHS, INTEGERS))
+_INDEX_SELECT: Final = Template("indexing.cu", "index_select", "5q7q", each(WIDTHS, INTEGERS))
 _GATHER: Final = Template("indexing.cu", "gather", "3q7q", each(WIDTHS, INTEGERS))
 _SCATTER_SET: Final = Template("indexing.cu", "scatter_set", "3q7q", each(WIDTHS, INTEGERS))
 _SETTLE_DUPLICATES: Final = Template("indexing.cu", "settle_duplicates", "3q7q", each(WIDTHS, INTEGERS))
@@ -34,7 +44,7 @@ def _by_element(
         outer * id_count * inner,
         ((NAMES if template is _SCATTER_ADD else WORDS)[src.dtype], NAMES[ids.dtype]),
     )
-    plan = stream.faults.address(), OP_CODES[op], total, dim, inner, id_count, op.startswith("index")
+    plan = stream.fault_address(), OP_CODES[op], total, dim, inner, id_count, op.startswith("index")
     template.launch(stream, instance, blocks_for(total), dst.byte_offset, src.byte_offset, ids.byte_offset, *plan)
 
 
@@ -71,10 +81,12 @@ class IndexingOps(CudaOps):
         if inner * size < PACK_BYTES:
             _by_element(stream, "index_select", _GATHER, dst, src, ids, outer, dim, inner, id_count)
             return
-        windows = windows_per_row(dst.byte_offset, size, inner, inner)
-        total, buffers = outer * id_count * windows, (dst.byte_offset, src.byte_offset, ids.byte_offset)
-        plan = stream.faults.address(), OP_CODES["index_select"], total, dim, inner, id_count, True
-        _INDEX_SELECT.launch(stream, (WORDS[dst.dtype], NAMES[ids.dtype]), blocks_for(total), *buffers, windows, *plan)
+        threads, turns = threads_and_turns(windows_per_row(dst.byte_offset, size, inner, inner))
+        total, buffers = outer * id_count * threads, (dst.byte_offset, src.byte_offset, ids.byte_offset)
+        plan = stream.fault_address(), OP_CODES["index_select"], total, dim, inner, id_count, True
+        _INDEX_SELECT.launch(
+            stream, (WORDS[dst.dtype], NAMES[ids.dtype]), blocks_for(total), *buffers, threads, turns, *plan
+        )
 
     @override
     def scatter_set(

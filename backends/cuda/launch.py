@@ -53,6 +53,7 @@ class Template:
         width: int = BLOCK,
         height: int = 1,
         shared: int = 0,
+        cluster: int = 1,
     ) -> None:
         """Queue `blocks` blocks of `width` by `height` threads. An instance always has the same `shared` bytes."""
         function = self._loaded.get((stream.device, instance))
@@ -60,7 +61,7 @@ class Template:
             function = stream.device.function(self.file, self.instances[instance])
             stream.device.allow_shared_memory(function, shared)
             self._loaded[stream.device, instance] = function
-        stream.launch(function, self._pack_into, blocks, width, height, shared, arguments)
+        stream.launch(function, self._pack_into, blocks, width, height, shared, arguments, cluster)
 
 
 def blocks_for(threads: int) -> int:
@@ -72,6 +73,11 @@ def windows_per_row(address: int, itemsize: int, width: int, row_step: int, lane
     lanes = lanes or PACK_BYTES // itemsize
     lead = lanes - 1 if row_step % lanes else address // itemsize % lanes
     return -(-(lead + width) // lanes)
+
+
+def threads_and_turns(windows: int) -> tuple[int, int]:
+    """For a row of `windows`. Two turns keep more bytes in flight, if each of them is still whole cache lines."""
+    return (windows, 1) if windows < 32 else (-(-windows // 16) * 8, 2)
 
 
 def row_threads(threads: int) -> tuple[int, int]:

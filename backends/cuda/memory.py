@@ -11,13 +11,13 @@ from xnpy.core.storage import Storage
 class Allocation:
     """Frees its memory, in stream order, when the last storage that views it goes."""
 
-    __slots__ = ("address", "is_shared", "stream")
+    __slots__ = ("address", "is_shared", "size", "stream")
 
-    def __init__(self, stream: Stream, address: int) -> None:
-        self.stream, self.address, self.is_shared = stream, address, False
+    def __init__(self, stream: Stream, address: int, size: int) -> None:
+        self.stream, self.address, self.size, self.is_shared = stream, address, size, False
 
     def __del__(self) -> None:
-        self.stream.free(self.address, self.is_shared)
+        self.stream.free(self.address, self.size, self.is_shared)
 
     def __reduce__(self) -> str:
         # A copy would free the memory twice, and an address means nothing in another process.
@@ -28,11 +28,10 @@ class Loan:
     """Another library's memory, which goes back when the kernels that use it have run."""
 
     def __init__(self, stream: Stream, keeper: object) -> None:
-        self.streams, self.keeper = {stream}, keeper
+        self.stream, self.keeper, self.is_shared = stream, keeper, False
 
     def __del__(self) -> None:
-        for stream in self.streams:
-            stream.give_back(self.keeper)
+        self.stream.give_back(self.keeper, self.is_shared)
 
 
 @final
@@ -41,7 +40,9 @@ class CudaStorage(Storage):
 
     __slots__ = ("keeper",)
 
-    def __init__(self, owner: Backend[Any], dtype: DType, length: int, address: int, keeper: object) -> None:
+    def __init__(
+        self, owner: Backend[Any], dtype: DType, length: int, address: int, keeper: Allocation | Loan | None
+    ) -> None:
         self.owner, self.dtype, self.length = owner, dtype, length
         self.space, self.byte_offset, self.readonly = "cuda", address, False
         self.keeper = keeper

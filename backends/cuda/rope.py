@@ -20,7 +20,7 @@ def _rotate(stream: Stream, op: str, buffers: tuple[CudaStorage, ...], plan: Rop
     if isinstance(pos, int):
         pos_dtype, positions, fault, first = "int64", 0, 0, pos
     else:
-        pos_dtype, positions, fault, first = NAMES[pos.dtype], pos.byte_offset, stream.faults.address(), 0
+        pos_dtype, positions, fault, first = NAMES[pos.dtype], pos.byte_offset, stream.fault_address(), 0
     _ROPE.launch(
         stream,
         (op == "rope_i", NAMES[dtype], pos_dtype),

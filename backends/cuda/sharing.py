@@ -3,7 +3,8 @@
 from typing_extensions import override
 
 from xnpy.backends.cuda import driver
-from xnpy.backends.cuda.memory import Allocation, CudaOps, CudaStorage, Loan
+from xnpy.backends.cuda.graphs import RecordingStream
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage, Loan
 from xnpy.backends.cuda.stream import LEGACY_STREAM
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import DriverError, ExchangeError
@@ -25,17 +26,14 @@ class SharingOps(CudaOps):
     @override
     def adopt(self, storage: CudaStorage, /) -> None:
         ours, theirs = self._stream, getattr(storage.owner, "_stream", self._stream)
-        if ours is not theirs:
-            ours.order(int(theirs.ready()), int(ours.handle))
-            theirs.leaders.add(ours)
-            if isinstance(storage.keeper, Allocation):
+        if ours is not theirs and not isinstance(ours, RecordingStream):
+            ours.take_turn(theirs)
+            if storage.keeper:
                 storage.keeper.is_shared = True
-            elif isinstance(storage.keeper, Loan):
-                storage.keeper.streams.add(ours)
 
     @override
     def lend(self, storage: CudaStorage, /, *, stream: int | None) -> int:
-        if isinstance(storage.keeper, Allocation):
+        if storage.keeper:
             storage.keeper.is_shared = True
         if stream != _NO_WAIT:
             self._stream.order(self.dlpack_stream, stream or LEGACY_STREAM)

@@ -16,8 +16,11 @@ class StorageOps(CudaOps):
         if not count:
             return CudaStorage(self, dtype, 0, 0, None)
         # Kernels may read the whole aligned 16 bytes around an element.
-        address = self._stream.allocate(count * dtype.itemsize + 15 & -16)
-        return CudaStorage(self, dtype, count, address, Allocation(self._stream, address))
+        stream, size = self._stream, count * dtype.itemsize + 15 & -16
+        if (rounded := 1 << (size - 1 | 511).bit_length()) in stream.spares:
+            size = rounded
+        address = stream.allocate(size)
+        return CudaStorage(self, dtype, count, address, Allocation(stream, address, size))
 
     @override
     def slice(self, storage: CudaStorage, /, *, offset: int, count: int) -> CudaStorage:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias, cast
 
 import numpy as np
 
 from xnpy.core.dtypes import Array, DType, Scalar, bool_, int64
 from xnpy.core.kinds import BinaryKind, CompareKind, ReduceKind, UnaryKind
-from xnpy.core.layout import Layout, Shape, broadcast_shapes, dense, split_at
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense, split_at
 from xnpy.core.plans import Gemm
 from xnpy.core.storage import Storage
 
@@ -25,6 +26,12 @@ SCRATCH_ELEMENTS: Final = 1 << 22
 """Defaults whose temporaries could dwarf their operands work in pieces of about this size."""
 
 
+_permuted, _narrowed, _broadcast, _reshaped = (
+    cast(Callable[..., Layout], functools.lru_cache(maxsize=CACHE_SIZE)(method))
+    for method in (Layout.permute, Layout.narrow, Layout.broadcast_to, Layout.reshape)
+)
+
+
 def pieces(total: int, cost: int) -> Iterator[tuple[int, int]]:
     """The (start, count) pieces of `total` entries, each entry needing `cost` elements of scratch."""
     step = max(1, SCRATCH_ELEMENTS // cost)
@@ -32,7 +39,7 @@ def pieces(total: int, cost: int) -> Iterator[tuple[int, int]]:
         yield start, min(step, total - start)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class View:
     """A storage seen through a layout. Arithmetic broadcasts and allocates its result."""
 
@@ -79,16 +86,16 @@ class View:
         return View(self.backend, self.storage, layout)
 
     def permute(self, *axes: int) -> View:
-        return self.through(self.layout.permute(axes))
+        return self.through(_permuted(self.layout, axes))
 
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> View:
-        return self.through(self.layout.narrow(axis, start, count, step))
+        return self.through(_narrowed(self.layout, axis, start, count, step))
 
     def broadcast_to(self, shape: Shape) -> View:
-        return self.through(self.layout.broadcast_to(shape))
+        return self.through(_broadcast(self.layout, shape))
 
     def reshape(self, *shape: int) -> View:
-        layout = self.layout.reshape(shape)
+        layout = _reshaped(self.layout, shape)
         return self.through(layout) if layout else self.contiguous().through(dense(shape))
 
     def windows(self, window: Shape, stride: Shape, dilation: Shape, counts: Shape) -> View:
@@ -104,7 +111,7 @@ class View:
     def contiguous(self) -> View:
         """A dense view from element 0 on, as the dense ops need."""
         if self.layout.is_contiguous:
-            offset = self.layout.offset if self.layout.size else 0
+            offset = self.layout.start
             storage = (
                 self.backend.slice(self.storage, offset=offset, count=self.layout.size) if offset else self.storage
             )

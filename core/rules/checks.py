@@ -1,4 +1,4 @@
-"""The checks that the rules are made of. They run on every call, so the passing path of each is short."""
+"""The checks that the rules are made of. They run on every call, so the commonest begin with a quick way out."""
 
 from __future__ import annotations
 
@@ -36,6 +36,10 @@ def source(op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DT
 
 def target(op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DTypes, count: int) -> DType:
     """Check a buffer of which `count` elements are written, and return its dtype."""
+    if isinstance(storage, Storage) and storage.owner is backend and storage.length >= count:
+        dtype = storage.dtype
+        if dtype in dtypes and not storage.readonly:
+            return dtype
     dtype = source(op, name, backend, storage, dtypes, count)
     if storage.readonly:
         raise ArgumentError(needs(op, name, "writable", "a read-only buffer"))
@@ -46,6 +50,10 @@ def separate(
     op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DTypes, count: int, dst: Storage, written: int
 ) -> DType:
     """Check a dense source that must not meet the `written` elements of dst."""
+    if isinstance(storage, Storage) and storage.owner is backend and storage.length >= count:
+        dtype, gap = storage.dtype, storage.byte_offset - dst.byte_offset
+        if dtype in dtypes and not -count * dtype.itemsize < gap < written * dst.dtype.itemsize:
+            return dtype
     dtype = source(op, name, backend, storage, dtypes, count)
     if spans_meet(dst, 0, written, storage, 0, count):
         raise _overlap(op, name)
@@ -56,6 +64,12 @@ def separate_or_same(
     op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DTypes, count: int, dst: Storage
 ) -> None:
     """Check a dense source of an elementwise or row op, which may be dst itself."""
+    if isinstance(storage, Storage) and storage.owner is backend and storage.length >= count:
+        dtype = storage.dtype
+        if dtype is dst.dtype and dtype in dtypes:
+            gap = abs(storage.byte_offset - dst.byte_offset)
+            if not gap or gap >= count * dtype.itemsize:
+                return
     dtype = source(op, name, backend, storage, dtypes, count)
     if (storage.byte_offset != dst.byte_offset or dtype is not dst.dtype) and spans_meet(
         dst, 0, count, storage, 0, count

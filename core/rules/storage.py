@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from xnpy.core.dtypes import ALL, Array, DType, Scalar, describe
+from xnpy.core.dtypes import ALL, Array, DType, Scalar, bool_, describe
 from xnpy.core.errors import DTypeError, OutOfMemoryError, UnsupportedError, needs
 from xnpy.core.rules.checks import AnyBackend, Method, Rule, separate_or_same, source, target
 from xnpy.core.scalars import INT64_MAX, as_element, as_size
@@ -27,12 +27,15 @@ def _flat(op: str, array: Array) -> tuple[Array, DType]:
     if not isinstance(array, np.ndarray):
         raise DTypeError(needs(op, "array", "a NumPy array", type(array).__name__))
     dtype = DType.from_numpy(array.dtype, op=op)
-    return np.ascontiguousarray(array, dtype.numpy).reshape(math.prod(array.shape)), dtype
+    flat = np.ascontiguousarray(array, dtype.numpy).reshape(math.prod(array.shape))
+    # Some libraries store true as 255, and kernels count on 1.
+    return flat.view(np.uint8) != 0 if dtype is bool_ else flat, dtype
 
 
 def alloc_uninit(run: Method) -> Method:
     def checked(backend: AnyBackend, dtype: DType, /, *, count: int) -> object:
-        count = _allocatable("alloc_uninit", backend, dtype, count)
+        if not (type(count) is int and 0 <= count < 2**58 and type(dtype) is DType and dtype in backend.dtypes):
+            count = _allocatable("alloc_uninit", backend, dtype, count)
         try:
             return run(backend, dtype, count=count)
         except OutOfMemoryError:

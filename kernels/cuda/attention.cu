@@ -7,15 +7,12 @@
 // A thread for each score.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) causality_mask(T* dst, int64 total, int64 queries, int64 keys, int64 offset) {
+    follow_previous();
     int64 rest = thread_number();
     if (rest >= total) return;
     const int64 key = split_off(rest, keys), query = split_off(rest, queries);
     if (key > query + offset) dst[thread_number()] = convert<T>(lowest<Compute<T>>());
 }
-
-struct Strides {
-    int64 batch, head, row, column;
-};
 
 struct Attention {
     float64 scale;
@@ -42,39 +39,77 @@ struct Attention {
 template <typename C> INLINE C shift_for(C peak) { return peak == lowest<C>() ? C(0) : peak; }
 template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? C(0) : sum / total; }
 
+// The share of one block in the kernels that split the keys: ROWS queries that have one key head, and a part of the
+// keys.
+template <int ROWS> struct Share {
+    int64 entry, part, top, kv_head, rows, used;
+
+    INLINE Share(const Attention& a, int64 parts) : entry(blockIdx.x), rows(a.ratio * a.queries) {
+        part = split_off(entry, parts), top = split_off(entry, (rows + ROWS - 1) / ROWS) * ROWS;
+        kv_head = split_off(entry, a.heads / a.ratio), used = a.keys_in_use(entry);
+    }
+
+    // Where query r's row starts in an operand. Rows past the last repeat it.
+    INLINE int64 row_in(const Attention& a, const Strides& of, int r, int64& step) const {
+        int64 head = min(top + r, rows - 1);
+        step = split_off(head, a.queries);
+        return entry * of.batch + (kv_head * a.ratio + head) * of.head + step * of.row;
+    }
+
+    // Merge what `groups` groups of threads found, and write the result, or with several parts this one's state.
+    template <typename T, typename C>
+    INLINE void deliver(
+        const Attention& a, T* dst, C* partial, int64 parts, int groups, int width, const C* peaks, const C* totals,
+        const C* sums) const {
+        for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < ROWS * width; at += blockDim.x * blockDim.y) {
+            const int r = at / width, column = at % width;
+            if (top + r >= rows || column >= a.value_dim) continue;
+            C peak = lowest<C>(), sum = 0, total = 0;
+            for (int y = r * groups; y < (r + 1) * groups; ++y) peak = fmax(peak, peaks[y]);
+            for (int y = r * groups; y < (r + 1) * groups; ++y) {
+                const C shrink = fast_exp(peaks[y] - shift_for(peak));
+                sum += shrink * sums[y * width + column], total += shrink * totals[y];
+            }
+            const int64 row = (entry * a.heads + kv_head * a.ratio) * a.queries + top + r;
+            if (parts == 1) {
+                dst[row * a.value_dim + column] = convert<T>(normalised(sum, total));
+            } else {
+                C* state = partial + (row * parts + part) * (a.value_dim + 2);
+                state[2 + column] = sum;
+                if (column == 0) state[0] = peak, state[1] = total;
+            }
+        }
+    }
+};
+
 constexpr int THREADS = 128, ROWS = 4, KEYS_IN_FLIGHT = 4;
 
-// For decoding, and for whatever the tensor cores cannot take. A block has `ROWS` queries that share a key head, and
-// one part of the keys. The threads that share threadIdx.y take one key at a time, each of them one window of its
-// columns.
+// For whatever the tensor cores cannot take. The threads that share threadIdx.y take one key at a time, each of them
+// one window of its columns.
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
     attend_rows(T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
+    follow_previous();
     using C = Compute<T>;
     constexpr int N = lanes_for<T>();
-    const int64 rows = a.ratio * a.queries;
-    int64 entry = blockIdx.x;
-    const int64 part = split_off(entry, parts), top = split_off(entry, (rows + ROWS - 1) / ROWS) * ROWS;
-    const int64 kv_head = split_off(entry, a.heads / a.ratio), used = a.keys_in_use(entry);
+    const Share<ROWS> mine(a, parts);
     const Window<N> of_key(int(threadIdx.x) * N, int(a.dim)), of_value(int(threadIdx.x) * N, int(a.value_dim));
-    k += entry * a.k.batch + kv_head * a.k.head, v += entry * a.v.batch + kv_head * a.v.head;
+    k += mine.entry * a.k.batch + mine.kv_head * a.k.head, v += mine.entry * a.v.batch + mine.kv_head * a.v.head;
 
     C query[ROWS][N], sums[ROWS][N] = {}, peak[ROWS], total[ROWS] = {};
     int64 seen[ROWS], mask_row[ROWS], end = 0;
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-        int64 head = min(top + r, rows - 1);
-        const int64 step = split_off(head, a.queries);
-        head += kv_head * a.ratio;
-        const Pack<T> pack = of_key.load(q + entry * a.q.batch + head * a.q.head + step * a.q.row, a.q.column);
+        int64 step;
+        const Pack<T> pack = of_key.load(q + mine.row_in(a, a.q, r, step), a.q.column);
 #pragma unroll
         for (int i = 0; i < N; ++i) query[r][i] = pack[i];
-        mask_row[r] = entry * a.of_mask.batch + head * a.of_mask.head + step * a.of_mask.row;
-        peak[r] = lowest<C>(), seen[r] = a.seen(used, step), end = max(end, seen[r]);
+        mask_row[r] = mine.row_in(a, a.of_mask, r, step);
+        peak[r] = lowest<C>(), seen[r] = a.seen(mine.used, step), end = max(end, seen[r]);
     }
 
-    const int64 share = (end + parts - 1) / parts, stop = min(end, (part + 1) * share);
-    for (int64 base = part * share; base < stop; base += KEYS_IN_FLIGHT * blockDim.y) {
+    const int64 share = (end + parts - 1) / parts, stop = min(end, (mine.part + 1) * share);
+    for (int64 base = mine.part * share; base < stop; base += KEYS_IN_FLIGHT * blockDim.y) {
         const int64 first = base + threadIdx.y;
         Pack<T> keys[KEYS_IN_FLIGHT] = {}, values[KEYS_IN_FLIGHT] = {};
 #pragma unroll
@@ -86,7 +121,7 @@ __global__ void __launch_bounds__(THREADS)
         }
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
-            if (top + r >= rows) break;
+            if (mine.top + r >= mine.rows) break;
             const int visible = int(min(max(min(seen[r], stop) - first, 0ll), int64(THREADS * KEYS_IN_FLIGHT)));
             C scores[KEYS_IN_FLIGHT], grown = peak[r];
 #pragma unroll
@@ -114,39 +149,117 @@ __global__ void __launch_bounds__(THREADS)
         }
     }
 
-    __shared__ C peaks[ROWS][THREADS], totals[ROWS][THREADS], columns[ROWS][THREADS * N];
-    const int me = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * N;
+    __shared__ C peaks[ROWS * THREADS], totals[ROWS * THREADS], columns[ROWS * THREADS * N];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-        if (threadIdx.x == 0) peaks[r][threadIdx.y] = peak[r], totals[r][threadIdx.y] = total[r];
+        const int group = r * blockDim.y + threadIdx.y;
+        if (threadIdx.x == 0) peaks[group] = peak[r], totals[group] = total[r];
 #pragma unroll
-        for (int i = 0; i < N; ++i) columns[r][me * N + i] = sums[r][i];
+        for (int i = 0; i < N; ++i) columns[(group * blockDim.x + threadIdx.x) * N + i] = sums[r][i];
     }
     __syncthreads();
-    for (int at = me; at < ROWS * width; at += THREADS) {
-        const int r = at / width, column = at % width;
-        if (top + r >= rows || column >= a.value_dim) continue;
-        C highest_peak = lowest<C>(), sum = 0, weight = 0;
-        for (int y = 0; y < blockDim.y; ++y) highest_peak = fmax(highest_peak, peaks[r][y]);
-        for (int y = 0; y < blockDim.y; ++y) {
-            const C shrink = fast_exp(peaks[r][y] - shift_for(highest_peak));
-            sum += shrink * columns[r][y * width + column], weight += shrink * totals[r][y];
+    mine.deliver(a, dst, partial, parts, blockDim.y, blockDim.x * N, peaks, totals, columns);
+}
+
+#ifndef FEW_BLOCKS
+#define FEW_BLOCKS 1
+#endif
+// For decoding in a half type, with aligned rows of at most D columns. A warp multiplies 8 queries by a few keys at a
+// time, loading its fragments straight from memory. That permutes the columns, which only the last step must undo.
+template <typename T, int D>
+__global__ void __launch_bounds__(BLOCK, FEW_BLOCKS)
+    attend_few(T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
+    follow_previous();
+#if __CUDA_ARCH__ >= 800
+    constexpr int WARPS = BLOCK / 32, KEYS = 2048 / D;
+    const Share<8> mine(a, parts);
+    const int warp = threadIdx.x / 32, r = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+    const auto load = [](bool wanted, const T* from) { return wanted ? load_aligned<8>(from) : Pack<T>{}; };
+    int64 step;
+    q += mine.row_in(a, a.q, r, step) + quarter * 8;
+    k += mine.entry * a.k.batch + mine.kv_head * a.k.head + quarter * 8;
+    v += mine.entry * a.v.batch + mine.kv_head * a.v.head + r * 8;
+    Pack<T> query[D / 32];
+#pragma unroll
+    for (int c = 0; c < D / 32; ++c) query[c] = load(c * 32 + quarter * 8 < a.dim, q + c * 32);
+
+    const int64 share = (mine.used + parts - 1) / parts + KEYS - 1 & -KEYS,
+                stop = min(mine.used, (mine.part + 1) * share);
+    const int64 mask_row = mine.row_in(a, a.of_mask, r, step), seen = min(a.seen(mine.used, step), stop);
+    float32 sums[D / 8][2] = {}, peak = lowest<float32>(), total = 0;
+    for (int64 first = mine.part * share + warp * KEYS; first < stop; first += WARPS * KEYS) {
+        // A lane's scores, and the values that it loads, are of these keys.
+        const auto key = [&](int j) { return first + j / 2 * 8 + quarter * 2 + j % 2; };
+        Pack<T> keys[KEYS / 8][D / 32], values[KEYS / 4][D / 64];
+#pragma unroll
+        for (int n = 0; n < KEYS / 8; ++n)
+#pragma unroll
+            for (int c = 0; c < D / 32; ++c)
+                keys[n][c] = load(
+                    first + n * 8 + r < stop && c * 32 + quarter * 8 < a.dim,
+                    k + (first + n * 8 + r) * a.k.row + c * 32);
+#pragma unroll
+        for (int j = 0; j < KEYS / 4; ++j)
+#pragma unroll
+            for (int c = 0; c < D / 64; ++c)
+                values[j][c] = load(key(j) < stop && c * 64 + r * 8 < a.value_dim, v + key(j) * a.v.row + c * 64);
+
+        float32 scores[KEYS / 8][2] = {}, grown = peak;
+#pragma unroll
+        for (int n = 0; n < KEYS / 8; ++n)
+#pragma unroll
+            for (int w = 0; w < D / 8; w += 2) {
+                const uint32 *left = query[w / 4].word + w % 4, *right = keys[n][w / 4].word + w % 4;
+                multiply_add_upper<T>(scores[n], left[0], left[1], right[0], right[1]);
+            }
+#pragma unroll
+        for (int j = 0; j < KEYS / 4; ++j) {
+            float32& score = scores[j / 2][j % 2];
+            score = key(j) < seen ? score * float32(a.scale) : lowest<float32>();
+            if (a.mask && key(j) < seen) score = a.masked<T>(score, mask_row + key(j) * a.of_mask.column);
+            grown = fmaxf(grown, score);
         }
-        const int64 row = (entry * a.heads + kv_head * a.ratio) * a.queries + top + r;
-        if (parts == 1) {
-            dst[row * a.value_dim + column] = convert<T>(normalised(sum, weight));
-        } else {
-            C* state = partial + (row * parts + part) * (a.value_dim + 2);
-            state[2 + column] = sum;
-            if (column == 0) state[0] = highest_peak, state[1] = weight;
+        grown = merge_lanes(grown, 4, [](float32 x, float32 y) { return fmaxf(x, y); });
+        const float32 shift = shift_for(grown), shrink = fast_exp(peak - shift);
+        peak = grown, total *= shrink;
+        uint32 weights[KEYS / 8];
+#pragma unroll
+        for (int n = 0; n < KEYS / 8; ++n) {
+            const float32 low = fast_exp(scores[n][0] - shift), high = fast_exp(scores[n][1] - shift);
+            total += low + high, weights[n] = half_pair<T>(low, high);
+        }
+#pragma unroll
+        for (int d = 0; d < D / 8; ++d) {
+            const auto two_keys = [&](int j) {
+                return __byte_perm(
+                    values[j][d / 8].word[d % 8 / 2], values[j + 1][d / 8].word[d % 8 / 2], d % 2 ? 0x7632 : 0x5410);
+            };
+            sums[d][0] *= shrink, sums[d][1] *= shrink;
+#pragma unroll
+            for (int n = 0; n < KEYS / 8; n += 2)
+                multiply_add_upper<T>(sums[d], weights[n], weights[n + 1], two_keys(2 * n), two_keys(2 * n + 2));
         }
     }
+
+    __shared__ float32 peaks[8 * WARPS], totals[8 * WARPS], columns[8 * WARPS * D];
+    total = merge_lanes(total, 4, Add{});
+    if (quarter == 0) peaks[r * WARPS + warp] = peak, totals[r * WARPS + warp] = total;
+    if (mine.top + r < mine.rows) {
+#pragma unroll
+        for (int d = 0; d < D / 4; ++d)
+            columns[(r * WARPS + warp) * D + d / 16 * 64 + quarter * 16 + d % 16] =
+                sums[d / 16 * 8 + d % 8][d % 16 / 8];
+    }
+    __syncthreads();
+    mine.deliver(a, dst, partial, parts, WARPS, D, peaks, totals, columns);
+#endif
 }
 
 // Joins the parts' (peak, total, sums). A warp for each element of dst.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     join_parts(T* dst, const Compute<T>* partial, int64 count, int64 parts, int64 value_dim) {
+    follow_previous();
     using C = Compute<T>;
     int64 row = thread_number() / 32;
     if (row >= count) return;
@@ -170,6 +283,7 @@ constexpr int TILE_QUERIES = 128, TILE_KEYS = 64;
 // computed, and the next keys while the values are used.
 template <typename T, int D>
 __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
+    follow_previous();
 #if __CUDA_ARCH__ >= 800
     extern __shared__ uint4 shared[];
     const Tile<T, D> queries{reinterpret_cast<T*>(shared)}, keys = queries.below(TILE_QUERIES),

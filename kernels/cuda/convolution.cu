@@ -26,6 +26,7 @@ template <bool TRANSPOSED> INLINE int64 linked(const Axis& axis, int64 output, i
 // every tap of one channel, so the input that it reads again stays in cache.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) unfold(T* columns, const T* src, int64 windows, int64 total, Geometry g) {
+    follow_previous();
     constexpr int N = lanes_for<T>();
     int64 rest = thread_number();
     if (rest >= total) return;
@@ -93,6 +94,7 @@ template <bool TRANSPOSED, typename F> INLINE void for_each_tap(const Axis& axis
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     fold(T* dst, const Compute<T>* columns, const T* bias, int64 pitch, int64 total, Geometry g) {
+    follow_previous();
     if (thread_number() >= total) return;
     const Output out(g);
     columns += (out.entry * g.groups * g.outputs + out.channel) * g.down.taps * g.across.taps * pitch;
@@ -109,6 +111,7 @@ __global__ void __launch_bounds__(BLOCK)
 template <bool TRANSPOSED, typename T>
 __global__ void __launch_bounds__(BLOCK)
     direct(T* dst, const T* src, const T* weight, const T* bias, int64 total, Geometry g) {
+    follow_previous();
     if (thread_number() >= total) return;
     const Output out(g);
     int64 group = out.channel;
@@ -134,6 +137,7 @@ __global__ void __launch_bounds__(BLOCK)
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 windows, int64 total, Geometry g) {
+    follow_previous();
     constexpr int N = lanes_for<T>();
     int64 entry = thread_number();
     if (entry >= total) return;

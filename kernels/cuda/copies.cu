@@ -14,6 +14,7 @@ struct Transposition {
 };
 
 template <typename T> __global__ void __launch_bounds__(BLOCK) transpose(T* dst, const T* src, Transposition plan) {
+    follow_previous();
     constexpr int N = lanes_for<T>(), ACROSS = SIDE / N, DOWN = BLOCK / ACROSS, TURNS = SIDE / DOWN;
     // The padding spreads a column over the banks.
     __shared__ T tile[SIDE][SIDE + (sizeof(T) < 4 ? 4 / sizeof(T) : 1)];

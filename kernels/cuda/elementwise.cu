@@ -1,122 +1,8 @@
 // Elementwise kernels: fill, copy, cast, unary, binary, compare and where.
 // A thread takes whole windows of dst, neighbouring threads neighbouring windows.
+#include "functions.cuh"
 #include "grid.cuh"
 #include "packs.cuh"
-
-enum class Op {
-    fill,
-    copy,
-    cos,
-    sin,
-    sqr,
-    sqrt,
-    rsqrt,
-    abs,
-    neg,
-    recip,
-    sign,
-    exp,
-    log,
-    erf,
-    tanh,
-    sigmoid,
-    relu,
-    silu,
-    gelu_erf,
-    gelu_tanh,
-    floor,
-    ceil,
-    round,
-    elu,
-    pow,
-    scale_add,
-    add,
-    sub,
-    mul,
-    div,
-    maximum,
-    minimum,
-    eq,
-    ne,
-    lt,
-    le,
-    where,
-};
-
-template <Op OP> constexpr int OPERANDS = OP == Op::fill ? 0 : OP < Op::add ? 1 : OP < Op::where ? 2 : 3;
-
-INLINE float64 normal_cdf(float64 x) { return normcdf(x); }
-
-// The tail is exp of a minimax polynomial: accurate in absolute terms, at half the cost of erff.
-INLINE float32 normal_cdf(float32 x) {
-    const float32 t = fabsf(x);
-    float32 log_tail = 2.25101303e-06f;
-    log_tail = fmaf(log_tail, t, -6.65455536e-06f);
-    log_tail = fmaf(log_tail, t, -0.000390041649f);
-    log_tail = fmaf(log_tail, t, 0.00527013652f);
-    log_tail = fmaf(log_tail, t, -0.036632169f);
-    log_tail = fmaf(log_tail, t, -0.318224281f);
-    log_tail = fmaf(log_tail, t, -0.797893584f);
-    log_tail = fmaf(log_tail, t, -0.693147004f);
-    const float32 tail = t > 6.5f ? 0.0f : fast_exp(log_tail);
-    return x < 0 ? tail : 1 - tail;
-}
-
-// The divisor is from 1 to 2, where the fast division is good to 2 units in the last place.
-template <typename C> INLINE C times_sigmoid(C factor, C x) {
-    const C small = exp(-fabs(x)), numerator = x < 0 ? small * factor : factor;
-    if constexpr (is_same<C, float32>) return __fdividef(numerator, 1 + small);
-    else return numerator / (1 + small);
-}
-
-// Signed overflow is undefined in C++, so integers compute unsigned.
-template <typename C> using Wrapping = Either<is_float<C>, C, Word<C>>;
-
-template <Op OP, typename C> INLINE C apply_unary(C x, C first, C second) {
-    using W = Wrapping<C>;
-    if constexpr (OP == Op::copy) return x;
-    else if constexpr (OP == Op::scale_add) return C(W(x) * W(first) + W(second));
-    else if constexpr (OP == Op::sqr) return C(W(x) * W(x));
-    else if constexpr (OP == Op::neg) return C(-W(x));
-    else if constexpr (OP == Op::abs && is_float<C>) return fabs(x);
-    else if constexpr (OP == Op::abs) return x > 0 || !is_signed<C> ? x : C(-W(x));
-    else if constexpr (OP == Op::sign) return x > 0 ? C(1) : x != 0 && x == x ? C(-1) : x;
-    else if constexpr (OP == Op::cos) return cos(x);
-    else if constexpr (OP == Op::sin) return sin(x);
-    else if constexpr (OP == Op::sqrt) return sqrt(x);
-    else if constexpr (OP == Op::rsqrt) return rsqrt(x);
-    else if constexpr (OP == Op::recip) return 1 / x;
-    else if constexpr (OP == Op::exp) return exp(x);
-    else if constexpr (OP == Op::log) return log(x);
-    else if constexpr (OP == Op::erf) return erf(x);
-    else if constexpr (OP == Op::tanh) return tanh(x);
-    else if constexpr (OP == Op::sigmoid) return times_sigmoid(C(1), x);
-    else if constexpr (OP == Op::relu) return x < 0 ? C(0) : x;
-    else if constexpr (OP == Op::silu) return times_sigmoid(x, x);
-    else if constexpr (OP == Op::gelu_erf) return x * normal_cdf(x);
-    else if constexpr (OP == Op::gelu_tanh)
-        return times_sigmoid(x, x * (x * x * C(0.07135481627260025) + C(1.5957691216057308)));
-    else if constexpr (OP == Op::floor) return floor(x);
-    else if constexpr (OP == Op::ceil) return ceil(x);
-    else if constexpr (OP == Op::round) return rint(x);
-    else if constexpr (OP == Op::elu) return x > 0 ? x : first * expm1(x);
-    else return first == 2 ? x * x : pow(x, first);
-}
-
-template <Op OP, typename C> INLINE auto apply_binary(C a, C b) {
-    using W = Wrapping<C>;
-    if constexpr (OP == Op::add) return C(W(a) + W(b));
-    else if constexpr (OP == Op::sub) return C(W(a) - W(b));
-    else if constexpr (OP == Op::mul) return C(W(a) * W(b));
-    else if constexpr (OP == Op::div && is_float<C>) return a / b;
-    else if constexpr (OP == Op::div) return b == 0 ? C(0) : is_signed<C> && b == C(-1) ? C(-W(a)) : C(a / b);
-    else if constexpr (OP == Op::maximum) return maximum(a, b);
-    else if constexpr (OP == Op::minimum) return minimum(a, b);
-    else if constexpr (OP == Op::eq) return uint8(a == b);
-    else if constexpr (OP == Op::ne) return uint8(a != b);
-    else if constexpr (OP == Op::lt) return uint8(a < b);
-    else return uint8(a <= b);
-}
 
 // Two windows a thread, both loaded before either is used, to keep more bytes in flight.
 constexpr int WINDOWS = 2;
@@ -124,6 +10,7 @@ constexpr int WINDOWS = 2;
 template <Op OP, typename R, typename T>
 __global__ void __launch_bounds__(BLOCK)
     dense(R* dst, const T* lhs, const T* rhs, int64 count, Scalar<T> first, Scalar<T> second) {
+    follow_previous();
     constexpr int N = lanes_for<R, T>();
     using C = Compute<T>;
     const auto window = [&](int w) {
@@ -146,7 +33,7 @@ __global__ void __launch_bounds__(BLOCK)
     }
 }
 
-// The axes of dst and three sources, innermost first. A row of dst takes `windows` windows.
+// The axes of dst and three sources, innermost first. A row of dst takes `threads` threads, `turns` times.
 struct Walk {
     int64 rank;
     struct {
@@ -156,11 +43,13 @@ struct Walk {
 
 template <Op OP, typename R, typename T>
 __global__ void __launch_bounds__(BLOCK) strided(
-    R* dst, const Either<OP == Op::where, bool, T>* a, const T* b, const T* c, int64 windows, int64 total, Walk walk) {
+    R* dst, const Either<OP == Op::where, bool, T>* a, const T* b, const T* c, int64 threads, int64 turns, int64 total,
+    Walk walk) {
+    follow_previous();
     constexpr int N = lanes_for<R, T>();
     int64 rest = thread_number();
     if (rest >= total) return;
-    const int64 number = split_off(rest, windows);
+    const int64 number = split_off(rest, threads);
 #pragma unroll
     for (int i = 1; i < 8; ++i) {
         if (i >= walk.rank) break;
@@ -171,16 +60,24 @@ __global__ void __launch_bounds__(BLOCK) strided(
         c += index * walk.axis[i].stride[3];
     }
     const auto inner = walk.axis[0];
-    const auto window = Window<N>::of(dst, number, inner.extent);
-    if (window.is_empty()) return;
-    const auto x = window.load(a, inner.stride[1]);
-    Pack<T, N> y, z;
-    if constexpr (OPERANDS<OP> > 1) y = window.load(b, inner.stride[2]);
-    if constexpr (OPERANDS<OP> > 2) z = window.load(c, inner.stride[3]);
-    const auto result = Pack<R, N>::from([&](int i) {
-        if constexpr (OP == Op::copy) return x[i];
-        else if constexpr (OP == Op::where) return x[i] ? y[i] : z[i];
-        else return apply_binary<OP>(x[i], y[i]);
-    });
-    window.store(dst, result, inner.stride[0]);
+    const auto window = [&](int w) { return Window<N>::of(dst, number + w * threads, w < turns ? inner.extent : 0); };
+    decltype(window(0).load(a)) x[WINDOWS];
+    Pack<T, N> y[WINDOWS], z[WINDOWS];
+#pragma unroll
+    for (int w = 0; w < WINDOWS; ++w) {
+        if (window(w).is_empty()) break;
+        x[w] = window(w).load(a, inner.stride[1]);
+        if constexpr (OPERANDS<OP> > 1) y[w] = window(w).load(b, inner.stride[2]);
+        if constexpr (OPERANDS<OP> > 2) z[w] = window(w).load(c, inner.stride[3]);
+    }
+#pragma unroll
+    for (int w = 0; w < WINDOWS; ++w) {
+        if (window(w).is_empty()) return;
+        const auto result = Pack<R, N>::from([&](int i) {
+            if constexpr (OP == Op::copy) return x[w][i];
+            else if constexpr (OP == Op::where) return x[w][i] ? y[w][i] : z[w][i];
+            else return apply_binary<OP>(x[w][i], y[w][i]);
+        });
+        window(w).store(dst, result, inner.stride[0]);
+    }
 }

@@ -7,6 +7,31 @@ constexpr uint32 WHOLE_WARP = 0xFFFFFFFF;
 
 INLINE int64 thread_number() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+// In a graph on sm_90 and later, a kernel starts while the one before it still runs. So every kernel calls
+// `follow_previous` before it touches memory, and may prefetch between the two halves of that.
+INLINE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void follow_previous() { let_next_start(), wait_for_previous(); }
+
+// Fetch the aligned 16-byte pieces within a range into L2, where a later write still replaces them.
+INLINE void prefetch(const void* start, int64 bytes) {
+#if __CUDA_ARCH__ >= 900 && !defined(NO_PREFETCH)
+    const uint64 first = uint64(start) + 15 & ~15ull, stop = uint64(start) + min(bytes, 1ll << 16) & ~15ull;
+    if (first < stop)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(uint32(stop - first)));
+#endif
+}
+
 // Returns rest % extent and leaves rest / extent. 64-bit division is several times slower, and seldom needed.
 INLINE int64 split_off(int64& rest, int64 extent) {
     const int64 quotient = (rest | extent) >> 32 ? rest / extent : int64(uint32(rest) / uint32(extent));
@@ -16,13 +41,12 @@ INLINE int64 split_off(int64& rest, int64 extent) {
 }
 
 template <typename S> INLINE S from_lane_xor(S value, int distance) {
-    union {
-        S value;
-        uint32 word[(sizeof(S) + 3) / 4];
-    } both{value};
+    uint32 words[(sizeof(S) + 3) / 4] = {};
+    memcpy(words, &value, sizeof(S));
 #pragma unroll
-    for (uint32& word : both.word) word = __shfl_xor_sync(WHOLE_WARP, word, distance);
-    return both.value;
+    for (uint32& word : words) word = __shfl_xor_sync(WHOLE_WARP, word, distance);
+    memcpy(&value, words, sizeof(S));
+    return value;
 }
 
 // Merge over `width` neighbouring lanes, a power of two. With a commutative merge all of them get the same result.
@@ -70,6 +94,11 @@ template <typename C> struct LongSum {
 
     // An infinite total has a NaN carry, which must not spoil it.
     INLINE C value() const { return carry == carry ? total + carry : total; }
+};
+
+// Of an operand of shape (batch, heads, rows, columns).
+struct Strides {
+    int64 batch, head, row, column;
 };
 
 // Host memory that the calling thread reads when it next waits. A trap here would ruin the context.

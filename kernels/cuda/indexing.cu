@@ -1,4 +1,4 @@
-// Indexing kernels. A thread takes one element of the (outer, id_count, inner) side, or in index_select one window.
+// Indexing kernels. A thread takes one element of the (outer, id_count, inner) side, or in index_select windows.
 #include "grid.cuh"
 #include "packs.cuh"
 
@@ -24,24 +24,31 @@ template <typename Id> INLINE int64 indexed_position(const Id* ids, const Indexi
 
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK)
-    index_select(T* dst, const T* src, const Id* ids, int64 windows, Indexing plan) {
+    index_select(T* dst, const T* src, const Id* ids, int64 threads, int64 turns, Indexing plan) {
+    follow_previous();
     int64 rest = thread_number();
     if (rest >= plan.total) return;
-    const int64 number = split_off(rest, windows);
+    const int64 number = split_off(rest, threads);
     dst += rest * plan.inner;
     const int64 i = split_off(rest, plan.id_count), start = row_start(rest, ids[i], plan);
-    const auto window = Window<lanes_for<T>()>::of(dst, number, plan.inner);
-    if (start >= 0) window.store(dst, window.load(src + start));
+    if (start < 0) return;
+    const auto window = [&](int w) {
+        return Window<lanes_for<T>()>::of(dst, number + w * threads, w < turns ? plan.inner : 0);
+    };
+    const Pack<T> packs[2] = {window(0).load(src + start), window(1).load(src + start)};
+    window(0).store(dst, packs[0]), window(1).store(dst, packs[1]);
 }
 
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK) gather(T* dst, const T* src, const Id* ids, Indexing plan) {
+    follow_previous();
     const int64 position = indexed_position(ids, plan);
     if (position >= 0) dst[thread_number()] = src[position];
 }
 
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK) scatter_set(T* dst, const T* src, const Id* ids, Indexing plan) {
+    follow_previous();
     const int64 position = indexed_position(ids, plan);
     if (position >= 0) dst[position] = src[thread_number()];
 }
@@ -59,6 +66,7 @@ template <typename T, typename F> INLINE void update_narrow(T* element, F update
 // After scatter_set, whichever duplicate came last has won. Letting the largest bits win makes every run the same.
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK) settle_duplicates(T* dst, const T* src, const Id* ids, Indexing plan) {
+    follow_previous();
     const int64 position = indexed_position(ids, plan);
     if (position < 0) return;
     const T mine = src[thread_number()];
@@ -69,6 +77,7 @@ __global__ void __launch_bounds__(BLOCK) settle_duplicates(T* dst, const T* src,
 
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK) scatter_add(Compute<T>* dst, const T* src, const Id* ids, Indexing plan) {
+    follow_previous();
     const int64 position = indexed_position(ids, plan);
     if (position < 0) return;
     const Compute<T> term = widen(src[thread_number()]);

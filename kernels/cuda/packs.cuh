@@ -94,6 +94,10 @@ template <typename T> INLINE Pack<T> load_straddling(const T* src) {
     return pack;
 }
 
+template <typename T> INLINE Pack<T> load_whole(const T* src) {
+    return uint64(src) % 16 ? load_straddling(src) : load_aligned<lanes_for<T>()>(src);
+}
+
 // N adjacent positions from `first` on, of which lanes `start` to `stop` lie within a row of `count`.
 template <int N> struct Window {
     int64 first;

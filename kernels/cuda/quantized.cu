@@ -17,6 +17,7 @@ INLINE float32 largest_magnitude(float32 x) {
 // A warp for each block, and a lane for each value.
 template <Format FORMAT, typename T>
 __global__ void __launch_bounds__(BLOCK) quantize(uint8* dst, const T* src, int64 count) {
+    follow_previous();
     if (thread_number() >= count) return;
     const int lane = threadIdx.x % 32;
     uint8* block = dst + thread_number() / 32 * BLOCK_BYTES<FORMAT>;
@@ -37,6 +38,7 @@ __global__ void __launch_bounds__(BLOCK) quantize(uint8* dst, const T* src, int6
 // A thread for each window of dst.
 template <Format FORMAT, typename T>
 __global__ void __launch_bounds__(BLOCK) dequantize(T* dst, const uint8* src, int64 count) {
+    follow_previous();
     constexpr int N = lanes_for<T>();
     const int64 first = thread_number() * N;
     if (first >= count) return;
@@ -54,6 +56,7 @@ __global__ void __launch_bounds__(BLOCK) dequantize(T* dst, const uint8* src, in
 // Activations as int8, with each block's scale and the sum of its codes. A warp for each block.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) round_activations(uint8* codes, float2* factors, const T* src, int64 count) {
+    follow_previous();
     if (thread_number() >= count) return;
     const float32 x = float32(widen(src[thread_number()])), scale = largest_magnitude(x) / 127;
     const int code = min(max(__float2int_rn(x * reciprocal(scale)), -127), 127), sum = merge_lanes(code, 32, Add{});
@@ -68,8 +71,13 @@ constexpr int ROWS_PER_WARP = 2;
 template <Format FORMAT, typename T>
 __global__ void __launch_bounds__(BLOCK)
     dots(T* dst, const uint8* codes, const float2* factors, const uint8* weight, int64 m, int64 n, int64 blocks) {
+    let_next_start();
     int64 rest = thread_number() / 32;
     const int64 i = split_off(rest, m), first_row = rest * ROWS_PER_WARP;
+    const int64 pitch = blocks * BLOCK_BYTES<FORMAT>;
+    if (threadIdx.x % 32 == 0 && first_row < n)
+        prefetch(weight + first_row * pitch, min(n - first_row, int64(ROWS_PER_WARP)) * pitch);
+    wait_for_previous();
     if (first_row >= n) return;
     const Window<16> whole(0, 16);
     float32 totals[ROWS_PER_WARP] = {};

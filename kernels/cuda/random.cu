@@ -22,6 +22,7 @@ template <bool NORMAL, typename T>
 __global__ void __launch_bounds__(BLOCK) sample(
     T* dst, const uint64* device_offset, uint64 offset, int64 count, uint64 seed, float64 shift, float64 scale,
     float64 least, float64 most) {
+    follow_previous();
     using C = Compute<T>;
     const uint64 position = device_offset ? *device_offset : offset;
     const int64 first = 4 * thread_number() - int64(position % 4);

@@ -17,8 +17,9 @@ template <Kind KIND, typename T> struct Reducer<KIND, T, true> {
 
     static INLINE Compute<T> neutral() { return 0; }
     static INLINE State identity() { return 0; }
-    template <int N, typename F> INLINE void take(F value, int64, int) {
+    template <int N, typename F> INLINE bool take(F value, int64, int) {
         sum.add(tree_sum<N>([&](int i) { return State(value(i)); }));
+        return false;
     }
     INLINE State state() const { return sum.value(); }
     static INLINE State merge(State a, State b) { return a + b; }
@@ -41,16 +42,21 @@ template <Kind KIND, typename T> struct Reducer<KIND, T, false> {
     static INLINE C neutral() { return LARGEST ? lowest<C>() : is_same<T, bool> ? C(1) : highest<C>(); }
     static INLINE State identity() { return {0, neutral()}; }
     static INLINE bool beats(C a, C b) { return (b == b) & !(LARGEST ? a <= b : a >= b); }
-    template <int N, typename F> INLINE void take(F value, int64 first, int step) {
-        C top = value(0);
-#pragma unroll
-        for (int i = 1; i < N; ++i) top = LARGEST ? maximum(top, value(i)) : minimum(top, value(i));
+    template <int N, typename F> static INLINE int place(F value, C top) {
         int winner = N - 1;
 #pragma unroll
         for (int i = N - 2; i >= 0; --i) winner = value(i) == top || value(i) != value(i) ? i : winner;
+        return winner;
+    }
+    // Whether one of the N values, which lie `step` apart, is the new best.
+    template <int N, typename F> INLINE bool take(F value, int64 first, int step) {
+        C top = value(0);
+#pragma unroll
+        for (int i = 1; i < N; ++i) top = LARGEST ? maximum(top, value(i)) : minimum(top, value(i));
         const bool wins = beats(top, best.value);
         best.value = wins ? top : best.value;
-        if constexpr (FINDS_POSITION) best.position = wins ? first + winner * step : best.position;
+        if constexpr (FINDS_POSITION) best.position = wins ? first + place<N>(value, top) * step : best.position;
+        return wins;
     }
     INLINE State state() const { return best; }
     static INLINE State merge(State a, State b) {
@@ -76,6 +82,7 @@ INLINE void deliver(void* dst, int64 result, int64 part, typename R::State state
 // inner = 1. The threads that share threadIdx.y take one part of one row.
 template <Kind KIND, typename T>
 __global__ void __launch_bounds__(BLOCK) reduce_rows(void* dst, const T* src, Reduction plan) {
+    follow_previous();
     using R = Reducer<KIND, T>;
     constexpr int N = lanes_for<T>();
     int64 row = int64(blockIdx.x) * blockDim.y + threadIdx.y;
@@ -83,15 +90,25 @@ __global__ void __launch_bounds__(BLOCK) reduce_rows(void* dst, const T* src, Re
                 stop = row < plan.outer ? min(plan.dim, (part + 1) * plan.part_size) : 0;
     const int step = blockDim.x * N;
     R reducer;
+    // Finding the best lane of every pack would cost more than reading it, so only the best pack is searched.
+    Pack<T> best = Window<N>(0, 0).load(src, 1, R::neutral());
     for (int64 first = part * plan.part_size + threadIdx.x * N; first < stop; first += IN_FLIGHT * step) {
         Pack<T> packs[IN_FLIGHT];
+        const T* from = src + row * plan.dim + first;
+        if (first + (IN_FLIGHT - 1) * step + N <= stop && uint64(from) % 16 == 0) {
+#pragma unroll
+            for (int w = 0; w < IN_FLIGHT; ++w) packs[w] = load_aligned<N>(from + w * step);
+        } else {
+#pragma unroll
+            for (int w = 0; w < IN_FLIGHT; ++w)
+                packs[w] = Window<N>(int64(w * step), stop - first).load(from, 1, R::neutral());
+        }
 #pragma unroll
         for (int w = 0; w < IN_FLIGHT; ++w)
-            packs[w] = Window<N>(first + w * step, stop).load(src + row * plan.dim, 1, R::neutral());
-#pragma unroll
-        for (int w = 0; w < IN_FLIGHT; ++w)
-            reducer.template take<N>([&](int i) { return packs[w][i]; }, first + w * step, 1);
+            if (reducer.template take<N>([&](int i) { return packs[w][i]; }, first + w * step, 0)) best = packs[w];
     }
+    if constexpr (KIND >= Kind::argmax)
+        reducer.best.position += R::template place<N>([&](int i) { return best[i]; }, reducer.best.value);
     const auto state = merge_row(reducer.state(), R::identity(), [](auto a, auto b) { return R::merge(a, b); });
     if (threadIdx.x == 0 && row < plan.outer) deliver<R>(dst, row, part, state, plan);
 }
@@ -100,6 +117,7 @@ __global__ void __launch_bounds__(BLOCK) reduce_rows(void* dst, const T* src, Re
 // two.
 template <Kind KIND, typename T>
 __global__ void __launch_bounds__(BLOCK) reduce_columns(void* dst, const T* src, Reduction plan) {
+    follow_previous();
     using R = Reducer<KIND, T>;
     constexpr int N = lanes_for<T>() < 8 ? lanes_for<T>() : 8;
     int64 outer = blockIdx.x;
@@ -136,6 +154,7 @@ __global__ void __launch_bounds__(BLOCK) reduce_columns(void* dst, const T* src,
 // A warp for each result.
 template <Kind KIND, typename T>
 __global__ void __launch_bounds__(BLOCK) merge_parts(void* dst, const void* parts, Reduction plan) {
+    follow_previous();
     using R = Reducer<KIND, T>;
     const int64 result = thread_number() / 32;
     if (result >= plan.outer * plan.inner) return;
@@ -159,6 +178,7 @@ template <typename T> INLINE Summed<T> rounded(Running<T> total) {
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     scan_by_thread(Summed<T>* dst, const T* src, int64 outer, int64 dim, int64 inner) {
+    follow_previous();
     int64 rest = thread_number();
     const int64 column = split_off(rest, inner);
     if (rest >= outer) return;
@@ -172,6 +192,7 @@ __global__ void __launch_bounds__(BLOCK)
 // A block for each line, which it scans a tile at a time: first within each thread's run, then across the threads.
 template <typename T>
 __global__ void __launch_bounds__(1024) scan_by_block(Summed<T>* dst, const T* src, int64, int64 dim, int64 inner) {
+    follow_previous();
     constexpr int RUN = 4;
     __shared__ Running<T> of_warp[32];
     int64 outer = blockIdx.x;
@@ -217,6 +238,7 @@ template <typename T> INLINE Word<T> rank_key(T x) {
 template <typename T>
 __global__ void __launch_bounds__(1024)
     top_k(T* values, int64* indices, const T* src, int64 dim, int64 inner, int64 k) {
+    follow_previous();
     __shared__ uint64 counts[256], collected;
     int64 outer = blockIdx.x;
     const int64 column = split_off(outer, inner);

@@ -9,6 +9,7 @@ struct Pool {
 
 template <bool AVERAGE, typename T>
 __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total, Pool plan) {
+    follow_previous();
     using C = Compute<T>;
     int64 plane = thread_number();
     if (plane >= total) return;
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total,
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     upsample(T* dst, const T* src, int64 total, int64 height, int64 width, int64 dst_height, int64 dst_width) {
+    follow_previous();
     int64 plane = thread_number();
     if (plane >= total) return;
     int64 x = split_off(plane, dst_width) * width, y = split_off(plane, dst_height) * height;

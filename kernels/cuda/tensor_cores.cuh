@@ -80,6 +80,13 @@ template <typename T> INLINE void multiply_add(float32 (&c)[4], const Fragments&
     else MMA("bf16");
 }
 
+// The same for a left operand whose lower 8 rows are zeros, of which only the upper ones are kept.
+template <typename T> INLINE void multiply_add_upper(float32 (&upper)[2], uint32 a0, uint32 a1, uint32 b0, uint32 b1) {
+    float32 c[4] = {upper[0], upper[1]};
+    multiply_add<T>(c, {{a0, 0, a1, 0}}, b0, b1);
+    upper[0] = c[0], upper[1] = c[1];
+}
+
 // The left and right 8 columns of the result += a b.
 template <typename T>
 INLINE void multiply_add(float32 (&left)[4], float32 (&right)[4], const Fragments& a, const Fragments& b) {

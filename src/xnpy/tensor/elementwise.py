@@ -105,6 +105,14 @@ def _check_kind(op: str, kind: BinaryKind, x: Tensor[S]) -> None:
 
 
 def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
+    if type(x1) is Tensor and type(x2) is Tensor and x1.layout is x2.layout:
+        # Results of one shape share their layout, so this is the usual case.
+        layout, first, second = x1.layout, x1.storage, x2.storage
+        backend, dtype = first.owner, first.dtype
+        if layout is dense(layout.shape) and second.owner is backend and second.dtype is dtype and dtype.is_float:
+            dst = backend.alloc_uninit(dtype, count=layout.size)
+            backend.binary(dst, first, second, kind=kind, count=layout.size)
+            return wrap(dst, layout)
     x = _the_tensor(op, x1, x2)
     backend, dtype = x.storage.owner, x.storage.dtype
     if not dtype.is_float:

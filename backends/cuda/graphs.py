@@ -1,0 +1,124 @@
+"""Capture as a CUDA graph.
+
+The launches are first written down, which compiles and loads whatever they need. Only then are they issued to a
+capturing stream, so that the capture itself is brief and holds nothing that could spoil it.
+"""
+
+import contextlib
+import copy
+import functools
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
+
+from xnpy.backends.cuda import driver
+from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.launch import Template
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.stream import NON_BLOCKING, PackInto, Stream
+from xnpy.core import diversion
+from xnpy.core.dtypes import int64
+from xnpy.core.errors import DriverError
+
+Ops = TypeVar("Ops", bound=CudaOps)
+
+_FORWARD_FAULT: Final = Template("faults.cu", "forward_fault", "2q", [("int64",)])
+
+_sides: Final[weakref.WeakKeyDictionary[Stream, Stream]] = weakref.WeakKeyDictionary()
+
+
+def _destroy(device: Device, function: str, handle: object) -> None:
+    with contextlib.suppress(DriverError):
+        device.call(function, handle)
+
+
+def _side_of(stream: Stream) -> Stream:
+    """The stream that captures graphs for another. Those graphs run in turn, so they share its cuBLAS workspace."""
+    with stream.device.whole():
+        if stream not in _sides:
+            handle = int(stream.device.call("cuStreamCreate", NON_BLOCKING))
+            _sides[stream] = side = Stream(stream.device, stream.shared, handle)
+            weakref.finalize(side, _destroy, stream.device, "cuStreamDestroy", handle).atexit = False
+        return _sides[stream]
+
+
+class RecordingStream(Stream):
+    def __init__(self, backend: CudaOps) -> None:
+        self._backend, self.side = backend, _side_of(backend._stream)
+        super().__init__(self.side.device, self.side.shared, self.side.number)
+        self.cublas, self.cudnn = self.side.cublas, self.side.cudnn
+        self.steps: list[Callable[[], None]] = []
+        self.fault: CudaStorage | None = None
+        self._follows_kernel = False
+
+    def fault_address(self) -> int:
+        if self.fault is None:
+            with diversion.divert(None):
+                self.fault = self._backend.cst(int64, value=0, count=4)
+        return self.fault.byte_offset
+
+    def launch(
+        self,
+        function: Any,
+        pack_into: PackInto,
+        blocks: int,
+        width: int,
+        height: int,
+        shared: int,
+        arguments: tuple[float, ...],
+        cluster: int,
+    ) -> None:
+        can_overlap = self.device.capability >= (9, 0) and self.device.driver_version >= 12030
+        launch = function, pack_into, blocks, width, height, shared, arguments, cluster
+        starts_early = can_overlap and self._follows_kernel and cluster > 0
+        self.steps.append(functools.partial(self.side.launch_with_options, *launch, starts_early=starts_early))
+        self._follows_kernel = True
+
+    def submit(self, call: Callable[..., None], *arguments: object) -> None:
+        if call == self.cublas.gemm:
+            self.cublas.open()
+        self.steps.append(functools.partial(call, *arguments))
+        self._follows_kernel = False
+
+
+def _instantiate(stream: Stream, steps: list[Callable[[], None]]) -> Any:
+    device, collects = stream.device, gc.isenabled()
+    # Relaxed, so that other threads may go on allocating.
+    mode = driver.module("bindings.driver").CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    with device.whole(), device.current():
+        driver.call("cuStreamBeginCapture", stream.handle, mode)
+        # A finalizer could wait for the whole device.
+        gc.disable()
+        try:
+            for step in steps:
+                step()
+        finally:
+            if collects:
+                gc.enable()
+            graph = driver.call("cuStreamEndCapture", stream.handle)
+        try:
+            return driver.call("cuGraphInstantiate", graph, 0)
+        finally:
+            driver.call("cuGraphDestroy", graph)
+
+
+class _Graph:
+    def __init__(self, stream: Stream, recorded: RecordingStream) -> None:
+        # The steps hold the libraries' plans and workspaces.
+        self._stream, self._recorded = stream, recorded
+        self._handle = _instantiate(recorded.side, recorded.steps)
+        weakref.finalize(self, _destroy, stream.device, "cuGraphExecDestroy", self._handle).atexit = False
+
+    def __call__(self) -> None:
+        stream, fault = self._stream, self._recorded.fault
+        stream.device.call("cuGraphLaunch", self._handle, stream.ready())
+        if fault:
+            _FORWARD_FAULT.launch(stream, ("int64",), 1, stream.fault_address(), fault.byte_offset, width=1)
+
+
+def capture(backend: Ops, work: Callable[[Ops], None]) -> Callable[[], None]:
+    twin = copy.copy(backend)
+    twin._stream = recorded = RecordingStream(backend)
+    work(twin)
+    return _Graph(backend._stream, recorded) if recorded.steps else lambda: None

@@ -1,0 +1,146 @@
+// One row of a dense matrix, spread over the blockDim.x threads that share threadIdx.y, or over a cluster of blocks.
+//
+// The threads take the row's whole aligned windows in turn. The few elements before and after those are strays, one for
+// each of the first threads, so that no window needs a mask.
+#pragma once
+#include "grid.cuh"
+#include "packs.cuh"
+
+// Where a row stays between its passes. In registers it crosses memory once each way.
+enum class Hold { few_registers, registers, cluster, memory };
+
+#if __CUDA_ARCH__ >= 900
+INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+INLINE int cluster_size() { return __clusterSizeInBlocks(); }
+template <typename C> INLINE C* in_block(C* shared, int rank) {
+    return static_cast<C*>(__cluster_map_shared_rank(shared, rank));
+}
+#else
+INLINE void arrive_in_cluster() {}
+INLINE void wait_in_cluster() {}
+INLINE int cluster_size() { return 1; }
+template <typename C> INLINE C* in_block(C* shared, int) { return shared; }
+#endif
+
+template <Hold HOLD, typename T> struct Row {
+    static constexpr bool RESIDENT = HOLD != Hold::memory;
+    static constexpr int N = lanes_for<T>();
+    static constexpr int WINDOWS = HOLD == Hold::few_registers ? 2 : HOLD == Hold::cluster && N < 8 ? 8 : 4;
+    using C = Compute<T>;
+    // A resident row is short, and 32-bit arithmetic is much cheaper.
+    using Index = Either<RESIDENT, int, int64>;
+
+    const T* src;
+    int64 start;
+    Index first, stop, stray;
+    int blocks, step, merges = 0;
+    Pack<T> packs[WINDOWS];
+    C odd_one;
+
+    // Threads past the last row see an empty one, as they must still reach the barriers.
+    INLINE Row(const T* dst, const T* all_src, int64 rows, int64 cols) {
+        blocks = HOLD == Hold::cluster ? cluster_size() : 1;
+        if constexpr (HOLD == Hold::cluster) arrive_in_cluster();
+        const int64 row = int64(blockIdx.x / blocks) * blockDim.y + threadIdx.y;
+        const int me = blockIdx.x % blocks * blockDim.x + threadIdx.x;
+        start = row * cols, src = all_src + start, step = blocks * blockDim.x * N;
+        const Index count = row < rows ? cols : 0,
+                    head = min(Index(-uint32(uint64(dst + start)) / sizeof(T) % N), count);
+        first = head + me * N, stop = count - ((count - head) & (N - 1));
+        stray = me < head ? me : stop + (me - head) < count ? stop + (me - head) : -1;
+        if constexpr (RESIDENT) load(first);
+        odd_one = stray >= 0 ? widen(src[stray]) : C(0);
+    }
+
+    INLINE void load(Index from) {
+        // With the test outside the loop, all loads are in flight together.
+        if (uint64(src + from) % 16 == 0) {
+#pragma unroll
+            for (int w = 0; w < WINDOWS; ++w)
+                if (from + w * step < stop) packs[w] = load_aligned<N>(src + from + w * step);
+        } else {
+#pragma unroll
+            for (int w = 0; w < WINDOWS; ++w)
+                if (from + w * step < stop) packs[w] = load_straddling(src + from + w * step);
+        }
+    }
+
+    // visit(first column, pack) for each of this thread's windows.
+    template <typename F> INLINE void for_each(F visit) {
+        Index from = first;
+        do {
+            if constexpr (!RESIDENT) load(from);
+#pragma unroll
+            for (int w = 0; w < WINDOWS; ++w)
+                if (from + w * step < stop) visit(from + w * step, packs[w]);
+            from += WINDOWS * step;
+        } while (!RESIDENT && from < stop);
+    }
+
+    // Over all of the row's threads. A kernel merges twice at most, each time through memory of its own.
+    template <typename Merge> INLINE C merge(C value, C identity, Merge merged) {
+        value = merge_row(value, identity, merged);
+        if constexpr (HOLD == Hold::cluster) {
+            __shared__ C of_block[2][8];
+            if (merges == 0) wait_in_cluster();
+            if (threadIdx.x < blocks) *in_block(&of_block[merges][blockIdx.x % blocks], threadIdx.x) = value;
+            arrive_in_cluster(), wait_in_cluster();
+            value = merge_lanes(threadIdx.x % 8 < blocks ? of_block[merges][threadIdx.x % 8] : identity, 8, merged);
+            ++merges;
+        }
+        return value;
+    }
+
+    template <typename F> INLINE C sum(F term) {
+        LongSum<C> mine{stray >= 0 ? term(odd_one) : C(0)};
+        for_each([&](Index, const Pack<T>& x) {
+            const C part = tree_sum<N>([&](int i) { return term(x[i]); });
+            if constexpr (RESIDENT) mine.total += part;
+            else mine.add(part);
+        });
+        return merge(mine.value(), C(0), Add{});
+    }
+
+    // NaN is left out.
+    INLINE C largest() {
+        C peak = stray >= 0 ? fmax(odd_one, lowest<C>()) : lowest<C>();
+        for_each([&](Index, const Pack<T>& x) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) peak = fmax(peak, x[i]);
+        });
+        return merge(peak, lowest<C>(), [](C a, C b) { return fmax(a, b); });
+    }
+
+    // The row becomes its rounded sum with the same row of `other`, which is also written to `total`.
+    INLINE void add(T* total, const T* other) {
+        total += start, other += start;
+        for_each([&](Index column, Pack<T>& x) {
+            const Pack<T> y = load_whole(other + column);
+            x = Pack<T>::from([&](int i) { return x[i] + y[i]; });
+            if constexpr (!RESIDENT) Window<N>(0, N).store(total + column, x);
+        });
+        // Only now, or each load would have to wait for the store before it.
+        if constexpr (RESIDENT)
+            for_each([&](Index column, const Pack<T>& x) { Window<N>(0, N).store(total + column, x); });
+        if (stray >= 0) odd_one = widen(total[stray] = convert<T>(odd_one + widen(other[stray])));
+        src = total;
+    }
+
+    // dst = value(x, vectors...), where each vector has an entry for each column.
+    template <typename F, typename... V> INLINE void write(T* dst, F value, const V*... vectors) {
+        dst += start;
+        for_each([&](Index column, const Pack<T>& x) {
+            const auto result = [&](auto... others) {
+                return Pack<T>::from([&](int i) { return value(x[i], others[i]...); });
+            };
+            store_aligned(dst + column, result(load_whole(vectors + column)...));
+        });
+        if (stray >= 0) dst[stray] = convert<T>(value(odd_one, widen(vectors[stray])...));
+    }
+
+    INLINE void write_rms_norm(T* dst, const T* weight, int64 cols, float64 eps) {
+        const C scale = rsqrt(sum([](C x) { return x * x; }) / C(cols) + C(eps));
+        write(dst, [&](C x, C gain) { return x * scale * gain; }, weight);
+    }
+};
