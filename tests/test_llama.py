@@ -168,38 +168,8 @@ def test_bad_arguments_end_with_a_message(hub, arguments, message):
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr and "Traceback" not in done.stderr
 
 
-def convert(folder, path, kind):
-    """Write a transformers Llama with a byte-level tokenizer as GGUF, with each rotary pair of q and k adjacent."""
-    gguf = pytest.importorskip("gguf")
-    config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer.json"))
-    writer, special = gguf.GGUFWriter(path, "llama"), {token["content"] for token in tokenizer["added_tokens"]}
-    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
-    for setter, value in {
-        "block_count": config["num_hidden_layers"], "context_length": config["max_position_embeddings"],
-        "embedding_length": config["hidden_size"], "feed_forward_length": config["intermediate_size"],
-        "head_count": config["num_attention_heads"], "head_count_kv": config["num_key_value_heads"],
-        "rope_freq_base": config["rope_theta"], "layer_norm_rms_eps": config["rms_norm_eps"], "tokenizer_model": "gpt2",
-        "tokenizer_pre": "smollm", "token_list": tokens,
-        "token_types": [3 if token in special else 1 for token in tokens],
-        "token_merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]],
-        "bos_token_id": config["bos_token_id"], "eos_token_id": config["eos_token_id"], "add_bos_token": False,
-        "chat_template": json.loads((folder / "tokenizer_config.json").read_text())["chat_template"],
-    }.items():  # fmt: skip
-        getattr(writer, f"add_{setter}")(value)
-    names, half = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 99),
-        config["hidden_size"] // config["num_attention_heads"] // 2,
-    )
-    for name, tensor in xnpy.load(folder, dtype=xnpy.float32).items():
-        values, stored = tensor.numpy(), gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
-        if "q_proj" in name or "k_proj" in name:
-            values = values.reshape(-1, 2, half, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(values, stored), raw_dtype=stored)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    return path
-
-
 def test_a_gguf_file_gives_the_same_text_as_the_folder(hub, tmp_path):
+    convert = pytest.importorskip("to_gguf").convert
     arguments = "--chat", "--prompt", "Name 12 colours, naïvely.", "--max-tokens", 16
     path = convert(hub(SMOLLM), tmp_path / "bf16.gguf", "BF16")
     from_file, from_folder = run_json("--model", path, *arguments), run_json("--model", hub(SMOLLM), *arguments)
