@@ -9,7 +9,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeVar, cast
+from typing import Any, TypeVar
 
 import numba
 from llvmlite import ir
@@ -17,12 +17,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from xnpy.kernels.cpu.pipeline import lowered, optimised
 from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, builders, llvm_type
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# No exceptions and no allocations, so that the machine code needs nothing from Numba or Python when it runs.
-OPTIONS: Final = {"error_model": "numpy", "_nrt": False}
 
 
 class VecType(types.Type):  # type: ignore[misc]
@@ -84,6 +82,15 @@ def _unwrap(context: Any, result: Any) -> Any:
     return (result if isinstance(result, Pointer) else as_vec(result)).value
 
 
+def _declare(name: Callable[..., Any], arity: int, typed: Callable[..., Any]) -> None:
+    def typer(*arguments: Any) -> Any:
+        return typed(*arguments)
+
+    positional = [inspect.Parameter(f"argument{i}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for i in range(arity)]
+    typer.__signature__ = inspect.Signature(positional)  # type: ignore[attr-defined]
+    type_callable(name)(lambda _: typer)
+
+
 def _register(name: Callable[..., Any], body: Callable[..., Any], arity: int, *patterns: Sequence[Any]) -> None:
     @functools.cache
     def result_type(*arguments: Any) -> Any:
@@ -106,12 +113,7 @@ def _register(name: Callable[..., Any], body: Callable[..., Any], arity: int, *p
         finally:
             builders.pop()
 
-    def typer(*arguments: Any) -> Any:
-        return result_type(*arguments)
-
-    positional = [inspect.Parameter(f"argument{i}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for i in range(arity)]
-    typer.__signature__ = inspect.Signature(positional)  # type: ignore[attr-defined]
-    type_callable(name)(lambda _: typer)
+    _declare(name, arity, result_type)
     for pattern in patterns:
         lower_builtin(name, *pattern)(lower)
 
@@ -125,11 +127,20 @@ def inline(function: F) -> F:
 
 def helper(function: F) -> F:
     """Make a function with loops callable from kernels. It compiles once for each set of argument types."""
-    compiled = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)
-    template = compiled.get_call_template
-    # Numba would compile it again for each constant that a caller passes.
-    compiled.get_call_template = lambda arguments, keywords: template(tuple(map(types.unliteral, arguments)), keywords)
-    return cast(F, compiled)
+
+    def signature_for(*arguments: Any) -> Any:
+        # Not again for each constant that a caller passes.
+        return lowered(function, tuple(map(types.unliteral, arguments)), False).signature
+
+    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        compiled = lowered(function, signature.args, False)
+        context.add_linking_libs([compiled.library])
+        return context.call_internal(builder, compiled.fndesc, signature, values)
+
+    arity = function.__code__.co_argcount
+    _declare(function, arity, signature_for)
+    lower_builtin(function, *[types.Type] * arity)(lower)
+    return function
 
 
 for _name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "and_", "or_"):
@@ -155,7 +166,7 @@ def compile_kernel(function: Callable[..., None], parameters: Sequence[tuple[str
         "scalar": lambda name: getattr(types, name),
     }
     own = [makers[role](detail) for role, detail in parameters]
-    compiled = numba.cfunc(types.void(types.int64, types.int64, PointerType("uint8"), *own), **OPTIONS)(function)
+    compiled = lowered(function, (types.int64, types.int64, PointerType("uint8"), *own), True)
 
     module, word = ir.Module(), ir.IntType(64)
     signature = ir.FunctionType(ir.VoidType(), [word.as_pointer(), word, word, cgutils.voidptr_t])
@@ -169,6 +180,6 @@ def compile_kernel(function: Callable[..., None], parameters: Sequence[tuple[str
             arguments.append(builder.load(builder.bitcast(slot, stored.as_pointer())))
             slot = builder.gep(slot, [word(1)])
     native = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-    builder.call(ir.Function(module, native, compiled.native_name), arguments)
+    builder.call(ir.Function(module, native, compiled.fndesc.llvm_cfunc_wrapper_name), arguments)
     builder.ret_void()
-    return compiled.inspect_llvm(), str(module)
+    return optimised(compiled), str(module)
