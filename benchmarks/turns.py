@@ -1,0 +1,24 @@
+"""Timing that is fair on a machine whose speed wanders."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+
+def medians(trials: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    """The median of each trial's figure, after a round that warms up. They take turns."""
+
+    def rested(trial: Callable[[], float]) -> float:
+        # A library's threads spin for a while after its last call, and would slow the next library down.
+        time.sleep(0.02)
+        return trial()
+
+    figures = [[rested(trial) for trial in trials] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*figures[1:], strict=True)]
+
+
+def rate(amount: float, work: Callable[[], object]) -> float:
+    """`amount` for each second that `work` takes."""
+    start = time.perf_counter()
+    work()
+    return amount / (time.perf_counter() - start)
