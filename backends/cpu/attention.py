@@ -6,6 +6,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import REST, int64s, this_thread
+from xnpy.backends.cpu.gemm import stretches
 from xnpy.backends.cpu.launch import kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
@@ -47,7 +48,10 @@ class AttentionOps(Backend[CpuStorage]):
         sizes = heads, heads // kv_heads, queries, keys, dim, value_dim, plan.causal
         geometry = int64s(*plan.q.strides, *plan.k.strides, *plan.v.strides, *operands[3][1].strides, *sizes)
         if queries <= _FEW_QUERIES and plan.k.strides[3] == plan.v.strides[3] == 1:
-            name, items, cycles = "attention.by_query", batch * heads * queries, 200 + keys * (dim + value_dim) / 4
+            rows, row_bytes = batch * heads * queries, keys * (dim + value_dim) * dst.dtype.itemsize
+            length, items = stretches(rows, row_bytes * kv_heads / (heads * queries))
+            name, cycles = "attention.by_query", length * (200 + keys * (dim + value_dim) / 4)
+            geometry += int64s(length, rows)
         else:
             name, items, cycles = (
                 "attention.tiled",

@@ -1,22 +1,37 @@
 """Convolutions. A transposed one is a plain one for each phase of its output, so it needs no buffer of sums."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from typing_extensions import override
 
-from xnpy.backends.bits import NAMES
+from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis, axes_of, geometry
 from xnpy.backends.cpu.entry import REST, int64s
 from xnpy.backends.cpu.gemm import tile_shape
-from xnpy.backends.cpu.launch import kernel
+from xnpy.backends.cpu.launch import Kernel, kernel
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.threads import pool
 from xnpy.core.backend import Backend
-from xnpy.core.defaults.view import View
-from xnpy.core.layout import Layout
+from xnpy.core.dtypes import DType
+from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose
-from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
+from xnpy.kernels.cpu.target import LANES, MOST_REACH, STRIP_COLUMNS, TILE_COLUMNS
+
+
+class _Pass(NamedTuple):
+    """One plain convolution. `filters` is (groups, outputs, inputs, down, across) in the weight."""
+
+    filters: Layout
+    dst_offset: int
+    kernel: Kernel
+    items: int
+    cycles: float
+    tile: tuple[int, ...]
+    geometry: bytes
 
 
 def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, int]]:
@@ -26,43 +41,75 @@ def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, in
     common, dst_stride = math.gcd(stride, dilation), plan.dst.strides[2 + axis]
     for phase in range(min(stride, outputs)):
         used = [tap for tap in range(taps) if (phase + padding - tap * dilation) % stride == 0]
-        first, count = used[0] if used else 0, len(range(phase, outputs, stride))
+        # The last tap reads the earliest input.
+        first, count = used[-1] if used else 0, len(range(phase, outputs, stride))
         origin = (phase + padding - first * dilation) // stride
         strides = plan.src.strides[2 + axis], dst_stride * stride if count > 1 else 1
         yield (
-            Axis(inputs, count, len(used), 1, -dilation // common, origin, *strides),
+            Axis(inputs, count, len(used), 1, dilation // common, origin, *strides),
             phase * dst_stride,
             first,
-            stride // common,
+            -stride // common,
         )
 
 
-def _convolve(
-    dst: CpuStorage,
-    dst_offset: int,
-    src: CpuStorage,
-    filters: View,
-    bias: CpuStorage | None,
-    plan: Conv | ConvTranspose,
-    vertical: Axis,
-    horizontal: Axis,
-) -> None:
-    batch, groups, dtype, size = plan.src.shape[0], plan.groups, NAMES[dst.dtype], dst.dtype.itemsize
-    inputs, outputs = plan.src.shape[1] // groups, plan.dst.shape[1] // groups
-    rest = int64s(*geometry(plan, vertical, horizontal))
-    weight, depth = filters.contiguous().storage, inputs * vertical.taps * horizontal.taps
-    operands = (
-        dst.byte_offset + dst_offset * size, src.byte_offset + plan.src.offset * size, weight.byte_offset,
-        bias.byte_offset if bias else 0, bias is not None,
-    )  # fmt: skip
+def _repeats(axis: Axis, unit: int, most: int) -> tuple[int, int, int]:
+    """Tap t + period reads what tap t does `shift` positions on, where one output is `unit` positions.
+
+    The period, the shift and the furthest shift; but no tap repeats another if that would pass `most`.
+    """
+    common = math.gcd(axis.stride, axis.dilation)
+    period, shift = axis.stride // common, axis.dilation // common * unit
+    reach = (axis.taps - 1) // period * shift
+    return (period, shift, reach) if 0 < reach <= most and shift < TILE_COLUMNS else (axis.taps, 0, 0)
+
+
+def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: int, down: Axis, across: Axis) -> _Pass:
+    images, outputs, depth = plan.src.shape[0] * plan.groups, filters.shape[1], math.prod(filters.shape[2:])
+    numbers = geometry(plan, down, across)
     if outputs <= FEW_OUTPUTS or depth == 0:
-        strips = batch * groups * outputs * vertical.outputs * -(-horizontal.outputs // STRIP_COLUMNS)
-        cycles = (depth + 2) * (30 + min(horizontal.outputs, STRIP_COLUMNS) / 4)
-        kernel("convolution.direct", *[dtype] * 4, int, REST).run(strips, cycles, *operands, rest=rest)
-    else:
-        height, width, tiles = tile_shape(batch * groups, outputs, vertical.outputs * horizontal.outputs)
-        tiled = kernel("convolution.tiled", *[dtype] * 4, int, int, int, REST)
-        tiled.run(tiles, height * width * depth / LANES, *operands, height, width, rest=rest)
+        strips = images * outputs * down.outputs * -(-across.outputs // STRIP_COLUMNS)
+        cycles = (depth + 2) * (30 + min(across.outputs, STRIP_COLUMNS) / 4)
+        direct = kernel("convolution.direct", *[dtype] * 4, int, REST)
+        return _Pass(filters, dst_offset, direct, strips, cycles, (), int64s(*numbers))
+    # The room between lines is computed and dropped, so it must be small.
+    *sideways, room = _repeats(across, 1, min(MOST_REACH, across.outputs // 8) if down.outputs > 1 else MOST_REACH)
+    pitch = across.outputs + room
+    *downwards, reach = _repeats(down, pitch, MOST_REACH - room)
+    height, width, tiles = tile_shape(images, outputs, down.outputs * pitch - room)
+    tiled = kernel("convolution.tiled", *[dtype] * 4, int, int, int, REST)
+    rest = int64s(*numbers, pitch, reach + room, *downwards, *sideways)
+    return _Pass(filters, dst_offset, tiled, tiles, height * width * depth / LANES, (height, width), rest)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _passes(plan: Conv | ConvTranspose, dtype: DType, threads: int) -> list[_Pass]:
+    (channels, *rest), (step, *steps) = plan.weight.shape, plan.weight.strides
+    per_group = channels // plan.groups
+    grouped = Layout((plan.groups, per_group, *rest), (step * per_group, step, *steps), plan.weight.offset)
+    if isinstance(plan, Conv):
+        return [_plain(plan, NAMES[dtype], grouped, 0, *axes_of(plan))]
+    filters, passes = grouped.permute((0, 2, 1, 3, 4)), []
+    for down, across in itertools.product(_phases(plan, 0), _phases(plan, 1)):
+        used = filters.narrow(3, down[2], down[0].taps, down[3]).narrow(4, across[2], across[0].taps, across[3])
+        passes.append(_plain(plan, NAMES[dtype], used, down[1] + across[1], down[0], across[0]))
+    return passes
+
+
+def _convolve(
+    dst: CpuStorage, src: CpuStorage, weight: CpuStorage, bias: CpuStorage | None, plan: Conv | ConvTranspose
+) -> None:
+    dtype, size = dst.dtype, dst.dtype.itemsize
+    for filters, dst_offset, chosen, items, cycles, tile, rest in _passes(plan, dtype, pool.size):
+        address = weight.byte_offset + filters.offset * size
+        if filters.size and not filters.is_contiguous:
+            dense, (groups, outputs, inputs, *taps) = dst.owner.alloc_uninit(dtype, count=filters.size), filters.shape
+            gather = kernel("convolution.gather_filters", WORDS[dtype], WORDS[dtype], int, int, REST)
+            axes, each = int64s(*taps, *filters.strides), 20 + 3 * inputs * math.prod(taps)
+            gather.run(groups * outputs, each, dense.byte_offset, address, outputs, inputs, rest=axes)
+            address = dense.byte_offset
+        operands = dst.byte_offset + dst_offset * size, src.byte_offset + plan.src.offset * size, address
+        chosen.run(items, cycles, *operands, bias.byte_offset if bias else 0, bias is not None, *tile, rest=rest)
 
 
 class ConvolutionOps(Backend[CpuStorage]):
@@ -70,7 +117,7 @@ class ConvolutionOps(Backend[CpuStorage]):
     def conv2d(
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, bias: CpuStorage | None = None, /, *, plan: Conv
     ) -> None:
-        _convolve(dst, 0, src, View(self, weight, plan.weight), bias, plan, *axes_of(plan))
+        _convolve(dst, src, weight, bias, plan)
 
     @override
     def conv_transpose2d(
@@ -83,10 +130,4 @@ class ConvolutionOps(Backend[CpuStorage]):
         *,
         plan: ConvTranspose,
     ) -> None:
-        (inputs, *rest), (step, *steps) = plan.weight.shape, plan.weight.strides
-        per_group = inputs // plan.groups
-        grouped = Layout((plan.groups, per_group, *rest), (step * per_group, step, *steps), plan.weight.offset)
-        filters = View(self, weight, grouped).permute(0, 2, 1, 3, 4)
-        for down, across in itertools.product(_phases(plan, 0), _phases(plan, 1)):
-            used = filters.narrow(3, down[2], down[0].taps, down[3]).narrow(4, across[2], across[0].taps, across[3])
-            _convolve(dst, down[1] + across[1], src, used, bias, plan, down[0], across[0])
+        _convolve(dst, src, weight, bias, plan)

@@ -20,6 +20,8 @@ from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROW
 _FEW_ROWS: Final = 8
 """Up to here, streaming the other operand as it lies beats packing it."""
 
+_STRETCH_BYTES: Final = 1 << 19
+
 _BLAS_FROM: Final = {float32: 1 << 33, float64: 1 << 21}
 """In multiply-adds for one matrix.
 
@@ -42,6 +44,16 @@ def tile_shape(others: int, m: int, n: int) -> tuple[int, int, int]:
     return height, width, others * -(-m // height) * -(-n // width)
 
 
+def stretches(rows: int, row_bytes: float) -> tuple[int, int]:
+    """How many rows of a streamed operand a work item takes, and how many items there are.
+
+    Each item starts its streams cold, so a thread gets more than one only if they are long.
+    """
+    each = max(1, min(int(rows * row_bytes) // (pool.size * _STRETCH_BYTES), 4))
+    length = -(-rows // (pool.size * each))
+    return length, -(-rows // length)
+
+
 def _is_adjacent(layout: Layout, axis: int) -> bool:
     return layout.strides[axis] == 1 or layout.shape[axis] == 1
 
@@ -54,7 +66,8 @@ def _route(plan: Gemm, dtype: DType, threads: int) -> _Route:
     sizes: tuple[int, ...]
     dst, lhs, rhs = plan.dst.strides, plan.lhs.strides, plan.rhs.strides
     if m <= _FEW_ROWS and k >= LANES and _is_adjacent(plan.lhs, 2) and _is_adjacent(plan.rhs, 1):
-        name, items, sizes = "gemm.dots", batch * n, (m, n, k, *dst, *lhs[:2], rhs[0], rhs[2])
+        length, items = stretches(batch * n, k * dtype.itemsize)
+        name, sizes = "gemm.dots", (length, batch, m, n, k, *dst, *lhs[:2], rhs[0], rhs[2])
     elif m <= _FEW_ROWS and _is_adjacent(plan.rhs, 2):
         width = piece_size(n, STRIP_COLUMNS, LANES, batch)
         name, items, sizes = "gemm.scaled_rows", batch * -(-n // width), (width, m, n, k, *dst, *lhs, *rhs[:2])

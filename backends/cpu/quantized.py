@@ -5,11 +5,11 @@ from typing import Final
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cpu.gemm import tile_shape
+from xnpy.backends.cpu.gemm import stretches, tile_shape
 from xnpy.backends.cpu.launch import kernel_of_kind
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
-from xnpy.core.kinds import BLOCK_VALUES, QuantFormat
+from xnpy.core.kinds import BLOCK_VALUES, QuantFormat, packed_bytes
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
 
 _FEW_ROWS: Final = 8
@@ -33,8 +33,9 @@ class QuantizedOps(Backend[CpuStorage]):
         dtype, addresses = NAMES[dst.dtype], (dst.byte_offset, src.byte_offset, weight.byte_offset)
         # The rounded activations take three bytes of scratch each.
         if m <= _FEW_ROWS and 3 * m * k <= SCRATCH_BYTES:
-            kernel = kernel_of_kind("quantized.dots", format, dtype, dtype, "uint8", int, int, int)
-            kernel.run(n, m * k / 8, *addresses, m, n, k)
+            kernel = kernel_of_kind("quantized.dots", format, dtype, dtype, "uint8", int, int, int, int)
+            length, items = stretches(n, packed_bytes(format, k))
+            kernel.run(items, length * m * k / 8, *addresses, length, m, n, k)
         else:
             height, width, tiles = tile_shape(1, n, m)
             kernel = kernel_of_kind("quantized.tiled", format, dtype, dtype, "uint8", *[int] * 5)

@@ -29,12 +29,21 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
         {"channels": (128, 64, 1), "size": (130,), "kernel": (8,), "stride": 4},
         {"channels": (2, 3, 1), "size": (2,), "kernel": (2,), "batch": 70_001},
         {"channels": (2, 3, 1), "size": (0,), "kernel": (2,), "padding": 2},
+        # Windows that are about as long as a tile, or longer.
+        {"channels": (2, 5, 1), "size": (900,), "kernel": (321,), "padding": 9},
+        {"channels": (2, 5, 1), "size": (900,), "kernel": (322,)},
+        {"channels": (130, 5, 1), "size": (2000,), "kernel": (3,), "stride": 2, "dilation": 319},
+        {"channels": (90, 5, 1), "size": (900,), "kernel": (3,), "dilation": 160, "padding": 100},
     ],
     "conv2d": [
         {"channels": (3, 64, 1), "size": (64, 64), "kernel": (7, 7), "stride": 2, "padding": 3},
         {"channels": (64, 128, 1), "size": (14, 14), "kernel": (3, 3), "padding": 1},
         {"channels": (256, 512, 1), "size": (7, 7), "kernel": (1, 1), "stride": 2},
         {"channels": (1, 2, 1), "size": (70_001, 1), "kernel": (2, 1)},
+        # Lines that tiles cut anywhere, short enough or too long for one tile to see the next.
+        {"channels": (31, 7, 1), "size": (19, 45), "kernel": (3, 3), "padding": 1},
+        {"channels": (11, 7, 1), "size": (21, 130), "kernel": (5, 5), "stride": 2, "dilation": (3, 1), "padding": 2},
+        {"channels": (31, 7, 1), "size": (4, 300), "kernel": (3, 3), "padding": 1},
     ],
     "conv_transpose1d": [
         {"channels": (128, 64, 1), "size": (70,), "kernel": (16,), "stride": 8},
@@ -42,7 +51,10 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
         {"channels": (1, 2, 1), "size": (70_001,), "kernel": (3,), "stride": 2},
         {"channels": (2, 3, 1), "size": (2,), "kernel": (2,), "batch": 70_001},
     ],
-    "conv_transpose2d": [{"channels": (64, 32, 1), "size": (16, 17), "kernel": (4, 4), "stride": 2, "padding": 1}],
+    "conv_transpose2d": [
+        {"channels": (64, 32, 1), "size": (16, 17), "kernel": (4, 4), "stride": 2, "padding": 1},
+        {"channels": (70, 10, 2), "size": (9, 40), "kernel": (5, 7), "stride": (2, 3), "dilation": (1, 2)},
+    ],
 }
 
 

@@ -4,12 +4,22 @@ import math
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.functions import exp_of_negative
-from xnpy.kernels.cpu.gemm import LHS_PITCH, SUMS_PITCH, multiply_tile, pad_rows, tile_spaces
+from xnpy.kernels.cpu.gemm import (
+    LHS_PITCH,
+    SUMS_PITCH,
+    Sums,
+    add_dots,
+    add_last_dots,
+    multiply_tile,
+    pad_rows,
+    tile_spaces,
+)
 from xnpy.kernels.cpu.inline import helper, inline
 from xnpy.kernels.cpu.lanes import (
     fma,
     lane_max,
     lane_sum,
+    lane_sums,
     larger,
     load,
     load_all,
@@ -19,7 +29,10 @@ from xnpy.kernels.cpu.lanes import (
     store_all,
 )
 from xnpy.kernels.cpu.simd import Pointer, Vec, lane_numbers, select
-from xnpy.kernels.cpu.target import LANES, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH
+from xnpy.kernels.cpu.streams import at_each, four_apart
+from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+
+_KEY_BLOCK = 64
 
 
 def causality_mask(start: int, stop: int, scratch: Pointer, dst: Pointer, queries: int, keys: int, offset: int) -> None:
@@ -114,6 +127,57 @@ def _finish(dst: Pointer, sums: Pointer, value_dim: int, state: Pointer) -> None
         store(dst + j, value_dim - j, load_all(sums + j) / state[1] if state[1] else splat(sums, 0))
 
 
+@inline
+def _prefetch(src: Pointer) -> None:
+    """Four vectors."""
+    for i in range(0, 4 * LANES, LINE_BYTES // src.itemsize):
+        (src + i).prefetch()
+
+
+@inline
+def _add_values(totals: Sums, value: Pointer, weight: float) -> Sums:
+    return tuple(fma((value + i * LANES).load(), weight, total) for i, total in enumerate(totals))
+
+
+@helper
+def _score(scores: Pointer, query: Pointer, key: Pointer, step: int, count: int, dim: int, ahead: Pointer) -> None:
+    """The query's dot with each of `count` keys. Meanwhile the same stretch of `ahead` is fetched."""
+    zero, whole = splat(query, 0), dim - dim % LANES
+    for i in range(0, count, 4):
+        keys = at_each(key, four_apart(i, 1, count - 1), step)
+        totals: Sums = (zero, zero, zero, zero)
+        for j in range(0, whole, LANES):
+            totals = add_dots(totals, query, keys, j)
+            _prefetch(ahead + (i * step + 4 * j))
+        if whole < dim:
+            totals = add_last_dots(totals, query, keys, whole, dim - whole)
+        store_all(scores + i, lane_sums(totals))
+
+
+@helper
+def _gather(sums: Pointer, weights: Pointer, value: Pointer, step: int, count: int, dim: int, ahead: Pointer) -> None:
+    """Add `count` weighted values to the sums. Meanwhile the same stretch of `ahead` is fetched."""
+    whole = dim - dim % (4 * LANES)
+    for j in range(0, whole, 4 * LANES):
+        to = sums + j
+        totals: Sums = load_all(to), load_all(to + LANES), load_all(to + 2 * LANES), load_all(to + 3 * LANES)
+        for i in range(count):
+            totals = _add_values(totals, value + (i * step + j), weights[i])
+            _prefetch(ahead + (i * step + j))
+        _store_each(to, totals)
+    for j in range(whole, dim, LANES):
+        total = load_all(sums + j)
+        for i in range(count):
+            total = fma(load(value + (i * step + j), dim - j), weights[i], total)
+        store_all(sums + j, total)
+
+
+@inline
+def _store_each(dst: Pointer, totals: Sums) -> None:
+    for i, total in enumerate(totals):
+        (dst + i * LANES).store(total)
+
+
 def by_query(
     start: int,
     stop: int,
@@ -130,35 +194,51 @@ def by_query(
     scale: float,
     geometry: Pointer,
 ) -> None:
-    """For few queries, and k and v that are adjacent along their last axis. A work item is one query of one head."""
+    """For few queries, and k and v that are adjacent along their last axis. A work item is some queries of some heads.
+
+    After the sizes, `geometry` says how many, and how many there are in all. Those that share their keys take turns on
+    each block, so that it is read from memory once.
+    """
+    start, stop = start * geometry[23], min(stop * geometry[23], geometry[24])
     heads, ratio, queries, keys, dim, value_dim, causal = _sizes(geometry)
     qs, ks, vs, ms = _strides(geometry, 0), _strides(geometry, 1), _strides(geometry, 2), _strides(geometry, 3)
-    sums, query, scores = tile_spaces(scratch, dst)
-    state = sums + SUMS_PITCH
-    for item in range(start, stop):
-        entry, head, row = item // (heads * queries), item // queries % heads, item % queries
-        used = _keys_in_use(lengths, has_lengths, entry, keys, fault) - (queries - 1 - row if causal else 0)
-        for j in range(0, dim, LANES):
-            store_all(
-                query + j, load_strided(q + (entry * qs[0] + head * qs[1] + row * qs[2] + j * qs[3]), dim - j, qs[3])
-            )
-        _begin(sums, value_dim, state)
-        for first in range(0, used, TILE_COLUMNS):
-            count, key = min(TILE_COLUMNS, used - first), k + (entry * ks[0] + head // ratio * ks[1] + first * ks[2])
-            for i in range(count):
-                products = splat(dst, 0)
-                for j in range(0, dim, LANES):
-                    products = fma(load(key + (i * ks[2] + j), dim - j), load_all(query + j), products)
-                scores[i] = lane_sum(products)
-            given = mask + (entry * ms[0] + head * ms[1] + row * ms[2] + first * ms[3])
-            _weigh(scores, scores, count, count, scale, given, has_mask, ms[3], sums, value_dim, state)
-            value = v + (entry * vs[0] + head // ratio * vs[1] + first * vs[2])
-            for i in range(count):
-                for j in range(0, value_dim, LANES):
-                    store_all(
-                        sums + j, fma(load(value + (i * vs[2] + j), value_dim - j), scores[i], load_all(sums + j))
-                    )
-        _finish(dst + item * value_dim, sums, value_dim, state)
+    sums, packed, scores = tile_spaces(scratch, dst)
+    states, sharing = scores + _KEY_BLOCK, ratio * queries
+    while start < stop:
+        entry, shared = divmod(start // sharing, heads // ratio)
+        top, members = start % (heads * queries), min(stop - start, sharing - start % sharing, TILE_ROWS)
+        used = _keys_in_use(lengths, has_lengths, entry, keys, fault)
+        for member in range(members):
+            head, row = divmod(top + member, queries)
+            query = q + (entry * qs[0] + head * qs[1] + row * qs[2])
+            for j in range(0, dim, LANES):
+                store_all(packed + (member * LHS_PITCH + j), load_strided(query + j * qs[3], dim - j, qs[3]))
+            _begin(sums + member * SUMS_PITCH, value_dim, states + 2 * member)
+        for first in range(0, used, _KEY_BLOCK):
+            key = k + (entry * ks[0] + shared * ks[1] + first * ks[2])
+            value = v + (entry * vs[0] + shared * vs[1] + first * vs[2])
+            for member in range(members):
+                head, row = divmod(top + member, queries)
+                count = min(_KEY_BLOCK, used - first - (queries - 1 - row if causal else 0))
+                given, own = mask + (entry * ms[0] + head * ms[1] + row * ms[2] + first * ms[3]), member * SUMS_PITCH
+                _score(scores, packed + member * LHS_PITCH, key, ks[2], count, dim, value)
+                _weigh(
+                    scores,
+                    scores,
+                    count,
+                    count,
+                    scale,
+                    given,
+                    has_mask,
+                    ms[3],
+                    sums + own,
+                    value_dim,
+                    states + 2 * member,
+                )
+                _gather(sums + own, scores, value, vs[2], count, value_dim, key + _KEY_BLOCK * ks[2])
+        for member in range(members):
+            _finish(dst + (start + member) * value_dim, sums + member * SUMS_PITCH, value_dim, states + 2 * member)
+        start += members
 
 
 def tiled(

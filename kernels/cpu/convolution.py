@@ -1,16 +1,16 @@
 """Convolutions with a dense (out, depth) weight.
 
 The last parameter holds `Axis` for the height, then for the width, then `Channels`. Output position o and tap t read
-input position o * stride + t * dilation + origin. Dilation and origin may have either sign and dst is strided, so each
-phase of a transposed convolution is one of these too.
+input position o * stride + t * dilation + origin. The origin may have either sign and dst is strided, so each phase of
+a transposed convolution is one of these too.
 """
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import LHS_PITCH, SUMS_PITCH, multiply_panel, pad_rows, tile_spaces
 from xnpy.kernels.cpu.inline import helper, inline
-from xnpy.kernels.cpu.lanes import fma, load_all, load_between, splat, store_all, store_strided, workspace
+from xnpy.kernels.cpu.lanes import fma, load_all, load_between, prefetch, splat, store_all, store_strided, workspace
 from xnpy.kernels.cpu.simd import Pointer
-from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_DEPTH
+from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS, TILE_DEPTH
 
 
 @inline
@@ -33,29 +33,65 @@ def inside(first: int, stride: int, size: int) -> tuple[int, int]:
     return -(first // stride), -((first - size) // stride)
 
 
+# `tiled` is a product whose rhs has a row for each tap of each channel. Where taps read the same inputs a few positions
+# apart, their rows overlap in one copy. For that, positions are numbered in lines of `pitch`, which leaves room after
+# each line of dst for what the last taps read; the results in that room are dropped.
+
+
+@inline
+def _overlap(geometry: Pointer) -> tuple[int, ...]:
+    """pitch; the furthest shift; then for each axis, how many taps on a copy serves again, and shifted by how much"""
+    return tuple(geometry[23 + field] for field in range(6))
+
+
+@inline
+def _table(scratch: Pointer) -> Pointer:
+    return scratch.viewed("int64") + (SCRATCH_BYTES // 8 - TILE_DEPTH)
+
+
+@helper
+def _copy_inputs(
+    to: Pointer, plane: Pointer, geometry: Pointer, down: int, across: int, row: int, column: int, count: int
+) -> None:
+    """What one tap reads of one channel, for `count` positions from (row, column) on."""
+    height, _, _, stride_down, dilation_down, top, src_row, _ = _axis(geometry, 0)
+    width, _, _, stride, dilation, left, src_column, _ = _axis(geometry, 1)
+    y, x, pitch = top + row * stride_down + down * dilation_down, left + across * dilation, _overlap(geometry)[0]
+    low, high = inside(x, stride, width)
+    # Each channel is a short stream of its own, which the processor would not fetch in time.
+    ahead = 2 * _channels(geometry)[4]
+    while count > 0:
+        end = min(pitch, column + count)
+        stop, line = high if 0 <= y < height else low, plane + (y * src_row + x * src_column)
+        # A whole vector is stored each time; the next line overwrites its excess.
+        for o in range(column, end, LANES):
+            values = load_between(line + o * stride * src_column, low - o, stop - o, stride * src_column, 0)
+            store_all(to + (o - column), values)
+            prefetch(line + (o * stride * src_column + ahead))
+        to, count, y, column = to + (end - column), count - (end - column), y + stride_down, 0
+
+
 @helper
 def _unfold(
-    columns: Pointer, image: Pointer, geometry: Pointer, first_tap: int, depth: int, first: int, count: int
+    copies: Pointer, starts: Pointer, image: Pointer, geometry: Pointer, tap: int, depth: int, first: int, count: int
 ) -> None:
-    """im2col for one tile: `depth` taps by `count` output positions."""
-    height, _, taps_down, stride_down, dilation_down, top, src_row, _ = _axis(geometry, 0)
-    width, dst_width, taps_across, stride, dilation, left, src_column, _ = _axis(geometry, 1)
-    first_row, first_column = divmod(first, dst_width)
-    rest, across = divmod(first_tap, taps_across)
+    """The rhs of one tile, for `depth` taps from `tap` on. Row p begins at copies + starts[p]."""
+    taps_down, taps_across = _axis(geometry, 0)[2], _axis(geometry, 1)[2]
+    pitch, reach, period_down, shift_down, period, shift = _overlap(geometry)
+    row, column = divmod(first, pitch)
+    rest, across = divmod(tap, taps_across)
     channel, down = divmod(rest, taps_down)
+    length, used = count + -count % LANES + reach, 0
     for p in range(depth):
-        plane, x = image + channel * _channels(geometry)[4], left + across * dilation
-        low, high = inside(x, stride, width)
-        y, column, done = top + first_row * stride_down + down * dilation_down, first_column, 0
-        while done < count:
-            end = min(dst_width, column + count - done)
-            stop, line = min(high, end) if 0 <= y < height else 0, plane + (y * src_row + x * src_column)
-            # A whole vector is stored each time; the next run overwrites its excess.
-            for o in range(column, end, LANES):
-                values = load_between(line + o * stride * src_column, low - o, stop - o, stride * src_column, 0)
-                store_all(columns + (p * SUMS_PITCH + done + o - column), values)
-            y, column, done = y + stride_down, 0, done + end - column
-        store_all(columns + (p * SUMS_PITCH + count), splat(columns, 0))
+        if min(across, p) >= period:
+            starts[p] = starts[p - period] + shift
+        elif down >= period_down and p >= period_down * taps_across:
+            starts[p] = starts[p - period_down * taps_across] + shift_down
+        else:
+            plane = image + channel * _channels(geometry)[4]
+            _copy_inputs(copies + used, plane, geometry, down, across, row, column, length)
+            # An odd number of vectors apart, so that the copies do not share cache sets.
+            starts[p], used = used, used + ((length + -length % LANES) | LANES)
         across += 1
         if across == taps_across:
             across, down = 0, down + 1
@@ -76,36 +112,58 @@ def tiled(
     width: int,
     geometry: Pointer,
 ) -> None:
-    """A work item is a tile of output channels by positions: a product whose rhs is unfolded as it is needed."""
-    sums, packed, columns = tile_spaces(scratch, dst)
+    """A work item is a tile of output channels by positions."""
+    sums, packed, copies = tile_spaces(scratch, dst)
     groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel = _channels(geometry)
     vertical, horizontal = _axis(geometry, 0), _axis(geometry, 1)
-    dst_width, dst_column = horizontal[1], horizontal[7]
-    positions, taps = vertical[1] * dst_width, inputs * vertical[2] * horizontal[2]
+    dst_width, dst_column, pitch, starts = horizontal[1], horizontal[7], _overlap(geometry)[0], _table(scratch)
+    positions, taps = (vertical[1] - 1) * pitch + dst_width, inputs * vertical[2] * horizontal[2]
     down, across = (outputs + height - 1) // height, (positions + width - 1) // width
     for item in range(start, stop):
         entry, group = divmod(item // (down * across), groups)
         i, first = item % down * height, item // down % across * width
         rows, count, channel = min(height, outputs - i), min(width, positions - first), group * outputs + i
+        image = src + (entry * src_batch + group * inputs * src_channel)
         pad_rows(packed, rows)
         for p in range(0, taps, TILE_DEPTH):
             depth = min(TILE_DEPTH, taps - p)
             copy_block(packed, LHS_PITCH, 1, weight + (channel * taps + p), taps, 1, rows, depth)
-            _unfold(columns, src + (entry * src_batch + group * inputs * src_channel), geometry, p, depth, first, count)
+            _unfold(copies, starts, image, geometry, p, depth, first, count)
             for j in range(0, count, LANES):
-                multiply_panel(sums + j, packed, columns + j, SUMS_PITCH, rows, depth, p == 0)
-        done = 0
-        while done < count:
-            y, x = divmod(first + done, dst_width)
-            run = min(dst_width - x, count - done)
-            for row in range(rows):
-                to = dst + (entry * dst_batch + (channel + row) * dst_channel + y * vertical[7] + x * dst_column)
-                shift = splat(dst, bias[channel + row]) if has_bias else splat(dst, 0)
-                for o in range(0, run, LANES):
-                    store_strided(
-                        to + o * dst_column, run - o, dst_column, load_all(sums + (row * SUMS_PITCH + done + o)) + shift
-                    )
-            done += run
+                multiply_panel(sums + j, packed, copies + j, starts, rows, depth, p == 0)
+        first_line, first_column = divmod(first, pitch)
+        for row in range(rows):
+            shift = splat(dst, bias[channel + row]) if has_bias else splat(dst, 0)
+            to = dst + (entry * dst_batch + (channel + row) * dst_channel + first_line * vertical[7])
+            line = -first_column
+            while line < count:
+                end = min(dst_width, count - line)
+                for x in range(max(-line, 0), end, LANES):
+                    totals = load_all(sums + (row * SUMS_PITCH + line + x))
+                    for vector in range(min(dst_column, LANES)):
+                        prefetch(to + (dst_channel + x * dst_column + vector * LANES))
+                    store_strided(to + x * dst_column, end - x, dst_column, totals + shift)
+                to, line = to + vertical[7], line + pitch
+
+
+def gather_filters(
+    start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, outputs: int, inputs: int, axes: Pointer
+) -> None:
+    """A dense copy of (groups, outputs, inputs, down, across) filters. A work item is an output of a group.
+
+    `axes` holds the taps down and across, then src's five strides. A general copy is slow on so short a last axis.
+    """
+    taps_across, taps = axes[1], axes[0] * axes[1]
+    # A few channels at a time, whose cache lines serve every tap and the next outputs.
+    for first in range(0, inputs, 8):
+        for item in range(start, stop):
+            group, output = divmod(item, outputs)
+            to, source = dst + item * inputs * taps, src + (group * axes[2] + output * axes[3])
+            for down in range(axes[0]):
+                for across in range(taps_across):
+                    tap, offset, step = down * taps_across + across, down * axes[5] + across * axes[6], axes[4]
+                    for channel in range(first, min(first + 8, inputs)):
+                        to[channel * taps + tap] = source[channel * step + offset]
 
 
 def direct(
@@ -138,7 +196,7 @@ def direct(
             factors = weight + (channel * inputs * taps_down + line) * taps_across
             for o in range(0, count if 0 <= y < height else 0, LANES):
                 total, x = load_all(sums + o), left + (first + o) * stride
-                if stride == src_column == 1 and x + min(reach, 0) >= 0 and x + max(reach, 0) + LANES <= width:
+                if stride == src_column == 1 and x >= 0 and x + reach + LANES <= width:
                     for across in range(taps_across):
                         total = fma(load_all(values + (x + across * dilation)), factors[across], total)
                 else:

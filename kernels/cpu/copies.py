@@ -1,7 +1,7 @@
 """Copies of 2-D blocks, which also pack the operands of products."""
 
 from xnpy.kernels.cpu.inline import helper, inline
-from xnpy.kernels.cpu.lanes import load_strided, store_strided
+from xnpy.kernels.cpu.lanes import load_all, load_strided, store_all, store_strided
 from xnpy.kernels.cpu.simd import Pointer
 from xnpy.kernels.cpu.target import LANES
 
@@ -11,8 +11,16 @@ _SIDE = 8
 @inline
 def _transpose_square(dst: Pointer, dst_stride: int, src: Pointer, src_stride: int) -> None:
     rows = [(src + i * src_stride).load(_SIDE) for i in range(_SIDE)]
-    # Each round exchanges one bit of the row number with the same bit of the lane number.
-    for bit in (1, 2, 4):
+    # Interleaving is one instruction within 128 bits, and transposes squares of that size.
+    side = min(_SIDE, 128 // rows[0].bits)
+    woven = [lane - lane % side + lane % side // 2 + lane % 2 * _SIDE for lane in range(_SIDE)]
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            rows[pick % _SIDE].shuffle([lane + i % 2 * side // 2 for lane in woven], rows[pick % _SIDE + side // 2])
+            for i, pick in enumerate(woven)
+        ]
+    # Each further round exchanges one bit of the row number with the same bit of the lane number.
+    for bit in (bit for bit in (2, 4) if bit >= side):
         low = [lane - bit + _SIDE if lane & bit else lane for lane in range(_SIDE)]
         high = [lane + _SIDE if lane & bit else lane + bit for lane in range(_SIDE)]
         rows = [
@@ -38,10 +46,14 @@ def copy_block(
                 i = min(top, rows - _SIDE)
                 _transpose_square(dst + (i * dst_row + j), dst_row, src + (j * src_column + i), src_column)
         return
+    whole = columns - columns % LANES if src_column == dst_column == 1 else 0
     for i in range(rows):
-        for j in range(0, columns, LANES):
-            x = load_strided(src + (i * src_row + j * src_column), columns - j, src_column)
-            store_strided(dst + (i * dst_row + j * dst_column), columns - j, dst_column, x)
+        to, source = dst + i * dst_row, src + i * src_row
+        for j in range(0, whole, LANES):
+            store_all(to + j, load_all(source + j))
+        for j in range(whole, columns, LANES):
+            x = load_strided(source + j * src_column, columns - j, src_column)
+            store_strided(to + j * dst_column, columns - j, dst_column, x)
 
 
 @inline

@@ -3,12 +3,16 @@
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 from xnpy.kernels.cpu import functions
 from xnpy.kernels.cpu.inline import inline
 from xnpy.kernels.cpu.lanes import fma, maximum, minimum, store, store_strided
-from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, libm, select
+from xnpy.kernels.cpu.simd import Pointer, Vec, address_of, as_vec, end_streaming, libm, select
 from xnpy.kernels.cpu.target import LANES
+
+_STREAMED_BYTES = 16 << 20
+"""A result this large would not stay in the cache, so it is written past it."""
 
 
 def _divide(lhs: Vec, rhs: Vec) -> Vec:
@@ -91,6 +95,30 @@ def _strided_result(kind: str, operands: tuple[Pointer, ...], steps: tuple[int, 
     return operand(0) if kind == "copy" else _BINARY[kind](operand(0), operand(1))
 
 
+@inline
+def _suits_streaming(dst: Pointer, src: Pointer, size: int) -> Any:
+    """In place, dst's lines have been read anyway. Borrowed memory may not even be aligned to its elements."""
+    address = address_of(dst)
+    return (
+        address.differs(address_of(src))
+        & (address & dst.itemsize - 1).equals(0)
+        & (size >= _STREAMED_BYTES // dst.itemsize)
+    )
+
+
+@inline
+def _to_alignment(dst: Pointer) -> Any:
+    return LANES - (address_of(dst) >> dst.itemsize.bit_length() - 1 & LANES - 1)
+
+
+@inline
+def _stream(dst: Pointer, x: Vec) -> None:
+    dst.stream(x)
+
+
+_end_streaming = inline(end_streaming)
+
+
 def strided(
     start: int,
     stop: int,
@@ -105,7 +133,10 @@ def strided(
 ) -> None:
     """`axes` holds (extent, and the strides of dst, a, b and c) for each axis, innermost first."""
     width, dst_step, steps = axes[0], axes[1], (axes[2], axes[3], axes[4])
-    row, column = start // width, start % width
+    row, column, size = start // width, start % width, 1
+    for axis in range(0, 5 * rank, 5):
+        size *= axes[axis]
+    streams = dst_step == 1 and width >= 16 * LANES and _suits_streaming(dst, a, size)
     while start < stop:
         to, from_a, from_b, from_c, rest = dst, a, b, c, row
         for axis in range(5, 5 * rank, 5):
@@ -117,8 +148,15 @@ def strided(
             from_b += index * axes[axis + 3]
             from_c += index * axes[axis + 4]
         end = min(width, column + stop - start)
-        for i in range(column, end, LANES):
-            store_strided(
-                to + i * dst_step, end - i, dst_step, _strided_result(kind, (from_a, from_b, from_c), steps, i, end - i)
-            )
-        start, row, column = start + end - column, row + 1, 0
+        while column < end:
+            # Only aligned vectors can stream, so the first may be short.
+            count = min(end - column, _to_alignment(to + column) if streams else LANES)
+            result = _strided_result(kind, (from_a, from_b, from_c), steps, column, count)
+            if streams and count == LANES:
+                _stream(to + column, result)
+            else:
+                store_strided(to + column * dst_step, count, dst_step, result)
+            start, column = start + count, column + count
+        row, column = row + 1, 0
+    if streams:
+        _end_streaming()

@@ -7,14 +7,26 @@ from typing import TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.inline import helper, inline
-from xnpy.kernels.cpu.lanes import fma, lane_sum, load, load_all, splat, store_all, store_strided, workspace
+from xnpy.kernels.cpu.lanes import fma, load, load_all, splat, store_all, store_strided, workspace
 from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, choose, constant
-from xnpy.kernels.cpu.target import FEATURES, LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from xnpy.kernels.cpu.streams import at_each, four_apart, start_streams, store_sums
+from xnpy.kernels.cpu.target import (
+    AHEAD_BYTES,
+    FEATURES,
+    LANES,
+    LINE_BYTES,
+    STRIP_COLUMNS,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+)
 
 Sums: TypeAlias = tuple[Vec, ...]
 
 _PANEL_ROWS = 12 if "avx512f" in FEATURES else 6
 """The rows of sums that fill the vector registers."""
+
+_UNROLLED = 4
 
 # Padded, or rows a power of two apart would share cache sets.
 LHS_PITCH = TILE_DEPTH + LANES
@@ -35,9 +47,16 @@ def _read_sums(sums: Pointer, fresh: bool) -> Sums:
 
 
 @inline
-def _add_outer_product(totals: Sums, lhs: Pointer, rhs: Pointer) -> Sums:
-    columns = rhs.load()
-    return tuple(fma(columns, lhs[row * LHS_PITCH], total) for row, total in enumerate(totals))
+def _add_outer_product(totals: Sums, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, p: int) -> Sums:
+    columns = (rhs + (rhs_rows[p] if isinstance(rhs_rows, Pointer) else rhs_rows * p)).load()
+    return tuple(fma(columns, (lhs + p)[row * LHS_PITCH], total) for row, total in enumerate(totals))
+
+
+@inline
+def _add_outer_products(totals: Sums, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, p: int) -> Sums:
+    for step in range(_UNROLLED):
+        totals = _add_outer_product(totals, lhs, rhs, rhs_rows, p + step)
+    return totals
 
 
 @inline
@@ -48,13 +67,19 @@ def _write_sums(sums: Pointer, totals: Sums) -> None:
 
 @helper
 def multiply_panel(
-    sums: Pointer, lhs: Pointer, rhs: Pointer, rhs_pitch: int, rows: int, depth: int, fresh: bool
+    sums: Pointer, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, rows: int, depth: int, fresh: bool
 ) -> None:
-    """sums (rows, 16) += lhs (rows, depth) @ rhs (depth, 16), or = if `fresh`. Rows are rounded up, into `pad_rows`."""
+    """sums (rows, 16) += lhs (rows, depth) @ rhs (depth, 16), or = if `fresh`. Rows are rounded up, into `pad_rows`.
+
+    `rhs_rows` is the distance between the rows of rhs, or a table of where each starts.
+    """
+    whole = depth - depth % _UNROLLED
     for top in range(0, rows, _PANEL_ROWS):
         totals, left = _read_sums(sums + top * SUMS_PITCH, fresh), lhs + top * LHS_PITCH
-        for p in range(depth):
-            totals = _add_outer_product(totals, left + p, rhs + p * rhs_pitch)
+        for p in range(0, whole, _UNROLLED):
+            totals = _add_outer_products(totals, left, rhs, rhs_rows, p)
+        for p in range(whole, depth):
+            totals = _add_outer_product(totals, left, rhs, rhs_rows, p)
         _write_sums(sums + top * SUMS_PITCH, totals)
 
 
@@ -143,19 +168,36 @@ def tiled(
 
 
 @inline
-def _add_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
+def add_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
     terms = (x + p).load()
-    for column in columns:
-        (column + p + 512 // column.itemsize).prefetch()
     return tuple(fma(terms, (column + p).load(), total) for column, total in zip(columns, totals, strict=True))
 
 
 @inline
-def _add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int, count: int) -> Sums:
+def add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int, count: int) -> Sums:
     terms = (x + p).load_part(count)
     return tuple(
         fma(terms, (column + p).load_part(count), total) for column, total in zip(columns, totals, strict=True)
     )
+
+
+def _two_vectors(src: Pointer) -> tuple[Vec, Vec]:
+    """Their lanes are in any order. bfloat16 widens fastest as the odd elements and the even ones."""
+    if src.dtype != "bfloat16":
+        return src.load(), (src + LANES).load()
+    pairs = src.viewed("uint32").read(LANES)
+    return (pairs << 16).bitcast("float32"), (pairs & 0xFFFF0000).bitcast("float32")
+
+
+@inline
+def _add_double_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
+    (first, second), results = _two_vectors(x + p), []
+    for column, total in zip(columns, totals, strict=True):
+        for line in range(0, 2 * LANES * x.itemsize, LINE_BYTES):
+            ((column + p).viewed("uint8") + (AHEAD_BYTES + line)).prefetch()
+        low, high = _two_vectors(column + p)
+        results.append(fma(second, high, fma(first, low, total)))
+    return tuple(results)
 
 
 def dots(
@@ -165,6 +207,8 @@ def dots(
     dst: Pointer,
     lhs: Pointer,
     rhs: Pointer,
+    length: int,
+    batches: int,
     m: int,
     n: int,
     k: int,
@@ -176,32 +220,25 @@ def dots(
     rhs_batch: int,
     rhs_column: int,
 ) -> None:
-    """Both operands are adjacent along k. A work item is a column of dst.
-
-    Four columns go at once, a quarter of the range apart, so that memory is read as four long streams.
-    """
-    zero, whole = splat(dst, 0), k - k % LANES
+    """Both operands are adjacent along k. A work item is `length` columns of dst, which go four at a time."""
+    start, stop = start * length, min(stop * length, batches * n)
+    zero, whole = splat(dst, 0), k - k % (2 * LANES)
     while start < stop:
         batch, first = start // n, start % n
         last = min(n, first + stop - start) - 1
         quarter, weights = (last - first) // 4 + 1, rhs + batch * rhs_batch
+        start_streams(at_each(weights, four_apart(first, quarter, last), rhs_column))
         for j in range(first, first + quarter):
-            js = (j, min(j + quarter, last), min(j + 2 * quarter, last), min(j + 3 * quarter, last))
-            columns = (
-                weights + js[0] * rhs_column,
-                weights + js[1] * rhs_column,
-                weights + js[2] * rhs_column,
-                weights + js[3] * rhs_column,
-            )
+            js = four_apart(j, quarter, last)
+            columns = at_each(weights, js, rhs_column)
             for i in range(m):
                 x, y = lhs + (batch * lhs_batch + i * lhs_row), dst + (batch * dst_batch + i * dst_row)
                 totals: Sums = (zero, zero, zero, zero)
-                for p in range(0, whole, LANES):
-                    totals = _add_dots(totals, x, columns, p)
-                if whole < k:
-                    totals = _add_last_dots(totals, x, columns, whole, k - whole)
-                for each in range(4):
-                    y[js[each] * dst_column] = lane_sum(totals[each])
+                for p in range(0, whole, 2 * LANES):
+                    totals = _add_double_dots(totals, x, columns, p)
+                for p in range(whole, k, LANES):
+                    totals = add_last_dots(totals, x, columns, p, k - p)
+                store_sums(at_each(y, js, dst_column), totals)
         start += last + 1 - first
 
 

@@ -48,6 +48,11 @@ def store_strided(dst: Pointer, count: int, stride: int, x: Vec) -> None:
 
 
 @inline
+def prefetch(src: Pointer) -> None:
+    src.prefetch()
+
+
+@inline
 def splat(like: Pointer, value: Operand) -> Vec:
     """`value` in every lane, in the type that `like` computes in."""
     return as_vec(value).to(like.compute).splat()
@@ -91,6 +96,21 @@ def lane_max(x: Vec) -> Any:
 @inline
 def lane_sum(x: Vec) -> Any:
     return x.fold(Vec.__add__)
+
+
+@inline
+def lane_sums(vectors: tuple[Vec, ...]) -> Vec:
+    """The sum of each of four vectors, in four lanes. It takes half the work of four `lane_sum`s."""
+
+    def in_quads(x: Vec) -> Vec:
+        return x if x.lanes == 4 else in_quads(Vec.__add__(*x.halves()))
+
+    def in_pairs(x: Vec, y: Vec) -> Vec:
+        return x.shuffle([0, 4, 1, 5], y) + x.shuffle([2, 6, 3, 7], y)
+
+    a, b, c, d = map(in_quads, vectors)
+    first, second = in_pairs(a, b), in_pairs(c, d)
+    return first.shuffle([0, 1, 4, 5], second) + first.shuffle([2, 3, 6, 7], second)
 
 
 @inline

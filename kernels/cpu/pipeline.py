@@ -66,8 +66,8 @@ def optimised(compiled: Any) -> str:
             value.linkage = "internal"
     machine = llvm.Target.from_triple(module.triple).create_target_machine(CPU_NAME, FEATURE_STRING, 3)
     options = llvm.create_pipeline_tuning_options(2)
-    # Kernels spell out their vectors, and more copies of their loops only take longer to compile.
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    # Kernels spell out their vectors and unroll what pays. More copies of their loops only take longer to compile.
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
     return str(module)

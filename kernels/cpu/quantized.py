@@ -5,9 +5,10 @@ from typing import Any
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import LHS_PITCH, SUMS_PITCH, Sums, multiply_tile, pad_rows, tile_spaces
 from xnpy.kernels.cpu.inline import inline
-from xnpy.kernels.cpu.lanes import fma, lane_sum, maximum, minimum
+from xnpy.kernels.cpu.lanes import fma, larger, maximum, minimum
 from xnpy.kernels.cpu.simd import Pointer, Vec, byte_products, constant, lane_numbers, select, times_sign
-from xnpy.kernels.cpu.target import LANES, TILE_DEPTH
+from xnpy.kernels.cpu.streams import at_each, four_apart, start_streams, store_sums
+from xnpy.kernels.cpu.target import AHEAD_BYTES, LANES, TILE_DEPTH
 
 _VALUES = 32
 _ROUNDED_BYTES = 96
@@ -73,7 +74,8 @@ def dequantize(start: int, stop: int, scratch: Pointer, format: str, dst: Pointe
 @inline
 def _round_activations(rounded: Pointer, src: Pointer) -> None:
     x = src.load(_VALUES).to("float32")
-    scale = abs(x).fold(maximum) / 127.0
+    # As integers, magnitudes keep their order and NaN is the largest.
+    scale = abs(x).bitcast("int32").fold(larger).bitcast("float32") / 127.0
     # A NaN or an infinity reaches the result through the scale.
     scaled = x * _reciprocal(scale)
     codes = select(abs(scaled) < 128.0, scaled, 0.0).intrinsic("rint").to("int32").to("int8")
@@ -93,7 +95,7 @@ def _add_dots(format: str, totals: Sums, rounded: Pointer, rows: tuple[Pointer, 
     results = []
     for row, total in zip(rows, totals, strict=True):
         block = row + offset
-        (block + 512).prefetch()
+        (block + AHEAD_BYTES).prefetch()
         if format == "q4_0":
             products = byte_products(_nibbles(block), codes) + (rounded + 64).viewed("int32").read(8)
         else:
@@ -111,24 +113,26 @@ def dots(
     dst: Pointer,
     src: Pointer,
     weight: Pointer,
+    length: int,
     m: int,
     n: int,
     k: int,
 ) -> None:
-    """A work item is a row of the weight, multiplied in int8 as it lies. Four rows go at once, as in `gemm.dots`."""
+    """A work item is `length` rows of the weight, which go four at a time and are multiplied in int8 as they lie."""
+    start, stop = start * length, min(stop * length, n)
     blocks, last, quarter = k // _VALUES, stop - 1, (stop - start + 3) // 4
     pitch = blocks * _block_bytes(format)
+    start_streams(at_each(weight, four_apart(start, quarter, last), pitch))
     for block in range(m * blocks):
         _round_activations(scratch + block * _ROUNDED_BYTES, src + block * _VALUES)
     for j in range(start, start + quarter):
-        js = (j, min(j + quarter, last), min(j + 2 * quarter, last), min(j + 3 * quarter, last))
-        rows = (weight + js[0] * pitch, weight + js[1] * pitch, weight + js[2] * pitch, weight + js[3] * pitch)
+        js = four_apart(j, quarter, last)
+        rows = at_each(weight, js, pitch)
         for i in range(m):
             totals, rounded = _no_dots(), scratch + i * blocks * _ROUNDED_BYTES
             for block in range(blocks):
                 totals = _add_dots(format, totals, rounded + block * _ROUNDED_BYTES, rows, block * _block_bytes(format))
-            for each in range(4):
-                dst[i * n + js[each]] = lane_sum(totals[each])
+            store_sums(at_each(dst + i * n, js, 1), totals)
 
 
 def tiled(

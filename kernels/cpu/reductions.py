@@ -60,9 +60,27 @@ def row_sum(x: Pointer, count: int) -> Any:
     return lane_sum(settled(total, carry))
 
 
+@helper
+def _row_sums(x: Pointer, y: Pointer, count: int) -> tuple[Any, Any]:
+    """`row_sum` of two rows at once."""
+    x_total = x_carry = y_total = y_carry = _no_terms(x)
+    for run in range(0, count, RUN):
+        x_partial = y_partial = _no_terms(x)
+        for i in range(run, min(run + RUN, count), LANES):
+            x_partial += load(x + i, count - i)
+            y_partial += load(y + i, count - i)
+        x_total, x_carry = add_exactly(x_total, x_carry, x_partial)
+        y_total, y_carry = add_exactly(y_total, y_carry, y_partial)
+    return lane_sum(settled(x_total, x_carry)), lane_sum(settled(y_total, y_carry))
+
+
 def sum_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int) -> None:
-    for row in range(start, stop):
-        dst[row] = _finish(kind, row_sum(src + row * dim, dim), dim)
+    """Two rows go at once, half the range apart: a core draws more from memory as two streams than as one."""
+    half = (stop - start + 1) // 2
+    for row in range(start, start + half):
+        other = min(row + half, stop - 1)
+        first, second = _row_sums(src + row * dim, src + other * dim, dim)
+        dst[row], dst[other] = _finish(kind, first, dim), _finish(kind, second, dim)
 
 
 def sum_columns(

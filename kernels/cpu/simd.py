@@ -18,7 +18,7 @@ from typing import Any, Final, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
-from xnpy.kernels.cpu.target import FEATURES, LANES
+from xnpy.kernels.cpu.target import FEATURES, LANES, LINE_BYTES
 
 Operand: TypeAlias = "Vec | float"
 
@@ -284,6 +284,7 @@ class Pointer:
         self.stored = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}.get(dtype, dtype)
         self.compute = "float32" if dtype.endswith("float16") else self.stored
         self.itemsize = _BITS[dtype] // 8
+        self.has_masks = ("avx2" if self.itemsize >= 4 else "avx512bw") in FEATURES
 
     def __add__(self, elements: Operand) -> Pointer:
         return Pointer(builders[-1].gep(self._typed(1), [as_vec(elements).to("int64").value]), self.dtype)
@@ -320,10 +321,18 @@ class Pointer:
         """Lane i is element i * stride if start <= i < stop, else `fill`. No other element is touched."""
         first, last, step = as_vec(start), as_vec(stop), as_vec(stride)
 
+        def filler() -> Vec:
+            return _narrow(as_vec(fill).to(self.compute), self.dtype).splat()
+
         def one_by_one() -> Vec:
-            lanes = _on_stack(_narrow(as_vec(fill).to(self.compute), self.dtype).splat())
+            lanes = _on_stack(filler())
             _move_lanes(lanes, as_vec(1), self, step, first, last)
             return lanes.read(LANES)
+
+        def masked() -> Vec:
+            others = filler()
+            name, keeps = f"llvm.masked.load.{others._suffix()}.p0", _lanes_between(first, last)
+            return others.like(_call(name, others.value.type, self.value, ir.IntType(32)(1), keeps.value, others.value))
 
         def not_adjacent() -> Any:
             def every_other() -> Vec:
@@ -331,11 +340,16 @@ class Pointer:
                     [*range(0, LANES, 2), *range(LANES + 1, 2 * LANES, 2)], (self + 15).read(LANES)
                 )
 
-            spread = lambda: choose(whole & step.equals(2), every_other, one_by_one)  # noqa: E731
-            return choose(whole & step.equals(0), lambda: self.read(1).splat(), spread)
+            def spread() -> Any:
+                return choose(whole & step.equals(2), every_other, one_by_one)
+
+            def not_masked() -> Any:
+                return choose(whole & step.equals(0), lambda: self.read(1).splat(), spread)
+
+            return choose(step.equals(1), masked, not_masked) if self.has_masks else not_masked()
 
         whole = (first <= 0) & (last >= LANES)
-        rare = not_adjacent if isinstance(stride, Vec) else one_by_one
+        rare = not_adjacent if isinstance(stride, Vec) else masked if self.has_masks and stride == 1 else one_by_one
         return _widen(choose(whole & step.equals(1), lambda: self.read(LANES), rare), self.dtype)
 
     def store_part(self, x: Vec, stop: Operand, stride: Operand = 1) -> None:
@@ -347,6 +361,12 @@ class Pointer:
             lambda: self.write(bits),
             lambda: _move_lanes(self, step, _on_stack(bits), as_vec(1), as_vec(0), last),
         )
+
+    def stream(self, x: Vec) -> None:
+        """Store whole cache lines past the cache, which saves reading them first. `end_streaming` must follow."""
+        bits, builder = _narrow(x, self.dtype), builders[-1]
+        store = builder.store(bits.value, self._typed(x.lanes), align=min(x.lanes * self.itemsize, LINE_BYTES))
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
     def prefetch(self) -> None:
         read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
@@ -368,6 +388,11 @@ def _on_stack(x: Vec) -> Pointer:
     return slot
 
 
+def _lanes_between(start: Vec, stop: Vec) -> Vec:
+    first, last = (select(end > 0, select(end < LANES, end, LANES), 0) for end in (start, stop))
+    return (lane_numbers("int32") >= first) & (lane_numbers("int32") < last)
+
+
 def _move_lanes(dst: Pointer, dst_step: Vec, src: Pointer, src_step: Vec, start: Vec, stop: Vec) -> None:
     builder, word = builders[-1], f"uint{8 * src.itemsize}"
     first, last = select(start > 0, start, 0), select(stop < LANES, stop, LANES)
@@ -387,6 +412,12 @@ def call_entry(address: Vec, block: Vec, start: Vec, stop: Vec, scratch: Pointer
 
 def address_of(pointer: Pointer) -> Vec:
     return Vec(builders[-1].ptrtoint(pointer.value, ir.IntType(64)), "int64", 1)
+
+
+def end_streaming() -> None:
+    """On x86, other threads may not see streamed stores until this."""
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        _call("llvm.x86.sse.sfence", ir.VoidType())
 
 
 def spin_hint() -> None:

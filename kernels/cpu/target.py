@@ -28,6 +28,10 @@ FEATURES: Final = frozenset(each[1:] for each in FEATURE_STRING.split(",") if ea
 
 LANES: Final = 16
 
+LINE_BYTES: Final = 64
+AHEAD_BYTES: Final = 512
+"""How far ahead a loop that streams through memory prefetches."""
+
 SCRATCH_BYTES: Final = 2 << 20
 """Each thread's own memory, which a kernel may use as it likes."""
 
@@ -36,6 +40,9 @@ TILE_ROWS: Final = 192
 TILE_COLUMNS: Final = 256
 TILE_DEPTH: Final = 256
 QUERY_TILE: Final = TILE_ROWS // 2
+
+MOST_REACH: Final = 320
+"""How far apart a convolution's taps may read one copy of their input, if a tile's copies are to fit in scratch."""
 
 STRIP_COLUMNS: Final = 1024
 """The most columns whose running results a kernel keeps in scratch while it walks down the rows."""
