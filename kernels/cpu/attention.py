@@ -16,6 +16,7 @@ from xnpy.kernels.cpu.gemm import (
 )
 from xnpy.kernels.cpu.inline import helper, inline
 from xnpy.kernels.cpu.lanes import (
+    first_lanes,
     fma,
     lane_max,
     lane_sum,
@@ -28,7 +29,7 @@ from xnpy.kernels.cpu.lanes import (
     store,
     store_all,
 )
-from xnpy.kernels.cpu.simd import Pointer, Vec, lane_numbers, select
+from xnpy.kernels.cpu.simd import Pointer, Vec, select
 from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 
@@ -64,11 +65,6 @@ def _masked(scores: Vec, mask: Pointer, count: int, stride: int) -> Vec:
     return select(given.differs(0), scores, -math.inf) if mask.dtype == "bool" else scores + given
 
 
-@inline
-def _first_lanes(scores: Vec, count: int) -> Vec:
-    return select(lane_numbers("int32") < count, scores, -math.inf)
-
-
 @helper
 def _keys_in_use(lengths: Pointer, has_lengths: int, entry: int, keys: int, fault: Pointer) -> int:
     used: int = lengths[entry] if has_lengths else keys
@@ -99,7 +95,7 @@ def _weigh(
         if has_mask:
             scaled = _masked(scaled, mask + j * mask_step, seen - j, mask_step)
         if seen - j < LANES:
-            scaled = _first_lanes(scaled, seen - j)
+            scaled = first_lanes(scaled, seen - j, -math.inf)
         store_all(scores + j, scaled)
         peaks = larger(scaled, peaks)
     peak = lane_max(peaks)

@@ -8,7 +8,7 @@ from typing import Any
 from xnpy.kernels.cpu import functions
 from xnpy.kernels.cpu.inline import inline
 from xnpy.kernels.cpu.lanes import fma, maximum, minimum, store, store_strided
-from xnpy.kernels.cpu.simd import Pointer, Vec, address_of, as_vec, end_streaming, libm, select
+from xnpy.kernels.cpu.simd import Pointer, Vec, address_of, as_vec, choose, end_streaming, libm, select
 from xnpy.kernels.cpu.target import LANES
 
 _STREAMED_BYTES = 16 << 20
@@ -69,6 +69,19 @@ def _dense_result(kind: str, lhs: Pointer, rhs: Pointer, count: int, first: floa
     return _UNARY[kind](x) if kind in _UNARY else _WITH_SCALARS[kind](x, as_vec(first), as_vec(second))
 
 
+@inline
+def _is_long(kind: str, src: Pointer) -> bool:
+    """Whether each step waits for the last for so long that two vectors take little more time than one."""
+    return kind in ("gelu_erf", "gelu_tanh", "silu", "sigmoid", "tanh") and src.compute == "float32"
+
+
+@inline
+def _map_pair(kind: str, dst: Pointer, src: Pointer) -> None:
+    if _is_long(kind, src):
+        for i, half in enumerate(_UNARY[kind](src.load(2 * LANES)).halves()):
+            (dst + i * LANES).store(half)
+
+
 def dense(
     start: int,
     stop: int,
@@ -81,18 +94,27 @@ def dense(
     second: float,
 ) -> None:
     """A kind ignores the operands and scalars that it has no use for. The store converts, so "copy" also casts."""
-    for i in range(start, stop, LANES):
+    paired = stop - (stop - start) % (2 * LANES) if _is_long(kind, lhs) else start
+    for i in range(start, paired, 2 * LANES):
+        _map_pair(kind, dst + i, lhs + i)
+    for i in range(paired, stop, LANES):
         store(dst + i, stop - i, _dense_result(kind, lhs + i, rhs + i, stop - i, first, second))
+
+
+def _combined(kind: str, operand: Callable[[int], Vec]) -> Vec:
+    if kind == "where":
+        return select(operand(0).differs(0), operand(1), operand(2))
+    return operand(0) if kind == "copy" else _BINARY[kind](operand(0), operand(1))
 
 
 @inline
 def _strided_result(kind: str, operands: tuple[Pointer, ...], steps: tuple[int, ...], i: int, count: int) -> Vec:
-    def operand(index: int) -> Vec:
-        return (operands[index] + i * steps[index]).load_part(count, steps[index])
+    return _combined(kind, lambda index: (operands[index] + i * steps[index]).load_part(count, steps[index]))
 
-    if kind == "where":
-        return select(operand(0).differs(0), operand(1), operand(2))
-    return operand(0) if kind == "copy" else _BINARY[kind](operand(0), operand(1))
+
+@inline
+def _adjacent_result(kind: str, operands: tuple[Pointer, ...], i: int) -> Vec:
+    return _combined(kind, lambda index: (operands[index] + i).load())
 
 
 @inline
@@ -112,8 +134,8 @@ def _to_alignment(dst: Pointer) -> Any:
 
 
 @inline
-def _stream(dst: Pointer, x: Vec) -> None:
-    dst.stream(x)
+def _store(dst: Pointer, x: Vec, streams: bool) -> None:
+    choose(as_vec(streams), lambda: dst.stream(x), lambda: dst.store(x))
 
 
 _end_streaming = inline(end_streaming)
@@ -136,7 +158,8 @@ def strided(
     row, column, size = start // width, start % width, 1
     for axis in range(0, 5 * rank, 5):
         size *= axes[axis]
-    streams = dst_step == 1 and width >= 16 * LANES and _suits_streaming(dst, a, size)
+    adjacent = dst_step == steps[0] == steps[1] == steps[2] == 1
+    streams = adjacent and width >= 16 * LANES and _suits_streaming(dst, a, size)
     while start < stop:
         to, from_a, from_b, from_c, rest = dst, a, b, c, row
         for axis in range(5, 5 * rank, 5):
@@ -148,15 +171,18 @@ def strided(
             from_b += index * axes[axis + 3]
             from_c += index * axes[axis + 4]
         end = min(width, column + stop - start)
+        start += end - column
         while column < end:
             # Only aligned vectors can stream, so the first may be short.
             count = min(end - column, _to_alignment(to + column) if streams else LANES)
-            result = _strided_result(kind, (from_a, from_b, from_c), steps, column, count)
-            if streams and count == LANES:
-                _stream(to + column, result)
+            if count == LANES and adjacent:
+                while column <= end - LANES:
+                    _store(to + column, _adjacent_result(kind, (from_a, from_b, from_c), column), streams)
+                    column += LANES
             else:
+                result = _strided_result(kind, (from_a, from_b, from_c), steps, column, count)
                 store_strided(to + column * dst_step, count, dst_step, result)
-            start, column = start + count, column + count
+                column += count
         row, column = row + 1, 0
     if streams:
         _end_streaming()

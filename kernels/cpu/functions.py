@@ -64,12 +64,12 @@ def exp(x: Vec) -> Vec:
 
 @inline
 def exp_of_negative(x: Vec) -> Vec:
-    """A cheaper `exp` for x <= 0, which flushes subnormal results to 0."""
+    """A cheaper `exp` for x <= 0, which flushes most subnormal results to 0."""
     if x.bits == 64:
         return libm("exp", x)
-    n, fraction = _split_exp(x)
-    scale = select(x < -87.3, 0.0, _power_of_two(n))
-    return select(x < -87.3, 0.0, fma(fraction, scale, scale))
+    # At the clamp n is -127, whose power of two comes out as 0.
+    n, fraction = _split_exp(select(x < -88.0, -88.0, x))
+    return fma(fraction, _power_of_two(n), _power_of_two(n))
 
 
 def expm1(x: Vec) -> Vec:

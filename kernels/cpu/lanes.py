@@ -3,7 +3,7 @@
 from typing import Any
 
 from xnpy.kernels.cpu.inline import inline
-from xnpy.kernels.cpu.simd import Operand, Pointer, Vec, as_vec, select
+from xnpy.kernels.cpu.simd import Operand, Pointer, Vec, as_vec, lane_numbers, select
 
 
 @inline
@@ -56,6 +56,12 @@ def prefetch(src: Pointer) -> None:
 def splat(like: Pointer, value: Operand) -> Vec:
     """`value` in every lane, in the type that `like` computes in."""
     return as_vec(value).to(like.compute).splat()
+
+
+@inline
+def first_lanes(x: Vec, count: int, fill: Operand) -> Vec:
+    """x with `fill` from lane `count` on."""
+    return select(lane_numbers("int32") < count, x, fill)
 
 
 @inline

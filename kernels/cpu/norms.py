@@ -3,9 +3,10 @@
 import math
 
 from xnpy.kernels.cpu.functions import exp_of_negative
-from xnpy.kernels.cpu.inline import helper
+from xnpy.kernels.cpu.inline import helper, inline
 from xnpy.kernels.cpu.lanes import (
     add_exactly,
+    first_lanes,
     fma,
     lane_max,
     lane_sum,
@@ -26,6 +27,16 @@ from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
 _KEPT = SCRATCH_BYTES // 8 - LANES
 """The longest row whose exponentials are kept in scratch, not computed twice."""
 
+_TOGETHER = 1024
+"""In elements."""
+
+
+@inline
+def _fetch_ahead(dst: Pointer, next_row: Pointer) -> None:
+    """Keep the memory busy during a pass that reads only from the cache."""
+    dst.prefetch()
+    next_row.prefetch()
+
 
 def softmax(start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, cols: int) -> None:
     kept, keeps = workspace(scratch, src), cols <= _KEPT
@@ -42,6 +53,7 @@ def softmax(start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer,
             for i in range(run, min(run + RUN, cols), LANES):
                 weights = exp_of_negative(load_or(x + i, cols - i, -math.inf) - peak)
                 store_all(kept + (i if keeps else 0), weights)
+                _fetch_ahead(y + i, x + (cols + i))
                 partial += weights
             total, carry = add_exactly(total, carry, partial)
         scale = 1 / lane_sum(settled(total, carry))
@@ -53,16 +65,18 @@ def softmax(start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer,
 @helper
 def _mean_square(x: Pointer, cols: int, centre: float) -> float:
     total = carry = splat(x, 0)
-    whole = cols - cols % LANES
-    for run in range(0, whole, RUN):
-        partial = splat(x, 0)
-        for i in range(run, min(run + RUN, whole), LANES):
-            centred = load_all(x + i) - centre
-            partial = fma(centred, centred, partial)
-        total, carry = add_exactly(total, carry, partial)
+    whole = cols - cols % (2 * LANES)
+    for run in range(0, whole, 2 * RUN):
+        # Two sums, so that a step need not wait for the last.
+        even = odd = splat(x, 0)
+        for i in range(run, min(run + 2 * RUN, whole), 2 * LANES):
+            first, second = load_all(x + i) - centre, load_all(x + (i + LANES)) - centre
+            even, odd = fma(first, first, even), fma(second, second, odd)
+        total, carry = add_exactly(total, carry, even + odd)
+    for i in range(whole, cols, LANES):
+        centred = first_lanes(load(x + i, cols - i) - centre, cols - i, 0.0)
+        total, carry = add_exactly(total, carry, centred * centred)
     squares: float = lane_sum(settled(total, carry)) + 0.0
-    for i in range(whole, cols):
-        squares += (x[i] - centre) ** 2
     return squares / cols
 
 
@@ -74,6 +88,11 @@ def rms_norm(
         scale = 1 / math.sqrt(_mean_square(x, cols, 0.0) + eps)
         for i in range(0, cols, LANES):
             store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
+
+
+@inline
+def _doubles(scratch: Pointer) -> Pointer:
+    return scratch.viewed("float64")
 
 
 def layer_norm(
@@ -88,10 +107,20 @@ def layer_norm(
     eps: float,
     remove_mean: int,
 ) -> None:
-    for row in range(start, stop):
-        x, y = src + row * cols, dst + row * cols
-        mean = row_sum(x, cols) / cols
-        scale, shift = 1 / math.sqrt(_mean_square(x, cols, mean) + eps), mean if remove_mean else 0.0
-        for i in range(0, cols, LANES):
-            normed = (load(x + i, cols - i) - shift) * scale
-            store(y + i, cols - i, fma(normed, load(weight + i, cols - i), load(bias + i, cols - i)))
+    """Short rows take each pass several at a time, so that one row's sums and divisions overlap the next one's."""
+    together, means = _TOGETHER // (cols + LANES) + 1, _doubles(scratch)
+    scales = means + together
+    while start < stop:
+        rows, x, y = min(together, stop - start), src + start * cols, dst + start * cols
+        for row in range(rows):
+            means[row] = row_sum(x + row * cols, cols) / cols
+        for row in range(rows):
+            scales[row] = 1 / math.sqrt(_mean_square(x + row * cols, cols, means[row]) + eps)
+        for row in range(rows):
+            scale, shift = scales[row], means[row] if remove_mean else 0.0
+            for i in range(0, cols, LANES):
+                _fetch_ahead(y + (rows * cols + i), x + (rows * cols + i))
+                normed = (load(x + i, cols - i) - shift) * scale
+                store(y + i, cols - i, fma(normed, load(weight + i, cols - i), load(bias + i, cols - i)))
+            x, y = x + cols, y + cols
+        start += rows

@@ -257,6 +257,14 @@ def _to_odd_float32(x: Vec) -> Vec:
     return ((wide.to("float32").bitcast("uint32") - (abs(back) > abs(wide))) | back.differs(wide)).bitcast("float32")
 
 
+def _high_halves(words: Vec) -> Vec:
+    if "avx2" not in FEATURES or "avx512f" in FEATURES or words.lanes != 16:
+        return (words >> 16).to("uint16")
+    # LLVM would narrow the operands of each earlier step, at twice the cost.
+    packed = _call("llvm.x86.avx2.packusdw", llvm_type("uint16", 16), *(half.value for half in (words >> 16).halves()))
+    return Vec(packed, "uint16", 16).bitcast("uint64").shuffle([0, 2, 1, 3]).bitcast("uint16")
+
+
 def _narrow(x: Vec, dtype: str) -> Vec:
     if dtype == "bool":
         return x.to("mask").to("uint8")
@@ -265,7 +273,7 @@ def _narrow(x: Vec, dtype: str) -> Vec:
     x = _to_odd_float32(x)
     word = x.bitcast("uint32")
     if dtype == "bfloat16":
-        return select(x.differs(x), 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16).to("uint16")
+        return _high_halves(select(x.differs(x), 0x7FC00000, word + 0x7FFF + ((word >> 16) & 1)))
     if _HAS_FLOAT16:
         half = builders[-1].fptrunc(x.value, ir.HalfType() if x.lanes == 1 else ir.VectorType(ir.HalfType(), x.lanes))
         return Vec(builders[-1].bitcast(half, llvm_type("uint16", x.lanes)), "uint16", x.lanes)
