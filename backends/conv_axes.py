@@ -1,7 +1,9 @@
 """A convolution's geometry, in the order in which the CPU's and the GPU's kernels read it."""
 
+import functools
 from typing import NamedTuple
 
+from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Conv, ConvTranspose
 
 FEW_OUTPUTS = 3
@@ -21,6 +23,7 @@ class Axis(NamedTuple):
     dst_stride: int
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
 def axes_of(plan: Conv | ConvTranspose) -> tuple[Axis, Axis]:
     """The height's and the width's, of a 2-D plan."""
     sizes = (layout.shape[2:] for layout in (plan.src, plan.dst, plan.weight))

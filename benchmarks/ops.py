@@ -84,7 +84,8 @@ def rows(gpu: bool) -> Iterator[Row]:
     yield Row("sum, last axis", [square], lambda x: xnpy.sum(x, axis=1), lambda x: x.sum(1))
     yield Row("sum, first axis", [square], lambda x: xnpy.sum(x, axis=0), lambda x: x.sum(0))
     yield Row("argmax", [square], lambda x: xnpy.argmax(x, axis=1), lambda x: x.argmax(1))
-    yield Row("transpose", [square], lambda x: xnpy.contiguous(x.mT), lambda x: x.mT.contiguous())
+    for shape in (square, odd, odd[::-1]) if gpu else (square,):
+        yield Row("transpose", [shape], lambda x: xnpy.contiguous(x.mT), lambda x: x.mT.contiguous())
     yield Row(
         "index_select", [square], lambda x, i: xnpy.take(x, i, axis=0), lambda x, i: x.index_select(0, i), ids=height
     )
@@ -92,12 +93,14 @@ def rows(gpu: bool) -> Iterator[Row]:
         yield Row("mat-vec", [(1, k), (14336, k)], nn.linear, F.linear)
     for side in (8192,) if gpu else (512, 2048):
         yield Row("gemm", [(side, side)] * 2, nn.linear, F.linear, 2 * side**3)
-    batch = 8 if gpu else 1
+    batch = 32 if gpu else 1
     yield _convolution("conv1d", (batch, 256, 4096), (256, 256, 3), padding=1)
-    yield _convolution("conv1d", (batch, 512, 4096), (512, 1, 7), padding=3, groups=512)
-    yield _convolution("conv_transpose1d", (batch, 256, 1024), (256, 128, 8), stride=4)
+    yield _convolution("conv1d", (min(batch, 8), 512, 4096), (512, 1, 7), padding=3, groups=512)
+    yield _convolution("conv_transpose1d", (batch, 256, 4096 if gpu else 1024), (256, 128, 8), stride=4)
     yield _convolution("conv2d", (4 * batch, 128, 56, 56), (128, 128, 3, 3), padding=1)
-    yield _convolution("conv_transpose2d", (4 * batch, 128, 28, 28), (128, 64, 4, 4), stride=2, padding=1)
+    yield _convolution(
+        "conv_transpose2d", (batch * (12 if gpu else 4), 128, 28, 28), (128, 64, 4, 4), stride=2, padding=1
+    )
     prefill = (4, 32, 4096, 128) if gpu else (1, 8, 1024, 64)
     yield _attention("attention, prefill", prefill, prefill)
     yield _attention("attention, decode", (1, 32, 1, 128), (1, 8, 65536 if gpu else 8192, 128))

@@ -34,6 +34,8 @@ def _shape_of(op: str, name: str, layout: Any, *axes: str) -> Shape:
 
 def per_axis(op: str, name: str, value: int | Sequence[int], rank: int, low: int) -> Shape:
     """One integer for all spatial axes, or one for each, as a tuple."""
+    if type(value) is int and low <= value <= MOST_PADDING:
+        return (value,) * rank
     values = as_ints(op, name, value if isinstance(value, Sequence) else (value,) * rank, low)
     if len(values) != rank:
         raise ArgumentError(needs(op, name, f"one integer, or a sequence of {rank}", value))

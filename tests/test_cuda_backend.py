@@ -89,7 +89,19 @@ def test_quantized_products_conform_in_several_panels(own, monkeypatch):
     assert failures(own, "quantized_gemm/float16") == []
 
 
-def test_cudnn_conforms_on_depthwise_shapes_too(with_cudnn):
+def test_attention_conforms_on_the_tensor_cores_of_other_cards(cuda):
+    code = """
+        import xnpy
+        from xnpy import conformance
+        from xnpy.backends.cuda import compiler
+        compiler._WITH_OWN_FEATURES.clear()
+        cases = conformance.select_cases("attention/bfloat16")
+        print({str(conformance.run_case(xnpy.backend("cuda"), case).outcome) for case in cases})
+    """
+    assert output_of(code) == "{'passed'}"
+
+
+def test_cudnn_conforms_on_few_channels_too(with_cudnn):
     with_cudnn.conv_algorithm = "cudnn"
     assert failures(with_cudnn, "conv") == []
 

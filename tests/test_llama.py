@@ -82,7 +82,7 @@ def test_bfloat16_logits_are_as_close_to_the_truth_as_transformers(tuned, torch,
 def test_quantizing_while_loading(tuned, torch, tiny, format, tolerance):
     theirs, folder = tiny()
     model, _ = llama_model.load(folder, tuned, xnpy.float32, format)
-    assert model.layers[0].up.weight.format == model.head.weight.format == format
+    assert model.layers[0].gate_and_up.layers[0].weight.format == model.head.weight.format == format
     assert relative_error(logits_in_steps(model), theirs(torch.from_numpy(IDS)).logits) < tolerance
 
 

@@ -21,9 +21,8 @@ _ATTEND_FEW: Final = Template("attention.cu", "attend_few", "6qd28q", _ON_TENSOR
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", "5q", each(FLOATS))
 _ATTEND_TILES: Final = Template("attention.cu", "attend_tiles", "4qd28q", _ON_TENSOR_CORES)
 
-_THREADS, _ROWS, _KEYS_IN_FLIGHT, _TILE_QUERIES, _TILE_KEYS = 128, 4, 4, 128, 64
+_THREADS, _ROWS, _KEYS_IN_FLIGHT, _TILE_QUERIES = 128, 4, 4, 128
 _FEW_QUERIES: Final = 8
-_THREADS_PER_PROCESSOR: Final = 512
 
 
 class _Split(NamedTuple):
@@ -36,6 +35,7 @@ class _Split(NamedTuple):
     """A part with fewer keys is not worth the kernel that joins the parts."""
     width: int
     height: int
+    blocks_per_processor: int
 
 
 def _has_aligned_rows(address: int, layout: Layout) -> bool:
@@ -91,14 +91,14 @@ class AttentionOps(CudaOps):
         ):
             width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
             height = _THREADS // width
-            split = _Split(_ATTEND_ROWS, (dtype,), _ROWS, 4 * height * _KEYS_IN_FLIGHT, width, height)
+            split = _Split(_ATTEND_ROWS, (dtype,), _ROWS, 4 * height * _KEYS_IN_FLIGHT, width, height, 4)
         elif queries <= _FEW_QUERIES:
-            split = _Split(_ATTEND_FEW, (dtype, str(columns)), _FEW_QUERIES, 512, BLOCK, 1)
+            split = _Split(_ATTEND_FEW, (dtype, str(columns)), _FEW_QUERIES, 512, BLOCK, 1, 1)
         else:
-            blocks, shared = (
-                batch * heads * -(-queries // _TILE_QUERIES),
-                (_TILE_QUERIES + 2 * _TILE_KEYS) * (columns + 8) * size,
-            )
+            # The queries, two stages of keys and of values, and room to align them.
+            tile_keys = 64 if stream.device.capability == (9, 0) else 32
+            shared = (_TILE_QUERIES + 4 * tile_keys) * columns * size + 1024
+            blocks = batch * heads * -(-queries // _TILE_QUERIES)
             arguments = dst.byte_offset, *addresses, *parameters
             _ATTEND_TILES.launch(stream, (dtype, str(columns)), blocks, *arguments, width=_THREADS, shared=shared)
             return
@@ -108,9 +108,10 @@ class AttentionOps(CudaOps):
         self, split: _Split, dst: CudaStorage, plan: Attention, addresses: list[int], parameters: tuple[float, ...]
     ) -> None:
         (batch, heads, queries, _), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-        stream, count, (template, instance, rows, least_keys, width, height) = self._stream, plan.dst.size, split
+        template, instance, rows, least_keys, width, height, resident = split
+        stream, count = self._stream, plan.dst.size
         blocks = batch * kv_heads * -(-(heads // kv_heads * queries) // rows)
-        room = stream.device.processors * _THREADS_PER_PROCESSOR // (width * height)
+        room = stream.device.processors * resident
         parts, partial = max(min(room // blocks, keys // least_keys), 1), dst
         if parts > 1:
             partial = self.alloc_uninit(dst.dtype.compute, count=count // value_dim * parts * (value_dim + 2))

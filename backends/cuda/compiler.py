@@ -13,6 +13,7 @@ from xnpy.core.errors import DriverError
 from xnpy.kernels import cuda as kernel_files
 
 _FOLDER: Final = Path(next(iter(kernel_files.__path__)))
+_WITH_OWN_FEATURES: Final = {"sm_90"}
 _log: Final = logging.getLogger("xnpy.compile")
 
 
@@ -49,6 +50,8 @@ def _sources() -> dict[str, bytes]:
 def _options(architecture: str) -> list[str]:
     # NVRTC's own cache would initialise the driver.
     no_cache = ["--no-cache"] if nvrtc_version() >= (12, 9) else []
+    # Hopper's warp-group products need the target that runs on no later card.
+    architecture += "a" * (architecture in _WITH_OWN_FEATURES)
     # Without the default, some versions take a generic lambda for host code.
     return [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space", *no_cache]
 

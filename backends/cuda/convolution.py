@@ -39,7 +39,7 @@ class ConvolutionOps(CudaOps):
         """How convolutions run.
 
         "own" is the backend's kernels with cuBLAS. "cudnn" is cuDNN's fastest engine that keeps the contract, if it has
-        one. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for groups with few outputs. Any
+        one. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for very few channels. Any
         other name forces that algorithm of cuDNN's, whose results the contract does not cover.
         """
         return self._conv_algorithm
@@ -81,7 +81,8 @@ class ConvolutionOps(CudaOps):
         bias: CudaStorage | None,
         plan: Conv | ConvTranspose,
     ) -> None:
-        y, x, w = View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight).contiguous()
+        y, x, w = View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight)
+        w = w if plan.weight.is_contiguous else w.contiguous()
         # With many inputs for each output, even one output channel is better served by a product.
         direct = y.shape[1] // plan.groups <= FEW_OUTPUTS and x.shape[1] // plan.groups <= 32
         choice = self._conv_algorithm

@@ -7,13 +7,13 @@ from typing_extensions import override
 
 from xnpy.backends.bits import WORDS
 from xnpy.backends.cuda.elementwise import map_strided
-from xnpy.backends.cuda.launch import WIDTHS, Template, each
+from xnpy.backends.cuda.launch import BOTH, PACK_BYTES, WIDTHS, Template, each
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.transposition import as_transposition
 from xnpy.core.layout import MAX_RANK, Layout
 
-_TILE_SIDE: Final = 64
-_TRANSPOSE: Final = Template("copies.cu", "transpose", "2q25q", each(WIDTHS))
+_TILE_BYTES = 256
+_TRANSPOSE: Final = Template("copies.cu", "transpose", "2q25q", each(BOTH, WIDTHS))
 
 
 class CopyOps(CudaOps):
@@ -25,10 +25,11 @@ class CopyOps(CudaOps):
             map_strided(self._stream, ("copy", word, word), (dst, src, src, src), dst_layout, src_layout)
             return
         to, source = transposition
-        columns, rows, *outer = to.shape
-        tiles = -(-columns // _TILE_SIDE) * -(-rows // _TILE_SIDE) * math.prod(outer)
-        axes = [number for axis in zip(to.shape, to.strides, source.strides, strict=True) for number in axis]
         addresses = dst.byte_offset + to.offset * size, src.byte_offset + source.offset * size
-        _TRANSPOSE.launch(
-            self._stream, (word,), tiles, *addresses, len(to.shape), *axes, *[0] * (3 * MAX_RANK - len(axes))
-        )
+        is_aligned = (addresses[0] | math.gcd(*to.strides[1:]) * size) % PACK_BYTES == 0
+        (columns, rows, *outer), side = to.shape, _TILE_BYTES // size
+        columns += 0 if is_aligned else PACK_BYTES // size
+        tiles = -(-columns // side) * -(-rows // side) * math.prod(outer)
+        axes = [number for axis in zip(to.shape, to.strides, source.strides, strict=True) for number in axis]
+        axes += [0] * (3 * MAX_RANK - len(axes))
+        _TRANSPOSE.launch(self._stream, (is_aligned, word), tiles, *addresses, len(to.shape), *axes)

@@ -27,6 +27,7 @@ class Device:
         self.context = driver.call("cuDevicePrimaryCtxRetain", self._handle)
         self._push, self._pop = api.cuCtxPushCurrent, api.cuCtxPopCurrent
         self.has_clusters = self.capability >= (9, 0)
+        self.can_overlap = self.capability >= (9, 0) and self.driver_version >= 12030
         self._functions: dict[tuple[str, str], Any] = {}
         self._loading, self._whole = threading.Lock(), threading.RLock()
 

@@ -69,9 +69,8 @@ class RecordingStream(Stream):
         arguments: tuple[float, ...],
         cluster: int,
     ) -> None:
-        can_overlap = self.device.capability >= (9, 0) and self.device.driver_version >= 12030
         launch = function, pack_into, blocks, width, height, shared, arguments, cluster
-        starts_early = can_overlap and self._follows_kernel and cluster > 0
+        starts_early = self.device.can_overlap and self._follows_kernel and cluster > 0
         self.steps.append(functools.partial(self.side.launch_with_options, *launch, starts_early=starts_early))
         self._follows_kernel = True
 

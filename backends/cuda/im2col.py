@@ -15,6 +15,7 @@ _UNFOLD: Final = Template("convolution.cu", "unfold", "4q23q", each(WIDTHS[1:]))
 _FOLD: Final = Template("convolution.cu", "fold", "5q23q", each(FLOATS))
 
 SCRATCH_BYTES = 128 << 20
+_FOLDED: Final = 8
 
 
 class _Piece(NamedTuple):
@@ -90,8 +91,8 @@ def convolve_transposed(
     rows = weight.layout.size // src.shape[1]
     filters = weight.reshape(groups, inputs, rows).permute(0, 2, 1)
     for piece in _pieces(_Piece(dst, src, *axes_of(plan)), groups * rows * compute.itemsize, True):
-        entries, positions, total = piece.dst.shape[0], piece.down.inputs * piece.across.inputs, piece.dst.layout.size
-        pitch = positions + 7 & -8
+        (entries, channels, height, width), positions = piece.dst.shape, piece.down.inputs * piece.across.inputs
+        pitch, total = positions + 7 & -8, entries * -(-channels // _FOLDED) * height * width
         columns = dst.new((entries, groups, rows, pitch), compute)
         _multiply_groups(
             backend, columns.narrow(3, 0, positions), filters, piece.src.reshape(entries, groups, inputs, positions)

@@ -11,7 +11,7 @@ from xnpy.core.layout import CACHE_SIZE
 
 _MOST_THREADS, _MOST_BLOCKS = 1024, 8
 _CLUSTER_FROM = 512
-_FEW_UP_TO = 32
+_FEW_UP_TO = 0
 
 
 def row_template(file: str, name: str, format: str) -> Template:

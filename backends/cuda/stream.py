@@ -26,6 +26,8 @@ LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 NON_BLOCKING: Final = 1
 SLOTS: Final = 64
 _SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
+_OVERLAP_FROM = 256
+"""A kernel of this many blocks starts while the last one ends, which is worth the slower way of launching it."""
 
 PackInto: TypeAlias = Callable[..., None]
 
@@ -86,7 +88,8 @@ class Stream(Queue):
         self.keepers: list[object] = []
         """The host program's objects that own the handle."""
         self.cublas, self.cudnn = Cublas(device, handle), Cudnn(device, handle)
-        self._launch, self._allocate, self._free = api.cuLaunchKernel, api.cuMemAllocFromPoolAsync, api.cuMemFreeAsync
+        self._launch, self._launch_ex = api.cuLaunchKernel, api.cuLaunchKernelEx
+        self._allocate, self._free = api.cuMemAllocFromPoolAsync, api.cuMemFreeAsync
         self._process, self._allocations = driver.process, 0
         # The legacy stream is that of whichever context is current.
         self._knows_context = handle != LEGACY_STREAM
@@ -126,10 +129,11 @@ class Stream(Queue):
         arguments: tuple[float, ...],
         cluster: int,
     ) -> None:
-        """A `cluster` of 0 marks a host program's kernel, which has none and must not start early in a graph."""
+        """A `cluster` of 0 marks a host program's kernel, which has none and must not start early."""
         handle, (values, table) = self.ready() if self.leaders else self.handle, _parameters.both
-        if cluster > 1:
-            self.launch_with_options(function, pack_into, blocks, width, height, shared, arguments, cluster)
+        if cluster > 1 or (blocks >= _OVERLAP_FROM and cluster):
+            launch = function, pack_into, blocks, width, height, shared, arguments, cluster
+            self.launch_with_options(*launch, starts_early=self.device.can_overlap and blocks >= _OVERLAP_FROM)
             return
         pack_into(values, 0, *arguments)
         quick = self._knows_context and not self._process.forked
@@ -152,7 +156,8 @@ class Stream(Queue):
         values, table = _parameters.both
         pack_into(values, 0, *arguments)
         configuration = _configuration(self.number, blocks, width, height, shared, cluster, starts_early)
-        self.device.call("cuLaunchKernelEx", configuration, function, table, 0)
+        if not self._knows_context or self._process.forked or self._launch_ex(configuration, function, table, 0)[0]:
+            self.device.call("cuLaunchKernelEx", configuration, function, table, 0)
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         """Queue the work of a library that holds this stream's handle."""

@@ -110,6 +110,8 @@ class View:
 
     def contiguous(self) -> View:
         """A dense view from element 0 on, as the dense ops need."""
+        if self.layout is dense(self.layout.shape):
+            return self
         if self.layout.is_contiguous:
             offset = self.layout.start
             storage = (

@@ -97,7 +97,8 @@ def strided_separate(
     dst_layout: Layout,
 ) -> DType:
     """Check a strided source whose span must not meet dst's."""
-    _bounded(op, name, layout)
+    if type(layout) is not Layout or layout.start < 0:
+        _bounded(op, name, layout)
     dtype = source(op, name, backend, storage, dtypes, layout.stop)
     if spans_meet(dst, dst_layout.start, dst_layout.stop, storage, layout.start, layout.stop):
         raise _overlap(op, name)

@@ -70,10 +70,32 @@ def inplace_unary(run: Method) -> Method:
     return checked
 
 
+def _are_plain(backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, kind: str, count: int) -> bool:
+    """The commonest call of all, in one step: `binary` on floats of this backend that lie apart from dst."""
+    if not (isinstance(dst, Storage) and type(dst) is type(lhs) is type(rhs) and type(count) is int):
+        return False
+    dtype, start = dst.dtype, dst.byte_offset
+    size = count * dtype.itemsize
+    return (
+        backend is dst.owner is lhs.owner is rhs.owner
+        and dtype is lhs.dtype is rhs.dtype
+        and dtype.is_float
+        and not dst.readonly
+        and dst.length >= count > 0
+        and lhs.length >= count <= rhs.length
+        and not (-size < lhs.byte_offset - start < size or -size < rhs.byte_offset - start < size)
+        and type(kind) is str
+        and kind in _BINARY_DTYPES
+    )
+
+
 def binary(run: Method) -> Method:
     def checked(
         backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, /, *, kind: BinaryKind, count: int
     ) -> None:
+        if _are_plain(backend, dst, lhs, rhs, kind, count):
+            run(backend, dst, lhs, rhs, kind=kind, count=count)
+            return
         count = as_size("binary", "count", count)
         same = (target("binary", "dst", backend, dst, _binary_dtypes("binary", kind), count),)
         separate_or_same("binary", "lhs", backend, lhs, same, count, dst)

@@ -2,7 +2,7 @@
 // its sums are scaled down whenever that grows.
 #include "grid.cuh"
 #include "packs.cuh"
-#include "tensor_cores.cuh"
+#include "tiles.cuh"
 
 // A thread for each score.
 template <typename T>
@@ -161,13 +161,10 @@ __global__ void __launch_bounds__(THREADS)
     mine.deliver(a, dst, partial, parts, blockDim.y, blockDim.x * N, peaks, totals, columns);
 }
 
-#ifndef FEW_BLOCKS
-#define FEW_BLOCKS 1
-#endif
 // For decoding in a half type, with aligned rows of at most D columns. A warp multiplies 8 queries by a few keys at a
 // time, loading its fragments straight from memory. That permutes the columns, which only the last step must undo.
 template <typename T, int D>
-__global__ void __launch_bounds__(BLOCK, FEW_BLOCKS)
+__global__ void __launch_bounds__(BLOCK, 1)
     attend_few(T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
@@ -276,96 +273,84 @@ __global__ void __launch_bounds__(BLOCK)
     if (threadIdx.x % 32 == 0) dst[thread_number() / 32] = convert<T>(normalised(sum, total));
 }
 
-constexpr int TILE_QUERIES = 128, TILE_KEYS = 64;
+constexpr int TILE_QUERIES = 128;
 
-// For prefill in a half type, with aligned rows of at most D columns. A block has a tile of one head's queries, and
-// each warp two strips of 16 of them, whose scores and sums stay in registers. The values load while the scores are
-// computed, and the next keys while the values are used.
+// For prefill in a half type, with aligned rows of at most D columns. A block has two strips of 64 queries of one head,
+// whose scores and sums stay in registers. One strip's softmax runs beside the other's products, while the next keys
+// and values load.
 template <typename T, int D>
 __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
+    // Before Hopper, longer tiles would leave no room for a second block.
+    constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32;
+    using Keys = Tile<T, KEYS, D>;
     extern __shared__ uint4 shared[];
-    const Tile<T, D> queries{reinterpret_cast<T*>(shared)}, keys = queries.below(TILE_QUERIES),
-                                                            values = keys.below(TILE_KEYS);
+    const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
+    const auto stage = [&](int64 first, int of_values) {
+        return Keys{queries.end() + (uint32(first) / KEYS % 2 * 2 + of_values) * Keys::BYTES};
+    };
     const int64 tiles = (a.queries + TILE_QUERIES - 1) / TILE_QUERIES;
     int64 entry = blockIdx.x;
     // A causal head's last tiles have the most keys, so they start first.
     const int64 top = (tiles - 1 - split_off(entry, tiles)) * TILE_QUERIES, head = split_off(entry, a.heads);
     const int64 used = a.keys_in_use(entry), end = a.seen(used, min(top + TILE_QUERIES, a.queries) - 1);
-    const int lane = threadIdx.x % 32, strip = threadIdx.x / 32 * 32;
+    const int lane = threadIdx.x % 32;
+    const auto query = [&](int m, int half) { return top + m * 64 + threadIdx.x / 32 * 16 + half * 8 + lane / 4; };
     k += entry * a.k.batch + head / a.ratio * a.k.head, v += entry * a.v.batch + head / a.ratio * a.v.head;
-    queries.template fetch<TILE_QUERIES, THREADS>(
-        q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
-    keys.template fetch<TILE_KEYS, THREADS>(k, a.k.row, end, a.dim);
+    const auto fetch = [&](int64 first) {
+        stage(first, 0).fetch(k + first * a.k.row, a.k.row, end - first, a.dim);
+        stage(first, 1).fetch(v + first * a.v.row, a.v.row, end - first, a.value_dim);
+    };
+    queries.fetch(q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
+    fetch(0);
 
-    // Of each 16 x 8 fragment a lane holds row lane / 4 and the row 8 below it, at two columns from lane % 4 * 2 on.
+    // A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway.
+    const bool scale_waits = !a.mask && a.scale > 1e-30 && a.scale < 1e30;
+    const float32 to_exponent = (scale_waits ? a.scale : 1) * 1.4426950408889634;
     float32 sums[2][D / 8][4] = {}, peak[2][2], total[2][2] = {};
     peak[0][0] = peak[0][1] = peak[1][0] = peak[1][1] = lowest<float32>();
-    const float32 scale = a.scale;
-    for (int64 first = 0; first < end; first += TILE_KEYS) {
+    for (int64 first = 0; first < end; first += KEYS) {
         wait_for_tiles();
-        values.template fetch<TILE_KEYS, THREADS>(v + first * a.v.row, a.v.row, end - first, a.value_dim);
-        float32 scores[2][TILE_KEYS / 8][4] = {};
-#pragma unroll
-        for (int d = 0; d < D; d += 16) {
-            const Fragments left[2] = {queries.as_left(strip, d), queries.as_left(strip + 16, d)};
-#pragma unroll
-            for (int n = 0; n < TILE_KEYS / 8; n += 2) {
-                const Fragments right = keys.as_right_transposed(n * 8, d);
-#pragma unroll
-                for (int m = 0; m < 2; ++m) multiply_add<T>(scores[m][n], scores[m][n + 1], left[m], right);
-            }
-        }
-        wait_for_tiles();
-        if (first + TILE_KEYS < end)
-            keys.template fetch<TILE_KEYS, THREADS>(
-                k + (first + TILE_KEYS) * a.k.row, a.k.row, end - first - TILE_KEYS, a.dim);
-
-        const bool has_edge = a.mask || first + TILE_KEYS > a.seen(used, top);
+        float32 scores[2][KEYS / 8][4];
+        start_product_transposed(scores[0], queries, 0, stage(first, 0));
+        start_product_transposed(scores[1], queries, 64, stage(first, 0));
+        if (first + KEYS < end) fetch(first + KEYS);
+        const bool has_edge = !scale_waits || first + KEYS > a.seen(used, top);
 #pragma unroll
         for (int m = 0; m < 2; ++m) {
+            wait_for_products<1>(scores[m]);
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const auto score = [&](int j) -> float32& { return scores[m][j / 2][half * 2 + j % 2]; };
-#pragma unroll
-                for (int j = 0; j < TILE_KEYS / 4; ++j) score(j) *= scale;
                 if (has_edge) {
-                    const int64 row = min(top + strip + m * 16 + half * 8 + lane / 4, a.queries - 1),
-                                mine = first + lane % 4 * 2;
-                    const int visible = int(min(max(a.seen(used, row) - mine, 0ll), int64(TILE_KEYS)));
+                    const int64 row = min(query(m, half), a.queries - 1), mine = first + lane % 4 * 2;
+                    const int visible = int(min(max(a.seen(used, row) - mine, 0ll), int64(KEYS)));
                     const int64 at =
                         entry * a.of_mask.batch + head * a.of_mask.head + row * a.of_mask.row + mine * a.of_mask.column;
 #pragma unroll
-                    for (int j = 0; j < TILE_KEYS / 4; ++j) {
+                    for (int j = 0; j < KEYS / 4; ++j) {
                         const int key = j / 2 * 8 + j % 2;
+                        if (!scale_waits) score(j) *= float32(a.scale);
                         if (key >= visible) score(j) = lowest<float32>();
                         else if (a.mask) score(j) = a.masked<T>(score(j), at + key * a.of_mask.column);
                     }
                 }
                 float32 grown = peak[m][half];
 #pragma unroll
-                for (int j = 0; j < TILE_KEYS / 4; ++j) grown = fmaxf(grown, score(j));
+                for (int j = 0; j < KEYS / 4; ++j) grown = fmaxf(grown, score(j));
                 grown = merge_lanes(grown, 4, [](float32 x, float32 y) { return fmaxf(x, y); });
-                const float32 shift = shift_for(grown), shrink = fast_exp(peak[m][half] - shift);
+                const float32 shift = shift_for(grown), shrink = fast_exp2((peak[m][half] - shift) * to_exponent);
                 peak[m][half] = grown, total[m][half] *= shrink;
 #pragma unroll
-                for (int j = 0; j < TILE_KEYS / 4; ++j) total[m][half] += score(j) = fast_exp(score(j) - shift);
+                for (int j = 0; j < KEYS / 4; ++j)
+                    total[m][half] += score(j) = fast_exp2((score(j) - shift) * to_exponent);
 #pragma unroll
                 for (int n = 0; n < D / 8; ++n) sums[m][n][half * 2] *= shrink, sums[m][n][half * 2 + 1] *= shrink;
             }
+            start_adding_product(sums[m], scores[m], stage(first, 1));
         }
-#pragma unroll
-        for (int n = 0; n < TILE_KEYS / 8; n += 2) {
-            const Fragments left[2] = {
-                rounded_left<T>(scores[0][n], scores[0][n + 1]), rounded_left<T>(scores[1][n], scores[1][n + 1])};
-#pragma unroll
-            for (int d = 0; d < D / 8; d += 2) {
-                const Fragments right = values.as_right(n * 8, d * 8);
-#pragma unroll
-                for (int m = 0; m < 2; ++m) multiply_add<T>(sums[m][d], sums[m][d + 1], left[m], right);
-            }
-        }
+        wait_for_products<0>(sums[0]), wait_for_products<0>(sums[1]);
     }
     wait_for_tiles();
 
@@ -374,7 +359,7 @@ __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, c
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const float32 factor = normalised(1.0f, merge_lanes(total[m][half], 4, Add{}));
-            const int64 row = top + strip + m * 16 + half * 8 + lane / 4;
+            const int64 row = query(m, half);
             uint32* pairs =
                 reinterpret_cast<uint32*>(dst + ((entry * a.heads + head) * a.queries + row) * a.value_dim) + lane % 4;
 #pragma unroll

@@ -59,20 +59,19 @@ __global__ void __launch_bounds__(BLOCK) unfold(T* columns, const T* src, int64 
     }
 }
 
-// The output element of this thread, in a dense (batch, channel, row, column) order.
+// The first output element of this thread, in a dense (batch, channel, row, column) order, if each takes `channels`.
 struct Output {
     int64 entry, channel, row, column;
 
-    INLINE explicit Output(const Geometry& g) : entry(thread_number()) {
+    INLINE Output(const Geometry& g, int channels) : entry(thread_number()) {
         column = split_off(entry, g.across.outputs);
         row = split_off(entry, g.down.outputs);
-        channel = split_off(entry, g.groups * g.outputs);
+        channel = split_off(entry, (g.groups * g.outputs + channels - 1) / channels) * channels;
     }
 
-    template <typename T> INLINE void write(T* dst, const T* bias, Compute<T> sum, const Geometry& g) const {
-        const int64 at =
-            entry * g.dst_batch + channel * g.dst_channel + row * g.down.dst_stride + column * g.across.dst_stride;
-        dst[at] = convert<T>(bias ? sum + widen(bias[channel]) : sum);
+    template <typename T> INLINE void write(T* dst, const T* bias, int c, Compute<T> sum, const Geometry& g) const {
+        const int64 at = entry * g.dst_batch + row * g.down.dst_stride + column * g.across.dst_stride;
+        dst[at + (channel + c) * g.dst_channel] = convert<T>(bias ? sum + widen(bias[channel + c]) : sum);
     }
 };
 
@@ -90,21 +89,30 @@ template <bool TRANSPOSED, typename F> INLINE void for_each_tap(const Axis& axis
         if (const int64 input = linked<TRANSPOSED>(axis, output, tap); input >= 0) visit(tap, input);
 }
 
+constexpr int FOLDED = 8;
+
 // col2im from unrounded (batch, channel, tap, input position) products. Each output gathers its terms: no atomics.
+// Finding them costs more than adding them, so a thread takes one position of several channels.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     fold(T* dst, const Compute<T>* columns, const T* bias, int64 pitch, int64 total, Geometry g) {
     follow_previous();
     if (thread_number() >= total) return;
-    const Output out(g);
-    columns += (out.entry * g.groups * g.outputs + out.channel) * g.down.taps * g.across.taps * pitch;
-    Compute<T> sum = 0;
+    const Output out(g, FOLDED);
+    const int64 channel_size = g.down.taps * g.across.taps * pitch;
+    const int channels = min(g.groups * g.outputs - out.channel, int64(FOLDED));
+    columns += (out.entry * g.groups * g.outputs + out.channel) * channel_size;
+    Compute<T> sums[FOLDED] = {};
     for_each_tap<true>(g.down, out.row, [&](int64 down, int64 y) {
         for_each_tap<true>(g.across, out.column, [&](int64 across, int64 x) {
-            sum += columns[(down * g.across.taps + across) * pitch + y * g.across.inputs + x];
+            const Compute<T>* terms = columns + (down * g.across.taps + across) * pitch + y * g.across.inputs + x;
+#pragma unroll
+            for (int c = 0; c < FOLDED; ++c) sums[c] += terms[min(c, channels - 1) * channel_size];
         });
     });
-    out.write(dst, bias, sum, g);
+#pragma unroll
+    for (int c = 0; c < FOLDED; ++c)
+        if (c < channels) out.write(dst, bias, c, sums[c], g);
 }
 
 // A thread for each output, with a dense weight.
@@ -113,7 +121,7 @@ __global__ void __launch_bounds__(BLOCK)
     direct(T* dst, const T* src, const T* weight, const T* bias, int64 total, Geometry g) {
     follow_previous();
     if (thread_number() >= total) return;
-    const Output out(g);
+    const Output out(g, 1);
     int64 group = out.channel;
     const int64 member = split_off(group, g.outputs);
     Compute<T> sum = 0;
@@ -129,7 +137,7 @@ __global__ void __launch_bounds__(BLOCK)
             });
         });
     }
-    out.write(dst, bias, sum, g);
+    out.write(dst, bias, 0, sum, g);
 }
 
 // Depthwise along adjacent rows with stride 1. A thread makes one window of outputs, from one shifted load for each

@@ -1,9 +1,12 @@
-// A copy that transposes. A block moves one square tile through shared memory, so that it reads along src's adjacent
-// axis and writes along dst's, both in 16-byte pieces.
+// A copy that transposes. A thread reads a square of 16-byte rows, turns it in its registers and writes it back. A
+// warp's squares lie 8 along dst and 4 along src, so that both sides use whole sectors.
 #include "grid.cuh"
 #include "packs.cuh"
 
-constexpr int SIDE = 64;
+#ifndef ALONG
+#define ALONG 8
+#endif
+constexpr int SQUARES = 16;
 
 // dst is adjacent along the first axis and src along the second.
 struct Transposition {
@@ -13,14 +16,15 @@ struct Transposition {
     } axis[8];
 };
 
-template <typename T> __global__ void __launch_bounds__(BLOCK) transpose(T* dst, const T* src, Transposition plan) {
+// Unless dst's rows are ALIGNED, each has its windows elsewhere, and a thread cuts them from its square and the one
+// before.
+template <bool ALIGNED, typename T>
+__global__ void __launch_bounds__(BLOCK) transpose(T* dst, const T* src, Transposition plan) {
     follow_previous();
-    constexpr int N = lanes_for<T>(), ACROSS = SIDE / N, DOWN = BLOCK / ACROSS, TURNS = SIDE / DOWN;
-    // The padding spreads a column over the banks.
-    __shared__ T tile[SIDE][SIDE + (sizeof(T) < 4 ? 4 / sizeof(T) : 1)];
+    constexpr int N = lanes_for<T>(), SIDE = SQUARES * N, BEFORE = ALIGNED ? 0 : N;
     const int64 columns = plan.axis[0].extent, rows = plan.axis[1].extent;
     int64 rest = blockIdx.x;
-    const int64 left = split_off(rest, (columns + SIDE - 1) / SIDE) * SIDE,
+    const int64 left = split_off(rest, (columns + BEFORE + SIDE - 1) / SIDE) * SIDE,
                 top = split_off(rest, (rows + SIDE - 1) / SIDE) * SIDE;
 #pragma unroll
     for (int i = 2; i < 8; ++i) {
@@ -29,22 +33,33 @@ template <typename T> __global__ void __launch_bounds__(BLOCK) transpose(T* dst,
         dst += index * plan.axis[i].dst_stride;
         src += index * plan.axis[i].src_stride;
     }
-    const int along = threadIdx.x % ACROSS * N, line = threadIdx.x / ACROSS;
-    Pack<T> packs[TURNS];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int64 column = left + (warp % (16 / ALONG) * ALONG + lane % ALONG) * N,
+                row = top + (warp / (16 / ALONG) * (32 / ALONG) + lane / ALONG) * N;
+    const int64 first = column - BEFORE, step = plan.axis[0].src_stride;
+    if (first >= columns || row >= rows) return;
+    src += first * step;
+    Pack<T> packs[BEFORE + N];
+    if (first < 0 || column + N > columns || row + N > rows) {
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-        const int64 column = left + turn * DOWN + line;
-        packs[turn] = Window<N>(top + along, column < columns ? rows : 0).load(src + column * plan.axis[0].src_stride);
+        for (int i = 0; i < BEFORE + N; ++i)
+            packs[i] = Window<N>(row, first + i >= 0 && first + i < columns ? rows : 0).load(src + i * step);
+    } else if ((uint64(src) | step * sizeof(T)) % 16) {
+#pragma unroll
+        for (int i = 0; i < BEFORE + N; ++i) packs[i] = load_straddling(src + i * step + row);
+    } else {
+#pragma unroll
+        for (int i = 0; i < BEFORE + N; ++i) packs[i] = load_aligned<N>(src + i * step + row);
     }
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn)
-#pragma unroll
-        for (int i = 0; i < N; ++i) tile[turn * DOWN + line][along + i] = packs[turn].bits(i);
-    __syncthreads();
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-        const int64 row = top + turn * DOWN + line;
-        const auto pack = Pack<T>::from_bits([&](int i) { return tile[along + i][turn * DOWN + line]; });
-        if (row < rows) Window<N>(left + along, columns).store(dst + row * plan.axis[1].dst_stride, pack);
+    for (int j = 0; j < N; ++j) {
+        if (row + j >= rows) return;
+        const auto turned = [&](int from) {
+            return Pack<T>::from_bits([&](int i) { return packs[from + i].bits(j); });
+        };
+        T* line = dst + (row + j) * plan.axis[1].dst_stride;
+        const int lead = ALIGNED ? 0 : uint64(line) % 16;
+        const Pack<T> pack = lead ? shifted(turned(0), turned(BEFORE), 16 - lead) : turned(BEFORE);
+        Window<N>(column - lead / int(sizeof(T)), columns).store(line, pack);
     }
 }

@@ -2,13 +2,11 @@
 #include "grid.cuh"
 #include "packs.cuh"
 
-#ifndef MV_ROWS
-#define MV_ROWS 2
-#endif
-constexpr int ROWS = MV_ROWS, IN_FLIGHT = 4;
+constexpr int ROWS = 2, IN_FLIGHT = 4;
 
 // The threads that share threadIdx.y take ROWS rows, and each has all its windows of them in flight at once. ALIGNED
-// says that the vector and every row are whole aligned windows.
+// says that the vector and every row are whole aligned windows. If not, the first threads take one element each of the
+// last, short window.
 template <bool ALIGNED, typename T>
 __global__ void __launch_bounds__(BLOCK)
     matvec(T* dst, const T* matrix, const T* vector, int64 n, int64 k, int64 row_stride, int64 dst_stride) {
@@ -21,12 +19,16 @@ __global__ void __launch_bounds__(BLOCK)
     wait_for_previous();
 
     const auto load = [&](const T* from, int64 column) {
-        if constexpr (ALIGNED) return column < k ? load_aligned<N>(from + column) : Pack<T>{};
-        else return Window<N>(column, k).load(from);
+        if (column + N > k) return Pack<T>{};
+        return ALIGNED ? load_aligned<N>(from + column) : load_straddling(from + column);
     };
     const int step = blockDim.x * N;
     C sums[ROWS] = {};
-    for (int64 first = threadIdx.x * N; first < k; first += IN_FLIGHT * step) {
+    if (const int64 stray = k / N * N + threadIdx.x; !ALIGNED && stray < k) {
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) sums[r] = widen(row(r)[stray]) * widen(vector[stray]);
+    }
+    for (int64 first = threadIdx.x * N; first + N <= k; first += IN_FLIGHT * step) {
         Pack<T> packs[IN_FLIGHT][ROWS], x[IN_FLIGHT];
 #pragma unroll
         for (int w = 0; w < IN_FLIGHT; ++w) {

@@ -7,7 +7,7 @@ constexpr uint32 WHOLE_WARP = 0xFFFFFFFF;
 
 INLINE int64 thread_number() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// In a graph on sm_90 and later, a kernel starts while the one before it still runs. So every kernel calls
+// On sm_90 and later, a kernel may start while the one before it still runs. So every kernel calls
 // `follow_previous` before it touches memory, and may prefetch between the two halves of that.
 INLINE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
@@ -25,7 +25,7 @@ INLINE void follow_previous() { let_next_start(), wait_for_previous(); }
 
 // Fetch the aligned 16-byte pieces within a range into L2, where a later write still replaces them.
 INLINE void prefetch(const void* start, int64 bytes) {
-#if __CUDA_ARCH__ >= 900 && !defined(NO_PREFETCH)
+#if __CUDA_ARCH__ >= 900
     const uint64 first = uint64(start) + 15 & ~15ull, stop = uint64(start) + min(bytes, 1ll << 16) & ~15ull;
     if (first < stop)
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(uint32(stop - first)));

@@ -78,12 +78,11 @@ template <typename T, int N> INLINE void store_aligned(T* dst, const Pack<T, N>&
     else raw = pack.word[0];
 }
 
-// Both aligned loads hold wanted bytes, so neither can touch another page or allocation.
-template <typename T> INLINE Pack<T> load_straddling(const T* src) {
-    const uint32 shift = uint64(src) % 16;
-    const uint4* around = reinterpret_cast<const uint4*>(reinterpret_cast<const uint8*>(src) - shift);
-    const uint4 low = around[0], high = around[1];
-    uint32 words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+// The 16 bytes from byte `shift` of `low` on, for a shift below 16.
+template <typename T> INLINE Pack<T> shifted(const Pack<T>& low, const Pack<T>& high, uint32 shift) {
+    uint32 words[8];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = low.word[i], words[i + 4] = high.word[i];
 #pragma unroll
     for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
 #pragma unroll
@@ -92,6 +91,14 @@ template <typename T> INLINE Pack<T> load_straddling(const T* src) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) pack.word[i] = __funnelshift_r(words[i], words[i + 1], shift % 4 * 8);
     return pack;
+}
+
+// Both aligned loads hold wanted bytes, so neither can touch another page or allocation.
+template <typename T> INLINE Pack<T> load_straddling(const T* src) {
+    constexpr int N = lanes_for<T>();
+    const uint32 shift = uint64(src) % 16;
+    const T* low = reinterpret_cast<const T*>(reinterpret_cast<const uint8*>(src) - shift);
+    return shifted(load_aligned<N>(low), load_aligned<N>(shift ? low + N : low), shift);
 }
 
 template <typename T> INLINE Pack<T> load_whole(const T* src) {

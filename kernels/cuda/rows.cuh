@@ -23,6 +23,14 @@ INLINE int cluster_size() { return 1; }
 template <typename C> INLINE C* in_block(C* shared, int) { return shared; }
 #endif
 
+#ifndef AHEAD
+#define AHEAD 8
+#endif
+#ifndef AHEAD_ALL
+#define AHEAD_ALL 0
+#endif
+constexpr int AHEAD_BYTES = AHEAD << 20;
+
 template <Hold HOLD, typename T> struct Row {
     static constexpr bool RESIDENT = HOLD != Hold::memory;
     static constexpr int N = lanes_for<T>();
@@ -50,6 +58,13 @@ template <Hold HOLD, typename T> struct Row {
         first = head + me * N, stop = count - ((count - head) & (N - 1));
         stray = me < head ? me : stop + (me - head) < count ? stop + (me - head) : -1;
         if constexpr (RESIDENT) load(first);
+        // A cluster spends long at its barriers, so it keeps the memory busy with a row that a later one will take.
+        if (constexpr int SHARE = 32 * WINDOWS * N;
+            (HOLD == Hold::cluster || AHEAD_ALL) && AHEAD_BYTES && me % 32 == 0) {
+            const int64 from = start + AHEAD_BYTES / sizeof(T) + me / 32 * SHARE;
+            const int64 left = min(rows * cols - from, cols - me / 32 * SHARE);
+            if (left > 0) prefetch(all_src + from, min(left, int64(SHARE)) * sizeof(T));
+        }
         odd_one = stray >= 0 ? widen(src[stray]) : C(0);
     }
 

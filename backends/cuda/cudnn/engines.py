@@ -33,6 +33,7 @@ _TENSOR_CORES, _NARROWS_INPUTS, _REDUCED_SUMS, _FFT, _NOT_REPEATABLE, _WINOGRAD 
 _QUICK_GUESS, _FALLBACK = 3, 2
 _IDS: Final = 1, 2, 3
 """Of dst, src and the weight."""
+_ID_ARRAY, _ONE, _THREE = (c_int64 * 3)(*_IDS), c_int64(1), c_int64(3)
 
 
 class _Descriptor:
@@ -104,8 +105,11 @@ class Engine:
         self._graph, unwanted = _graph(handle, plan, dtype), {_NARROWS_INPUTS, _FFT, _NOT_REPEATABLE, _WINOGRAD}
         if not reduced:
             unwanted |= {_REDUCED_SUMS, _TENSOR_CORES} if dtype is float32 else {_REDUCED_SUMS}
-        for configuration, notes in _suggestions(self._graph):
-            if not notes & unwanted:
+        # The notes do not tell all: engines multiply small groups as one, which spreads a NaN among them, and a
+        # transposed one without tensor cores adds into its half-type result.
+        wanted = {_TENSOR_CORES} if dtype.is_half and isinstance(plan, ConvTranspose) else set()
+        for configuration, notes in _suggestions(self._graph) if plan.groups == 1 else ():
+            if wanted <= notes and not notes & unwanted:
                 with contextlib.suppress(DriverError):
                     self._plan = _Descriptor(_PLAN, {(400, *_HANDLE): [handle], (401, *_DESCRIPTOR): [configuration]})
                     self.workspace_bytes: int = self._plan.read(_WORKSPACE_BYTES, 1)[0]
@@ -113,5 +117,14 @@ class Engine:
         raise RefusedError("no engine fits")
 
     def run(self, handle: Object, dst: int, src: int, weight: int, workspace: int) -> None:
-        buffers = {(1000, *_INT64): _IDS, (1001, *_POINTER): (dst, src, weight), (1003, *_POINTER): (workspace,)}
-        call("cudnnBackendExecute", handle, self._plan, _Descriptor(_PACK, buffers))
+        # This runs in every call, so it takes the shortest way.
+        pack, pointers = c_void_p(), (c_void_p * 3)(dst, src, weight)
+        call("cudnnBackendCreateDescriptor", _PACK, byref(pack))
+        try:
+            call("cudnnBackendSetAttribute", pack, 1000, _INT64[0], _THREE, _ID_ARRAY)
+            call("cudnnBackendSetAttribute", pack, 1001, _POINTER[0], _THREE, pointers)
+            call("cudnnBackendSetAttribute", pack, 1003, _POINTER[0], _ONE, byref(c_void_p(workspace)))
+            call("cudnnBackendFinalize", pack)
+            call("cudnnBackendExecute", handle, self._plan, pack)
+        finally:
+            call("cudnnBackendDestroyDescriptor", pack)

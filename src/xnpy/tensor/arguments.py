@@ -60,6 +60,8 @@ def axes_of(op: str, axes: Ints | None, rank: int) -> Shape:
     """Distinct axes in the order given; None means all."""
     if axes is None:
         return tuple(range(rank))
+    if type(axes) is int:
+        return (axis_of(op, axes, rank),)
     result = tuple([axis_of(op, axis, rank) for axis in ints(op, "axis", axes)])
     if len(set(result)) < len(result):
         raise ArgumentError(needs(op, "axis", "without repeats", axes))

@@ -1,12 +1,13 @@
 """Functions along one axis, several, or all."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable
 
 from xnpy.core.dtypes import FLOATS, DType, bool_, int64
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import dense, split_at
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense, split_at
 from xnpy.core.scalars import as_float, as_int
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
@@ -17,24 +18,27 @@ from xnpy.tensor.manipulation import concat, permute_dims, reshape
 from xnpy.tensor.tensor import Tensor, allocate, flat
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _route(shape: Shape, axes: Shape, keepdims: bool) -> tuple[Layout, Shape | None, int, int, int]:
+    """The result's layout, the order that makes the axes adjacent if they are not, and outer, dim and inner."""
+    kept = [each for each in range(len(shape)) if each not in axes]
+    result = dense(tuple(1 if each in axes else shape[each] for each in (range(len(shape)) if keepdims else kept)))
+    dim, axes = math.prod(shape[each] for each in axes), tuple(sorted(axes))
+    if axes and axes[-1] - axes[0] == len(axes) - 1:
+        return result, None, math.prod(shape[: axes[0]]), dim, math.prod(shape[axes[-1] + 1 :])
+    # One reduction, not one for each axis, so that a half type is rounded once.
+    return result, (*kept, *axes), result.size, dim, 1
+
+
 def _reduce(op: str, x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[S]:
     arguments.tensor(op, "x", x, FLOATS if op == "mean" else None)
-    axes = sorted(arguments.axes_of(op, axis, x.ndim))
-    kept = [each for each in range(x.ndim) if each not in axes]
-    shape = tuple(1 if each in axes else x.shape[each] for each in (range(x.ndim) if keepdims else kept))
-    dim, inner = math.prod(x.shape[each] for each in axes), 1
+    backend, dtype, shape = x.storage.owner, x.storage.dtype, x.layout.shape
+    layout, order, outer, dim, inner = _route(shape, arguments.axes_of(op, axis, len(shape)), bool(keepdims))
     if dim == 0 and op not in ("sum", "mean"):
-        raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {x.shape}"))
-    if axes and axes[-1] - axes[0] == len(axes) - 1:
-        outer, inner = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
-    else:
-        # One reduction, not one for each axis, so that a half type is rounded once.
-        outer, x = math.prod(shape), permute_dims(x, kept + axes)
-    result = allocate(
-        x.device, int64 if op.startswith("arg") else x.dtype.summed if op == "sum" else x.dtype, dense(shape)
-    )
-    method: Callable[..., None] = getattr(x.device, f"reduce_{op}")
-    method(result.storage, flat(x), outer=outer, dim=dim, inner=inner)
+        raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {shape}"))
+    result = allocate(backend, int64 if op.startswith("arg") else dtype.summed if op == "sum" else dtype, layout)
+    method: Callable[..., None] = getattr(backend, f"reduce_{op}")
+    method(result.storage, flat(x if order is None else permute_dims(x, order)), outer=outer, dim=dim, inner=inner)
     return result
 
 

@@ -1,0 +1,103 @@
+// Half-type tiles in shared memory, and their products by a block of four warps. Each warp has 16 of a result's 64
+// rows.
+#pragma once
+#include "tensor_cores.cuh"
+
+#if __CUDA_ARCH__ >= 800
+
+// Stored as slabs of 64 columns. Within a slab's row the 16-byte pieces are swizzled, as a warp group's products
+// expect, which also puts eight rows of one column in different banks.
+template <typename T, int ROWS, int COLUMNS> struct Tile {
+    static constexpr int BYTES = ROWS * COLUMNS * 2;
+    uint32 start;
+
+    // The swizzle repeats every 1,024 bytes, so tiles start at a multiple of that.
+    static INLINE Tile first_in(void* shared) { return {uint32(__cvta_generic_to_shared(shared)) + 1023 & ~1023u}; }
+    INLINE uint32 end() const { return start + BYTES; }
+    INLINE uint32 address(uint32 row, uint32 column) const {
+        return start + (column / 64 * ROWS + row) * 128 + (column % 64 / 8 ^ row % 8) * 16;
+    }
+
+    // Start to copy, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
+    INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns) const {
+        constexpr int ACROSS = COLUMNS / 8, DOWN = 128 / ACROSS;
+        const int column = threadIdx.x % ACROSS * 8, top = threadIdx.x / ACROSS;
+        const int wanted = column < columns ? int(min(max(rows, 0ll), int64(ROWS))) - top : 0;
+        const T* from = src + top * stride + column;
+#pragma unroll
+        for (int row = 0; row < ROWS; row += DOWN, from += DOWN * stride)
+            asm volatile(
+                "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(top, column) + row * 128),
+                "l"(row < wanted ? from : src), "r"(row < wanted ? 16 : 0));
+    }
+
+    // The 16 x 16 square at (row, column) as a warp's operand.
+    INLINE Fragments as_left(int row, int column) const {
+        return load_fragments<false>(address(row + threadIdx.x % 16, column + threadIdx.x % 32 / 16 * 8));
+    }
+    INLINE Fragments as_right(int row, int column) const {
+        return load_fragments<true>(address(row + threadIdx.x % 16, column + threadIdx.x % 32 / 16 * 8));
+    }
+    INLINE Fragments as_right_transposed(int row, int column) const {
+        return load_fragments<false>(
+            address(row + threadIdx.x % 8 + threadIdx.x % 32 / 16 * 8, column + threadIdx.x % 16 / 8 * 8));
+    }
+};
+
+INLINE void wait_for_tiles() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    if constexpr (HAS_WARP_GROUPS) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+}
+
+// c = 64 rows of a from `top` on, times the transpose of b. `wait_for_products` ends it.
+template <typename T, int M, int N, int K>
+INLINE void start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b) {
+    if constexpr (HAS_WARP_GROUPS) {
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int k = 0; k < K; k += 16) group_multiply_transposed<T>(c, a.address(top, k), b.address(0, k), k > 0);
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    } else {
+#pragma unroll
+        for (auto& piece : c) piece[0] = piece[1] = piece[2] = piece[3] = 0;
+#pragma unroll
+        for (int k = 0; k < K; k += 16) {
+            const Fragments left = a.as_left(top + threadIdx.x / 32 * 16, k);
+#pragma unroll
+            for (int n = 0; n < N; n += 16) multiply_add<T>(c + n / 8, left, b.as_right_transposed(n, k));
+        }
+    }
+}
+
+// c += a, rounded, times b.
+template <typename T, int N, int K>
+INLINE void start_adding_product(float32 (&c)[N / 8][4], const float32 (&a)[K / 8][4], Tile<T, K, N> b) {
+    Fragments left[K / 16];
+#pragma unroll
+    for (int k = 0; k < K; k += 16) left[k / 16] = rounded_left<T>(a[k / 8], a[k / 8 + 1]);
+    if constexpr (HAS_WARP_GROUPS) {
+        pin(c);
+#pragma unroll
+        for (auto& [pair] : left) asm volatile("" : "+r"(pair[0]), "+r"(pair[1]), "+r"(pair[2]), "+r"(pair[3]));
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    }
+#pragma unroll
+    for (int k = 0; k < K; k += 16)
+#pragma unroll
+        for (int n = 0; n < N; n += HAS_WARP_GROUPS ? 64 : 16) {
+            if constexpr (HAS_WARP_GROUPS) group_multiply_add<T>(c + n / 8, left[k / 16], b.address(k, n));
+            else multiply_add<T>(c + n / 8, left[k / 16], b.as_right(k, n));
+        }
+    if constexpr (HAS_WARP_GROUPS) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Wait until no more than the last PENDING products are running, of which `result` is none.
+template <int PENDING, int N> INLINE void wait_for_products(float32 (&result)[N][4]) {
+    if constexpr (HAS_WARP_GROUPS) {
+        asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+        pin(result);
+    }
+}
+
+#endif
