@@ -119,7 +119,7 @@ def test_cudnn_takes_strided_input_and_keeps_its_choice_and_a_handle_for_each_th
         return value
 
     nn.conv2d(x, w)
-    assert [2080, 260, 20, 1] in [list(each[-1]) for each in calls if each[0] == "cudnnBackendSetAttribute"]
+    assert [2080, 260, 20, 1] in [list(each[-1]) for each in calls if isinstance(each[-1], ctypes.Array)]
     calls.clear()
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(convolve, range(2))) == [72, 72]

@@ -11,7 +11,8 @@ from support import ROOT
 
 from xnpy import conformance
 from xnpy.backends.cuda import CudaBackend
-from xnpy.backends.cuda.launch import Template, templates
+from xnpy.backends.cuda.launch import templates
+from xnpy.backends.cuda.stream import Stream
 
 RUN_CASES = """
 import sys, xnpy
@@ -24,19 +25,19 @@ print("outcomes:", {str(conformance.run_case(cuda, case).outcome) for case in ca
 
 def covering_cases(monkeypatch):
     """The first case to reach each template instance, and each shape of block of each template."""
-    backend, launch, reached, chosen = CudaBackend(), Template.launch, set(), []
+    backend, launch, reached, chosen = CudaBackend(), Stream.launch, set(), []
     backend.conv_algorithm = "own"
 
-    def watched(template, stream, instance, blocks, *arguments, **block):
-        reached.update({(template, instance), (template, blocks > 1, *block.values())})
-        launch(template, stream, instance, blocks, *arguments, **block)
+    def watched(stream, function, pack_into, blocks, width, height, shared, arguments, cluster):
+        reached.update({(pack_into, int(function)), (pack_into, blocks > 1, width, height, cluster)})
+        launch(stream, function, pack_into, blocks, width, height, shared, arguments, cluster)
 
-    monkeypatch.setattr(Template, "launch", watched)
+    monkeypatch.setattr(Stream, "launch", watched)
     for case in conformance.select_cases():
         before = len(reached)
         conformance.run_case(backend, case)
         chosen += [case.id] * (len(reached) > before)
-    assert {key[0] for key in reached} == set(templates)
+    assert {key[0] for key in reached} == {template.pack_into for template in templates}
     return chosen
 
 

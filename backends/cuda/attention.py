@@ -91,7 +91,7 @@ class AttentionOps(CudaOps):
         ):
             width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
             height = _THREADS // width
-            split = _Split(_ATTEND_ROWS, (dtype,), _ROWS, 4 * height * _KEYS_IN_FLIGHT, width, height, 4)
+            split = _Split(_ATTEND_ROWS, (dtype,), _ROWS, 4 * height * _KEYS_IN_FLIGHT, width, height, 3)
         elif queries <= _FEW_QUERIES:
             split = _Split(_ATTEND_FEW, (dtype, str(columns)), _FEW_QUERIES, 512, BLOCK, 1, 1)
         else:

@@ -12,7 +12,7 @@ from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.transposition import as_transposition
 from xnpy.core.layout import MAX_RANK, Layout
 
-_TILE_BYTES = 256
+_TILE_BYTES: Final = 256
 _TRANSPOSE: Final = Template("copies.cu", "transpose", "2q25q", each(BOTH, WIDTHS))
 
 

@@ -56,6 +56,7 @@ _ON_FLOATS: Final = Template(
 _ON_INTEGERS: Final = Template(
     "elementwise.cu", "dense", "6q", [i for i in _DENSE_INSTANCES if i[2] not in FLOATS], enum="Op"
 )
+_DENSE: Final = {name: _ON_FLOATS if name in FLOATS else _ON_INTEGERS for _, _, name in _DENSE_INSTANCES}
 _STRIDED: Final = Template(
     "elementwise.cu",
     "strided",
@@ -79,8 +80,13 @@ def map_dense(
     address, size, operand_size = dst.byte_offset, dst.dtype.itemsize, lhs.dtype.itemsize
     lanes = PACK_BYTES // (size if size > operand_size else operand_size)
     blocks = -(-(address // size % lanes + count) // (lanes * _WINDOWS_PER_BLOCK))
-    template = _ON_FLOATS if instance[2] in FLOATS else _ON_INTEGERS
-    template.launch(stream, instance, blocks, address, lhs.byte_offset, rhs.byte_offset, count, first, second)
+    template = _DENSE[instance[2]]
+    arguments = address, lhs.byte_offset, rhs.byte_offset, count, first, second
+    # The smallest ops come this way, so they skip a call.
+    if (function := template.loaded.get((stream.device, instance))) is not None:
+        stream.launch(function, template.pack_into, blocks, BLOCK, 1, 0, arguments, 1)
+    else:
+        template.launch(stream, instance, blocks, *arguments)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

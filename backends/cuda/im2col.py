@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.conv_axes import Axis, axes_of, geometry
 from xnpy.backends.cuda.gemm import multiply
-from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, WIDTHS, Template, blocks_for, each
+from xnpy.backends.cuda.launch import FLOATS, WIDTHS, Template, blocks_for, each
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.defaults.view import View
 from xnpy.core.plans import Conv, ConvTranspose
@@ -14,8 +14,8 @@ from xnpy.core.plans import Conv, ConvTranspose
 _UNFOLD: Final = Template("convolution.cu", "unfold", "4q23q", each(WIDTHS[1:]))
 _FOLD: Final = Template("convolution.cu", "fold", "5q23q", each(FLOATS))
 
-SCRATCH_BYTES = 128 << 20
-_FOLDED: Final = 8
+SCRATCH_BYTES = 256 << 20
+_UNFOLDED, _FOLDED = 8, 16
 
 
 class _Piece(NamedTuple):
@@ -67,7 +67,7 @@ def _multiply_groups(backend: CudaOps, dst: View, filters: View, x: View) -> Non
 def convolve(backend: CudaOps, dst: View, src: View, weight: View, plan: Conv) -> None:
     """Without the bias."""
     groups, outputs, dtype = plan.groups, dst.shape[1] // plan.groups, dst.dtype
-    depth, lanes = weight.layout.size // dst.shape[1], PACK_BYTES // dtype.itemsize
+    depth = weight.layout.size // dst.shape[1]
     filters = weight.reshape(groups, outputs, depth)
     pointwise = weight.shape[2:] == plan.stride == (1, 1) and not any(plan.padding)
     for piece in _pieces(_Piece(dst, src, *axes_of(plan)), 0 if pointwise else groups * depth * dtype.itemsize, False):
@@ -75,9 +75,10 @@ def convolve(backend: CudaOps, dst: View, src: View, weight: View, plan: Conv) -
         if pointwise:
             columns = piece.src.reshape(entries, groups, depth, positions)
         else:
-            windows = -(-positions // lanes)
-            columns, total = dst.new((entries, groups, depth, windows * lanes)), entries * src.shape[1] * windows
-            arguments = columns.address, piece.src.address, windows, total, *geometry(plan, piece.down, piece.across)
+            pitch = positions + 7 & -8
+            columns = dst.new((entries, groups, depth, pitch))
+            total = entries * -(-src.shape[1] // _UNFOLDED) * pitch // (2 if dtype.is_half else 1)
+            arguments = columns.address, piece.src.address, pitch, total, *geometry(plan, piece.down, piece.across)
             _UNFOLD.launch(backend._stream, (WORDS[dtype],), blocks_for(total), *arguments)
         _multiply_groups(
             backend, piece.dst.reshape(entries, groups, outputs, positions), filters, columns.narrow(3, 0, positions)

@@ -40,8 +40,8 @@ class Template:
         self.file, self.arguments = file, struct.Struct(format)
         prefix = enum and f"{enum}::"
         self.instances = {each: f"{name}<{prefix}{', '.join(map(str, each)).lower()}>" for each in instances}
-        self._pack_into = self.arguments.pack_into
-        self._loaded: dict[tuple[object, Instance], Any] = {}
+        self.pack_into = self.arguments.pack_into
+        self.loaded: dict[tuple[object, Instance], Any] = {}
         templates.append(self)
 
     def launch(
@@ -56,12 +56,12 @@ class Template:
         cluster: int = 1,
     ) -> None:
         """Queue `blocks` blocks of `width` by `height` threads. An instance always has the same `shared` bytes."""
-        function = self._loaded.get((stream.device, instance))
+        function = self.loaded.get((stream.device, instance))
         if function is None:
             function = stream.device.function(self.file, self.instances[instance])
             stream.device.allow_shared_memory(function, shared)
-            self._loaded[stream.device, instance] = function
-        stream.launch(function, self._pack_into, blocks, width, height, shared, arguments, cluster)
+            self.loaded[stream.device, instance] = function
+        stream.launch(function, self.pack_into, blocks, width, height, shared, arguments, cluster)
 
 
 def blocks_for(threads: int) -> int:

@@ -1,6 +1,7 @@
 """Launching a kernel that gives each row of a matrix to a group of threads."""
 
 import functools
+from typing import Final
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Instance, Template, each, row_threads
@@ -10,12 +11,12 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE
 
 _MOST_THREADS, _MOST_BLOCKS = 1024, 8
-_CLUSTER_FROM = 512
-_FEW_UP_TO = 0
+_CLUSTER_FROM: Final = 512
+_HW = 4
 
 
 def row_template(file: str, name: str, format: str) -> Template:
-    return Template(file, name, format, each(["few_registers", "registers", "cluster", "memory"], FLOATS), enum="Hold")
+    return Template(file, name, format, each(["registers", "cluster", "memory"], FLOATS), enum="Hold")
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -25,9 +26,8 @@ def _shape(dtype: DType, cols: int, is_aligned: bool, has_clusters: bool) -> tup
     windows = cols // lanes
     # A row that is not whole aligned windows needs a thread for each element at its two ends.
     least = 1 if is_aligned and cols % lanes == 0 else min(2 * lanes - 2, cols)
-    # Few windows for each thread keep a short row's accesses in whole cache lines.
-    hold, threads = ("few_registers", -(-windows // 2)) if windows <= _FEW_UP_TO else ("registers", -(-windows // 4))
-    spread = -(-windows // (4 if dtype.is_half else 8))
+    hold, threads = "registers", -(-windows // 4)
+    spread = -(-windows // (_HW if dtype.is_half else 8))
     if has_clusters and threads > _CLUSTER_FROM and spread <= _MOST_BLOCKS * _MOST_THREADS:
         blocks = min(1 << ((spread - 1) // 256).bit_length(), _MOST_BLOCKS)
         return ("cluster", NAMES[dtype]), row_threads(-(-spread // blocks))[0], 1, blocks

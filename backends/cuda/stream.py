@@ -26,7 +26,7 @@ LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 NON_BLOCKING: Final = 1
 SLOTS: Final = 64
 _SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
-_OVERLAP_FROM = 256
+_OVERLAP_FROM: Final = 256
 """A kernel of this many blocks starts while the last one ends, which is worth the slower way of launching it."""
 
 PackInto: TypeAlias = Callable[..., None]

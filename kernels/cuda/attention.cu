@@ -35,8 +35,6 @@ struct Attention {
     }
 };
 
-// With no key yet the peak is -inf, and subtracting that would give NaN.
-template <typename C> INLINE C shift_for(C peak) { return peak == lowest<C>() ? C(0) : peak; }
 template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? C(0) : sum / total; }
 
 // The share of one block in the kernels that split the keys: ROWS queries that have one key head, and a part of the
@@ -87,7 +85,7 @@ constexpr int THREADS = 128, ROWS = 4, KEYS_IN_FLIGHT = 4;
 // For whatever the tensor cores cannot take. The threads that share threadIdx.y take one key at a time, each of them
 // one window of its columns.
 template <typename T>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 3)
     attend_rows(T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
     follow_previous();
     using C = Compute<T>;

@@ -22,39 +22,48 @@ template <bool TRANSPOSED> INLINE int64 linked(const Axis& axis, int64 output, i
     return input < axis.inputs ? input : -1;
 }
 
-// im2col into (batch, channel, tap, position), with rows of `windows` whole windows. A thread writes one window for
-// every tap of one channel, so the input that it reads again stays in cache.
+#ifndef FOLD
+#define FOLD 16
+#endif
+// Finding an element costs more than moving it, so a thread that unfolds or folds takes several channels.
+constexpr int UNFOLDED = 8, FOLDED = FOLD;
+
+// im2col into (batch, channel, tap, position), with rows of `pitch`. A thread writes 4 bytes or more for every tap, so
+// the input that it reads again stays in cache.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK) unfold(T* columns, const T* src, int64 windows, int64 total, Geometry g) {
+__global__ void __launch_bounds__(BLOCK) unfold(T* columns, const T* src, int64 pitch, int64 total, Geometry g) {
     follow_previous();
-    constexpr int N = lanes_for<T>();
-    int64 rest = thread_number();
-    if (rest >= total) return;
-    const int64 first = split_off(rest, windows) * N;
-    columns += rest * g.down.taps * g.across.taps * windows * N + first;
-    const int64 channel = split_off(rest, g.groups * g.inputs);
-    src += rest * g.src_batch + channel * g.src_channel;
-    int64 first_row = first;
-    const int64 first_column = split_off(first_row, g.across.outputs);
+    constexpr int N = sizeof(T) < 4 ? 2 : 1;
+    int64 entry = thread_number();
+    if (entry >= total) return;
+    const int64 position = split_off(entry, pitch / N) * N, inputs = g.groups * g.inputs;
+    const int64 channel = split_off(entry, (inputs + UNFOLDED - 1) / UNFOLDED) * UNFOLDED;
+    const int64 channel_size = g.down.taps * g.across.taps * pitch;
+    const int channels = min(inputs - channel, int64(UNFOLDED));
+    columns += (entry * inputs + channel) * channel_size + position;
+    src += entry * g.src_batch + channel * g.src_channel;
+    int64 row[N], column[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) column[i] = split_off(row[i] = position + i, g.across.outputs);
     for (int64 down = 0; down < g.down.taps; ++down) {
-        for (int64 across = 0; across < g.across.taps; ++across, columns += windows * N) {
-            const int64 y = linked<false>(g.down, first_row, down),
-                        x = first_column * g.across.stride + across * g.across.dilation + g.across.origin;
-            if (first_column + N <= g.across.outputs && y >= 0 && x >= 0 &&
-                x + (N - 1) * g.across.stride < g.across.inputs) {
-                store_aligned(
-                    columns,
-                    Window<N>(0, N).load(
-                        src + y * g.down.src_stride + x * g.across.src_stride, g.across.stride * g.across.src_stride));
-                continue;
+#pragma unroll 1
+        for (int64 across = 0; across < g.across.taps; ++across, columns += pitch) {
+            T terms[UNFOLDED][N];
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                const int64 y = linked<false>(g.down, row[i], down), x = linked<false>(g.across, column[i], across);
+                const int wanted = (y | x) < 0 ? 0 : channels;
+                const T* from = src + y * g.down.src_stride + x * g.across.src_stride;
+#pragma unroll
+                for (int c = 0; c < UNFOLDED; ++c, from += g.src_channel) terms[c][i] = c < wanted ? *from : T(0);
             }
-            int64 row = first_row, column = first_column;
-            store_aligned(columns, Pack<T>::from_bits([&](int) {
-                              const int64 y = linked<false>(g.down, row, down),
-                                          x = linked<false>(g.across, column, across);
-                              if (++column == g.across.outputs) column = 0, ++row;
-                              return y >= 0 && x >= 0 ? src[y * g.down.src_stride + x * g.across.src_stride] : T(0);
-                          }));
+            T* to = columns;
+#pragma unroll
+            for (int c = 0; c < UNFOLDED; ++c, to += channel_size) {
+                if (c >= channels) break;
+                if constexpr (N == 1) *to = terms[c][0];
+                else store_aligned(to, Pack<T, N>::from_bits([&](int i) { return terms[c][i]; }));
+            }
         }
     }
 }
@@ -89,10 +98,7 @@ template <bool TRANSPOSED, typename F> INLINE void for_each_tap(const Axis& axis
         if (const int64 input = linked<TRANSPOSED>(axis, output, tap); input >= 0) visit(tap, input);
 }
 
-constexpr int FOLDED = 8;
-
 // col2im from unrounded (batch, channel, tap, input position) products. Each output gathers its terms: no atomics.
-// Finding them costs more than adding them, so a thread takes one position of several channels.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     fold(T* dst, const Compute<T>* columns, const T* bias, int64 pitch, int64 total, Geometry g) {
@@ -107,7 +113,7 @@ __global__ void __launch_bounds__(BLOCK)
         for_each_tap<true>(g.across, out.column, [&](int64 across, int64 x) {
             const Compute<T>* terms = columns + (down * g.across.taps + across) * pitch + y * g.across.inputs + x;
 #pragma unroll
-            for (int c = 0; c < FOLDED; ++c) sums[c] += terms[min(c, channels - 1) * channel_size];
+            for (int c = 0; c < FOLDED; ++c, terms += channel_size) sums[c] += c < channels ? *terms : 0;
         });
     });
 #pragma unroll
@@ -140,8 +146,8 @@ __global__ void __launch_bounds__(BLOCK)
     out.write(dst, bias, 0, sum, g);
 }
 
-// Depthwise along adjacent rows with stride 1. A thread makes one window of outputs, from one shifted load for each
-// tap.
+// Depthwise along adjacent rows with stride 1. A thread makes one window of outputs. Without dilation, two shifted
+// windows of the input serve as many taps as a window has lanes.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 windows, int64 total, Geometry g) {
@@ -157,12 +163,21 @@ __global__ void __launch_bounds__(BLOCK)
     Compute<T> sums[N] = {};
     for_each_tap<false>(g.down, row, [&](int64 down, int64 y) {
         const T* filter = weight + (channel * g.down.taps + down) * g.across.taps;
-        for (int64 across = 0, x = window.first + g.across.origin; across < g.across.taps;
-             ++across, x += g.across.dilation) {
-            const Pack<T> terms = Window<N>(max(x, -int64(N)), g.across.inputs).load(src + y * g.down.src_stride);
-            const Compute<T> factor = widen(filter[across]);
+        const int together = g.across.dilation == 1 ? N : 1;
+        for (int64 across = 0; across < g.across.taps; across += together) {
+            const int64 x = window.first + g.across.origin + across * g.across.dilation;
+            const int taps = min(g.across.taps - across, int64(together));
+            const auto load = [&](int64 first) {
+                return Window<N>(max(first, -int64(N)), g.across.inputs).load(src + y * g.down.src_stride);
+            };
+            const Pack<T> terms[2] = {load(x), taps > 1 ? load(x + N) : Pack<T>{}};
 #pragma unroll
-            for (int i = 0; i < N; ++i) sums[i] += terms[i] * factor;
+            for (int t = 0; t < N; ++t) {
+                if (t >= taps) break;
+                const Compute<T> factor = widen(filter[across + t]);
+#pragma unroll
+                for (int i = 0; i < N; ++i) sums[i] += terms[(i + t) / N][(i + t) % N] * factor;
+            }
         }
     });
     const Compute<T> shift = bias ? widen(bias[channel]) : 0;

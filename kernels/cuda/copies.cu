@@ -1,11 +1,8 @@
 // A copy that transposes. A thread reads a square of 16-byte rows, turns it in its registers and writes it back. A
-// warp's squares lie 8 along dst and 4 along src, so that both sides use whole sectors.
+// warp's squares lie ALONG dst first, as a short run of stores costs more than one of loads.
 #include "grid.cuh"
 #include "packs.cuh"
 
-#ifndef ALONG
-#define ALONG 8
-#endif
 constexpr int SQUARES = 16;
 
 // dst is adjacent along the first axis and src along the second.
@@ -33,9 +30,10 @@ __global__ void __launch_bounds__(BLOCK) transpose(T* dst, const T* src, Transpo
         dst += index * plan.axis[i].dst_stride;
         src += index * plan.axis[i].src_stride;
     }
+    constexpr int ALONG = ALIGNED ? 8 : 16;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int64 column = left + (warp % (16 / ALONG) * ALONG + lane % ALONG) * N,
-                row = top + (warp / (16 / ALONG) * (32 / ALONG) + lane / ALONG) * N;
+    const int64 column = left + (warp % (SQUARES / ALONG) * ALONG + lane % ALONG) * N,
+                row = top + (warp / (SQUARES / ALONG) * (32 / ALONG) + lane / ALONG) * N;
     const int64 first = column - BEFORE, step = plan.axis[0].src_stride;
     if (first >= columns || row >= rows) return;
     src += first * step;

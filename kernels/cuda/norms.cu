@@ -6,9 +6,19 @@ __global__ void __launch_bounds__(1024) softmax(T* dst, const T* src, int64 rows
     follow_previous();
     using C = Compute<T>;
     Row<HOLD, T> row(dst, src, rows, cols);
-    // A NaN that the peak leaves out comes back through the sum.
-    const C peak = row.largest(), scale = 1 / row.sum([&](C x) { return fast_exp(x - peak); });
-    row.write(dst, [&](C x) { return fast_exp(x - peak) * scale; });
+    // Each block sums below its own peak, so that a cluster meets only once. A NaN comes back through the sum.
+    struct Weight {
+        C peak, total;
+    };
+    const C peak = row.largest_in_block(), shift = shift_for(peak);
+    const Weight mine{peak, row.sum_in_block([&](C x) { return fast_exp(x - shift); })};
+    const Weight all = row.merge_blocks(mine, Weight{lowest<C>(), 0}, [](Weight a, Weight b) {
+        const Weight high = a.peak < b.peak ? b : a, low = a.peak < b.peak ? a : b;
+        return Weight{high.peak, high.total + low.total * fast_exp(low.peak - shift_for(high.peak))};
+    });
+    // A row of -inf has a total of 0, which gives NaN.
+    const C scale = 1 / all.total, last_shift = shift_for(all.peak);
+    row.write(dst, [&](C x) { return fast_exp(x - last_shift) * scale; });
 }
 
 template <Hold HOLD, typename T>

@@ -7,7 +7,7 @@
 #include "packs.cuh"
 
 // Where a row stays between its passes. In registers it crosses memory once each way.
-enum class Hold { few_registers, registers, cluster, memory };
+enum class Hold { registers, cluster, memory };
 
 #if __CUDA_ARCH__ >= 900
 INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
@@ -23,18 +23,15 @@ INLINE int cluster_size() { return 1; }
 template <typename C> INLINE C* in_block(C* shared, int) { return shared; }
 #endif
 
-#ifndef AHEAD
-#define AHEAD 8
+#ifndef HW
+#define HW 4
 #endif
-#ifndef AHEAD_ALL
-#define AHEAD_ALL 0
-#endif
-constexpr int AHEAD_BYTES = AHEAD << 20;
+constexpr int AHEAD_BYTES = 4 << 20;
 
 template <Hold HOLD, typename T> struct Row {
     static constexpr bool RESIDENT = HOLD != Hold::memory;
     static constexpr int N = lanes_for<T>();
-    static constexpr int WINDOWS = HOLD == Hold::few_registers ? 2 : HOLD == Hold::cluster && N < 8 ? 8 : 4;
+    static constexpr int WINDOWS = HOLD == Hold::cluster ? (N < 8 ? 8 : HW) : 4;
     using C = Compute<T>;
     // A resident row is short, and 32-bit arithmetic is much cheaper.
     using Index = Either<RESIDENT, int, int64>;
@@ -59,8 +56,7 @@ template <Hold HOLD, typename T> struct Row {
         stray = me < head ? me : stop + (me - head) < count ? stop + (me - head) : -1;
         if constexpr (RESIDENT) load(first);
         // A cluster spends long at its barriers, so it keeps the memory busy with a row that a later one will take.
-        if (constexpr int SHARE = 32 * WINDOWS * N;
-            (HOLD == Hold::cluster || AHEAD_ALL) && AHEAD_BYTES && me % 32 == 0) {
+        if (constexpr int SHARE = 32 * WINDOWS * N; HOLD == Hold::cluster && me % 32 == 0) {
             const int64 from = start + AHEAD_BYTES / sizeof(T) + me / 32 * SHARE;
             const int64 left = min(rows * cols - from, cols - me / 32 * SHARE);
             if (left > 0) prefetch(all_src + from, min(left, int64(SHARE)) * sizeof(T));
@@ -93,11 +89,10 @@ template <Hold HOLD, typename T> struct Row {
         } while (!RESIDENT && from < stop);
     }
 
-    // Over all of the row's threads. A kernel merges twice at most, each time through memory of its own.
-    template <typename Merge> INLINE C merge(C value, C identity, Merge merged) {
-        value = merge_row(value, identity, merged);
+    // Merge what the row's blocks found. A kernel does this twice at most, each time through memory of its own.
+    template <typename S, typename Merge> INLINE S merge_blocks(S value, S identity, Merge merged) {
         if constexpr (HOLD == Hold::cluster) {
-            __shared__ C of_block[2][8];
+            __shared__ S of_block[2][8];
             if (merges == 0) wait_in_cluster();
             if (threadIdx.x < blocks) *in_block(&of_block[merges][blockIdx.x % blocks], threadIdx.x) = value;
             arrive_in_cluster(), wait_in_cluster();
@@ -107,24 +102,26 @@ template <Hold HOLD, typename T> struct Row {
         return value;
     }
 
-    template <typename F> INLINE C sum(F term) {
+    template <typename F> INLINE C sum_in_block(F term) {
         LongSum<C> mine{stray >= 0 ? term(odd_one) : C(0)};
         for_each([&](Index, const Pack<T>& x) {
             const C part = tree_sum<N>([&](int i) { return term(x[i]); });
             if constexpr (RESIDENT) mine.total += part;
             else mine.add(part);
         });
-        return merge(mine.value(), C(0), Add{});
+        return merge_row(mine.value(), C(0), Add{});
     }
 
+    template <typename F> INLINE C sum(F term) { return merge_blocks(sum_in_block(term), C(0), Add{}); }
+
     // NaN is left out.
-    INLINE C largest() {
+    INLINE C largest_in_block() {
         C peak = stray >= 0 ? fmax(odd_one, lowest<C>()) : lowest<C>();
         for_each([&](Index, const Pack<T>& x) {
 #pragma unroll
             for (int i = 0; i < N; ++i) peak = fmax(peak, x[i]);
         });
-        return merge(peak, lowest<C>(), [](C a, C b) { return fmax(a, b); });
+        return merge_row(peak, lowest<C>(), [](C a, C b) { return fmax(a, b); });
     }
 
     // The row becomes its rounded sum with the same row of `other`, which is also written to `total`.

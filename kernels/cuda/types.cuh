@@ -141,3 +141,6 @@ INLINE float32 fast_exp2(float32 x) {
 }
 INLINE float32 fast_exp(float32 x) { return fast_exp2(x * 1.4426950408889634f); }
 INLINE float64 fast_exp(float64 x) { return exp(x); }
+
+// What a softmax subtracts. A peak of -inf would give NaN.
+template <typename C> INLINE C shift_for(C peak) { return peak == lowest<C>() ? C(0) : peak; }
