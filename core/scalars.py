@@ -47,11 +47,16 @@ def as_ints(op: str, name: str, values: Any, low: int = -INT64_MAX) -> tuple[int
     return tuple([as_int(op, name, value, low) for value in values])
 
 
+def is_float_scalar(value: object) -> bool:
+    """ml_dtypes' scalars are not among NumPy's floats."""
+    return isinstance(value, float | np.floating) or (isinstance(value, np.generic) and value.dtype.name == "bfloat16")
+
+
 def as_float(op: str, name: str, value: Any) -> float:
     """Any real number as a Python float."""
     if type(value) is float:
         return value
-    if not isinstance(value, int | float | np.integer | np.floating):
+    if not (isinstance(value, int | np.integer) or is_float_scalar(value)):
         raise DTypeError(needs(op, name, "a real number", repr(value)))
     try:
         return float(value)

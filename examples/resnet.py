@@ -82,6 +82,8 @@ def read_image(path: Path, recipe: dict[str, Any]) -> npt.NDArray[np.float32]:
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
+            if image.mode == "F" or (image.mode == "I" and file.format not in ("PNG", "PPM")):
+                raise ValueError("its 32-bit pixels have no fixed white; save it with 8 or 16 bits")
             if image.mode.startswith("I"):
                 image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -66,6 +66,24 @@ def test_a_forked_child_computes_with_its_own_workers():
     assert output_of(code, "-Wignore::DeprecationWarning", XNPY_NUM_THREADS=2) == "2000000.0 2"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_beside_another_threads_product_does_not_hang():
+    code = """
+        import os, threading, xnpy
+        x, done = xnpy.ones((400, 400), dtype=xnpy.float64), threading.Event()
+        def multiply():
+            while not done.is_set():
+                x @ x
+        threading.Thread(target=multiply).start()
+        for _ in range(20):
+            if os.fork() == 0:
+                os._exit(int((x @ x).numpy()[0, 0]) - 400)
+            print(os.wait()[1], end="", flush=True)
+        done.set()
+    """
+    assert output_of(code, "-Wignore::DeprecationWarning", OPENBLAS_NUM_THREADS=2, timeout=120) == "0" * 20
+
+
 @pytest.mark.parametrize("dtype", [xnpy.float32, xnpy.float64])
 def test_large_products_go_to_blas(monkeypatch, dtype):
     calls, matmul = [], np.matmul

@@ -82,6 +82,11 @@ def test_without_a_gpu_the_command_line_says_why():
     assert listing.returncode == 0 and "not available: cuda " in listing.stdout and " available: " in listing.stdout
 
 
+def test_an_unknown_architecture_is_a_wrong_call(nvrtc):
+    done = python("-m", "xnpy", "compile", "sm_10")
+    assert done.returncode == 2 and "sm_80" in done.stderr
+
+
 def test_the_precision_switches_are_off_by_default():
     assert [getattr(CudaBackend, f"reduced_precision_{name}") for name in ("f32", "f16", "bf16")] == [False] * 3
 

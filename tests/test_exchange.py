@@ -192,3 +192,10 @@ def test_the_repr_of_a_large_tensor_reads_back_only_its_corners(device, monkeypa
         f"shape=(2,500000),dtype=int64,device={device.name})"
     )
     assert read == [14]
+
+
+def test_a_true_that_is_not_1_is_converted_or_refused(device):
+    mask = np.array([255, 0, 2], np.uint8).view(bool)
+    assert xnpy.sum(xnpy.asarray(mask, device=device)).item() == 2
+    with pytest.raises(xnpy.ExchangeError, match="true as 1"):
+        xnpy.from_dlpack(mask, device=device)

@@ -78,3 +78,7 @@ def test_images_are_turned_upright_and_any_mode_is_read(tmp_path):
         np.testing.assert_array_equal(resnet.read_image(tmp_path / name, plain), wanted)
     with pytest.raises(resnet.ExampleError, match="as an image"):
         resnet.read_image(ROOT / "README.md", plain)
+    for kind in (np.float32, np.int32):
+        Image.fromarray(grey.astype(kind)).save(tmp_path / "wide.tiff")
+        with pytest.raises(resnet.ExampleError, match="no fixed white"):
+            resnet.read_image(tmp_path / "wide.tiff", plain)

@@ -321,3 +321,25 @@ def test_python_protocols(x):
     assert_array_equal(np.asarray(x), DATA)
     assert x not in (None, "x")
     assert repr(xnpy.asarray([1.5], dtype=xnpy.bfloat16)) == "Tensor([1.5], dtype=bfloat16, device=cpu)"
+
+
+def test_asarray_copies_as_asked(x):
+    assert xnpy.asarray(x).storage is xnpy.asarray(x, copy=False).storage is x.storage
+    xnpy.asarray(x, device=x.device, copy=True)[...] = 0
+    assert_array_equal(x.numpy(), DATA)
+    for needs_a_copy, dtype in ((DATA, None), (x, xnpy.float16)):
+        with pytest.raises(ValueError, match="copy must be"):
+            xnpy.asarray(needs_a_copy, dtype=dtype, copy=False)
+
+
+def test_a_bfloat16_scalar_is_a_number(x):
+    half = ml_dtypes.bfloat16(0.5)
+    assert_array_equal((x * half + xnpy.full(1, half, device=x.device)).numpy(), DATA * 0.5 + 0.5)
+    with pytest.raises(TypeError, match="astype"):
+        xnpy.arange(2) * half
+
+
+def test_a_range_that_the_host_cannot_hold_is_out_of_memory():
+    for make in (lambda: xnpy.arange(2**61), lambda: xnpy.arange(1e30), lambda: xnpy.linspace(0, 1, 2**58)):
+        with pytest.raises(xnpy.OutOfMemoryError, match="no room"):
+            make()

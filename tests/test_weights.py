@@ -211,3 +211,12 @@ def test_a_failed_save_leaves_the_old_file_whole(single):
     assert "model.safetensors was not written" in output_of(code)
     assert os.listdir(single.parent) == [single.name]
     assert_holds(xnpy.load(single), ARRAYS)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_save_replaces_nothing_but_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", tmp_path):
+        with pytest.raises(xnpy.FileWriteError, match="not a file"):
+            xnpy.save(path, {"x": xnpy.ones(1)})
+    assert (tmp_path / "pipe").is_fifo() and os.listdir(tmp_path) == ["pipe"]

@@ -99,3 +99,10 @@ def test_a_file_that_is_not_sound_is_named():
     pytest.importorskip("soundfile")
     done = run(__file__)
     assert done.returncode == 2 and "test_whisper.py as sound" in done.stderr
+
+
+@pytest.mark.parametrize(("name", "message"), [("empty.wav", "holds no sound"), ("bare.raw", "sample rate")])
+def test_a_file_without_samples_or_a_header_is_refused(tmp_path, name, message):
+    pytest.importorskip("soundfile").write(tmp_path / name, np.zeros(0), 8000, "PCM_16")
+    with pytest.raises(audio.ExampleError, match=message):
+        audio.read(tmp_path / name)

@@ -3,16 +3,16 @@
 import functools
 from typing import Final, NamedTuple
 
-import numpy as np
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cpu import blas
 from xnpy.backends.cpu.launch import Kernel, kernel, piece_size, run_in_python
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.cpu.threads import pool
 from xnpy.core import host
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import Array, DType, float32, float64
+from xnpy.core.dtypes import DType, float32, float64
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
 from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROWS
@@ -90,18 +90,13 @@ def _suits_blas(plan: Gemm, dtype: DType) -> bool:
     )
 
 
-def _blas(dst: Array, lhs: Array, rhs: Array) -> None:
-    with np.errstate(all="ignore"):
-        np.matmul(lhs, rhs, out=dst)
-
-
 class GemmOps(Backend[CpuStorage]):
     @override
     def gemm(self, dst: CpuStorage, lhs: CpuStorage, rhs: CpuStorage, /, *, plan: Gemm) -> None:
         dtype = dst.dtype
         if plan.m > _FEW_ROWS and dtype in _BLAS_FROM and _suits_blas(plan, dtype):
             operands = host.strided(lhs.array(), plan.lhs), host.strided(rhs.array(), plan.rhs)
-            run_in_python(functools.partial(_blas, host.strided(dst.array(), plan.dst), *operands))
+            run_in_python(functools.partial(blas.multiply, host.strided(dst.array(), plan.dst), *operands))
             return
         chosen, items, cycles, swapped, sizes = _route(plan, dtype, pool.size)
         size = dtype.itemsize

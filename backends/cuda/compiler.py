@@ -47,6 +47,12 @@ def _sources() -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted(_FOLDER.glob("*.cu*"))}
 
 
+def architectures() -> list[str]:
+    """Those that both the kernels and this NVRTC support."""
+    nvrtc_version()
+    return [f"sm_{number}" for number in _nvrtc("nvrtcGetSupportedArchs") if number >= 75]
+
+
 def _options(architecture: str) -> list[str]:
     # NVRTC's own cache would initialise the driver.
     no_cache = ["--no-cache"] if nvrtc_version() >= (12, 9) else []

@@ -27,6 +27,10 @@ def read(path: Path) -> Samples:
         raise ExampleError(f"cannot read {path}: {error.strerror}") from None
     except soundfile.LibsndfileError as error:
         raise ExampleError(f"cannot read {path} as sound: {error.error_string}") from None
+    except TypeError:
+        raise ExampleError(f"cannot read {path} as sound: a raw file does not give its sample rate") from None
+    if not channels.size:
+        raise ExampleError(f"{path} holds no sound")
     if not np.isfinite(channels).all():
         raise ExampleError(f"{path} holds samples that are not finite")
     mono = channels.mean(axis=1)

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -50,6 +51,10 @@ def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentPar
         parser.exit(2, f"{parser.prog}: {error}\n")
     except ModuleNotFoundError as error:
         parser.exit(2, f'{parser.prog}: {error}; install the examples\' needs with pip install ".[examples]"\n')
+    except BrokenPipeError:
+        # The reader has gone, so the flush at exit would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
 

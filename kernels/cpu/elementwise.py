@@ -23,7 +23,7 @@ def _divide(lhs: Vec, rhs: Vec) -> Vec:
     return select(rhs.equals(0), 0, select(negates, -lhs, lhs / select(rhs.equals(0) | negates, 1, rhs)))
 
 
-_UNARY: dict[str, Callable[[Vec], Vec]] = {
+UNARY: dict[str, Callable[[Vec], Vec]] = {
     "copy": lambda x: x,
     "cos": lambda x: functions.sine(x, cosine=True),
     "sin": lambda x: functions.sine(x, cosine=False),
@@ -66,7 +66,7 @@ def _dense_result(kind: str, lhs: Pointer, rhs: Pointer, count: int, first: floa
     x = lhs.load_part(count)
     if kind in _BINARY:
         return _BINARY[kind](x, rhs.load_part(count))
-    return _UNARY[kind](x) if kind in _UNARY else _WITH_SCALARS[kind](x, as_vec(first), as_vec(second))
+    return UNARY[kind](x) if kind in UNARY else _WITH_SCALARS[kind](x, as_vec(first), as_vec(second))
 
 
 @inline
@@ -78,7 +78,7 @@ def _is_long(kind: str, src: Pointer) -> bool:
 @inline
 def _map_pair(kind: str, dst: Pointer, src: Pointer) -> None:
     if _is_long(kind, src):
-        for i, half in enumerate(_UNARY[kind](src.load(2 * LANES)).halves()):
+        for i, half in enumerate(UNARY[kind](src.load(2 * LANES)).halves()):
             (dst + i * LANES).store(half)
 
 

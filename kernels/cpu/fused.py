@@ -2,11 +2,11 @@
 
 import math
 
-from xnpy.kernels.cpu.elementwise import _UNARY
+from xnpy.kernels.cpu.elementwise import UNARY
 from xnpy.kernels.cpu.inline import inline
 from xnpy.kernels.cpu.lanes import load, load_strided, store
-from xnpy.kernels.cpu.norms import _mean_square
-from xnpy.kernels.cpu.rope import _rotate
+from xnpy.kernels.cpu.norms import mean_square
+from xnpy.kernels.cpu.rope import rotate_row
 from xnpy.kernels.cpu.simd import Pointer, Vec
 from xnpy.kernels.cpu.target import LANES
 
@@ -29,14 +29,14 @@ def add_rms_norm(
         x, y = total + first, dst + first
         for i in range(0, cols, LANES):
             store(x + i, cols - i, load(lhs + (first + i), cols - i) + load(rhs + (first + i), cols - i))
-        scale = 1 / math.sqrt(_mean_square(x, cols, 0.0) + eps)
+        scale = 1 / math.sqrt(mean_square(x, cols, 0.0) + eps)
         for i in range(0, cols, LANES):
             store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
 
 
 @inline
 def _activate(kind: str, x: Vec) -> Vec:
-    return _UNARY[kind](x)
+    return UNARY[kind](x)
 
 
 def gated_activation(
@@ -111,4 +111,4 @@ def rope_and_cache(
             store(y + j, width - j, load_strided(x + j * strides[3], width - j, strides[3]))
         angles = entry * table_stride + (first + step) * (dim // 2)
         for j in range(0, 0 if is_value else dim // 2, LANES):
-            _rotate(kind, y, y, cos + angles, sin + angles, j, dim // 2)
+            rotate_row(kind, y, y, cos + angles, sin + angles, j, dim // 2)

@@ -63,7 +63,7 @@ def softmax(start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer,
 
 
 @helper
-def _mean_square(x: Pointer, cols: int, centre: float) -> float:
+def mean_square(x: Pointer, cols: int, centre: float) -> float:
     total = carry = splat(x, 0)
     whole = cols - cols % (2 * LANES)
     for run in range(0, whole, 2 * RUN):
@@ -85,7 +85,7 @@ def rms_norm(
 ) -> None:
     for row in range(start, stop):
         x, y = src + row * cols, dst + row * cols
-        scale = 1 / math.sqrt(_mean_square(x, cols, 0.0) + eps)
+        scale = 1 / math.sqrt(mean_square(x, cols, 0.0) + eps)
         for i in range(0, cols, LANES):
             store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
 
@@ -115,7 +115,7 @@ def layer_norm(
         for row in range(rows):
             means[row] = row_sum(x + row * cols, cols) / cols
         for row in range(rows):
-            scales[row] = 1 / math.sqrt(_mean_square(x + row * cols, cols, means[row]) + eps)
+            scales[row] = 1 / math.sqrt(mean_square(x + row * cols, cols, means[row]) + eps)
         for row in range(rows):
             scale, shift = scales[row], means[row] if remove_mean else 0.0
             for i in range(0, cols, LANES):

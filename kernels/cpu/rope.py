@@ -7,7 +7,7 @@ from xnpy.kernels.cpu.target import LANES
 
 
 @inline
-def _rotate(kind: str, y: Pointer, x: Pointer, cos: Pointer, sin: Pointer, j: int, half: int) -> None:
+def rotate_row(kind: str, y: Pointer, x: Pointer, cos: Pointer, sin: Pointer, j: int, half: int) -> None:
     """Pairs j to j + 15 of one row."""
     interleaved, count = kind == "rope_i", half - j
     places = (
@@ -52,7 +52,7 @@ def rope(
         if 0 <= first <= last_pos:
             angles = entry * table_stride + (first + step) * half
             for j in range(0, half, LANES):
-                _rotate(kind, dst + 2 * half * row, src + 2 * half * row, cos + angles, sin + angles, j, half)
+                rotate_row(kind, dst + 2 * half * row, src + 2 * half * row, cos + angles, sin + angles, j, half)
         else:
             fault[0], fault[1] = 1, first
         step += 1

@@ -29,12 +29,14 @@ def _compile_for_cpu() -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from xnpy.backends.cuda import catalog
+    from xnpy.backends.cuda import catalog, compiler
     from xnpy.backends.cuda.device import open_device
 
     for architecture in options.architectures:
         if not re.fullmatch(r"cpu|sm_\d{2,3}", architecture):
             raise ArgumentError(needs("compile", "ARCH", "cpu or like sm_90", repr(architecture)))
+        if architecture != "cpu" and architecture not in (known := compiler.architectures()):
+            raise ArgumentError(needs("compile", "ARCH", f"cpu or one of {', '.join(known)}", repr(architecture)))
     for architecture in options.architectures or [open_device(0).architecture]:
         if architecture == "cpu":
             _compile_for_cpu()

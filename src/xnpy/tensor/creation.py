@@ -1,6 +1,7 @@
 """New tensors. `device` is a backend or its name; left out, it is the input's device, else cpu."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from xnpy.core import host, registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, Scalar, bool_, float32, int64
-from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.errors import ArgumentError, DTypeError, OutOfMemoryError, needs
 from xnpy.core.layout import dense
 from xnpy.core.scalars import as_element, as_float, as_int, as_size
-from xnpy.core.storage import S
+from xnpy.core.storage import S, same_device
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.elementwise import astype
@@ -56,14 +57,22 @@ def _host_array(data: object, dtype: DType | None) -> Array:
     return host.cast(array, dtype)
 
 
-def asarray(obj: Any, /, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
+def asarray(
+    obj: Any, /, *, dtype: DType | None = None, device: Backend[S] | str | None = None, copy: bool | None = None
+) -> Tensor[S]:
     """A tensor with a copy of host data. Python floats become float32 and ints int64; an array keeps its dtype.
 
-    A tensor is converted only as far as `dtype` and `device` ask.
+    A tensor is copied only if `dtype`, `device` or `copy` asks for it. `copy=False` refuses whatever needs a copy.
     """
     if isinstance(obj, Tensor):
-        converted = astype(obj, _checked_dtype("asarray", dtype, obj.dtype), copy=False)
-        return converted if device is None else converted.to_device(device)
+        result = astype(obj, _checked_dtype("asarray", dtype, obj.dtype), copy=False)
+        result = result if device is None else result.to_device(device)
+        is_view = result.dtype is obj.dtype and same_device(result.device, obj.device)
+        if copy is False and not is_view:
+            raise ArgumentError(needs("asarray", "copy", "True or None for another dtype or device", copy))
+        return result.copy() if copy and is_view else result
+    if copy is False:
+        raise ArgumentError(needs("asarray", "copy", "True or None for host data (xnpy.from_dlpack shares)", copy))
     array = _host_array(obj, dtype if dtype is None else _checked_dtype("asarray", dtype, dtype))
     DType.from_numpy(array.dtype, op="asarray")
     layout = dense(array.shape)
@@ -124,6 +133,14 @@ def ones_like(x: Tensor[S], /, *, dtype: DType | None = None, device: Backend[S]
     return full_like(x, 1, dtype=dtype, device=device)
 
 
+def _made_on_host(op: str, make: Callable[[], Array], dtype: DType, device: Backend[S] | str | None) -> Tensor[S]:
+    try:
+        values = make()
+    except (MemoryError, ValueError, OverflowError) as error:
+        raise OutOfMemoryError(f"{op}: the host has no room for so many values: {error}") from None
+    return asarray(values, dtype=dtype, device=device)
+
+
 def arange(
     start: float,
     /,
@@ -146,8 +163,8 @@ def arange(
         values = range(*(as_int("arange", name, value) for name, value in bounds.items()))
         for end in (*values[:1], *values[-1:]):
             as_element("arange", "each value", end, dtype)
-        return asarray(np.arange(len(values)) * values.step + values.start, dtype=dtype, device=device)
-    return asarray(np.arange(start, stop, step, dtype=np.float64), dtype=dtype, device=device)
+        return _made_on_host("arange", lambda: np.arange(len(values)) * values.step + values.start, dtype, device)
+    return _made_on_host("arange", lambda: np.arange(start, stop, step, dtype=np.float64), dtype, device)
 
 
 def linspace(
@@ -162,8 +179,8 @@ def linspace(
 ) -> Tensor[S]:
     """`num` evenly spaced values, made on the host, float32 by default."""
     ends = as_float("linspace", "start", start), as_float("linspace", "stop", stop)
-    values = np.linspace(*ends, as_size("linspace", "num", num), endpoint=endpoint)
-    return asarray(values, dtype=_checked_dtype("linspace", dtype, float32), device=device)
+    num, dtype = as_size("linspace", "num", num), _checked_dtype("linspace", dtype, float32)
+    return _made_on_host("linspace", lambda: np.linspace(*ends, num, endpoint=endpoint), dtype, device)
 
 
 def eye(

@@ -16,7 +16,7 @@ from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
 from xnpy.core.rules.checks import clashes
-from xnpy.core.scalars import as_element, as_float
+from xnpy.core.scalars import as_element, as_float, is_float_scalar
 from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
@@ -27,7 +27,7 @@ BOOL = frozenset({bool_})
 
 
 def is_numeric(value: object) -> bool:
-    return isinstance(value, Tensor | int | float | np.number | np.bool_ | np.ndarray | list)
+    return isinstance(value, Tensor | int | float | np.number | np.bool_ | np.ndarray | list) or is_float_scalar(value)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -39,11 +39,11 @@ def _broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
 
 def _number(op: str, value: Any, dtype: DType) -> float:
     """A scalar operand for a tensor of `dtype`, not yet rounded."""
-    if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+    if not (isinstance(value, int | float | np.integer | np.bool_) or is_float_scalar(value)):
         raise DTypeError(needs(op, "an operand", "a Tensor (xnpy.asarray makes one) or a number", type(value).__name__))
     if dtype.is_float:
         return as_float(op, "the scalar", value.item() if isinstance(value, np.bool_) else value)
-    if isinstance(value, float | np.floating):
+    if is_float_scalar(value):
         raise DTypeError(needs(op, "the tensor", f"of floats to meet the scalar {value} (xnpy.astype converts)", dtype))
     return as_element(op, "the scalar", value, dtype)
 

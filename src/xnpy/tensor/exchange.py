@@ -9,7 +9,7 @@ import numpy as np
 
 from xnpy.core import diversion, registry
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import Array, DType, bfloat16
+from xnpy.core.dtypes import Array, DType, bfloat16, bool_
 from xnpy.core.errors import ArgumentError, DTypeError, ExchangeError, captured_read_back, needs
 from xnpy.core.layout import Layout
 from xnpy.core.scalars import as_int
@@ -134,7 +134,17 @@ def _borrow(foreign: Foreign, wanted: Backend[Any] | None, after: int | None) ->
     address, count = foreign.address + span.start * size, span.stop - span.start
     storage = backend.borrow(foreign.dtype, address=address, count=count, keeper=foreign.keeper, stream=after)
     storage.readonly = foreign.readonly
-    return wrap(storage, Layout(span.shape, span.strides, -span.start))
+    x = wrap(storage, Layout(span.shape, span.strides, -span.start))
+    if (
+        x.dtype is bool_
+        and backend.dlpack_device == _HOST
+        and not diversion.this_thread.handler
+        and _words(x).max(initial=0) > 1
+    ):
+        raise ExchangeError(
+            "from_dlpack: a bool array must store true as 1, and this one does not; xnpy.asarray converts"
+        )
+    return x
 
 
 def from_dlpack(x: Any, /, *, device: Backend[S] | str | None = None, copy: bool | None = None) -> Tensor[S]:

@@ -40,6 +40,8 @@ def save(
 
     # Through a link, so that the link survives.
     target = Path(os.path.realpath(path))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FileWriteError(f"save: {path} was not written: it is a folder, pipe or device, and not a file")
     draft = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}.draft")
     try:
         draft.touch(exist_ok=False)
