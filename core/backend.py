@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Set
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from xnpy.core import defaults, definition
 from xnpy.core.dtypes import REQUIRED, Array, DType, Scalar
@@ -26,6 +26,7 @@ from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, Ro
 from xnpy.core.storage import S
 
 
+@runtime_checkable
 class Backend(Protocol[S]):
     """A device that holds flat buffers of type `S` and computes on them.
 
@@ -121,11 +122,14 @@ class Backend(Protocol[S]):
 
     def lend(self, storage: S, /, *, stream: int | None) -> int:
         """The storage's address, for a consumer that keeps the storage alive and uses DLPack's `stream`."""
-        raise UnsupportedError(f"lend: {self.name} cannot share its memory")
+        # pyright would count a body that only raises as abstract.
+        refusal = f"lend: {self.name} cannot share its memory"
+        raise UnsupportedError(refusal)
 
     def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> S:
         """A storage on memory that lasts as long as `keeper`. Later ops wait for `stream`, if there is one."""
-        raise UnsupportedError(f"borrow: {self.name} cannot use another library's memory")
+        refusal = f"borrow: {self.name} cannot use another library's memory"
+        raise UnsupportedError(refusal)
 
     # Storage
 

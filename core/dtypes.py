@@ -45,6 +45,10 @@ class DType(enum.Enum):
     def __str__(self) -> str:
         return self.name
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # By name, so that stored pickles outlive a change to the values.
+        return getattr, (DType, self.name)
+
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy dtype. bfloat16's comes from ml_dtypes, which is slow to import."""

@@ -13,6 +13,7 @@ def assert_clean(report):
 
 def test_every_case_passes(device):
     report = conformance.run(device.name, large=device.name.startswith("cuda"))
+    print(report.summary())
     assert_clean(report)
     if device.name != "numpy":
         assert "host" not in json.loads(report.to_json())["ops"].values()

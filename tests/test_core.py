@@ -136,3 +136,7 @@ def test_importing_is_light():
         print(heavy, threading.active_count(), before == os.environ)
     """
     assert output_of(code) == "set() 1 True"
+
+
+def test_a_backend_can_be_told_from_other_objects(device):
+    assert isinstance(device, xnpy.Backend) and not isinstance(device.name, xnpy.Backend)

@@ -142,6 +142,7 @@ def test_an_algorithm_can_be_named(with_cudnn):
         with_cudnn.conv_algorithm = "fastest"
 
 
+@pytest.mark.whole_gpu
 def test_running_out_of_memory_is_survivable(cuda):
     size, held = cuda._stream.device.memory // 3, []
     with pytest.raises(MemoryError, match=f"no room for {size + 15 & -16} bytes"):

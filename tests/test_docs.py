@@ -10,14 +10,24 @@ from xnpy.core.rules import RULES
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def blocks_of(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tensors.md", "docs/ops.md", "docs/devices.md", "docs/embedding.md"]
+    "page", [page for page in PAGES if blocks_of(page) and page.name != "backends.md"], ids=lambda page: page.name
 )
 def test_code_blocks_run(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    """The guide to backends has a test of its own."""
     monkeypatch.chdir(tmp_path)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {})
+    (tmp_path / "expected_failures.txt").touch()
+    exec(compile("\n".join(blocks_of(page)), page, "exec"), {})
+
+
+def test_code_blocks_for_a_gpu_run(cuda, torch):
+    names = {"xnpy": xnpy, "torch": torch, "theirs": torch.ones(4, 4, device="cuda")}
+    exec("\n".join(blocks_of(ROOT / "docs/embedding.md", "py")), names)
+    assert names["y"].tolist() == [[4] * 4] * 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

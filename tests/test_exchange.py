@@ -179,6 +179,16 @@ def test_a_stored_pickle_still_opens():
     assert repr(pickle.loads(stored)) == "Tensor([1., 2.], dtype=bfloat16, device=cpu)"
 
 
+def test_stored_pickles_of_the_other_values_still_open():
+    packed = b"cxnpy.tensor.pickling\nrebuild\n(C\x12\x00@" + b"\x99" * 16
+    packed += b"Vuint8\nK\x12\x85Vcpu\nVxnpy.backends.cpu:CpuBackend\ntR"
+    weight = pickle.loads(b"\x80\x03cxnpy.tensor.quantized\nQuantizedTensor\n(" + packed + b"Vq4_0\ntR.")
+    assert weight.dequantize().tolist() == [2] * 32
+    assert pickle.loads(b"cbuiltins\ngetattr\n(cxnpy.core.dtypes\nDType\nVint32\ntR.") is xnpy.int32
+    layout = pickle.loads(b"\x80\x03cxnpy.core.layout\nLayout\n(K\x02\x85K\x03\x85K\x01tR.")
+    assert layout == xnpy.Layout((2,), (3,), 1)
+
+
 def test_multiprocessing_carries_tensors():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply(operator.neg, [xnpy.arange(3.0)]).tolist() == [0, -1, -2]

@@ -275,7 +275,8 @@ def test_every_op_of_the_protocol_has_a_rule():
     methods = {name: member for name, member in vars(Backend).items() if inspect.isfunction(member)}
     takes_buffers = {name for name, method in methods.items() if "S" in method.__annotations__.values()}
     assert "softmax" in takes_buffers
-    assert {name for name in takes_buffers if not name.startswith("_")} <= RULES.keys()
+    hooks_for_sharing = {"adopt", "borrow", "lend"}
+    assert {name for name in takes_buffers if not name.startswith("_")} - RULES.keys() == hooks_for_sharing
 
 
 class Narrow(NumpyBackend):

@@ -50,7 +50,9 @@ def test_three_ranks_give_the_tokens_of_one_process(mpiexec, hub, tuned):
 
 
 def test_an_uneven_split_of_quantized_weights(mpiexec, hub):
-    assert_same_tokens(mpiexec, 2, "--model", hub(SMOLLM), "--backend", "cpu", "--quantize", "q8_0")
+    # Rounding activations to int8 magnifies the order of a sum, so the text must hold no close tie.
+    flags = "--backend", "cpu", "--quantize", "q8_0", "--prompt", "January, February, March, April,"
+    assert_same_tokens(mpiexec, 2, "--model", hub(SMOLLM), *flags)
 
 
 def test_biases_odd_columns_and_sampling_through_the_host(mpiexec, hub, torch, transformers, tmp_path):

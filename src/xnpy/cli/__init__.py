@@ -13,7 +13,7 @@ from xnpy.cli import bench, compile, conformance, info, new_backend
 from xnpy.core.errors import DriverError, XnpyError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("xnpy", description="A compute layer for inference.")
     parser.add_argument("--version", action="version", version=f"xnpy {xnpy.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -27,7 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = arguments().parse_args(argv)
     if ":" in getattr(options, "backend", "") and os.getcwd() not in sys.path:
         # So that module:Class finds a module here, as it does under `python -m`.
         sys.path.append(os.getcwd())

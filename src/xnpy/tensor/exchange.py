@@ -141,9 +141,7 @@ def _borrow(foreign: Foreign, wanted: Backend[Any] | None, after: int | None) ->
         and not diversion.this_thread.handler
         and _words(x).max(initial=0) > 1
     ):
-        raise ExchangeError(
-            "from_dlpack: a bool array must store true as 1, and this one does not; xnpy.asarray converts"
-        )
+        raise ExchangeError("from_dlpack: a bool array must store true as 1; xnpy.asarray converts this one")
     return x
 
 

@@ -50,6 +50,9 @@ class QuantizedTensor(Generic[S]):
         self.packed, self.format = contiguous(packed), format
         self.shape: Shape = (*packed.shape[:-1], packed.shape[-1] // BLOCK_BYTES[format] * BLOCK_VALUES)
 
+    def __reduce__(self) -> tuple[type[QuantizedTensor[S]], tuple[Tensor[S], QuantFormat]]:
+        return QuantizedTensor, (self.packed, self.format)
+
     @staticmethod
     def frombytes(
         data: bytes, shape: Sequence[int], format: QuantFormat, *, device: Backend[U] | str | None = None
