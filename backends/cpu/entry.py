@@ -1,8 +1,10 @@
 """A compiled kernel as Python calls it, and each thread's working memory."""
 
 import ctypes
+import functools
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
 from xnpy.backends.cpu.compiler import Parameter, entry_address
@@ -14,6 +16,9 @@ Signature: TypeAlias = str | type[int] | type[float]
 REST: Final = "..."
 
 _Entry: Final = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+as_argument: Final = functools.lru_cache(maxsize=1024)(ctypes.c_int64.from_param)
+"""Converting its arguments is most of the cost of a ctypes call, so small ops keep them converted."""
 
 
 def _parameter(part: Signature) -> Parameter:
@@ -29,12 +34,13 @@ class Entry:
     the arguments. `kind` comes before them all, and is fixed at compile time.
     """
 
-    __slots__ = ("address", "call", "pack")
+    __slots__ = ("address", "call", "call_converted", "pack")
 
     def __init__(self, name: str, signature: tuple[Signature, ...], kind: str | None = None) -> None:
         self.address = entry_address(name, (*[("kind", kind)] * (kind is not None), *map(_parameter, signature)))  # type: ignore[arg-type]
         # ctypes lets go of the GIL for the call.
         self.call = _Entry(self.address)
+        self.call_converted: Callable[..., None] = ctypes.CFUNCTYPE(None)(self.address)
         self.pack = struct.Struct("".join("d" if part is float else "q" for part in signature if part != REST)).pack
 
 
@@ -60,7 +66,7 @@ class Fault:
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.keeper, self.scratch, _ = allocate(SCRATCH_BYTES)
-        self.fault = Fault()
+        self.scratch_argument, self.fault = ctypes.c_void_p.from_param(self.scratch), Fault()
         self.tape: list[Any] | None = None
         """During a capture, where launches go instead of running."""
 

@@ -15,7 +15,7 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, float32, float64
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
-from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROWS
+from xnpy.kernels.cpu.target import LANES, PANEL_COLUMNS, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROWS
 
 _FEW_ROWS: Final = 8
 """Up to here, streaming the other operand as it lies beats packing it."""
@@ -39,7 +39,7 @@ class _Route(NamedTuple):
 
 def tile_shape(others: int, m: int, n: int) -> tuple[int, int, int]:
     """The height and width of the tiles of `others` (m, n) results, and how many tiles there are."""
-    width = piece_size(n, TILE_COLUMNS, LANES, others * -(-m // TILE_ROWS) if n > m else pool.size)
+    width = piece_size(n, TILE_COLUMNS, PANEL_COLUMNS, others * -(-m // TILE_ROWS) if n > m else pool.size)
     height = piece_size(m, TILE_ROWS, 12, others * -(-n // width))
     return height, width, others * -(-m // height) * -(-n // width)
 

@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Final, TypeVar, cast
 
-from xnpy.backends.cpu.entry import Entry, Signature, this_thread
+from xnpy.backends.cpu.entry import Entry, Signature, as_argument, this_thread
 from xnpy.backends.cpu.tape import Launch
 from xnpy.backends.cpu.threads import pool
 
 F = TypeVar("F", bound=Callable[..., object])
+
+_ZERO: Final = as_argument(0)
 
 _WORTH_SHARING: Final = 16_000
 """In cycles. Handing out work costs a few thousand."""
@@ -33,7 +35,7 @@ class Kernel(Entry):
         if (tape := this_thread.tape) is not None:
             tape.append(Launch(self, block, items, chunk))
         elif chunk >= items:
-            self.call(block, 0, items, this_thread.scratch)
+            self.call_converted(block, _ZERO, as_argument(items), this_thread.scratch_argument)
         else:
             pool.run(self, block, items, chunk)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import threading
@@ -35,15 +36,14 @@ class _Cache:
         self.reset()
 
     def reset(self) -> None:
-        self.free: dict[int, list[Memory]] = {}
+        self.free: dict[int, list[Memory]] = collections.defaultdict(list)
         self.cached = 0
         # Reentrant, as the garbage collector can free a buffer in the middle of either method.
         self.lock = threading.RLock()
 
     def take(self, size: int) -> Memory:
         # Eight sizes for each power of two, so at most an eighth is wasted.
-        step = max(1 << size.bit_length() >> 4, 256)
-        size += -size % step or (0 if size else step)
+        size = (size - 1 | (255 if size < 4096 else (1 << size.bit_length() >> 4) - 1)) + 1 or 256
         with self.lock:
             if stack := self.free.get(size):
                 memory = stack.pop()
@@ -66,11 +66,12 @@ class _Cache:
         size = memory[2]
         with self.lock:
             self.live -= size
-            if size <= self.limit:
-                if self.cached + size > self.limit:
-                    self.shrink(self.limit - size)
-                self.free.setdefault(size, []).append(memory)
-                self.cached += size
+            if self.cached + size > self.limit:
+                if size > self.limit:
+                    return
+                self.shrink(self.limit - size)
+            self.free[size].append(memory)
+            self.cached += size
 
     def shrink(self, limit: int) -> None:
         with self.lock:

@@ -19,6 +19,23 @@ Rule: TypeAlias = Callable[[Method], Method]
 DTypes: TypeAlias = frozenset[DType] | tuple[DType, ...]
 
 
+def are_plain(backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, count: int) -> bool:
+    """The commonest operands of all, in one step: `count` floats of this backend, which lie apart from dst."""
+    if not (isinstance(dst, Storage) and type(dst) is type(lhs) is type(rhs) and type(count) is int):
+        return False
+    dtype, start = dst.dtype, dst.byte_offset
+    size = count * dtype.itemsize
+    return (
+        backend is dst.owner is lhs.owner is rhs.owner
+        and dtype is lhs.dtype is rhs.dtype
+        and dtype.is_float
+        and not dst.readonly
+        and dst.length >= count > 0
+        and lhs.length >= count <= rhs.length
+        and not (-size < lhs.byte_offset - start < size or -size < rhs.byte_offset - start < size)
+    )
+
+
 def source(op: str, name: str, backend: AnyBackend, storage: Storage, dtypes: DTypes, count: int) -> DType:
     """Check a buffer of which `count` elements are read, and return its dtype."""
     if not isinstance(storage, Storage):

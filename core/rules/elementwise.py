@@ -18,6 +18,7 @@ from xnpy.core.rules.checks import (
     DTypes,
     Method,
     Rule,
+    are_plain,
     one_of,
     separate_or_same,
     strided_separate_or_same,
@@ -47,6 +48,14 @@ def unary(run: Method) -> Method:
     def checked(
         backend: AnyBackend, dst: Storage, src: Storage, /, *, kind: UnaryKind, count: int, parameter: float = 0.0
     ) -> None:
+        if (
+            type(parameter) is float
+            and are_plain(backend, dst, src, src, count)
+            and type(kind) is str
+            and kind in backend.unary_kinds
+        ):
+            run(backend, dst, src, kind=kind, count=count, parameter=parameter)
+            return
         count, parameter = as_size("unary", "count", count), as_float("unary", "parameter", parameter)
         dtype = target("unary", "dst", backend, dst, _unary_dtypes("unary", kind), count)
         separate_or_same("unary", "src", backend, src, (dtype,), count, dst)
@@ -70,30 +79,11 @@ def inplace_unary(run: Method) -> Method:
     return checked
 
 
-def _are_plain(backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, kind: str, count: int) -> bool:
-    """The commonest call of all, in one step: `binary` on floats of this backend that lie apart from dst."""
-    if not (isinstance(dst, Storage) and type(dst) is type(lhs) is type(rhs) and type(count) is int):
-        return False
-    dtype, start = dst.dtype, dst.byte_offset
-    size = count * dtype.itemsize
-    return (
-        backend is dst.owner is lhs.owner is rhs.owner
-        and dtype is lhs.dtype is rhs.dtype
-        and dtype.is_float
-        and not dst.readonly
-        and dst.length >= count > 0
-        and lhs.length >= count <= rhs.length
-        and not (-size < lhs.byte_offset - start < size or -size < rhs.byte_offset - start < size)
-        and type(kind) is str
-        and kind in _BINARY_DTYPES
-    )
-
-
 def binary(run: Method) -> Method:
     def checked(
         backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, /, *, kind: BinaryKind, count: int
     ) -> None:
-        if _are_plain(backend, dst, lhs, rhs, kind, count):
+        if are_plain(backend, dst, lhs, rhs, count) and type(kind) is str and kind in _BINARY_DTYPES:
             run(backend, dst, lhs, rhs, kind=kind, count=count)
             return
         count = as_size("binary", "count", count)
@@ -142,6 +132,9 @@ def broadcast_binary(run: Method) -> Method:
 
 def scale_add(run: Method) -> Method:
     def checked(backend: AnyBackend, dst: Storage, src: Storage, /, *, scale: float, add: float, count: int) -> None:
+        if type(scale) is type(add) is float and are_plain(backend, dst, src, src, count):
+            run(backend, dst, src, scale=scale, add=add, count=count)
+            return
         op = "scale_add"
         count = as_size(op, "count", count)
         dtype = target(op, "dst", backend, dst, NUMBERS, count)

@@ -4,12 +4,14 @@ import math
 
 from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.rules.checks import AnyBackend, Method, Rule, separate, separate_or_same, target
+from xnpy.core.rules.checks import AnyBackend, Method, Rule, are_plain, separate, separate_or_same, target
 from xnpy.core.scalars import as_flag, as_float, as_size
 from xnpy.core.storage import Storage
 
 
 def _rows(op: str, backend: AnyBackend, dst: Storage, src: Storage, rows: int, cols: int) -> tuple[int, int]:
+    if type(rows) is type(cols) is int and rows > 0 and are_plain(backend, dst, src, src, rows * cols):
+        return rows, cols
     rows, cols = as_size(op, "rows", rows), as_size(op, "cols", cols)
     separate_or_same(op, "src", backend, src, (target(op, "dst", backend, dst, FLOATS, rows * cols),), rows * cols, dst)
     return rows, cols

@@ -31,7 +31,7 @@ from xnpy.kernels.cpu.lanes import (
 )
 from xnpy.kernels.cpu.simd import Pointer, Vec, select
 from xnpy.kernels.cpu.streams import at_each, four_apart
-from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from xnpy.kernels.cpu.target import LANES, LINE_BYTES, PANEL_COLUMNS, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 
 _KEY_BLOCK = 64
 
@@ -260,7 +260,7 @@ def tiled(
     sums, weights, states = (
         scores + QUERY_TILE * SUMS_PITCH,
         packed + QUERY_TILE * LHS_PITCH,
-        panel + TILE_DEPTH * LANES,
+        panel + TILE_DEPTH * PANEL_COLUMNS,
     )
     tiles = (queries + QUERY_TILE - 1) // QUERY_TILE
     for item in range(start, stop):

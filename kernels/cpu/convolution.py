@@ -6,7 +6,7 @@ a transposed convolution is one of these too.
 """
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import LHS_PITCH, SUMS_PITCH, multiply_panel, pad_rows, tile_spaces
+from xnpy.kernels.cpu.gemm import LHS_PITCH, SUMS_PITCH, multiply_panel, pad_rows, panel_columns, tile_spaces
 from xnpy.kernels.cpu.inline import helper, inline
 from xnpy.kernels.cpu.lanes import fma, load_all, load_between, prefetch, splat, store_all, store_strided, workspace
 from xnpy.kernels.cpu.simd import Pointer
@@ -81,7 +81,7 @@ def _unfold(
     row, column = divmod(first, pitch)
     rest, across = divmod(tap, taps_across)
     channel, down = divmod(rest, taps_down)
-    length, used = count + -count % LANES + reach, 0
+    length, used = count + -count % panel_columns(copies) + reach, 0
     for p in range(depth):
         if min(across, p) >= period:
             starts[p] = starts[p - period] + shift
@@ -129,7 +129,7 @@ def tiled(
             depth = min(TILE_DEPTH, taps - p)
             copy_block(packed, LHS_PITCH, 1, weight + (channel * taps + p), taps, 1, rows, depth)
             _unfold(copies, starts, image, geometry, p, depth, first, count)
-            for j in range(0, count, LANES):
+            for j in range(0, count, panel_columns(sums)):
                 multiply_panel(sums + j, packed, copies + j, starts, rows, depth, p == 0)
         first_line, first_column = divmod(first, pitch)
         for row in range(rows):

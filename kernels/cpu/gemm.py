@@ -3,6 +3,7 @@
 Each operand comes with its (batch, row, column) strides.
 """
 
+import functools
 from typing import TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
@@ -15,6 +16,7 @@ from xnpy.kernels.cpu.target import (
     FEATURES,
     LANES,
     LINE_BYTES,
+    PANEL_COLUMNS,
     STRIP_COLUMNS,
     TILE_COLUMNS,
     TILE_DEPTH,
@@ -41,14 +43,19 @@ def tile_spaces(scratch: Pointer, like: Pointer) -> tuple[Pointer, Pointer, Poin
 
 
 @inline
+def panel_columns(like: Pointer) -> int:
+    return PANEL_COLUMNS if like.compute == "float32" else LANES
+
+
+@inline
 def _read_sums(sums: Pointer, fresh: bool) -> Sums:
-    zero = constant(0, sums.dtype, LANES)
-    return tuple(choose(as_vec(fresh), lambda: zero, (sums + row * SUMS_PITCH).load) for row in range(_PANEL_ROWS))
+    zero, rows = constant(0, sums.dtype, panel_columns(sums)), (sums + row * SUMS_PITCH for row in range(_PANEL_ROWS))
+    return tuple(choose(as_vec(fresh), lambda: zero, functools.partial(row.load, zero.lanes)) for row in rows)
 
 
 @inline
 def _add_outer_product(totals: Sums, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, p: int) -> Sums:
-    columns = (rhs + (rhs_rows[p] if isinstance(rhs_rows, Pointer) else rhs_rows * p)).load()
+    columns = (rhs + (rhs_rows[p] if isinstance(rhs_rows, Pointer) else rhs_rows * p)).load(totals[0].lanes)
     return tuple(fma(columns, (lhs + p)[row * LHS_PITCH], total) for row, total in enumerate(totals))
 
 
@@ -69,9 +76,10 @@ def _write_sums(sums: Pointer, totals: Sums) -> None:
 def multiply_panel(
     sums: Pointer, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, rows: int, depth: int, fresh: bool
 ) -> None:
-    """sums (rows, 16) += lhs (rows, depth) @ rhs (depth, 16), or = if `fresh`. Rows are rounded up, into `pad_rows`.
+    """sums += lhs (rows, depth) @ rhs (depth, `panel_columns`), or = if `fresh`.
 
-    `rhs_rows` is the distance between the rows of rhs, or a table of where each starts.
+    Rows are rounded up, into `pad_rows`. `rhs_rows` is the distance between the rows of rhs, or a table of where each
+    starts.
     """
     whole = depth - depth % _UNROLLED
     for top in range(0, rows, _PANEL_ROWS):
@@ -103,13 +111,14 @@ def multiply_tile(
     depth: int,
     fresh: bool,
 ) -> None:
-    """A packed lhs times a strided rhs, which is widened into `panel` 16 columns at a time."""
-    for j in range(0, columns, LANES):
-        if columns - j < LANES:
-            for p in range(depth):
-                store_all(panel + p * LANES, splat(panel, 0))
-        copy_block(panel, LANES, 1, rhs + j * rhs_column, rhs_row, rhs_column, depth, min(LANES, columns - j))
-        multiply_panel(sums + j, lhs, panel, LANES, rows, depth, fresh)
+    """A packed lhs times a strided rhs, which is widened into `panel` a few columns at a time."""
+    width = panel_columns(sums)
+    for j in range(0, columns, width):
+        if columns - j < width:
+            for i in range(0, depth * width, LANES):
+                store_all(panel + i, splat(panel, 0))
+        copy_block(panel, width, 1, rhs + j * rhs_column, rhs_row, rhs_column, depth, min(width, columns - j))
+        multiply_panel(sums + j, lhs, panel, width, rows, depth, fresh)
 
 
 def tiled(

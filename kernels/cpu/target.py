@@ -39,6 +39,8 @@ SCRATCH_BYTES: Final = 2 << 20
 TILE_ROWS: Final = 192
 TILE_COLUMNS: Final = 256
 TILE_DEPTH: Final = 256
+PANEL_COLUMNS: Final = 2 * LANES if "avx512f" in FEATURES else LANES
+"""Two registers of float32, so that each element of the other operand serves two multiplications."""
 QUERY_TILE: Final = TILE_ROWS // 2
 
 MOST_REACH: Final = 320

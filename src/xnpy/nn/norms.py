@@ -10,20 +10,26 @@ from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments, reductions
 from xnpy.tensor.elementwise import astype, exp, log, rsqrt, widened
 from xnpy.tensor.manipulation import contiguous, moveaxis, reshape
-from xnpy.tensor.tensor import allocate, flat
+from xnpy.tensor.tensor import flat, wrap
 
 
 def rows_of(op: str, x: Tensor[S]) -> tuple[Tensor[S], int, int]:
     """A result like x, and its rows and columns."""
     arguments.tensor(op, "x", x, FLOATS)
-    arguments.least_rank(op, "x", x, 1)
-    shape = x.layout.shape
-    return allocate(x.storage.owner, x.storage.dtype, dense(shape)), math.prod(shape[:-1]), shape[-1]
+    if not (shape := x.layout.shape):
+        arguments.least_rank(op, "x", x, 1)
+    layout, cols = dense(shape), shape[-1]
+    rows = layout.size // cols if cols else math.prod(shape[:-1])
+    return wrap(x.storage.owner.alloc_uninit(x.storage.dtype, count=layout.size), layout), rows, cols
 
 
 def per_column(op: str, name: str, vector: Tensor[S] | None, x: Tensor[S], default: float) -> S:
     if vector is None:
         return x.device.cst(x.dtype, value=default, count=x.shape[-1])
+    if type(vector) is Tensor and vector.storage.owner is x.storage.owner and vector.storage.dtype is x.storage.dtype:
+        layout = vector.layout
+        if layout.is_contiguous and not layout.start and layout.shape == x.layout.shape[-1:]:
+            return vector.storage
     arguments.beside(op, name, vector, x)
     arguments.shaped(op, name, vector, x.layout.shape[-1:])
     return flat(vector)
@@ -31,9 +37,10 @@ def per_column(op: str, name: str, vector: Tensor[S] | None, x: Tensor[S], defau
 
 def softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
     """exp(x) / sum(exp(x)) along an axis. If every entry is -inf the result is NaN."""
-    arguments.tensor("softmax", "x", x, FLOATS)
-    if arguments.axis_of("softmax", axis, x.ndim) != x.ndim - 1:
-        return contiguous(moveaxis(softmax(moveaxis(x, axis, -1)), -1, axis))
+    if type(axis) is not int or axis != -1:
+        arguments.tensor("softmax", "x", x, FLOATS)
+        if arguments.axis_of("softmax", axis, x.ndim) != x.ndim - 1:
+            return contiguous(moveaxis(softmax(moveaxis(x, axis, -1)), -1, axis))
     result, rows, cols = rows_of("softmax", x)
     x.storage.owner.softmax(result.storage, flat(x), rows=rows, cols=cols)
     return result

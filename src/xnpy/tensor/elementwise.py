@@ -39,6 +39,8 @@ def _broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
 
 def _number(op: str, value: Any, dtype: DType) -> float:
     """A scalar operand for a tensor of `dtype`, not yet rounded."""
+    if type(value) is float and dtype.is_float:
+        return value
     if not (isinstance(value, int | float | np.integer | np.bool_) or is_float_scalar(value)):
         raise DTypeError(needs(op, "an operand", "a Tensor (xnpy.asarray makes one) or a number", type(value).__name__))
     if dtype.is_float:
@@ -85,10 +87,10 @@ def widened(x: Tensor[S]) -> Tensor[S]:
 
 def apply(op: str, kind: UnaryKind, x: Tensor[S], parameter: float = 0.0) -> Tensor[S]:
     arguments.tensor(op, "x", x, NUMBERS if kind in INTEGER_UNARY_KINDS else FLOATS)
-    backend = x.storage.owner
-    result = allocate(backend, x.storage.dtype, dense(x.layout.shape))
-    backend.unary(result.storage, flat(x), kind=kind, count=x.layout.size, parameter=parameter)
-    return result
+    backend, layout = x.storage.owner, dense(x.layout.shape)
+    dst = backend.alloc_uninit(x.storage.dtype, count=layout.size)
+    backend.unary(dst, x.storage if x.layout is layout else flat(x), kind=kind, count=layout.size, parameter=parameter)
+    return wrap(dst, layout)
 
 
 def _as_scale_add(op: str, kind: BinaryKind, scalar: Any, scalar_first: bool, dtype: DType) -> tuple[float, float]:
@@ -96,7 +98,8 @@ def _as_scale_add(op: str, kind: BinaryKind, scalar: Any, scalar_first: bool, dt
     if kind == "mul":
         # Adding -0.0 is the one addition that changes nothing.
         return value, -0.0 if dtype.is_float else 0
-    return (1, value) if kind == "add" else (-1, value) if scalar_first else (1, -value)
+    one = 1.0 if dtype.is_float else 1
+    return (one, value) if kind == "add" else (-one, value) if scalar_first else (one, -value)
 
 
 def _check_kind(op: str, kind: BinaryKind, x: Tensor[S]) -> None:

@@ -289,9 +289,12 @@ class Tensor(Generic[S]):
         return elementwise.not_equal(self, other) if elementwise.is_numeric(other) else NotImplemented
 
 
+_new = object.__new__
+
+
 def wrap(storage: S, layout: Layout) -> Tensor[S]:
     """`Tensor(storage, layout)` for a layout that is known to fit."""
-    tensor: Tensor[S] = object.__new__(Tensor)
+    tensor: Tensor[S] = _new(Tensor)
     tensor.storage, tensor.layout = storage, layout
     return tensor
 
