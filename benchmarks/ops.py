@@ -143,6 +143,8 @@ class Bench:
         self.gpu = self.device.name.startswith("cuda")
         self.peer = self.device.name if self.gpu else "cpu"
         torch.backends.cudnn.allow_tf32 = False
+        # Rows share code objects, and past this limit torch.compile would run eagerly without a word.
+        torch._dynamo.config.recompile_limit = 1000
         torch.set_num_threads(getattr(self.device, "threads", torch.get_num_threads()))
         self.copy_rate = copy_rate(self.peer, options.rounds)
 
