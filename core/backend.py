@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Set
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, NoReturn, Protocol, Self, runtime_checkable
 
 from xnpy.core import defaults, definition
 from xnpy.core.dtypes import REQUIRED, Array, DType, Scalar
@@ -24,6 +24,11 @@ from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.memory import MemoryStats
 from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
 from xnpy.core.storage import S
+
+
+def _refuse(message: str) -> NoReturn:
+    # pyright counts a method that raises a NotImplementedError itself as abstract.
+    raise UnsupportedError(message)
 
 
 @runtime_checkable
@@ -122,14 +127,11 @@ class Backend(Protocol[S]):
 
     def lend(self, storage: S, /, *, stream: int | None) -> int:
         """The storage's address, for a consumer that keeps the storage alive and uses DLPack's `stream`."""
-        # pyright would count a body that only raises as abstract.
-        refusal = f"lend: {self.name} cannot share its memory"
-        raise UnsupportedError(refusal)
+        _refuse(f"lend: {self.name} cannot share its memory")
 
     def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> S:
         """A storage on memory that lasts as long as `keeper`. Later ops wait for `stream`, if there is one."""
-        refusal = f"borrow: {self.name} cannot use another library's memory"
-        raise UnsupportedError(refusal)
+        _refuse(f"borrow: {self.name} cannot use another library's memory")
 
     # Storage
 

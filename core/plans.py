@@ -20,8 +20,30 @@ SMALL_PADDING: Final = 128
 
 
 def _assign(plan: object, **fields: object) -> None:
-    for name, value in fields.items():
-        object.__setattr__(plan, name, value)
+    vars(plan).update(fields)
+
+
+class _Plan:
+    """Compares by its fields. The methods that a dataclass generates would slow the import, and hash anew each time."""
+
+    __slots__ = ("__dict__", "_hash")
+    _hash: int
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        try:
+            return self._hash
+        except AttributeError:
+            object.__setattr__(self, "_hash", hash(frozenset(vars(self).items())))
+            return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
 
 def _shape_of(op: str, name: str, layout: Any, *axes: str) -> Shape:
@@ -42,8 +64,8 @@ def per_axis(op: str, name: str, value: int | Sequence[int], rank: int, low: int
     return values
 
 
-@dataclass(frozen=True, slots=True, init=False)
-class Gemm:
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Gemm(_Plan):
     """A batched product (batch, m, k) @ (batch, k, n). `dst` is dense unless given."""
 
     lhs: Layout
@@ -68,8 +90,8 @@ class Gemm:
         return Gemm(*(layout.permute((0, 2, 1)) for layout in (self.rhs, self.lhs, self.dst)))
 
 
-@dataclass(frozen=True, slots=True, init=False)
-class Rope:
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Rope(_Plan):
     """A dense (batch, heads, steps, head_dim) input, and tables of `table_rows` rows of head_dim / 2.
 
     Batch entry b's tables start at element `b * table_stride`, so 0 shares one pair of tables.
@@ -94,8 +116,8 @@ class Rope:
         _assign(self, table_rows=table_rows, table_stride=tables.strides[0])
 
 
-@dataclass(frozen=True, slots=True, init=False)
-class RopeCache:
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class RopeCache(_Plan):
     """Strided q, k and v of shape (batch, heads, steps, dim), and dense caches with `capacity` steps.
 
     k and v may have other heads than q, and v another dim. `rope` describes q and the tables.
@@ -139,8 +161,8 @@ class RopeCache:
         _assign(self, v_cache=dense((batch, kv_heads, capacity, value_dim)))
 
 
-@dataclass(frozen=True, slots=True, init=False)
-class Attention:
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Attention(_Plan):
     """Strided q, k and v of shape (batch, heads, steps, dim), and a dense result.
 
     k and v may have fewer heads than q. `mask` is stored broadcast to (batch, heads, queries, keys).
@@ -185,8 +207,10 @@ class Attention:
         _assign(self, dst=dense((batch, heads, queries, value_dim)))
 
 
-@dataclass(frozen=True, slots=True, init=False)
-class _Convolution:
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class _Convolution(_Plan):
+    """What both directions share."""
+
     src: Layout
     weight: Layout
     stride: Shape
@@ -269,8 +293,6 @@ class _Convolution:
 class Conv(_Convolution):
     """A 1-D or 2-D convolution of a strided (batch, in, ...) input with a strided (out, in / groups, ...) weight."""
 
-    __slots__ = ()
-
     def __init__(
         self,
         src: Layout,
@@ -292,8 +314,6 @@ class Conv(_Convolution):
 
 class ConvTranspose(_Convolution):
     """A transposed convolution with an (in, out / groups, ...) weight. `output_padding` lives on in `dst`'s shape."""
-
-    __slots__ = ()
 
     def __init__(
         self,
@@ -321,8 +341,8 @@ class ConvTranspose(_Convolution):
         self._set_result(op, weight.shape[1] * self.groups, extents)
 
 
-@dataclass(frozen=True, slots=True, init=False)
-class Pool:
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Pool(_Plan):
     """Windows over a dense (batch, channels, height, width) input. The stride is the window unless given."""
 
     src: Layout

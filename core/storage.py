@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
-
-from typing_extensions import TypeVar
 
 from xnpy.core.dtypes import DType
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
     from xnpy.core.backend import Backend
+else:
+
+    def TypeVar(name: str, *, bound: type, default: object) -> typing.TypeVar:
+        # Only checkers read the default, and typing_extensions is slow to import.
+        return typing.TypeVar(name, bound=bound)
 
 
 class Storage:
@@ -46,6 +52,9 @@ class Storage:
 
 S = TypeVar("S", bound=Storage, default=Any)
 """A backend's storage class. It is `Any` where a backend is chosen by name, which no checker can see through."""
+
+U = TypeVar("U", bound=Storage, default=Any)
+"""That of a second backend."""
 
 
 def same_device(first: Backend[Any], second: Backend[Any]) -> bool:

@@ -62,11 +62,11 @@ def _members(cls, described):
 
 def _class(path, cls, public):
     described = [base for base in cls.__mro__[1:] if base in public]
-    init = cls.__init__ if inspect.isfunction(cls.__init__) else None
-    if init is None or inspect.isabstract(cls) or cls.__name__ in MADE_BY_XNPY:
+    has_init = inspect.isfunction(cls.__init__) and cls.__init__.__module__ != "typing"
+    if inspect.isabstract(cls) or cls.__name__ in MADE_BY_XNPY:
         yield path
     else:
-        yield path + ("()" if init.__module__ == "typing" else _signature(init, 1))
+        yield path + (_signature(cls.__init__, 1) if has_init else "()" * hasattr(cls, "synchronize"))
     bases = [base for base in cls.__mro__[1:-1] if base in public or base.__module__ == "builtins"]
     yield from (f"{path} is a {base.__name__}" for base in bases)
     if inspect.isabstract(cls):

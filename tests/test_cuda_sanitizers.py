@@ -1,5 +1,6 @@
 """compute-sanitizer on conformance cases that reach every kernel, with the pool off so that it sees each buffer."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -23,8 +24,12 @@ print("outcomes:", {str(conformance.run_case(cuda, case).outcome) for case in ca
 """
 
 
+def size_of(case):
+    return sum(getattr(each, "count", 0) for each in case.arguments) if hasattr(case, "arguments") else math.inf
+
+
 def covering_cases(monkeypatch):
-    """The first case to reach each template instance, and each shape of block of each template."""
+    """The smallest case to reach each template instance, and each shape of block of each template."""
     backend, launch, reached, chosen = CudaBackend(), Stream.launch, set(), []
     backend.conv_algorithm = "own"
 
@@ -33,18 +38,19 @@ def covering_cases(monkeypatch):
         launch(stream, function, pack_into, blocks, width, height, shared, arguments, cluster)
 
     monkeypatch.setattr(Stream, "launch", watched)
-    for case in conformance.select_cases():
+    for case in sorted(conformance.select_cases(), key=size_of):
         before = len(reached)
         conformance.run_case(backend, case)
         chosen += [case.id] * (len(reached) > before)
-    assert {key[0] for key in reached} == {template.pack_into for template in templates}
+    launched = {key[0] for key in reached}
+    assert [next(iter(each.instances.values())) for each in templates if each.pack_into not in launched] == []
     return chosen
 
 
 def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer comes with the CUDA toolkit")
-    ids, shards = covering_cases(monkeypatch), max(os.cpu_count() // 4, 1)
+    ids, shards = covering_cases(monkeypatch), max(os.cpu_count() // 3, 1)
     ours = "|".join({name.partition("<")[0] for template in templates for name in template.instances.values()})
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "XNPY_CUDA_POOL": "0", "XNPY_CUDNN": "0"}
 

@@ -35,5 +35,5 @@ def all_cases() -> tuple[Case, ...]:
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
     cases = [*ordinary, *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(), *large.cases()]
-    order = {op: index for index, op in enumerate(("name", "is_available", "synchronize", *RULES))}
+    order = {op: index for index, op in enumerate(("name", "is_available", "synchronize", "capture", *RULES))}
     return tuple(sorted(cases, key=lambda case: order[case.op]))

@@ -111,6 +111,9 @@ def cases() -> Iterator[Case]:
             yield attend(dtype, sizes, kv_len=int64)
         yield attend(dtype, (1, 2, 2, 70, 200, 64, 64), scale=30.0)
         for queries in (1, 20):
+            # A repeated element must not also fill the lanes past the end of a row.
+            yield attend(dtype, (2, 2, 1, queries, 9, 5, 3), views="repeat-last")
+        for queries in (1, 20):
             # Positive terms, whose sum stalls if it is kept in a half type.
             yield attend(dtype, (1, 1, 1, queries, 4099, 32, 32), positive=True)
         for queries in (1, 70):

@@ -10,7 +10,7 @@ import numpy as np
 from xnpy.conformance.case import Case, MismatchError, require, require_error, scenario
 from xnpy.conformance.data import Random
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import DType, float32
+from xnpy.core.dtypes import DType, float32, int64
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Conv, Gemm
 
@@ -156,11 +156,33 @@ def _switch_goes_off_again(backend: Backend[Any], dtype: DType, random: Random) 
         backend.reduced_precision_f32 = before
 
 
+def _replays(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """Capturing writes nothing, and each replay reads the buffers as they are then, bad ids included."""
+    table, ids = backend.from_numpy(np.array([10, 20, 30], dtype.numpy)), backend.cst(int64, value=0, count=1)
+    found, total = backend.alloc_uninit(dtype, count=1), backend.cst(dtype, value=1, count=1)
+
+    def work(device: Backend[Any]) -> None:
+        device.index_select(found, table, ids, outer=1, dim=3, inner=1, id_count=1)
+        device.bin_assign(total, found, kind="add", count=1)
+
+    replay = backend.capture(work)
+    require(backend.to_numpy(total)[0] == 1, "capturing wrote to a buffer")
+    for id in (2, 1, 2):
+        backend.fill(ids, value=id, count=1)
+        replay()
+    require(backend.to_numpy(total)[0] == 81, "the replays did not do what the work does")
+    backend.fill(ids, value=3, count=1)
+    with require_error(IndexError, "a replay with id 3 of 3"):
+        replay()
+        backend.synchronize()
+
+
 def cases() -> Iterator[Case]:
     yield scenario("name", float32, _is_text)
     yield scenario("is_available", float32, _is_true)
     for run in (_calls_run_in_order, _dropped_inputs_stay_valid, _new_thread, _many_threads):
         yield scenario("synchronize", float32, run)
+    yield scenario("capture", float32, _replays)
     yield scenario("alloc_uninit", float32, _works_after_out_of_memory)
     yield scenario("gemm", float32, _switch_goes_off_again)
     yield scenario("index_select", float32, _works_after_a_bad_id)

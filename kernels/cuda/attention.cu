@@ -121,13 +121,16 @@ __global__ void __launch_bounds__(THREADS, 3)
         for (int r = 0; r < ROWS; ++r) {
             if (mine.top + r >= mine.rows) break;
             const int visible = int(min(max(min(seen[r], stop) - first, 0ll), int64(THREADS * KEYS_IN_FLIGHT)));
-            C scores[KEYS_IN_FLIGHT], grown = peak[r];
+            Several<C, KEYS_IN_FLIGHT> scores{};
+#pragma unroll
+            for (int u = 0; u < KEYS_IN_FLIGHT; ++u)
+#pragma unroll
+                for (int i = 0; i < N; ++i) scores[u] += query[r][i] * keys[u][i];
+            scores = merge_lanes(scores, blockDim.x, Add{});
+            C grown = peak[r];
 #pragma unroll
             for (int u = 0; u < KEYS_IN_FLIGHT; ++u) {
-                C dot = 0;
-#pragma unroll
-                for (int i = 0; i < N; ++i) dot += query[r][i] * keys[u][i];
-                scores[u] = merge_lanes(dot, blockDim.x, Add{}) * C(a.scale);
+                scores[u] *= C(a.scale);
                 if (u * blockDim.y >= visible) scores[u] = lowest<C>();
                 else if (a.mask)
                     scores[u] = a.masked<T>(scores[u], mask_row[r] + (first + u * blockDim.y) * a.of_mask.column);

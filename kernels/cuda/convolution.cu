@@ -22,11 +22,8 @@ template <bool TRANSPOSED> INLINE int64 linked(const Axis& axis, int64 output, i
     return input < axis.inputs ? input : -1;
 }
 
-#ifndef FOLD
-#define FOLD 16
-#endif
 // Finding an element costs more than moving it, so a thread that unfolds or folds takes several channels.
-constexpr int UNFOLDED = 8, FOLDED = FOLD;
+constexpr int UNFOLDED = 8, FOLDED = 16;
 
 // im2col into (batch, channel, tap, position), with rows of `pitch`. A thread writes 4 bytes or more for every tap, so
 // the input that it reads again stays in cache.

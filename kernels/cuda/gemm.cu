@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(BLOCK)
         return ALIGNED ? load_aligned<N>(from + column) : load_straddling(from + column);
     };
     const int step = blockDim.x * N;
-    C sums[ROWS] = {};
+    Several<C, ROWS> sums{};
     if (const int64 stray = k / N * N + threadIdx.x; !ALIGNED && stray < k) {
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) sums[r] = widen(row(r)[stray]) * widen(vector[stray]);
@@ -43,17 +43,8 @@ __global__ void __launch_bounds__(BLOCK)
 #pragma unroll
                 for (int r = 0; r < ROWS; ++r) sums[r] += packs[w][r][i] * x[w][i];
     }
-    struct Sums {
-        C of_row[ROWS];
-    } mine;
-#pragma unroll
-    for (int r = 0; r < ROWS; ++r) mine.of_row[r] = sums[r];
-    mine = merge_row(mine, Sums{}, [](Sums a, Sums b) {
-#pragma unroll
-        for (int r = 0; r < ROWS; ++r) a.of_row[r] += b.of_row[r];
-        return a;
-    });
+    sums = merge_row(sums, {}, Add{});
 #pragma unroll
     for (int r = 0; r < ROWS; ++r)
-        if (threadIdx.x == 0 && top + r < n) dst[(top + r) * dst_stride] = convert<T>(mine.of_row[r]);
+        if (threadIdx.x == 0 && top + r < n) dst[(top + r) * dst_stride] = convert<T>(sums[r]);
 }

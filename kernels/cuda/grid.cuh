@@ -74,6 +74,18 @@ struct Add {
     template <typename C> INLINE C operator()(C a, C b) const { return a + b; }
 };
 
+// Sums that are merged together, so that their shuffles overlap.
+template <typename C, int N> struct Several {
+    C values[N];
+
+    INLINE C& operator[](int i) { return values[i]; }
+    INLINE Several operator+(Several other) const {
+#pragma unroll
+        for (int i = 0; i < N; ++i) other[i] += values[i];
+        return other;
+    }
+};
+
 template <int N, typename F> INLINE auto tree_sum(F term, int first = 0) {
     if constexpr (N == 1) return term(first);
     else return tree_sum<N / 2>(term, first) + tree_sum<N - N / 2>(term, first + N / 2);

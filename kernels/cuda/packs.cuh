@@ -132,7 +132,7 @@ template <int N> struct Window {
         }
         const Word<T>* words = reinterpret_cast<const Word<T>*>(src);
         const Word<T> outside = bit_cast<Word<T>>(convert<T>(fill));
-        if (is_empty() || stride == 0) {
+        if (is_empty() || (stride == 0 && is_whole())) {
             const Word<T> only = is_empty() ? outside : *words;
             return Pack<T, N>::from_bits([&](int) { return only; });
         }

@@ -23,15 +23,12 @@ INLINE int cluster_size() { return 1; }
 template <typename C> INLINE C* in_block(C* shared, int) { return shared; }
 #endif
 
-#ifndef HW
-#define HW 4
-#endif
 constexpr int AHEAD_BYTES = 4 << 20;
 
 template <Hold HOLD, typename T> struct Row {
     static constexpr bool RESIDENT = HOLD != Hold::memory;
     static constexpr int N = lanes_for<T>();
-    static constexpr int WINDOWS = HOLD == Hold::cluster ? (N < 8 ? 8 : HW) : 4;
+    static constexpr int WINDOWS = HOLD == Hold::cluster ? 8 : 4;
     using C = Compute<T>;
     // A resident row is short, and 32-bit arithmetic is much cheaper.
     using Index = Either<RESIDENT, int, int64>;

@@ -117,3 +117,9 @@ class RacesOnceInAHundredRuns(Base):
         self._calls += 1
         if self._calls % 100 == 0:
             dst.array[0] *= 2
+
+
+@mutant("capture/float32/replays", complaint="capturing wrote")
+def capture_runs_the_work(self, work):
+    work(self)
+    return lambda: work(self)

@@ -14,12 +14,12 @@ from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.kinds import BLOCK_BYTES, BLOCK_VALUES, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import Shape, dense
 from xnpy.core.rules.checks import one_of
-from xnpy.core.storage import S
+from xnpy.core.storage import S, U
 from xnpy.tensor import arguments
 from xnpy.tensor.creation import asarray
 from xnpy.tensor.indexing import take
 from xnpy.tensor.manipulation import contiguous, reshape
-from xnpy.tensor.tensor import Tensor, U, allocate, flat
+from xnpy.tensor.tensor import Tensor, allocate, flat
 
 
 def packed_shape(op: str, shape: Shape, format: QuantFormat) -> Shape:

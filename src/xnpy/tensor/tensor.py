@@ -6,16 +6,12 @@ from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any, Generic, Self, SupportsIndex, TypeAlias, final
 
-from typing_extensions import TypeVar
-
 from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import Layout, Shape, dense
-from xnpy.core.storage import S, Storage, same_device
-
-U = TypeVar("U", bound=Storage, default=Any)
+from xnpy.core.storage import S, Storage, U, same_device
 
 Subscript: TypeAlias = SupportsIndex | slice | EllipsisType | None
 
