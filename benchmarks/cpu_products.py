@@ -14,9 +14,8 @@ import numpy as np
 from turns import medians, rate
 
 import xnpy
-from xnpy import Tensor, nn
+from xnpy import QuantFormat, Tensor, nn
 from xnpy.backends.cpu import CpuBackend
-from xnpy.plugin import QuantFormat
 
 FORMATS: dict[str, QuantFormat] = {"q8_0": "q8_0", "q4_0": "q4_0"}
 KINDS = ("float32", "bfloat16", "float16", *FORMATS)

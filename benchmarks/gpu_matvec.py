@@ -10,8 +10,7 @@ from collections.abc import Callable
 from ops import seconds_each
 
 import xnpy
-from xnpy import Tensor, nn
-from xnpy.plugin import QuantFormat
+from xnpy import QuantFormat, Tensor, nn
 
 FORMATS: dict[QuantFormat | None, float] = {None: 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 

@@ -54,8 +54,9 @@ def result_of(case: Case, outcome: Outcome, detail: str = "") -> Result:
     return Result(case.id, case.op, case.dtype.name, outcome, detail)
 
 
-def run_case(backend: Backend[Any], case: Case, *, seed: int = 0) -> Result:
+def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Result:
     """Run a case in this process. Whatever the backend raises becomes a failure."""
+    backend = registry.backend(backend)
     lacking = tuple(case.dtypes - set(backend.dtypes))
     if lacking:
         return result_of(case, Outcome.UNSUPPORTED, f"the backend does not declare {describe(lacking)}")

@@ -11,7 +11,6 @@ from xnpy.conformance.expectations import ExpectedFailures
 from xnpy.conformance.isolation import IsolatedRun
 from xnpy.conformance.judge import Outcome, Result, run_case
 from xnpy.conformance.report import DEFAULT_TIMEOUT, Report, replay_command
-from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.scalars import as_size
@@ -72,7 +71,7 @@ def pytest_suite(
 
     @pytest.mark.parametrize("case", cases, ids=[case.id for case in cases])
     def test_conformance(case: Case) -> None:
-        result = expectations.apply(run_case(registry.backend(backend), case, seed=seed))
+        result = expectations.apply(run_case(backend, case, seed=seed))
         if result.outcome is Outcome.FAILED:
             replay = replay_command(name, case.id, seed=seed, large=case.large, expected_failures=expected_failures)
             pytest.fail(f"{result.detail}\nreplay: {replay}", pytrace=False)

@@ -105,7 +105,8 @@ class Backend(Protocol[S]):
         """A function that does what `work(self)` does, to be called many times by one thread at a time.
 
         `work` runs a fixed list of ops on the backend that it is given. An override may call it to record their
-        launches, which must write nothing. Its buffers, and any that its ops allocate, last as long as the result.
+        launches, which must write nothing. This is a hook for `xnpy.capture`, which programs call instead: that keeps
+        the buffers of `work` alive for as long as the result, and also any that its ops allocate.
         """
         return functools.partial(work, self)
 

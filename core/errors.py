@@ -75,9 +75,9 @@ def out_of_range(op: str, argument: str, value: int, low: int, high: int) -> Ind
     return IndexRangeError(needs(op, argument, f"from {low} to {high}", value))
 
 
-def bad_id(op: str, value: int, size: int) -> IndexRangeError:
-    """The error for an id outside an axis of `size` entries."""
-    return out_of_range(op, "ids", value, -size, size - 1)
+def bad_id(op: str, value: int, dim: int) -> IndexRangeError:
+    """The error for an id outside an axis of `dim` entries."""
+    return out_of_range(op, "ids", value, -dim, dim - 1)
 
 
 def captured_read_back() -> CaptureError:

@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import FrozenInstanceError, dataclass
 from typing import Any, Final, Self, cast
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
@@ -42,6 +42,9 @@ class _Plan:
             object.__setattr__(self, "_hash", hash(frozenset(vars(self).items())))
             return self._hash
 
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to {name!r}: a plan is frozen")
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
@@ -58,7 +61,9 @@ def per_axis(op: str, name: str, value: int | Sequence[int], rank: int, low: int
     """One integer for all spatial axes, or one for each, as a tuple."""
     if type(value) is int and low <= value <= MOST_PADDING:
         return (value,) * rank
-    values = as_ints(op, name, value if isinstance(value, Sequence) else (value,) * rank, low)
+    values = as_ints(
+        op, name, value if isinstance(value, Sequence) and not isinstance(value, str) else (value,) * rank, low
+    )
     if len(values) != rank:
         raise ArgumentError(needs(op, name, f"one integer, or a sequence of {rank}", value))
     return values
@@ -313,7 +318,13 @@ class Conv(_Convolution):
 
 
 class ConvTranspose(_Convolution):
-    """A transposed convolution with an (in, out / groups, ...) weight. `output_padding` lives on in `dst`'s shape."""
+    """A transposed convolution with an (in, out / groups, ...) weight."""
+
+    @property
+    def output_padding(self) -> Shape:
+        """What `dst` has beyond the plain length of each axis."""
+        plain = [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in self._axes()]
+        return tuple(actual - length for actual, length in zip(self.dst.shape[2:], plain, strict=True))
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ import inspect
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from xnpy.core import diversion
@@ -44,6 +44,10 @@ class Call(NamedTuple):
     op: Op
     arguments: tuple[Any, ...]
     options: dict[str, Any]
+
+
+def _temporaries_in(*operands: object) -> set[Temporary]:
+    return {each.temporary for each in operands if isinstance(each, Piece)}
 
 
 class _Interceptor(ABC):
@@ -142,6 +146,24 @@ class Recording(_Interceptor):
         self.closed_over |= {storage: each.is_written for each, storage in self._kept.items()}
         self._pieces.clear()
 
+    def calls_for_kept(self, inputs: Iterable[Temporary]) -> list[Call]:
+        """Those that fill what the function kept, such as a cached table, where its arguments play no part."""
+        unknown, possible = set(inputs), []
+        for call in self.calls if self._kept else ():
+            written = call.arguments[: call.op.destinations]
+            if _temporaries_in(*call.arguments, *call.options.values()) & unknown or any(
+                isinstance(each, Storage) for each in written
+            ):
+                unknown |= _temporaries_in(*written)
+            else:
+                possible.append(call)
+        needed, chosen = self._kept.keys() - unknown, []
+        for call in reversed(possible):
+            if _temporaries_in(*call.arguments[: call.op.destinations]) & needed:
+                needed |= _temporaries_in(*call.arguments, *call.options.values())
+                chosen.append(call)
+        return chosen[::-1]
+
     def bind(self, backend: AnyBackend, given: Mapping[Temporary, Storage]) -> Binding:
         """Allocate the temporaries that are not `given`. Those that are never needed together share memory."""
         buffers, pool = {**self._kept, **given}, list[tuple[float, Storage]]()
@@ -171,6 +193,9 @@ class Binding:
         if type(value) is not Piece:
             return value
         return self.backend.slice(self._buffers[value.temporary], offset=value.offset, count=value.length)
+
+    def of_only(self, calls: list[Call]) -> Binding:
+        return Binding(self.backend, calls, self._buffers)
 
     def run_checked(self) -> None:
         for op, arguments, options in self._calls:

@@ -17,15 +17,10 @@ MODULES = (
     "xnpy.backends.numpy",
 )  # fmt: skip
 PROGRAMS = {"xnpy": "xnpy.cli", "llama.py": "llama", "whisper.py": "whisper", "resnet.py": "resnet"}
-# Classes whose constructors are private, each with the members that only xnpy's other modules use.
-MADE_BY_XNPY = {
-    "CpuStorage": ["keeper"],
-    "CudaStorage": ["keeper"],
-    "DType": [],
-    "Event": [],
-    "Report": [],
-    "Result": [],
-}
+MADE_BY_XNPY = {"CpuStorage", "CudaStorage", "DType", "Event", "Report", "Result"}
+"""Their constructors are private."""
+INTERNAL = {"integer_range", "is_far_flung", "keeper", "summed", "with_layouts"}
+"""Members that only xnpy's other modules use."""
 # What Python itself puts in a class, which differs between its versions.
 _MACHINERY = {
     "__init__", "__new__", "__repr__", "__str__", "__init_subclass__", "__subclasshook__", "__class_getitem__",
@@ -71,8 +66,7 @@ def _class(path, cls, public):
     yield from (f"{path} is a {base.__name__}" for base in bases)
     if inspect.isabstract(cls):
         yield f"{path} requires {', '.join(sorted(cls.__abstractmethods__))}"
-    hidden = MADE_BY_XNPY.get(cls.__name__, ())
-    yield from (f"{path}.{member}" for member in _members(cls, described) if member not in hidden)
+    yield from (f"{path}.{member}" for member in _members(cls, described) if member.split("(")[0] not in INTERNAL)
 
 
 def _flags(command, parser):

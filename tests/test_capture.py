@@ -1,6 +1,8 @@
 """`xnpy.capture` means the same on every backend."""
 
+import functools
 import gc
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -257,3 +259,37 @@ def test_a_plugin_that_captures_falls_back_for_a_default_on_the_host():
 
     x = xnpy.asarray([1.0, 3.0, 2.0], device=Rehearsing())
     assert xnpy.capture(lambda x: xnpy.top_k(x, 1)[1], x)(x).item() == 1
+
+
+def test_a_table_that_is_first_made_in_a_capture_is_filled(device):
+    offset, count = xnpy.full(3, 100.0, device=device), xnpy.zeros(1, device=device)
+    table = functools.cache(lambda: xnpy.arange(3.0, device=device) * 2 + offset)
+
+    def work(x):
+        count[...] += 1
+        return x + table()
+
+    x = xnpy.ones(3, device=device)
+    step = xnpy.capture(work, x)
+    assert (table().tolist(), count.item()) == ([100, 102, 104], 0)
+    assert step(x).tolist() == work(x).tolist() == [101, 103, 105]
+
+
+def test_only_a_cache_that_the_function_makes_can_grow_in_a_capture(device):
+    outer, x = nn.KVCache(4), xnpy.ones((1, 1, 1, 2), device=device)
+    with pytest.raises(xnpy.CaptureError, match="rope_and_cache"):
+        xnpy.capture(outer.append, x, x)
+    assert outer.length == 0 and xnpy.capture(lambda k: nn.KVCache(4).append(k, k)[0], x)(x).tolist() == x.tolist()
+
+
+class WithOwnNegation(CpuBackend):
+    def unary(self, dst, src, *, kind, count, parameter=0.0):
+        dst.array()[:count] = -src.array()[:count]
+
+
+def test_a_subclass_of_a_built_in_backend_replays_its_own_code_and_pickles():
+    x = xnpy.asarray([1.0, 2.0], device=WithOwnNegation())
+    assert xnpy.capture(xnpy.negative, x)(x).tolist() == [-1, -2]
+    assert type(pickle.loads(pickle.dumps(x)).device) is WithOwnNegation
+    with pytest.raises(xnpy.DeviceMismatchError, match=r"WithOwnNegation.*CpuBackend"):
+        x + xnpy.ones(2)

@@ -7,7 +7,7 @@ import pytest
 from support import output_of
 
 import xnpy
-from xnpy import Layout
+from xnpy import Layout, plugin
 from xnpy.core import layout as layouts
 from xnpy.core import scalars
 from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Pool, Rope
@@ -140,3 +140,16 @@ def test_importing_is_light():
 
 def test_a_backend_can_be_told_from_other_objects(device):
     assert isinstance(device, xnpy.Backend) and not isinstance(device.name, xnpy.Backend)
+
+
+def test_plans_are_frozen_values():
+    plan, same = (plugin.Conv(Layout((1, 2, 9)), Layout((3, 2, 3)), stride=2) for _ in range(2))
+    assert plan == same == pickle.loads(pickle.dumps(plan)) != plan.as_2d() and hash(plan) == hash(same)
+    for name in ("stride", "strides"):
+        with pytest.raises(AttributeError):
+            setattr(plan, name, 1)
+
+
+def test_a_transposed_plan_knows_its_output_padding():
+    plan = plugin.ConvTranspose(Layout((1, 2, 9)), Layout((2, 3, 3)), stride=3, padding=1, output_padding=2)
+    assert (plan.output_padding, plan.as_2d().output_padding) == ((2,), (0, 2))

@@ -18,6 +18,8 @@ from xnpy.backends.cuda.stream import Stream
 RUN_CASES = """
 import sys, xnpy
 from xnpy import conformance
+# Without guard zones each buffer ends where its allocation does.
+conformance.judge.GUARD = conformance.judge._SPARE = 0
 wanted, cuda = set(sys.stdin.read().split()), xnpy.backend("cuda")
 cases = [case for case in conformance.select_cases() if case.id in wanted]
 print("outcomes:", {str(conformance.run_case(cuda, case).outcome) for case in cases})
@@ -65,8 +67,8 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
 
     with ThreadPoolExecutor(2 * shards) as pool:
         for done in pool.map(check, [(tool, shard) for tool in ("memcheck", "racecheck") for shard in range(shards)]):
-            print(len(ids), "cases:", done.stdout.splitlines()[-1])
+            print(len(ids), "cases:", *done.stdout.splitlines()[-1:])
             assert done.returncode == 0 and "outcomes: {'passed'}" in done.stdout, (
                 done.stdout[:3000] + done.stderr[:1000]
             )
-            assert "ERROR SUMMARY: 0 errors" in done.stdout or "0 hazards displayed" in done.stdout
+            assert "ERROR SUMMARY: 0 errors" in done.stdout or "SUMMARY: 0 hazards" in done.stdout

@@ -45,5 +45,5 @@ def test_every_op_and_function_is_listed():
     assert set(RULES) <= words("ops.md")
     listed = words("ops.md") | words("tensors.md") | words("embedding.md")
     assert {
-        name for name in (*xnpy.__all__, *nn.__all__) if name.islower() and not name.endswith("_like")
+        name for name in (*xnpy.__all__, *nn.__all__) if name.islower() and not name.endswith(("_like", "__"))
     } - listed == set()

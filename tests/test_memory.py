@@ -5,6 +5,8 @@ import pytest
 from support import output_of
 
 import xnpy
+from xnpy import nn
+from xnpy.backends.cpu.memory import cache
 
 MIB = 1 << 20
 
@@ -60,3 +62,24 @@ def test_two_processes_fill_one_kernel_cache_at_once(tmp_path):
             "2.0"
         ] * 2
     assert output_of(code, XNPY_CACHE_DIR=tmp_path) == "2.0 False" and len(list(tmp_path.glob("cpu/*"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (nn.attention, lambda n: [(1, 2, n, 32)] * 3),
+        (nn.conv1d, lambda n: [(1, 16, n), (16, 16, 5)]),
+        (nn.conv2d, lambda n: [(1, 16, 5, n), (16, 16, 3, 3)]),
+        (nn.conv_transpose1d, lambda n: [(1, 16, n), (16, 16, 5)]),
+    ],
+    ids=["attention", "conv1d", "conv2d", "conv_transpose1d"],
+)
+def test_the_cpus_scratch_memory_does_not_grow_with_the_length(monkeypatch, op, shapes):
+    taken, take, extras = [], cache.take, []
+    monkeypatch.setattr(cache, "take", lambda size: taken.append(size) or take(size))
+    for length in (200, 2000):
+        operands = [xnpy.ones(shape) for shape in shapes(length)]
+        taken.clear()
+        result = op(*operands)
+        extras.append(sum(taken) - 4 * result.size)
+    assert 0 <= extras[0] == extras[1]

@@ -70,7 +70,8 @@ class CpuBackend(
 
     @override
     def capture(self, work: Callable[[Self], None], /) -> Callable[[], None]:
-        return tape.capture(lambda: work(self))
+        # A subclass's own code would be missing from the tape.
+        return tape.capture(lambda: work(self)) if type(self) is CpuBackend else super().capture(work)
 
     @property
     def threads(self) -> int:

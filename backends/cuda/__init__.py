@@ -99,7 +99,8 @@ class CudaBackend(
 
     @override
     def capture(self, work: Callable[[Self], None], /) -> Callable[[], None]:
-        return graphs.capture(self, work)
+        # A subclass's own code could be missing from the graph.
+        return graphs.capture(self, work) if type(self) is CudaBackend else super().capture(work)
 
     @property
     def stream(self) -> int:

@@ -6,7 +6,7 @@ from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
 from xnpy.core.errors import ArgumentError, needs
 
-_NO_TIMING, _NOT_READY = 2, 600
+NO_TIMING, _NOT_READY = 2, 600
 
 
 @final
@@ -15,7 +15,7 @@ class Event:
 
     def __init__(self, device: Device, *, timing: bool = False) -> None:
         self._device, self._timing, self._destroy = device, timing, None
-        self._event = device.call("cuEventCreate", 0 if timing else _NO_TIMING)
+        self._event = device.call("cuEventCreate", 0 if timing else NO_TIMING)
         self._destroy, self._process = driver.module("bindings.driver").cuEventDestroy, driver.process
 
     def __del__(self) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import threading
 import weakref
+from typing import Any
 
+from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.events import Event
 
@@ -12,7 +14,7 @@ class Queue:
     """A stream's handle, and the other streams whose work its next work must wait for."""
 
     def __init__(self, device: Device, handle: int) -> None:
-        self.device, self.number = device, handle
+        self.device, self.number, self.handle = device, handle, driver.module("bindings.driver").CUstream(handle)
         self.leaders: dict[tuple[weakref.ref[Queue], threading.Thread], None] = {}
         """Each stream that has used this one's buffers, with the thread that made it do so."""
         self._followers: weakref.WeakSet[Queue] = weakref.WeakSet()
@@ -22,6 +24,17 @@ class Queue:
         with contextlib.suppress(Exception):
             for follower in list(self._followers):
                 self.order(self.number, follower.number)
+
+    def record(self, *, timing: bool = False) -> Event:
+        event = Event(self.device, timing=timing)
+        self.device.call("cuEventRecord", event.handle, self.ready())
+        return event
+
+    def ready(self) -> Any:
+        """The handle, for queueing work."""
+        if self.leaders:
+            self.catch_up()
+        return self.handle
 
     def order(self, first: int, then: int) -> None:
         """Make the stream `then` wait for what the stream `first` holds now."""

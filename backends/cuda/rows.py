@@ -11,6 +11,7 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE
 
 _MOST_THREADS, _MOST_BLOCKS = 1024, 8
+_WINDOWS, _WINDOWS_IN_CLUSTER = 4, 8
 _CLUSTER_FROM: Final = 512
 
 
@@ -25,8 +26,8 @@ def _shape(dtype: DType, cols: int, is_aligned: bool, has_clusters: bool) -> tup
     windows = cols // lanes
     # A row that is not whole aligned windows needs a thread for each element at its two ends.
     least = 1 if is_aligned and cols % lanes == 0 else min(2 * lanes - 2, cols)
-    hold, threads = "registers", -(-windows // 4)
-    spread = -(-windows // 8)
+    hold, threads = "registers", -(-windows // _WINDOWS)
+    spread = -(-windows // _WINDOWS_IN_CLUSTER)
     if has_clusters and threads > _CLUSTER_FROM and spread <= _MOST_BLOCKS * _MOST_THREADS:
         blocks = min(1 << ((spread - 1) // 256).bit_length(), _MOST_BLOCKS)
         return ("cluster", NAMES[dtype]), row_threads(-(-spread // blocks))[0], 1, blocks

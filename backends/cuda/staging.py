@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.events import NO_TIMING
 from xnpy.core.dtypes import Array
 
 _PIECE_BYTES: Final = 2 << 20
@@ -16,15 +17,13 @@ _LANES: Final = 4
 _DIRECT_BYTES: Final = 4 << 20
 """Up to here the driver's own pinned staging is quicker."""
 
-_NO_TIMING: Final = 2
-
 
 class _Lane:
     """Two buffers, so that the host's copy of one piece overlaps the GPU's of another."""
 
     def __init__(self) -> None:
         self._buffers = [
-            (int(driver.call("cuMemHostAlloc", _PIECE_BYTES, 0)), driver.call("cuEventCreate", _NO_TIMING))
+            (int(driver.call("cuMemHostAlloc", _PIECE_BYTES, 0)), driver.call("cuEventCreate", NO_TIMING))
             for _ in range(2)
         ]
 

@@ -1,31 +1,29 @@
-"""A queue of work on a device: launches, allocations and waits, all in stream order."""
+"""A queue of work on a device: its launches and waits."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
 from xnpy.backends.cuda import driver
+from xnpy.backends.cuda.allocator import Allocator
 from xnpy.backends.cuda.cublas import Cublas
 from xnpy.backends.cuda.cudnn import Cudnn
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.events import Event
 from xnpy.backends.cuda.faults import Faults
-from xnpy.backends.cuda.order import Queue
 from xnpy.backends.cuda.pool import Pool
 from xnpy.backends.cuda.staging import Staging
-from xnpy.core.errors import ArgumentError, OutOfMemoryError, needs
+from xnpy.core.errors import ArgumentError, needs
 
 LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 NON_BLOCKING: Final = 1
 SLOTS: Final = 64
-_SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
 _OVERLAP_FROM: Final = 256
 """A kernel of this many blocks starts while the last one ends, which is worth the slower way of launching it."""
 
@@ -78,41 +76,18 @@ class Shared:
         self.own = Stream(device, self, int(device.call("cuStreamCreate", NON_BLOCKING)))
 
 
-class Stream(Queue):
+class Stream(Allocator):
     """The driver takes the context from the stream, so the frequent calls skip making it current unless they fail."""
 
     def __init__(self, device: Device, shared: Shared, handle: int) -> None:
-        super().__init__(device, handle)
-        api = driver.module("bindings.driver")
-        self.handle, self.shared, self.pool, self.staging = api.CUstream(handle), shared, shared.pool, shared.staging
-        self.keepers: list[object] = []
-        """The host program's objects that own the handle."""
-        self.cublas, self.cudnn = Cublas(device, handle), Cudnn(device, handle)
-        self._launch, self._launch_ex = api.cuLaunchKernel, api.cuLaunchKernelEx
-        self._allocate, self._free = api.cuMemAllocFromPoolAsync, api.cuMemFreeAsync
-        self._process, self._allocations = driver.process, 0
         # The legacy stream is that of whichever context is current.
         self._knows_context = handle != LEGACY_STREAM
-        self._is_quick = self._knows_context and self.pool.in_use
-        self.spares: dict[int, list[int]] = {1 << bits: [] for bits in range(9, 19) if self._is_quick}
-        """Small freed blocks by size, which come back without a call to the driver."""
-
-    def __del__(self) -> None:
-        super().__del__()
-        self._free_spares()
-
-    # Work
-
-    def record(self, *, timing: bool = False) -> Event:
-        event = Event(self.device, timing=timing)
-        self.device.call("cuEventRecord", event.handle, self.ready())
-        return event
-
-    def ready(self) -> Any:
-        """The handle, for queueing work."""
-        if self.leaders:
-            self.catch_up()
-        return self.handle
+        super().__init__(device, shared, handle, self._knows_context)
+        self.keepers: list[object] = []
+        """The host program's objects that own the handle."""
+        self.cublas, self.cudnn, self.staging = Cublas(device, handle), Cudnn(device, handle), shared.staging
+        api = driver.module("bindings.driver")
+        self._launch, self._launch_ex = api.cuLaunchKernel, api.cuLaunchKernelEx
 
     def fault_address(self) -> int:
         """Where a kernel reports a bad id."""
@@ -167,119 +142,6 @@ class Stream(Queue):
     def synchronize(self) -> None:
         self.settle(self.pool.cache_limit)
         self.shared.faults.raise_pending()
-
-    # Memory
-
-    def settle(self, cached: int) -> None:
-        """Wait for the queued work, and give back the freed memory beyond `cached` bytes."""
-        with self.device.current():
-            self._free_shared()
-            driver.call("cuStreamSynchronize", self.ready())
-            self._return_loans()
-            self.pool.trim(cached)
-
-    def settle_fully(self, cached: int) -> None:
-        """`settle`, with every stream's spare blocks counted as freed."""
-        for stream in (self.shared.own, *self.shared.streams.values()):
-            stream._free_spares()
-        self.settle(cached)
-
-    def _free_spares(self) -> None:
-        for spares in self.spares.values():
-            for address in _drain(spares):
-                self.free(address, 0, False)
-
-    def allocate(self, size: int) -> int:
-        if self.shared.to_free or self.shared.to_return:
-            self._free_shared()
-            self._return_loans()
-        if (spares := self.spares.get(size)) and not self._process.forked:
-            try:
-                return spares.pop()
-            except IndexError:
-                pass
-        self._allocations += 1
-        if self._allocations % _ALLOCATIONS_PER_TRIM == 0:
-            # The host program may do all the waiting itself.
-            with self.device.current():
-                self.pool.trim(self.pool.cache_limit)
-        if self._is_quick and not self._process.forked and size <= self.device.memory:
-            status, address = self._allocate(size, self.pool.handle, self.handle)
-            if not status:
-                return int(address)
-        for trimmed in (False, True) if size <= self.device.memory else ():
-            if trimmed:
-                self.device.synchronize()
-                self.settle_fully(0)
-            with contextlib.suppress(OutOfMemoryError):
-                if self.pool.in_use:
-                    return int(self.device.call("cuMemAllocFromPoolAsync", size, self.pool.handle, self.handle))
-                return int(self.device.call("cuMemAlloc", size))
-        # A request that fails leaves the pool holding all that it could get.
-        self.settle(0)
-        free, total = self.device.call("cuMemGetInfo")
-        figures = f"{free} of its {total} are free, and xnpy's tensors hold {self.pool.stats().live}"
-        raise OutOfMemoryError(f"alloc_uninit: {self.device.name} has no room for {size} bytes: {figures}")
-
-    def free(self, address: int, size: int, is_shared: bool) -> None:
-        """Finalizers call this, so it never raises. A forked child must not touch its parent's memory."""
-        if self._process.forked:
-            return
-        if is_shared:
-            self.shared.to_free.append(address)
-        elif (spares := self.spares.get(size)) is not None and len(spares) < _SPARES_PER_SIZE:
-            spares.append(address)
-        elif self._is_quick:
-            self._free(address, self.handle)
-        else:
-            with contextlib.suppress(Exception):
-                self._free_in_context(address)
-
-    def _free_in_context(self, address: int) -> None:
-        if self.pool.in_use:
-            self.device.call("cuMemFreeAsync", address, self.handle)
-        else:
-            with self.device.whole():
-                self.device.synchronize()
-                self.device.call("cuMemFree", address)
-
-    def _after_everything(self) -> Event:
-        """A point after all work in the context. A consumer's stream may be unknown, or gone by now."""
-        event = Event(self.device)
-        with self.device.whole():
-            if self.device.driver_version >= 12050:
-                self.device.call("cuCtxRecordEvent", self.device.context, event.handle)
-            else:
-                self.device.synchronize()
-        return event
-
-    def _free_shared(self) -> None:
-        if addresses := _drain(self.shared.to_free):
-            event = self._after_everything()
-            self.device.call("cuStreamWaitEvent", self.handle, event.handle, 0)
-            for address in addresses:
-                self._free_in_context(address)
-
-    def give_back(self, keeper: object, is_shared: bool) -> None:
-        """Let go of another library's memory once no queued kernel uses it. Finalizers call this."""
-        with contextlib.suppress(Exception):
-            self.shared.to_return.append((self._after_everything() if is_shared else self.record(), keeper))
-            self._return_loans()
-
-    def _return_loans(self) -> None:
-        loans = self.shared.to_return
-        with contextlib.suppress(IndexError):
-            while (loan := loans.popleft())[0].is_done():
-                del loan
-            loans.appendleft(loan)
-
-
-def _drain(queue: MutableSequence[int]) -> list[int]:
-    taken = []
-    with contextlib.suppress(IndexError):
-        while queue:
-            taken.append(queue.pop())
-    return taken
 
 
 _of_device: Final[dict[Device, Shared]] = {}

@@ -68,6 +68,8 @@ def _rope_and_cache(
 
 
 def cases() -> Iterator[Case]:
+    for dtype in ordered(FLOATS):
+        yield _add_rms_norm(dtype, (1, 2**19 + 9), "lhs", (0, 0, 0))
     floats = ordered(FLOATS)
     shifts = (0, 0, 0), (1, 0, 0), (0, 1, 0), (3, 3, 3)
     for each in pairs(dtype=floats, shape=_ROWS, total=("apart", "lhs", "rhs"), shifts=shifts):

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import xnpy
 from parts.program import ExampleError
-from xnpy import Tensor, nn
-from xnpy.plugin import QuantFormat
+from xnpy import QuantFormat, Tensor, nn
 
 
 class Checkpoint:

@@ -13,8 +13,7 @@ from parts import llama_config
 from parts.checkpoint import Checkpoint
 from parts.llama_config import Config
 from parts.program import ExampleError, read_json
-from xnpy import Backend, QuantizedTensor, Tensor, nn
-from xnpy.plugin import QuantFormat
+from xnpy import Backend, QuantFormat, QuantizedTensor, Tensor, nn
 
 
 @dataclass(frozen=True)

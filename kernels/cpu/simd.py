@@ -1,4 +1,4 @@
-"""Explicit vectors for Numba kernels. All LLVM-level code is in this module and in `inline`.
+"""Explicit vectors for Numba kernels. All code that emits LLVM IR is in this module and in `inline`.
 
 A `Vec` is 16 lanes on every processor: two AVX2 registers, one AVX-512 register, four NEON ones. LLVM lowers its
 operations to whatever the target has, so kernels are portable, vectorised even in place, and add in one fixed order

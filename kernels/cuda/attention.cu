@@ -1,6 +1,8 @@
 // The causal mask, and fused attention, which never stores the scores. Each query keeps its largest score so far, and
 // its sums are scaled down whenever that grows.
+#include "faults.cuh"
 #include "grid.cuh"
+#include "merges.cuh"
 #include "packs.cuh"
 #include "tiles.cuh"
 

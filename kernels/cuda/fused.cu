@@ -1,4 +1,5 @@
 // The fused ops.
+#include "faults.cuh"
 #include "functions.cuh"
 #include "rope.cuh"
 #include "rows.cuh"

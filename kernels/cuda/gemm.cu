@@ -1,5 +1,6 @@
 // A matrix times a vector, which is bound by reading the matrix. Other products go to cuBLAS.
 #include "grid.cuh"
+#include "merges.cuh"
 #include "packs.cuh"
 
 constexpr int ROWS = 2, IN_FLIGHT = 4;

@@ -1,4 +1,5 @@
 // Indexing kernels. A thread takes one element of the (outer, id_count, inner) side, or in index_select windows.
+#include "faults.cuh"
 #include "grid.cuh"
 #include "packs.cuh"
 

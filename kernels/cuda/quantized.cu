@@ -1,5 +1,6 @@
 // Q4_0 and Q8_0. A block is a float16 scale and the codes of 32 values, at any byte address.
 #include "grid.cuh"
+#include "merges.cuh"
 #include "packs.cuh"
 
 enum class Format { q4_0, q8_0 };

@@ -2,6 +2,7 @@
 // When there are too few results to fill the GPU, dim is split: each part leaves a state, and `merge_parts` ends the
 // job.
 #include "grid.cuh"
+#include "merges.cuh"
 #include "packs.cuh"
 
 enum class Kind { sum, mean, max, min, argmax, argmin };

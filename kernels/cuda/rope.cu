@@ -1,4 +1,5 @@
 // Rotary embeddings. A thread turns one window of pairs, and reads both members before it writes, as dst may be src.
+#include "faults.cuh"
 #include "grid.cuh"
 #include "rope.cuh"
 

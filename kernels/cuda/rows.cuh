@@ -4,6 +4,7 @@
 // each of the first threads, so that no window needs a mask.
 #pragma once
 #include "grid.cuh"
+#include "merges.cuh"
 #include "packs.cuh"
 
 // Where a row stays between its passes. In registers it crosses memory once each way.

@@ -24,6 +24,7 @@ from xnpy.core.errors import (
     UnsupportedError,
     XnpyError,
 )
+from xnpy.core.kinds import QuantFormat
 from xnpy.core.layout import Layout
 from xnpy.core.memory import MemoryStats
 from xnpy.core.registry import backend, backend_names
@@ -138,16 +139,16 @@ __all__ = [
     "ArgumentError", "Backend", "BackendDefinitionError", "BackendUnavailableError", "CaptureError", "DType",
     "DTypeError", "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError", "FileWriteError",
     "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "OutOfMemoryError",
-    "QuantizedTensor", "Storage", "Tensor", "UnsupportedError", "Weights", "XnpyError", "abs", "add", "all", "any",
-    "arange", "argmax", "argmin", "as_strided", "asarray", "astype", "backend", "backend_names", "bfloat16", "bool",
-    "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "concat", "contiguous", "cos", "cumulative_sum",
-    "divide", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "eye", "flip", "float16", "float32",
-    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater", "greater_equal", "index_add",
-    "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace", "load", "log", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "min",
-    "minimum", "moveaxis", "multiply", "negative", "nn", "not_equal", "ones", "ones_like", "permute_dims", "positive",
-    "pow", "quantize", "rand_uniform", "randn", "reciprocal", "remainder", "repeat", "reshape", "round", "rsqrt",
-    "save", "scatter_add", "scatter_set", "sign", "sin", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
-    "take", "take_along_axis", "tanh", "tile", "top_k", "tril", "triu", "uint8", "uint32", "unstack", "var", "where",
-    "zeros", "zeros_like",
+    "QuantFormat", "QuantizedTensor", "Storage", "Tensor", "UnsupportedError", "Weights", "XnpyError", "__version__",
+    "abs", "add", "all", "any", "arange", "argmax", "argmin", "as_strided", "asarray", "astype", "backend",
+    "backend_names", "bfloat16", "bool", "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "concat",
+    "contiguous", "cos", "cumulative_sum", "divide", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "eye",
+    "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater",
+    "greater_equal", "index_add", "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace",
+    "load", "log", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max",
+    "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nn", "not_equal", "ones", "ones_like",
+    "permute_dims", "positive", "pow", "quantize", "rand_uniform", "randn", "reciprocal", "remainder", "repeat",
+    "reshape", "round", "rsqrt", "save", "scatter_add", "scatter_set", "sign", "sin", "sqrt", "square", "squeeze",
+    "stack", "std", "subtract", "sum", "take", "take_along_axis", "tanh", "tile", "top_k", "tril", "triu", "uint8",
+    "uint32", "unstack", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -37,6 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.append(os.getcwd())
     try:
         status: int = options.run(options)
+    except BrokenPipeError:
+        # The reader has gone, so the flush at exit would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (XnpyError, OSError) as error:
         print(f"xnpy: {error}", file=sys.stderr)
         return 1 if isinstance(error, DriverError) else 2

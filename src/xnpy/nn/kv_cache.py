@@ -2,7 +2,8 @@
 
 from typing import Generic, final
 
-from xnpy.core.errors import ArgumentError, needs
+from xnpy.core import diversion
+from xnpy.core.errors import ArgumentError, CaptureError, needs
 from xnpy.core.scalars import as_int, as_size
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
@@ -21,6 +22,7 @@ class KVCache(Generic[S]):
         self.capacity = as_size("KVCache", "capacity", capacity)
         self._length = 0
         self._buffers: list[Tensor[S]] = []
+        self._made_in = id(diversion.this_thread.handler)
 
     @property
     def length(self) -> int:
@@ -30,6 +32,8 @@ class KVCache(Generic[S]):
     def append(self, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S]]:
         """Store (batch, heads, steps, head_dim) keys and values, and return views of all that are held."""
         op = "KVCache.append"
+        if (capturing := diversion.this_thread.handler) and id(capturing) != self._made_in:
+            raise CaptureError(f"{op}: a capture would freeze the cache's length; use nn.rope_and_cache")
         arguments.tensor(op, "k", k)
         arguments.beside(op, "v", v, k)
         if k.ndim != 4 or v.shape[:-1] != k.shape[:-1]:

@@ -25,8 +25,9 @@ def beside(op: str, name: str, x: Tensor[Any], like: Tensor[Any], dtypes: frozen
     """Check that x is a tensor on the device of `like`, with its dtype or else one of `dtypes`."""
     tensor(op, name, x, dtypes)
     if x.storage.owner is not like.storage.owner and not same_device(x.storage.owner, like.storage.owner):
+        show = repr if x.device.name == like.device.name else lambda device: device.name
         raise DeviceMismatchError(
-            needs(op, name, f"on {like.device.name} (to_device moves it)", f"a tensor on {x.device.name}")
+            needs(op, name, f"on {show(like.device)} (to_device moves it)", f"a tensor on {show(x.device)}")
         )
     if dtypes is None and x.storage.dtype is not like.storage.dtype:
         raise DTypeError(needs(op, name, f"{like.dtype} too (xnpy.astype converts)", x.dtype))

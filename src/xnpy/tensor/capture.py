@@ -66,6 +66,8 @@ class _Captured:
             storages = map(self._binding.resolve, self._inputs)
             self._staged = list(map(wrap, storages, [layout for _, layout in self._forms]))
             self._replay = self._binding.prepare()
+        if not diversion.this_thread.handler:
+            self._binding.of_only(recording.calls_for_kept(each.temporary for each in self._inputs)).run_checked()
         self._lock = threading.Lock()
         self._spans = [(each, 0, each.length) for each in recording.closed_over]
         self._written_spans = [span for span in self._spans if recording.closed_over[span[0]]]
@@ -145,7 +147,7 @@ class _Captured:
 def capture(function: Callable[[*Tensors], Result], /, *examples: *Tensors) -> Callable[[*Tensors], Result]:
     """Record the ops that `function` calls, and return a function that replays them on tensors like `examples`.
 
-    Capturing computes nothing and changes no tensor, so a read-back is refused, and Python values are frozen. On
+    Capturing changes no tensor and has no results yet, so a read-back is refused, and Python values are frozen. On
     replay, writes to arguments and to closed-over tensors reach the caller, and the results are fresh tensors.
     """
     if not callable(function):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import pickle
 from typing import Any
@@ -18,8 +19,7 @@ from xnpy.tensor.tensor import Tensor, wrap
 
 def reduce(x: Tensor[Any], protocol: int) -> tuple[Any, ...]:
     data = np.ascontiguousarray(x).reshape(x.size).view(np.uint8)
-    cls = type(x.device)
-    device = x.device.name, f"{cls.__module__}:{cls.__qualname__}"
+    device = x.device.name, _path_of(x.device)
     return rebuild, (
         pickle.PickleBuffer(data.data) if protocol >= 5 else data.tobytes(),
         x.dtype.name,
@@ -28,14 +28,23 @@ def reduce(x: Tensor[Any], protocol: int) -> tuple[Any, ...]:
     )
 
 
+def _path_of(backend: Backend[Any]) -> str:
+    return f"{type(backend).__module__}:{type(backend).__qualname__}"
+
+
 def _find(name: str, class_path: str) -> Backend[Any]:
+    """By its class if it has no entry point, or has inherited its name; else by its name, as a class may move."""
+    by_class = class_path + "".join(name.partition(":")[1:])
     try:
-        return registry.backend(name)
+        named = registry.backend(name)
     except BackendUnavailableError:
         if name.partition(":")[0] in registry.backend_names():
             raise
-    # A backend that has no entry point.
-    return registry.backend(class_path + "".join(name.partition(":")[1:]))
+        return registry.backend(by_class)
+    if _path_of(named) != class_path:
+        with contextlib.suppress(BackendUnavailableError):
+            return registry.backend(by_class)
+    return named
 
 
 def rebuild(data: Any, dtype: str, shape: Shape, device: str, class_path: str) -> Tensor[Any]:

@@ -77,7 +77,9 @@ def _with_notes(source: str) -> str:
 
 
 def _on_public_names(source: str) -> str:
-    source = re.sub(r"\bhost\.(?=\w+\()", "", source).replace("dtypes.ALL", "frozenset(DType)")
+    source = re.sub(r"\bhost\.(?=\w+\()", "", source)
+    spelt_out = "".join(f"            DType.{dtype},\n" for dtype in plugin.DType)
+    source = source.replace("dtypes.ALL", f"frozenset(\n        {{\n{spelt_out}        }}\n    )")
     used = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
     names = "".join(f"    {name},\n" for name in plugin.__all__ if name in used)
     return re.sub(r"\n(\nfrom xnpy\..*)+", f"\nfrom xnpy.plugin import (\n{names})", source)

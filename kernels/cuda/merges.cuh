@@ -1,0 +1,73 @@
+// Sums and other merges, within a thread and across threads.
+#pragma once
+#include "types.cuh"
+
+constexpr uint32 WHOLE_WARP = 0xFFFFFFFF;
+
+template <typename S> INLINE S from_lane_xor(S value, int distance) {
+    uint32 words[(sizeof(S) + 3) / 4] = {};
+    memcpy(words, &value, sizeof(S));
+#pragma unroll
+    for (uint32& word : words) word = __shfl_xor_sync(WHOLE_WARP, word, distance);
+    memcpy(&value, words, sizeof(S));
+    return value;
+}
+
+// Merge over `width` neighbouring lanes, a power of two. With a commutative merge all of them get the same result.
+template <typename S, typename Merge> INLINE S merge_lanes(S value, int width, Merge merge) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2)
+        if (distance < width) value = merge(value, from_lane_xor(value, distance));
+    return value;
+}
+
+// Merge over the threads that share threadIdx.y. blockDim.x is a power of two up to 32, or a multiple of 32.
+template <typename S, typename Merge> INLINE S merge_row(S value, S identity, Merge merge) {
+    value = merge_lanes(value, blockDim.x, merge);
+    if (blockDim.x <= 32) return value;
+    __shared__ S of_warp[32];
+    const int warps = blockDim.x / 32, lane = threadIdx.x % 32;
+    if (lane == 0) of_warp[threadIdx.y * warps + threadIdx.x / 32] = value;
+    __syncthreads();
+    value = lane < warps ? of_warp[threadIdx.y * warps + lane] : identity;
+    __syncthreads();
+    return merge_lanes(value, 32, merge);
+}
+
+struct Add {
+    template <typename C> INLINE C operator()(C a, C b) const { return a + b; }
+};
+
+// Sums that are merged together, so that their shuffles overlap.
+template <typename C, int N> struct Several {
+    C values[N];
+
+    INLINE C& operator[](int i) { return values[i]; }
+    INLINE Several operator+(Several other) const {
+#pragma unroll
+        for (int i = 0; i < N; ++i) other[i] += values[i];
+        return other;
+    }
+};
+
+template <int N, typename F> INLINE auto tree_sum(F term, int first = 0) {
+    if constexpr (N == 1) return term(first);
+    else return tree_sum<N / 2>(term, first) + tree_sum<N - N / 2>(term, first + N / 2);
+}
+
+// A sum that keeps what its roundings lost (Knuth's two-sum), so that it stays accurate at any length.
+template <typename C> struct LongSum {
+    C total = 0, carry = 0;
+
+    INLINE void add(C term) {
+        const C rounded = total + term;
+        if constexpr (is_float<C>) {
+            const C kept = rounded - total;
+            carry += (total - (rounded - kept)) + (term - kept);
+        }
+        total = rounded;
+    }
+
+    // An infinite total has a NaN carry, which must not spoil it.
+    INLINE C value() const { return carry == carry ? total + carry : total; }
+};
