@@ -1,7 +1,9 @@
 """Q4_0 and Q8_0."""
 
+import functools
 from typing import Final
 
+import numpy as np
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
@@ -13,6 +15,14 @@ from xnpy.core.kinds import BLOCK_VALUES, QuantFormat, packed_bytes
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
 
 _FEW_ROWS: Final = 8
+
+
+@functools.cache
+def _halves() -> tuple[object, int]:
+    """Every float16 as a float32, and its address. Looking a scale up leaves the vector units to the codes."""
+    with np.errstate(invalid="ignore"):
+        table = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    return table, table.ctypes.data
 
 
 class QuantizedOps(Backend[CpuStorage]):
@@ -33,9 +43,9 @@ class QuantizedOps(Backend[CpuStorage]):
         dtype, addresses = NAMES[dst.dtype], (dst.byte_offset, src.byte_offset, weight.byte_offset)
         # The rounded activations take three bytes of scratch each.
         if m <= _FEW_ROWS and 3 * m * k <= SCRATCH_BYTES:
-            kernel = kernel_of_kind("quantized.dots", format, dtype, dtype, "uint8", int, int, int, int)
+            kernel = kernel_of_kind("quantized.dots", format, dtype, dtype, "uint8", "float32", int, int, int, int)
             length, items = stretches(n, packed_bytes(format, k))
-            kernel.run(items, length * m * k / 8, *addresses, length, m, n, k)
+            kernel.run(items, length * m * k / 8, *addresses, _halves()[1], length, m, n, k)
         else:
             height, width, tiles = tile_shape(1, n, m)
             kernel = kernel_of_kind("quantized.tiled", format, dtype, dtype, "uint8", *[int] * 5)

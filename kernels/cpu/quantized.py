@@ -90,7 +90,9 @@ def _no_dots() -> Sums:
 
 
 @inline
-def _add_dots(format: str, totals: Sums, rounded: Pointer, rows: tuple[Pointer, ...], offset: int) -> Any:
+def _add_dots(
+    format: str, totals: Sums, rounded: Pointer, rows: tuple[Pointer, ...], offset: int, halves: Pointer
+) -> Any:
     codes, scale = rounded.viewed("int8").read(_VALUES), (rounded + 32).viewed("float32").read(8)
     results = []
     for row, total in zip(rows, totals, strict=True):
@@ -101,7 +103,7 @@ def _add_dots(format: str, totals: Sums, rounded: Pointer, rows: tuple[Pointer, 
         else:
             weights = (block + 2).viewed("int8").read(_VALUES)
             products = byte_products(abs(weights).to("uint8"), times_sign(codes, weights))
-        results.append(fma(products.to("float32"), block.viewed("float16").load_repeated(8) * scale, total))
+        results.append(fma(products.to("float32"), halves[block.viewed("uint16")[0]] * scale, total))
     return tuple(results)
 
 
@@ -113,6 +115,7 @@ def dots(
     dst: Pointer,
     src: Pointer,
     weight: Pointer,
+    halves: Pointer,
     length: int,
     m: int,
     n: int,
@@ -131,7 +134,9 @@ def dots(
         for i in range(m):
             totals, rounded = _no_dots(), scratch + i * blocks * _ROUNDED_BYTES
             for block in range(blocks):
-                totals = _add_dots(format, totals, rounded + block * _ROUNDED_BYTES, rows, block * _block_bytes(format))
+                totals = _add_dots(
+                    format, totals, rounded + block * _ROUNDED_BYTES, rows, block * _block_bytes(format), halves
+                )
             store_sums(at_each(dst + i * n, js, 1), totals)
 
 

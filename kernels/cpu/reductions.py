@@ -22,12 +22,13 @@ from xnpy.kernels.cpu.lanes import (
     workspace,
 )
 from xnpy.kernels.cpu.simd import Pointer, Vec, any_lane, as_vec, constant, extreme, lane_numbers, select
-from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
+from xnpy.kernels.cpu.target import LANES, LINE_BYTES, STRIP_COLUMNS
 
 _TERMS = 16
 """How many terms are added in order before they join the compensated total."""
 
 RUN = _TERMS * LANES
+_AHEAD_BYTES = 2048
 
 
 def _sum_type(src: Pointer) -> str:
@@ -60,13 +61,26 @@ def row_sum(x: Pointer, count: int) -> Any:
     return lane_sum(settled(total, carry))
 
 
+@inline
+def _run_sum(x: Pointer) -> Vec:
+    """A whole run, as a tree, so that no addition waits for the last."""
+    for line in range(0, RUN * x.itemsize, LINE_BYTES):
+        (x.viewed("uint8") + (_AHEAD_BYTES + line)).prefetch()
+    terms = [(x + i).load().to(_sum_type(x)) for i in range(0, RUN, LANES)]
+    while len(terms) > 1:
+        terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
+    return terms[0]
+
+
 @helper
 def _row_sums(x: Pointer, y: Pointer, count: int) -> tuple[Any, Any]:
     """`row_sum` of two rows at once."""
     x_total = x_carry = y_total = y_carry = _no_terms(x)
     for run in range(0, count, RUN):
-        x_partial = y_partial = _no_terms(x)
-        for i in range(run, min(run + RUN, count), LANES):
+        x_partial, y_partial = (
+            (_run_sum(x + run), _run_sum(y + run)) if run + RUN <= count else (_no_terms(x), _no_terms(x))
+        )
+        for i in range(run, count if run + RUN > count else run, LANES):
             x_partial += load(x + i, count - i)
             y_partial += load(y + i, count - i)
         x_total, x_carry = add_exactly(x_total, x_carry, x_partial)

@@ -319,9 +319,6 @@ class Pointer:
     def load(self, lanes: int = LANES) -> Vec:
         return _widen(self.read(lanes), self.dtype)
 
-    def load_repeated(self, lanes: int) -> Vec:
-        return _widen(self.read(1).splat(lanes), self.dtype)
-
     def store(self, x: Vec) -> None:
         self.write(_narrow(x, self.dtype))
 
