@@ -5,6 +5,12 @@ import pytest
 import xnpy
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_options():
+    """Some tests start pytest themselves, which must not inherit this run's options."""
+    os.environ.pop("PYTEST_ADDOPTS", None)
+
+
 def backend_or_skip(name):
     try:
         return xnpy.backend(name)
