@@ -323,8 +323,10 @@ class ConvTranspose(_Convolution):
     @property
     def output_padding(self) -> Shape:
         """What `dst` has beyond the plain length of each axis."""
-        plain = [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in self._axes()]
-        return tuple(actual - length for actual, length in zip(self.dst.shape[2:], plain, strict=True))
+        return tuple(actual - plain for actual, plain in zip(self.dst.shape[2:], self._plain_lengths(), strict=True))
+
+    def _plain_lengths(self) -> list[int]:
+        return [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in self._axes()]
 
     def __init__(
         self,
@@ -343,12 +345,11 @@ class ConvTranspose(_Convolution):
             raise ArgumentError(needs(op, "weight", needed, weight.shape))
         if 0 in src.shape[2:]:
             raise ArgumentError(needs(op, "x", "at least 1 long on each spatial axis", src.shape))
-        extents = []
         extras = per_axis(op, "output_padding", output_padding, len(self.stride), 0)
-        for (n, k, s, p, d), extra in zip(self._axes(), extras, strict=True):
+        for s, d, extra in zip(self.stride, self.dilation, extras, strict=True):
             if extra >= max(s, d):
                 raise ArgumentError(needs(op, "output_padding", f"less than stride {s} or dilation {d}", extra))
-            extents.append((n - 1) * s - 2 * p + d * (k - 1) + extra + 1)
+        extents = [plain + extra for plain, extra in zip(self._plain_lengths(), extras, strict=True)]
         self._set_result(op, weight.shape[1] * self.groups, extents)
 
 
