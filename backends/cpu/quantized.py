@@ -1,6 +1,5 @@
 """Q4_0 and Q8_0."""
 
-import functools
 from typing import Final
 
 import numpy as np
@@ -17,12 +16,10 @@ from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
 _FEW_ROWS: Final = 8
 
 
-@functools.cache
-def _halves() -> tuple[object, int]:
-    """Every float16 as a float32, and its address. Looking a scale up leaves the vector units to the codes."""
-    with np.errstate(invalid="ignore"):
-        table = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
-    return table, table.ctypes.data
+# Every float16 as a float32. Looking a scale up leaves the vector units to the codes.
+with np.errstate(invalid="ignore"):
+    _HALVES: Final = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+_HALVES_ADDRESS: Final = _HALVES.ctypes.data
 
 
 class QuantizedOps(Backend[CpuStorage]):
@@ -45,7 +42,7 @@ class QuantizedOps(Backend[CpuStorage]):
         if m <= _FEW_ROWS and 3 * m * k <= SCRATCH_BYTES:
             kernel = kernel_of_kind("quantized.dots", format, dtype, dtype, "uint8", "float32", int, int, int, int)
             length, items = stretches(n, packed_bytes(format, k))
-            kernel.run(items, length * m * k / 8, *addresses, _halves()[1], length, m, n, k)
+            kernel.run(items, length * m * k / 8, *addresses, _HALVES_ADDRESS, length, m, n, k)
         else:
             height, width, tiles = tile_shape(1, n, m)
             kernel = kernel_of_kind("quantized.tiled", format, dtype, dtype, "uint8", *[int] * 5)
