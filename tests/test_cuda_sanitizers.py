@@ -35,9 +35,9 @@ def covering_cases(monkeypatch):
     backend, launch, reached, chosen = CudaBackend(), Stream.launch, set(), []
     backend.conv_algorithm = "own"
 
-    def watched(stream, function, pack_into, blocks, width, height, shared, arguments, cluster):
-        reached.update({(pack_into, int(function)), (pack_into, blocks > 1, width, height, cluster)})
-        launch(stream, function, pack_into, blocks, width, height, shared, arguments, cluster)
+    def watched(stream, function, pack_into, arguments, grid):
+        reached.update({(pack_into, int(function)), (pack_into, grid[0] > 1, *grid[1:])})
+        launch(stream, function, pack_into, arguments, grid)
 
     monkeypatch.setattr(Stream, "launch", watched)
     for case in sorted(conformance.select_cases(), key=size_of):

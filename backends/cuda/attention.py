@@ -1,5 +1,6 @@
 """The causal mask and fused attention."""
 
+import functools
 from typing import Final, NamedTuple
 
 from typing_extensions import override
@@ -11,39 +12,60 @@ from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
 from xnpy.core.dtypes import bool_
-from xnpy.core.layout import Layout
+from xnpy.core.defaults.view import View
+from xnpy.backends.cuda.device import Device
 from xnpy.core.plans import Attention
 
-_ON_TENSOR_CORES: Final = each(["float16", "bfloat16"], ["64", "128"])
+_HALVES, _IN_PARTS = ("float16", "bfloat16"), "6qd28q"
 _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", "5q", each(FLOATS))
-_ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", "6qd28q", each(FLOATS))
-_ATTEND_FEW: Final = Template("attention.cu", "attend_few", "6qd28q", _ON_TENSOR_CORES)
+_ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", _IN_PARTS, each(FLOATS))
+_ATTEND_FEW: Final = Template("attention.cu", "attend_few", _IN_PARTS, each(_HALVES, ["64", "128"]))
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", "5q", each(FLOATS))
-_ATTEND_TILES: Final = Template("attention.cu", "attend_tiles", "4qd28q", _ON_TENSOR_CORES)
+_ATTEND_TILES: Final = Template("attention_prefill.cu", "attend_tiles", "4qd28q", each(_HALVES, ["64", "128", "256"]))
+_ATTEND_SQUARES: Final = Template(
+    "attention_prefill.cu", "attend_squares", _IN_PARTS, each([*_HALVES, "float32"], ["64", "128"])
+)
 
-_THREADS, _ROWS, _KEYS_IN_FLIGHT, _TILE_QUERIES = 128, 4, 4, 128
+_THREADS, _ROWS, _KEYS_IN_FLIGHT, _SIDE = 128, 4, 4, 64
 _FEW_QUERIES: Final = 8
 
 
-class _Split(NamedTuple):
-    """A kernel that splits the keys among blocks to fill the GPU."""
-
+class _Kernel(NamedTuple):
     template: Template
     instance: Instance
     rows: int
-    least_keys: int
-    """A part with fewer keys is not worth the kernel that joins the parts."""
+    """The queries of one block."""
     width: int
-    height: int
-    blocks_per_processor: int
+    height: int = 1
+    shared: int = 0
+    least_keys: int = 0
+    """If the kernel splits the keys among blocks: a part with fewer is not worth the kernel that joins the parts."""
+    blocks_per_processor: int = 1
 
 
-def _has_aligned_rows(address: int, layout: Layout) -> bool:
-    """In a half type."""
-    *outer, step = layout.strides
-    return step == 1 and not any(
-        number % PACK_BYTES for number in (address, *(2 * n for n in (*outer, layout.shape[3])))
-    )
+def _has_aligned_rows(x: View) -> bool:
+    *outer, step = x.layout.strides
+    return step == 1 and not any(n % PACK_BYTES for n in (x.address, *(n * x.dtype.itemsize for n in (*outer, x.shape[3]))))
+
+
+def _kernel_for(device: Device, dst: View, q: View, k: View, v: View) -> _Kernel:
+    dtype, size, queries, widest = NAMES[dst.dtype], dst.dtype.itemsize, q.shape[2], max(q.shape[3], v.shape[3])
+    columns = max(1 << (widest - 1).bit_length(), 64)
+    instance = dtype, str(columns)
+    if size == 2 and device.capability >= (8, 0) and _has_aligned_rows(dst):
+        if queries > _FEW_QUERIES and q.shape[3] * size % PACK_BYTES == 0:
+            rows, keys = 64 if columns > 128 else 128, 64 if device.capability == (9, 0) else 32
+            # The queries, two stages of keys and of values, and room to align them.
+            return _Kernel(_ATTEND_TILES, instance, rows, _THREADS, shared=(rows + 4 * keys) * columns * size + 1024)
+        if columns <= 128 and all(map(_has_aligned_rows, (q, k, v))):
+            return _Kernel(_ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, least_keys=512)
+    # Two int64 for each query, then the queries and the keys, both padded, and the values.
+    shared = _SIDE * (16 + 4 * (3 * columns + 8))
+    if queries > _FEW_QUERIES and instance in _ATTEND_SQUARES.instances and shared <= device.shared_memory:
+        return _Kernel(_ATTEND_SQUARES, instance, _SIDE, _THREADS, 1, shared, 2 * _SIDE, 2)
+    width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
+    height = _THREADS // width
+    return _Kernel(_ATTEND_ROWS, (dtype,), _ROWS, width, height, 0, 4 * height * _KEYS_IN_FLIGHT, 3)
 
 
 class AttentionOps(CudaOps):
@@ -70,54 +92,33 @@ class AttentionOps(CudaOps):
         plan: Attention,
     ) -> None:
         (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-        stream, size, widest = self._stream, dst.dtype.itemsize, max(dim, value_dim)
-        if widest * size > 32 * PACK_BYTES:
+        if max(dim, value_dim) * dst.dtype.itemsize > 32 * PACK_BYTES:
             defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
             return
-        layouts, lengths = (plan.q, plan.k, plan.v), kv_len and as_int64(self, kv_len, batch)
-        addresses = [each.byte_offset + layout.offset * size for each, layout in zip((q, k, v), layouts, strict=True)]
-        mask_layout = plan.mask or plan.q
-        parameters = (
-            plan.scale, mask.byte_offset + mask_layout.offset * mask.dtype.itemsize if mask else 0,
+        stream, operands = self._stream, [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
+        kernel = _kernel_for(stream.device, View(self, dst, plan.dst), *operands)
+        if kernel.template is _ATTEND_TILES:
+            # A copy costs little beside the products.
+            operands = [x if _has_aligned_rows(x) else x.copy() for x in operands]
+        lengths, mask_layout = kv_len and as_int64(self, kv_len, batch), plan.mask or plan.q
+        addresses, parameters = [x.address for x in operands], (
+            plan.scale, View(self, mask, mask_layout).address if mask else 0,
             *((lengths.byte_offset, stream.fault_address()) if lengths else (0, 0)), OP_CODES["attention"],
             mask is not None and mask.dtype is bool_, heads, heads // kv_heads, queries, keys, dim, value_dim,
-            plan.causal,
-            *plan.q.strides, *plan.k.strides, *plan.v.strides, *mask_layout.strides,
+            plan.causal, *(stride for x in operands for stride in x.layout.strides), *mask_layout.strides,
         )  # fmt: skip
-        suits_tensor_cores = size == 2 and widest <= 128 and stream.device.capability >= (8, 0)
-        dtype, columns = NAMES[dst.dtype], 64 if widest <= 64 else 128
-        if not (
-            suits_tensor_cores and all(map(_has_aligned_rows, (dst.byte_offset, *addresses), (plan.dst, *layouts)))
-        ):
-            width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
-            height = _THREADS // width
-            split = _Split(_ATTEND_ROWS, (dtype,), _ROWS, 4 * height * _KEYS_IN_FLIGHT, width, height, 3)
-        elif queries <= _FEW_QUERIES:
-            split = _Split(_ATTEND_FEW, (dtype, str(columns)), _FEW_QUERIES, 512, BLOCK, 1, 1)
-        else:
-            # The queries, two stages of keys and of values, and room to align them.
-            tile_keys = 64 if stream.device.capability == (9, 0) else 32
-            shared = (_TILE_QUERIES + 4 * tile_keys) * columns * size + 1024
-            blocks = batch * heads * -(-queries // _TILE_QUERIES)
-            arguments = dst.byte_offset, *addresses, *parameters
-            _ATTEND_TILES.launch(stream, (dtype, str(columns)), blocks, *arguments, width=_THREADS, shared=shared)
+        launch = functools.partial(
+            kernel.template.launch, stream, kernel.instance, width=kernel.width, height=kernel.height, shared=kernel.shared
+        )
+        if not kernel.least_keys:
+            launch(batch * heads * -(-queries // kernel.rows), dst.byte_offset, *addresses, *parameters)
             return
-        self._attend_in_parts(split, dst, plan, addresses, parameters)
-
-    def _attend_in_parts(
-        self, split: _Split, dst: CudaStorage, plan: Attention, addresses: list[int], parameters: tuple[float, ...]
-    ) -> None:
-        (batch, heads, queries, _), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-        template, instance, rows, least_keys, width, height, resident = split
-        stream, count = self._stream, plan.dst.size
-        blocks = batch * kv_heads * -(-(heads // kv_heads * queries) // rows)
-        room = stream.device.processors * resident
-        parts, partial = max(min(room // blocks, keys // least_keys), 1), dst
+        blocks, count = batch * kv_heads * -(-(heads // kv_heads * queries) // kernel.rows), plan.dst.size
+        room = stream.device.processors * kernel.blocks_per_processor
+        parts, partial = max(min(room // blocks, keys // kernel.least_keys), 1), dst
         if parts > 1:
             partial = self.alloc_uninit(dst.dtype.compute, count=count // value_dim * parts * (value_dim + 2))
         buffers = dst.byte_offset, partial.byte_offset
-        template.launch(
-            stream, instance, blocks * parts, *buffers, *addresses, parts, *parameters, width=width, height=height
-        )
+        launch(blocks * parts, *buffers, *addresses, parts, *parameters)
         if parts > 1:
-            _JOIN_PARTS.launch(stream, instance[:1], blocks_for(32 * count), *buffers, count, parts, value_dim)
+            _JOIN_PARTS.launch(stream, kernel.instance[:1], blocks_for(32 * count), *buffers, count, parts, value_dim)

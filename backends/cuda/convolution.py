@@ -20,15 +20,12 @@ from xnpy.core.plans import Conv, ConvTranspose
 
 _DIRECT: Final = Template("convolution.cu", "direct", "5q23q", each(BOTH, FLOATS))
 _DEPTHWISE: Final = Template("convolution.cu", "depthwise", "6q23q", each(FLOATS))
+_TURNS, _DEPTHWISE_THREADS, _LONGEST_ROW = 4, 128, 1 << 30
 
 
 def _aligned(x: View) -> View:
     """cuDNN picks kernels that assume 16-byte alignment."""
-    if x.address % PACK_BYTES == 0:
-        return x
-    copy = x.new(x.shape)
-    copy.assign(x)
-    return copy
+    return x.copy() if x.address % PACK_BYTES else x
 
 
 class ConvolutionOps(CudaOps):
@@ -124,10 +121,13 @@ class ConvolutionOps(CudaOps):
             (y.address, x.address, w.address, bias.byte_offset if bias else 0),
             geometry(plan, down, across),
         )
-        if not transposed and x.shape[1] == y.shape[1] == plan.groups and across.stride == across.src_stride == 1:
+        is_plain = across.stride == across.src_stride == 1 and 0 < across.inputs <= _LONGEST_ROW + 2 * across.origin
+        if is_plain and not transposed and x.shape[1] == y.shape[1] == plan.groups:
             windows = windows_per_row(y.address, y.dtype.itemsize, across.outputs, across.outputs)
-            total = y.layout.size // across.outputs * windows
-            _DEPTHWISE.launch(self._stream, (dtype,), blocks_for(total), *buffers, windows, total, *sizes)
+            threads = -(-windows // _TURNS)
+            total = y.layout.size // across.outputs * threads
+            blocks = -(-total // _DEPTHWISE_THREADS)
+            _DEPTHWISE.launch(self._stream, (dtype,), blocks, *buffers, threads, total, *sizes, width=_DEPTHWISE_THREADS)
         else:
             _DIRECT.launch(
                 self._stream, (transposed, dtype), blocks_for(y.layout.size), *buffers, y.layout.size, *sizes

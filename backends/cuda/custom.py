@@ -112,7 +112,7 @@ class CudaKernel:
         def run(backend: CudaOps, /, *reordered: CudaStorage | float) -> None:
             given = (each for _, each in sorted(zip(order, reordered, strict=True), key=lambda pair: pair[0]))
             packed = tuple(each.byte_offset if isinstance(each, CudaStorage) else each for each in given)
-            backend._stream.launch(function, self._pack_into, blocks, threads, 1, shared_bytes, packed, 0)
+            backend._stream.launch(function, self._pack_into, packed, (blocks, threads, 1, shared_bytes, 0))
 
         if blocks:
             written = sum(isinstance(each, Writes) for each in self.parameters)

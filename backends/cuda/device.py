@@ -16,6 +16,7 @@ class Device:
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.architecture = "sm_{}{}".format(*self.capability)
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.shared_memory = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.memory: int = driver.call("cuDeviceTotalMem", self._handle)
         model = driver.call("cuDeviceGetName", 128, self._handle).split(b"\0")[0].decode()
         self.description = f"{model}, {self.architecture}, {self.memory / 2**30:.0f} GiB"

@@ -84,7 +84,7 @@ def map_dense(
     arguments = address, lhs.byte_offset, rhs.byte_offset, count, first, second
     # The smallest ops come this way, so they skip a call.
     if (function := template.loaded.get((stream.device, instance))) is not None:
-        stream.launch(function, template.pack_into, blocks, BLOCK, 1, 0, arguments, 1)
+        stream.launch(function, template.pack_into, arguments, (blocks, BLOCK, 1, 0, 1))
     else:
         template.launch(stream, instance, blocks, *arguments)
 

@@ -16,14 +16,14 @@ from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import Template
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.stream import NON_BLOCKING, PackInto, Stream
+from xnpy.backends.cuda.stream import NON_BLOCKING, Grid, PackInto, Stream
 from xnpy.core import diversion
 from xnpy.core.dtypes import int64
 from xnpy.core.errors import DriverError
 
 Ops = TypeVar("Ops", bound=CudaOps)
 
-_FORWARD_FAULT: Final = Template("faults.cu", "forward_fault", "2q", [("int64",)])
+_FORWARD_FAULT: Final = Template("faults.cu", "forward_fault", "2q", [("Fault",)])
 
 _sides: Final[weakref.WeakKeyDictionary[Stream, Stream]] = weakref.WeakKeyDictionary()
 
@@ -58,20 +58,9 @@ class RecordingStream(Stream):
                 self.fault = self._backend.cst(int64, value=0, count=4)
         return self.fault.byte_offset
 
-    def launch(
-        self,
-        function: Any,
-        pack_into: PackInto,
-        blocks: int,
-        width: int,
-        height: int,
-        shared: int,
-        arguments: tuple[float, ...],
-        cluster: int,
-    ) -> None:
-        launch = function, pack_into, blocks, width, height, shared, arguments, cluster
-        starts_early = self.device.can_overlap and self._follows_kernel and cluster > 0
-        self.steps.append(functools.partial(self.side.launch_with_options, *launch, starts_early=starts_early))
+    def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
+        starts_early = self.device.can_overlap and self._follows_kernel and grid[-1] > 0
+        self.steps.append(functools.partial(self.side.launch_with_options, function, pack_into, arguments, grid, starts_early))
         self._follows_kernel = True
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
@@ -113,7 +102,7 @@ class _Graph:
         stream, fault = self._stream, self._recorded.fault
         stream.device.call("cuGraphLaunch", self._handle, stream.ready())
         if fault:
-            _FORWARD_FAULT.launch(stream, ("int64",), 1, stream.fault_address(), fault.byte_offset, width=1)
+            _FORWARD_FAULT.launch(stream, ("Fault",), 1, stream.fault_address(), fault.byte_offset, width=1)
 
 
 def capture(backend: Ops, work: Callable[[Ops], None]) -> Callable[[], None]:

@@ -1,5 +1,6 @@
 """Convolutions as cuBLAS products around im2col or col2im, a bounded piece at a time."""
 
+import math
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
@@ -9,12 +10,14 @@ from xnpy.backends.cuda.gemm import multiply
 from xnpy.backends.cuda.launch import FLOATS, WIDTHS, Template, blocks_for, each
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.defaults.view import View
+from xnpy.core.dtypes import DType
 from xnpy.core.plans import Conv, ConvTranspose
 
 _UNFOLD: Final = Template("convolution.cu", "unfold", "4q23q", each(WIDTHS[1:]))
 _FOLD: Final = Template("convolution.cu", "fold", "5q23q", each(FLOATS))
 
 SCRATCH_BYTES = 256 << 20
+WORTH = 1
 _UNFOLDED, _FOLDED = 8, 16
 
 
@@ -41,17 +44,17 @@ class _Piece(NamedTuple):
         return _Piece(dst, src, *((new, self.across) if axis == 2 else (self.down, new)))
 
 
-def _pieces(piece: _Piece, bytes_per_position: int, transposed: bool) -> Iterator[_Piece]:
+def _pieces(piece: _Piece, bytes_per_position: int, transposed: bool, margins: tuple[int, int] = (0, 0)) -> Iterator[_Piece]:
     """Halve the batch, then the rows, then the columns, until the scratch fits. So a piece's outputs stay adjacent."""
     entries, _, height, width = (piece.src if transposed else piece.dst).shape
     axis = next((axis for axis in (0, 2, 3) if piece.dst.shape[axis] > 1), None)
-    if axis is None or entries * (height * width + 7 & -8) * bytes_per_position <= SCRATCH_BYTES:
+    if axis is None or entries * ((height + margins[0]) * (width + margins[1]) + 7 & -8) * bytes_per_position <= SCRATCH_BYTES:
         yield piece
         return
     size = piece.dst.shape[axis]
     middle = size // 2 & -8 or size // 2
     for start, count in ((0, middle), (middle, size - middle)):
-        yield from _pieces(piece.half(axis, start, count, transposed), bytes_per_position, transposed)
+        yield from _pieces(piece.half(axis, start, count, transposed), bytes_per_position, transposed, margins)
 
 
 def _multiply_groups(backend: CudaOps, dst: View, filters: View, x: View) -> None:
@@ -64,6 +67,20 @@ def _multiply_groups(backend: CudaOps, dst: View, filters: View, x: View) -> Non
         )
 
 
+def _unfolded(backend: CudaOps, src: View, plan: Conv | ConvTranspose, down: Axis, across: Axis) -> View:
+    """im2col, as (entry, group, channel and tap, position)."""
+    (entries, channels, *_), positions = src.shape, down.outputs * across.outputs
+    shape = entries, plan.groups, channels // plan.groups * down.taps * across.taps
+    if all(axis.taps == axis.stride == 1 and not axis.origin and axis.inputs == axis.outputs for axis in (down, across)):
+        return src.reshape(*shape, positions)
+    pitch = positions + 7 & -8
+    columns = src.new((*shape, pitch))
+    total = entries * -(-channels // _UNFOLDED) * pitch // (2 if src.dtype.is_half else 1)
+    arguments = columns.address, src.address, pitch, total, *geometry(plan, down, across)
+    _UNFOLD.launch(backend._stream, (WORDS[src.dtype],), blocks_for(total), *arguments)
+    return columns.narrow(3, 0, positions)
+
+
 def convolve(backend: CudaOps, dst: View, src: View, weight: View, plan: Conv) -> None:
     """Without the bias."""
     groups, outputs, dtype = plan.groups, dst.shape[1] // plan.groups, dst.dtype
@@ -71,40 +88,46 @@ def convolve(backend: CudaOps, dst: View, src: View, weight: View, plan: Conv) -
     filters = weight.reshape(groups, outputs, depth)
     pointwise = weight.shape[2:] == plan.stride == (1, 1) and not any(plan.padding)
     for piece in _pieces(_Piece(dst, src, *axes_of(plan)), 0 if pointwise else groups * depth * dtype.itemsize, False):
-        entries, positions = piece.dst.shape[0], piece.down.outputs * piece.across.outputs
-        if pointwise:
-            columns = piece.src.reshape(entries, groups, depth, positions)
-        else:
-            pitch = positions + 7 & -8
-            columns = dst.new((entries, groups, depth, pitch))
-            total = entries * -(-src.shape[1] // _UNFOLDED) * pitch // (2 if dtype.is_half else 1)
-            arguments = columns.address, piece.src.address, pitch, total, *geometry(plan, piece.down, piece.across)
-            _UNFOLD.launch(backend._stream, (WORDS[dtype],), blocks_for(total), *arguments)
-        _multiply_groups(
-            backend, piece.dst.reshape(entries, groups, outputs, positions), filters, columns.narrow(3, 0, positions)
-        )
+        columns = _unfolded(backend, piece.src, plan, piece.down, piece.across)
+        _multiply_groups(backend, piece.dst.reshape(piece.dst.shape[0], groups, outputs, columns.shape[3]), filters, columns)
+
+
+def _overlaps(plan: ConvTranspose, dtype: DType) -> tuple[int, int]:
+    """Along each axis, how many neighbouring inputs one product sums.
+
+    Where the taps are n whole strides, each output has a term from n inputs. Unfolding those makes the unrounded
+    products n times fewer, which pays if it moves fewer bytes.
+    """
+    down, across = (
+        axis.taps // axis.stride if axis.dilation == 1 and axis.taps % axis.stride == 0 else 1 for axis in axes_of(plan)
+    )
+    products = math.prod(plan.weight.shape[1:]) * dtype.compute.itemsize
+    unfolded = plan.src.shape[1] // plan.groups * down * across * dtype.itemsize
+    return (down, across) if unfolded + products // (down * across) < WORTH * products else (1, 1)
+
+
+def _in_two_steps(axis: Axis, overlap: int) -> tuple[Axis, Axis]:
+    """A transposed axis as a forward one that looks back at `overlap` inputs, then a transposed one."""
+    between = axis.inputs + overlap - 1
+    forward = axis._replace(outputs=between, taps=overlap, stride=1, dilation=-1, origin=0)
+    return forward, axis._replace(inputs=between, taps=axis.taps // overlap)
 
 
 def convolve_transposed(
     backend: CudaOps, dst: View, src: View, weight: View, bias: CudaStorage | None, plan: ConvTranspose
 ) -> None:
-    groups, inputs, compute = plan.groups, src.shape[1] // plan.groups, dst.dtype.compute
-    rows = weight.layout.size // src.shape[1]
-    filters = weight.reshape(groups, inputs, rows).permute(0, 2, 1)
-    for piece in _pieces(_Piece(dst, src, *axes_of(plan)), groups * rows * compute.itemsize, True):
-        (entries, channels, height, width), positions = piece.dst.shape, piece.down.inputs * piece.across.inputs
-        pitch, total = positions + 7 & -8, entries * -(-channels // _FOLDED) * height * width
+    groups, (inputs, outputs, height, width), compute = plan.groups, weight.shape, dst.dtype.compute
+    down, across = overlaps = _overlaps(plan, dst.dtype)
+    depth, rows = inputs // groups * down * across, outputs * height * width // (down * across)
+    taps = weight.reshape(inputs, outputs, down, height // down, across, width // across).permute(0, 2, 4, 1, 3, 5)
+    filters = taps.reshape(groups, depth, rows).permute(0, 2, 1)
+    scratch = groups * (rows * compute.itemsize + (depth * dst.dtype.itemsize if down * across > 1 else 0))
+    for piece in _pieces(_Piece(dst, src, *axes_of(plan)), scratch, True, (down - 1, across - 1)):
+        unfolding, folding = zip(*map(_in_two_steps, (piece.down, piece.across), overlaps), strict=True)
+        x, (entries, channels, *sides) = _unfolded(backend, piece.src, plan, *unfolding), piece.dst.shape
+        pitch, total = x.shape[3] + 7 & -8, entries * -(-channels // _FOLDED) * math.prod(sides)
         columns = dst.new((entries, groups, rows, pitch), compute)
-        _multiply_groups(
-            backend, columns.narrow(3, 0, positions), filters, piece.src.reshape(entries, groups, inputs, positions)
-        )
+        _multiply_groups(backend, columns.narrow(3, 0, x.shape[3]), filters, x)
         buffers = piece.dst.address, columns.address, bias.byte_offset if bias else 0
-        _FOLD.launch(
-            backend._stream,
-            (NAMES[dst.dtype],),
-            blocks_for(total),
-            *buffers,
-            pitch,
-            total,
-            *geometry(plan, piece.down, piece.across),
-        )
+        arguments = *buffers, pitch, total, *geometry(plan, *folding)
+        _FOLD.launch(backend._stream, (NAMES[dst.dtype],), blocks_for(total), *arguments)

@@ -30,6 +30,10 @@ def each(*choices: Iterable[str | bool]) -> list[Instance]:
     return list(itertools.product(*choices))
 
 
+def _spelled(argument: str | bool) -> str:
+    return argument if isinstance(argument, str) else str(argument).lower()
+
+
 class Template:
     """A kernel template in a .cu file, with the `struct` format of its arguments and every instance in use.
 
@@ -39,7 +43,7 @@ class Template:
     def __init__(self, file: str, name: str, format: str, instances: Iterable[Instance], *, enum: str = "") -> None:
         self.file, self.arguments = file, struct.Struct(format)
         prefix = enum and f"{enum}::"
-        self.instances = {each: f"{name}<{prefix}{', '.join(map(str, each)).lower()}>" for each in instances}
+        self.instances = {each: f"{name}<{prefix}{', '.join(map(_spelled, each))}>" for each in instances}
         self.pack_into = self.arguments.pack_into
         self.loaded: dict[tuple[object, Instance], Any] = {}
         templates.append(self)
@@ -61,7 +65,7 @@ class Template:
             function = stream.device.function(self.file, self.instances[instance])
             stream.device.allow_shared_memory(function, shared)
             self.loaded[stream.device, instance] = function
-        stream.launch(function, self.pack_into, blocks, width, height, shared, arguments, cluster)
+        stream.launch(function, self.pack_into, arguments, (blocks, width, height, shared, cluster))
 
 
 def blocks_for(threads: int) -> int:

@@ -28,6 +28,11 @@ _OVERLAP_FROM: Final = 256
 """A kernel of this many blocks starts while the last one ends, which is worth the slower way of launching it."""
 
 PackInto: TypeAlias = Callable[..., None]
+Grid: TypeAlias = tuple[int, int, int, int, int]
+"""The blocks, their width and height, their shared bytes, and the blocks in a cluster.
+
+A cluster of 0 marks a host program's kernel, which has none and must not start early.
+"""
 
 
 class _ParameterBlock(threading.local):
@@ -43,10 +48,8 @@ _parameters: Final = _ParameterBlock()
 
 
 @functools.lru_cache(maxsize=256)
-def _configuration(
-    stream: int, blocks: int, width: int, height: int, shared: int, cluster: int, starts_early: bool
-) -> Any:
-    api, attributes = driver.module("bindings.driver"), []
+def _configuration(stream: int, grid: Grid, starts_early: bool) -> Any:
+    (blocks, width, height, shared, cluster), api, attributes = grid, driver.module("bindings.driver"), []
     if cluster > 1:
         attributes.append(each := api.CUlaunchAttribute())
         each.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -93,44 +96,22 @@ class Stream(Allocator):
         """Where a kernel reports a bad id."""
         return self.shared.faults.address()
 
-    def launch(
-        self,
-        function: Any,
-        pack_into: PackInto,
-        blocks: int,
-        width: int,
-        height: int,
-        shared: int,
-        arguments: tuple[float, ...],
-        cluster: int,
-    ) -> None:
-        """A `cluster` of 0 marks a host program's kernel, which has none and must not start early."""
+    def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
         handle, (values, table) = self.ready() if self.leaders else self.handle, _parameters.both
+        blocks, width, height, shared, cluster = grid
         if cluster > 1 or (blocks >= _OVERLAP_FROM and cluster):
-            launch = function, pack_into, blocks, width, height, shared, arguments, cluster
-            self.launch_with_options(*launch, starts_early=self.device.can_overlap and blocks >= _OVERLAP_FROM)
+            starts_early = self.device.can_overlap and blocks >= _OVERLAP_FROM
+            self.launch_with_options(function, pack_into, arguments, grid, starts_early)
             return
         pack_into(values, 0, *arguments)
         quick = self._knows_context and not self._process.forked
         if not quick or self._launch(function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)[0]:
             self.device.call("cuLaunchKernel", function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)
 
-    def launch_with_options(
-        self,
-        function: Any,
-        pack_into: PackInto,
-        blocks: int,
-        width: int,
-        height: int,
-        shared: int,
-        arguments: tuple[float, ...],
-        cluster: int,
-        *,
-        starts_early: bool = False,
-    ) -> None:
+    def launch_with_options(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid, starts_early: bool) -> None:
         values, table = _parameters.both
         pack_into(values, 0, *arguments)
-        configuration = _configuration(self.number, blocks, width, height, shared, cluster, starts_early)
+        configuration = _configuration(self.number, grid, starts_early)
         if not self._knows_context or self._process.forked or self._launch_ex(configuration, function, table, 0)[0]:
             self.device.call("cuLaunchKernelEx", configuration, function, table, 0)
 

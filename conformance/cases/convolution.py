@@ -26,6 +26,7 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
     "conv1d": [
         {"channels": (80, 384, 1), "size": (300,), "kernel": (3,), "padding": 1},
         {"channels": (64, 64, 64), "size": (1030,), "kernel": (7,), "padding": 3},
+        {"channels": (3, 3, 3), "size": (1001,), "kernel": (31,), "padding": 30},
         {"channels": (128, 64, 1), "size": (130,), "kernel": (8,), "stride": 4},
         {"channels": (2, 3, 1), "size": (2,), "kernel": (2,), "batch": 70_001},
         {"channels": (2, 3, 1), "size": (0,), "kernel": (2,), "padding": 2},
@@ -48,12 +49,14 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
     "conv_transpose1d": [
         {"channels": (128, 64, 1), "size": (70,), "kernel": (16,), "stride": 8},
         {"channels": (64, 64, 64), "size": (300,), "kernel": (4,), "stride": 2},
+        {"channels": (6, 40, 2), "size": (700,), "kernel": (9,), "stride": 3, "padding": 4, "output_padding": 2},
         {"channels": (1, 2, 1), "size": (70_001,), "kernel": (3,), "stride": 2},
         {"channels": (2, 3, 1), "size": (2,), "kernel": (2,), "batch": 70_001},
     ],
     "conv_transpose2d": [
         {"channels": (64, 32, 1), "size": (16, 17), "kernel": (4, 4), "stride": 2, "padding": 1},
         {"channels": (70, 10, 2), "size": (9, 40), "kernel": (5, 7), "stride": (2, 3), "dilation": (1, 2)},
+        {"channels": (4, 18, 2), "size": (23, 9), "kernel": (6, 4), "stride": (2, 3), "output_padding": (1, 2)},
     ],
 }
 

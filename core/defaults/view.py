@@ -118,16 +118,15 @@ class View:
                 self.backend.slice(self.storage, offset=offset, count=self.layout.size) if offset else self.storage
             )
             return View(self.backend, storage, dense(self.shape))
-        result = self.new(self.shape)
+        return self.copy()
+
+    def copy(self, dtype: DType | None = None) -> View:
+        result = self.new(self.shape, dtype)
         result.assign(self)
         return result
 
     def astype(self, dtype: DType) -> View:
-        if dtype is self.dtype:
-            return self
-        result = self.new(self.shape, dtype)
-        result.assign(self)
-        return result
+        return self if dtype is self.dtype else self.copy(dtype)
 
     def widened(self) -> View:
         return self.astype(self.dtype.compute)

@@ -1,10 +1,6 @@
-// The causal mask, and fused attention, which never stores the scores. Each query keeps its largest score so far, and
-// its sums are scaled down whenever that grows.
-#include "faults.cuh"
-#include "grid.cuh"
-#include "merges.cuh"
-#include "packs.cuh"
-#include "tiles.cuh"
+// The causal mask, and attention for a few queries, which is bound by reading the keys and values.
+#include "attention.cuh"
+#include "tensor_cores.cuh"
 
 // A thread for each score.
 template <typename T>
@@ -16,75 +12,9 @@ __global__ void __launch_bounds__(BLOCK) causality_mask(T* dst, int64 total, int
     if (key > query + offset) dst[thread_number()] = convert<T>(lowest<Compute<T>>());
 }
 
-struct Attention {
-    float64 scale;
-    const void* mask;
-    const int64* lengths;
-    Fault* fault;
-    int64 op, mask_is_bool, heads, ratio, queries, keys, dim, value_dim, causal;
-    Strides q, k, v, of_mask;
+constexpr int ROWS = 4, KEYS_IN_FLIGHT = 4;
 
-    INLINE int64 keys_in_use(int64 entry) const {
-        return !lengths ? keys : in_range(lengths[entry], 0, keys, fault, op) ? lengths[entry] : 0;
-    }
-
-    // How many keys a query sees.
-    INLINE int64 seen(int64 used, int64 query) const { return causal ? used - (queries - 1 - query) : used; }
-
-    template <typename T> INLINE Compute<T> masked(Compute<T> score, int64 at) const {
-        if (mask_is_bool) return static_cast<const uint8*>(mask)[at] ? score : lowest<Compute<T>>();
-        return score + widen(static_cast<const T*>(mask)[at]);
-    }
-};
-
-template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? C(0) : sum / total; }
-
-// The share of one block in the kernels that split the keys: ROWS queries that have one key head, and a part of the
-// keys.
-template <int ROWS> struct Share {
-    int64 entry, part, top, kv_head, rows, used;
-
-    INLINE Share(const Attention& a, int64 parts) : entry(blockIdx.x), rows(a.ratio * a.queries) {
-        part = split_off(entry, parts), top = split_off(entry, (rows + ROWS - 1) / ROWS) * ROWS;
-        kv_head = split_off(entry, a.heads / a.ratio), used = a.keys_in_use(entry);
-    }
-
-    // Where query r's row starts in an operand. Rows past the last repeat it.
-    INLINE int64 row_in(const Attention& a, const Strides& of, int r, int64& step) const {
-        int64 head = min(top + r, rows - 1);
-        step = split_off(head, a.queries);
-        return entry * of.batch + (kv_head * a.ratio + head) * of.head + step * of.row;
-    }
-
-    // Merge what `groups` groups of threads found, and write the result, or with several parts this one's state.
-    template <typename T, typename C>
-    INLINE void deliver(
-        const Attention& a, T* dst, C* partial, int64 parts, int groups, int width, const C* peaks, const C* totals,
-        const C* sums) const {
-        for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < ROWS * width; at += blockDim.x * blockDim.y) {
-            const int r = at / width, column = at % width;
-            if (top + r >= rows || column >= a.value_dim) continue;
-            C peak = lowest<C>(), sum = 0, total = 0;
-            for (int y = r * groups; y < (r + 1) * groups; ++y) peak = fmax(peak, peaks[y]);
-            for (int y = r * groups; y < (r + 1) * groups; ++y) {
-                const C shrink = fast_exp(peaks[y] - shift_for(peak));
-                sum += shrink * sums[y * width + column], total += shrink * totals[y];
-            }
-            const int64 row = (entry * a.heads + kv_head * a.ratio) * a.queries + top + r;
-            if (parts == 1) {
-                dst[row * a.value_dim + column] = convert<T>(normalised(sum, total));
-            } else {
-                C* state = partial + (row * parts + part) * (a.value_dim + 2);
-                state[2 + column] = sum;
-                if (column == 0) state[0] = peak, state[1] = total;
-            }
-        }
-    }
-};
-
-constexpr int THREADS = 128, ROWS = 4, KEYS_IN_FLIGHT = 4;
-
-// For whatever the tensor cores cannot take. The threads that share threadIdx.y take one key at a time, each of them
+// For whatever no other kernel takes. The threads that share threadIdx.y take one key at a time, each of them
 // one window of its columns.
 template <typename T>
 __global__ void __launch_bounds__(THREADS, 3)
@@ -219,7 +149,7 @@ __global__ void __launch_bounds__(BLOCK, 1)
             if (a.mask && key(j) < seen) score = a.masked<T>(score, mask_row + key(j) * a.of_mask.column);
             grown = fmaxf(grown, score);
         }
-        grown = merge_lanes(grown, 4, [](float32 x, float32 y) { return fmaxf(x, y); });
+        grown = merge_lanes(grown, 4, Largest{});
         const float32 shift = shift_for(grown), shrink = fast_exp(peak - shift);
         peak = grown, total *= shrink;
         uint32 weights[KEYS / 8];
@@ -267,109 +197,11 @@ __global__ void __launch_bounds__(BLOCK)
     partial += row * parts * pitch;
     C peak = lowest<C>(), sum = 0, total = 0;
     for (int64 part = threadIdx.x % 32; part < parts; part += 32) peak = fmax(peak, partial[part * pitch]);
-    const C shift = shift_for(merge_lanes(peak, 32, [](C a, C b) { return fmax(a, b); }));
+    const C shift = shift_for(merge_lanes(peak, 32, Largest{}));
     for (int64 part = threadIdx.x % 32; part < parts; part += 32) {
         const C shrink = fast_exp(partial[part * pitch] - shift);
         total += shrink * partial[part * pitch + 1], sum += shrink * partial[part * pitch + 2 + column];
     }
     sum = merge_lanes(sum, 32, Add{}), total = merge_lanes(total, 32, Add{});
     if (threadIdx.x % 32 == 0) dst[thread_number() / 32] = convert<T>(normalised(sum, total));
-}
-
-constexpr int TILE_QUERIES = 128;
-
-// For prefill in a half type, with aligned rows of at most D columns. A block has two strips of 64 queries of one head,
-// whose scores and sums stay in registers. One strip's softmax runs beside the other's products, while the next keys
-// and values load.
-template <typename T, int D>
-__global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
-    follow_previous();
-#if __CUDA_ARCH__ >= 800
-    // Before Hopper, longer tiles would leave no room for a second block.
-    constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32;
-    using Keys = Tile<T, KEYS, D>;
-    extern __shared__ uint4 shared[];
-    const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
-    const auto stage = [&](int64 first, int of_values) {
-        return Keys{queries.end() + (uint32(first) / KEYS % 2 * 2 + of_values) * Keys::BYTES};
-    };
-    const int64 tiles = (a.queries + TILE_QUERIES - 1) / TILE_QUERIES;
-    int64 entry = blockIdx.x;
-    // A causal head's last tiles have the most keys, so they start first.
-    const int64 top = (tiles - 1 - split_off(entry, tiles)) * TILE_QUERIES, head = split_off(entry, a.heads);
-    const int64 used = a.keys_in_use(entry), end = a.seen(used, min(top + TILE_QUERIES, a.queries) - 1);
-    const int lane = threadIdx.x % 32;
-    const auto query = [&](int m, int half) { return top + m * 64 + threadIdx.x / 32 * 16 + half * 8 + lane / 4; };
-    k += entry * a.k.batch + head / a.ratio * a.k.head, v += entry * a.v.batch + head / a.ratio * a.v.head;
-    const auto fetch = [&](int64 first) {
-        stage(first, 0).fetch(k + first * a.k.row, a.k.row, end - first, a.dim);
-        stage(first, 1).fetch(v + first * a.v.row, a.v.row, end - first, a.value_dim);
-    };
-    queries.fetch(q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
-    fetch(0);
-
-    // A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway.
-    const bool scale_waits = !a.mask && a.scale > 1e-30 && a.scale < 1e30;
-    const float32 to_exponent = (scale_waits ? a.scale : 1) * 1.4426950408889634;
-    float32 sums[2][D / 8][4] = {}, peak[2][2], total[2][2] = {};
-    peak[0][0] = peak[0][1] = peak[1][0] = peak[1][1] = lowest<float32>();
-    for (int64 first = 0; first < end; first += KEYS) {
-        wait_for_tiles();
-        float32 scores[2][KEYS / 8][4];
-        start_product_transposed(scores[0], queries, 0, stage(first, 0));
-        start_product_transposed(scores[1], queries, 64, stage(first, 0));
-        if (first + KEYS < end) fetch(first + KEYS);
-        const bool has_edge = !scale_waits || first + KEYS > a.seen(used, top);
-#pragma unroll
-        for (int m = 0; m < 2; ++m) {
-            wait_for_products<1>(scores[m]);
-#pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const auto score = [&](int j) -> float32& { return scores[m][j / 2][half * 2 + j % 2]; };
-                if (has_edge) {
-                    const int64 row = min(query(m, half), a.queries - 1), mine = first + lane % 4 * 2;
-                    const int visible = int(min(max(a.seen(used, row) - mine, 0ll), int64(KEYS)));
-                    const int64 at =
-                        entry * a.of_mask.batch + head * a.of_mask.head + row * a.of_mask.row + mine * a.of_mask.column;
-#pragma unroll
-                    for (int j = 0; j < KEYS / 4; ++j) {
-                        const int key = j / 2 * 8 + j % 2;
-                        if (!scale_waits) score(j) *= float32(a.scale);
-                        if (key >= visible) score(j) = lowest<float32>();
-                        else if (a.mask) score(j) = a.masked<T>(score(j), at + key * a.of_mask.column);
-                    }
-                }
-                float32 grown = peak[m][half];
-#pragma unroll
-                for (int j = 0; j < KEYS / 4; ++j) grown = fmaxf(grown, score(j));
-                grown = merge_lanes(grown, 4, [](float32 x, float32 y) { return fmaxf(x, y); });
-                const float32 shift = shift_for(grown), shrink = fast_exp2((peak[m][half] - shift) * to_exponent);
-                peak[m][half] = grown, total[m][half] *= shrink;
-#pragma unroll
-                for (int j = 0; j < KEYS / 4; ++j)
-                    total[m][half] += score(j) = fast_exp2((score(j) - shift) * to_exponent);
-#pragma unroll
-                for (int n = 0; n < D / 8; ++n) sums[m][n][half * 2] *= shrink, sums[m][n][half * 2 + 1] *= shrink;
-            }
-            start_adding_product(sums[m], scores[m], stage(first, 1));
-        }
-        wait_for_products<0>(sums[0]), wait_for_products<0>(sums[1]);
-    }
-    wait_for_tiles();
-
-#pragma unroll
-    for (int m = 0; m < 2; ++m) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const float32 factor = normalised(1.0f, merge_lanes(total[m][half], 4, Add{}));
-            const int64 row = query(m, half);
-            uint32* pairs =
-                reinterpret_cast<uint32*>(dst + ((entry * a.heads + head) * a.queries + row) * a.value_dim) + lane % 4;
-#pragma unroll
-            for (int n = 0; n < D / 8; ++n)
-                if (row < a.queries && n * 8 < a.value_dim)
-                    pairs[n * 4] = half_pair<T>(sums[m][n][half * 2] * factor, sums[m][n][half * 2 + 1] * factor);
-        }
-    }
-#endif
 }

@@ -143,40 +143,66 @@ __global__ void __launch_bounds__(BLOCK)
     out.write(dst, bias, 0, sum, g);
 }
 
-// Depthwise along adjacent rows with stride 1. A thread makes one window of outputs. Without dilation, two shifted
-// windows of the input serve as many taps as a window has lanes.
+#ifndef TURNS_
+#define TURNS_ 4
+#define MINB 4
+#endif
+constexpr int TURNS = TURNS_, TAPS = 8;
+
+// Depthwise along adjacent rows with stride 1, which are short enough for 32-bit arithmetic. Finding a row costs more
+// than its taps, so a thread makes TURNS windows of it, `threads` windows apart. Without dilation, the aligned input
+// around a window serves TAPS taps.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK)
-    depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 windows, int64 total, Geometry g) {
+__global__ void __launch_bounds__(BLOCK / 2, MINB)
+    depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 threads, int64 total, Geometry g) {
     follow_previous();
-    constexpr int N = lanes_for<T>();
+    using C = Compute<T>;
+    constexpr int N = lanes_for<T>(), PACKS = TAPS / N + 2;
     int64 entry = thread_number();
     if (entry >= total) return;
-    const int64 number = split_off(entry, windows), row = split_off(entry, g.down.outputs),
+    const int64 number = split_off(entry, threads), row = split_off(entry, g.down.outputs),
                 channel = split_off(entry, g.groups);
     dst += entry * g.dst_batch + channel * g.dst_channel + row * g.down.dst_stride;
     src += entry * g.src_batch + channel * g.src_channel;
-    const auto window = Window<N>::of(dst, number, g.across.outputs);
-    Compute<T> sums[N] = {};
+    const int first = Window<N>::of(dst, number, 0).first, step = threads * N, inputs = g.across.inputs;
+    const int together = g.across.dilation == 1 ? TAPS : 1;
+    const C shift = bias ? widen(bias[channel]) : 0;
+    C sums[TURNS][N] = {};
     for_each_tap<false>(g.down, row, [&](int64 down, int64 y) {
-        const T* filter = weight + (channel * g.down.taps + down) * g.across.taps;
-        const int together = g.across.dilation == 1 ? N : 1;
-        for (int64 across = 0; across < g.across.taps; across += together) {
-            const int64 x = window.first + g.across.origin + across * g.across.dilation;
-            const int taps = min(g.across.taps - across, int64(together));
-            const auto load = [&](int64 first) {
-                return Window<N>(max(first, -int64(N)), g.across.inputs).load(src + y * g.down.src_stride);
-            };
-            const Pack<T> terms[2] = {load(x), taps > 1 ? load(x + N) : Pack<T>{}};
+        const T *filter = weight + (channel * g.down.taps + down) * g.across.taps, *line = src + y * g.down.src_stride;
+        for (int tap = 0; tap < int(g.across.taps); tap += together) {
+            const int x = first + int(g.across.origin) + tap * int(g.across.dilation);
+            const int lead = uint64(line + x) / sizeof(T) % N, taps = min(int(g.across.taps) - tap, together);
+            Pack<T> packs[TURNS][PACKS];
 #pragma unroll
-            for (int t = 0; t < N; ++t) {
-                if (t >= taps) break;
-                const Compute<T> factor = widen(filter[across + t]);
+            for (int u = 0; u < TURNS; ++u) {
+                const int at = x - lead + u * step;
+                const T* from = line + at;
 #pragma unroll
-                for (int i = 0; i < N; ++i) sums[i] += terms[(i + t) / N][(i + t) % N] * factor;
+                for (int p = 0; p < PACKS; ++p)
+                    packs[u][p] = uint32(at + p * N + N - 1) < inputs + N - 1 ? load_aligned<N>(from + p * N) : Pack<T>{};
+            }
+            C factors[TAPS];
+#pragma unroll
+            for (int t = 0; t < TAPS; ++t) factors[t] = widen(t < taps ? (filter + tap)[t] : T{});
+#pragma unroll
+            for (int u = 0; u < TURNS; ++u) {
+                C terms[N + TAPS];
+#pragma unroll
+                for (int i = 0; i < N + TAPS; ++i) terms[i] = shifted(packs[u][i / N], packs[u][i / N + 1], lead * sizeof(T))[i % N];
+                if (const int at = x + u * step; at < 0 || at + N + TAPS > inputs) {
+#pragma unroll
+                    for (int i = 0; i < N + TAPS; ++i) terms[i] = uint32(at + i) < inputs ? terms[i] : 0;
+                }
+#pragma unroll
+                for (int t = 0; t < TAPS; ++t)
+#pragma unroll
+                    for (int i = 0; i < N; ++i)
+                        if (t < taps) sums[u][i] += terms[t + i] * factors[t];
             }
         }
     });
-    const Compute<T> shift = bias ? widen(bias[channel]) : 0;
-    window.store(dst, Pack<T>::from([&](int i) { return sums[i] + shift; }));
+#pragma unroll
+    for (int u = 0; u < TURNS; ++u)
+        Window<N>(first + u * step, int(g.across.outputs)).store(dst, Pack<T>::from([&](int i) { return sums[u][i] + shift; }));
 }

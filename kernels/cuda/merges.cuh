@@ -14,9 +14,10 @@ template <typename S> INLINE S from_lane_xor(S value, int distance) {
 }
 
 // Merge over `width` neighbouring lanes, a power of two. With a commutative merge all of them get the same result.
-template <typename S, typename Merge> INLINE S merge_lanes(S value, int width, Merge merge) {
+// With a `step` of 2 the odd lanes and the even ones stay apart.
+template <typename S, typename Merge> INLINE S merge_lanes(S value, int width, Merge merge, int step = 1) {
 #pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2)
+    for (int distance = 16; distance >= step; distance /= 2)
         if (distance < width) value = merge(value, from_lane_xor(value, distance));
     return value;
 }
@@ -36,6 +37,11 @@ template <typename S, typename Merge> INLINE S merge_row(S value, S identity, Me
 
 struct Add {
     template <typename C> INLINE C operator()(C a, C b) const { return a + b; }
+};
+
+// NaN is left out.
+struct Largest {
+    template <typename C> INLINE C operator()(C a, C b) const { return fmax(a, b); }
 };
 
 // Sums that are merged together, so that their shuffles overlap.

@@ -119,7 +119,7 @@ template <Hold HOLD, typename T> struct Row {
 #pragma unroll
             for (int i = 0; i < N; ++i) peak = fmax(peak, x[i]);
         });
-        return merge_row(peak, lowest<C>(), [](C a, C b) { return fmax(a, b); });
+        return merge_row(peak, lowest<C>(), Largest{});
     }
 
     // The row becomes its rounded sum with the same row of `other`, which is also written to `total`.

@@ -5,6 +5,11 @@
 
 #if __CUDA_ARCH__ >= 800
 
+// Start to copy 16 bytes to a shared address, or to write zeros there.
+INLINE void copy_async(uint32 to, const void* from, bool is_wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_wanted ? 16 : 0) : "memory");
+}
+
 // Stored as slabs of 64 columns. Within a slab's row the 16-byte pieces are swizzled, as a warp group's products
 // expect, which also puts eight rows of one column in different banks.
 template <typename T, int ROWS, int COLUMNS> struct Tile {
@@ -26,9 +31,7 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
         const T* from = src + top * stride + column;
 #pragma unroll
         for (int row = 0; row < ROWS; row += DOWN, from += DOWN * stride)
-            asm volatile(
-                "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(top, column) + row * 128),
-                "l"(row < wanted ? from : src), "r"(row < wanted ? 16 : 0));
+            copy_async(address(top + row % 8, column) + row / 8 * 1024, row < wanted ? from : src, row < wanted);
     }
 
     // The 16 x 16 square at (row, column) as a warp's operand.

@@ -58,7 +58,8 @@ class Cudnn:
         return found
 
     def _describe(self, plan: Conv | ConvTranspose, dtype: DType, reduced: bool, name: str) -> Engine | Named | None:
-        if not _fits(plan):
+        # Engines multiply small groups as one, which spreads a NaN among them.
+        if not _fits(plan) or (name == "cudnn" and plan.groups > 1):
             return None
         try:
             with self._device.current():

@@ -105,10 +105,9 @@ class Engine:
         self._graph, unwanted = _graph(handle, plan, dtype), {_NARROWS_INPUTS, _FFT, _NOT_REPEATABLE, _WINOGRAD}
         if not reduced:
             unwanted |= {_REDUCED_SUMS, _TENSOR_CORES} if dtype is float32 else {_REDUCED_SUMS}
-        # The notes do not tell all: engines multiply small groups as one, which spreads a NaN among them, and a
-        # transposed one without tensor cores adds into its half-type result.
+        # The notes do not tell that a transposed engine without tensor cores adds into its half-type result.
         wanted = {_TENSOR_CORES} if dtype.is_half and isinstance(plan, ConvTranspose) else set()
-        for configuration, notes in _suggestions(self._graph) if plan.groups == 1 else ():
+        for configuration, notes in _suggestions(self._graph):
             if wanted <= notes and not notes & unwanted:
                 with contextlib.suppress(DriverError):
                     self._plan = _Descriptor(_PLAN, {(400, *_HANDLE): [handle], (401, *_DESCRIPTOR): [configuration]})

@@ -1,0 +1,77 @@
+// What the attention kernels share. None stores the scores: each query keeps its largest score so far, and its sums are
+// scaled down whenever that grows.
+#pragma once
+#include "faults.cuh"
+#include "grid.cuh"
+#include "merges.cuh"
+#include "packs.cuh"
+
+constexpr int THREADS = 128;
+
+struct Attention {
+    float64 scale;
+    const void* mask;
+    const int64* lengths;
+    Fault* fault;
+    int64 op, mask_is_bool, heads, ratio, queries, keys, dim, value_dim, causal;
+    Strides q, k, v, of_mask;
+
+    INLINE int64 keys_in_use(int64 entry) const {
+        return !lengths ? keys : in_range(lengths[entry], 0, keys, fault, op) ? lengths[entry] : 0;
+    }
+
+    // How many keys a query sees.
+    INLINE int64 seen(int64 used, int64 query) const { return causal ? used - (queries - 1 - query) : used; }
+
+    template <typename T> INLINE Compute<T> masked(Compute<T> score, int64 at) const {
+        if (mask_is_bool) return static_cast<const uint8*>(mask)[at] ? score : lowest<Compute<T>>();
+        return score + widen(static_cast<const T*>(mask)[at]);
+    }
+};
+
+template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? C(0) : sum / total; }
+
+// The share of one block in the kernels that split the keys: ROWS queries that have one key head, and a part of the
+// keys.
+template <int ROWS> struct Share {
+    int64 entry, part, top, kv_head, rows, used;
+
+    INLINE Share(const Attention& a, int64 parts) : entry(blockIdx.x), rows(a.ratio * a.queries) {
+        // The last queries see the most keys, so they start first.
+        const int64 tiles = (rows + ROWS - 1) / ROWS;
+        part = split_off(entry, parts), top = (tiles - 1 - split_off(entry, tiles)) * ROWS;
+        kv_head = split_off(entry, a.heads / a.ratio), used = a.keys_in_use(entry);
+    }
+
+    // Where query r's row starts in an operand. Rows past the last repeat it.
+    INLINE int64 row_in(const Attention& a, const Strides& of, int r, int64& step) const {
+        int64 head = min(top + r, rows - 1);
+        step = split_off(head, a.queries);
+        return entry * of.batch + (kv_head * a.ratio + head) * of.head + step * of.row;
+    }
+
+    // Merge what `groups` groups of threads found, and write the result, or with several parts this one's state.
+    template <typename T, typename C>
+    INLINE void deliver(
+        const Attention& a, T* dst, C* partial, int64 parts, int groups, int width, const C* peaks, const C* totals,
+        const C* sums) const {
+        for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < ROWS * width; at += blockDim.x * blockDim.y) {
+            const int r = at / width, column = at % width;
+            if (top + r >= rows || column >= a.value_dim) continue;
+            C peak = lowest<C>(), sum = 0, total = 0;
+            for (int y = r * groups; y < (r + 1) * groups; ++y) peak = fmax(peak, peaks[y]);
+            for (int y = r * groups; y < (r + 1) * groups; ++y) {
+                const C shrink = fast_exp(peaks[y] - shift_for(peak));
+                sum += shrink * sums[y * width + column], total += shrink * totals[y];
+            }
+            const int64 row = (entry * a.heads + kv_head * a.ratio) * a.queries + top + r;
+            if (parts == 1) {
+                dst[row * a.value_dim + column] = convert<T>(normalised(sum, total));
+            } else {
+                C* state = partial + (row * parts + part) * (a.value_dim + 2);
+                state[2 + column] = sum;
+                if (column == 0) state[0] = peak, state[1] = total;
+            }
+        }
+    }
+};

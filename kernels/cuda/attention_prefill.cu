@@ -1,0 +1,270 @@
+// Attention for many queries, which is bound by its two products.
+#include "attention.cuh"
+#include "tiles.cuh"
+
+// For a half type, with aligned rows of at most D columns. A block has strips of 64 queries of one head, whose scores
+// and sums stay in registers. If there is room for two, one strip's softmax runs beside the other's products. The next
+// keys and values load meanwhile.
+template <typename T, int D>
+__global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
+    follow_previous();
+#if __CUDA_ARCH__ >= 800
+    // Before Hopper, longer tiles would leave no room for a second block.
+    constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32, STRIPS = D > 128 ? 1 : 2, TILE_QUERIES = 64 * STRIPS;
+    using Keys = Tile<T, KEYS, D>;
+    extern __shared__ uint4 shared[];
+    const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
+    const auto stage = [&](int64 first, int of_values) {
+        return Keys{queries.end() + (uint32(first) / KEYS % 2 * 2 + of_values) * Keys::BYTES};
+    };
+    const int64 tiles = (a.queries + TILE_QUERIES - 1) / TILE_QUERIES;
+    int64 entry = blockIdx.x;
+    // A causal head's last tiles have the most keys, so they start first.
+    const int64 top = (tiles - 1 - split_off(entry, tiles)) * TILE_QUERIES, head = split_off(entry, a.heads);
+    const int64 used = a.keys_in_use(entry), end = a.seen(used, min(top + TILE_QUERIES, a.queries) - 1);
+    const int lane = threadIdx.x % 32;
+    const auto query = [&](int m, int half) { return top + m * 64 + threadIdx.x / 32 * 16 + half * 8 + lane / 4; };
+    k += entry * a.k.batch + head / a.ratio * a.k.head, v += entry * a.v.batch + head / a.ratio * a.v.head;
+    const auto fetch = [&](int64 first) {
+        stage(first, 0).fetch(k + first * a.k.row, a.k.row, end - first, a.dim);
+        stage(first, 1).fetch(v + first * a.v.row, a.v.row, end - first, a.value_dim);
+    };
+    queries.fetch(q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
+    fetch(0);
+
+    // A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway.
+    const bool scale_waits = !a.mask && a.scale > 1e-30 && a.scale < 1e30;
+    const float32 to_exponent = (scale_waits ? a.scale : 1) * 1.4426950408889634;
+    float32 sums[STRIPS][D / 8][4] = {}, peak[STRIPS][2], total[STRIPS][2] = {};
+#pragma unroll
+    for (auto& pair : peak) pair[0] = pair[1] = lowest<float32>();
+    for (int64 first = 0; first < end; first += KEYS) {
+        wait_for_tiles();
+        float32 scores[STRIPS][KEYS / 8][4];
+#pragma unroll
+        for (int m = 0; m < STRIPS; ++m) start_product_transposed(scores[m], queries, m * 64, stage(first, 0));
+        if (first + KEYS < end) fetch(first + KEYS);
+        const bool has_edge = !scale_waits || first + KEYS > a.seen(used, top);
+#pragma unroll
+        for (int m = 0; m < STRIPS; ++m) {
+            wait_for_products<STRIPS - 1>(scores[m]);
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const auto score = [&](int j) -> float32& { return scores[m][j / 2][half * 2 + j % 2]; };
+                if (has_edge) {
+                    const int64 row = min(query(m, half), a.queries - 1), mine = first + lane % 4 * 2;
+                    const int visible = int(min(max(a.seen(used, row) - mine, 0ll), int64(KEYS)));
+                    const int64 at =
+                        entry * a.of_mask.batch + head * a.of_mask.head + row * a.of_mask.row + mine * a.of_mask.column;
+#pragma unroll
+                    for (int j = 0; j < KEYS / 4; ++j) {
+                        const int key = j / 2 * 8 + j % 2;
+                        if (!scale_waits) score(j) *= float32(a.scale);
+                        if (key >= visible) score(j) = lowest<float32>();
+                        else if (a.mask) score(j) = a.masked<T>(score(j), at + key * a.of_mask.column);
+                    }
+                }
+                float32 grown = peak[m][half];
+#pragma unroll
+                for (int j = 0; j < KEYS / 4; ++j) grown = fmaxf(grown, score(j));
+                grown = merge_lanes(grown, 4, Largest{});
+                const float32 shift = shift_for(grown), shrink = fast_exp2((peak[m][half] - shift) * to_exponent);
+                peak[m][half] = grown, total[m][half] *= shrink;
+#pragma unroll
+                for (int j = 0; j < KEYS / 4; ++j)
+                    total[m][half] += score(j) = fast_exp2((score(j) - shift) * to_exponent);
+#pragma unroll
+                for (int n = 0; n < D / 8; ++n) sums[m][n][half * 2] *= shrink, sums[m][n][half * 2 + 1] *= shrink;
+            }
+            start_adding_product(sums[m], scores[m], stage(first, 1));
+        }
+#pragma unroll
+        for (auto& strip : sums) wait_for_products<0>(strip);
+    }
+    wait_for_tiles();
+
+#pragma unroll
+    for (int m = 0; m < STRIPS; ++m) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const float32 factor = normalised(1.0f, merge_lanes(total[m][half], 4, Add{}));
+            const int64 row = query(m, half);
+            uint32* pairs =
+                reinterpret_cast<uint32*>(dst + ((entry * a.heads + head) * a.queries + row) * a.value_dim) + lane % 4;
+#pragma unroll
+            for (int n = 0; n < D / 8; ++n)
+                if (row < a.queries && n * 8 < a.value_dim)
+                    pairs[n * 4] = half_pair<T>(sums[m][n][half * 2] * factor, sums[m][n][half * 2 + 1] * factor);
+        }
+    }
+#endif
+}
+
+constexpr int SIDE = 64;
+#ifndef US
+#define US 4
+#define UV 2
+#endif
+constexpr int UNROLL_S = US, UNROLL_V = UV;
+
+// Wait until no more than the last PENDING calls of `fetch_rows` are running, in any thread of the block.
+template <int PENDING> INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+    __syncthreads();
+}
+
+// Start to copy the first `count` of SIDE rows into shared memory as float32, with zeros past them and past `columns`.
+// Row r starts at src[start(r)].
+template <int D, int PITCH, typename T, typename F>
+INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count, int columns, F start) {
+    constexpr int ACROSS = D / 4, DOWN = THREADS / ACROSS;
+    const int column = threadIdx.x % ACROSS * 4, top = threadIdx.x / ACROSS;
+    tile += top * PITCH + column;
+#if __CUDA_ARCH__ >= 800
+    const bool is_aligned = sizeof(T) == 4 && of.column == 1 && (uint64(src) / 4 | of.batch | of.head | of.row | columns) % 4 == 0;
+    if (is_aligned) {
+        const int wanted = column < columns ? count - top : 0;
+#pragma unroll
+        for (int r = 0; r < SIDE; r += DOWN)
+            copy_async(__cvta_generic_to_shared(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src, r < wanted);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    if (is_aligned) return;
+#endif
+#pragma unroll 1
+    for (int r = 0; r < SIDE; r += 4 * DOWN) {
+        Pack<float32> packs[4];
+#pragma unroll
+        for (int u = 0; u < 4; ++u) {
+            const int row = top + r + u * DOWN, wanted = row < count ? columns - column : 0;
+            const T* from = src + start(row) + column * of.column;
+            packs[u] = Pack<float32>::from([&](int i) { return widen(i < wanted ? from[i * of.column] : T{}); });
+        }
+#pragma unroll
+        for (int u = 0; u < 4; ++u) store_aligned(tile + (r + u * DOWN) * PITCH, packs[u]);
+    }
+}
+
+// For any layout, in float32 arithmetic without the tensor cores. A block takes SIDE queries and SIDE keys at a time.
+// A thread has 8 of the queries, with 4 of their scores and D / 16 of their sums. Lanes that differ in bit 0 read the
+// same keys and those that differ in bit 1 the same queries, which halves the cost of each read of shared memory.
+template <typename T, int D>
+__global__ void __launch_bounds__(THREADS, 2)
+    attend_squares(T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
+    follow_previous();
+    // The padding spreads a column over the banks. The weights take the keys' place.
+    constexpr int PITCH = D + 4, WEIGHTS_PITCH = SIDE + 4;
+    extern __shared__ uint4 shared[];
+    int64 *seen = reinterpret_cast<int64*>(shared), *mask_row = seen + SIDE;
+    float32 *queries = reinterpret_cast<float32*>(mask_row + SIDE), *keys = queries + SIDE * PITCH,
+            *values = keys + SIDE * PITCH, *weights = keys;
+    const Share<SIDE> mine(a, parts);
+    const int across = threadIdx.x % 32 / 2;
+    const auto row = [](int i) { return int(threadIdx.x / 32 * 16 + threadIdx.x % 2) + 2 * i; };
+    k += mine.entry * a.k.batch + mine.kv_head * a.k.head, v += mine.entry * a.v.batch + mine.kv_head * a.v.head;
+
+    int64* query_row = reinterpret_cast<int64*>(values);
+    if (const int r = threadIdx.x; r < SIDE) {
+        int64 step;
+        query_row[r] = mine.row_in(a, a.q, r, step), mask_row[r] = mine.row_in(a, a.of_mask, r, step);
+        seen[r] = a.seen(mine.used, step);
+    }
+    __syncthreads();
+    fetch_rows<D, PITCH>(queries, q, a.q, SIDE, a.dim, [&](int r) { return query_row[r]; });
+    __syncthreads();
+    const int64 one = seen[threadIdx.x % 32], other = seen[threadIdx.x % 32 + 32];
+    const int64 least = merge_lanes(min(one, other), 32, [](int64 x, int64 y) { return min(x, y); });
+    const int64 end = merge_lanes(max(max(one, other), 0ll), 32, [](int64 x, int64 y) { return max(x, y); });
+    const int64 share = (end + parts - 1) / parts + SIDE - 1 & -SIDE, stop = min(end, (mine.part + 1) * share);
+
+    float32 sums[8][D / 16] = {}, peak[8], total[8] = {};
+#pragma unroll
+    for (float32& each : peak) each = lowest<float32>();
+    for (int64 first = mine.part * share; first < stop; first += SIDE) {
+        const int count = min(stop - first, int64(SIDE));
+        fetch_rows<D, PITCH>(keys, k + first * a.k.row, a.k, count, a.dim, [&](int r) { return r * a.k.row; });
+        fetch_rows<D, D>(values, v + first * a.v.row, a.v, count, a.value_dim, [&](int r) { return r * a.v.row; });
+        wait_for_copies<1>();
+
+        // Score j is that of key across + 16 j.
+        float32 scores[8][4] = {};
+#pragma unroll UNROLL_S
+        for (int d = 0; d < D; d += 4) {
+            Pack<float32> key[4];
+#pragma unroll
+            for (int j = 0; j < 4; ++j) key[j] = load_aligned<4>(keys + (across + 16 * j) * PITCH + d);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                const Pack<float32> query = load_aligned<4>(queries + row(i) * PITCH + d);
+#pragma unroll
+                for (int c = 0; c < 4; ++c)
+#pragma unroll
+                    for (int j = 0; j < 4; ++j) scores[i][j] += query[c] * key[j][c];
+            }
+        }
+        wait_for_copies<0>();
+
+#pragma unroll
+        for (auto& four : scores)
+#pragma unroll
+            for (float32& score : four) score *= float32(a.scale);
+        if (a.mask || first + SIDE > least) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i)
+#pragma unroll
+                for (int j = 0; j < 4; ++j) {
+                    const int64 key = first + across + 16 * j;
+                    if (key >= seen[row(i)]) scores[i][j] = lowest<float32>();
+                    else if (a.mask) scores[i][j] = a.masked<T>(scores[i][j], mask_row[row(i)] + key * a.of_mask.column);
+                }
+        }
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            float32 grown = peak[i];
+#pragma unroll
+            for (float32 score : scores[i]) grown = fmaxf(grown, score);
+            grown = merge_lanes(grown, 32, Largest{}, 2);
+            const float32 shift = shift_for(grown), shrink = fast_exp(peak[i] - shift);
+            peak[i] = grown, total[i] *= shrink;
+#pragma unroll
+            for (float32& sum : sums[i]) sum *= shrink;
+#pragma unroll
+            for (float32& score : scores[i]) total[i] += score = fast_exp(score - shift);
+            store_aligned(weights + row(i) * WEIGHTS_PITCH + across * 4, Pack<float32>::from([&](int j) { return scores[i][j]; }));
+        }
+        __syncwarp();
+
+#pragma unroll UNROLL_V
+        for (int from = 0; from < 16; ++from) {
+            Pack<float32> weight[8];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) weight[i] = load_aligned<4>(weights + row(i) * WEIGHTS_PITCH + from * 4);
+#pragma unroll
+            for (int j = 0; j < 4; ++j)
+#pragma unroll
+                for (int c = 0; c < D / 64; ++c) {
+                    const Pack<float32> value = load_aligned<4>(values + (from + 16 * j) * D + c * 64 + across * 4);
+#pragma unroll
+                    for (int i = 0; i < 8; ++i)
+#pragma unroll
+                        for (int n = 0; n < 4; ++n) sums[i][c * 4 + n] += weight[i][j] * value[n];
+                }
+        }
+        __syncthreads();
+    }
+
+    // With no keys, the queries are still on their way.
+    wait_for_copies<0>();
+    float32 *peaks = keys, *totals = keys + SIDE;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        total[i] = merge_lanes(total[i], 32, Add{}, 2);
+        if (across == 0) peaks[row(i)] = peak[i], totals[row(i)] = total[i];
+#pragma unroll
+        for (int c = 0; c < D / 16; ++c) values[row(i) * D + c / 4 * 64 + across * 4 + c % 4] = sums[i][c];
+    }
+    __syncthreads();
+    mine.deliver(a, dst, partial, parts, 1, D, peaks, totals, values);
+}
