@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from turns import medians
 
 import xnpy
 from xnpy import Tensor, nn
@@ -103,6 +104,8 @@ def rows(gpu: bool) -> Iterator[Row]:
     )
     prefill = (4, 32, 4096, 128) if gpu else (1, 8, 1024, 64)
     yield _attention("attention, prefill", prefill, prefill)
+    if gpu:
+        yield _attention("attention, prefill", (4, 16, 4096, 256), (4, 16, 4096, 256))
     yield _attention("attention, decode", (1, 32, 1, 128), (1, 8, 65536 if gpu else 8192, 128))
 
 
@@ -112,11 +115,9 @@ def to_torch(x: Tensor, device: str) -> torch.Tensor:
 
 
 def seconds_each(calls: Sequence[Function], wait: Function, rounds: int) -> list[float]:
-    """The median time of each call. They take turns, so that a slow moment on the machine hits them alike."""
+    """The median time of each call."""
 
     def timed(call: Function, repeats: int) -> float:
-        # A library's threads spin for a while after its last call, and would slow the next library down.
-        time.sleep(0.02)
         call()
         wait()
         start = time.perf_counter()
@@ -126,8 +127,7 @@ def seconds_each(calls: Sequence[Function], wait: Function, rounds: int) -> list
         return (time.perf_counter() - start) / repeats
 
     repeats = [max(1, min(200, round(0.03 / timed(call, 1)))) for call in calls]
-    times = [[timed(call, count) for call, count in zip(calls, repeats, strict=True)] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+    return medians([functools.partial(timed, *each) for each in zip(calls, repeats, strict=True)], rounds)
 
 
 def copy_rate(device: str, rounds: int) -> float:

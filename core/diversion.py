@@ -37,6 +37,12 @@ class _ThisThread(threading.local):
 this_thread: Final = _ThisThread()
 
 
+def dispatch(op: Op, backend: AnyBackend, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Give a call that has passed its rule to this thread's handler, or run it if there is none."""
+    handler = this_thread.handler
+    return handler(op, backend, arguments, options) if handler else op.run(backend, *arguments, **options)
+
+
 class _Switch:
     def __init__(self) -> None:
         self.lock, self.users = threading.RLock(), 0
@@ -48,8 +54,7 @@ class _Switch:
         op = Op(name, checked, cell.cell_contents, DESTINATIONS.get(name, 1))
 
         def divertible(backend: AnyBackend, /, *arguments: Any, **options: Any) -> Any:
-            handler = this_thread.handler
-            return handler(op, backend, arguments, options) if handler else op.run(backend, *arguments, **options)
+            return dispatch(op, backend, arguments, options)
 
         self.originals.append((cell, op.run))
         cell.cell_contents = divertible

@@ -203,7 +203,7 @@ class Binding:
 
     def run(self, backend: AnyBackend) -> None:
         for op, arguments, options in self._calls:
-            op.run(backend, *arguments, **options)
+            diversion.dispatch(op, backend, arguments, options)
 
     def prepare(self) -> Callable[[], None]:
         """The backend's fastest way to run the calls. It holds every buffer that they use."""

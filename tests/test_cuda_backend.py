@@ -1,6 +1,7 @@
 """What the conformance suite cannot see of the CUDA backend. These need a GPU."""
 
 import ctypes
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from support import output_of
 
 import xnpy
 from xnpy import conformance, nn
-from xnpy.backends.cuda import CudaBackend, cudnn, driver, im2col, quantized
+from xnpy.backends.cuda import CudaBackend, cudnn, driver, graphs, im2col, quantized
 from xnpy.backends.cuda.cudnn import binding, engines
 
 
@@ -82,6 +83,14 @@ def test_own_convolutions_conform_when_cut_into_many_pieces(own, monkeypatch):
     monkeypatch.setattr(im2col, "SCRATCH_BYTES", 40_000)
     for op in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"):
         assert failures(own, f"{op}/bfloat16") == []
+
+
+@pytest.mark.parametrize(("dtype", "scratch"), [("bfloat16", 40_000), ("float32", im2col.SCRATCH_BYTES)])
+def test_transposed_convolutions_conform_when_their_input_is_unfolded(own, monkeypatch, dtype, scratch):
+    own.conv_algorithm = "own"
+    monkeypatch.setattr(im2col, "SCRATCH_BYTES", scratch)
+    monkeypatch.setattr(im2col, "LEAST_SAVING", -math.inf)
+    assert failures(own, f"conv_transpose1d/{dtype}") + failures(own, f"conv_transpose2d/{dtype}") == []
 
 
 def test_quantized_products_conform_in_several_panels(own, monkeypatch):
@@ -174,3 +183,24 @@ def test_the_hosts_context_is_left_alone_and_a_fork_gets_an_error(cuda):
         in_child(lambda: x + x)
     """
     assert output_of(code, "-Wignore::DeprecationWarning").splitlines() == ["1.0", "[[3.0, 3.0], [3.0, 3.0]] 0", "True"]
+
+
+@pytest.mark.parametrize("format", [None, "q8_0"])
+def test_a_graph_loads_a_weight_early_only_if_it_did_not_write_it(cuda, monkeypatch, format):
+    answers, is_settled = [], graphs.RecordingStream.is_settled
+    monkeypatch.setattr(graphs.RecordingStream, "is_settled", lambda *a: answers.append(is_settled(*a)) or answers[-1])
+    x, long, source = xnpy.ones((1, 64), device=cuda), xnpy.ones(1 << 26, device=cuda), xnpy.ones((8, 64), device=cuda)
+    fixed, changing = (xnpy.quantize(source * 127, format) if format else source * 127 for _ in range(2))
+
+    def step():
+        fresh = source * xnpy.max(long)
+        (changing.packed if format else changing)[...] = xnpy.quantize(fresh, format).packed if format else fresh
+        return nn.linear(x, changing), nn.linear(x, fixed)
+
+    replay = xnpy.capture(step)
+    assert answers == [False, True]
+    for scale in (2, 4, 8):
+        long[-1] = 127 * scale
+        np.testing.assert_allclose(
+            [each.numpy() for each in replay()], np.full((2, 1, 8), 127 * 64) * [[[scale]], [[1]]], 1e-5
+        )

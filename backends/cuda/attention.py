@@ -6,14 +6,15 @@ from typing import Final, NamedTuple
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import BLOCK, FLOATS, PACK_BYTES, Instance, Template, blocks_for, each
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
-from xnpy.core.dtypes import bool_
 from xnpy.core.defaults.view import View
-from xnpy.backends.cuda.device import Device
+from xnpy.core.dtypes import DType, bool_
+from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Attention
 
 _HALVES, _IN_PARTS = ("float16", "bfloat16"), "6qd28q"
@@ -43,21 +44,31 @@ class _Kernel(NamedTuple):
     blocks_per_processor: int = 1
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _is_aligned(layout: Layout) -> bool:
+    """Whether every row of a half type is whole aligned packs, if the first element is aligned."""
+    *outer, step = layout.strides
+    return step == 1 and not any(2 * n % PACK_BYTES for n in (*outer, layout.shape[3]))
+
+
 def _has_aligned_rows(x: View) -> bool:
-    *outer, step = x.layout.strides
-    return step == 1 and not any(n % PACK_BYTES for n in (x.address, *(n * x.dtype.itemsize for n in (*outer, x.shape[3]))))
+    return x.address % PACK_BYTES == 0 and _is_aligned(x.layout)
 
 
-def _kernel_for(device: Device, dst: View, q: View, k: View, v: View) -> _Kernel:
-    dtype, size, queries, widest = NAMES[dst.dtype], dst.dtype.itemsize, q.shape[2], max(q.shape[3], v.shape[3])
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool) -> _Kernel:
+    """`aligned` says which of dst, q, k and v have aligned rows."""
+    (_, _, queries, dim), dtype, size = plan.q.shape, NAMES[element], element.itemsize
+    widest = max(dim, plan.v.shape[3])
     columns = max(1 << (widest - 1).bit_length(), 64)
     instance = dtype, str(columns)
-    if size == 2 and device.capability >= (8, 0) and _has_aligned_rows(dst):
-        if queries > _FEW_QUERIES and q.shape[3] * size % PACK_BYTES == 0:
-            rows, keys = 64 if columns > 128 else 128, 64 if device.capability == (9, 0) else 32
-            # The queries, two stages of keys and of values, and room to align them.
-            return _Kernel(_ATTEND_TILES, instance, rows, _THREADS, shared=(rows + 4 * keys) * columns * size + 1024)
-        if columns <= 128 and all(map(_has_aligned_rows, (q, k, v))):
+    if size == 2 and device.capability >= (8, 0) and aligned[0]:
+        if queries > _FEW_QUERIES and dim * size % PACK_BYTES == 0:
+            strips, keys = 1 if columns > 128 else 2, 64 if device.capability == (9, 0) else 32
+            # For each strip its queries and a stage of keys and of values, then room to align them.
+            shared = strips * (64 + 2 * keys) * columns * size + 1024
+            return _Kernel(_ATTEND_TILES, instance, 64 * strips, _THREADS, shared=shared)
+        if columns <= 128 and all(aligned):
             return _Kernel(_ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, least_keys=512)
     # Two int64 for each query, then the queries and the keys, both padded, and the values.
     shared = _SIDE * (16 + 4 * (3 * columns + 8))
@@ -96,7 +107,9 @@ class AttentionOps(CudaOps):
             defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
             return
         stream, operands = self._stream, [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
-        kernel = _kernel_for(stream.device, View(self, dst, plan.dst), *operands)
+        kernel = _kernel_for(
+            stream.device, plan, dst.dtype, *map(_has_aligned_rows, (View(self, dst, plan.dst), *operands))
+        )
         if kernel.template is _ATTEND_TILES:
             # A copy costs little beside the products.
             operands = [x if _has_aligned_rows(x) else x.copy() for x in operands]
@@ -108,7 +121,12 @@ class AttentionOps(CudaOps):
             plan.causal, *(stride for x in operands for stride in x.layout.strides), *mask_layout.strides,
         )  # fmt: skip
         launch = functools.partial(
-            kernel.template.launch, stream, kernel.instance, width=kernel.width, height=kernel.height, shared=kernel.shared
+            kernel.template.launch,
+            stream,
+            kernel.instance,
+            width=kernel.width,
+            height=kernel.height,
+            shared=kernel.shared,
         )
         if not kernel.least_keys:
             launch(batch * heads * -(-queries // kernel.rows), dst.byte_offset, *addresses, *parameters)

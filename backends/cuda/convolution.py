@@ -20,7 +20,7 @@ from xnpy.core.plans import Conv, ConvTranspose
 
 _DIRECT: Final = Template("convolution.cu", "direct", "5q23q", each(BOTH, FLOATS))
 _DEPTHWISE: Final = Template("convolution.cu", "depthwise", "6q23q", each(FLOATS))
-_TURNS, _DEPTHWISE_THREADS, _LONGEST_ROW = 4, 128, 1 << 30
+_TURNS, _DEPTHWISE_THREADS, _LONGEST_ROW = 3, 128, 1 << 30
 
 
 def _aligned(x: View) -> View:
@@ -36,8 +36,9 @@ class ConvolutionOps(CudaOps):
         """How convolutions run.
 
         "own" is the backend's kernels with cuBLAS. "cudnn" is cuDNN's fastest engine that keeps the contract, if it has
-        one. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for very few channels. Any
-        other name forces that algorithm of cuDNN's, whose results the contract does not cover.
+        one. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for very few channels and for
+        transposed ones in full float32 or float64. Any other name forces that algorithm of cuDNN's, whose results the
+        contract does not cover.
         """
         return self._conv_algorithm
 
@@ -84,7 +85,11 @@ class ConvolutionOps(CudaOps):
         direct = y.shape[1] // plan.groups <= FEW_OUTPUTS and x.shape[1] // plan.groups <= 32
         choice = self._conv_algorithm
         if choice == "auto":
-            choice = "own" if direct or not _cudnn_by_default() else "cudnn"
+            # Off the tensor cores, cuDNN's repeatable transposed engines are up to 60 times slower than a product.
+            is_slow = isinstance(plan, ConvTranspose) and not (
+                y.dtype.is_half or allows_reduced_precision(self, y.dtype)
+            )
+            choice = "own" if direct or is_slow or not _cudnn_by_default() else "cudnn"
         if choice == "own" or not self._through_cudnn(choice, y, x, w, plan):
             if direct:
                 return self._directly(y, x, w, bias, plan)
@@ -121,13 +126,15 @@ class ConvolutionOps(CudaOps):
             (y.address, x.address, w.address, bias.byte_offset if bias else 0),
             geometry(plan, down, across),
         )
-        is_plain = across.stride == across.src_stride == 1 and 0 < across.inputs <= _LONGEST_ROW + 2 * across.origin
+        is_plain = across.stride == across.src_stride == 1 and across.inputs - 2 * across.origin <= _LONGEST_ROW
         if is_plain and not transposed and x.shape[1] == y.shape[1] == plan.groups:
             windows = windows_per_row(y.address, y.dtype.itemsize, across.outputs, across.outputs)
             threads = -(-windows // _TURNS)
             total = y.layout.size // across.outputs * threads
             blocks = -(-total // _DEPTHWISE_THREADS)
-            _DEPTHWISE.launch(self._stream, (dtype,), blocks, *buffers, threads, total, *sizes, width=_DEPTHWISE_THREADS)
+            _DEPTHWISE.launch(
+                self._stream, (dtype,), blocks, *buffers, threads, total, *sizes, width=_DEPTHWISE_THREADS
+            )
         else:
             _DIRECT.launch(
                 self._stream, (transposed, dtype), blocks_for(y.layout.size), *buffers, y.layout.size, *sizes

@@ -14,8 +14,8 @@ from xnpy.core.dtypes import DType, float16, float32
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
 
-_MATVEC: Final = Template("gemm.cu", "matvec", "7q", each(BOTH, FLOATS))
-_ROWS, _IN_FLIGHT = 2, 4
+_MATVEC: Final = Template("gemm.cu", "matvec", "8q", each(BOTH, FLOATS))
+_ROWS, _APART, _IN_FLIGHT = 2, 8, 4
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -98,9 +98,11 @@ def _as_matvec(plan: Gemm, itemsize: int) -> _Matvec | None:
     lanes, (_, along, row_stride) = PACK_BYTES // itemsize, plan.rhs.strides
     if plan.batch * plan.m > 1 or along != 1 or plan.lhs.strides[2] != 1 or plan.k > 4096 * plan.n:
         return None
-    width, height = row_threads(max(min(-(-plan.k // (lanes * _IN_FLIGHT)), BLOCK), 8))
+    # Each element at the two ends of a row may need a thread.
+    width, height = row_threads(max(min(-(-plan.k // (lanes * _IN_FLIGHT)), BLOCK), 2 * lanes))
+    groups = _APART * -(-plan.n // (_APART * _ROWS))
     is_aligned, sizes = plan.k % lanes == row_stride % lanes == 0, (plan.n, plan.k, row_stride, plan.dst.strides[2])
-    return _Matvec(swapped, is_aligned, -(-plan.n // (height * _ROWS)), width, height, sizes)
+    return _Matvec(swapped, is_aligned, -(-groups // height), width, height, sizes)
 
 
 class GemmOps(CudaOps):
@@ -113,7 +115,8 @@ class GemmOps(CudaOps):
             matrix_is_lhs, is_aligned, blocks, width, height, sizes = matvec
             instance = is_aligned and (left | right) % PACK_BYTES == 0, NAMES[dst.dtype]
             operands = (left, right) if matrix_is_lhs else (right, left)
-            _MATVEC.launch(self._stream, instance, blocks, result, *operands, *sizes, width=width, height=height)
+            arguments = result, *operands, *sizes, self._stream.is_settled(lhs if matrix_is_lhs else rhs)
+            _MATVEC.launch(self._stream, instance, blocks, *arguments, width=width, height=height)
         elif call := _as_call(plan.dst, plan.lhs, plan.rhs):
             _run(self, call, result, left, right, dst.dtype, dst.dtype)
         else:

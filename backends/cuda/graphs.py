@@ -20,6 +20,7 @@ from xnpy.backends.cuda.stream import NON_BLOCKING, Grid, PackInto, Stream
 from xnpy.core import diversion
 from xnpy.core.dtypes import int64
 from xnpy.core.errors import DriverError
+from xnpy.core.storage import Storage
 
 Ops = TypeVar("Ops", bound=CudaOps)
 
@@ -43,6 +44,10 @@ def _side_of(stream: Stream) -> Stream:
         return _sides[stream]
 
 
+def _span(storage: Storage) -> tuple[int, int]:
+    return storage.byte_offset, storage.byte_offset + storage.length * storage.dtype.itemsize
+
+
 class RecordingStream(Stream):
     def __init__(self, backend: CudaOps) -> None:
         self._backend, self.side = backend, _side_of(backend._stream)
@@ -50,7 +55,21 @@ class RecordingStream(Stream):
         self.cublas, self.cudnn = self.side.cublas, self.side.cudnn
         self.steps: list[Callable[[], None]] = []
         self.fault: CudaStorage | None = None
-        self._follows_kernel = False
+        self._follows_kernel, self._outer_handler = False, diversion.this_thread.handler
+        self._written: set[tuple[int, int]] = set()
+
+    def watch(self, op: diversion.Op, backend: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """A handler that notes what the ops write, their scratch included."""
+        self._written.update(_span(each) for each in arguments[: op.destinations] if isinstance(each, CudaStorage))
+        handler = self._outer_handler
+        result = handler(op, backend, arguments, options) if handler else op.run(backend, *arguments, **options)
+        if isinstance(result, CudaStorage):
+            self._written.add(_span(result))
+        return result
+
+    def is_settled(self, storage: Storage) -> bool:
+        start, stop = _span(storage)
+        return not any(start < other_stop and other_start < stop for other_start, other_stop in self._written)
 
     def fault_address(self) -> int:
         if self.fault is None:
@@ -60,7 +79,9 @@ class RecordingStream(Stream):
 
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
         starts_early = self.device.can_overlap and self._follows_kernel and grid[-1] > 0
-        self.steps.append(functools.partial(self.side.launch_with_options, function, pack_into, arguments, grid, starts_early))
+        self.steps.append(
+            functools.partial(self.side.launch_with_options, function, pack_into, arguments, grid, starts_early)
+        )
         self._follows_kernel = True
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
@@ -108,5 +129,6 @@ class _Graph:
 def capture(backend: Ops, work: Callable[[Ops], None]) -> Callable[[], None]:
     twin = copy.copy(backend)
     twin._stream = recorded = RecordingStream(backend)
-    work(twin)
+    with diversion.divert(recorded.watch):
+        work(twin)
     return _Graph(backend._stream, recorded) if recorded.steps else lambda: None

@@ -17,7 +17,8 @@ _UNFOLD: Final = Template("convolution.cu", "unfold", "4q23q", each(WIDTHS[1:]))
 _FOLD: Final = Template("convolution.cu", "fold", "5q23q", each(FLOATS))
 
 SCRATCH_BYTES = 256 << 20
-WORTH = 1
+LEAST_SAVING = 64 << 20
+"""The bytes of scratch that are worth two more kernels."""
 _UNFOLDED, _FOLDED = 8, 16
 
 
@@ -44,11 +45,16 @@ class _Piece(NamedTuple):
         return _Piece(dst, src, *((new, self.across) if axis == 2 else (self.down, new)))
 
 
-def _pieces(piece: _Piece, bytes_per_position: int, transposed: bool, margins: tuple[int, int] = (0, 0)) -> Iterator[_Piece]:
+def _pieces(
+    piece: _Piece, bytes_per_position: int, transposed: bool, margins: tuple[int, int] = (0, 0)
+) -> Iterator[_Piece]:
     """Halve the batch, then the rows, then the columns, until the scratch fits. So a piece's outputs stay adjacent."""
     entries, _, height, width = (piece.src if transposed else piece.dst).shape
     axis = next((axis for axis in (0, 2, 3) if piece.dst.shape[axis] > 1), None)
-    if axis is None or entries * ((height + margins[0]) * (width + margins[1]) + 7 & -8) * bytes_per_position <= SCRATCH_BYTES:
+    if (
+        axis is None
+        or entries * ((height + margins[0]) * (width + margins[1]) + 7 & -8) * bytes_per_position <= SCRATCH_BYTES
+    ):
         yield piece
         return
     size = piece.dst.shape[axis]
@@ -68,17 +74,19 @@ def _multiply_groups(backend: CudaOps, dst: View, filters: View, x: View) -> Non
 
 
 def _unfolded(backend: CudaOps, src: View, plan: Conv | ConvTranspose, down: Axis, across: Axis) -> View:
-    """im2col, as (entry, group, channel and tap, position)."""
+    """im2col, as (entry, group, channel and tap, position). Positions may be added to make the rows aligned."""
     (entries, channels, *_), positions = src.shape, down.outputs * across.outputs
     shape = entries, plan.groups, channels // plan.groups * down.taps * across.taps
-    if all(axis.taps == axis.stride == 1 and not axis.origin and axis.inputs == axis.outputs for axis in (down, across)):
+    if all(
+        axis.taps == axis.stride == 1 and not axis.origin and axis.inputs == axis.outputs for axis in (down, across)
+    ):
         return src.reshape(*shape, positions)
     pitch = positions + 7 & -8
     columns = src.new((*shape, pitch))
     total = entries * -(-channels // _UNFOLDED) * pitch // (2 if src.dtype.is_half else 1)
     arguments = columns.address, src.address, pitch, total, *geometry(plan, down, across)
     _UNFOLD.launch(backend._stream, (WORDS[src.dtype],), blocks_for(total), *arguments)
-    return columns.narrow(3, 0, positions)
+    return columns
 
 
 def convolve(backend: CudaOps, dst: View, src: View, weight: View, plan: Conv) -> None:
@@ -89,21 +97,23 @@ def convolve(backend: CudaOps, dst: View, src: View, weight: View, plan: Conv) -
     pointwise = weight.shape[2:] == plan.stride == (1, 1) and not any(plan.padding)
     for piece in _pieces(_Piece(dst, src, *axes_of(plan)), 0 if pointwise else groups * depth * dtype.itemsize, False):
         columns = _unfolded(backend, piece.src, plan, piece.down, piece.across)
-        _multiply_groups(backend, piece.dst.reshape(piece.dst.shape[0], groups, outputs, columns.shape[3]), filters, columns)
+        result = piece.dst.reshape(piece.dst.shape[0], groups, outputs, piece.down.outputs * piece.across.outputs)
+        _multiply_groups(backend, result, filters, columns.narrow(3, 0, result.shape[3]))
 
 
 def _overlaps(plan: ConvTranspose, dtype: DType) -> tuple[int, int]:
     """Along each axis, how many neighbouring inputs one product sums.
 
     Where the taps are n whole strides, each output has a term from n inputs. Unfolding those makes the unrounded
-    products n times fewer, which pays if it moves fewer bytes.
+    products n times fewer, which pays if it moves far fewer bytes.
     """
     down, across = (
         axis.taps // axis.stride if axis.dilation == 1 and axis.taps % axis.stride == 0 else 1 for axis in axes_of(plan)
     )
     products = math.prod(plan.weight.shape[1:]) * dtype.compute.itemsize
     unfolded = plan.src.shape[1] // plan.groups * down * across * dtype.itemsize
-    return (down, across) if unfolded + products // (down * across) < WORTH * products else (1, 1)
+    saved = (products - products // (down * across) - unfolded) * plan.src.size * plan.groups // plan.src.shape[1]
+    return (down, across) if saved >= LEAST_SAVING else (1, 1)
 
 
 def _in_two_steps(axis: Axis, overlap: int) -> tuple[Axis, Axis]:

@@ -6,7 +6,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.gemm import multiply
-from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Template, blocks_for, each
+from xnpy.backends.cuda.launch import BLOCK, FLOATS, PACK_BYTES, Template, blocks_for, each
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import uint8
@@ -14,11 +14,9 @@ from xnpy.core.kinds import BLOCK_VALUES, QUANT_FORMATS, QuantFormat, packed_byt
 
 _QUANTIZE: Final = Template("quantized.cu", "quantize", "3q", each(QUANT_FORMATS, FLOATS), enum="Format")
 _DEQUANTIZE: Final = Template("quantized.cu", "dequantize", "3q", each(QUANT_FORMATS, FLOATS), enum="Format")
-_ROUND_ACTIVATIONS: Final = Template("quantized.cu", "round_activations", "4q", each(FLOATS))
-_DOTS: Final = Template("quantized.cu", "dots", "7q", each(QUANT_FORMATS, FLOATS), enum="Format")
+_DOTS: Final = Template("quantized.cu", "dots", "7q", each(QUANT_FORMATS, FLOATS, ["2", "4", "8"]), enum="Format")
 
 _FEW_ROWS: Final = 8
-_ROWS_PER_WARP: Final = 2
 _PANEL_ELEMENTS: Final = 1 << 23
 """How much of a weight is unpacked for cuBLAS at a time: it should still be in L2 when cuBLAS reads it."""
 
@@ -41,14 +39,14 @@ class QuantizedOps(CudaOps):
     ) -> None:
         stream, dtype = self._stream, NAMES[dst.dtype]
         if m <= _FEW_ROWS:
-            # The codes, then two float32 for each block.
-            rounded = self.alloc_uninit(uint8, count=m * k + m * k // 4)
-            parts = rounded.byte_offset, rounded.byte_offset + m * k
-            _ROUND_ACTIVATIONS.launch(stream, (dtype,), blocks_for(m * k), *parts, src.byte_offset, m * k)
-            blocks = blocks_for(32 * m * -(-n // _ROWS_PER_WARP))
-            _DOTS.launch(
-                stream, (format, dtype), blocks, dst.byte_offset, *parts, weight.byte_offset, m, n, k // BLOCK_VALUES
-            )
+            if weight.byte_offset % 2:
+                odd, weight = weight, self.alloc_uninit(uint8, count=packed_bytes(format, n * k))
+                self.copy(weight, odd, count=weight.length)
+            arguments = dst.byte_offset, src.byte_offset, weight.byte_offset, m, n, k // BLOCK_VALUES
+            # A warp has 8,192 values in flight, from as many rows as that takes.
+            rows = 2 if k > 2048 else 4 if k > 1024 else 8
+            blocks = m * -(-n // (rows * BLOCK // 32))
+            _DOTS.launch(stream, (format, dtype, str(rows)), blocks, *arguments, stream.is_settled(weight))
             return
         x, result = View.dense(self, src, 1, m, k), View.dense(self, dst, 1, m, n)
         step = min(n, max(_PANEL_ELEMENTS // k & -8, 8))

@@ -20,7 +20,9 @@ def row_template(file: str, name: str, format: str) -> Template:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _shape(dtype: DType, cols: int, is_aligned: bool, has_clusters: bool) -> tuple[Instance, int, int, int]:
+def _shape(
+    dtype: DType, cols: int, is_aligned: bool, is_few: bool, has_clusters: bool
+) -> tuple[Instance, int, int, int]:
     """The instance, the width and height of a block, and the blocks in a cluster."""
     lanes = PACK_BYTES // dtype.itemsize
     windows = cols // lanes
@@ -33,11 +35,16 @@ def _shape(dtype: DType, cols: int, is_aligned: bool, has_clusters: bool) -> tup
         return ("cluster", NAMES[dtype]), row_threads(-(-spread // blocks))[0], 1, blocks
     if threads > _MOST_THREADS:
         hold, threads = "memory", _MOST_THREADS
+    elif is_few:
+        # The time is then that of one thread's loads in a row.
+        threads = min(windows, _MOST_THREADS)
     return (hold, NAMES[dtype]), *row_threads(max(threads, least)), 1
 
 
 def launch_rows(stream: Stream, template: Template, dst: CudaStorage, rows: int, cols: int, *arguments: float) -> None:
-    address = dst.byte_offset
-    instance, width, height, cluster = _shape(dst.dtype, cols, address % PACK_BYTES == 0, stream.device.has_clusters)
+    address, device = dst.byte_offset, stream.device
+    instance, width, height, cluster = _shape(
+        dst.dtype, cols, address % PACK_BYTES == 0, rows <= device.processors, device.has_clusters
+    )
     blocks = -(-rows // height) * cluster
     template.launch(stream, instance, blocks, address, *arguments, width=width, height=height, cluster=cluster)

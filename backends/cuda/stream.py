@@ -20,6 +20,7 @@ from xnpy.backends.cuda.faults import Faults
 from xnpy.backends.cuda.pool import Pool
 from xnpy.backends.cuda.staging import Staging
 from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.storage import Storage
 
 LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 NON_BLOCKING: Final = 1
@@ -96,6 +97,10 @@ class Stream(Allocator):
         """Where a kernel reports a bad id."""
         return self.shared.faults.address()
 
+    def is_settled(self, storage: Storage) -> bool:
+        """Whether the next kernel may read this while earlier ones still run. Only a graph knows what those write."""
+        return False
+
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
         handle, (values, table) = self.ready() if self.leaders else self.handle, _parameters.both
         blocks, width, height, shared, cluster = grid
@@ -108,7 +113,9 @@ class Stream(Allocator):
         if not quick or self._launch(function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)[0]:
             self.device.call("cuLaunchKernel", function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)
 
-    def launch_with_options(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid, starts_early: bool) -> None:
+    def launch_with_options(
+        self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid, starts_early: bool
+    ) -> None:
         values, table = _parameters.both
         pack_into(values, 0, *arguments)
         configuration = _configuration(self.number, grid, starts_early)

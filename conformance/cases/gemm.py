@@ -43,6 +43,10 @@ def cases() -> Iterator[Case]:
         for sizes in _LARGE:
             yield product(dtype, sizes, "dense", "transposed")
             yield product(dtype, sizes, "offset", "dense", "padded")
+        for k in (3, 14, 64, 9001):
+            # Each row of the matrix, and the vector, at an alignment of its own.
+            yield product(dtype, (1, 37, 1, k), "offset", "dense")
+            yield product(dtype, (1, 1, 37, k), "offset", "transposed", "stepped")
         yield product(dtype, (2, 260, 270, 280), "transposed", "repeat-first", "transposed")
         yield product(dtype, (1, 260, 270, 280), "stepped", "flipped", "stepped")
         for m in (1, 20):

@@ -3,19 +3,21 @@
 #include "tiles.cuh"
 
 // For a half type, with aligned rows of at most D columns. A block has strips of 64 queries of one head, whose scores
-// and sums stay in registers. If there is room for two, one strip's softmax runs beside the other's products. The next
-// keys and values load meanwhile.
+// and sums stay in registers. One strip's softmax runs beside the other's products, while the next keys and values
+// load. The widest rows leave room for only one strip and one stage, and then the processor's other block fills the
+// gaps.
 template <typename T, int D>
 __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
     // Before Hopper, longer tiles would leave no room for a second block.
-    constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32, STRIPS = D > 128 ? 1 : 2, TILE_QUERIES = 64 * STRIPS;
+    constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32, STRIPS = D > 128 ? 1 : 2, STAGES = STRIPS,
+                  TILE_QUERIES = 64 * STRIPS;
     using Keys = Tile<T, KEYS, D>;
     extern __shared__ uint4 shared[];
     const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
     const auto stage = [&](int64 first, int of_values) {
-        return Keys{queries.end() + (uint32(first) / KEYS % 2 * 2 + of_values) * Keys::BYTES};
+        return Keys{queries.end() + (uint32(first) / KEYS % STAGES * 2 + of_values) * Keys::BYTES};
     };
     const int64 tiles = (a.queries + TILE_QUERIES - 1) / TILE_QUERIES;
     int64 entry = blockIdx.x;
@@ -43,7 +45,7 @@ __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, c
         float32 scores[STRIPS][KEYS / 8][4];
 #pragma unroll
         for (int m = 0; m < STRIPS; ++m) start_product_transposed(scores[m], queries, m * 64, stage(first, 0));
-        if (first + KEYS < end) fetch(first + KEYS);
+        if (STAGES > 1 && first + KEYS < end) fetch(first + KEYS);
         const bool has_edge = !scale_waits || first + KEYS > a.seen(used, top);
 #pragma unroll
         for (int m = 0; m < STRIPS; ++m) {
@@ -80,6 +82,7 @@ __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, c
         }
 #pragma unroll
         for (auto& strip : sums) wait_for_products<0>(strip);
+        if (STAGES == 1 && first + KEYS < end) __syncthreads(), fetch(first + KEYS);
     }
     wait_for_tiles();
 
@@ -101,11 +104,6 @@ __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, c
 }
 
 constexpr int SIDE = 64;
-#ifndef US
-#define US 4
-#define UV 2
-#endif
-constexpr int UNROLL_S = US, UNROLL_V = UV;
 
 // Wait until no more than the last PENDING calls of `fetch_rows` are running, in any thread of the block.
 template <int PENDING> INLINE void wait_for_copies() {
@@ -123,12 +121,15 @@ INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count
     const int column = threadIdx.x % ACROSS * 4, top = threadIdx.x / ACROSS;
     tile += top * PITCH + column;
 #if __CUDA_ARCH__ >= 800
-    const bool is_aligned = sizeof(T) == 4 && of.column == 1 && (uint64(src) / 4 | of.batch | of.head | of.row | columns) % 4 == 0;
+    const bool is_aligned =
+        sizeof(T) == 4 && of.column == 1 && (uint64(src) / 4 | of.batch | of.head | of.row | columns) % 4 == 0;
     if (is_aligned) {
         const int wanted = column < columns ? count - top : 0;
 #pragma unroll
         for (int r = 0; r < SIDE; r += DOWN)
-            copy_async(__cvta_generic_to_shared(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src, r < wanted);
+            copy_async(
+                __cvta_generic_to_shared(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src,
+                r < wanted);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     if (is_aligned) return;
@@ -190,7 +191,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 
         // Score j is that of key across + 16 j.
         float32 scores[8][4] = {};
-#pragma unroll UNROLL_S
+#pragma unroll 4
         for (int d = 0; d < D; d += 4) {
             Pack<float32> key[4];
 #pragma unroll
@@ -217,7 +218,8 @@ __global__ void __launch_bounds__(THREADS, 2)
                 for (int j = 0; j < 4; ++j) {
                     const int64 key = first + across + 16 * j;
                     if (key >= seen[row(i)]) scores[i][j] = lowest<float32>();
-                    else if (a.mask) scores[i][j] = a.masked<T>(scores[i][j], mask_row[row(i)] + key * a.of_mask.column);
+                    else if (a.mask)
+                        scores[i][j] = a.masked<T>(scores[i][j], mask_row[row(i)] + key * a.of_mask.column);
                 }
         }
 #pragma unroll
@@ -232,11 +234,13 @@ __global__ void __launch_bounds__(THREADS, 2)
             for (float32& sum : sums[i]) sum *= shrink;
 #pragma unroll
             for (float32& score : scores[i]) total[i] += score = fast_exp(score - shift);
-            store_aligned(weights + row(i) * WEIGHTS_PITCH + across * 4, Pack<float32>::from([&](int j) { return scores[i][j]; }));
+            store_aligned(weights + row(i) * WEIGHTS_PITCH + across * 4, Pack<float32>::from([&](int j) {
+                              return scores[i][j];
+                          }));
         }
         __syncwarp();
 
-#pragma unroll UNROLL_V
+#pragma unroll 2
         for (int from = 0; from < 16; ++from) {
             Pack<float32> weight[8];
 #pragma unroll

@@ -143,17 +143,13 @@ __global__ void __launch_bounds__(BLOCK)
     out.write(dst, bias, 0, sum, g);
 }
 
-#ifndef TURNS_
-#define TURNS_ 4
-#define MINB 4
-#endif
-constexpr int TURNS = TURNS_, TAPS = 8;
+constexpr int TURNS = 3, TAPS = 8;
 
 // Depthwise along adjacent rows with stride 1, which are short enough for 32-bit arithmetic. Finding a row costs more
 // than its taps, so a thread makes TURNS windows of it, `threads` windows apart. Without dilation, the aligned input
 // around a window serves TAPS taps.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK / 2, MINB)
+__global__ void __launch_bounds__(BLOCK / 2, sizeof(T) < 8 ? 5 : 3)
     depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 threads, int64 total, Geometry g) {
     follow_previous();
     using C = Compute<T>;
@@ -180,7 +176,8 @@ __global__ void __launch_bounds__(BLOCK / 2, MINB)
                 const T* from = line + at;
 #pragma unroll
                 for (int p = 0; p < PACKS; ++p)
-                    packs[u][p] = uint32(at + p * N + N - 1) < inputs + N - 1 ? load_aligned<N>(from + p * N) : Pack<T>{};
+                    packs[u][p] =
+                        uint32(at + p * N + N - 1) < inputs + N - 1 ? load_aligned<N>(from + p * N) : Pack<T>{};
             }
             C factors[TAPS];
 #pragma unroll
@@ -189,7 +186,8 @@ __global__ void __launch_bounds__(BLOCK / 2, MINB)
             for (int u = 0; u < TURNS; ++u) {
                 C terms[N + TAPS];
 #pragma unroll
-                for (int i = 0; i < N + TAPS; ++i) terms[i] = shifted(packs[u][i / N], packs[u][i / N + 1], lead * sizeof(T))[i % N];
+                for (int i = 0; i < N + TAPS; ++i)
+                    terms[i] = shifted(packs[u][i / N], packs[u][i / N + 1], lead * sizeof(T))[i % N];
                 if (const int at = x + u * step; at < 0 || at + N + TAPS > inputs) {
 #pragma unroll
                     for (int i = 0; i < N + TAPS; ++i) terms[i] = uint32(at + i) < inputs ? terms[i] : 0;
@@ -204,5 +202,7 @@ __global__ void __launch_bounds__(BLOCK / 2, MINB)
     });
 #pragma unroll
     for (int u = 0; u < TURNS; ++u)
-        Window<N>(first + u * step, int(g.across.outputs)).store(dst, Pack<T>::from([&](int i) { return sums[u][i] + shift; }));
+        Window<N>(first + u * step, int(g.across.outputs)).store(dst, Pack<T>::from([&](int i) {
+                                                                     return sums[u][i] + shift;
+                                                                 }));
 }

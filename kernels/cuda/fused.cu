@@ -7,9 +7,7 @@
 template <Hold HOLD, typename T>
 __global__ void __launch_bounds__(1024)
     add_rms_norm(T* dst, T* total, const T* lhs, const T* rhs, const T* weight, int64 rows, int64 cols, float64 eps) {
-    let_next_start();
-    if (blockIdx.x == 0 && threadIdx.x == 0) prefetch(weight, cols * sizeof(T));
-    wait_for_previous();
+    follow_previous();
     Row<HOLD, T> row(dst, lhs, rows, cols);
     row.add(total, rhs);
     row.write_rms_norm(dst, weight, cols, eps);
@@ -40,12 +38,13 @@ struct RopeCache {
 template <bool INTERLEAVED, typename T>
 __global__ void __launch_bounds__(BLOCK) rope_and_cache(
     T* dst, T* k_cache, T* v_cache, const T* q, const T* k, const T* v, const T* cos, const T* sin, RopeCache plan) {
-    follow_previous();
+    let_next_start();
     constexpr int N = lanes_for<T>();
     int64 entry = thread_number();
     if (entry >= plan.total) return;
     const int64 first = split_off(entry, plan.threads) * N;
     const int64 head = split_off(entry, plan.heads + 2 * plan.kv_heads), step = split_off(entry, plan.steps);
+    wait_for_previous();
     const int64 pos = plan.positions ? plan.positions[entry] : plan.pos;
     const auto row = [&](const T* x, Strides of, int64 head) {
         return x + entry * of.batch + head * of.head + step * of.row;

@@ -7,7 +7,8 @@ constexpr int BLOCK = 256;
 INLINE int64 thread_number() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // On sm_90 and later, a kernel may start while the one before it still runs. So every kernel calls
-// `follow_previous` before it touches memory, and may prefetch between the two halves of that.
+// `follow_previous` before it touches memory. Between the two halves of that it may read only what the host says
+// is settled.
 INLINE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

@@ -70,6 +70,15 @@ template <int N, typename T> INLINE Pack<T, N> load_aligned(const T* src) {
     else return {{raw}};
 }
 
+// An aligned pack that is not kept in L1, or zeros. The compiler leaves these loads where they stand.
+template <typename T> INLINE Pack<T> load_once(const T* src, bool is_wanted) {
+    Pack<T> pack{};
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];}"
+                 : "+r"(pack.word[0]), "+r"(pack.word[1]), "+r"(pack.word[2]), "+r"(pack.word[3])
+                 : "l"(src), "r"(int(is_wanted)));
+    return pack;
+}
+
 template <typename T, int N> INLINE void store_aligned(T* dst, const Pack<T, N>& pack) {
     constexpr int BYTES = N * sizeof(T);
     auto& raw = *reinterpret_cast<Access<BYTES>*>(dst);
@@ -78,15 +87,20 @@ template <typename T, int N> INLINE void store_aligned(T* dst, const Pack<T, N>&
     else raw = pack.word[0];
 }
 
+// Move the word that holds byte `shift`, which is below 16, to the front. The last three words are then undefined.
+template <int WORDS> INLINE void drop_words(uint32 (&words)[WORDS], uint32 shift) {
+#pragma unroll
+    for (int i = 0; i < WORDS - 2; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < WORDS - 3; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
+}
+
 // The 16 bytes from byte `shift` of `low` on, for a shift below 16.
 template <typename T> INLINE Pack<T> shifted(const Pack<T>& low, const Pack<T>& high, uint32 shift) {
     uint32 words[8];
 #pragma unroll
     for (int i = 0; i < 4; ++i) words[i] = low.word[i], words[i + 4] = high.word[i];
-#pragma unroll
-    for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
-#pragma unroll
-    for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
+    drop_words(words, shift);
     Pack<T> pack;
 #pragma unroll
     for (int i = 0; i < 4; ++i) pack.word[i] = __funnelshift_r(words[i], words[i + 1], shift % 4 * 8);

@@ -10,11 +10,6 @@ template <Format FORMAT> constexpr int BLOCK_BYTES = FORMAT == Format::q4_0 ? 18
 INLINE float32 scale_of(const uint8* block) { return widen(float16{uint16(block[0] | block[1] << 8)}); }
 INLINE float32 reciprocal(float32 scale) { return scale == 0 ? 0.0f : 1 / scale; }
 
-// The same for the 32 lanes of a warp. NaN wins.
-INLINE float32 largest_magnitude(float32 x) {
-    return merge_lanes(fabsf(x), 32, [](float32 a, float32 b) { return maximum(a, b); });
-}
-
 // A warp for each block, and a lane for each value.
 template <Format FORMAT, typename T>
 __global__ void __launch_bounds__(BLOCK) quantize(uint8* dst, const T* src, int64 count) {
@@ -22,7 +17,8 @@ __global__ void __launch_bounds__(BLOCK) quantize(uint8* dst, const T* src, int6
     if (thread_number() >= count) return;
     const int lane = threadIdx.x % 32;
     uint8* block = dst + thread_number() / 32 * BLOCK_BYTES<FORMAT>;
-    const float32 x = float32(widen(src[thread_number()])), magnitude = largest_magnitude(x);
+    const float32 x = float32(widen(src[thread_number()]));
+    const float32 magnitude = merge_lanes(fabsf(x), 32, [](float32 a, float32 b) { return maximum(a, b); });
     float32 scale;
     if constexpr (FORMAT == Format::q4_0) {
         scale = __shfl_sync(WHOLE_WARP, x, __ffs(__ballot_sync(WHOLE_WARP, fabsf(x) == magnitude)) - 1) / -8;
@@ -54,57 +50,115 @@ __global__ void __launch_bounds__(BLOCK) dequantize(T* dst, const uint8* src, in
                                   }));
 }
 
-// Activations as int8, with each block's scale and the sum of its codes. A warp for each block.
-template <typename T>
-__global__ void __launch_bounds__(BLOCK) round_activations(uint8* codes, float2* factors, const T* src, int64 count) {
-    follow_previous();
-    if (thread_number() >= count) return;
-    const float32 x = float32(widen(src[thread_number()])), scale = largest_magnitude(x) / 127;
-    const int code = min(max(__float2int_rn(x * reciprocal(scale)), -127), 127), sum = merge_lanes(code, 32, Add{});
-    codes[thread_number()] = code;
-    if (threadIdx.x % 32 == 0) factors[thread_number() / 32] = make_float2(scale, sum);
-}
+constexpr int IN_FLIGHT = 8;
 
-constexpr int ROWS_PER_WARP = 2;
+// CHUNK blocks of activations as int8, with each block's scale and the sum of its codes.
+template <int CHUNK> struct Rounded {
+    uint4 codes[2][CHUNK];
+    float2 factors[CHUNK];
 
-// A warp takes a few rows of the weight for one row of activations, and each lane every 32nd block, four codes an
-// instruction.
-template <Format FORMAT, typename T>
-__global__ void __launch_bounds__(BLOCK)
-    dots(T* dst, const uint8* codes, const float2* factors, const uint8* weight, int64 m, int64 n, int64 blocks) {
+    // A thread for each half of a block. Those past `count` blocks write zeros.
+    template <typename T> INLINE void fill(const T* src, int count) {
+        if (threadIdx.x >= 2 * CHUNK) return;
+        constexpr int N = lanes_for<T>();
+        Pack<T> packs[16 / N] = {};
+        src += threadIdx.x * 16;
+        if (threadIdx.x / 2 < count && uint64(src) % 16 == 0) {
+#pragma unroll
+            for (int p = 0; p < 16 / N; ++p) packs[p] = load_aligned<N>(src + p * N);
+        } else if (threadIdx.x / 2 < count) {
+#pragma unroll
+            for (int p = 0; p < 16 / N; ++p) packs[p] = load_straddling(src + p * N);
+        }
+        const auto x = [&](int i) { return float32(packs[i / N][i % N]); };
+        float32 magnitude = 0;
+#pragma unroll
+        for (int i = 0; i < 16; ++i) magnitude = maximum(magnitude, fabsf(x(i)));
+        magnitude = maximum(magnitude, from_lane_xor(magnitude, 1));
+        // Adding 1.5 * 2^23 rounds to an integer, which is then the low byte.
+        const float32 to_code = fminf(127 / magnitude, 3e38f);
+        const auto pack =
+            Pack<uint8>::from_bits([&](int i) { return __float_as_uint(fmaf(x(i), to_code, 12582912.0f)); });
+        int sum = 0;
+#pragma unroll
+        for (uint32 word : pack.word) sum = __dp4a(int(word), 0x01010101, sum);
+        store_aligned(reinterpret_cast<uint8*>(&codes[threadIdx.x % 2][threadIdx.x / 2]), pack);
+        sum += from_lane_xor(sum, 1);
+        if (threadIdx.x % 2 == 0) factors[threadIdx.x / 2] = make_float2(magnitude * (1.0f / 127), sum);
+    }
+};
+
+// A block at an even address, as the aligned packs that hold it.
+template <Format FORMAT> struct Packed {
+    static constexpr int PACKS = BLOCK_BYTES<FORMAT> / 16 + 1, WORDS = 4 * PACKS;
+    Pack<uint8> packs[PACKS];
+
+    INLINE void load(const uint8* start, bool is_wanted) {
+#pragma unroll
+        for (int p = 0; p < PACKS; ++p) packs[p] = is_wanted ? load_aligned<16>(start + 16 * p) : Pack<uint8>{};
+    }
+
+    // The product with block `b` of the activations, if this one starts at byte `shift` of its packs.
+    template <int CHUNK> INLINE float32 dot(uint32 shift, const Rounded<CHUNK>& x, int b) const {
+        uint32 words[WORDS];
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) words[i] = packs[i / 4].word[i % 4];
+        drop_words(words, shift);
+        const auto codes = [&](int w) { return __funnelshift_rc(words[w], words[w + 1], shift % 4 * 8 + 16); };
+        const Pack<uint8> low = load_aligned<16>(reinterpret_cast<const uint8*>(&x.codes[0][b])),
+                          high = load_aligned<16>(reinterpret_cast<const uint8*>(&x.codes[1][b]));
+        constexpr bool NIBBLES = FORMAT == Format::q4_0;
+        int sum = 0;
+#pragma unroll
+        for (int w = 0; w < 4; ++w) {
+            sum = __dp4a(int(NIBBLES ? codes(w) & 0x0F0F0F0F : codes(w)), int(low.word[w]), sum);
+            sum = __dp4a(int(NIBBLES ? codes(w) >> 4 & 0x0F0F0F0F : codes(w + 4)), int(high.word[w]), sum);
+        }
+        const float32 scale = widen(float16{uint16(words[0] >> shift % 4 * 8)});
+        return (NIBBLES ? sum - 8 * x.factors[b].y : float32(sum)) * (x.factors[b].x * scale);
+    }
+};
+
+// A warp takes ROWS rows of the weight for one row of activations, and each lane every 32nd block, four codes an
+// instruction. The warps round the activations together, while a chunk of their rows is on its way. A weight that
+// `is_settled` starts to load while the kernels before this one still run.
+template <Format FORMAT, typename T, int ROWS>
+__global__ void __launch_bounds__(BLOCK, 2)
+    dots(T* dst, const T* src, const uint8* weight, int64 m, int64 n, int64 blocks, int64 is_settled) {
     let_next_start();
-    int64 rest = thread_number() / 32;
-    const int64 i = split_off(rest, m), first_row = rest * ROWS_PER_WARP;
-    const int64 pitch = blocks * BLOCK_BYTES<FORMAT>;
-    if (threadIdx.x % 32 == 0 && first_row < n)
-        prefetch(weight + first_row * pitch, min(n - first_row, int64(ROWS_PER_WARP)) * pitch);
-    wait_for_previous();
-    if (first_row >= n) return;
-    const Window<16> whole(0, 16);
-    float32 totals[ROWS_PER_WARP] = {};
-    for (int64 b = threadIdx.x % 32; b < blocks; b += 32) {
-        const Pack<uint8> x[2] = {
-            load_aligned<16>(codes + (i * blocks + b) * 32), load_aligned<16>(codes + (i * blocks + b) * 32 + 16)};
-        const float2 factor = factors[i * blocks + b];
+    constexpr int BYTES = BLOCK_BYTES<FORMAT>, CHUNK = IN_FLIGHT / ROWS * 32;
+    __shared__ Rounded<CHUNK> rounded;
+    int64 rest = blockIdx.x;
+    const int64 i = split_off(rest, m), top = (rest * (BLOCK / 32) + threadIdx.x / 32) * ROWS;
+    const int lane = threadIdx.x % 32;
+    const uint8* rows[ROWS];
 #pragma unroll
-        for (int r = 0; r < ROWS_PER_WARP; ++r) {
-            const uint8* block = weight + (min(first_row + r, n - 1) * blocks + b) * BLOCK_BYTES<FORMAT>;
-            const Pack<uint8> low = whole.load(block + 2), high = FORMAT == Format::q4_0 ? low : whole.load(block + 18);
-            int sum = 0;
+    for (int r = 0; r < ROWS; ++r) rows[r] = weight + (min(top + r, n - 1) * blocks + lane) * BYTES;
+    if (!is_settled) wait_for_previous();
+
+    Several<float32, ROWS> totals{};
+#pragma unroll 1
+    for (int64 first = 0; first < blocks; first += CHUNK) {
+        const int count = min(blocks - first, int64(CHUNK));
+        Packed<FORMAT> packed[CHUNK / 32][ROWS];
 #pragma unroll
-            for (int w = 0; w < 4; ++w) {
-                sum = __dp4a(
-                    int(FORMAT == Format::q4_0 ? low.word[w] & 0x0F0F0F0F : low.word[w]), int(x[0].word[w]), sum);
-                sum = __dp4a(
-                    int(FORMAT == Format::q4_0 ? high.word[w] >> 4 & 0x0F0F0F0F : high.word[w]), int(x[1].word[w]),
-                    sum);
-            }
-            totals[r] += (FORMAT == Format::q4_0 ? sum - 8 * factor.y : float32(sum)) * (factor.x * scale_of(block));
+        for (int w = 0; w < CHUNK / 32; ++w)
+#pragma unroll
+            for (int r = 0; r < ROWS; ++r)
+                packed[w][r].load(rows[r] - uint64(rows[r]) % 16 + (first + 32 * w) * BYTES, 32 * w + lane < count);
+        wait_for_previous();
+        if (first) __syncthreads();
+        rounded.fill(src + (i * blocks + first) * 32, count);
+        __syncthreads();
+#pragma unroll
+        for (int w = 0; w < CHUNK / 32; ++w) {
+            if (32 * w >= count) break;
+#pragma unroll
+            for (int r = 0; r < ROWS; ++r) totals[r] += packed[w][r].dot(uint64(rows[r]) % 16, rounded, 32 * w + lane);
         }
     }
+    totals = merge_lanes(totals, 32, Add{});
 #pragma unroll
-    for (int r = 0; r < ROWS_PER_WARP; ++r) {
-        const float32 total = merge_lanes(totals[r], 32, Add{});
-        if (threadIdx.x % 32 == 0 && first_row + r < n) dst[i * n + first_row + r] = convert<T>(total);
-    }
+    for (int r = 0; r < ROWS; ++r)
+        if (lane == 0 && top + r < n) dst[i * n + top + r] = convert<T>(totals[r]);
 }

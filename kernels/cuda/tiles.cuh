@@ -7,7 +7,8 @@
 
 // Start to copy 16 bytes to a shared address, or to write zeros there.
 INLINE void copy_async(uint32 to, const void* from, bool is_wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_wanted ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_wanted ? 16 : 0)
+                 : "memory");
 }
 
 // Stored as slabs of 64 columns. Within a slab's row the 16-byte pieces are swizzled, as a warp group's products
