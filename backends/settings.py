@@ -18,3 +18,9 @@ def whole_number(variable: str, default: int, least: int = 0) -> int:
 def megabytes(variable: str, default: int) -> int:
     """A size given in MiB, in bytes."""
     return whole_number(variable, default) << 20
+
+
+def check(*variables: str) -> None:
+    """Refuse a bad value now, when a backend starts, and not in whichever op first needs it."""
+    for variable in variables:
+        whole_number(variable, 0)

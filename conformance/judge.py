@@ -33,7 +33,7 @@ class Outcome(enum.StrEnum):
     PASSED = "passed"
     FAILED = "failed"
     UNSUPPORTED = "unsupported"
-    EXPECTED_FAILURE = "expected failure"
+    EXPECTED_FAILURE = "expected_failure"
 
 
 @dataclass(frozen=True)

@@ -79,21 +79,18 @@ class Report:
 
     def summary(self, *, timed: bool = True) -> str:
         """One line with the counts."""
-        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items())
+        counts = ", ".join(f"{count} {_in_words(outcome, count)}" for outcome, count in self.counts.items())
         warning = "" if self.counts[Outcome.PASSED] else ". Nothing passed, so this is not a pass"
         return f"{self.backend}: {counts}{f' in {self.seconds:.1f} s' * timed}{warning}"
-
-    def _origins(self) -> dict[str, Origin]:
-        read_back = {result.op for result in self.results if result.read_back}
-        return {op: "host" if op in read_back else origin for op, origin in self.origins.items()}
 
     def _rows(self) -> list[list[str]]:
         cells: dict[str, dict[str, collections.Counter[Outcome]]] = {}
         for result in self.results:
             cells.setdefault(result.op, collections.defaultdict(collections.Counter))[result.dtype][result.outcome] += 1
-        origins = self._origins()
-        body = [[op, origins.get(op, ""), *(_cell(row[dtype.name]) for dtype in DType)] for op, row in cells.items()]
-        return [["op", "code", *_COLUMNS.values()], *body]
+        body = [
+            [op, self.origins.get(op, ""), *(_cell(row[dtype.name]) for dtype in DType)] for op, row in cells.items()
+        ]
+        return [["op", "origin", *_COLUMNS.values()], *body]
 
     def table(self) -> str:
         """Ops by dtypes, for a terminal."""
@@ -114,10 +111,14 @@ class Report:
         """Everything."""
         document = {
             "format": 1, "backend": self.backend, "seed": self.seed, "large": self.large, "passed": self.passed,
-            "seconds": self.seconds, "counts": self.counts, "ops": dict(sorted(self._origins().items())),
+            "seconds": self.seconds, "counts": self.counts, "origins": dict(sorted(self.origins.items())),
             "results": [dataclasses.asdict(result) for result in self.results],
         }  # fmt: skip
         return json.dumps(document, indent=1) + "\n"
+
+
+def _in_words(outcome: Outcome, count: int) -> str:
+    return f"expected failure{'s' * (count != 1)}" if outcome is Outcome.EXPECTED_FAILURE else outcome
 
 
 def _cell(outcomes: collections.Counter[Outcome]) -> str:

@@ -52,7 +52,9 @@ def run(
         if on_result:
             on_result(result)
     seconds = time.perf_counter() - started
-    return Report(backend, seed, large, results, isolated.origins, seconds, expected_failures, timeout)
+    read_back = {result.op for result in results if result.read_back}
+    origins = {op: "host" if op in read_back else origin for op, origin in isolated.origins.items()}
+    return Report(backend, seed, large, results, origins, seconds, expected_failures, timeout)
 
 
 def pytest_suite(

@@ -72,12 +72,17 @@ class DType(enum.Enum):
         return range(-(1 << self.precision) if self.category == "signed" else 0, 1 << self.precision)
 
     @classmethod
-    def from_numpy(cls, dtype: np.dtype[Any], *, op: str = "DType.from_numpy") -> DType:
+    def from_numpy(cls, dtype: np.dtype[Any]) -> DType:
         """The counterpart of a NumPy dtype, in either byte order."""
-        found = _counterpart(dtype)
-        if found is None:
-            raise DTypeError(needs(op, "the array's dtype", describe(ALL), dtype))
-        return found
+        return counterpart("DType.from_numpy", dtype)
+
+
+def counterpart(op: str, dtype: np.dtype[Any]) -> DType:
+    """`DType.from_numpy`, with an error that names an op."""
+    found = _counterpart(dtype)
+    if found is None:
+        raise DTypeError(needs(op, "the array's dtype", describe(ALL), dtype))
+    return found
 
 
 bool_: Final = DType.bool

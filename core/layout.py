@@ -111,8 +111,12 @@ class Layout:
         strides[axis] *= step if count > 1 else 1
         return Layout(shape, strides, offset)
 
-    def broadcast_to(self, shape: Shape, *, op: str = "broadcast_to", name: str = "x") -> Layout:
+    def broadcast_to(self, shape: Shape) -> Layout:
         """Repeat the elements to fill `shape`, by NumPy's rules."""
+        return self.broadcast_argument("broadcast_to", "x", shape)
+
+    def broadcast_argument(self, op: str, name: str, shape: Shape) -> Layout:
+        """`broadcast_to`, with an error that names an op and its argument."""
         if shape == self.shape:
             return self
         added = len(shape) - len(self.shape)
@@ -218,3 +222,6 @@ def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
 def split_at(shape: Shape, axis: int) -> tuple[int, int, int]:
     """`shape` as (outer, dim, inner) around `axis`."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+permuted_layout: Final = functools.lru_cache(maxsize=CACHE_SIZE)(Layout.permute)

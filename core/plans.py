@@ -204,7 +204,7 @@ class Attention(_Plan):
         if mask is not None:
             if not isinstance(mask, Layout):
                 raise DTypeError(needs(op, "mask", "a Layout or None", type(mask).__name__))
-            mask = mask.broadcast_to((batch, heads, queries, keys), op=op, name="mask")
+            mask = mask.broadcast_argument(op, "mask", (batch, heads, queries, keys))
         scale = 1 / math.sqrt(max(dim, 1)) if scale is None else as_float(op, "scale", scale)
         if not math.isfinite(scale):
             raise ArgumentError(needs(op, "scale", "finite", scale))

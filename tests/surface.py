@@ -17,9 +17,18 @@ MODULES = (
     "xnpy.backends.numpy",
 )  # fmt: skip
 PROGRAMS = {"xnpy": "xnpy.cli", "llama.py": "llama", "whisper.py": "whisper", "resnet.py": "resnet"}
-MADE_BY_XNPY = {"CpuStorage", "CudaStorage", "DType", "Event", "Report", "Result"}
+MADE_BY_XNPY = {"CpuStorage", "CudaStorage", "DType", "Event", "NumpyStorage", "Report", "Result"}
 """Their constructors are private."""
-INTERNAL = {"integer_range", "is_far_flung", "keeper", "summed", "with_layouts"}
+INTERNAL = {
+    "broadcast_argument",
+    "dense",
+    "integer_range",
+    "is_far_flung",
+    "keeper",
+    "strided",
+    "summed",
+    "with_layouts",
+}
 """Members that only xnpy's other modules use."""
 # What Python itself puts in a class, which differs between its versions.
 _MACHINERY = {

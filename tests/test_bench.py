@@ -135,3 +135,17 @@ def test_the_command_line_imports_nothing_heavy():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "xnpy.cli.bench" in modules
     assert not {"numba", "rich", "xnpy.conformance", "xnpy.cli.bench_workloads", "xnpy.cli.template"} & set(modules)
+
+
+@pytest.mark.parametrize("command", [["bench", "--size", "1"], ["conformance"]])
+def test_a_report_can_go_to_standard_output_alone(command, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main([command[0], "numpy", *command[1:], "-k", "fill", "--json", "-"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["backend"] == "numpy" and "origin" in printed.err and not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["-", "report"])
+def test_two_reports_cannot_share_a_place(name, capsys):
+    assert main(["conformance", "--json", name, "--markdown", name]) == 2
+    assert "a place of its own" in capsys.readouterr().err

@@ -280,11 +280,17 @@ def test_only_a_cache_that_the_function_makes_can_grow_in_a_capture(device):
     with pytest.raises(xnpy.CaptureError, match="rope_and_cache"):
         xnpy.capture(outer.append, x, x)
     assert outer.length == 0 and xnpy.capture(lambda k: nn.KVCache(4).append(k, k)[0], x)(x).tolist() == x.tolist()
+    for _ in range(3):
+        kept = []
+        xnpy.capture(lambda: kept.append(nn.KVCache(4)))  # noqa: B023
+        gc.collect()
+        with pytest.raises(xnpy.CaptureError):
+            xnpy.capture(kept[0].append, x, x)
 
 
 class WithOwnNegation(CpuBackend):
     def unary(self, dst, src, *, kind, count, parameter=0.0):
-        dst.array()[:count] = -src.array()[:count]
+        dst.array[:count] = -src.array[:count]
 
 
 def test_a_subclass_of_a_built_in_backend_replays_its_own_code_and_pickles():

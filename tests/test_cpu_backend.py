@@ -102,9 +102,12 @@ def test_control_groups_limit_the_default_thread_count(tmp_path):
     assert threads.usable_cores(tmp_path, tmp_path / "membership") == 1
 
 
-def test_a_bad_setting_is_named():
-    done = python("-c", "import xnpy; xnpy.ones(1)", XNPY_NUM_THREADS="many")
-    assert "XNPY_NUM_THREADS must be a whole number from 1 on, got 'many'" in done.stderr
+@pytest.mark.parametrize(
+    ("name", "least"), [("XNPY_NUM_THREADS", 1), ("XNPY_CPU_CACHE_MB", 0), ("XNPY_CACHE_LIMIT_MB", 0)]
+)
+def test_a_bad_setting_is_named_when_the_backend_starts(name, least):
+    done = python("-m", "xnpy", "conformance", "-k", "softmax/float32", **{name: "many"})
+    assert done.returncode == 2 and f"{name} must be a whole number from {least} on, got 'many'" in done.stderr
 
 
 def test_freed_memory_is_reused_up_to_a_limit(monkeypatch):

@@ -149,6 +149,16 @@ def test_layers_load_by_prefix_and_call_their_function(layer, function, shapes, 
         layer.load(weights, "b")
 
 
+def test_only_a_product_or_a_table_loads_a_quantized_weight():
+    weights = {"a.weight": xnpy.quantize(xnpy.ones((2, 32)), "q8_0")}
+    assert nn.Linear.load(weights, "a").weight is nn.Embedding.load(weights, "a").weight is weights["a.weight"]
+    for layer in (nn.RMSNorm, nn.LayerNorm, nn.Conv1d, nn.ConvTranspose2d):
+        with pytest.raises(TypeError, match=rf"{layer.__name__}\.load: a\.weight must be"):
+            layer.load(weights, "a")
+    with pytest.raises(TypeError, match=r"a\.bias must be"):
+        nn.Linear.load({**weights, "a.bias": weights["a.weight"]}, "a")
+
+
 def test_a_layer_does_not_drop_a_bias_silently():
     with pytest.raises(ValueError, match=r"without a\.bias"):
         nn.RMSNorm.load({"a.weight": xnpy.ones(2), "a.bias": xnpy.ones(2)}, "a")

@@ -301,13 +301,13 @@ def test_the_four_outcomes_stay_apart_in_every_report(plugin, capsys):
     document, printed = json.loads((plugin / "out.json").read_text()), capsys.readouterr().out
     results = {result["id"]: result for result in document["results"]}
     assert list(results) == [each.id for each in select_cases("/count=33")]
-    assert document["counts"] == {"passed": 4, "failed": 2, "unsupported": 10, "expected failure": 2}
+    assert document["counts"] == {"passed": 4, "failed": 2, "unsupported": 10, "expected_failure": 2}
     assert (document["format"], document["backend"], document["passed"]) == (1, "faulty:Small", False)
     assert results["copy/int64/count=33"]["detail"] == "an old fault"
     assert results["copy/int32/count=33"]["outcome"] == "unsupported"
     assert "| copy | own | 1F | 1X | - | - | 1X | - | - | 1F | - |" in (plugin / "out.md").read_text()
     assert "copy own 1F 1X - - 1X - - 1F -" in " ".join(printed.split())
-    assert "4 passed, 2 failed, 10 unsupported, 2 expected failure" in printed
+    assert "4 passed, 2 failed, 10 unsupported, 2 expected failures" in printed
 
 
 def test_an_expected_failure_that_passes_is_a_failure_and_replays(plugin, capsys):
@@ -343,7 +343,8 @@ def test_a_failure_explains_itself_and_replays(plugin, capsys):
 
 def test_the_table_says_whose_code_runs(plugin):
     report = conformance.run("faulty:Small", keyword="/float32/3x1")
-    ops = json.loads(report.to_json())["ops"]
+    ops = json.loads(report.to_json())["origins"]
+    assert ops == report.origins
     wanted = {"reduce_sum": "own", "softmax": "composed", "cumulative_sum": "host", "reduce_mean": "host"}
     assert {op: ops[op] for op in wanted} == wanted
     assert {tuple(line.split()[:2]) for line in report.table().splitlines()} >= set(wanted.items())

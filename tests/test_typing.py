@@ -51,6 +51,14 @@ class Device(Backend[CpuStorage]):
     @override
     def to_dtype(self, dst: CpuStorage, src: CpuStorage, /, *, count: int) -> None: ...
 """,
+    "layer_options": PRELUDE
+    + """
+weights = {"a.weight": on_cpu}
+assert_type(nn.RMSNorm.load(weights, "a", eps=1e-6), nn.RMSNorm[CpuStorage])
+nn.RMSNorm.load(weights, "a", epsilon=1e-6)  # rejected
+nn.Conv1d.load(weights, "a", output_padding=1)  # rejected
+nn.Linear.load(weights, "a")(on_cuda)  # rejected
+""",
     "wrong_storage": PRELUDE
     + """
 here, there = cpu.alloc_uninit(xnpy.float32, count=4), cuda.alloc_uninit(xnpy.float32, count=4)

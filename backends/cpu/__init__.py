@@ -5,6 +5,7 @@ from typing import Self, final
 
 from typing_extensions import override
 
+from xnpy.backends import settings
 from xnpy.backends.cpu import tape, threads
 from xnpy.backends.cpu.attention import AttentionOps
 from xnpy.backends.cpu.convolution import ConvolutionOps
@@ -52,6 +53,9 @@ class CpuBackend(
     dtypes = ALL
     unary_kinds = frozenset(UNARY_KINDS)
     quantized_formats = frozenset(QUANT_FORMATS)
+
+    def __init__(self) -> None:
+        settings.check("XNPY_CACHE_LIMIT_MB")
 
     @property
     @override

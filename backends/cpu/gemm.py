@@ -95,8 +95,8 @@ class GemmOps(Backend[CpuStorage]):
     def gemm(self, dst: CpuStorage, lhs: CpuStorage, rhs: CpuStorage, /, *, plan: Gemm) -> None:
         dtype = dst.dtype
         if plan.m > _FEW_ROWS and dtype in _BLAS_FROM and _suits_blas(plan, dtype):
-            operands = host.strided(lhs.array(), plan.lhs), host.strided(rhs.array(), plan.rhs)
-            run_in_python(functools.partial(blas.multiply, host.strided(dst.array(), plan.dst), *operands))
+            operands = host.strided(lhs.array, plan.lhs), host.strided(rhs.array, plan.rhs)
+            run_in_python(functools.partial(blas.multiply, host.strided(dst.array, plan.dst), *operands))
             return
         chosen, items, cycles, swapped, sizes = _route(plan, dtype, pool.size)
         size = dtype.itemsize

@@ -121,6 +121,7 @@ class CpuStorage(Storage):
         self.space, self.byte_offset, self.readonly = "host", address, False
         self.keeper = keeper
 
+    @property
     def array(self) -> Array:
         """A 1-D NumPy view of the same memory."""
         view = np.asarray(_Exposed(self)).view(self.dtype.numpy)

@@ -44,7 +44,7 @@ class StorageOps(Backend[CpuStorage]):
 
     @override
     def to_numpy(self, src: CpuStorage, /) -> Array:
-        return src.array().copy()
+        return src.array.copy()
 
     @override
     def fill(self, dst: CpuStorage, /, *, value: Scalar, count: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Self, final
 
 from typing_extensions import override
 
+from xnpy.backends import settings
 from xnpy.backends.cuda import driver, graphs
 from xnpy.backends.cuda.attention import AttentionOps
 from xnpy.backends.cuda.convolution import ConvolutionOps
@@ -71,6 +72,7 @@ class CudaBackend(
     quantized_formats = frozenset(QUANT_FORMATS)
 
     def __init__(self, ordinal: int = 0, *, stream: object = None) -> None:
+        settings.check("XNPY_CACHE_LIMIT_MB", "XNPY_CUDNN")
         handle = None if stream is None else _stream_handle(stream)
         self._stream = stream_for(open_device(as_size("CudaBackend", "ordinal", ordinal)), handle, stream)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from xnpy.core.dtypes import Array, DType, Scalar, bool_, int64
 from xnpy.core.kinds import BinaryKind, CompareKind, ReduceKind, UnaryKind
-from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense, split_at
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense, permuted_layout, split_at
 from xnpy.core.plans import Gemm
 from xnpy.core.storage import Storage
 
@@ -26,9 +26,9 @@ SCRATCH_ELEMENTS: Final = 1 << 22
 """Defaults whose temporaries could dwarf their operands work in pieces of about this size."""
 
 
-_permuted, _narrowed, _broadcast, _reshaped = (
+_narrowed, _broadcast, _reshaped = (
     cast(Callable[..., Layout], functools.lru_cache(maxsize=CACHE_SIZE)(method))
-    for method in (Layout.permute, Layout.narrow, Layout.broadcast_to, Layout.reshape)
+    for method in (Layout.narrow, Layout.broadcast_to, Layout.reshape)
 )
 
 
@@ -86,7 +86,7 @@ class View:
         return View(self.backend, self.storage, layout)
 
     def permute(self, *axes: int) -> View:
-        return self.through(_permuted(self.layout, axes))
+        return self.through(permuted_layout(self.layout, axes))
 
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> View:
         return self.through(_narrowed(self.layout, axis, start, count, step))

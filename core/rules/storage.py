@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from xnpy.core.dtypes import ALL, Array, DType, Scalar, bool_, describe
+from xnpy.core.dtypes import ALL, Array, DType, Scalar, bool_, counterpart, describe
 from xnpy.core.errors import DTypeError, OutOfMemoryError, UnsupportedError, needs
 from xnpy.core.rules.checks import AnyBackend, Method, Rule, separate_or_same, source, target
 from xnpy.core.scalars import INT64_MAX, as_element, as_size
@@ -26,7 +26,7 @@ def _allocatable(op: str, backend: AnyBackend, dtype: DType, count: int) -> int:
 def _flat(op: str, array: Array) -> tuple[Array, DType]:
     if not isinstance(array, np.ndarray):
         raise DTypeError(needs(op, "array", "a NumPy array", type(array).__name__))
-    dtype = DType.from_numpy(array.dtype, op=op)
+    dtype = counterpart(op, array.dtype)
     flat = np.ascontiguousarray(array, dtype.numpy).reshape(math.prod(array.shape))
     # Some libraries store true as 255, and kernels count on 1.
     return flat.view(np.uint8) != 0 if dtype is bool_ else flat, dtype

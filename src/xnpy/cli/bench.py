@@ -1,9 +1,9 @@
 """Time each op of a backend beside that backend's own copy rate, to show which default to replace first."""
 
 import argparse
-from pathlib import Path
 from typing import Final
 
+from xnpy.cli import reports
 from xnpy.cli.progress import progress
 from xnpy.core import registry
 from xnpy.core.dtypes import DType, describe
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ELEMENTS",
         help=f"of each op's main operand; raise it until that outgrows the device's cache (default: {_DEFAULT_SIZE})",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every result as JSON")
+    parser.add_argument("--json", metavar="FILE", help="write every result as JSON; - is stdout")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -41,8 +41,7 @@ def run(options: argparse.Namespace) -> int:
     chosen = [id for id in known if options.keyword in id]
     if not chosen:
         raise ArgumentError(needs("bench", "-k", "part of an op's name, such as softmax", repr(options.keyword)))
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        raise ArgumentError(needs("bench", "--json", "a file in a folder that exists", options.json))
+    for_text = reports.prepare("bench", options.json)
     backend = registry.backend(options.backend)
     if dtype not in backend.dtypes:
         raise UnsupportedError(needs("bench", f"--dtype on {backend.name}", describe(tuple(backend.dtypes)), dtype))
@@ -55,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     shown = [timings[id] for id in known if id in timings]
     gemm_rate = timings[_GEMM].flops_per_second if _GEMM in timings else None
     bench = Bench(options.backend, dtype, size, shown, timings[_COPY].bytes_per_second, gemm_rate)
-    print(bench.table())
+    print(bench.table(), file=for_text)
     if options.json:
-        options.json.write_text(bench.to_json(), encoding="utf-8")
+        reports.write(options.json, bench.to_json())
     return int(any(timing.outcome == "failed" for timing in shown))

@@ -135,7 +135,7 @@ class Bench:
 
     def table(self) -> str:
         """Everything, for a terminal."""
-        rows = [["op", "code", "shape", "time", "GB/s", "of copy", "GFLOP/s", "slowdown"]]
+        rows = [["op", "origin", "shape", "time", "GB/s", "of copy", "GFLOP/s", "slowdown"]]
         rows += map(self._row, self.timings)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [

@@ -1,11 +1,11 @@
 """Run the conformance suite on a backend."""
 
 import argparse
-import os
+import functools
 from pathlib import Path
 
+from xnpy.cli import reports
 from xnpy.cli.progress import progress
-from xnpy.core.errors import ArgumentError, needs
 
 _FAILURES_SHOWN = 20
 
@@ -23,23 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=float, default=120.0, metavar="SECONDS", help="when a case counts as hung (default: 120)"
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every result as JSON")
-    parser.add_argument("--markdown", type=Path, metavar="FILE", help="write the table as Markdown")
+    parser.add_argument("--json", metavar="FILE", help="write every result as JSON; - is stdout")
+    parser.add_argument("--markdown", metavar="FILE", help="write the table as Markdown; - is stdout")
     parser.add_argument("--list", action="store_true", help="print the ids of the cases, and run nothing")
-
-
-def _write(path: Path, text: str) -> None:
-    if path.exists() and not path.is_file():
-        path.write_text(text, encoding="utf-8")
-        return
-    # Through a link, the file that it names is replaced and the link stays.
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -49,9 +35,7 @@ def run(options: argparse.Namespace) -> int:
     if options.list and cases:
         print("\n".join(case.id for case in cases))
         return 0
-    for path in (options.json, options.markdown):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise ArgumentError(needs("conformance", "a report's path", "a file in a folder that exists", path))
+    show = functools.partial(print, file=reports.prepare("conformance", options.json, options.markdown))
     with progress(len(cases)) as advance:
         report = conformance.run(
             options.backend,
@@ -70,12 +54,12 @@ def run(options: argparse.Namespace) -> int:
         :_FAILURES_SHOWN
     ]
     for failure in shown:
-        print(report.explain(failure), end="\n\n")
+        show(report.explain(failure), end="\n\n")
     if len(report.failures) > len(shown):
-        print(f"{len(report.failures) - len(shown)} more failures are not shown; --json lists them all.\n")
-    print(report.table(), report.summary(), sep="\n\n")
+        show(f"{len(report.failures) - len(shown)} more failures are not shown; --json lists them all.\n")
+    show(report.table(), report.summary(), sep="\n\n")
     if options.json:
-        _write(options.json, report.to_json())
+        reports.write(options.json, report.to_json())
     if options.markdown:
-        _write(options.markdown, report.to_markdown())
+        reports.write(options.markdown, report.to_markdown())
     return 0 if report.passed else 1

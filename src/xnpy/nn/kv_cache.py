@@ -1,5 +1,6 @@
 """The keys and values that a decoder has seen."""
 
+import weakref
 from typing import Generic, final
 
 from xnpy.core import diversion
@@ -22,7 +23,8 @@ class KVCache(Generic[S]):
         self.capacity = as_size("KVCache", "capacity", capacity)
         self._length = 0
         self._buffers: list[Tensor[S]] = []
-        self._made_in = id(diversion.this_thread.handler)
+        capturing = diversion.this_thread.handler
+        self._made_in = weakref.WeakSet([capturing] if capturing else [])
 
     @property
     def length(self) -> int:
@@ -32,7 +34,7 @@ class KVCache(Generic[S]):
     def append(self, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S]]:
         """Store (batch, heads, steps, head_dim) keys and values, and return views of all that are held."""
         op = "KVCache.append"
-        if (capturing := diversion.this_thread.handler) and id(capturing) != self._made_in:
+        if (capturing := diversion.this_thread.handler) and capturing not in self._made_in:
             raise CaptureError(f"{op}: a capture would freeze the cache's length; use nn.rope_and_cache")
         arguments.tensor(op, "k", k)
         arguments.beside(op, "v", v, k)

@@ -1,7 +1,7 @@
 """Weights and options, bundled with the function that uses them. Each layer is a frozen value: call it on a tensor."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Self
 
 from xnpy.core.dtypes import DType
@@ -9,64 +9,79 @@ from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.storage import S
 from xnpy.nn import convolution, norms, products
 from xnpy.nn.products import Weight
-from xnpy.tensor import Tensor
+from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.arguments import Ints
+from xnpy.tensor.quantized import QuantizedTensor
+
+
+def _parameters(
+    layer: type, weights: Mapping[str, Weight[S]], prefix: str, *, has_bias: bool = True, may_be_quantized: bool = False
+) -> list[Any]:
+    """The weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
+    op, weight, bias = f"{layer.__name__}.load", f"{prefix}.weight", f"{prefix}.bias"
+    if weight not in weights:
+        raise ArgumentError(needs(op, "weights", f"a mapping with {weight}", "one without"))
+    if bias in weights and not has_bias:
+        raise ArgumentError(needs(op, "weights", f"without {bias}, which it cannot use", "one"))
+    found = {name: weights[name] for name in (weight, bias) if name in weights}
+    for name, value in found.items():
+        if not (name == weight and may_be_quantized and isinstance(value, QuantizedTensor)):
+            arguments.tensor(op, name, value)
+    return list(found.values())
 
 
 @dataclass(frozen=True, eq=False)
-class _Layer(Generic[S]):
-    @classmethod
-    def load(cls, weights: Mapping[str, Weight[S]], prefix: str, **options: Any) -> Self:
-        """The layer with the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
-        if f"{prefix}.weight" not in weights:
-            raise ArgumentError(
-                needs(f"{cls.__name__}.load", "weights", f"a mapping with {prefix}.weight", "one without")
-            )
-        found = {name: weights[f"{prefix}.{name}"] for name in ("weight", "bias") if f"{prefix}.{name}" in weights}
-        if not found.keys() <= {field.name for field in fields(cls)}:
-            raise ArgumentError(
-                needs(f"{cls.__name__}.load", "weights", f"without {prefix}.bias, which it cannot use", "one")
-            )
-        return cls(**found, **options)
-
-
-@dataclass(frozen=True, eq=False)
-class Linear(_Layer[S]):
+class Linear(Generic[S]):
     """`nn.linear`"""
 
     weight: Weight[S]
     bias: Tensor[S] | None = None
+
+    @classmethod
+    def load(cls, weights: Mapping[str, Weight[S]], prefix: str) -> Self:
+        """With the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
+        return cls(*_parameters(cls, weights, prefix, may_be_quantized=True))
 
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
         return products.linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True, eq=False)
-class Embedding(_Layer[S]):
+class Embedding(Generic[S]):
     """`nn.embedding`"""
 
     weight: Weight[S]
     _: KW_ONLY
     dtype: DType | None = None
 
+    @classmethod
+    def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, dtype: DType | None = None) -> Self:
+        """With the weight `prefix.weight`."""
+        return cls(*_parameters(cls, weights, prefix, has_bias=False, may_be_quantized=True), dtype=dtype)
+
     def __call__(self, ids: Tensor[S]) -> Tensor[S]:
         return products.embedding(ids, self.weight, dtype=self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
-class RMSNorm(_Layer[S]):
+class RMSNorm(Generic[S]):
     """`nn.rms_norm`"""
 
     weight: Tensor[S]
     _: KW_ONLY
     eps: float = 1e-5
 
+    @classmethod
+    def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, eps: float = 1e-5) -> Self:
+        """With the weight `prefix.weight`."""
+        return cls(*_parameters(cls, weights, prefix, has_bias=False), eps=eps)
+
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
         return norms.rms_norm(x, self.weight, eps=self.eps)
 
 
 @dataclass(frozen=True, eq=False)
-class LayerNorm(_Layer[S]):
+class LayerNorm(Generic[S]):
     """`nn.layer_norm`"""
 
     weight: Tensor[S]
@@ -75,12 +90,19 @@ class LayerNorm(_Layer[S]):
     eps: float = 1e-5
     remove_mean: bool = True
 
+    @classmethod
+    def load(
+        cls, weights: Mapping[str, Weight[S]], prefix: str, *, eps: float = 1e-5, remove_mean: bool = True
+    ) -> Self:
+        """With the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
+        return cls(*_parameters(cls, weights, prefix), eps=eps, remove_mean=remove_mean)
+
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
         return norms.layer_norm(x, self.weight, self.bias, eps=self.eps, remove_mean=self.remove_mean)
 
 
 @dataclass(frozen=True, eq=False)
-class _Convolution(_Layer[S]):
+class _Convolution(Generic[S]):
     weight: Tensor[S]
     bias: Tensor[S] | None = None
     _: KW_ONLY
@@ -89,11 +111,47 @@ class _Convolution(_Layer[S]):
     dilation: Ints = 1
     groups: int = 1
 
+    @classmethod
+    def load(
+        cls,
+        weights: Mapping[str, Weight[S]],
+        prefix: str,
+        *,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+    ) -> Self:
+        """With the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
+        return cls(*_parameters(cls, weights, prefix), stride=stride, padding=padding, dilation=dilation, groups=groups)
+
 
 @dataclass(frozen=True, eq=False)
 class _TransposedConvolution(_Convolution[S]):
     _: KW_ONLY
     output_padding: Ints = 0
+
+    @classmethod
+    def load(
+        cls,
+        weights: Mapping[str, Weight[S]],
+        prefix: str,
+        *,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        output_padding: Ints = 0,
+    ) -> Self:
+        """With the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
+        return cls(
+            *_parameters(cls, weights, prefix),
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            output_padding=output_padding,
+        )
 
 
 class Conv1d(_Convolution[S]):

@@ -5,13 +5,12 @@ from typing import TypeAlias
 
 from xnpy.core.dtypes import FLOATS, DType, float32, uint8
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import dense
+from xnpy.core.layout import dense, permuted_layout
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.elementwise import astype
 from xnpy.tensor.gemm import product
 from xnpy.tensor.indexing import take
-from xnpy.tensor.manipulation import permuted_layout
 from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.tensor.tensor import allocate, flat
 

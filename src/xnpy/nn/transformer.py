@@ -15,7 +15,7 @@ from xnpy.tensor.tensor import allocate, flat, wrap
 
 def per_entry(op: str, name: str, integers: Tensor[S], x: Tensor[S]) -> S:
     arguments.beside(op, name, integers, x, INTEGERS)
-    return flat(wrap(integers.storage, integers.layout.broadcast_to(x.shape[:1], op=op, name=name)))
+    return flat(wrap(integers.storage, integers.layout.broadcast_argument(op, name, x.shape[:1])))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

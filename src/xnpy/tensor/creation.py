@@ -8,7 +8,7 @@ import numpy as np
 
 from xnpy.core import host, registry
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import Array, DType, Scalar, bool_, float32, int64
+from xnpy.core.dtypes import Array, DType, Scalar, bool_, counterpart, float32, int64
 from xnpy.core.errors import ArgumentError, DTypeError, OutOfMemoryError, needs
 from xnpy.core.layout import dense
 from xnpy.core.scalars import as_element, as_float, as_int, as_size
@@ -74,7 +74,7 @@ def asarray(
     if copy is False:
         raise ArgumentError(needs("asarray", "copy", "True or None for host data (xnpy.from_dlpack shares)", copy))
     array = _host_array(obj, dtype if dtype is None else _checked_dtype("asarray", dtype, dtype))
-    DType.from_numpy(array.dtype, op="asarray")
+    counterpart("asarray", array.dtype)
     layout = dense(array.shape)
     return wrap(resolve(device).from_numpy(array), layout)
 

@@ -142,7 +142,7 @@ def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor
     _check_kind(op, kind, x)
     if isinstance(other, Tensor):
         arguments.beside(op, "x2", other, x)
-        layout = other.layout.broadcast_to(x.layout.shape, op=op, name="x2")
+        layout = other.layout.broadcast_argument(op, "x2", x.layout.shape)
         if clashes(x.storage, x.layout, other.storage, layout):
             return update(op, kind, x, other.copy())
         buffers = x.storage, x.storage, other.storage
@@ -166,7 +166,7 @@ def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
         return x
     while src.ndim > x.ndim and src.shape[0] == 1:
         src = src[0]
-    layout = src.layout.broadcast_to(x.layout.shape, op="assignment", name="the value")
+    layout = src.layout.broadcast_argument("assignment", "the value", x.layout.shape)
     if spans_meet(x.storage, x.layout.start, x.layout.stop, src.storage, layout.start, layout.stop):
         return assign(x, src.copy())
     write(x, wrap(src.storage, layout))

@@ -9,7 +9,7 @@ import numpy as np
 
 from xnpy.core import diversion, registry
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import Array, DType, bfloat16, bool_
+from xnpy.core.dtypes import Array, bfloat16, bool_, counterpart
 from xnpy.core.errors import ArgumentError, DTypeError, ExchangeError, captured_read_back, needs
 from xnpy.core.layout import Layout
 from xnpy.core.scalars import as_int
@@ -95,10 +95,7 @@ def _from_interface(
 ) -> Foreign:
     if not dtype.isnative or interface.get("mask") is not None:
         raise ExchangeError("from_dlpack: the array must be in native byte order and have no mask; xnpy.asarray copies")
-    (address, readonly), ours = (
-        interface["data"],
-        bfloat16 if dtype == "V2" else DType.from_numpy(dtype, op="from_dlpack"),
-    )
+    (address, readonly), ours = (interface["data"], bfloat16 if dtype == "V2" else counterpart("from_dlpack", dtype))
     return Foreign(device, address, ours, tuple(interface["shape"]), interface.get("strides"), readonly, keeper)
 
 

@@ -60,7 +60,7 @@ def _write_by_id(op: str, x: Tensor[S], ids: Tensor[S], src: Tensor[S], axis: in
     if op == "index_add":
         arguments.shaped(op, "ids", ids, (src.shape[axis],))
     else:
-        ids = wrap(ids.storage, ids.layout.broadcast_to(src.shape, op=op, name="ids"))
+        ids = wrap(ids.storage, ids.layout.broadcast_argument(op, "ids", src.shape))
     dst, (outer, dim, inner) = contiguous(x), split_at(x.shape, axis)
     method: Callable[..., None] = getattr(x.device, op)
     method(flat(dst), _apart(src, dst), _apart(ids, dst), outer=outer, dim=dim, inner=inner, id_count=src.shape[axis])

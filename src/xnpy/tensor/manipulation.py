@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense, permuted_layout
 from xnpy.core.scalars import as_int, as_size
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import arguments
@@ -17,8 +17,6 @@ from xnpy.tensor.tensor import Tensor, allocate, wrap, write
 
 # With S, whose default is Any, mypy would accept a list that mixes two backends.
 Shared = TypeVar("Shared", bound=Storage)
-
-permuted_layout = functools.lru_cache(maxsize=CACHE_SIZE)(Layout.permute)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
