@@ -54,10 +54,10 @@ class Device(Backend[CpuStorage]):
     "layer_options": PRELUDE
     + """
 weights = {"a.weight": on_cpu}
-assert_type(nn.RMSNorm.load(weights, "a", eps=1e-6), nn.RMSNorm[CpuStorage])
+norm: nn.RMSNorm[CpuStorage] = nn.RMSNorm.load(weights, "a", eps=1e-6)
+norm(on_cuda)  # rejected
 nn.RMSNorm.load(weights, "a", epsilon=1e-6)  # rejected
 nn.Conv1d.load(weights, "a", output_padding=1)  # rejected
-nn.Linear.load(weights, "a")(on_cuda)  # rejected
 """,
     "wrong_storage": PRELUDE
     + """
