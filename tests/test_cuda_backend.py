@@ -93,6 +93,18 @@ def test_transposed_convolutions_conform_when_their_input_is_unfolded(own, monke
     assert failures(own, f"conv_transpose1d/{dtype}") + failures(own, f"conv_transpose2d/{dtype}") == []
 
 
+def test_attention_does_not_expand_a_repeated_misaligned_cache(cuda):
+    q = xnpy.randn((512, 1, 16, 64), dtype=xnpy.bfloat16, device=cuda)
+    cache = xnpy.randn((4096, 65), seed=1, dtype=xnpy.bfloat16, device=cuda)[:, 1:]
+    shared = xnpy.broadcast_to(cache, (512, 1, 4096, 64))
+    cuda.release_memory()
+    before = cuda.memory_stats().reserved
+    got = nn.attention(q, shared, shared)
+    assert cuda.memory_stats().reserved - before < shared.size // 2
+    aligned = xnpy.broadcast_to(cache.copy(), shared.shape)
+    np.testing.assert_array_equal(got.numpy(), nn.attention(q, aligned, aligned).numpy())
+
+
 def test_quantized_products_conform_in_several_panels(own, monkeypatch):
     monkeypatch.setattr(quantized, "_PANEL_ELEMENTS", 4096)
     assert failures(own, "quantized_gemm/float16") == []

@@ -8,8 +8,9 @@ import pytest
 from support import ROOT, output_of, python
 
 import xnpy
-from xnpy.backends.cuda import CudaBackend, CudaKernel, compiler
+from xnpy.backends.cuda import CudaBackend, CudaKernel, compiler, im2col
 from xnpy.backends.cuda.launch import templates
+from xnpy.plugin import ConvTranspose, Layout
 
 WITHOUT_THE_EXTRA = "import sys; sys.modules['cuda'] = None\n"
 
@@ -89,6 +90,18 @@ def test_an_unknown_architecture_is_a_wrong_call(nvrtc):
 
 def test_the_precision_switches_are_off_by_default():
     assert [getattr(CudaBackend, f"reduced_precision_{name}") for name in ("f32", "f16", "bf16")] == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "stride", "overlaps"),
+    [
+        ((384, 128, 28, 28), (128, 64, 4, 4), 2, (2, 2)),
+        ((4096, 100, 1, 1), (100, 512, 4, 4), 1, (1, 1)),
+        ((64, 8, 64, 64), (8, 512, 16, 16), 1, (1, 1)),
+    ],
+)
+def test_a_transposed_convolution_is_unfolded_only_where_the_margins_are_small(x, weight, stride, overlaps):
+    assert im2col._overlaps(ConvTranspose(Layout(x), Layout(weight), stride=stride), xnpy.bfloat16) == overlaps
 
 
 def test_a_hosts_kernel_compiles_or_fails_with_the_log(nvrtc, tmp_path):

@@ -43,6 +43,14 @@ def test_linear_is_close_to_the_dequantized_product(device, format, shape):
     assert got.shape == wanted.shape and np.linalg.norm(got - wanted) < 0.01 * np.linalg.norm(wanted)
 
 
+@pytest.mark.parametrize("rows", [1, 50])
+def test_an_infinite_activation_gives_nan_or_the_right_infinity(device, format, rows):
+    q, x = xnpy.quantize(xnpy.ones((4, 64), device=device), format), xnpy.ones((rows, 64), device=device)
+    x[:, 5] = np.inf
+    got = nn.linear(x, q).numpy()
+    assert (np.isnan(got) | np.isposinf(got)).all()
+
+
 def test_refusals(format):
     with pytest.raises(ValueError, match="quantize: the last axis must be a multiple of 32"):
         xnpy.quantize(xnpy.ones((32, 33)), format)

@@ -24,7 +24,10 @@ _ATTEND_FEW: Final = Template("attention.cu", "attend_few", _IN_PARTS, each(_HAL
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", "5q", each(FLOATS))
 _ATTEND_TILES: Final = Template("attention_prefill.cu", "attend_tiles", "4qd28q", each(_HALVES, ["64", "128", "256"]))
 _ATTEND_SQUARES: Final = Template(
-    "attention_prefill.cu", "attend_squares", _IN_PARTS, each([*_HALVES, "float32"], ["64", "128"])
+    "attention_prefill.cu",
+    "attend_squares",
+    _IN_PARTS,
+    [*each([*_HALVES, "float32"], ["64", "128"]), ("float32", "256")],
 )
 
 _THREADS, _ROWS, _KEYS_IN_FLIGHT, _SIDE = 128, 4, 4, 64
@@ -55,19 +58,30 @@ def _has_aligned_rows(x: View) -> bool:
     return x.address % PACK_BYTES == 0 and _is_aligned(x.layout)
 
 
+def _with_aligned_rows(x: View) -> View:
+    """x or a copy, which costs little beside the products. Repeated rows are copied once."""
+    if _has_aligned_rows(x):
+        return x
+    distinct = x
+    for axis, stride in enumerate(x.layout.strides[:3]):
+        distinct = distinct if stride else distinct.narrow(axis, 0, 1)
+    return distinct.copy().broadcast_to(x.shape)
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool) -> _Kernel:
-    """`aligned` says which of dst, q, k and v have aligned rows."""
+def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool) -> _Kernel | None:
+    """`aligned` says which of dst, q, k and v have aligned rows. None if the rows are too wide for any kernel."""
     (_, _, queries, dim), dtype, size = plan.q.shape, NAMES[element], element.itemsize
     widest = max(dim, plan.v.shape[3])
     columns = max(1 << (widest - 1).bit_length(), 64)
     instance = dtype, str(columns)
-    if size == 2 and device.capability >= (8, 0) and aligned[0]:
+    if instance in _ATTEND_TILES.instances and device.capability >= (8, 0) and aligned[0]:
         if queries > _FEW_QUERIES and dim * size % PACK_BYTES == 0:
-            strips, keys = 1 if columns > 128 else 2, 64 if device.capability == (9, 0) else 32
-            # For each strip its queries and a stage of keys and of values, then room to align them.
-            shared = strips * (64 + 2 * keys) * columns * size + 1024
-            return _Kernel(_ATTEND_TILES, instance, 64 * strips, _THREADS, shared=shared)
+            groups = 2 if columns > 128 else 1
+            keys, stages = (64, 2) if device.capability == (9, 0) else (32, 2 // groups)
+            # The queries, each stage of keys and of values, and room to align them.
+            shared = (2 * _SIDE + 2 * stages * keys) * columns * size + 1024
+            return _Kernel(_ATTEND_TILES, instance, 2 * _SIDE, groups * _THREADS, shared=shared)
         if columns <= 128 and all(aligned):
             return _Kernel(_ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, least_keys=512)
     # Two int64 for each query, then the queries and the keys, both padded, and the values.
@@ -75,6 +89,8 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
     if queries > _FEW_QUERIES and instance in _ATTEND_SQUARES.instances and shared <= device.shared_memory:
         return _Kernel(_ATTEND_SQUARES, instance, _SIDE, _THREADS, 1, shared, 2 * _SIDE, 2)
     width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
+    if width > 32:
+        return None
     height = _THREADS // width
     return _Kernel(_ATTEND_ROWS, (dtype,), _ROWS, width, height, 0, 4 * height * _KEYS_IN_FLIGHT, 3)
 
@@ -103,16 +119,15 @@ class AttentionOps(CudaOps):
         plan: Attention,
     ) -> None:
         (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-        if max(dim, value_dim) * dst.dtype.itemsize > 32 * PACK_BYTES:
-            defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
-            return
         stream, operands = self._stream, [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
         kernel = _kernel_for(
             stream.device, plan, dst.dtype, *map(_has_aligned_rows, (View(self, dst, plan.dst), *operands))
         )
+        if kernel is None:
+            defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
+            return
         if kernel.template is _ATTEND_TILES:
-            # A copy costs little beside the products.
-            operands = [x if _has_aligned_rows(x) else x.copy() for x in operands]
+            operands = list(map(_with_aligned_rows, operands))
         lengths, mask_layout = kv_len and as_int64(self, kv_len, batch), plan.mask or plan.q
         addresses, parameters = [x.address for x in operands], (
             plan.scale, View(self, mask, mask_layout).address if mask else 0,

@@ -55,7 +55,7 @@ class RecordingStream(Stream):
         self.cublas, self.cudnn = self.side.cublas, self.side.cudnn
         self.steps: list[Callable[[], None]] = []
         self.fault: CudaStorage | None = None
-        self._follows_kernel, self._outer_handler = False, diversion.this_thread.handler
+        self._follows_ours, self._outer_handler = False, diversion.this_thread.handler
         self._written: set[tuple[int, int]] = set()
 
     def watch(self, op: diversion.Op, backend: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -78,17 +78,18 @@ class RecordingStream(Stream):
         return self.fault.byte_offset
 
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
-        starts_early = self.device.can_overlap and self._follows_kernel and grid[-1] > 0
+        is_ours = grid[-1] > 0
+        starts_early = self.device.can_overlap and self._follows_ours and is_ours
         self.steps.append(
             functools.partial(self.side.launch_with_options, function, pack_into, arguments, grid, starts_early)
         )
-        self._follows_kernel = True
+        self._follows_ours = is_ours
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         if call == self.cublas.gemm:
             self.cublas.open()
         self.steps.append(functools.partial(call, *arguments))
-        self._follows_kernel = False
+        self._follows_ours = False
 
 
 def _instantiate(stream: Stream, steps: list[Callable[[], None]]) -> Any:

@@ -19,6 +19,8 @@ _FOLD: Final = Template("convolution.cu", "fold", "5q23q", each(FLOATS))
 SCRATCH_BYTES = 256 << 20
 LEAST_SAVING = 64 << 20
 """The bytes of scratch that are worth two more kernels."""
+_MOST_OVERLAP: Final = 4
+"""Each piece gains a margin of the overlap, which must stay small beside it."""
 _UNFOLDED, _FOLDED = 8, 16
 
 
@@ -101,19 +103,23 @@ def convolve(backend: CudaOps, dst: View, src: View, weight: View, plan: Conv) -
         _multiply_groups(backend, result, filters, columns.narrow(3, 0, result.shape[3]))
 
 
+def _overlap(axis: Axis) -> int:
+    strides, rest = divmod(axis.taps, axis.stride)
+    return strides if axis.dilation == 1 and not rest and strides <= _MOST_OVERLAP else 1
+
+
 def _overlaps(plan: ConvTranspose, dtype: DType) -> tuple[int, int]:
     """Along each axis, how many neighbouring inputs one product sums.
 
     Where the taps are n whole strides, each output has a term from n inputs. Unfolding those makes the unrounded
     products n times fewer, which pays if it moves far fewer bytes.
     """
-    down, across = (
-        axis.taps // axis.stride if axis.dilation == 1 and axis.taps % axis.stride == 0 else 1 for axis in axes_of(plan)
-    )
-    products = math.prod(plan.weight.shape[1:]) * dtype.compute.itemsize
-    unfolded = plan.src.shape[1] // plan.groups * down * across * dtype.itemsize
-    saved = (products - products // (down * across) - unfolded) * plan.src.size * plan.groups // plan.src.shape[1]
-    return (down, across) if saved >= LEAST_SAVING else (1, 1)
+    down, across = (_overlap(axis) for axis in axes_of(plan))
+    batch, channels, height, width = plan.src.shape
+    products = plan.groups * math.prod(plan.weight.shape[1:]) * dtype.compute.itemsize
+    in_two_steps = products // (down * across) + channels * down * across * dtype.itemsize
+    saved = products * height * width - in_two_steps * (height + down - 1) * (width + across - 1)
+    return (down, across) if batch * saved >= LEAST_SAVING else (1, 1)
 
 
 def _in_two_steps(axis: Axis, overlap: int) -> tuple[Axis, Axis]:

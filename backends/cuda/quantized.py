@@ -14,7 +14,9 @@ from xnpy.core.kinds import BLOCK_VALUES, QUANT_FORMATS, QuantFormat, packed_byt
 
 _QUANTIZE: Final = Template("quantized.cu", "quantize", "3q", each(QUANT_FORMATS, FLOATS), enum="Format")
 _DEQUANTIZE: Final = Template("quantized.cu", "dequantize", "3q", each(QUANT_FORMATS, FLOATS), enum="Format")
-_DOTS: Final = Template("quantized.cu", "dots", "7q", each(QUANT_FORMATS, FLOATS, ["2", "4", "8"]), enum="Format")
+_DOTS: Final = Template(
+    "quantized.cu", "dots", "7q", each(QUANT_FORMATS, FLOATS, ["2", "4"]) + each(["q4_0"], FLOATS, ["8"]), enum="Format"
+)
 
 _FEW_ROWS: Final = 8
 _PANEL_ELEMENTS: Final = 1 << 23
@@ -43,8 +45,8 @@ class QuantizedOps(CudaOps):
                 odd, weight = weight, self.alloc_uninit(uint8, count=packed_bytes(format, n * k))
                 self.copy(weight, odd, count=weight.length)
             arguments = dst.byte_offset, src.byte_offset, weight.byte_offset, m, n, k // BLOCK_VALUES
-            # A warp has 8,192 values in flight, from as many rows as that takes.
-            rows = 2 if k > 2048 else 4 if k > 1024 else 8
+            # A warp has 8,192 values in flight, from as many rows as that takes. Eight of Q8_0 are slower than four.
+            rows = 2 if k > 2048 else 4 if k > 1024 or format == "q8_0" else 8
             blocks = m * -(-n // (rows * BLOCK // 32))
             _DOTS.launch(stream, (format, dtype, str(rows)), blocks, *arguments, stream.is_settled(weight))
             return

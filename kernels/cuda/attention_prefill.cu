@@ -2,17 +2,20 @@
 #include "attention.cuh"
 #include "tiles.cuh"
 
-// For a half type, with aligned rows of at most D columns. A block has strips of 64 queries of one head, whose scores
-// and sums stay in registers. One strip's softmax runs beside the other's products, while the next keys and values
-// load. The widest rows leave room for only one strip and one stage, and then the processor's other block fills the
-// gaps.
+// The widest rows fill a thread's registers with one strip, so a second group of warps takes the other.
+template <int D> constexpr int GROUPS = D > 128 ? 2 : 1;
+
+// For a half type, with aligned rows of at most D columns. A block has two strips of 64 queries of one head, whose
+// scores and sums stay in registers. One strip's softmax runs beside the other's products, while the next keys and
+// values load.
 template <typename T, int D>
-__global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
+__global__ void __launch_bounds__(THREADS * GROUPS<D>, 2 / GROUPS<D>)
+    attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
-    // Before Hopper, longer tiles would leave no room for a second block.
-    constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32, STRIPS = D > 128 ? 1 : 2, STAGES = STRIPS,
-                  TILE_QUERIES = 64 * STRIPS;
+    // Other cards than Hopper have less shared memory.
+    constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32, STAGES = HAS_WARP_GROUPS ? 2 : 2 / GROUPS<D>;
+    constexpr int STRIPS = 2 / GROUPS<D>, TILE_QUERIES = 128, FETCHERS = THREADS * GROUPS<D>;
     using Keys = Tile<T, KEYS, D>;
     extern __shared__ uint4 shared[];
     const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
@@ -24,14 +27,14 @@ __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, c
     // A causal head's last tiles have the most keys, so they start first.
     const int64 top = (tiles - 1 - split_off(entry, tiles)) * TILE_QUERIES, head = split_off(entry, a.heads);
     const int64 used = a.keys_in_use(entry), end = a.seen(used, min(top + TILE_QUERIES, a.queries) - 1);
-    const int lane = threadIdx.x % 32;
+    const int lane = threadIdx.x % 32, group = GROUPS<D> > 1 ? __shfl_sync(WHOLE_WARP, threadIdx.x / THREADS, 0) : 0;
     const auto query = [&](int m, int half) { return top + m * 64 + threadIdx.x / 32 * 16 + half * 8 + lane / 4; };
     k += entry * a.k.batch + head / a.ratio * a.k.head, v += entry * a.v.batch + head / a.ratio * a.v.head;
     const auto fetch = [&](int64 first) {
-        stage(first, 0).fetch(k + first * a.k.row, a.k.row, end - first, a.dim);
-        stage(first, 1).fetch(v + first * a.v.row, a.v.row, end - first, a.value_dim);
+        stage(first, 0).template fetch<FETCHERS>(k + first * a.k.row, a.k.row, end - first, a.dim);
+        stage(first, 1).template fetch<FETCHERS>(v + first * a.v.row, a.v.row, end - first, a.value_dim);
     };
-    queries.fetch(q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
+    queries.template fetch<FETCHERS>(q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
     fetch(0);
 
     // A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway.
@@ -44,7 +47,8 @@ __global__ void __launch_bounds__(THREADS, 2) attend_tiles(T* dst, const T* q, c
         wait_for_tiles();
         float32 scores[STRIPS][KEYS / 8][4];
 #pragma unroll
-        for (int m = 0; m < STRIPS; ++m) start_product_transposed(scores[m], queries, m * 64, stage(first, 0));
+        for (int m = 0; m < STRIPS; ++m)
+            start_product_transposed(scores[m], queries, (m + group) * 64, stage(first, 0));
         if (STAGES > 1 && first + KEYS < end) fetch(first + KEYS);
         const bool has_edge = !scale_waits || first + KEYS > a.seen(used, top);
 #pragma unroll

@@ -84,7 +84,9 @@ template <int CHUNK> struct Rounded {
         for (uint32 word : pack.word) sum = __dp4a(int(word), 0x01010101, sum);
         store_aligned(reinterpret_cast<uint8*>(&codes[threadIdx.x % 2][threadIdx.x / 2]), pack);
         sum += from_lane_xor(sum, 1);
-        if (threadIdx.x % 2 == 0) factors[threadIdx.x / 2] = make_float2(magnitude * (1.0f / 127), sum);
+        // Beside an infinity the codes mean nothing, and their product could have either sign.
+        const float32 nan_if_infinite = magnitude - magnitude;
+        if (threadIdx.x % 2 == 0) factors[threadIdx.x / 2] = make_float2(magnitude * (1.0f / 127) + nan_if_infinite, sum);
     }
 };
 

@@ -1,4 +1,4 @@
-// Half-type tiles in shared memory, and their products by a block of four warps. Each warp has 16 of a result's 64
+// Half-type tiles in shared memory, and their products by a group of four warps. Each warp has 16 of a result's 64
 // rows.
 #pragma once
 #include "tensor_cores.cuh"
@@ -24,9 +24,9 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
         return start + (column / 64 * ROWS + row) * 128 + (column % 64 / 8 ^ row % 8) * 16;
     }
 
-    // Start to copy, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
-    INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns) const {
-        constexpr int ACROSS = COLUMNS / 8, DOWN = 128 / ACROSS;
+    // Start to copy, in a block of FETCHERS threads, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
+    template <int FETCHERS> INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns) const {
+        constexpr int ACROSS = COLUMNS / 8, DOWN = FETCHERS / ACROSS;
         const int column = threadIdx.x % ACROSS * 8, top = threadIdx.x / ACROSS;
         const int wanted = column < columns ? int(min(max(rows, 0ll), int64(ROWS))) - top : 0;
         const T* from = src + top * stride + column;
@@ -67,7 +67,7 @@ INLINE void start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, in
         for (auto& piece : c) piece[0] = piece[1] = piece[2] = piece[3] = 0;
 #pragma unroll
         for (int k = 0; k < K; k += 16) {
-            const Fragments left = a.as_left(top + threadIdx.x / 32 * 16, k);
+            const Fragments left = a.as_left(top + threadIdx.x % 128 / 32 * 16, k);
 #pragma unroll
             for (int n = 0; n < N; n += 16) multiply_add<T>(c + n / 8, left, b.as_right_transposed(n, k));
         }
