@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from xnpy.conformance.judge import Outcome, Result
+from xnpy.conformance.result import Outcome, Result
 from xnpy.core.errors import FileFormatError
 
 

@@ -16,8 +16,9 @@ from typing import IO, Any, Final
 from xnpy.conformance.case import Case
 from xnpy.conformance.cases import all_cases
 from xnpy.conformance.expectations import ExpectedFailures
-from xnpy.conformance.judge import Outcome, Result, result_of, run_case
+from xnpy.conformance.judge import run_case
 from xnpy.conformance.origins import Origin, origin
+from xnpy.conformance.result import Outcome, Result, result_of
 from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import float32

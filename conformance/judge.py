@@ -1,13 +1,11 @@
 """Run one case on a backend and judge it."""
 
 import dataclasses
-import enum
 import functools
 import time
 import traceback
 import warnings
 import zlib
-from dataclasses import dataclass
 from typing import Any, Final
 
 import numpy as np
@@ -15,6 +13,7 @@ import numpy as np
 from xnpy.conformance.case import Buffer, Call, Case, Foreign, MismatchError, Scenario, Within, require
 from xnpy.conformance.data import Random
 from xnpy.conformance.reference import REFERENCE
+from xnpy.conformance.result import Outcome, Result, result_of
 from xnpy.conformance.tolerance import Expected, narrow, widen, worst_mismatch
 from xnpy.core import registry
 from xnpy.core.backend import Backend
@@ -27,31 +26,6 @@ GUARD: Final = 256
 """The elements on each side of every buffer that must come back untouched."""
 
 _SPARE: Final = 37
-
-
-class Outcome(enum.StrEnum):
-    PASSED = "passed"
-    FAILED = "failed"
-    UNSUPPORTED = "unsupported"
-    EXPECTED_FAILURE = "expected_failure"
-
-
-@dataclass(frozen=True)
-class Result:
-    """What became of one case."""
-
-    id: str
-    op: str
-    dtype: str
-    outcome: Outcome
-    detail: str = ""
-    seconds: float = 0.0
-    read_back: bool = False
-    """Whether the op called `to_numpy` while it ran."""
-
-
-def result_of(case: Case, outcome: Outcome, detail: str = "") -> Result:
-    return Result(case.id, case.op, case.dtype.name, outcome, detail)
 
 
 def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Result:

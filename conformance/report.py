@@ -1,7 +1,6 @@
 """The outcome of a run, as text, Markdown and JSON."""
 
 import collections
-import dataclasses
 import json
 import os
 import shlex
@@ -9,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from xnpy.conformance.judge import Outcome, Result
 from xnpy.conformance.origins import Origin
+from xnpy.conformance.result import Outcome, Result
 from xnpy.core.dtypes import DType
 
 _COLUMNS: Final = dict(zip(DType, ("bool", "u8", "i32", "u32", "i64", "f16", "bf16", "f32", "f64"), strict=True))
@@ -77,19 +76,20 @@ class Report:
         )
         return "\n    ".join([f"FAILED {failure.id}", *failure.detail.splitlines(), f"replay: {replay}"])
 
-    def summary(self, *, timed: bool = True) -> str:
-        """One line with the counts."""
+    def summary(self) -> str:
+        """One line with the counts and the time."""
+        return self._counted(f" in {self.seconds:.1f} s")
+
+    def _counted(self, duration: str = "") -> str:
         counts = ", ".join(f"{count} {_in_words(outcome, count)}" for outcome, count in self.counts.items())
         warning = "" if self.counts[Outcome.PASSED] else ". Nothing passed, so this is not a pass"
-        return f"{self.backend}: {counts}{f' in {self.seconds:.1f} s' * timed}{warning}"
+        return f"{self.backend}: {counts}{duration}{warning}"
 
     def _rows(self) -> list[list[str]]:
-        cells: dict[str, dict[str, collections.Counter[Outcome]]] = {}
+        cells: dict[str, dict[DType, collections.Counter[Outcome]]] = {}
         for result in self.results:
             cells.setdefault(result.op, collections.defaultdict(collections.Counter))[result.dtype][result.outcome] += 1
-        body = [
-            [op, self.origins.get(op, ""), *(_cell(row[dtype.name]) for dtype in DType)] for op, row in cells.items()
-        ]
+        body = [[op, self.origins.get(op, ""), *(_cell(row[dtype]) for dtype in DType)] for op, row in cells.items()]
         return [["op", "origin", *_COLUMNS.values()], *body]
 
     def table(self) -> str:
@@ -105,14 +105,14 @@ class Report:
         """The table and the counts, for a plugin's README."""
         header, *body = self._rows()
         lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * 2 + ["--:"] * len(DType), *body)]
-        return "\n".join([*lines, "", _LEGEND, "", self.summary(timed=False), ""])
+        return "\n".join([*lines, "", _LEGEND, "", self._counted(), ""])
 
     def to_json(self) -> str:
         """Everything."""
         document = {
             "format": 1, "backend": self.backend, "seed": self.seed, "large": self.large, "passed": self.passed,
             "seconds": self.seconds, "counts": self.counts, "origins": dict(sorted(self.origins.items())),
-            "results": [dataclasses.asdict(result) for result in self.results],
+            "results": [vars(result) | {"dtype": result.dtype.name} for result in self.results],
         }  # fmt: skip
         return json.dumps(document, indent=1) + "\n"
 

@@ -9,8 +9,9 @@ from xnpy.conformance.case import Case
 from xnpy.conformance.cases import all_cases
 from xnpy.conformance.expectations import ExpectedFailures
 from xnpy.conformance.isolation import IsolatedRun
-from xnpy.conformance.judge import Outcome, Result, run_case
+from xnpy.conformance.judge import run_case
 from xnpy.conformance.report import DEFAULT_TIMEOUT, Report, replay_command
+from xnpy.conformance.result import Outcome, Result
 from xnpy.core.backend import Backend
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.scalars import as_size

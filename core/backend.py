@@ -215,7 +215,14 @@ class Backend(Protocol[S]):
     def unary(self, dst: S, src: S, /, *, kind: UnaryKind, count: int, parameter: float = 0.0) -> None:
         """dst[i] = kind(src[i]) on floats, and on integers for abs, neg, sign and sqr.
 
-        `parameter` is elu's alpha or pow's exponent, and is used as the nearest value of the compute type.
+        sqr = x * x                 recip = 1 / x                   rsqrt = 1 / sqrt(x)
+        relu = max(x, 0)            sigmoid = 1 / (1 + exp(-x))     silu = x * sigmoid(x)
+        pow = x ** parameter        elu = x if x > 0 else parameter * expm1(x)
+        gelu_erf = x * (1 + erf(x / sqrt(2))) / 2
+        gelu_tanh = x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2
+
+        The other kinds are the functions of their names. round sends halves to even, and sign keeps a NaN. `parameter`
+        is used as the nearest value of the compute type.
         """
 
     def inplace_unary(self, dst: S, /, *, kind: UnaryKind, count: int, parameter: float = 0.0) -> None:
@@ -326,18 +333,25 @@ class Backend(Protocol[S]):
         """dst[l, ids[i], r] += src[l, i, r]. The default is `scatter_add`."""
         defaults.indexing.index_add(self, dst, src, ids, outer, dim, inner, id_count)
 
-    # Products
+    # Gemm
 
     @abstractmethod
     def gemm(self, dst: S, lhs: S, rhs: S, /, *, plan: Gemm) -> None:
         """dst[b] = lhs[b] @ rhs[b] on floats, with any strides."""
 
+    # Quantized
+
     def quantize(self, dst: S, src: S, /, *, format: QuantFormat, count: int) -> None:
-        """Pack floats into GGUF's blocks of 32 in a uint8 dst, in float32 steps. The default runs on the host."""
+        """Pack floats into GGUF's blocks in a uint8 dst: a float16 scale d, then the codes of 32 values x.
+
+        q4_0: d = (the first x of largest magnitude) / -8, and code = min(15, trunc(x * (1 / d) + 8.5)).
+        q8_0: d = max(abs(x)) / 127, and code = x * (1 / d), halves away from zero.
+        The steps are float32, with d not yet rounded and 0 for 1 / 0. The default runs on the host.
+        """
         defaults.quantized.quantize(self, dst, src, format=format, count=count)
 
     def dequantize(self, dst: S, src: S, /, *, format: QuantFormat, count: int) -> None:
-        """Unpack `count` values from the blocks in a uint8 src: each is its code times its block's scale."""
+        """Unpack `count` values from the blocks in a uint8 src: (code - 8) * d for q4_0, and code * d for q8_0."""
         defaults.quantized.dequantize(self, dst, src, format=format, count=count)
 
     def quantized_gemm(self, dst: S, src: S, weight: S, /, *, format: QuantFormat, m: int, n: int, k: int) -> None:
@@ -347,7 +361,7 @@ class Backend(Protocol[S]):
         """
         defaults.quantized.quantized_gemm(self, dst, src, weight, format=format, m=m, n=n, k=k)
 
-    # Rows of a dense (rows, cols) buffer of floats. dst may be src.
+    # Norms, on the rows of a dense (rows, cols) buffer of floats. dst may be src.
 
     def softmax(self, dst: S, src: S, /, *, rows: int, cols: int) -> None:
         """exp(x - max(x)) / sum(exp(x - max(x))). A row of -inf gives NaN."""
@@ -363,7 +377,7 @@ class Backend(Protocol[S]):
         """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias. Without `remove_mean` the numerator is x."""
         defaults.norms.layer_norm(self, dst, src, weight, bias, rows, cols, eps, remove_mean)
 
-    # Attention
+    # Rope
 
     def rope(self, dst: S, src: S, cos: S, sin: S, /, *, plan: Rope, pos: int | S = 0) -> None:
         """Rotate each pair (u, v) = (x[j], x[j + head_dim / 2]) to (u cos - v sin, u sin + v cos). dst may be src.
@@ -375,6 +389,8 @@ class Backend(Protocol[S]):
     def rope_i(self, dst: S, src: S, cos: S, sin: S, /, *, plan: Rope, pos: int | S = 0) -> None:
         """`rope` on the interleaved pairs (x[2j], x[2j + 1])."""
         defaults.rope.rope(self, dst, src, cos, sin, plan, pos, interleaved=True)
+
+    # Attention
 
     def apply_causality_mask(self, dst: S, /, *, batch: int, queries: int, keys: int, offset: int = 0) -> None:
         """dst[b, query, key] = -inf where key > query + offset"""
@@ -417,11 +433,11 @@ class Backend(Protocol[S]):
 
     @abstractmethod
     def reduce(self, dst: S, src: S, /, *, kind: ReduceKind, outer: int, dim: int, inner: int) -> None:
-        """The sum, max or min. Float sums are pairwise or as good; other sums are int64. NaN propagates."""
+        """dst[l, r] = kind(src[l, :, r]). Float sums are pairwise or as good; other sums are int64. NaN propagates."""
 
     @abstractmethod
     def arg_reduce(self, dst: S, src: S, /, *, kind: ArgReduceKind, outer: int, dim: int, inner: int) -> None:
-        """The int64 position of the first NaN, else of the first max or min."""
+        """dst[l, r] = the int64 position in src[l, :, r] of the first NaN, else of the first max or min."""
 
     def reduce_sum(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
         """`reduce` with kind sum. An empty sum is 0."""
@@ -444,7 +460,7 @@ class Backend(Protocol[S]):
         self.arg_reduce(dst, src, kind="min", outer=outer, dim=dim, inner=inner)
 
     def reduce_mean(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
-        """The sum of floats over dim, divided before it is rounded. An empty mean is NaN."""
+        """dst[l, r] = sum(src[l, :, r]) / dim on floats, rounded once. An empty mean is NaN."""
         defaults.reductions.reduce_mean(self, dst, src, outer, dim, inner)
 
     def cumulative_sum(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
@@ -461,7 +477,10 @@ class Backend(Protocol[S]):
     # Convolutions of floats, with zero padding, no flip, a dense dst and an optional bias for each output channel
 
     def conv1d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: Conv) -> None:
-        """dst[b, o, i] = sum(src[b, c, i * stride + t * dilation - padding] * weight[o, c, t]) over o's group"""
+        """dst[b, o, i] = bias[o] + sum(src[b, c, i * stride + t * dilation - padding] * weight[o, c, t])
+
+        c runs over the channels of o's group, and the weight holds only those.
+        """
         self.conv2d(dst, src, weight, bias, plan=plan.as_2d())
 
     def conv2d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: Conv) -> None:
@@ -469,21 +488,24 @@ class Backend(Protocol[S]):
         defaults.convolution.conv2d(self, dst, src, weight, bias, plan)
 
     def conv_transpose1d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: ConvTranspose) -> None:
-        """src[b, c, i] * weight[c, o, t] adds to dst[b, o, i * stride + t * dilation - padding], within c's group"""
+        """dst[b, o, j] = bias[o] + sum(src[b, c, i] * weight[c, o, t]) where i * stride + t * dilation - padding = j
+
+        o runs over the channels of c's group, and the weight holds only those.
+        """
         self.conv_transpose2d(dst, src, weight, bias, plan=plan.as_2d())
 
     def conv_transpose2d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: ConvTranspose) -> None:
         """`conv_transpose1d` on the last two axes of (batch, channels, height, width)."""
         defaults.convolution.conv_transpose2d(self, dst, src, weight, bias, plan)
 
-    # Resampling of dense buffers
+    # Resampling of dense buffers. A pool's window i starts at i * stride - padding, on each of the last two axes.
 
     def avg_pool2d(self, dst: S, src: S, /, *, plan: Pool) -> None:
-        """The mean of each window of floats. Padding counts, as zeros."""
+        """dst[b, c, i, j] = mean(window (i, j) of src[b, c]) on floats. Padding counts, as zeros."""
         defaults.resampling.pool2d(self, dst, src, plan, average=True)
 
     def max_pool2d(self, dst: S, src: S, /, *, plan: Pool) -> None:
-        """The max of each window of floats. Padding never wins, and NaN propagates."""
+        """dst[b, c, i, j] = max(window (i, j) of src[b, c]) on floats. Padding never wins, and NaN propagates."""
         defaults.resampling.pool2d(self, dst, src, plan, average=False)
 
     def upsample_nearest1d(self, dst: S, src: S, /, *, rows: int, width: int, dst_width: int) -> None:

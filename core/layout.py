@@ -103,6 +103,8 @@ class Layout:
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> Layout:
         """Keep `count` entries of `axis`, every `step`th from `start` on."""
         shape, strides = list(self.shape), list(self.strides)
+        if not -len(shape) <= axis < len(shape):
+            raise ArgumentError(needs("narrow", "axis", f"an axis of {self.shape}", axis))
         if count and not (0 <= start < shape[axis] and 0 <= start + (count - 1) * step < shape[axis]):
             got = f"{count} from {start} in steps of {step}"
             raise ArgumentError(needs("narrow", "the entries", f"within an axis of {shape[axis]}", got))
@@ -113,17 +115,7 @@ class Layout:
 
     def broadcast_to(self, shape: Shape) -> Layout:
         """Repeat the elements to fill `shape`, by NumPy's rules."""
-        return self.broadcast_argument("broadcast_to", "x", shape)
-
-    def broadcast_argument(self, op: str, name: str, shape: Shape) -> Layout:
-        """`broadcast_to`, with an error that names an op and its argument."""
-        if shape == self.shape:
-            return self
-        added = len(shape) - len(self.shape)
-        if added < 0 or any(old not in (1, new) for old, new in zip(self.shape, shape[added:], strict=True)):
-            raise ArgumentError(needs(op, name, f"broadcastable to {shape}", f"shape {self.shape}"))
-        kept = [0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        return Layout(shape, [0] * added + kept, self.offset)
+        return broadcast_argument("broadcast_to", "x", self, shape)
 
     def reshape(self, shape: Shape) -> Layout | None:
         """The same elements in row-major order under `shape`, or None if no strides can describe that."""
@@ -205,6 +197,17 @@ def overlaps_itself(layout: Layout) -> bool:
     # Axes that interleave may still miss each other, and only counting the positions can tell.
     positions = functools.reduce(np.add.outer, [np.arange(extent) * stride for stride, extent in axes])
     return np.unique(positions).size < layout.size
+
+
+def broadcast_argument(op: str, name: str, layout: Layout, shape: Shape) -> Layout:
+    """`Layout.broadcast_to`, with an error that names an op and its argument."""
+    if shape == layout.shape:
+        return layout
+    added = len(shape) - len(layout.shape)
+    if added < 0 or any(old not in (1, new) for old, new in zip(layout.shape, shape[added:], strict=True)):
+        raise ArgumentError(needs(op, name, f"broadcastable to {shape}", f"shape {layout.shape}"))
+    kept = [0 if extent == 1 else stride for extent, stride in zip(layout.shape, layout.strides, strict=True)]
+    return Layout(shape, [0] * added + kept, layout.offset)
 
 
 def broadcast_shapes(op: str, *shapes: Shape) -> Shape:

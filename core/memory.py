@@ -1,9 +1,10 @@
 """A backend's memory figures."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class MemoryStats(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class MemoryStats:
     """In bytes, for the device as all instances of the backend use it. Borrowed memory does not count."""
 
     live: int

@@ -10,7 +10,7 @@ from dataclasses import FrozenInstanceError, dataclass
 from typing import Any, Final, Self, cast
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_argument, dense
 from xnpy.core.scalars import as_flag, as_float, as_int, as_ints, as_size
 
 MOST_PADDING: Final = 2**61
@@ -204,7 +204,7 @@ class Attention(_Plan):
         if mask is not None:
             if not isinstance(mask, Layout):
                 raise DTypeError(needs(op, "mask", "a Layout or None", type(mask).__name__))
-            mask = mask.broadcast_argument(op, "mask", (batch, heads, queries, keys))
+            mask = broadcast_argument(op, "mask", mask, (batch, heads, queries, keys))
         scale = 1 / math.sqrt(max(dim, 1)) if scale is None else as_float(op, "scale", scale)
         if not math.isfinite(scale):
             raise ArgumentError(needs(op, "scale", "finite", scale))
@@ -223,7 +223,7 @@ class _Convolution(_Plan):
     dilation: Shape
     groups: int
     dst: Layout
-    is_far_flung: bool
+    _is_far_flung: bool
     """Whether the steps or the padding dwarf the operands. Such a plan never reaches a backend's own code."""
 
     def _read(
@@ -261,7 +261,7 @@ class _Convolution(_Plan):
         _assign(self, dst=dense((self.src.shape[0], channels, *extents)))
         plane = [max(pair) for pair in zip(self.src.shape[2:], extents, strict=True)]
         axes = zip(plane, self.stride, self.padding, self.dilation, strict=True)
-        _assign(self, is_far_flung=any(max(steps) > max(n, SMALL_PADDING) for n, *steps in axes))
+        _assign(self, _is_far_flung=any(max(steps) > max(n, SMALL_PADDING) for n, *steps in axes))
 
     def _axes(self) -> list[tuple[int, int, int, int, int]]:
         """The input extent, kernel extent, stride, padding and dilation of each spatial axis."""
@@ -269,13 +269,10 @@ class _Convolution(_Plan):
             zip(self.src.shape[2:], self.weight.shape[2:], self.stride, self.padding, self.dilation, strict=True)
         )
 
-    def with_layouts(self, src: Layout, weight: Layout) -> Self:
+    def _with_layouts(self, src: Layout, weight: Layout) -> Self:
         """The same convolution of operands that have the same shapes and lie otherwise."""
         if src is self.src and weight is self.weight:
             return self
-        if (src.shape, weight.shape) != (self.src.shape, self.weight.shape):
-            needed = f"of shapes {self.src.shape} and {self.weight.shape}"
-            raise ArgumentError(needs("with_layouts", "src and weight", needed, f"{src.shape} and {weight.shape}"))
         plan = copy.copy(self)
         _assign(plan, src=src, weight=weight)
         return plan
@@ -291,7 +288,7 @@ class _Convolution(_Plan):
             (*outer, width), (*outer_strides, step) = layout.shape, layout.strides
             _assign(plan, **{name: Layout((*outer, 1, width), (*outer_strides, 0, step), layout.offset)})
         _assign(plan, stride=(1, *self.stride), padding=(0, *self.padding), dilation=(1, *self.dilation))
-        _assign(plan, groups=self.groups, is_far_flung=self.is_far_flung)
+        _assign(plan, groups=self.groups, _is_far_flung=self._is_far_flung)
         return plan
 
 

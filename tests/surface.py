@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import enum
 import importlib
 import inspect
 import re
@@ -17,19 +18,9 @@ MODULES = (
     "xnpy.backends.numpy",
 )  # fmt: skip
 PROGRAMS = {"xnpy": "xnpy.cli", "llama.py": "llama", "whisper.py": "whisper", "resnet.py": "resnet"}
-MADE_BY_XNPY = {"CpuStorage", "CudaStorage", "DType", "Event", "NumpyStorage", "Report", "Result"}
+MADE_BY_XNPY = {"CpuStorage", "CudaStorage", "DType", "Event", "NumpyStorage", "Outcome", "Report", "Result"}
 """Their constructors are private."""
-INTERNAL = {
-    "broadcast_argument",
-    "dense",
-    "integer_range",
-    "is_far_flung",
-    "keeper",
-    "strided",
-    "summed",
-    "with_layouts",
-}
-"""Members that only xnpy's other modules use."""
+OF_A_CASE = ("id", "op", "dtype")
 # What Python itself puts in a class, which differs between its versions.
 _MACHINERY = {
     "__init__", "__new__", "__repr__", "__str__", "__init_subclass__", "__subclasshook__", "__class_getitem__",
@@ -56,10 +47,10 @@ def _members(cls, described):
         if owner.__module__.startswith("xnpy") and not any(owner in other.__mro__ for other in described):
             found |= dict.fromkeys(vars(owner).get("__annotations__", ())) | dict(vars(owner))
             found |= dict.fromkeys(_assigned_in(vars(owner).get("__init__")))
-    found |= getattr(cls, "__members__", {})
+    found |= getattr(cls, "__members__", {}) | dict.fromkeys(["name"] * issubclass(cls, enum.Enum))
     for name, member in sorted(found.items()):
         is_method = inspect.isfunction(getattr(member, "__func__", member))
-        is_operator = is_method and name.endswith("__") and name not in _MACHINERY
+        is_operator = (is_method or isinstance(member, property)) and name.endswith("__") and name not in _MACHINERY
         if (is_operator or not name.startswith("_")) and not any(hasattr(other, name) for other in described):
             yield name + (_signature(getattr(cls, name), inspect.isfunction(member)) if is_method else "")
 
@@ -73,9 +64,11 @@ def _class(path, cls, public):
         yield path + (_signature(cls.__init__, 1) if has_init else "()" * hasattr(cls, "synchronize"))
     bases = [base for base in cls.__mro__[1:-1] if base in public or base.__module__ == "builtins"]
     yield from (f"{path} is a {base.__name__}" for base in bases)
+    if hasattr(cls, "_fields"):
+        yield f"{path} unpacks to {', '.join(cls._fields)}"
     if inspect.isabstract(cls):
         yield f"{path} requires {', '.join(sorted(cls.__abstractmethods__))}"
-    yield from (f"{path}.{member}" for member in _members(cls, described) if member.split("(")[0] not in INTERNAL)
+    yield from (f"{path}.{member}" for member in _members(cls, described))
 
 
 def _flags(command, parser):
@@ -104,6 +97,10 @@ def current():
             lines.append(path + (_signature(value) if inspect.isfunction(inspect.unwrap(value)) else ""))
             if typing.get_origin(value) is typing.Literal:
                 lines += [f"{path} allows {choice}" for choice in typing.get_args(value)]
+    fields = set.intersection(*(set(each.__annotations__) for each in typing.get_args(names["xnpy.conformance.Case"])))
+    lines += [
+        f"xnpy.conformance.Case.{name}" for name in OF_A_CASE if all(name in each.__annotations__ for each in cases)
+    ]
     for command, module in PROGRAMS.items():
         lines += _flags(command, importlib.import_module(module).arguments())
     sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "backends").rglob("*.py"))

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from support import python
 
@@ -16,7 +14,7 @@ def test_every_case_passes(device):
     print(report.summary())
     assert_clean(report)
     if device.name != "numpy":
-        assert "host" not in json.loads(report.to_json())["ops"].values()
+        assert "host" not in report.origins.values()
 
 
 def test_convolutions_pass_without_cudnn(cuda, monkeypatch):

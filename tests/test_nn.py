@@ -43,7 +43,7 @@ CALLS = [
         for pad in ((2, 3, 0, 6), (-2, 1, 3, -1))
     ),
     ("pad", [(3,)], {"pad": (1, 0), "value": 7.0}, None),
-    ("pad", [(1, 2, 3)], {"pad": (5, 1), "mode": "edge"}, lambda F, x: F.pad(x, (5, 1), "replicate")),
+    ("pad", [(1, 2, 3)], {"pad": (5, 1), "mode": "replicate"}, lambda F, x: F.pad(x, (5, 1), "replicate")),
     (
         "attention",
         [(2, 4, 5, 8), (2, 2, 5, 8), (2, 2, 5, 6)],

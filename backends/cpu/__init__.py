@@ -99,7 +99,7 @@ class CpuBackend(
     @override
     def memory_stats(self) -> MemoryStats:
         with cache.lock:
-            return MemoryStats(cache.live, cache.live + cache.cached, cache.peak)
+            return MemoryStats(live=cache.live, reserved=cache.live + cache.cached, peak=cache.peak)
 
     @override
     def release_memory(self) -> None:

@@ -114,12 +114,12 @@ class _Exposed:
 class CpuStorage(Storage):
     """Host memory, whose address is `byte_offset`."""
 
-    __slots__ = ("keeper",)
+    __slots__ = ("_keeper",)
 
     def __init__(self, owner: Backend[Any], dtype: DType, length: int, address: int, keeper: object) -> None:
         self.owner, self.dtype, self.length = owner, dtype, length
         self.space, self.byte_offset, self.readonly = "host", address, False
-        self.keeper = keeper
+        self._keeper = keeper
 
     @property
     def array(self) -> Array:

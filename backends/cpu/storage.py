@@ -21,7 +21,7 @@ class StorageOps(Backend[CpuStorage]):
     @override
     def slice(self, storage: CpuStorage, /, *, offset: int, count: int) -> CpuStorage:
         return CpuStorage(
-            self, storage.dtype, count, storage.byte_offset + offset * storage.dtype.itemsize, storage.keeper
+            self, storage.dtype, count, storage.byte_offset + offset * storage.dtype.itemsize, storage._keeper
         )
 
     @property

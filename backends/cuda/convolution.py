@@ -105,7 +105,7 @@ class ConvolutionOps(CudaOps):
         result, w = y if y.address % PACK_BYTES == 0 else y.new(y.shape), _aligned(w)
         for dense in (False, True)[: 1 if x.layout.is_contiguous else 2]:
             image = _aligned(x.contiguous() if dense else x)
-            if problem := stream.cudnn.prepare(plan.with_layouts(image.layout, w.layout), y.dtype, reduced, choice):
+            if problem := stream.cudnn.prepare(plan._with_layouts(image.layout, w.layout), y.dtype, reduced, choice):
                 workspace = self.alloc_uninit(uint8, count=problem.workspace_bytes)
                 try:
                     stream.submit(

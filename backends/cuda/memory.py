@@ -38,14 +38,14 @@ class Loan:
 class CudaStorage(Storage):
     """Device memory, whose address is `byte_offset`."""
 
-    __slots__ = ("keeper",)
+    __slots__ = ("_keeper",)
 
     def __init__(
         self, owner: Backend[Any], dtype: DType, length: int, address: int, keeper: Allocation | Loan | None
     ) -> None:
         self.owner, self.dtype, self.length = owner, dtype, length
         self.space, self.byte_offset, self.readonly = "cuda", address, False
-        self.keeper = keeper
+        self._keeper = keeper
 
 
 class CudaOps(Backend[CudaStorage]):

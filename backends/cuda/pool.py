@@ -31,7 +31,8 @@ class Pool:
 
     def stats(self) -> MemoryStats:
         with self._device.current():
-            return MemoryStats(*map(self._read, ("USED_MEM_CURRENT", "RESERVED_MEM_CURRENT", "USED_MEM_HIGH")))
+            live, reserved, peak = map(self._read, ("USED_MEM_CURRENT", "RESERVED_MEM_CURRENT", "USED_MEM_HIGH"))
+            return MemoryStats(live=live, reserved=reserved, peak=peak)
 
     def trim(self, cached: int) -> None:
         """Give back all but about `cached` bytes of the freed memory that the GPU is done with. Needs the context."""

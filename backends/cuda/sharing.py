@@ -28,13 +28,13 @@ class SharingOps(CudaOps):
         ours, theirs = self._stream, getattr(storage.owner, "_stream", self._stream)
         if ours is not theirs and not isinstance(ours, RecordingStream):
             ours.take_turn(theirs)
-            if storage.keeper:
-                storage.keeper.is_shared = True
+            if storage._keeper:
+                storage._keeper.is_shared = True
 
     @override
     def lend(self, storage: CudaStorage, /, *, stream: int | None) -> int:
-        if storage.keeper:
-            storage.keeper.is_shared = True
+        if storage._keeper:
+            storage._keeper.is_shared = True
         if stream != _NO_WAIT:
             self._stream.order(self.dlpack_stream, stream or LEGACY_STREAM)
         return storage.byte_offset

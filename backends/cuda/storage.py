@@ -25,7 +25,7 @@ class StorageOps(CudaOps):
     @override
     def slice(self, storage: CudaStorage, /, *, offset: int, count: int) -> CudaStorage:
         return CudaStorage(
-            self, storage.dtype, count, storage.byte_offset + offset * storage.dtype.itemsize, storage.keeper
+            self, storage.dtype, count, storage.byte_offset + offset * storage.dtype.itemsize, storage._keeper
         )
 
     @override

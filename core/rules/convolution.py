@@ -35,7 +35,7 @@ def convolution(op: str, run: Method) -> Method:
         strided_separate(op, "weight", backend, weight, same, plan.weight, dst, written)
         if bias is not None:
             separate(op, "bias", backend, bias, same, channels, dst, written.size)
-        if written.size and plan.src.size and plan.is_far_flung:
+        if written.size and plan.src.size and plan._is_far_flung:
             tap_by_tap(backend, dst, src, weight, bias, plan.as_2d())
         elif written.size and plan.src.size:
             run(backend, dst, src, weight, bias, plan=plan)

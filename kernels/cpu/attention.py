@@ -34,6 +34,8 @@ from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, PANEL_COLUMNS, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 
 _KEY_BLOCK = 64
+_STRIDES, _SIZES = 16, 7
+"""How many of each a geometry holds, in this order."""
 
 
 def causality_mask(start: int, stop: int, scratch: Pointer, dst: Pointer, queries: int, keys: int, offset: int) -> None:
@@ -56,7 +58,7 @@ def _strides(geometry: Pointer, operand: int) -> tuple[int, ...]:
 @inline
 def _sizes(geometry: Pointer) -> tuple[int, ...]:
     """heads, query heads for each key head, queries, keys, dim, value_dim, causal"""
-    return tuple(geometry[16 + field] for field in range(7))
+    return tuple(geometry[_STRIDES + field] for field in range(_SIZES))
 
 
 @inline
@@ -195,7 +197,8 @@ def by_query(
     After the sizes, `geometry` says how many, and how many there are in all. Those that share their keys take turns on
     each block, so that it is read from memory once.
     """
-    start, stop = start * geometry[23], min(stop * geometry[23], geometry[24])
+    rows_per_item, rows = geometry[_STRIDES + _SIZES], geometry[_STRIDES + _SIZES + 1]
+    start, stop = start * rows_per_item, min(stop * rows_per_item, rows)
     heads, ratio, queries, keys, dim, value_dim, causal = _sizes(geometry)
     qs, ks, vs, ms = _strides(geometry, 0), _strides(geometry, 1), _strides(geometry, 2), _strides(geometry, 3)
     sums, packed, scores = tile_spaces(scratch, dst)

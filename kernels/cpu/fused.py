@@ -1,11 +1,9 @@
 """The fused ops."""
 
-import math
-
 from xnpy.kernels.cpu.elementwise import UNARY
 from xnpy.kernels.cpu.inline import inline
 from xnpy.kernels.cpu.lanes import load, load_strided, store
-from xnpy.kernels.cpu.norms import mean_square
+from xnpy.kernels.cpu.norms import rms_norm_row
 from xnpy.kernels.cpu.rope import rotate_row
 from xnpy.kernels.cpu.simd import Pointer, Vec
 from xnpy.kernels.cpu.target import LANES
@@ -26,12 +24,9 @@ def add_rms_norm(
     """A work item is one row."""
     for row in range(start, stop):
         first = row * cols
-        x, y = total + first, dst + first
         for i in range(0, cols, LANES):
-            store(x + i, cols - i, load(lhs + (first + i), cols - i) + load(rhs + (first + i), cols - i))
-        scale = 1 / math.sqrt(mean_square(x, cols, 0.0) + eps)
-        for i in range(0, cols, LANES):
-            store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
+            store(total + (first + i), cols - i, load(lhs + (first + i), cols - i) + load(rhs + (first + i), cols - i))
+        rms_norm_row(dst + first, total + first, weight, cols, eps)
 
 
 @inline

@@ -63,7 +63,7 @@ def softmax(start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer,
 
 
 @helper
-def mean_square(x: Pointer, cols: int, centre: float) -> float:
+def _mean_square(x: Pointer, cols: int, centre: float) -> float:
     total = carry = splat(x, 0)
     whole = cols - cols % (2 * LANES)
     for run in range(0, whole, 2 * RUN):
@@ -80,14 +80,18 @@ def mean_square(x: Pointer, cols: int, centre: float) -> float:
     return squares / cols
 
 
+@helper
+def rms_norm_row(y: Pointer, x: Pointer, weight: Pointer, cols: int, eps: float) -> None:
+    scale = 1 / math.sqrt(_mean_square(x, cols, 0.0) + eps)
+    for i in range(0, cols, LANES):
+        store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
+
+
 def rms_norm(
     start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, weight: Pointer, cols: int, eps: float
 ) -> None:
     for row in range(start, stop):
-        x, y = src + row * cols, dst + row * cols
-        scale = 1 / math.sqrt(mean_square(x, cols, 0.0) + eps)
-        for i in range(0, cols, LANES):
-            store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
+        rms_norm_row(dst + row * cols, src + row * cols, weight, cols, eps)
 
 
 @inline
@@ -115,7 +119,7 @@ def layer_norm(
         for row in range(rows):
             means[row] = row_sum(x + row * cols, cols) / cols
         for row in range(rows):
-            scales[row] = 1 / math.sqrt(mean_square(x + row * cols, cols, means[row]) + eps)
+            scales[row] = 1 / math.sqrt(_mean_square(x + row * cols, cols, means[row]) + eps)
         for row in range(rows):
             scale, shift = scales[row], means[row] if remove_mean else 0.0
             for i in range(0, cols, LANES):

@@ -9,7 +9,7 @@ template <int D> constexpr int GROUPS = D > 128 ? 2 : 1;
 // scores and sums stay in registers. One strip's softmax runs beside the other's products, while the next keys and
 // values load.
 template <typename T, int D>
-__global__ void __launch_bounds__(THREADS * GROUPS<D>, 2 / GROUPS<D>)
+__global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(THREADS * GROUPS<D>, 2 / GROUPS<D>)
         stage(first, 0).template fetch<FETCHERS>(k + first * a.k.row, a.k.row, end - first, a.dim);
         stage(first, 1).template fetch<FETCHERS>(v + first * a.v.row, a.v.row, end - first, a.value_dim);
     };
-    queries.template fetch<FETCHERS>(q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
+    queries.template fetch<FETCHERS>(
+        q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
     fetch(0);
 
     // A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway.

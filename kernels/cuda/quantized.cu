@@ -86,7 +86,8 @@ template <int CHUNK> struct Rounded {
         sum += from_lane_xor(sum, 1);
         // Beside an infinity the codes mean nothing, and their product could have either sign.
         const float32 nan_if_infinite = magnitude - magnitude;
-        if (threadIdx.x % 2 == 0) factors[threadIdx.x / 2] = make_float2(magnitude * (1.0f / 127) + nan_if_infinite, sum);
+        if (threadIdx.x % 2 == 0)
+            factors[threadIdx.x / 2] = make_float2(magnitude * (1.0f / 127) + nan_if_infinite, sum);
     }
 };
 

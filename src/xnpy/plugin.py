@@ -5,10 +5,7 @@ from xnpy.core.dtypes import Array, DType, Scalar
 from xnpy.core.errors import bad_id, out_of_range
 from xnpy.core.host import cast, checked_ids, strided, widen
 from xnpy.core.kinds import (
-    BINARY_KINDS,
-    COMPARE_KINDS,
     PRIMITIVE_UNARY_KINDS,
-    REDUCE_KINDS,
     UNARY_KINDS,
     ArgReduceKind,
     BinaryKind,
@@ -26,9 +23,8 @@ from xnpy.core.storage import Storage
 from xnpy.core.uniform import UniformRange, uniform_range
 
 __all__ = [
-    "BINARY_KINDS", "COMPARE_KINDS", "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "REDUCE_KINDS", "UNARY_KINDS",
-    "ArgReduceKind", "Array", "Attention", "Backend", "BinaryKind", "CompareKind", "Conv", "ConvTranspose", "DType",
-    "GateKind", "Gemm", "Layout", "MemoryStats", "Pool", "QuantFormat", "ReduceKind", "Rope", "RopeCache", "Scalar",
-    "Shape", "Storage", "UnaryKind", "UniformRange", "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce",
-    "out_of_range", "strided", "uniform_range", "widen",
+    "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Attention", "Backend", "BinaryKind",
+    "CompareKind", "Conv", "ConvTranspose", "DType", "GateKind", "Gemm", "Layout", "MemoryStats", "Pool", "QuantFormat",
+    "ReduceKind", "Rope", "RopeCache", "Scalar", "Shape", "Storage", "UnaryKind", "UniformRange", "bad_id",
+    "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range", "strided", "uniform_range", "widen",
 ]  # fmt: skip

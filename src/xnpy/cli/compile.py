@@ -13,7 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "architectures",
         nargs="*",
         metavar="ARCH",
-        help="cpu, or a CUDA architecture such as sm_90, which needs no GPU (default: that of cuda:0)",
+        help="a CUDA architecture such as sm_90, which needs no GPU (default: that of cuda:0), or cpu for the kernels "
+        "that the conformance suite reaches",
     )
 
 

@@ -50,6 +50,7 @@ def linear(x: Tensor[S], /, weight: Weight[S], bias: Tensor[S] | None = None) ->
 def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = None) -> Tensor[S]:
     """The rows of `weight` that the ids name: by default in the weight's dtype, or in float32 if it is quantized."""
     if isinstance(weight, QuantizedTensor):
-        return weight.rows(ids).dequantize(dtype or float32)
+        arguments.least_rank("embedding", "weight", weight.packed, 2)
+        return QuantizedTensor(take(weight.packed, ids, axis=0), weight.format).dequantize(dtype or float32)
     arguments.tensor("embedding", "weight", weight)
     return astype(take(weight, ids, axis=0), dtype or weight.dtype, copy=False)

@@ -61,15 +61,15 @@ def pad(
     /,
     pad: Sequence[int],
     *,
-    mode: Literal["constant", "edge", "replicate", "reflect"] = "constant",
+    mode: Literal["constant", "replicate", "reflect"] = "constant",
     value: float = 0,
 ) -> Tensor[S]:
     """Pad by (before, after) for the last axis, then the one before it, and so on. A negative amount cuts.
 
-    "constant" pads with `value`, "edge" or "replicate" with the outermost entry, and "reflect" mirrors about it.
+    "constant" pads with `value`, "replicate" with the outermost entry, and "reflect" mirrors about it.
     """
     arguments.tensor("pad", "x", x)
-    one_of("pad", "mode", mode, ("constant", "edge", "replicate", "reflect"))
+    one_of("pad", "mode", mode, ("constant", "replicate", "reflect"))
     value, amounts = as_element("pad", "value", value, x.dtype), arguments.ints("pad", "pad", pad)
     if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
         raise ArgumentError(needs("pad", "pad", f"a pair for each of up to {x.ndim} axes", pad))

@@ -5,7 +5,7 @@ import math
 
 from xnpy.core.dtypes import FLOATS, INTEGERS, bool_
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_argument, dense
 from xnpy.core.plans import Attention, Rope
 from xnpy.core.scalars import as_flag, as_float
 from xnpy.core.storage import S
@@ -15,7 +15,7 @@ from xnpy.tensor.tensor import allocate, flat, wrap
 
 def per_entry(op: str, name: str, integers: Tensor[S], x: Tensor[S]) -> S:
     arguments.beside(op, name, integers, x, INTEGERS)
-    return flat(wrap(integers.storage, integers.layout.broadcast_argument(op, name, x.shape[:1])))
+    return flat(wrap(integers.storage, broadcast_argument(op, name, integers.layout, x.shape[:1])))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
+from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOATS, INTEGERS, NUMBERS, DType, bool_
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
-from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
+from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_argument, broadcast_shapes, dense
 from xnpy.core.rules.checks import clashes
 from xnpy.core.scalars import as_element, as_float, is_float_scalar
-from xnpy.core.storage import S, spans_meet
+from xnpy.core.storage import S, U, spans_meet
 from xnpy.tensor import arguments
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
 
@@ -70,9 +71,15 @@ def _pair(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]
     return (x, _constant(op, x2, x)) if isinstance(x1, Tensor) else (_constant(op, x1, x), x)
 
 
-def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True) -> Tensor[S]:
+@overload
+def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: None = None) -> Tensor[S]: ...
+@overload
+def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str) -> Tensor[U]: ...
+def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str | None = None) -> Tensor[Any]:
     """Convert: floats round to even; float to integer truncates and saturates, with NaN as 0; integers wrap."""
     arguments.tensor("astype", "x", x)
+    if device is not None:
+        return astype(x, dtype, copy=copy).to_device(device)
     if dtype is x.storage.dtype:
         return x.copy() if copy else x
     result = allocate(x.storage.owner, dtype, dense(x.layout.shape))
@@ -142,7 +149,7 @@ def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor
     _check_kind(op, kind, x)
     if isinstance(other, Tensor):
         arguments.beside(op, "x2", other, x)
-        layout = other.layout.broadcast_argument(op, "x2", x.layout.shape)
+        layout = broadcast_argument(op, "x2", other.layout, x.layout.shape)
         if clashes(x.storage, x.layout, other.storage, layout):
             return update(op, kind, x, other.copy())
         buffers = x.storage, x.storage, other.storage
@@ -166,7 +173,7 @@ def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
         return x
     while src.ndim > x.ndim and src.shape[0] == 1:
         src = src[0]
-    layout = src.layout.broadcast_argument("assignment", "the value", x.layout.shape)
+    layout = broadcast_argument("assignment", "the value", src.layout, x.layout.shape)
     if spans_meet(x.storage, x.layout.start, x.layout.stop, src.storage, layout.start, layout.stop):
         return assign(x, src.copy())
     write(x, wrap(src.storage, layout))

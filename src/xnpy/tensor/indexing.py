@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from xnpy.core.dtypes import INTEGERS, NUMBERS
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import broadcast_shapes, dense, split_at
+from xnpy.core.layout import broadcast_argument, broadcast_shapes, dense, split_at
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
@@ -60,7 +60,7 @@ def _write_by_id(op: str, x: Tensor[S], ids: Tensor[S], src: Tensor[S], axis: in
     if op == "index_add":
         arguments.shaped(op, "ids", ids, (src.shape[axis],))
     else:
-        ids = wrap(ids.storage, ids.layout.broadcast_argument(op, "ids", src.shape))
+        ids = wrap(ids.storage, broadcast_argument(op, "ids", ids.layout, src.shape))
     dst, (outer, dim, inner) = contiguous(x), split_at(x.shape, axis)
     method: Callable[..., None] = getattr(x.device, op)
     method(flat(dst), _apart(src, dst), _apart(ids, dst), outer=outer, dim=dim, inner=inner, id_count=src.shape[axis])

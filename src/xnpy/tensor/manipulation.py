@@ -95,12 +95,12 @@ def broadcast_to(x: Tensor[S], /, shape: Ints) -> Tensor[S]:
     return wrap(x.storage, x.layout.broadcast_to(arguments.ints("broadcast_to", "shape", shape, 0)))
 
 
-def broadcast_arrays(*arrays: Tensor[S]) -> list[Tensor[S]]:
+def broadcast_arrays(*arrays: Tensor[S]) -> tuple[Tensor[S], ...]:
     """Views of one shape."""
     for x in arrays:
         arguments.tensor("broadcast_arrays", "each array", x)
     shape = broadcast_shapes("broadcast_arrays", (), *(x.shape for x in arrays))
-    return [broadcast_to(x, shape) for x in arrays]
+    return tuple(broadcast_to(x, shape) for x in arrays)
 
 
 def expand_dims(x: Tensor[S], /, axis: int = 0) -> Tensor[S]:

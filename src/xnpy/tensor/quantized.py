@@ -17,7 +17,6 @@ from xnpy.core.rules.checks import one_of
 from xnpy.core.storage import S, U
 from xnpy.tensor import arguments
 from xnpy.tensor.creation import asarray
-from xnpy.tensor.indexing import take
 from xnpy.tensor.manipulation import contiguous, reshape
 from xnpy.tensor.tensor import Tensor, allocate, flat
 
@@ -85,11 +84,6 @@ class QuantizedTensor(Generic[S]):
         result = allocate(self.device, dtype, dense(self.shape))
         self.device.dequantize(result.storage, flat(self.packed), format=self.format, count=result.size)
         return result
-
-    def rows(self, ids: Tensor[S]) -> QuantizedTensor[S]:
-        """The entries of the first axis that ids of any rank name, still packed."""
-        arguments.least_rank("rows", "the tensor", self.packed, 2)
-        return QuantizedTensor(take(self.packed, ids, axis=0), self.format)
 
     def reshape(self, shape: Sequence[int]) -> QuantizedTensor[S]:
         """A view under another shape, whose last axis is whole blocks too."""
