@@ -1,4 +1,7 @@
+import importlib.util
 import os
+import shutil
+import subprocess
 
 import pytest
 
@@ -46,15 +49,43 @@ def transformers(torch):
     return pytest.importorskip("transformers", reason='comparing with transformers needs the "peers" extra')
 
 
+def lacking(reason):
+    """Skip, but not in CI, which installs everything."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 @pytest.fixture(scope="session")
 def hub():
-    """Gives the folder of a model on the hub. Without the hub the test skips, but not in CI."""
+    """Gives the folder of a model on the hub."""
     from parts.program import ExampleError, locate
 
     def fetch(name):
         try:
             return locate(name)
         except ExampleError as error:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+            lacking(str(error))
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    if not shutil.which("espeak-ng"):
+        lacking("the test's speech comes from espeak-ng")
+    path = tmp_path_factory.mktemp("speech") / "speech.wav"
+    sentence = "The weather is very nice today, and we are going to the market."
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", path, sentence], check=True)
+    return path
+
+
+@pytest.fixture(scope="session")
+def mpi_variables():
+    """Open MPI 4 and 5 may run as root and on too few cores, and keep to shared memory and the loopback."""
+    if not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")):
+        lacking("needs mpiexec and mpi4py")
+    return {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe", "OMPI_MCA_mpi_yield_when_idle": "1",
+        "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+        "OMPI_MCA_oob_tcp_if_include": "lo", "PRTE_MCA_prte_if_include": "lo",
+    }  # fmt: skip

@@ -97,10 +97,9 @@ def current():
             lines.append(path + (_signature(value) if inspect.isfunction(inspect.unwrap(value)) else ""))
             if typing.get_origin(value) is typing.Literal:
                 lines += [f"{path} allows {choice}" for choice in typing.get_args(value)]
-    fields = set.intersection(*(set(each.__annotations__) for each in typing.get_args(names["xnpy.conformance.Case"])))
-    lines += [
-        f"xnpy.conformance.Case.{name}" for name in OF_A_CASE if all(name in each.__annotations__ for each in cases)
-    ]
+    kinds = typing.get_args(names["xnpy.conformance.Case"])
+    shared = [name for name in OF_A_CASE if all(name in kind.__annotations__ for kind in kinds)]
+    lines += [f"xnpy.conformance.Case.{name}" for name in shared]
     for command, module in PROGRAMS.items():
         lines += _flags(command, importlib.import_module(module).arguments())
     sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "backends").rglob("*.py"))

@@ -43,6 +43,12 @@ def test_bad_layouts_are_refused(arguments, error):
     assert isinstance(caught.value, xnpy.XnpyError)
 
 
+@pytest.mark.parametrize("axis", [2, -3])
+def test_narrow_refuses_an_axis_that_is_not_there(axis):
+    with pytest.raises(xnpy.ArgumentError, match="narrow: axis"):
+        Layout((2, 3), (3, 1)).narrow(axis, 0, 1)
+
+
 def test_self_overlap_is_exact():
     for shape in itertools.product((1, 2, 3), repeat=2):
         for strides in itertools.product(range(-4, 5), repeat=2):

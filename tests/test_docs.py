@@ -1,6 +1,11 @@
+import importlib
+import os
 import re
+import subprocess
+import sys
 
 import pytest
+from PIL import Image
 from support import ROOT
 
 import xnpy
@@ -24,6 +29,37 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     exec(compile("\n".join(blocks_of(page)), page, "exec"), {})
 
 
+def commands_of(page):
+    return "".join(blocks_of(ROOT / "docs" / page, "sh")).splitlines()
+
+
+def output_of(command, folder, **variables):
+    programs = {"python": sys.executable, "xnpy": f"{sys.executable} -m xnpy"}
+    command = re.sub(r"\b(python|xnpy)\b", lambda found: programs[found[1]], command)
+    variables = {**os.environ, **variables, "PYTHONPATH": str(ROOT / "src")}
+    done = subprocess.run(command, shell=True, cwd=folder, env=variables, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("command", [line for line in commands_of("conformance.md") if "cuda" not in line])
+def test_conformance_commands_pass(command, tmp_path):
+    (tmp_path / "my_module.py").write_text("from xnpy.backends.numpy import NumpyBackend as MyBackend\n")
+    assert " 0 failed" in output_of(command, tmp_path)
+
+
+@pytest.mark.parametrize("command", commands_of("examples.md"))
+def test_example_commands_print_words(command, tmp_path, hub, request):
+    program = re.search(r"examples/(\w+)", command)[1]
+    hub(importlib.import_module(program.replace("tensor_parallel", "llama")).arguments().get_default("model"))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    Image.new("RGB", (300, 200), "orange").save(tmp_path / "photo.jpg")
+    if "speech.wav" in command:
+        (tmp_path / "speech.wav").symlink_to(request.getfixturevalue("speech"))
+    variables = request.getfixturevalue("mpi_variables") if "mpiexec" in command else {}
+    assert len(re.findall(r"[a-z]{3,}", output_of(command, tmp_path, **variables))) >= 3
+
+
 def test_code_blocks_for_a_gpu_run(cuda, torch):
     names = {"xnpy": xnpy, "torch": torch, "theirs": torch.ones(4, 4, device="cuda")}
     exec("\n".join(blocks_of(ROOT / "docs/embedding.md", "py")), names)
@@ -36,6 +72,13 @@ def test_links_and_names_exist(page):
     assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
     modules = {"xnpy": {*xnpy.__all__, "backends", "conformance", "plugin", "compile"}, "nn": nn.__all__}
     assert [name for module, name in re.findall(r"`(xnpy|nn)\.(\w+)", text) if name not in modules[module]] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_headings_exist(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text(encoding="utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(encoding="utf-8"), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_every_op_and_function_is_listed():

@@ -332,6 +332,12 @@ def test_asarray_copies_as_asked(x):
             xnpy.asarray(needs_a_copy, dtype=dtype, copy=False)
 
 
+def test_astype_can_change_the_device(x):
+    moved = xnpy.astype(x, xnpy.float16, device="numpy")
+    assert moved.device is xnpy.backend("numpy")
+    assert_array_equal(moved.numpy(), DATA.astype(np.float16), strict=True)
+
+
 def test_a_bfloat16_scalar_is_a_number(x):
     half = ml_dtypes.bfloat16(0.5)
     assert_array_equal((x * half + xnpy.full(1, half, device=x.device)).numpy(), DATA * 0.5 + 0.5)

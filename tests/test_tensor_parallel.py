@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import os
 import shutil
@@ -10,22 +9,12 @@ from support import ROOT, python, randomise
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = ROOT / "examples/tensor_parallel.py"
-# Open MPI 4 and 5 may run as root and on too few cores, and keep to shared memory and the loopback.
-OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe", "OMPI_MCA_mpi_yield_when_idle": "1",
-    "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
-    "OMPI_MCA_oob_tcp_if_include": "lo", "PRTE_MCA_prte_if_include": "lo",
-}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
-def mpiexec():
-    if not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs mpiexec and mpi4py")
-
+def mpiexec(mpi_variables):
     def run(*arguments):
-        variables = {**os.environ, **OPEN_MPI, "PYTHONPATH": str(ROOT / "src")}
+        variables = {**os.environ, **mpi_variables, "PYTHONPATH": str(ROOT / "src")}
         command = ["mpiexec", *map(str, arguments)]
         return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
 

@@ -1,7 +1,4 @@
 import json
-import os
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,16 +9,6 @@ import xnpy
 from parts import audio
 
 TINY = "openai/whisper-tiny"
-SENTENCE = "The weather is very nice today, and we are going to the market."
-
-
-@pytest.fixture(scope="module")
-def speech(tmp_path_factory):
-    if not shutil.which("espeak-ng"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the test's speech comes from espeak-ng")
-    path = tmp_path_factory.mktemp("speech") / "speech.wav"
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", path, SENTENCE], check=True)
-    return path
 
 
 def run(*arguments):
