@@ -120,7 +120,7 @@ def test_every_kernel_waits_for_the_one_before_it():
     bodies = [body for text in compiler._sources().values() for body in text.decode().split("__global__")[1:]]
     assert len(bodies) > 25
     for body in bodies:
-        start = body.partition("{\n")[2].partition("wait_for_previous();")
+        start = body.partition("{\n")[2].partition("\n}\n")[0].partition("wait_for_previous();")
         assert start[0].startswith("    follow_previous();") or (start[1] and "load" not in start[0]), body[:100]
         # A kernel that may skip its first wait has a second.
         assert "is_settled" not in start[0] or "  wait_for_previous();" in start[2], body[:100]
