@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
 #if __CUDA_ARCH__ >= 800
     // Other cards than Hopper have less shared memory.
     constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32, STAGES = HAS_WARP_GROUPS ? 2 : 2 / GROUPS<D>;
-    constexpr int STRIPS = 2 / GROUPS<D>, TILE_QUERIES = 128, FETCHERS = THREADS * GROUPS<D>;
+    constexpr int STRIPS = 2 / GROUPS<D>, TILE_QUERIES = 128;
     using Keys = Tile<T, KEYS, D>;
     extern __shared__ uint4 shared[];
     const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
@@ -30,12 +30,14 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     const int lane = threadIdx.x % 32, group = GROUPS<D> > 1 ? __shfl_sync(WHOLE_WARP, threadIdx.x / THREADS, 0) : 0;
     const auto query = [&](int m, int half) { return top + m * 64 + threadIdx.x / 32 * 16 + half * 8 + lane / 4; };
     k += entry * a.k.batch + head / a.ratio * a.k.head, v += entry * a.v.batch + head / a.ratio * a.v.head;
+    // Starting the copies stalls a warp. Of two groups only the second does, and so they take turns at the products.
     const auto fetch = [&](int64 first) {
-        stage(first, 0).template fetch<FETCHERS>(k + first * a.k.row, a.k.row, end - first, a.dim);
-        stage(first, 1).template fetch<FETCHERS>(v + first * a.v.row, a.v.row, end - first, a.value_dim);
+        if (group < GROUPS<D> - 1) return;
+        stage(first, 0).fetch(k + first * a.k.row, a.k.row, end - first, a.dim);
+        stage(first, 1).fetch(v + first * a.v.row, a.v.row, end - first, a.value_dim);
     };
-    queries.template fetch<FETCHERS>(
-        q + entry * a.q.batch + head * a.q.head + top * a.q.row, a.q.row, a.queries - top, a.dim);
+    q += entry * a.q.batch + head * a.q.head + top * a.q.row;
+    if (group == 0) queries.fetch(q, a.q.row, a.queries - top, a.dim);
     fetch(0);
 
     // A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway.
@@ -46,11 +48,12 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     for (auto& pair : peak) pair[0] = pair[1] = lowest<float32>();
     for (int64 first = 0; first < end; first += KEYS) {
         wait_for_tiles();
+        if (STAGES > 1 && GROUPS<D> > 1 && first + KEYS < end) fetch(first + KEYS);
         float32 scores[STRIPS][KEYS / 8][4];
 #pragma unroll
         for (int m = 0; m < STRIPS; ++m)
             start_product_transposed(scores[m], queries, (m + group) * 64, stage(first, 0));
-        if (STAGES > 1 && first + KEYS < end) fetch(first + KEYS);
+        if (GROUPS<D> == 1 && first + KEYS < end) fetch(first + KEYS);
         const bool has_edge = !scale_waits || first + KEYS > a.seen(used, top);
 #pragma unroll
         for (int m = 0; m < STRIPS; ++m) {

@@ -24,10 +24,10 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
         return start + (column / 64 * ROWS + row) * 128 + (column % 64 / 8 ^ row % 8) * 16;
     }
 
-    // Start to copy, in a block of FETCHERS threads, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
-    template <int FETCHERS> INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns) const {
-        constexpr int ACROSS = COLUMNS / 8, DOWN = FETCHERS / ACROSS;
-        const int column = threadIdx.x % ACROSS * 8, top = threadIdx.x / ACROSS;
+    // Start to copy, by one group of warps, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
+    INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns) const {
+        constexpr int ACROSS = COLUMNS / 8, DOWN = 128 / ACROSS;
+        const int column = threadIdx.x % ACROSS * 8, top = threadIdx.x % 128 / ACROSS;
         const int wanted = column < columns ? int(min(max(rows, 0ll), int64(ROWS))) - top : 0;
         const T* from = src + top * stride + column;
 #pragma unroll
