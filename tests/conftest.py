@@ -55,6 +55,16 @@ def lacking(reason):
 
 
 @pytest.fixture(scope="session")
+def nvrtc():
+    from xnpy.backends.cuda import compiler
+
+    try:
+        compiler.nvrtc_version()
+    except xnpy.BackendUnavailableError as error:
+        lacking(str(error))
+
+
+@pytest.fixture(scope="session")
 def hub():
     """Gives the folder of a model on the hub."""
     from parts.program import ExampleError, locate

@@ -15,14 +15,6 @@ from xnpy.plugin import ConvTranspose, Layout
 WITHOUT_THE_EXTRA = "import sys; sys.modules['cuda'] = None\n"
 
 
-@pytest.fixture(scope="module")
-def nvrtc():
-    try:
-        compiler.nvrtc_version()
-    except xnpy.BackendUnavailableError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-
-
 def parameter_bytes(cubin):
     """For each kernel, the size of its parameters: attribute 0x19 of its .nv.info section in the ELF file."""
     (table,), (count, names) = struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<HH", cubin, 0x3C)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from xnpy.backends.cuda import driver
+from xnpy.backends.cuda import clean_process, driver
 from xnpy.backends.disk_cache import DiskCache, digest
 from xnpy.core.errors import DriverError
 from xnpy.kernels import cuda as kernel_files
@@ -62,18 +62,10 @@ def _options(architecture: str) -> list[str]:
     return [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space", *no_cache]
 
 
-def compile_instances(file: str, instances: Sequence[str], architecture: str, source: bytes | None = None) -> Compiled:
-    """Compile kernels such as "softmax<float32, true>" for an architecture such as "sm_90"."""
-    started, options = time.perf_counter(), [option.encode() for option in _options(architecture)]
-    headers = {name.encode(): text for name, text in _sources().items() if name.endswith(".cuh")}
-    program = _nvrtc(
-        "nvrtcCreateProgram",
-        _sources()[file] if source is None else source,
-        file.encode(),
-        len(headers),
-        [*headers.values()],
-        [*headers],
-    )
+def _compile(
+    file: str, source: bytes, headers: dict[bytes, bytes], instances: Sequence[str], options: list[bytes], target: str
+) -> Compiled:
+    program = _nvrtc("nvrtcCreateProgram", source, file.encode(), len(headers), [*headers.values()], [*headers])
     try:
         for instance in instances:
             _nvrtc("nvrtcAddNameExpression", program, instance.encode())
@@ -81,12 +73,21 @@ def compile_instances(file: str, instances: Sequence[str], architecture: str, so
             _nvrtc("nvrtcCompileProgram", program, len(options), options)
         except DriverError as error:
             log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise DriverError(f"{file} did not compile for {architecture}: {error}\n{log}") from None
+            raise DriverError(f"{file} did not compile for {target}: {error}\n{log}") from None
         symbols = [_nvrtc("nvrtcGetLoweredName", program, instance.encode()).decode() for instance in instances]
-        _log.info("compiled the CUDA kernel %s in %.1f s", instances[0], time.perf_counter() - started)
         return Compiled(_fetch(program, "CUBIN"), symbols)
     finally:
         _nvrtc("nvrtcDestroyProgram", program)
+
+
+def compile_instances(file: str, instances: Sequence[str], architecture: str, source: bytes | None = None) -> Compiled:
+    """Compile kernels such as "softmax<float32, true>" for an architecture such as "sm_90"."""
+    started, options = time.perf_counter(), [option.encode() for option in _options(architecture)]
+    headers = {name.encode(): text for name, text in _sources().items() if name.endswith(".cuh")}
+    source = _sources()[file] if source is None else source
+    compiled = clean_process.call(_compile, file, source, headers, instances, options, architecture)
+    _log.info("compiled the CUDA kernel %s in %.1f s", instances[0], time.perf_counter() - started)
+    return compiled
 
 
 @functools.cache
