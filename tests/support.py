@@ -13,15 +13,20 @@ import xnpy
 ROOT = Path(__file__).parent.parent
 
 
-def python(*arguments, timeout=600, cwd=None, **environment):
-    """Run Python on the checkout in a fresh process."""
+def run_on_checkout(command, *, timeout=600, cwd=None, **environment):
+    """Run a program whose Python imports the checkout."""
     variables = {
         **os.environ,
         "PYTHONPATH": str(ROOT / "src"),
         **{name: str(value) for name, value in environment.items()},
     }
-    command = [sys.executable, *map(str, arguments)]
+    command = list(map(str, command))
     return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+
+
+def python(*arguments, **options):
+    """Run Python on the checkout in a fresh process."""
+    return run_on_checkout([sys.executable, *arguments], **options)
 
 
 def output_of(code, *flags, **environment):

@@ -1,12 +1,10 @@
 import importlib
-import os
 import re
-import subprocess
 import sys
 
 import pytest
 from PIL import Image
-from support import ROOT
+from support import ROOT, run_on_checkout
 
 import xnpy
 from xnpy import nn
@@ -33,11 +31,10 @@ def commands_of(page):
     return "".join(blocks_of(ROOT / "docs" / page, "sh")).splitlines()
 
 
-def output_of(command, folder, **variables):
+def shell_output(command, folder, **variables):
     programs = {"python": sys.executable, "xnpy": f"{sys.executable} -m xnpy"}
     command = re.sub(r"\b(python|xnpy)\b", lambda found: programs[found[1]], command)
-    variables = {**os.environ, **variables, "PYTHONPATH": str(ROOT / "src")}
-    done = subprocess.run(command, shell=True, cwd=folder, env=variables, capture_output=True, text=True, timeout=600)
+    done = run_on_checkout(["sh", "-c", command], cwd=folder, **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -45,7 +42,7 @@ def output_of(command, folder, **variables):
 @pytest.mark.parametrize("command", [line for line in commands_of("conformance.md") if "cuda" not in line])
 def test_conformance_commands_pass(command, tmp_path):
     (tmp_path / "my_module.py").write_text("from xnpy.backends.numpy import NumpyBackend as MyBackend\n")
-    assert " 0 failed" in output_of(command, tmp_path)
+    assert " 0 failed" in shell_output(command, tmp_path)
 
 
 @pytest.mark.parametrize("command", commands_of("examples.md"))
@@ -57,7 +54,7 @@ def test_example_commands_print_words(command, tmp_path, hub, request):
     if "speech.wav" in command:
         (tmp_path / "speech.wav").symlink_to(request.getfixturevalue("speech"))
     variables = request.getfixturevalue("mpi_variables") if "mpiexec" in command else {}
-    assert len(re.findall(r"[a-z]{3,}", output_of(command, tmp_path, **variables))) >= 3
+    assert len(re.findall(r"[a-z]{3,}", shell_output(command, tmp_path, **variables))) >= 3
 
 
 def test_code_blocks_for_a_gpu_run(cuda, torch):

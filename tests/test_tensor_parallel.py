@@ -1,11 +1,9 @@
 import json
-import os
 import shutil
-import subprocess
 import sys
 
 import pytest
-from support import ROOT, python, randomise
+from support import ROOT, python, randomise, run_on_checkout
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = ROOT / "examples/tensor_parallel.py"
@@ -13,12 +11,7 @@ EXAMPLE = ROOT / "examples/tensor_parallel.py"
 
 @pytest.fixture(scope="module")
 def mpiexec(mpi_variables):
-    def run(*arguments):
-        variables = {**os.environ, **mpi_variables, "PYTHONPATH": str(ROOT / "src")}
-        command = ["mpiexec", *map(str, arguments)]
-        return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
-
-    return run
+    return lambda *arguments: run_on_checkout(["mpiexec", *arguments], **mpi_variables)
 
 
 def ranks(count, *arguments):
