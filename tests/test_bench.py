@@ -1,11 +1,11 @@
 """`xnpy bench`: what it covers and what it reports. No test depends on how long anything takes."""
 
 import json
-import subprocess
 import sys
 import types
 
 import pytest
+from support import output_of
 
 import xnpy
 from xnpy.backends.numpy import NumpyBackend
@@ -131,8 +131,7 @@ def test_a_wrong_call_is_refused(bench, arguments, message, capsys):
 
 
 def test_the_command_line_imports_nothing_heavy():
-    code = f"import sys; sys.path[:] = {sys.path}; import xnpy.cli; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    modules = output_of("import sys, xnpy.cli; print(*sys.modules)").split()
     assert "xnpy.cli.bench" in modules
     assert not {"numba", "rich", "xnpy.conformance", "xnpy.cli.bench_workloads", "xnpy.cli.template"} & set(modules)
 

@@ -3,12 +3,12 @@
 import ast
 import json
 import os
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+from support import ROOT, python
 
 import xnpy
 from xnpy.cli import main
@@ -18,9 +18,8 @@ PACKAGE = "xnpy_my_device2"
 
 
 def run_module(*arguments, cwd, path=()):
-    search_path = os.pathsep.join(map(str, [*path, Path(xnpy.__file__).parent.parent]))
-    environment = {**os.environ, "PYTHONPATH": search_path}
-    done = subprocess.run([sys.executable, "-m", *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+    search_path = os.pathsep.join(map(str, [*path, ROOT / "src"]))
+    done = python("-m", *arguments, cwd=cwd, PYTHONPATH=search_path)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -3,11 +3,11 @@
 import functools
 import inspect
 import re
-import subprocess
 import sys
 
 import numpy as np
 import pytest
+from support import output_of
 from typing_extensions import override
 
 import xnpy
@@ -253,7 +253,7 @@ def test_the_rule_runs_before_a_plugins_code(cls):
 
 
 def test_rules_and_class_checks_hold_without_asserts():
-    code = f"""import sys; sys.path[:] = {sys.path}
+    code = f"""
 {WORKING}
     def fill(self, dst, /, *, value, count): print("reached")
 
@@ -267,8 +267,7 @@ for mistake in (
     except xnpy.XnpyError as error:
         print(type(error).__name__)
 """
-    done = subprocess.run([sys.executable, "-O", "-c", code], capture_output=True, text=True)
-    assert done.stdout.split() == ["ArgumentError", "BackendDefinitionError"], done.stderr
+    assert output_of(code, "-O").split() == ["ArgumentError", "BackendDefinitionError"]
 
 
 def test_every_op_of_the_protocol_has_a_rule():

@@ -4,13 +4,12 @@ import collections
 import hashlib
 import itertools
 import json
-import os
 import shlex
-import subprocess
 import sys
 
 import numpy as np
 import pytest
+from support import output_of, python
 
 from xnpy import conformance
 from xnpy.backends.numpy import NumpyBackend
@@ -122,12 +121,8 @@ assert conformance.run_case(backend("numpy"), conformance.select_cases("gemm/bfl
 assert not {"torch", "pytest", "gguf"} & set(sys.modules)
 print(hashlib.sha256(repr([(each.id, each.describe()) for each in cases]).encode()).hexdigest())
 """
-    environment = {**os.environ, "PYTHONHASHSEED": "12345"}
-    printed = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
-    )
     ours = repr([(each.id, each.describe()) for each in select_cases(large=True)])
-    assert printed.stdout.strip() == hashlib.sha256(ours.encode()).hexdigest()
+    assert output_of(script, PYTHONHASHSEED=12345) == hashlib.sha256(ours.encode()).hexdigest()
 
 
 FLOAT_OPS = {
@@ -431,9 +426,8 @@ def test_a_plugin_s_own_pytest_run_gets_the_whole_suite(plugin):
         "from xnpy.conformance import pytest_suite\n"
         "test_conformance = pytest_suite('faulty:Small', expected_failures='known.txt')\n"
     )
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "conformance[copy/ and (33] or 1025])"]
-    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    selection = "conformance[copy/ and (33] or 1025])"
+    finished = python("-m", "pytest", "-q", "-k", selection, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
     assert finished.returncode == 1, finished.stdout
     assert f"2 failed, 4 passed, 10 skipped, {len(select_cases()) - 18} deselected, 2 xfailed" in finished.stdout
     assert replay_of(finished.stdout)[:4] == ["conformance", "faulty:Small", "-k", "copy/bool/count=33"]
