@@ -17,6 +17,14 @@ class ExampleError(Exception):
     """An input that the program cannot honour."""
 
 
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that a model cannot send commands to a terminal."""
+    return text.translate(_CONTROLS)
+
+
 def parser_for(description: str | None, default_model: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=default_model, help="a hub id or a local path (default: %(default)s)")
