@@ -1,21 +1,29 @@
 """What the example programs share: options, finding a model, and errors that end the program with one line."""
 
 import argparse
+import contextlib
 import importlib
+import io
 import json
 import logging
 import os
+import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import xnpy
+
+T = TypeVar("T")
 
 
 class ExampleError(Exception):
     """An input that the program cannot honour."""
 
+
+FAILURES = ExampleError, xnpy.XnpyError, ModuleNotFoundError, MemoryError, OSError
+"""The errors that are no bug of the program, and so get a message in place of a traceback."""
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
@@ -25,8 +33,13 @@ def printable(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
+class _Parser(argparse.ArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        super().exit(status, message and printable(message))
+
+
 def parser_for(description: str | None, default_model: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = _Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=default_model, help="a hub id or a local path (default: %(default)s)")
     parser.add_argument("--backend", default="auto", help="cpu, cuda, a plugin's name, ... (default: cuda if it works)")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"])
@@ -47,7 +60,15 @@ def in_range(kind: Callable[[str], float], low: float, high: float = 2**63) -> C
     return number
 
 
+def explain(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f'{error}; install the examples\' needs with pip install ".[examples]"'
+    return str(error) or type(error).__name__
+
+
 def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentParser) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parser.parse_args()
     if not options.json:
         # The first run compiles kernels, and should say what it is waiting for.
@@ -55,42 +76,51 @@ def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentPar
         logging.getLogger("xnpy.compile").setLevel(logging.INFO)
     try:
         main(options)
-    except (ExampleError, xnpy.XnpyError) as error:
-        parser.exit(2, f"{parser.prog}: {error}\n")
-    except ModuleNotFoundError as error:
-        parser.exit(2, f'{parser.prog}: {error}; install the examples\' needs with pip install ".[examples]"\n')
     except BrokenPipeError:
         # The reader has gone, so the flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except FAILURES as error:
+        parser.exit(2, f"{parser.prog}: {explain(error)}\n")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
+@contextlib.contextmanager
+def on_failure(message: str) -> Iterator[None]:
+    """For a library at work on a user's input: whatever it raises becomes `message`, followed by the reason."""
+    try:
+        yield
+    except (ExampleError, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # A panic in tokenizers is not an Exception.
+        raise ExampleError(f"{message}: {' '.join(explain(error).split())}") from error
+
+
 def locate(model: str, patterns: tuple[str, ...] = ("*.json", "*.safetensors", "*.jinja")) -> Path:
     """The local path `model`, or else the folder that the hub's model of that name is downloaded to."""
-    if Path(model).expanduser().exists():
-        return Path(model).expanduser()
+    if os.path.exists(local := os.path.expanduser(model)):
+        return Path(local)
     if model.startswith((".", "/", "~")) or model.endswith((".gguf", ".safetensors")):
         raise ExampleError(f"{model} does not exist")
     import huggingface_hub
 
     if not sys.stderr.isatty():
         importlib.import_module("huggingface_hub.utils").disable_progress_bars()
-    try:
+    with on_failure(f"{model} is not a local path, and the hub did not provide it"):
         return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
-    except Exception as error:
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise ExampleError(f"{model} is not a local path, and the hub did not provide it: {reason}") from error
+
+
+def read_text(path: Path) -> str:
+    with on_failure(f"cannot read {path}"):
+        return path.read_text(encoding="utf-8-sig")
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
-    try:
-        found = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ExampleError(f"cannot read {path}: {error}") from None
+    with on_failure(f"cannot read {path}"):
+        found = json.loads(read_text(path))
     if not isinstance(found, dict):
         raise ExampleError(f"{path} does not hold a JSON object")
     return found
@@ -99,10 +129,8 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 def read_tokenizer(path: Path) -> Any:
     from tokenizers import Tokenizer
 
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:
-        raise ExampleError(f"cannot read {path}: {error}") from None
+    with on_failure(f"cannot read {path}"):
+        tokenizer = Tokenizer.from_str(read_text(path))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
@@ -115,10 +143,27 @@ def require(settings: dict[str, Any], key: str, *supported: object) -> None:
         raise ExampleError(f"the model has {key} = {settings[key]!r}, and this program implements only {choices}")
 
 
+def typed(settings: dict[str, Any], key: str, kind: type[T], default: T) -> T:
+    """A setting of one type. One that is absent or null is `default`."""
+    if (value := settings.get(key)) is None:
+        return default
+    if type(value) is not kind:
+        raise ExampleError(f"the model's {key} must be of type {kind.__name__}, got {reprlib.repr(value)}")
+    return value
+
+
+def list_of(settings: dict[str, Any], key: str, *kinds: type) -> list[Any]:
+    """A setting whose items are of the given types. One that is absent or null is empty."""
+    items = typed(settings, key, list, [])
+    if wrong := [item for item in items if type(item) not in kinds]:
+        raise ExampleError(f"the model's {key} must hold {kinds[0].__name__} values, got {reprlib.repr(wrong[0])}")
+    return items
+
+
 def number(settings: dict[str, Any], key: str, default: float | None = None) -> Any:
     """A positive setting."""
     value = default if settings.get(key) is None else settings[key]
-    if type(value) not in (int, float) or not 0 < value < float("inf"):  # type: ignore[operator]
+    if type(value) not in (int, float) or not 0 < value < 2**63:  # type: ignore[operator]
         raise ExampleError(f"the model's configuration needs a positive {key}, got {value!r}")
     return value
 
