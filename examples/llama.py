@@ -15,8 +15,8 @@ from parts import llama_model, program
 from parts.checkpoint import Checkpoint
 from parts.llama_config import Config
 from parts.llama_model import Llama
-from parts.program import ExampleError, in_range
-from parts.sampling import Sampler
+from parts.program import ExampleError, in_range, printable
+from parts.sampling import NO_TOKEN, Sampler
 
 if TYPE_CHECKING:
     from parts.llama_text import Text
@@ -45,7 +45,10 @@ def generate(
             hidden = model.hidden(ids[:, start : start + PREFILL_STEPS], state)
         for count in range(max_tokens):
             step() if count else choose(hidden)
-            yield (chosen := token.item())
+            if (chosen := token.item()) == NO_TOKEN:
+                hint = "try --dtype float32" if model.dtype is xnpy.float16 else "check the weights and the settings"
+                raise ExampleError(f"the logits of new token {count + 1} are NaN or overflow {model.dtype}; {hint}")
+            yield chosen
             if chosen in stop_ids:
                 return
 
@@ -66,12 +69,26 @@ def prepare(
     prompt = text.encode(options.prompt, chat=options.chat)
     if not prompt:
         raise ExampleError("the prompt is empty, and this model adds no first token of its own")
+    if max(prompt) >= model.config.vocabulary:
+        raise ExampleError(f"the tokenizer gives token {max(prompt)}, but the model has only {model.config.vocabulary}")
     if len(prompt) + options.max_tokens > model.config.context:
         raise ExampleError(
             f"the prompt's {len(prompt)} tokens and --max-tokens {options.max_tokens} "
             f"exceed the model's context of {model.config.context}"
         )
     return model, text, prompt
+
+
+def shown(opening: str, pieces: Iterator[str]) -> Iterator[str]:
+    """Print the pieces as they pass, after `opening`. The line is ended even if generating fails."""
+    try:
+        for piece in pieces:
+            # The opening waits for the first piece, or messages about compiling would land within the text.
+            print(printable(opening + piece), end="", flush=True)
+            opening = ""
+            yield piece
+    finally:
+        print(flush=True)
 
 
 def complete(
@@ -96,26 +113,14 @@ def complete(
             tokens.append(token)
             yield token
 
-    pieces: list[str] = []
-    for piece in text.stream(prompt, timed()):
-        if not options.json:
-            print("" if pieces or options.chat else options.prompt, piece, sep="", end="", flush=True)
-        pieces.append(piece)
+    pieces = text.stream(prompt, timed())
+    whole = "".join(pieces if options.json else shown("" if options.chat else options.prompt, pieces))
     prefill = len(prompt) / (times[1] - times[0]) if tokens else 0.0
     decode = (len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else 0.0
     if options.json:
-        print(
-            json.dumps(
-                {
-                    "text": "".join(pieces),
-                    "token_ids": tokens,
-                    "prefill_tokens_per_s": prefill,
-                    "decode_tokens_per_s": decode,
-                }
-            )
-        )
+        rates = {"prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}
+        print(json.dumps({"text": whole, "token_ids": tokens, **rates}))
     else:
-        print(flush=True)
         print(f"[{model.device.name}: prefill {prefill:.1f} tokens/s, decode {decode:.1f} tokens/s]", file=sys.stderr)
 
 

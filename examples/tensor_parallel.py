@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import io
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,7 +60,10 @@ class SummedLinear(nn.Linear):
 
 
 class FirstRankSampler(Sampler):
-    """Ranks that rounded differently could otherwise part ways, and one would wait for ever."""
+    """Ranks that rounded differently could otherwise part ways, and one would wait for ever.
+
+    NO_TOKEN is shared like any id, so that all ranks stop at the same step.
+    """
 
     def __call__(self, logits: Tensor, step: int | Tensor) -> Tensor:
         return exchanged(super().__call__(logits, step), WORLD.Bcast)
@@ -114,8 +118,8 @@ def main(options: argparse.Namespace) -> None:
         if isinstance(device := xnpy.backend(options.backend), CpuBackend) and "XNPY_NUM_THREADS" not in os.environ:
             device.threads = max(1, device.threads // RANKS_ON_THESE_CORES)
         prepared = llama.prepare(options, lambda config, whole: Llama(config, Shard(config, whole)))
-    except (ExampleError, xnpy.XnpyError, ModuleNotFoundError) as error:
-        failure = str(error)
+    except program.FAILURES as error:
+        failure = program.explain(error)
     # If one rank cannot start, all must hear of it, or the others would wait for it.
     if failures := [each for each in WORLD.allgather(failure) if each is not None]:
         raise ExampleError(failures[0])
@@ -128,13 +132,16 @@ def main(options: argparse.Namespace) -> None:
 
 
 def main_or_abort(options: argparse.Namespace) -> None:
-    """Any failure but the one that the ranks agreed on leaves the others inside a collective."""
+    """Any failure but those that the ranks agreed on leaves the others inside a collective."""
     try:
         main(options)
     except ExampleError:
         raise
+    except program.FAILURES as error:
+        print(program.printable(f"rank {WORLD.rank}: {program.explain(error)}"), file=sys.stderr, flush=True)
+        WORLD.Abort(2)
     except BaseException:
-        traceback.print_exc()
+        print(program.printable(traceback.format_exc()), file=sys.stderr, flush=True)
         WORLD.Abort(1)
 
 

@@ -3,6 +3,7 @@ import shutil
 import sys
 
 import pytest
+from made_up import overflowing_at, spelled, write_model
 from support import ROOT, python, randomise, run_on_checkout
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,3 +59,11 @@ def test_too_many_ranks_is_an_error_on_each(mpiexec, hub):
 def test_one_rank_that_cannot_load_ends_them_all(mpiexec, hub):
     done = mpiexec(*ranks(1, "--model", hub(SMOLLM), "--backend", "cpu"), ":", *ranks(1, "--model", "./nowhere"))
     assert done.returncode == 2 and done.stderr.count("./nowhere does not exist") == 2
+
+
+def test_logits_that_overflow_end_every_rank(mpiexec, tmp_path):
+    recited = spelled(b"abcd")
+    flags = "--model", write_model(tmp_path, overflowing_at(recited[1], recited)), "--prompt", "a", "--dtype", "float16"
+    done = mpiexec(*ranks(2, "--backend", "cpu", *flags))
+    assert (done.returncode, done.stdout) == (2, "ab\n") and "Traceback" not in done.stderr
+    assert done.stderr.count("new token 2 are NaN") == 2

@@ -1,10 +1,31 @@
-"""Handing out a model's weights, so that a missing, misshapen or unused one is an error and never a wrong result."""
+"""Handing out a model's weights, so that one that is missing, misshapen, unused or out of range is an error."""
 
+import math
 from collections.abc import Mapping
 
 import xnpy
-from parts.program import ExampleError
+from parts.program import ExampleError, on_failure
 from xnpy import QuantFormat, Tensor, nn
+
+_LARGEST_QUANTIZED = {"q4_0": 8 * 65504, "q8_0": 127 * 65504}
+"""A block's largest code, times the largest scale that its float16 holds."""
+
+
+def _cast(name: str, weight: nn.Weight, dtype: xnpy.DType) -> Tensor:
+    cast = xnpy.astype(weight, dtype, copy=False) if isinstance(weight, Tensor) else weight.dequantize(dtype)
+    # One NaN or infinity spoils the mean, which takes one pass and no memory.
+    if cast.size and not math.isfinite(xnpy.mean(cast).item()):
+        hint = "try --dtype float32" if dtype is xnpy.float16 else "the file may be damaged"
+        raise ExampleError(f"{name} holds NaN, or values too large for {dtype}; {hint}")
+    return cast
+
+
+def _quantized(name: str, weight: Tensor, format: QuantFormat) -> nn.Weight:
+    if not (largest := max(xnpy.max(weight).item(), -xnpy.min(weight).item())) <= _LARGEST_QUANTIZED[format]:
+        found = "NaN" if math.isnan(largest) else f"a value of magnitude {largest:g}"
+        raise ExampleError(f"{name} holds {found}, which --quantize {format} cannot store")
+    with on_failure(f"--quantize {format} cannot store {name}"):
+        return xnpy.quantize(weight, format)
 
 
 class Checkpoint:
@@ -26,19 +47,16 @@ class Checkpoint:
         return weight
 
     def tensor(self, name: str, *shape: int, dtype: xnpy.DType | None = None) -> Tensor:
-        weight, dtype = self._take(name, shape), dtype or self.dtype
-        return xnpy.astype(weight, dtype, copy=False) if isinstance(weight, Tensor) else weight.dequantize(dtype)
+        return _cast(name, self._take(name, shape), dtype or self.dtype)
 
     def matrix(self, name: str, *shape: int) -> nn.Weight:
         """A weight that may stay, or become, quantized."""
         weight = self._take(name, shape)
-        if not isinstance(weight, Tensor):
-            return (
-                weight
-                if self.quantize in (None, weight.format)
-                else xnpy.quantize(weight.dequantize(), self.quantize or weight.format)
-            )
-        return xnpy.quantize(weight, self.quantize) if self.quantize else xnpy.astype(weight, self.dtype, copy=False)
+        if isinstance(weight, Tensor):
+            return _quantized(name, weight, self.quantize) if self.quantize else _cast(name, weight, self.dtype)
+        if self.quantize and self.quantize != weight.format:
+            return _quantized(name, weight.dequantize(), self.quantize)
+        return weight
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool) -> nn.Linear:
         return nn.Linear(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from parts.program import ExampleError, count, number, require
+from parts.program import ExampleError, count, number, require, typed
 from xnpy import Tensor, Weights, nn
 
 Floats = npt.NDArray[np.floating[Any]]
@@ -39,6 +39,9 @@ class Config:
 
 
 def _frequencies(theta: float, head_dim: int) -> Floats:
+    # This table is made before any weight's shape has confirmed the size.
+    if head_dim > 2**16:
+        raise ExampleError(f"the model's configuration gives heads an impossible size of {head_dim}")
     return np.asarray(theta ** -(np.arange(0, head_dim, 2) / head_dim))
 
 
@@ -63,9 +66,7 @@ def from_transformers(settings: dict[str, Any]) -> Config:
         ("partial_rotary_factor", 1, None), ("auto_map", None),
     ):  # fmt: skip
         require(settings, key, *supported)
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise ExampleError(f"the model's rope settings are {rope!r}, not an object")
+    rope = typed(settings, "rope_scaling", dict, {}) or typed(settings, "rope_parameters", dict, {})
     require(rope, "partial_rotary_factor", 1, None)
     width, heads = count(settings, "hidden_size"), count(settings, "num_attention_heads")
     head_dim, theta = count(settings, "head_dim", width // heads), number({**settings, **rope}, "rope_theta", 10_000.0)
@@ -81,9 +82,9 @@ def from_transformers(settings: dict[str, Any]) -> Config:
         eps=number(settings, "rms_norm_eps", 1e-6),
         frequencies=_scaled(_frequencies(theta, head_dim), rope),
         interleaved=False,
-        tied=bool(settings.get("tie_word_embeddings")),
-        attention_bias=bool(settings.get("attention_bias")),
-        mlp_bias=bool(settings.get("mlp_bias")),
+        tied=typed(settings, "tie_word_embeddings", bool, False),
+        attention_bias=typed(settings, "attention_bias", bool, False),
+        mlp_bias=typed(settings, "mlp_bias", bool, False),
     )
 
 
@@ -115,8 +116,8 @@ def from_gguf(weights: Weights) -> tuple[Config, dict[str, nn.Weight]]:
     if isinstance(factors, Tensor) and factors.shape == frequencies.shape:
         frequencies = frequencies / factors.numpy()
         del weights["rope_freqs.weight"]
-    if "token_embd.weight" not in weights:
-        raise ExampleError("the weights lack token_embd.weight")
+    if "token_embd.weight" not in weights or weights["token_embd.weight"].ndim != 2:
+        raise ExampleError("the weights lack the matrix token_embd.weight")
     config = Config(
         layers=count(settings, "block_count"),
         width=width,

@@ -93,12 +93,16 @@ class Layer:
 class Llama:
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
         self.config, self.dtype, table = config, checkpoint.dtype, (config.vocabulary, config.width)
-        self.embedding = nn.Embedding(checkpoint.matrix("model.embed_tokens.weight", *table), dtype=self.dtype)
+        embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+        # A tied table is stored under either name. A file that has both is not tied, whatever its settings say.
+        if config.tied and head in checkpoint.left and embedding not in checkpoint.left:
+            embedding = head
+        self.embedding = nn.Embedding(checkpoint.matrix(embedding, *table), dtype=self.dtype)
         self.layers = [Layer(config, checkpoint, f"model.layers.{i}") for i in range(config.layers)]
-        self.norm = nn.RMSNorm(checkpoint.tensor("model.norm.weight", config.width), eps=config.eps)
-        shares_table = config.tied and "lm_head.weight" not in checkpoint.left
-        self.head = nn.Linear(self.embedding.weight if shares_table else checkpoint.matrix("lm_head.weight", *table))
-        self.device = self.norm.weight.device
+        self.final_gain = checkpoint.tensor("model.norm.weight", config.width)
+        shares_table = config.tied and head not in checkpoint.left
+        self.head = nn.Linear(self.embedding.weight if shares_table else checkpoint.matrix(head, *table))
+        self.device = self.final_gain.device
         checkpoint.finish("rotary_emb.inv_freq")
 
     def start(self, capacity: int, batch: int = 1) -> State:
@@ -116,10 +120,10 @@ class Llama:
         for layer, cache in zip(self.layers, state.caches, strict=True):
             x, update = layer(x, update, cache, state, ends)
         state.lengths[...] = ends
-        return x + update
+        return nn.add_rms_norm(x, update, self.final_gain, eps=self.config.eps)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(hidden))
+        return self.head(hidden)
 
 
 def load(
