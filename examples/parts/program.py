@@ -1,6 +1,7 @@
 """What the example programs share: options, finding a model, and errors that end the program with one line."""
 
 import argparse
+import codecs
 import contextlib
 import importlib
 import io
@@ -130,7 +131,7 @@ def read_tokenizer(path: Path) -> Any:
     from tokenizers import Tokenizer
 
     with on_failure(f"cannot read {path}"):
-        tokenizer = Tokenizer.from_str(read_text(path))
+        tokenizer = Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
