@@ -4,12 +4,12 @@ import contextlib
 import hashlib
 import os
 import sys
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Final
 
 from xnpy.backends.settings import megabytes
+from xnpy.core.whole_file.drafts import drafting
 
 _DIGEST_BYTES: Final = 32
 _SUFFIX: Final = ".kernel"
@@ -33,7 +33,7 @@ def cache_folder() -> Path | None:
 
 
 class DiskCache:
-    """One backend's entries. Each is a checksum and the bytes, and appears by an atomic rename."""
+    """One backend's entries. Each is a checksum and the bytes, and appears whole or not at all."""
 
     def __init__(self, backend: str) -> None:
         root = cache_folder()
@@ -59,13 +59,8 @@ class DiskCache:
         with contextlib.suppress(OSError):
             for folder in (self.folder.parent, self.folder):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", self.folder)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_checksum(key, payload) + payload)
-                os.replace(draft, self.folder / (key + _SUFFIX))
-            finally:
-                Path(draft).unlink(missing_ok=True)
+            with drafting(self.folder / (key + _SUFFIX), 0o600) as file:
+                file.write(_checksum(key, payload) + payload)
             # Listing the folder at every write would make a cold start quadratic.
             self._unpruned += len(payload)
             if self._unpruned >= self.limit // 8:
