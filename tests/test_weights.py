@@ -96,6 +96,86 @@ def test_shards_without_their_index_are_not_guessed_at(index):
         xnpy.load(index.parent)
 
 
+def test_an_index_that_powershell_wrote(index):
+    index.write_text(index.read_text(), encoding="utf-16")
+    assert_holds(xnpy.load(index), ARRAYS)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["m-00002-of-00003.safetensors"], "lacks m-00001-of-00003.safetensors, m-00003-of-00003.safetensors$"),
+        (["M-1-OF-3.SAFETENSORS", "M-3-OF-3.SAFETENSORS"], "lacks M-2-OF-3.SAFETENSORS$"),
+        (["m-00001-of-00002.fp16.safetensors"], "lacks m-00002-of-00002.fp16.safetensors$"),
+        (["m-00001-of-00002.gguf"], "lacks m-00002-of-00002.gguf$"),
+        (["m-1-of-999999999999.safetensors"], "m-6-of-999999999999.safetensors and more$"),
+        (["m-1-of-2.safetensors", "m-2-of-2.safetensors"], "not their index"),
+    ],
+)
+def test_loose_shards_are_no_model_but_each_can_be_named(tmp_path, names, message):
+    for name in names:
+        safetensors.numpy.save_file(ARRAYS, tmp_path / name)
+    with pytest.raises(xnpy.MissingFileError, match=message):
+        xnpy.load(tmp_path)
+    assert_holds(xnpy.load(tmp_path / names[0]), ARRAYS)
+
+
+@pytest.mark.parametrize("name", ["model-00001-of-00001.safetensors", "Tuned.SafeTensors", "w" * 243 + ".safetensors"])
+def test_the_one_file_of_a_folder(single, name):
+    assert_holds(xnpy.load(single.rename(single.with_name(name)).parent), ARRAYS)
+
+
+def test_an_index_in_capitals(index):
+    assert_holds(xnpy.load(index.rename(index.with_name(index.name.upper())).parent), ARRAYS)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    xnpy.save("~/out.safetensors", {"x": xnpy.arange(3)})
+    assert os.listdir(tmp_path) == ["out.safetensors"] and xnpy.load("~")["x"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("stored", "wanted", "too_large"),
+    [
+        (xnpy.float32, xnpy.float16, 65520.0),
+        (xnpy.bfloat16, xnpy.float16, 65536.0),
+        (xnpy.float64, xnpy.float16, 65520.0),
+        (xnpy.float32, xnpy.bfloat16, float.fromhex("0x1.ffp127")),
+        (xnpy.float64, xnpy.bfloat16, float.fromhex("0x1.ffp127")),
+        (xnpy.float64, xnpy.float32, float.fromhex("0x1.ffffffp127")),
+    ],
+)
+def test_no_finite_weight_becomes_infinite(single, device, stored, wanted, too_large, sign):
+    values = np.zeros(300_000, stored.numpy)
+    values[-4:] = np.inf, -np.inf, np.nan, sign * too_large
+    safetensors.numpy.save_file({"fc.weight": values}, single)
+    with pytest.raises(xnpy.ArgumentError, match=f"'fc.weight' .* infinite as {wanted}"):
+        xnpy.load(single, device=device, dtype=wanted)
+    # One step toward zero.
+    values.view(f"u{stored.itemsize}")[-1] -= 1
+    safetensors.numpy.save_file({"fc.weight": values}, single)
+    *special, largest = xnpy.load(single, device=device, dtype=wanted)["fc.weight"][-4:].tolist()
+    np.testing.assert_array_equal(special, [np.inf, -np.inf, np.nan])
+    assert 0.99 * too_large < sign * largest < too_large
+
+
+@pytest.mark.parametrize("dtype", [None, xnpy.float64])
+def test_tensors_of_several_windows(single, device, dtype):
+    ramp, flags = np.arange(4_500_001, dtype=np.float32), np.arange(600_001).astype(np.uint8)
+    safetensors.numpy.save_file({"ramp": ramp, "flags": flags.view(bool)}, single)
+    weights = xnpy.load(single, device=device, dtype=dtype)
+    assert np.array_equal(weights["ramp"].numpy(), ramp)
+    assert np.array_equal(weights["flags"].numpy().view(np.uint8), np.minimum(flags, 1))
+
+
+def test_a_load_within_a_capture(single):
+    step = xnpy.capture(lambda x: x + xnpy.load(single)["scalar"], xnpy.ones(1))
+    assert [step(xnpy.ones(1)).item() for _ in range(2)] == [3.5, 3.5]
+
+
 @pytest.mark.parametrize("alignment", [32, 256])
 def test_gguf(tmp_path, device, alignment):
     wanted = write_gguf(tmp_path / "m.gguf", "Q4_0", "F32", "Q8_0", "F16", "BF16", alignment=alignment)
@@ -185,6 +265,84 @@ def test_save_round_trips_views(tmp_path, device):
     assert_holds(xnpy.load(tmp_path / "out.safetensors"), wanted)
     assert safetensors.numpy.load_file(tmp_path / "out.safetensors")["view"].tolist() == wanted["view"].tolist()
     assert os.listdir(tmp_path) == ["out.safetensors"]
+
+
+def test_save_writes_the_bytes_that_the_safetensors_library_does(tmp_path, device):
+    arrays = ARRAYS | {'é "\n\N{LLAMA}': ARRAYS["int32"]}
+    tensors = {name: xnpy.asarray(array, device=device) for name, array in arrays.items()}
+    xnpy.save(tmp_path / "out", tensors, metadata={"ü": "\t"})
+    assert (tmp_path / "out").read_bytes() == safetensors.numpy.save(arrays, {"ü": "\t"})
+    xnpy.save(tmp_path / "out", {})
+    assert xnpy.load(tmp_path / "out") == safetensors.numpy.load_file(tmp_path / "out") == {}
+
+
+def test_save_of_views_that_span_several_windows(tmp_path, device):
+    array = np.arange(2 * 1100 * 1000, dtype=np.int32).reshape(2, 1100, 1000)
+    x = xnpy.asarray(array, device=device)
+    views = {"offset": lambda x: x[1], "transposed": lambda x: x.mT, "flipped": lambda x: x[::-1, 1:, ::-1]}
+    xnpy.save(tmp_path / "out", {name: view(x) for name, view in views.items()})
+    saved = safetensors.numpy.load_file(tmp_path / "out")
+    assert all(np.array_equal(saved[name], view(array)) for name, view in views.items())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_save_holds_no_second_copy(tmp_path, backend):
+    code = f"""
+        import re, xnpy
+        peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+        xnpy.save("out", {{"warm": xnpy.ones((512, 512), device={backend!r}).T}})
+        x = xnpy.ones((4096, 4096), device={backend!r})
+        before = peak()
+        xnpy.save("out", {{"dense": x, "strided": x.T}})
+        print(peak() - before)
+    """
+    assert int(output_of(code, cwd=tmp_path)) < 32
+
+
+@pytest.mark.parametrize(("given", "saved"), [(None, {"made": "here"}), ({"a": "b"}, {"a": "b"}), ({}, {})])
+def test_save_keeps_loaded_metadata_unless_some_is_given(single, given, saved):
+    xnpy.save(single, xnpy.load(single), metadata=given)
+    assert xnpy.load(single).metadata == saved
+
+
+def test_gguf_metadata_survives_a_save(tmp_path):
+    write_gguf(tmp_path / "m.gguf", "F32")
+    weights = xnpy.load(tmp_path / "m.gguf")
+    weights.metadata |= {"half a character": "\udce2", "pieces": [["\udc80"], []], "digits": "12", "flag": True}
+    xnpy.save(tmp_path / "out", weights)
+    assert repr(xnpy.load(tmp_path / "out").metadata) == repr(weights.metadata)
+    with safetensors.safe_open(tmp_path / "out", "numpy") as file:
+        assert [file.metadata()[key] for key in ("general.architecture", "numbers")] == ["test", "[1,-2]"]
+
+
+def test_metadata_that_was_edited_elsewhere_stays_text(single):
+    edited = {"xnpy.json_keys": '["size"]', "size": "large"}
+    safetensors.numpy.save_file(ARRAYS, single, edited)
+    assert xnpy.load(single).metadata == edited
+
+
+def test_save_refuses_what_a_header_cannot_hold(single, monkeypatch):
+    x = xnpy.ones(1)
+    monkeypatch.setattr("xnpy.weights.limits.HEADER_BYTES", 2000)
+    for message, (tensors, metadata) in {
+        "valid Unicode": ({"\udc80": x}, None),
+        "metadata must be strings": ({"x": x}, {"steps": 1}),
+        "metadata 'x' must be a string, a number": (xnpy.Weights({}, {"x": x}), None),
+        "2000 bytes at most": ({"x" * 2000: x}, None),
+        r"'\\x1b' must be a Tensor": ({"\x1b": [1.0]}, None),
+    }.items():
+        with pytest.raises(xnpy.XnpyError, match=message):
+            xnpy.save(single, tensors, metadata=metadata)
+    assert_holds(xnpy.load(single), ARRAYS)
+
+
+def test_save_refuses_a_gguf_name(tmp_path):
+    (tmp_path / "link").symlink_to("real.gguf")
+    for name in ("m.gguf", "m.Gguf", ".gguf", "link"):
+        with pytest.raises(xnpy.ArgumentError, match=r"not a \.gguf name"):
+            xnpy.save(tmp_path / name, {"x": xnpy.ones(1)})
+    assert os.listdir(tmp_path) == ["link"]
 
 
 def test_save_keeps_a_link_and_the_files_mode(single):

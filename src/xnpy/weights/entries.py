@@ -1,28 +1,48 @@
 """What a file's header says, before any tensor is read."""
 
-import math
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xnpy.core.dtypes import DType
+from xnpy.core.errors import ArgumentError, FileFormatError
 from xnpy.core.kinds import QuantFormat
-from xnpy.core.layout import Shape
+from xnpy.core.layout import MAX_RANK, Layout, Shape, dense
+from xnpy.weights.messages import quoted, shown
+from xnpy.weights.source import Source
 
 
 class Entry(NamedTuple):
     """One tensor's place in a file. A quantized one is uint8, with its shape in bytes."""
 
-    path: Path
+    source: Source
     offset: int
     dtype: DType
-    shape: Shape
+    layout: Layout
     format: QuantFormat | None = None
 
     @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def end(self) -> int:
+        return self.offset + self.layout.size * self.dtype.itemsize
 
 
 class Header(NamedTuple):
     entries: dict[str, Entry]
     metadata: dict[str, Any]
+    parts: Sequence[Source] = ()
+    """Every file of a model that has several. They belong together, so none may be replaced during the load."""
+
+
+def bad_tensor(source: Source, name: str, fault: str) -> FileFormatError:
+    return FileFormatError(f"{source}: tensor {quoted(name)} {fault}")
+
+
+def check_rank(source: Source, name: str, rank: int) -> None:
+    if rank > MAX_RANK:
+        raise bad_tensor(source, name, f"has rank {rank}, and the limit is {MAX_RANK}")
+
+
+def layout_of(source: Source, name: str, shape: Shape) -> Layout:
+    try:
+        return dense(shape)
+    except ArgumentError as error:
+        raise bad_tensor(source, name, f"cannot be held: {shown(error)}") from None

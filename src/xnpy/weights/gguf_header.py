@@ -6,17 +6,20 @@ memory than a small model does.
 
 import itertools
 import struct
-from pathlib import Path
-from typing import Any, BinaryIO, Final
+from typing import Any, Final
 
 from xnpy.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from xnpy.core.errors import FileFormatError
 from xnpy.core.kinds import BLOCK_VALUES, QuantFormat, packed_bytes
-from xnpy.weights.entries import Entry, Header
+from xnpy.weights import limits
+from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
+from xnpy.weights.messages import quoted
+from xnpy.weights.source import Source
 
 _SCALARS: Final = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_DEEPEST_ARRAY: Final = 8
+_ERRORS: Final = "surrogateescape"
+"""Some vocabularies hold pieces of characters."""
 
 _PLAIN: Final = {0: float32, 1: float16, 26: int32, 27: int64, 28: float64, 30: bfloat16}
 _QUANTIZED: Final[dict[int, QuantFormat]] = {2: "q4_0", 8: "q8_0"}
@@ -28,14 +31,21 @@ _OTHER_NAMES: Final = {
 
 
 class _Reader:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path, self.file, self.size, self.position = path, file, path.stat().st_size, 0
+    def __init__(self, source: Source) -> None:
+        self.source, self.stop = source, min(source.size, limits.HEADER_BYTES)
+        self.position = source.file.seek(0)
+        self.read, self.array_items = source.file.read, 0
+
+    def past_limit(self, what: str, claimed: int, limit: int) -> FileFormatError:
+        return FileFormatError(f"{self.source} is damaged: it claims {claimed} {what}, and the limit is {limit}")
 
     def take(self, count: int) -> bytes:
         self.position += count
-        if self.position > self.size:
-            raise FileFormatError(f"{self.path} is cut off or damaged: its header runs past its {self.size} bytes")
-        return self.file.read(count)
+        if self.position <= self.stop and len(data := self.read(count)) == count:
+            return data
+        if self.position > limits.HEADER_BYTES:
+            raise self.past_limit("bytes of header", self.position, limits.HEADER_BYTES)
+        raise FileFormatError(f"{self.source} is cut off or damaged: its header runs past its {self.source.size} bytes")
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
         data = self.take(count * struct.calcsize(code))
@@ -44,71 +54,84 @@ class _Reader:
     def unsigned(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def string(self) -> str:
-        # Some vocabularies hold pieces of characters.
-        return self.take(self.unsigned(8)).decode(errors="surrogateescape")
+    def count(self, what: str, limit: int) -> int:
+        if (claimed := int.from_bytes(self.take(8), "little")) > limit:
+            raise self.past_limit(what, claimed, limit)
+        return claimed
+
+    def name(self) -> str:
+        return self.take(self.count("bytes in a name", limits.GGUF_NAME_BYTES)).decode("utf-8", _ERRORS)
 
     def value(self, kind: int, depth: int = 0) -> Any:
+        """A string that is in no array comes as bytes."""
         if kind in _SCALARS:
             return self.numbers(_SCALARS[kind], 1)[0]
         if kind == _STRING:
-            return self.string()
-        if kind != _ARRAY or depth == _DEEPEST_ARRAY:
-            raise FileFormatError(f"{self.path} is damaged: it has metadata of type {kind} at depth {depth}")
-        kind, count = self.unsigned(4), self.unsigned(8)
-        return (
-            list(self.numbers(_SCALARS[kind], count))
-            if kind in _SCALARS
-            else [self.value(kind, depth + 1) for _ in range(count)]
-        )
+            return self.take(self.count("bytes in a string", limits.GGUF_STRING_BYTES))
+        if kind != _ARRAY or depth == limits.GGUF_ARRAY_DEPTH:
+            raise FileFormatError(f"{self.source} is damaged: it has metadata of type {kind} at depth {depth}")
+        return self.array(self.unsigned(4), depth + 1)
+
+    def array(self, kind: int, depth: int) -> list[Any]:
+        length = self.count("items in an array", limits.GGUF_ARRAY_LENGTH)
+        self.array_items += length
+        if self.array_items > limits.GGUF_ARRAY_ITEMS:
+            raise self.past_limit("items in all its arrays", self.array_items, limits.GGUF_ARRAY_ITEMS)
+        if kind in _SCALARS:
+            return list(self.numbers(_SCALARS[kind], length))
+        if kind == _STRING:
+            take, count, longest = self.take, self.count, limits.GGUF_ARRAY_STRING_BYTES
+            return [take(count("bytes in an array's string", longest)).decode("utf-8", _ERRORS) for _ in range(length)]
+        return [self.value(kind, depth) for _ in range(length)]
 
     def entry(self, name: str) -> Entry:
-        shape, kind, offset = self.numbers("Q", self.unsigned(4))[::-1], self.unsigned(4), self.unsigned(8)
+        source, rank = self.source, self.unsigned(4)
+        check_rank(source, name, rank)
+        shape, kind, offset = self.numbers("Q", rank)[::-1], self.unsigned(4), self.unsigned(8)
         if kind in _PLAIN:
-            return Entry(self.path, offset, _PLAIN[kind], shape)
+            return Entry(source, offset, _PLAIN[kind], layout_of(source, name, shape))
         if kind not in _QUANTIZED:
             readable = "F32, F16, BF16, F64, I32, I64, Q8_0 and Q4_0"
-            raise FileFormatError(
-                f"{self.path}: tensor {name!r} has type {_OTHER_NAMES.get(kind, kind)}, and xnpy reads only {readable}"
-            )
+            raise bad_tensor(source, name, f"has type {_OTHER_NAMES.get(kind, kind)}, and xnpy reads only {readable}")
         if not shape or shape[-1] % BLOCK_VALUES:
-            raise FileFormatError(
-                f"{self.path}: quantized tensor {name!r} has shape {shape}, which is not whole blocks"
-            )
-        return Entry(
-            self.path, offset, uint8, (*shape[:-1], packed_bytes(_QUANTIZED[kind], shape[-1])), _QUANTIZED[kind]
+            raise bad_tensor(source, name, f"is quantized and has shape {shape}, which is not whole blocks")
+        packed = (*shape[:-1], packed_bytes(_QUANTIZED[kind], shape[-1]))
+        return Entry(source, offset, uint8, layout_of(source, name, packed), _QUANTIZED[kind])
+
+
+def read_header(source: Source) -> Header:
+    reader = _Reader(source)
+    reader.take(4)
+    if (version := reader.unsigned(4)) not in (2, 3):
+        found = "big-endian" if version >> 24 else f"version {version}"
+        raise FileFormatError(f"{source} is {found} GGUF, and xnpy reads little-endian versions 2 and 3")
+    tensors, keys = reader.count("tensors", limits.GGUF_TENSORS), reader.count("metadata keys", limits.GGUF_KEYS)
+    values = {reader.name(): reader.value(reader.unsigned(4)) for _ in range(keys)}
+    entries: dict[str, Entry] = {}
+    for _ in range(tensors):
+        if (name := reader.name()) in entries:
+            raise FileFormatError(f"{source} holds tensor {quoted(name)} twice")
+        entries[name] = reader.entry(name)
+    # Decoded last: a damaged length has shown by now, and its bytes would take several times the memory as text.
+    metadata = {key: value.decode("utf-8", _ERRORS) if type(value) is bytes else value for key, value in values.items()}
+    if metadata.get("split.count", 1) not in (0, 1):
+        raise FileFormatError(
+            f"{source} is one part of a split GGUF file: join the parts with llama-gguf-split --merge"
         )
-
-
-def read_header(path: Path) -> Header:
-    with path.open("rb") as file:
-        reader, header = _Reader(path, file), Header({}, {})
-        reader.take(4)
-        if (version := reader.unsigned(4)) not in (2, 3):
-            found = "big-endian" if version >> 24 else f"version {version}"
-            raise FileFormatError(f"{path} is {found} GGUF, and xnpy reads little-endian versions 2 and 3")
-        tensors, values = reader.numbers("Q", 2)
-        for _ in range(values):
-            key = reader.string()
-            header.metadata[key] = reader.value(reader.unsigned(4))
-        for _ in range(tensors):
-            if (name := reader.string()) in header.entries:
-                raise FileFormatError(f"{path} holds tensor {name!r} twice")
-            header.entries[name] = reader.entry(name)
-    if header.metadata.get("split.count", 1) not in (0, 1):
-        raise FileFormatError(f"{path} is one part of a split GGUF file: join the parts with llama-gguf-split --merge")
-    alignment = header.metadata.get("general.alignment", 32)
+    alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
-        raise FileFormatError(f"{path} is damaged: its general.alignment is {alignment!r}")
+        raise FileFormatError(f"{source} is damaged: its general.alignment is {quoted(alignment)}")
     data_start = reader.position + -reader.position % alignment
-    for name, entry in header.entries.items():
-        header.entries[name] = entry = entry._replace(offset=data_start + entry.offset)
-        if entry.bytes and entry.offset + entry.bytes > reader.size:
-            raise FileFormatError(
-                f"{path} is cut off: tensor {name!r} ends at byte {entry.offset + entry.bytes} of {reader.size}"
-            )
-    spans = sorted((entry.offset, entry.bytes, name) for name, entry in header.entries.items() if entry.bytes)
-    for (start, size, name), (following, _, other) in itertools.pairwise(spans):
-        if start + size > following:
-            raise FileFormatError(f"{path} is damaged: tensors {name!r} and {other!r} overlap")
-    return header
+    entries = {name: entry._replace(offset=data_start + entry.offset) for name, entry in entries.items()}
+    _check_places(source, entries)
+    return Header(entries, metadata)
+
+
+def _check_places(source: Source, entries: dict[str, Entry]) -> None:
+    spans = sorted((entry.offset, entry.end, name) for name, entry in entries.items() if entry.layout.size)
+    for _, end, name in spans:
+        if end > source.size:
+            raise FileFormatError(f"{source} is cut off: tensor {quoted(name)} ends at byte {end} of {source.size}")
+    for (_, end, name), (following, _, other) in itertools.pairwise(spans):
+        if end > following:
+            raise FileFormatError(f"{source} is damaged: tensors {quoted(name)} and {quoted(other)} overlap")

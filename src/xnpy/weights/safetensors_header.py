@@ -1,68 +1,122 @@
-"""The header of a safetensors file, or of all the shards that an index names."""
+"""The header of a safetensors file: its length in 8 bytes, then JSON that places each tensor in the rest of the file.
 
+The safetensors library opens a file by name and maps it, and writes only tensors that are all on the host at once. So
+it can neither keep a load to one version nor stream a save.
+"""
+
+import codecs
 import json
-from pathlib import Path
-from typing import Final
+from collections.abc import Mapping
+from typing import Any, Final
 
-from xnpy.core.dtypes import DType
-from xnpy.core.errors import FileFormatError, MissingFileError
-from xnpy.weights.entries import Entry, Header
-from xnpy.weights.sniffing import sniff
+from xnpy.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, uint8, uint32
+from xnpy.core.errors import ArgumentError, FileFormatError, needs
+from xnpy.tensor import Tensor
+from xnpy.weights import limits, typed_metadata
+from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
+from xnpy.weights.messages import quoted, shown
+from xnpy.weights.source import Source
 
-_DTYPES: Final = dict(zip(("BOOL", "U8", "I32", "U32", "I64", "F16", "BF16", "F32", "F64"), DType, strict=True))
+METADATA_KEY: Final = "__metadata__"
+
+_DTYPES: Final[dict[str, DType]] = {
+    "I64": int64, "F64": float64, "F32": float32, "U32": uint32, "I32": int32, "BF16": bfloat16, "F16": float16,
+    "U8": uint8, "BOOL": bool_,
+}  # fmt: skip
+"""In the order of a saved file. The widest come first, which keeps every tensor aligned."""
+_DTYPE_NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
+_LENGTH_BYTES: Final = 8
+_PIECE_BYTES: Final = 1 << 20
 
 
-def read_header(path: Path) -> Header:
-    import safetensors
+def read_header(source: Source) -> Header:
+    length = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
+    data_start = _LENGTH_BYTES + length
+    if length > limits.HEADER_BYTES:
+        raise _damaged(source, f"it claims {length} bytes, and the limit is {limits.HEADER_BYTES}")
+    if data_start > source.size:
+        raise FileFormatError(f"{source} is cut off: its header needs {data_start} bytes, and it has {source.size}")
+    described = _read_json(source, data_start)
+    metadata = described.pop(METADATA_KEY, None) or {}
+    if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):
+        raise _damaged(source, f"its metadata must map names to strings, got {quoted(metadata)}")
+    entries = {name: _entry(source, data_start, name, fields) for name, fields in described.items()}
+    _check_file_is_covered(source, data_start, entries)
+    return Header(entries, typed_metadata.decode(metadata))
 
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        data_start = 8 + int.from_bytes(file.read(8), "little")
-        if data_start > size:
-            raise FileFormatError(f"{path} is cut off: its header needs {data_start} bytes, and it has {size}")
-        try:
-            described = json.loads(file.read(data_start - 8))
-            metadata = described.pop("__metadata__", None) or {}
-            end = data_start + max((each["data_offsets"][1] for each in described.values()), default=0)
-            unknown = {name: each["dtype"] for name, each in described.items() if each["dtype"] not in _DTYPES}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise FileFormatError(f"{path} has a damaged safetensors header: {error!r}") from None
-    if end > size:
-        raise FileFormatError(f"{path} is cut off: its tensors need {end} bytes, and it has {size}")
-    for name, dtype in unknown.items():
-        raise FileFormatError(f"{path}: tensor {name!r} has type {dtype}, and xnpy reads only {', '.join(_DTYPES)}")
-    # The library checks the rest. It does not tell where a tensor lies, which reading in pieces needs.
+
+def _damaged(source: Source, fault: str) -> FileFormatError:
+    return FileFormatError(f"{source} has a damaged safetensors header: {fault}")
+
+
+def _read_json(source: Source, stop: int) -> dict[str, Any]:
+    # In pieces, so that a damaged length is found out as soon as it reaches into the tensors.
+    pieces = (source.read(at, min(_PIECE_BYTES, stop - at)) for at in range(_LENGTH_BYTES, stop, _PIECE_BYTES))
+    text = ""
     try:
-        with safetensors.safe_open(path, "numpy"):
-            pass
-    except safetensors.SafetensorError as error:
-        raise FileFormatError(f"{path} is not a valid safetensors file: {error}") from None
-    entries = {
-        name: Entry(path, data_start + each["data_offsets"][0], _DTYPES[each["dtype"]], tuple(each["shape"]))
-        for name, each in described.items()
-    }
-    return Header(entries, metadata)
+        for piece in codecs.iterdecode(pieces, "utf-8"):
+            if "\0" in piece:
+                raise ValueError("it holds binary data")
+            text += piece
+        described: dict[str, Any] = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(source, shown(error)) from None
+    return described
 
 
-def read_index(path: Path) -> Header:
+def _are_sizes(values: object) -> bool:
+    return isinstance(values, list) and all(type(value) is int and 0 <= value < 2**64 for value in values)
+
+
+def _entry(source: Source, data_start: int, name: str, fields: Any) -> Entry:
     try:
-        shard_of = json.loads(path.read_text(encoding="utf-8-sig"))["weight_map"]
-        shards = {name: path.parent / name for name in sorted(set(shard_of.values()))}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise FileFormatError(f"{path} is not an index of safetensors shards with a weight_map: {error!r}") from None
-    whole = Header({}, {})
-    for name, shard in shards.items():
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise FileFormatError(f"{path} names the shard {name!r}, which lies outside its folder")
-        if not shard.is_file():
-            raise MissingFileError(f"{path} names the shard {name}, which does not exist")
-        if sniff(shard) != "safetensors":
-            raise FileFormatError(f"{path} names the shard {name}, which is not a safetensors file")
-        part = read_header(shard)
-        for twice in part.entries.keys() & whole.entries.keys():
-            raise FileFormatError(f"{path}: tensor {twice!r} is in both {whole.entries[twice].path.name} and {name}")
-        whole.entries.update(part.entries)
-        whole.metadata.update(part.metadata)
-    for missing in shard_of.keys() - whole.entries.keys():
-        raise FileFormatError(f"{path} lists tensor {missing!r}, which {shard_of[missing]} does not hold")
-    return whole
+        kind, shape, span = fields["dtype"], fields["shape"], fields["data_offsets"]
+    except (KeyError, TypeError):
+        raise bad_tensor(source, name, "lacks its dtype, shape or data_offsets") from None
+    if not isinstance(kind, str):
+        raise bad_tensor(source, name, f"has a damaged dtype {quoted(kind)}")
+    if kind not in _DTYPES:
+        raise bad_tensor(source, name, f"has type {shown(kind)}, and xnpy reads only {', '.join(_DTYPES)}")
+    if not (_are_sizes(shape) and _are_sizes(span) and len(span) == 2):
+        raise bad_tensor(source, name, f"has a damaged shape {quoted(shape)} or data_offsets {quoted(span)}")
+    check_rank(source, name, len(shape))
+    entry = Entry(source, data_start + span[0], _DTYPES[kind], layout_of(source, name, tuple(shape)))
+    if entry.end != data_start + span[1]:
+        raise bad_tensor(source, name, f"has {span[1] - span[0]} bytes, which does not fit {kind} of shape {shape}")
+    return entry
+
+
+def _check_file_is_covered(source: Source, data_start: int, entries: dict[str, Entry]) -> None:
+    """The format gives each byte to exactly one tensor."""
+    position = data_start
+    for offset, end, name in sorted((entry.offset, entry.end, name) for name, entry in entries.items()):
+        if offset != position:
+            raise bad_tensor(source, name, "overlaps another" if offset < position else "follows a gap")
+        position = end
+    if position > source.size:
+        raise FileFormatError(f"{source} is cut off: its tensors need {position} bytes, and it has {source.size}")
+    if position < source.size:
+        raise FileFormatError(f"{source} is damaged: {source.size - position} bytes follow its last tensor")
+
+
+def in_file_order(tensors: Mapping[str, Tensor[Any]]) -> dict[str, Tensor[Any]]:
+    place = {dtype: place for place, dtype in enumerate(_DTYPE_NAMES)}
+    return {name: tensors[name] for name in sorted(tensors, key=lambda name: (place[tensors[name].dtype], name))}
+
+
+def header_for(tensors: Mapping[str, Tensor[Any]], metadata: dict[str, str]) -> bytes:
+    """The start of a file, which the tensors' bytes must follow in the order given."""
+    described: dict[str, Any] = {METADATA_KEY: metadata} if metadata else {}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.size * tensor.dtype.itemsize
+        described[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+    try:
+        text = json.dumps(described, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
+        around = error.object[max(0, error.start - 40) : error.end + 40]
+        raise ArgumentError(needs("save", "names and metadata", "valid Unicode", quoted(around))) from None
+    text += b" " * (-len(text) % 8)
+    if len(text) > limits.HEADER_BYTES:
+        raise ArgumentError(needs("save", "names and metadata", f"{limits.HEADER_BYTES} bytes at most", len(text)))
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text

@@ -1,14 +1,17 @@
 """Writing safetensors."""
 
 import os
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from xnpy.core.errors import ArgumentError, DTypeError, FileWriteError, needs
-from xnpy.tensor import Tensor, arguments
+from xnpy.core import whole_file
+from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.tensor import Tensor
 from xnpy.tensor.quantized import QuantizedTensor
+from xnpy.weights import safetensors_header, typed_metadata
+from xnpy.weights.loading import Weights, checked_path
+from xnpy.weights.messages import quoted, shown
+from xnpy.weights.windows import host_windows
 
 
 def save(
@@ -17,45 +20,44 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write tensors as one safetensors file. The file appears whole or not at all: a failed save leaves the old one."""
-    import safetensors
-    import safetensors.numpy
+    """Write tensors as one safetensors file. The file appears whole or not at all: a failed save leaves the old one.
 
-    if not isinstance(path, str | os.PathLike) or not isinstance(tensors, Mapping):
-        got = f"{type(path).__name__} and {type(tensors).__name__}"
-        raise DTypeError(needs("save", "the arguments", "a path and a mapping from names to tensors", got))
-    if Path(path).suffix == ".gguf":
-        raise ArgumentError(needs("save", "path", "for a safetensors file, the one format that xnpy writes", path))
-    for key, value in (metadata or {}).items():
-        if not isinstance(key, str) or not isinstance(value, str):
-            raise DTypeError(needs("save", "metadata", "strings", f"{key!r}: {value!r}"))
-    arrays = {}
-    for name, tensor in tensors.items():
-        if not isinstance(name, str) or name == "__metadata__":
-            raise ArgumentError(needs("save", "each name", 'a string other than "__metadata__"', repr(name)))
+    `Weights` are saved with their own metadata, unless `metadata` is given.
+    """
+    path = checked_path("save", path)
+    if any(name.lower().endswith(".gguf") for name in (path.name, os.path.realpath(path))):
+        needed = "for a safetensors file, the one format that xnpy writes, and not a .gguf name or a link to one"
+        raise ArgumentError(needs("save", "path", needed, shown(path)))
+    ordered = safetensors_header.in_file_order(_plain_tensors(tensors))
+    header = safetensors_header.header_for(ordered, _stored_metadata(tensors, metadata))
+    with whole_file.writing("save", path) as file:
+        file.write(header)
+        for tensor in ordered.values():
+            for window in host_windows(tensor):
+                file.write(window.data)
+
+
+def _plain_tensors(tensors: object) -> dict[str, Tensor[Any]]:
+    if not isinstance(tensors, Mapping):
+        raise DTypeError(needs("save", "tensors", "a mapping from names to tensors", type(tensors).__name__))
+    # A mapping may make its values on demand, so it is read once.
+    plain = dict(tensors.items())
+    for name, tensor in plain.items():
+        if not isinstance(name, str) or name == safetensors_header.METADATA_KEY:
+            raise ArgumentError(needs("save", "each name", 'a string other than "__metadata__"', quoted(name)))
         if isinstance(tensor, QuantizedTensor):
-            raise DTypeError(needs("save", name, "dequantized, as safetensors has no block formats", tensor))
-        arguments.tensor("save", name, tensor)
-        arrays[name] = tensor.numpy()
+            raise DTypeError(needs("save", shown(name), "dequantized, as safetensors has no block formats", tensor))
+        if not isinstance(tensor, Tensor):
+            raise DTypeError(needs("save", shown(name), "a Tensor (xnpy.asarray makes one)", type(tensor).__name__))
+    return plain
 
-    # Through a link, so that the link survives.
-    target = Path(os.path.realpath(path))
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise FileWriteError(f"save: {path} was not written: it is a folder, pipe or device, and not a file")
-    draft = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}.draft")
-    try:
-        draft.touch(exist_ok=False)
-        mode = draft.stat().st_mode
-        try:
-            safetensors.numpy.save_file(arrays, draft, dict(metadata) if metadata else None)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            else:
-                draft.chmod(mode)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise FileWriteError(f"save: {path} was not written: {getattr(error, 'strerror', None) or error}") from error
+
+def _stored_metadata(tensors: object, given: Mapping[str, str] | None) -> dict[str, str]:
+    metadata = (tensors.metadata if given is None and isinstance(tensors, Weights) else given) or {}
+    if not isinstance(metadata, Mapping):
+        raise DTypeError(needs("save", "metadata", "a mapping", type(metadata).__name__))
+    for key, value in metadata.items():
+        if not isinstance(key, str) or (given is not None and not isinstance(value, str)):
+            needed = "strings (xnpy.Weights(tensors, metadata) carries numbers and lists too)"
+            raise DTypeError(needs("save", "metadata", needed, f"{quoted(key)}: {quoted(value)}"))
+    return typed_metadata.encode(metadata)

@@ -1,22 +1,22 @@
 """What kind of file this is, by its first bytes: names mislead."""
 
-from pathlib import Path
+import codecs
 from typing import Literal
 
 from xnpy.core.errors import FileFormatError
+from xnpy.weights.source import Source
 
 
-def sniff(path: Path) -> Literal["safetensors", "gguf", "index"]:
+def sniff(source: Source) -> Literal["safetensors", "gguf", "index"]:
     """The format, or an error that says what the file is instead."""
-    with path.open("rb") as file:
-        start = file.read(256)
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    start = source.read(0, min(256, source.size))
+    text = start.removeprefix(codecs.BOM_UTF8).lstrip()
     if start.startswith(b"GGUF"):
         return "gguf"
     # The header's length is a 64-bit number far below 2**32.
     if start[4:9] == b"\0\0\0\0{":
         return "safetensors"
-    if text.startswith(b"{") and b"\0" not in text:
+    if (text.startswith(b"{") and b"\0" not in text) or start.startswith("{".encode("utf-16")):
         return "index"
     if text.startswith(b"version https://git-lfs"):
         cause = "is a Git LFS pointer, not the weights: run `git lfs pull`"
@@ -26,6 +26,8 @@ def sniff(path: Path) -> Literal["safetensors", "gguf", "index"]:
         cause = "is a web page, not the weights: download it again"
     elif len(start) < 9:
         cause = f"is cut off: it has {len(start)} bytes"
+    elif start[8:10] == b'{"':
+        cause = "is damaged: its safetensors header claims a length of 4 GiB or more"
     else:
         cause = "is neither safetensors nor GGUF"
-    raise FileFormatError(f"{path} {cause}")
+    raise FileFormatError(f"{source} {cause}")
