@@ -15,33 +15,49 @@ Samples = npt.NDArray[np.float32]
 RATE, FRAME, HOP = 16_000, 400, 160
 
 
+def _mixed(channels: Samples) -> Samples:
+    """The mean of (samples, channels), or the loudest channel where they cancel, as when one is wired in reverse."""
+    mean, energies = channels.mean(axis=1), np.einsum("sc,sc->c", channels, channels)
+    cancels = mean @ mean < 0.01 * energies.max() / len(energies) ** 2
+    return np.asarray(channels[:, energies.argmax()] if cancels else mean)
+
+
 def read(path: Path) -> Samples:
     """The file's sound, mixed to one channel and resampled to 16 kHz."""
-    import soundfile
-    import soxr
+    from parts import decoding
 
+    if path.suffix.lower() in (".raw", ".pcm"):
+        raise ExampleError(f"cannot read {path} as sound: a raw file does not give its sample rate")
     try:
-        with path.open("rb") as file:
-            channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        stretches = [_mixed(channels) for channels in decoding.stretches(path.read_bytes(), RATE)]
     except OSError as error:
         raise ExampleError(f"cannot read {path}: {error.strerror}") from None
-    except soundfile.LibsndfileError as error:
-        raise ExampleError(f"cannot read {path} as sound: {error.error_string}") from None
-    except TypeError:
-        raise ExampleError(f"cannot read {path} as sound: a raw file does not give its sample rate") from None
-    if not channels.size:
+    except decoding.SoundError as error:
+        raise ExampleError(f"cannot read {path} as sound: {error}") from None
+    if not any(map(len, stretches)):
         raise ExampleError(f"{path} holds no sound")
-    if not np.isfinite(channels).all():
-        raise ExampleError(f"{path} holds samples that are not finite")
-    mono = channels.mean(axis=1)
-    return np.asarray(mono if rate == RATE else soxr.resample(mono, rate, RATE), np.float32)
+    return np.concatenate(stretches)
+
+
+def is_steady(samples: Samples) -> bool:
+    """Whether the loudness from 100 Hz to 4 kHz stays within 3 dB, as that of hiss and hum does, and not of speech."""
+    tenth = RATE // 10
+    if len(samples) < 6 * tenth:
+        return False  # One syllable can be steady for this long.
+    tenths = samples[: len(samples) // tenth * tenth].reshape(-1, tenth).astype(np.float64)
+    power = np.abs(np.fft.rfft((tenths - tenths.mean()) * np.hanning(tenth))) ** 2
+    # What lies 60 dB below the peak may have leaked from it.
+    power = power[:, 10:400] + 1e-6 * power.max() + 1e-30
+    # Each frequency counts alike, so that a loud hum does not hide a faint voice.
+    loudness = (power / power.mean(axis=0)).mean(axis=1)
+    return bool(loudness.max() <= 2 * loudness.min())
 
 
 def windows(samples: Samples, length: int) -> Iterator[Samples]:
     """Pieces of at most `length` samples, each cut at the quietest moment of its last sixth, to spare the words."""
     while len(samples) > length:
-        pause = RATE // 5
-        start = length - max(length // 6 // pause, 1) * pause
+        pause = min(RATE // 5, length // 6)
+        start = length - length // 6 // pause * pause
         quietest = int(np.square(samples[start:length]).reshape(-1, pause).sum(axis=1).argmin())
         cut = start + quietest * pause + pause // 2
         yield samples[:cut]
