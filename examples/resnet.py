@@ -10,13 +10,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
 import xnpy
 from parts import program
 from parts.checkpoint import Checkpoint
+from parts.picture import read_image
 from parts.program import ExampleError, in_range, require
+from parts.scores import on_host
 from xnpy import Tensor, nn
 
 IMAGENET_NAMES = "microsoft/resnet-50"
@@ -73,40 +72,17 @@ class ResNet:
         return self.classifier(xnpy.mean(x, axis=(2, 3)))
 
 
-def read_image(path: Path, recipe: dict[str, Any]) -> npt.NDArray[np.float32]:
-    """The image upright, on white, resized, cropped to its centre and normalised, as (3, size, size)."""
-    from PIL import Image, ImageOps
-
-    require(recipe, "interpolation", "bicubic", "bilinear")
-    size = recipe.get("input_size", [3, 224, 224])[-1]
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode == "F" or (image.mode == "I" and file.format not in ("PNG", "PPM")):
-                raise ValueError("its 32-bit pixels have no fixed white; save it with 8 or 16 bits")
-            if image.mode.startswith("I"):
-                image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise ExampleError(f"cannot read {path} as an image: {error}") from None
-    width, height = (
-        side * int(size / program.number(recipe, "crop_pct", 0.875)) // min(image.size) for side in image.size
-    )
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    image = image.resize((width, height), Image.Resampling[recipe.get("interpolation", "bicubic").upper()])
-    pixels = np.asarray(image.crop((left, top, left + size, top + size))) / 255
-    normalised = (pixels - recipe.get("mean", (0.485, 0.456, 0.406))) / recipe.get("std", (0.229, 0.224, 0.225))
-    return np.asarray(normalised.transpose(2, 0, 1), np.float32)
-
-
 def class_names(settings: dict[str, Any], classes: int) -> list[str]:
-    if len(settings.get("label_names", ())) == classes:
-        return list(settings["label_names"])
-    names = {}
+    if own := program.list_of(settings, "label_names", str):
+        if len(own) != classes:
+            raise ExampleError(f"the model has {len(own)} label_names for {classes} classes")
+        return own
+    names: dict[str, str] = {}
     if classes == 1000:
         # Without the hub, the numbers will do.
         with contextlib.suppress(ExampleError):
-            names = program.read_json(program.locate(IMAGENET_NAMES, ("config.json",)) / "config.json")["id2label"]
+            imagenet = program.read_json(program.locate(IMAGENET_NAMES, ("config.json",)) / "config.json")
+            names = program.typed(imagenet, "id2label", dict, {})
     return [names.get(str(index), f"class {index}") for index in range(classes)]
 
 
@@ -120,16 +96,19 @@ def main(options: argparse.Namespace) -> None:
     )
     require(settings, "global_pool", "avg")
     require(settings, "model_args", {})
-    image = xnpy.asarray(read_image(options.file, settings.get("pretrained_cfg", {})), dtype=dtype, device=device)
+    # Older versions of timm wrote the recipe at the top level.
+    recipe = program.typed(settings, "pretrained_cfg", dict, settings)
+    image = xnpy.asarray(read_image(options.file, recipe), dtype=dtype, device=device)
     logits = ResNet(Checkpoint(xnpy.load(folder, device=device), dtype))(image[None])[0]
+    scores = on_host(logits)
     probabilities, indices = xnpy.top_k(nn.softmax(xnpy.astype(logits, xnpy.float32)), min(options.top, logits.size))
     names = class_names(settings, logits.size)
     best = [
         {"index": i, "label": names[i], "probability": p}
         for i, p in zip(indices.tolist(), probabilities.tolist(), strict=True)
     ]
-    lines = (f"{each['probability']:6.1%}  {each['label']}" for each in best)
-    print(json.dumps({"classes": best, "logits": logits.tolist()}) if options.json else "\n".join(lines))
+    lines = (f"{each['probability']:6.1%}  {program.printable(each['label'])}" for each in best)
+    print(json.dumps({"classes": best, "logits": scores.tolist()}) if options.json else "\n".join(lines))
 
 
 def arguments() -> argparse.ArgumentParser:
