@@ -1,21 +1,24 @@
-"""Transcribe a WAV file of any length, sample rate and channel count with Whisper.
+"""Transcribe a sound file of any length, sample rate and channel count with Whisper.
 
 python examples/whisper.py speech.wav
 """
 
 import argparse
 import json
+import math
+import re
+import statistics
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 import xnpy
 from parts import audio, program
 from parts.checkpoint import Checkpoint
-from parts.program import ExampleError, count
+from parts.scores import log_probability, on_host
 from parts.whisper_model import Whisper
-from xnpy import Tensor
+from parts.whisper_settings import Generation, read_generation
+
+TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
 
 def load(folder: Path, device: xnpy.Backend, dtype: xnpy.DType) -> Whisper:
@@ -24,57 +27,54 @@ def load(folder: Path, device: xnpy.Backend, dtype: xnpy.DType) -> Whisper:
     )
 
 
-def _best(logits: Tensor, ids: list[int], *, among: bool) -> int:
-    """The likeliest token among `ids`, or among all the others."""
-    listed = np.zeros(logits.shape, bool)
-    listed[ids] = True
-    return int(xnpy.argmax(xnpy.where(xnpy.asarray(listed == among, device=logits.device), logits, -np.inf)))
+def _is_silence(no_speech: float, confidence: float, tokens: list[int], samples: audio.Samples) -> bool:
+    """Whether the model made `tokens` up. `confidence` is their mean log probability."""
+    return (
+        # Whisper's own rule. It is not enough, as the model is often confident of what it makes up.
+        (no_speech > 0.6 and confidence < -1)
+        # A bare "you", or one token over and over. A word that was spoken comes with its full stop.
+        or (no_speech > 0.8 and len(set(tokens)) == 1)
+        or (no_speech > 0.1 and audio.is_steady(samples))
+        # Fine-tuning can make a model forget its no-speech token.
+        or not samples.any()
+    )
 
 
 def transcribe(
-    model: Whisper, samples: audio.Samples, generation: dict[str, Any], language: str | None = None
+    model: Whisper, samples: audio.Samples, settings: dict[str, Any], language: str | None = None
 ) -> list[int]:
-    """The tokens of one window of sound, chosen greedily."""
+    """The tokens of one window of sound, chosen greedily. `settings` are those of generation_config.json."""
+    generation = Generation(settings, len(model.table), language)
     heard, caches = model.listen(audio.log_mel(samples, model.frames, model.bands, model.device)), model.start()
-    logits = model.logits([count(generation, "decoder_start_token_id")], caches, heard)
-    ids, languages = [count(generation, "no_timestamps_token_id")], generation.get("lang_to_id", {})
-    if language and f"<|{language}|>" not in (languages or ["<|en|>"]):
-        raise ExampleError(
-            f"the model knows the languages {', '.join(name[2:-2] for name in languages) or 'en'}, not {language}"
-        )
-    if languages:
-        spoken = languages[f"<|{language}|>"] if language else _best(logits, list(languages.values()), among=True)
-        ids = [spoken, count(generation.get("task_to_id", {}), "transcribe"), *ids]
+    scores = on_host(model.logits([generation.start], caches, heard))
+    ids, no_speech = generation.prompt(scores), math.exp(log_probability(scores, generation.no_speech))
     tokens: list[int] = []
-    while caches[0].length + len(ids) < model.context:
-        banned = [
-            *(generation.get("suppress_tokens") or []),
-            *([] if tokens else generation.get("begin_suppress_tokens") or []),
-        ]
-        ids = [_best(model.logits(ids, caches, heard), banned, among=False)]
-        if ids[0] == generation.get("eos_token_id"):
+    confidences: list[float] = []
+    while caches[0].length + len(ids) < model.context and len(tokens) < generation.most_tokens:
+        scores = on_host(model.logits(ids, caches, heard))
+        scores[generation.banned + ([] if tokens else generation.banned_first)] = -math.inf
+        ids = [int(scores.argmax())]
+        confidences.append(log_probability(scores, ids[0]))
+        if ids[0] in generation.ends:
             break
         tokens += ids
-    return tokens
+    return [] if tokens and _is_silence(no_speech, statistics.fmean(confidences), tokens, samples) else tokens
 
 
 def main(options: argparse.Namespace) -> None:
     samples, device, folder = audio.read(options.file), xnpy.backend(options.backend), program.locate(options.model)
-    model, generation = (
-        load(folder, device, xnpy.DType[options.dtype]),
-        program.read_json(folder / "generation_config.json"),
-    )
+    model, settings = load(folder, device, xnpy.DType[options.dtype]), read_generation(folder)
     tokenizer, tokens = program.read_tokenizer(folder / "tokenizer.json"), []
     for window in audio.windows(samples, model.frames * audio.HOP):
-        tokens += transcribe(model, window, generation, options.language)
-    text = tokenizer.decode(tokens).strip()
-    print(json.dumps({"text": text, "token_ids": tokens}) if options.json else text)
+        tokens += transcribe(model, window, settings, options.language)
+    text = TIMESTAMP.sub("", tokenizer.decode(tokens)).strip()
+    print(json.dumps({"text": text, "token_ids": tokens}) if options.json else program.printable(text))
 
 
 def arguments() -> argparse.ArgumentParser:
     parser = program.parser_for(__doc__, "openai/whisper-tiny")
-    parser.add_argument("file", type=Path, help="a WAV file, or another that libsndfile reads")
-    parser.add_argument("--language", help="a code such as en or de (default: detected)")
+    parser.add_argument("file", type=Path, help="WAV, MP3, FLAC, Ogg, M4A or another file that FFmpeg reads")
+    parser.add_argument("--language", help="a code or a name, such as de or german (default: the model's, or detected)")
     return parser
 
 

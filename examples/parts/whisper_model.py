@@ -4,7 +4,7 @@ from typing import Any
 
 import xnpy
 from parts.checkpoint import Checkpoint
-from parts.program import count, require
+from parts.program import ExampleError, count, require, typed
 from xnpy import Tensor, nn
 
 
@@ -45,6 +45,8 @@ class Layer:
             count(settings, f"{side}_ffn_dim"),
         )
         heads = count(settings, f"{side}_attention_heads")
+        if width % heads:
+            raise ExampleError(f"the model's {side}_attention_heads, {heads}, does not divide its d_model, {width}")
         self.attention = Attention(checkpoint, f"{name}.self_attn", width, heads)
         if side == "decoder":
             self.cross_attention = Attention(checkpoint, f"{name}.encoder_attn", width, heads)
@@ -77,7 +79,7 @@ class Whisper:
         self.table = checkpoint.tensor("model.decoder.embed_tokens.weight", count(settings, "vocab_size"), width)
         self.head = (
             checkpoint.tensor("proj_out.weight", *self.table.shape)
-            if "proj_out.weight" in checkpoint.left
+            if "proj_out.weight" in checkpoint.left or not typed(settings, "tie_word_embeddings", bool, True)
             else self.table
         )
         self.encoder, self.decoder = (
