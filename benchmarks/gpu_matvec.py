@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     device, (n, k) = xnpy.backend("cuda"), options.shape
-    x = xnpy.randn((1, k), dtype=xnpy.bfloat16, device=device)
+    x = xnpy.randn((1, k), seed=0, dtype=xnpy.bfloat16, device=device)
     calls: list[Callable[[], None]] = []
     counts = [max(8, int(200e6 / (n * k * size)) + 1) for size in FORMATS.values()]
     for format, count in zip(FORMATS, counts, strict=True):

@@ -38,6 +38,8 @@ class _LostError(Exception):
 
 class _Child:
     def __init__(self, backend: str, ids: list[str], seed: int) -> None:
+        if getattr(sys, "frozen", False):
+            raise BackendUnavailableError("conformance: a frozen application has no Python to start; use run_case")
         command = [sys.executable, *["-O"] * sys.flags.optimize, "-X", "faulthandler", "-c", _CHILD]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.messages: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -72,6 +72,13 @@ class Backend(Protocol[S]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
+    def __eq__(self, other: object) -> bool:
+        """A backend equals itself and its name, which for device 0 may lack the ":0"."""
+        return self.name in (other, f"{other}:0") if isinstance(other, str) else self is other
+
+    def __hash__(self) -> int:
+        return object.__hash__(self)
+
     # Device
 
     @property
@@ -131,7 +138,10 @@ class Backend(Protocol[S]):
         _refuse(f"lend: {self.name} cannot share its memory")
 
     def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> S:
-        """A storage on memory that lasts as long as `keeper`. Later ops wait for `stream`, if there is one."""
+        """A storage on memory that lasts as long as `keeper`. Later ops wait for `stream`, if there is one.
+
+        A `stream` of 0 means that the producer did not say which one it used.
+        """
         _refuse(f"borrow: {self.name} cannot use another library's memory")
 
     # Storage
@@ -346,7 +356,8 @@ class Backend(Protocol[S]):
 
         q4_0: d = (the first x of largest magnitude) / -8, and code = min(15, trunc(x * (1 / d) + 8.5)).
         q8_0: d = max(abs(x)) / 127, and code = x * (1 / d), halves away from zero.
-        The steps are float32, with d not yet rounded and 0 for 1 / 0. The default runs on the host.
+        The steps are float32, with d not yet rounded and 0 for 1 / 0. A NaN among the values makes d a NaN. The
+        default runs on the host.
         """
         defaults.quantized.quantize(self, dst, src, format=format, count=count)
 
@@ -374,7 +385,10 @@ class Backend(Protocol[S]):
     def layer_norm(
         self, dst: S, src: S, weight: S, bias: S, /, *, rows: int, cols: int, eps: float, remove_mean: bool = True
     ) -> None:
-        """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias. Without `remove_mean` the numerator is x."""
+        """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias. Without `remove_mean` the numerator is x.
+
+        The mean of a constant row is exactly its value.
+        """
         defaults.norms.layer_norm(self, dst, src, weight, bias, rows, cols, eps, remove_mean)
 
     # Rope

@@ -103,6 +103,7 @@ def _check_new_member(cls: type, name: str, member: object, protocol: type) -> N
         meant = difflib.get_close_matches(name, inherited, n=1)
     else:
         near = difflib.get_close_matches(name, inherited, cutoff=0.85)
+        near = [known for known in near if not _has_prefix(name, known)]
         meant = [known for known in near if _could_replace(member, getattr(protocol, known))]
         if not meant:
             return
@@ -110,6 +111,14 @@ def _check_new_member(cls: type, name: str, member: object, protocol: type) -> N
     raise BackendDefinitionError(
         f"{cls.__name__}.{name} overrides nothing in Backend{hint} Start a helper's name with an underscore."
     )
+
+
+def _has_prefix(name: str, known: str) -> bool:
+    """Whether `name` is more like `known` without its first word, as the backend's own `cl_unary_kinds` is."""
+    import difflib
+
+    whole, rest = (difflib.SequenceMatcher(None, each, known).ratio() for each in (name, name.partition("_")[2]))
+    return rest > whole
 
 
 def _could_replace(member: object, declared: object) -> bool:

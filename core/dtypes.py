@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 import functools
 from typing import Any, Final, Literal, TypeAlias
@@ -38,6 +39,17 @@ class DType(enum.Enum):
         self.precision = precision
         self.is_float = category == "float"
         self.is_half = self.is_float and itemsize == 2
+
+    def __eq__(self, other: object) -> builtins.bool:
+        """A dtype equals its name and its NumPy counterpart, so that `x.dtype == np.float32` means what it says."""
+        if type(other) is DType:
+            return self is other
+        if isinstance(other, str) and other in DType.__members__:
+            return other == self.name
+        try:
+            return other is not None and _counterpart(np.dtype(other)) is self  # type: ignore[call-overload]
+        except (TypeError, ValueError, SyntaxError):
+            return NotImplemented
 
     def __repr__(self) -> str:
         return f"xnpy.{self.name}"

@@ -1,10 +1,19 @@
 """The contract's number rules on NumPy arrays, for data that is on the host anyway."""
 
+import sys
+
 import numpy as np
 
 from xnpy.core.dtypes import Array, DType, bfloat16, bool_
-from xnpy.core.errors import bad_id
+from xnpy.core.errors import DTypeError, bad_id, needs
 from xnpy.core.layout import Layout
+
+
+def refuse_masked(op: str, cls: type) -> None:
+    """A tensor has no mask, and the values under one are not data."""
+    # NumPy loads this module only on first use, so without it there is no masked array.
+    if (masked := sys.modules.get("numpy.ma.core")) and issubclass(cls, getattr(masked, "MaskedArray", ())):
+        raise DTypeError(needs(op, "the array", "without a mask (its filled method gives one)", "a masked array"))
 
 
 def strided(flat: Array, layout: Layout) -> Array:

@@ -75,3 +75,8 @@ def spans_meet(
         and second_start < second_stop
         and first.space == second.space
     )
+
+
+def storages_meet(first: Storage, second: Storage) -> bool:
+    """Whether two whole storages share a byte."""
+    return spans_meet(first, 0, first.length, second, 0, second.length)

@@ -37,7 +37,11 @@ def test_a_replay_gives_the_bits_of_a_call_and_runs_no_python(device):
 
 
 OPS = {
-    "host defaults": lambda x: (*xnpy.top_k(x, 3), xnpy.cumulative_sum(x, axis=1), xnpy.randn(5, device=x.device)),
+    "host defaults": lambda x: (
+        *xnpy.top_k(x, 3),
+        xnpy.cumulative_sum(x, axis=1),
+        xnpy.randn(5, seed=0, device=x.device),
+    ),
     "quantized": lambda x: (nn.linear(x, xnpy.quantize(x, "q4_0")), nn.linear(x[:1], xnpy.quantize(x, "q8_0"))),
     "products": lambda x: (x @ x.mT, x[:, ::2] @ x[::-1, ::2].mT, x[0] @ x.mT),
     "reductions": lambda x: (xnpy.sum(xnpy.tile(x, (40, 40))), xnpy.argmax(x, axis=0), xnpy.var(x, axis=1)),
@@ -118,17 +122,19 @@ def test_buffers_live_as_long_as_the_capture(device):
     assert all(xnpy.all(each == 9).item() for each in litter)
 
 
-def test_a_tensor_that_the_function_keeps_has_memory_of_its_own(device):
-    kept = []
+def test_a_tensor_that_each_call_keeps_has_memory_of_its_own(device):
+    kept, weight = [], xnpy.ones(3, device=device)
 
     def remember(x):
-        doubled = (x + 1) * 2
-        kept.append(xnpy.empty_like(x)[1:])
+        doubled = (weight + 1) * 2
+        kept[:] = [xnpy.empty_like(x)[1:]]
         kept[0][...] = doubled[1:]
-        return (doubled + 1) + 1
+        return (doubled + x) + 1
 
     step = xnpy.capture(remember, x := xnpy.ones(3, device=device))
-    assert (step(x).tolist(), kept[0].tolist()) == ([6] * 3, [4] * 2)
+    assert kept[0].tolist() == [4] * 2
+    weight += 1
+    assert (step(x).tolist(), kept[0].tolist()) == ([8] * 3, [6] * 2)
 
 
 def test_temporaries_share_memory_which_goes_with_the_capture(tuned):
@@ -279,6 +285,8 @@ def test_only_a_cache_that_the_function_makes_can_grow_in_a_capture(device):
     outer, x = nn.KVCache(4), xnpy.ones((1, 1, 1, 2), device=device)
     with pytest.raises(xnpy.CaptureError, match="rope_and_cache"):
         xnpy.capture(outer.append, x, x)
+    with pytest.raises(xnpy.CaptureError, match="truncate"):
+        xnpy.capture(outer.truncate)
     assert outer.length == 0 and xnpy.capture(lambda k: nn.KVCache(4).append(k, k)[0], x)(x).tolist() == x.tolist()
     for _ in range(3):
         kept = []

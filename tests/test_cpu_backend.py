@@ -1,4 +1,6 @@
+import gc
 import os
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +10,7 @@ from support import output_of, python
 import xnpy
 from xnpy import nn
 from xnpy.backends import disk_cache
-from xnpy.backends.cpu import gemm, memory, threads
+from xnpy.backends.cpu import cores, gemm, memory
 
 ADD = "import sys, xnpy; x = xnpy.asarray([1.0, 2.0]); print((x + x).tolist(), 'numba' in sys.modules)"
 
@@ -22,7 +24,7 @@ def cpu():
 
 
 def test_results_do_not_depend_on_the_thread_count(cpu):
-    x, w = xnpy.randn((1, 40, 3001)), xnpy.randn((50, 40, 3), seed=1)
+    x, w = xnpy.randn((1, 40, 3001), seed=0), xnpy.randn((50, 40, 3), seed=1)
     results = set()
     for cpu.threads in (1, 2, 5):
         outputs = (
@@ -94,12 +96,26 @@ def test_large_products_go_to_blas(monkeypatch, dtype):
     assert len(calls) == 1
 
 
-def test_control_groups_limit_the_default_thread_count(tmp_path):
-    (tmp_path / "a/b").mkdir(parents=True)
-    (tmp_path / "a/b/cpu.max").write_text("max 100000\n")
-    (tmp_path / "a/cpu.max").write_text("50000 100000\n")
-    (tmp_path / "membership").write_text("0::/a/b\n")
-    assert threads.usable_cores(tmp_path, tmp_path / "membership") == 1
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}),
+        *(
+            (
+                f"7:cpuset:/\n3:{said}:/a/b",
+                {f"{folder}/a/cpu.cfs_quota_us": "500", f"{folder}/a/cpu.cfs_period_us": "1000"},
+            )
+            for said in ("cpu,cpuacct", "cpuacct,cpu", "cpu")
+            for folder in ("cpu,cpuacct", "cpuacct,cpu", "cpu")
+        ),
+    ],
+)
+def test_control_groups_limit_the_default_thread_count(tmp_path, monkeypatch, membership, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores.usable_cores(tmp_path, tmp_path / "membership") == 1
 
 
 @pytest.mark.parametrize(
@@ -117,6 +133,29 @@ def test_freed_memory_is_reused_up_to_a_limit(monkeypatch):
     for n in range(1, 129):
         xnpy.empty(n << 14)
     assert 0 < memory.cache.cached == sum(size * len(stack) for size, stack in memory.cache.free.items()) <= 1 << 20
+
+
+def test_dropped_memory_goes_back_without_another_call(monkeypatch):
+    monkeypatch.setattr(memory.cache, "limit", 8 << 20)
+    tracemalloc.start()
+    try:
+        weights = [xnpy.empty(size) for size in (1 << 12, 1 << 18, 3 << 20) for _ in range(20)]
+        held = tracemalloc.get_traced_memory()[0]
+        del weights
+        assert held > 250 << 20 and tracemalloc.get_traced_memory()[0] < 9 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_tensor_in_a_cycle_of_garbage_is_counted_once(cpu):
+    gc.collect()
+    before, cycle = cpu.memory_stats().live, [xnpy.empty(1000)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert cpu.memory_stats().live == before
+    cpu.release_memory()
+    assert cpu.memory_stats().reserved == before
 
 
 def test_a_warm_cache_spares_numba_and_a_damaged_one_is_rebuilt(tmp_path):

@@ -94,7 +94,7 @@ def test_transposed_convolutions_conform_when_their_input_is_unfolded(own, monke
 
 
 def test_attention_does_not_expand_a_repeated_misaligned_cache(cuda):
-    q = xnpy.randn((512, 1, 16, 64), dtype=xnpy.bfloat16, device=cuda)
+    q = xnpy.randn((512, 1, 16, 64), seed=0, dtype=xnpy.bfloat16, device=cuda)
     cache = xnpy.randn((4096, 65), seed=1, dtype=xnpy.bfloat16, device=cuda)[:, 1:]
     shared = xnpy.broadcast_to(cache, (512, 1, 4096, 64))
     cuda.release_memory()
@@ -153,7 +153,7 @@ def test_cudnn_takes_strided_input_and_keeps_its_choice_and_a_handle_for_each_th
 
 
 def test_an_algorithm_can_be_named(with_cudnn):
-    x, w = xnpy.randn((2, 8, 16, 16), device=with_cudnn), xnpy.randn((8, 8, 3, 3), seed=1, device=with_cudnn)
+    x, w = xnpy.randn((2, 8, 16, 16), seed=0, device=with_cudnn), xnpy.randn((8, 8, 3, 3), seed=1, device=with_cudnn)
     wanted = nn.conv2d(x, w).numpy()
     for with_cudnn.conv_algorithm in ("own", "implicit_gemm", "gemm", "fft", "winograd_nonfused"):
         np.testing.assert_allclose(nn.conv2d(x, w).numpy(), wanted, atol=1e-3)

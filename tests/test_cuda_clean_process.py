@@ -62,6 +62,11 @@ def test_without_an_interpreter_the_call_runs_here(beside_cudnn, monkeypatch, ex
     assert clean_process.call(os.getpid) == os.getpid()
 
 
+def test_a_frozen_application_is_not_started_again(beside_cudnn, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    assert clean_process.call(os.getpid) == os.getpid()
+
+
 def test_a_fork_starts_its_own_child_and_an_interrupted_call_leaves_no_reply():
     code = """
         import os, signal, sys, time

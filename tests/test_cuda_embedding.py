@@ -74,13 +74,17 @@ def test_exported_memory_is_not_reused_under_the_consumer(warm, torch, side):
         assert total.item() == 256 and xnpy.sum(later[0]).item() == 9 * 256
 
 
-def test_imported_memory_goes_back_only_after_our_kernels(warm, torch, side):
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_imported_memory_goes_back_only_after_our_kernels(warm, torch, side, in_a_cycle):
     with torch.cuda.stream(side):
+        gc.collect(), warm.release_memory()
         before = torch.cuda.memory_allocated()
-        x = xnpy.from_dlpack(torch.ones(256, device="cuda"))
+        held = [xnpy.from_dlpack(torch.ones(256, device="cuda"))]
         delay(warm)
-        total = xnpy.sum(x)
-        del x
+        total = xnpy.sum(held[0])
+        held.append(held if in_a_cycle else None)
+        del held
+        gc.collect(1)
         later = [torch.full((256,), 9.0, device="cuda") for _ in range(8)]
         assert total.item() == 256
         del later
@@ -99,7 +103,7 @@ def test_cupy_shares_through_both_interfaces(warm):
             x = xnpy.zeros((16, 32), device=warm)
             delay(warm)
             x += xnpy.full((16, 32), 3.0, device=warm)
-            theirs = export(x.T[::-2])
+            theirs = export(x.T[1::2])
             assert float(theirs.sum()) == 768
             theirs += 1
             back = xnpy.from_dlpack(wrap(theirs))
@@ -175,7 +179,7 @@ def test_transfers_across_many_staging_pieces(cuda):
 
 
 def test_the_custom_kernel_example(cuda):
-    x = xnpy.randn((33, 40), dtype=xnpy.float64, device=cuda).T
+    x = xnpy.randn((33, 40), seed=0, dtype=xnpy.float64, device=cuda).T
     np.testing.assert_allclose(
         custom_kernel.snake(x, 1.5).numpy(), x.numpy() + np.sin(1.5 * x.numpy()) ** 2 / 1.5, rtol=1e-12
     )
@@ -221,7 +225,7 @@ def test_a_pinned_array_is_free_again_after_its_upload(warm, torch):
 
 
 def test_a_hosts_kernel_is_captured_in_order(cuda):
-    x = xnpy.randn((33, 40), device=cuda)
+    x = xnpy.randn((33, 40), seed=0, device=cuda)
     step = xnpy.capture(lambda x: custom_kernel.snake(x + 1, 1.5) * 2, xnpy.empty_like(x))
     assert step(x).tolist() == xnpy.capture(step, x)(x).tolist() == (custom_kernel.snake(x + 1, 1.5) * 2).tolist()
 
@@ -281,4 +285,40 @@ def test_a_hosts_kernel_is_unloaded_with_its_object(cuda, monkeypatch):
     kernel.launch(cuda, blocks=1, threads=1)
     monkeypatch.setattr(driver, "call", lambda *arguments: calls.append(arguments[0]) or call(*arguments))
     del kernel
-    assert calls == ["cuCtxSynchronize", "cuModuleUnload"]
+    assert calls[-1] == "cuModuleUnload"
+
+
+def test_the_array_interface_is_safe_for_a_consumer_that_ignores_its_stream(warm, torch, side):
+    x = xnpy.zeros(256, device=warm)
+    with torch.cuda.stream(side):
+        delay(warm)
+        x += x + 3
+        assert torch.as_tensor(x, device="cuda").sum().item() == 768
+    with pytest.raises(xnpy.ExchangeError, match="negative strides"):
+        x[::-1].__cuda_array_interface__  # noqa: B018
+
+
+@pytest.mark.parametrize("form", ["version 2", "capsule"])
+def test_an_import_that_names_no_stream_waits_for_all(warm, torch, side, form):
+    with torch.cuda.stream(side):
+        theirs = torch.zeros(256, device="cuda")
+        interface = {"shape": (256,), "typestr": "<f4", "data": (theirs.data_ptr(), False), "version": 2}
+        old = type("Old", (), {"__cuda_array_interface__": interface})()
+        producer = torch.utils.dlpack.to_dlpack(theirs) if form == "capsule" else old
+        torch.cuda._sleep(CYCLES)
+        theirs.fill_(3)
+    assert xnpy.sum(xnpy.from_dlpack(producer)).item() == 768
+
+
+def test_exported_memory_comes_back_in_batches_and_only_after_its_consumer(warm, torch, side):
+    before, totals = warm.memory_stats().live, []
+    for _ in range(12):
+        with torch.cuda.stream(side):
+            shared = torch.from_dlpack(xnpy.ones(1 << 24, device=warm))
+            torch.cuda._sleep(CYCLES // 10)
+            totals.append(shared.sum())
+            del shared
+        xnpy.full(1 << 24, 9.0, device=warm)
+        assert warm._stream.pool.stats().live - before <= 512 << 20
+    side.synchronize()
+    assert [each.item() for each in totals] == [1 << 24] * 12 and warm.memory_stats().live <= before

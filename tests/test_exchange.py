@@ -42,11 +42,9 @@ def test_numpy_shares_both_ways(dtype):
             [] if dtype is xnpy.bfloat16 else [OnlyDLPack(array), OnlyDLPack(array, legacy=True), array.__dlpack__()]
         )
         for x in map(xnpy.from_dlpack, [array, *plain]):
-            for back in [
-                np.asarray(x),
-                np.asarray(xnpy.from_dlpack(OnlyDLPack(x))),
-                *[np.from_dlpack(x) for _ in plain[:1]],
-            ]:
+            exports = [lambda x: np.asarray(xnpy.from_dlpack(OnlyDLPack(x))), *[np.from_dlpack for _ in plain[:1]]]
+            # Of the exports, only NumPy's own interface takes negative strides.
+            for back in [np.asarray(x), *(export(x) for export in exports if key in VIEWS)]:
                 assert_array_equal(back, array, strict=True)
                 assert np.shares_memory(back, array) or not array.size
 

@@ -183,7 +183,7 @@ def test_wrong_shapes_and_options_are_named(call, message):
 
 
 def test_the_fused_functions_equal_their_steps_on_views(device):
-    wide = xnpy.randn((2, 3, 40), device=device)
+    wide = xnpy.randn((2, 3, 40), seed=0, device=device)
     gate, up, weight = wide[..., :20], wide[:, ::-1, 20:], wide[0, 0, ::2]
     normed, total = nn.add_rms_norm(gate, up, weight, eps=0.1)
     assert total.tolist() == (gate + up).tolist()

@@ -37,7 +37,7 @@ def test_rows_are_looked_up(device, format):
 
 @pytest.mark.parametrize("shape", [(96,), (2, 3, 96), (50, 96)])
 def test_linear_is_close_to_the_dequantized_product(device, format, shape):
-    q, x = xnpy.quantize(xnpy.asarray(WEIGHT, device=device), format), xnpy.randn(shape, device=device)
+    q, x = xnpy.quantize(xnpy.asarray(WEIGHT, device=device), format), xnpy.randn(shape, seed=0, device=device)
     wanted = x.numpy() @ q.dequantize().numpy().T + 1
     got = nn.linear(x, q, xnpy.ones(40, device=device)).numpy()
     assert got.shape == wanted.shape and np.linalg.norm(got - wanted) < 0.01 * np.linalg.norm(wanted)

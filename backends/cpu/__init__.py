@@ -94,12 +94,12 @@ class CpuBackend(
     @cache_limit.setter
     def cache_limit(self, size: int) -> None:
         cache.limit = as_size("CpuBackend", "cache_limit", size)
-        cache.shrink(cache.limit)
 
     @override
     def memory_stats(self) -> MemoryStats:
         with cache.lock:
-            return MemoryStats(live=cache.live, reserved=cache.live + cache.cached, peak=cache.peak)
+            cache.settle()
+            return MemoryStats(live=cache.reserved - cache.cached, reserved=cache.reserved, peak=cache.peak)
 
     @override
     def release_memory(self) -> None:

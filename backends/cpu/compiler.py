@@ -6,7 +6,6 @@ Numba's output is kept as a self-contained object file, so a process with a warm
 import functools
 import importlib
 import logging
-import os
 import threading
 import time
 from pathlib import Path
@@ -16,15 +15,16 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from xnpy.backends.disk_cache import DiskCache, digest
+from xnpy.backends.gate import Gate
+from xnpy.core.interrupts import shielded
 from xnpy.kernels.cpu import target
 
 Parameter: TypeAlias = tuple[str, str]
 
 _log: Final = logging.getLogger("xnpy.compile")
+_gate: Final = Gate()
+"""A fork during a compile would leave LLVM's and Numba's locks held in the child, and an exit would destroy LLVM."""
 _lock: Final = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A fork in the middle of a compile would leave LLVM's and Numba's locks held for ever in the child.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def _target_machine() -> Any:
@@ -101,5 +101,9 @@ def _compile(name: str, parameters: tuple[Parameter, ...], symbol: str) -> bytes
 
 def entry_address(name: str, parameters: tuple[Parameter, ...]) -> int:
     """The address of `void entry(block, start, stop, scratch)` for the kernel "family.function"."""
-    with _lock:
-        return _loader().load(name, parameters)
+
+    def load() -> int:
+        with _gate.passage(), _lock:
+            return _loader().load(name, parameters)
+
+    return shielded(load)

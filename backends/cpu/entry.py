@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
 from xnpy.backends.cpu.compiler import Parameter, entry_address
-from xnpy.backends.cpu.memory import allocate
+from xnpy.backends.cpu.memory import Block
 from xnpy.kernels.cpu.target import SCRATCH_BYTES
 
 Signature: TypeAlias = str | type[int] | type[float]
@@ -65,8 +65,9 @@ class Fault:
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.keeper, self.scratch, _ = allocate(SCRATCH_BYTES)
-        self.scratch_argument, self.fault = ctypes.c_void_p.from_param(self.scratch), Fault()
+        self.scratch = ctypes.byref(ctypes.c_char.from_buffer(Block(SCRATCH_BYTES).array.data))
+        """An argument that owns its memory: at exit Python clears a daemon thread's locals even during a kernel."""
+        self.fault = Fault()
         self.tape: list[Any] | None = None
         """During a capture, where launches go instead of running."""
 

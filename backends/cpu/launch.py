@@ -35,7 +35,7 @@ class Kernel(Entry):
         if (tape := this_thread.tape) is not None:
             tape.append(Launch(self, block, items, chunk))
         elif chunk >= items:
-            self.call_converted(block, _ZERO, as_argument(items), this_thread.scratch_argument)
+            self.call_converted(block, _ZERO, as_argument(items), this_thread.scratch)
         else:
             pool.run(self, block, items, chunk)
 

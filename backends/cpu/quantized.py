@@ -42,7 +42,9 @@ class QuantizedOps(Backend[CpuStorage]):
         if m <= _FEW_ROWS and 3 * m * k <= SCRATCH_BYTES:
             kernel = kernel_of_kind("quantized.dots", format, dtype, dtype, "uint8", "float32", int, int, int, int)
             length, items = stretches(n, packed_bytes(format, k))
-            kernel.run(items, length * m * k / 8, *addresses, _HALVES_ADDRESS, length, m, n, k)
+            # A local name keeps the table alive if Python exits while a daemon thread is in the kernel.
+            _table, halves = _HALVES, _HALVES_ADDRESS
+            kernel.run(items, length * m * k / 8, *addresses, halves, length, m, n, k)
         else:
             height, width, tiles = tile_shape(1, n, m)
             kernel = kernel_of_kind("quantized.tiled", format, dtype, dtype, "uint8", *[int] * 5)

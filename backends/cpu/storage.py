@@ -6,7 +6,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cpu.elementwise import map_dense
-from xnpy.backends.cpu.memory import CpuStorage, Lease, cache
+from xnpy.backends.cpu.memory import CpuStorage, cache
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, Scalar
 from xnpy.core.scalars import bit_pattern
@@ -15,8 +15,8 @@ from xnpy.core.scalars import bit_pattern
 class StorageOps(Backend[CpuStorage]):
     @override
     def alloc_uninit(self, dtype: DType, /, *, count: int) -> CpuStorage:
-        memory = cache.take(count * dtype.itemsize)
-        return CpuStorage(self, dtype, count, memory[1], Lease(memory))
+        address, lease = cache.take(count * dtype.itemsize)
+        return CpuStorage(self, dtype, count, address, lease)
 
     @override
     def slice(self, storage: CpuStorage, /, *, offset: int, count: int) -> CpuStorage:

@@ -6,7 +6,7 @@ from typing import Any, Self, final
 from typing_extensions import override
 
 from xnpy.backends import settings
-from xnpy.backends.cuda import driver, graphs
+from xnpy.backends.cuda import availability, graphs
 from xnpy.backends.cuda.attention import AttentionOps
 from xnpy.backends.cuda.convolution import ConvolutionOps
 from xnpy.backends.cuda.copies import CopyOps
@@ -90,10 +90,9 @@ class CudaBackend(
     @override
     def is_available(cls) -> bool:
         try:
-            driver.require_usable()
+            return availability.has_usable_gpu()
         except XnpyError:
             return False
-        return True
 
     @override
     def synchronize(self) -> None:
@@ -107,6 +106,7 @@ class CudaBackend(
     @property
     def stream(self) -> int:
         """The CUstream that ops are queued on."""
+        self._stream.may_be_captured = self._stream.knows_context
         return self.dlpack_stream
 
     def record_event(self, *, timing: bool = False) -> Event:
@@ -116,7 +116,9 @@ class CudaBackend(
     def wait_event(self, event: Event | int) -> None:
         """Make later ops wait on the GPU for an event, which may be another library's CUevent."""
         handle = event.handle if isinstance(event, Event) else as_size("wait_event", "event", event)
-        self._stream.device.call("cuStreamWaitEvent", self._stream.handle, handle, 0)
+        self._stream.device.call("cuStreamWaitEvent", self._stream.ready(), handle, 0)
+        # An event from a capture draws the stream into that graph.
+        self._stream.refuse_capture()
 
     @property
     def cache_limit(self) -> int:

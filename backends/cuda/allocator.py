@@ -1,144 +1,159 @@
 """A stream's memory: allocating and freeing in its order, and returning what other libraries lent."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import MutableSequence
-from typing import TYPE_CHECKING
+import functools
+from typing import Final
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.events import Event
+from xnpy.backends.cuda.dropped import Dropped, Memory, Quarantine, drain
 from xnpy.backends.cuda.order import Queue
+from xnpy.backends.cuda.pool import Pool
 from xnpy.core.errors import OutOfMemoryError
-
-if TYPE_CHECKING:
-    from xnpy.backends.cuda.stream import Shared
+from xnpy.core.lifetime import Lease
 
 _SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
+_SMALL_SIZES: Final = [1 << bits for bits in range(9, 19)]
+
+
+class Hold(Lease):
+    """What the storages on one piece of memory have in common. When the last of them goes, the memory is dropped."""
+
+    __slots__ = ("memory", "stream")
+    memory: Memory
+    stream: "Allocator"
+
+    def share(self) -> None:
+        """From now on any stream may be using the memory."""
+        self.__del__ = functools.partial(self.stream.quarantine.dropped.append, self.memory)
 
 
 class Allocator(Queue):
-    def __init__(self, device: Device, shared: Shared, handle: int, knows_context: bool) -> None:
+    def __init__(self, device: Device, pool: Pool, quarantine: Quarantine, handle: int) -> None:
         super().__init__(device, handle)
         api = driver.module("bindings.driver")
-        self.shared, self.pool = shared, shared.pool
+        self.pool, self.quarantine = pool, quarantine
         self._allocate, self._free = api.cuMemAllocFromPoolAsync, api.cuMemFreeAsync
-        self._process, self._allocations, self._is_quick = driver.process, 0, knows_context and self.pool.in_use
-        self.spares: dict[int, list[int]] = {1 << bits: [] for bits in range(9, 19) if self._is_quick}
-        """Small freed blocks by size, which come back without a call to the driver."""
+        self._process, self._allocations, self._is_quick = driver.process, 0, self.knows_context and pool.in_use
+        self._dropped = quarantine.watch(self, Dropped(_SMALL_SIZES if self._is_quick else ()))
+        self.spares = self._dropped.spares
+        self._returning = quarantine.returning
 
-    def __del__(self) -> None:
-        super().__del__()
-        self._free_spares()
-
-    def settle(self, cached: int) -> None:
-        """Wait for the queued work, and give back the freed memory beyond `cached` bytes."""
-        with self.device.current():
-            self._free_shared()
-            driver.call("cuStreamSynchronize", self.ready())
+    def allocate(self, size: int) -> Hold:
+        if self._dropped.loans or self._returning:
             self._return_loans()
-            self.pool.trim(cached)
+        spares = self.spares.get(size)
+        try:
+            memory = spares.pop() if spares and not self._process.forked else self._take(size)
+        except IndexError:
+            memory = self._take(size)
+        hold = Hold()
+        hold.memory, hold.stream = memory, self
+        hold.__del__ = functools.partial((self._dropped.blocks if spares is None else spares).append, memory)
+        return hold
 
-    def settle_fully(self, cached: int) -> None:
-        """`settle`, with every stream's spare blocks counted as freed."""
-        for stream in (self.shared.own, *self.shared.streams.values()):
-            stream._free_spares()
-        self.settle(cached)
+    def borrow(self, keeper: object, size: int) -> Hold:
+        """A hold on another library's memory, which goes back once the kernels that use it have run."""
+        hold = Hold()
+        hold.memory, hold.stream = (0, size, keeper), self
+        hold.__del__ = functools.partial(self._dropped.loans.append, hold.memory)
+        return hold
 
-    def _free_spares(self) -> None:
-        for spares in self.spares.values():
-            for address in _drain(spares):
-                self.free(address, 0, False)
-
-    def allocate(self, size: int) -> int:
-        if self.shared.to_free or self.shared.to_return:
-            self._free_shared()
-            self._return_loans()
-        if (spares := self.spares.get(size)) and not self._process.forked:
-            try:
-                return spares.pop()
-            except IndexError:
-                pass
+    def _take(self, size: int) -> Memory:
+        """A dropped block of this very size, or else a new one."""
+        if self._process.forked:
+            raise driver.forked_error()
+        if self.may_be_captured:
+            self.refuse_capture()
         self._allocations += 1
         if self._allocations % _ALLOCATIONS_PER_TRIM == 0:
-            # The host program may do all the waiting itself.
-            with self.device.current():
-                self.pool.trim(self.pool.cache_limit)
-        if self._is_quick and not self._process.forked and size <= self.device.memory:
-            status, address = self._allocate(size, self.pool.handle, self.handle)
+            self._trim()
+        elif self.quarantine.dropped:
+            self._release(self.quarantine.release_if_over(self.pool.cache_limit))
+        blocks = drain(self._dropped.blocks)
+        if len(blocks) == 1 and blocks[0][1] == size and self._is_quick:
+            return blocks[0]
+        if self._is_quick and size <= self.device.memory:
+            mode = self.device.swap_capture_mode(self.device.relaxed)[1]
+            try:
+                while blocks:
+                    self._free(blocks.pop()[0], self.handle)
+                status, address = self._allocate(size, self.pool.handle, self.handle)
+            finally:
+                self.device.swap_capture_mode(mode)
             if not status:
-                return int(address)
+                return int(address), size, None
+        self._release(blocks)
+        return self._allocate_with_care(size), size, None
+
+    def _allocate_with_care(self, size: int) -> int:
         for trimmed in (False, True) if size <= self.device.memory else ():
             if trimmed:
-                self.device.synchronize()
+                self.device.wait_for_all_streams()
                 self.settle_fully(0)
             with contextlib.suppress(OutOfMemoryError):
                 if self.pool.in_use:
                     return int(self.device.call("cuMemAllocFromPoolAsync", size, self.pool.handle, self.handle))
                 return int(self.device.call("cuMemAlloc", size))
         # A request that fails leaves the pool holding all that it could get.
-        self.settle(0)
+        self.settle_fully(0)
         free, total = self.device.call("cuMemGetInfo")
         figures = f"{free} of its {total} are free, and xnpy's tensors hold {self.pool.stats().live}"
         raise OutOfMemoryError(f"alloc_uninit: {self.device.name} has no room for {size} bytes: {figures}")
 
-    def free(self, address: int, size: int, is_shared: bool) -> None:
-        """Finalizers call this, so it never raises. A forked child must not touch its parent's memory."""
-        if self._process.forked:
-            return
-        if is_shared:
-            self.shared.to_free.append(address)
-        elif (spares := self.spares.get(size)) is not None and len(spares) < _SPARES_PER_SIZE:
-            spares.append(address)
-        elif self._is_quick:
-            self._free(address, self.handle)
-        else:
-            with contextlib.suppress(Exception):
-                self._free_in_context(address)
-
-    def _free_in_context(self, address: int) -> None:
-        if self.pool.in_use:
-            self.device.call("cuMemFreeAsync", address, self.handle)
-        else:
-            with self.device.whole():
-                self.device.synchronize()
+    def _release(self, memories: list[Memory]) -> None:
+        """Free blocks in this stream's order. Loans among them go back as the list lets go of them."""
+        while memories:
+            if (address := memories.pop()[0]) and self.pool.in_use:
+                self.device.call("cuMemFreeAsync", address, self.handle)
+            elif address:
                 self.device.call("cuMemFree", address)
 
-    def _after_everything(self) -> Event:
-        """A point after all work in the context. A consumer's stream may be unknown, or gone by now."""
-        event = Event(self.device)
-        with self.device.whole():
-            if self.device.driver_version >= 12050:
-                self.device.call("cuCtxRecordEvent", self.device.context, event.handle)
-            else:
-                self.device.synchronize()
-        return event
+    def _free_dropped(self, spares_kept: int) -> None:
+        self._release(drain(self._dropped.blocks))
+        for spares in self.spares.values():
+            if len(spares) > spares_kept:
+                self._release(drain(spares, spares_kept))
 
-    def _free_shared(self) -> None:
-        if addresses := _drain(self.shared.to_free):
-            event = self._after_everything()
-            self.device.call("cuStreamWaitEvent", self.handle, event.handle, 0)
-            for address in addresses:
-                self._free_in_context(address)
-
-    def give_back(self, keeper: object, is_shared: bool) -> None:
-        """Let go of another library's memory once no queued kernel uses it. Finalizers call this."""
-        with contextlib.suppress(Exception):
-            self.shared.to_return.append((self._after_everything() if is_shared else self.record(), keeper))
-            self._return_loans()
+    def _trim(self) -> None:
+        """The host program may do all the waiting itself, and never reach `settle`."""
+        self._release(self.quarantine.release_if_over(self.pool.cache_limit))
+        self._free_dropped(_SPARES_PER_SIZE)
+        with self.device.current():
+            self.pool.trim(self.pool.cache_limit)
 
     def _return_loans(self) -> None:
-        loans = self.shared.to_return
+        returning = self._returning
+        if loans := drain(self._dropped.loans):
+            try:
+                returning.append((self.record(), loans))
+            except BaseException:
+                self._dropped.loans += loans
+                raise
         with contextlib.suppress(IndexError):
-            while (loan := loans.popleft())[0].is_done():
-                del loan
-            loans.appendleft(loan)
+            while (oldest := returning[0])[0].is_done():
+                with contextlib.suppress(ValueError):  # another thread was first
+                    returning.remove(oldest)
 
+    def settle(self, cached: int) -> None:
+        """Wait for the queued work, and give back the freed memory beyond `cached` bytes."""
+        handle = self.ready()
+        with self.device.current():
+            self._release(self.quarantine.release_if_over(cached))
+            self._free_dropped(_SPARES_PER_SIZE)
+            if self._dropped.loans:
+                self._return_loans()
+            driver.call("cuStreamSynchronize", handle)
+            if self._returning:
+                self._return_loans()
+            self.pool.trim(cached)
 
-def _drain(queue: MutableSequence[int]) -> list[int]:
-    taken = []
-    with contextlib.suppress(IndexError):
-        while queue:
-            taken.append(queue.pop())
-    return taken
+    def settle_fully(self, cached: int) -> None:
+        """`settle`, once all the memory that was dropped on any stream has been freed."""
+        self.ready()
+        for stream in self.quarantine.streams():
+            if stream._dropped.holds_any() and not stream.is_captured():
+                stream._free_dropped(0)
+                stream._return_loans()
+        self._release(self.quarantine.release_if_over(0))
+        self.settle(cached)

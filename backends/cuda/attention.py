@@ -17,7 +17,7 @@ from xnpy.core.dtypes import DType, bool_
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Attention
 
-_HALVES, _IN_PARTS = ("float16", "bfloat16"), "6qd28q"
+_HALVES, _IN_PARTS = ("float16", "bfloat16"), "7qd28q"
 _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", "5q", each(FLOATS))
 _ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", _IN_PARTS, each(FLOATS))
 _ATTEND_FEW: Final = Template("attention.cu", "attend_few", _IN_PARTS, each(_HALVES, ["64", "128"]))
@@ -135,16 +135,10 @@ class AttentionOps(CudaOps):
             mask is not None and mask.dtype is bool_, heads, heads // kv_heads, queries, keys, dim, value_dim,
             plan.causal, *(stride for x in operands for stride in x.layout.strides), *mask_layout.strides,
         )  # fmt: skip
-        launch = functools.partial(
-            kernel.template.launch,
-            stream,
-            kernel.instance,
-            width=kernel.width,
-            height=kernel.height,
-            shared=kernel.shared,
-        )
+        template, block = kernel.template, {"width": kernel.width, "height": kernel.height, "shared": kernel.shared}
         if not kernel.least_keys:
-            launch(batch * heads * -(-queries // kernel.rows), dst.byte_offset, *addresses, *parameters)
+            blocks = batch * heads * -(-queries // kernel.rows)
+            template.launch(stream, kernel.instance, blocks, dst.byte_offset, *addresses, *parameters, **block)
             return
         blocks, count = batch * kv_heads * -(-(heads // kv_heads * queries) // kernel.rows), plan.dst.size
         room = stream.device.processors * kernel.blocks_per_processor
@@ -152,6 +146,7 @@ class AttentionOps(CudaOps):
         if parts > 1:
             partial = self.alloc_uninit(dst.dtype.compute, count=count // value_dim * parts * (value_dim + 2))
         buffers = dst.byte_offset, partial.byte_offset
-        launch(blocks * parts, *buffers, *addresses, parts, *parameters)
+        arguments = *buffers, *addresses, parts, *parameters
+        template.launch_in_grids(stream, kernel.instance, blocks * parts, *arguments, **block)
         if parts > 1:
             _JOIN_PARTS.launch(stream, kernel.instance[:1], blocks_for(32 * count), *buffers, count, parts, value_dim)

@@ -47,6 +47,11 @@ def _has_cudnn() -> bool:
         return False
 
 
+def _has_interpreter() -> bool:
+    """A frozen application, or a program that embeds Python, gives itself as the executable."""
+    return Path(sys.executable or "").name.startswith("python") and not getattr(sys, "frozen", False)
+
+
 class _Child:
     def __init__(self) -> None:
         self.forget()
@@ -92,8 +97,7 @@ if hasattr(os, "register_at_fork"):
 
 def call(function: Callable[..., _T], *arguments: object) -> _T:
     """Run a module's function in the child if cuDNN is loaded here. Where no child can run, it runs here after all."""
-    # A program that embeds Python may give its own name as the executable.
-    if not _has_cudnn() or not Path(sys.executable or "").name.startswith("python"):
+    if not _has_cudnn() or not _has_interpreter():
         return function(*arguments)
     result: _T
     try:

@@ -9,11 +9,13 @@ from typing import Any, Final, NamedTuple
 
 from xnpy.backends.cuda import clean_process, driver
 from xnpy.backends.disk_cache import DiskCache, digest
+from xnpy.backends.gate import Gate
 from xnpy.core.errors import DriverError
 from xnpy.kernels import cuda as kernel_files
 
 _FOLDER: Final = Path(next(iter(kernel_files.__path__)))
 _WITH_OWN_FEATURES: Final = {"sm_90"}
+_gate: Final = Gate()
 _log: Final = logging.getLogger("xnpy.compile")
 
 
@@ -53,6 +55,13 @@ def architectures() -> list[str]:
     return [f"sm_{number}" for number in _nvrtc("nvrtcGetSupportedArchs") if number >= 75]
 
 
+def architecture_for(capability: tuple[int, int]) -> str | None:
+    """The best target whose code runs on a card: its own, or an earlier one of its major version."""
+    (major, minor), known = capability, architectures()
+    earlier = (name for each in reversed(range(minor)) if (name := f"sm_{major}{each}") not in _WITH_OWN_FEATURES)
+    return next((name for name in (f"sm_{major}{minor}", *earlier) if name in known), None)
+
+
 def _options(architecture: str) -> list[str]:
     # NVRTC's own cache would initialise the driver.
     no_cache = ["--no-cache"] if nvrtc_version() >= (12, 9) else []
@@ -70,7 +79,8 @@ def _compile(
         for instance in instances:
             _nvrtc("nvrtcAddNameExpression", program, instance.encode())
         try:
-            _nvrtc("nvrtcCompileProgram", program, len(options), options)
+            with _gate.passage():
+                _nvrtc("nvrtcCompileProgram", program, len(options), options)
         except DriverError as error:
             log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise DriverError(f"{file} did not compile for {target}: {error}\n{log}") from None

@@ -14,7 +14,7 @@ from xnpy.core.dtypes import DType, bfloat16, float16, float32, float64
 from xnpy.core.errors import DriverError, OutOfMemoryError
 
 _DATA_TYPES: Final = {float32: 0, float64: 1, float16: 2, bfloat16: 14}
-_COMPUTE_16F, _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 64, 68, 70, 77
+_COMPUTE_16F, _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 64, 68, 69, 70, 77
 _DEFAULT_MATH, _DISALLOW_REDUCED_PRECISION_REDUCTION = 0, 16
 _DEFAULT_ALGORITHM, _ALLOC_FAILED = -1, 3
 _WORKSPACE_BYTES: Final = 32 << 20
@@ -34,6 +34,8 @@ def _precision(compute: int, math: int, format: str) -> Precision:
 
 
 _FULL: Final = _precision(_COMPUTE_32F, _DISALLOW_REDUCED_PRECISION_REDUCTION, "f")
+# With the plain compute type, NVIDIA_TF32_OVERRIDE=1 would turn TF32 on.
+_SINGLE: Final = _precision(_COMPUTE_32F_PEDANTIC, _DISALLOW_REDUCED_PRECISION_REDUCTION, "f")
 _DOUBLE: Final = _precision(_COMPUTE_64F, _DISALLOW_REDUCED_PRECISION_REDUCTION, "d")
 _REDUCED: Final = {
     float32: _precision(_COMPUTE_32F_FAST_TF32, _DEFAULT_MATH, "f"),
@@ -46,7 +48,9 @@ def precision_for(operands: DType, result: DType, reduced: bool) -> Precision:
     """`reduced` is the user's switch for the operands' dtype."""
     if operands is float64:
         return _DOUBLE
-    return _REDUCED[operands] if reduced and result is operands else _FULL
+    if reduced and result is operands:
+        return _REDUCED[operands]
+    return _SINGLE if operands is float32 else _FULL
 
 
 class Matrix(NamedTuple):
@@ -57,10 +61,15 @@ class Matrix(NamedTuple):
     batch_stride: int
 
 
-def _close(device: Device, library: ctypes.CDLL, handle: c_void_p, workspace: int) -> None:
-    with contextlib.suppress(DriverError), device.whole(), device.current():
-        library.cublasDestroy_v2(handle)
-        driver.call("cuMemFree", workspace)
+_idle_handles: Final[dict[Device, list[c_void_p]]] = {}
+"""Handles are reused, because destroying one would ruin any graph capture that is in progress."""
+
+
+def _close(device: Device, handle: c_void_p, workspace: int) -> None:
+    with contextlib.suppress(DriverError):
+        # This also waits for the handle's last product.
+        device.call("cuMemFree", workspace)
+        _idle_handles.setdefault(device, []).append(handle)
 
 
 class Cublas:
@@ -89,7 +98,10 @@ class Cublas:
             c_int, c_int,
         ]  # fmt: skip
         handle, workspace = c_void_p(), int(driver.call("cuMemAlloc", _WORKSPACE_BYTES))
-        self._check("cublasCreate", self._library.cublasCreate_v2(ctypes.byref(handle)))
+        try:
+            handle = _idle_handles.get(self._device, []).pop()
+        except IndexError:
+            self._check("cublasCreate", self._library.cublasCreate_v2(ctypes.byref(handle)))
         # In this order, because setting the stream drops the workspace.
         self._check("cublasSetStream", self._library.cublasSetStream_v2(handle, c_void_p(self._stream)))
         self._check(
@@ -97,7 +109,7 @@ class Cublas:
             self._library.cublasSetWorkspace_v2(handle, c_void_p(workspace), c_size_t(_WORKSPACE_BYTES)),
         )
         self._handle = handle
-        weakref.finalize(self, _close, self._device, self._library, handle, workspace).atexit = False
+        weakref.finalize(self, _close, self._device, handle, workspace).atexit = False
 
     def _check(self, what: str, status: int) -> None:
         if status:

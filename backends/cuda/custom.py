@@ -70,6 +70,7 @@ class CudaKernel:
             "<" + "".join(_FORMATS[each] if isinstance(each, DType) else "Q" for each in self.parameters)
         ).pack_into
         self._functions: dict[Device, Any] = {}
+        self._shared_allowed: dict[Device, int] = {}
 
     def compile(self, architecture: str) -> None:
         """Build the kernel into the disk cache, without a GPU. An error is a `DriverError` with NVRTC's log."""
@@ -105,7 +106,10 @@ class CudaKernel:
             as_int(op, "shared_bytes", shared_bytes, 0, 2**31 - 1),
         )
         function = self._functions.get(device) or self._functions.setdefault(device, self._load(device))
-        device.allow_shared_memory(function, shared_bytes)
+        if shared_bytes > self._shared_allowed.get(device, 0):
+            room = device.shared_memory - device.kernel_attribute(function, "SHARED_SIZE_BYTES")
+            device.allow_shared_memory(function, as_int(op, "shared_bytes", shared_bytes, 0, room))
+            self._shared_allowed[device] = shared_bytes
         # A capture takes an op's destinations first.
         order = sorted(range(len(values)), key=lambda index: not isinstance(self.parameters[index], Writes))
 
@@ -116,7 +120,7 @@ class CudaKernel:
 
         if blocks:
             written = sum(isinstance(each, Writes) for each in self.parameters)
-            diversion.call(op, run, written, backend, *(values[index] for index in order))
+            diversion.call(f"the kernel {op}", run, written, backend, *(values[index] for index in order))
 
     def _value(self, backend: Backend[CudaStorage], index: int, argument: Any) -> CudaStorage | float:
         parameter, name = self.parameters[index], f"argument {index}"
@@ -130,8 +134,8 @@ class CudaKernel:
 
 
 def _unload(device: Device, module: object) -> None:
-    with contextlib.suppress(DriverError), device.whole():
-        device.synchronize()
+    with contextlib.suppress(DriverError):
+        device.wait_for_all_streams()
         device.call("cuModuleUnload", module)
 
 

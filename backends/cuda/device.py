@@ -1,80 +1,107 @@
 """One GPU: its primary context and the kernels that are loaded on it."""
 
+import functools
 import threading
 from typing import Any, Final
 
 from xnpy.backends.cuda import compiler, driver
-from xnpy.core.errors import BackendUnavailableError
+from xnpy.core.errors import BackendUnavailableError, OutOfMemoryError
+
+
+class _Scope:
+    """Makes the context current and lets this thread allocate and wait, then puts back whatever the host program had.
+
+    By default CUDA forbids those on every thread while any thread captures a graph, and ends the capture for it.
+    """
+
+    __slots__ = ("_device", "_mode")
+
+    def __init__(self, device: "Device") -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        device = self._device
+        if driver.process.forked or device.push(device.context)[0]:
+            driver.call("cuCtxPushCurrent", device.context)
+        self._mode = device.swap_capture_mode(device.relaxed)[1]
+
+    def __exit__(self, *error: object) -> None:
+        device = self._device
+        if self._mode is not device.relaxed and self._mode is not None:
+            device.swap_capture_mode(self._mode)
+        device.pop()
 
 
 class Device:
     """The primary context is shared with other libraries in the process, so it is never reset or released."""
 
     def __init__(self, ordinal: int) -> None:
-        api = driver.module("bindings.driver")
-        self.ordinal, self.name, self._handle = ordinal, f"cuda:{ordinal}", driver.call("cuDeviceGet", ordinal)
-        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
-        self.architecture = "sm_{}{}".format(*self.capability)
-        self.processors = self._attribute("MULTIPROCESSOR_COUNT")
-        self.shared_memory = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.memory: int = driver.call("cuDeviceTotalMem", self._handle)
-        model = driver.call("cuDeviceGetName", 128, self._handle).split(b"\0")[0].decode()
-        self.description = f"{model}, {self.architecture}, {self.memory / 2**30:.0f} GiB"
-        if self.capability < (7, 5) or not self._attribute("MEMORY_POOLS_SUPPORTED"):
+        api, attribute = driver.module("bindings.driver"), functools.partial(driver.attribute, ordinal)
+        self.ordinal, self.name, handle = ordinal, f"cuda:{ordinal}", driver.call("cuDeviceGet", ordinal)
+        self.capability, self.processors = driver.capability(ordinal), attribute("MULTIPROCESSOR_COUNT")
+        self.shared_memory = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.memory: int = driver.call("cuDeviceTotalMem", handle)
+        model = driver.call("cuDeviceGetName", 128, handle).split(b"\0")[0].decode()
+        self.description = "{}, sm_{}{}, {:.0f} GiB".format(model, *self.capability, self.memory / 2**30)
+        if self.capability < (7, 5) or not attribute("MEMORY_POOLS_SUPPORTED"):
             raise BackendUnavailableError(
                 f"cuda needs compute capability 7.5 and memory pools, which {self.description} lacks"
             )
+        if not (architecture := compiler.architecture_for(self.capability)):
+            version = ".".join(map(str, compiler.nvrtc_version()))
+            raise BackendUnavailableError(
+                f"cuda needs a newer NVRTC than {version} to compile for {self.description}: {driver.INSTALL_HINT}"
+            )
+        self.architecture = architecture
         self.driver_version: int = driver.call("cuDriverGetVersion")
-        self.context = driver.call("cuDevicePrimaryCtxRetain", self._handle)
-        self._push, self._pop = api.cuCtxPushCurrent, api.cuCtxPopCurrent
-        self.has_clusters = self.capability >= (9, 0)
+        self.context = driver.call("cuDevicePrimaryCtxRetain", handle)
+        self.push, self.pop = api.cuCtxPushCurrent, api.cuCtxPopCurrent
+        self.swap_capture_mode = api.cuThreadExchangeStreamCaptureMode
+        self.relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.has_clusters = self.capability >= (9, 0) and bool(attribute("CLUSTER_LAUNCH"))
         self.can_overlap = self.capability >= (9, 0) and self.driver_version >= 12030
         self._functions: dict[tuple[str, str], Any] = {}
-        self._loading, self._whole = threading.Lock(), threading.RLock()
+        self._loading, self._raising_limit = threading.Lock(), threading.Lock()
 
-    def _attribute(self, name: str) -> int:
-        attribute = getattr(driver.module("bindings.driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(driver.call("cuDeviceGetAttribute", attribute, self._handle))
-
-    def current(self) -> "Device":
-        """For `with`: makes the context current, and then puts back whatever the host program had."""
-        return self
-
-    def __enter__(self) -> None:
-        if driver.process.forked or self._push(self.context)[0]:
-            driver.call("cuCtxPushCurrent", self.context)
-
-    def __exit__(self, *error: object) -> None:
-        self._pop()
+    def current(self) -> _Scope:
+        """For `with`, around calls to the driver or to a library."""
+        return _Scope(self)
 
     def call(self, function: str, *arguments: object) -> Any:
         """`driver.call` within the context."""
-        with self.current():
+        with _Scope(self):
             return driver.call(function, *arguments)
 
-    def whole(self) -> threading.RLock:
-        """For `with`, around a graph's capture and around calls that concern every stream, which would spoil one."""
-        if driver.process.forked:
-            raise driver.forked_error()
-        return self._whole
-
-    def synchronize(self) -> None:
-        """Wait for every stream in the context."""
-        with self.whole():
+    def wait_for_all_streams(self) -> None:
+        """Freeing plain memory waits for the whole context and, unlike cuCtxSynchronize, spares graph captures."""
+        try:
+            self.call("cuMemFree", self.call("cuMemAlloc", 1))
+        except OutOfMemoryError:
             self.call("cuCtxSynchronize")
 
+    def kernel_attribute(self, function: Any, name: str) -> int:
+        attributes = driver.module("bindings.driver").CUfunction_attribute
+        return int(self.call("cuFuncGetAttribute", getattr(attributes, f"CU_FUNC_ATTRIBUTE_{name}"), function))
+
     def allow_shared_memory(self, function: Any, size: int) -> None:
-        """A kernel gets more than 48 KiB only on request."""
-        if size > 48 << 10:
-            attributes = driver.module("bindings.driver").CUfunction_attribute
-            self.call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+        """Raise a kernel's limit on dynamic shared memory. It is never lowered, as a graph may hold a larger launch."""
+        limit = driver.module("bindings.driver").CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self._raising_limit:
+            if size and size > self.call("cuFuncGetAttribute", limit, function):
+                self.call("cuFuncSetAttribute", function, limit, size)
+
+    def largest_cluster(self, function: Any, threads: int) -> int:
+        """How many blocks of a kernel can form a cluster. Small GPUs and MIG slices allow fewer than the usual 8."""
+        configuration = driver.module("bindings.driver").CUlaunchConfig()
+        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = 8, 1, 1
+        configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1
+        return int(self.call("cuOccupancyMaxPotentialClusterSize", function, configuration))
 
     def load(self, file: str, instance: str, source: bytes | None = None) -> tuple[Any, Any]:
         """A new module with one kernel, and that kernel's handle."""
         cubin, symbol = compiler.cached_instance(file, instance, self.architecture, source)
-        with self.whole():
-            module = self.call("cuModuleLoadData", cubin)
-            return module, self.call("cuModuleGetFunction", module, symbol)
+        module = self.call("cuModuleLoadData", cubin)
+        return module, self.call("cuModuleGetFunction", module, symbol)
 
     def function(self, file: str, instance: str) -> Any:
         """The handle of one of the backend's kernels, compiled and loaded on first use."""

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib
 import os
-import subprocess
 import sys
 from typing import Any, Final
 
@@ -14,15 +13,11 @@ INSTALL_HINT: Final = (
     'install xnpy with its "cuda" extra (pip install ".[cuda]" in a clone), or "cuda12" for a driver before 580'
 )
 
-OUT_OF_MEMORY: Final = 2
+OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 # After one of these the context is lost for good.
 _FATAL: Final = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 
 _DRIVER_LIBRARY: Final = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_COUNT_DEVICES: Final = (
-    f"import ctypes as c; d = c.CDLL({_DRIVER_LIBRARY!r}); n = c.c_int(); "
-    "print(d.cuInit(0) or d.cuDeviceGetCount(c.byref(n)), n.value)"
-)
 
 
 class _Process:
@@ -31,8 +26,14 @@ class _Process:
     started = False
     forked = False
 
+    def __init__(self) -> None:
+        self.may_call = [True]
+        """Emptied when `forked` is set, for finalizers, which run no Python."""
+
     def after_fork(self) -> None:
         self.forked = self.started
+        if self.forked:
+            self.may_call.clear()
 
 
 process: Final = _Process()
@@ -65,7 +66,7 @@ def library(name: str, hint: str = INSTALL_HINT) -> ctypes.CDLL:
         raise BackendUnavailableError(f"cuda needs NVIDIA's {name} library, which was not found: {hint}") from error
 
 
-def _require_installed() -> None:
+def require_installed() -> None:
     problems = []
     try:
         module("bindings.driver")
@@ -88,40 +89,33 @@ def _require_installed() -> None:
     library("nvrtc")
 
 
-def _require_devices(status: int, count: int) -> None:
-    if status or not count:
-        reason = _status_name(status) if status else "no device"
-        raise BackendUnavailableError(
-            f"cuda found a driver but no usable GPU ({reason}): check nvidia-smi and CUDA_VISIBLE_DEVICES"
-        )
-
-
 def start() -> int:
     """Initialise the driver, and return the number of GPUs."""
     if process.forked:
         raise BackendUnavailableError(str(forked_error()))
-    _require_installed()
+    require_installed()
     (status,) = module("bindings.driver").cuInit(0)
+    if status == _NOT_INITIALIZED:
+        # This is how the driver answers a fork of a process in which some other library had initialised it.
+        raise BackendUnavailableError(f"{forked_error()} (the driver says {_status_name(status)})")
     process.started |= not status
     count: int = 0 if status else call("cuDeviceGetCount")
-    _require_devices(status, count)
+    if not count:
+        reason = _status_name(status) if status else "no device"
+        raise BackendUnavailableError(
+            f"cuda found a driver but no usable GPU ({reason}): check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
     return count
 
 
-def require_usable() -> None:
-    """Raise what `start` would, but without initialising the driver here, which would spoil a later fork."""
-    if process.started:
-        start()
-        return
-    _require_installed()
-    try:
-        answer = subprocess.run(
-            [sys.executable, "-IS", "-c", _COUNT_DEVICES], capture_output=True, timeout=60, check=True
-        )
-        status, count = map(int, answer.stdout.split())
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        raise BackendUnavailableError(f"cuda could not ask the driver for its GPUs: {error}") from error
-    _require_devices(status, count)
+def attribute(ordinal: int, name: str) -> int:
+    """A device's attribute, such as "MULTIPROCESSOR_COUNT"."""
+    which = getattr(module("bindings.driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", which, call("cuDeviceGet", ordinal)))
+
+
+def capability(ordinal: int) -> tuple[int, int]:
+    return attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"), attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
 
 
 def _status_name(status: int) -> str:

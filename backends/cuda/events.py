@@ -5,6 +5,7 @@ from typing import final
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
 from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.lifetime import Lease, only_if
 
 NO_TIMING, _NOT_READY = 2, 600
 
@@ -14,13 +15,10 @@ class Event:
     """The work that a stream held when `CudaBackend.record_event` was called."""
 
     def __init__(self, device: Device, *, timing: bool = False) -> None:
-        self._device, self._timing, self._destroy = device, timing, None
-        self._event = device.call("cuEventCreate", 0 if timing else NO_TIMING)
-        self._destroy, self._process = driver.module("bindings.driver").cuEventDestroy, driver.process
-
-    def __del__(self) -> None:
-        if self._destroy and not self._process.forked:
-            self._destroy(self._event)
+        self._device, self._timing = device, timing
+        self._event, self._lease = device.call("cuEventCreate", 0 if timing else NO_TIMING), Lease()
+        destroy = driver.module("bindings.driver").cuEventDestroy
+        self._lease.__del__ = only_if(driver.process.may_call, destroy, self._event)
 
     @property
     def handle(self) -> int:

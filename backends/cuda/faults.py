@@ -41,7 +41,7 @@ class Faults:
         if claim is None:
             try:
                 address = self._abandoned.pop()
-                self._device.synchronize()
+                self._device.wait_for_all_streams()
             except IndexError:
                 address = int(self._device.call("cuMemHostAlloc", ctypes.sizeof(_Record), _MAPPED))
             claim = self._local.claim = _Claim(address)
@@ -53,7 +53,7 @@ class Faults:
         claim: _Claim | None = getattr(self._local, "claim", None)
         if claim and claim.record[0]:
             # The kernel may be on another stream, and still writing.
-            self._device.synchronize()
+            self._device.wait_for_all_streams()
             code, value, low, high = claim.record
             claim.record[0] = 0
             op = list(_ARGUMENTS)[code - 1]

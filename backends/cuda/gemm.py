@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.cublas import Matrix, precision_for
-from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, PACK_BYTES, Template, each, row_threads
+from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, MOST_BLOCKS, PACK_BYTES, Template, each, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType, float16, float32
@@ -102,7 +102,8 @@ def _as_matvec(plan: Gemm, itemsize: int) -> _Matvec | None:
     width, height = row_threads(max(min(-(-plan.k // (lanes * _IN_FLIGHT)), BLOCK), 2 * lanes))
     groups = _APART * -(-plan.n // (_APART * _ROWS))
     is_aligned, sizes = plan.k % lanes == row_stride % lanes == 0, (plan.n, plan.k, row_stride, plan.dst.strides[2])
-    return _Matvec(swapped, is_aligned, -(-groups // height), width, height, sizes)
+    blocks = -(-groups // height)
+    return _Matvec(swapped, is_aligned, blocks, width, height, sizes) if blocks <= MOST_BLOCKS else None
 
 
 class GemmOps(CudaOps):

@@ -7,7 +7,7 @@ capturing stream, so that the capture itself is brief and holds nothing that cou
 import contextlib
 import copy
 import functools
-import gc
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
@@ -27,6 +27,7 @@ Ops = TypeVar("Ops", bound=CudaOps)
 _FORWARD_FAULT: Final = Template("faults.cu", "forward_fault", "2q", [("Fault",)])
 
 _sides: Final[weakref.WeakKeyDictionary[Stream, Stream]] = weakref.WeakKeyDictionary()
+_capturing: Final = threading.RLock()
 
 
 def _destroy(device: Device, function: str, handle: object) -> None:
@@ -36,7 +37,7 @@ def _destroy(device: Device, function: str, handle: object) -> None:
 
 def _side_of(stream: Stream) -> Stream:
     """The stream that captures graphs for another. Those graphs run in turn, so they share its cuBLAS workspace."""
-    with stream.device.whole():
+    with _capturing:
         if stream not in _sides:
             handle = int(stream.device.call("cuStreamCreate", NON_BLOCKING))
             _sides[stream] = side = Stream(stream.device, stream.shared, handle)
@@ -73,8 +74,7 @@ class RecordingStream(Stream):
 
     def fault_address(self) -> int:
         if self.fault is None:
-            with diversion.divert(None):
-                self.fault = self._backend.cst(int64, value=0, count=4)
+            self.fault = diversion.diverted(None, lambda: self._backend.cst(int64, value=0, count=4))
         return self.fault.byte_offset
 
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
@@ -93,20 +93,18 @@ class RecordingStream(Stream):
 
 
 def _instantiate(stream: Stream, steps: list[Callable[[], None]]) -> Any:
-    device, collects = stream.device, gc.isenabled()
-    # Relaxed, so that other threads may go on allocating.
-    mode = driver.module("bindings.driver").CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    with device.whole(), device.current():
-        driver.call("cuStreamBeginCapture", stream.handle, mode)
-        # A finalizer could wait for the whole device.
-        gc.disable()
+    device, end_capture = stream.device, driver.module("bindings.driver").cuStreamEndCapture
+    with _capturing, device.current():
         try:
+            # Relaxed, so that other threads may go on allocating.
+            driver.call("cuStreamBeginCapture", stream.handle, device.relaxed)
             for step in steps:
                 step()
         finally:
-            if collects:
-                gc.enable()
-            graph = driver.call("cuStreamEndCapture", stream.handle)
+            # A direct call, which Ctrl-C cannot come before.
+            status, graph = end_capture(stream.handle)
+        if status:
+            raise driver.error_for("cuStreamEndCapture", status)
         try:
             return driver.call("cuGraphInstantiate", graph, 0)
         finally:
@@ -122,7 +120,7 @@ class _Graph:
 
     def __call__(self) -> None:
         stream, fault = self._stream, self._recorded.fault
-        stream.device.call("cuGraphLaunch", self._handle, stream.ready())
+        stream.launch_graph(self._handle)
         if fault:
             _FORWARD_FAULT.launch(stream, ("Fault",), 1, stream.fault_address(), fault.byte_offset, width=1)
 
@@ -130,6 +128,5 @@ class _Graph:
 def capture(backend: Ops, work: Callable[[Ops], None]) -> Callable[[], None]:
     twin = copy.copy(backend)
     twin._stream = recorded = RecordingStream(backend)
-    with diversion.divert(recorded.watch):
-        work(twin)
+    diversion.diverted(recorded.watch, lambda: work(twin))
     return _Graph(backend._stream, recorded) if recorded.steps else lambda: None

@@ -5,12 +5,15 @@ import struct
 from collections.abc import Iterable
 from typing import Any, Final, TypeAlias
 
+from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.stream import Stream
 from xnpy.core import dtypes
 from xnpy.core.dtypes import DType
 
 BLOCK: Final = 256
 PACK_BYTES: Final = 16
+MOST_BLOCKS: Final = 2**31 - 1
+"""In one grid. Only a kernel whose blocks may each write just a few bytes can need more."""
 
 Instance: TypeAlias = tuple[str | bool, ...]
 
@@ -60,12 +63,19 @@ class Template:
         cluster: int = 1,
     ) -> None:
         """Queue `blocks` blocks of `width` by `height` threads. An instance always has the same `shared` bytes."""
-        function = self.loaded.get((stream.device, instance))
-        if function is None:
-            function = stream.device.function(self.file, self.instances[instance])
-            stream.device.allow_shared_memory(function, shared)
-            self.loaded[stream.device, instance] = function
+        function = self.loaded.get((stream.device, instance)) or self.load(stream.device, instance, shared)
         stream.launch(function, self.pack_into, arguments, (blocks, width, height, shared, cluster))
+
+    def launch_in_grids(self, stream: Stream, instance: Instance, blocks: int, *arguments: float, **block: int) -> None:
+        """`launch` of any number of blocks, for a kernel whose first parameter is the number of its first block."""
+        for first in range(0, blocks, MOST_BLOCKS):
+            self.launch(stream, instance, min(blocks - first, MOST_BLOCKS), first, *arguments, **block)
+
+    def load(self, device: Device, instance: Instance, shared: int = 0) -> Any:
+        function = device.function(self.file, self.instances[instance])
+        device.allow_shared_memory(function, shared)
+        self.loaded[device, instance] = function
+        return function
 
 
 def blocks_for(threads: int) -> int:

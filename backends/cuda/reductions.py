@@ -1,5 +1,6 @@
 """The ops along one axis."""
 
+from collections.abc import Callable
 from typing import Final
 
 from typing_extensions import override
@@ -12,11 +13,11 @@ from xnpy.core.kinds import ArgReduceKind, ReduceKind
 
 _REDUCERS: Final = [*each(["sum", "max", "min", "argmax", "argmin"], ALL), *each(["mean"], FLOATS)]
 _ROWS: Final = Template("reductions.cu", "reduce_rows", "2q5q", _REDUCERS, enum="Kind")
-_COLUMNS: Final = Template("reductions.cu", "reduce_columns", "2q5q", _REDUCERS, enum="Kind")
+_COLUMNS: Final = Template("reductions.cu", "reduce_columns", "3q5q", _REDUCERS, enum="Kind")
 _MERGE_PARTS: Final = Template("reductions.cu", "merge_parts", "2q5q", _REDUCERS, enum="Kind")
 _SCAN_BY_THREAD: Final = Template("reductions.cu", "scan_by_thread", "5q", each(ALL))
 _SCAN_BY_BLOCK: Final = Template("reductions.cu", "scan_by_block", "5q", each(ALL))
-_TOP_K: Final = Template("reductions.cu", "top_k", "6q", each(ALL))
+_TOP_K: Final = Template("reductions.cu", "top_k", "7q", each(ALL))
 
 _IN_FLIGHT: Final = 4
 _BLOCKS_PER_PROCESSOR: Final = 4
@@ -28,24 +29,23 @@ def _power_of_two(at_least: int, at_most: int) -> int:
 
 def _reduce(backend: CudaOps, kind: str, dst: CudaStorage, src: CudaStorage, outer: int, dim: int, inner: int) -> None:
     stream, instance, lanes = backend._stream, (kind, NAMES[src.dtype]), PACK_BYTES // src.dtype.itemsize
+    launch: Callable[..., None]
     if inner == 1:
         # With rows enough to fill the GPU, one warp for each spares the barriers.
         widest = 32 if outer >= 32 * stream.device.processors else BLOCK
         width, height = row_threads(min(-(-dim // (lanes * _IN_FLIGHT)), widest))
-        template, blocks, turn = _ROWS, -(-outer // height), width * lanes * _IN_FLIGHT
+        launch, blocks, turn = _ROWS.launch, -(-outer // height), width * lanes * _IN_FLIGHT
     else:
         windows = -(-inner // min(lanes, 8))
         width = _power_of_two(windows, 32 if dim > 8 * _IN_FLIGHT else BLOCK)
         height = _power_of_two(-(-dim // _IN_FLIGHT), BLOCK // width)
-        template, blocks, turn = _COLUMNS, outer * -(-windows // width), height * _IN_FLIGHT
+        launch, blocks, turn = _COLUMNS.launch_in_grids, outer * -(-windows // width), height * _IN_FLIGHT
     # A part is worth a second kernel only if it has several turns of the loop.
     turns = max(-(-dim // turn // max(stream.device.processors * _BLOCKS_PER_PROCESSOR // blocks, 1)), 4)
     parts = -(-dim // (turns * turn))
     plan = outer, dim, inner, parts, turns * turn
     states = backend.alloc_uninit(int64, count=2 * outer * inner * parts) if parts > 1 else dst
-    template.launch(
-        stream, instance, blocks * parts, states.byte_offset, src.byte_offset, *plan, width=width, height=height
-    )
+    launch(stream, instance, blocks * parts, states.byte_offset, src.byte_offset, *plan, width=width, height=height)
     if parts > 1:
         _MERGE_PARTS.launch(
             stream, instance, blocks_for(32 * outer * inner), dst.byte_offset, states.byte_offset, *plan
@@ -95,6 +95,6 @@ class ReductionOps(CudaOps):
         k: int,
     ) -> None:
         buffers = values.byte_offset, indices.byte_offset, src.byte_offset
-        _TOP_K.launch(
+        _TOP_K.launch_in_grids(
             self._stream, (NAMES[src.dtype],), outer * inner, *buffers, dim, inner, k, width=_line_threads(dim)
         )

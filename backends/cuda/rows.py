@@ -4,6 +4,7 @@ import functools
 from typing import Final
 
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Instance, Template, each, row_threads
 from xnpy.backends.cuda.memory import CudaStorage
 from xnpy.backends.cuda.stream import Stream
@@ -20,9 +21,7 @@ def row_template(file: str, name: str, format: str) -> Template:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _shape(
-    dtype: DType, cols: int, is_aligned: bool, is_few: bool, has_clusters: bool
-) -> tuple[Instance, int, int, int]:
+def _shape(dtype: DType, cols: int, is_aligned: bool, is_few: bool, most_blocks: int) -> tuple[Instance, int, int, int]:
     """The instance, the width and height of a block, and the blocks in a cluster."""
     lanes = PACK_BYTES // dtype.itemsize
     windows = cols // lanes
@@ -30,8 +29,8 @@ def _shape(
     least = 1 if is_aligned and cols % lanes == 0 else min(2 * lanes - 2, cols)
     hold, threads = "registers", -(-windows // _WINDOWS)
     spread = -(-windows // _WINDOWS_IN_CLUSTER)
-    if has_clusters and threads > _CLUSTER_FROM and spread <= _MOST_BLOCKS * _MOST_THREADS:
-        blocks = min(1 << ((spread - 1) // 256).bit_length(), _MOST_BLOCKS)
+    if most_blocks and threads > _CLUSTER_FROM and spread <= most_blocks * _MOST_THREADS:
+        blocks = min(1 << ((spread - 1) // 256).bit_length(), most_blocks)
         return ("cluster", NAMES[dtype]), row_threads(-(-spread // blocks))[0], 1, blocks
     if threads > _MOST_THREADS:
         hold, threads = "memory", _MOST_THREADS
@@ -41,10 +40,16 @@ def _shape(
     return (hold, NAMES[dtype]), *row_threads(max(threads, least)), 1
 
 
+@functools.cache
+def _largest_cluster(device: Device, template: Template, dtype: DType) -> int:
+    return device.largest_cluster(template.load(device, ("cluster", NAMES[dtype])), _MOST_THREADS)
+
+
 def launch_rows(stream: Stream, template: Template, dst: CudaStorage, rows: int, cols: int, *arguments: float) -> None:
     address, device = dst.byte_offset, stream.device
-    instance, width, height, cluster = _shape(
-        dst.dtype, cols, address % PACK_BYTES == 0, rows <= device.processors, device.has_clusters
-    )
+    row = dst.dtype, cols, address % PACK_BYTES == 0, rows <= device.processors
+    instance, width, height, cluster = _shape(*row, _MOST_BLOCKS * device.has_clusters)
+    if cluster > 1 and cluster > (largest := _largest_cluster(device, template, dst.dtype)):
+        instance, width, height, cluster = _shape(*row, largest)
     blocks = -(-rows // height) * cluster
     template.launch(stream, instance, blocks, address, *arguments, width=width, height=height, cluster=cluster)

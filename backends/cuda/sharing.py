@@ -4,12 +4,12 @@ from typing_extensions import override
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.graphs import RecordingStream
-from xnpy.backends.cuda.memory import CudaOps, CudaStorage, Loan
-from xnpy.backends.cuda.stream import LEGACY_STREAM
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.order import LEGACY_STREAM
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import DriverError, ExchangeError
 
-_DLPACK_CUDA, _NO_WAIT = 2, -1
+_DLPACK_CUDA, _NO_WAIT, _UNKNOWN_STREAM = 2, -1, 0
 
 
 class SharingOps(CudaOps):
@@ -29,23 +29,28 @@ class SharingOps(CudaOps):
         if ours is not theirs and not isinstance(ours, RecordingStream):
             ours.take_turn(theirs)
             if storage._keeper:
-                storage._keeper.is_shared = True
+                storage._keeper.share()
 
     @override
     def lend(self, storage: CudaStorage, /, *, stream: int | None) -> int:
         if storage._keeper:
-            storage._keeper.is_shared = True
+            storage._keeper.share()
         if stream != _NO_WAIT:
             self._stream.order(self.dlpack_stream, stream or LEGACY_STREAM)
         return storage.byte_offset
 
     @override
     def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> CudaStorage:
-        if count and self._ordinal_of(address) != self._stream.device.ordinal:
+        ours = self._stream
+        # A producer that is being captured has just drawn our stream into its graph.
+        ours.refuse_capture()
+        if count and self._ordinal_of(address) != ours.device.ordinal:
             raise ExchangeError(f"from_dlpack: the memory is not on {self.name}; pass its device")
-        if stream is not None:
-            self._stream.order(stream or LEGACY_STREAM, self.dlpack_stream)
-        return CudaStorage(self, dtype, count, address, Loan(self._stream, keeper))
+        if stream == _UNKNOWN_STREAM:
+            ours.device.wait_for_all_streams()
+        elif stream is not None:
+            ours.order(stream, self.dlpack_stream)
+        return CudaStorage(self, dtype, count, address, ours.borrow(keeper, count * dtype.itemsize))
 
     def _ordinal_of(self, address: int) -> int | None:
         attribute = driver.module("bindings.driver").CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

@@ -5,7 +5,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cuda.elementwise import map_dense
-from xnpy.backends.cuda.memory import Allocation, CudaOps, CudaStorage
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.dtypes import Array, DType, Scalar
 from xnpy.core.scalars import bit_pattern
 
@@ -19,8 +19,8 @@ class StorageOps(CudaOps):
         stream, size = self._stream, count * dtype.itemsize + 15 & -16
         if (rounded := 1 << (size - 1 | 511).bit_length()) in stream.spares:
             size = rounded
-        address = stream.allocate(size)
-        return CudaStorage(self, dtype, count, address, Allocation(stream, address, size))
+        hold = stream.allocate(size)
+        return CudaStorage(self, dtype, count, hold.memory[0], hold)
 
     @override
     def slice(self, storage: CudaStorage, /, *, offset: int, count: int) -> CudaStorage:
@@ -32,15 +32,15 @@ class StorageOps(CudaOps):
     def upload(self, dst: CudaStorage, array: Array, /) -> None:
         stream = self._stream
         with stream.device.current():
-            stream.staging.upload(dst.byte_offset, array, stream.ready())
+            stream.staging.upload(dst, array, stream.ready())
 
     @override
     def to_numpy(self, src: CudaStorage, /) -> Array:
         stream, array = self._stream, np.empty(src.length, src.dtype.numpy)
-        if src.length:
-            with stream.device.current():
-                stream.staging.download(array, src.byte_offset, stream.ready())
-        stream.synchronize()
+        with stream.device.current():
+            if src.length:
+                stream.staging.download(array, src, stream.ready())
+            stream.synchronize()
         return array
 
     @override

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import functools
 import threading
@@ -15,14 +14,15 @@ from xnpy.backends.cuda.allocator import Allocator
 from xnpy.backends.cuda.cublas import Cublas
 from xnpy.backends.cuda.cudnn import Cudnn
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.events import Event
+from xnpy.backends.cuda.dropped import Quarantine
 from xnpy.backends.cuda.faults import Faults
+from xnpy.backends.cuda.order import LEGACY_STREAM
 from xnpy.backends.cuda.pool import Pool
 from xnpy.backends.cuda.staging import Staging
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.storage import Storage
 
-LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_PER_THREAD_STREAM: Final = 2
 NON_BLOCKING: Final = 1
 SLOTS: Final = 64
 _OVERLAP_FROM: Final = 256
@@ -73,10 +73,7 @@ class Shared:
     def __init__(self, device: Device) -> None:
         self.pool, self.staging, self.faults = Pool(device), Staging(device), Faults(device)
         self.streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
-        self.to_free: collections.deque[int] = collections.deque()
-        """Dropped allocations that other streams may still be using."""
-        self.to_return: collections.deque[tuple[Event, object]] = collections.deque()
-        """Dropped loans from other libraries, each with the point after which no kernel uses it."""
+        self.quarantine = Quarantine(device)
         self.own = Stream(device, self, int(device.call("cuStreamCreate", NON_BLOCKING)))
 
 
@@ -84,14 +81,13 @@ class Stream(Allocator):
     """The driver takes the context from the stream, so the frequent calls skip making it current unless they fail."""
 
     def __init__(self, device: Device, shared: Shared, handle: int) -> None:
-        # The legacy stream is that of whichever context is current.
-        self._knows_context = handle != LEGACY_STREAM
-        super().__init__(device, shared, handle, self._knows_context)
+        super().__init__(device, shared.pool, shared.quarantine, handle)
+        self.shared = shared
         self.keepers: list[object] = []
         """The host program's objects that own the handle."""
         self.cublas, self.cudnn, self.staging = Cublas(device, handle), Cudnn(device, handle), shared.staging
         api = driver.module("bindings.driver")
-        self._launch, self._launch_ex = api.cuLaunchKernel, api.cuLaunchKernelEx
+        self._launch, self._launch_ex, self._launch_graph = api.cuLaunchKernel, api.cuLaunchKernelEx, api.cuGraphLaunch
 
     def fault_address(self) -> int:
         """Where a kernel reports a bad id."""
@@ -102,14 +98,15 @@ class Stream(Allocator):
         return False
 
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
-        handle, (values, table) = self.ready() if self.leaders else self.handle, _parameters.both
+        handle = self.ready() if self.leaders or self.may_be_captured else self.handle
+        values, table = _parameters.both
         blocks, width, height, shared, cluster = grid
         if cluster > 1 or (blocks >= _OVERLAP_FROM and cluster):
             starts_early = self.device.can_overlap and blocks >= _OVERLAP_FROM
             self.launch_with_options(function, pack_into, arguments, grid, starts_early)
             return
         pack_into(values, 0, *arguments)
-        quick = self._knows_context and not self._process.forked
+        quick = self.knows_context and not self._process.forked
         if not quick or self._launch(function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)[0]:
             self.device.call("cuLaunchKernel", function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)
 
@@ -119,8 +116,13 @@ class Stream(Allocator):
         values, table = _parameters.both
         pack_into(values, 0, *arguments)
         configuration = _configuration(self.number, grid, starts_early)
-        if not self._knows_context or self._process.forked or self._launch_ex(configuration, function, table, 0)[0]:
+        if not self.knows_context or self._process.forked or self._launch_ex(configuration, function, table, 0)[0]:
             self.device.call("cuLaunchKernelEx", configuration, function, table, 0)
+
+    def launch_graph(self, graph: Any) -> None:
+        handle = self.ready()
+        if not self.knows_context or self._process.forked or self._launch_graph(graph, handle)[0]:
+            self.device.call("cuGraphLaunch", graph, handle)
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         """Queue the work of a library that holds this stream's handle."""
@@ -138,7 +140,7 @@ _creating: Final = threading.RLock()
 
 def stream_for(device: Device, handle: int | None, keeper: object) -> Stream:
     """The stream that the backends on a device share, or the one for a handle that the host program gave."""
-    with _creating:
+    with _creating, device.current():
         shared = _of_device.get(device) or _of_device.setdefault(device, Shared(device))
         if handle is None or handle == int(shared.own.handle):
             return shared.own
@@ -150,6 +152,7 @@ def stream_for(device: Device, handle: int | None, keeper: object) -> Stream:
         if int(device.call("cuStreamGetCtx", handle)) != int(device.context):
             raise ArgumentError(needs("CudaBackend", "stream", f"in the primary context of {device.name}", "another"))
         stream = shared.streams.get(handle) or shared.streams.setdefault(handle, Stream(device, shared, handle))
+        stream.may_be_captured = stream.knows_context
         if not isinstance(keeper, int) and keeper not in stream.keepers:
             stream.keepers.append(keeper)
         return stream

@@ -8,7 +8,7 @@ import numpy as np
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, ordered, out
-from xnpy.core.dtypes import FLOATS, DType
+from xnpy.core.dtypes import FLOATS, Array, DType, float16
 
 _SHAPES = (
     (0, 5), (5, 0), (3, 1), (9, 7), (5, 33), (67, 64), (33, 128), (5, 257), (1, 576), (9, 896), (3, 1025), (3, 2048),
@@ -41,6 +41,17 @@ def row_op(
     return call(op, dtype, name, *buffers, rows=rows, cols=cols, **options)
 
 
+def _constant_rows(cols: int, dtype: DType) -> data.Data:
+    """Constant rows, whose mean no sum gives exactly, between ordinary ones. The last one's sum overflows float32."""
+    levels = np.array([987.654, 0.1, -31_337.7, 60_001.3 if dtype is float16 else 1.1e38])
+
+    def draw(random: data.Random, _: DType, count: int) -> Array:
+        row = np.arange(count) // cols
+        return np.where(row % 2, levels[row // 2 % len(levels)], random.normal(0.5, 2.0, count))
+
+    return data.Data("constant rows", draw)
+
+
 def cases() -> Iterator[Case]:
     off_centre = data.normal(2.0, 0.5)
     for dtype in ordered(FLOATS):
@@ -57,6 +68,8 @@ def cases() -> Iterator[Case]:
             # Equal terms make the errors of a sum in order add up.
             yield row_op(op, dtype, "long-sum", 1, 1 << 19, data.values(0.1, 0.7, 0.7, 0.7))
             yield row_op(op, dtype, "zeros", 2, 33, data.values(0.0))
+        for cols in (7, 300, 768, 5001, 40_000, 300_001):
+            yield row_op("layer_norm", dtype, label("constant-rows", cols), 8, cols, _constant_rows(cols, dtype))
         for cols in (5, 300, 40_000):
             yield row_op("softmax", dtype, label("wide-range", cols), 3, cols, data.normal(60.0))
             yield row_op("softmax", dtype, label("far-from-zero", cols), 3, cols, data.normal(3.0, -20_000.0))

@@ -1,11 +1,14 @@
 """Q4_0 and Q8_0."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, call, label, ordered, out
+from xnpy.conformance.case import Buffer, Case, call, label, ordered, out, require, scenario
+from xnpy.conformance.tolerance import narrow
+from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOATS, Array, DType, float32, uint8
 from xnpy.core.kinds import BLOCK_BYTES, QUANT_FORMATS, QuantFormat, packed_bytes
 
@@ -60,7 +63,24 @@ def _exact_product(format: QuantFormat, dtype: DType, m: int, n: int, k: int) ->
     )
 
 
+def _keeps_what_is_not_finite(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
+    """The codes of such a block are unspecified, so its scale must show it."""
+    values = random.normal(0, 2, (4, 32, 32))
+    for blocks, value in zip(values, (np.nan, np.inf, -np.inf), strict=False):
+        np.fill_diagonal(blocks, value)
+    src = backend.from_numpy(narrow(values, dtype))
+    for format in QUANT_FORMATS:
+        dst = backend.alloc_uninit(uint8, count=packed_bytes(format, values.size))
+        backend.quantize(dst, src, format=format, count=values.size)
+        scales = backend.to_numpy(dst).reshape(4, 32, -1)[..., :2].copy().view("<f2")
+        require(np.isnan(scales[0]).all(), f"a {format} block with a NaN has a scale that is a number")
+        require(not np.isfinite(scales[1:3]).any(), f"a {format} block with an infinity has a finite scale")
+        require(np.isfinite(scales[3]).all(), f"a {format} block of finite values has a scale that is not finite")
+
+
 def cases() -> Iterator[Case]:
+    for dtype in ordered(FLOATS):
+        yield scenario("quantize", dtype, _keeps_what_is_not_finite)
     for format in QUANT_FORMATS:
         yield _exact_product(format, float32, 1, 70_001, 32)
         for dtype in ordered(FLOATS):

@@ -42,10 +42,12 @@ def layer_norm(
 ) -> Expected:
     x = first(src, rows, cols)
     centred = x - _row_mean(x)
+    centred -= _row_mean(centred)
     variance = _row_mean(centred * centred) + eps
     gain = weight[:cols] / np.sqrt(variance)
     scaled = (centred if remove_mean else x) * gain
-    mean_error = unit(dtype) * (pairwise_roundings(cols) + 2) * _row_mean(np.abs(x))
+    is_constant = (x == x[:, :1]).all(axis=1, keepdims=True)
+    mean_error = np.where(is_constant, 0, unit(dtype) * (pairwise_roundings(cols) + 2) * _row_mean(np.abs(x)))
     relative = unit(dtype) * (pairwise_roundings(cols) / 2 + ROUNDINGS_PER_FUNCTION) + mean_error / np.sqrt(variance)
     slack = relative * np.abs(scaled) + remove_mean * mean_error * np.abs(gain) + unit(dtype) * np.abs(bias[:cols])
     return Expected(scaled + bias[:cols], slack)

@@ -8,6 +8,14 @@ def _row_mean(x: View) -> View:
     return x.reduce("sum", 1) / x.shape[1]
 
 
+def _centred(x: View) -> View:
+    """x less its mean, in two steps, as the first mean's rounding can be large beside the differences."""
+    rough = _row_mean(x)
+    is_finite = (rough - rough).compare("eq", 0.0)
+    near = x - rough.keep(is_finite, x.narrow(1, 0, 1))
+    return near.binary("sub", _row_mean(near), into=near)
+
+
 def softmax(backend: AnyBackend, dst: Storage, src: Storage, rows: int, cols: int) -> None:
     x = View.dense(backend, src, rows, cols).widened()
     weights = (x - x.reduce("max", 1)).unary("exp")
@@ -34,7 +42,7 @@ def layer_norm(
     remove_mean: bool,
 ) -> None:
     x = View.dense(backend, src, rows, cols).widened()
-    centred = x - _row_mean(x)
+    centred = _centred(x)
     normed = (centred if remove_mean else x) / (_row_mean(centred * centred) + eps).unary("sqrt")
     gain, shift = View.dense(backend, weight, cols).widened(), View.dense(backend, bias, cols).widened()
-    View.dense(backend, dst, rows, cols).assign(normed * gain + shift)
+    View.dense(backend, dst, rows, cols).assign(normed.binary("mul", gain, normed).binary("add", shift, normed))

@@ -32,5 +32,10 @@ _FAMILIES: Final = (
 
 RULES: Final[dict[str, Rule]] = {op: rule for family in _FAMILIES for op, rule in family.RULES.items()}
 
-DESTINATIONS: Final = {"top_k": 2, "add_rms_norm": 2, "rope_and_cache": 3}
-"""The ops that write more than their first argument, and how many they write."""
+DESTINATIONS: Final = {
+    **dict.fromkeys(("slice", "to_numpy", "storage_len", "storage_is_empty"), 0),
+    "top_k": 2,
+    "add_rms_norm": 2,
+    "rope_and_cache": 3,
+}
+"""How many of its first arguments an op writes, where that is not one."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from xnpy.core.dtypes import ALL, Array, DType, Scalar, bool_, counterpart, describe
 from xnpy.core.errors import DTypeError, OutOfMemoryError, UnsupportedError, needs
+from xnpy.core.host import refuse_masked
 from xnpy.core.rules.checks import AnyBackend, Method, Rule, separate_or_same, source, target
 from xnpy.core.scalars import INT64_MAX, as_element, as_size
 from xnpy.core.storage import Storage
@@ -24,8 +25,10 @@ def _allocatable(op: str, backend: AnyBackend, dtype: DType, count: int) -> int:
 
 
 def _flat(op: str, array: Array) -> tuple[Array, DType]:
-    if not isinstance(array, np.ndarray):
-        raise DTypeError(needs(op, "array", "a NumPy array", type(array).__name__))
+    if type(array) is not np.ndarray:
+        if not isinstance(array, np.ndarray):
+            raise DTypeError(needs(op, "array", "a NumPy array", type(array).__name__))
+        refuse_masked(op, type(array))
     dtype = counterpart(op, array.dtype)
     flat = np.ascontiguousarray(array, dtype.numpy).reshape(math.prod(array.shape))
     # Some libraries store true as 255, and kernels count on 1.

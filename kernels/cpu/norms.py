@@ -30,6 +30,9 @@ _KEPT = SCRATCH_BYTES // 8 - LANES
 _TOGETHER = 1024
 """In elements."""
 
+_FAR_OFF_CENTRE = 256.0
+"""Once the squared mean is this many variances, the rounding of the mean would show in the result."""
+
 
 @inline
 def _fetch_ahead(dst: Pointer, next_row: Pointer) -> None:
@@ -99,6 +102,27 @@ def _doubles(scratch: Pointer) -> Pointer:
     return scratch.viewed("float64")
 
 
+@helper
+def _norm_off_centre_row(
+    y: Pointer, x: Pointer, weight: Pointer, bias: Pointer, cols: int, eps: float, remove_mean: int, mean: float
+) -> None:
+    """`layer_norm` of x less a value near its mean. That difference is exact, and leaves a small mean to round."""
+    pivot = mean if abs(mean) < math.inf else lane_max(load_or(x, 1, -math.inf)) + 0.0
+    total = carry = splat(x, 0)
+    for i in range(0, cols, LANES):
+        total, carry = add_exactly(total, carry, first_lanes(load(x + i, cols - i) - pivot, cols - i, 0.0))
+    rest = lane_sum(settled(total, carry)) / cols
+    total = carry = splat(x, 0)
+    for i in range(0, cols, LANES):
+        centred = first_lanes(load(x + i, cols - i) - pivot - rest, cols - i, 0.0)
+        total, carry = add_exactly(total, carry, centred * centred)
+    scale = 1 / math.sqrt(lane_sum(settled(total, carry)) / cols + eps)
+    for i in range(0, cols, LANES):
+        values = load(x + i, cols - i)
+        normed = (values - pivot - rest if remove_mean else values) * scale
+        store(y + i, cols - i, fma(normed, load(weight + i, cols - i), load(bias + i, cols - i)))
+
+
 def layer_norm(
     start: int,
     stop: int,
@@ -119,12 +143,17 @@ def layer_norm(
         for row in range(rows):
             means[row] = row_sum(x + row * cols, cols) / cols
         for row in range(rows):
-            scales[row] = 1 / math.sqrt(_mean_square(x + row * cols, cols, means[row]) + eps)
+            variance = _mean_square(x + row * cols, cols, means[row])
+            is_centred = means[row] * means[row] <= _FAR_OFF_CENTRE * variance < math.inf
+            scales[row] = 1 / math.sqrt(variance + eps) if is_centred else -1.0
         for row in range(rows):
             scale, shift = scales[row], means[row] if remove_mean else 0.0
-            for i in range(0, cols, LANES):
-                _fetch_ahead(y + (rows * cols + i), x + (rows * cols + i))
-                normed = (load(x + i, cols - i) - shift) * scale
-                store(y + i, cols - i, fma(normed, load(weight + i, cols - i), load(bias + i, cols - i)))
+            if scale < 0:
+                _norm_off_centre_row(y, x, weight, bias, cols, eps, remove_mean, means[row])
+            else:
+                for i in range(0, cols, LANES):
+                    _fetch_ahead(y + (rows * cols + i), x + (rows * cols + i))
+                    normed = (load(x + i, cols - i) - shift) * scale
+                    store(y + i, cols - i, fma(normed, load(weight + i, cols - i), load(bias + i, cols - i)))
             x, y = x + cols, y + cols
         start += rows

@@ -36,7 +36,8 @@ def _pack(format: str, block: Pointer, src: Pointer) -> None:
         (block + 2).write(select(abs(rounded) < 128.0, rounded, 0.0).to("int32").to("int8"))
     else:
         numbers = lane_numbers("int32").shuffle(range(_VALUES), lane_numbers("int32") + LANES)
-        first = select(abs(x).equals(magnitude), numbers, _VALUES - 1).fold(minimum)
+        # A NaN is the largest, so that it reaches every value of the block through the scale.
+        first = select(abs(x).equals(magnitude) | x.differs(x), numbers, _VALUES - 1).fold(minimum)
         scale = src[first].to("float32") / -8.0
         shifted = x * _reciprocal(scale) + 8.5
         low, high = select(shifted < 15.0, select(shifted > 0.0, shifted, 0.0), 15.0).to("int32").halves()

@@ -17,12 +17,12 @@ constexpr int ROWS = 4, KEYS_IN_FLIGHT = 4;
 // For whatever no other kernel takes. The threads that share threadIdx.y take one key at a time, each of them
 // one window of its columns.
 template <typename T>
-__global__ void __launch_bounds__(THREADS, 3)
-    attend_rows(T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
+__global__ void __launch_bounds__(THREADS, 3) attend_rows(
+    int64 first_block, T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
     follow_previous();
     using C = Compute<T>;
     constexpr int N = lanes_for<T>();
-    const Share<ROWS> mine(a, parts);
+    const Share<ROWS> mine(a, first_block, parts);
     const Window<N> of_key(int(threadIdx.x) * N, int(a.dim)), of_value(int(threadIdx.x) * N, int(a.value_dim));
     k += mine.entry * a.k.batch + mine.kv_head * a.k.head, v += mine.entry * a.v.batch + mine.kv_head * a.v.head;
 
@@ -97,12 +97,12 @@ __global__ void __launch_bounds__(THREADS, 3)
 // For decoding in a half type, with aligned rows of at most D columns. A warp multiplies 8 queries by a few keys at a
 // time, loading its fragments straight from memory. That permutes the columns, which only the last step must undo.
 template <typename T, int D>
-__global__ void __launch_bounds__(BLOCK, 1)
-    attend_few(T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
+__global__ void __launch_bounds__(BLOCK, 1) attend_few(
+    int64 first_block, T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
     constexpr int WARPS = BLOCK / 32, KEYS = 2048 / D;
-    const Share<8> mine(a, parts);
+    const Share<8> mine(a, first_block, parts);
     const int warp = threadIdx.x / 32, r = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     const auto load = [](bool wanted, const T* from) { return wanted ? load_aligned<8>(from) : Pack<T>{}; };
     int64 step;

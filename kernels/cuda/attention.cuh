@@ -36,7 +36,8 @@ template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? 
 template <int ROWS> struct Share {
     int64 entry, part, top, kv_head, rows, used;
 
-    INLINE Share(const Attention& a, int64 parts) : entry(blockIdx.x), rows(a.ratio * a.queries) {
+    INLINE Share(const Attention& a, int64 first_block, int64 parts)
+        : entry(first_block + blockIdx.x), rows(a.ratio * a.queries) {
         // The last queries see the most keys, so they start first.
         const int64 tiles = (rows + ROWS - 1) / ROWS;
         part = split_off(entry, parts), top = (tiles - 1 - split_off(entry, tiles)) * ROWS;

@@ -160,8 +160,8 @@ INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count
 // A thread has 8 of the queries, with 4 of their scores and D / 16 of their sums. Lanes that differ in bit 0 read the
 // same keys and those that differ in bit 1 the same queries, which halves the cost of each read of shared memory.
 template <typename T, int D>
-__global__ void __launch_bounds__(THREADS, 2)
-    attend_squares(T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
+__global__ void __launch_bounds__(THREADS, 2) attend_squares(
+    int64 first_block, T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
     follow_previous();
     // The padding spreads a column over the banks. The weights take the keys' place.
     constexpr int PITCH = D + 4, WEIGHTS_PITCH = SIDE + 4;
@@ -169,7 +169,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     int64 *seen = reinterpret_cast<int64*>(shared), *mask_row = seen + SIDE;
     float32 *queries = reinterpret_cast<float32*>(mask_row + SIDE), *keys = queries + SIDE * PITCH,
             *values = keys + SIDE * PITCH, *weights = keys;
-    const Share<SIDE> mine(a, parts);
+    const Share<SIDE> mine(a, first_block, parts);
     const int across = threadIdx.x % 32 / 2;
     const auto row = [](int i) { return int(threadIdx.x / 32 * 16 + threadIdx.x % 2) + 2 * i; };
     k += mine.entry * a.k.batch + mine.kv_head * a.k.head, v += mine.entry * a.v.batch + mine.kv_head * a.v.head;

@@ -28,6 +28,9 @@ __global__ void __launch_bounds__(1024)
     Row<HOLD, T>(dst, src, rows, cols).write_rms_norm(dst, weight, cols, eps);
 }
 
+// Once the squared mean is this many variances, the rounding of the mean would show in the result.
+constexpr int FAR_OFF_CENTRE = 256;
+
 template <Hold HOLD, typename T>
 __global__ void __launch_bounds__(1024) layer_norm(
     T* dst, const T* src, const T* weight, const T* bias, int64 rows, int64 cols, float64 eps, int64 remove_mean) {
@@ -35,7 +38,17 @@ __global__ void __launch_bounds__(1024) layer_norm(
     using C = Compute<T>;
     Row<HOLD, T> row(dst, src, rows, cols);
     const C mean = row.sum([](C x) { return x; }) / C(cols);
-    const C scale = rsqrt(row.sum([&](C x) { return (x - mean) * (x - mean); }) / C(cols) + C(eps));
-    const C centre = remove_mean ? mean : C(0);
-    row.write(dst, [&](C x, C gain, C shift) { return (x - centre) * scale * gain + shift; }, weight, bias);
+    const C variance = row.sum([&](C x) { return (x - mean) * (x - mean); }) / C(cols);
+    const bool is_centred = mean * mean <= FAR_OFF_CENTRE * variance && isfinite(FAR_OFF_CENTRE * variance);
+    if (!row.any_in_step(!is_centred)) {
+        const C scale = rsqrt(variance + C(eps)), centre = remove_mean ? mean : C(0);
+        row.write(dst, [&](C x, C gain, C shift) { return (x - centre) * scale * gain + shift; }, weight, bias);
+        return;
+    }
+    // x less a value near its mean is exact, and leaves a small mean to round. Centred rows get the same bits as above.
+    const C pivot = isfinite(mean) ? mean : widen(*row.src);
+    const C mean_left = row.sum([&](C x) { return x - pivot; }) / C(cols), rest = is_centred ? C(0) : mean_left;
+    const C scale = rsqrt(row.sum([&](C x) { return (x - pivot - rest) * (x - pivot - rest); }) / C(cols) + C(eps));
+    const auto normed = [&](C x, C gain, C shift) { return (remove_mean ? x - pivot - rest : x) * scale * gain + shift; };
+    row.write(dst, normed, weight, bias);
 }

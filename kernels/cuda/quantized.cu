@@ -21,7 +21,9 @@ __global__ void __launch_bounds__(BLOCK) quantize(uint8* dst, const T* src, int6
     const float32 magnitude = merge_lanes(fabsf(x), 32, [](float32 a, float32 b) { return maximum(a, b); });
     float32 scale;
     if constexpr (FORMAT == Format::q4_0) {
-        scale = __shfl_sync(WHOLE_WARP, x, __ffs(__ballot_sync(WHOLE_WARP, fabsf(x) == magnitude)) - 1) / -8;
+        // A NaN is the largest, so that it reaches every value of the block through the scale.
+        const uint32 largest = __ballot_sync(WHOLE_WARP, fabsf(x) == magnitude || x != x);
+        scale = __shfl_sync(WHOLE_WARP, x, __ffs(largest) - 1) / -8;
         const int code = min(max(int(__fadd_rn(__fmul_rn(x, reciprocal(scale)), 8.5f)), 0), 15);
         const int high = __shfl_down_sync(WHOLE_WARP, code, 16);
         if (lane < 16) block[2 + lane] = code | high << 4;

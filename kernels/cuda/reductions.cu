@@ -117,11 +117,11 @@ __global__ void __launch_bounds__(BLOCK) reduce_rows(void* dst, const T* src, Re
 // threadIdx.x picks a window of columns and threadIdx.y every blockDim.y-th row of one part. Both sizes are powers of
 // two.
 template <Kind KIND, typename T>
-__global__ void __launch_bounds__(BLOCK) reduce_columns(void* dst, const T* src, Reduction plan) {
+__global__ void __launch_bounds__(BLOCK) reduce_columns(int64 first_block, void* dst, const T* src, Reduction plan) {
     follow_previous();
     using R = Reducer<KIND, T>;
     constexpr int N = lanes_for<T>() < 8 ? lanes_for<T>() : 8;
-    int64 outer = blockIdx.x;
+    int64 outer = first_block + blockIdx.x;
     const int64 strip = split_off(outer, (plan.inner + blockDim.x * N - 1) / (blockDim.x * N)),
                 part = split_off(outer, plan.parts);
     const int64 left = (strip * blockDim.x + threadIdx.x) * N, stop = min(plan.dim, (part + 1) * plan.part_size);
@@ -238,10 +238,10 @@ template <typename T> INLINE Word<T> rank_key(T x) {
 // k-th rank a byte at a time; the winners are then collected in any order, and put in order by a bitonic sort.
 template <typename T>
 __global__ void __launch_bounds__(1024)
-    top_k(T* values, int64* indices, const T* src, int64 dim, int64 inner, int64 k) {
+    top_k(int64 first_block, T* values, int64* indices, const T* src, int64 dim, int64 inner, int64 k) {
     follow_previous();
     __shared__ uint64 counts[256], collected;
-    int64 outer = blockIdx.x;
+    int64 outer = first_block + blockIdx.x;
     const int64 column = split_off(outer, inner);
     src += outer * dim * inner + column, values += outer * k * inner + column, indices += outer * k * inner + column;
 

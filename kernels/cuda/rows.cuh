@@ -87,14 +87,14 @@ template <Hold HOLD, typename T> struct Row {
         } while (!RESIDENT && from < stop);
     }
 
-    // Merge what the row's blocks found. A kernel does this twice at most, each time through memory of its own.
+    // Merge what the row's blocks found. Merges take turns with two buffers, as a block may be one merge ahead.
     template <typename S, typename Merge> INLINE S merge_blocks(S value, S identity, Merge merged) {
         if constexpr (HOLD == Hold::cluster) {
             __shared__ S of_block[2][8];
             if (merges == 0) wait_in_cluster();
-            if (threadIdx.x < blocks) *in_block(&of_block[merges][blockIdx.x % blocks], threadIdx.x) = value;
+            if (threadIdx.x < blocks) *in_block(&of_block[merges % 2][blockIdx.x % blocks], threadIdx.x) = value;
             arrive_in_cluster(), wait_in_cluster();
-            value = merge_lanes(threadIdx.x % 8 < blocks ? of_block[merges][threadIdx.x % 8] : identity, 8, merged);
+            value = merge_lanes(threadIdx.x % 8 < blocks ? of_block[merges % 2][threadIdx.x % 8] : identity, 8, merged);
             ++merges;
         }
         return value;
@@ -111,6 +111,12 @@ template <Hold HOLD, typename T> struct Row {
     }
 
     template <typename F> INLINE C sum(F term) { return merge_blocks(sum_in_block(term), C(0), Add{}); }
+
+    // Whether this row or any that shares its shuffles and barriers wants a branch, which all must then take.
+    INLINE bool any_in_step(bool wanted) const {
+        if (HOLD != Hold::registers || (blockDim.x > 32 && blockDim.y == 1)) return wanted;
+        return blockDim.x <= 32 ? __any_sync(WHOLE_WARP, wanted) : __syncthreads_or(wanted);
+    }
 
     // NaN is left out.
     INLINE C largest_in_block() {

@@ -84,6 +84,12 @@ def q4_0_takes_the_last_of_two_peaks(self, dst, src, *, format, count):
     codes[...] = (codes >> 4 | codes << 4)[:, ::-1]
 
 
+@mutant("quantize/float32/keeps", complaint="with a NaN", quantized_formats=FORMATS)
+def quantize_passes_over_a_nan(self, dst, src, *, format, count):
+    x = load(src, count)
+    Base.quantize(self, dst, self.from_numpy(np.where(np.isnan(x), 0, x)), format=format, count=count)
+
+
 @mutant("dequantize/float32", quantized_formats=FORMATS)
 def dequantize_flushes_subnormal_scales(self, dst, src, *, format, count):
     blocks = load(src, count // 32, BLOCK_BYTES[format])

@@ -75,6 +75,13 @@ def layer_norm_takes_one_pass(self, dst, src, weight, bias, *, rows, cols, eps, 
     store(dst, (x - _mean(x)) / np.sqrt(_mean(x * x) - _mean(x) ** 2 + eps) * load(weight, cols) + load(bias, cols))
 
 
+@mutant("layer_norm/float32/constant-rows,768")
+def layer_norm_magnifies_the_rounding_of_its_mean(self, dst, src, weight, bias, *, rows, cols, eps, remove_mean):
+    x = load(src, rows, cols)
+    centred = x - _mean(x / 1024) * 1024
+    store(dst, centred / np.sqrt(_mean(centred * centred) + eps) * load(weight, cols) + load(bias, cols))
+
+
 @mutant("layer_norm/float32")
 def layer_norm_that_keeps_the_mean_is_rms_norm(self, dst, src, weight, bias, *, remove_mean, **options):
     if remove_mean:

@@ -50,7 +50,7 @@ class Cudnn:
 
     def _handle(self) -> Object:
         if not hasattr(self._local, "handle"):
-            with self._device.whole(), self._device.current():
+            with self._device.current():
                 handle = Object(self._device, "")
                 binding.call("cudnnSetStream", handle, c_void_p(self._stream))
             self._local.handle = handle

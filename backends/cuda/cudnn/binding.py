@@ -46,7 +46,7 @@ def call(function: str, *arguments: object) -> None:
 
 
 def _destroy(device: Device, kind: str, pointer: c_void_p) -> None:
-    with contextlib.suppress(DriverError), device.whole(), device.current():
+    with contextlib.suppress(DriverError), device.current():
         call(f"cudnnDestroy{kind}", pointer)
 
 

@@ -31,11 +31,14 @@ class KVCache(Generic[S]):
         """The steps held, which is also the position of the next one."""
         return self._length
 
+    def _refuse_capture(self, op: str) -> None:
+        if (capturing := diversion.this_thread.handler) and capturing not in self._made_in:
+            raise CaptureError(f"{op}: a capture would freeze the cache's length; use nn.rope_and_cache")
+
     def append(self, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S]]:
         """Store (batch, heads, steps, head_dim) keys and values, and return views of all that are held."""
         op = "KVCache.append"
-        if (capturing := diversion.this_thread.handler) and capturing not in self._made_in:
-            raise CaptureError(f"{op}: a capture would freeze the cache's length; use nn.rope_and_cache")
+        self._refuse_capture(op)
         arguments.tensor(op, "k", k)
         arguments.beside(op, "v", v, k)
         if k.ndim != 4 or v.shape[:-1] != k.shape[:-1]:
@@ -60,4 +63,5 @@ class KVCache(Generic[S]):
 
     def truncate(self, length: int = 0) -> None:
         """Forget every step from `length` on."""
+        self._refuse_capture("KVCache.truncate")
         self._length = as_int("KVCache.truncate", "length", length, 0, self._length)

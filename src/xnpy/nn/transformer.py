@@ -4,7 +4,7 @@ import functools
 import math
 
 from xnpy.core.dtypes import FLOATS, INTEGERS, bool_
-from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_argument, dense
 from xnpy.core.plans import Attention, Rope
 from xnpy.core.scalars import as_flag, as_float
@@ -81,6 +81,10 @@ def attention(
     arguments.beside(op, "k", k, q)
     arguments.beside(op, "v", v, q)
     if mask is not None:
+        if isinstance(mask, Tensor) and mask.dtype in INTEGERS:
+            # Cast to floats, a tokenizer's ones and zeros would be added to the scores and hide nothing.
+            needed = f"bool (mask != 0 keeps the keys that a tokenizer marks with 1) or additive {q.dtype}"
+            raise DTypeError(needs(op, "mask", needed, mask.dtype))
         arguments.beside(op, "mask", mask, q, frozenset({bool_, q.dtype}))
     mask_layout, mask_storage = (None, None) if mask is None else (mask.layout, mask.storage)
     scale = None if scale is None else as_float(op, "scale", scale)

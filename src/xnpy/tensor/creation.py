@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from xnpy.core import host, registry
+from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, Scalar, bool_, counterpart, float32, int64
 from xnpy.core.errors import ArgumentError, DTypeError, OutOfMemoryError, needs
@@ -16,6 +16,7 @@ from xnpy.core.storage import S, same_device
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.elementwise import astype
+from xnpy.tensor.host_data import host_array
 from xnpy.tensor.tensor import Tensor, allocate, wrap
 
 
@@ -35,33 +36,12 @@ def _natural_dtype(*values: Scalar) -> DType:
     return int64 if all(isinstance(value, int | np.integer) for value in values) else float32
 
 
-def _is_python_data(data: object) -> bool:
-    while isinstance(data, list | tuple | range) and data:
-        data = data[0]
-    return isinstance(data, list | tuple | range) or type(data) in (bool, int, float)
-
-
-def _host_array(data: object, dtype: DType | None) -> Array:
-    try:
-        array = np.asarray(data)
-    except ValueError as error:
-        raise ArgumentError(needs("asarray", "obj", "rectangular", f"data that NumPy refuses: {error}")) from None
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise DTypeError(needs("asarray", "obj", "real numbers within 64 bits", f"data of NumPy dtype {array.dtype}"))
-    if not _is_python_data(data):
-        return array if dtype is None else host.cast(array, dtype)
-    dtype = dtype or {"b": bool_, "f": float32}.get(array.dtype.kind, int64)
-    if array.dtype.kind in "iu" and array.size and dtype is not bool_:
-        for extreme in (array.min(), array.max()):
-            as_element("asarray", "obj", int(extreme), dtype)
-    return host.cast(array, dtype)
-
-
 def asarray(
     obj: Any, /, *, dtype: DType | None = None, device: Backend[S] | str | None = None, copy: bool | None = None
 ) -> Tensor[S]:
     """A tensor with a copy of host data. Python floats become float32 and ints int64; an array keeps its dtype.
 
+    An integer in a list must fit the dtype, while an array is converted as by `astype`.
     A tensor is copied only if `dtype`, `device` or `copy` asks for it. `copy=False` refuses whatever needs a copy.
     """
     if isinstance(obj, Tensor):
@@ -73,7 +53,7 @@ def asarray(
         return result.copy() if copy and is_view else result
     if copy is False:
         raise ArgumentError(needs("asarray", "copy", "True or None for host data (xnpy.from_dlpack shares)", copy))
-    array = _host_array(obj, dtype if dtype is None else _checked_dtype("asarray", dtype, dtype))
+    array = host_array(obj, dtype if dtype is None else _checked_dtype("asarray", dtype, dtype))
     counterpart("asarray", array.dtype)
     layout = dense(array.shape)
     return wrap(resolve(device).from_numpy(array), layout)

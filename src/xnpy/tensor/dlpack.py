@@ -1,12 +1,12 @@
 """DLPack's C structures and capsules, versioned (1.x) and not."""
 
 import ctypes
-import sys
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, Final, NamedTuple
 
 from xnpy.core.dtypes import Array, DType, bfloat16, int64
 from xnpy.core.errors import ExchangeError
+from xnpy.core.lifetime import IS_RUNNING, Lease, only_if, out_of_cycles
 from xnpy.core.scalars import wrap
 
 VERSION: Final = (1, 0)
@@ -83,15 +83,12 @@ def capsule_of(words: Array, dtype: DType, device: tuple[int, int], *, versioned
     return capsule
 
 
-class _Loan:
+def _loan(managed: _Managed | _Versioned) -> object:
     """Tells the producer when its memory is no longer in use."""
-
-    def __init__(self, managed: _Managed | _Versioned) -> None:
-        self.managed, self.address = managed, ctypes.addressof(managed)
-
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if self.managed.deleter and not exiting():
-            self.managed.deleter(self.address)
+    lease = Lease()
+    if managed.deleter:
+        lease.__del__ = only_if(IS_RUNNING, managed.deleter, ctypes.addressof(managed))
+    return out_of_cycles(lease)
 
 
 class Foreign(NamedTuple):
@@ -126,4 +123,4 @@ def consume(capsule: object) -> Foreign:
     _set_name(capsule, _USED_NAMES[type(managed)])
     device, address = (tensor.device_type, tensor.device_id), (tensor.data or 0) + tensor.byte_offset
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    return Foreign(device, address, dtype, shape, strides, readonly, _Loan(managed))
+    return Foreign(device, address, dtype, shape, strides, readonly, _loan(managed))

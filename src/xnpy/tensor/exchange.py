@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from xnpy.core import diversion, registry
+from xnpy.core import diversion, host, registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, bfloat16, bool_, counterpart
-from xnpy.core.errors import ArgumentError, DTypeError, ExchangeError, captured_read_back, needs
+from xnpy.core.errors import ArgumentError, BackendUnavailableError, DTypeError, ExchangeError, needs
 from xnpy.core.layout import Layout
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S
@@ -19,13 +19,12 @@ from xnpy.tensor.dlpack import CPU, CUDA, CUDA_HOST, Foreign
 from xnpy.tensor.tensor import Tensor, wrap
 
 _HOST = (CPU, 0)
-_NO_WAIT = -1
+_NO_WAIT, _UNKNOWN_STREAM = -1, 0
 
 
 def _interface(x: Tensor[Any], typestr: str, stream: int | None) -> dict[str, Any]:
     """What NumPy's interface and CUDA's have in common."""
-    if diversion.this_thread.handler:
-        raise captured_read_back()
+    diversion.check_read_back(x.storage)
     address, size = x.device.lend(x.storage, stream=stream) + x.layout.offset * x.dtype.itemsize, x.dtype.itemsize
     strides = tuple(stride * size if n > 1 else 0 for n, stride in zip(x.shape, x.layout.strides, strict=True))
     return {
@@ -50,11 +49,20 @@ def to_array(x: Tensor[Any], dtype: Any, copy: bool | None) -> Array:
     return np.array(array, dtype, copy=copy if shares else None)
 
 
+def _refuse_flipped(op: str, x: Tensor[Any], remedy: str) -> None:
+    if x.size and any(stride < 0 and n > 1 for n, stride in zip(x.shape, x.layout.strides, strict=True)):
+        raise ExchangeError(f"{op}: the tensor has negative strides, on which PyTorch aborts the process; {remedy}")
+
+
 def cuda_array_interface(x: Tensor[Any]) -> dict[str, Any]:
     if (x.device.dlpack_device or _HOST)[0] != CUDA:
         raise AttributeError(f"a tensor on {x.device.name} has no __cuda_array_interface__")
     typestr = "<V2" if x.dtype is bfloat16 else x.dtype.numpy.str
-    return {**_interface(x, typestr, _NO_WAIT), "stream": x.device.dlpack_stream}
+    _refuse_flipped("__cuda_array_interface__", x, "export xnpy.contiguous of it")
+    interface = _interface(x, typestr, _NO_WAIT)
+    # PyTorch ignores the stream below, and does not tell which one it will read on.
+    x.device.synchronize()
+    return {**interface, "stream": x.device.dlpack_stream}
 
 
 def dlpack_device(x: Tensor[Any]) -> tuple[int, int]:
@@ -74,6 +82,8 @@ def to_dlpack(
         raise ExchangeError(f"__dlpack__: a tensor on {x.device.name} cannot be shared as DLPack's device {wanted}")
     if stream is not None:
         stream = as_int("__dlpack__", "stream", stream, _NO_WAIT)
+    if not (moves or copy):
+        _refuse_flipped("__dlpack__", x, "pass copy=True, or export xnpy.contiguous of it")
     words = x.numpy().view(f"u{x.dtype.itemsize}") if moves else _words(x.copy() if copy else x, stream)
     return dlpack.capsule_of(
         words, x.dtype, wanted, versioned=bool(max_version and max_version[0] >= 1), copied=bool(moves or copy)
@@ -86,7 +96,9 @@ def _backend_for(place: tuple[int, int], wanted: Backend[Any] | None) -> Backend
     if wanted is not None and wanted.dlpack_device == place:
         return wanted
     if place[0] not in (CPU, CUDA):
-        raise ExchangeError(f"from_dlpack: the array must be on the host or a CUDA device, got DLPack's device {place}")
+        raise ExchangeError(
+            f"from_dlpack: no backend can share the memory of DLPack's device {place}; pass a device to copy it to"
+        )
     return registry.backend("cpu" if place == _HOST else f"cuda:{place[1]}")
 
 
@@ -99,24 +111,38 @@ def _from_interface(
     return Foreign(device, address, ours, tuple(interface["shape"]), interface.get("strides"), readonly, keeper)
 
 
-def _describe(x: Any, wanted: Backend[Any] | None) -> tuple[Foreign, int | None]:
+def _capsule_from(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> Any:
+    try:
+        stream = _backend_for(x.__dlpack_device__(), wanted).dlpack_stream
+    except (ExchangeError, BackendUnavailableError) as unreachable:
+        if wanted is None or not may_copy:
+            raise
+        try:
+            return x.__dlpack__(max_version=dlpack.VERSION, dl_device=_HOST)
+        except TypeError:
+            raise ExchangeError(f"{unreachable}, which needs a producer of DLPack 1.0 or later") from None
+    try:
+        return x.__dlpack__(stream=stream, max_version=dlpack.VERSION)
+    except TypeError:
+        return x.__dlpack__(stream=stream)
+
+
+def _describe(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> tuple[Foreign, int | None]:
     """The array, and the stream whose work on it is still to be waited for."""
     # NumPy's own capsules leave out bfloat16.
     if isinstance(x, np.ndarray):
+        host.refuse_masked("from_dlpack", type(x))
         return _from_interface(x.__array_interface__, x.dtype, _HOST, x), None
     if hasattr(x, "__dlpack__"):
-        stream = _backend_for(x.__dlpack_device__(), wanted).dlpack_stream
-        try:
-            return dlpack.consume(x.__dlpack__(stream=stream, max_version=dlpack.VERSION)), None
-        except TypeError:
-            return dlpack.consume(x.__dlpack__(stream=stream)), None
-    if hasattr(x, "__cuda_array_interface__"):
-        interface, place = x.__cuda_array_interface__, wanted.dlpack_device if wanted else None
+        return dlpack.consume(_capsule_from(x, wanted, may_copy)), None
+    if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
+        place = wanted.dlpack_device if wanted else None
         device = place if place and place[0] == CUDA else (CUDA, 0)
-        return _from_interface(interface, np.dtype(interface["typestr"]), device, x), interface.get("stream")
+        # Only from version 3 on does no stream mean that no work is pending.
+        stream = interface.get("stream", None if interface.get("version", 0) >= 3 else _UNKNOWN_STREAM)
+        return _from_interface(interface, np.dtype(interface["typestr"]), device, x), stream
     if type(x).__name__ == "PyCapsule":
-        # Nobody asked the producer for an order, so DLPack's default stream is assumed.
-        return dlpack.consume(x), 1
+        return dlpack.consume(x), _UNKNOWN_STREAM
     raise DTypeError(
         needs("from_dlpack", "x", "an array with __dlpack__ or __cuda_array_interface__", type(x).__name__)
     )
@@ -132,12 +158,8 @@ def _borrow(foreign: Foreign, wanted: Backend[Any] | None, after: int | None) ->
     storage = backend.borrow(foreign.dtype, address=address, count=count, keeper=foreign.keeper, stream=after)
     storage.readonly = foreign.readonly
     x = wrap(storage, Layout(span.shape, span.strides, -span.start))
-    if (
-        x.dtype is bool_
-        and backend.dlpack_device == _HOST
-        and not diversion.this_thread.handler
-        and _words(x).max(initial=0) > 1
-    ):
+    is_host_bool = x.dtype is bool_ and backend.dlpack_device == _HOST
+    if is_host_bool and diversion.diverted(None, lambda: _words(x).max(initial=0)) > 1:
         raise ExchangeError("from_dlpack: a bool array must store true as 1; xnpy.asarray converts this one")
     return x
 
@@ -152,7 +174,7 @@ def from_dlpack(x: Any, /, *, device: Backend[S] | str | None = None, copy: bool
     if isinstance(x, Tensor):
         shared = x
     else:
-        foreign, after = _describe(x, wanted)
+        foreign, after = _describe(x, wanted, copy is not False)
         shared = _borrow(foreign, wanted, after)
     if copy is False and wanted is not None and wanted.name != shared.device.name:
         raise ExchangeError(f"from_dlpack: memory on {shared.device.name} reaches {wanted.name} only by a copy")

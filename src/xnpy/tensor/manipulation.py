@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import TypeVar
 
+from xnpy.core import diversion
+from xnpy.core.capture.recording import current_recording
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense, permuted_layout
+from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout, Shape, broadcast_shapes, dense, permuted_layout, split_at
 from xnpy.core.scalars import as_int, as_size
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import arguments
@@ -29,6 +33,20 @@ def _reshaped(layout: Layout, shape: Shape) -> tuple[Shape, Layout | None]:
     return shape, layout.reshape(shape)
 
 
+def _merges_axes(old: Shape, new: Shape) -> bool:
+    """Whether a reshape does more than split axes, which any strides allow."""
+    return not {*itertools.accumulate(old, operator.mul)} <= {1, *itertools.accumulate(new, operator.mul)}
+
+
+def _view_or_copy(x: Tensor[S], result: Tensor[S]) -> Tensor[S]:
+    """Tell a capture that x's strides chose between the two, as a replay's argument may have other strides."""
+    if (recording := current_recording()) and recording.argument_behind(x.storage):
+        # A storage of its own, so that the recording can tell a use of the result from a use of x.
+        result = wrap(x.device.slice(result.storage, offset=0, count=result.storage.length), result.layout)
+        recording.note_view_or_copy(x.storage, result.storage)
+    return result
+
+
 def reshape(x: Tensor[S], /, shape: Ints, *, copy: bool | None = None) -> Tensor[S]:
     """The elements in row-major order under a new shape, in which one extent may be -1.
 
@@ -36,17 +54,19 @@ def reshape(x: Tensor[S], /, shape: Ints, *, copy: bool | None = None) -> Tensor
     """
     arguments.tensor("reshape", "x", x)
     shape, layout = _reshaped(x.layout, arguments.ints("reshape", "shape", shape, -1))
-    if layout is not None and not copy:
-        return wrap(x.storage, layout)
-    if copy is False:
+    if layout is None and copy is False:
         raise ArgumentError(needs("reshape", "x", f"viewable as {shape} for copy=False", x.layout))
-    return wrap(x.copy().storage, dense(shape))
+    result = wrap(x.copy().storage, dense(shape)) if layout is None or copy else wrap(x.storage, layout)
+    if diversion.this_thread.handler and not copy and _merges_axes(x.shape, shape):
+        return _view_or_copy(x, result)
+    return result
 
 
 def contiguous(x: Tensor[S], /) -> Tensor[S]:
     """x if its elements are adjacent and in row-major order, else a copy in which they are."""
     arguments.tensor("contiguous", "x", x)
-    return x if x.layout.is_contiguous else x.copy()
+    result = x if x.layout.is_contiguous else x.copy()
+    return _view_or_copy(x, result) if diversion.this_thread.handler else result
 
 
 def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) -> Tensor[S]:
@@ -61,6 +81,8 @@ def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) 
     if layout.start < 0 or layout.stop > x.storage.length:
         got = f"elements {layout.start} to {layout.stop - 1}"
         raise ArgumentError(needs(op, "the view", f"within the storage's {x.storage.length} elements", got))
+    if recording := current_recording():
+        recording.note_use_of_strides(x.storage)
     return wrap(x.storage, layout)
 
 
@@ -171,16 +193,21 @@ def stack(arrays: Sequence[Tensor[Shared]], /, *, axis: int = 0) -> Tensor[Share
     return concat([expand_dims(x, axis) for x in arrays], axis=axis)
 
 
-def _repeated(x: Tensor[S], axis: int, times: int, new_axis: int) -> Tensor[S]:
-    spread = broadcast_to(expand_dims(x, new_axis), (*x.shape[:new_axis], times, *x.shape[new_axis:]))
-    return reshape(spread, (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :]), copy=True)
+def _repeated(x: Tensor[S], axis: int, times: int, *, each_entry: bool) -> Tensor[S]:
+    """x with each entry of an axis, or the whole axis, `times` over."""
+    shape = (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :])
+    if x.ndim == MAX_RANK:
+        # The repeats need an axis of their own.
+        x, axis = reshape(x, split_at(x.shape, axis)), 1
+    at = axis + each_entry
+    return reshape(broadcast_to(expand_dims(x, at), (*x.shape[:at], times, *x.shape[at:])), shape, copy=True)
 
 
 def repeat(x: Tensor[S], repeats: int, /, *, axis: int | None = None) -> Tensor[S]:
     """Each entry along an axis `repeats` times in a row; with None, each element of the flattened tensor."""
     arguments.tensor("repeat", "x", x)
     x, axis = (reshape(x, -1), 0) if axis is None else (x, arguments.axis_of("repeat", axis, x.ndim))
-    return _repeated(x, axis, as_size("repeat", "repeats", repeats), axis + 1)
+    return _repeated(x, axis, as_size("repeat", "repeats", repeats), each_entry=True)
 
 
 def tile(x: Tensor[S], repetitions: Ints, /) -> Tensor[S]:
@@ -189,5 +216,5 @@ def tile(x: Tensor[S], repetitions: Ints, /) -> Tensor[S]:
     times = arguments.ints("tile", "repetitions", repetitions, 0)
     result = reshape(x, (1,) * (len(times) - x.ndim) + x.shape, copy=all(each == 1 for each in times) or None)
     for axis, each in enumerate(times, result.ndim - len(times)):
-        result = result if each == 1 else _repeated(result, axis, each, axis)
+        result = result if each == 1 else _repeated(result, axis, each, each_entry=False)
     return result

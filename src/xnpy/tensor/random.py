@@ -1,11 +1,13 @@
-"""Random tensors. There is no hidden state: element i is number `offset + i` of the stream that `seed` names.
+"""Random tensors. Without a seed each call draws afresh. With one, element i is number `offset + i` of its stream.
 
-To draw afresh, change the seed or move the offset on. `offset` may be an int64 tensor of one element.
+`offset` may be an int64 tensor of one element, so that a replay can move on through the stream.
 """
 
+from xnpy.core import diversion, entropy
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, int64
 from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.scalars import as_size
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
@@ -14,15 +16,29 @@ from xnpy.tensor.tensor import Tensor, flat
 
 
 def _prepare(
-    op: str, shape: Ints, offset: int | Tensor[S], dtype: DType | None, device: Backend[S] | str | None
-) -> tuple[Tensor[S], int | S]:
-    if not isinstance(offset, Tensor):
-        return empty(shape, dtype=dtype, device=device), offset
-    result = empty(shape, dtype=dtype, device=device or offset.device)
-    arguments.beside(op, "offset", offset, result, frozenset({int64}))
-    if offset.size != 1:
-        raise ArgumentError(needs(op, "offset", "of one element", f"shape {offset.shape}"))
-    return result, flat(offset)
+    op: str,
+    shape: Ints,
+    seed: int | None,
+    offset: int | Tensor[S],
+    dtype: DType | None,
+    device: Backend[S] | str | None,
+) -> tuple[Tensor[S], int, int | S]:
+    """The result, and the seed and offset that the backend gets."""
+    position: int | S
+    if isinstance(offset, Tensor):
+        result = empty(shape, dtype=dtype, device=device or offset.device)
+        arguments.beside(op, "offset", offset, result, frozenset({int64}))
+        if offset.size != 1:
+            raise ArgumentError(needs(op, "offset", "of one element", f"shape {offset.shape}"))
+        position = flat(offset)
+    else:
+        result, position = empty(shape, dtype=dtype, device=device), as_size(op, "offset", offset)
+    if seed is not None:
+        return result, seed, position
+    if diversion.this_thread.handler:
+        position = result.device.alloc_uninit(int64, count=1)
+        diversion.call(op, entropy.write_fresh_offset, 1, result.device, position)
+    return result, entropy.fresh_integer(), position
 
 
 def rand_uniform(
@@ -30,13 +46,13 @@ def rand_uniform(
     *,
     lo: float = 0.0,
     up: float = 1.0,
-    seed: int = 0,
+    seed: int | None = None,
     offset: int | Tensor[S] = 0,
     dtype: DType | None = None,
     device: Backend[S] | str | None = None,
 ) -> Tensor[S]:
-    """Uniform in [lo, up), with the same bits on every backend."""
-    result, position = _prepare("rand_uniform", shape, offset, dtype, device)
+    """Uniform in [lo, up). A seed gives the same bits on every backend."""
+    result, seed, position = _prepare("rand_uniform", shape, seed, offset, dtype, device)
     result.device.rand_uniform(result.storage, count=result.size, lo=lo, up=up, seed=seed, offset=position)
     return result
 
@@ -46,12 +62,12 @@ def randn(
     *,
     mean: float = 0.0,
     std: float = 1.0,
-    seed: int = 0,
+    seed: int | None = None,
     offset: int | Tensor[S] = 0,
     dtype: DType | None = None,
     device: Backend[S] | str | None = None,
 ) -> Tensor[S]:
-    """Normally distributed, and the same on every backend up to rounding."""
-    result, position = _prepare("randn", shape, offset, dtype, device)
+    """Normally distributed. A seed gives the same numbers on every backend, up to rounding."""
+    result, seed, position = _prepare("randn", shape, seed, offset, dtype, device)
     result.device.randn(result.storage, count=result.size, mean=mean, std=std, seed=seed, offset=position)
     return result

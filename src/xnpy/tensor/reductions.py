@@ -13,7 +13,7 @@ from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.creation import zeros
-from xnpy.tensor.elementwise import astype, sqrt, square, widened
+from xnpy.tensor.elementwise import astype, sqrt, widened
 from xnpy.tensor.manipulation import concat, permute_dims, reshape
 from xnpy.tensor.tensor import Tensor, allocate, flat
 
@@ -92,7 +92,11 @@ def _variance(op: str, x: Tensor[S], axis: Ints | None, correction: float, keepd
     arguments.tensor(op, "x", x, FLOATS)
     axes, wide = arguments.axes_of(op, axis, x.ndim), widened(x)
     freedom = builtins.max(math.prod(x.shape[each] for each in axes) - as_float(op, "correction", correction), 0)
-    return sum(square(wide - mean(wide, axis=axes, keepdims=True)), axis=axes, keepdims=keepdims) / freedom
+    # Measured from their first, equal values have a mean of exactly 0, and close ones lose nothing to its rounding.
+    deviations = wide - wide[*(slice(1 if each in axes else None) for each in range(x.ndim))]
+    deviations -= mean(deviations, axis=axes, keepdims=True)
+    deviations *= deviations
+    return sum(deviations, axis=axes, keepdims=keepdims) / freedom
 
 
 def var(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor[S]:

@@ -1,0 +1,112 @@
+"""Tensors that a function makes and keeps. A table is filled at once; state is refused, as no replay rebinds it."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable, Iterable
+
+from xnpy.core.capture.binding import Binding, share_memory
+from xnpy.core.capture.calls import Call, Temporary, buffers_in
+from xnpy.core.capture.recording import Recording
+from xnpy.core.errors import CaptureError
+from xnpy.core.storage import Storage, storages_meet
+
+STATE_ADVICE = "make the tensor before capturing and write to it in place, or return it"
+
+
+def _split(recording: Recording) -> tuple[list[Call], dict[Temporary, str]]:
+    """The calls that can run now, and the temporaries that depend on an argument or a write, with the line that did."""
+    possible, unknown = list[Call](), {each: each.line for each in recording.inputs}
+    written_outside: set[Storage] = set()
+    for call in recording.calls:
+        written_outside.update(each for each in call.written if isinstance(each, Storage))
+        if any(
+            each in unknown if isinstance(each, Temporary) else any(storages_meet(each, w) for w in written_outside)
+            for each in call.used
+        ):
+            unknown |= {each: call.line for each in call.written if isinstance(each, Temporary) and each not in unknown}
+        else:
+            possible.append(call)
+    return possible, unknown
+
+
+def _calls_behind(wanted: Iterable[Temporary | Storage], calls: list[Call], given: Iterable[Temporary]) -> list[Call]:
+    """The calls that the `wanted` buffers depend on, other than through the `given` ones."""
+    needed, skipped, chosen = set(wanted), set(given), []
+    for call in reversed(calls):
+        if any(each in needed and each not in skipped for each in call.written):
+            needed.update(call.used)
+            chosen.append(call)
+    return chosen[::-1]
+
+
+def fill(recording: Recording) -> None:
+    """Give each kept tensor its values. One that has none yet gets NaN or 0, in place of what its memory held."""
+    if not recording.kept or not (backend := recording.backend):
+        return
+    possible, unknown = _split(recording)
+    calls = _calls_behind(recording.kept.keys() - unknown.keys(), possible, ())
+    others = {each for call in calls for each in call.used if isinstance(each, Temporary)} - recording.kept.keys()
+    try:
+        Binding(backend, calls, share_memory(backend, others) | recording.kept).run_checked()
+    finally:
+        for each in recording.kept.keys() & unknown.keys():
+            backend.fill(recording.kept[each], value=math.nan if each.dtype.is_float else 0, count=each.count)
+
+
+def refuse_state(recording: Recording) -> None:
+    """Raise if a kept tensor depends on the arguments, or on a tensor that the function has written."""
+    unknown = _split(recording)[1] if recording.kept else {}
+    for each in reversed(recording.kept):
+        if each in recording.inputs:
+            raise CaptureError(
+                f"capture: the function that is captured at {each.line} keeps one of its arguments, "
+                f"which a replay would not do; {STATE_ADVICE}"
+            )
+        if each in unknown:
+            raise CaptureError(
+                f"capture: the function keeps the tensor that it makes at {each.line}, which from {unknown[each]} on "
+                f"depends on its arguments or its writes; {STATE_ADVICE}"
+            )
+
+
+def refuse_change(first: Recording, second: Recording) -> None:
+    """Raise unless what the function kept in its first call was a table: the second call only reads it, to one end."""
+    for temporary, storage in first.kept.items():
+        for call in second.calls:
+            if any(isinstance(each, Storage) and storages_meet(each, storage) for each in call.written):
+                raise CaptureError(
+                    f"capture: the function keeps the tensor that it makes at {temporary.line}, and its next call "
+                    f"writes to it at {call.line}; {STATE_ADVICE}"
+                )
+    tables = {each for each in second.closed_over if any(storages_meet(each, kept) for kept in first.kept.values())}
+    for again in second.kept if tables else ():
+        raise CaptureError(
+            f"capture: each call of the function keeps a new tensor, made at {again.line}, and uses one that an "
+            f"earlier call kept; {STATE_ADVICE}"
+        )
+    before, after = _outline(first, set()), _outline(second, tables)
+    for step in (before - after) + (after - before):
+        raise CaptureError(
+            f"capture: the function's first and second call differ at {step.line}; call it once before capturing"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    op: str
+    outside: Hashable
+    line: str = dataclasses.field(compare=False)
+
+
+def _outline(recording: Recording, tables: set[Storage]) -> collections.Counter[_Step]:
+    """What a call does besides making tables: the ops that matter, each with the outside memory that it uses."""
+
+    def outside(buffers: list[Temporary | Storage]) -> Hashable:
+        storages = (each for each in buffers if isinstance(each, Storage) and each not in ignored)
+        return tuple((each.space, each.byte_offset) for each in storages)
+
+    ignored, results = tables | recording.constants, buffers_in(*recording.results)
+    calls = _calls_behind([*results, *recording.inputs, *recording.closed_over], recording.calls, recording.kept)
+    steps = [_Step(call.op.name, outside(call.used), call.line) for call in calls]
+    return collections.Counter([*steps, _Step("return", outside(results), "what they return")])

@@ -1,0 +1,44 @@
+"""The memory that ops allocate for themselves while a backend captures them."""
+
+from typing import Any
+
+from xnpy.core.capture.interceptor import Interceptor
+from xnpy.core.diversion import Op
+from xnpy.core.dtypes import DType
+from xnpy.core.lifetime import WeakMap
+from xnpy.core.rules.checks import AnyBackend
+from xnpy.core.storage import Storage
+
+
+class Scratch(Interceptor):
+    """Keeps each buffer, as the backend has noted its address, and hands it out again once an op has dropped it."""
+
+    def __init__(self, backend: AnyBackend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._buffers: list[Storage] = []
+        self._buffer_of = WeakMap[Storage, Storage]()
+
+    def constant(self, backend: AnyBackend, array: Any) -> Storage:
+        storage: Storage = self._backend.from_numpy(array)
+        return storage
+
+    def allocate(self, backend: AnyBackend, dtype: DType, count: int) -> Storage:
+        in_use = set(self._buffer_of.values())
+        free = [each for each in self._buffers if each.dtype is dtype and each not in in_use]
+        # A buffer is longer than its views, so that `slice` never returns the buffer itself.
+        buffer = min((each for each in free if each.length > count), key=len, default=None)
+        if buffer is None:
+            # Half as large again as any that was too small, or growing requests would each leave a buffer behind.
+            length = max([count + 1, *(each.length * 3 // 2 for each in free)])
+            self._buffers.append(buffer := self._backend.alloc_uninit(dtype, count=length))
+        view: Storage = backend.slice(buffer, offset=0, count=count)
+        self._buffer_of[view] = buffer
+        return view
+
+    def sliced(self, storage: Storage, view: Storage, offset: int) -> None:
+        if buffer := self._buffer_of.get(storage):
+            self._buffer_of[view] = buffer
+
+    def compute(self, op: Op, backend: AnyBackend, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        op.run(backend, *arguments, **options)

@@ -1,0 +1,171 @@
+"""Exit, Ctrl-C and fork may come at any moment."""
+
+import functools
+import gc
+import itertools
+import os
+import sys
+
+import numpy as np
+import pytest
+from support import output_of
+
+import xnpy
+from xnpy import nn
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and timers")
+
+DAEMON_WORK = {
+    "scratch": "nn.softmax(x)",
+    "a table": "nn.linear(x[:2], packed)",
+    "BLAS": "square @ square",
+    "a replay": "step(x)",
+}
+
+
+@pytest.mark.parametrize("name", DAEMON_WORK)
+def test_exit_while_daemon_threads_compute(tuned, name):
+    code = f"""
+        import atexit, threading, time
+        atexit.register(lambda: (last := threading.Event(), asked.append(last), last.wait()))
+        import xnpy
+        from xnpy import nn
+        x, asked = xnpy.randn((2048, 4096), device="{tuned.name}"), []
+        square, packed = xnpy.astype(x[:600, :600], xnpy.float64), xnpy.quantize(xnpy.tile(x, (4, 1)), "q4_0")
+        step = xnpy.capture(nn.softmax, x)
+        def work():
+            while True:
+                {DAEMON_WORK[name]}
+                x.device.synchronize()
+                asked and asked[0].set()
+        {DAEMON_WORK[name]}
+        for _ in range(3):
+            threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.05)
+    """
+    assert [output_of(code, timeout=120, OPENBLAS_NUM_THREADS=2) for _ in range(2)] == [""] * 2
+
+
+def test_exit_while_a_daemon_thread_compiles(tuned, tmp_path):
+    code = f"""
+        import threading, time, xnpy
+        x = xnpy.asarray([1.0], device="{tuned.name}")
+        work = lambda: [xnpy.sin(xnpy.astype(x, each)) for each in xnpy.DType if each.is_float]
+        x + x
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.2)
+    """
+    assert output_of(code, XNPY_CACHE_DIR=tmp_path) == ""
+
+
+def interrupted_everywhere(work):
+    """Run `work` once for each Python call and return in it, with Ctrl-C there. Yields whether it came through."""
+    for moment in itertools.count():
+        events = itertools.count()
+
+        def strike(frame, event, argument):
+            # Python looks for signals as a function starts, and after a call.
+            if event in ("call", "c_return") and next(events) == moment:  # noqa: B023
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(strike)
+            work()
+            came_through = False
+        except KeyboardInterrupt:
+            came_through = True
+        finally:
+            sys.setprofile(None)
+        if next(events) <= moment:
+            return
+        yield came_through
+
+
+def test_ctrl_c_is_never_lost_in_ops_and_spoils_nothing(tuned):
+    x, array = xnpy.ones((300, 300), dtype=xnpy.float64, device=tuned), np.ones(4)
+    step = xnpy.capture(lambda y: y + y, x)
+
+    def work():
+        return nn.softmax(x[:2] + 1).size, step(x @ x).size, xnpy.from_dlpack(array.__dlpack__()).size
+
+    work(), gc.collect(), gc.disable()
+    try:
+        for came_through in interrupted_everywhere(work):
+            assert came_through and xnpy.sum(step(x)).item() == 2 * x.size
+    finally:
+        gc.enable()
+
+
+def test_ctrl_c_leaves_the_cpus_memory_figures_true():
+    cpu = xnpy.backend("cpu")
+    gc.collect(), gc.disable()
+    try:
+        before = cpu.memory_stats().live
+        for _ in interrupted_everywhere(lambda: ([xnpy.empty(n).size for n in (9, 9, 10**6)], cpu.release_memory())):
+            assert cpu.memory_stats().live == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_in_a_capture_leaves_the_thread_computing_and_a_table_right(tuned, monkeypatch):
+    x = xnpy.ones(4, device=tuned)
+    table = functools.cache(lambda: x * 3)
+
+    def work():
+        table.cache_clear()
+        xnpy.capture(lambda y: y + table(), x)
+
+    # A collection takes far longer than the rest, and this has no garbage.
+    monkeypatch.setattr(gc, "collect", int)
+    work()
+    for _ in interrupted_everywhere(work):
+        assert (x + table()).tolist() == [4] * 4
+
+
+@needs_fork
+@pytest.mark.parametrize("delay", [0.02, 0.1, 0.4])
+def test_ctrl_c_in_the_first_compile_is_raised_and_the_next_call_works(tmp_path, delay):
+    code = f"""
+        import signal, time, xnpy
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        x = xnpy.asarray([1.0])
+        try:
+            signal.setitimer(signal.ITIMER_REAL, {delay})
+            xnpy.exp(x)
+            time.sleep(30)
+        except KeyboardInterrupt:
+            print(xnpy.exp(x - 1).item())
+    """
+    assert output_of(code, XNPY_CACHE_DIR=tmp_path) == "1.0"
+
+
+@needs_fork
+@pytest.mark.parametrize("work", ["step(x)", "xnpy.capture(lambda y: (time.sleep(0.01), y + y), x)"])
+def test_a_fork_works_while_another_thread_replays_or_captures(work):
+    code = f"""
+        import os, signal, threading, time, xnpy
+        from xnpy import nn
+        x = xnpy.zeros((512, 2048))
+        step, done = xnpy.capture(nn.softmax, x), threading.Event()
+        def work():
+            while not done.is_set():
+                {work}
+        step(x), xnpy.capture(lambda y: y + y, x)
+        threading.Thread(target=work).start()
+        for _ in range(8):
+            if os.fork() == 0:
+                signal.alarm(60)
+                os._exit(step(x)[0, 0].item() != 1 / 2048 or xnpy.capture(nn.softmax, x)(x)[0, 0].item() != 1 / 2048)
+            print(os.wait()[1], end="", flush=True)
+        done.set()
+    """
+    assert output_of(code, "-Wignore::DeprecationWarning") == "0" * 8
+
+
+def test_a_frozen_application_is_not_started_again_for_conformance(monkeypatch):
+    from xnpy import conformance
+
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.raises(xnpy.BackendUnavailableError, match="frozen"):
+        conformance.run("cpu", keyword="softmax/float32/9x7")
