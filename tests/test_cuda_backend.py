@@ -65,7 +65,8 @@ def test_each_switch_reaches_cublas_and_only_for_its_dtype_and_instance(cuda, ow
     setattr(own, f"reduced_precision_{switch}", True)
     assert (x @ x)[0, 0].item() == 64
     x.to_device(cuda) @ x
-    assert seen == [(68, 16), (compute, 0), (68, 16)]
+    full = 69 if dtype is xnpy.float32 else 68, 16
+    assert seen == [full, (compute, 0), full]
 
 
 def test_the_switches_change_results(own):

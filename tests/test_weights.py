@@ -10,6 +10,7 @@ import safetensors.numpy
 from support import output_of
 
 import xnpy
+from xnpy.backends.numpy import NumpyBackend
 
 VALUES = np.arange(-60, 68).reshape(2, 64) / 7
 ARRAYS = {dtype.name: np.abs(VALUES).astype(dtype.numpy) for dtype in xnpy.DType}
@@ -378,3 +379,14 @@ def test_save_replaces_nothing_but_a_file(tmp_path):
         with pytest.raises(xnpy.FileWriteError, match="not a file"):
             xnpy.save(path, {"x": xnpy.ones(1)})
     assert (tmp_path / "pipe").is_fifo() and os.listdir(tmp_path) == ["pipe"]
+
+
+@pytest.mark.parametrize("dtype", [None, xnpy.float64])
+def test_a_tensor_of_many_windows_reaches_a_device_with_its_own_memory(tmp_path, dtype):
+    class Card(NumpyBackend):
+        dlpack_device = 4, 0
+
+    arrays = {str(count): np.arange(count, dtype=np.float32) for count in (0, 5, 1 << 19, (1 << 19) + 1, 3_000_001)}
+    xnpy.save(tmp_path / "w.safetensors", {name: xnpy.asarray(array) for name, array in arrays.items()})
+    for name, tensor in xnpy.load(tmp_path, device=Card(), dtype=dtype).items():
+        np.testing.assert_array_equal(tensor.numpy(), arrays[name])

@@ -13,6 +13,8 @@ from xnpy.core.errors import OutOfMemoryError
 from xnpy.core.lifetime import Lease
 
 _SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
+_RECENT_BLOCKS, _RECENT_BYTES = 4, 8 << 20
+"""So many dropped blocks up to this size wait for reuse, as the driver's calls would be much of an op's time."""
 _SMALL_SIZES: Final = [1 << bits for bits in range(9, 19)]
 
 
@@ -70,21 +72,35 @@ class Allocator(Queue):
             self._trim()
         elif self.quarantine.dropped:
             self._release(self.quarantine.release_if_over(self.pool.cache_limit))
-        blocks = drain(self._dropped.blocks)
-        if len(blocks) == 1 and blocks[0][1] == size and self._is_quick:
-            return blocks[0]
-        if self._is_quick and size <= self.device.memory:
-            mode = self.device.swap_capture_mode(self.device.relaxed)[1]
-            try:
-                while blocks:
-                    self._free(blocks.pop()[0], self.handle)
-                status, address = self._allocate(size, self.pool.handle, self.handle)
-            finally:
-                self.device.swap_capture_mode(mode)
-            if not status:
-                return int(address), size, None
-        self._release(blocks)
+        if not self._is_quick:
+            self._release(drain(self._dropped.blocks))
+        elif size <= self.device.memory and (memory := self._reused(size) or self._from_pool(size)):
+            return memory
         return self._allocate_with_care(size), size, None
+
+    def _reused(self, size: int) -> Memory | None:
+        blocks = self._dropped.blocks
+        for memory in blocks[: -_RECENT_BLOCKS - 1 : -1]:
+            if memory[1] == size:
+                try:
+                    blocks.remove(memory)
+                except ValueError:  # another thread was first
+                    break
+                return memory
+        return None
+
+    def _from_pool(self, size: int) -> Memory | None:
+        blocks, mode = self._dropped.blocks, self.device.swap_capture_mode(self.device.relaxed)[1]
+        try:
+            for age, memory in reversed(list(enumerate(drain(blocks)))):
+                if age < _RECENT_BLOCKS - 1 and memory[1] <= _RECENT_BYTES:
+                    blocks.append(memory)
+                else:
+                    self._free(memory[0], self.handle)
+            status, address = self._allocate(size, self.pool.handle, self.handle)
+        finally:
+            self.device.swap_capture_mode(mode)
+        return None if status else (int(address), size, None)
 
     def _allocate_with_care(self, size: int) -> int:
         for trimmed in (False, True) if size <= self.device.memory else ():

@@ -1,7 +1,6 @@
-"""Transfers through pinned buffers. The host's copy is the slow half, so a few threads share a large one."""
+"""Transfers. A large one goes through pinned buffers, and a few threads share the host's copy, its slow half."""
 
 import ctypes
-import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,73 +9,75 @@ from typing import Any, Final
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.events import NO_TIMING
+from xnpy.backends.cuda.order import LEGACY_STREAM
 from xnpy.core.dtypes import Array
 from xnpy.core.storage import Storage
 
+_PIECE_BYTES: Final = 2 << 20
 _LANES: Final = 4
 _SHARED_FROM: Final = 4 << 20
-"""A transfer of more bytes is worth the helper threads."""
+"""Up to here the driver's own pinned staging is quicker."""
 
 
 class _Lane:
-    """Pinned buffers that are used in turn, so that the host's copy of one piece overlaps the GPU's of another."""
+    """Two buffers that are used in turn, so that the host's copy of one piece overlaps the GPU's of another."""
 
-    def __init__(self, piece_bytes: int, count: int) -> None:
-        self.piece_bytes, self._count, self._turn, self._lock = piece_bytes, count, 0, threading.Lock()
+    def __init__(self) -> None:
+        self._buffers: list[tuple[int, Any]] = []
+        self._lock = threading.Lock()
 
-    @functools.cached_property
-    def _buffers(self) -> list[tuple[int, Any]]:
-        """Each with the event that marks the end of its last use."""
-        start = int(driver.call("cuMemHostAlloc", self.piece_bytes * self._count, 0))
-        return [(start + i * self.piece_bytes, driver.call("cuEventCreate", NO_TIMING)) for i in range(self._count)]
-
-    def _next(self) -> tuple[int, Any]:
-        self._turn += 1
-        buffer, used = self._buffers[self._turn % self._count]
+    def _buffer(self, start: int) -> tuple[int, Any]:
+        """The buffer for the piece at `start`, once the GPU is done with it, and the event that marks its next use."""
+        while len(self._buffers) < 2:
+            address = int(driver.call("cuMemHostAlloc", _PIECE_BYTES, 0))
+            self._buffers.append((address, driver.call("cuEventCreate", NO_TIMING)))
+        buffer, used = self._buffers[start // _PIECE_BYTES % 2]
         driver.call("cuEventSynchronize", used)
         return buffer, used
 
     def upload(self, device: int, host: int, total: int, stream: Any) -> None:
         with self._lock:
-            for start in range(0, total, self.piece_bytes):
-                (buffer, used), size = self._next(), min(self.piece_bytes, total - start)
+            for start in range(0, total, _PIECE_BYTES):
+                (buffer, used), size = self._buffer(start), min(_PIECE_BYTES, total - start)
                 ctypes.memmove(buffer, host + start, size)
                 driver.call("cuMemcpyHtoDAsync", device + start, buffer, size, stream)
                 driver.call("cuEventRecord", used, stream)
 
     def download(self, device: int, host: int, total: int, stream: Any) -> None:
         with self._lock:
-            arriving: list[tuple[int, int, int, Any]] = []
-            for start in range(0, total + self.piece_bytes, self.piece_bytes):
+            for start in range(0, total + _PIECE_BYTES, _PIECE_BYTES):
                 if start < total:
-                    (buffer, used), size = self._next(), min(self.piece_bytes, total - start)
+                    (buffer, used), size = self._buffer(start), min(_PIECE_BYTES, total - start)
                     try:
                         driver.call("cuMemcpyDtoHAsync", buffer, device + start, size, stream)
                     finally:
                         # Also after Ctrl-C, or this copy could land on the data of the next transfer.
                         driver.call("cuEventRecord", used, stream)
-                    arriving.append((host + start, buffer, size, used))
                 if start:
-                    destination, buffer, size, used = arriving.pop(0)
-                    driver.call("cuEventSynchronize", used)
-                    ctypes.memmove(destination, buffer, size)
+                    earlier = start - _PIECE_BYTES
+                    ctypes.memmove(host + earlier, self._buffer(earlier)[0], min(_PIECE_BYTES, total - earlier))
 
 
 class Staging:
     """One for each device. Its methods need the context."""
 
     def __init__(self, device: Device) -> None:
+        api = driver.module("bindings.driver")
         self._device, self._helpers = device, ThreadPoolExecutor(_LANES - 1, "xnpy-transfer")
-        self._tiny, self._small = _Lane(16 << 10, 128), _Lane(512 << 10, 8)
-        self._lanes = [_Lane(2 << 20, 2) for _ in range(_LANES)]
+        self._lanes, self._pointer = [_Lane() for _ in range(_LANES)], api.CUdeviceptr
+        self._read_at_once = api.CUmemcpyAttributes()
+        self._read_at_once.srcAccessOrder = api.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL
 
     def upload(self, dst: Storage, array: Array, stream: Any) -> None:
-        """The array is free again on return, which an asynchronous copy straight from it would not promise."""
+        """The array is free again on return, which a plain asynchronous copy does not promise."""
         if array.nbytes > _SHARED_FROM:
             self._share(_Lane.upload, dst, array, stream)
+        elif self._device.driver_version >= 12080 and int(stream) != LEGACY_STREAM:
+            copies = [self._pointer(dst.byte_offset)], [self._pointer(array.ctypes.data)], [array.nbytes], 1
+            driver.call("cuMemcpyBatchAsync", *copies, [self._read_at_once], [0], 1, stream)
         else:
-            lane = self._tiny if array.nbytes <= self._tiny.piece_bytes else self._small
-            lane.upload(dst.byte_offset, array.ctypes.data, array.nbytes, stream)
+            driver.call("cuMemcpyHtoDAsync", dst.byte_offset, array.ctypes.data, array.nbytes, stream)
+            driver.call("cuStreamSynchronize", stream)
 
     def download(self, array: Array, src: Storage, stream: Any) -> None:
         """The array is complete once the stream has been waited for."""

@@ -47,8 +47,12 @@ __global__ void __launch_bounds__(1024) layer_norm(
     }
     // x less a value near its mean is exact, and leaves a small mean to round. Centred rows get the same bits as above.
     const C pivot = isfinite(mean) ? mean : widen(*row.src);
-    const C mean_left = row.sum([&](C x) { return x - pivot; }) / C(cols), rest = is_centred ? C(0) : mean_left;
-    const C scale = rsqrt(row.sum([&](C x) { return (x - pivot - rest) * (x - pivot - rest); }) / C(cols) + C(eps));
-    const auto normed = [&](C x, C gain, C shift) { return (remove_mean ? x - pivot - rest : x) * scale * gain + shift; };
-    row.write(dst, normed, weight, bias);
+    const C left = row.sum_from_memory(rows, cols, [&](C x) { return x - pivot; }),
+            rest = is_centred ? 0 : left / C(cols);
+    const C squares = row.sum_from_memory(rows, cols, [&](C x) { return (x - pivot - rest) * (x - pivot - rest); });
+    const C scale = rsqrt((is_centred ? variance : squares / C(cols)) + C(eps));
+    row.for_each_in_memory(rows, cols, [&](int64 i, C x) {
+        dst[row.start + i] =
+            convert<T>((remove_mean ? x - pivot - rest : x) * scale * widen(weight[i]) + widen(bias[i]));
+    });
 }

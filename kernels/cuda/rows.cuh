@@ -112,6 +112,20 @@ template <Hold HOLD, typename T> struct Row {
 
     template <typename F> INLINE C sum(F term) { return merge_blocks(sum_in_block(term), C(0), Add{}); }
 
+    // visit(column, value), read afresh and one at a time. For a rare branch, which must not cost the others registers.
+    template <typename F> INLINE void for_each_in_memory(int64 rows, int64 cols, F visit) const {
+        const Index count = start < rows * cols ? cols : 0;
+#pragma unroll 1
+        for (Index i = blockIdx.x % blocks * blockDim.x + threadIdx.x; i < count; i += blocks * blockDim.x)
+            visit(i, widen(src[i]));
+    }
+
+    template <typename F> INLINE C sum_from_memory(int64 rows, int64 cols, F term) {
+        LongSum<C> mine;
+        for_each_in_memory(rows, cols, [&](int64, C x) { mine.add(term(x)); });
+        return merge_blocks(merge_row(mine.value(), C(0), Add{}), C(0), Add{});
+    }
+
     // Whether this row or any that shares its shuffles and barriers wants a branch, which all must then take.
     INLINE bool any_in_step(bool wanted) const {
         if (HOLD != Hold::registers || (blockDim.x > 32 && blockDim.y == 1)) return wanted;

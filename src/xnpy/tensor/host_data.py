@@ -9,11 +9,11 @@ import numpy as np
 from xnpy.core import host
 from xnpy.core.dtypes import Array, DType, bool_, float32, int64
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.layout import MAX_RANK
 from xnpy.core.scalars import as_element
 
 _LISTS: Final = (list, tuple, range, collections.deque)
 _INTEGERS: Final = (int, np.integer, np.bool_)
+_PLAIN: Final = frozenset({bool, int, float, np.ndarray})
 
 
 def _is_python_data(data: Any) -> bool:
@@ -26,9 +26,10 @@ def _is_python_data(data: Any) -> bool:
 def _types_within(data: Any, rank: int) -> set[type]:
     """The types of the numbers and arrays in nested lists."""
     found: set[type] = set()
-    level: Any = [data]
-    for _ in range(min(rank, MAX_RANK) + 1):
-        types = set(map(type, level))
+    level = data
+    for _ in range(rank):
+        if (types := set(map(type, level))) <= _PLAIN:
+            return found | types
         found |= (leaves := {each for each in types if not issubclass(each, _LISTS)})
         if leaves == types:
             break
@@ -55,13 +56,14 @@ def _with_exact_integers(data: Any, rounded: Array, dtype: DType) -> Array:
 
 def host_array(data: Any, dtype: DType | None) -> Array:
     try:
-        array = np.asanyarray(data)
+        array: Array = np.asanyarray(data)
     except ValueError as error:
         raise ArgumentError(needs("asarray", "obj", "rectangular", f"data that NumPy refuses: {error}")) from None
     types = _types_within(data, array.ndim) if isinstance(data, _LISTS) else {type(data)}
-    for each in (*types, type(array)):
-        host.refuse_masked("asarray", each)
-    array = np.asarray(array)
+    if type(array) is not np.ndarray or not types <= _PLAIN:
+        for each in (*types, type(array)):
+            host.refuse_masked("asarray", each)
+        array = np.asarray(array)
     kind, integer_types = array.dtype.kind, {each for each in types if issubclass(each, _INTEGERS)}
     if kind not in "biuf" and array.dtype.name != "bfloat16":
         raise DTypeError(needs("asarray", "obj", "real numbers within 64 bits", f"data of NumPy dtype {array.dtype}"))
@@ -69,7 +71,7 @@ def host_array(data: Any, dtype: DType | None) -> Array:
         dtype = int64
     elif dtype is None and _is_python_data(data):
         dtype = {"b": bool_, "f": float32}.get(kind, int64)
-    if dtype is None:
+    if dtype is None or array.dtype == dtype.numpy:
         return array
     if integer_types and not dtype.is_float and dtype is not bool_:
         if kind == "f":

@@ -13,9 +13,9 @@ from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.creation import zeros
-from xnpy.tensor.elementwise import astype, sqrt, widened
+from xnpy.tensor.elementwise import astype, sqrt, square, widened
 from xnpy.tensor.manipulation import concat, permute_dims, reshape
-from xnpy.tensor.tensor import Tensor, allocate, flat
+from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -88,15 +88,24 @@ def all(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) ->
     return sum(x == 0, axis=arguments.axes_of("all", axis, x.ndim), keepdims=keepdims) == 0
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _first_along(layout: Layout, axes: Shape) -> Layout:
+    strides = [0 if axis in axes else stride for axis, stride in enumerate(layout.strides)]
+    return Layout(layout.shape, strides, layout.offset)
+
+
 def _variance(op: str, x: Tensor[S], axis: Ints | None, correction: float, keepdims: bool) -> Tensor[S]:
     arguments.tensor(op, "x", x, FLOATS)
-    axes, wide = arguments.axes_of(op, axis, x.ndim), widened(x)
-    freedom = builtins.max(math.prod(x.shape[each] for each in axes) - as_float(op, "correction", correction), 0)
+    axes, terms = arguments.axes_of(op, axis, x.ndim), widened(x)
+    count = math.prod(x.shape[each] for each in axes)
+    freedom = builtins.max(count - as_float(op, "correction", correction), 0)
     # Measured from their first, equal values have a mean of exactly 0, and close ones lose nothing to its rounding.
-    deviations = wide - wide[*(slice(1 if each in axes else None) for each in range(x.ndim))]
-    deviations -= mean(deviations, axis=axes, keepdims=True)
-    deviations *= deviations
-    return sum(deviations, axis=axes, keepdims=keepdims) / freedom
+    terms = terms - wrap(terms.storage, _first_along(terms.layout, axes))
+    terms = terms - mean(terms, axis=axes, keepdims=True)
+    terms = square(terms)
+    if freedom == count:
+        return mean(terms, axis=axes, keepdims=keepdims)
+    return sum(terms, axis=axes, keepdims=keepdims) / freedom
 
 
 def var(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor[S]:

@@ -15,6 +15,8 @@ from xnpy.core.dtypes import Array
 from xnpy.core.errors import FileFormatError
 from xnpy.weights.messages import shown
 
+READERS: Final = 3 if hasattr(os, "preadv") else 1
+"""Without a read that takes its own position, threads would move each other's."""
 _LONGEST_READ: Final = 16 << 20
 """Ctrl-C takes effect only between reads."""
 
@@ -68,12 +70,18 @@ class Source:
         return data
 
     def read_into(self, offset: int, array: Array) -> None:
-        """Fill a flat array of bytes."""
-        self.file.seek(offset)
-        for start in range(0, array.size, _LONGEST_READ):
-            piece = array[start : start + _LONGEST_READ]
-            if self.file.readinto(piece.data) < piece.size:
+        """Fill a flat array of bytes. Up to `READERS` threads may do so at once."""
+        done = 0
+        while done < array.size:
+            piece = array[done : done + _LONGEST_READ].data
+            if READERS > 1:
+                count = os.preadv(self.file.fileno(), [piece], offset + done)
+            else:
+                self.file.seek(offset + done)
+                count = self.file.readinto(piece)
+            if not count:
                 raise self._changed()
+            done += count
 
     def _check(self, first: os.stat_result) -> None:
         now = os.fstat(self.file.fileno())

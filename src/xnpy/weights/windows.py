@@ -1,7 +1,9 @@
 """Moving a tensor between a file and its device a window at a time, so that the host never holds a second copy."""
 
+import contextlib
 import math
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Final, Generic
 
 import numpy as np
@@ -17,8 +19,9 @@ from xnpy.tensor.manipulation import contiguous
 from xnpy.tensor.tensor import allocate, wrap
 from xnpy.weights import overflow
 from xnpy.weights.entries import Entry
+from xnpy.weights.source import READERS
 
-_WINDOW_BYTES: Final = 4 << 20
+_WINDOW_BYTES, _GPU_WINDOW_BYTES = 4 << 20, 2 << 20
 _CACHED_WINDOW_BYTES: Final = 512 << 10
 """A window that is read, checked and converted while it stays in the processor's cache."""
 _WORTH_SHARING: Final = 1 << 14
@@ -31,7 +34,8 @@ class TensorReader(Generic[S]):
     def __init__(self, backend: Backend[S], dtype: DType | None) -> None:
         self._backend, self._dtype = backend, dtype
         is_gpu = backend.dlpack_device not in (None, (CPU, 0))
-        self._window = np.empty(_WINDOW_BYTES if is_gpu else _CACHED_WINDOW_BYTES, np.uint8)
+        shape = (READERS + 1, _GPU_WINDOW_BYTES) if is_gpu and READERS > 1 else (1, _CACHED_WINDOW_BYTES)
+        self._windows, self._readers = list(np.empty(shape, np.uint8)), ThreadPoolExecutor(READERS, "xnpy-read")
         # A capture has to record an upload, and would not see a read straight into a tensor's memory.
         self._reads_in_place = backend.dlpack_device == (CPU, 0) and not diversion.this_thread.handler
 
@@ -47,14 +51,13 @@ class TensorReader(Generic[S]):
 
     def _read_in_windows(self, name: str, entry: Entry, result: S) -> None:
         backend, stored, wanted = self._backend, entry.dtype, result.dtype
-        step = self._window.size // stored.itemsize
+        step = self._windows[0].size // stored.itemsize
         unconverted = None if wanted is stored else backend.alloc_uninit(stored, count=min(step, result.length))
-        window = _bytes_of(unconverted) if unconverted and self._reads_in_place else self._window
-        for start in range(0, result.length, step):
-            count = min(step, result.length - start)
-            part, data = backend.slice(result, offset=start, count=count), window[: count * stored.itemsize]
-            entry.source.read_into(entry.offset + start * stored.itemsize, data)
-            if window is self._window:
+        windows = [_bytes_of(unconverted)] if unconverted and self._reads_in_place else self._windows
+        for i, data in enumerate(self._pieces(entry, windows)):
+            count = data.size // stored.itemsize
+            part = backend.slice(result, offset=i * step, count=count)
+            if windows is self._windows:
                 backend.upload(unconverted or part, data.view(stored.numpy))
             if unconverted is not None:
                 overflow.refuse(name, entry, data, wanted)
@@ -62,6 +65,26 @@ class TensorReader(Generic[S]):
                 if self._reads_in_place:
                     # The next read overwrites what a queued conversion has yet to see.
                     backend.synchronize()
+
+    def _pieces(self, entry: Entry, windows: list[Array]) -> Iterator[Array]:
+        """The entry's bytes, in each of the windows in turn. Threads read ahead into those that are not in use."""
+
+        def read(i: int) -> Array:
+            data = windows[i % len(windows)][: entry.end - starts[i]]
+            entry.source.read_into(starts[i], data)
+            return data
+
+        starts, ahead = range(entry.offset, entry.end, windows[0].size or 1), dict[int, Future[Array]]()
+        try:
+            for i in range(len(starts)):
+                # Once the main thread has ended, Python starts no more work on others.
+                with contextlib.suppress(RuntimeError):
+                    for later in range(i + 1, min(i + len(windows), len(starts))):
+                        ahead[later] = ahead.get(later) or self._readers.submit(read, later)
+                yield ahead.pop(i).result() if i in ahead else read(i)
+        finally:
+            if ahead:
+                wait(ahead.values())
 
 
 def _bytes_of(storage: Storage) -> Array:
