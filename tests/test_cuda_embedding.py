@@ -322,3 +322,10 @@ def test_exported_memory_comes_back_in_batches_and_only_after_its_consumer(warm,
         assert warm._stream.pool.stats().live - before <= 512 << 20
     side.synchronize()
     assert [each.item() for each in totals] == [1 << 24] * 12 and warm.memory_stats().live <= before
+
+
+def test_a_bool_array_with_other_bytes_than_one_is_refused(cuda, torch):
+    theirs = torch.tensor([0, 255, 1, 0], dtype=torch.uint8, device="cuda").view(torch.bool)
+    assert xnpy.from_dlpack(theirs[::2].expand(3, 2)).tolist() == [[False, True]] * 3
+    with pytest.raises(xnpy.ExchangeError, match="true as 1"):
+        xnpy.from_dlpack(theirs)

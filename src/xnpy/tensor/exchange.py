@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,14 +10,14 @@ import numpy as np
 
 from xnpy.core import diversion, host, registry
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import Array, bfloat16, bool_, counterpart
+from xnpy.core.dtypes import Array, bfloat16, bool_, counterpart, uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, DTypeError, ExchangeError, needs
 from xnpy.core.layout import Layout
 from xnpy.core.scalars import as_int
-from xnpy.core.storage import S
+from xnpy.core.storage import S, Storage
 from xnpy.tensor import dlpack
 from xnpy.tensor.dlpack import CPU, CUDA, CUDA_HOST, Foreign
-from xnpy.tensor.tensor import Tensor, wrap
+from xnpy.tensor.tensor import Tensor, flat, wrap
 
 _HOST = (CPU, 0)
 _NO_WAIT, _UNKNOWN_STREAM = -1, 0
@@ -148,6 +149,17 @@ def _describe(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> tuple[Fore
     )
 
 
+def _largest(storage: Storage, layout: Layout) -> int:
+    """Of the bytes that a layout reaches."""
+    distinct = [n if stride else 1 for n, stride in zip(layout.shape, layout.strides, strict=True)]
+    x, backend = wrap(storage, Layout(distinct, layout.strides, layout.offset)), storage.owner
+    if backend.dlpack_device == _HOST:
+        return int(_words(x).max())
+    largest = backend.alloc_uninit(uint8, count=1)
+    backend.reduce_max(largest, flat(x), outer=1, dim=x.size, inner=1)
+    return int(backend.to_numpy(largest)[0])
+
+
 def _borrow(foreign: Foreign, wanted: Backend[Any] | None, after: int | None) -> Tensor[Any]:
     backend, size = _backend_for(foreign.device, wanted), foreign.dtype.itemsize
     used = [stride if n > 1 else 0 for n, stride in zip(foreign.shape, foreign.strides or (), strict=False)]
@@ -155,13 +167,13 @@ def _borrow(foreign: Foreign, wanted: Backend[Any] | None, after: int | None) ->
         raise ExchangeError(f"from_dlpack: the array must be aligned to its {size}-byte elements; xnpy.asarray copies")
     span = Layout(foreign.shape, None if foreign.strides is None else [stride // size for stride in used])
     address, count = foreign.address + span.start * size, span.stop - span.start
-    storage = backend.borrow(foreign.dtype, address=address, count=count, keeper=foreign.keeper, stream=after)
+    layout = Layout(span.shape, span.strides, -span.start)
+    borrow = functools.partial(backend.borrow, address=address, count=count, keeper=foreign.keeper, stream=after)
+    if foreign.dtype is bool_ and count and diversion.diverted(None, lambda: _largest(borrow(uint8), layout)) > 1:
+        raise ExchangeError("from_dlpack: a bool array must store true as 1; xnpy.asarray converts one on the host")
+    storage = borrow(foreign.dtype)
     storage.readonly = foreign.readonly
-    x = wrap(storage, Layout(span.shape, span.strides, -span.start))
-    is_host_bool = x.dtype is bool_ and backend.dlpack_device == _HOST
-    if is_host_bool and diversion.diverted(None, lambda: _words(x).max(initial=0)) > 1:
-        raise ExchangeError("from_dlpack: a bool array must store true as 1; xnpy.asarray converts this one")
-    return x
+    return wrap(storage, layout)
 
 
 def from_dlpack(x: Any, /, *, device: Backend[S] | str | None = None, copy: bool | None = None) -> Tensor[S]:
