@@ -4,13 +4,12 @@ import io
 import struct
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
-import soundfile
-import soxr
 
 from parts import audio
+
+av, soundfile, soxr = map(pytest.importorskip, ("av", "soundfile", "soxr"))
 
 
 def tone(seconds, rate, hertz=440):

@@ -108,14 +108,12 @@ def test_a_fork_is_told_that_another_library_has_used_cuda(cuda, torch):
     assert "spawn" in output_of(code, "-Wignore::DeprecationWarning")
 
 
-@pytest.mark.parametrize("is_old_driver", [False, True])
-def test_an_array_may_change_as_soon_as_it_is_uploaded(cuda, monkeypatch, is_old_driver):
-    if is_old_driver:
-        monkeypatch.setattr(cuda._stream.device, "driver_version", 12070)
+@pytest.mark.parametrize("blocks", [0, 1], ids=["idle", "busy"])
+def test_an_array_may_change_as_soon_as_it_is_uploaded(cuda, blocks):
     busy = CudaKernel("__global__ void wait() { for (auto t = clock64(); clock64() - t < 1e8;); }", "wait", [])
     for count, uploads in ((1, 300), (4096, 5), (4097, 20), (2**20, 3)):
         array, tensors = np.empty(count, np.int32), []
-        busy.launch(cuda, blocks=1, threads=1)
+        busy.launch(cuda, blocks=blocks, threads=1)
         for array[:] in range(uploads):
             tensors.append(xnpy.asarray(array, device=cuda))
         assert [np.unique(x.numpy()).tolist() for x in tensors] == [[i] for i in range(uploads)]

@@ -2,7 +2,6 @@ import json
 
 import numpy as np
 import pytest
-import soundfile
 import whisper
 from support import ROOT, python, randomise, relative_error
 
@@ -10,6 +9,8 @@ import xnpy
 from parts import audio, program
 from parts.whisper_languages import CODES
 from parts.whisper_settings import Generation, read_generation
+
+soundfile = pytest.importorskip("soundfile")
 
 TINY = "openai/whisper-tiny"
 

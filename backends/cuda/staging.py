@@ -1,4 +1,4 @@
-"""Transfers. A large one goes through pinned buffers, and a few threads share the host's copy, its slow half."""
+"""Transfers through pinned buffers. The host's copy is the slow half, so a few threads share a large one."""
 
 import ctypes
 import threading
@@ -9,75 +9,82 @@ from typing import Any, Final
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.events import NO_TIMING
-from xnpy.backends.cuda.order import LEGACY_STREAM
 from xnpy.core.dtypes import Array
 from xnpy.core.storage import Storage
 
-_PIECE_BYTES: Final = 2 << 20
 _LANES: Final = 4
 _SHARED_FROM: Final = 4 << 20
-"""Up to here the driver's own pinned staging is quicker."""
+"""A transfer of more bytes is worth the helper threads."""
+_WORTH_A_WAIT: Final = 256 << 10
+"""For more bytes the driver's own staging is quicker, even with a wait for it, if the stream has no other work."""
 
 
 class _Lane:
-    """Two buffers that are used in turn, so that the host's copy of one piece overlaps the GPU's of another."""
+    """Pinned buffers that are used in turn, so that the host's copy of one piece overlaps the GPU's of another."""
 
-    def __init__(self) -> None:
+    def __init__(self, piece_bytes: int, count: int) -> None:
+        self.piece_bytes, self._count, self._turn, self._lock = piece_bytes, count, 0, threading.Lock()
         self._buffers: list[tuple[int, Any]] = []
-        self._lock = threading.Lock()
 
-    def _buffer(self, start: int) -> tuple[int, Any]:
-        """The buffer for the piece at `start`, once the GPU is done with it, and the event that marks its next use."""
-        while len(self._buffers) < 2:
-            address = int(driver.call("cuMemHostAlloc", _PIECE_BYTES, 0))
-            self._buffers.append((address, driver.call("cuEventCreate", NO_TIMING)))
-        buffer, used = self._buffers[start // _PIECE_BYTES % 2]
+    def _next(self) -> tuple[int, Any]:
+        """The next buffer, once the GPU is done with it, and the event that marks the end of its next use."""
+        if not self._buffers:
+            start = int(driver.call("cuMemHostAlloc", self.piece_bytes * self._count, 0))
+            events = [driver.call("cuEventCreate", NO_TIMING) for _ in range(self._count)]
+            self._buffers = [(start + i * self.piece_bytes, event) for i, event in enumerate(events)]
+        self._turn += 1
+        buffer, used = self._buffers[self._turn % self._count]
         driver.call("cuEventSynchronize", used)
         return buffer, used
 
     def upload(self, device: int, host: int, total: int, stream: Any) -> None:
         with self._lock:
-            for start in range(0, total, _PIECE_BYTES):
-                (buffer, used), size = self._buffer(start), min(_PIECE_BYTES, total - start)
+            for start in range(0, total, self.piece_bytes):
+                (buffer, used), size = self._next(), min(self.piece_bytes, total - start)
                 ctypes.memmove(buffer, host + start, size)
                 driver.call("cuMemcpyHtoDAsync", device + start, buffer, size, stream)
                 driver.call("cuEventRecord", used, stream)
 
     def download(self, device: int, host: int, total: int, stream: Any) -> None:
         with self._lock:
-            for start in range(0, total + _PIECE_BYTES, _PIECE_BYTES):
+            arriving: list[tuple[int, int, int, Any]] = []
+            for start in range(0, total + self.piece_bytes, self.piece_bytes):
                 if start < total:
-                    (buffer, used), size = self._buffer(start), min(_PIECE_BYTES, total - start)
+                    (buffer, used), size = self._next(), min(self.piece_bytes, total - start)
                     try:
                         driver.call("cuMemcpyDtoHAsync", buffer, device + start, size, stream)
                     finally:
                         # Also after Ctrl-C, or this copy could land on the data of the next transfer.
                         driver.call("cuEventRecord", used, stream)
+                    arriving.append((host + start, buffer, size, used))
                 if start:
-                    earlier = start - _PIECE_BYTES
-                    ctypes.memmove(host + earlier, self._buffer(earlier)[0], min(_PIECE_BYTES, total - earlier))
+                    destination, buffer, size, used = arriving.pop(0)
+                    driver.call("cuEventSynchronize", used)
+                    ctypes.memmove(destination, buffer, size)
 
 
 class Staging:
     """One for each device. Its methods need the context."""
 
     def __init__(self, device: Device) -> None:
-        api = driver.module("bindings.driver")
         self._device, self._helpers = device, ThreadPoolExecutor(_LANES - 1, "xnpy-transfer")
-        self._lanes, self._pointer = [_Lane() for _ in range(_LANES)], api.CUdeviceptr
-        self._read_at_once = api.CUmemcpyAttributes()
-        self._read_at_once.srcAccessOrder = api.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL
+        self._tiny, self._small = _Lane(16 << 10, 128), _Lane(1 << 20, 4)
+        self._lanes = [_Lane(2 << 20, 2) for _ in range(_LANES)]
+        self._is_busy = driver.module("bindings.driver").cuStreamQuery
 
     def upload(self, dst: Storage, array: Array, stream: Any) -> None:
-        """The array is free again on return, which a plain asynchronous copy does not promise."""
-        if array.nbytes > _SHARED_FROM:
+        """The array is free again on return.
+
+        An asynchronous copy straight from it does not promise that, and cuMemcpyBatchAsync, which does, reads late.
+        """
+        address, host, size = dst.byte_offset, array.ctypes.data, array.nbytes
+        if size > _SHARED_FROM:
             self._share(_Lane.upload, dst, array, stream)
-        elif self._device.driver_version >= 12080 and int(stream) != LEGACY_STREAM:
-            copies = [self._pointer(dst.byte_offset)], [self._pointer(array.ctypes.data)], [array.nbytes], 1
-            driver.call("cuMemcpyBatchAsync", *copies, [self._read_at_once], [0], 1, stream)
-        else:
-            driver.call("cuMemcpyHtoDAsync", dst.byte_offset, array.ctypes.data, array.nbytes, stream)
+        elif size > _WORTH_A_WAIT and not self._is_busy(stream)[0]:
+            driver.call("cuMemcpyHtoDAsync", address, host, size, stream)
             driver.call("cuStreamSynchronize", stream)
+        else:
+            (self._tiny if size <= self._tiny.piece_bytes else self._small).upload(address, host, size, stream)
 
     def download(self, array: Array, src: Storage, stream: Any) -> None:
         """The array is complete once the stream has been waited for."""
