@@ -114,7 +114,7 @@ def _check_new_member(cls: type, name: str, member: object, protocol: type) -> N
 
 
 def _has_prefix(name: str, known: str) -> bool:
-    """Whether `name` is more like `known` without its first word, as the backend's own `cl_unary_kinds` is."""
+    """Whether dropping the first word of `name` brings it closer to `known`, as with `cl_unary_kinds`."""
     import difflib
 
     whole, rest = (difflib.SequenceMatcher(None, each, known).ratio() for each in (name, name.partition("_")[2]))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
+import importlib
 from typing import Any, Final, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from xnpy.core.errors import DTypeError, needs
+from xnpy.core.interrupts import shielded
 
 Array: TypeAlias = npt.NDArray[Any]
 Scalar: TypeAlias = bool | int | float
@@ -65,7 +67,8 @@ class DType(enum.Enum):
     def numpy(self) -> np.dtype[Any]:
         """The NumPy dtype. bfloat16's comes from ml_dtypes, which is slow to import."""
         if self is DType.bfloat16:
-            import ml_dtypes  # noqa: F401 (the import registers the name)
+            # The import registers the name.
+            shielded(lambda: importlib.import_module("ml_dtypes"))
         return np.dtype(self.name)
 
     @functools.cached_property

@@ -1,36 +1,57 @@
 """Work that Ctrl-C must not stop half way."""
 
+import contextlib
+import ctypes
+import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from types import FrameType
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
 
+def _set_python_handler(number: int, handler: Any) -> None:
+    """`signal.signal` alone would also replace a native handler, or the flags, that the host program has set."""
+    if sys.platform == "win32":
+        signal.signal(number, handler)
+        return
+    native, sigaction = ctypes.create_string_buffer(512), ctypes.CDLL(None).sigaction
+    sigaction(number, None, native)
+    # A subinterpreter has no handlers, and may not set one.
+    with contextlib.suppress(ValueError):
+        signal.signal(number, handler)
+    sigaction(number, native, None)
+
+
 def shielded(work: Callable[[], Result]) -> Result:
-    """Run `work` out of the reach of signal handlers, which Python runs on the main thread alone.
+    """Run `work`, and only then the Python handlers of the signals that came meanwhile.
 
-    An import or a compile that is stopped half way can leave a library broken for good. With this, Ctrl-C ends only
-    the wait, and the work is finished in the background.
+    An import or a compile that is stopped half way can leave a library broken for good.
     """
-    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+    if threading.get_ident() != threading.main_thread().ident:
         return work()
-    results, errors = list[Result](), list[BaseException]()
+    handlers: dict[int, Any] = {
+        each: found for each in signal.valid_signals() if callable(found := signal.getsignal(each))
+    }
+    waiting: dict[int, FrameType | None] = {}
+    is_over = False
 
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
+    def postpone(number: int, frame: FrameType | None) -> None:
+        if is_over:
+            handlers[number](number, frame)
+        else:
+            waiting[number] = frame
 
-    thread = threading.Thread(target=run, name="xnpy-loading", daemon=True)
     try:
-        thread.start()
-    except RuntimeError:
-        # The process is at its limit of threads, or is ending.
+        for number in handlers:
+            _set_python_handler(number, postpone)
         return work()
-    thread.join()
-    if errors:
-        raise errors.pop()
-    return results[0]
+    finally:
+        is_over = True
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is postpone:
+                _set_python_handler(number, handler)
+        for number, frame in waiting.items():
+            handlers[number](number, frame)

@@ -1,5 +1,6 @@
 """Backends by name: the built-in ones, and plugins through the `xnpy.backends` entry points."""
 
+import functools
 import importlib
 import inspect
 import operator
@@ -8,6 +9,7 @@ from typing import Any, Final, TypeAlias
 from xnpy.core.backend import Backend
 from xnpy.core.definition import check_declarations
 from xnpy.core.errors import BackendUnavailableError, DTypeError, needs
+from xnpy.core.interrupts import shielded
 
 Device: TypeAlias = Backend[Any] | str
 
@@ -88,7 +90,9 @@ def _instantiate(name: str, target: str, ordinal: tuple[int, ...]) -> Backend[An
     module, _, class_name = target.partition(":")
     if not module or not class_name:
         raise BackendUnavailableError(f"backend {name!r} must name a class as module:Class, got {target!r}")
-    cls = operator.attrgetter(class_name)(importlib.import_module(module))
+    # Ctrl-C must still be able to end a plugin's import, which may hang in its driver.
+    load = functools.partial(importlib.import_module, module)
+    cls = operator.attrgetter(class_name)(shielded(load) if target in _BUILT_IN.values() else load())
     if not (isinstance(cls, type) and Backend in cls.__mro__):
         raise BackendUnavailableError(f"backend {name!r} must name a subclass of Backend, got {cls!r}")
     if ordinal and (cls.__init__ in (Backend.__init__, object.__init__) or not inspect.signature(cls).parameters):  # type: ignore[misc]

@@ -74,6 +74,16 @@ def does_more_the_first_time(s, x):
     return x + s.table
 
 
+def starts_an_average_in_place(s, x):
+    s.a[...] = (s.a + x) / 2 if hasattr(s, "is_started") else x
+    s.is_started = True
+
+
+def alternates_by_a_flag(s, x):
+    s.is_odd = not getattr(s, "is_odd", False)
+    return x + (s.a if s.is_odd else s.b) * 2
+
+
 @pytest.mark.parametrize(
     ("function", "named"),
     [
@@ -87,15 +97,18 @@ def does_more_the_first_time(s, x):
         (swaps_two_buffers, "def "),
         (slides_a_window, "def "),
         (does_more_the_first_time, "+= 1"),
+        (starts_an_average_in_place, "/ 2"),
+        (alternates_by_a_flag, "return"),
     ],
 )
 def test_state_that_no_replay_could_move_on_is_refused(device, function, named):
     a, b, c, x = (xnpy.arange(3.0, device=device) for _ in range(4))
-    state = types.SimpleNamespace(a=a, b=b, history=[c])
+    state = types.SimpleNamespace(words=[(i, [i]) for i in range(9000)], a=a, b=b, history=[c])
     with pytest.raises(xnpy.CaptureError) as refusal:
         xnpy.capture(functools.partial(function, state), x)
     assert (line_of(function, named) if named else __file__) in str(refusal.value)
     assert a.tolist() == b.tolist() == c.tolist() == x.tolist() == [0, 1, 2]
+    assert state.a is a and state.b is b and state.history[0].tolist() == [0, 1, 2]
 
 
 def test_a_swap_is_found_in_closures_and_slots():
@@ -115,6 +128,29 @@ def test_a_swap_is_found_in_closures_and_slots():
     for function, name in ((buffers.step, r"self\.pair\[\d\]"), (step, "[ab]")):
         with pytest.raises(xnpy.CaptureError, match=f"rebinds {name} "):
             xnpy.capture(function)
+    assert a is buffers.pair[0] and b is buffers.pair[1]
+
+
+@pytest.mark.parametrize("holder", [threading.local(), types.ModuleType("settings")])
+def test_a_swap_is_found_in_thread_locals_and_modules(holder):
+    def step():
+        holder.a, holder.b = holder.b, holder.a.__iadd__(1)
+
+    holder.a, holder.b = xnpy.zeros(1), xnpy.zeros(1)
+    with pytest.raises(xnpy.CaptureError, match="rebinds"):
+        xnpy.capture(step)
+
+
+def test_a_table_goes_with_constants_and_intermediates_of_the_first_call(device):
+    state = types.SimpleNamespace(table=None)
+
+    def function(x):
+        table = xnpy.arange(3.0, device=device) * 2 if state.table is None else state.table
+        state.table = table.copy() if state.table is None else table
+        return xnpy.capture(lambda y: y + xnpy.asarray([1.0], device=device), x)(x) + table
+
+    x = xnpy.ones(3, device=device)
+    assert xnpy.capture(function, x)(x).tolist() == [2, 4, 6]
 
 
 def test_a_weight_that_is_converted_once_and_a_cycle_of_garbage_are_no_state(device):
@@ -220,8 +256,15 @@ def test_a_worker_that_only_writes_is_refused_and_an_unrelated_one_is_not(device
     x, state = xnpy.ones(3, device=device), xnpy.ones(3, device=device)
     with pytest.raises(xnpy.CaptureError, match="another thread"):
         xnpy.capture(lambda: on_a_thread(lambda: state.__iadd__(1).ndim))
+    with pytest.raises(xnpy.CaptureError, match="another thread"):
+        xnpy.capture(lambda: (state.__iadd__(1), on_a_thread(state.tolist)))
     step = xnpy.capture(lambda y: y + x + on_a_thread(lambda: (x + x).__iadd__(1)[0].item()), x)
     assert step(x).tolist() == [5] * 3
+
+
+def test_a_table_that_another_thread_makes_meanwhile_is_a_table(device):
+    table, x = functools.cache(lambda: xnpy.arange(3.0, device=device)), xnpy.ones(3, device=device)
+    assert xnpy.capture(lambda y: y + on_a_thread(table), x)(x).tolist() == [1, 2, 3]
 
 
 def written_through(view):
@@ -244,6 +287,13 @@ def read_before_a_write(x):
     return x
 
 
+def scattered(x):
+    ids = xnpy.asarray([2, 0], device=x.device)
+    xnpy.index_add(x, ids, x[:2] + 1, axis=0)
+    xnpy.scatter_set(x, ids[:, None], x[2:] * 2, axis=0)
+    return x
+
+
 def replayed(function):
     return lambda x: xnpy.capture(function, x)(x)
 
@@ -257,7 +307,7 @@ STRIDES_MATTER = [
     lambda x: xnpy.as_strided(x[0], 3, 1) + 0,
     replayed(read_after_a_write),
 ]
-STRIDES_DO_NOT = [written_through(lambda x: xnpy.reshape(x, (2, 2, 1, 3))[0]), read_before_a_write]
+STRIDES_DO_NOT = [written_through(lambda x: xnpy.reshape(x, (2, 2, 1, 3))[0]), read_before_a_write, scattered]
 
 
 @pytest.mark.parametrize("function", STRIDES_MATTER + STRIDES_DO_NOT)
@@ -266,7 +316,7 @@ def test_an_argument_must_be_contiguous_only_where_its_strides_matter(device, fu
         return xnpy.reshape(xnpy.arange(float(np.prod(shape)), device=device), shape)
 
     step = xnpy.capture(function, values(4, 3))
-    for make in (lambda: values(5, 4, 3)[2], lambda: values(3, 4).mT, lambda: values(4, 6)[:, ::2]):
+    for make in (lambda: values(5, 4, 3)[2], lambda: values(3, 4).mT, lambda: values(4, 7)[:, :6:2]):
         called, replayed = make(), make()
         if function in STRIDES_MATTER and not called.layout.is_contiguous:
             with pytest.raises(xnpy.ArgumentError, match=f"contiguous, as its strides matter at {__file__}"):
@@ -274,6 +324,12 @@ def test_an_argument_must_be_contiguous_only_where_its_strides_matter(device, fu
         else:
             assert step(replayed).tolist() == function(called).tolist()
         assert replayed.tolist() == called.tolist()
+
+
+def test_a_strided_argument_is_taken_if_its_reshape_is_a_view(device):
+    whole = xnpy.zeros((2, 2, 4), device=device)
+    xnpy.capture(written_through(lambda x: xnpy.reshape(x, (-1, 2))[1:]), whole[..., :2])(whole[..., :2])
+    assert xnpy.reshape(whole, (4, 4)).tolist() == [[0] * 4, *[[9, 9, 0, 0]] * 3]
 
 
 def test_arguments_that_overlap_in_part_are_refused_before_a_write(device):

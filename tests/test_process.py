@@ -169,3 +169,24 @@ def test_a_frozen_application_is_not_started_again_for_conformance(monkeypatch):
     monkeypatch.setattr(sys, "frozen", True, raising=False)
     with pytest.raises(xnpy.BackendUnavailableError, match="frozen"):
         conformance.run("cpu", keyword="softmax/float32/9x7")
+
+
+def test_a_tensor_can_be_logged_while_its_kernel_compiles(tmp_path):
+    code = """
+        import logging, os, xnpy
+        logging.basicConfig(level=logging.DEBUG, filename=os.devnull)
+        logging.info("%s", xnpy.asarray([[1.0, 2.0], [3.0, 4.0]]).mT)
+    """
+    assert output_of(code, XNPY_CACHE_DIR=tmp_path, timeout=120) == ""
+
+
+@needs_fork
+def test_a_compile_leaves_the_hosts_native_signal_handler_in_place():
+    code = """
+        import ctypes, os, signal, xnpy
+        ctypes.CDLL(None).signal(signal.SIGINT, ctypes.c_void_p(signal.SIG_IGN.value))
+        xnpy.exp(xnpy.ones(1))
+        os.kill(os.getpid(), signal.SIGINT)
+        print(signal.getsignal(signal.SIGINT).__name__)
+    """
+    assert output_of(code) == "default_int_handler"

@@ -18,6 +18,15 @@ _RECENT_BLOCKS, _RECENT_BYTES = 4, 8 << 20
 _SMALL_SIZES: Final = [1 << bits for bits in range(9, 19)]
 
 
+def _claim(blocks: list[Memory], memory: Memory) -> bool:
+    """Take a block out of the list, unless another thread was first."""
+    try:
+        blocks.remove(memory)
+    except ValueError:
+        return False
+    return True
+
+
 class Hold(Lease):
     """What the storages on one piece of memory have in common. When the last of them goes, the memory is dropped."""
 
@@ -73,7 +82,7 @@ class Allocator(Queue):
         elif self.quarantine.dropped:
             self._release(self.quarantine.release_if_over(self.pool.cache_limit))
         if not self._is_quick:
-            self._release(drain(self._dropped.blocks))
+            self._release(self._dropped.blocks)
         elif size <= self.device.memory and (memory := self._reused(size) or self._from_pool(size)):
             return memory
         return self._allocate_with_care(size), size, None
@@ -81,21 +90,16 @@ class Allocator(Queue):
     def _reused(self, size: int) -> Memory | None:
         blocks = self._dropped.blocks
         for memory in blocks[: -_RECENT_BLOCKS - 1 : -1]:
-            if memory[1] == size:
-                try:
-                    blocks.remove(memory)
-                except ValueError:  # another thread was first
-                    break
+            if memory[1] == size and _claim(blocks, memory):
                 return memory
         return None
 
     def _from_pool(self, size: int) -> Memory | None:
         blocks, mode = self._dropped.blocks, self.device.swap_capture_mode(self.device.relaxed)[1]
         try:
-            for age, memory in reversed(list(enumerate(drain(blocks)))):
-                if age < _RECENT_BLOCKS - 1 and memory[1] <= _RECENT_BYTES:
-                    blocks.append(memory)
-                else:
+            for memory in list(blocks):
+                is_recent = len(blocks) < _RECENT_BLOCKS and memory[1] <= _RECENT_BYTES
+                if not is_recent and _claim(blocks, memory):
                     self._free(memory[0], self.handle)
             status, address = self._allocate(size, self.pool.handle, self.handle)
         finally:
@@ -117,19 +121,20 @@ class Allocator(Queue):
         figures = f"{free} of its {total} are free, and xnpy's tensors hold {self.pool.stats().live}"
         raise OutOfMemoryError(f"alloc_uninit: {self.device.name} has no room for {size} bytes: {figures}")
 
-    def _release(self, memories: list[Memory]) -> None:
+    def _release(self, memories: list[Memory], keep: int = 0) -> None:
         """Free blocks in this stream's order. Loans among them go back as the list lets go of them."""
-        while memories:
-            if (address := memories.pop()[0]) and self.pool.in_use:
+        for address, _, _ in drain(memories, keep):
+            if address and self.pool.in_use:
                 self.device.call("cuMemFreeAsync", address, self.handle)
             elif address:
                 self.device.call("cuMemFree", address)
 
     def _free_dropped(self, spares_kept: int) -> None:
-        self._release(drain(self._dropped.blocks))
+        if self._dropped.blocks:
+            self._release(self._dropped.blocks)
         for spares in self.spares.values():
             if len(spares) > spares_kept:
-                self._release(drain(spares, spares_kept))
+                self._release(spares, spares_kept)
 
     def _trim(self) -> None:
         """The host program may do all the waiting itself, and never reach `settle`."""
@@ -140,8 +145,10 @@ class Allocator(Queue):
 
     def _return_loans(self) -> None:
         returning = self._returning
-        if loans := drain(self._dropped.loans):
+        if self._dropped.loans:
+            loans: list[Memory] = []
             try:
+                loans += drain(self._dropped.loans)
                 returning.append((self.record(), loans))
             except BaseException:
                 self._dropped.loans += loans
@@ -155,7 +162,8 @@ class Allocator(Queue):
         """Wait for the queued work, and give back the freed memory beyond `cached` bytes."""
         handle = self.ready()
         with self.device.current():
-            self._release(self.quarantine.release_if_over(cached))
+            if released := self.quarantine.release_if_over(cached):
+                self._release(released)
             self._free_dropped(_SPARES_PER_SIZE)
             if self._dropped.loans:
                 self._return_loans()

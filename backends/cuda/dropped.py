@@ -5,9 +5,10 @@ driver calls would ruin. So dropping only puts the memory in a list, and a later
 """
 
 import collections
+import contextlib
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 from xnpy.backends.cuda.device import Device
@@ -20,15 +21,11 @@ Memory: TypeAlias = tuple[int, int, object]
 _MOST_BYTES_HELD, _LEAST_BYTES_COUNTED = 256 << 20, 64 << 10
 
 
-def drain(items: list[Item], keep: int = 0) -> list[Item]:
-    """Take items out of a list that other threads use too."""
-    taken = []
-    try:
+def drain(items: list[Item], keep: int = 0) -> Iterator[Item]:
+    """Take items out of a list that other threads use too. One at a time, so that Ctrl-C loses one at most."""
+    with contextlib.suppress(IndexError):
         while len(items) > keep:
-            taken.append(items.pop())
-    except IndexError:
-        pass
-    return taken
+            yield items.pop()
 
 
 class Dropped:

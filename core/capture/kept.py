@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 from xnpy.core.capture.binding import Binding, share_memory
 from xnpy.core.capture.calls import Call, Temporary, buffers_in
@@ -70,8 +70,11 @@ def refuse_state(recording: Recording) -> None:
             )
 
 
-def refuse_change(first: Recording, second: Recording) -> None:
-    """Raise unless what the function kept in its first call was a table: the second call only reads it, to one end."""
+def refuse_change(first: Recording, second: Recording, named: Collection[Storage]) -> None:
+    """Raise unless the second call does what the first did, and only reads what that one kept.
+
+    `named` holds the tensors that the function could reach before its first call.
+    """
     for temporary, storage in first.kept.items():
         for call in second.calls:
             if any(isinstance(each, Storage) and storages_meet(each, storage) for each in call.written):
@@ -79,34 +82,39 @@ def refuse_change(first: Recording, second: Recording) -> None:
                     f"capture: the function keeps the tensor that it makes at {temporary.line}, and its next call "
                     f"writes to it at {call.line}; {STATE_ADVICE}"
                 )
-    tables = {each for each in second.closed_over if any(storages_meet(each, kept) for kept in first.kept.values())}
-    for again in second.kept if tables else ():
+    tables = first.kept.values()
+    if second.kept and any(storages_meet(each, table) for each in second.closed_over for table in tables):
         raise CaptureError(
-            f"capture: each call of the function keeps a new tensor, made at {again.line}, and uses one that an "
-            f"earlier call kept; {STATE_ADVICE}"
+            f"capture: each call of the function keeps a new tensor, made at {next(iter(second.kept)).line}, and uses "
+            f"one that an earlier call kept; {STATE_ADVICE}"
         )
-    before, after = _outline(first, set()), _outline(second, tables)
-    for step in (before - after) + (after - before):
-        raise CaptureError(
-            f"capture: the function's first and second call differ at {step.line}; call it once before capturing"
-        )
+    before, after = _outline(first, named), _outline(second, named)
+    if differing := (before - after) + (after - before):
+        line = next(iter(differing)).line
+        raise CaptureError(f"capture: the function's first and second call differ at {line}; call it once beforehand")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
     op: str
-    outside: Hashable
+    operands: Hashable
     line: str = dataclasses.field(compare=False)
 
 
-def _outline(recording: Recording, tables: set[Storage]) -> collections.Counter[_Step]:
-    """What a call does besides making tables: the ops that matter, each with the outside memory that it uses."""
+def _outline(recording: Recording, named: Collection[Storage]) -> collections.Counter[_Step]:
+    """What a call does besides making tables: each op on its arguments or on named memory, with that memory."""
 
-    def outside(buffers: list[Temporary | Storage]) -> Hashable:
-        storages = (each for each in buffers if isinstance(each, Storage) and each not in ignored)
-        return tuple((each.space, each.byte_offset) for each in storages)
+    def places(buffers: list[Temporary | Storage]) -> Hashable:
+        storages = (each for each in buffers if isinstance(each, Storage))
+        return tuple(
+            (x.space, x.byte_offset) for x in storages if x in named or any(storages_meet(x, y) for y in named)
+        )
 
-    ignored, results = tables | recording.constants, buffers_in(*recording.results)
+    results, constant = buffers_in(*recording.results), set(map(id, _split(recording)[0]))
     calls = _calls_behind([*results, *recording.inputs, *recording.closed_over], recording.calls, recording.kept)
-    steps = [_Step(call.op.name, outside(call.used), call.line) for call in calls]
-    return collections.Counter([*steps, _Step("return", outside(results), "what they return")])
+    steps = (
+        _Step(call.op.name, places(call.used), call.line)
+        for call in calls
+        if id(call) not in constant or places(call.used)
+    )
+    return collections.Counter([*steps, _Step("return", places(results), "what they return")])

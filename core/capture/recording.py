@@ -11,9 +11,17 @@ from xnpy.core.diversion import Op
 from xnpy.core.dtypes import DType
 from xnpy.core.entropy import write_fresh_offset
 from xnpy.core.errors import DeviceMismatchError, needs
+from xnpy.core.layout import Layout, Shape
 from xnpy.core.lifetime import WeakMap
 from xnpy.core.rules.checks import AnyBackend
 from xnpy.core.storage import Storage, same_device
+
+
+class StridesMatter(NamedTuple):
+    """A line at which an argument's strides change what the function does, unless they allow a view of `shape`."""
+
+    line: str
+    shape: Shape | None = None
 
 
 class _ViewOrCopy(NamedTuple):
@@ -21,7 +29,7 @@ class _ViewOrCopy(NamedTuple):
 
     argument: Temporary
     writes: int
-    line: str
+    where: StridesMatter
 
 
 class Recording(Interceptor):
@@ -39,8 +47,7 @@ class Recording(Interceptor):
         """The buffers in use that outlive a call, and whether each is written."""
         self.kept: dict[Temporary, Storage] = {}
         """The temporaries that the function has stored somewhere."""
-        self.must_be_contiguous: dict[Temporary, str] = {}
-        """The inputs whose strides would change what the function does, each with the line where they would."""
+        self.strides_matter: dict[Temporary, dict[StridesMatter, None]] = {}
         # A view's entry holds the storage that it was cut from, so keeping a view counts as keeping the temporary.
         self._pieces = WeakMap[Storage, tuple[Piece, Storage | None]]()
         self._views_or_copies = WeakMap[Storage, _ViewOrCopy]()
@@ -93,7 +100,7 @@ class Recording(Interceptor):
             return value
         # A view and a copy hold the same values until either side is written.
         if (doubt := self._views_or_copies.get(value)) and (is_written or doubt.argument.writes > doubt.writes):
-            self.must_be_contiguous.setdefault(doubt.argument, doubt.line)
+            self.strides_matter.setdefault(doubt.argument, {})[doubt.where] = None
         temporary = entry[0].temporary
         temporary.first, temporary.last = min(temporary.first, time), max(temporary.last, time)
         temporary.writes += is_written
@@ -112,17 +119,18 @@ class Recording(Interceptor):
         doubt, temporary = self._views_or_copies.get(storage), self.temporary_of(storage)
         return doubt.argument if doubt else temporary if temporary in self.inputs else None
 
-    def note_view_or_copy(self, source: Storage, result: Storage) -> None:
-        """`result` is a view of `source` or a copy, and which of the two depends on the strides."""
+    def note_view_or_copy(self, source: Storage, layout: Layout, result: Storage, shape: Shape | None) -> None:
+        """`result` is a view of `source` or a copy, according to the strides. A reshape gives its new shape."""
         if argument := self.argument_behind(source):
-            self._views_or_copies[result] = self._views_or_copies.get(source) or _ViewOrCopy(
-                argument, argument.writes, users_line()
-            )
+            earlier = self._views_or_copies.get(source)
+            is_whole = not earlier and layout.is_contiguous and layout.size == argument.count
+            where = StridesMatter(users_line(), shape if is_whole else None)
+            self._views_or_copies[result] = _ViewOrCopy(argument, (earlier or argument).writes, where)
 
     def note_use_of_strides(self, storage: Storage) -> None:
         """The function has picked elements by where they lie in memory."""
         if argument := self.argument_behind(storage):
-            self.must_be_contiguous.setdefault(argument, users_line())
+            self.strides_matter.setdefault(argument, {})[StridesMatter(users_line())] = None
 
     def keeps_anything(self) -> bool:
         return any(each.original() for each in self.temporaries)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Collection
 from typing import Final
 
 from xnpy.core.capture.calls import users_line
@@ -11,10 +12,9 @@ from xnpy.core.lifetime import WeakMap
 from xnpy.core.storage import Storage, storages_meet
 
 _POOLS: Final = frozenset({"concurrent.futures._base", "concurrent.futures.thread", "multiprocessing.pool"})
-_SIGNALS: Final = frozenset({"threading", "queue"})
 
 
-def _refusal(line: str) -> CaptureError:
+def refusal(line: str) -> CaptureError:
     return CaptureError(
         f"capture: another thread did a part of the function's work at {line}, and only the ops of the thread that "
         "captures are recorded; run them on that thread"
@@ -22,14 +22,18 @@ def _refusal(line: str) -> CaptureError:
 
 
 class Workers:
-    """A watcher for `diverted`. A thread counts as a worker if data passes between it and the function."""
+    """A watcher for `diverted`. A thread is a worker if data passes between it and the function.
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording, self._thread = recording, threading.get_ident()
+    It is one too if the function waits for it while it uses the function's state: the `named` storages, which the
+    function can reach, and those that it has written.
+    """
+
+    def __init__(self, recording: Recording, named: Collection[Storage]) -> None:
+        self._recording, self._named, self._thread = recording, named, threading.get_ident()
         self._made = WeakMap[Storage, str]()
         """What other threads have allocated meanwhile, and where."""
         self._written: dict[tuple[object, int, int], tuple[Storage, str]] = {}
-        """What they have written of older tensors while the function was waiting."""
+        """What they have written of older tensors."""
         self._caught_at: str | None = None
 
     def sees_new(self, storage: Storage, *, view_of: Storage | None) -> None:
@@ -38,28 +42,35 @@ class Workers:
 
     def sees_use(self, storage: Storage, *, is_written: bool) -> None:
         if self._recording.temporary_of(storage):
-            self._caught_at = self._caught_at or users_line()
-            raise _refusal(users_line())
-        if is_written and storage not in self._made and (waits := self._waits()):
-            if any(module in _POOLS or function.startswith("Thread.") for module, function in waits):
-                self._caught_at = self._caught_at or users_line()
+            self._caught_at = users_line()
+            raise refusal(self._caught_at)
+        if storage in self._made:
+            return
+        if is_written:
             self._written[storage.space, storage.byte_offset, storage.length] = storage, users_line()
+        is_stale = self._recording.closed_over.get(storage)
+        if not (is_stale or is_written) or not self._is_awaited():
+            return
+        if is_stale or any(storages_meet(storage, each) for each in self._named):
+            self._caught_at = users_line()
 
-    def _waits(self) -> list[tuple[str, str]]:
-        """The modules and functions of the standard library in which the recorded thread now waits for another."""
-        frame, waits = sys._current_frames().get(self._thread), []
-        while frame and (module := frame.f_globals.get("__name__", "")) in _POOLS | _SIGNALS:
-            waits.append((module, frame.f_code.co_qualname))
+    def _is_awaited(self) -> bool:
+        """Whether the recorded thread is now starting or joining a thread, or waiting for a pool."""
+        frame = sys._current_frames().get(self._thread)
+        while frame and (module := frame.f_globals.get("__name__")) in (*_POOLS, "threading"):
+            if module in _POOLS or frame.f_code.co_qualname.startswith("Thread."):
+                return True
             frame = frame.f_back
-        return waits
+        return False
 
     def refuse(self) -> None:
         """Raise if there was a worker. The function may have gone on without ever seeing the worker's own error."""
         if self._caught_at:
-            raise _refusal(self._caught_at)
-        for storage in self._recording.closed_over:
-            if line := self._made.get(storage):
-                raise _refusal(line)
-            for written, line in list(self._written.values()):
-                if storages_meet(storage, written):
-                    raise _refusal(line)
+            raise refusal(self._caught_at)
+        for written, line in list(self._written.values()):
+            if any(storages_meet(written, each) for each in self._recording.closed_over):
+                raise refusal(line)
+
+    def made_an_operand_at(self) -> str | None:
+        """Where another thread made a tensor that the function then used. Once, that may be a shared table."""
+        return next(filter(None, map(self._made.get, self._recording.closed_over)), None)

@@ -33,7 +33,9 @@ class KVCache(Generic[S]):
 
     def _refuse_capture(self, op: str) -> None:
         if (capturing := diversion.this_thread.handler) and capturing not in self._made_in:
-            raise CaptureError(f"{op}: a capture would freeze the cache's length; use nn.rope_and_cache")
+            raise CaptureError(
+                f"{op}: a capture would freeze the cache's length; keep it in a tensor, as nn.rope_and_cache does"
+            )
 
     def append(self, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S]]:
         """Store (batch, heads, steps, head_dim) keys and values, and return views of all that are held."""

@@ -1,7 +1,9 @@
 """From lists, numbers and arrays to a NumPy array of the right dtype, without changing an integer on the way."""
 
-import collections
+import array as array_module
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -9,11 +11,11 @@ import numpy as np
 from xnpy.core import host
 from xnpy.core.dtypes import Array, DType, bool_, float32, int64
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.scalars import as_element
+from xnpy.core.scalars import as_element, as_float
 
-_LISTS: Final = (list, tuple, range, collections.deque)
 _INTEGERS: Final = (int, np.integer, np.bool_)
-_PLAIN: Final = frozenset({bool, int, float, np.ndarray})
+_BUFFERS: Final = (str, bytes, bytearray, memoryview, array_module.array)
+_PYTHON_NUMBERS: Final = frozenset({bool, int, float})
 
 
 def _is_python_data(data: Any) -> bool:
@@ -23,18 +25,24 @@ def _is_python_data(data: Any) -> bool:
     return isinstance(data, list | tuple | range) or type(data) in (bool, int, float)
 
 
-def _types_within(data: Any, rank: int) -> set[type]:
-    """The types of the numbers and arrays in nested lists."""
+def _is_list(cls: type) -> bool:
+    """Whether NumPy takes its entries one by one. Buffers and arrays it takes whole, with their dtype."""
+    return cls is list or (issubclass(cls, Sequence) and not issubclass(cls, _BUFFERS))
+
+
+def _number_types(data: Any, rank: int) -> set[type]:
+    """The types of the numbers in nested lists, and in the arrays among them."""
     found: set[type] = set()
-    level = data
     for _ in range(rank):
-        if (types := set(map(type, level))) <= _PLAIN:
+        if (types := set(map(type, data))) <= _PYTHON_NUMBERS:
             return found | types
-        found |= (leaves := {each for each in types if not issubclass(each, _LISTS)})
-        if leaves == types:
-            break
-        lists = [each for each in level if isinstance(each, _LISTS)] if leaves else level
-        level = lists[0] if len(lists) == 1 else list(itertools.chain.from_iterable(lists))
+        lists = set(filter(_is_list, types))
+        found |= (numbers := {each for each in types if issubclass(each, int | float | np.generic)})
+        for each in data if types - lists - numbers else ():
+            if type(each) not in lists and type(each) not in numbers:
+                host.refuse_masked("asarray", type(inner := np.asanyarray(each)))
+                found.add(inner.dtype.type)
+        data = list(itertools.chain.from_iterable(each for each in data if type(each) in lists))
     return found
 
 
@@ -59,11 +67,13 @@ def host_array(data: Any, dtype: DType | None) -> Array:
         array: Array = np.asanyarray(data)
     except ValueError as error:
         raise ArgumentError(needs("asarray", "obj", "rectangular", f"data that NumPy refuses: {error}")) from None
-    types = _types_within(data, array.ndim) if isinstance(data, _LISTS) else {type(data)}
-    if type(array) is not np.ndarray or not types <= _PLAIN:
-        for each in (*types, type(array)):
-            host.refuse_masked("asarray", each)
+    if type(array) is not np.ndarray:
+        host.refuse_masked("asarray", type(array))
         array = np.asarray(array)
+    types = _number_types(data, array.ndim) if data is not array and _is_list(type(data)) else {type(data)}
+    if array.dtype.kind == "O" and types <= _PYTHON_NUMBERS and (dtype.is_float if dtype else float in types):
+        # Integers past 64 bits, where floats are wanted.
+        array = np.vectorize(functools.partial(as_float, "asarray", "obj"), otypes=[np.float64])(array)
     kind, integer_types = array.dtype.kind, {each for each in types if issubclass(each, _INTEGERS)}
     if kind not in "biuf" and array.dtype.name != "bfloat16":
         raise DTypeError(needs("asarray", "obj", "real numbers within 64 bits", f"data of NumPy dtype {array.dtype}"))

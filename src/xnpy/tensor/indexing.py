@@ -10,7 +10,7 @@ from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
 from xnpy.tensor.creation import arange
 from xnpy.tensor.elementwise import where
-from xnpy.tensor.manipulation import broadcast_to, contiguous
+from xnpy.tensor.manipulation import broadcast_to
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
 
 
@@ -61,7 +61,7 @@ def _write_by_id(op: str, x: Tensor[S], ids: Tensor[S], src: Tensor[S], axis: in
         arguments.shaped(op, "ids", ids, (src.shape[axis],))
     else:
         ids = wrap(ids.storage, broadcast_argument(op, "ids", ids.layout, src.shape))
-    dst, (outer, dim, inner) = contiguous(x), split_at(x.shape, axis)
+    dst, (outer, dim, inner) = x if x.layout.is_contiguous else x.copy(), split_at(x.shape, axis)
     method: Callable[..., None] = getattr(x.device, op)
     method(flat(dst), _apart(src, dst), _apart(ids, dst), outer=outer, dim=dim, inner=inner, id_count=src.shape[axis])
     if dst is not x:

@@ -38,12 +38,12 @@ def _merges_axes(old: Shape, new: Shape) -> bool:
     return not {*itertools.accumulate(old, operator.mul)} <= {1, *itertools.accumulate(new, operator.mul)}
 
 
-def _view_or_copy(x: Tensor[S], result: Tensor[S]) -> Tensor[S]:
+def _view_or_copy(x: Tensor[S], result: Tensor[S], shape: Shape | None = None) -> Tensor[S]:
     """Tell a capture that x's strides chose between the two, as a replay's argument may have other strides."""
     if (recording := current_recording()) and recording.argument_behind(x.storage):
         # A storage of its own, so that the recording can tell a use of the result from a use of x.
         result = wrap(x.device.slice(result.storage, offset=0, count=result.storage.length), result.layout)
-        recording.note_view_or_copy(x.storage, result.storage)
+        recording.note_view_or_copy(x.storage, x.layout, result.storage, shape)
     return result
 
 
@@ -58,7 +58,7 @@ def reshape(x: Tensor[S], /, shape: Ints, *, copy: bool | None = None) -> Tensor
         raise ArgumentError(needs("reshape", "x", f"viewable as {shape} for copy=False", x.layout))
     result = wrap(x.copy().storage, dense(shape)) if layout is None or copy else wrap(x.storage, layout)
     if diversion.this_thread.handler and not copy and _merges_axes(x.shape, shape):
-        return _view_or_copy(x, result)
+        return _view_or_copy(x, result, shape)
     return result
 
 

@@ -1,68 +1,56 @@
-"""The names through which a function reaches its tensors, to notice when a call binds one of them to another tensor."""
+"""The names through which a function reaches its tensors and flags, to notice what a call has changed."""
 
 import collections
 import contextlib
 import functools
 import inspect
+import sys
+import threading
 from collections.abc import Callable, Collection, Iterator
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Final, NamedTuple
 
 from xnpy.core.storage import Storage, storages_meet
 from xnpy.tensor.tensor import Tensor
 
-_MOST_HOLDERS: Final = 5000
-"""A function may reach a whole application, so the search ends after the nearest objects."""
+_MOST_HOLDERS, _MOST_FROM_ONE = 5000, 256
+"""A function may reach a whole application or a vocabulary, so the search ends after the nearest objects."""
 
-_LEAVES: Final = (str, bytes, int, float, type(None), ModuleType, Storage)
+_LEAVES: Final = (str, bytes, int, float, type(None), ModuleType, Storage, Tensor)
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
+def _is_library(definition: Any) -> bool:
+    """Whether a class or function is Python's or xnpy's, and so has no state of the user's model."""
+    package = str(definition.__module__).partition(".")[0]
+    return package == "xnpy" or package in sys.stdlib_module_names
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _global_names(inner) if isinstance(inner, CodeType) else ()
+        yield from _names_in(inner) if isinstance(inner, CodeType) else ()
 
 
-def _members(holder: Any) -> dict[Any, Any]:
-    """What an object refers to, by name, key or position. None of the object's own code runs."""
-    cls = type(holder)
-    if issubclass(cls, _LEAVES):
-        return {}
-    if issubclass(cls, dict):
-        return dict(dict.items(holder))
-    for sequence in (list, tuple, collections.deque):
-        if issubclass(cls, sequence):
-            return dict(enumerate(list(sequence.__iter__(holder))))
-    if cls is MethodType:
-        return {"self": holder.__self__, "__func__": holder.__func__}
-    if cls is functools.partial:
-        return {"func": holder.func, "args": holder.args, **holder.keywords}
-    if cls is FunctionType:
-        return _named_in(holder)
-    if issubclass(cls, type):
-        return {} if _is_ours(holder) else dict(vars(holder))
-    return {"__class__": cls, **_attributes(holder)}
+def _cells(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _is_ours(definition: Any) -> bool:
-    return str(definition.__module__).partition(".")[0] in ("xnpy", "builtins")
-
-
-def _named_in(function: FunctionType) -> dict[str, Any]:
-    if _is_ours(function):
-        return {}
-    code, module = function.__code__, function.__globals__
-    members = {name: module[name] for name in _global_names(code) if name in module}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+def _variables(function: FunctionType) -> dict[str, Any]:
+    names = set(_names_in(function.__code__))
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, cell in _cells(function).items():
         with contextlib.suppress(ValueError):  # the variable has no value yet
-            members[name] = cell.cell_contents
-    return {**members, **vars(function), "__defaults__": function.__defaults__}
+            found[name] = cell.cell_contents
+    for module in [each for each in found.values() if type(each) is ModuleType]:
+        found |= {f"{module.__name__}.{name}": vars(module)[name] for name in names & vars(module).keys()}
+    return {**found, **vars(function), "__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
 
 
 def _attributes(holder: object) -> dict[str, Any]:
     found: dict[str, Any] = {}
     with contextlib.suppress(AttributeError, TypeError):
-        found.update(object.__getattribute__(holder, "__dict__"))
+        owner: Any = threading.local if issubclass(type(holder), threading.local) else object
+        found.update(owner.__getattribute__(holder, "__dict__"))
     for base in type(holder).__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
             if type(slot) is MemberDescriptorType:
@@ -71,12 +59,48 @@ def _attributes(holder: object) -> dict[str, Any]:
     return found
 
 
-class _Place(NamedTuple):
-    path: tuple[Any, ...]
-    tensor: Tensor[Any]
+def _members(holder: Any) -> dict[Any, Any]:
+    """What an object refers to, by name, key or position. None of the object's own code runs."""
+    cls = type(holder)
+    if issubclass(cls, dict):
+        return dict(list(dict.items(holder)))
+    for sequence in (list, tuple, collections.deque):
+        if issubclass(cls, sequence):
+            return dict(enumerate(list(sequence.__iter__(holder))))
+    if cls is MethodType:
+        return {"self": holder.__self__, "__func__": holder.__func__}
+    if cls is functools.partial:
+        return {"func": holder.func, "args": holder.args, **holder.keywords}
+    if cls is FunctionType or issubclass(cls, type):
+        return {} if _is_library(holder) else _variables(holder) if cls is FunctionType else dict(vars(holder))
+    if _is_library(cls) and cls not in (SimpleNamespace, threading.local):
+        return {}
+    return {"__class__": cls, **_attributes(holder)}
 
 
-def _same_elements(x: Tensor[Any], y: object) -> bool:
+def _bind(holder: Any, key: Any, value: Any) -> None:
+    if isinstance(holder, dict | list | collections.deque):
+        holder[key] = value
+    elif type(holder) is FunctionType and key in _cells(holder):
+        _cells(holder)[key].cell_contents = value
+    elif type(holder) is FunctionType and key in holder.__globals__:
+        holder.__globals__[key] = value
+    else:
+        setattr(holder, key, value)
+
+
+class _Holder(NamedTuple):
+    """An object as it was before the call, and the holder and key through which it was found."""
+
+    value: Any
+    members: dict[Any, Any]
+    place: "tuple[_Holder, Any] | None"
+
+    def route(self, key: Any) -> "list[tuple[_Holder, Any]]":
+        return [*(self.place[0].route(self.place[1]) if self.place else ()), (self, key)]
+
+
+def _is_same_view(x: Tensor[Any], y: object) -> bool:
     def identity(x: Tensor[Any]) -> object:
         return x.storage.space, x.storage.byte_offset, x.dtype, x.layout
 
@@ -84,32 +108,56 @@ def _same_elements(x: Tensor[Any], y: object) -> bool:
 
 
 class Names:
-    """Made before a call: the closures, globals, attributes and entries that lead from the function to each tensor."""
+    """Made before a call: the closures, globals, attributes and entries that the function can reach."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._places = function, list[_Place]()
-        holders: list[tuple[tuple[Any, ...], Any]] = [((), function)]
-        seen = {id(function)}
-        for path, holder in holders:
-            for key, member in _members(holder).items():
+        self._holders, seen = [_Holder(function, _members(function), None)], {id(function)}
+        self._places: list[tuple[_Holder, Any]] = []
+        for holder in self._holders:
+            room = min(len(self._holders) + _MOST_FROM_ONE, _MOST_HOLDERS)
+            for key, member in holder.members.items():
                 if type(member) is Tensor:
-                    self._places.append(_Place((*path, key), member))
-                elif len(seen) < _MOST_HOLDERS and not issubclass(type(member), _LEAVES) and id(member) not in seen:
+                    self._places.append((holder, key))
+                elif len(self._holders) < room and not issubclass(type(member), _LEAVES) and id(member) not in seen:
                     seen.add(id(member))
-                    holders.append(((*path, key), member))
+                    if members := _members(member):
+                        self._holders.append(_Holder(member, members, (holder, key)))
+        self.storages = {holder.members[key].storage for holder, key in self._places}
+
+    def has_set_a_flag(self) -> bool:
+        """Whether the call has flipped a bool or stored a tensor under a new name, as a first call may."""
+        for holder in self._holders:
+            for key, now in _members(holder.value).items() if type(holder.value) is not list else ():
+                before = holder.members.get(key)
+                if (type(now) is bool and now is not before) or (type(now) is Tensor and before is None):
+                    return True
+        return False
+
+    def _rebound(self, used: Collection[Storage]) -> Iterator[list[tuple[_Holder, Any]]]:
+        members_now: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        for holder, key in self._places:
+            now, tensor = self._holders[0].value, holder.members[key]
+            for _, step in (route := holder.route(key)):
+                if id(now) not in members_now:
+                    members_now[id(now)] = now, _members(now)
+                now = members_now[id(now)][1].get(step)
+            if not _is_same_view(tensor, now) and any(storages_meet(tensor.storage, each) for each in used):
+                yield route
 
     def first_rebound(self, used: Collection[Storage]) -> str | None:
-        """After the call: a name that stood for one of the `used` storages, and now stands for something else."""
-        members_at: dict[tuple[Any, ...], dict[Any, Any]] = {(): _members(self._function)}
-        for path, tensor in self._places:
-            for depth in range(1, len(path)):
-                if path[:depth] not in members_at:
-                    members_at[path[:depth]] = _members(members_at[path[: depth - 1]].get(path[depth - 1]))
-            now = members_at[path[:-1]].get(path[-1])
-            if not _same_elements(tensor, now) and any(storages_meet(tensor.storage, each) for each in used):
-                name = "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in path)
-                return f"{name.removeprefix('.')} (the function is at {_location(self._function)})"
+        """A name that stood for one of the `used` storages, and now stands for something else."""
+        for route in self._rebound(used):
+            name = "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for _, key in route)
+            return f"{name.removeprefix('.')} (the function is at {_location(self._holders[0].value)})"
         return None
+
+    def restore(self, used: Collection[Storage]) -> None:
+        """Bind those names to their old tensors again."""
+        for route in list(self._rebound(used)):
+            for holder, key in route:
+                if _members(holder.value).get(key) is not holder.members[key]:
+                    with contextlib.suppress(AttributeError, LookupError, TypeError):
+                        _bind(holder.value, key, holder.members[key])
 
 
 def _location(function: Any) -> str:

@@ -60,8 +60,11 @@ class Replay:
                 raise DTypeError(needs(op, name, f"{dtype}, as captured", x.dtype))
             if x.shape != layout.shape:
                 raise ArgumentError(needs(op, name, f"of shape {layout.shape}, as captured", x.shape))
-            if not x.layout.is_contiguous and (line := self._recording.must_be_contiguous.get(self._inputs[i])):
-                raise ArgumentError(needs(op, name, f"contiguous, as its strides matter at {line}", x.layout))
+            for line, shape in (
+                () if x.layout.is_contiguous else self._recording.strides_matter.get(self._inputs[i], ())
+            ):
+                if shape is None or x.layout.reshape(shape) is None:
+                    raise ArgumentError(needs(op, name, f"contiguous, as its strides matter at {line}", x.layout))
             if self._inputs[i].writes:
                 strided_target(op, self._backend, x.storage, ALL, x.layout)
 
@@ -103,7 +106,7 @@ class Replay:
                 raise ArgumentError(needs("replay", f"argument {i}", needed, tensors[i].layout))
         outer, pairs = current_recording(), list(zip(self._inputs, tensors, strict=True))
         for temporary, x in pairs:
-            if outer and temporary in self._recording.must_be_contiguous:
+            if outer and temporary in self._recording.strides_matter:
                 outer.note_use_of_strides(x.storage)
         given = {temporary: flat(x) for temporary, x in pairs}
         binding = self._bind(given)

@@ -9,7 +9,7 @@ from xnpy.core import diversion
 from xnpy.core.capture import kept
 from xnpy.core.capture.binding import Binding
 from xnpy.core.capture.recording import Recording
-from xnpy.core.capture.workers import Workers
+from xnpy.core.capture.workers import Workers, refusal
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import CaptureError, DTypeError, XnpyError, needs
 from xnpy.core.layout import dense
@@ -24,8 +24,8 @@ Builder: TypeAlias = Callable[[Binding], Any]
 class Trace(NamedTuple):
     recording: Recording
     build_result: Builder
-    rebound: str | None
-    """The name of a tensor that the function used and then replaced with another."""
+    complaint: CaptureError | None
+    """Something that only a first call may do."""
 
 
 def _builder(result: Any, recording: Recording) -> Builder:
@@ -47,9 +47,10 @@ def _builder(result: Any, recording: Recording) -> Builder:
     raise DTypeError(needs("capture", "the function's results", needed, type(result).__name__))
 
 
-def _trace(function: Callable[..., Any], examples: tuple[Tensor[Any], ...]) -> Trace:
-    recording, names = Recording(), Names(function)
-    workers = Workers(recording)
+def _trace(
+    function: Callable[..., Any], examples: tuple[Tensor[Any], ...], recording: Recording, names: Names
+) -> Trace:
+    workers, complaint = Workers(recording, names.storages), None
 
     def call() -> Builder:
         stand_ins = [allocate(x.device, x.dtype, dense(x.shape)) for x in examples]
@@ -74,18 +75,28 @@ def _trace(function: Callable[..., Any], examples: tuple[Tensor[Any], ...]) -> T
             workers.refuse()
         raise
     kept.refuse_state(recording)
-    return Trace(recording, build_result, names.first_rebound(recording.closed_over))
+    if name := names.first_rebound(recording.closed_over):
+        complaint = CaptureError(
+            f"capture: the function rebinds {name}, and a replay would go on using the old tensor; {kept.STATE_ADVICE}"
+        )
+    elif line := workers.made_an_operand_at():
+        complaint = refusal(line)
+    return Trace(recording, build_result, complaint)
 
 
 def steady_trace(function: Callable[..., Any], examples: tuple[Tensor[Any], ...]) -> Trace:
     """A recording that holds for every call. Only a second call can tell a cached table from state that moves on."""
-    first = _trace(function, examples)
-    if not (first.recording.kept or first.rebound):
-        return first
-    second = _trace(function, examples)
-    if name := second.rebound:
-        raise CaptureError(
-            f"capture: the function rebinds {name}, and a replay would go on using the old tensor; {kept.STATE_ADVICE}"
-        )
-    kept.refuse_change(first.recording, second.recording)
+    recording, names = Recording(), Names(function)
+    try:
+        first = _trace(function, examples, recording, names)
+        if not (recording.kept or first.complaint or names.has_set_a_flag()):
+            return first
+        second = _trace(function, examples, Recording(), Names(function))
+        if second.complaint:
+            raise second.complaint
+        kept.refuse_change(recording, second.recording, names.storages)
+    except BaseException:
+        # So that the program can go on without the capture.
+        names.restore(recording.closed_over)
+        raise
     return second
