@@ -79,6 +79,17 @@ def starts_an_average_in_place(s, x):
     s.is_started = True
 
 
+def clears_a_buffer_at_first(s, x):
+    if not s.notes:
+        s.notes["total"] = s.a.__imul__(0)
+    s.notes["total"] += x
+
+
+def scales_otherwise_at_first(s, x):
+    factor, s.is_started = 3.0 if hasattr(s, "is_started") else 2.0, True
+    return x * factor
+
+
 def alternates_by_a_flag(s, x):
     s.is_odd = not getattr(s, "is_odd", False)
     return x + (s.a if s.is_odd else s.b) * 2
@@ -98,12 +109,14 @@ def alternates_by_a_flag(s, x):
         (slides_a_window, "def "),
         (does_more_the_first_time, "+= 1"),
         (starts_an_average_in_place, "/ 2"),
+        (clears_a_buffer_at_first, "__imul__"),
+        (scales_otherwise_at_first, "x * factor"),
         (alternates_by_a_flag, "return"),
     ],
 )
 def test_state_that_no_replay_could_move_on_is_refused(device, function, named):
     a, b, c, x = (xnpy.arange(3.0, device=device) for _ in range(4))
-    state = types.SimpleNamespace(words=[(i, [i]) for i in range(9000)], a=a, b=b, history=[c])
+    state = types.SimpleNamespace(words=[(i, [i]) for i in range(9000)], a=a, b=b, history=[c], notes={})
     with pytest.raises(xnpy.CaptureError) as refusal:
         xnpy.capture(functools.partial(function, state), x)
     assert (line_of(function, named) if named else __file__) in str(refusal.value)

@@ -101,6 +101,11 @@ class _Step:
     line: str = dataclasses.field(compare=False)
 
 
+def _scalars(call: Call) -> str:
+    """As text, in which NaN equals itself. A seed is left out, as a draw without one gets another in each call."""
+    return repr([each for name, each in call.options.items() if type(each) in (int, float, str) and name != "seed"])
+
+
 def _outline(recording: Recording, named: Collection[Storage]) -> collections.Counter[_Step]:
     """What a call does besides making tables: each op on its arguments or on named memory, with that memory."""
 
@@ -113,7 +118,7 @@ def _outline(recording: Recording, named: Collection[Storage]) -> collections.Co
     results, constant = buffers_in(*recording.results), set(map(id, _split(recording)[0]))
     calls = _calls_behind([*results, *recording.inputs, *recording.closed_over], recording.calls, recording.kept)
     steps = (
-        _Step(call.op.name, places(call.used), call.line)
+        _Step(call.op.name, (places(call.used), _scalars(call)), call.line)
         for call in calls
         if id(call) not in constant or places(call.used)
     )

@@ -120,7 +120,7 @@ class Names:
                     self._places.append((holder, key))
                 elif len(self._holders) < room and not issubclass(type(member), _LEAVES) and id(member) not in seen:
                     seen.add(id(member))
-                    if members := _members(member):
+                    if (members := _members(member)) or isinstance(member, dict):
                         self._holders.append(_Holder(member, members, (holder, key)))
         self.storages = {holder.members[key].storage for holder, key in self._places}
 
