@@ -24,7 +24,7 @@ class Sampler:
         if self.temperature < 1e-20:
             # argmax prefers a NaN to any number, so the winner speaks for all the logits.
             choice = xnpy.argmax(logits, keepdims=True)
-            # Times 0, an infinity is NaN too. That takes half the kernels of `isfinite`.
+            # Times 0, an infinity is NaN too. That takes fewer kernels than `isfinite`.
             return xnpy.where(xnpy.isnan(xnpy.take(logits, choice) * 0), NO_TOKEN, choice)
         logits, ids = xnpy.astype(logits, xnpy.float32, copy=False), None
         if self.top_k or self.top_p < 1:
