@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from xnpy.core.dtypes import DType
@@ -77,6 +77,6 @@ def spans_meet(
     )
 
 
-def storages_meet(first: Storage, second: Storage) -> bool:
-    """Whether two whole storages share a byte."""
-    return spans_meet(first, 0, first.length, second, 0, second.length)
+def meets_any(storage: Storage, others: Iterable[Storage]) -> bool:
+    """Whether a whole storage shares a byte with one of the others."""
+    return any(spans_meet(storage, 0, storage.length, other, 0, other.length) for other in others)

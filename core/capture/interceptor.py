@@ -18,7 +18,8 @@ class Interceptor(ABC):
     """Reduces everything to allocations, slices and ops on the device. Host data is frozen into a constant."""
 
     def __init__(self) -> None:
-        self.constants: set[Storage] = set()
+        self._constants: set[Storage] = set()
+        """Kept alive, as a backend that captures a copy from one notes only its address."""
         self._outer = diversion.this_thread.handler
         """The capture that this one is nested in, which must know of every buffer that the function makes."""
 
@@ -28,7 +29,7 @@ class Interceptor(ABC):
         if op.name in ("cst", "from_numpy"):
             return inspect.unwrap(getattr(Backend, op.name))(backend, *arguments, **options)
         if op.name == "upload":
-            self.constants.add(constant := diversion.diverted(None, lambda: self.constant(backend, arguments[1])))
+            self._constants.add(constant := diversion.diverted(None, lambda: self.constant(backend, arguments[1])))
             return backend.copy(arguments[0], constant, count=constant.length)
         if op.name == "alloc_uninit":
             return diversion.diverted(self._outer, lambda: self.allocate(backend, arguments[0], options["count"]))

@@ -9,7 +9,7 @@ from xnpy.core.capture.binding import Binding, share_memory
 from xnpy.core.capture.calls import Call, Temporary, buffers_in
 from xnpy.core.capture.recording import Recording
 from xnpy.core.errors import CaptureError
-from xnpy.core.storage import Storage, storages_meet
+from xnpy.core.storage import Storage, meets_any
 
 STATE_ADVICE = "make the tensor before capturing and write to it in place, or return it"
 
@@ -21,8 +21,7 @@ def _split(recording: Recording) -> tuple[list[Call], dict[Temporary, str]]:
     for call in recording.calls:
         written_outside.update(each for each in call.written if isinstance(each, Storage))
         if any(
-            each in unknown if isinstance(each, Temporary) else any(storages_meet(each, w) for w in written_outside)
-            for each in call.used
+            each in unknown if isinstance(each, Temporary) else meets_any(each, written_outside) for each in call.used
         ):
             unknown |= {each: call.line for each in call.written if isinstance(each, Temporary) and each not in unknown}
         else:
@@ -77,13 +76,12 @@ def refuse_change(first: Recording, second: Recording, named: Collection[Storage
     """
     for temporary, storage in first.kept.items():
         for call in second.calls:
-            if any(isinstance(each, Storage) and storages_meet(each, storage) for each in call.written):
+            if meets_any(storage, (each for each in call.written if isinstance(each, Storage))):
                 raise CaptureError(
                     f"capture: the function keeps the tensor that it makes at {temporary.line}, and its next call "
                     f"writes to it at {call.line}; {STATE_ADVICE}"
                 )
-    tables = first.kept.values()
-    if second.kept and any(storages_meet(each, table) for each in second.closed_over for table in tables):
+    if second.kept and any(meets_any(table, second.closed_over) for table in first.kept.values()):
         raise CaptureError(
             f"capture: each call of the function keeps a new tensor, made at {next(iter(second.kept)).line}, and uses "
             f"one that an earlier call kept; {STATE_ADVICE}"
@@ -111,9 +109,7 @@ def _outline(recording: Recording, named: Collection[Storage]) -> collections.Co
 
     def places(buffers: list[Temporary | Storage]) -> Hashable:
         storages = (each for each in buffers if isinstance(each, Storage))
-        return tuple(
-            (x.space, x.byte_offset) for x in storages if x in named or any(storages_meet(x, y) for y in named)
-        )
+        return tuple((x.space, x.byte_offset) for x in storages if x in named or meets_any(x, named))
 
     results, constant = buffers_in(*recording.results), set(map(id, _split(recording)[0]))
     calls = _calls_behind([*results, *recording.inputs, *recording.closed_over], recording.calls, recording.kept)

@@ -9,7 +9,7 @@ from xnpy.core.capture.calls import users_line
 from xnpy.core.capture.recording import Recording
 from xnpy.core.errors import CaptureError
 from xnpy.core.lifetime import WeakMap
-from xnpy.core.storage import Storage, storages_meet
+from xnpy.core.storage import Storage, meets_any
 
 _POOLS: Final = frozenset({"concurrent.futures._base", "concurrent.futures.thread", "multiprocessing.pool"})
 
@@ -51,7 +51,7 @@ class Workers:
         is_stale = self._recording.closed_over.get(storage)
         if not (is_stale or is_written) or not self._is_awaited():
             return
-        if is_stale or any(storages_meet(storage, each) for each in self._named):
+        if is_stale or meets_any(storage, self._named):
             self._caught_at = users_line()
 
     def _is_awaited(self) -> bool:
@@ -68,7 +68,7 @@ class Workers:
         if self._caught_at:
             raise refusal(self._caught_at)
         for written, line in list(self._written.values()):
-            if any(storages_meet(written, each) for each in self._recording.closed_over):
+            if meets_any(written, self._recording.closed_over):
                 raise refusal(line)
 
     def made_an_operand_at(self) -> str | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Final, NamedTuple
 
-from xnpy.core.storage import Storage, storages_meet
+from xnpy.core.storage import Storage, meets_any
 from xnpy.tensor.tensor import Tensor
 
 _MOST_HOLDERS, _MOST_FROM_ONE = 5000, 256
@@ -141,7 +141,7 @@ class Names:
                 if id(now) not in members_now:
                     members_now[id(now)] = now, _members(now)
                 now = members_now[id(now)][1].get(step)
-            if not _is_same_view(tensor, now) and any(storages_meet(tensor.storage, each) for each in used):
+            if not _is_same_view(tensor, now) and meets_any(tensor.storage, used):
                 yield route
 
     def first_rebound(self, used: Collection[Storage]) -> str | None:
