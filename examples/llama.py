@@ -17,6 +17,7 @@ from parts.llama_config import Config
 from parts.llama_model import Llama
 from parts.program import ExampleError, in_range, printable
 from parts.sampling import NO_TOKEN, Sampler
+from parts.scores import not_finite
 
 if TYPE_CHECKING:
     from parts.llama_text import Text
@@ -46,8 +47,7 @@ def generate(
         for count in range(max_tokens):
             step() if count else choose(hidden)
             if (chosen := token.item()) == NO_TOKEN:
-                hint = "try --dtype float32" if model.dtype is xnpy.float16 else "check the weights and the settings"
-                raise ExampleError(f"the logits of new token {count + 1} are NaN or overflow {model.dtype}; {hint}")
+                raise not_finite(f"the logits of new token {count + 1}", model.dtype)
             yield chosen
             if chosen in stop_ids:
                 return
