@@ -13,7 +13,7 @@ CALLS_OF_EACH_OP = 200
 
 
 def test_spoiled_arguments_give_a_right_result_or_a_contract_error(device):
-    done = python(ROOT / "tests/fuzzing.py", device.name, 0, CALLS_OF_EACH_OP * len(fuzzing.OPS))
+    done = python(ROOT / "tests/helpers/fuzzing.py", device.name, 0, CALLS_OF_EACH_OP * len(fuzzing.OPS))
     assert done.returncode == 0, done.stderr[done.stderr.rfind("seed ") :]
     *faults, last_line = done.stdout.splitlines()
     assert not faults, "\n".join(faults)

@@ -11,8 +11,8 @@ import textwrap
 import typing
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-SNAPSHOT = ROOT / "tests/surface.txt"
+ROOT = Path(__file__).parents[2]
+SNAPSHOT = ROOT / "tests/compatibility/surface.txt"
 MODULES = (
     "xnpy", "xnpy.nn", "xnpy.plugin", "xnpy.conformance", "xnpy.backends.cpu", "xnpy.backends.cuda",
     "xnpy.backends.numpy",

@@ -1,6 +1,6 @@
 """Valid calls of every op, spoiled at random and judged by the reference.
 
-python tests/fuzzing.py BACKEND FIRST_SEED STOP_SEED prints each fault, and then a tally as JSON.
+python tests/helpers/fuzzing.py BACKEND FIRST_SEED STOP_SEED prints each fault, and then a tally as JSON.
 """
 
 import collections

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import ROOT
 
 from xnpy.cli import template
-
-CHECKOUT = Path(__file__).parent.parent
 
 PRELUDE = """
 from typing import Any, TypeVar, assert_type, final
@@ -142,7 +141,7 @@ def python(tmp_path_factory):
     """An interpreter that has the wheel, sees this one's packages, and does not see the checkout."""
     require("hatchling", "pip")
     folder = tmp_path_factory.mktemp("wheel")
-    built = run_module("hatchling", "build", "-t", "wheel", "-d", folder, cwd=CHECKOUT)
+    built = run_module("hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
     assert built.returncode == 0, built.stderr
     environment = folder / "environment"
     venv.create(environment, symlinks=os.name == "posix")

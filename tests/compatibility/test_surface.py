@@ -9,7 +9,7 @@ def test_nothing_that_was_promised_is_broken():
 
 
 def test_every_addition_is_recorded():
-    assert surface.current() == surface.recorded(), "run python tests/surface.py"
+    assert surface.current() == surface.recorded(), "run python tests/helpers/surface.py"
 
 
 @pytest.mark.parametrize(

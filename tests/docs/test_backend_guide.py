@@ -11,10 +11,11 @@ import venv
 from pathlib import Path
 
 import pytest
+from support import ROOT
 
 from xnpy import Backend
 
-GUIDE = (Path(__file__).parent.parent / "docs" / "backends.md").read_text(encoding="utf-8")
+GUIDE = (ROOT / "docs" / "backends.md").read_text(encoding="utf-8")
 
 # The tools come from the environment that runs the tests, so nothing is downloaded.
 SHELL_PRELUDE = """

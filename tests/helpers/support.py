@@ -10,7 +10,7 @@ import numpy as np
 
 import xnpy
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def run_on_checkout(command, *, timeout=600, cwd=None, **environment):
