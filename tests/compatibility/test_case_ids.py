@@ -1,0 +1,21 @@
+"""Plugins name conformance ids in their expected failures, so an id is never removed or renamed."""
+
+import case_ids
+
+
+def test_no_recorded_id_is_gone():
+    gone = sorted(case_ids.recorded() - set(case_ids.current()))
+    assert not gone, f"{len(gone)} ids are gone:\n" + "\n".join(gone)
+
+
+def test_every_id_is_recorded():
+    new = sorted(set(case_ids.current()) - case_ids.recorded())
+    assert not new, "run python tests/helpers/case_ids.py to record these:\n" + "\n".join(new)
+
+
+def test_recording_keeps_an_id_whose_case_is_gone(tmp_path):
+    record = tmp_path / "case_ids.txt"
+    record.write_text("fill: bool int64\n  old kept\n")
+    assert case_ids.append_new(["fill/bool/kept", "fill/bool/new", "copy/int64/count=7"], record) == 2
+    old = {"fill/bool/old", "fill/bool/kept", "fill/int64/old", "fill/int64/kept"}
+    assert case_ids.recorded(record) == old | {"fill/bool/new", "copy/int64/count=7"}
