@@ -10,13 +10,13 @@ from typing import Any, NoReturn, Protocol, Self, runtime_checkable
 from xnpy.core import defaults, definition
 from xnpy.core.dtypes import REQUIRED, Array, DType, Scalar
 from xnpy.core.errors import UnsupportedError
+from xnpy.core.formats import QuantFormat
 from xnpy.core.kinds import (
     PRIMITIVE_UNARY_KINDS,
     ArgReduceKind,
     BinaryKind,
     CompareKind,
     GateKind,
-    QuantFormat,
     ReduceKind,
     UnaryKind,
 )

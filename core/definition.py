@@ -8,7 +8,8 @@ from typing import Any
 from xnpy.core import diversion
 from xnpy.core.dtypes import REQUIRED, DType, describe
 from xnpy.core.errors import BackendDefinitionError
-from xnpy.core.kinds import QUANT_FORMATS, UNARY_KINDS
+from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.rules import RULES
 
 _Parameter = inspect.Parameter

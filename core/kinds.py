@@ -13,7 +13,6 @@ CompareKind: TypeAlias = Literal["eq", "ne", "lt", "le", "gt", "ge"]
 ReduceKind: TypeAlias = Literal["sum", "max", "min"]
 ArgReduceKind: TypeAlias = Literal["max", "min"]
 GateKind: TypeAlias = Literal["silu", "gelu_erf", "gelu_tanh", "relu", "sigmoid"]
-QuantFormat: TypeAlias = Literal["q4_0", "q8_0"]
 
 UNARY_KINDS: Final[tuple[UnaryKind, ...]] = get_args(UnaryKind)
 BINARY_KINDS: Final[tuple[BinaryKind, ...]] = get_args(BinaryKind)
@@ -21,7 +20,6 @@ COMPARE_KINDS: Final[tuple[CompareKind, ...]] = get_args(CompareKind)
 REDUCE_KINDS: Final[tuple[ReduceKind, ...]] = get_args(ReduceKind)
 ARG_REDUCE_KINDS: Final[tuple[ArgReduceKind, ...]] = get_args(ArgReduceKind)
 GATE_KINDS: Final[tuple[GateKind, ...]] = get_args(GateKind)
-QUANT_FORMATS: Final[tuple[QuantFormat, ...]] = get_args(QuantFormat)
 
 PRIMITIVE_UNARY_KINDS: Final[frozenset[UnaryKind]] = frozenset(
     {"cos", "sin", "sqrt", "exp", "log", "erf", "tanh", "floor", "pow"}
@@ -30,13 +28,3 @@ PRIMITIVE_UNARY_KINDS: Final[frozenset[UnaryKind]] = frozenset(
 
 INTEGER_UNARY_KINDS: Final[tuple[UnaryKind, ...]] = ("abs", "neg", "sign", "sqr")
 BOOL_BINARY_KINDS: Final[tuple[BinaryKind, ...]] = ("maximum", "minimum")
-
-BLOCK_VALUES: Final = 32
-"""The values in one quantized block."""
-
-BLOCK_BYTES: Final[dict[QuantFormat, int]] = {"q4_0": 18, "q8_0": 34}
-
-
-def packed_bytes(format: QuantFormat, count: int) -> int:
-    """The bytes that `count` values take in `format`."""
-    return count // BLOCK_VALUES * BLOCK_BYTES[format]

@@ -23,7 +23,8 @@ from xnpy.backends.cpu.resampling import ResamplingOps
 from xnpy.backends.cpu.rope import RopeOps
 from xnpy.backends.cpu.storage import StorageOps
 from xnpy.core.dtypes import ALL
-from xnpy.core.kinds import QUANT_FORMATS, UNARY_KINDS
+from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.memory import MemoryStats
 from xnpy.core.scalars import as_int, as_size
 from xnpy.kernels.cpu import target

@@ -10,7 +10,7 @@ from xnpy.backends.cpu.gemm import stretches, tile_shape
 from xnpy.backends.cpu.launch import kernel_of_kind
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
-from xnpy.core.kinds import BLOCK_VALUES, QuantFormat, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
 
 _FEW_ROWS: Final = 8
@@ -26,12 +26,12 @@ class QuantizedOps(Backend[CpuStorage]):
     @override
     def quantize(self, dst: CpuStorage, src: CpuStorage, /, *, format: QuantFormat, count: int) -> None:
         kernel = kernel_of_kind("quantized.quantize", format, "uint8", NAMES[src.dtype])
-        kernel.run(count // BLOCK_VALUES, 60, dst.byte_offset, src.byte_offset)
+        kernel.run(count // BLOCK_FORMATS[format].block_values, 60, dst.byte_offset, src.byte_offset)
 
     @override
     def dequantize(self, dst: CpuStorage, src: CpuStorage, /, *, format: QuantFormat, count: int) -> None:
         kernel = kernel_of_kind("quantized.dequantize", format, NAMES[dst.dtype], "uint8")
-        kernel.run(count // BLOCK_VALUES, 12, dst.byte_offset, src.byte_offset)
+        kernel.run(count // BLOCK_FORMATS[format].block_values, 12, dst.byte_offset, src.byte_offset)
 
     @override
     def quantized_gemm(

@@ -30,7 +30,8 @@ from xnpy.backends.cuda.storage import StorageOps
 from xnpy.backends.cuda.stream import stream_for
 from xnpy.core.dtypes import ALL
 from xnpy.core.errors import XnpyError
-from xnpy.core.kinds import QUANT_FORMATS, UNARY_KINDS
+from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.memory import MemoryStats
 from xnpy.core.scalars import as_size
 

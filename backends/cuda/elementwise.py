@@ -25,6 +25,7 @@ from xnpy.backends.cuda.launch import (
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Stream
+from xnpy.backends.strided_walk import MIRRORED, Walk, walk_of
 from xnpy.core.kinds import (
     BINARY_KINDS,
     BOOL_BINARY_KINDS,
@@ -34,7 +35,7 @@ from xnpy.core.kinds import (
     CompareKind,
     UnaryKind,
 )
-from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout, in_write_order
+from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout
 
 _WINDOWS_PER_BLOCK: Final = 2 * BLOCK
 
@@ -90,30 +91,28 @@ def map_dense(
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _walk(*layouts: Layout) -> tuple[list[int], int, int, tuple[int, ...]]:
-    """The offsets, the width of a row, the step between dst's rows and the kernel's `Walk`, for three sources."""
-    ordered = in_write_order(*layouts)
-    ordered += ordered[-1:] * (4 - len(ordered))
-    shape = ordered[0].shape
-    axes = [
-        number for axis in [*zip(shape, *(layout.strides for layout in ordered), strict=True)][::-1] for number in axis
-    ]
-    walk = (len(shape), *axes, *[0] * 5 * (MAX_RANK - len(shape)))
-    return [layout.offset for layout in ordered], shape[-1], math.gcd(*ordered[0].strides[:-1]), walk
+def _rows(*layouts: Layout) -> tuple[Walk, int, int, tuple[int, ...]]:
+    """The walk, the width of a row, the step between dst's rows, and the kernel's `Walk`."""
+    walk = walk_of(*layouts)
+    (width, *_), *outer = walk.axes
+    numbers = (
+        len(walk.axes),
+        *(number for axis in walk.axes for number in axis),
+        *[0] * 5 * (MAX_RANK - len(walk.axes)),
+    )
+    return walk, width, math.gcd(*(axis[1] for axis in outer)), numbers
 
 
 def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, ...], *layouts: Layout) -> None:
     """`buffers` has four entries, of which a kind ignores those that it has no layout for."""
-    offsets, width, row_step, walk = _walk(*layouts)
-    addresses = [
-        buffer.byte_offset + offset * buffer.dtype.itemsize for buffer, offset in zip(buffers, offsets, strict=True)
-    ]
+    walk, width, row_step, numbers = _rows(*layouts)
+    addresses = walk.addresses(buffers)
     windows = windows_per_row(
         addresses[0], buffers[0].dtype.itemsize, width, row_step, PACK_BYTES // buffers[2].dtype.itemsize
     )
     threads, turns = threads_and_turns(windows)
     total = layouts[0].size // width * threads
-    _STRIDED.launch(stream, instance, blocks_for(total), *addresses, threads, turns, total, *walk)
+    _STRIDED.launch(stream, instance, blocks_for(total), *addresses, threads, turns, total, *numbers)
 
 
 class ElementwiseOps(CudaOps):
@@ -163,8 +162,8 @@ class ElementwiseOps(CudaOps):
         lhs_layout: Layout,
         rhs_layout: Layout,
     ) -> None:
-        if kind in ("gt", "ge"):
-            kind, lhs, rhs, lhs_layout, rhs_layout = "lt" if kind == "gt" else "le", rhs, lhs, rhs_layout, lhs_layout
+        if kind in MIRRORED:
+            kind, lhs, rhs, lhs_layout, rhs_layout = MIRRORED[kind], rhs, lhs, rhs_layout, lhs_layout
         map_strided(
             self._stream, (kind, "bool", NAMES[lhs.dtype]), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout
         )

@@ -10,7 +10,7 @@ from xnpy.backends.cuda.launch import BLOCK, FLOATS, PACK_BYTES, Template, block
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import uint8
-from xnpy.core.kinds import BLOCK_VALUES, QUANT_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 
 _QUANTIZE: Final = Template("quantized.cu", "quantize", "3q", each(QUANT_FORMATS, FLOATS), enum="Format")
 _DEQUANTIZE: Final = Template("quantized.cu", "dequantize", "3q", each(QUANT_FORMATS, FLOATS), enum="Format")
@@ -44,7 +44,14 @@ class QuantizedOps(CudaOps):
             if weight.byte_offset % 2:
                 odd, weight = weight, self.alloc_uninit(uint8, count=packed_bytes(format, n * k))
                 self.copy(weight, odd, count=weight.length)
-            arguments = dst.byte_offset, src.byte_offset, weight.byte_offset, m, n, k // BLOCK_VALUES
+            arguments = (
+                dst.byte_offset,
+                src.byte_offset,
+                weight.byte_offset,
+                m,
+                n,
+                k // BLOCK_FORMATS[format].block_values,
+            )
             # A warp has 8,192 values in flight, from as many rows as that takes. Eight of Q8_0 are slower than four.
             rows = 2 if k > 2048 else 4 if k > 1024 or format == "q8_0" else 8
             blocks = m * -(-n // (rows * BLOCK // 32))

@@ -14,7 +14,7 @@ from xnpy.conformance.cases.reductions import along_axis
 from xnpy.conformance.data import ARANGE, values
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, bfloat16, float16, float32, int64, uint8
-from xnpy.core.kinds import QUANT_FORMATS, packed_bytes
+from xnpy.core.formats import QUANT_FORMATS, packed_bytes
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm, Rope
 

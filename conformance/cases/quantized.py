@@ -10,7 +10,7 @@ from xnpy.conformance.case import Buffer, Case, call, label, ordered, out, requi
 from xnpy.conformance.tolerance import narrow
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOATS, Array, DType, float32, uint8
-from xnpy.core.kinds import BLOCK_BYTES, QUANT_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 
 _PRODUCTS = (
     (0, 3, 32),
@@ -31,7 +31,9 @@ def _blocks(format: QuantFormat, count: int, scales: data.Data, shift: int = 0) 
     """Packed blocks with every code there is, and the given scales."""
 
     def draw(random: data.Random, dtype: DType, size: int) -> Array:
-        blocks = random.integers(0, 256, (size // BLOCK_BYTES[format], BLOCK_BYTES[format]), np.uint8)
+        blocks = random.integers(
+            0, 256, (size // BLOCK_FORMATS[format].block_bytes, BLOCK_FORMATS[format].block_bytes), np.uint8
+        )
         blocks[:, :2] = scales.draw(random, DType.float16, len(blocks)).astype("<f2").reshape(-1, 1).view(np.uint8)
         return blocks.ravel()
 

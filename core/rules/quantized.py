@@ -5,7 +5,7 @@ from typing import Any
 from xnpy.core.defaults import quantized as default
 from xnpy.core.dtypes import FLOATS, uint8
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.kinds import BLOCK_VALUES, QUANT_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.rules.checks import AnyBackend, Method, Rule, one_of, separate, target
 from xnpy.core.scalars import as_size
 from xnpy.core.storage import Storage
@@ -14,8 +14,8 @@ from xnpy.core.storage import Storage
 def _whole_blocks(op: str, format: QuantFormat, name: str, count: int) -> int:
     one_of(op, "format", format, QUANT_FORMATS)
     count = as_size(op, name, count)
-    if count % BLOCK_VALUES:
-        raise ArgumentError(needs(op, name, f"a multiple of {BLOCK_VALUES}", count))
+    if count % (block_values := BLOCK_FORMATS[format].block_values):
+        raise ArgumentError(needs(op, name, f"a multiple of {block_values}", count))
     return count
 
 

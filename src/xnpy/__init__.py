@@ -24,7 +24,7 @@ from xnpy.core.errors import (
     UnsupportedError,
     XnpyError,
 )
-from xnpy.core.kinds import QuantFormat
+from xnpy.core.formats import QuantFormat
 from xnpy.core.layout import Layout
 from xnpy.core.memory import MemoryStats
 from xnpy.core.registry import backend, backend_names

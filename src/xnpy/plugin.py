@@ -3,6 +3,7 @@
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, Scalar
 from xnpy.core.errors import bad_id, out_of_range
+from xnpy.core.formats import QuantFormat
 from xnpy.core.host import cast, checked_ids, strided, widen
 from xnpy.core.kinds import (
     PRIMITIVE_UNARY_KINDS,
@@ -11,7 +12,6 @@ from xnpy.core.kinds import (
     BinaryKind,
     CompareKind,
     GateKind,
-    QuantFormat,
     ReduceKind,
     UnaryKind,
 )

@@ -21,11 +21,13 @@ from xnpy.core import dtypes, kinds
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import bfloat16, bool_, float16, float32, int64
 from xnpy.core.errors import ArgumentError, FileFormatError
+from xnpy.core.formats import QUANT_FORMATS
 from xnpy.core.rules import RULES
 
 PLUGIN = """
 import os, pathlib, signal, time
 from xnpy.backends.numpy import NumpyBackend
+from xnpy.core.formats import QUANT_FORMATS
 from xnpy.core.dtypes import REQUIRED
 from xnpy.core.errors import UnsupportedError
 
@@ -160,7 +162,7 @@ def test_every_op_has_refusals():
         ("compare", "kind", kinds.COMPARE_KINDS),
         ("reduce", "kind", kinds.REDUCE_KINDS),
         ("arg_reduce", "kind", kinds.ARG_REDUCE_KINDS),
-        *((op, "format", kinds.QUANT_FORMATS) for op in ("quantize", "dequantize", "quantized_gemm")),
+        *((op, "format", QUANT_FORMATS) for op in ("quantize", "dequantize", "quantized_gemm")),
     ],
 )
 def test_every_kind_and_format_has_cases_in_every_float(op, option, values):

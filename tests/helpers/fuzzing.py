@@ -21,7 +21,7 @@ from xnpy import float32, int64, uint8
 from xnpy.conformance.data import TYPICAL, integers
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
-from xnpy.core.kinds import BLOCK_BYTES
+from xnpy.core.formats import BLOCK_FORMATS
 from xnpy.core.rules import DESTINATIONS, RULES
 from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope, RopeCache
 
@@ -188,7 +188,7 @@ class Calls(random.Random):
     def quantized(self, op):
         format, m, n, blocks = self.choice(["q4_0", "q8_0"]), self.size(), self.size(), self.randrange(3)
         # Bytes under 64 make every block's scale finite.
-        packed, k = Buffer(uint8, n * blocks * BLOCK_BYTES[format], integers(0, 63)), 32 * blocks
+        packed, k = Buffer(uint8, n * blocks * BLOCK_FORMATS[format].block_bytes, integers(0, 63)), 32 * blocks
         if op == "quantized_gemm":
             return Later(
                 op, Buffer(float32, m * n), Buffer(float32, m * k), packed, format=format, m=m, n=n, k=k

@@ -9,7 +9,8 @@ import numpy as np
 
 from xnpy.core import host
 from xnpy.core.dtypes import Array, DType, bool_, float32, int64, uint8
-from xnpy.core.kinds import BLOCK_BYTES, QUANT_FORMATS, UNARY_KINDS, QuantFormat, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
 
@@ -42,8 +43,10 @@ class Operand:
             # Near 1, where no op meets a NaN or a subnormal, which can be far slower.
             values = generator.uniform(0.5, 1.5, _PATTERN_LENGTH)
             return np.resize(host.cast(values, self.dtype), self.count)
-        blocks = generator.integers(256, size=self.count, dtype=np.uint8).reshape(-1, BLOCK_BYTES[self.contents])
-        blocks[:, :2] = np.array([0.01], "<f2").view(np.uint8)
+        record = BLOCK_FORMATS[self.contents]
+        blocks = generator.integers(256, size=self.count, dtype=np.uint8).reshape(-1, record.block_bytes)
+        for offset in record.scale_offsets:
+            blocks[:, offset : offset + 2] = np.array([0.01], "<f2").view(np.uint8)
         return blocks.reshape(-1)
 
 

@@ -1,4 +1,4 @@
-"""Tensors in GGUF's Q4_0 and Q8_0 blocks."""
+"""Tensors in GGUF's block formats."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOATS, DType, float32, uint8
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.kinds import BLOCK_BYTES, BLOCK_VALUES, QUANT_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import Shape, dense
 from xnpy.core.rules.checks import one_of
 from xnpy.core.storage import S, U
@@ -24,14 +24,15 @@ from xnpy.tensor.tensor import Tensor, allocate, flat
 def packed_shape(op: str, shape: Shape, format: QuantFormat) -> Shape:
     """The shape in bytes of a quantized tensor."""
     one_of(op, "format", format, QUANT_FORMATS)
-    if not shape or shape[-1] % BLOCK_VALUES:
-        raise ArgumentError(needs(op, "the last axis", f"a multiple of {BLOCK_VALUES} long", f"shape {shape}"))
+    block_values = BLOCK_FORMATS[format].block_values
+    if not shape or shape[-1] % block_values:
+        raise ArgumentError(needs(op, "the last axis", f"a multiple of {block_values} long", f"shape {shape}"))
     return (*shape[:-1], packed_bytes(format, shape[-1]))
 
 
 @final
 class QuantizedTensor(Generic[S]):
-    """Blocks of 32 values along the last axis. `nn.linear` and `nn.embedding` take one as their weight.
+    """Blocks of values along the last axis. `nn.linear` and `nn.embedding` take one as their weight.
 
     `packed` is a uint8 tensor with the same leading axes, whose last axis holds the bytes of one row.
     """
@@ -42,12 +43,13 @@ class QuantizedTensor(Generic[S]):
         op = "QuantizedTensor"
         arguments.tensor(op, "packed", packed, frozenset({uint8}))
         one_of(op, "format", format, QUANT_FORMATS)
-        if not packed.shape or packed.shape[-1] % BLOCK_BYTES[format]:
+        record = BLOCK_FORMATS[format]
+        if not packed.shape or packed.shape[-1] % record.block_bytes:
             raise ArgumentError(
-                needs(op, "packed", f"rows of whole {BLOCK_BYTES[format]}-byte blocks", f"shape {packed.shape}")
+                needs(op, "packed", f"rows of whole {record.block_bytes}-byte blocks", f"shape {packed.shape}")
             )
         self.packed, self.format = contiguous(packed), format
-        self.shape: Shape = (*packed.shape[:-1], packed.shape[-1] // BLOCK_BYTES[format] * BLOCK_VALUES)
+        self.shape: Shape = (*packed.shape[:-1], packed.shape[-1] // record.block_bytes * record.block_values)
 
     def __reduce__(self) -> tuple[type[QuantizedTensor[S]], tuple[Tensor[S], QuantFormat]]:
         return QuantizedTensor, (self.packed, self.format)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import ArgumentError, FileFormatError
-from xnpy.core.kinds import QuantFormat
+from xnpy.core.formats import QuantFormat
 from xnpy.core.layout import MAX_RANK, Layout, Shape, dense
 from xnpy.weights.messages import quoted, shown
 from xnpy.weights.source import Source

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from xnpy.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
 from xnpy.core.errors import FileFormatError
-from xnpy.core.kinds import BLOCK_VALUES, QuantFormat, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, packed_bytes
 from xnpy.weights import limits
 from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
 from xnpy.weights.messages import quoted
@@ -22,7 +22,7 @@ _ERRORS: Final = "surrogateescape"
 """Some vocabularies hold pieces of characters."""
 
 _PLAIN: Final = {0: float32, 1: float16, 26: int32, 27: int64, 28: float64, 30: bfloat16}
-_QUANTIZED: Final[dict[int, QuantFormat]] = {2: "q4_0", 8: "q8_0"}
+_QUANTIZED: Final = {record.gguf_type: record for record in BLOCK_FORMATS.values()}
 _OTHER_NAMES: Final = {
     3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K",
     16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS",
@@ -91,12 +91,14 @@ class _Reader:
         if kind in _PLAIN:
             return Entry(source, offset, _PLAIN[kind], layout_of(source, name, shape))
         if kind not in _QUANTIZED:
-            readable = "F32, F16, BF16, F64, I32, I64, Q8_0 and Q4_0"
+            *others, last = "F32", "F16", "BF16", "F64", "I32", "I64", *map(str.upper, BLOCK_FORMATS)
+            readable = f"{', '.join(others)} and {last}"
             raise bad_tensor(source, name, f"has type {_OTHER_NAMES.get(kind, kind)}, and xnpy reads only {readable}")
-        if not shape or shape[-1] % BLOCK_VALUES:
+        record = _QUANTIZED[kind]
+        if not shape or shape[-1] % record.block_values:
             raise bad_tensor(source, name, f"is quantized and has shape {shape}, which is not whole blocks")
-        packed = (*shape[:-1], packed_bytes(_QUANTIZED[kind], shape[-1]))
-        return Entry(source, offset, uint8, layout_of(source, name, packed), _QUANTIZED[kind])
+        packed = (*shape[:-1], packed_bytes(record.name, shape[-1]))
+        return Entry(source, offset, uint8, layout_of(source, name, packed), record.name)
 
 
 def read_header(source: Source) -> Header:

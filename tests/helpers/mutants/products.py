@@ -5,7 +5,7 @@ import numpy as np
 from mutants.making import Base, as_tf32, changed, load, mutant, rounded, store, sum_in_order
 from xnpy.core import host
 from xnpy.core.dtypes import float32
-from xnpy.core.kinds import BLOCK_BYTES, QUANT_FORMATS
+from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Gemm
 
@@ -92,7 +92,7 @@ def quantize_passes_over_a_nan(self, dst, src, *, format, count):
 
 @mutant("dequantize/float32", quantized_formats=FORMATS)
 def dequantize_flushes_subnormal_scales(self, dst, src, *, format, count):
-    blocks = load(src, count // 32, BLOCK_BYTES[format])
+    blocks = load(src, count // 32, BLOCK_FORMATS[format].block_bytes)
     blocks[(blocks[:, 1] & 0x7C) == 0, :2] = 0
     Base.dequantize(self, dst, self.from_numpy(blocks), format=format, count=count)
 

@@ -1,0 +1,38 @@
+"""What the strided elementwise kernels of the CPU and CUDA backends share: the order in which they visit elements."""
+
+from typing import Final, NamedTuple
+
+from xnpy.core.kinds import CompareKind
+from xnpy.core.layout import Layout, in_write_order
+from xnpy.core.storage import Storage
+
+OPERANDS: Final = 4
+"""A strided kernel always takes a destination and three sources. A kind with fewer sources ignores the last ones."""
+
+MIRRORED: Final[dict[CompareKind, CompareKind]] = {"gt": "lt", "ge": "le"}
+"""The comparisons that need no kernel, and the one that gives the same answer once the operands are swapped."""
+
+
+class Walk(NamedTuple):
+    """The operands' layouts, with their axes merged and sorted so that the destination is written in order."""
+
+    offsets: tuple[int, ...]
+    """Of each operand's first element."""
+
+    axes: tuple[tuple[int, ...], ...]
+    """Innermost first. Each is the axis's length, then every operand's stride."""
+
+    def addresses(self, buffers: tuple[Storage, ...]) -> list[int]:
+        """Of each operand's first element, for storages whose `byte_offset` is an address."""
+        return [
+            buffer.byte_offset + offset * buffer.dtype.itemsize
+            for buffer, offset in zip(buffers, self.offsets, strict=True)
+        ]
+
+
+def walk_of(*layouts: Layout) -> Walk:
+    """The destination's layout comes first. This is slow, so cache it with whatever is derived from it."""
+    ordered = in_write_order(*layouts)
+    ordered += ordered[-1:] * (OPERANDS - len(ordered))
+    axes = zip(ordered[0].shape, *(layout.strides for layout in ordered), strict=True)
+    return Walk(tuple(layout.offset for layout in ordered), tuple(axes)[::-1])
