@@ -30,6 +30,7 @@ from xnpy.core.memory import MemoryStats
 from xnpy.core.registry import backend, backend_names
 from xnpy.core.storage import Storage
 from xnpy.tensor import Tensor
+from xnpy.tensor.casts import astype
 from xnpy.tensor.creation import (
     arange,
     asarray,
@@ -47,7 +48,6 @@ from xnpy.tensor.creation import (
 from xnpy.tensor.elementwise import (
     abs,
     add,
-    astype,
     ceil,
     clip,
     cos,

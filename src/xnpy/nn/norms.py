@@ -8,7 +8,8 @@ from xnpy.core.layout import dense
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments, reductions
-from xnpy.tensor.elementwise import astype, exp, log, rsqrt, widened
+from xnpy.tensor.casts import astype, widened
+from xnpy.tensor.elementwise import exp, log, rsqrt
 from xnpy.tensor.manipulation import contiguous, moveaxis, reshape
 from xnpy.tensor.tensor import flat, wrap
 

@@ -8,7 +8,7 @@ from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import dense, permuted_layout
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
-from xnpy.tensor.elementwise import astype
+from xnpy.tensor.casts import astype
 from xnpy.tensor.gemm import product
 from xnpy.tensor.indexing import take
 from xnpy.tensor.quantized import QuantizedTensor

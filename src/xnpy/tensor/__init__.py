@@ -1,6 +1,8 @@
 """Tensors and the array functions. Nothing here asks which backend it has."""
 
-# First, as the other modules need the class, and its operators need them.
+from xnpy.tensor import methods
 from xnpy.tensor.tensor import Tensor
+
+methods.bind()
 
 __all__ = ["Tensor"]

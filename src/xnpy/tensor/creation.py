@@ -15,7 +15,7 @@ from xnpy.core.scalars import as_element, as_float, as_int, as_size
 from xnpy.core.storage import S, same_device
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
-from xnpy.tensor.elementwise import astype
+from xnpy.tensor.casts import astype
 from xnpy.tensor.host_data import host_array
 from xnpy.tensor.tensor import Tensor, allocate, wrap
 

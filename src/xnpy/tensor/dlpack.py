@@ -42,14 +42,14 @@ class _Versioned(ctypes.Structure):
 
 
 def _python_api(name: str, result: Any) -> Any:
-    # Prototypes of our own, as those on `ctypes.pythonapi` are shared with every other library.
+    # A new prototype, as the functions on `ctypes.pythonapi` are shared: setting their types affects others.
     return ctypes.PYFUNCTYPE(result, ctypes.py_object, ctypes.c_char_p)((name, ctypes.pythonapi))
 
 
 _is_valid, _set_name = _python_api("PyCapsule_IsValid", ctypes.c_int), _python_api("PyCapsule_SetName", ctypes.c_int)
 _get_pointer = _python_api("PyCapsule_GetPointer", c_void_p)
 
-# A capsule keeps only a pointer to its name, and may outlive this module.
+# These names are never freed, because a capsule keeps only a pointer to its name, and may outlive this module.
 _USED_NAMES: Final = {_Versioned: b"used_dltensor_versioned", _Managed: b"used_dltensor"}
 ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(tuple(_USED_NAMES.values()))
 
@@ -84,7 +84,7 @@ def capsule_of(words: Array, dtype: DType, device: tuple[int, int], *, versioned
 
 
 def _loan(managed: _Managed | _Versioned) -> object:
-    """Tells the producer when its memory is no longer in use."""
+    """An object that calls the producer's deleter when it is dropped, which gives the memory back."""
     lease = Lease()
     if managed.deleter:
         lease.__del__ = only_if(IS_RUNNING, managed.deleter, ctypes.addressof(managed))
@@ -113,7 +113,7 @@ def consume(capsule: object) -> Foreign:
     if dtype is None:
         got = f"DLPack's type code {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes"
         raise ExchangeError(f"from_dlpack: the dtype must be one of xnpy's nine, got {got}")
-    # Wrapped as addresses are, because CuPy gives a negative stride as a huge positive one.
+    # Strides in bytes wrap around at 64 bits, because CuPy gives a negative stride as a huge positive one.
     strides = (
         tuple(wrap(stride * dtype.itemsize, int64) for stride in tensor.strides[: tensor.ndim])
         if tensor.strides

@@ -1,98 +1,32 @@
 """Elementwise functions.
 
-Operands broadcast; a Python scalar keeps the tensor's dtype and is not rounded to a half type.
+Operands broadcast. With a Python scalar the result has the tensor's dtype, but the scalar is not rounded to a half type
+first. Throughout, `op` is the function's name for error messages, and `kind` selects the backend's variant.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any, TypeAlias, overload
+from typing import Any
 
 import numpy as np
 
-from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOATS, INTEGERS, NUMBERS, DType, bool_
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
-from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_argument, broadcast_shapes, dense
+from xnpy.core.layout import broadcast_argument, dense
 from xnpy.core.rules.checks import clashes
-from xnpy.core.scalars import as_element, as_float, is_float_scalar
-from xnpy.core.storage import S, U, spans_meet
+from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
+from xnpy.tensor.casts import astype
+from xnpy.tensor.operands import Operand, broadcast, constant, number, pair, the_tensor
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
-
-Operand: TypeAlias = "Tensor[S] | float"
 
 BOOL = frozenset({bool_})
 
 
-def is_numeric(value: object) -> bool:
-    return isinstance(value, Tensor | int | float | np.number | np.bool_ | np.ndarray | list) or is_float_scalar(value)
-
-
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
-    """The result's dense layout, then each operand's."""
-    shape = broadcast_shapes(op, *(layout.shape for layout in layouts))
-    return dense(shape), *(layout.broadcast_to(shape) for layout in layouts)
-
-
-def _number(op: str, value: Any, dtype: DType) -> float:
-    """A scalar operand for a tensor of `dtype`, not yet rounded."""
-    if type(value) is float and dtype.is_float:
-        return value
-    if not (isinstance(value, int | float | np.integer | np.bool_) or is_float_scalar(value)):
-        raise DTypeError(needs(op, "an operand", "a Tensor (xnpy.asarray makes one) or a number", type(value).__name__))
-    if dtype.is_float:
-        return as_float(op, "the scalar", value.item() if isinstance(value, np.bool_) else value)
-    if is_float_scalar(value):
-        raise DTypeError(needs(op, "the tensor", f"of floats to meet the scalar {value} (xnpy.astype converts)", dtype))
-    return as_element(op, "the scalar", value, dtype)
-
-
-def _constant(op: str, value: Any, like: Tensor[S]) -> Tensor[S]:
-    return wrap(like.device.cst(like.dtype, value=_number(op, value, like.dtype), count=1), dense(()))
-
-
-def _the_tensor(op: str, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
-    if isinstance(x1, Tensor):
-        return x1
-    arguments.tensor(op, "one of the operands", x2)
-    return x2  # type: ignore[return-value]
-
-
-def _pair(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
-    """Two tensors of one dtype. Beside a scalar that is the compute type, so the scalar keeps its precision."""
-    if isinstance(x1, Tensor) and isinstance(x2, Tensor):
-        arguments.beside(op, "x2", x2, x1)
-        return x1, x2
-    x = widened(_the_tensor(op, x1, x2))
-    return (x, _constant(op, x2, x)) if isinstance(x1, Tensor) else (_constant(op, x1, x), x)
-
-
-@overload
-def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: None = None) -> Tensor[S]: ...
-@overload
-def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str) -> Tensor[U]: ...
-def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str | None = None) -> Tensor[Any]:
-    """Convert: floats round to even; float to integer truncates and saturates, with NaN as 0; integers wrap."""
-    arguments.tensor("astype", "x", x)
-    if device is not None:
-        return astype(x, dtype, copy=copy).to_device(device)
-    if dtype is x.storage.dtype:
-        return x.copy() if copy else x
-    result = allocate(x.storage.owner, dtype, dense(x.layout.shape))
-    x.storage.owner.to_dtype(result.storage, flat(x), count=x.layout.size)
-    return result
-
-
-def widened(x: Tensor[S]) -> Tensor[S]:
-    """A half type as float32."""
-    return astype(x, x.dtype.compute, copy=False)
-
-
 def apply(op: str, kind: UnaryKind, x: Tensor[S], parameter: float = 0.0) -> Tensor[S]:
+    """A unary function of x, as a new tensor."""
     arguments.tensor(op, "x", x, NUMBERS if kind in INTEGER_UNARY_KINDS else FLOATS)
     backend, layout = x.storage.owner, dense(x.layout.shape)
     dst = backend.alloc_uninit(x.storage.dtype, count=layout.size)
@@ -101,29 +35,32 @@ def apply(op: str, kind: UnaryKind, x: Tensor[S], parameter: float = 0.0) -> Ten
 
 
 def _as_scale_add(op: str, kind: BinaryKind, scalar: Any, scalar_first: bool, dtype: DType) -> tuple[float, float]:
-    value = _number(op, scalar, dtype)
+    """The scale and the addend for which `x * scale + addend` is this sum, difference or product with a scalar."""
+    value = number(op, scalar, dtype)
     if kind == "mul":
-        # Adding -0.0 is the one addition that changes nothing.
+        # The addend is -0.0, because adding 0.0 would turn a product of -0.0 into 0.0.
         return value, -0.0 if dtype.is_float else 0
     one = 1.0 if dtype.is_float else 1
     return (one, value) if kind == "add" else (-one, value) if scalar_first else (one, -value)
 
 
 def _check_kind(op: str, kind: BinaryKind, x: Tensor[S]) -> None:
+    """Check x's dtype: `divide` takes floats, maximum and minimum take bool too, and the rest take numbers."""
     if kind not in ("maximum", "minimum"):
         arguments.tensor(op, "x", x, FLOATS if op == "divide" else NUMBERS)
 
 
 def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
+    """A binary function of x1 and x2, as a new tensor."""
     if type(x1) is Tensor and type(x2) is Tensor and x1.layout is x2.layout:
-        # Results of one shape share their layout, so this is the usual case.
+        # A short cut for two dense float tensors of one shape. `dense` caches its layouts, so `is` finds most of them.
         layout, first, second = x1.layout, x1.storage, x2.storage
         backend, dtype = first.owner, first.dtype
         if layout is dense(layout.shape) and second.owner is backend and second.dtype is dtype and dtype.is_float:
             dst = backend.alloc_uninit(dtype, count=layout.size)
             backend.binary(dst, first, second, kind=kind, count=layout.size)
             return wrap(dst, layout)
-    x = _the_tensor(op, x1, x2)
+    x = the_tensor(op, x1, x2)
     backend, dtype = x.storage.owner, x.storage.dtype
     if not dtype.is_float:
         _check_kind(op, kind, x)
@@ -132,8 +69,8 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         result = allocate(backend, dtype, dense(x.layout.shape))
         backend.scale_add(result.storage, flat(x), scale=scale, add=add, count=x.layout.size)
         return result
-    lhs, rhs = _pair(op, x1, x2)
-    layout, left, right = _broadcast(op, lhs.layout, rhs.layout)
+    lhs, rhs = pair(op, x1, x2)
+    layout, left, right = broadcast(op, lhs.layout, rhs.layout)
     dst = backend.alloc_uninit(lhs.storage.dtype, count=layout.size)
     if left.is_contiguous and right.is_contiguous and not (left.start or right.start):
         backend.binary(dst, lhs.storage, rhs.storage, kind=kind, count=layout.size)
@@ -145,7 +82,7 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
 
 
 def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor[S]:
-    """x = x kind other, in place."""
+    """A binary function of x and `other`, written into x, as in `x += other`."""
     _check_kind(op, kind, x)
     if isinstance(other, Tensor):
         arguments.beside(op, "x2", other, x)
@@ -166,9 +103,9 @@ def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor
 
 def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
     """x[...] = value"""
-    src = value if isinstance(value, Tensor) else _constant("assignment", value, x)
+    src = value if isinstance(value, Tensor) else constant("assignment", value, x)
     arguments.beside("assignment", "the value", src, x)
-    # `x[key] += y` ends by assigning a view to itself.
+    # Python runs `x[key] += y` as an update of the view, and then assigns that view to itself. That needs no copy.
     if src.storage is x.storage and src.layout == x.layout and not x.storage.readonly:
         return x
     while src.ndim > x.ndim and src.shape[0] == 1:
@@ -181,14 +118,14 @@ def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
 
 
 def _compare(op: str, kind: CompareKind, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
-    x = _the_tensor(op, x1, x2)
+    x = the_tensor(op, x1, x2)
     scalar = x2 if x is x1 else x1
     if isinstance(scalar, int | np.integer) and not x.dtype.is_float and int(scalar) not in x.dtype.integer_range:
-        # Every element is on the same side of it.
+        # The scalar lies outside the dtype's range, so the comparison comes out the same for every element.
         holds = kind == "ne" or (kind != "eq" and (kind in ("lt", "le")) == ((scalar > 0) == (x is x1)))
         return wrap(x.device.cst(bool_, value=holds, count=x.size), dense(x.shape))
-    lhs, rhs = _pair(op, x1, x2)
-    layout, left, right = _broadcast(op, lhs.layout, rhs.layout)
+    lhs, rhs = pair(op, x1, x2)
+    layout, left, right = broadcast(op, lhs.layout, rhs.layout)
     result = allocate(x.device, bool_, layout)
     x.device.compare(
         result.storage, lhs.storage, rhs.storage, kind=kind, dst_layout=layout, lhs_layout=left, rhs_layout=right
@@ -198,11 +135,11 @@ def _compare(op: str, kind: CompareKind, x1: Operand[S], x2: Operand[S]) -> Tens
 
 def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
     """x1 where the bool condition holds, else x2. At least one of the two is a tensor."""
-    x = _the_tensor("where", x1, x2)
+    x = the_tensor("where", x1, x2)
     arguments.beside("where", "condition", condition, x, BOOL)
-    first, second = (each if isinstance(each, Tensor) else _constant("where", each, x) for each in (x1, x2))
+    first, second = (each if isinstance(each, Tensor) else constant("where", each, x) for each in (x1, x2))
     arguments.beside("where", "x2", second, first)
-    layout, chooser, left, right = _broadcast("where", condition.layout, first.layout, second.layout)
+    layout, chooser, left, right = broadcast("where", condition.layout, first.layout, second.layout)
     result = allocate(x.device, x.dtype, layout)
     x.device.where(
         result.storage,
@@ -231,8 +168,8 @@ def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
     if isinstance(x2, Tensor):
         raise DTypeError(needs("pow", "x2", "a Python number", "a Tensor"))
     if x1.dtype.is_float:
-        return apply("pow", "pow", x1, _number("pow", x2, x1.dtype))
-    exponent = int(_number("pow", x2, DType.int64))
+        return apply("pow", "pow", x1, number("pow", x2, x1.dtype))
+    exponent = int(number("pow", x2, DType.int64))
     if exponent < 0:
         raise ArgumentError(needs("pow", "x2", "at least 0 for integers", x2))
     result = x1 * 0 + 1
@@ -242,8 +179,9 @@ def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
 
 
 def _floored(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
-    arguments.tensor(op, "x", _the_tensor(op, x1, x2), INTEGERS)
-    lhs, rhs = _pair(op, x1, x2)
+    """Python's quotient and remainder, which round down, from the backend's division, which rounds toward zero."""
+    arguments.tensor(op, "x", the_tensor(op, x1, x2), INTEGERS)
+    lhs, rhs = pair(op, x1, x2)
     truncated = combine(op, "div", lhs, rhs)
     rest = where(rhs == 0, 0, lhs - truncated * rhs)
     too_high = (rest != 0) & ((rest < 0) ^ (rhs < 0))
@@ -261,8 +199,8 @@ def remainder(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
 
 
 def _logical(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
-    arguments.tensor(op, "x", _the_tensor(op, x1, x2), BOOL)
-    return _pair(op, x1, x2)
+    arguments.tensor(op, "x", the_tensor(op, x1, x2), BOOL)
+    return pair(op, x1, x2)
 
 
 def logical_and(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:

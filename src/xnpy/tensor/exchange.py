@@ -24,7 +24,7 @@ _NO_WAIT, _UNKNOWN_STREAM = -1, 0
 
 
 def _interface(x: Tensor[Any], typestr: str, stream: int | None) -> dict[str, Any]:
-    """What NumPy's interface and CUDA's have in common."""
+    """The entries that `__array_interface__` and `__cuda_array_interface__` have in common."""
     diversion.check_read_back(x.storage)
     address, size = x.device.lend(x.storage, stream=stream) + x.layout.offset * x.dtype.itemsize, x.dtype.itemsize
     strides = tuple(stride * size if n > 1 else 0 for n, stride in zip(x.shape, x.layout.strides, strict=True))
@@ -35,14 +35,17 @@ def _interface(x: Tensor[Any], typestr: str, stream: int | None) -> dict[str, An
 
 
 def _words(x: Tensor[Any], stream: int | None = None) -> Array:
-    """An array of unsigned words that keeps x's storage alive. Off the host it only describes the memory."""
+    """x's memory as an array of unsigned integers of x's width, which keeps the storage alive.
+
+    For device memory, the array only carries the address and the strides, and must never be read.
+    """
     interface = _interface(x, f"<u{x.dtype.itemsize}", stream)
     if not x.size:
         return np.empty(x.shape, interface["typestr"])
     return np.asarray(SimpleNamespace(__array_interface__=interface, storage=x.storage))
 
 
-def to_array(x: Tensor[Any], dtype: Any, copy: bool | None) -> Array:
+def to_array(x: Tensor[Any], dtype: Any = None, copy: bool | None = None) -> Array:
     shares = x.device.dlpack_device == _HOST
     if copy is False and not shares:
         raise ArgumentError(needs("__array__", "copy", f"True or None for a tensor on {x.device.name}", copy))
@@ -61,7 +64,7 @@ def cuda_array_interface(x: Tensor[Any]) -> dict[str, Any]:
     typestr = "<V2" if x.dtype is bfloat16 else x.dtype.numpy.str
     _refuse_flipped("__cuda_array_interface__", x, "export xnpy.contiguous of it")
     interface = _interface(x, typestr, _NO_WAIT)
-    # PyTorch ignores the stream below, and does not tell which one it will read on.
+    # Wait here, because PyTorch ignores the interface's "stream", and does not say which stream it will read on.
     x.device.synchronize()
     return {**interface, "stream": x.device.dlpack_stream}
 
@@ -72,10 +75,11 @@ def dlpack_device(x: Tensor[Any]) -> tuple[int, int]:
 
 def to_dlpack(
     x: Tensor[Any],
-    stream: int | None,
-    max_version: tuple[int, int] | None,
-    dl_device: tuple[int, int] | None,
-    copy: bool | None,
+    *,
+    stream: int | None = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
 ) -> Any:
     wanted = (int(dl_device[0]), dl_device[1]) if dl_device else dlpack_device(x)
     moves = wanted != x.device.dlpack_device
@@ -92,7 +96,7 @@ def to_dlpack(
 
 
 def _backend_for(place: tuple[int, int], wanted: Backend[Any] | None) -> Backend[Any]:
-    """The backend that can hold memory in `place` as it is: the one that was asked for if it can."""
+    """A backend that can use the memory of DLPack's device `place` without a copy: `wanted`, if it can."""
     place = _HOST if place[0] in (CPU, CUDA_HOST) else (int(place[0]), place[1])
     if wanted is not None and wanted.dlpack_device == place:
         return wanted
@@ -130,7 +134,7 @@ def _capsule_from(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> Any:
 
 def _describe(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> tuple[Foreign, int | None]:
     """The array, and the stream whose work on it is still to be waited for."""
-    # NumPy's own capsules leave out bfloat16.
+    # A NumPy array is read through its interface, because its `__dlpack__` refuses bfloat16.
     if isinstance(x, np.ndarray):
         host.refuse_masked("from_dlpack", type(x))
         return _from_interface(x.__array_interface__, x.dtype, _HOST, x), None
@@ -139,7 +143,7 @@ def _describe(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> tuple[Fore
     if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
         place = wanted.dlpack_device if wanted else None
         device = place if place and place[0] == CUDA else (CUDA, 0)
-        # Only from version 3 on does no stream mean that no work is pending.
+        # From version 3 of the interface on, no stream means no pending work. Before that, it means unknown.
         stream = interface.get("stream", None if interface.get("version", 0) >= 3 else _UNKNOWN_STREAM)
         return _from_interface(interface, np.dtype(interface["typestr"]), device, x), stream
     if type(x).__name__ == "PyCapsule":
@@ -150,7 +154,7 @@ def _describe(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> tuple[Fore
 
 
 def _largest(storage: Storage, layout: Layout) -> int:
-    """Of the bytes that a layout reaches."""
+    """The largest of the bytes that `layout` selects from a uint8 storage."""
     distinct = [n if stride else 1 for n, stride in zip(layout.shape, layout.strides, strict=True)]
     x, backend = wrap(storage, Layout(distinct, layout.strides, layout.offset)), storage.owner
     if backend.dlpack_device == _HOST:

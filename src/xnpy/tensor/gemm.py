@@ -16,7 +16,10 @@ from xnpy.tensor.tensor import Tensor, wrap
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _route(lhs: Layout, rhs: Layout) -> tuple[Layout, Gemm, Layout | None, Layout | None]:
-    """The result's layout, the plan, and for each operand that one batch stride cannot describe, the layout to copy."""
+    """The result's layout, the plan, and for each operand either None or the layout to copy it through first.
+
+    An operand needs that copy if its batch axes cannot be merged into the one that a plan has.
+    """
     if not lhs.shape or not rhs.shape or lhs.shape[-1] != rhs.shape[max(len(rhs.shape) - 2, 0)]:
         raise ArgumentError(
             needs("matmul", "the shapes", "(..., m, k) and (..., k, n)", f"{lhs.shape} and {rhs.shape}")
@@ -27,7 +30,7 @@ def _route(lhs: Layout, rhs: Layout) -> tuple[Layout, Gemm, Layout | None, Layou
         rhs = Layout((*rhs.shape, 1), (*rhs.strides, 0), rhs.offset)
     count, m, (k, n) = math.prod(batch), math.prod(lhs.shape[-2:-1]), rhs.shape[-2:]
     if math.prod(rhs.shape[:-2]) == 1:
-        # One matrix for the whole batch: the batch becomes more rows.
+        # The whole batch shares one rhs, so one product with the rows of every lhs does it all.
         shapes, operands = ((1, count * m, k), (1, k, n)), (lhs, rhs)
     else:
         shapes = (count, m, k), (count, k, n)
@@ -38,6 +41,7 @@ def _route(lhs: Layout, rhs: Layout) -> tuple[Layout, Gemm, Layout | None, Layou
 
 
 def product(x1: Tensor[S], storage: S, layout: Layout) -> Tensor[S]:
+    """x1 @ the tensor that `storage` and `layout` form. The caller has checked their dtypes and devices."""
     result, plan, left, right = _route(x1.layout, layout)
     backend = x1.storage.owner
     lhs = x1.storage if left is None else wrap(x1.storage, left).copy().storage

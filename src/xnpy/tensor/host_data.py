@@ -26,7 +26,7 @@ def _is_python_data(data: Any) -> bool:
 
 
 def _is_list(cls: type) -> bool:
-    """Whether NumPy takes its entries one by one. Buffers and arrays it takes whole, with their dtype."""
+    """Whether NumPy converts a `cls` entry by entry, as a list. A buffer or an array it takes whole, with its dtype."""
     return cls is list or (issubclass(cls, Sequence) and not issubclass(cls, _BUFFERS))
 
 
@@ -52,7 +52,10 @@ def _check_range(integers: Array, dtype: DType) -> None:
 
 
 def _with_exact_integers(data: Any, rounded: Array, dtype: DType) -> Array:
-    """NumPy rounds integers to float64 beside a float, or if no integer dtype of its own holds them all."""
+    """`rounded` as the integer `dtype`, with each integer taken again from `data`.
+
+    NumPy has rounded them to float64, as it does if the data holds a float, or if no one integer dtype holds them all.
+    """
     numbers = np.array(data, dtype=object)
     is_integer = np.vectorize(lambda each: isinstance(each, _INTEGERS), otypes=[bool])(numbers)
     integers = np.array([int(each) for each in numbers[is_integer]], dtype=object)
@@ -72,7 +75,7 @@ def host_array(data: Any, dtype: DType | None) -> Array:
         array = np.asarray(array)
     types = _number_types(data, array.ndim) if data is not array and _is_list(type(data)) else {type(data)}
     if array.dtype.kind == "O" and types <= _PYTHON_NUMBERS and (dtype.is_float if dtype else float in types):
-        # Integers past 64 bits, where floats are wanted.
+        # NumPy keeps integers past 64 bits as objects. The result is to be floats, which can hold them.
         array = np.vectorize(functools.partial(as_float, "asarray", "obj"), otypes=[np.float64])(array)
     kind, integer_types = array.dtype.kind, {each for each in types if issubclass(each, _INTEGERS)}
     if kind not in "biuf" and array.dtype.name != "bfloat16":

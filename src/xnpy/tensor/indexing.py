@@ -46,6 +46,7 @@ def take_along_axis(x: Tensor[S], indices: Tensor[S], /, *, axis: int = -1) -> T
 
 
 def _apart(x: Tensor[S], dst: Tensor[S]) -> S:
+    """`flat(x)`, or a copy if writing to dst could change x."""
     meets = spans_meet(dst.storage, dst.layout.start, dst.layout.stop, x.storage, x.layout.start, x.layout.stop)
     return x.copy().storage if meets else flat(x)
 

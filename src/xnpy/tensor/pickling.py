@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import pickle
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -17,11 +17,11 @@ from xnpy.core.layout import Layout, Shape
 from xnpy.tensor.tensor import Tensor, wrap
 
 
-def reduce(x: Tensor[Any], protocol: int) -> tuple[Any, ...]:
+def reduce(x: Tensor[Any], protocol: SupportsIndex) -> tuple[Any, ...]:
     data = np.ascontiguousarray(x).reshape(x.size).view(np.uint8)
     device = x.device.name, _path_of(x.device)
     return rebuild, (
-        pickle.PickleBuffer(data.data) if protocol >= 5 else data.tobytes(),
+        pickle.PickleBuffer(data.data) if int(protocol) >= 5 else data.tobytes(),
         x.dtype.name,
         x.shape,
         *device,
@@ -33,7 +33,11 @@ def _path_of(backend: Backend[Any]) -> str:
 
 
 def _find(name: str, class_path: str) -> Backend[Any]:
-    """By its class if it has no entry point, or has inherited its name; else by its name, as a class may move."""
+    """The backend that a pickled tensor was on.
+
+    Its name is tried first, since a class may move between releases. Its class is used if no backend has that name, or
+    if the name leads to another class, as it does for a subclass that inherited it.
+    """
     by_class = class_path + "".join(name.partition(":")[1:])
     try:
         named = registry.backend(name)

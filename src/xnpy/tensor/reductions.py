@@ -12,8 +12,9 @@ from xnpy.core.scalars import as_float, as_int
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
+from xnpy.tensor.casts import astype, widened
 from xnpy.tensor.creation import zeros
-from xnpy.tensor.elementwise import astype, sqrt, square, widened
+from xnpy.tensor.elementwise import sqrt, square
 from xnpy.tensor.manipulation import concat, permute_dims, reshape
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
 
@@ -26,7 +27,7 @@ def _route(shape: Shape, axes: Shape, keepdims: bool) -> tuple[Layout, Shape | N
     dim, axes = math.prod(shape[each] for each in axes), tuple(sorted(axes))
     if axes and axes[-1] - axes[0] == len(axes) - 1:
         return result, None, math.prod(shape[: axes[0]]), dim, math.prod(shape[axes[-1] + 1 :])
-    # One reduction, not one for each axis, so that a half type is rounded once.
+    # The reduced axes move to the end and merge. Reducing them one by one would round a half type several times.
     return result, (*kept, *axes), result.size, dim, 1
 
 
@@ -90,6 +91,7 @@ def all(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) ->
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _first_along(layout: Layout, axes: Shape) -> Layout:
+    """A layout of the same shape that repeats the first entry along each of `axes`."""
     strides = [0 if axis in axes else stride for axis, stride in enumerate(layout.strides)]
     return Layout(layout.shape, strides, layout.offset)
 
@@ -99,7 +101,8 @@ def _variance(op: str, x: Tensor[S], axis: Ints | None, correction: float, keepd
     axes, terms = arguments.axes_of(op, axis, x.ndim), widened(x)
     count = math.prod(x.shape[each] for each in axes)
     freedom = builtins.max(count - as_float(op, "correction", correction), 0)
-    # Measured from their first, equal values have a mean of exactly 0, and close ones lose nothing to its rounding.
+    # Subtract the first value before the mean. Equal values then have a variance of exactly 0, and close ones lose no
+    # digits to the rounding of a large mean.
     terms = terms - wrap(terms.storage, _first_along(terms.layout, axes))
     terms = terms - mean(terms, axis=axes, keepdims=True)
     terms = square(terms)

@@ -1,10 +1,13 @@
-"""The tensor class."""
+"""The tensor class, on which every array function builds.
+
+A method that needs an array function is only declared here. `methods.py` binds it, so that imports point one way.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from types import EllipsisType
-from typing import Any, Generic, Self, SupportsIndex, TypeAlias, final
+from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex, TypeAlias, final
 
 from xnpy.core import registry
 from xnpy.core.backend import Backend
@@ -12,6 +15,7 @@ from xnpy.core.dtypes import Array, DType
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.storage import S, Storage, U, same_device
+from xnpy.tensor import subscripts
 
 Subscript: TypeAlias = SupportsIndex | slice | EllipsisType | None
 
@@ -22,7 +26,7 @@ class Tensor(Generic[S]):
 
     __slots__ = ("__weakref__", "layout", "storage")
 
-    # So that NumPy leaves `np.float32(2) * x` to us.
+    # With this, NumPy's operators give way to the tensor's, as in `np.float32(2) * x`.
     __array_ufunc__ = None
 
     storage: S
@@ -55,11 +59,6 @@ class Tensor(Generic[S]):
     @property
     def device(self) -> Backend[S]:
         return self.storage.owner
-
-    @property
-    def mT(self) -> Tensor[S]:
-        """A view with the last two axes exchanged."""
-        return manipulation.matrix_transpose(self)
 
     @property
     def T(self) -> Tensor[S]:
@@ -102,37 +101,11 @@ class Tensor(Generic[S]):
             return wrap(backend.slice(self.storage, offset=0, count=self.storage.length), self.layout)
         return wrap(backend.from_numpy(self.numpy()), dense(self.layout.shape))
 
-    def __repr__(self) -> str:
-        return printing.describe(self)
-
     def __copy__(self) -> Tensor[S]:
         return self.copy()
 
     def __deepcopy__(self, memo: object) -> Tensor[S]:
         return self.copy()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return exchange.to_array(self, dtype, copy)
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return exchange.cuda_array_interface(self)
-
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        return exchange.to_dlpack(self, stream, max_version, dl_device, copy)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return exchange.dlpack_device(self)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return pickling.reduce(self, int(protocol))
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -154,142 +127,78 @@ class Tensor(Generic[S]):
     def __getitem__(self, key: Subscript | tuple[Subscript, ...]) -> Tensor[S]:
         return wrap(self.storage, subscripts.select(self.layout, key))
 
-    def __setitem__(self, key: Subscript | tuple[Subscript, ...], value: Tensor[S] | float) -> None:
-        elementwise.assign(self[key], value)
+    if TYPE_CHECKING:
+        # methods.py binds these.
 
-    def __matmul__(self, other: Tensor[S]) -> Tensor[S]:
-        return gemm.matmul(self, other)
+        @property
+        def mT(self) -> Tensor[S]:
+            """A view with the last two axes exchanged."""
 
-    def __imatmul__(self, other: Tensor[S]) -> Self:
-        product = self @ other
-        if product.shape != self.shape:
-            raise ArgumentError(needs("matmul", "the product for @=", f"of shape {self.shape}", product.shape))
-        write(self, product)
-        return self
+        @property
+        def __cuda_array_interface__(self) -> dict[str, Any]: ...
+        def __array__(self, /, dtype: Any = None, copy: bool | None = None) -> Array: ...
+        def __dlpack__(
+            self,
+            /,
+            *,
+            stream: int | None = None,
+            max_version: tuple[int, int] | None = None,
+            dl_device: tuple[int, int] | None = None,
+            copy: bool | None = None,
+        ) -> Any: ...
+        def __dlpack_device__(self, /) -> tuple[int, int]: ...
+        def __reduce_ex__(self, protocol: SupportsIndex, /) -> tuple[Any, ...]: ...
+        def __repr__(self) -> str: ...
+        def __setitem__(self, key: Subscript | tuple[Subscript, ...], value: Tensor[S] | float) -> None: ...
 
-    def __neg__(self) -> Tensor[S]:
-        return elementwise.negative(self)
-
-    def __pos__(self) -> Tensor[S]:
-        return elementwise.positive(self)
-
-    def __abs__(self) -> Tensor[S]:
-        return elementwise.abs(self)
-
-    def __invert__(self) -> Tensor[S]:
-        return elementwise.logical_not(self)
-
-    def __add__(self, other: Tensor[S] | float) -> Tensor[S]:
-        return elementwise.combine("add", "add", self, other)
-
-    def __radd__(self, other: float) -> Tensor[S]:
-        return elementwise.combine("add", "add", other, self)
-
-    def __iadd__(self, other: Tensor[S] | float) -> Self:
-        return elementwise.update("add", "add", self, other)
-
-    def __sub__(self, other: Tensor[S] | float) -> Tensor[S]:
-        return elementwise.combine("subtract", "sub", self, other)
-
-    def __rsub__(self, other: float) -> Tensor[S]:
-        return elementwise.combine("subtract", "sub", other, self)
-
-    def __isub__(self, other: Tensor[S] | float) -> Self:
-        return elementwise.update("subtract", "sub", self, other)
-
-    def __mul__(self, other: Tensor[S] | float) -> Tensor[S]:
-        return elementwise.combine("multiply", "mul", self, other)
-
-    def __rmul__(self, other: float) -> Tensor[S]:
-        return elementwise.combine("multiply", "mul", other, self)
-
-    def __imul__(self, other: Tensor[S] | float) -> Self:
-        return elementwise.update("multiply", "mul", self, other)
-
-    def __truediv__(self, other: Tensor[S] | float) -> Tensor[S]:
-        return elementwise.combine("divide", "div", self, other)
-
-    def __rtruediv__(self, other: float) -> Tensor[S]:
-        return elementwise.combine("divide", "div", other, self)
-
-    def __itruediv__(self, other: Tensor[S] | float) -> Self:
-        return elementwise.update("divide", "div", self, other)
-
-    def __floordiv__(self, other: Tensor[S] | int) -> Tensor[S]:
-        return elementwise.floor_divide(self, other)
-
-    def __rfloordiv__(self, other: int) -> Tensor[S]:
-        return elementwise.floor_divide(other, self)
-
-    def __ifloordiv__(self, other: Tensor[S] | int) -> Self:
-        return elementwise.assign(self, elementwise.floor_divide(self, other))
-
-    def __mod__(self, other: Tensor[S] | int) -> Tensor[S]:
-        return elementwise.remainder(self, other)
-
-    def __rmod__(self, other: int) -> Tensor[S]:
-        return elementwise.remainder(other, self)
-
-    def __imod__(self, other: Tensor[S] | int) -> Self:
-        return elementwise.assign(self, elementwise.remainder(self, other))
-
-    def __and__(self, other: Tensor[S] | bool) -> Tensor[S]:
-        return elementwise.logical_and(self, other)
-
-    def __rand__(self, other: bool) -> Tensor[S]:
-        return elementwise.logical_and(other, self)
-
-    def __iand__(self, other: Tensor[S] | bool) -> Self:
-        return elementwise.assign(self, elementwise.logical_and(self, other))
-
-    def __or__(self, other: Tensor[S] | bool) -> Tensor[S]:
-        return elementwise.logical_or(self, other)
-
-    def __ror__(self, other: bool) -> Tensor[S]:
-        return elementwise.logical_or(other, self)
-
-    def __ior__(self, other: Tensor[S] | bool) -> Self:
-        return elementwise.assign(self, elementwise.logical_or(self, other))
-
-    def __xor__(self, other: Tensor[S] | bool) -> Tensor[S]:
-        return elementwise.logical_xor(self, other)
-
-    def __rxor__(self, other: bool) -> Tensor[S]:
-        return elementwise.logical_xor(other, self)
-
-    def __ixor__(self, other: Tensor[S] | bool) -> Self:
-        return elementwise.assign(self, elementwise.logical_xor(self, other))
-
-    def __pow__(self, exponent: float) -> Tensor[S]:
-        return elementwise.pow(self, exponent)
-
-    def __ipow__(self, exponent: float) -> Self:
-        return elementwise.assign(self, self**exponent)
-
-    def __lt__(self, other: Tensor[S] | float) -> Tensor[S]:
-        return elementwise.less(self, other)
-
-    def __le__(self, other: Tensor[S] | float) -> Tensor[S]:
-        return elementwise.less_equal(self, other)
-
-    def __gt__(self, other: Tensor[S] | float) -> Tensor[S]:
-        return elementwise.greater(self, other)
-
-    def __ge__(self, other: Tensor[S] | float) -> Tensor[S]:
-        return elementwise.greater_equal(self, other)
-
-    def __eq__(self, other: Tensor[S] | float) -> Tensor[S]:  # type: ignore[override]
-        return elementwise.equal(self, other) if elementwise.is_numeric(other) else NotImplemented
-
-    def __ne__(self, other: Tensor[S] | float) -> Tensor[S]:  # type: ignore[override]
-        return elementwise.not_equal(self, other) if elementwise.is_numeric(other) else NotImplemented
+        def __matmul__(self, other: Tensor[S]) -> Tensor[S]: ...
+        def __imatmul__(self, other: Tensor[S]) -> Self: ...
+        def __neg__(self) -> Tensor[S]: ...
+        def __pos__(self) -> Tensor[S]: ...
+        def __abs__(self) -> Tensor[S]: ...
+        def __invert__(self) -> Tensor[S]: ...
+        def __add__(self, other: Tensor[S] | float) -> Tensor[S]: ...
+        def __radd__(self, other: float) -> Tensor[S]: ...
+        def __iadd__(self, other: Tensor[S] | float) -> Self: ...
+        def __sub__(self, other: Tensor[S] | float) -> Tensor[S]: ...
+        def __rsub__(self, other: float) -> Tensor[S]: ...
+        def __isub__(self, other: Tensor[S] | float) -> Self: ...
+        def __mul__(self, other: Tensor[S] | float) -> Tensor[S]: ...
+        def __rmul__(self, other: float) -> Tensor[S]: ...
+        def __imul__(self, other: Tensor[S] | float) -> Self: ...
+        def __truediv__(self, other: Tensor[S] | float) -> Tensor[S]: ...
+        def __rtruediv__(self, other: float) -> Tensor[S]: ...
+        def __itruediv__(self, other: Tensor[S] | float) -> Self: ...
+        def __floordiv__(self, other: Tensor[S] | int) -> Tensor[S]: ...
+        def __rfloordiv__(self, other: int) -> Tensor[S]: ...
+        def __ifloordiv__(self, other: Tensor[S] | int) -> Self: ...
+        def __mod__(self, other: Tensor[S] | int) -> Tensor[S]: ...
+        def __rmod__(self, other: int) -> Tensor[S]: ...
+        def __imod__(self, other: Tensor[S] | int) -> Self: ...
+        def __and__(self, other: Tensor[S] | bool) -> Tensor[S]: ...
+        def __rand__(self, other: bool) -> Tensor[S]: ...
+        def __iand__(self, other: Tensor[S] | bool) -> Self: ...
+        def __or__(self, other: Tensor[S] | bool) -> Tensor[S]: ...
+        def __ror__(self, other: bool) -> Tensor[S]: ...
+        def __ior__(self, other: Tensor[S] | bool) -> Self: ...
+        def __xor__(self, other: Tensor[S] | bool) -> Tensor[S]: ...
+        def __rxor__(self, other: bool) -> Tensor[S]: ...
+        def __ixor__(self, other: Tensor[S] | bool) -> Self: ...
+        def __pow__(self, exponent: float) -> Tensor[S]: ...
+        def __ipow__(self, exponent: float) -> Self: ...
+        def __lt__(self, other: Tensor[S] | float) -> Tensor[S]: ...
+        def __le__(self, other: Tensor[S] | float) -> Tensor[S]: ...
+        def __gt__(self, other: Tensor[S] | float) -> Tensor[S]: ...
+        def __ge__(self, other: Tensor[S] | float) -> Tensor[S]: ...
+        def __eq__(self, other: Tensor[S] | float) -> Tensor[S]: ...  # type: ignore[override]
+        def __ne__(self, other: Tensor[S] | float) -> Tensor[S]: ...  # type: ignore[override]
 
 
 _new = object.__new__
 
 
 def wrap(storage: S, layout: Layout) -> Tensor[S]:
-    """`Tensor(storage, layout)` for a layout that is known to fit."""
+    """`Tensor(storage, layout)` without its checks, for a layout that is known to fit."""
     tensor: Tensor[S] = _new(Tensor)
     tensor.storage, tensor.layout = storage, layout
     return tensor
@@ -301,10 +210,7 @@ def allocate(backend: Backend[S], dtype: DType, layout: Layout) -> Tensor[S]:
 
 
 def flat(x: Tensor[S]) -> S:
-    """A storage that starts with x's elements in row-major order, as dense ops need.
-
-    It is a copy only if it must be.
-    """
+    """A storage that starts with x's elements in row-major order, as dense ops need: a view, or else a copy."""
     layout = x.layout
     if not layout.is_contiguous:
         return x.copy().storage
@@ -312,8 +218,5 @@ def flat(x: Tensor[S]) -> S:
 
 
 def write(dst: Tensor[S], src: Tensor[S]) -> None:
-    """Copy between tensors of one shape that lie apart."""
+    """Copy src into dst. They have one shape, and share no memory."""
     dst.storage.owner.copy_strided(dst.storage, src.storage, dst_layout=dst.layout, src_layout=src.layout)
-
-
-from xnpy.tensor import elementwise, exchange, gemm, manipulation, pickling, printing, subscripts  # noqa: E402

@@ -1,0 +1,33 @@
+"""Conversion between dtypes."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType
+from xnpy.core.layout import dense
+from xnpy.core.storage import S, U
+from xnpy.tensor import arguments
+from xnpy.tensor.tensor import Tensor, allocate, flat
+
+
+@overload
+def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: None = None) -> Tensor[S]: ...
+@overload
+def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str) -> Tensor[U]: ...
+def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str | None = None) -> Tensor[Any]:
+    """Convert: floats round to even; float to integer truncates and saturates, with NaN as 0; integers wrap."""
+    arguments.tensor("astype", "x", x)
+    if device is not None:
+        return astype(x, dtype, copy=copy).to_device(device)
+    if dtype is x.storage.dtype:
+        return x.copy() if copy else x
+    result = allocate(x.storage.owner, dtype, dense(x.layout.shape))
+    x.storage.owner.to_dtype(result.storage, flat(x), count=x.layout.size)
+    return result
+
+
+def widened(x: Tensor[S]) -> Tensor[S]:
+    """x as float32 if it has a half type, else x itself."""
+    return astype(x, x.dtype.compute, copy=False)

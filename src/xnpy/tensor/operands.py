@@ -1,0 +1,69 @@
+"""The operands of elementwise functions: tensors and Python scalars, brought to one dtype and one shape."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xnpy.core.dtypes import DType
+from xnpy.core.errors import DTypeError, needs
+from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
+from xnpy.core.scalars import as_element, as_float, is_float_scalar
+from xnpy.core.storage import S
+from xnpy.tensor import arguments
+from xnpy.tensor.casts import widened
+from xnpy.tensor.tensor import Tensor, wrap
+
+Operand: TypeAlias = "Tensor[S] | float"
+
+
+def is_numeric(value: object) -> bool:
+    """Whether `x == value` is meant elementwise. For any other value, such as None, it is plain False."""
+    return isinstance(value, Tensor | int | float | np.number | np.bool_ | np.ndarray | list) or is_float_scalar(value)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
+    """The dense layout of the result, and then each operand's layout, broadcast to the result's shape."""
+    shape = broadcast_shapes(op, *(layout.shape for layout in layouts))
+    return dense(shape), *(layout.broadcast_to(shape) for layout in layouts)
+
+
+def number(op: str, value: Any, dtype: DType) -> float:
+    """A scalar that is checked to suit a tensor of `dtype`, as a Python number. A float is not rounded to `dtype`."""
+    if type(value) is float and dtype.is_float:
+        return value
+    if not (isinstance(value, int | float | np.integer | np.bool_) or is_float_scalar(value)):
+        raise DTypeError(needs(op, "an operand", "a Tensor (xnpy.asarray makes one) or a number", type(value).__name__))
+    if dtype.is_float:
+        return as_float(op, "the scalar", value.item() if isinstance(value, np.bool_) else value)
+    if is_float_scalar(value):
+        raise DTypeError(needs(op, "the tensor", f"of floats to meet the scalar {value} (xnpy.astype converts)", dtype))
+    return as_element(op, "the scalar", value, dtype)
+
+
+def constant(op: str, value: Any, like: Tensor[S]) -> Tensor[S]:
+    """A scalar as a tensor of rank 0, with the dtype and the device of `like`."""
+    return wrap(like.device.cst(like.dtype, value=number(op, value, like.dtype), count=1), dense(()))
+
+
+def the_tensor(op: str, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
+    """The first operand that is a tensor, which gives the result its dtype and device."""
+    if isinstance(x1, Tensor):
+        return x1
+    arguments.tensor(op, "one of the operands", x2)
+    return x2  # type: ignore[return-value]
+
+
+def pair(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
+    """The operands as two tensors of one dtype.
+
+    If one is a scalar and the other has a half type, both become float32, so that the scalar is not rounded to 16 bits.
+    """
+    if isinstance(x1, Tensor) and isinstance(x2, Tensor):
+        arguments.beside(op, "x2", x2, x1)
+        return x1, x2
+    x = widened(the_tensor(op, x1, x2))
+    return (x, constant(op, x2, x)) if isinstance(x1, Tensor) else (constant(op, x1, x), x)
