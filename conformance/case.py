@@ -1,8 +1,6 @@
 """What a case is: one call of one op described as data, or a short scenario."""
 
 import contextlib
-import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -154,33 +152,3 @@ def label(*parts: object, **options: object) -> str:
         return "x".join(map(str, value)) or "scalar" if isinstance(value, tuple) else str(value)
 
     return ",".join([*map(text, parts), *(f"{name}={text(value)}" for name, value in options.items())])
-
-
-def pairs(**choices: Sequence[Any]) -> Iterator[dict[str, Any]]:
-    """A few settings of the options, among which every two values of two options occur together."""
-    for row in _covering_rows(tuple(len(values) for values in choices.values())):
-        yield {name: values[i] for i, (name, values) in zip(row, choices.items(), strict=True)}
-
-
-@functools.cache
-def _covering_rows(sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
-    if len(sizes) < 2:
-        return list(itertools.product(*map(range, sizes)))
-    rows: list[tuple[int, ...]] = []
-    missing = {
-        ((first, i), (second, j))
-        for first, second in itertools.combinations(range(len(sizes)), 2)
-        for i, j in itertools.product(range(sizes[first]), range(sizes[second]))
-    }
-    while missing:
-        picked = dict(min(missing))
-        for option, size in enumerate(sizes):
-            if option not in picked:
-                candidates = [(len(rows) + i) % size for i in range(size)]
-                gains = [
-                    sum(tuple(sorted([(option, i), other])) in missing for other in picked.items()) for i in candidates
-                ]
-                picked[option] = candidates[gains.index(max(gains))]
-        missing -= set(itertools.combinations(sorted(picked.items()), 2))
-        rows.append(tuple(picked[option] for option in range(len(sizes))))
-    return rows

@@ -12,7 +12,7 @@ from xnpy.conformance.origins import Origin
 from xnpy.conformance.result import Outcome, Result
 from xnpy.core.dtypes import DType
 
-_COLUMNS: Final = dict(zip(DType, ("bool", "u8", "i32", "u32", "i64", "f16", "bf16", "f32", "f64"), strict=True))
+_COLUMNS: Final = {dtype: dtype.name.replace("uint", "u").replace("int", "i").replace("float", "f") for dtype in DType}
 _LEGEND: Final = "A cell counts the cases that passed; F marks failures, X expected failures, and - means unsupported."
 
 

@@ -1,4 +1,4 @@
-"""The nine element types."""
+"""The element types. Each is one row of `DType`, from which the sets below and most tables elsewhere are derived."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ Category: TypeAlias = Literal["bool", "unsigned", "signed", "float"]
 class DType(enum.Enum):
     """An element type. `precision` counts the bits of a float's significand, or of an integer's magnitude."""
 
+    # category, itemsize, precision
     bool = ("bool", 1, 1)
     uint8 = ("unsigned", 1, 8)
     int32 = ("signed", 4, 31)
@@ -65,8 +66,8 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        """The NumPy dtype. bfloat16's comes from ml_dtypes, which is slow to import."""
-        if self is DType.bfloat16:
+        """The NumPy dtype. One that NumPy lacks, such as bfloat16, comes from ml_dtypes, which is slow to import."""
+        if not hasattr(np, self.name):
             # The import registers the name.
             shielded(lambda: importlib.import_module("ml_dtypes"))
         return np.dtype(self.name)
@@ -111,9 +112,15 @@ float32: Final = DType.float32
 float64: Final = DType.float64
 
 ALL: Final = frozenset(DType)
-FLOATS: Final = frozenset({float16, bfloat16, float32, float64})
-INTEGERS: Final = frozenset({uint8, int32, uint32, int64})
+FLOATS: Final = frozenset(dtype for dtype in DType if dtype.is_float and dtype.itemsize > 1)
+"""The floats that have arithmetic. `is_float` holds for a one-byte float too, which can only be moved and cast.
+
+So ask `dtype in FLOATS` before computing, and `is_float` only to learn how a value is encoded.
+"""
+INTEGERS: Final = frozenset(dtype for dtype in DType if dtype.category in ("signed", "unsigned"))
 NUMBERS: Final = FLOATS | INTEGERS
+COMPUTABLE: Final = NUMBERS | {bool_}
+"""What can be compared, ordered and summed. `ALL` is for ops that only move or cast values."""
 REQUIRED: Final = frozenset({bool_, uint8, int64, float32})
 """What every backend implements, and all that the default ops allocate beside their operands' dtypes."""
 

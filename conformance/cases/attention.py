@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out, pairs
+from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
+from xnpy.conformance.cases.choices import Grown, pairs
 from xnpy.conformance.cases.layouts import holding, view
-from xnpy.core.dtypes import FLOATS, Array, DType, bool_, float32, int32, int64, uint8, uint32
+from xnpy.core.dtypes import FLOATS, INTEGERS, Array, DType, bool_, float32, int32, int64, uint8, uint32
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.plans import Attention
 
@@ -59,7 +60,7 @@ def attend(
     mask_buffer, mask_layout = _mask(dtype, mask, (batch, heads, queries, keys))
     plan = Attention(q, k, v, mask_layout, causal=causal, scale=scale)
     lengths = kv_len and Buffer(
-        kv_len, batch, data.values(*(min(n, 255 if kv_len is uint8 else n) for n in (keys * 2 // 3, keys, 0)))
+        kv_len, batch, data.values(*(min(n, kv_len.integer_range[-1]) for n in (keys * 2 // 3, keys, 0)))
     )
     name = label(sizes, causal=causal, mask=mask, kv_len=kv_len, views=views, scale=scale)
     operands = [holding(dtype, layout, data.normal()) for layout in (q, k, v)]
@@ -102,7 +103,7 @@ def cases() -> Iterator[Case]:
             sizes=_SIZES,
             causal=(False, True),
             mask=_MASKS,
-            kv_len=(None, uint8, int32, uint32, int64),
+            kv_len=Grown((None, uint8, int32, uint32, int64), (None, *ordered(INTEGERS))),
             views=("dense", "cache", "by-step", "offset", "transposed", "flipped"),
             scale=(None, 0.7, -0.2),
         ):

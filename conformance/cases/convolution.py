@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out, pairs
+from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
+from xnpy.conformance.cases.choices import pairs
 from xnpy.conformance.cases.layouts import holding, view
 from xnpy.core.dtypes import FLOATS, DType
 from xnpy.core.layout import Shape

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, Within, call, label, out, pairs
+from xnpy.conformance.case import Buffer, Case, Within, call, label, out
+from xnpy.conformance.cases.choices import dtypes_among, pairs
 from xnpy.conformance.cases.layouts import VIEWS, WRITABLE_VIEWS, holding, view
-from xnpy.core.dtypes import DType
+from xnpy.core.dtypes import ALL, DType
 from xnpy.core.layout import Layout
 
 _SHAPES = ((), (4, 0), (1025,), (33, 65), (3, 17, 1, 16), (2, 3, 2, 1, 2, 3, 2, 3), (3, 130, 72))
@@ -19,7 +20,7 @@ _ROWS = ((0, 5, 5, 5), (1, 9, 0, 0), (7, 33, 40, 35), (5, 64, 128, 64), (6, 3, -
 
 
 def cases() -> Iterator[Case]:
-    for each in pairs(dtype=list(DType), shape=_SHAPES, dst=WRITABLE_VIEWS, src=VIEWS):
+    for each in pairs(dtype=dtypes_among(ALL), shape=_SHAPES, dst=WRITABLE_VIEWS, src=VIEWS):
         dtype, shape = each.pop("dtype"), each.pop("shape")
         dst, src = view(shape, each["dst"]), view(shape, each["src"])
         buffers = holding(dtype, dst, None), holding(dtype, src, data.MIXED)

@@ -1,11 +1,13 @@
 """The elementwise ops."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out, pairs
+from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out
+from xnpy.conformance.cases.choices import dtypes_among, first_pairs, later_pairs, stable_hash
 from xnpy.conformance.cases.layouts import COUNTS, LONG, VIEWS, WRITABLE_VIEWS, holding, view
-from xnpy.core.dtypes import NUMBERS, DType, bool_
+from xnpy.core.dtypes import COMPUTABLE, NUMBERS, DType, bool_
 from xnpy.core.kinds import BINARY_KINDS, BOOL_BINARY_KINDS, COMPARE_KINDS, INTEGER_UNARY_KINDS, UNARY_KINDS
 from xnpy.core.layout import Layout
 
@@ -87,18 +89,23 @@ def _compare_edges(dtype: DType) -> Iterator[Case]:
 
 
 def _strided() -> Iterator[Case]:
-    settings = list(pairs(dtype=list(DType), shape=_SHAPES, dst=WRITABLE_VIEWS, lhs=VIEWS, rhs=VIEWS))
+    choices: dict[str, Any] = {
+        "dtype": dtypes_among(COMPUTABLE), "shape": _SHAPES, "dst": WRITABLE_VIEWS, "lhs": VIEWS, "rhs": VIEWS,
+    }  # fmt: skip
+    settings = list(first_pairs(**choices))
     settings += [
         {"dtype": dtype, "shape": shape, "dst": "dense", "lhs": lhs, "rhs": rhs}
         for dtype in (DType.uint8, DType.bfloat16, DType.float32)
         for shape, lhs, rhs in (((70_001, 3), "dense", "repeat-first"), ((65, 4097), "transposed", "repeat-last"))
     ]
-    for turn, each in enumerate(settings):
+    # `turn` picks among the kinds that these cases started with. A later setting has no fixed place in the list, so
+    # its turn comes from its values.
+    for turn, each in [*enumerate(settings), *((stable_hash(each), each) for each in later_pairs(**choices))]:
         dtype, shape = each.pop("dtype"), each.pop("shape")
         name = label(shape, **each)
         dst, lhs, rhs = (view(shape, kind) for kind in each.values())
         layouts = {"dst_layout": dst, "lhs_layout": lhs, "rhs_layout": rhs}
-        kinds = BOOL_BINARY_KINDS if dtype is bool_ else BINARY_KINDS
+        kinds = BOOL_BINARY_KINDS[:2] if dtype is bool_ else BINARY_KINDS[:6]
         values = holding(dtype, lhs, data.MIXED), holding(dtype, rhs, data.MIXED)
         yield call(
             "broadcast_binary",
@@ -154,8 +161,9 @@ def cases() -> Iterator[Case]:
         yield from _unary(dtype)
         yield from _scale_add(dtype)
     for dtype in DType:
-        yield from _binary(dtype)
-        yield from _compare_edges(dtype)
+        if dtype in COMPUTABLE:
+            yield from _binary(dtype)
+            yield from _compare_edges(dtype)
         yield _where_in_place(dtype)
     yield from _strided()
     for dtype in (DType.int64, DType.bfloat16, DType.float32):

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, ordered, out, pairs
+from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, ordered, out
+from xnpy.conformance.cases.choices import Grown, dtypes_among, pairs
 from xnpy.conformance.cases.layouts import holding, view
-from xnpy.core.dtypes import FLOATS, DType, float32, int32, int64, uint8, uint32
+from xnpy.conformance.cases.rope import POSITION_CHOICES, POSITIONS
+from xnpy.core.dtypes import FLOATS, DType, float32, int64
 from xnpy.core.kinds import GATE_KINDS
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.plans import RopeCache
@@ -18,7 +20,7 @@ _HEADS = (
     (2, 2, 1, 0, 4, 4), (1, 1, 1, 1, 2, 1), (3, 2, 2, 1, 6, 11), (2, 3, 1, 5, 34, 34), (1, 9, 3, 1, 64, 64),
     (2, 4, 2, 33, 128, 128), (2, 1, 2, 7, 16, 80),
 )  # fmt: skip
-_POSITIONS = {"zero": 0, "five": 5, "uint8": uint8, "int32": int32, "uint32": uint32, "int64": int64}
+_GATES = Grown(("silu", "gelu_erf", "gelu_tanh", "relu", "sigmoid"), GATE_KINDS)
 _SPECIALS = data.sprinkled(data.normal(4.0), 0.02, math.nan, math.inf, -math.inf, 0.0)
 
 
@@ -70,27 +72,27 @@ def _rope_and_cache(
 def cases() -> Iterator[Case]:
     for dtype in ordered(FLOATS):
         yield _add_rms_norm(dtype, (1, 2**19 + 9), "lhs", (0, 0, 0))
-    floats = ordered(FLOATS)
+    floats = dtypes_among(FLOATS)
     shifts = (0, 0, 0), (1, 0, 0), (0, 1, 0), (3, 3, 3)
     for each in pairs(dtype=floats, shape=_ROWS, total=("apart", "lhs", "rhs"), shifts=shifts):
         yield _add_rms_norm(**each)
-    for each in pairs(dtype=floats, kind=GATE_KINDS, shape=_ROWS, lie=("dense", "halves", "odd")):
+    for each in pairs(dtype=floats, kind=_GATES, shape=_ROWS, lie=("dense", "halves", "odd")):
         yield _gated(**each)
-    for dtype in floats:
+    for dtype in ordered(FLOATS):
         yield _add_rms_norm(dtype, (20, 24), "apart", (0, 0, 0), _SPECIALS)
         for kind in GATE_KINDS:
             yield _gated(dtype, kind, (9, 70), "halves", _SPECIALS)
     for each in pairs(
         dtype=floats,
         sizes=_HEADS,
-        pos=list(_POSITIONS),
+        pos=POSITION_CHOICES,
         views=("dense", "projected", "offset", "transposed", "flipped"),
         interleaved=(False, True),
         tables=("shared", "per-batch"),
     ):
         dtype, sizes = each.pop("dtype"), each.pop("sizes")
         name = label(sizes, **each)
-        yield _rope_and_cache(dtype, name, sizes, _POSITIONS[each.pop("pos")], **each)
+        yield _rope_and_cache(dtype, name, sizes, POSITIONS[each.pop("pos")], **each)
     small, plain = (2, 2, 1, 3, 8, 8), ("dense", False, "shared")
     many = Buffer(int64, 70_001, data.integers(0, 5))
     yield _rope_and_cache(float32, "many-batches", (70_001, 1, 1, 1, 2, 1), many, *plain)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Call, Case, call, label, ordered, pairs
+from xnpy.conformance.case import Call, Case, call, label, ordered
+from xnpy.conformance.cases.choices import pairs
 from xnpy.conformance.cases.layouts import VIEWS, WRITABLE_VIEWS, holding, view
 from xnpy.core.dtypes import FLOATS, DType
 from xnpy.core.plans import Gemm

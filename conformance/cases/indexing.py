@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out, pairs
+from xnpy.conformance.case import Buffer, Call, Case, call, label, out
+from xnpy.conformance.cases.choices import dtypes_among, pairs
 from xnpy.core.dtypes import ALL, INTEGERS, NUMBERS, DType, float32, int32, int64, uint8, uint32
 
 OPS: Final = ("gather", "index_select", "scatter_set", "scatter_add", "index_add")
@@ -47,7 +48,8 @@ def indexed(
 def cases() -> Iterator[Case]:
     for op in OPS:
         adds = op.endswith("_add")
-        for each in pairs(dtype=ordered(NUMBERS if adds else ALL), sizes=_SIZES, ids=ordered(INTEGERS), shift=(0, 1)):
+        dtypes = dtypes_among(NUMBERS if adds else ALL)
+        for each in pairs(dtype=dtypes, sizes=_SIZES, ids=dtypes_among(INTEGERS), shift=(0, 1)):
             dtype, sizes = each.pop("dtype"), each.pop("sizes")
             ids, values = data.integers(-sizes[1], sizes[1] - 1), data.TYPICAL if adds else data.MIXED
             yield indexed(op, dtype, label(sizes, **each), sizes, each["ids"], ids, values=values, shift=each["shift"])

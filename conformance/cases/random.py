@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, Literal, call, label, ordered, out, pairs
+from xnpy.conformance.case import Buffer, Case, Literal, call, label, ordered, out
+from xnpy.conformance.cases.choices import pairs
 from xnpy.core.dtypes import FLOATS, float32, int64
 
 _STREAMS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
-from xnpy.core.dtypes import ALL, FLOATS, DType, int64
+from xnpy.core.dtypes import COMPUTABLE, FLOATS, DType, int64
 from xnpy.core.layout import Shape
 
 _SIZES = (
@@ -50,7 +50,7 @@ def _contents(dtype: DType, dim: int, ordering: bool) -> dict[str, data.Data]:
 def _reductions() -> Iterator[Case]:
     for op in (*(f"reduce_{kind}" for kind in _NAMED), "cumulative_sum"):
         ordering = op.endswith(("max", "min"))
-        for dtype in ordered(FLOATS if op == "reduce_mean" else ALL):
+        for dtype in ordered(FLOATS if op == "reduce_mean" else COMPUTABLE):
             long = _LONG if dtype in (DType.int32, DType.bfloat16, DType.float32) else _LONG[:2]
             for turn, sizes in enumerate((*_SIZES, *long)):
                 yield along_axis(op, dtype, label(sizes), sizes, data.TYPICAL, shift=turn % 2)
@@ -63,7 +63,7 @@ def _reductions() -> Iterator[Case]:
                 for sizes in ((1, 1 << 19, 1), (1, 1 << 17, 2), (1, 1 << 13, 32)):
                     yield along_axis(op, dtype, label(sizes, "long-sum"), sizes, data.values(0.1))
     for op, kinds in (("reduce", ("sum", "max", "min")), ("arg_reduce", ("max", "min"))):
-        for dtype in DType:
+        for dtype in ordered(COMPUTABLE):
             for kind in kinds:
                 for sizes in ((9, 33, 1), (3, 65, 33)):
                     yield along_axis(op, dtype, label(kind, sizes), sizes, data.TYPICAL, kind=kind)
@@ -86,6 +86,6 @@ def _top_k(dtype: DType) -> Iterator[Case]:
 
 def cases() -> Iterator[Case]:
     yield from _reductions()
-    for dtype in DType:
+    for dtype in ordered(COMPUTABLE):
         yield from _top_k(dtype)
     yield along_axis("top_k", DType.float32, "many-rows", (70_001, 2, 1), data.TYPICAL, k=1)

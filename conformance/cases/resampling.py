@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, call, label, ordered, out, pairs
+from xnpy.conformance.case import Buffer, Case, call, label, ordered, out
+from xnpy.conformance.cases.choices import pairs
 from xnpy.core.dtypes import FLOATS, DType, float32
 from xnpy.core.plans import Pool
 

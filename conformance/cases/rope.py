@@ -2,31 +2,36 @@
 
 import math
 from collections.abc import Iterator
+from typing import Final
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out, pairs
-from xnpy.core.dtypes import FLOATS, DType, float32, int32, int64, uint8, uint32
+from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out
+from xnpy.conformance.cases.choices import Grown, dtypes_among, pairs
+from xnpy.core.dtypes import FLOATS, INTEGERS, DType, float32, int64
 from xnpy.core.plans import Rope
 
 _SHAPES = (
     (2, 0, 3, 4), (1, 1, 1, 2), (3, 2, 1, 6), (2, 3, 5, 34), (1, 9, 1, 64), (2, 4, 33, 128), (2, 2, 7, 80),
     (1, 2, 35_001, 2),
 )  # fmt: skip
-_POSITIONS = {"zero": 0, "five": 5, "uint8": uint8, "int32": int32, "uint32": uint32, "int64": int64}
 _ANGLES = data.uniform(-1, 1)
+
+POSITIONS: Final = {"zero": 0, "five": 5, **{dtype.name: dtype for dtype in ordered(INTEGERS)}}
+"""A position on the host, or the dtype of positions on the device."""
+POSITION_CHOICES: Final = Grown(("zero", "five", "uint8", "int32", "uint32", "int64"), list(POSITIONS))
 
 
 def cases() -> Iterator[Case]:
     for op in ("rope", "rope_i"):
         for each in pairs(
-            dtype=ordered(FLOATS),
+            dtype=dtypes_among(FLOATS),
             shape=_SHAPES,
-            pos=list(_POSITIONS),
+            pos=POSITION_CHOICES,
             tables=("shared", "per-batch", "spaced"),
             place=("aligned", "misaligned", "in-place"),
         ):
             dtype, shape = each.pop("dtype"), each.pop("shape")
-            rows, shift, pos = shape[2] + 5, each["place"] == "misaligned", _POSITIONS[each["pos"]]
+            rows, shift, pos = shape[2] + 5, each["place"] == "misaligned", POSITIONS[each["pos"]]
             stride = {"shared": 0, "per-batch": rows * shape[3] // 2, "spaced": rows * shape[3] + 1}[each["tables"]]
             plan = Rope(shape, table_rows=rows, table_stride=stride)
             x, table = Buffer(dtype, plan.size, shift=shift), Buffer(dtype, plan.table_size, _ANGLES, shift)

@@ -15,7 +15,7 @@ from xnpy import conformance
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.cli import main
 from xnpy.conformance import Outcome, run_case, select_cases
-from xnpy.conformance.case import Call, pairs
+from xnpy.conformance.case import Call
 from xnpy.conformance.tolerance import Expected, narrow, round_to, worst_mismatch
 from xnpy.core import dtypes, kinds
 from xnpy.core.backend import Backend
@@ -173,16 +173,6 @@ def test_every_kind_and_format_has_cases_in_every_float(op, option, values):
 def test_large_cases_come_only_on_request():
     assert not any(each.large for each in select_cases())
     assert len(select_cases(large=True)) > len(select_cases())
-
-
-@pytest.mark.parametrize("sizes", [(3,), (2, 2), (1, 4, 1), (9, 6, 6, 8, 8), (2,) * 10])
-def test_pairs_covers_every_value_and_pair(sizes):
-    choices = {f"option{number}": range(size) for number, size in enumerate(sizes)}
-    settings = list(pairs(**choices))
-    for names in itertools.combinations(choices, min(2, len(sizes))):
-        found = {tuple(setting[name] for name in names) for setting in settings}
-        assert found == set(itertools.product(*(choices[name] for name in names)))
-    assert len(settings) <= 3 * max(sizes) ** 2
 
 
 # Tolerances

@@ -1,6 +1,7 @@
 """Helpers that several test files use."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,16 @@ def output_of(code, *flags, **environment):
     done = python(*flags, "-c", textwrap.dedent(code), **environment)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.strip()
+
+
+def package_with_dtypes(folder, **rows):
+    """A folder for PYTHONPATH, with a copy of xnpy whose DType has these rows too, ahead of the others."""
+    shutil.copytree(ROOT / "src/xnpy", folder / "xnpy", ignore=shutil.ignore_patterns("__pycache__"))
+    module = folder / "xnpy/core/dtypes.py"
+    before, first_row, after = module.read_text(encoding="utf-8").partition("    bool = (")
+    added = "".join(f"    {name} = {row}\n" for name, row in rows.items())
+    module.write_text(before + added + first_row + after, encoding="utf-8")
+    return folder
 
 
 def wide(x):

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pickle
@@ -190,6 +191,19 @@ def test_gguf(tmp_path, device, alignment):
     assert_holds(
         {name: x.dequantize() if "Q" in name else xnpy.astype(x, xnpy.float32) for name, x in weights.items()}, wanted
     )
+
+
+def test_gguf_of_every_dtype_that_the_format_has(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    writer, written = gguf.GGUFWriter(tmp_path / "m.gguf", "test"), {}
+    for dtype in xnpy.DType:
+        # The writer refuses the dtypes that GGUF lacks, and bfloat16, which test_gguf has.
+        with contextlib.suppress(ValueError):
+            writer.add_tensor(dtype.name, ARRAYS[dtype.name])
+            written[dtype.name] = ARRAYS[dtype.name]
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    assert written.keys() >= {"int32", "int64", "float16", "float32", "float64"}
+    assert_holds(xnpy.load(tmp_path / "m.gguf"), written)
 
 
 def test_unknown_tensor_types_are_named(tmp_path):

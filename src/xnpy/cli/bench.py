@@ -6,7 +6,7 @@ from typing import Final
 from xnpy.cli import reports
 from xnpy.cli.progress import progress
 from xnpy.core import registry
-from xnpy.core.dtypes import DType, describe
+from xnpy.core.dtypes import FLOATS, DType, describe
 from xnpy.core.errors import ArgumentError, UnsupportedError, needs
 from xnpy.core.scalars import as_int
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "backend", nargs="?", default="cpu", metavar="BACKEND", help="a name or module:Class (default: cpu)"
     )
     parser.add_argument("-k", dest="keyword", default="", metavar="TEXT", help="only the rows whose op contains TEXT")
-    floats = [dtype.name for dtype in DType if dtype.is_float]
+    floats = [dtype.name for dtype in DType if dtype in FLOATS]
     parser.add_argument("--dtype", choices=floats, default="float32", help="(default: float32)")
     parser.add_argument(
         "--size",

@@ -112,7 +112,7 @@ def consume(capsule: object) -> Foreign:
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
         got = f"DLPack's type code {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes"
-        raise ExchangeError(f"from_dlpack: the dtype must be one of xnpy's nine, got {got}")
+        raise ExchangeError(f"from_dlpack: the dtype must be one of xnpy's, got {got}")
     # Strides in bytes wrap around at 64 bits, because CuPy gives a negative stride as a huge positive one.
     strides = (
         tuple(wrap(stride * dtype.itemsize, int64) for stride in tensor.strides[: tensor.ndim])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from xnpy.core.dtypes import FLOATS, INTEGERS, NUMBERS, DType, bool_
+from xnpy.core.dtypes import COMPUTABLE, FLOATS, INTEGERS, NUMBERS, DType, bool_
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import broadcast_argument, dense
@@ -46,7 +46,7 @@ def _as_scale_add(op: str, kind: BinaryKind, scalar: Any, scalar_first: bool, dt
 
 def _check_kind(op: str, kind: BinaryKind, x: Tensor[S]) -> None:
     """Check x's dtype: `divide` takes floats, maximum and minimum take bool too, and the rest take numbers."""
-    if kind not in ("maximum", "minimum"):
+    if kind not in ("maximum", "minimum") or x.storage.dtype not in COMPUTABLE:
         arguments.tensor(op, "x", x, FLOATS if op == "divide" else NUMBERS)
 
 
@@ -56,13 +56,13 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         # A short cut for two dense float tensors of one shape. `dense` caches its layouts, so `is` finds most of them.
         layout, first, second = x1.layout, x1.storage, x2.storage
         backend, dtype = first.owner, first.dtype
-        if layout is dense(layout.shape) and second.owner is backend and second.dtype is dtype and dtype.is_float:
+        if layout is dense(layout.shape) and second.owner is backend and second.dtype is dtype and dtype in FLOATS:
             dst = backend.alloc_uninit(dtype, count=layout.size)
             backend.binary(dst, first, second, kind=kind, count=layout.size)
             return wrap(dst, layout)
     x = the_tensor(op, x1, x2)
     backend, dtype = x.storage.owner, x.storage.dtype
-    if not dtype.is_float:
+    if dtype not in FLOATS:
         _check_kind(op, kind, x)
     if type(x1) is not type(x2) and kind in ("add", "sub", "mul"):
         scale, add = _as_scale_add(op, kind, x2 if x is x1 else x1, x is not x1, dtype)

@@ -78,7 +78,7 @@ def host_array(data: Any, dtype: DType | None) -> Array:
         # NumPy keeps integers past 64 bits as objects. The result is to be floats, which can hold them.
         array = np.vectorize(functools.partial(as_float, "asarray", "obj"), otypes=[np.float64])(array)
     kind, integer_types = array.dtype.kind, {each for each in types if issubclass(each, _INTEGERS)}
-    if kind not in "biuf" and array.dtype.name != "bfloat16":
+    if kind not in "biuf" and array.dtype.name not in DType.__members__:
         raise DTypeError(needs("asarray", "obj", "real numbers within 64 bits", f"data of NumPy dtype {array.dtype}"))
     if dtype is None and kind == "f" and types and types == integer_types:
         dtype = int64

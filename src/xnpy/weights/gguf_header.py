@@ -8,10 +8,11 @@ import itertools
 import struct
 from typing import Any, Final
 
-from xnpy.core.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8
+from xnpy.core.dtypes import uint8
 from xnpy.core.errors import FileFormatError
 from xnpy.core.formats import BLOCK_FORMATS, packed_bytes
 from xnpy.weights import limits
+from xnpy.weights.dtype_names import DTYPES_BY_NAME
 from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
 from xnpy.weights.messages import quoted
 from xnpy.weights.source import Source
@@ -21,12 +22,13 @@ _STRING, _ARRAY = 8, 9
 _ERRORS: Final = "surrogateescape"
 """Some vocabularies hold pieces of characters."""
 
-_PLAIN: Final = {0: float32, 1: float16, 26: int32, 27: int64, 28: float64, 30: bfloat16}
+_PLAIN_NAMES: Final = {0: "F32", 1: "F16", 30: "BF16", 28: "F64", 24: "I8", 25: "I16", 26: "I32", 27: "I64"}
+_PLAIN: Final = {kind: DTYPES_BY_NAME[name] for kind, name in _PLAIN_NAMES.items() if name in DTYPES_BY_NAME}
 _QUANTIZED: Final = {record.gguf_type: record for record in BLOCK_FORMATS.values()}
 _OTHER_NAMES: Final = {
     3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K",
     16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS",
-    24: "I8", 25: "I16", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
+    29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", **_PLAIN_NAMES,
 }  # fmt: skip
 
 
@@ -91,7 +93,7 @@ class _Reader:
         if kind in _PLAIN:
             return Entry(source, offset, _PLAIN[kind], layout_of(source, name, shape))
         if kind not in _QUANTIZED:
-            *others, last = "F32", "F16", "BF16", "F64", "I32", "I64", *map(str.upper, BLOCK_FORMATS)
+            *others, last = *(_PLAIN_NAMES[each] for each in _PLAIN), *map(str.upper, BLOCK_FORMATS)
             readable = f"{', '.join(others)} and {last}"
             raise bad_tensor(source, name, f"has type {_OTHER_NAMES.get(kind, kind)}, and xnpy reads only {readable}")
         record = _QUANTIZED[kind]

@@ -6,14 +6,15 @@ from typing import Final
 
 import numpy as np
 
-from xnpy.core.dtypes import Array, DType, bfloat16, float16, float32, float64
+from xnpy.core.dtypes import Array, DType
 from xnpy.core.errors import ArgumentError
+from xnpy.core.scalars import largest, spacing
 from xnpy.weights.entries import Entry
 from xnpy.weights.messages import quoted
 
 _ROUNDS_TO_INFINITY: Final = {
-    float16: 2.0**16 - 2.0**4, bfloat16: 2.0**128 - 2.0**119, float32: 2.0**128 - 2.0**103, float64: math.inf,
-}  # fmt: skip
+    dtype: largest(dtype) + spacing(largest(dtype), dtype) / 2 for dtype in DType if dtype.is_float
+}
 """From this magnitude on: the largest finite value and half a step."""
 
 

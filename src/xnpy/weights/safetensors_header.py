@@ -9,21 +9,21 @@ import json
 from collections.abc import Mapping
 from typing import Any, Final
 
-from xnpy.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, uint8, uint32
 from xnpy.core.errors import ArgumentError, FileFormatError, needs
 from xnpy.tensor import Tensor
 from xnpy.weights import limits, typed_metadata
+from xnpy.weights.dtype_names import DTYPES_BY_NAME
 from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
 from xnpy.weights.messages import quoted, shown
 from xnpy.weights.source import Source
 
 METADATA_KEY: Final = "__metadata__"
 
-_DTYPES: Final[dict[str, DType]] = {
-    "I64": int64, "F64": float64, "F32": float32, "U32": uint32, "I32": int32, "BF16": bfloat16, "F16": float16,
-    "U8": uint8, "BOOL": bool_,
-}  # fmt: skip
-"""In the order of a saved file. The widest come first, which keeps every tensor aligned."""
+_SAVED_ORDER: Final = (
+    "U64", "I64", "F64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16", "F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL",
+)  # fmt: skip
+"""The format's dtypes as its library orders them in a file. The widest come first, which keeps every tensor aligned."""
+_DTYPES: Final = {name: DTYPES_BY_NAME[name] for name in _SAVED_ORDER if name in DTYPES_BY_NAME}
 _DTYPE_NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
 _LENGTH_BYTES: Final = 8
 _PIECE_BYTES: Final = 1 << 20

@@ -1,0 +1,12 @@
+"""What weight files call each dtype. safetensors and GGUF use the same names, such as "F32" and "I64"."""
+
+from typing import Final
+
+from xnpy.core.dtypes import DType, bfloat16, bool_
+
+_LETTERS: Final = {"signed": "I", "unsigned": "U", "float": "F"}
+_IRREGULAR: Final = {bool_: "BOOL", bfloat16: "BF16"}
+
+DTYPES_BY_NAME: Final = {
+    _IRREGULAR.get(dtype) or f"{_LETTERS[dtype.category]}{8 * dtype.itemsize}": dtype for dtype in DType
+}
