@@ -1,8 +1,10 @@
 """`xnpy new-backend`: the package that it writes, and the names that it refuses."""
 
 import ast
+import inspect
 import json
 import os
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 from support import ROOT, python
 
 import xnpy
+from xnpy.backends import numpy as numpy_backend
 from xnpy.cli import main
 
 NAME = "My-device2"
@@ -83,6 +86,38 @@ def test_it_imports_public_modules_only(project):
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     assert {name for name in modules if name.split(".")[0] == "xnpy"} == {"xnpy", "xnpy.plugin", "xnpy.conformance"}
+
+
+def test_it_is_formatted_for_a_name_of_every_length(empty_folder):
+    pytest.importorskip("ruff")
+    assert [main(["new-backend", "x" * length]) for length in range(1, 33)] == [0] * 32
+    run_module("ruff", "check", cwd=empty_folder)
+    run_module("ruff", "format", "--diff", cwd=empty_folder)
+
+
+def code_of(source):
+    """A backend's module without its comments, formatting, first docstring, imports and declarations."""
+    module = ast.parse(source)
+    module.body = [node for node in module.body[1:] if not isinstance(node, ast.Import | ast.ImportFrom)]
+    backend = module.body[-1]
+    backend.body = [node for node in backend.body if not isinstance(node, ast.Assign)]
+    return ast.unparse(module).splitlines()
+
+
+def test_its_backend_is_the_numpy_backend_under_another_name(project):
+    generated = (project / "src" / PACKAGE / "backend.py").read_text()
+    renamed = inspect.getsource(numpy_backend).replace("Numpy", "MyDevice2").replace('"numpy"', f'"{NAME}"')
+    assert code_of(generated) == code_of(re.sub(r"\bhost\.(?=\w)", "", renamed))
+
+
+def test_it_spells_out_its_dtypes_and_kinds(project):
+    backend = ast.parse((project / "src" / PACKAGE / "backend.py").read_text()).body[-1]
+    assigned = [node for node in backend.body if isinstance(node, ast.Assign)]
+    spelt = {node.targets[0].id: set(map(ast.unparse, node.value.args[0].elts)) for node in assigned}
+    assert spelt == {
+        "dtypes": {f"DType.{dtype}" for dtype in numpy_backend.NumpyBackend.dtypes},
+        "unary_kinds": set(map(repr, numpy_backend.NumpyBackend.unary_kinds)),
+    }
 
 
 def test_each_member_to_replace_has_a_note(project):
