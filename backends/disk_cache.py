@@ -24,12 +24,14 @@ def cache_folder() -> Path | None:
     """XNPY_CACHE_DIR, else xnpy in the user's cache folder; None if the user has no home."""
     if chosen := os.environ.get("XNPY_CACHE_DIR"):
         return Path(chosen)
-    if base := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
-        return Path(base, "xnpy")
+    import platformdirs
+
     try:
-        return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "xnpy"
+        folder = platformdirs.user_cache_path("xnpy", appauthor=False, opinion=False)
     except RuntimeError:
         return None
+    # Without a home, some versions leave "~" as it is, which would make a folder of that name here.
+    return folder if folder.is_absolute() else None
 
 
 class DiskCache:
@@ -40,6 +42,14 @@ class DiskCache:
         self.folder = root and root / backend
         self.limit = megabytes("XNPY_CACHE_LIMIT_MB", 256)
         self._unpruned = self.limit
+
+    def keys(self) -> list[str]:
+        if self.folder is None:
+            return []
+        try:
+            return [name.removesuffix(_SUFFIX) for name in os.listdir(self.folder) if name.endswith(_SUFFIX)]
+        except OSError:
+            return []
 
     def read(self, key: str) -> bytes | None:
         if self.folder is None:

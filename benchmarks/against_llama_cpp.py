@@ -102,7 +102,7 @@ def measure(path: Path, kind: str, threads: int, rounds: int) -> dict[str, Any]:
     for name, trial in (("decode", decode_rate), ("prefill", prefill_rate)):
         ours, *peers = medians([functools.partial(trial, generate, ids) for generate in generators], rounds)
         result[name] = {"xnpy": ours, "llama.cpp": max(peers)}
-    # The first run may compile kernels, which loads Numba.
+    # The first run may compile kernels, which takes memory of its own.
     peak = [peak_memory([*arguments, "--max-tokens", str(count)]) for count in (4, DECODE)][-1]
     return {**result, "file_bytes": path.stat().st_size, "peak_bytes": peak}
 

@@ -1,4 +1,4 @@
-"""The tuned CPU backend: vectorised Numba kernels on a small thread pool, and BLAS for large products."""
+"""The tuned CPU backend: vectorised kernels on a small thread pool, and BLAS for large products."""
 
 from collections.abc import Callable
 from typing import Self, final
@@ -6,7 +6,7 @@ from typing import Self, final
 from typing_extensions import override
 
 from xnpy.backends import settings
-from xnpy.backends.cpu import tape, threads
+from xnpy.backends.cpu import tape, targets, threads
 from xnpy.backends.cpu.attention import AttentionOps
 from xnpy.backends.cpu.convolution import ConvolutionOps
 from xnpy.backends.cpu.copies import CopyOps
@@ -21,13 +21,13 @@ from xnpy.backends.cpu.random import RandomOps
 from xnpy.backends.cpu.reductions import ReductionOps
 from xnpy.backends.cpu.resampling import ResamplingOps
 from xnpy.backends.cpu.rope import RopeOps
+from xnpy.backends.cpu.selection import selected
 from xnpy.backends.cpu.storage import StorageOps
 from xnpy.core.dtypes import ALL
 from xnpy.core.formats import QUANT_FORMATS
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.memory import MemoryStats
 from xnpy.core.scalars import as_int, as_size
-from xnpy.kernels.cpu import target
 
 __all__ = ["CpuBackend", "CpuStorage"]
 
@@ -57,6 +57,7 @@ class CpuBackend(
 
     def __init__(self) -> None:
         settings.check("XNPY_CACHE_LIMIT_MB")
+        selected()
 
     @property
     @override
@@ -66,8 +67,8 @@ class CpuBackend(
     @property
     @override
     def description(self) -> str:
-        vectors = next((name for name in ("avx512f", "avx2", "neon") if name in target.FEATURES), "portable code")
-        return f"{target.CPU_NAME}, {vectors}, {self.threads} thread{'s' * (self.threads > 1)}"
+        target, reason = selected()
+        return f"{target.cpu} ({reason}), {targets.vectors(target)}, {self.threads} thread{'s' * (self.threads > 1)}"
 
     @override
     def synchronize(self) -> None:

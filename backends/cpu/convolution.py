@@ -3,22 +3,22 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis, axes_of, geometry
-from xnpy.backends.cpu.entry import REST, int64s
+from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis, axes_of
 from xnpy.backends.cpu.gemm import tile_shape
-from xnpy.backends.cpu.launch import Kernel, kernel
+from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.cpu.threads import pool
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose
+from xnpy.kernels.cpu.geometry import Channels, Overlap, Repeats
 from xnpy.kernels.cpu.target import LANES, MOST_REACH, STRIP_COLUMNS, TILE_COLUMNS
 
 
@@ -27,11 +27,7 @@ class _Pass(NamedTuple):
 
     filters: Layout
     dst_offset: int
-    kernel: Kernel
-    items: int
-    cycles: float
-    tile: tuple[int, ...]
-    geometry: bytes
+    run: Callable[..., None]
 
 
 def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, int]]:
@@ -53,33 +49,39 @@ def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, in
         )
 
 
-def _repeats(axis: Axis, unit: int, most: int) -> tuple[int, int, int]:
-    """Tap t + period reads what tap t does `shift` positions on, where one output is `unit` positions.
-
-    The period, the shift and the furthest shift; but no tap repeats another if that would pass `most`.
-    """
+def _repeats(axis: Axis, unit: int, most: int) -> Repeats:
+    """One output is `unit` positions. No tap repeats another if the furthest shift would pass `most`."""
     common = math.gcd(axis.stride, axis.dilation)
     period, shift = axis.stride // common, axis.dilation // common * unit
     reach = (axis.taps - 1) // period * shift
-    return (period, shift, reach) if 0 < reach <= most and shift < TILE_COLUMNS else (axis.taps, 0, 0)
+    return Repeats(period, shift, reach) if 0 < reach <= most and shift < TILE_COLUMNS else Repeats(axis.taps, 0, 0)
 
 
 def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: int, down: Axis, across: Axis) -> _Pass:
     images, outputs, depth = plan.src.shape[0] * plan.groups, filters.shape[1], math.prod(filters.shape[2:])
-    numbers = geometry(plan, down, across)
+    channels = Channels(plan.groups, filters.shape[2], outputs, *plan.src.strides[:2], *plan.dst.strides[:2])
     if outputs <= FEW_OUTPUTS or depth == 0:
         strips = images * outputs * down.outputs * -(-across.outputs // STRIP_COLUMNS)
         cycles = (depth + 2) * (30 + min(across.outputs, STRIP_COLUMNS) / 4)
-        direct = kernel("convolution.direct", *[dtype] * 4, int, REST)
-        return _Pass(filters, dst_offset, direct, strips, cycles, (), int64s(*numbers))
+        direct = kernel("convolution.direct", dtype=dtype)
+        run = direct.prepare(strips, cycles, vertical=down, horizontal=across, channels=channels)
+        return _Pass(filters, dst_offset, run)
     # The room between lines is computed and dropped, so it must be small.
-    *sideways, room = _repeats(across, 1, min(MOST_REACH, across.outputs // 8) if down.outputs > 1 else MOST_REACH)
+    sideways = _repeats(across, 1, min(MOST_REACH, across.outputs // 8) if down.outputs > 1 else MOST_REACH)
+    room = sideways.reach
     pitch = across.outputs + room
-    *downwards, reach = _repeats(down, pitch, MOST_REACH - room)
     height, width, tiles = tile_shape(images, outputs, down.outputs * pitch - room)
-    tiled = kernel("convolution.tiled", *[dtype] * 4, int, int, int, REST)
-    rest = int64s(*numbers, pitch, reach + room, *downwards, *sideways)
-    return _Pass(filters, dst_offset, tiled, tiles, height * width * depth / LANES, (height, width), rest)
+    run = kernel("convolution.tiled", dtype=dtype).prepare(
+        tiles,
+        height * width * depth / LANES,
+        vertical=down,
+        horizontal=across,
+        channels=channels,
+        overlap=Overlap(pitch, _repeats(down, pitch, MOST_REACH - room), sideways),
+        height=height,
+        width=width,
+    )
+    return _Pass(filters, dst_offset, run)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -100,16 +102,25 @@ def _convolve(
     dst: CpuStorage, src: CpuStorage, weight: CpuStorage, bias: CpuStorage | None, plan: Conv | ConvTranspose
 ) -> None:
     dtype, size = dst.dtype, dst.dtype.itemsize
-    for filters, dst_offset, chosen, items, cycles, tile, rest in _passes(plan, dtype, pool.size):
+    for filters, dst_offset, run in _passes(plan, dtype, pool.size):
         address = weight.byte_offset + filters.offset * size
         if filters.size and not filters.is_contiguous:
             dense, (groups, outputs, inputs, *taps) = dst.owner.alloc_uninit(dtype, count=filters.size), filters.shape
-            gather = kernel("convolution.gather_filters", WORDS[dtype], WORDS[dtype], int, int, REST)
-            axes, each = int64s(*taps, *filters.strides), 20 + 3 * inputs * math.prod(taps)
-            gather.run(groups * outputs, each, dense.byte_offset, address, outputs, inputs, rest=axes)
+            kernel("convolution.gather_filters", dtype=WORDS[dtype]).run(
+                groups * outputs,
+                20 + 3 * inputs * math.prod(taps),
+                dst=dense.byte_offset,
+                src=address,
+                shape=filters.shape,
+                strides=filters.strides,
+            )
             address = dense.byte_offset
-        operands = dst.byte_offset + dst_offset * size, src.byte_offset + plan.src.offset * size, address
-        chosen.run(items, cycles, *operands, bias.byte_offset if bias else 0, bias is not None, *tile, rest=rest)
+        run(
+            dst=dst.byte_offset + dst_offset * size,
+            src=src.byte_offset + plan.src.offset * size,
+            weight=address,
+            bias=bias.byte_offset if bias else 0,
+        )
 
 
 class ConvolutionOps(Backend[CpuStorage]):

@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import WORDS
 from xnpy.backends.cpu.elementwise import map_strided
-from xnpy.backends.cpu.entry import REST, int64s
+from xnpy.backends.cpu.entry import int64s
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.transposition import as_transposition
@@ -23,12 +23,18 @@ class CopyOps(Backend[CpuStorage]):
         word, size = WORDS[dst.dtype], dst.dtype.itemsize
         transposition = as_transposition(dst_layout, src_layout)
         if transposition is None:
-            map_strided("copy", (word,) * 4, (dst, src, src, src), dst_layout, src_layout)
+            map_strided("copy", (word, word, word), (dst, src, src, src), dst_layout, src_layout)
             return
         to, source = transposition
         columns, rows, *outer = to.shape
         tiles = -(-columns // _TILE_SIDE) * -(-rows // _TILE_SIDE) * math.prod(outer)
         axes = int64s(*(number for axis in zip(to.shape, to.strides, source.strides, strict=True) for number in axis))
-        addresses = dst.byte_offset + to.offset * size, src.byte_offset + source.offset * size
-        transpose = kernel("copies.transpose", word, word, int, int, REST)
-        transpose.run(tiles, to.size / tiles, *addresses, _TILE_SIDE, len(to.shape), rest=axes)
+        kernel("copies.transpose", dtype=word).run(
+            tiles,
+            to.size / tiles,
+            dst=dst.byte_offset + to.offset * size,
+            src=src.byte_offset + source.offset * size,
+            side=_TILE_SIDE,
+            rank=len(to.shape),
+            axes=axes,
+        )

@@ -1,69 +1,55 @@
 """The elementwise ops."""
 
 import functools
+import itertools
 from typing import Final
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cpu.entry import REST, int64s
-from xnpy.backends.cpu.launch import kernel_of_kind
+from xnpy.backends.cpu.entry import int64s
+from xnpy.backends.cpu.launch import Kernel
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.strided_walk import MIRRORED, Walk, walk_of
 from xnpy.core.backend import Backend
 from xnpy.core.kinds import BinaryKind, CompareKind, UnaryKind
-from xnpy.core.layout import CACHE_SIZE, Layout, in_write_order
+from xnpy.core.layout import CACHE_SIZE, Layout
 
-_CYCLES: Final = {
-    **dict.fromkeys(
-        ("exp", "log", "tanh", "sigmoid", "silu", "elu", "erf", "gelu_erf", "gelu_tanh", "sin", "cos"), 2.0
-    ),
-    "pow": 30.0,
-}
-_CHEAP: Final = 0.3
+_GATHER_CYCLES: Final = 2.7
+"""What an element costs extra if it cannot be read or written as part of a vector."""
+
+_ROW_CYCLES: Final = 50
 
 
-def map_dense(
-    kind: str,
-    result: str,
-    operand: str,
-    count: int,
-    dst: CpuStorage,
-    lhs: CpuStorage,
-    rhs: CpuStorage,
-    first: float = 0,
-    second: float = 0,
-) -> None:
-    """`result` and `operand` are the dtypes that the kernel sees. The scalars are of the type of `first`."""
-    scalar = type(first)
-    kernel = kernel_of_kind("elementwise.dense", kind, result, operand, operand, scalar, scalar)
-    kernel.run(count, _CYCLES.get(kind, _CHEAP), dst.byte_offset, lhs.byte_offset, rhs.byte_offset, first, second)
+@functools.cache
+def dense_kernel(kind: str, result: str, dtype: str, scalar: str = "float64") -> Kernel:
+    return Kernel("elementwise.dense", kind=kind, result=result, dtype=dtype, scalar=scalar)
+
+
+@functools.cache
+def _strided_kernel(kind: str, result: str, first: str, dtype: str) -> Kernel:
+    return Kernel("elementwise.strided", kind=kind, result=result, first=first, dtype=dtype)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _walk(*layouts: Layout) -> tuple[list[int], int, bytes, float]:
-    """The offsets, rank, axes and cycles per element for the strided kernel, which always takes three sources."""
-    ordered = in_write_order(*layouts)
-    ordered += ordered[-1:] * (4 - len(ordered))
-    shape = ordered[0].shape
-    axes = [
-        number for axis in zip(shape, *(each.strides for each in ordered), strict=True) for number in reversed(axis)
-    ]
-    vectorised = all(each.strides[-1] in (0, 1) for each in ordered)
-    return (
-        [each.offset for each in ordered],
-        len(shape),
-        int64s(*reversed(axes)),
-        (_CHEAP if vectorised else 3) + 50 / shape[-1],
-    )
+def _packed_walk(*layouts: Layout) -> tuple[Walk, bytes, float]:
+    """The walk, its axes as the kernel reads them, and the cycles that it adds to each element."""
+    walk = walk_of(*layouts)
+    width, *steps = walk.axes[0]
+    is_vectorised = all(step in (0, 1) for step in steps)
+    cycles = _ROW_CYCLES / width + (0 if is_vectorised else _GATHER_CYCLES)
+    return walk, int64s(*itertools.chain(*walk.axes)), cycles
 
 
-def map_strided(kind: str, dtypes: tuple[str, ...], buffers: tuple[CpuStorage, ...], *layouts: Layout) -> None:
-    """`dtypes` and `buffers` have four entries, of which a kind ignores those that it has no layout for."""
-    offsets, rank, axes, cycles = _walk(*layouts)
-    addresses = [each.byte_offset + offset * each.dtype.itemsize for each, offset in zip(buffers, offsets, strict=True)]
-    kernel_of_kind("elementwise.strided", kind, *dtypes, int, REST).run(
-        layouts[0].size, cycles, *addresses, rank, rest=axes
-    )
+def map_strided(kind: str, dtypes: tuple[str, str, str], buffers: tuple[CpuStorage, ...], *layouts: Layout) -> None:
+    """`dtypes` are those of the result, of the first source and of the others, as the kernel sees them.
+
+    `buffers` has four entries, of which a kind ignores those that it has no layout for.
+    """
+    strided = _strided_kernel(kind, *dtypes)
+    walk, axes, cycles = _packed_walk(*layouts)
+    dst, a, b, c = walk.addresses(buffers)
+    strided.run(layouts[0].size, strided.cycles + cycles, dst=dst, a=a, b=b, c=c, rank=len(walk.axes), axes=axes)
 
 
 class ElementwiseOps(Backend[CpuStorage]):
@@ -72,17 +58,20 @@ class ElementwiseOps(Backend[CpuStorage]):
         self, dst: CpuStorage, src: CpuStorage, /, *, kind: UnaryKind, count: int, parameter: float = 0.0
     ) -> None:
         dtype = NAMES[dst.dtype]
-        map_dense("sqr" if kind == "pow" and parameter == 2 else kind, dtype, dtype, count, dst, src, src, parameter)
+        apply = dense_kernel("sqr" if kind == "pow" and parameter == 2 else kind, dtype, dtype)
+        apply.run(count, apply.cycles, dst=dst.byte_offset, lhs=src.byte_offset, rhs=0, first=parameter, second=0)
 
     @override
     def binary(self, dst: CpuStorage, lhs: CpuStorage, rhs: CpuStorage, /, *, kind: BinaryKind, count: int) -> None:
         dtype = NAMES[dst.dtype]
-        map_dense(kind, dtype, dtype, count, dst, lhs, rhs)
+        apply = dense_kernel(kind, dtype, dtype)
+        apply.run(count, apply.cycles, dst=dst.byte_offset, lhs=lhs.byte_offset, rhs=rhs.byte_offset, first=0, second=0)
 
     @override
     def scale_add(self, dst: CpuStorage, src: CpuStorage, /, *, scale: float, add: float, count: int) -> None:
         dtype = NAMES[dst.dtype]
-        map_dense("scale_add", dtype, dtype, count, dst, src, src, scale, add)
+        apply = dense_kernel("scale_add", dtype, dtype, "int64" if isinstance(scale, int) else "float64")
+        apply.run(count, apply.cycles, dst=dst.byte_offset, lhs=src.byte_offset, rhs=0, first=scale, second=add)
 
     @override
     def broadcast_binary(
@@ -97,7 +86,8 @@ class ElementwiseOps(Backend[CpuStorage]):
         lhs_layout: Layout,
         rhs_layout: Layout,
     ) -> None:
-        map_strided(kind, (NAMES[dst.dtype],) * 4, (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout)
+        dtype = NAMES[dst.dtype]
+        map_strided(kind, (dtype, dtype, dtype), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout)
 
     @override
     def compare(
@@ -112,9 +102,10 @@ class ElementwiseOps(Backend[CpuStorage]):
         lhs_layout: Layout,
         rhs_layout: Layout,
     ) -> None:
-        if kind in ("gt", "ge"):
-            kind, lhs, rhs, lhs_layout, rhs_layout = "lt" if kind == "gt" else "le", rhs, lhs, rhs_layout, lhs_layout
-        map_strided(kind, ("bool", *[NAMES[lhs.dtype]] * 3), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout)
+        if kind in MIRRORED:
+            kind, lhs, rhs, lhs_layout, rhs_layout = MIRRORED[kind], rhs, lhs, rhs_layout, lhs_layout
+        dtype = NAMES[lhs.dtype]
+        map_strided(kind, ("bool", dtype, dtype), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout)
 
     @override
     def where(
@@ -131,6 +122,4 @@ class ElementwiseOps(Backend[CpuStorage]):
         false_layout: Layout,
     ) -> None:
         word, buffers = WORDS[dst.dtype], (dst, condition, on_true, on_false)
-        map_strided(
-            "where", (word, "bool", word, word), buffers, dst_layout, condition_layout, true_layout, false_layout
-        )
+        map_strided("where", (word, "bool", word), buffers, dst_layout, condition_layout, true_layout, false_layout)

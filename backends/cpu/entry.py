@@ -4,16 +4,12 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
-from xnpy.backends.cpu.compiler import Parameter, entry_address
+from xnpy.backends.cpu import arguments, compiler
+from xnpy.backends.cpu.kernel_cache import Instance
 from xnpy.backends.cpu.memory import Block
 from xnpy.kernels.cpu.target import SCRATCH_BYTES
-
-Signature: TypeAlias = str | type[int] | type[float]
-
-REST: Final = "..."
 
 _Entry: Final = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
@@ -21,31 +17,30 @@ as_argument: Final = functools.lru_cache(maxsize=1024)(ctypes.c_int64.from_param
 """Converting its arguments is most of the cost of a ctypes call, so small ops keep them converted."""
 
 
-def _parameter(part: Signature) -> Parameter:
-    if not isinstance(part, str):
-        return "scalar", "int64" if part is int else "float64"
-    return ("rest", "int64") if part == REST else ("pointer", part)
-
-
 class Entry:
-    """A kernel for one signature.
+    """The kernel "family.function", compiled for `choices`: its constants and its chosen dtypes, by name."""
 
-    That is a dtype's name for each pointer, `int` or `float` for each scalar, and last `REST` for int64s that follow
-    the arguments. `kind` comes before them all, and is fixed at compile time.
-    """
+    __slots__ = ("address", "call", "cycles", "name", "signature")
 
-    __slots__ = ("address", "call", "call_converted", "pack")
-
-    def __init__(self, name: str, signature: tuple[Signature, ...], kind: str | None = None) -> None:
-        self.address = entry_address(name, (*[("kind", kind)] * (kind is not None), *map(_parameter, signature)))  # type: ignore[arg-type]
-        # ctypes lets go of the GIL for the call.
+    def __init__(self, name: str, /, **choices: object) -> None:
+        self.name = name
+        self.address, self.signature, self.cycles = compiler.load(Instance(name, tuple(sorted(choices.items()))))
         self.call = _Entry(self.address)
-        self.call_converted: Callable[..., None] = ctypes.CFUNCTYPE(None)(self.address)
-        self.pack = struct.Struct("".join("d" if part is float else "q" for part in signature if part != REST)).pack
+        """Takes (block, start, stop, scratch), and lets go of the GIL while it runs."""
+
+
+class Routine(Entry):
+    """A part of the thread pool, whose caller packs its block and calls it directly."""
+
+    __slots__ = ("pack",)
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.pack = arguments.packer(name, self.signature)
 
 
 def int64s(*values: int) -> bytes:
-    """What a kernel's `REST` parameter points to."""
+    """What a kernel's `Rest` parameter points to."""
     return struct.pack(f"{len(values)}q", *values)
 
 
@@ -66,7 +61,7 @@ class Fault:
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.scratch = ctypes.byref(ctypes.c_char.from_buffer(Block(SCRATCH_BYTES).array.data))
-        """An argument that owns its memory: at exit Python clears a daemon thread's locals even during a kernel."""
+        """A pointer that owns its memory. Python frees a daemon thread's locals at exit, even during a kernel."""
         self.fault = Fault()
         self.tape: list[Any] | None = None
         """During a capture, where launches go instead of running."""

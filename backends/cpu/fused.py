@@ -3,9 +3,8 @@
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cache_geometry import addresses, geometry
-from xnpy.backends.cpu.entry import REST, int64s, this_thread
-from xnpy.backends.cpu.launch import kernel, kernel_of_kind, raise_if_faulted
+from xnpy.backends.cpu.entry import this_thread
+from xnpy.backends.cpu.launch import kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core.backend import Backend
@@ -29,8 +28,17 @@ class FusedOps(Backend[CpuStorage]):
         cols: int,
         eps: float,
     ) -> None:
-        norm = kernel("fused.add_rms_norm", *[NAMES[dst.dtype]] * 5, int, float)
-        norm.run(rows, 60 + cols, *[each.byte_offset for each in (dst, total, lhs, rhs, weight)], cols, eps)
+        kernel("fused.add_rms_norm", dtype=NAMES[dst.dtype]).run(
+            rows,
+            60 + cols,
+            dst=dst.byte_offset,
+            total=total.byte_offset,
+            lhs=lhs.byte_offset,
+            rhs=rhs.byte_offset,
+            weight=weight.byte_offset,
+            cols=cols,
+            eps=eps,
+        )
 
     @override
     def gated_activation(
@@ -46,8 +54,17 @@ class FusedOps(Backend[CpuStorage]):
         gate_stride: int,
         up_stride: int,
     ) -> None:
-        gated = kernel_of_kind("fused.gated_activation", kind, *[NAMES[dst.dtype]] * 3, int, int, int)
-        gated.run(rows * cols, 2, dst.byte_offset, gate.byte_offset, up.byte_offset, cols, gate_stride, up_stride)
+        gated = kernel("fused.gated_activation", kind=kind, dtype=NAMES[dst.dtype])
+        gated.run(
+            rows * cols,
+            gated.cycles,
+            dst=dst.byte_offset,
+            gate=gate.byte_offset,
+            up=up.byte_offset,
+            cols=cols,
+            gate_stride=gate_stride,
+            up_stride=up_stride,
+        )
 
     @override
     def rope_and_cache(
@@ -68,9 +85,21 @@ class FusedOps(Backend[CpuStorage]):
         (batch, heads, steps, dim), kind, last = plan.q.shape, "rope_i" if plan.interleaved else "rope", plan.last_pos
         pos = pos if isinstance(pos, int) else as_int64(self, pos, batch)
         positions, first = (0, pos) if isinstance(pos, int) else (pos.byte_offset, 0)
-        rotate = kernel_of_kind("fused.rope_and_cache", kind, *[NAMES[dst.dtype]] * 8, "int64", "int64", int, int, REST)
-        buffers = *addresses(plan, (dst, k_cache, v_cache, q, k, v, cos, sin)), positions, this_thread.fault.address
-        rows = batch * steps * (heads + 2 * plan.k.shape[1])
-        rotate.run(rows, 60 + dim, *buffers, positions != 0, first, rest=int64s(*geometry(plan)))
+        kernel("fused.rope_and_cache", kind=kind, dtype=NAMES[dst.dtype]).run(
+            batch * steps * (heads + 2 * plan.k.shape[1]),
+            60 + dim,
+            dst=dst.byte_offset,
+            k_cache=k_cache.byte_offset,
+            v_cache=v_cache.byte_offset,
+            q=q.byte_offset,
+            k=k.byte_offset,
+            v=v.byte_offset,
+            cos=cos.byte_offset,
+            sin=sin.byte_offset,
+            positions=positions,
+            fault=this_thread.fault.address,
+            pos=first,
+            plan=plan,
+        )
         if positions:
             raise_if_faulted(lambda bad: out_of_range("rope_and_cache", "pos", bad, 0, last))

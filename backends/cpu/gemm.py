@@ -1,21 +1,23 @@
 """Matrix products."""
 
 import functools
-from typing import Final, NamedTuple
+from collections.abc import Callable
+from typing import Final
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu import blas
-from xnpy.backends.cpu.launch import Kernel, kernel, piece_size, run_in_python
+from xnpy.backends.cpu.launch import kernel, piece_size, run_in_python
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.selection import selected
 from xnpy.backends.cpu.threads import pool
 from xnpy.core import host
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, float32, float64
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
-from xnpy.kernels.cpu.target import LANES, PANEL_COLUMNS, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROWS
+from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROWS
 
 _FEW_ROWS: Final = 8
 """Up to here, streaming the other operand as it lies beats packing it."""
@@ -29,17 +31,10 @@ BLAS's threads spin after a call and slow ours, which only a long call makes up 
 """
 
 
-class _Route(NamedTuple):
-    kernel: Kernel
-    items: int
-    cycles: float
-    swapped: bool
-    sizes: tuple[int, ...]
-
-
 def tile_shape(others: int, m: int, n: int) -> tuple[int, int, int]:
     """The height and width of the tiles of `others` (m, n) results, and how many tiles there are."""
-    width = piece_size(n, TILE_COLUMNS, PANEL_COLUMNS, others * -(-m // TILE_ROWS) if n > m else pool.size)
+    panel_columns = selected().target.panel_columns
+    width = piece_size(n, TILE_COLUMNS, panel_columns, others * -(-m // TILE_ROWS) if n > m else pool.size)
     height = piece_size(m, TILE_ROWS, 12, others * -(-n // width))
     return height, width, others * -(-m // height) * -(-n // width)
 
@@ -59,23 +54,22 @@ def _is_adjacent(layout: Layout, axis: int) -> bool:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _route(plan: Gemm, dtype: DType, threads: int) -> _Route:
+def _route(plan: Gemm, dtype: DType, threads: int) -> tuple[Callable[..., None], bool]:
+    """The launch for a plan, and whether it takes the operands swapped, to compute the transposed product."""
     swapped = plan.n < plan.m and plan.n <= _FEW_ROWS
     plan = plan.transposed() if swapped else plan
     batch, m, n, k = plan.batch, plan.m, plan.n, plan.k
-    sizes: tuple[int, ...]
-    dst, lhs, rhs = plan.dst.strides, plan.lhs.strides, plan.rhs.strides
     if m <= _FEW_ROWS and k >= LANES and _is_adjacent(plan.lhs, 2) and _is_adjacent(plan.rhs, 1):
         length, items = stretches(batch * n, k * dtype.itemsize)
-        name, sizes = "gemm.dots", (length, batch, m, n, k, *dst, *lhs[:2], rhs[0], rhs[2])
+        name, piece = "gemm.dots", {"length": length}
     elif m <= _FEW_ROWS and _is_adjacent(plan.rhs, 2):
         width = piece_size(n, STRIP_COLUMNS, LANES, batch)
-        name, items, sizes = "gemm.scaled_rows", batch * -(-n // width), (width, m, n, k, *dst, *lhs, *rhs[:2])
+        name, items, piece = "gemm.scaled_rows", batch * -(-n // width), {"width": width}
     else:
         height, width, items = tile_shape(batch, m, n)
-        name, sizes = "gemm.tiled", (height, width, m, n, k, *dst, *lhs, *rhs)
+        name, piece = "gemm.tiled", {"height": height, "width": width}
     cycles = 50 + batch * max(m, 4) * n * k / LANES / items
-    return _Route(kernel(name, *[NAMES[dtype]] * 3, *[int] * len(sizes)), items, cycles, swapped, sizes)
+    return kernel(name, dtype=NAMES[dtype]).prepare(items, cycles, plan=plan, **piece), swapped
 
 
 def _suits_blas(plan: Gemm, dtype: DType) -> bool:
@@ -98,9 +92,7 @@ class GemmOps(Backend[CpuStorage]):
             operands = host.strided(lhs.array, plan.lhs), host.strided(rhs.array, plan.rhs)
             run_in_python(functools.partial(blas.multiply, host.strided(dst.array, plan.dst), *operands))
             return
-        chosen, items, cycles, swapped, sizes = _route(plan, dtype, pool.size)
-        size = dtype.itemsize
-        left, right = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
+        run, swapped = _route(plan, dtype, pool.size)
         if swapped:
-            left, right = right, left
-        chosen.run(items, cycles, dst.byte_offset + plan.dst.offset * size, left, right, *sizes)
+            lhs, rhs = rhs, lhs
+        run(dst=dst.byte_offset, lhs=lhs.byte_offset, rhs=rhs.byte_offset)

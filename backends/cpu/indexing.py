@@ -1,23 +1,28 @@
 """The indexing ops."""
 
+import functools
+
 from typing_extensions import override
 
 from xnpy.backends.accumulate import widened
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cpu.entry import Signature, this_thread
-from xnpy.backends.cpu.launch import Kernel, kernel, kernel_of_kind, raise_if_faulted
+from xnpy.backends.cpu.entry import this_thread
+from xnpy.backends.cpu.launch import Kernel, kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType
 from xnpy.core.errors import bad_id
 from xnpy.kernels.cpu.target import STRIP_COLUMNS
 
 
-def _moving(src: CpuStorage, ids: CpuStorage) -> tuple[Signature, ...]:
-    return WORDS[src.dtype], WORDS[src.dtype], NAMES[ids.dtype], "int64", int, int, int
+@functools.cache
+def _moving(name: str, dtype: DType, ids: DType, **kind: str) -> Kernel:
+    return kernel(name, result=WORDS[dtype], dtype=WORDS[dtype], ids=NAMES[ids], **kind)
 
 
-def _adding(src: CpuStorage, ids: CpuStorage) -> tuple[Signature, ...]:
-    return NAMES[src.dtype.compute], NAMES[src.dtype], NAMES[ids.dtype], "int64", int, int, int
+@functools.cache
+def _adding(name: str, dtype: DType, ids: DType, **kind: str) -> Kernel:
+    return kernel(name, result=NAMES[dtype.compute], dtype=NAMES[dtype], ids=NAMES[ids], **kind)
 
 
 def _run(
@@ -25,8 +30,17 @@ def _run(
 ) -> None:
     items = outer * (id_count if op in ("gather", "index_select") else -(-inner // STRIP_COLUMNS))
     cycles = outer * id_count * (10 + inner * (0.3 if op.startswith("index") else 4))
+    dst, src, ids = buffers
     chosen.run(
-        items, cycles / items, *[each.byte_offset for each in buffers], this_thread.fault.address, dim, inner, id_count
+        items,
+        cycles / items,
+        dst=dst.byte_offset,
+        src=src.byte_offset,
+        ids=ids.byte_offset,
+        fault=this_thread.fault.address,
+        dim=dim,
+        inner=inner,
+        id_count=id_count,
     )
     raise_if_faulted(lambda id: bad_id(op, id, dim))
 
@@ -36,34 +50,28 @@ class IndexingOps(Backend[CpuStorage]):
     def gather(
         self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
     ) -> None:
-        _run("gather", kernel("indexing.gather", *_moving(src, ids)), (dst, src, ids), outer, dim, inner, id_count)
+        gather = _moving("indexing.gather", src.dtype, ids.dtype)
+        _run("gather", gather, (dst, src, ids), outer, dim, inner, id_count)
 
     @override
     def index_select(
         self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
     ) -> None:
-        _run(
-            "index_select",
-            kernel("indexing.index_select", *_moving(src, ids)),
-            (dst, src, ids),
-            outer,
-            dim,
-            inner,
-            id_count,
-        )
+        select = _moving("indexing.index_select", src.dtype, ids.dtype)
+        _run("index_select", select, (dst, src, ids), outer, dim, inner, id_count)
 
     @override
     def scatter_set(
         self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
     ) -> None:
-        scatter = kernel_of_kind("indexing.scatter", "set", *_moving(src, ids))
+        scatter = _moving("indexing.scatter", src.dtype, ids.dtype, kind="set")
         _run("scatter_set", scatter, (dst, src, ids), outer, dim, inner, id_count)
 
     @override
     def scatter_add(
         self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
     ) -> None:
-        scatter = kernel_of_kind("indexing.scatter", "add", *_adding(src, ids))
+        scatter = _adding("indexing.scatter", src.dtype, ids.dtype, kind="add")
         with widened(self, dst, outer * dim * inner) as totals:
             _run("scatter_add", scatter, (totals, src, ids), outer, dim, inner, id_count)
 
@@ -71,13 +79,6 @@ class IndexingOps(Backend[CpuStorage]):
     def index_add(
         self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
     ) -> None:
+        add = _adding("indexing.index_add", src.dtype, ids.dtype)
         with widened(self, dst, outer * dim * inner) as totals:
-            _run(
-                "index_add",
-                kernel("indexing.index_add", *_adding(src, ids)),
-                (totals, src, ids),
-                outer,
-                dim,
-                inner,
-                id_count,
-            )
+            _run("index_add", add, (totals, src, ids), outer, dim, inner, id_count)

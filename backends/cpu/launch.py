@@ -1,14 +1,14 @@
 """Running a kernel: on the calling thread if the work is small, else in chunks on the pool."""
 
+import ctypes
 import functools
 from collections.abc import Callable
-from typing import Final, TypeVar, cast
+from typing import Final
 
-from xnpy.backends.cpu.entry import Entry, Signature, as_argument, this_thread
+from xnpy.backends.cpu import arguments
+from xnpy.backends.cpu.entry import Entry, as_argument, this_thread
 from xnpy.backends.cpu.tape import Launch
 from xnpy.backends.cpu.threads import pool
-
-F = TypeVar("F", bound=Callable[..., object])
 
 _ZERO: Final = as_argument(0)
 
@@ -20,11 +20,24 @@ _CHUNKS_PER_THREAD: Final = 4
 
 
 class Kernel(Entry):
-    __slots__ = ()
+    """`run(items, cycles, **arguments)` does `items` work items of about `cycles` each.
 
-    def run(self, items: int, cycles: float, *arguments: float, rest: bytes = b"") -> None:
-        """Do `items` work items of about `cycles` each. Their results must not depend on how they are grouped."""
-        block = self.pack(*arguments) + rest
+    The arguments are those of the kernel's `def`, with a pointer as its address. The items' results must not depend on
+    how they are grouped.
+    """
+
+    __slots__ = ("_call_converted", "run")
+
+    def __init__(self, name: str, /, **choices: object) -> None:
+        super().__init__(name, **choices)
+        self._call_converted: Callable[..., None] = ctypes.CFUNCTYPE(None)(self.address)
+        self.run = arguments.runner(name, self.signature, self._launch)
+
+    def prepare(self, items: int, cycles: float, /, **all_but_the_addresses: object) -> Callable[..., None]:
+        """A launch that needs only the addresses, for a caller that keeps it with a plan."""
+        return arguments.preparer(self.name, self.signature, self._launch)(items, cycles, **all_but_the_addresses)
+
+    def _launch(self, block: bytes, items: int, cycles: float) -> None:
         if items * cycles < _WORTH_SHARING or items == 1 or pool.size == 1:
             chunk = items
         else:
@@ -35,9 +48,15 @@ class Kernel(Entry):
         if (tape := this_thread.tape) is not None:
             tape.append(Launch(self, block, items, chunk))
         elif chunk >= items:
-            self.call_converted(block, _ZERO, as_argument(items), this_thread.scratch)
+            self._call_converted(block, _ZERO, as_argument(items), this_thread.scratch)
         else:
             pool.run(self, block, items, chunk)
+
+
+@functools.cache
+def kernel(name: str, /, **choices: object) -> Kernel:
+    """Compiled or loaded on first use."""
+    return Kernel(name, **choices)
 
 
 def run_in_python(step: Callable[[], None]) -> None:
@@ -54,23 +73,6 @@ def raise_if_faulted(explain: Callable[[int], Exception]) -> None:
         tape[-1] = tape[-1]._replace(explain=explain)
     elif report := this_thread.fault.take():
         raise explain(report[1])
-
-
-def _cached(function: F) -> F:
-    # mypy does not count the classes in a signature as hashable.
-    return cast(F, functools.cache(function))
-
-
-@_cached
-def kernel(name: str, *signature: Signature) -> Kernel:
-    """The kernel "family.function" for a signature, compiled or loaded on first use."""
-    return Kernel(name, signature)
-
-
-@_cached
-def kernel_of_kind(name: str, kind: str, *signature: Signature) -> Kernel:
-    """Likewise, for a kernel whose first parameter is a kind."""
-    return Kernel(name, signature, kind)
 
 
 def piece_size(total: int, most: int, multiple: int, others: int) -> int:

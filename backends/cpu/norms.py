@@ -11,16 +11,16 @@ from xnpy.core.backend import Backend
 class NormOps(Backend[CpuStorage]):
     @override
     def softmax(self, dst: CpuStorage, src: CpuStorage, /, *, rows: int, cols: int) -> None:
-        dtype = NAMES[dst.dtype]
-        kernel("norms.softmax", dtype, dtype, int).run(rows, 100 + 2 * cols, dst.byte_offset, src.byte_offset, cols)
+        softmax = kernel("norms.softmax", dtype=NAMES[dst.dtype])
+        softmax.run(rows, 100 + 2 * cols, dst=dst.byte_offset, src=src.byte_offset, cols=cols)
 
     @override
     def rms_norm(
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, /, *, rows: int, cols: int, eps: float
     ) -> None:
-        dtype = NAMES[dst.dtype]
-        norm = kernel("norms.rms_norm", dtype, dtype, dtype, int, float)
-        norm.run(rows, 60 + cols / 2, dst.byte_offset, src.byte_offset, weight.byte_offset, cols, eps)
+        kernel("norms.rms_norm", dtype=NAMES[dst.dtype]).run(
+            rows, 60 + cols / 2, dst=dst.byte_offset, src=src.byte_offset, weight=weight.byte_offset, cols=cols, eps=eps
+        )
 
     @override
     def layer_norm(
@@ -36,16 +36,14 @@ class NormOps(Backend[CpuStorage]):
         eps: float,
         remove_mean: bool = True,
     ) -> None:
-        dtype = NAMES[dst.dtype]
-        norm = kernel("norms.layer_norm", dtype, dtype, dtype, dtype, int, float, int)
-        norm.run(
+        kernel("norms.layer_norm", dtype=NAMES[dst.dtype]).run(
             rows,
             100 + cols,
-            dst.byte_offset,
-            src.byte_offset,
-            weight.byte_offset,
-            bias.byte_offset,
-            cols,
-            eps,
-            remove_mean,
+            dst=dst.byte_offset,
+            src=src.byte_offset,
+            weight=weight.byte_offset,
+            bias=bias.byte_offset,
+            cols=cols,
+            eps=eps,
+            remove_mean=remove_mean,
         )

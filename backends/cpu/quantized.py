@@ -1,5 +1,6 @@
-"""Q4_0 and Q8_0."""
+"""Quantizing, and products with a quantized weight."""
 
+import functools
 from typing import Final
 
 import numpy as np
@@ -7,9 +8,10 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.gemm import stretches, tile_shape
-from xnpy.backends.cpu.launch import kernel_of_kind
+from xnpy.backends.cpu.launch import Kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
 
@@ -22,30 +24,56 @@ with np.errstate(invalid="ignore"):
 _HALVES_ADDRESS: Final = _HALVES.ctypes.data
 
 
+@functools.cache
+def _kernel(name: str, format: QuantFormat, dtype: DType) -> Kernel:
+    return Kernel(f"quantized.{name}", format=BLOCK_FORMATS[format], dtype=NAMES[dtype])
+
+
 class QuantizedOps(Backend[CpuStorage]):
     @override
     def quantize(self, dst: CpuStorage, src: CpuStorage, /, *, format: QuantFormat, count: int) -> None:
-        kernel = kernel_of_kind("quantized.quantize", format, "uint8", NAMES[src.dtype])
-        kernel.run(count // BLOCK_FORMATS[format].block_values, 60, dst.byte_offset, src.byte_offset)
+        values = BLOCK_FORMATS[format].block_values
+        _kernel("quantize", format, src.dtype).run(
+            count // values, 2 * values, dst=dst.byte_offset, src=src.byte_offset
+        )
 
     @override
     def dequantize(self, dst: CpuStorage, src: CpuStorage, /, *, format: QuantFormat, count: int) -> None:
-        kernel = kernel_of_kind("quantized.dequantize", format, NAMES[dst.dtype], "uint8")
-        kernel.run(count // BLOCK_FORMATS[format].block_values, 12, dst.byte_offset, src.byte_offset)
+        values, dequantize = BLOCK_FORMATS[format].block_values, _kernel("dequantize", format, dst.dtype)
+        dequantize.run(count // values, 0.375 * values, dst=dst.byte_offset, src=src.byte_offset)
 
     @override
     def quantized_gemm(
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, /, *, format: QuantFormat, m: int, n: int, k: int
     ) -> None:
-        dtype, addresses = NAMES[dst.dtype], (dst.byte_offset, src.byte_offset, weight.byte_offset)
         # The rounded activations take three bytes of scratch each.
         if m <= _FEW_ROWS and 3 * m * k <= SCRATCH_BYTES:
-            kernel = kernel_of_kind("quantized.dots", format, dtype, dtype, "uint8", "float32", int, int, int, int)
             length, items = stretches(n, packed_bytes(format, k))
             # A local name keeps the table alive if Python exits while a daemon thread is in the kernel.
             _table, halves = _HALVES, _HALVES_ADDRESS
-            kernel.run(items, length * m * k / 8, *addresses, halves, length, m, n, k)
+            _kernel("dots", format, dst.dtype).run(
+                items,
+                length * m * k / 8,
+                dst=dst.byte_offset,
+                src=src.byte_offset,
+                weight=weight.byte_offset,
+                halves=halves,
+                length=length,
+                m=m,
+                n=n,
+                k=k,
+            )
         else:
             height, width, tiles = tile_shape(1, n, m)
-            kernel = kernel_of_kind("quantized.tiled", format, dtype, dtype, "uint8", *[int] * 5)
-            kernel.run(tiles, height * width * k / LANES, *addresses, height, width, m, n, k)
+            _kernel("tiled", format, dst.dtype).run(
+                tiles,
+                height * width * k / LANES,
+                dst=dst.byte_offset,
+                src=src.byte_offset,
+                weight=weight.byte_offset,
+                height=height,
+                width=width,
+                m=m,
+                n=n,
+                k=k,
+            )

@@ -3,7 +3,7 @@
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cpu.launch import kernel_of_kind
+from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import int64
@@ -13,10 +13,19 @@ from xnpy.kernels.cpu.target import LANES
 
 
 def _sample(kind: str, dst: CpuStorage, count: int, seed: int, offset: int | CpuStorage, *constants: float) -> None:
-    where = (0, False, offset) if isinstance(offset, int) else (offset.byte_offset, True, 0)
-    kernel = kernel_of_kind("random.sample", kind, NAMES[dst.dtype], "int64", *[int] * 4, *[float] * 4)
+    offsets, first = (0, offset) if isinstance(offset, int) else (offset.byte_offset, 0)
     # The offset may skip up to three words of the first counter.
-    kernel.run(-(-(count + 3) // (4 * LANES)), 400, dst.byte_offset, *where, count, wrap(seed, int64), *constants)
+    items = -(-(count + 3) // (4 * LANES))
+    kernel("random.sample", kind=kind, dtype=NAMES[dst.dtype]).run(
+        items,
+        400,
+        dst=dst.byte_offset,
+        offsets=offsets,
+        offset=first,
+        count=count,
+        seed=wrap(seed, int64),
+        constants=constants,
+    )
 
 
 class RandomOps(Backend[CpuStorage]):

@@ -1,29 +1,36 @@
 """The ops along one axis."""
 
+import functools
+
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cpu.launch import Kernel, kernel, kernel_of_kind, piece_size
+from xnpy.backends.cpu.launch import Kernel, kernel, piece_size
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType
 from xnpy.core.kinds import ArgReduceKind, ReduceKind
 from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
 
 
 def _run_strips(chosen: Kernel, dst: CpuStorage, src: CpuStorage, outer: int, dim: int, inner: int) -> None:
     width = piece_size(inner, STRIP_COLUMNS, LANES, outer)
-    chosen.run(outer * -(-inner // width), dim * (4 + width / 4), dst.byte_offset, src.byte_offset, dim, inner, width)
+    strips, cycles = outer * -(-inner // width), dim * (4 + width / 4)
+    chosen.run(strips, cycles, dst=dst.byte_offset, src=src.byte_offset, dim=dim, inner=inner, width=width)
 
 
-def _reduce(family: str, kind: str, dst: CpuStorage, src: CpuStorage, outer: int, dim: int, inner: int) -> None:
-    dtypes = NAMES[dst.dtype], NAMES[src.dtype]
+@functools.cache
+def _reducer(kind: str, along: str, result: DType, dtype: DType) -> Kernel:
+    family = "sum" if kind in ("sum", "mean") else "extreme"
+    return Kernel(f"reductions.{family}_{along}", kind=kind, result=NAMES[result], dtype=NAMES[dtype])
+
+
+def _reduce(kind: str, dst: CpuStorage, src: CpuStorage, outer: int, dim: int, inner: int) -> None:
     if inner == 1:
-        rows = kernel_of_kind(f"reductions.{family}_rows", kind, *dtypes, int)
-        rows.run(outer, 50 + dim / 4, dst.byte_offset, src.byte_offset, dim)
+        rows = _reducer(kind, "rows", dst.dtype, src.dtype)
+        rows.run(outer, 50 + dim / 4, dst=dst.byte_offset, src=src.byte_offset, dim=dim)
     else:
-        _run_strips(
-            kernel_of_kind(f"reductions.{family}_columns", kind, *dtypes, int, int, int), dst, src, outer, dim, inner
-        )
+        _run_strips(_reducer(kind, "columns", dst.dtype, src.dtype), dst, src, outer, dim, inner)
 
 
 class ReductionOps(Backend[CpuStorage]):
@@ -31,28 +38,34 @@ class ReductionOps(Backend[CpuStorage]):
     def reduce(
         self, dst: CpuStorage, src: CpuStorage, /, *, kind: ReduceKind, outer: int, dim: int, inner: int
     ) -> None:
-        _reduce("sum" if kind == "sum" else "extreme", kind, dst, src, outer, dim, inner)
+        _reduce(kind, dst, src, outer, dim, inner)
 
     @override
     def arg_reduce(
         self, dst: CpuStorage, src: CpuStorage, /, *, kind: ArgReduceKind, outer: int, dim: int, inner: int
     ) -> None:
-        _reduce("extreme", "arg" + kind, dst, src, outer, dim, inner)
+        _reduce("arg" + kind, dst, src, outer, dim, inner)
 
     @override
     def reduce_mean(self, dst: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int) -> None:
-        _reduce("sum", "mean", dst, src, outer, dim, inner)
+        _reduce("mean", dst, src, outer, dim, inner)
 
     @override
     def cumulative_sum(self, dst: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int) -> None:
-        scan = kernel("reductions.cumulative_sum", NAMES[dst.dtype], NAMES[src.dtype], int, int, int)
+        scan = kernel("reductions.cumulative_sum", result=NAMES[dst.dtype], dtype=NAMES[src.dtype])
         _run_strips(scan, dst, src, outer, dim, inner)
 
     @override
     def top_k(
         self, values: CpuStorage, indices: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int, k: int
     ) -> None:
-        select = kernel("reductions.top_k", NAMES[src.dtype], "int64", NAMES[src.dtype], int, int, int)
-        select.run(
-            outer * inner, 2 * dim + 200 * k, values.byte_offset, indices.byte_offset, src.byte_offset, dim, inner, k
+        kernel("reductions.top_k", dtype=NAMES[src.dtype]).run(
+            outer * inner,
+            2 * dim + 200 * k,
+            values=values.byte_offset,
+            indices=indices.byte_offset,
+            src=src.byte_offset,
+            dim=dim,
+            inner=inner,
+            k=k,
         )

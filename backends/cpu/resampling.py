@@ -3,7 +3,7 @@
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cpu.launch import kernel, kernel_of_kind
+from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
 from xnpy.core.plans import Pool
@@ -15,9 +15,8 @@ def _pool(backend: Backend[CpuStorage], kind: str, dst: CpuStorage, src: CpuStor
         reduce = backend.reduce_mean if kind == "avg" else backend.reduce_max
         reduce(dst, src, outer=batch * channels, dim=area, inner=1)
         return
-    sizes = (*plan.src.shape[2:], height, width, *plan.window, *plan.stride, *plan.padding)
-    pool = kernel_of_kind("resampling.pool", kind, NAMES[dst.dtype], NAMES[dst.dtype], *[int] * len(sizes))
-    pool.run(batch * channels * height, area * (20 + width / 2), dst.byte_offset, src.byte_offset, *sizes)
+    pool = kernel("resampling.pool", kind=kind, dtype=NAMES[dst.dtype])
+    pool.run(batch * channels * height, area * (20 + width / 2), dst=dst.byte_offset, src=src.byte_offset, plan=plan)
 
 
 class ResamplingOps(Backend[CpuStorage]):
@@ -42,14 +41,13 @@ class ResamplingOps(Backend[CpuStorage]):
         dst_height: int,
         dst_width: int,
     ) -> None:
-        upsample = kernel("resampling.upsample", WORDS[dst.dtype], WORDS[dst.dtype], int, int, int, int)
-        upsample.run(
+        kernel("resampling.upsample", dtype=WORDS[dst.dtype]).run(
             planes * dst_height,
             30 + 2 * dst_width,
-            dst.byte_offset,
-            src.byte_offset,
-            height,
-            width,
-            dst_height,
-            dst_width,
+            dst=dst.byte_offset,
+            src=src.byte_offset,
+            height=height,
+            width=width,
+            dst_height=dst_height,
+            dst_width=dst_width,
         )

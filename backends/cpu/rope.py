@@ -4,7 +4,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import this_thread
-from xnpy.backends.cpu.launch import kernel_of_kind, raise_if_faulted
+from xnpy.backends.cpu.launch import kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core.backend import Backend
@@ -19,24 +19,21 @@ def _rotate(
     dtype, last = NAMES[dst.dtype], plan.table_rows - steps
     pos = pos if isinstance(pos, int) else as_int64(dst.owner, pos, batch)
     positions, first = (0, pos) if isinstance(pos, int) else (pos.byte_offset, 0)
-    kernel_of_kind(
-        "rope.rope", op, dtype, dtype, dtype, dtype, "int64", "int64", int, int, int, int, int, int, int
-    ).run(
+    kernel("rope.rope", kind=op, dtype=dtype).run(
         batch * heads * steps,
         20 + head_dim / 2,
-        dst.byte_offset,
-        src.byte_offset,
-        cos.byte_offset,
-        sin.byte_offset,
-        positions,
-        this_thread.fault.address,
-        positions != 0,
-        first,
-        last,
-        heads,
-        steps,
-        head_dim // 2,
-        plan.table_stride,
+        dst=dst.byte_offset,
+        src=src.byte_offset,
+        cos=cos.byte_offset,
+        sin=sin.byte_offset,
+        positions=positions,
+        fault=this_thread.fault.address,
+        pos=first,
+        last_pos=last,
+        heads=heads,
+        steps=steps,
+        half=head_dim // 2,
+        table_stride=plan.table_stride,
     )
     if positions:
         raise_if_faulted(lambda bad: out_of_range(op, "pos", bad, 0, last))

@@ -5,7 +5,8 @@ import ctypes
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cpu.elementwise import map_dense
+from xnpy.backends.cpu.elementwise import dense_kernel
+from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage, cache
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, Scalar
@@ -48,15 +49,18 @@ class StorageOps(Backend[CpuStorage]):
 
     @override
     def fill(self, dst: CpuStorage, /, *, value: Scalar, count: int) -> None:
-        map_dense("fill", WORDS[dst.dtype], WORDS[dst.dtype], count, dst, dst, dst, bit_pattern(value, dst.dtype))
+        fill = kernel("elementwise.fill", dtype=WORDS[dst.dtype])
+        fill.run(count, fill.cycles, dst=dst.byte_offset, bits=bit_pattern(value, dst.dtype))
 
     @override
     def copy(self, dst: CpuStorage, src: CpuStorage, /, *, count: int) -> None:
-        map_dense("copy", WORDS[dst.dtype], WORDS[dst.dtype], count, dst, src, src)
+        copy = dense_kernel("copy", WORDS[dst.dtype], WORDS[dst.dtype])
+        copy.run(count, copy.cycles, dst=dst.byte_offset, lhs=src.byte_offset, rhs=0, first=0, second=0)
 
     @override
     def to_dtype(self, dst: CpuStorage, src: CpuStorage, /, *, count: int) -> None:
         if dst.dtype is src.dtype:
             self.copy(dst, src, count=count)
-        else:
-            map_dense("copy", NAMES[dst.dtype], NAMES[src.dtype], count, dst, src, src)
+            return
+        cast = dense_kernel("copy", NAMES[dst.dtype], NAMES[src.dtype])
+        cast.run(count, cast.cycles, dst=dst.byte_offset, lhs=src.byte_offset, rhs=0, first=0, second=0)

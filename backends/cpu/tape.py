@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from xnpy.backends.cpu import threads
-from xnpy.backends.cpu.entry import REST, Entry, Fault, int64s, this_thread
+from xnpy.backends.cpu.entry import Entry, Fault, Routine, int64s, this_thread
 
 
 class Launch(NamedTuple):
@@ -22,8 +22,8 @@ Step: TypeAlias = Launch | Callable[[], None]
 
 
 @functools.cache
-def _player() -> Entry:
-    return Entry("threads.replay", ("int64", "int64", REST))
+def _player() -> Routine:
+    return Routine("threads.replay")
 
 
 class _Stretch:
@@ -41,7 +41,7 @@ class _Stretch:
     def __call__(self) -> None:
         player, pool = _player(), threads.pool
         pool.rouse(self._most_chunks)
-        block = player.pack(pool.state, self._fault.address) + self._table
+        block = player.pack(pool=pool.state, fault=self._fault.address, launches=self._table)
         player.call(block, pool.size > 1, len(self._launches), this_thread.scratch)
         if (report := self._fault.take()) and (explain := self._launches[report[0] - 1].explain):
             raise explain(report[1])

@@ -9,7 +9,7 @@ import threading
 from typing import Final
 
 from xnpy.backends.cpu.cores import usable_cores
-from xnpy.backends.cpu.entry import REST, Entry, this_thread
+from xnpy.backends.cpu.entry import Entry, Routine, this_thread
 from xnpy.backends.cpu.memory import Block
 from xnpy.backends.settings import whole_number
 
@@ -18,8 +18,8 @@ _STATE_BYTES: Final = 512
 
 
 @functools.cache
-def _native() -> tuple[Entry, Entry]:
-    return Entry("threads.share", ("int64", int, REST)), Entry("threads.serve", ("int64",))
+def _native() -> tuple[Routine, Routine]:
+    return Routine("threads.share"), Routine("threads.serve")
 
 
 class Pool:
@@ -41,7 +41,7 @@ class Pool:
     def run(self, kernel: Entry, block: bytes, items: int, chunk: int) -> None:
         self.rouse(-(-items // chunk))
         share = _native()[0]
-        share.call(share.pack(self.state, kernel.address) + block, chunk, items, this_thread.scratch)
+        share.call(share.pack(pool=self.state, entry=kernel.address, block=block), chunk, items, this_thread.scratch)
 
     def rouse(self, chunks: int) -> None:
         """Have enough workers awake for a job of `chunks`."""
@@ -51,15 +51,15 @@ class Pool:
             self.asleep -= 1
             self.alarms.put(None)
 
-    def _hire(self, serve: Entry) -> None:
+    def _hire(self, serve: Routine) -> None:
         # If no more threads can be started, the callers do the work themselves.
         with self.resizing, contextlib.suppress(RuntimeError):
             while self.workers < self.size - 1:
                 threading.Thread(target=self._work, args=(serve, self.memory), name="xnpy-cpu", daemon=True).start()
                 self.workers += 1
 
-    def _work(self, serve: Entry, _keeps_state_alive: object) -> None:
-        block = serve.pack(self.state)
+    def _work(self, serve: Routine, _keeps_state_alive: object) -> None:
+        block = serve.pack(pool=self.state)
         while True:
             serve.call(block, 0, 0, this_thread.scratch)
             self.asleep += 1

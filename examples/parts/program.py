@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import io
 import json
-import logging
 import os
 import reprlib
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import xnpy
+from parts import compile_progress
 
 T = TypeVar("T")
 
@@ -71,12 +71,9 @@ def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentPar
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     options = parser.parse_args()
-    if not options.json:
-        # The first run compiles kernels, and should say what it is waiting for.
-        logging.getLogger("xnpy.compile").addHandler(logging.StreamHandler())
-        logging.getLogger("xnpy.compile").setLevel(logging.INFO)
     try:
-        main(options)
+        with contextlib.nullcontext() if options.json else compile_progress.shown():
+            main(options)
     except BrokenPipeError:
         # The reader has gone, so the flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

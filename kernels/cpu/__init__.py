@@ -1,1 +1,1 @@
-"""CPU kernels, compiled by Numba. Each takes (start, stop, scratch, ...) and does work items start to stop."""
+"""CPU kernels: plain Python in the vector language of `language`, which `frontend` turns into LLVM IR."""

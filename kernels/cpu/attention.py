@@ -1,9 +1,9 @@
 """The causal mask and fused attention."""
 
 import math
+from typing import Annotated, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.functions import exp_of_negative
 from xnpy.kernels.cpu.gemm import (
     LHS_PITCH,
     SUMS_PITCH,
@@ -14,7 +14,7 @@ from xnpy.kernels.cpu.gemm import (
     pad_rows,
     tile_spaces,
 )
-from xnpy.kernels.cpu.inline import helper, inline
+from xnpy.kernels.cpu.geometry import Attention, Heads
 from xnpy.kernels.cpu.lanes import (
     first_lanes,
     fma,
@@ -29,16 +29,18 @@ from xnpy.kernels.cpu.lanes import (
     store,
     store_all,
 )
-from xnpy.kernels.cpu.simd import Pointer, Vec, select
+from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Vec, helper, kernel, select, target
 from xnpy.kernels.cpu.streams import at_each, four_apart
-from xnpy.kernels.cpu.target import LANES, LINE_BYTES, PANEL_COLUMNS, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from xnpy.kernels.cpu.transcendental import exp_of_negative
 
 _KEY_BLOCK = 64
-_STRIDES, _SIZES = 16, 7
-"""How many of each a geometry holds, in this order."""
+
+_Mask: TypeAlias = Annotated[Pointer, Chosen("mask")]
 
 
-def causality_mask(start: int, stop: int, scratch: Pointer, dst: Pointer, queries: int, keys: int, offset: int) -> None:
+@kernel
+def causality_mask(start: int, stop: int, scratch: Pointer, dst: Data, queries: int, keys: int, offset: int) -> None:
     """A work item is one query's row."""
     for row in range(start, stop):
         for key in range(max(row % queries + offset + 1, 0), keys, LANES):
@@ -49,27 +51,14 @@ def causality_mask(start: int, stop: int, scratch: Pointer, dst: Pointer, querie
 # down whenever that grows, so no more than a block of scores is ever stored.
 
 
-@inline
-def _strides(geometry: Pointer, operand: int) -> tuple[int, ...]:
-    """The batch, head, row and column strides of q, k, v or the mask."""
-    return tuple((geometry + operand * 4)[axis] for axis in range(4))
-
-
-@inline
-def _sizes(geometry: Pointer) -> tuple[int, ...]:
-    """heads, query heads for each key head, queries, keys, dim, value_dim, causal"""
-    return tuple(geometry[_STRIDES + field] for field in range(_SIZES))
-
-
-@inline
 def _masked(scores: Vec, mask: Pointer, count: int, stride: int) -> Vec:
     given = mask.load_part(count, stride)
     return select(given.differs(0), scores, -math.inf) if mask.dtype == "bool" else scores + given
 
 
 @helper
-def _keys_in_use(lengths: Pointer, has_lengths: int, entry: int, keys: int, fault: Pointer) -> int:
-    used: int = lengths[entry] if has_lengths else keys
+def _keys_in_use(lengths: Pointer, entry: int, keys: int, fault: Pointer) -> int:
+    used: int = lengths[entry] if lengths.is_given() else keys
     if 0 <= used <= keys:
         return used
     fault[0], fault[1] = 1, used
@@ -84,7 +73,7 @@ def _weigh(
     seen: int,
     scale: float,
     mask: Pointer,
-    has_mask: int,
+    has_mask: bool,
     mask_step: int,
     sums: Pointer,
     value_dim: int,
@@ -125,14 +114,12 @@ def _finish(dst: Pointer, sums: Pointer, value_dim: int, state: Pointer) -> None
         store(dst + j, value_dim - j, load_all(sums + j) / state[1] if state[1] else splat(sums, 0))
 
 
-@inline
 def _prefetch(src: Pointer) -> None:
     """Four vectors."""
     for i in range(0, 4 * LANES, LINE_BYTES // src.itemsize):
         (src + i).prefetch()
 
 
-@inline
 def _add_values(totals: Sums, value: Pointer, weight: float) -> Sums:
     return tuple(fma((value + i * LANES).load(), weight, total) for i, total in enumerate(totals))
 
@@ -170,43 +157,43 @@ def _gather(sums: Pointer, weights: Pointer, value: Pointer, step: int, count: i
         store_all(sums + j, total)
 
 
-@inline
 def _store_each(dst: Pointer, totals: Sums) -> None:
     for i, total in enumerate(totals):
         (dst + i * LANES).store(total)
 
 
+@kernel
 def by_query(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    q: Pointer,
-    k: Pointer,
-    v: Pointer,
-    mask: Pointer,
-    lengths: Pointer,
-    fault: Pointer,
-    has_mask: int,
-    has_lengths: int,
-    scale: float,
-    geometry: Pointer,
+    dst: Data,
+    q: Data,
+    k: Data,
+    v: Data,
+    mask: _Mask,
+    lengths: Int64s,
+    fault: Int64s,
+    plan: Attention,
+    mask_layout: Heads,
+    length: int,
 ) -> None:
-    """For few queries, and k and v that are adjacent along their last axis. A work item is some queries of some heads.
+    """For few queries, and k and v that are adjacent along their last axis.
 
-    After the sizes, `geometry` says how many, and how many there are in all. Those that share their keys take turns on
-    each block, so that it is read from memory once.
+    A work item is `length` queries, counted across heads. Those that share their keys take turns on each block, so that
+    it is read from memory once.
     """
-    rows_per_item, rows = geometry[_STRIDES + _SIZES], geometry[_STRIDES + _SIZES + 1]
-    start, stop = start * rows_per_item, min(stop * rows_per_item, rows)
-    heads, ratio, queries, keys, dim, value_dim, causal = _sizes(geometry)
-    qs, ks, vs, ms = _strides(geometry, 0), _strides(geometry, 1), _strides(geometry, 2), _strides(geometry, 3)
+    (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
+    ratio, scale, causal, has_mask = heads // kv_heads, plan.scale, plan.causal, mask.is_given()
+    q, k, v, mask = q + plan.q.offset, k + plan.k.offset, v + plan.v.offset, mask + mask_layout.offset
+    qs, ks, vs, ms = plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
+    start, stop = start * length, min(stop * length, batch * heads * queries)
     sums, packed, scores = tile_spaces(scratch, dst)
     states, sharing = scores + _KEY_BLOCK, ratio * queries
     while start < stop:
-        entry, shared = divmod(start // sharing, heads // ratio)
+        entry, shared = divmod(start // sharing, kv_heads)
         top, members = start % (heads * queries), min(stop - start, sharing - start % sharing, TILE_ROWS)
-        used = _keys_in_use(lengths, has_lengths, entry, keys, fault)
+        used = _keys_in_use(lengths, entry, keys, fault)
         for member in range(members):
             head, row = divmod(top + member, queries)
             query = q + (entry * qs[0] + head * qs[1] + row * qs[2])
@@ -240,35 +227,37 @@ def by_query(
         start += members
 
 
+@kernel
 def tiled(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    q: Pointer,
-    k: Pointer,
-    v: Pointer,
-    mask: Pointer,
-    lengths: Pointer,
-    fault: Pointer,
-    has_mask: int,
-    has_lengths: int,
-    scale: float,
-    geometry: Pointer,
+    dst: Data,
+    q: Data,
+    k: Data,
+    v: Data,
+    mask: _Mask,
+    lengths: Int64s,
+    fault: Int64s,
+    plan: Attention,
+    mask_layout: Heads,
+    length: int,
 ) -> None:
-    """A work item is `QUERY_TILE` queries of one head, which take half of each of the product's scratch spaces."""
-    heads, ratio, queries, keys, dim, value_dim, causal = _sizes(geometry)
-    qs, ks, vs, ms = _strides(geometry, 0), _strides(geometry, 1), _strides(geometry, 2), _strides(geometry, 3)
+    """A work item is `length` queries of one head: at most `QUERY_TILE`, which fill half of a product's tile."""
+    (_, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
+    ratio, scale, causal, has_mask = heads // kv_heads, plan.scale, plan.causal, mask.is_given()
+    q, k, v, mask = q + plan.q.offset, k + plan.k.offset, v + plan.v.offset, mask + mask_layout.offset
+    qs, ks, vs, ms = plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
     scores, packed, panel = tile_spaces(scratch, dst)
     sums, weights, states = (
         scores + QUERY_TILE * SUMS_PITCH,
         packed + QUERY_TILE * LHS_PITCH,
-        panel + TILE_DEPTH * PANEL_COLUMNS,
+        panel + TILE_DEPTH * target().panel_columns,
     )
-    tiles = (queries + QUERY_TILE - 1) // QUERY_TILE
+    tiles = (queries + length - 1) // length
     for item in range(start, stop):
-        entry, head, top = item // (heads * tiles), item // tiles % heads, item % tiles * QUERY_TILE
-        rows, used = min(QUERY_TILE, queries - top), _keys_in_use(lengths, has_lengths, entry, keys, fault)
+        entry, head, top = item // (heads * tiles), item // tiles % heads, item % tiles * length
+        rows, used = min(length, queries - top), _keys_in_use(lengths, entry, keys, fault)
         copy_block(packed, LHS_PITCH, 1, q + (entry * qs[0] + head * qs[1] + top * qs[2]), qs[2], qs[3], rows, dim)
         pad_rows(packed, rows)
         pad_rows(weights, rows)

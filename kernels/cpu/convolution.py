@@ -1,28 +1,18 @@
 """Convolutions with a dense (out, depth) weight.
 
-The last parameter holds `Axis` for the height, then for the width, then `Channels`. Output position o and tap t read
-input position o * stride + t * dilation + origin. The origin may have either sign and dst is strided, so each phase of
-a transposed convolution is one of these too.
+An axis's origin may have either sign and dst is strided, so each phase of a transposed convolution is one of these too.
 """
+
+from typing import TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import LHS_PITCH, SUMS_PITCH, multiply_panel, pad_rows, panel_columns, tile_spaces
-from xnpy.kernels.cpu.inline import helper, inline
-from xnpy.kernels.cpu.lanes import fma, load_all, load_between, prefetch, splat, store_all, store_strided, workspace
-from xnpy.kernels.cpu.simd import Pointer
+from xnpy.kernels.cpu.geometry import Axis, Channels, Five, Overlap
+from xnpy.kernels.cpu.lanes import fma, load_all, load_between, splat, store_all, store_strided, workspace
+from xnpy.kernels.cpu.language import Data, Pointer, helper, kernel
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS, TILE_DEPTH
 
-
-@inline
-def _axis(geometry: Pointer, index: int) -> tuple[int, ...]:
-    """input size, output size, taps, stride, dilation, origin, src's stride, dst's stride"""
-    return tuple(geometry[index * 8 + field] for field in range(8))
-
-
-@inline
-def _channels(geometry: Pointer) -> tuple[int, ...]:
-    """groups, inputs and outputs per group, src's batch and channel strides, dst's batch and channel strides"""
-    return tuple(geometry[16 + field] for field in range(7))
+_Geometry: TypeAlias = tuple[Axis, Axis, Channels, Overlap]
 
 
 @helper
@@ -38,28 +28,22 @@ def inside(first: int, stride: int, size: int) -> tuple[int, int]:
 # each line of dst for what the last taps read; the results in that room are dropped.
 
 
-@inline
-def _overlap(geometry: Pointer) -> tuple[int, ...]:
-    """pitch; the furthest shift; then for each axis, how many taps on a copy serves again, and shifted by how much"""
-    return tuple(geometry[23 + field] for field in range(6))
-
-
-@inline
 def _table(scratch: Pointer) -> Pointer:
     return scratch.viewed("int64") + (SCRATCH_BYTES // 8 - TILE_DEPTH)
 
 
 @helper
 def _copy_inputs(
-    to: Pointer, plane: Pointer, geometry: Pointer, down: int, across: int, row: int, column: int, count: int
+    to: Pointer, plane: Pointer, geometry: _Geometry, down: int, across: int, row: int, column: int, count: int
 ) -> None:
     """What one tap reads of one channel, for `count` positions from (row, column) on."""
-    height, _, _, stride_down, dilation_down, top, src_row, _ = _axis(geometry, 0)
-    width, _, _, stride, dilation, left, src_column, _ = _axis(geometry, 1)
-    y, x, pitch = top + row * stride_down + down * dilation_down, left + across * dilation, _overlap(geometry)[0]
+    vertical, horizontal, channels, overlap = geometry
+    height, _, _, stride_down, dilation_down, top, src_row, _ = vertical
+    width, _, _, stride, dilation, left, src_column, _ = horizontal
+    y, x, pitch = top + row * stride_down + down * dilation_down, left + across * dilation, overlap.pitch
     low, high = inside(x, stride, width)
     # Each channel is a short stream of its own, which the processor would not fetch in time.
-    ahead = 2 * _channels(geometry)[4]
+    ahead = 2 * channels.src_channel
     while count > 0:
         end = min(pitch, column + count)
         stop, line = high if 0 <= y < height else low, plane + (y * src_row + x * src_column)
@@ -67,28 +51,29 @@ def _copy_inputs(
         for o in range(column, end, LANES):
             values = load_between(line + o * stride * src_column, low - o, stop - o, stride * src_column, 0)
             store_all(to + (o - column), values)
-            prefetch(line + (o * stride * src_column + ahead))
+            (line + (o * stride * src_column + ahead)).prefetch()
         to, count, y, column = to + (end - column), count - (end - column), y + stride_down, 0
 
 
 @helper
 def _unfold(
-    copies: Pointer, starts: Pointer, image: Pointer, geometry: Pointer, tap: int, depth: int, first: int, count: int
+    copies: Pointer, starts: Pointer, image: Pointer, geometry: _Geometry, tap: int, depth: int, first: int, count: int
 ) -> None:
     """The rhs of one tile, for `depth` taps from `tap` on. Row p begins at copies + starts[p]."""
-    taps_down, taps_across = _axis(geometry, 0)[2], _axis(geometry, 1)[2]
-    pitch, reach, period_down, shift_down, period, shift = _overlap(geometry)
-    row, column = divmod(first, pitch)
+    vertical, horizontal, channels, overlap = geometry
+    taps_down, taps_across = vertical.taps, horizontal.taps
+    (period_down, shift_down, reach_down), (period, shift, reach) = overlap.down, overlap.across
+    row, column = divmod(first, overlap.pitch)
     rest, across = divmod(tap, taps_across)
     channel, down = divmod(rest, taps_down)
-    length, used = count + -count % panel_columns(copies) + reach, 0
+    length, used = count + -count % panel_columns(copies) + reach_down + reach, 0
     for p in range(depth):
         if min(across, p) >= period:
             starts[p] = starts[p - period] + shift
         elif down >= period_down and p >= period_down * taps_across:
             starts[p] = starts[p - period_down * taps_across] + shift_down
         else:
-            plane = image + channel * _channels(geometry)[4]
+            plane = image + channel * channels.src_channel
             _copy_inputs(copies + used, plane, geometry, down, across, row, column, length)
             # An odd number of vectors apart, so that the copies do not share cache sets.
             starts[p], used = used, used + ((length + -length % LANES) | LANES)
@@ -99,25 +84,27 @@ def _unfold(
                 down, channel = 0, channel + 1
 
 
+@kernel
 def tiled(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    src: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    has_bias: int,
+    dst: Data,
+    src: Data,
+    weight: Data,
+    bias: Data,
+    vertical: Axis,
+    horizontal: Axis,
+    channels: Channels,
+    overlap: Overlap,
     height: int,
     width: int,
-    geometry: Pointer,
 ) -> None:
     """A work item is a tile of output channels by positions."""
     sums, packed, copies = tile_spaces(scratch, dst)
-    groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel = _channels(geometry)
-    vertical, horizontal = _axis(geometry, 0), _axis(geometry, 1)
-    dst_width, dst_column, pitch, starts = horizontal[1], horizontal[7], _overlap(geometry)[0], _table(scratch)
-    positions, taps = (vertical[1] - 1) * pitch + dst_width, inputs * vertical[2] * horizontal[2]
+    groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel = channels
+    dst_width, dst_column, pitch, starts = horizontal.outputs, horizontal.dst_stride, overlap.pitch, _table(scratch)
+    positions, taps = (vertical.outputs - 1) * pitch + dst_width, inputs * vertical.taps * horizontal.taps
     down, across = (outputs + height - 1) // height, (positions + width - 1) // width
     for item in range(start, stop):
         entry, group = divmod(item // (down * across), groups)
@@ -128,59 +115,62 @@ def tiled(
         for p in range(0, taps, TILE_DEPTH):
             depth = min(TILE_DEPTH, taps - p)
             copy_block(packed, LHS_PITCH, 1, weight + (channel * taps + p), taps, 1, rows, depth)
-            _unfold(copies, starts, image, geometry, p, depth, first, count)
+            _unfold(copies, starts, image, (vertical, horizontal, channels, overlap), p, depth, first, count)
             for j in range(0, count, panel_columns(sums)):
                 multiply_panel(sums + j, packed, copies + j, starts, rows, depth, p == 0)
         first_line, first_column = divmod(first, pitch)
         for row in range(rows):
-            shift = splat(dst, bias[channel + row]) if has_bias else splat(dst, 0)
-            to = dst + (entry * dst_batch + (channel + row) * dst_channel + first_line * vertical[7])
+            shift = splat(dst, bias[channel + row]) if bias.is_given() else splat(dst, 0)
+            to = dst + (entry * dst_batch + (channel + row) * dst_channel + first_line * vertical.dst_stride)
             line = -first_column
             while line < count:
                 end = min(dst_width, count - line)
                 for x in range(max(-line, 0), end, LANES):
                     totals = load_all(sums + (row * SUMS_PITCH + line + x))
                     for vector in range(min(dst_column, LANES)):
-                        prefetch(to + (dst_channel + x * dst_column + vector * LANES))
+                        (to + (dst_channel + x * dst_column + vector * LANES)).prefetch()
                     store_strided(to + x * dst_column, end - x, dst_column, totals + shift)
-                to, line = to + vertical[7], line + pitch
+                to, line = to + vertical.dst_stride, line + pitch
 
 
-def gather_filters(
-    start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, outputs: int, inputs: int, axes: Pointer
-) -> None:
+@kernel
+def gather_filters(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, shape: Five, strides: Five) -> None:
     """A dense copy of (groups, outputs, inputs, down, across) filters. A work item is an output of a group.
 
-    `axes` holds the taps down and across, then src's five strides. A general copy is slow on so short a last axis.
+    The general copy is slow on so short a last axis.
     """
-    taps_across, taps = axes[1], axes[0] * axes[1]
+    _, outputs, inputs, taps_down, taps_across = shape
+    group_stride, output_stride, step, down_stride, across_stride = strides
+    taps = taps_down * taps_across
     # A few channels at a time, whose cache lines serve every tap and the next outputs.
     for first in range(0, inputs, 8):
         for item in range(start, stop):
             group, output = divmod(item, outputs)
-            to, source = dst + item * inputs * taps, src + (group * axes[2] + output * axes[3])
-            for down in range(axes[0]):
+            to, source = dst + item * inputs * taps, src + (group * group_stride + output * output_stride)
+            for down in range(taps_down):
                 for across in range(taps_across):
-                    tap, offset, step = down * taps_across + across, down * axes[5] + across * axes[6], axes[4]
+                    tap, offset = down * taps_across + across, down * down_stride + across * across_stride
                     for channel in range(first, min(first + 8, inputs)):
                         to[channel * taps + tap] = source[channel * step + offset]
 
 
+@kernel
 def direct(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    src: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    has_bias: int,
-    geometry: Pointer,
+    dst: Data,
+    src: Data,
+    weight: Data,
+    bias: Data,
+    vertical: Axis,
+    horizontal: Axis,
+    channels: Channels,
 ) -> None:
     """For groups with few outputs, such as depthwise ones. A work item is a strip of one output row."""
-    height, dst_height, taps_down, stride_down, dilation_down, top, src_row, dst_row = _axis(geometry, 0)
-    width, dst_width, taps_across, stride, dilation, left, src_column, dst_column = _axis(geometry, 1)
-    groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel = _channels(geometry)
+    height, dst_height, taps_down, stride_down, dilation_down, top, src_row, dst_row = vertical
+    width, dst_width, taps_across, stride, dilation, left, src_column, dst_column = horizontal
+    groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel = channels
     sums, strips, step = workspace(scratch, dst), (dst_width + STRIP_COLUMNS - 1) // STRIP_COLUMNS, stride * src_column
     reach = (taps_across - 1) * dilation
     for item in range(start, stop):
@@ -188,7 +178,7 @@ def direct(
         entry, channel = divmod(item // (strips * dst_height), groups * outputs)
         count = min(STRIP_COLUMNS, dst_width - first)
         for o in range(0, count, LANES):
-            store_all(sums + o, splat(dst, bias[channel]) if has_bias else splat(dst, 0))
+            store_all(sums + o, splat(dst, bias[channel]) if bias.is_given() else splat(dst, 0))
         image = src + (entry * src_batch + channel // outputs * inputs * src_channel)
         for line in range(inputs * taps_down):
             y = top + row * stride_down + line % taps_down * dilation_down

@@ -1,14 +1,12 @@
 """Copies of 2-D blocks, which also pack the operands of products."""
 
-from xnpy.kernels.cpu.inline import helper, inline
 from xnpy.kernels.cpu.lanes import load_all, load_strided, store_all, store_strided
-from xnpy.kernels.cpu.simd import Pointer
+from xnpy.kernels.cpu.language import Data, Pointer, Rest, helper, kernel
 from xnpy.kernels.cpu.target import LANES
 
 _SIDE = 8
 
 
-@inline
 def _transpose_square(dst: Pointer, dst_stride: int, src: Pointer, src_stride: int) -> None:
     rows = [(src + i * src_stride).load(_SIDE) for i in range(_SIDE)]
     # Interleaving is one instruction within 128 bits, and transposes squares of that size.
@@ -56,14 +54,8 @@ def copy_block(
             store_strided(to + j * dst_column, columns - j, dst_column, x)
 
 
-@inline
-def _staging(scratch: Pointer, like: Pointer) -> Pointer:
-    return scratch.viewed(like.dtype)
-
-
-def transpose(
-    start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, side: int, rank: int, axes: Pointer
-) -> None:
+@kernel
+def transpose(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, side: int, rank: int, axes: Rest) -> None:
     """A work item is a square tile of the first two `axes`, each (extent, dst's stride, src's stride).
 
     dst is adjacent along the first and src along the second. The tile passes through scratch, so that both are
@@ -71,7 +63,7 @@ def transpose(
     """
     columns, src_column, rows, dst_row = axes[0], axes[2], axes[3], axes[4]
     across, down = (columns + side - 1) // side, (rows + side - 1) // side
-    tile, pitch = _staging(scratch, dst), side + LANES
+    tile, pitch = scratch.viewed(dst.dtype), side + LANES
     for item in range(start, stop):
         j, i, rest = item % across * side, item // across % down * side, item // (across * down)
         to, source = dst + (i * dst_row + j), src + (j * src_column + i)

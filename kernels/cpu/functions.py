@@ -1,140 +1,89 @@
-"""Transcendental functions on vectors, within 4 units in the last place.
-
-float32 uses minimax polynomials, written highest power first. float64 calls the C library for each lane.
-"""
+"""Every elementwise function of the CPU backend, with what it costs. All kernels that apply one find it here."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final
 
-from xnpy.kernels.cpu.inline import inline
-from xnpy.kernels.cpu.lanes import fma
-from xnpy.kernels.cpu.simd import Vec, any_lane, choose, libm, select
+from xnpy.kernels.cpu import transcendental
+from xnpy.kernels.cpu.lanes import fma, maximum, minimum
+from xnpy.kernels.cpu.language import Vec, libm, select
 
-# (e**r - 1 - r) / r**2, for |r| up to log(2) / 2
-_EXPM1 = (0.0013946424, 0.00836656988, 0.0416662842, 0.166665435, 0.5)
-# erf(x) / x in powers of x**2, up to x = 0.875
-_ERF = (-0.000620328938, 0.00503218872, -0.0267914683, 0.112824552, -0.376125515, 1.12837911)
-# log(erfc(x)), from 0.875 to 4
-_LOG_ERFC = (0.000182886695, -0.00293142023, 0.021839967, -0.103238963, -0.63785845, -1.12733424, -0.000265266543)
-# The log of the normal distribution's tail, from 0 to 6.5
-_LOG_TAIL = (
-    2.25101303e-06, -6.65455536e-06, -0.000390041649, 0.00527013652, -0.036632169, -0.318224281, -0.797893584,
-    -0.693147004,
-)  # fmt: skip
-
-# log(2) in two parts, the first so short that its product with an exponent is exact.
-_LOG2_HIGH = 0.693359375
-_LOG2_LOW = math.log(2) - _LOG2_HIGH
-# Adding this rounds a float32 to an integer, and leaves that integer in the low bits.
-_ROUNDER = 1.5 * 2**23
+_CHEAP: Final = 0.3
+_POLYNOMIAL: Final = 2.0
 
 
-def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
-    result = fma(x, coefficients[0], coefficients[1])
-    for coefficient in coefficients[2:]:
-        result = fma(result, x, coefficient)
-    return result
+@dataclass(frozen=True)
+class Function:
+    apply: Callable[..., Vec]
+    """Takes its vectors, then its scalars."""
+    vectors: int = 1
+    scalars: int = 0
+    cycles: float = _CHEAP
+    """For one element. It decides from which size on threads share the work."""
+    is_one_chain: bool = False
+    """Whether each step waits so long for the one before that two vectors take little more time than one."""
 
 
-def _clamp(x: Vec, low: float, high: float) -> Vec:
-    """NaN stays."""
-    return select(x > high, high, select(x < low, low, x))
+def _divide(lhs: Vec, rhs: Vec) -> Vec:
+    if lhs.is_float:
+        return lhs / rhs
+    # The processor traps on x / 0 and on MIN / -1.
+    negates = rhs.equals(-1) & lhs.is_signed
+    quotient = lhs / select(rhs.equals(0) | negates, 1, rhs)
+    return select(rhs.equals(0), 0, select(negates, -lhs, quotient))
 
 
-def _split_exp(x: Vec) -> tuple[Vec, Vec]:
-    """n and e**r - 1, where x = n log(2) + r. n is an int32 whose bits above the ninth are junk."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
-    r = fma(n, -_LOG2_LOW, fma(n, -_LOG2_HIGH, x))
-    return shifted.bitcast("int32"), fma(r * r, _polynomial(r, _EXPM1), r)
+def _gelu_tanh(x: Vec) -> Vec:
+    return transcendental.times_sigmoid(x, x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
 
 
-def _power_of_two(n: Vec) -> Vec:
-    return ((n + 127) << 23).bitcast("float32")
+def _elu(x: Vec, alpha: Vec) -> Vec:
+    return select(x > 0, x, transcendental.expm1(x) * alpha)
 
 
-def exp(x: Vec) -> Vec:
-    if x.bits == 64:
-        return libm("exp", x)
-    n, fraction = _split_exp(_clamp(x, -104.0, 89.0))
-    # Two factors, so that results near overflow and subnormal ones come out right.
-    n = (n << 23) >> 23
-    return (fraction + 1.0) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+FUNCTIONS: Final = {
+    "copy": Function(lambda x: x),
+    "abs": Function(abs),
+    "neg": Function(operator.neg),
+    "sign": Function(lambda x: select(x > 0, 1, select(x < 0, -1, x))),
+    "sqr": Function(lambda x: x * x),
+    "sqrt": Function(lambda x: x.intrinsic("sqrt")),
+    "rsqrt": Function(lambda x: 1.0 / x.intrinsic("sqrt")),
+    "recip": Function(lambda x: 1.0 / x),
+    "relu": Function(lambda x: select(x < 0, 0.0, x)),
+    "floor": Function(lambda x: x.intrinsic("floor")),
+    "ceil": Function(lambda x: x.intrinsic("ceil")),
+    "round": Function(lambda x: x.intrinsic("rint")),
+    "cos": Function(lambda x: transcendental.sine(x, cosine=True), cycles=_POLYNOMIAL),
+    "sin": Function(lambda x: transcendental.sine(x, cosine=False), cycles=_POLYNOMIAL),
+    "exp": Function(transcendental.exp, cycles=_POLYNOMIAL),
+    "log": Function(transcendental.log, cycles=_POLYNOMIAL),
+    "erf": Function(transcendental.erf, cycles=_POLYNOMIAL),
+    "tanh": Function(transcendental.tanh, cycles=_POLYNOMIAL, is_one_chain=True),
+    "sigmoid": Function(lambda x: transcendental.times_sigmoid(1.0, x), cycles=_POLYNOMIAL, is_one_chain=True),
+    "silu": Function(lambda x: transcendental.times_sigmoid(x, x), cycles=_POLYNOMIAL, is_one_chain=True),
+    "gelu_erf": Function(lambda x: x * transcendental.normal_cdf(x), cycles=_POLYNOMIAL, is_one_chain=True),
+    "gelu_tanh": Function(_gelu_tanh, cycles=_POLYNOMIAL, is_one_chain=True),
+    "elu": Function(_elu, scalars=1, cycles=_POLYNOMIAL),
+    "pow": Function(lambda x, exponent: libm("pow", x, exponent), scalars=1, cycles=30.0),
+    "scale_add": Function(fma, scalars=2),
+    "add": Function(operator.add, vectors=2),
+    "sub": Function(operator.sub, vectors=2),
+    "mul": Function(operator.mul, vectors=2),
+    "div": Function(_divide, vectors=2),
+    "maximum": Function(maximum, vectors=2),
+    "minimum": Function(minimum, vectors=2),
+    "eq": Function(Vec.equals, vectors=2),
+    "ne": Function(Vec.differs, vectors=2),
+    "lt": Function(operator.lt, vectors=2),
+    "le": Function(operator.le, vectors=2),
+    "where": Function(lambda condition, on_true, on_false: select(condition.differs(0), on_true, on_false), vectors=3),
+}
 
 
-@inline
-def exp_of_negative(x: Vec) -> Vec:
-    """A cheaper `exp` for x <= 0, which flushes most subnormal results to 0."""
-    if x.bits == 64:
-        return libm("exp", x)
-    # At the clamp n is -127, whose power of two comes out as 0.
-    n, fraction = _split_exp(select(x < -88.0, -88.0, x))
-    return fma(fraction, _power_of_two(n), _power_of_two(n))
-
-
-def expm1(x: Vec) -> Vec:
-    """For x up to 88."""
-    if x.bits == 64:
-        return libm("expm1", x)
-    n, fraction = _split_exp(select(x < -20.0, -20.0, x))
-    return fma(fraction, _power_of_two(n), _power_of_two(n) - 1.0)
-
-
-def tanh(x: Vec) -> Vec:
-    grown = expm1(select(abs(x) > 20.0, 20.0, abs(x)) * 2.0)
-    return (grown / (grown + 2.0)).intrinsic("copysign", x)
-
-
-def times_sigmoid(factor: Vec | float, x: Vec) -> Vec:
-    """factor / (1 + e**-x), with no overflow on the way."""
-    small = exp_of_negative(-abs(x))
-    return select(x < 0, small, 1.0) * factor / (small + 1.0)
-
-
-def log(x: Vec) -> Vec:
-    if x.bits == 64:
-        return libm("log", x)
-    subnormal = x < 2.0**-126
-    bits = select(subnormal, x * 2.0**23, x).bitcast("int32")
-    # x = m 2**n with m from sqrt(1/2) to sqrt(2), and log(m) = 2 atanh(s).
-    n = (bits - 0x3F3504F3) >> 23
-    f = (bits - (n << 23)).bitcast("float32") - 1.0
-    s = f / (f + 2.0)
-    series = s * s * _polynomial(s * s, (2 / 9, 2 / 7, 2 / 5, 2 / 3))
-    exponent = select(subnormal, n - 23, n).to("float32")
-    result = fma(exponent, _LOG2_HIGH, fma(exponent, _LOG2_LOW, fma(s, series - f, f)))
-    return select(x > 0, select(x < math.inf, result, x), select(x.equals(0), -math.inf, x * math.nan))
-
-
-def erf(x: Vec) -> Vec:
-    if x.bits == 64:
-        return libm("erf", x)
-    far = 1.0 - exp_of_negative(_polynomial(_clamp(abs(x), 0.875, 4.0), _LOG_ERFC))
-    return select(abs(x) < 0.875, x * _polynomial(x * x, _ERF), far.intrinsic("copysign", x))
-
-
-def normal_cdf(x: Vec) -> Vec:
-    """Accurate in absolute terms."""
-    if x.bits == 64:
-        return libm("erfc", x * -math.sqrt(0.5)) * 0.5
-    tail = select(abs(x) > 6.5, 0.0, exp_of_negative(_polynomial(abs(x), _LOG_TAIL)))
-    return select(x < 0, tail, 1.0 - tail)
-
-
-def sine(x: Vec, *, cosine: bool) -> Vec:
-    name = "cos" if cosine else "sin"
-    if x.bits == 64:
-        return libm(name, x)
-
-    def reduced_in_float64() -> Vec:
-        wide, rounder = x.to("float64"), 1.5 * 2**52
-        shifted = (fma(wide, 1 / math.pi, 0.5) if cosine else wide * (1 / math.pi)) + rounder
-        half_turns = shifted - rounder - (0.5 if cosine else 0.0)
-        pi_high = round(math.pi * 2**30) / 2**30
-        r = fma(half_turns, -(math.pi - pi_high + math.sin(math.pi)), fma(half_turns, -pi_high, wide)).to("float32")
-        series = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(6, 0, -1)])
-        odd = shifted.bitcast("int64").to("int32") << 31
-        return (fma(r * r * r, series, r).bitcast("int32") ^ odd).bitcast("float32")
-
-    result: Vec = choose(any_lane(abs(x) > 2.0**20).equals(0), reduced_in_float64, lambda: libm(name, x))
-    return result
+def function_named(kind: str) -> Function:
+    if kind not in FUNCTIONS:
+        raise ValueError(f"the CPU backend has no elementwise function {kind!r}")
+    return FUNCTIONS[kind]

@@ -1,23 +1,24 @@
 """The fused ops."""
 
-from xnpy.kernels.cpu.elementwise import UNARY
-from xnpy.kernels.cpu.inline import inline
+from xnpy.kernels.cpu.functions import function_named
+from xnpy.kernels.cpu.geometry import RopeCache
 from xnpy.kernels.cpu.lanes import load, load_strided, store
+from xnpy.kernels.cpu.language import Data, Int64s, Pointer, costs, kernel
 from xnpy.kernels.cpu.norms import rms_norm_row
 from xnpy.kernels.cpu.rope import rotate_row
-from xnpy.kernels.cpu.simd import Pointer, Vec
 from xnpy.kernels.cpu.target import LANES
 
 
+@kernel
 def add_rms_norm(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    total: Pointer,
-    lhs: Pointer,
-    rhs: Pointer,
-    weight: Pointer,
+    dst: Data,
+    total: Data,
+    lhs: Data,
+    rhs: Data,
+    weight: Data,
     cols: int,
     eps: float,
 ) -> None:
@@ -29,81 +30,71 @@ def add_rms_norm(
         rms_norm_row(dst + first, total + first, weight, cols, eps)
 
 
-@inline
-def _activate(kind: str, x: Vec) -> Vec:
-    return UNARY[kind](x)
-
-
+@kernel
 def gated_activation(
     start: int,
     stop: int,
     scratch: Pointer,
     kind: str,
-    dst: Pointer,
-    gate: Pointer,
-    up: Pointer,
+    dst: Data,
+    gate: Data,
+    up: Data,
     cols: int,
     gate_stride: int,
     up_stride: int,
 ) -> None:
     """A work item is one element."""
+    activation = function_named(kind)
+    costs(activation.cycles + function_named("mul").cycles)
     row, column = start // cols, start % cols
     while start < stop:
         end, gates, factors = min(cols, column + stop - start), gate + row * gate_stride, up + row * up_stride
         for i in range(column, end, LANES):
-            activated = _activate(kind, load(gates + i, end - i))
+            activated = activation.apply(load(gates + i, end - i))
             store(dst + (row * cols + i), end - i, activated * load(factors + i, end - i))
         start, row, column = start + end - column, row + 1, 0
 
 
-@inline
-def _sizes(geometry: Pointer) -> tuple[int, ...]:
-    """heads, kv_heads, steps, dim, value_dim, capacity, table_stride, last_pos"""
-    return tuple(geometry[field] for field in range(8))
-
-
+@kernel
 def rope_and_cache(
     start: int,
     stop: int,
     scratch: Pointer,
     kind: str,
-    dst: Pointer,
-    k_cache: Pointer,
-    v_cache: Pointer,
-    q: Pointer,
-    k: Pointer,
-    v: Pointer,
-    cos: Pointer,
-    sin: Pointer,
-    positions: Pointer,
-    fault: Pointer,
-    on_device: int,
+    dst: Data,
+    k_cache: Data,
+    v_cache: Data,
+    q: Data,
+    k: Data,
+    v: Data,
+    cos: Data,
+    sin: Data,
+    positions: Int64s,
+    fault: Int64s,
     pos: int,
-    geometry: Pointer,
+    plan: RopeCache,
 ) -> None:
-    """A work item is one row of q, k or v, which is copied to its place and rotated there.
-
-    After the sizes, `geometry` holds the four strides of each of the three.
-    """
-    heads, kv_heads, steps, dim, value_dim, capacity, table_stride, last_pos = _sizes(geometry)
+    """A work item is one row of q, k or v, which is copied to its place and rotated there."""
+    (_, heads, steps, dim), (_, kv_heads, capacity, value_dim) = plan.q.shape, plan.v_cache.shape
     for item in range(start, stop):
         rest, head = divmod(item, heads + 2 * kv_heads)
         entry, step = divmod(rest, steps)
-        first = positions[entry] if on_device else pos
-        if not 0 <= first <= last_pos:
+        first = positions[entry] if positions.is_given() else pos
+        if not 0 <= first <= plan.last_pos:
             fault[0], fault[1] = 1, first
             continue
         is_value = head >= heads + kv_heads
         width = value_dim if is_value else dim
         if head < heads:
-            x, strides, y = q, geometry + 8, dst + ((entry * heads + head) * steps + step) * dim
+            x, layout, y = q, plan.q, dst + ((entry * heads + head) * steps + step) * dim
         else:
             head = (head - heads) % kv_heads
-            x, strides = (v, geometry + 16) if is_value else (k, geometry + 12)
+            x, layout = (v, plan.v) if is_value else (k, plan.k)
             y = (v_cache if is_value else k_cache) + ((entry * kv_heads + head) * capacity + first + step) * width
-        x += entry * strides[0] + head * strides[1] + step * strides[2]
+        strides = layout.strides
+        x += layout.offset + entry * strides[0] + head * strides[1] + step * strides[2]
         for j in range(0, width, LANES):
             store(y + j, width - j, load_strided(x + j * strides[3], width - j, strides[3]))
-        angles = entry * table_stride + (first + step) * (dim // 2)
+        angles = entry * plan.rope.table_stride + (first + step) * (dim // 2)
         for j in range(0, 0 if is_value else dim // 2, LANES):
             rotate_row(kind, y, y, cos + angles, sin + angles, j, dim // 2)

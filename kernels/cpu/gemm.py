@@ -1,32 +1,16 @@
-"""Matrix products: two kernels that stream a weight past a few rows, and a tiled one for the rest.
-
-Each operand comes with its (batch, row, column) strides.
-"""
+"""Matrix products: two kernels that stream a weight past a few rows, and a tiled one for the rest."""
 
 import functools
 from typing import TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.inline import helper, inline
+from xnpy.kernels.cpu.geometry import Product
 from xnpy.kernels.cpu.lanes import fma, load, load_all, splat, store_all, store_strided, workspace
-from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, choose, constant
+from xnpy.kernels.cpu.language import Data, Pointer, Vec, choose, constant, helper, kernel, target
 from xnpy.kernels.cpu.streams import at_each, four_apart, start_streams, store_sums
-from xnpy.kernels.cpu.target import (
-    AHEAD_BYTES,
-    FEATURES,
-    LANES,
-    LINE_BYTES,
-    PANEL_COLUMNS,
-    STRIP_COLUMNS,
-    TILE_COLUMNS,
-    TILE_DEPTH,
-    TILE_ROWS,
-)
+from xnpy.kernels.cpu.target import AHEAD_BYTES, LANES, LINE_BYTES, STRIP_COLUMNS, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 
 Sums: TypeAlias = tuple[Vec, ...]
-
-_PANEL_ROWS = 12 if "avx512f" in FEATURES else 6
-"""The rows of sums that fill the vector registers."""
 
 _UNROLLED = 4
 
@@ -35,38 +19,33 @@ LHS_PITCH = TILE_DEPTH + LANES
 SUMS_PITCH = TILE_COLUMNS + LANES
 
 
-@inline
 def tile_spaces(scratch: Pointer, like: Pointer) -> tuple[Pointer, Pointer, Pointer]:
     """Where a tile's sums, its packed lhs and its packed rhs go."""
     sums = workspace(scratch, like)
     return sums, sums + TILE_ROWS * SUMS_PITCH, sums + TILE_ROWS * (SUMS_PITCH + LHS_PITCH)
 
 
-@inline
 def panel_columns(like: Pointer) -> int:
-    return PANEL_COLUMNS if like.compute == "float32" else LANES
+    return target().panel_columns if like.compute == "float32" else LANES
 
 
-@inline
 def _read_sums(sums: Pointer, fresh: bool) -> Sums:
-    zero, rows = constant(0, sums.dtype, panel_columns(sums)), (sums + row * SUMS_PITCH for row in range(_PANEL_ROWS))
-    return tuple(choose(as_vec(fresh), lambda: zero, functools.partial(row.load, zero.lanes)) for row in rows)
+    zero = constant(0, sums.dtype, panel_columns(sums))
+    rows = (sums + row * SUMS_PITCH for row in range(target().panel_rows))
+    return tuple(choose(fresh, lambda: zero, functools.partial(row.load, zero.lanes)) for row in rows)
 
 
-@inline
 def _add_outer_product(totals: Sums, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, p: int) -> Sums:
     columns = (rhs + (rhs_rows[p] if isinstance(rhs_rows, Pointer) else rhs_rows * p)).load(totals[0].lanes)
     return tuple(fma(columns, (lhs + p)[row * LHS_PITCH], total) for row, total in enumerate(totals))
 
 
-@inline
 def _add_outer_products(totals: Sums, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, p: int) -> Sums:
     for step in range(_UNROLLED):
         totals = _add_outer_product(totals, lhs, rhs, rhs_rows, p + step)
     return totals
 
 
-@inline
 def _write_sums(sums: Pointer, totals: Sums) -> None:
     for row, total in enumerate(totals):
         (sums + row * SUMS_PITCH).store(total)
@@ -82,7 +61,7 @@ def multiply_panel(
     starts.
     """
     whole = depth - depth % _UNROLLED
-    for top in range(0, rows, _PANEL_ROWS):
+    for top in range(0, rows, target().panel_rows):
         totals, left = _read_sums(sums + top * SUMS_PITCH, fresh), lhs + top * LHS_PITCH
         for p in range(0, whole, _UNROLLED):
             totals = _add_outer_products(totals, left, rhs, rhs_rows, p)
@@ -94,7 +73,7 @@ def multiply_panel(
 @helper
 def pad_rows(lhs: Pointer, rows: int) -> None:
     """Clear the rows that `multiply_panel` reads past the end: leftovers could be subnormal, and those are slow."""
-    for i in range(rows * LHS_PITCH, (rows + -rows % _PANEL_ROWS) * LHS_PITCH, LANES):
+    for i in range(rows * LHS_PITCH, (rows + -rows % target().panel_rows) * LHS_PITCH, LANES):
         store_all(lhs + i, splat(lhs, 0))
 
 
@@ -121,29 +100,20 @@ def multiply_tile(
         multiply_panel(sums + j, lhs, panel, width, rows, depth, fresh)
 
 
+def _first_elements(plan: Product, dst: Pointer, lhs: Pointer, rhs: Pointer) -> tuple[Pointer, Pointer, Pointer]:
+    return dst + plan.dst.offset, lhs + plan.lhs.offset, rhs + plan.rhs.offset
+
+
+@kernel
 def tiled(
-    start: int,
-    stop: int,
-    scratch: Pointer,
-    dst: Pointer,
-    lhs: Pointer,
-    rhs: Pointer,
-    height: int,
-    width: int,
-    m: int,
-    n: int,
-    k: int,
-    dst_batch: int,
-    dst_row: int,
-    dst_column: int,
-    lhs_batch: int,
-    lhs_row: int,
-    lhs_column: int,
-    rhs_batch: int,
-    rhs_row: int,
-    rhs_column: int,
+    start: int, stop: int, scratch: Pointer, dst: Data, lhs: Data, rhs: Data, plan: Product, height: int, width: int
 ) -> None:
     """A work item is a tile of dst. Its sums stay in scratch until the last of k, and are rounded once."""
+    dst, lhs, rhs = _first_elements(plan, dst, lhs, rhs)
+    m, n, k = plan.m, plan.n, plan.k
+    dst_batch, dst_row, dst_column = plan.dst.strides
+    lhs_batch, lhs_row, lhs_column = plan.lhs.strides
+    rhs_batch, rhs_row, rhs_column = plan.rhs.strides
     sums, packed, panel = tile_spaces(scratch, dst)
     down, across = (m + height - 1) // height, (n + width - 1) // width
     for item in range(start, stop):
@@ -152,37 +122,19 @@ def tiled(
         pad_rows(packed, rows)
         for p in range(0, k, TILE_DEPTH):
             depth = min(TILE_DEPTH, k - p)
-            copy_block(
-                packed,
-                LHS_PITCH,
-                1,
-                lhs + (batch * lhs_batch + i * lhs_row + p * lhs_column),
-                lhs_row,
-                lhs_column,
-                rows,
-                depth,
-            )
+            left = lhs + (batch * lhs_batch + i * lhs_row + p * lhs_column)
+            copy_block(packed, LHS_PITCH, 1, left, lhs_row, lhs_column, rows, depth)
             right = rhs + (batch * rhs_batch + p * rhs_row + j * rhs_column)
             multiply_tile(sums, packed, panel, right, rhs_row, rhs_column, rows, columns, depth, p == 0)
-        copy_block(
-            dst + (batch * dst_batch + i * dst_row + j * dst_column),
-            dst_row,
-            dst_column,
-            sums,
-            SUMS_PITCH,
-            1,
-            rows,
-            columns,
-        )
+        corner = dst + (batch * dst_batch + i * dst_row + j * dst_column)
+        copy_block(corner, dst_row, dst_column, sums, SUMS_PITCH, 1, rows, columns)
 
 
-@inline
 def add_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
     terms = (x + p).load()
     return tuple(fma(terms, (column + p).load(), total) for column, total in zip(columns, totals, strict=True))
 
 
-@inline
 def add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int, count: int) -> Sums:
     terms = (x + p).load_part(count)
     return tuple(
@@ -198,7 +150,6 @@ def _two_vectors(src: Pointer) -> tuple[Vec, Vec]:
     return (pairs << 16).bitcast("float32"), (pairs & 0xFFFF0000).bitcast("float32")
 
 
-@inline
 def _add_double_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
     (first, second), results = _two_vectors(x + p), []
     for column, total in zip(columns, totals, strict=True):
@@ -209,28 +160,15 @@ def _add_double_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: 
     return tuple(results)
 
 
-def dots(
-    start: int,
-    stop: int,
-    scratch: Pointer,
-    dst: Pointer,
-    lhs: Pointer,
-    rhs: Pointer,
-    length: int,
-    batches: int,
-    m: int,
-    n: int,
-    k: int,
-    dst_batch: int,
-    dst_row: int,
-    dst_column: int,
-    lhs_batch: int,
-    lhs_row: int,
-    rhs_batch: int,
-    rhs_column: int,
-) -> None:
+@kernel
+def dots(start: int, stop: int, scratch: Pointer, dst: Data, lhs: Data, rhs: Data, plan: Product, length: int) -> None:
     """Both operands are adjacent along k. A work item is `length` columns of dst, which go four at a time."""
-    start, stop = start * length, min(stop * length, batches * n)
+    dst, lhs, rhs = _first_elements(plan, dst, lhs, rhs)
+    m, n, k = plan.m, plan.n, plan.k
+    dst_batch, dst_row, dst_column = plan.dst.strides
+    lhs_batch, lhs_row, _ = plan.lhs.strides
+    rhs_batch, _, rhs_column = plan.rhs.strides
+    start, stop = start * length, min(stop * length, plan.batch * n)
     zero, whole = splat(dst, 0), k - k % (2 * LANES)
     while start < stop:
         batch, first = start // n, start % n
@@ -251,27 +189,16 @@ def dots(
         start += last + 1 - first
 
 
+@kernel
 def scaled_rows(
-    start: int,
-    stop: int,
-    scratch: Pointer,
-    dst: Pointer,
-    lhs: Pointer,
-    rhs: Pointer,
-    width: int,
-    m: int,
-    n: int,
-    k: int,
-    dst_batch: int,
-    dst_row: int,
-    dst_column: int,
-    lhs_batch: int,
-    lhs_row: int,
-    lhs_column: int,
-    rhs_batch: int,
-    rhs_row: int,
+    start: int, stop: int, scratch: Pointer, dst: Data, lhs: Data, rhs: Data, plan: Product, width: int
 ) -> None:
     """rhs is adjacent along n. A work item is a strip of `width` columns, for all of the few rows."""
+    dst, lhs, rhs = _first_elements(plan, dst, lhs, rhs)
+    m, n, k = plan.m, plan.n, plan.k
+    dst_batch, dst_row, dst_column = plan.dst.strides
+    lhs_batch, lhs_row, lhs_column = plan.lhs.strides
+    rhs_batch, rhs_row, _ = plan.rhs.strides
     sums, strips = workspace(scratch, dst), (n + width - 1) // width
     for item in range(start, stop):
         batch, left = item // strips, item % strips * width

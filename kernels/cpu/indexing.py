@@ -1,13 +1,15 @@
 """Indexing kernels. A bad id is skipped, and left in `fault` as (1, id) for the caller to raise."""
 
-from xnpy.kernels.cpu.inline import inline
-from xnpy.kernels.cpu.lanes import load, store
-from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, choose, select
+from typing import Annotated, Any, TypeAlias
+
+from xnpy.kernels.cpu.lanes import load, store, wrapping_add
+from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Result, Vec, as_vec, choose, kernel, select
 from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
 
+_Ids: TypeAlias = Annotated[Pointer, Chosen("ids")]
 
-@inline
-def _row(ids: Pointer, dim: int, fault: Pointer) -> int:
+
+def _row(ids: Pointer, dim: int, fault: Pointer) -> Any:
     """The row that the first id names, or -1."""
     id = ids[0].to("int64")
 
@@ -15,23 +17,18 @@ def _row(ids: Pointer, dim: int, fault: Pointer) -> int:
         fault[0], fault[1] = 1, id
         return as_vec(-1)
 
-    row: int = choose((id >= -dim) & (id < dim), lambda: select(id < 0, id + dim, id), report)
-    return row
+    return choose((id >= -dim) & (id < dim), lambda: select(id < 0, id + dim, id), report)
 
 
-@inline
-def _adds(kind: str) -> bool:
-    return kind == "add"
-
-
+@kernel
 def index_select(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    src: Pointer,
-    ids: Pointer,
-    fault: Pointer,
+    dst: Result,
+    src: Data,
+    ids: _Ids,
+    fault: Int64s,
     dim: int,
     inner: int,
     id_count: int,
@@ -48,14 +45,15 @@ def index_select(
         outer, i = (outer, i + 1) if i + 1 < id_count else (outer + 1, 0)
 
 
+@kernel
 def gather(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    src: Pointer,
-    ids: Pointer,
-    fault: Pointer,
+    dst: Result,
+    src: Data,
+    ids: _Ids,
+    fault: Int64s,
     dim: int,
     inner: int,
     id_count: int,
@@ -70,15 +68,16 @@ def gather(
         outer, i = (outer, i + 1) if i + 1 < id_count else (outer + 1, 0)
 
 
+@kernel
 def scatter(
     start: int,
     stop: int,
     scratch: Pointer,
     kind: str,
-    dst: Pointer,
-    src: Pointer,
-    ids: Pointer,
-    fault: Pointer,
+    dst: Result,
+    src: Data,
+    ids: _Ids,
+    fault: Int64s,
     dim: int,
     inner: int,
     id_count: int,
@@ -92,20 +91,21 @@ def scatter(
                 row = _row(ids + (i * inner + j), dim, fault)
                 if row >= 0:
                     to = dst + ((outer * dim + row) * inner + j)
-                    if _adds(kind):
-                        to[0] = to[0] + src[i * inner + j]
+                    if kind == "add":
+                        to[0] = wrapping_add(to[0], src[i * inner + j])
                     else:
                         to[0] = src[i * inner + j]
 
 
+@kernel
 def index_add(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    src: Pointer,
-    ids: Pointer,
-    fault: Pointer,
+    dst: Result,
+    src: Data,
+    ids: _Ids,
+    fault: Int64s,
     dim: int,
     inner: int,
     id_count: int,
@@ -118,7 +118,7 @@ def index_add(
             row = _row(ids + i, dim, fault)
             to, terms = dst + (outer * dim + row) * inner, src + (outer * id_count + i) * inner
             if row >= 0 and inner == 1:
-                to[0] = to[0] + terms[0]
+                to[0] = wrapping_add(to[0], terms[0])
             elif row >= 0:
                 for j in range(left, min(left + STRIP_COLUMNS, inner), LANES):
                     store(to + j, inner - j, load(to + j, inner - j) + load(terms + j, inner - j))

@@ -2,109 +2,90 @@
 
 from typing import Any
 
-from xnpy.kernels.cpu.inline import inline
-from xnpy.kernels.cpu.simd import Operand, Pointer, Vec, as_vec, lane_numbers, select
+from xnpy.kernels.cpu.language import Operand, Pointer, Vec, as_vec, lane_numbers, select
 
 
-@inline
 def load(src: Pointer, count: int) -> Vec:
     """The first `count` lanes, at most all; the rest are 0."""
     return src.load_part(count)
 
 
-@inline
 def load_or(src: Pointer, count: int, fill: Operand) -> Vec:
     return src.load_part(count, fill=fill)
 
 
-@inline
 def load_all(src: Pointer) -> Vec:
     return src.load()
 
 
-@inline
 def load_strided(src: Pointer, count: int, stride: int) -> Vec:
     return src.load_part(count, stride)
 
 
-@inline
 def load_between(src: Pointer, start: int, stop: int, stride: int, fill: Operand) -> Vec:
     return src.load_part(stop, stride, fill, start)
 
 
-@inline
 def store(dst: Pointer, count: int, x: Vec) -> None:
     dst.store_part(x, count)
 
 
-@inline
 def store_all(dst: Pointer, x: Vec) -> None:
     dst.store(x)
 
 
-@inline
 def store_strided(dst: Pointer, count: int, stride: int, x: Vec) -> None:
     dst.store_part(x, count, stride)
 
 
-@inline
-def prefetch(src: Pointer) -> None:
-    src.prefetch()
-
-
-@inline
 def splat(like: Pointer, value: Operand) -> Vec:
     """`value` in every lane, in the type that `like` computes in."""
     return as_vec(value).to(like.compute).splat()
 
 
-@inline
 def first_lanes(x: Vec, count: int, fill: Operand) -> Vec:
     """x with `fill` from lane `count` on."""
     return select(lane_numbers("int32") < count, x, fill)
 
 
-@inline
 def workspace(scratch: Pointer, like: Pointer) -> Pointer:
     """The scratch memory as elements of the type that `like` computes in."""
     return scratch.viewed(like.compute)
 
 
-@inline
+def wrapping_add(a: Any, b: Any) -> Any:
+    """For scalars of data. A kernel's own `+` is for indices, and assumes that they do not overflow."""
+    return a + b
+
+
 def fma(a: Vec, b: Operand, c: Operand) -> Vec:
     """a * b + c, fused where the processor can."""
     return a.intrinsic("fmuladd", b, c) if a.is_float else a * b + c
 
 
-@inline
 def maximum(a: Vec, b: Vec) -> Vec:
     """NaN wins."""
     return select((a > b) | a.differs(a), a, b)
 
 
-@inline
 def minimum(a: Vec, b: Vec) -> Vec:
     """NaN wins."""
     return select((a < b) | a.differs(a), a, b)
 
 
-@inline
 def larger(a: Vec, b: Operand) -> Vec:
     """One instruction, where `maximum` takes four: `b` wins if either is NaN."""
     return select(a > b, a, b)
 
 
-@inline
 def lane_max(x: Vec) -> Any:
     return x.fold(larger)
 
 
-@inline
 def lane_sum(x: Vec) -> Any:
     return x.fold(Vec.__add__)
 
 
-@inline
 def lane_sums(vectors: tuple[Vec, ...]) -> Vec:
     """The sum of each of four vectors, in four lanes. It takes half the work of four `lane_sum`s."""
 
@@ -119,7 +100,6 @@ def lane_sums(vectors: tuple[Vec, ...]) -> Vec:
     return first.shuffle([0, 1, 4, 5], second) + first.shuffle([2, 3, 6, 7], second)
 
 
-@inline
 def add_exactly(total: Vec, carry: Vec, term: Vec) -> tuple[Vec, Vec]:
     """Knuth's two-sum: the new total, and the carry with what its rounding lost. Long sums stay accurate so."""
     rounded = total + term
@@ -129,7 +109,6 @@ def add_exactly(total: Vec, carry: Vec, term: Vec) -> tuple[Vec, Vec]:
     return rounded, carry + ((total - (rounded - kept)) + (term - kept))
 
 
-@inline
 def settled(total: Vec, carry: Vec) -> Vec:
     """The sum that `add_exactly` built. An infinite total has a NaN carry, which must not spoil it."""
     return select(carry.equals(carry), total + carry, total)

@@ -2,8 +2,6 @@
 
 import math
 
-from xnpy.kernels.cpu.functions import exp_of_negative
-from xnpy.kernels.cpu.inline import helper, inline
 from xnpy.kernels.cpu.lanes import (
     add_exactly,
     first_lanes,
@@ -20,28 +18,29 @@ from xnpy.kernels.cpu.lanes import (
     store_all,
     workspace,
 )
+from xnpy.kernels.cpu.language import Data, Pointer, helper, kernel
 from xnpy.kernels.cpu.reductions import RUN, row_sum
-from xnpy.kernels.cpu.simd import Pointer
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
+from xnpy.kernels.cpu.transcendental import exp_of_negative
 
 _KEPT = SCRATCH_BYTES // 8 - LANES
 """The longest row whose exponentials are kept in scratch, not computed twice."""
 
 _TOGETHER = 1024
-"""In elements."""
+"""How many elements of short rows `layer_norm` takes through each pass at a time."""
 
 _FAR_OFF_CENTRE = 256.0
 """Once the squared mean is this many variances, the rounding of the mean would show in the result."""
 
 
-@inline
 def _fetch_ahead(dst: Pointer, next_row: Pointer) -> None:
     """Keep the memory busy during a pass that reads only from the cache."""
     dst.prefetch()
     next_row.prefetch()
 
 
-def softmax(start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, cols: int) -> None:
+@kernel
+def softmax(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, cols: int) -> None:
     kept, keeps = workspace(scratch, src), cols <= _KEPT
     for row in range(start, stop):
         x, y = src + row * cols, dst + row * cols
@@ -90,21 +89,17 @@ def rms_norm_row(y: Pointer, x: Pointer, weight: Pointer, cols: int, eps: float)
         store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
 
 
+@kernel
 def rms_norm(
-    start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, weight: Pointer, cols: int, eps: float
+    start: int, stop: int, scratch: Pointer, dst: Data, src: Data, weight: Data, cols: int, eps: float
 ) -> None:
     for row in range(start, stop):
         rms_norm_row(dst + row * cols, src + row * cols, weight, cols, eps)
 
 
-@inline
-def _doubles(scratch: Pointer) -> Pointer:
-    return scratch.viewed("float64")
-
-
 @helper
 def _norm_off_centre_row(
-    y: Pointer, x: Pointer, weight: Pointer, bias: Pointer, cols: int, eps: float, remove_mean: int, mean: float
+    y: Pointer, x: Pointer, weight: Pointer, bias: Pointer, cols: int, eps: float, remove_mean: bool, mean: float
 ) -> None:
     """`layer_norm` of x less a value near its mean. That difference is exact, and leaves a small mean to round."""
     pivot = mean if abs(mean) < math.inf else lane_max(load_or(x, 1, -math.inf)) + 0.0
@@ -123,20 +118,21 @@ def _norm_off_centre_row(
         store(y + i, cols - i, fma(normed, load(weight + i, cols - i), load(bias + i, cols - i)))
 
 
+@kernel
 def layer_norm(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    src: Pointer,
-    weight: Pointer,
-    bias: Pointer,
+    dst: Data,
+    src: Data,
+    weight: Data,
+    bias: Data,
     cols: int,
     eps: float,
-    remove_mean: int,
+    remove_mean: bool,
 ) -> None:
     """Short rows take each pass several at a time, so that one row's sums and divisions overlap the next one's."""
-    together, means = _TOGETHER // (cols + LANES) + 1, _doubles(scratch)
+    together, means = _TOGETHER // (cols + LANES) + 1, scratch.viewed("float64")
     scales = means + together
     while start < stop:
         rows, x, y = min(together, stop - start), src + start * cols, dst + start * cols

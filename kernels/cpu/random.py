@@ -2,10 +2,9 @@
 
 import math
 
-from xnpy.kernels.cpu import functions
-from xnpy.kernels.cpu.inline import inline
+from xnpy.kernels.cpu import transcendental
 from xnpy.kernels.cpu.lanes import fma, load_all, store, workspace
-from xnpy.kernels.cpu.simd import Pointer, Vec, as_vec, lane_numbers, select
+from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, as_vec, kernel, lane_numbers, select
 from xnpy.kernels.cpu.target import LANES
 
 
@@ -26,7 +25,6 @@ def _zip(first: Vec, second: Vec) -> Vec:
     return first.shuffle([lane // 2 + first.lanes * (lane % 2) for lane in range(2 * first.lanes)], second)
 
 
-@inline
 def _sample(kind: str, samples: Pointer, position: int, item: int, seed: int, constants: tuple[float, ...]) -> None:
     words = _philox((as_vec(position).to("uint64") >> 2) + item * LANES, as_vec(seed))
     units = [(word >> 8).to("int32").to(samples.dtype) * 2.0**-24 for word in words]
@@ -37,32 +35,30 @@ def _sample(kind: str, samples: Pointer, position: int, item: int, seed: int, co
     else:
         results = []
         for u, v in (units[:2], units[2:]):
-            radius = (functions.log(u + 2.0**-24) * -2.0).intrinsic("sqrt") * scale
+            radius = (transcendental.log(u + 2.0**-24) * -2.0).intrinsic("sqrt") * scale
             results += [
-                fma(radius, functions.sine(v * (2 * math.pi), cosine=cosine), shift) for cosine in (True, False)
+                fma(radius, transcendental.sine(v * (2 * math.pi), cosine=cosine), shift) for cosine in (True, False)
             ]
     samples.store(_zip(_zip(results[0], results[2]), _zip(results[1], results[3])))
 
 
+@kernel
 def sample(
     start: int,
     stop: int,
     scratch: Pointer,
     kind: str,
-    dst: Pointer,
-    offsets: Pointer,
-    on_device: int,
+    dst: Data,
+    offsets: Int64s,
     offset: int,
     count: int,
     seed: int,
-    shift: float,
-    scale: float,
-    least: float,
-    most: float,
+    constants: tuple[float, float, float, float],
 ) -> None:
-    position, samples = offsets[0] if on_device else offset, workspace(scratch, dst)
+    """`constants` are the shift and the scale, then the least and the most that a uniform sample may be."""
+    position, samples = offsets[0] if offsets.is_given() else offset, workspace(scratch, dst)
     for item in range(start, stop):
-        _sample(kind, samples, position, item, seed, (shift, scale, least, most))
+        _sample(kind, samples, position, item, seed, constants)
         first = item * 4 * LANES - (position & 3)
         end = min(first + 4 * LANES, count)
         for i in range(max(first, 0), end, LANES):

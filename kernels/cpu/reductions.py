@@ -6,7 +6,6 @@ while the rows stream past.
 
 from typing import Any
 
-from xnpy.kernels.cpu.inline import helper, inline
 from xnpy.kernels.cpu.lanes import (
     add_exactly,
     lane_sum,
@@ -20,8 +19,23 @@ from xnpy.kernels.cpu.lanes import (
     store,
     store_all,
     workspace,
+    wrapping_add,
 )
-from xnpy.kernels.cpu.simd import Pointer, Vec, any_lane, as_vec, constant, extreme, lane_numbers, select
+from xnpy.kernels.cpu.language import (
+    Data,
+    Int64s,
+    Pointer,
+    Result,
+    Vec,
+    any_lane,
+    as_vec,
+    constant,
+    extreme,
+    helper,
+    kernel,
+    lane_numbers,
+    select,
+)
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, STRIP_COLUMNS
 
 _TERMS = 16
@@ -35,17 +49,14 @@ def _sum_type(src: Pointer) -> str:
     return src.compute if "float" in src.dtype else "int64"
 
 
-@inline
 def _no_terms(src: Pointer) -> Vec:
     return constant(0, _sum_type(src), LANES)
 
 
-@inline
 def _totals(scratch: Pointer, src: Pointer) -> Pointer:
     return scratch.viewed(_sum_type(src))
 
 
-@inline
 def _finish(kind: str, total: Any, dim: int) -> Any:
     return total / dim if kind == "mean" else total
 
@@ -61,7 +72,6 @@ def row_sum(x: Pointer, count: int) -> Any:
     return lane_sum(settled(total, carry))
 
 
-@inline
 def _run_sum(x: Pointer) -> Vec:
     """A whole run, as a tree, so that no addition waits for the last."""
     for line in range(0, RUN * x.itemsize, LINE_BYTES):
@@ -88,7 +98,8 @@ def _row_sums(x: Pointer, y: Pointer, count: int) -> tuple[Any, Any]:
     return lane_sum(settled(x_total, x_carry)), lane_sum(settled(y_total, y_carry))
 
 
-def sum_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int) -> None:
+@kernel
+def sum_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int) -> None:
     """Two rows go at once, half the range apart: a core draws more from memory as two streams than as one."""
     half = (stop - start + 1) // 2
     for row in range(start, start + half):
@@ -97,8 +108,9 @@ def sum_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, s
         dst[row], dst[other] = _finish(kind, first, dim), _finish(kind, second, dim)
 
 
+@kernel
 def sum_columns(
-    start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int, inner: int, width: int
+    start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int, inner: int, width: int
 ) -> None:
     strips, totals = (inner + width - 1) // width, _totals(scratch, src)
     carries = totals + STRIP_COLUMNS
@@ -122,46 +134,36 @@ def sum_columns(
             store(dst + (outer * inner + left + j), count - j, _finish(kind, total, dim))
 
 
-@inline
 def _worst(kind: str, src: Pointer) -> Vec:
     return extreme(src.compute, highest=kind.endswith("min"))
 
 
-@inline
-def _spread(x: Vec) -> Vec:
-    return x.splat()
-
-
-@inline
 def _better(kind: str, a: Vec, b: Vec) -> Vec:
     return maximum(a, b) if kind.endswith("max") else minimum(a, b)
 
 
-@inline
 def _best_lane(kind: str, x: Vec) -> Any:
     return x.fold(lambda a, b: _better(kind, a, b))
 
 
-@inline
 def _finds_position(kind: str) -> bool:
     return kind.startswith("arg")
 
 
-@inline
 def _holds(x: Vec, best: Vec) -> Any:
     return any_lane(x.equals(best) | x.differs(x))
 
 
-@inline
 def _first_lane(x: Vec, best: Vec) -> Any:
     return select(x.equals(best) | x.differs(x), lane_numbers("int32"), LANES).fold(minimum)
 
 
-def extreme_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int) -> None:
+@kernel
+def extreme_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int) -> None:
     """max, min, argmax or argmin. The position takes a second pass, which stops at the first match."""
     worst = _worst(kind, src)
     for row in range(start, stop):
-        x, bests = src + row * dim, _spread(worst)
+        x, bests = src + row * dim, worst.splat()
         for i in range(0, dim, LANES):
             bests = _better(kind, load_or(x + i, dim - i, worst), bests)
         best = _best_lane(kind, bests)
@@ -175,12 +177,10 @@ def extreme_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Pointe
                 break
 
 
-@inline
 def _positions(scratch: Pointer) -> Pointer:
     return scratch.viewed("int64") + STRIP_COLUMNS
 
 
-@inline
 def _challenge(kind: str, bests: Pointer, positions: Pointer, x: Vec, i: int) -> None:
     best = bests.load()
     wins = (x > best if kind.endswith("max") else x < best) | (x.differs(x) & best.equals(best))
@@ -189,20 +189,20 @@ def _challenge(kind: str, bests: Pointer, positions: Pointer, x: Vec, i: int) ->
         positions.store(select(wins, as_vec(i), positions.load()))
 
 
-@inline
 def _winners(kind: str, bests: Pointer, positions: Pointer) -> Vec:
     return (positions if _finds_position(kind) else bests).load()
 
 
+@kernel
 def extreme_columns(
-    start: int, stop: int, scratch: Pointer, kind: str, dst: Pointer, src: Pointer, dim: int, inner: int, width: int
+    start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int, inner: int, width: int
 ) -> None:
     strips, bests, positions = (inner + width - 1) // width, workspace(scratch, src), _positions(scratch)
     for item in range(start, stop):
         outer, left = item // strips, item % strips * width
         x, count = src + (outer * dim * inner + left), min(width, inner - left)
         for j in range(0, count, LANES):
-            store_all(bests + j, _spread(_worst(kind, src)))
+            store_all(bests + j, _worst(kind, src).splat())
             store_all(positions + j, splat(positions, 0))
         for i in range(dim):
             for j in range(0, count, LANES):
@@ -211,13 +211,13 @@ def extreme_columns(
             store(dst + (outer * inner + left + j), count - j, _winners(kind, bests + j, positions + j))
 
 
-@inline
 def _running(scratch: Pointer, src: Pointer) -> Pointer:
     return scratch.viewed("float64" if "float" in src.dtype else "int64")
 
 
+@kernel
 def cumulative_sum(
-    start: int, stop: int, scratch: Pointer, dst: Pointer, src: Pointer, dim: int, inner: int, width: int
+    start: int, stop: int, scratch: Pointer, dst: Result, src: Data, dim: int, inner: int, width: int
 ) -> None:
     """Floats run in float64, which is as good as pairwise for the narrower types."""
     strips, totals = (inner + width - 1) // width, _running(scratch, src)
@@ -228,7 +228,7 @@ def cumulative_sum(
         if inner == 1:
             total = totals[0]
             for i in range(first, first + dim):
-                total += src[i]
+                total = wrapping_add(total, src[i])
                 dst[i] = total
             continue
         for row in range(dim):
@@ -239,7 +239,6 @@ def cumulative_sum(
                 store(dst + (i + j), count - j, running)
 
 
-@inline
 def _ranks_below(x: Pointer, step: int, first: int, second: int) -> Any:
     a, b = x[first * step], x[second * step]
     tied = a.equals(b) | (a.differs(a) & b.differs(b))
@@ -260,16 +259,9 @@ def _sift_down(x: Pointer, heap: Pointer, step: int, size: int, node: int, posit
     heap[node * step] = position
 
 
+@kernel
 def top_k(
-    start: int,
-    stop: int,
-    scratch: Pointer,
-    values: Pointer,
-    indices: Pointer,
-    src: Pointer,
-    dim: int,
-    inner: int,
-    k: int,
+    start: int, stop: int, scratch: Pointer, values: Data, indices: Int64s, src: Data, dim: int, inner: int, k: int
 ) -> None:
     """A work item is one line. Its k indices are the heap of the best so far, which is then sorted in place."""
     for item in range(start, stop):

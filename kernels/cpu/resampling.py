@@ -3,45 +3,28 @@
 import math
 
 from xnpy.kernels.cpu.convolution import inside
-from xnpy.kernels.cpu.inline import inline
+from xnpy.kernels.cpu.geometry import Pool
 from xnpy.kernels.cpu.lanes import load_between, maximum, splat, store
-from xnpy.kernels.cpu.simd import Pointer, Vec
+from xnpy.kernels.cpu.language import Data, Pointer, Vec, kernel
 from xnpy.kernels.cpu.target import LANES
 
 
-@inline
 def _padding(kind: str) -> float:
     return 0.0 if kind == "avg" else -math.inf
 
 
-@inline
 def _join(kind: str, pooled: Vec, x: Vec) -> Vec:
     return pooled + x if kind == "avg" else maximum(pooled, x)
 
 
-@inline
 def _finish(kind: str, pooled: Vec, area: int) -> Vec:
     return pooled / area if kind == "avg" else pooled
 
 
-def pool(
-    start: int,
-    stop: int,
-    scratch: Pointer,
-    kind: str,
-    dst: Pointer,
-    src: Pointer,
-    height: int,
-    width: int,
-    dst_height: int,
-    dst_width: int,
-    window_height: int,
-    window_width: int,
-    stride_down: int,
-    stride: int,
-    top: int,
-    left: int,
-) -> None:
+@kernel
+def pool(start: int, stop: int, scratch: Pointer, kind: str, dst: Data, src: Data, plan: Pool) -> None:
+    (_, _, height, width), (_, _, dst_height, dst_width) = plan.src.shape, plan.dst.shape
+    (window_height, window_width), (stride_down, stride), (top, left) = plan.window, plan.stride, plan.padding
     for item in range(start, stop):
         plane, first_row = src + item // dst_height * height * width, item % dst_height * stride_down - top
         for o in range(0, dst_width, LANES):
@@ -57,12 +40,13 @@ def pool(
             store(dst + (item * dst_width + o), dst_width - o, _finish(kind, pooled, window_height * window_width))
 
 
+@kernel
 def upsample(
     start: int,
     stop: int,
     scratch: Pointer,
-    dst: Pointer,
-    src: Pointer,
+    dst: Data,
+    src: Data,
     height: int,
     width: int,
     dst_height: int,

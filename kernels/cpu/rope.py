@@ -1,12 +1,10 @@
 """Rotary embeddings."""
 
-from xnpy.kernels.cpu.inline import inline
 from xnpy.kernels.cpu.lanes import fma
-from xnpy.kernels.cpu.simd import Pointer
+from xnpy.kernels.cpu.language import Data, Int64s, Pointer, kernel
 from xnpy.kernels.cpu.target import LANES
 
 
-@inline
 def rotate_row(kind: str, y: Pointer, x: Pointer, cos: Pointer, sin: Pointer, j: int, half: int) -> None:
     """Pairs j to j + 15 of one row."""
     interleaved, count = kind == "rope_i", half - j
@@ -25,18 +23,18 @@ def rotate_row(kind: str, y: Pointer, x: Pointer, cos: Pointer, sin: Pointer, j:
         (y + offset).store_part(rotated, size)
 
 
+@kernel
 def rope(
     start: int,
     stop: int,
     scratch: Pointer,
     kind: str,
-    dst: Pointer,
-    src: Pointer,
-    cos: Pointer,
-    sin: Pointer,
-    positions: Pointer,
-    fault: Pointer,
-    on_device: int,
+    dst: Data,
+    src: Data,
+    cos: Data,
+    sin: Data,
+    positions: Int64s,
+    fault: Int64s,
     pos: int,
     last_pos: int,
     heads: int,
@@ -48,7 +46,7 @@ def rope(
     head, step = start // steps, start % steps
     entry = head // heads
     for row in range(start, stop):
-        first = positions[entry] if on_device else pos
+        first = positions[entry] if positions.is_given() else pos
         if 0 <= first <= last_pos:
             angles = entry * table_stride + (first + step) * half
             for j in range(0, half, LANES):

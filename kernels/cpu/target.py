@@ -1,30 +1,7 @@
-"""The processor that kernels are compiled for, and the sizes that the kernels and their callers agree on.
+"""A processor that kernels are compiled for, and the sizes that the kernels and their callers agree on."""
 
-Importing this does not import Numba.
-"""
-
-import os
+from dataclasses import dataclass
 from typing import Final
-
-import llvmlite.binding as llvm
-
-CPU_NAME: Final[str] = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-
-
-def _feature_string() -> str:
-    if "NUMBA_CPU_FEATURES" in os.environ or CPU_NAME.lower() == "generic":
-        return os.environ.get("NUMBA_CPU_FEATURES", "")
-    try:
-        found: str = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:
-        return ""
-    # Numba leaves AVX out when told to, and it compiles every kernel too.
-    unwanted = ("+avx", "+f16c", "+fma") if os.environ.get("NUMBA_ENABLE_AVX") == "0" else ()
-    return ",".join(f"-{each[1:]}" if each.startswith(unwanted) else each for each in found.split(","))
-
-
-FEATURE_STRING: Final = _feature_string()
-FEATURES: Final = frozenset(each[1:] for each in FEATURE_STRING.split(",") if each.startswith("+"))
 
 LANES: Final = 16
 
@@ -39,8 +16,6 @@ SCRATCH_BYTES: Final = 2 << 20
 TILE_ROWS: Final = 192
 TILE_COLUMNS: Final = 256
 TILE_DEPTH: Final = 256
-PANEL_COLUMNS: Final = 2 * LANES if "avx512f" in FEATURES else LANES
-"""Two registers of float32, so that each element of the other operand serves two multiplications."""
 QUERY_TILE: Final = TILE_ROWS // 2
 
 MOST_REACH: Final = 320
@@ -48,3 +23,28 @@ MOST_REACH: Final = 320
 
 STRIP_COLUMNS: Final = 1024
 """The most columns whose running results a kernel keeps in scratch while it walks down the rows."""
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str
+    """Such as "x86-64" or "arm64"."""
+    cpu: str
+    """LLVM's name for the processor, or for a level of them."""
+    features: tuple[str, ...] = ()
+    """The optional instruction sets that the code may use."""
+    missing: tuple[str, ...] = ()
+    """Those that it must not use even if `cpu` usually has them, as in a virtual machine that hides some."""
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    @property
+    def panel_columns(self) -> int:
+        """Two registers of float32, so that each element of a product's other operand serves two multiplications."""
+        return 2 * LANES if self.has("avx512f") else LANES
+
+    @property
+    def panel_rows(self) -> int:
+        """The rows of a product's sums that fill the vector registers."""
+        return 12 if self.has("avx512f") else 6

@@ -32,5 +32,5 @@ def test_convolutions_pass_without_cudnn(cuda, monkeypatch):
     ],
 )
 def test_kernels_with_a_path_of_their_own_for_avx2_are_portable(keyword):
-    done = python("-m", "xnpy", "conformance", "cpu", "-k", keyword, NUMBA_CPU_NAME="generic")
+    done = python("-m", "xnpy", "conformance", "cpu", "-k", keyword, XNPY_CPU_TARGET="generic")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -133,7 +133,7 @@ def test_a_wrong_call_is_refused(bench, arguments, message, capsys):
 def test_the_command_line_imports_nothing_heavy():
     modules = output_of("import sys, xnpy.cli; print(*sys.modules)").split()
     assert "xnpy.cli.bench" in modules
-    assert not {"numba", "rich", "xnpy.conformance", "xnpy.cli.bench_workloads", "xnpy.cli.template"} & set(modules)
+    assert not {"llvmlite", "rich", "xnpy.conformance", "xnpy.cli.bench_workloads", "xnpy.cli.template"} & set(modules)
 
 
 @pytest.mark.parametrize("command", [["bench", "--size", "1"], ["conformance"]])

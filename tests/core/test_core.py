@@ -138,7 +138,7 @@ def test_importing_is_light():
         import os, sys, threading, numpy
         before = dict(os.environ)
         import xnpy
-        heavy = {"numba", "llvmlite", "ml_dtypes", "cuda", "torch", "safetensors", "rich"} & set(sys.modules)
+        heavy = {"llvmlite", "ml_dtypes", "platformdirs", "cuda", "torch", "safetensors", "rich"} & set(sys.modules)
         print(heavy, threading.active_count(), before == os.environ)
     """
     assert output_of(code) == "set() 1 True"

@@ -1,6 +1,5 @@
 import json
 import shutil
-import textwrap
 
 import llama
 import numpy as np
@@ -210,14 +209,3 @@ def test_a_sentencepiece_vocabulary_in_gguf_metadata(tmp_path):
         llama_text.from_gguf(
             {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.tokens": []}
         )
-
-
-def test_a_cold_start_says_what_it_compiles(tmp_path):
-    code = """
-        import sys, xnpy
-        sys.path.append("examples")
-        from parts import program
-        program.run(lambda options: xnpy.ones(1), program.parser_for(None, ""))
-    """
-    cold, warm = (python("-c", textwrap.dedent(code), cwd=ROOT, XNPY_CACHE_DIR=tmp_path) for _ in range(2))
-    assert cold.stderr.startswith("compiled the CPU kernel") and (warm.returncode, warm.stderr) == (0, "")

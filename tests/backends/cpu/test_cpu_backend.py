@@ -12,7 +12,12 @@ from xnpy import nn
 from xnpy.backends import disk_cache
 from xnpy.backends.cpu import cores, gemm, memory
 
-ADD = "import sys, xnpy; x = xnpy.asarray([1.0, 2.0]); print((x + x).tolist(), 'numba' in sys.modules)"
+ADD = """
+    import sys, xnpy
+    x = xnpy.asarray([1.0, 2.0])
+    compiler = {f"xnpy.kernels.cpu.{name}" for name in ("frontend", "language", "elementwise")}
+    print((x + x).tolist(), bool(compiler & set(sys.modules)))
+"""
 
 
 @pytest.fixture
@@ -158,7 +163,7 @@ def test_a_tensor_in_a_cycle_of_garbage_is_counted_once(cpu):
     assert cpu.memory_stats().reserved == before
 
 
-def test_a_warm_cache_spares_numba_and_a_damaged_one_is_rebuilt(tmp_path):
+def test_a_warm_cache_spares_the_compiler_and_a_damaged_one_is_rebuilt(tmp_path):
     assert output_of(ADD, XNPY_CACHE_DIR=tmp_path / "cache") == "[2.0, 4.0] True"
     assert output_of(ADD, XNPY_CACHE_DIR=tmp_path / "cache") == "[2.0, 4.0] False"
     (entry,) = (tmp_path / "cache/cpu").iterdir()

@@ -56,7 +56,7 @@ def test_a_backend_without_figures_says_so():
 
 
 def test_two_processes_fill_one_kernel_cache_at_once(tmp_path):
-    code = "import sys, xnpy; print((xnpy.asarray([1.0]) * 2).item(), 'numba' in sys.modules)"
+    code = "import sys, xnpy; print((xnpy.asarray([1.0]) * 2).item(), 'xnpy.kernels.cpu.frontend' in sys.modules)"
     with ThreadPoolExecutor(2) as pool:
         assert [text[:3] for text in pool.map(lambda _: output_of(code, XNPY_CACHE_DIR=tmp_path), range(2))] == [
             "2.0"

@@ -1,0 +1,146 @@
+"""A kernel's declaration, and the entry point that unpacks its arguments."""
+
+import inspect
+import typing
+from collections.abc import Iterator, Mapping
+from types import FunctionType
+from typing import Annotated, Any, Final, NamedTuple
+
+from xnpy.kernels.cpu.frontend.functions import Functions
+from xnpy.kernels.cpu.frontend.source import KernelError, Source
+from xnpy.kernels.cpu.frontend.values import Value, tuple_like
+from xnpy.kernels.cpu.language import ir
+from xnpy.kernels.cpu.language.declarations import REST, Chosen, role_of
+from xnpy.kernels.cpu.language.pointers import Pointer
+from xnpy.kernels.cpu.language.vectors import Vec
+from xnpy.kernels.cpu.signature import Signature, Slot
+from xnpy.kernels.cpu.target import Target
+
+_NUMBERS: Final = (int, bool, float)
+_LEADING: Final = 3
+"""(start, stop, scratch) come before a kernel's own parameters."""
+
+
+class Translation(NamedTuple):
+    ir: str
+    signature: Signature
+    cycles: float
+    """What the kernel has said that a work item `costs`."""
+
+
+def translate(function: FunctionType, choices: Mapping[str, object], target: Target, symbol: str) -> Translation:
+    """The kernel as `void symbol(block, start, stop, scratch)`.
+
+    `choices` holds the kernel's constants and its `Chosen` dtypes, by name.
+    """
+    source = Source(function)
+    try:
+        declaration = _Declaration(function, choices)
+        signature = declaration.signature()
+    except (NameError, TypeError) as error:
+        raise KernelError(str(error), source.locate(error, source.tree).places[:1]) from None
+    module = ir.Module(target)
+    with ir.writing(module) as entry:
+        own = declaration.unpack(Pointer("%block", "int64"))
+        leading = Vec("%start", "int64"), Vec("%stop", "int64"), Pointer("%scratch", "uint8")
+        Functions(module).call(function, [*leading, *own])
+        ir.emit("ret void")
+    entry.define(f"void @{symbol}(ptr %block, i64 %start, i64 %stop, ptr %scratch)")
+    return Translation(str(module), signature, module.cycles)
+
+
+class _Declaration:
+    """A kernel's own parameters, sorted by what their annotations say."""
+
+    def __init__(self, function: FunctionType, choices: Mapping[str, object]) -> None:
+        if role_of(function) != "kernel":
+            raise TypeError(f"`{function.__name__}` is not marked @kernel")
+        self._names = list(inspect.signature(function).parameters)[_LEADING:]
+        self._choices, self._unused = choices, set(choices)
+        self._constants: dict[str, object] = {}
+        self._addresses: dict[str, str] = {}
+        self._numbers: dict[str, Any] = {}
+        self._rest: str | None = None
+        annotations = typing.get_type_hints(function, include_extras=True)
+        for name in self._names:
+            if name not in annotations:
+                raise TypeError(f"the parameter `{name}` needs an annotation")
+            self._declare(name, annotations[name])
+        if self._unused:
+            raise TypeError(f"the kernel has no choice named `{min(self._unused)}`")
+
+    def _choice(self, name: str) -> Any:
+        if name not in self._choices:
+            raise TypeError(f"the kernel needs a choice of `{name}`")
+        self._unused.discard(name)
+        return self._choices[name]
+
+    def _declare(self, name: str, annotation: Any) -> None:
+        if typing.get_origin(annotation) is Annotated:
+            base, detail = typing.get_args(annotation)
+            dtype = self._choice(detail.name) if isinstance(detail, Chosen) else detail
+            if base is not Pointer:
+                self._numbers[name] = {"int64": int, "float64": float}[dtype]
+            elif detail != REST:
+                self._addresses[name] = dtype
+            elif name == self._names[-1]:
+                self._rest = name
+            else:
+                raise TypeError(f"`{name}` is a Rest, so it must be the last parameter")
+        elif annotation is Pointer:
+            raise TypeError(f"the pointer `{name}` needs a dtype: annotate it with Data, Int64s or the like")
+        elif annotation in _NUMBERS or _members(annotation):
+            self._numbers[name] = annotation
+        else:
+            self._constants[name] = self._choice(name)
+
+    def signature(self) -> Signature:
+        slots = [slot for name, annotation in self._numbers.items() for slot in _slots(name, annotation)]
+        return Signature(tuple(self._addresses), tuple(slots), self._rest)
+
+    def unpack(self, block: Pointer) -> list[Value]:
+        """Emit the loads of the arguments, in the order in which `Signature` lays them out."""
+        values, reader = dict(self._constants), _Reader(block)
+        for name, dtype in self._addresses.items():
+            values[name] = Pointer(ir.compute(f"load ptr, {reader.take().typed}, align 1"), dtype)
+        for name, annotation in self._numbers.items():
+            values[name] = reader.load(annotation)
+        if self._rest:
+            values[self._rest] = reader.take()
+        return [values[name] for name in self._names]
+
+
+class _Reader:
+    """Takes a block's 8-byte slots, one after another."""
+
+    def __init__(self, block: Pointer) -> None:
+        self._block, self._taken = block, 0
+
+    def take(self) -> Pointer:
+        self._taken += 1
+        return self._block + (self._taken - 1)
+
+    def load(self, annotation: Any) -> Value:
+        if members := _members(annotation):
+            return tuple_like(typing.get_origin(annotation) or annotation, map(self.load, members.values()))
+        number = self.take().viewed("float64" if annotation is float else "int64").read(1)
+        return number.to("mask") if annotation is bool else number
+
+
+def _members(annotation: Any) -> dict[str, Any]:
+    """The annotations inside a tuple or a record, by the Python syntax that picks each. Empty for any other."""
+    if typing.get_origin(annotation) is tuple:
+        return {f"[{position}]": item for position, item in enumerate(typing.get_args(annotation))}
+    if isinstance(annotation, type) and issubclass(annotation, tuple):
+        return {f".{field}": item for field, item in typing.get_type_hints(annotation).items()}
+    return {}
+
+
+def _slots(parameter: str, annotation: Any, path: str = "") -> Iterator[Slot]:
+    if annotation in _NUMBERS:
+        yield Slot(parameter, path, annotation is float)
+    elif members := _members(annotation):
+        for pick, member in members.items():
+            yield from _slots(parameter, member, path + pick)
+    else:
+        raise TypeError(f"`{parameter}{path}` must be a number, or a fixed count of them")

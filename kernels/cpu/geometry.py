@@ -1,0 +1,112 @@
+"""The records that kernels take as parameters.
+
+A record is packed by the names of its fields, from any object that has them. So a caller passes its own layout or plan,
+and a record here lists what the kernel reads of it.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+Two: TypeAlias = tuple[int, int]
+Three: TypeAlias = tuple[int, int, int]
+Four: TypeAlias = tuple[int, int, int, int]
+Five: TypeAlias = tuple[int, int, int, int, int]
+
+
+class Matrices(NamedTuple):
+    offset: int
+    strides: Three
+    """Between batches, rows and columns."""
+
+
+class Product(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    dst: Matrices
+    lhs: Matrices
+    rhs: Matrices
+
+
+class Heads(NamedTuple):
+    """A layout of (batch, heads, steps, dim)."""
+
+    offset: int
+    shape: Four
+    strides: Four
+
+
+class Dense(NamedTuple):
+    shape: Four
+
+
+class Attention(NamedTuple):
+    q: Heads
+    k: Heads
+    v: Heads
+    scale: float
+    causal: bool
+
+
+class Tables(NamedTuple):
+    table_stride: int
+
+
+class RopeCache(NamedTuple):
+    q: Heads
+    k: Heads
+    v: Heads
+    v_cache: Dense
+    rope: Tables
+    last_pos: int
+
+
+class Pool(NamedTuple):
+    src: Dense
+    dst: Dense
+    window: Two
+    stride: Two
+    padding: Two
+
+
+class Axis(NamedTuple):
+    """A convolution's height or width. Output o and tap t read input o * stride + t * dilation + origin."""
+
+    inputs: int
+    outputs: int
+    taps: int
+    stride: int
+    dilation: int
+    origin: int
+    src_stride: int
+    dst_stride: int
+
+
+class Channels(NamedTuple):
+    """A convolution's groups, the channels in each, and the strides between images and between channels."""
+
+    groups: int
+    inputs: int
+    outputs: int
+    src_batch: int
+    src_channel: int
+    dst_batch: int
+    dst_channel: int
+
+
+class Repeats(NamedTuple):
+    """Along one axis of a convolution, tap t + `period` reads what tap t reads `shift` positions on."""
+
+    period: int
+    shift: int
+    reach: int
+    """The shift of the last tap against the first."""
+
+
+class Overlap(NamedTuple):
+    """How a convolution's taps share copies of their input."""
+
+    pitch: int
+    """The positions from one line of the output to the next."""
+    down: Repeats
+    across: Repeats

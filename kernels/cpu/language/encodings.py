@@ -1,0 +1,89 @@
+"""How each dtype lies in memory, and how it gets from there to the type that it computes in, and back."""
+
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from xnpy.kernels.cpu.language import dtypes, ir
+from xnpy.kernels.cpu.language.vectors import Vec, select
+
+
+class Encoding(NamedTuple):
+    stored: str
+    """The type of its bits in memory."""
+    compute: str
+    decode: Callable[[Vec], Vec]
+    encode: Callable[[Vec], Vec]
+    """Takes a value of any type, and rounds it once."""
+
+
+def _plain(dtype: str) -> Encoding:
+    def encode(x: Vec) -> Vec:
+        return x.saturated(dtype) if x.is_float and not dtypes.is_float(dtype) else x.to(dtype)
+
+    return Encoding(dtype, dtype, lambda bits: bits, encode)
+
+
+def _to_odd_float32(x: Vec) -> Vec:
+    """Inexact values go to their odd neighbour, so that rounding again to a half type is as good as rounding once."""
+    if x.dtype == "float32" or x.bits <= 16:
+        return x.to("float32")
+    if x.dtype == "int64":
+        # The same rule first makes a large integer exact in float64.
+        is_large = (x >= 2**53) | (x <= -(2**53))
+        x = select(is_large, ((x >> 11) | (x & 0x7FF).differs(0)) << 11, x)
+    wide = x.to("float64")
+    nearest = wide.to("float32")
+    back = nearest.to("float64")
+    truncated = nearest.bitcast("uint32") - (abs(back) > abs(wide))
+    return (truncated | back.differs(wide)).bitcast("float32")
+
+
+def _from_bfloat16(bits: Vec) -> Vec:
+    return (bits.to("uint32") << 16).bitcast("float32")
+
+
+def _to_bfloat16(x: Vec) -> Vec:
+    x = _to_odd_float32(x)
+    word = x.bitcast("uint32")
+    rounded = word + 0x7FFF + ((word >> 16) & 1)
+    high_halves = select(x.differs(x), 0x7FC00000, rounded) >> 16
+    if not ir.target().has("avx2") or ir.target().has("avx512f") or x.lanes != 16:
+        return high_halves.to("uint16")
+    # Left to itself, LLVM would narrow the operands of each earlier step, at twice the cost.
+    packed = Vec(ir.call_external("<16 x i16>", "llvm.x86.avx2.packusdw", *high_halves.halves()), "uint16", 16)
+    return packed.bitcast("uint64").shuffle([0, 2, 1, 3]).bitcast("uint16")
+
+
+def _converts_float16() -> bool:
+    return ir.target().has("f16c") or ir.target().architecture == "arm64"
+
+
+def _from_float16(bits: Vec) -> Vec:
+    if _converts_float16():
+        return bits.bitcast("float16").to("float32")
+    word = bits.to("uint32")
+    unsigned, sign = word & 0x7FFF, (word & 0x8000) << 16
+    # Moved into a float32's fields, the value is too small by 2**112, subnormals included.
+    magnitude = ((unsigned << 13).bitcast("float32") * 2.0**112).bitcast("uint32")
+    return (select(unsigned >= 0x7C00, magnitude | 0x7F800000, magnitude) | sign).bitcast("float32")
+
+
+def _to_float16(x: Vec) -> Vec:
+    x = _to_odd_float32(x)
+    if _converts_float16():
+        return x.to("float16").bitcast("uint16")
+    word = x.bitcast("uint32")
+    # Adding 0.5 leaves a subnormal's rounded bits at the bottom of the significand.
+    subnormal = (abs(x) + 0.5).bitcast("uint32") - 0x3F000000
+    normal = ((word & 0x7FFFFFFF) - (112 << 23) + 0xFFF + ((word >> 13) & 1)) >> 13
+    magnitude = select(abs(x) < 2.0**-14, subnormal, select(abs(x) < 65520.0, normal, 0x7C00))
+    sign = (word >> 16) & 0x8000
+    return (select(x.differs(x), 0x7E00, magnitude) | sign).to("uint16")
+
+
+ENCODINGS: Final = {
+    **{dtype: _plain(dtype) for dtype in dtypes.BITS if dtype not in ("mask", "float16")},
+    "bool": Encoding("uint8", "uint8", lambda bits: bits, lambda x: x.to("mask").to("uint8")),
+    "bfloat16": Encoding("uint16", "float32", _from_bfloat16, _to_bfloat16),
+    "float16": Encoding("uint16", "float32", _from_float16, _to_float16),
+}

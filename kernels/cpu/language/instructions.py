@@ -1,0 +1,60 @@
+"""Steps that need a particular instruction of the processor, or a function from outside the kernel."""
+
+import sys
+
+from xnpy.kernels.cpu.language import ir
+from xnpy.kernels.cpu.language.control import counting
+from xnpy.kernels.cpu.language.pointers import Pointer, on_stack
+from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant, select
+
+
+def libm(name: str, x: Vec, *more: Operand) -> Vec:
+    """A C library function, called for one lane after another."""
+    lanes, others = on_stack(x), [as_vec(other).to(x.dtype) for other in more]
+    function = f"{name}f" if x.dtype == "float32" else name
+    with counting(0, x.lanes) as index:
+        lane = lanes[index]
+        lanes[index] = lane.like(ir.call_external(lane.type, function, lane, *others))
+    return lanes.read(x.lanes)
+
+
+def byte_products(unsigned: Vec, signed: Vec) -> Vec:
+    """32 uint8 up to 128 times 32 int8 from -127 on, added in fours: 8 int32."""
+    if ir.target().has("avx2"):
+        pairs = Vec(ir.call_external("<16 x i16>", "llvm.x86.avx2.pmadd.ub.sw", unsigned, signed), "int16", 16)
+        ones = constant(1, "int16", 16)
+        return Vec(ir.call_external("<8 x i32>", "llvm.x86.avx2.pmadd.wd", pairs, ones), "int32", 8)
+    products = unsigned.to("int16") * signed.to("int16")
+    sums = (products.shuffle(range(0, 32, 2)) + products.shuffle(range(1, 32, 2))).to("int32")
+    return sums.shuffle(range(0, 16, 2)) + sums.shuffle(range(1, 16, 2))
+
+
+def times_sign(x: Vec, sign: Vec) -> Vec:
+    """32 int8, negated where `sign` is negative. Where it is 0 the lane is unspecified."""
+    if ir.target().has("avx2"):
+        return x.like(ir.call_external(x.type, "llvm.x86.avx2.psign.b", x, sign))
+    return select(sign < 0, -x, x)
+
+
+def call_entry(entry: Operand, block: Operand, start: Operand, stop: Operand, scratch: Pointer) -> None:
+    """Call another kernel, given the addresses of its entry point and of its arguments."""
+    function, arguments = (ir.compute(f"inttoptr {as_vec(address).typed} to ptr") for address in (entry, block))
+    ir.call("void", function, [Pointer(arguments, "int64"), as_vec(start), as_vec(stop), scratch])
+
+
+def end_streaming() -> None:
+    """On x86, other threads may not see streamed stores until this."""
+    if ir.target().architecture == "x86-64":
+        ir.call_external("void", "llvm.x86.sse.sfence")
+
+
+def spin_hint() -> None:
+    """Tell the processor that this is a wait loop."""
+    if ir.target().architecture == "x86-64":
+        ir.call_external("void", "llvm.x86.sse2.pause")
+    elif ir.target().architecture == "arm64":
+        ir.call_external("void", "llvm.aarch64.hint", constant(1, "int32"))
+
+
+def yield_thread() -> None:
+    ir.call_external("i32", "SwitchToThread" if sys.platform == "win32" else "sched_yield")
