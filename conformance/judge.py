@@ -19,7 +19,7 @@ from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, bool_, describe
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError, XnpyError
-from xnpy.core.rules import DESTINATIONS
+from xnpy.core.rules import OPS
 from xnpy.core.storage import Storage
 
 GUARD: Final = 256
@@ -208,5 +208,5 @@ def _judge_refusal(run: _Run, raises: type[Exception]) -> None:
         raise MismatchError(f"no {raises.__name__} was raised")
     # A bad id raises once, and leaves dst unspecified. Any other refusal writes nothing.
     run.backend.synchronize()
-    spoilt = range(DESTINATIONS.get(run.case.op, 1) if raises is IndexError else 0)
+    spoilt = range(OPS[run.case.op].writes if raises is IndexError else 0)
     run.require_unchanged(dict.fromkeys(spoilt, slice(None)))

@@ -67,7 +67,7 @@ class Backend(Protocol[S]):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         definition.check_subclass(cls, Backend)
-        definition.attach_rules(cls)
+        definition.guard_overrides(cls)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -116,6 +116,10 @@ class Backend(Protocol[S]):
         the buffers of `work` alive for as long as the result, and also any that its ops allocate.
         """
         return functools.partial(work, self)
+
+    def with_settings_frozen(self) -> Self:
+        """An instance for a replay's ops, which keeps today's settings. For a backend whose `capture` keeps them."""
+        return self
 
     # Sharing memory. A backend that leaves these alone exchanges tensors by copy.
 
@@ -234,6 +238,7 @@ class Backend(Protocol[S]):
         The other kinds are the functions of their names. round sends halves to even, and sign keeps a NaN. `parameter`
         is used as the nearest value of the compute type.
         """
+        defaults.elementwise.composed_unary(self, dst, src, kind=kind, count=count, parameter=parameter)
 
     def inplace_unary(self, dst: S, /, *, kind: UnaryKind, count: int, parameter: float = 0.0) -> None:
         """dst[i] = kind(dst[i])"""
@@ -533,4 +538,4 @@ class Backend(Protocol[S]):
         defaults.resampling.upsample_nearest2d(self, dst, src, planes, height, width, dst_height, dst_width)
 
 
-definition.attach_rules(Backend)
+definition.guard_defaults(Backend)

@@ -1,34 +1,77 @@
-"""What happens when a backend class is created: its overrides are checked, and each gets its op's argument rule."""
+"""What happens when a backend class is created: its overrides are checked, and each gets its op's guard."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from xnpy.core import diversion
+from xnpy.core.accepting import accepted_by
 from xnpy.core.dtypes import REQUIRED, DType, describe
 from xnpy.core.errors import BackendDefinitionError
 from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.guards import Route, guarded
+from xnpy.core.hooks import Call, Method
 from xnpy.core.kinds import UNARY_KINDS
-from xnpy.core.rules import RULES
+from xnpy.core.layout import Layout, dense
+from xnpy.core.rules import OPS
+from xnpy.core.signatures import Signature, wanted_by
+from xnpy.core.storage import Storage
 
 _Parameter = inspect.Parameter
 
-
-def attach_rules(cls: type) -> None:
-    """Put each op's rule in front of the method that `cls` resolves it to, unless it is there already."""
-    for op, rule in RULES.items():
-        method = inspect.getattr_static(cls, op)
-        if not _has_rule(method, op):
-            checked: Any = functools.wraps(method)(rule(method))
-            # `wraps` copies attributes to any later decorator, so the mark names the function that it is true of.
-            checked._xnpy_rule = (op, checked)
-            diversion.register(op, checked)
-            setattr(cls, op, checked)
+signatures: dict[str, Signature] = {}
+"""Each op's, from the time that the protocol's class exists."""
 
 
-def _has_rule(method: object, op: str) -> bool:
-    return getattr(method, "_xnpy_rule", None) == (op, method)
+def guard_defaults(protocol: type) -> None:
+    for name, op in OPS.items():
+        default = vars(protocol)[name]
+        signatures[name] = Signature(default)
+        _install(protocol, default, guarded(op, signatures[name], default, None))
+
+
+def guard_overrides(cls: type) -> None:
+    """Put a guard in front of each op that `cls` resolves to a function without one, such as a mixin's."""
+    for name, op in OPS.items():
+        override, *inherited = (vars(base)[name] for base in cls.__mro__ if name in vars(base))
+        if _method_behind(override, name):
+            continue
+        where = f"{cls.__name__}.{name}"
+        accepted = accepted_by(override, op, signatures[name], where)
+        fallback = next(filter(None, (_method_behind(each, name) for each in inherited)))
+        if accepted.when and (op.guard or getattr(fallback.checked, "__isabstractmethod__", False)):
+            raise BackendDefinitionError(f"{where} cannot decline calls, as there is no default to take them")
+        _install(cls, override, guarded(op, signatures[name], override, Route(fallback, *accepted)))
+
+
+def _install(cls: type, function: Callable[..., Any], method: Method) -> None:
+    attributes = vars(functools.update_wrapper(method.checked, function))
+    # An override that is made with `functools.wraps` of this one must not inherit its declaration.
+    attributes.pop("_xnpy_accepted", None)
+    attributes["_xnpy_method"] = method
+    setattr(cls, method.op.name, method.checked)
+
+
+def _method_behind(member: object, op: str) -> Method | None:
+    """`functools.wraps` copies attributes to a decorator's function, so the mark alone does not show a guard."""
+    method: Method | None = getattr(member, "_xnpy_method", None)
+    return method if method and method.checked is member and method.op.name == op else None
+
+
+def method_of(cls: type, op: str) -> Method:
+    """The guarded code that a backend class has for an op."""
+    return next(filter(None, (_method_behind(vars(base).get(op), op) for base in cls.__mro__)))
+
+
+def layouts_in(call: Call) -> list[tuple[int, Layout]]:
+    """For each storage among a call's arguments and keywords, its position and the elements that the op may use."""
+    op, operands = call.method.op, (*call.arguments, *call.keywords.values())
+    if not op.layouts:
+        return [(i, dense((each.length,))) for i, each in enumerate(operands) if isinstance(each, Storage)]
+    signature = signatures[op.name]
+    layouts = op.layouts(*(operands[signature.names.index(name)] for name in wanted_by(op.layouts)))
+    placed = zip(map(signature.names.index, signature.buffers), layouts, strict=True)
+    return [(i, layout) for i, layout in placed if layout and isinstance(operands[i], Storage)]
 
 
 def check_subclass(cls: type, protocol: type) -> None:
@@ -49,13 +92,13 @@ def _check_member(cls: type, name: str, declared: object, protocol: type) -> Non
     member = inspect.getattr_static(cls, name)
     if member is declared:
         for hidden in cls.__mro__[cls.__mro__.index(protocol) + 1 :]:
-            if name in RULES and name in vars(hidden):
+            if name in OPS and name in vars(hidden):
                 raise BackendDefinitionError(
                     f"{hidden.__name__}.{name} would never run; put {hidden.__name__} before Backend in the bases of "
                     f"{cls.__name__}"
                 )
     elif inspect.isfunction(declared):
-        if not _has_rule(member, name):
+        if not _method_behind(member, name):
             _check_override(cls, name, member, declared)
     elif isinstance(declared, property) and inspect.isfunction(member):
         raise BackendDefinitionError(f"{cls.__name__}.{name} must be a property, got a method; add @property")

@@ -2,8 +2,7 @@
 
 import os
 
-from xnpy.core.rules.checks import AnyBackend
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def fresh_integer() -> int:

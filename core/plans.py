@@ -224,7 +224,7 @@ class _Convolution(_Plan):
     groups: int
     dst: Layout
     _is_far_flung: bool
-    """Whether the steps or the padding dwarf the operands. Such a plan never reaches a backend's own code."""
+    """Whether the steps or the padding dwarf the operands, which is the option "far_flung" of the convolutions."""
 
     def _read(
         self,

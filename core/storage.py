@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xnpy.core.dtypes import DType
 
@@ -17,6 +17,9 @@ else:
     def TypeVar(name: str, *, bound: type, default: object) -> typing.TypeVar:
         # Only checkers read the default, and typing_extensions is slow to import.
         return typing.TypeVar(name, bound=bound)
+
+
+AnyBackend: TypeAlias = "Backend[Any]"
 
 
 class Storage:
@@ -75,8 +78,3 @@ def spans_meet(
         and second_start < second_stop
         and first.space == second.space
     )
-
-
-def meets_any(storage: Storage, others: Iterable[Storage]) -> bool:
-    """Whether a whole storage shares a byte with one of the others."""
-    return any(spans_meet(storage, 0, storage.length, other, 0, other.length) for other in others)

@@ -1,5 +1,6 @@
 """The CUDA backend: kernels compiled by NVRTC, launched through the driver API, with cuBLAS for products."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self, final
 
@@ -103,6 +104,10 @@ class CudaBackend(
     def capture(self, work: Callable[[Self], None], /) -> Callable[[], None]:
         # A subclass's own code could be missing from the graph.
         return graphs.capture(self, work) if type(self) is CudaBackend else super().capture(work)
+
+    @override
+    def with_settings_frozen(self) -> Self:
+        return copy.copy(self) if type(self) is CudaBackend else self
 
     @property
     def stream(self) -> int:

@@ -12,11 +12,12 @@ from xnpy.backends.cuda import compiler
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import SLOTS
-from xnpy.core import diversion
+from xnpy.core import hooks
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, bool_, float32, float64, int32, int64, uint8, uint32
 from xnpy.core.errors import ArgumentError, DriverError, DTypeError, needs
 from xnpy.core.layout import Layout
+from xnpy.core.op import Op
 from xnpy.core.rules.checks import source, target
 from xnpy.core.scalars import as_element, as_int
 
@@ -120,7 +121,7 @@ class CudaKernel:
 
         if blocks:
             written = sum(isinstance(each, Writes) for each in self.parameters)
-            diversion.call(f"the kernel {op}", run, written, backend, *(values[index] for index in order))
+            hooks.perform(Op(f"the kernel {op}", writes=written), run, backend, *(values[index] for index in order))
 
     def _value(self, backend: Backend[CudaStorage], index: int, argument: Any) -> CudaStorage | float:
         parameter, name = self.parameters[index], f"argument {index}"

@@ -8,12 +8,9 @@ from typing import Final
 
 from xnpy.backends.cuda.device import Device
 from xnpy.core.errors import out_of_range
+from xnpy.core.rules import OPS
 
-_ARGUMENTS: Final = {
-    **dict.fromkeys(("gather", "index_select", "scatter_set", "scatter_add", "index_add"), "ids"),
-    **dict.fromkeys(("rope", "rope_i", "rope_and_cache"), "pos"),
-    "attention": "kv_len",
-}
+_ARGUMENTS: Final = {name: op.checks_on_device for name, op in OPS.items() if op.checks_on_device}
 OP_CODES: Final = {op: code for code, op in enumerate(_ARGUMENTS, 1)}
 
 _Record: Final = ctypes.c_int64 * 4

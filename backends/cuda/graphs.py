@@ -17,9 +17,11 @@ from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import Template
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import NON_BLOCKING, Grid, PackInto, Stream
-from xnpy.core import diversion
+from xnpy.core import hooks
 from xnpy.core.dtypes import int64
 from xnpy.core.errors import DriverError
+from xnpy.core.hooks import Call
+from xnpy.core.spans import Region, span_of
 from xnpy.core.storage import Storage
 
 Ops = TypeVar("Ops", bound=CudaOps)
@@ -45,10 +47,6 @@ def _side_of(stream: Stream) -> Stream:
         return _sides[stream]
 
 
-def _span(storage: Storage) -> tuple[int, int]:
-    return storage.byte_offset, storage.byte_offset + storage.length * storage.dtype.itemsize
-
-
 class RecordingStream(Stream):
     def __init__(self, backend: CudaOps) -> None:
         self._backend, self.side = backend, _side_of(backend._stream)
@@ -56,25 +54,24 @@ class RecordingStream(Stream):
         self.cublas, self.cudnn = self.side.cublas, self.side.cudnn
         self.steps: list[Callable[[], None]] = []
         self.fault: CudaStorage | None = None
-        self._follows_ours, self._outer_handler = False, diversion.this_thread.handler
-        self._written: set[tuple[int, int]] = set()
+        self._follows_ours, self._outer_hook = False, hooks.current_hook()
+        self._written = Region()
 
-    def watch(self, op: diversion.Op, backend: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """A handler that notes what the ops write, their scratch included."""
-        self._written.update(_span(each) for each in arguments[: op.destinations] if isinstance(each, CudaStorage))
-        handler = self._outer_handler
-        result = handler(op, backend, arguments, options) if handler else op.run(backend, *arguments, **options)
+    def watch(self, call: Call) -> Any:
+        """A hook that notes what the ops write, their scratch included."""
+        for storage in call.arguments[: call.method.op.writes]:
+            self._written.add(span_of(storage))
+        result = self._outer_hook(call)
         if isinstance(result, CudaStorage):
-            self._written.add(_span(result))
+            self._written.add(span_of(result))
         return result
 
     def is_settled(self, storage: Storage) -> bool:
-        start, stop = _span(storage)
-        return not any(start < other_stop and other_start < stop for other_start, other_stop in self._written)
+        return not self._written.meets(span_of(storage))
 
     def fault_address(self) -> int:
         if self.fault is None:
-            self.fault = diversion.diverted(None, lambda: self._backend.cst(int64, value=0, count=4))
+            self.fault = hooks.with_hook(Call.run, lambda: self._backend.cst(int64, value=0, count=4))
         return self.fault.byte_offset
 
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
@@ -128,5 +125,5 @@ class _Graph:
 def capture(backend: Ops, work: Callable[[Ops], None]) -> Callable[[], None]:
     twin = copy.copy(backend)
     twin._stream = recorded = RecordingStream(backend)
-    diversion.diverted(recorded.watch, lambda: work(twin))
+    hooks.with_hook(recorded.watch, lambda: work(twin))
     return _Graph(backend._stream, recorded) if recorded.steps else lambda: None

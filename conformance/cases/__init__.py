@@ -23,7 +23,7 @@ from xnpy.conformance.cases import (
     rope,
     storage,
 )
-from xnpy.core.rules import RULES
+from xnpy.core.rules import OPS
 
 
 @functools.cache
@@ -35,5 +35,5 @@ def all_cases() -> tuple[Case, ...]:
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
     cases = [*ordinary, *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(), *large.cases()]
-    order = {op: index for index, op in enumerate(("name", "is_available", "synchronize", "capture", *RULES))}
+    order = {op: index for index, op in enumerate(("name", "is_available", "synchronize", "capture", *OPS))}
     return tuple(sorted(cases, key=lambda case: order[case.op]))

@@ -13,6 +13,8 @@ def _with_bias(sums: View, bias: Storage | None) -> View:
 
 
 def conv2d(backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, bias: Storage | None, plan: Conv) -> None:
+    if plan._is_far_flung:
+        return _tap_by_tap(backend, dst, src, weight, bias, plan)
     result = View(backend, dst, plan.dst)
     channels, groups, depth = result.shape[1], plan.groups, math.prod(plan.weight.shape[1:])
     filters = View(backend, weight, plan.weight).widened().reshape(groups, channels // groups, depth)
@@ -31,6 +33,8 @@ def conv2d(backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, bia
 def conv_transpose2d(
     backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, bias: Storage | None, plan: ConvTranspose
 ) -> None:
+    if plan._is_far_flung:
+        return _tap_by_tap(backend, dst, src, weight, bias, plan)
     batch, in_channels, height, width = plan.src.shape
     _, channels, dst_height, dst_width = plan.dst.shape
     groups, (_, _, *kernel), (top, left) = plan.groups, plan.weight.shape, plan.padding
@@ -60,7 +64,7 @@ def _links(plan: Conv | ConvTranspose, axis: int, near: int, far: int) -> list[t
     return links
 
 
-def tap_by_tap(
+def _tap_by_tap(
     backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, bias: Storage | None, plan: Conv | ConvTranspose
 ) -> None:
     """Either direction, with positions worked out in Python's integers and no padding ever stored."""

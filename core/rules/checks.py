@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias
 
 from xnpy.core.dtypes import DType, describe
 from xnpy.core.errors import ArgumentError, DeviceMismatchError, DTypeError, needs
 from xnpy.core.layout import Layout, Shape, coalesce, overlaps_itself
-from xnpy.core.storage import Storage, same_device, spans_meet
+from xnpy.core.storage import AnyBackend, Storage, same_device, spans_meet
 
-if TYPE_CHECKING:
-    from xnpy.core.backend import Backend
-
-AnyBackend: TypeAlias = "Backend[Any]"
-Method: TypeAlias = Callable[..., Any]
-Rule: TypeAlias = Callable[[Method], Method]
 DTypes: TypeAlias = frozenset[DType] | tuple[DType, ...]
 
 
 def are_plain(backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, count: int) -> bool:
     """The commonest operands of all, in one step: `count` floats of this backend, which lie apart from dst."""
-    if not (isinstance(dst, Storage) and type(dst) is type(lhs) is type(rhs) and type(count) is int):
+    if not (isinstance(dst, Storage) and type(dst) is type(lhs) is type(rhs)):
         return False
     dtype, start = dst.dtype, dst.byte_offset
     size = count * dtype.itemsize
@@ -96,7 +89,8 @@ def separate_or_same(
 
 def strided_target(op: str, backend: AnyBackend, dst: Storage, dtypes: DTypes, layout: Layout) -> DType:
     """Check a destination that is written through a layout."""
-    _bounded(op, "dst", layout)
+    if layout.start < 0:
+        raise _before_the_buffer(op, "dst", layout)
     dtype = target(op, "dst", backend, dst, dtypes, layout.stop)
     if not layout.is_contiguous and overlaps_itself(layout):
         raise ArgumentError(needs(op, "dst's layout", "one that gives each element its own position", layout))
@@ -114,8 +108,8 @@ def strided_separate(
     dst_layout: Layout,
 ) -> DType:
     """Check a strided source whose span must not meet dst's."""
-    if type(layout) is not Layout or layout.start < 0:
-        _bounded(op, name, layout)
+    if layout.start < 0:
+        raise _before_the_buffer(op, name, layout)
     dtype = source(op, name, backend, storage, dtypes, layout.stop)
     if spans_meet(dst, dst_layout.start, dst_layout.stop, storage, layout.start, layout.stop):
         raise _overlap(op, name)
@@ -133,7 +127,8 @@ def strided_separate_or_same(
     dst_layout: Layout,
 ) -> DType:
     """Check a strided source of an elementwise op: it has dst's shape, and may be dst itself."""
-    _bounded(op, name, layout)
+    if layout.start < 0:
+        raise _before_the_buffer(op, name, layout)
     if layout.shape != dst_layout.shape:
         raise ArgumentError(needs(op, f"{name}'s layout", f"of dst's shape {dst_layout.shape}", layout.shape))
     dtype = source(op, name, backend, storage, dtypes, layout.stop)
@@ -157,23 +152,14 @@ def one_of(op: str, name: str, value: str, choices: tuple[str, ...]) -> None:
         raise ArgumentError(needs(op, name, f"one of {', '.join(choices)}", repr(value)))
 
 
-def plan_of(op: str, plan: object, cls: type) -> None:
-    """Check that `plan` is the op's own kind of plan, which has checked the sizes."""
-    if not isinstance(plan, cls):
-        raise DTypeError(needs(op, "plan", f"a {cls.__name__}", type(plan).__name__))
-
-
 def not_empty(op: str, name: str, shape: Shape) -> None:
     """Refuse to take a result from no elements."""
     if 0 in shape:
         raise ArgumentError(needs(op, name, "at least 1", shape[0] if len(shape) == 1 else shape))
 
 
-def _bounded(op: str, name: str, layout: Layout) -> None:
-    if not isinstance(layout, Layout):
-        raise DTypeError(needs(op, f"{name}'s layout", "a Layout", type(layout).__name__))
-    if layout.start < 0:
-        raise ArgumentError(needs(op, f"{name}'s layout", "within the buffer", f"{layout}, down to {layout.start}"))
+def _before_the_buffer(op: str, name: str, layout: Layout) -> ArgumentError:
+    return ArgumentError(needs(op, f"{name}'s layout", "within the buffer", f"{layout}, down to {layout.start}"))
 
 
 def _overlap(op: str, name: str, alternative: str = "") -> ArgumentError:

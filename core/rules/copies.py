@@ -1,78 +1,66 @@
-"""Rules for the strided copies."""
+"""The strided copies."""
 
 from xnpy.core.dtypes import ALL
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import Layout, Shape
-from xnpy.core.rules.checks import AnyBackend, Method, Rule, separate, strided_separate, strided_target, target
-from xnpy.core.scalars import as_int, as_ints, as_size
-from xnpy.core.storage import Storage
+from xnpy.core.layout import Layout, Shape, dense
+from xnpy.core.op import Op
+from xnpy.core.rules.checks import separate, strided_separate, strided_target, target
+from xnpy.core.scalars import as_int, as_ints
+from xnpy.core.storage import AnyBackend, Storage
 
 
-def copy_strided(run: Method) -> Method:
-    def checked(backend: AnyBackend, dst: Storage, src: Storage, /, *, dst_layout: Layout, src_layout: Layout) -> None:
-        op = "copy_strided"
-        dtype = strided_target(op, backend, dst, ALL, dst_layout)
-        strided_separate(op, "src", backend, src, (dtype,), src_layout, dst, dst_layout)
-        if src_layout.shape != dst_layout.shape:
-            raise ArgumentError(needs(op, "src's layout", f"of dst's shape {dst_layout.shape}", src_layout.shape))
-        if dst_layout.size:
-            run(backend, dst, src, dst_layout=dst_layout, src_layout=src_layout)
-
-    return checked
+def _copy_strided(
+    op: str, backend: AnyBackend, dst: Storage, src: Storage, dst_layout: Layout, src_layout: Layout
+) -> bool:
+    dtype = strided_target(op, backend, dst, ALL, dst_layout)
+    strided_separate(op, "src", backend, src, (dtype,), src_layout, dst, dst_layout)
+    if src_layout.shape != dst_layout.shape:
+        raise ArgumentError(needs(op, "src's layout", f"of dst's shape {dst_layout.shape}", src_layout.shape))
+    return dst_layout.size > 0
 
 
-def transpose(run: Method) -> Method:
-    def checked(
-        backend: AnyBackend, dst: Storage, src: Storage, /, *, shape: Shape, first_axis: int, second_axis: int
-    ) -> None:
-        op = "transpose"
-        shape = as_ints(op, "shape", shape, 0)
-        count = Layout(shape).size
-        first_axis = as_int(op, "first_axis", first_axis, 0, len(shape) - 1)
-        second_axis = as_int(op, "second_axis", second_axis, 0, len(shape) - 1)
-        separate(op, "src", backend, src, (target(op, "dst", backend, dst, ALL, count),), count, dst, count)
-        if count:
-            run(backend, dst, src, shape=shape, first_axis=first_axis, second_axis=second_axis)
-
-    return checked
+def _transpose(
+    op: str, backend: AnyBackend, dst: Storage, src: Storage, shape: Shape, first_axis: int, second_axis: int
+) -> tuple[Shape] | None:
+    shape = as_ints(op, "shape", shape, 0)
+    count = Layout(shape).size
+    as_int(op, "first_axis", first_axis, 0, len(shape) - 1)
+    as_int(op, "second_axis", second_axis, 0, len(shape) - 1)
+    separate(op, "src", backend, src, (target(op, "dst", backend, dst, ALL, count),), count, dst, count)
+    return (shape,) if count else None
 
 
-def copy2d(run: Method) -> Method:
-    def checked(
-        backend: AnyBackend,
-        dst: Storage,
-        src: Storage,
-        /,
-        *,
-        rows: int,
-        cols: int,
-        dst_stride: int,
-        src_stride: int,
-        dst_offset: int = 0,
-        src_offset: int = 0,
-    ) -> None:
-        op = "copy2d"
-        rows, cols = as_size(op, "rows", rows), as_size(op, "cols", cols)
-        dst_stride, src_stride = as_int(op, "dst_stride", dst_stride), as_int(op, "src_stride", src_stride)
-        dst_offset, src_offset = as_size(op, "dst_offset", dst_offset), as_size(op, "src_offset", src_offset)
-        written = Layout((rows, cols), (dst_stride, 1), dst_offset)
-        dtype = strided_target(op, backend, dst, ALL, written)
-        read = Layout((rows, cols), (src_stride, 1), src_offset)
-        strided_separate(op, "src", backend, src, (dtype,), read, dst, written)
-        if written.size:
-            run(
-                backend,
-                dst,
-                src,
-                rows=rows,
-                cols=cols,
-                dst_stride=written.strides[0],
-                src_stride=read.strides[0],
-                dst_offset=dst_offset,
-                src_offset=src_offset,
-            )
-
-    return checked
+def _transpose_layouts(shape: Shape, first_axis: int, second_axis: int) -> list[Layout]:
+    swapped = list(shape)
+    swapped[first_axis], swapped[second_axis] = shape[second_axis], shape[first_axis]
+    return [dense(tuple(swapped)), dense(shape)]
 
 
-RULES: dict[str, Rule] = {"copy_strided": copy_strided, "transpose": transpose, "copy2d": copy2d}
+def _copy2d_layouts(
+    rows: int, cols: int, dst_stride: int, src_stride: int, dst_offset: int, src_offset: int
+) -> list[Layout]:
+    return [Layout((rows, cols), (dst_stride, 1), dst_offset), Layout((rows, cols), (src_stride, 1), src_offset)]
+
+
+def _copy2d(
+    op: str,
+    backend: AnyBackend,
+    dst: Storage,
+    src: Storage,
+    rows: int,
+    cols: int,
+    dst_stride: int,
+    src_stride: int,
+    dst_offset: int,
+    src_offset: int,
+) -> tuple[int, int] | None:
+    dst_stride, src_stride = as_int(op, "dst_stride", dst_stride), as_int(op, "src_stride", src_stride)
+    written, read = _copy2d_layouts(rows, cols, dst_stride, src_stride, dst_offset, src_offset)
+    return (written.strides[0], read.strides[0]) if _copy_strided(op, backend, dst, src, written, read) else None
+
+
+OPS = (
+    Op("copy_strided", _copy_strided, lambda dst_layout, src_layout: [dst_layout, src_layout]),
+    Op("transpose", _transpose, _transpose_layouts, converts=("shape",), hands_to="copy_strided"),
+    Op("copy2d", _copy2d, _copy2d_layouts, converts=("dst_stride", "src_stride"), hands_to="copy_strided"),
+)

@@ -1,127 +1,106 @@
-"""Rules for the fused ops."""
+"""The fused steps of a transformer layer."""
 
 from xnpy.core.dtypes import FLOATS, INTEGERS
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.kinds import GATE_KINDS, GateKind
-from xnpy.core.layout import dense
+from xnpy.core.layout import Layout, dense
+from xnpy.core.op import Op
 from xnpy.core.plans import RopeCache
-from xnpy.core.rules.checks import (
-    AnyBackend,
-    Method,
-    Rule,
-    one_of,
-    plan_of,
-    separate,
-    separate_or_same,
-    strided_separate,
-    target,
-)
-from xnpy.core.rules.norms import checked_eps
+from xnpy.core.rules.checks import separate, separate_or_same, strided_separate, target
+from xnpy.core.rules.norms import check_eps
+from xnpy.core.rules.rope import table_and_pos_layouts
 from xnpy.core.scalars import as_size
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
-def add_rms_norm(run: Method) -> Method:
-    def checked(
-        backend: AnyBackend,
-        dst: Storage,
-        total: Storage,
-        lhs: Storage,
-        rhs: Storage,
-        weight: Storage,
-        /,
-        *,
-        rows: int,
-        cols: int,
-        eps: float,
-    ) -> None:
-        op = "add_rms_norm"
-        rows, cols, eps = as_size(op, "rows", rows), as_size(op, "cols", cols), checked_eps(op, eps)
-        count = rows * cols
-        same = (target(op, "dst", backend, dst, FLOATS, count),)
-        target(op, "total", backend, total, same, count)
-        for name, storage in (("total", total), ("lhs", lhs), ("rhs", rhs)):
-            separate(op, name, backend, storage, same, count, dst, count)
-            separate_or_same(op, name, backend, storage, same, count, total)
-        for written in (dst, total):
-            separate(op, "weight", backend, weight, same, cols, written, count)
-        if count:
-            run(backend, dst, total, lhs, rhs, weight, rows=rows, cols=cols, eps=eps)
-
-    return checked
+def _add_rms_norm(
+    op: str,
+    backend: AnyBackend,
+    dst: Storage,
+    total: Storage,
+    lhs: Storage,
+    rhs: Storage,
+    weight: Storage,
+    rows: int,
+    cols: int,
+    eps: float,
+) -> bool:
+    check_eps(op, eps)
+    count = rows * cols
+    same = (target(op, "dst", backend, dst, FLOATS, count),)
+    target(op, "total", backend, total, same, count)
+    for name, storage in (("total", total), ("lhs", lhs), ("rhs", rhs)):
+        separate(op, name, backend, storage, same, count, dst, count)
+        separate_or_same(op, name, backend, storage, same, count, total)
+    for written in (dst, total):
+        separate(op, "weight", backend, weight, same, cols, written, count)
+    return count > 0
 
 
-def gated_activation(run: Method) -> Method:
-    def checked(
-        backend: AnyBackend,
-        dst: Storage,
-        gate: Storage,
-        up: Storage,
-        /,
-        *,
-        kind: GateKind,
-        rows: int,
-        cols: int,
-        gate_stride: int,
-        up_stride: int,
-    ) -> None:
-        op = "gated_activation"
-        one_of(op, "kind", kind, GATE_KINDS)
-        rows, cols = as_size(op, "rows", rows), as_size(op, "cols", cols)
-        gate_stride, up_stride = as_size(op, "gate_stride", gate_stride), as_size(op, "up_stride", up_stride)
-        count = rows * cols
-        same = (target(op, "dst", backend, dst, FLOATS, count),)
-        separate(op, "gate", backend, gate, same, count and (rows - 1) * gate_stride + cols, dst, count)
-        separate(op, "up", backend, up, same, count and (rows - 1) * up_stride + cols, dst, count)
-        if rows == 1:
-            # They never take a step, and could overflow a kernel's arithmetic.
-            gate_stride = up_stride = cols
-        if count:
-            run(backend, dst, gate, up, kind=kind, rows=rows, cols=cols, gate_stride=gate_stride, up_stride=up_stride)
-
-    return checked
+def _gated_activation(
+    op: str,
+    backend: AnyBackend,
+    dst: Storage,
+    gate: Storage,
+    up: Storage,
+    rows: int,
+    cols: int,
+    gate_stride: int,
+    up_stride: int,
+) -> tuple[int, int] | None:
+    gate_stride, up_stride = as_size(op, "gate_stride", gate_stride), as_size(op, "up_stride", up_stride)
+    count = rows * cols
+    same = (target(op, "dst", backend, dst, FLOATS, count),)
+    separate(op, "gate", backend, gate, same, count and (rows - 1) * gate_stride + cols, dst, count)
+    separate(op, "up", backend, up, same, count and (rows - 1) * up_stride + cols, dst, count)
+    if not count:
+        return None
+    # The strides of a single row never take a step, and could overflow a kernel's arithmetic.
+    return (cols, cols) if rows == 1 else (gate_stride, up_stride)
 
 
-def rope_and_cache(run: Method) -> Method:
-    def checked(
-        backend: AnyBackend,
-        dst: Storage,
-        k_cache: Storage,
-        v_cache: Storage,
-        q: Storage,
-        k: Storage,
-        v: Storage,
-        cos: Storage,
-        sin: Storage,
-        /,
-        *,
-        plan: RopeCache,
-        pos: int | Storage = 0,
-    ) -> None:
-        op = "rope_and_cache"
-        plan_of(op, plan, RopeCache)
-        batch, _, steps, _ = plan.q.shape
-        same = (target(op, "dst", backend, dst, FLOATS, plan.q.size),)
-        targets = [("dst", dst, dense(plan.q.shape)), ("k_cache", k_cache, plan.k_cache)]
-        targets += [("v_cache", v_cache, plan.v_cache)]
-        for i, (name, written, layout) in enumerate(targets):
-            target(op, name, backend, written, same, layout.size)
-            for other in (*targets[i + 1 :], ("q", q, plan.q), ("k", k, plan.k), ("v", v, plan.v)):
-                strided_separate(op, other[0], backend, other[1], same, other[2], written, layout)
-            separate(op, "cos", backend, cos, same, plan.rope.table_size, written, layout.size)
-            separate(op, "sin", backend, sin, same, plan.rope.table_size, written, layout.size)
-            if isinstance(pos, Storage):
-                separate(op, "pos", backend, pos, INTEGERS, batch, written, layout.size)
-        first = 0
-        if not isinstance(pos, Storage):
-            first = pos = as_size(op, "pos", pos)
-        if first > plan.last_pos:
-            needed = f"at least {first + steps} rows long for {steps} steps from pos {first}"
-            raise ArgumentError(needs(op, "the tables and the caches", needed, plan.last_pos + steps))
-        if plan.q.size:
-            run(backend, dst, k_cache, v_cache, q, k, v, cos, sin, plan=plan, pos=pos)
-
-    return checked
+def _gated_layouts(rows: int, cols: int, gate_stride: int, up_stride: int) -> list[Layout]:
+    return [Layout((rows, cols), (stride, 1)) for stride in (cols, gate_stride, up_stride)]
 
 
-RULES: dict[str, Rule] = {rule.__name__: rule for rule in (add_rms_norm, gated_activation, rope_and_cache)}
+def _rope_and_cache(
+    op: str,
+    backend: AnyBackend,
+    dst: Storage,
+    k_cache: Storage,
+    v_cache: Storage,
+    q: Storage,
+    k: Storage,
+    v: Storage,
+    cos: Storage,
+    sin: Storage,
+    plan: RopeCache,
+    pos: int | Storage,
+) -> bool:
+    batch, _, steps, _ = plan.q.shape
+    same = (target(op, "dst", backend, dst, FLOATS, plan.q.size),)
+    targets = [("dst", dst, dense(plan.q.shape)), ("k_cache", k_cache, plan.k_cache)]
+    targets += [("v_cache", v_cache, plan.v_cache)]
+    for i, (name, written, layout) in enumerate(targets):
+        target(op, name, backend, written, same, layout.size)
+        for other in (*targets[i + 1 :], ("q", q, plan.q), ("k", k, plan.k), ("v", v, plan.v)):
+            strided_separate(op, other[0], backend, other[1], same, other[2], written, layout)
+        separate(op, "cos", backend, cos, same, plan.rope.table_size, written, layout.size)
+        separate(op, "sin", backend, sin, same, plan.rope.table_size, written, layout.size)
+        if isinstance(pos, Storage):
+            separate(op, "pos", backend, pos, INTEGERS, batch, written, layout.size)
+    first = 0 if isinstance(pos, Storage) else pos
+    if first > plan.last_pos:
+        needed = f"at least {first + steps} rows long for {steps} steps from pos {first}"
+        raise ArgumentError(needs(op, "the tables and the caches", needed, plan.last_pos + steps))
+    return plan.q.size > 0
+
+
+def _rope_and_cache_layouts(plan: RopeCache) -> list[Layout]:
+    return [dense(plan.q.shape), plan.k_cache, plan.v_cache, plan.q, plan.k, plan.v, *table_and_pos_layouts(plan.rope)]
+
+
+OPS = (
+    Op("add_rms_norm", _add_rms_norm, lambda rows, cols: [dense((rows, cols))] * 4 + [dense((cols,))], writes=2),
+    Op("gated_activation", _gated_activation, _gated_layouts, converts=("gate_stride", "up_stride")),
+    Op("rope_and_cache", _rope_and_cache, _rope_and_cache_layouts, writes=3, checks_on_device="pos"),
+)

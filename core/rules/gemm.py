@@ -1,25 +1,21 @@
-"""The rule for matrix products."""
+"""Matrix products."""
 
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import FLOATS
+from xnpy.core.op import Op
 from xnpy.core.plans import Gemm
-from xnpy.core.rules.checks import AnyBackend, Method, Rule, plan_of, strided_separate, strided_target
-from xnpy.core.storage import Storage
+from xnpy.core.rules.checks import strided_separate, strided_target
+from xnpy.core.storage import AnyBackend, Storage
 
 
-def gemm(run: Method) -> Method:
-    def checked(backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, /, *, plan: Gemm) -> None:
-        plan_of("gemm", plan, Gemm)
-        written = plan.dst
-        same = (strided_target("gemm", backend, dst, FLOATS, written),)
-        strided_separate("gemm", "lhs", backend, lhs, same, plan.lhs, dst, written)
-        strided_separate("gemm", "rhs", backend, rhs, same, plan.rhs, dst, written)
-        if written.size and plan.k:
-            run(backend, dst, lhs, rhs, plan=plan)
-        elif written.size:
-            View(backend, dst, written).assign(0)
-
-    return checked
+def _gemm(op: str, backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, plan: Gemm) -> bool:
+    written = plan.dst
+    same = (strided_target(op, backend, dst, FLOATS, written),)
+    strided_separate(op, "lhs", backend, lhs, same, plan.lhs, dst, written)
+    strided_separate(op, "rhs", backend, rhs, same, plan.rhs, dst, written)
+    if written.size and not plan.k:
+        View(backend, dst, written).assign(0)
+    return written.size * plan.k > 0
 
 
-RULES: dict[str, Rule] = {"gemm": gemm}
+OPS = (Op("gemm", _gemm, lambda plan: [plan.dst, plan.lhs, plan.rhs]),)

@@ -1,45 +1,38 @@
-"""The rule that the five indexing ops share."""
+"""The five indexing ops, which share a rule."""
 
-import functools
+from typing import Any
 
 from xnpy.core.dtypes import ALL, INTEGERS, NUMBERS
 from xnpy.core.errors import IndexRangeError, needs
-from xnpy.core.rules.checks import AnyBackend, Method, Rule, separate, target
-from xnpy.core.scalars import as_size
-from xnpy.core.storage import Storage
+from xnpy.core.layout import Layout, dense
+from xnpy.core.op import Op
+from xnpy.core.rules.checks import DTypes, separate, target
+from xnpy.core.storage import AnyBackend, Storage
 
 
-def indexed(op: str, run: Method) -> Method:
-    reads_by_id = op in ("gather", "index_select")
-    shares_ids = op in ("index_select", "index_add")
-    dtypes = NUMBERS if op.endswith("_add") else ALL
-
-    def checked(
-        backend: AnyBackend,
-        dst: Storage,
-        src: Storage,
-        ids: Storage,
-        /,
-        *,
-        outer: int,
-        dim: int,
-        inner: int,
-        id_count: int,
-    ) -> None:
-        outer, dim, inner = as_size(op, "outer", outer), as_size(op, "dim", dim), as_size(op, "inner", inner)
-        id_count = as_size(op, "id_count", id_count)
+def _indexing(name: str, dtypes: DTypes, *, reads_by_id: bool, shares_ids: bool, **facts: Any) -> Op:
+    def rule(
+        backend: AnyBackend, dst: Storage, src: Storage, ids: Storage, outer: int, dim: int, inner: int, id_count: int
+    ) -> bool:
         whole, picked = outer * dim * inner, outer * id_count * inner
         written, read = (picked, whole) if reads_by_id else (whole, picked)
-        separate(op, "src", backend, src, (target(op, "dst", backend, dst, dtypes, written),), read, dst, written)
-        separate(op, "ids", backend, ids, INTEGERS, id_count if shares_ids else picked, dst, written)
+        separate(name, "src", backend, src, (target(name, "dst", backend, dst, dtypes, written),), read, dst, written)
+        separate(name, "ids", backend, ids, INTEGERS, id_count if shares_ids else picked, dst, written)
         if picked and not dim:
-            raise IndexRangeError(needs(op, "ids", "empty for an empty axis", f"{id_count} of them"))
-        if picked:
-            run(backend, dst, src, ids, outer=outer, dim=dim, inner=inner, id_count=id_count)
+            raise IndexRangeError(needs(name, "ids", "empty for an empty axis", f"{id_count} of them"))
+        return picked > 0
 
-    return checked
+    def layouts(outer: int, dim: int, inner: int, id_count: int) -> list[Layout]:
+        whole, picked = dense((outer, dim, inner)), dense((outer, id_count, inner))
+        return [*((picked, whole) if reads_by_id else (whole, picked)), dense((id_count,)) if shares_ids else picked]
+
+    return Op(name, rule, layouts, checks_on_device="ids", **facts)
 
 
-RULES: dict[str, Rule] = {
-    op: functools.partial(indexed, op) for op in ("gather", "index_select", "scatter_set", "scatter_add", "index_add")
-}
+OPS = (
+    _indexing("gather", ALL, reads_by_id=True, shares_ids=False),
+    _indexing("index_select", ALL, reads_by_id=True, shares_ids=True),
+    _indexing("scatter_set", ALL, reads_by_id=False, shares_ids=False),
+    _indexing("scatter_add", NUMBERS, reads_by_id=False, shares_ids=False, runs_on_host=True),
+    _indexing("index_add", NUMBERS, reads_by_id=False, shares_ids=True, builds_on="scatter_add"),
+)

@@ -1,74 +1,54 @@
-"""Rules for softmax and the norms."""
+"""softmax and the norms."""
 
 import math
 
 from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.rules.checks import AnyBackend, Method, Rule, are_plain, separate, separate_or_same, target
-from xnpy.core.scalars import as_flag, as_float, as_size
-from xnpy.core.storage import Storage
+from xnpy.core.layout import dense
+from xnpy.core.op import Op
+from xnpy.core.rules.checks import are_plain, separate, separate_or_same, target
+from xnpy.core.storage import AnyBackend, Storage
 
 
-def _rows(op: str, backend: AnyBackend, dst: Storage, src: Storage, rows: int, cols: int) -> tuple[int, int]:
-    if type(rows) is type(cols) is int and rows > 0 and are_plain(backend, dst, src, src, rows * cols):
-        return rows, cols
-    rows, cols = as_size(op, "rows", rows), as_size(op, "cols", cols)
-    separate_or_same(op, "src", backend, src, (target(op, "dst", backend, dst, FLOATS, rows * cols),), rows * cols, dst)
-    return rows, cols
-
-
-def checked_eps(op: str, eps: float) -> float:
-    eps = as_float(op, "eps", eps)
+def check_eps(op: str, eps: float) -> None:
     if not 0 <= eps < math.inf:
         raise ArgumentError(needs(op, "eps", "finite and at least 0", eps))
-    return eps
 
 
-def softmax(run: Method) -> Method:
-    def checked(backend: AnyBackend, dst: Storage, src: Storage, /, *, rows: int, cols: int) -> None:
-        rows, cols = _rows("softmax", backend, dst, src, rows, cols)
-        if rows and cols:
-            run(backend, dst, src, rows=rows, cols=cols)
-
-    return checked
+def _rows(op: str, backend: AnyBackend, dst: Storage, src: Storage, rows: int, cols: int) -> bool:
+    count = rows * cols
+    if not are_plain(backend, dst, src, src, count):
+        separate_or_same(op, "src", backend, src, (target(op, "dst", backend, dst, FLOATS, count),), count, dst)
+    return count > 0
 
 
-def rms_norm(run: Method) -> Method:
-    def checked(
-        backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, /, *, rows: int, cols: int, eps: float
-    ) -> None:
-        rows, cols = _rows("rms_norm", backend, dst, src, rows, cols)
-        separate("rms_norm", "weight", backend, weight, (dst.dtype,), cols, dst, rows * cols)
-        eps = checked_eps("rms_norm", eps)
-        if rows and cols:
-            run(backend, dst, src, weight, rows=rows, cols=cols, eps=eps)
-
-    return checked
+def _rms_norm(
+    op: str, backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, rows: int, cols: int, eps: float
+) -> bool:
+    has_work = _rows(op, backend, dst, src, rows, cols)
+    separate(op, "weight", backend, weight, (dst.dtype,), cols, dst, rows * cols)
+    check_eps(op, eps)
+    return has_work
 
 
-def layer_norm(run: Method) -> Method:
-    def checked(
-        backend: AnyBackend,
-        dst: Storage,
-        src: Storage,
-        weight: Storage,
-        bias: Storage,
-        /,
-        *,
-        rows: int,
-        cols: int,
-        eps: float,
-        remove_mean: bool = True,
-    ) -> None:
-        op = "layer_norm"
-        rows, cols = _rows(op, backend, dst, src, rows, cols)
-        separate(op, "weight", backend, weight, (dst.dtype,), cols, dst, rows * cols)
-        separate(op, "bias", backend, bias, (dst.dtype,), cols, dst, rows * cols)
-        eps, remove_mean = checked_eps(op, eps), as_flag(op, "remove_mean", remove_mean)
-        if rows and cols:
-            run(backend, dst, src, weight, bias, rows=rows, cols=cols, eps=eps, remove_mean=remove_mean)
-
-    return checked
+def _layer_norm(
+    op: str,
+    backend: AnyBackend,
+    dst: Storage,
+    src: Storage,
+    weight: Storage,
+    bias: Storage,
+    rows: int,
+    cols: int,
+    eps: float,
+) -> bool:
+    has_work = _rms_norm(op, backend, dst, src, weight, rows, cols, eps)
+    separate(op, "bias", backend, bias, (dst.dtype,), cols, dst, rows * cols)
+    return has_work
 
 
-RULES: dict[str, Rule] = {"softmax": softmax, "rms_norm": rms_norm, "layer_norm": layer_norm}
+OPS = (
+    Op("softmax", _rows, lambda rows, cols: [dense((rows, cols))] * 2),
+    Op("rms_norm", _rms_norm, lambda rows, cols: [dense((rows, cols))] * 2 + [dense((cols,))]),
+    Op("layer_norm", _layer_norm, lambda rows, cols: [dense((rows, cols))] * 2 + [dense((cols,))] * 2),
+)

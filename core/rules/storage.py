@@ -1,16 +1,21 @@
-"""Rules for allocation, transfer, fill, copy and casts."""
+"""Allocation, transfer, fill, copy and casts."""
 
-import functools
 import math
+import weakref
+from collections.abc import Callable
 
 import numpy as np
 
+from xnpy.core.bystanders import accounted_for, report_view, watchers
 from xnpy.core.dtypes import ALL, Array, DType, Scalar, bool_, counterpart, describe
 from xnpy.core.errors import DTypeError, OutOfMemoryError, UnsupportedError, needs
+from xnpy.core.hooks import Method, dispatch, this_thread
 from xnpy.core.host import refuse_masked
-from xnpy.core.rules.checks import AnyBackend, Method, Rule, separate_or_same, source, target
+from xnpy.core.layout import dense
+from xnpy.core.op import Op
+from xnpy.core.rules.checks import separate_or_same, source, target
 from xnpy.core.scalars import INT64_MAX, as_element, as_size
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def _allocatable(op: str, backend: AnyBackend, dtype: DType, count: int) -> int:
@@ -35,97 +40,93 @@ def _flat(op: str, array: Array) -> tuple[Array, DType]:
     return flat.view(np.uint8) != 0 if dtype is bool_ else flat, dtype
 
 
-def alloc_uninit(run: Method) -> Method:
-    def checked(backend: AnyBackend, dtype: DType, /, *, count: int) -> object:
+def _guard_alloc_uninit(method: Method) -> Callable[..., object]:
+    run = method.run
+
+    def alloc_uninit(backend: AnyBackend, dtype: DType, /, *, count: int) -> object:
         if not (type(count) is int and 0 <= count < 2**58 and type(dtype) is DType and dtype in backend.dtypes):
             count = _allocatable("alloc_uninit", backend, dtype, count)
         try:
-            return run(backend, dtype, count=count)
+            if this_thread.hook:
+                storage = dispatch(method, backend, (dtype,), {"count": count})
+            else:
+                storage = run(backend, dtype, count=count)
+                if watchers:
+                    accounted_for[id(storage)] = weakref.ref(storage)
         except OutOfMemoryError:
             raise
         except MemoryError as error:
             raise OutOfMemoryError(
                 f"alloc_uninit: {backend.name} has no room for {count * dtype.itemsize} bytes"
             ) from error
+        return storage
 
-    return checked
+    return alloc_uninit
 
 
-def slice_(run: Method) -> Method:
-    def checked(backend: AnyBackend, storage: Storage, /, *, offset: int, count: int) -> object:
-        offset, count = as_size("slice", "offset", offset), as_size("slice", "count", count)
+def _guard_slice(method: Method) -> Callable[..., object]:
+    run = method.run
+
+    def slice_(backend: AnyBackend, storage: Storage, /, *, offset: int, count: int) -> object:
+        if not (type(offset) is type(count) is int and 0 <= offset | count <= INT64_MAX):
+            offset, count = as_size("slice", "offset", offset), as_size("slice", "count", count)
         source("slice", "storage", backend, storage, ALL, offset + count)
-        view = run(backend, storage, offset=offset, count=count)
+        if this_thread.hook:
+            view = dispatch(method, backend, (storage,), {"offset": offset, "count": count})
+        else:
+            view = run(backend, storage, offset=offset, count=count)
+        if watchers:
+            report_view(storage, view)
         if storage.readonly:
             view.readonly = True
         return view
 
-    return checked
+    return slice_
 
 
-def upload(run: Method) -> Method:
-    def checked(backend: AnyBackend, dst: Storage, array: Array, /) -> None:
-        array, dtype = _flat("upload", array)
-        target("upload", "dst", backend, dst, (dtype,), array.size)
-        if array.size:
-            run(backend, dst, array)
-
-    return checked
+def _upload(op: str, backend: AnyBackend, dst: Storage, array: Array) -> tuple[Array] | None:
+    array, dtype = _flat(op, array)
+    target(op, "dst", backend, dst, (dtype,), array.size)
+    return (array,) if array.size else None
 
 
-def from_numpy(run: Method) -> Method:
-    def checked(backend: AnyBackend, array: Array, /) -> object:
-        array, dtype = _flat("from_numpy", array)
-        _allocatable("from_numpy", backend, dtype, array.size)
-        return run(backend, array)
-
-    return checked
+def _from_numpy(op: str, backend: AnyBackend, array: Array) -> tuple[Array]:
+    array, dtype = _flat(op, array)
+    _allocatable(op, backend, dtype, array.size)
+    return (array,)
 
 
-def cst(run: Method) -> Method:
-    def checked(backend: AnyBackend, dtype: DType, /, *, value: Scalar, count: int) -> object:
-        count = _allocatable("cst", backend, dtype, count)
-        return run(backend, dtype, value=as_element("cst", "value", value, dtype), count=count)
-
-    return checked
+def _cst(op: str, backend: AnyBackend, dtype: DType, value: Scalar, count: int) -> tuple[Scalar, int]:
+    count = _allocatable(op, backend, dtype, count)
+    return as_element(op, "value", value, dtype), count
 
 
-def query(op: str, run: Method) -> Method:
-    def checked(backend: AnyBackend, src: Storage, /) -> object:
-        source(op, "storage", backend, src, ALL, 0)
-        return run(backend, src)
-
-    return checked
+def _query(op: str, backend: AnyBackend, storage: Storage) -> bool:
+    source(op, "storage", backend, storage, ALL, 0)
+    return True
 
 
-def fill(run: Method) -> Method:
-    def checked(backend: AnyBackend, dst: Storage, /, *, value: Scalar, count: int) -> None:
-        count = as_size("fill", "count", count)
-        value = as_element("fill", "value", value, target("fill", "dst", backend, dst, ALL, count))
-        if count:
-            run(backend, dst, value=value, count=count)
-
-    return checked
+def _fill(op: str, backend: AnyBackend, dst: Storage, value: Scalar, count: int) -> tuple[Scalar] | None:
+    value = as_element(op, "value", value, target(op, "dst", backend, dst, ALL, count))
+    return (value,) if count else None
 
 
-def transfer(op: str, run: Method) -> Method:
-    def checked(backend: AnyBackend, dst: Storage, src: Storage, /, *, count: int) -> None:
-        count = as_size(op, "count", count)
-        dtype = target(op, "dst", backend, dst, ALL, count)
-        separate_or_same(op, "src", backend, src, (dtype,) if op == "copy" else ALL, count, dst)
-        if count and (dst.byte_offset != src.byte_offset or dst.space != src.space):
-            run(backend, dst, src, count=count)
-
-    return checked
+def _transfer(op: str, backend: AnyBackend, dst: Storage, src: Storage, count: int) -> bool:
+    dtype = target(op, "dst", backend, dst, ALL, count)
+    separate_or_same(op, "src", backend, src, (dtype,) if op == "copy" else ALL, count, dst)
+    return count > 0 and (dst.byte_offset != src.byte_offset or dst.space != src.space)
 
 
-RULES: dict[str, Rule] = {
-    "alloc_uninit": alloc_uninit,
-    "slice": slice_,
-    "upload": upload,
-    "from_numpy": from_numpy,
-    "cst": cst,
-    **{op: functools.partial(query, op) for op in ("to_numpy", "storage_len", "storage_is_empty")},
-    "fill": fill,
-    **{op: functools.partial(transfer, op) for op in ("copy", "to_dtype")},
-}
+OPS = (
+    Op("alloc_uninit", writes=0, guard=_guard_alloc_uninit),
+    Op("slice", writes=0, guard=_guard_slice),
+    Op("upload", _upload, converts=("array",)),
+    Op("from_numpy", _from_numpy, writes=0, converts=("array",)),
+    Op("cst", _cst, writes=0, converts=("value", "count")),
+    Op("to_numpy", lambda op, backend, src: _query(op, backend, src), writes=0),
+    Op("storage_len", _query, writes=0),
+    Op("storage_is_empty", _query, writes=0),
+    Op("fill", _fill, lambda count: [dense((count,))], converts=("value",)),
+    Op("copy", _transfer, lambda count: [dense((count,))] * 2, hands_to="copy_strided"),
+    Op("to_dtype", _transfer, lambda count: [dense((count,))] * 2),
+)

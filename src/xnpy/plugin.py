@@ -1,5 +1,6 @@
 """Everything that the author of a backend imports: the protocol, the types in its signatures, and a few helpers."""
 
+from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, Scalar
 from xnpy.core.errors import bad_id, out_of_range
@@ -25,6 +26,6 @@ from xnpy.core.uniform import UniformRange, uniform_range
 __all__ = [
     "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Attention", "Backend", "BinaryKind",
     "CompareKind", "Conv", "ConvTranspose", "DType", "GateKind", "Gemm", "Layout", "MemoryStats", "Pool", "QuantFormat",
-    "ReduceKind", "Rope", "RopeCache", "Scalar", "Shape", "Storage", "UnaryKind", "UniformRange", "bad_id",
-    "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range", "strided", "uniform_range", "widen",
+    "ReduceKind", "Rope", "RopeCache", "Scalar", "Shape", "Storage", "UnaryKind", "UniformRange", "accepts",
+    "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range", "strided", "uniform_range", "widen",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ from xnpy.backends.numpy import NumpyBackend
 from xnpy.cli import bench_timing, main
 from xnpy.cli.bench_timing import Bench, Timing
 from xnpy.cli.bench_workloads import SIZE_STEP, workloads
-from xnpy.core.rules import RULES
+from xnpy.core.rules import OPS
 from xnpy.plugin import PRIMITIVE_UNARY_KINDS, UNARY_KINDS
 
 NOT_COMPUTE = {"alloc_uninit", "slice", "from_numpy", "cst", "storage_len", "storage_is_empty"}
@@ -53,7 +53,7 @@ def test_every_compute_op_is_timed(bench, dtype, size):
     status, results, table = bench("numpy", "--dtype", dtype, "--size", size)
     assert [result["detail"] for result in results.values() if result["outcome"] != "timed"] == []
     assert status == 0
-    assert {result["op"] for result in results.values()} == RULES.keys() - NOT_COMPUTE
+    assert {result["op"] for result in results.values()} == OPS.keys() - NOT_COMPUTE
     assert {f"unary/{kind}" for kind in UNARY_KINDS} <= results.keys()
     assert all(f"\n{id} " in table for id in results)
     assert f"numpy, {dtype}, " in table

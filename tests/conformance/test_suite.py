@@ -22,7 +22,7 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import bfloat16, bool_, float16, float32, int64
 from xnpy.core.errors import ArgumentError, FileFormatError
 from xnpy.core.formats import QUANT_FORMATS
-from xnpy.core.rules import RULES
+from xnpy.core.rules import OPS
 
 PLUGIN = """
 import os, pathlib, signal, time
@@ -140,15 +140,15 @@ def test_every_op_has_cases_in_every_dtype_that_it_takes():
     for each in select_cases():
         if not getattr(each, "raises", None):
             found[each.op].add(each.dtype)
-    assert set(found) >= Backend.__abstractmethods__ | set(RULES)
+    assert set(found) >= Backend.__abstractmethods__ | set(OPS)
     wanted = {
-        op: dtypes.FLOATS if op in FLOAT_OPS else dtypes.NUMBERS if op in NUMBER_OPS else dtypes.ALL for op in RULES
+        op: dtypes.FLOATS if op in FLOAT_OPS else dtypes.NUMBERS if op in NUMBER_OPS else dtypes.ALL for op in OPS
     }
-    assert {op: found[op] for op in RULES} == wanted
+    assert {op: found[op] for op in OPS} == wanted
 
 
 def test_every_op_has_refusals():
-    assert {each.op for each in select_cases("/refuses-")} == set(RULES)
+    assert {each.op for each in select_cases("/refuses-")} == set(OPS)
 
 
 @pytest.mark.parametrize(

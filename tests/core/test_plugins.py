@@ -15,7 +15,7 @@ from xnpy import Backend, plugin
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.cli import info, main
 from xnpy.core import registry
-from xnpy.core.rules import RULES
+from xnpy.core.rules import OPS
 
 WORKING = """
 import xnpy
@@ -275,7 +275,7 @@ def test_every_op_of_the_protocol_has_a_rule():
     takes_buffers = {name for name, method in methods.items() if "S" in method.__annotations__.values()}
     assert "softmax" in takes_buffers
     hooks_for_sharing = {"adopt", "borrow", "lend"}
-    assert {name for name in takes_buffers if not name.startswith("_")} - RULES.keys() == hooks_for_sharing
+    assert {name for name in takes_buffers if not name.startswith("_")} - OPS.keys() == hooks_for_sharing
 
 
 class Narrow(NumpyBackend):

@@ -8,7 +8,7 @@ from support import ROOT, run_on_checkout
 
 import xnpy
 from xnpy import nn
-from xnpy.core.rules import RULES
+from xnpy.core.rules import OPS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -82,7 +82,7 @@ def test_every_op_and_function_is_listed():
     def words(page):
         return set(re.findall(r"\w+", (ROOT / "docs" / page).read_text(encoding="utf-8")))
 
-    assert set(RULES) <= words("ops.md")
+    assert set(OPS) <= words("ops.md")
     listed = words("ops.md") | words("tensors.md") | words("embedding.md")
     assert {
         name for name in (*xnpy.__all__, *nn.__all__) if name.islower() and not name.endswith(("_like", "__"))

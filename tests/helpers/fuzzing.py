@@ -22,10 +22,10 @@ from xnpy.conformance.data import TYPICAL, integers
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
 from xnpy.core.formats import BLOCK_FORMATS
-from xnpy.core.rules import DESTINATIONS, RULES
+from xnpy.core.rules import OPS as RECORDS
 from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope, RopeCache
 
-OPS = sorted(RULES)
+OPS = sorted(RECORDS)
 GUARD = 64
 SECONDS_TO_HANG = 120
 """For one call, which may have to compile its kernels."""
@@ -458,7 +458,7 @@ def judge(backend, call, extent, rng):
         returned = apply(getattr(backend, op), given)
         backend.synchronize()
     except xnpy.IndexRangeError:
-        written = dict.fromkeys(range(DESTINATIONS.get(op, 1)), slice(None))
+        written = dict.fromkeys(range(RECORDS[op].writes), slice(None))
     except xnpy.XnpyError as error:
         assert not isinstance(error, xnpy.DriverError), error
         assert not isinstance(error, MemoryError) or op not in REFERENCE, "tiny buffers ran out of memory"

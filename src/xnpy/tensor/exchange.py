@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from xnpy.core import diversion, host, registry
+from xnpy.core import hooks, host, registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, bfloat16, bool_, counterpart, uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, DTypeError, ExchangeError, needs
+from xnpy.core.graph.tracing import check_read_back
 from xnpy.core.layout import Layout
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S, Storage
@@ -25,7 +26,7 @@ _NO_WAIT, _UNKNOWN_STREAM = -1, 0
 
 def _interface(x: Tensor[Any], typestr: str, stream: int | None) -> dict[str, Any]:
     """The entries that `__array_interface__` and `__cuda_array_interface__` have in common."""
-    diversion.check_read_back(x.storage)
+    check_read_back(x.storage)
     address, size = x.device.lend(x.storage, stream=stream) + x.layout.offset * x.dtype.itemsize, x.dtype.itemsize
     strides = tuple(stride * size if n > 1 else 0 for n, stride in zip(x.shape, x.layout.strides, strict=True))
     return {
@@ -173,7 +174,11 @@ def _borrow(foreign: Foreign, wanted: Backend[Any] | None, after: int | None) ->
     address, count = foreign.address + span.start * size, span.stop - span.start
     layout = Layout(span.shape, span.strides, -span.start)
     borrow = functools.partial(backend.borrow, address=address, count=count, keeper=foreign.keeper, stream=after)
-    if foreign.dtype is bool_ and count and diversion.diverted(None, lambda: _largest(borrow(uint8), layout)) > 1:
+    if (
+        foreign.dtype is bool_
+        and count
+        and hooks.with_hook(hooks.Call.run, lambda: _largest(borrow(uint8), layout)) > 1
+    ):
         raise ExchangeError("from_dlpack: a bool array must store true as 1; xnpy.asarray converts one on the host")
     storage = borrow(foreign.dtype)
     storage.readonly = foreign.readonly

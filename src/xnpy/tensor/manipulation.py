@@ -9,9 +9,9 @@ import operator
 from collections.abc import Sequence
 from typing import TypeVar
 
-from xnpy.core import diversion
-from xnpy.core.capture.recording import current_recording
 from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.graph.tracing import current_tracer
+from xnpy.core.hooks import this_thread
 from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout, Shape, broadcast_shapes, dense, permuted_layout, split_at
 from xnpy.core.scalars import as_int, as_size
 from xnpy.core.storage import S, Storage
@@ -40,10 +40,10 @@ def _merges_axes(old: Shape, new: Shape) -> bool:
 
 def _view_or_copy(x: Tensor[S], result: Tensor[S], shape: Shape | None = None) -> Tensor[S]:
     """Tell a capture that x's strides chose between the two, as a replay's argument may have other strides."""
-    if (recording := current_recording()) and recording.argument_behind(x.storage):
-        # A storage of its own, so that the recording can tell a use of the result from a use of x.
+    if (tracer := current_tracer()) and tracer.argument_behind(x.storage):
+        # A storage of its own, so that the tracer can tell a use of the result from a use of x.
         result = wrap(x.device.slice(result.storage, offset=0, count=result.storage.length), result.layout)
-        recording.note_view_or_copy(x.storage, x.layout, result.storage, shape)
+        tracer.note_view_or_copy(x.storage, x.layout, result.storage, shape)
     return result
 
 
@@ -57,7 +57,7 @@ def reshape(x: Tensor[S], /, shape: Ints, *, copy: bool | None = None) -> Tensor
     if layout is None and copy is False:
         raise ArgumentError(needs("reshape", "x", f"viewable as {shape} for copy=False", x.layout))
     result = wrap(x.copy().storage, dense(shape)) if layout is None or copy else wrap(x.storage, layout)
-    if diversion.this_thread.handler and not copy and _merges_axes(x.shape, shape):
+    if this_thread.hook and not copy and _merges_axes(x.shape, shape):
         return _view_or_copy(x, result, shape)
     return result
 
@@ -66,7 +66,7 @@ def contiguous(x: Tensor[S], /) -> Tensor[S]:
     """x if its elements are adjacent and in row-major order, else a copy in which they are."""
     arguments.tensor("contiguous", "x", x)
     result = x if x.layout.is_contiguous else x.copy()
-    return _view_or_copy(x, result) if diversion.this_thread.handler else result
+    return _view_or_copy(x, result) if this_thread.hook else result
 
 
 def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) -> Tensor[S]:
@@ -81,8 +81,8 @@ def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) 
     if layout.start < 0 or layout.stop > x.storage.length:
         got = f"elements {layout.start} to {layout.stop - 1}"
         raise ArgumentError(needs(op, "the view", f"within the storage's {x.storage.length} elements", got))
-    if recording := current_recording():
-        recording.note_use_of_strides(x.storage)
+    if tracer := current_tracer():
+        tracer.note_use_of_strides(x.storage)
     return wrap(x.storage, layout)
 
 

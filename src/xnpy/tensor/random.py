@@ -3,10 +3,12 @@
 `offset` may be an int64 tensor of one element, so that a replay can move on through the stream.
 """
 
-from xnpy.core import diversion, entropy
+from xnpy.core import entropy, hooks
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, int64
 from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.graph.tracing import current_tracer
+from xnpy.core.op import Op
 from xnpy.core.scalars import as_size
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
@@ -35,9 +37,9 @@ def _prepare(
         result, position = empty(shape, dtype=dtype, device=device), as_size(op, "offset", offset)
     if seed is not None:
         return result, seed, position
-    if diversion.this_thread.handler:
+    if current_tracer():
         position = result.device.alloc_uninit(int64, count=1)
-        diversion.call(op, entropy.write_fresh_offset, 1, result.device, position)
+        hooks.perform(Op(f"the entropy of {op}"), entropy.write_fresh_offset, result.device, position)
     return result, entropy.fresh_integer(), position
 
 

@@ -8,9 +8,9 @@ from typing import Any, Final, Generic
 
 import numpy as np
 
-from xnpy.core import diversion
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, bool_
+from xnpy.core.graph.tracing import current_tracer
 from xnpy.core.layout import dense
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import Tensor
@@ -37,7 +37,7 @@ class TensorReader(Generic[S]):
         shape = (READERS + 1, _GPU_WINDOW_BYTES) if is_gpu and READERS > 1 else (1, _CACHED_WINDOW_BYTES)
         self._windows, self._readers = list(np.empty(shape, np.uint8)), ThreadPoolExecutor(READERS, "xnpy-read")
         # A capture has to record an upload, and would not see a read straight into a tensor's memory.
-        self._reads_in_place = backend.dlpack_device == (CPU, 0) and not diversion.this_thread.handler
+        self._reads_in_place = backend.dlpack_device == (CPU, 0) and not current_tracer()
 
     def read(self, name: str, entry: Entry) -> Tensor[S]:
         wanted = self._dtype if self._dtype and entry.dtype.is_float else entry.dtype

@@ -5,8 +5,8 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 
 from xnpy.core.errors import DTypeError, needs
 from xnpy.tensor import arguments
+from xnpy.tensor.capture.recording import record
 from xnpy.tensor.capture.replay import Replay
-from xnpy.tensor.capture.tracing import steady_trace
 from xnpy.tensor.tensor import Tensor
 
 Tensors = TypeVarTuple("Tensors")
@@ -25,4 +25,4 @@ def capture(function: Callable[[*Tensors], Result], /, *examples: *Tensors) -> C
     tensors = cast(tuple[Tensor[Any], ...], examples)
     for i, x in enumerate(tensors):
         arguments.tensor("capture", f"example {i}", x)
-    return cast(Callable[[*Tensors], Result], Replay(steady_trace(function, tensors), tensors))
+    return cast(Callable[[*Tensors], Result], Replay(record(function, tensors)).function())

@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Final, NamedTuple
 
-from xnpy.core.storage import Storage, meets_any
+from xnpy.core.spans import region_of, span_of
+from xnpy.core.storage import Storage
 from xnpy.tensor.tensor import Tensor
 
 _MOST_HOLDERS, _MOST_FROM_ONE = 5000, 256
@@ -122,7 +123,7 @@ class Names:
                     seen.add(id(member))
                     if (members := _members(member)) or isinstance(member, dict):
                         self._holders.append(_Holder(member, members, (holder, key)))
-        self.storages = {holder.members[key].storage for holder, key in self._places}
+        self.memory = region_of(holder.members[key].storage for holder, key in self._places)
 
     def has_set_a_flag(self) -> bool:
         """Whether the call has flipped a bool or stored a tensor under a new name, as a first call may."""
@@ -134,6 +135,7 @@ class Names:
         return False
 
     def _rebound(self, used: Collection[Storage]) -> Iterator[list[tuple[_Holder, Any]]]:
+        in_use = region_of(used)
         members_now: dict[int, tuple[Any, dict[Any, Any]]] = {}
         for holder, key in self._places:
             now, tensor = self._holders[0].value, holder.members[key]
@@ -141,7 +143,7 @@ class Names:
                 if id(now) not in members_now:
                     members_now[id(now)] = now, _members(now)
                 now = members_now[id(now)][1].get(step)
-            if not _is_same_view(tensor, now) and meets_any(tensor.storage, used):
+            if not _is_same_view(tensor, now) and in_use.meets(span_of(tensor.storage)):
                 yield route
 
     def first_rebound(self, used: Collection[Storage]) -> str | None:

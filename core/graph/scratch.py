@@ -1,13 +1,10 @@
 """The memory that ops allocate for themselves while a backend captures them."""
 
-from typing import Any
-
-from xnpy.core.capture.interceptor import Interceptor
-from xnpy.core.diversion import Op
-from xnpy.core.dtypes import DType
+from xnpy.core.dtypes import Array, DType
+from xnpy.core.graph.interceptor import Interceptor
+from xnpy.core.hooks import Call
 from xnpy.core.lifetime import WeakMap
-from xnpy.core.rules.checks import AnyBackend
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 class Scratch(Interceptor):
@@ -19,7 +16,7 @@ class Scratch(Interceptor):
         self._buffers: list[Storage] = []
         self._buffer_of = WeakMap[Storage, Storage]()
 
-    def constant(self, backend: AnyBackend, array: Any) -> Storage:
+    def constant(self, backend: AnyBackend, array: Array) -> Storage:
         storage: Storage = self._backend.from_numpy(array)
         return storage
 
@@ -40,5 +37,5 @@ class Scratch(Interceptor):
         if buffer := self._buffer_of.get(storage):
             self._buffer_of[view] = buffer
 
-    def compute(self, op: Op, backend: AnyBackend, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        op.run(backend, *arguments, **options)
+    def compute(self, call: Call) -> None:
+        call.run()

@@ -1,0 +1,134 @@
+"""The one form that tracing gives, each pass takes and returns, and a schedule runs."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from xnpy.core.definition import method_of
+from xnpy.core.dtypes import DType
+from xnpy.core.hooks import Method
+from xnpy.core.layout import Layout, dense
+from xnpy.core.spans import clusters, span_of
+from xnpy.core.storage import AnyBackend, Storage
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """Memory that the function uses, and the line of the program at which it first appears."""
+
+    dtype: DType
+    count: int
+    line: str
+    storage: Storage | None = None
+    """The real memory, if it outlives a call. Inputs, results and temporaries have none yet."""
+    is_constant: bool = False
+    """Whether nothing but the graph can reach that memory, and nothing writes it."""
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.dtype.itemsize
+
+
+class Value(NamedTuple):
+    """Elements of a buffer, as they are after a number of writes to its memory."""
+
+    buffer: Buffer
+    layout: Layout
+    offset: int = 0
+    """Where the storage that the op is given starts in the buffer. The layout counts from there."""
+    version: int = 0
+    """How many nodes have written the memory, counting the node of which this is a destination."""
+
+
+def whole(buffer: Buffer) -> Value:
+    return Value(buffer, dense((buffer.count,)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """A call that has passed its rule, with a value in place of each storage."""
+
+    method: Method
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    line: str
+
+    @functools.cached_property
+    def values(self) -> list[Value]:
+        return [each for each in (*self.arguments, *self.keywords.values()) if type(each) is Value]
+
+    @property
+    def writes(self) -> list[Value]:
+        return self.values[: self.method.op.writes]
+
+    @property
+    def reads(self) -> list[Value]:
+        return self.values[self.method.op.writes :]
+
+    def operands(self, replace: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments and keywords, with each value replaced in the order of `values`."""
+        arguments = tuple([replace(each) if type(each) is Value else each for each in self.arguments])
+        return arguments, {name: replace(each) if type(each) is Value else each for name, each in self.keywords.items()}
+
+    def with_values(self, values: Iterable[Value]) -> "Node":
+        remaining = iter(values)
+        return Node(self.method, *self.operands(lambda _: next(remaining)), self.line)
+
+
+class Graph:
+    """Nodes in the order of their calls. It numbers the versions itself, so a pass need not."""
+
+    def __init__(
+        self, backend: AnyBackend, nodes: Iterable[Node], inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> None:
+        self.backend, self.inputs, nodes = backend, inputs, list(nodes)
+        every_value = (*inputs, *(value for node in nodes for value in node.values), *outputs)
+        self.buffers = list(dict.fromkeys(value.buffer for value in every_value))
+        self._writers = _share_histories(self.buffers)
+        self.nodes = [self._numbered(node) for node in nodes]
+        self.outputs = [self.final(value) for value in outputs]
+        self.write_counts = collections.Counter(value.buffer for node in self.nodes for value in node.writes)
+
+    def _numbered(self, node: Node) -> Node:
+        written = [value._replace(version=len(self._writers[value.buffer]) + 1) for value in node.writes]
+        if (values := [*written, *map(self.final, node.reads)]) != node.values:
+            node = node.with_values(values)
+        for value in written:
+            if len(history := self._writers[value.buffer]) < value.version:
+                history.append(node)
+        return node
+
+    def final(self, value: Value) -> Value:
+        """The same elements after every node."""
+        return value._replace(version=len(self._writers.get(value.buffer, ())))
+
+    def writer(self, value: Value) -> Node | None:
+        """The node that made this version, unless it is the one from before the call."""
+        return self._writers[value.buffer][value.version - 1] if value.version else None
+
+    def needs(self, node: Node) -> list[Node]:
+        """The nodes whose results this one uses. A write may leave or read elements, so it needs the one before."""
+        earlier = (*node.reads, *(value._replace(version=value.version - 1) for value in node.writes))
+        return [writer for value in earlier if (writer := self.writer(value))]
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        return Graph(self.backend, nodes, self.inputs, self.outputs)
+
+    def copy_node(self, dst: Value, src: Value) -> Node:
+        """A new node that copies between values of one shape."""
+        if all(each.layout.is_contiguous and not each.layout.start for each in (dst, src)):
+            op, keywords = "copy", dict[str, Any](count=dst.layout.size)
+        else:
+            op, keywords = "copy_strided", {"dst_layout": dst.layout, "src_layout": src.layout}
+        return Node(method_of(type(self.backend), op), (dst, src), keywords, src.buffer.line)
+
+
+def _share_histories(buffers: list[Buffer]) -> dict[Buffer, list[Node]]:
+    """An empty list of writers for each buffer. Those whose storages overlap get the same list."""
+    histories: dict[Buffer, list[Node]] = {buffer: [] for buffer in buffers}
+    spans = [span_of(buffer.storage) if buffer.storage else (0, 0, 0) for buffer in buffers]
+    for first, *others in clusters(spans):
+        histories |= {buffers[i]: histories[buffers[first]] for i in others}
+    return histories

@@ -1,0 +1,11 @@
+"""Each pass takes a graph and returns one."""
+
+from xnpy.core.graph.graph import Graph
+from xnpy.core.graph.passes.constants import fold_constants
+from xnpy.core.graph.passes.draws import hoist_draws
+from xnpy.core.graph.passes.results import separate_results
+
+
+def prepared(graph: Graph) -> Graph:
+    """A traced graph, ready for a schedule."""
+    return hoist_draws(fold_constants(separate_results(graph)))

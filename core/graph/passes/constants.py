@@ -1,0 +1,45 @@
+"""Working out once what is the same in every run, such as the scalar in `x / 2`."""
+
+from typing import Final
+
+from xnpy.core import hooks
+from xnpy.core.graph.graph import Buffer, Graph, Node
+from xnpy.core.graph.running import run_checked
+from xnpy.core.hooks import Call
+from xnpy.core.rules import OPS
+
+_MOST_BYTES: Final = 4096
+"""A constant keeps its memory, where temporaries share theirs."""
+
+
+def _is_pure(node: Node) -> bool:
+    """A host program's kernel may do anything, and a bad id has to be reported by each run."""
+    return node.method.op.name in OPS and not node.method.op.checks_on_device
+
+
+def fold_constants(graph: Graph) -> Graph:
+    ports = {value.buffer for value in (*graph.inputs, *graph.outputs)}
+    folded: dict[Buffer, Buffer] = {}
+    now, later = list[Node](), list[Node]()
+
+    def can_fold(buffer: Buffer) -> bool:
+        is_temporary = not buffer.storage and buffer not in ports
+        return is_temporary and graph.write_counts[buffer] == 1 and buffer.bytes <= _MOST_BYTES
+
+    for node in graph.nodes:
+        is_known = all(value.buffer.is_constant or value.buffer in folded for value in node.reads)
+        if is_known := is_known and _is_pure(node) and all(can_fold(value.buffer) for value in node.writes):
+            for buffer in (value.buffer for value in node.writes):
+                folded[buffer] = Buffer(buffer.dtype, buffer.count, buffer.line, is_constant=True)
+        renamed = (value._replace(buffer=folded.get(value.buffer, value.buffer)) for value in node.values)
+        (now if is_known else later).append(node.with_values(renamed))
+
+    def compute() -> None:
+        for constant in folded.values():
+            constant.storage = graph.backend.alloc_uninit(constant.dtype, count=constant.count)
+        run_checked(graph.with_nodes(now), {})
+
+    if not folded:
+        return graph
+    hooks.with_hook(Call.run, compute)
+    return graph.with_nodes(later)

@@ -1,0 +1,61 @@
+"""Copying a small input or result through a temporary, where that lets the backend capture more of the nodes."""
+
+import collections
+from collections.abc import Collection
+from typing import Final
+
+from xnpy.core.graph.graph import Buffer, Graph, Value, whole
+from xnpy.core.graph.schedule import CALLS_PER_REPLAY, can_capture, ports_of, stretches
+
+_HOST_BYTES_PER_CALL: Final = 32 << 10
+_DEVICE_BYTES_PER_CALL: Final = 4 << 20
+"""About what a processor, and what a GPU, copies in the time that Python needs for one direct call."""
+
+_DLPACK_HOST: Final = 1
+
+
+def _copying_costs(graph: Graph, bytes_per_call: int) -> dict[Buffer, float]:
+    """For each port, the time that staging it would add, counted in direct calls."""
+    inputs = {value.buffer for value in graph.inputs}
+    copies = {port: 2 if port in inputs and graph.write_counts[port] else 1 for port in ports_of(graph)}
+    return {port: count * (1 + port.bytes / bytes_per_call) for port, count in copies.items()}
+
+
+def _worth_staging(graph: Graph) -> Collection[Buffer]:
+    is_host = (graph.backend.dlpack_device or (_DLPACK_HOST,))[0] == _DLPACK_HOST
+    bytes_per_call = _HOST_BYTES_PER_CALL if is_host else _DEVICE_BYTES_PER_CALL
+    costs = _copying_costs(graph, bytes_per_call)
+    # A call that moves more bytes than this takes as long whether it is captured or not.
+    light_uses = collections.Counter(
+        value.buffer
+        for node in graph.nodes
+        for value in node.values
+        if value.layout.size * value.buffer.dtype.itemsize <= bytes_per_call
+    )
+
+    def total_cost(staged: set[Buffer]) -> float:
+        groups = stretches(graph.nodes, costs.keys() - staged)
+        calls = sum(CALLS_PER_REPLAY if is_captured else len(nodes) for is_captured, nodes in groups)
+        return calls + sum(costs[port] for port in staged)
+
+    paying = {port for port, cost in costs.items() if light_uses[port] > cost}
+    # One that is used once saves no call by itself, but it may stand between two stretches.
+    small = {port for port in costs if light_uses[port] and port.bytes <= bytes_per_call}
+    return min([set[Buffer](), paying, paying | small], key=total_cost)
+
+
+def stage_small_ports(graph: Graph) -> Graph:
+    if not can_capture(graph.backend) or not (staged := _worth_staging(graph)):
+        return graph
+    stages = {port: Buffer(port.dtype, port.count, port.line) for port in ports_of(graph) if port in staged}
+
+    def on_stage(value: Value) -> Value:
+        return value._replace(buffer=stages.get(value.buffer, value.buffer))
+
+    inputs = [value for value in graph.inputs if value.buffer in stages]
+    results = [whole(port) for port in ports_of(graph)[len(graph.inputs) :] if port in stages]
+    # An input goes back through its layout, as the memory between its elements may be someone else's.
+    written = [value for value in inputs if graph.write_counts[value.buffer]]
+    before = [graph.copy_node(on_stage(whole(value.buffer)), whole(value.buffer)) for value in inputs]
+    after = [graph.copy_node(value, on_stage(value)) for value in (*written, *results)]
+    return graph.with_nodes([*before, *(node.with_values(map(on_stage, node.values)) for node in graph.nodes), *after])

@@ -1,0 +1,55 @@
+"""Where a traced function would have done something else, had an argument had other strides."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xnpy.core.graph.graph import Buffer
+from xnpy.core.layout import Layout, Shape
+from xnpy.core.lifetime import WeakMap
+from xnpy.core.storage import Storage
+
+
+class StridesMatter(NamedTuple):
+    """A line at which an argument's strides change what the function does, unless they allow a view of `shape`."""
+
+    line: str
+    shape: Shape | None = None
+
+
+class _ViewOrCopy(NamedTuple):
+    """A result that is a view or a copy according to an argument's strides, and the argument's writes until then."""
+
+    argument: Buffer
+    writes: int
+    where: StridesMatter
+
+
+class StrideNotes:
+    def __init__(self, write_counts: Mapping[Buffer, int]) -> None:
+        self.matter: dict[Buffer, dict[StridesMatter, None]] = {}
+        self._write_counts, self._doubts = write_counts, WeakMap[Storage, _ViewOrCopy]()
+
+    def argument_behind(self, storage: Storage) -> Buffer | None:
+        doubt = self._doubts.get(storage)
+        return doubt.argument if doubt else None
+
+    def view_or_copy(
+        self, argument: Buffer, source: Storage, layout: Layout, result: Storage, shape: Shape | None, line: str
+    ) -> None:
+        earlier = self._doubts.get(source)
+        is_whole = not earlier and layout.is_contiguous and layout.size == argument.count
+        writes = earlier.writes if earlier else self._write_counts[argument]
+        self._doubts[result] = _ViewOrCopy(argument, writes, StridesMatter(line, shape if is_whole else None))
+
+    def sliced(self, storage: Storage, view: Storage) -> None:
+        if doubt := self._doubts.get(storage):
+            self._doubts[view] = doubt
+
+    def used(self, storage: Storage, *, is_written: bool) -> None:
+        # A view and a copy hold the same values until either side is written.
+        doubt = self._doubts.get(storage)
+        if doubt and (is_written or self._write_counts[doubt.argument] > doubt.writes):
+            self.relied_on(doubt.argument, *doubt.where)
+
+    def relied_on(self, argument: Buffer, line: str, shape: Shape | None = None) -> None:
+        self.matter.setdefault(argument, {})[StridesMatter(line, shape)] = None

@@ -1,0 +1,83 @@
+"""Each thread's hook, which gets that thread's calls on every backend after their rules have passed them."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
+
+from xnpy.core import bystanders
+from xnpy.core.op import Op
+from xnpy.core.storage import AnyBackend, Storage
+
+Result = TypeVar("Result")
+
+
+class Method:
+    """An op on one backend class. Both functions take the backend first, and then the op's arguments."""
+
+    __slots__ = ("checked", "op", "run")
+
+    checked: Callable[..., Any]
+    """What callers get: the rule, then the hook or `run`."""
+
+    def __init__(self, op: Op, run: Callable[..., Any]) -> None:
+        self.op, self.run = op, run
+
+
+class Call(NamedTuple):
+    method: Method
+    backend: AnyBackend
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def run(self) -> Any:
+        """Do the call. The ops that it is composed of come to the hook in their turn."""
+        return self.method.run(self.backend, *self.arguments, **self.keywords)
+
+
+Hook: TypeAlias = Callable[[Call], Any]
+
+
+class _ThisThread(threading.local):
+    hook: Hook | None = None
+
+
+this_thread: Final = _ThisThread()
+
+
+def with_hook(hook: Hook, work: Callable[[], Result]) -> Result:
+    """Call `work` with this thread's ops going to `hook`. With `Call.run` as the hook, they run as usual.
+
+    This is no context manager, as Ctrl-C could stop one's `__exit__` before it had put the old hook back.
+    """
+    previous = this_thread.hook
+    try:
+        this_thread.hook = hook
+        return work()
+    finally:
+        this_thread.hook = previous
+
+
+def current_hook() -> Hook:
+    """What a new hook can pass calls on to."""
+    return this_thread.hook or Call.run
+
+
+def dispatch(method: Method, backend: AnyBackend, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Give a call that has passed its rule to this thread's hook, or run it if there is none."""
+    hook = this_thread.hook
+    if bystanders.watchers:
+        for i, each in enumerate((*arguments, *keywords.values())):
+            if isinstance(each, Storage):
+                bystanders.report_use(each, is_written=i < method.op.writes and not hook)
+    return hook(Call(method, backend, arguments, keywords)) if hook else method.run(backend, *arguments, **keywords)
+
+
+def perform(op: Op, run: Callable[..., None], backend: AnyBackend, /, *arguments: Any) -> None:
+    """Do work that is no op of the protocol, such as a host program's kernel, so that a hook sees it too."""
+    if this_thread.hook or bystanders.watchers:
+        method = Method(op, run)
+        method.checked = functools.partial(perform, op, run)
+        dispatch(method, backend, arguments, {})
+    else:
+        run(backend, *arguments)

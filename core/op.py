@@ -1,0 +1,50 @@
+"""The record that holds all that xnpy knows of an op, besides the signature, formula and default in `Backend`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from xnpy.core.layout import Layout
+
+
+class Op(NamedTuple):
+    """Its functions name only the parameters that they need: any of the op's own, `backend`, and `op` for its name.
+
+    Before the rule runs, each keyword has been checked against its annotation in `Backend`: an `int` is a size, and
+    NumPy's numbers have become Python's.
+    """
+
+    name: str
+
+    rule: Callable[..., Any] | None = None
+    """Refuses a bad call and settles one that is empty. It returns whether there is work left for the backend."""
+
+    layouts: Callable[..., Sequence[Layout | None]] | None = None
+    """Gives the elements that a call may use of each buffer, in the signature's order. Without it, all may be."""
+
+    writes: int = 1
+    """How many of its first arguments the op writes."""
+
+    converts: tuple[str, ...] = ()
+    """Arguments that the rule checks in place of their annotations. If there is work, it returns their new values."""
+
+    declared_in: Mapping[str, str] = MappingProxyType({})
+    """Keywords whose value reaches a backend's code only if it is in the backend's set of this name."""
+
+    options: Mapping[str, Callable[..., bool]] = MappingProxyType({})
+    """Features that reach only an override that `accepts` them, each with the test of whether a call uses it."""
+
+    checks_on_device: str | None = None
+    """The argument whose values no rule can see, so that the backend has to check them."""
+
+    runs_on_host: bool = False
+    """Whether the default moves the data through NumPy."""
+
+    hands_to: str | None = None
+    """The op that the default only passes the call on to."""
+
+    builds_on: str | None = None
+    """An op that the default needs, and that may itself run on the host."""
+
+    guard: Callable[..., Callable[..., Any]] | None = None
+    """For an op that has to look at the backend's result: makes the whole guard, which is otherwise generated."""

@@ -1,0 +1,68 @@
+"""The parameters of an op, read from its one signature in `Backend`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple, get_args
+
+from xnpy.core.errors import DTypeError, needs
+from xnpy.core.rules.checks import one_of
+from xnpy.core.scalars import as_flag, as_float, as_size
+from xnpy.core.storage import Storage
+
+
+def _size_or_buffer(op: str, name: str, value: Any) -> Any:
+    return value if isinstance(value, Storage) else as_size(op, name, value)
+
+
+def _choice(choices: tuple[str, ...], op: str, name: str, value: Any) -> Any:
+    one_of(op, name, value, choices)
+    return value
+
+
+def _instance(cls: type, op: str, name: str, value: Any) -> Any:
+    if not isinstance(value, cls):
+        raise DTypeError(needs(op, name, f"a {cls.__name__}", type(value).__name__))
+    return value
+
+
+_CONVERTERS: Final[dict[str, Callable[[str, str, Any], Any]]] = {
+    "int": as_size,
+    "int | S": _size_or_buffer,
+    "float": as_float,
+    "bool": as_flag,
+}
+
+
+class Keyword(NamedTuple):
+    """An annotation as a check."""
+
+    usual_type: type
+    """A value of exactly this type needs no converting."""
+    choices: frozenset[str]
+    convert: Callable[[str, str, Any], Any]
+    """Takes the op's name, the keyword and any value, and returns what the backend is given."""
+
+
+class Signature:
+    def __init__(self, declared: Any) -> None:
+        self.declared, code = declared, declared.__code__
+        self.positional: tuple[str, ...] = code.co_varnames[1 : code.co_argcount]
+        self.keywords: tuple[str, ...] = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+        self.names = (*self.positional, *self.keywords)
+        self.buffers = [name for name in self.names if "S" in declared.__annotations__[name].split(" | ")]
+        """The parameters that are a storage, or may be one."""
+
+    def keyword(self, name: str) -> Keyword:
+        annotation = self.declared.__annotations__[name]
+        if convert := _CONVERTERS.get(annotation):
+            return Keyword({"float": float, "bool": bool}.get(annotation, int), frozenset(), convert)
+        meaning = self.declared.__globals__[annotation]
+        if choices := get_args(meaning):
+            return Keyword(str, frozenset(choices), functools.partial(_choice, choices))
+        return Keyword(meaning, frozenset(), functools.partial(_instance, meaning))
+
+
+def wanted_by(function: Any) -> tuple[str, ...]:
+    """The arguments that one of a record's functions takes."""
+    names: tuple[str, ...] = function.__code__.co_varnames[: function.__code__.co_argcount]
+    return names

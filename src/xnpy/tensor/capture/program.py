@@ -1,0 +1,80 @@
+"""One recording, ready to run on storages that are laid out as its inputs were."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from xnpy.core import bystanders, hooks
+from xnpy.core.graph import passes, running
+from xnpy.core.graph.passes.staging import stage_small_ports
+from xnpy.core.graph.schedule import Schedule, ports_of
+from xnpy.core.graph.tracing import current_tracer
+from xnpy.core.spans import Region, Span, clusters, region_of
+from xnpy.core.storage import AnyBackend, Storage
+from xnpy.tensor.capture.recording import Recording
+from xnpy.tensor.tensor import wrap
+
+
+class Program:
+    def __init__(self, recording: Recording, runner: AnyBackend) -> None:
+        self._graph = graph = passes.prepared(recording.graph)
+        self._runner, self.build_result = runner, recording.build_result
+        self.layouts = [value.layout for value in graph.inputs]
+        self.is_written = [graph.write_counts[value.buffer] > 0 for value in graph.inputs]
+        self.strides_matter = [recording.strides_matter.get(value.buffer, {}) for value in graph.inputs]
+        outside = {buffer.storage: graph.write_counts[buffer] for buffer in graph.buffers if buffer.storage}
+        self._written = [storage for storage, writes in outside.items() if writes]
+        self._memory, self._written_memory = region_of(outside), region_of(self._written)
+        self.writes_anything = any(self.is_written) or bool(self._written)
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        staged = stage_small_ports(self._graph)
+        return self._unstaged if staged is self._graph else Schedule(staged, self._runner)
+
+    @functools.cached_property
+    def _unstaged(self) -> Schedule:
+        return Schedule(self._graph, self._runner)
+
+    def entangled(self, spans: list[Span]) -> list[int]:
+        """The arguments that share memory with another operand, of which either is written. A copy would part them."""
+        found = []
+        for group in clusters(spans) if len(spans) > 1 else ():
+            if len(group) > 1:
+                written = Region(spans[i] for i in group if self.is_written[i])
+                found += [i for i in group if written.meets(spans[i])]
+        if self._memory:
+            for i, span in enumerate(spans):
+                if (self._memory if self.is_written[i] else self._written_memory).meets(span):
+                    found.append(i)
+        return found
+
+    def run(self, storages: list[Storage], entangled: Collection[int]) -> Any:
+        if tracer := current_tracer():
+            for storage, strides_matter in zip(storages, self.strides_matter, strict=True):
+                if strides_matter:
+                    tracer.note_use_of_strides(storage)
+        if hooks.this_thread.hook:
+            return self._run_checked(storages)
+        if bystanders.watchers:
+            self._report(storages)
+        schedule = self._unstaged if entangled else self.schedule
+        if entangled:
+            schedule.check(storages, entangled)
+        operands = schedule.run(storages)
+        return self.build_result([wrap(operands[i], layout) for i, layout in schedule.outputs])
+
+    def _run_checked(self, storages: Sequence[Storage]) -> Any:
+        """So that this thread's hook sees each call."""
+        graph, ports = self._graph, ports_of(self._graph)
+        results = [graph.backend.alloc_uninit(buffer.dtype, count=buffer.count) for buffer in ports[len(storages) :]]
+        given = dict(zip(ports, (*storages, *results), strict=True))
+        running.run_checked(graph, given)
+        return self.build_result([wrap(given[value.buffer], value.layout) for value in graph.outputs])
+
+    def _report(self, storages: Sequence[Storage]) -> None:
+        """A schedule passes no guard, so it has to tell the recordings of other threads itself."""
+        for storage, is_written in zip(storages, self.is_written, strict=True):
+            bystanders.report_use(storage, is_written=is_written)
+        for storage in self._written:
+            bystanders.report_use(storage, is_written=True)

@@ -1,0 +1,107 @@
+"""Calling a function under a tracer, and making sure that each later call would do the same."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from xnpy.core import bystanders, hooks, registry
+from xnpy.core.errors import CaptureError, XnpyError
+from xnpy.core.graph.graph import Buffer, Graph
+from xnpy.core.graph.strides import StridesMatter
+from xnpy.core.graph.tracing import Tracer
+from xnpy.core.layout import Layout, dense
+from xnpy.tensor.capture import kept
+from xnpy.tensor.capture.names import Names
+from xnpy.tensor.capture.results import Builder, builder_for
+from xnpy.tensor.capture.workers import Workers, refusal
+from xnpy.tensor.tensor import Tensor, wrap
+
+
+class Recording(NamedTuple):
+    graph: Graph
+    build_result: Builder
+    strides_matter: dict[Buffer, dict[StridesMatter, None]]
+    kept: kept.Kept
+    complaint: CaptureError | None
+    """Something that only a first call may do."""
+
+
+def _finish(tracer: Tracer) -> tuple[Graph, kept.Kept]:
+    """The graph, in which the tensors that the function has kept are memory that outlives a call."""
+    still_alive = tracer.kept()
+    for buffer, storage in still_alive.items():
+        buffer.storage = storage
+    backend = tracer.backend or registry.backend("cpu")
+    return Graph(backend, tracer.nodes, list(tracer.inputs.values()), tracer.outputs), still_alive
+
+
+def _record(
+    function: Callable[..., Any], examples: Sequence[Tensor[Any]], layouts: list[Layout], tracer: Tracer, names: Names
+) -> Recording:
+    workers, complaint = Workers(tracer, names.memory), None
+
+    def call() -> Builder:
+        pairs = zip(examples, layouts, strict=True)
+        stand_ins = [wrap(x.device.alloc_uninit(x.dtype, count=layout.stop), layout) for x, layout in pairs]
+        for x in stand_ins:
+            tracer.add_input(x.storage, x.layout)
+        return builder_for(function(*stand_ins), tracer)
+
+    try:
+        build_result = bystanders.watched(workers, lambda: hooks.with_hook(tracer, call))
+        if tracer.kept():
+            # Perhaps only a cycle of garbage keeps them.
+            gc.collect()
+        graph, tables = _finish(tracer)
+        workers.refuse()
+        kept.fill(graph, tables)
+    except BaseException as error:
+        # The function may have cached a table before it failed, and the program will go on to use that.
+        with contextlib.suppress(XnpyError):
+            kept.fill(*_finish(tracer))
+        if isinstance(error, Exception) and not isinstance(error, CaptureError):
+            workers.refuse()
+        raise
+    kept.refuse_state(graph, tables)
+    if name := names.first_rebound(tracer.outside):
+        complaint = CaptureError(
+            f"capture: the function rebinds {name}, and a replay would go on using the old tensor; {kept.STATE_ADVICE}"
+        )
+    elif line := workers.made_an_operand_at():
+        complaint = refusal(line)
+    return Recording(graph, build_result, tracer.strides.matter, tables, complaint)
+
+
+def _record_steadily(function: Callable[..., Any], examples: Sequence[Tensor[Any]], layouts: list[Layout]) -> Recording:
+    """A recording that holds for every call. Only a second call can tell a cached table from state that moves on."""
+    tracer, names = Tracer(), Names(function)
+    try:
+        first = _record(function, examples, layouts, tracer, names)
+        if not (first.kept or first.complaint or names.has_set_a_flag()):
+            return first
+        second = _record(function, examples, layouts, Tracer(), Names(function))
+        if second.complaint:
+            raise second.complaint
+        kept.refuse_change(first.graph, first.kept, second.graph, second.kept, names.memory)
+    except BaseException:
+        # So that the program can go on without the capture.
+        names.restore(tracer.outside)
+        raise
+    return second
+
+
+def own_layout(x: Tensor[Any]) -> Layout:
+    """x's layout in a storage that starts at its lowest element."""
+    layout = x.layout
+    return dense(x.shape) if layout.is_contiguous else Layout(x.shape, layout.strides, layout.offset - layout.start)
+
+
+def record(function: Callable[..., Any], examples: Sequence[Tensor[Any]]) -> list[Recording]:
+    """A recording for dense arguments, which any others can be copied to, after one for the examples' own strides."""
+    recordings = [_record_steadily(function, examples, [dense(x.shape) for x in examples])]
+    if not recordings[0].kept and not all(x.layout.is_contiguous for x in examples):
+        # A function that cannot take these strides is still served by the dense recording.
+        with contextlib.suppress(Exception):
+            recordings.insert(0, _record_steadily(function, examples, list(map(own_layout, examples))))
+    return recordings
