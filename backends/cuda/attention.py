@@ -6,9 +6,22 @@ from typing import Final, NamedTuple
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda.arguments import Struct
+from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import BLOCK, FLOATS, PACK_BYTES, Instance, Template, blocks_for, each
+from xnpy.backends.cuda.launch import (
+    BLOCK,
+    FLOATS,
+    PACK_BYTES,
+    Instance,
+    Template,
+    each,
+    grid_for,
+    grid_of,
+    grids_of,
+    strides_of,
+)
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
@@ -17,21 +30,21 @@ from xnpy.core.dtypes import DType, bool_
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Attention
 
-_HALVES, _IN_PARTS = ("float16", "bfloat16"), "7qd28q"
-_CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", "5q", each(FLOATS))
-_ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", _IN_PARTS, each(FLOATS))
-_ATTEND_FEW: Final = Template("attention.cu", "attend_few", _IN_PARTS, each(_HALVES, ["64", "128"]))
-_JOIN_PARTS: Final = Template("attention.cu", "join_parts", "5q", each(FLOATS))
-_ATTEND_TILES: Final = Template("attention_prefill.cu", "attend_tiles", "4qd28q", each(_HALVES, ["64", "128", "256"]))
+_HALVES: Final = ("float16", "bfloat16")
+_CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", each(FLOATS))
+_ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", each(FLOATS))
+_ATTEND_FEW: Final = Template("attention.cu", "attend_few", each(_HALVES, ["64", "128"]))
+_JOIN_PARTS: Final = Template("attention.cu", "join_parts", each(FLOATS))
+_ATTEND_TILES: Final = Template("attention_prefill.cu", "attend_tiles", each(_HALVES, ["64", "128", "256"]))
 _ATTEND_SQUARES: Final = Template(
-    "attention_prefill.cu",
-    "attend_squares",
-    _IN_PARTS,
-    [*each([*_HALVES, "float32"], ["64", "128"]), ("float32", "256")],
+    "attention_prefill.cu", "attend_squares", [*each([*_HALVES, "float32"], ["64", "128"]), ("float32", "256")]
 )
+_ATTENTION: Final = Struct("attention.cuh", "Attention")
 
-_THREADS, _ROWS, _KEYS_IN_FLIGHT, _SIDE = 128, 4, 4, 64
-_FEW_QUERIES: Final = 8
+_THREADS: Final = constant("attention.cuh", "THREADS")
+_ROWS, _KEYS_IN_FLIGHT = constant("attention.cu", "ROWS"), constant("attention.cu", "KEYS_IN_FLIGHT")
+_FEW_QUERIES: Final = constant("attention.cu", "FEW_QUERIES")
+_of_prefill: Final = functools.partial(constant, "attention_prefill.cu")
 
 
 class _Kernel(NamedTuple):
@@ -77,17 +90,21 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
     instance = dtype, str(columns)
     if instance in _ATTEND_TILES.instances and device.capability >= (8, 0) and aligned[0]:
         if queries > _FEW_QUERIES and dim * size % PACK_BYTES == 0:
-            groups = 2 if columns > 128 else 1
-            keys, stages = (64, 2) if device.capability == (9, 0) else (32, 2 // groups)
+            groups, rows = 2 if columns > _of_prefill("WIDEST_FOR_ONE_GROUP") else 1, _of_prefill("TILE_QUERIES")
+            if device.capability == (9, 0):
+                keys, stages = _of_prefill("HOPPER_TILE_KEYS"), _of_prefill("MOST_STAGES")
+            else:
+                keys, stages = _of_prefill("OTHER_TILE_KEYS"), _of_prefill("MOST_STAGES") // groups
             # The queries, each stage of keys and of values, and room to align them.
-            shared = (2 * _SIDE + 2 * stages * keys) * columns * size + 1024
-            return _Kernel(_ATTEND_TILES, instance, 2 * _SIDE, groups * _THREADS, shared=shared)
-        if columns <= 128 and all(aligned):
+            shared = (rows + 2 * stages * keys) * columns * size + constant("tiles.cuh", "TILE_ALIGNMENT")
+            return _Kernel(_ATTEND_TILES, instance, rows, groups * _THREADS, shared=shared)
+        if instance in _ATTEND_FEW.instances and all(aligned):
             return _Kernel(_ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, least_keys=512)
     # Two int64 for each query, then the queries and the keys, both padded, and the values.
-    shared = _SIDE * (16 + 4 * (3 * columns + 8))
+    side = _of_prefill("SIDE")
+    shared = side * (16 + 4 * (3 * columns + 2 * _of_prefill("ROW_PADDING")))
     if queries > _FEW_QUERIES and instance in _ATTEND_SQUARES.instances and shared <= device.shared_memory:
-        return _Kernel(_ATTEND_SQUARES, instance, _SIDE, _THREADS, 1, shared, 2 * _SIDE, 2)
+        return _Kernel(_ATTEND_SQUARES, instance, side, _THREADS, 1, shared, 2 * side, 2)
     width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
     if width > 32:
         return None
@@ -102,7 +119,14 @@ class AttentionOps(CudaOps):
     ) -> None:
         total = batch * queries * keys
         _CAUSALITY_MASK.launch(
-            self._stream, (NAMES[dst.dtype],), blocks_for(total), dst.byte_offset, total, queries, keys, offset
+            self._stream,
+            (NAMES[dst.dtype],),
+            grid_for(total),
+            dst=dst.byte_offset,
+            total=total,
+            queries=queries,
+            keys=keys,
+            offset=offset,
         )
 
     @override
@@ -129,24 +153,66 @@ class AttentionOps(CudaOps):
         if kernel.template is _ATTEND_TILES:
             operands = list(map(_with_aligned_rows, operands))
         lengths, mask_layout = kv_len and as_int64(self, kv_len, batch), plan.mask or plan.q
-        addresses, parameters = [x.address for x in operands], (
-            plan.scale, View(self, mask, mask_layout).address if mask else 0,
-            *((lengths.byte_offset, stream.fault_address()) if lengths else (0, 0)), OP_CODES["attention"],
-            mask is not None and mask.dtype is bool_, heads, heads // kv_heads, queries, keys, dim, value_dim,
-            plan.causal, *(stride for x in operands for stride in x.layout.strides), *mask_layout.strides,
-        )  # fmt: skip
-        template, block = kernel.template, {"width": kernel.width, "height": kernel.height, "shared": kernel.shared}
-        if not kernel.least_keys:
-            blocks = batch * heads * -(-queries // kernel.rows)
-            template.launch(stream, kernel.instance, blocks, dst.byte_offset, *addresses, *parameters, **block)
+        query, key, value = operands
+        sizes = _ATTENTION.of(
+            scale=plan.scale,
+            mask=View(self, mask, mask_layout).address if mask else 0,
+            lengths=lengths.byte_offset if lengths else 0,
+            fault=stream.fault_address() if lengths else 0,
+            op=OP_CODES["attention"],
+            mask_is_bool=mask is not None and mask.dtype is bool_,
+            heads=heads,
+            ratio=heads // kv_heads,
+            queries=queries,
+            keys=keys,
+            dim=dim,
+            value_dim=value_dim,
+            causal=plan.causal,
+            q=strides_of(query.layout),
+            k=strides_of(key.layout),
+            v=strides_of(value.layout),
+            of_mask=strides_of(mask_layout),
+        )
+        if kernel.template is _ATTEND_TILES:
+            grid = grid_of(batch * heads * -(-queries // kernel.rows), kernel.width, shared=kernel.shared)
+            _ATTEND_TILES.launch(
+                stream,
+                kernel.instance,
+                grid,
+                dst=dst.byte_offset,
+                q=query.address,
+                k=key.address,
+                v=value.address,
+                a=sizes,
+            )
             return
         blocks, count = batch * kv_heads * -(-(heads // kv_heads * queries) // kernel.rows), plan.dst.size
         room = stream.device.processors * kernel.blocks_per_processor
         parts, partial = max(min(room // blocks, keys // kernel.least_keys), 1), dst
         if parts > 1:
             partial = self.alloc_uninit(dst.dtype.compute, count=count // value_dim * parts * (value_dim + 2))
-        buffers = dst.byte_offset, partial.byte_offset
-        arguments = *buffers, *addresses, parts, *parameters
-        template.launch_in_grids(stream, kernel.instance, blocks * parts, *arguments, **block)
+        for first, grid in grids_of(blocks * parts, kernel.width, kernel.height, shared=kernel.shared):
+            kernel.template.launch(
+                stream,
+                kernel.instance,
+                grid,
+                first_block=first,
+                dst=dst.byte_offset,
+                partial=partial.byte_offset,
+                q=query.address,
+                k=key.address,
+                v=value.address,
+                parts=parts,
+                a=sizes,
+            )
         if parts > 1:
-            _JOIN_PARTS.launch(stream, kernel.instance[:1], blocks_for(32 * count), *buffers, count, parts, value_dim)
+            _JOIN_PARTS.launch(
+                stream,
+                kernel.instance[:1],
+                grid_for(32 * count),
+                dst=dst.byte_offset,
+                partial=partial.byte_offset,
+                count=count,
+                parts=parts,
+                value_dim=value_dim,
+            )

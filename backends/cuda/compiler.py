@@ -4,16 +4,14 @@ import functools
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from xnpy.backends.cuda import clean_process, driver
+from xnpy.backends.cuda.sources import sources, with_headers
 from xnpy.backends.disk_cache import DiskCache, digest
 from xnpy.backends.gate import Gate
 from xnpy.core.errors import DriverError
-from xnpy.kernels import cuda as kernel_files
 
-_FOLDER: Final = Path(next(iter(kernel_files.__path__)))
 _WITH_OWN_FEATURES: Final = {"sm_90"}
 _gate: Final = Gate()
 _log: Final = logging.getLogger("xnpy.compile")
@@ -42,11 +40,6 @@ def _fetch(program: object, what: str) -> bytes:
 def nvrtc_version() -> tuple[int, ...]:
     driver.library("nvrtc")
     return tuple(_nvrtc("nvrtcVersion"))
-
-
-@functools.cache
-def _sources() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(_FOLDER.glob("*.cu*"))}
 
 
 def architectures() -> list[str]:
@@ -93,8 +86,8 @@ def _compile(
 def compile_instances(file: str, instances: Sequence[str], architecture: str, source: bytes | None = None) -> Compiled:
     """Compile kernels such as "softmax<float32, true>" for an architecture such as "sm_90"."""
     started, options = time.perf_counter(), [option.encode() for option in _options(architecture)]
-    headers = {name.encode(): text for name, text in _sources().items() if name.endswith(".cuh")}
-    source = _sources()[file] if source is None else source
+    headers = {name.encode(): text for name, text in sources().items() if name.endswith(".cuh")}
+    source = sources()[file] if source is None else source
     compiled = clean_process.call(_compile, file, source, headers, instances, options, architecture)
     _log.info("compiled the CUDA kernel %s in %.1f s", instances[0], time.perf_counter() - started)
     return compiled
@@ -107,8 +100,7 @@ def _disk() -> DiskCache:
 
 @functools.cache
 def _build(file: str, architecture: str) -> str:
-    texts = [text for name, text in _sources().items() if name == file or name.endswith(".cuh")]
-    return digest([*texts, *_options(architecture), str(nvrtc_version())])
+    return digest([*with_headers(file), *_options(architecture), str(nvrtc_version())])
 
 
 def cached_instance(file: str, instance: str, architecture: str, source: bytes | None = None) -> tuple[bytes, bytes]:

@@ -6,11 +6,12 @@ from typing import Final, get_args
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.conv_axes import FEW_OUTPUTS, axes_of, geometry
+from xnpy.backends.conv_axes import FEW_OUTPUTS, axes_of
 from xnpy.backends.cuda import cudnn, im2col
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
+from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.gemm import allows_reduced_precision
-from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, blocks_for, each, windows_per_row
+from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, each, grid_for, grid_of, windows_per_row
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.settings import whole_number
 from xnpy.core.defaults.view import View
@@ -18,9 +19,10 @@ from xnpy.core.dtypes import uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, UnsupportedError, needs
 from xnpy.core.plans import Conv, ConvTranspose
 
-_DIRECT: Final = Template("convolution.cu", "direct", "5q23q", each(BOTH, FLOATS))
-_DEPTHWISE: Final = Template("convolution.cu", "depthwise", "6q23q", each(FLOATS))
-_TURNS, _DEPTHWISE_THREADS, _LONGEST_ROW = 3, 128, 1 << 30
+_DIRECT: Final = Template("convolution.cu", "direct", each(BOTH, FLOATS))
+_DEPTHWISE: Final = Template("convolution.cu", "depthwise", each(FLOATS))
+_TURNS, _DEPTHWISE_THREADS = constant("convolution.cu", "TURNS"), constant("convolution.cu", "DEPTHWISE_THREADS")
+_LONGEST_ROW: Final = 1 << 30
 
 
 def _aligned(x: View) -> View:
@@ -122,22 +124,35 @@ class ConvolutionOps(CudaOps):
 
     def _directly(self, y: View, x: View, w: View, bias: CudaStorage | None, plan: Conv | ConvTranspose) -> None:
         (down, across), dtype, transposed = axes_of(plan), NAMES[y.dtype], isinstance(plan, ConvTranspose)
-        buffers, sizes = (
-            (y.address, x.address, w.address, bias.byte_offset if bias else 0),
-            geometry(plan, down, across),
-        )
+        bias_address, geometry = bias.byte_offset if bias else 0, im2col.geometry(plan, down, across)
         is_plain = across.stride == across.src_stride == 1 and across.inputs - 2 * across.origin <= _LONGEST_ROW
         if is_plain and not transposed and x.shape[1] == y.shape[1] == plan.groups:
             windows = windows_per_row(y.address, y.dtype.itemsize, across.outputs, across.outputs)
             threads = -(-windows // _TURNS)
             total = y.layout.size // across.outputs * threads
-            blocks = -(-total // _DEPTHWISE_THREADS)
             _DEPTHWISE.launch(
-                self._stream, (dtype,), blocks, *buffers, threads, total, *sizes, width=_DEPTHWISE_THREADS
+                self._stream,
+                (dtype,),
+                grid_of(-(-total // _DEPTHWISE_THREADS), _DEPTHWISE_THREADS),
+                dst=y.address,
+                src=x.address,
+                weight=w.address,
+                bias=bias_address,
+                threads=threads,
+                total=total,
+                g=geometry,
             )
         else:
             _DIRECT.launch(
-                self._stream, (transposed, dtype), blocks_for(y.layout.size), *buffers, y.layout.size, *sizes
+                self._stream,
+                (transposed, dtype),
+                grid_for(y.layout.size),
+                dst=y.address,
+                src=x.address,
+                weight=w.address,
+                bias=bias_address,
+                total=y.layout.size,
+                g=geometry,
             )
 
 

@@ -1,19 +1,32 @@
 """The strided copy, which also serves transpose and copy2d."""
 
+import functools
 import math
 from typing import Final
 
 from typing_extensions import override
 
 from xnpy.backends.bits import WORDS
+from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.elementwise import map_strided
-from xnpy.backends.cuda.launch import BOTH, MOST_BLOCKS, PACK_BYTES, WIDTHS, Template, each
+from xnpy.backends.cuda.launch import BOTH, MOST_BLOCKS, PACK_BYTES, WIDTHS, Template, each, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.transposition import as_transposition
-from xnpy.core.layout import MAX_RANK, Layout
+from xnpy.core.layout import CACHE_SIZE, Layout
 
-_TILE_BYTES: Final = 256
-_TRANSPOSE: Final = Template("copies.cu", "transpose", "2q25q", each(BOTH, WIDTHS))
+_TILE_BYTES: Final = constant("copies.cu", "SQUARES") * PACK_BYTES
+_TRANSPOSE: Final = Template("copies.cu", "transpose", each(BOTH, WIDTHS))
+_PLAN, _AXIS = Struct("copies.cu", "Transposition"), Struct("copies.cu", "TranspositionAxis")
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _plan(dst: Layout, src: Layout) -> Slots:
+    axes = [
+        _AXIS.of(extent=extent, dst_stride=dst_stride, src_stride=src_stride)
+        for extent, dst_stride, src_stride in zip(dst.shape, dst.strides, src.strides, strict=True)
+    ]
+    return _PLAN.of(rank=len(axes), axis=axes)
 
 
 class CopyOps(CudaOps):
@@ -26,14 +39,14 @@ class CopyOps(CudaOps):
     def _transpose(self, dst: CudaStorage, src: CudaStorage, to: Layout, source: Layout) -> bool:
         """False if one grid cannot hold the tiles."""
         word, size = WORDS[dst.dtype], dst.dtype.itemsize
-        addresses = dst.byte_offset + to.offset * size, src.byte_offset + source.offset * size
-        is_aligned = (addresses[0] | math.gcd(*to.strides[1:]) * size) % PACK_BYTES == 0
+        dst_address, src_address = dst.byte_offset + to.offset * size, src.byte_offset + source.offset * size
+        is_aligned = (dst_address | math.gcd(*to.strides[1:]) * size) % PACK_BYTES == 0
         (columns, rows, *outer), side = to.shape, _TILE_BYTES // size
         columns += 0 if is_aligned else PACK_BYTES // size
         tiles = -(-columns // side) * -(-rows // side) * math.prod(outer)
         if tiles > MOST_BLOCKS:
             return False
-        axes = [number for axis in zip(to.shape, to.strides, source.strides, strict=True) for number in axis]
-        axes += [0] * (3 * MAX_RANK - len(axes))
-        _TRANSPOSE.launch(self._stream, (is_aligned, word), tiles, *addresses, len(to.shape), *axes)
+        _TRANSPOSE.launch(
+            self._stream, (is_aligned, word), grid_of(tiles), dst=dst_address, src=src_address, plan=_plan(to, source)
+        )
         return True

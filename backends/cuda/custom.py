@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Final, Protocol, cast, final
 
 from xnpy.backends.cuda import compiler
+from xnpy.backends.cuda.arguments import SLOTS
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.stream import SLOTS
 from xnpy.core import hooks
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, bool_, float32, float64, int32, int64, uint8, uint32

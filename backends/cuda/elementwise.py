@@ -8,6 +8,8 @@ from typing import Final
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
+from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.launch import (
     ALL,
     BLOCK,
@@ -18,8 +20,9 @@ from xnpy.backends.cuda.launch import (
     WIDTHS,
     Instance,
     Template,
-    blocks_for,
     each,
+    grid_for,
+    grid_of,
     threads_and_turns,
     windows_per_row,
 )
@@ -29,15 +32,18 @@ from xnpy.backends.strided_walk import MIRRORED, Walk, walk_of
 from xnpy.core.kinds import (
     BINARY_KINDS,
     BOOL_BINARY_KINDS,
+    COMPARE_KINDS,
     INTEGER_UNARY_KINDS,
     UNARY_KINDS,
     BinaryKind,
     CompareKind,
     UnaryKind,
 )
-from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout
+from xnpy.core.layout import CACHE_SIZE, Layout
 
-_WINDOWS_PER_BLOCK: Final = 2 * BLOCK
+_WINDOWS_PER_BLOCK: Final = constant("elementwise.cu", "WINDOWS") * BLOCK
+_ONE_BLOCK, _ALWAYS_ONE_BLOCK = grid_of(1), 2 * _WINDOWS_PER_BLOCK - 1
+"""A window holds two elements or more, and a misaligned dst wastes all but one place of the first."""
 
 
 def _same_type(kinds: Iterable[str], dtypes: Iterable[str]) -> list[Instance]:
@@ -45,26 +51,20 @@ def _same_type(kinds: Iterable[str], dtypes: Iterable[str]) -> list[Instance]:
 
 
 _BINARY: Final = [*_same_type(BINARY_KINDS, NUMBERS), *_same_type(BOOL_BINARY_KINDS, ["bool"])]
+_COMPARISONS: Final = [kind for kind in COMPARE_KINDS if kind not in MIRRORED]
 _DENSE_INSTANCES: Final = [
     *_same_type(["fill", "copy"], WIDTHS), *(cast for cast in each(["copy"], ALL, ALL) if cast[1] != cast[2]),
     *_same_type([*UNARY_KINDS, "scale_add"], FLOATS), *_same_type([*INTEGER_UNARY_KINDS, "scale_add"], INTEGERS),
     *_BINARY,
 ]  # fmt: skip
-# The two scalars are of the operands' kind.
-_ON_FLOATS: Final = Template(
-    "elementwise.cu", "dense", "4q2d", [i for i in _DENSE_INSTANCES if i[2] in FLOATS], enum="Op"
-)
-_ON_INTEGERS: Final = Template(
-    "elementwise.cu", "dense", "6q", [i for i in _DENSE_INSTANCES if i[2] not in FLOATS], enum="Op"
-)
-_DENSE: Final = {name: _ON_FLOATS if name in FLOATS else _ON_INTEGERS for _, _, name in _DENSE_INSTANCES}
+_DENSE: Final = Template("elementwise.cu", "dense", _DENSE_INSTANCES, scope="Op")
 _STRIDED: Final = Template(
     "elementwise.cu",
     "strided",
-    "7q41q",
-    [*_same_type(["copy", "where"], WIDTHS), *_BINARY, *each(["eq", "ne", "lt", "le"], ["bool"], ALL)],
-    enum="Op",
+    [*_same_type(["copy", "where"], WIDTHS), *_BINARY, *each(_COMPARISONS, ["bool"], ALL)],
+    scope="Op",
 )
+_WALK, _WALK_AXIS = Struct("elementwise.cu", "Walk"), Struct("elementwise.cu", "WalkAxis")
 
 
 def map_dense(
@@ -78,41 +78,45 @@ def map_dense(
     second: float = 0,
 ) -> None:
     """`instance` is the kind, then the dtypes that the kernel sees for the result and the operands."""
-    address, size, operand_size = dst.byte_offset, dst.dtype.itemsize, lhs.dtype.itemsize
-    lanes = PACK_BYTES // (size if size > operand_size else operand_size)
-    blocks = -(-(address // size % lanes + count) // (lanes * _WINDOWS_PER_BLOCK))
-    template = _DENSE[instance[2]]
-    arguments = address, lhs.byte_offset, rhs.byte_offset, count, first, second
-    # The smallest ops come this way, so they skip a call.
-    if (function := template.loaded.get((stream.device, instance))) is not None:
-        stream.launch(function, template.pack_into, arguments, (blocks, BLOCK, 1, 0, 1))
+    # The time of a small op is the host's, so it skips the arithmetic.
+    if count <= _ALWAYS_ONE_BLOCK:
+        grid = _ONE_BLOCK
     else:
-        template.launch(stream, instance, blocks, *arguments)
+        size, operand_size = dst.dtype.itemsize, lhs.dtype.itemsize
+        lanes = PACK_BYTES // (size if size > operand_size else operand_size)
+        grid = -(-(dst.byte_offset // size % lanes + count) // (lanes * _WINDOWS_PER_BLOCK)), BLOCK, 1, 0, 1
+    _DENSE.launch(
+        stream,
+        instance,
+        grid,
+        dst=dst.byte_offset,
+        lhs=lhs.byte_offset,
+        rhs=rhs.byte_offset,
+        count=count,
+        first=first,
+        second=second,
+    )
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _rows(*layouts: Layout) -> tuple[Walk, int, int, tuple[int, ...]]:
+def _rows(*layouts: Layout) -> tuple[Walk, int, int, Slots]:
     """The walk, the width of a row, the step between dst's rows, and the kernel's `Walk`."""
     walk = walk_of(*layouts)
     (width, *_), *outer = walk.axes
-    numbers = (
-        len(walk.axes),
-        *(number for axis in walk.axes for number in axis),
-        *[0] * 5 * (MAX_RANK - len(walk.axes)),
-    )
-    return walk, width, math.gcd(*(axis[1] for axis in outer)), numbers
+    axes = [_WALK_AXIS.of(extent=extent, stride=strides) for extent, *strides in walk.axes]
+    return walk, width, math.gcd(*(axis[1] for axis in outer)), _WALK.of(rank=len(axes), axis=axes)
 
 
 def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, ...], *layouts: Layout) -> None:
     """`buffers` has four entries, of which a kind ignores those that it has no layout for."""
-    walk, width, row_step, numbers = _rows(*layouts)
-    addresses = walk.addresses(buffers)
-    windows = windows_per_row(
-        addresses[0], buffers[0].dtype.itemsize, width, row_step, PACK_BYTES // buffers[2].dtype.itemsize
-    )
+    walk, width, row_step, axes = _rows(*layouts)
+    dst, a, b, c = walk.addresses(buffers)
+    windows = windows_per_row(dst, buffers[0].dtype.itemsize, width, row_step, PACK_BYTES // buffers[2].dtype.itemsize)
     threads, turns = threads_and_turns(windows)
     total = layouts[0].size // width * threads
-    _STRIDED.launch(stream, instance, blocks_for(total), *addresses, threads, turns, total, *numbers)
+    _STRIDED.launch(
+        stream, instance, grid_for(total), dst=dst, a=a, b=b, c=c, threads=threads, turns=turns, total=total, walk=axes
+    )
 
 
 class ElementwiseOps(CudaOps):

@@ -1,22 +1,48 @@
 """The fused ops."""
 
+import functools
 from typing import Final
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cache_geometry import addresses, geometry
+from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, blocks_for, each, windows_per_row
+from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, each, grid_for, strides_of, windows_per_row
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.rows import launch_rows, row_template
+from xnpy.backends.cuda.rows import instance_and_grid, row_template
+from xnpy.backends.cuda.stream import Grid
 from xnpy.backends.integers import as_int64
 from xnpy.core.kinds import GATE_KINDS, GateKind
+from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import RopeCache
 
-_ADD_RMS_NORM: Final = row_template("fused.cu", "add_rms_norm", "7qd")
-_GATED: Final = Template("fused.cu", "gated_activation", "8q", each(GATE_KINDS, FLOATS), enum="Op")
-_ROPE_AND_CACHE: Final = Template("fused.cu", "rope_and_cache", "8q26q", each(BOTH, FLOATS))
+_ADD_RMS_NORM: Final = row_template("fused.cu", "add_rms_norm")
+_GATED: Final = Template("fused.cu", "gated_activation", each(GATE_KINDS, FLOATS), scope="Op")
+_ROPE_AND_CACHE: Final = Template("fused.cu", "rope_and_cache", each(BOTH, FLOATS))
+_ROPE_CACHE: Final = Struct("fused.cu", "RopeCache")
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _rope_cache(plan: RopeCache, itemsize: int) -> tuple[Grid, Slots]:
+    (batch, heads, steps, dim), (_, kv_heads, capacity, value_dim) = plan.q.shape, plan.v_cache.shape
+    threads = -(-max(dim, value_dim) * itemsize // (2 * PACK_BYTES))
+    total = batch * steps * (heads + 2 * kv_heads) * threads
+    return grid_for(total), _ROPE_CACHE.of(
+        threads=threads,
+        total=total,
+        heads=heads,
+        kv_heads=kv_heads,
+        steps=steps,
+        dim=dim,
+        value_dim=value_dim,
+        capacity=capacity,
+        table_stride=plan.rope.table_stride,
+        last_pos=plan.last_pos,
+        q=strides_of(plan.q),
+        k=strides_of(plan.k),
+        v=strides_of(plan.v),
+    )
 
 
 class FusedOps(CudaOps):
@@ -34,8 +60,21 @@ class FusedOps(CudaOps):
         cols: int,
         eps: float,
     ) -> None:
-        buffers = total.byte_offset, lhs.byte_offset, rhs.byte_offset, weight.byte_offset
-        launch_rows(self._stream, _ADD_RMS_NORM, dst, rows, cols, *buffers, rows, cols, eps)
+        stream = self._stream
+        instance, grid = instance_and_grid(stream.device, _ADD_RMS_NORM, dst, rows, cols)
+        _ADD_RMS_NORM.launch(
+            stream,
+            instance,
+            grid,
+            dst=dst.byte_offset,
+            total=total.byte_offset,
+            lhs=lhs.byte_offset,
+            rhs=rhs.byte_offset,
+            weight=weight.byte_offset,
+            rows=rows,
+            cols=cols,
+            eps=eps,
+        )
 
     @override
     def gated_activation(
@@ -52,9 +91,18 @@ class FusedOps(CudaOps):
         up_stride: int,
     ) -> None:
         windows = windows_per_row(dst.byte_offset, dst.dtype.itemsize, cols, cols)
-        arguments = dst.byte_offset, gate.byte_offset, up.byte_offset, windows, rows * windows, cols
         _GATED.launch(
-            self._stream, (kind, NAMES[dst.dtype]), blocks_for(rows * windows), *arguments, gate_stride, up_stride
+            self._stream,
+            (kind, NAMES[dst.dtype]),
+            grid_for(rows * windows),
+            dst=dst.byte_offset,
+            gate=gate.byte_offset,
+            up=up.byte_offset,
+            windows=windows,
+            total=rows * windows,
+            cols=cols,
+            gate_stride=gate_stride,
+            up_stride=up_stride,
         )
 
     @override
@@ -73,11 +121,25 @@ class FusedOps(CudaOps):
         plan: RopeCache,
         pos: int | CudaStorage = 0,
     ) -> None:
-        (batch, heads, steps, dim), (_, kv_heads, _, value_dim), stream = plan.q.shape, plan.v.shape, self._stream
-        threads = -(-max(dim, value_dim) * dst.dtype.itemsize // (2 * PACK_BYTES))
-        total = batch * steps * (heads + 2 * kv_heads) * threads
-        pos = pos if isinstance(pos, int) else as_int64(self, pos, batch)
+        stream, size = self._stream, dst.dtype.itemsize
+        grid, sizes = _rope_cache(plan, size)
+        pos = pos if isinstance(pos, int) else as_int64(self, pos, plan.q.shape[0])
         positions, fault, first = (0, 0, pos) if isinstance(pos, int) else (pos.byte_offset, stream.fault_address(), 0)
-        buffers = *addresses(plan, (dst, k_cache, v_cache, q, k, v, cos, sin)), positions, fault
-        sizes = OP_CODES["rope_and_cache"], first, threads, total, *geometry(plan)
-        _ROPE_AND_CACHE.launch(stream, (plan.interleaved, NAMES[dst.dtype]), blocks_for(total), *buffers, *sizes)
+        _ROPE_AND_CACHE.launch(
+            stream,
+            (plan.interleaved, NAMES[dst.dtype]),
+            grid,
+            dst=dst.byte_offset,
+            k_cache=k_cache.byte_offset,
+            v_cache=v_cache.byte_offset,
+            q=q.byte_offset + plan.q.offset * size,
+            k=k.byte_offset + plan.k.offset * size,
+            v=v.byte_offset + plan.v.offset * size,
+            cos=cos.byte_offset,
+            sin=sin.byte_offset,
+            positions=positions,
+            fault=fault,
+            op=OP_CODES["rope_and_cache"],
+            same_pos=first,
+            plan=sizes,
+        )

@@ -7,15 +7,17 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.cublas import Matrix, precision_for
-from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, MOST_BLOCKS, PACK_BYTES, Template, each, row_threads
+from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, MOST_BLOCKS, PACK_BYTES, Template, each, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.stream import Grid
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType, float16, float32
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
 
-_MATVEC: Final = Template("gemm.cu", "matvec", "8q", each(BOTH, FLOATS))
-_ROWS, _APART, _IN_FLIGHT = 2, 8, 4
+_MATVEC: Final = Template("gemm.cu", "matvec", each(BOTH, FLOATS))
+_ROWS, _APART, _IN_FLIGHT = (constant("gemm.cu", name) for name in ("ROWS", "APART", "IN_FLIGHT"))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -84,10 +86,11 @@ def multiply(backend: CudaOps, dst: View, lhs: View, rhs: View) -> None:
 class _Matvec(NamedTuple):
     matrix_is_lhs: bool
     is_aligned: bool
-    blocks: int
-    width: int
-    height: int
-    sizes: tuple[int, int, int, int]
+    grid: Grid
+    n: int
+    k: int
+    row_stride: int
+    dst_stride: int
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -101,9 +104,10 @@ def _as_matvec(plan: Gemm, itemsize: int) -> _Matvec | None:
     # Each element at the two ends of a row may need a thread.
     width, height = row_threads(max(min(-(-plan.k // (lanes * _IN_FLIGHT)), BLOCK), 2 * lanes))
     groups = _APART * -(-plan.n // (_APART * _ROWS))
-    is_aligned, sizes = plan.k % lanes == row_stride % lanes == 0, (plan.n, plan.k, row_stride, plan.dst.strides[2])
-    blocks = -(-groups // height)
-    return _Matvec(swapped, is_aligned, blocks, width, height, sizes) if blocks <= MOST_BLOCKS else None
+    is_aligned, blocks = plan.k % lanes == row_stride % lanes == 0, -(-groups // height)
+    if blocks > MOST_BLOCKS:
+        return None
+    return _Matvec(swapped, is_aligned, grid_of(blocks, width, height), plan.n, plan.k, row_stride, plan.dst.strides[2])
 
 
 class GemmOps(CudaOps):
@@ -113,11 +117,22 @@ class GemmOps(CudaOps):
         left, right = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
         result = dst.byte_offset + plan.dst.offset * size
         if min(plan.m, plan.n) == 1 and (matvec := _as_matvec(plan, size)):
-            matrix_is_lhs, is_aligned, blocks, width, height, sizes = matvec
+            matrix_is_lhs, is_aligned, grid, n, k, row_stride, dst_stride = matvec
             instance = is_aligned and (left | right) % PACK_BYTES == 0, NAMES[dst.dtype]
-            operands = (left, right) if matrix_is_lhs else (right, left)
-            arguments = result, *operands, *sizes, self._stream.is_settled(lhs if matrix_is_lhs else rhs)
-            _MATVEC.launch(self._stream, instance, blocks, *arguments, width=width, height=height)
+            matrix, vector = (left, right) if matrix_is_lhs else (right, left)
+            _MATVEC.launch(
+                self._stream,
+                instance,
+                grid,
+                dst=result,
+                matrix=matrix,
+                vector=vector,
+                n=n,
+                k=k,
+                row_stride=row_stride,
+                dst_stride=dst_stride,
+                is_settled=self._stream.is_settled(lhs if matrix_is_lhs else rhs),
+            )
         elif call := _as_call(plan.dst, plan.lhs, plan.rhs):
             _run(self, call, result, left, right, dst.dtype, dst.dtype)
         else:

@@ -14,7 +14,7 @@ from typing import Any, Final, TypeVar
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.launch import Template
+from xnpy.backends.cuda.launch import Template, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import NON_BLOCKING, Grid, PackInto, Stream
 from xnpy.core import hooks
@@ -26,7 +26,7 @@ from xnpy.core.storage import Storage
 
 Ops = TypeVar("Ops", bound=CudaOps)
 
-_FORWARD_FAULT: Final = Template("faults.cu", "forward_fault", "2q", [("Fault",)])
+_FORWARD_FAULT: Final = Template("faults.cu", "forward_fault", [("Fault",)])
 
 _sides: Final[weakref.WeakKeyDictionary[Stream, Stream]] = weakref.WeakKeyDictionary()
 _capturing: Final = threading.RLock()
@@ -119,7 +119,7 @@ class _Graph:
         stream, fault = self._stream, self._recorded.fault
         stream.launch_graph(self._handle)
         if fault:
-            _FORWARD_FAULT.launch(stream, ("Fault",), 1, stream.fault_address(), fault.byte_offset, width=1)
+            _FORWARD_FAULT.launch(stream, ("Fault",), grid_of(1, 1), dst=stream.fault_address(), src=fault.byte_offset)
 
 
 def capture(backend: Ops, work: Callable[[Ops], None]) -> Callable[[], None]:

@@ -1,27 +1,48 @@
 """Convolutions as cuBLAS products around im2col or col2im, a bounded piece at a time."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.conv_axes import Axis, axes_of, geometry
+from xnpy.backends.conv_axes import Axis, axes_of
+from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.gemm import multiply
-from xnpy.backends.cuda.launch import FLOATS, WIDTHS, Template, blocks_for, each
+from xnpy.backends.cuda.launch import FLOATS, WIDTHS, Template, each, grid_for
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType
+from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Conv, ConvTranspose
 
-_UNFOLD: Final = Template("convolution.cu", "unfold", "4q23q", each(WIDTHS[1:]))
-_FOLD: Final = Template("convolution.cu", "fold", "5q23q", each(FLOATS))
+_UNFOLD: Final = Template("convolution.cu", "unfold", each(WIDTHS[1:]))
+_FOLD: Final = Template("convolution.cu", "fold", each(FLOATS))
+_GEOMETRY, _AXIS = Struct("convolution.cu", "Geometry"), Struct("convolution.cu", "Axis")
 
 SCRATCH_BYTES = 256 << 20
 LEAST_SAVING = 64 << 20
 """The bytes of scratch that are worth two more kernels."""
 _MOST_OVERLAP: Final = 4
 """Each piece gains a margin of the overlap, which must stay small beside it."""
-_UNFOLDED, _FOLDED = 8, 16
+_UNFOLDED, _FOLDED = constant("convolution.cu", "UNFOLDED"), constant("convolution.cu", "FOLDED")
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def geometry(plan: Conv | ConvTranspose, down: Axis, across: Axis) -> Slots:
+    """The `Geometry` that every kernel in convolution.cu takes."""
+    return _GEOMETRY.of(
+        down=_AXIS.of(**down._asdict()),
+        across=_AXIS.of(**across._asdict()),
+        groups=plan.groups,
+        inputs=plan.src.shape[1] // plan.groups,
+        outputs=plan.dst.shape[1] // plan.groups,
+        src_batch=plan.src.strides[0],
+        src_channel=plan.src.strides[1],
+        dst_batch=plan.dst.strides[0],
+        dst_channel=plan.dst.strides[1],
+    )
 
 
 class _Piece(NamedTuple):
@@ -86,8 +107,16 @@ def _unfolded(backend: CudaOps, src: View, plan: Conv | ConvTranspose, down: Axi
     pitch = positions + 7 & -8
     columns = src.new((*shape, pitch))
     total = entries * -(-channels // _UNFOLDED) * pitch // (2 if src.dtype.is_half else 1)
-    arguments = columns.address, src.address, pitch, total, *geometry(plan, down, across)
-    _UNFOLD.launch(backend._stream, (WORDS[src.dtype],), blocks_for(total), *arguments)
+    _UNFOLD.launch(
+        backend._stream,
+        (WORDS[src.dtype],),
+        grid_for(total),
+        columns=columns.address,
+        src=src.address,
+        pitch=pitch,
+        total=total,
+        g=geometry(plan, down, across),
+    )
     return columns
 
 
@@ -144,6 +173,14 @@ def convolve_transposed(
         pitch, total = x.shape[3] + 7 & -8, entries * -(-channels // _FOLDED) * math.prod(sides)
         columns = dst.new((entries, groups, rows, pitch), compute)
         _multiply_groups(backend, columns.narrow(3, 0, x.shape[3]), filters, x)
-        buffers = piece.dst.address, columns.address, bias.byte_offset if bias else 0
-        arguments = *buffers, pitch, total, *geometry(plan, *folding)
-        _FOLD.launch(backend._stream, (NAMES[dst.dtype],), blocks_for(total), *arguments)
+        _FOLD.launch(
+            backend._stream,
+            (NAMES[dst.dtype],),
+            grid_for(total),
+            dst=piece.dst.address,
+            columns=columns.address,
+            bias=bias.byte_offset if bias else 0,
+            pitch=pitch,
+            total=total,
+            g=geometry(plan, *folding),
+        )

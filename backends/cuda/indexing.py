@@ -6,6 +6,7 @@ from typing_extensions import override
 
 from xnpy.backends.accumulate import widened
 from xnpy.backends.bits import NAMES, WORDS
+from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import (
     INTEGERS,
@@ -13,19 +14,20 @@ from xnpy.backends.cuda.launch import (
     PACK_BYTES,
     WIDTHS,
     Template,
-    blocks_for,
     each,
+    grid_for,
     threads_and_turns,
     windows_per_row,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Stream
 
-_INDEX_SELECT: Final = Template("indexing.cu", "index_select", "5q7q", each(WIDTHS, INTEGERS))
-_GATHER: Final = Template("indexing.cu", "gather", "3q7q", each(WIDTHS, INTEGERS))
-_SCATTER_SET: Final = Template("indexing.cu", "scatter_set", "3q7q", each(WIDTHS, INTEGERS))
-_SETTLE_DUPLICATES: Final = Template("indexing.cu", "settle_duplicates", "3q7q", each(WIDTHS, INTEGERS))
-_SCATTER_ADD: Final = Template("indexing.cu", "scatter_add", "3q7q", each(NUMBERS, INTEGERS))
+_INDEX_SELECT: Final = Template("indexing.cu", "index_select", each(WIDTHS, INTEGERS))
+_GATHER: Final = Template("indexing.cu", "gather", each(WIDTHS, INTEGERS))
+_SCATTER_SET: Final = Template("indexing.cu", "scatter_set", each(WIDTHS, INTEGERS))
+_SETTLE_DUPLICATES: Final = Template("indexing.cu", "settle_duplicates", each(WIDTHS, INTEGERS))
+_SCATTER_ADD: Final = Template("indexing.cu", "scatter_add", each(NUMBERS, INTEGERS))
+_PLAN: Final = Struct("indexing.cu", "Indexing")
 
 
 def _by_element(
@@ -40,12 +42,20 @@ def _by_element(
     inner: int,
     id_count: int,
 ) -> None:
-    total, instance = (
-        outer * id_count * inner,
-        ((NAMES if template is _SCATTER_ADD else WORDS)[src.dtype], NAMES[ids.dtype]),
+    total = outer * id_count * inner
+    instance = (NAMES if template is _SCATTER_ADD else WORDS)[src.dtype], NAMES[ids.dtype]
+    plan = _PLAN.of(
+        fault=stream.fault_address(),
+        op=OP_CODES[op],
+        total=total,
+        dim=dim,
+        inner=inner,
+        id_count=id_count,
+        shares_ids=op.startswith("index"),
     )
-    plan = stream.fault_address(), OP_CODES[op], total, dim, inner, id_count, op.startswith("index")
-    template.launch(stream, instance, blocks_for(total), dst.byte_offset, src.byte_offset, ids.byte_offset, *plan)
+    template.launch(
+        stream, instance, grid_for(total), dst=dst.byte_offset, src=src.byte_offset, ids=ids.byte_offset, plan=plan
+    )
 
 
 class IndexingOps(CudaOps):
@@ -82,10 +92,26 @@ class IndexingOps(CudaOps):
             _by_element(stream, "index_select", _GATHER, dst, src, ids, outer, dim, inner, id_count)
             return
         threads, turns = threads_and_turns(windows_per_row(dst.byte_offset, size, inner, inner))
-        total, buffers = outer * id_count * threads, (dst.byte_offset, src.byte_offset, ids.byte_offset)
-        plan = stream.fault_address(), OP_CODES["index_select"], total, dim, inner, id_count, True
+        total = outer * id_count * threads
+        plan = _PLAN.of(
+            fault=stream.fault_address(),
+            op=OP_CODES["index_select"],
+            total=total,
+            dim=dim,
+            inner=inner,
+            id_count=id_count,
+            shares_ids=True,
+        )
         _INDEX_SELECT.launch(
-            stream, (WORDS[dst.dtype], NAMES[ids.dtype]), blocks_for(total), *buffers, threads, turns, *plan
+            stream,
+            (WORDS[dst.dtype], NAMES[ids.dtype]),
+            grid_for(total),
+            dst=dst.byte_offset,
+            src=src.byte_offset,
+            ids=ids.byte_offset,
+            threads=threads,
+            turns=turns,
+            plan=plan,
         )
 
     @override

@@ -1,16 +1,21 @@
 """Kernel templates as Python sees them, and the arithmetic of grids."""
 
+import collections
+import functools
 import itertools
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, TypeAlias
 
+from xnpy.backends.cuda import arguments, declarations
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.stream import Stream
+from xnpy.backends.cuda.stream import Grid, PackInto
 from xnpy.core import dtypes
 from xnpy.core.dtypes import DType
+from xnpy.core.errors import DriverError
+from xnpy.core.layout import CACHE_SIZE, Layout
 
-BLOCK: Final = 256
+BLOCK: Final = declarations.constant("grid.cuh", "BLOCK")
 PACK_BYTES: Final = 16
 MOST_BLOCKS: Final = 2**31 - 1
 """In one grid. Only a kernel whose blocks may each write just a few bytes can need more."""
@@ -37,49 +42,70 @@ def _spelled(argument: str | bool) -> str:
     return argument if isinstance(argument, str) else str(argument).lower()
 
 
-class Template:
-    """A kernel template in a .cu file, with the `struct` format of its arguments and every instance in use.
+_LAUNCHER: Final = """
+def {name}(_stream, _instance, _grid, /, *, {keywords}):
+    _function, _pack_into = _loaded[_stream.device].get(_instance) or _load(_stream.device, _instance, _grid[3])
+    _stream.launch(_function, _pack_into, {slots}, _grid)
+"""
 
-    If there is an `enum`, the first template argument is one of its members.
+
+class Template:
+    """A kernel template in a .cu file, with every instance in use.
+
+    If there is a `scope`, the first template argument is a member of that enum or namespace.
     """
 
-    def __init__(self, file: str, name: str, format: str, instances: Iterable[Instance], *, enum: str = "") -> None:
-        self.file, self.arguments = file, struct.Struct(format)
-        prefix = enum and f"{enum}::"
+    def __init__(self, file: str, name: str, instances: Iterable[Instance], *, scope: str = "") -> None:
+        self.file, self.name = file, name
+        prefix = scope and f"{scope}::"
         self.instances = {each: f"{name}<{prefix}{', '.join(map(_spelled, each))}>" for each in instances}
-        self.pack_into = self.arguments.pack_into
-        self.loaded: dict[tuple[object, Instance], Any] = {}
+        self.loaded: dict[Device, dict[Instance, tuple[Any, PackInto]]] = collections.defaultdict(dict)
         templates.append(self)
 
-    def launch(
-        self,
-        stream: Stream,
-        instance: Instance,
-        blocks: int,
-        *arguments: float,
-        width: int = BLOCK,
-        height: int = 1,
-        shared: int = 0,
-        cluster: int = 1,
-    ) -> None:
-        """Queue `blocks` blocks of `width` by `height` threads. An instance always has the same `shared` bytes."""
-        function = self.loaded.get((stream.device, instance)) or self.load(stream.device, instance, shared)
-        stream.launch(function, self.pack_into, arguments, (blocks, width, height, shared, cluster))
+    @functools.cached_property
+    def launch(self) -> Callable[..., None]:
+        """`launch(stream, instance, grid, parameter=value, ...)` queues the kernel, with the source's own names.
 
-    def launch_in_grids(self, stream: Stream, instance: Instance, blocks: int, *arguments: float, **block: int) -> None:
-        """`launch` of any number of blocks, for a kernel whose first parameter is the number of its first block."""
-        for first in range(0, blocks, MOST_BLOCKS):
-            self.launch(stream, instance, min(blocks - first, MOST_BLOCKS), first, *arguments, **block)
+        A pointer is an address, and a struct comes from `Struct.of`. An instance always has the same shared bytes.
+        """
+        parameters = declarations.signature(self.file, self.name).parameters
+        return arguments.define(_LAUNCHER, self.file, self.name, parameters, _loaded=self.loaded, _load=self.load)
 
-    def load(self, device: Device, instance: Instance, shared: int = 0) -> Any:
+    def load(self, device: Device, instance: Instance, shared: int = 0) -> tuple[Any, PackInto]:
+        """The kernel's handle, and the function that writes its arguments into the slots."""
+        if instance not in self.instances:
+            raise DriverError(f"{self.file}: {self.name} has no instance for {instance}")
+        layout = struct.Struct("".join(arguments.parameter_codes(self.file, self.name, instance)))
         function = device.function(self.file, self.instances[instance])
         device.allow_shared_memory(function, shared)
-        self.loaded[device, instance] = function
-        return function
+        loaded = self.loaded[device][instance] = function, layout.pack_into
+        return loaded
 
 
-def blocks_for(threads: int) -> int:
-    return -(-threads // BLOCK)
+_STRIDES: Final = arguments.Struct("grid.cuh", "Strides")
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def strides_of(layout: Layout) -> arguments.Slots:
+    """The kernels' `Strides`, of an operand of shape (batch, heads, rows, columns)."""
+    batch, head, row, column = layout.strides
+    return _STRIDES.of(batch=batch, head=head, row=row, column=column)
+
+
+def grid_of(blocks: int, width: int = BLOCK, height: int = 1, *, shared: int = 0, cluster: int = 1) -> Grid:
+    """`blocks` blocks of `width` by `height` threads."""
+    return blocks, width, height, shared, cluster
+
+
+def grid_for(threads: int) -> Grid:
+    """Enough blocks of the usual shape for so many threads."""
+    return -(-threads // BLOCK), BLOCK, 1, 0, 1
+
+
+def grids_of(blocks: int, width: int, height: int = 1, *, shared: int = 0) -> Iterator[tuple[int, Grid]]:
+    """`grid_of` for any number of blocks. Each grid comes after the number of its first block, for the kernel."""
+    for first in range(0, blocks, MOST_BLOCKS):
+        yield first, (min(blocks - first, MOST_BLOCKS), width, height, shared, 1)
 
 
 def windows_per_row(address: int, itemsize: int, width: int, row_step: int, lanes: int = 0) -> int:

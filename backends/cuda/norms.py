@@ -5,23 +5,37 @@ from typing import Final
 from typing_extensions import override
 
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.rows import launch_rows, row_template
+from xnpy.backends.cuda.rows import instance_and_grid, row_template
 
-_SOFTMAX: Final = row_template("norms.cu", "softmax", "4q")
-_RMS_NORM: Final = row_template("norms.cu", "rms_norm", "5qd")
-_LAYER_NORM: Final = row_template("norms.cu", "layer_norm", "6qdq")
+_SOFTMAX: Final = row_template("norms.cu", "softmax")
+_RMS_NORM: Final = row_template("norms.cu", "rms_norm")
+_LAYER_NORM: Final = row_template("norms.cu", "layer_norm")
 
 
 class NormOps(CudaOps):
     @override
     def softmax(self, dst: CudaStorage, src: CudaStorage, /, *, rows: int, cols: int) -> None:
-        launch_rows(self._stream, _SOFTMAX, dst, rows, cols, src.byte_offset, rows, cols)
+        stream = self._stream
+        instance, grid = instance_and_grid(stream.device, _SOFTMAX, dst, rows, cols)
+        _SOFTMAX.launch(stream, instance, grid, dst=dst.byte_offset, src=src.byte_offset, rows=rows, cols=cols)
 
     @override
     def rms_norm(
         self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, /, *, rows: int, cols: int, eps: float
     ) -> None:
-        launch_rows(self._stream, _RMS_NORM, dst, rows, cols, src.byte_offset, weight.byte_offset, rows, cols, eps)
+        stream = self._stream
+        instance, grid = instance_and_grid(stream.device, _RMS_NORM, dst, rows, cols)
+        _RMS_NORM.launch(
+            stream,
+            instance,
+            grid,
+            dst=dst.byte_offset,
+            src=src.byte_offset,
+            weight=weight.byte_offset,
+            rows=rows,
+            cols=cols,
+            eps=eps,
+        )
 
     @override
     def layer_norm(
@@ -37,5 +51,18 @@ class NormOps(CudaOps):
         eps: float,
         remove_mean: bool = True,
     ) -> None:
-        sources = src.byte_offset, weight.byte_offset, bias.byte_offset
-        launch_rows(self._stream, _LAYER_NORM, dst, rows, cols, *sources, rows, cols, eps, remove_mean)
+        stream = self._stream
+        instance, grid = instance_and_grid(stream.device, _LAYER_NORM, dst, rows, cols)
+        _LAYER_NORM.launch(
+            stream,
+            instance,
+            grid,
+            dst=dst.byte_offset,
+            src=src.byte_offset,
+            weight=weight.byte_offset,
+            bias=bias.byte_offset,
+            rows=rows,
+            cols=cols,
+            eps=eps,
+            remove_mean=remove_mean,
+        )

@@ -1,25 +1,38 @@
 """The ops along one axis."""
 
-from collections.abc import Callable
 from typing import Final
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cuda.launch import ALL, BLOCK, FLOATS, PACK_BYTES, Template, blocks_for, each, row_threads
+from xnpy.backends.cuda.arguments import Struct
+from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.launch import (
+    ALL,
+    BLOCK,
+    FLOATS,
+    PACK_BYTES,
+    Template,
+    each,
+    grid_for,
+    grid_of,
+    grids_of,
+    row_threads,
+)
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.dtypes import int64
 from xnpy.core.kinds import ArgReduceKind, ReduceKind
 
 _REDUCERS: Final = [*each(["sum", "max", "min", "argmax", "argmin"], ALL), *each(["mean"], FLOATS)]
-_ROWS: Final = Template("reductions.cu", "reduce_rows", "2q5q", _REDUCERS, enum="Kind")
-_COLUMNS: Final = Template("reductions.cu", "reduce_columns", "3q5q", _REDUCERS, enum="Kind")
-_MERGE_PARTS: Final = Template("reductions.cu", "merge_parts", "2q5q", _REDUCERS, enum="Kind")
-_SCAN_BY_THREAD: Final = Template("reductions.cu", "scan_by_thread", "5q", each(ALL))
-_SCAN_BY_BLOCK: Final = Template("reductions.cu", "scan_by_block", "5q", each(ALL))
-_TOP_K: Final = Template("reductions.cu", "top_k", "7q", each(ALL))
+_ROWS: Final = Template("reductions.cu", "reduce_rows", _REDUCERS, scope="Kind")
+_COLUMNS: Final = Template("reductions.cu", "reduce_columns", _REDUCERS, scope="Kind")
+_MERGE_PARTS: Final = Template("reductions.cu", "merge_parts", _REDUCERS, scope="Kind")
+_SCAN_BY_THREAD: Final = Template("reductions.cu", "scan_by_thread", each(ALL))
+_SCAN_BY_BLOCK: Final = Template("reductions.cu", "scan_by_block", each(ALL))
+_TOP_K: Final = Template("reductions.cu", "top_k", each(ALL))
+_PLAN: Final = Struct("reductions.cu", "Reduction")
 
-_IN_FLIGHT: Final = 4
+_IN_FLIGHT: Final = constant("reductions.cu", "IN_FLIGHT")
 _BLOCKS_PER_PROCESSOR: Final = 4
 
 
@@ -29,27 +42,32 @@ def _power_of_two(at_least: int, at_most: int) -> int:
 
 def _reduce(backend: CudaOps, kind: str, dst: CudaStorage, src: CudaStorage, outer: int, dim: int, inner: int) -> None:
     stream, instance, lanes = backend._stream, (kind, NAMES[src.dtype]), PACK_BYTES // src.dtype.itemsize
-    launch: Callable[..., None]
     if inner == 1:
         # With rows enough to fill the GPU, one warp for each spares the barriers.
         widest = 32 if outer >= 32 * stream.device.processors else BLOCK
         width, height = row_threads(min(-(-dim // (lanes * _IN_FLIGHT)), widest))
-        launch, blocks, turn = _ROWS.launch, -(-outer // height), width * lanes * _IN_FLIGHT
+        blocks, turn = -(-outer // height), width * lanes * _IN_FLIGHT
     else:
         windows = -(-inner // min(lanes, 8))
         width = _power_of_two(windows, 32 if dim > 8 * _IN_FLIGHT else BLOCK)
         height = _power_of_two(-(-dim // _IN_FLIGHT), BLOCK // width)
-        launch, blocks, turn = _COLUMNS.launch_in_grids, outer * -(-windows // width), height * _IN_FLIGHT
+        blocks, turn = outer * -(-windows // width), height * _IN_FLIGHT
     # A part is worth a second kernel only if it has several turns of the loop.
     turns = max(-(-dim // turn // max(stream.device.processors * _BLOCKS_PER_PROCESSOR // blocks, 1)), 4)
     parts = -(-dim // (turns * turn))
-    plan = outer, dim, inner, parts, turns * turn
+    plan = _PLAN.of(outer=outer, dim=dim, inner=inner, parts=parts, part_size=turns * turn)
     states = backend.alloc_uninit(int64, count=2 * outer * inner * parts) if parts > 1 else dst
-    launch(stream, instance, blocks * parts, states.byte_offset, src.byte_offset, *plan, width=width, height=height)
+    if inner == 1:
+        grid = grid_of(blocks * parts, width, height)
+        _ROWS.launch(stream, instance, grid, dst=states.byte_offset, src=src.byte_offset, plan=plan)
+    else:
+        for first, grid in grids_of(blocks * parts, width, height):
+            _COLUMNS.launch(
+                stream, instance, grid, first_block=first, dst=states.byte_offset, src=src.byte_offset, plan=plan
+            )
     if parts > 1:
-        _MERGE_PARTS.launch(
-            stream, instance, blocks_for(32 * outer * inner), dst.byte_offset, states.byte_offset, *plan
-        )
+        grid = grid_for(32 * outer * inner)
+        _MERGE_PARTS.launch(stream, instance, grid, dst=dst.byte_offset, parts=states.byte_offset, plan=plan)
 
 
 def _line_threads(dim: int) -> int:
@@ -75,11 +93,20 @@ class ReductionOps(CudaOps):
 
     @override
     def cumulative_sum(self, dst: CudaStorage, src: CudaStorage, /, *, outer: int, dim: int, inner: int) -> None:
-        instance, arguments = (NAMES[src.dtype],), (dst.byte_offset, src.byte_offset, outer, dim, inner)
         if dim <= 32 or (inner >= 8 and outer * inner >= 1024):
-            _SCAN_BY_THREAD.launch(self._stream, instance, blocks_for(outer * inner), *arguments)
+            scan, grid = _SCAN_BY_THREAD, grid_for(outer * inner)
         else:
-            _SCAN_BY_BLOCK.launch(self._stream, instance, outer * inner, *arguments, width=_line_threads(dim))
+            scan, grid = _SCAN_BY_BLOCK, grid_of(outer * inner, _line_threads(dim))
+        scan.launch(
+            self._stream,
+            (NAMES[src.dtype],),
+            grid,
+            dst=dst.byte_offset,
+            src=src.byte_offset,
+            outer=outer,
+            dim=dim,
+            inner=inner,
+        )
 
     @override
     def top_k(
@@ -94,7 +121,16 @@ class ReductionOps(CudaOps):
         inner: int,
         k: int,
     ) -> None:
-        buffers = values.byte_offset, indices.byte_offset, src.byte_offset
-        _TOP_K.launch_in_grids(
-            self._stream, (NAMES[src.dtype],), outer * inner, *buffers, dim, inner, k, width=_line_threads(dim)
-        )
+        for first, grid in grids_of(outer * inner, _line_threads(dim)):
+            _TOP_K.launch(
+                self._stream,
+                (NAMES[src.dtype],),
+                grid,
+                first_block=first,
+                values=values.byte_offset,
+                indices=indices.byte_offset,
+                src=src.byte_offset,
+                dim=dim,
+                inner=inner,
+                k=k,
+            )

@@ -1,16 +1,35 @@
 """Pooling and upsampling."""
 
+import functools
 from typing import Final
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cuda.launch import BOTH, FLOATS, WIDTHS, Template, blocks_for, each
+from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.launch import BOTH, FLOATS, WIDTHS, Template, each, grid_for
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Pool
 
-_POOL: Final = Template("resampling.cu", "pool", "3q10q", each(BOTH, FLOATS))
-_UPSAMPLE: Final = Template("resampling.cu", "upsample", "7q", each(WIDTHS))
+_POOL: Final = Template("resampling.cu", "pool", each(BOTH, FLOATS))
+_UPSAMPLE: Final = Template("resampling.cu", "upsample", each(WIDTHS))
+_PLAN, _AXIS = Struct("resampling.cu", "Pool"), Struct("resampling.cu", "PoolAxis")
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _axes(plan: Pool) -> Slots:
+    down, across = (
+        _AXIS.of(
+            inputs=plan.src.shape[i],
+            outputs=plan.dst.shape[i],
+            window=plan.window[i],
+            stride=plan.stride[i],
+            padding=plan.padding[i],
+        )
+        for i in (-2, -1)
+    )
+    return _PLAN.of(down=down, across=across)
 
 
 def _pool(backend: CudaOps, average: bool, dst: CudaStorage, src: CudaStorage, plan: Pool) -> None:
@@ -19,16 +38,14 @@ def _pool(backend: CudaOps, average: bool, dst: CudaStorage, src: CudaStorage, p
         reduce = backend.reduce_mean if average else backend.reduce_max
         reduce(dst, src, outer=total, dim=plan.src.size // total, inner=1)
         return
-    down, across = zip(plan.src.shape[2:], plan.dst.shape[2:], plan.window, plan.stride, plan.padding, strict=True)
     _POOL.launch(
         backend._stream,
         (average, NAMES[dst.dtype]),
-        blocks_for(total),
-        dst.byte_offset,
-        src.byte_offset,
-        total,
-        *down,
-        *across,
+        grid_for(total),
+        dst=dst.byte_offset,
+        src=src.byte_offset,
+        total=total,
+        plan=_axes(plan),
     )
 
 
@@ -55,5 +72,15 @@ class ResamplingOps(CudaOps):
         dst_width: int,
     ) -> None:
         total = planes * dst_height * dst_width
-        sizes = total, height, width, dst_height, dst_width
-        _UPSAMPLE.launch(self._stream, (WORDS[dst.dtype],), blocks_for(total), dst.byte_offset, src.byte_offset, *sizes)
+        _UPSAMPLE.launch(
+            self._stream,
+            (WORDS[dst.dtype],),
+            grid_for(total),
+            dst=dst.byte_offset,
+            src=src.byte_offset,
+            total=total,
+            height=height,
+            width=width,
+            dst_height=dst_height,
+            dst_width=dst_width,
+        )

@@ -5,17 +5,28 @@ from typing import Final
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import BOTH, FLOATS, INTEGERS, PACK_BYTES, Template, blocks_for, each
+from xnpy.backends.cuda.launch import BOTH, FLOATS, INTEGERS, PACK_BYTES, Template, each, grid_for
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Stream
 from xnpy.core.plans import Rope
 
-_ROPE: Final = Template("rope.cu", "rope", "5q9q", each(BOTH, FLOATS, INTEGERS))
+_ROPE: Final = Template("rope.cu", "rope", each(BOTH, FLOATS, INTEGERS))
+_PLAN: Final = Struct("rope.cu", "Rope")
 
 
-def _rotate(stream: Stream, op: str, buffers: tuple[CudaStorage, ...], plan: Rope, pos: int | CudaStorage) -> None:
-    (batch, heads, steps, head_dim), dtype = plan.shape, buffers[0].dtype
+def _rotate(
+    stream: Stream,
+    op: str,
+    dst: CudaStorage,
+    src: CudaStorage,
+    cos: CudaStorage,
+    sin: CudaStorage,
+    plan: Rope,
+    pos: int | CudaStorage,
+) -> None:
+    (batch, heads, steps, head_dim), dtype = plan.shape, dst.dtype
     total = batch * heads * steps * -(-head_dim // 2 * dtype.itemsize // PACK_BYTES)
     if isinstance(pos, int):
         pos_dtype, positions, fault, first = "int64", 0, 0, pos
@@ -24,18 +35,23 @@ def _rotate(stream: Stream, op: str, buffers: tuple[CudaStorage, ...], plan: Rop
     _ROPE.launch(
         stream,
         (op == "rope_i", NAMES[dtype], pos_dtype),
-        blocks_for(total),
-        *[buffer.byte_offset for buffer in buffers],
-        positions,
-        fault,
-        OP_CODES[op],
-        total,
-        first,
-        plan.table_rows - steps,
-        heads,
-        steps,
-        head_dim // 2,
-        plan.table_stride,
+        grid_for(total),
+        dst=dst.byte_offset,
+        src=src.byte_offset,
+        cos=cos.byte_offset,
+        sin=sin.byte_offset,
+        positions=positions,
+        plan=_PLAN.of(
+            fault=fault,
+            op=OP_CODES[op],
+            total=total,
+            pos=first,
+            last_pos=plan.table_rows - steps,
+            heads=heads,
+            steps=steps,
+            half=head_dim // 2,
+            table_stride=plan.table_stride,
+        ),
     )
 
 
@@ -52,7 +68,7 @@ class RopeOps(CudaOps):
         plan: Rope,
         pos: int | CudaStorage = 0,
     ) -> None:
-        _rotate(self._stream, "rope", (dst, src, cos, sin), plan, pos)
+        _rotate(self._stream, "rope", dst, src, cos, sin, plan, pos)
 
     @override
     def rope_i(
@@ -66,4 +82,4 @@ class RopeOps(CudaOps):
         plan: Rope,
         pos: int | CudaStorage = 0,
     ) -> None:
-        _rotate(self._stream, "rope_i", (dst, src, cos, sin), plan, pos)
+        _rotate(self._stream, "rope_i", dst, src, cos, sin, plan, pos)

@@ -1,23 +1,26 @@
-"""Launching a kernel that gives each row of a matrix to a group of threads."""
+"""The grid of a kernel that gives each row of a matrix to a group of threads."""
 
 import functools
 from typing import Final
 
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Instance, Template, each, row_threads
 from xnpy.backends.cuda.memory import CudaStorage
-from xnpy.backends.cuda.stream import Stream
+from xnpy.backends.cuda.stream import Grid
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE
 
-_MOST_THREADS, _MOST_BLOCKS = 1024, 8
-_WINDOWS, _WINDOWS_IN_CLUSTER = 4, 8
+_MOST_THREADS: Final = constant("rows.cuh", "MOST_ROW_THREADS")
+_MOST_BLOCKS: Final = constant("rows.cuh", "MOST_ROW_BLOCKS")
+_WINDOWS: Final = constant("rows.cuh", "ROW_WINDOWS")
+_WINDOWS_IN_CLUSTER: Final = constant("rows.cuh", "ROW_WINDOWS_IN_CLUSTER")
 _CLUSTER_FROM: Final = 512
 
 
-def row_template(file: str, name: str, format: str) -> Template:
-    return Template(file, name, format, each(["registers", "cluster", "memory"], FLOATS), enum="Hold")
+def row_template(file: str, name: str) -> Template:
+    return Template(file, name, each(["registers", "cluster", "memory"], FLOATS), scope="Hold")
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -42,14 +45,14 @@ def _shape(dtype: DType, cols: int, is_aligned: bool, is_few: bool, most_blocks:
 
 @functools.cache
 def _largest_cluster(device: Device, template: Template, dtype: DType) -> int:
-    return device.largest_cluster(template.load(device, ("cluster", NAMES[dtype])), _MOST_THREADS)
+    return device.largest_cluster(template.load(device, ("cluster", NAMES[dtype]))[0], _MOST_THREADS)
 
 
-def launch_rows(stream: Stream, template: Template, dst: CudaStorage, rows: int, cols: int, *arguments: float) -> None:
-    address, device = dst.byte_offset, stream.device
-    row = dst.dtype, cols, address % PACK_BYTES == 0, rows <= device.processors
+def instance_and_grid(
+    device: Device, template: Template, dst: CudaStorage, rows: int, cols: int
+) -> tuple[Instance, Grid]:
+    row = dst.dtype, cols, dst.byte_offset % PACK_BYTES == 0, rows <= device.processors
     instance, width, height, cluster = _shape(*row, _MOST_BLOCKS * device.has_clusters)
     if cluster > 1 and cluster > (largest := _largest_cluster(device, template, dst.dtype)):
         instance, width, height, cluster = _shape(*row, largest)
-    blocks = -(-rows // height) * cluster
-    template.launch(stream, instance, blocks, address, *arguments, width=width, height=height, cluster=cluster)
+    return instance, (-(-rows // height) * cluster, width, height, 0, cluster)

@@ -11,6 +11,7 @@ from typing import Any, Final, TypeAlias
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.allocator import Allocator
+from xnpy.backends.cuda.arguments import SLOTS
 from xnpy.backends.cuda.cublas import Cublas
 from xnpy.backends.cuda.cudnn import Cudnn
 from xnpy.backends.cuda.device import Device
@@ -24,7 +25,6 @@ from xnpy.core.storage import Storage
 
 _PER_THREAD_STREAM: Final = 2
 NON_BLOCKING: Final = 1
-SLOTS: Final = 64
 _OVERLAP_FROM: Final = 256
 """A kernel of this many blocks starts while the last one ends, which is worth the slower way of launching it."""
 

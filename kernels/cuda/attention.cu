@@ -94,15 +94,18 @@ __global__ void __launch_bounds__(THREADS, 3) attend_rows(
     mine.deliver(a, dst, partial, parts, blockDim.y, blockDim.x * N, peaks, totals, columns);
 }
 
-// For decoding in a half type, with aligned rows of at most D columns. A warp multiplies 8 queries by a few keys at a
-// time, loading its fragments straight from memory. That permutes the columns, which only the last step must undo.
+constexpr int FEW_QUERIES = 8;
+
+// For decoding in a half type, with aligned rows of at most D columns. A warp multiplies FEW_QUERIES queries by a few
+// keys at a time, loading its fragments straight from memory. That permutes the columns, which only the last step must
+// undo.
 template <typename T, int D>
 __global__ void __launch_bounds__(BLOCK, 1) attend_few(
     int64 first_block, T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
     constexpr int WARPS = BLOCK / 32, KEYS = 2048 / D;
-    const Share<8> mine(a, first_block, parts);
+    const Share<FEW_QUERIES> mine(a, first_block, parts);
     const int warp = threadIdx.x / 32, r = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     const auto load = [](bool wanted, const T* from) { return wanted ? load_aligned<8>(from) : Pack<T>{}; };
     int64 step;
@@ -171,7 +174,7 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
         }
     }
 
-    __shared__ float32 peaks[8 * WARPS], totals[8 * WARPS], columns[8 * WARPS * D];
+    __shared__ float32 peaks[FEW_QUERIES * WARPS], totals[FEW_QUERIES * WARPS], columns[FEW_QUERIES * WARPS * D];
     total = merge_lanes(total, 4, Add{});
     if (quarter == 0) peaks[r * WARPS + warp] = peak, totals[r * WARPS + warp] = total;
     if (mine.top + r < mine.rows) {

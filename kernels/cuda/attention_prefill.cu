@@ -2,8 +2,13 @@
 #include "attention.cuh"
 #include "tiles.cuh"
 
-// The widest rows fill a thread's registers with one strip, so a second group of warps takes the other.
-template <int D> constexpr int GROUPS = D > 128 ? 2 : 1;
+constexpr int TILE_QUERIES = 128;
+// The keys in a tile, and the tiles in flight. Other cards than Hopper have less shared memory.
+constexpr int HOPPER_TILE_KEYS = 64, OTHER_TILE_KEYS = 32, MOST_STAGES = 2;
+
+// Wider rows than this fill a thread's registers with one strip, so a second group of warps takes the other.
+constexpr int WIDEST_FOR_ONE_GROUP = 128;
+template <int D> constexpr int GROUPS = D > WIDEST_FOR_ONE_GROUP ? 2 : 1;
 
 // For a half type, with aligned rows of at most D columns. A block has two strips of 64 queries of one head, whose
 // scores and sums stay in registers. One strip's softmax runs beside the other's products, while the next keys and
@@ -13,9 +18,8 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
-    // Other cards than Hopper have less shared memory.
-    constexpr int KEYS = HAS_WARP_GROUPS ? 64 : 32, STAGES = HAS_WARP_GROUPS ? 2 : 2 / GROUPS<D>;
-    constexpr int STRIPS = 2 / GROUPS<D>, TILE_QUERIES = 128;
+    constexpr int KEYS = HAS_WARP_GROUPS ? HOPPER_TILE_KEYS : OTHER_TILE_KEYS;
+    constexpr int STAGES = HAS_WARP_GROUPS ? MOST_STAGES : MOST_STAGES / GROUPS<D>, STRIPS = 2 / GROUPS<D>;
     using Keys = Tile<T, KEYS, D>;
     extern __shared__ uint4 shared[];
     const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
@@ -111,7 +115,7 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
 #endif
 }
 
-constexpr int SIDE = 64;
+constexpr int SIDE = 64, ROW_PADDING = 4;
 
 // Wait until no more than the last PENDING calls of `fetch_rows` are running, in any thread of the block.
 template <int PENDING> INLINE void wait_for_copies() {
@@ -164,7 +168,7 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
     int64 first_block, T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
     follow_previous();
     // The padding spreads a column over the banks. The weights take the keys' place.
-    constexpr int PITCH = D + 4, WEIGHTS_PITCH = SIDE + 4;
+    constexpr int PITCH = D + ROW_PADDING, WEIGHTS_PITCH = SIDE + ROW_PADDING;
     extern __shared__ uint4 shared[];
     int64 *seen = reinterpret_cast<int64*>(shared), *mask_row = seen + SIDE;
     float32 *queries = reinterpret_cast<float32*>(mask_row + SIDE), *keys = queries + SIDE * PITCH,

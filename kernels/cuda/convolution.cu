@@ -143,13 +143,13 @@ __global__ void __launch_bounds__(BLOCK)
     out.write(dst, bias, 0, sum, g);
 }
 
-constexpr int TURNS = 3, TAPS = 8;
+constexpr int TURNS = 3, TAPS = 8, DEPTHWISE_THREADS = 128;
 
 // Depthwise along adjacent rows with stride 1, which are short enough for 32-bit arithmetic. Finding a row costs more
 // than its taps, so a thread makes TURNS windows of it, `threads` windows apart. Without dilation, the aligned input
 // around a window serves TAPS taps.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK / 2, sizeof(T) < 8 ? 5 : 3)
+__global__ void __launch_bounds__(DEPTHWISE_THREADS, sizeof(T) < 8 ? 5 : 3)
     depthwise(T* dst, const T* src, const T* weight, const T* bias, int64 threads, int64 total, Geometry g) {
     follow_previous();
     using C = Compute<T>;

@@ -5,12 +5,14 @@
 
 constexpr int SQUARES = 16;
 
+struct TranspositionAxis {
+    int64 extent, dst_stride, src_stride;
+};
+
 // dst is adjacent along the first axis and src along the second.
 struct Transposition {
     int64 rank;
-    struct {
-        int64 extent, dst_stride, src_stride;
-    } axis[8];
+    TranspositionAxis axis[8];
 };
 
 // Unless dst's rows are ALIGNED, each has its windows elsewhere, and a thread cuts them from its square and the one

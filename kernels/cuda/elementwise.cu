@@ -7,7 +7,7 @@
 // Two windows a thread, both loaded before either is used, to keep more bytes in flight.
 constexpr int WINDOWS = 2;
 
-template <Op OP, typename R, typename T>
+template <typename OP, typename R, typename T>
 __global__ void __launch_bounds__(BLOCK)
     dense(R* dst, const T* lhs, const T* rhs, int64 count, Scalar<T> first, Scalar<T> second) {
     follow_previous();
@@ -19,32 +19,35 @@ __global__ void __launch_bounds__(BLOCK)
     Pack<T, N> a[WINDOWS], b[WINDOWS];
 #pragma unroll
     for (int w = 0; w < WINDOWS; ++w) {
-        if constexpr (OPERANDS<OP> > 0) a[w] = window(w).load(lhs);
-        if constexpr (OPERANDS<OP> > 1) b[w] = window(w).load(rhs);
+        if constexpr (OP::OPERANDS > 0) a[w] = window(w).load(lhs);
+        if constexpr (OP::OPERANDS > 1) b[w] = window(w).load(rhs);
     }
 #pragma unroll
     for (int w = 0; w < WINDOWS; ++w) {
         if (window(w).is_empty()) return;
         window(w).store(dst, Pack<R, N>::from([&](int i) {
-                            if constexpr (OPERANDS<OP> == 0) return C(first);
-                            else if constexpr (OPERANDS<OP> == 1) return apply_unary<OP>(a[w][i], C(first), C(second));
-                            else return apply_binary<OP>(a[w][i], b[w][i]);
+                            if constexpr (OP::OPERANDS == 0) return OP::of(C(first), C(second));
+                            else if constexpr (OP::OPERANDS == 1) return OP::of(a[w][i], C(first), C(second));
+                            else return OP::of(a[w][i], b[w][i]);
                         }));
     }
 }
 
+template <typename OP, typename T> using FirstOperand = Either<is_same<OP, Op::where>, bool, T>;
+
+struct WalkAxis {
+    int64 extent, stride[4];
+};
+
 // The axes of dst and three sources, innermost first. A row of dst takes `threads` threads, `turns` times.
 struct Walk {
     int64 rank;
-    struct {
-        int64 extent, stride[4];
-    } axis[8];
+    WalkAxis axis[8];
 };
 
-template <Op OP, typename R, typename T>
+template <typename OP, typename R, typename T>
 __global__ void __launch_bounds__(BLOCK) strided(
-    R* dst, const Either<OP == Op::where, bool, T>* a, const T* b, const T* c, int64 threads, int64 turns, int64 total,
-    Walk walk) {
+    R* dst, const FirstOperand<OP, T>* a, const T* b, const T* c, int64 threads, int64 turns, int64 total, Walk walk) {
     follow_previous();
     constexpr int N = lanes_for<R, T>();
     int64 rest = thread_number();
@@ -67,16 +70,16 @@ __global__ void __launch_bounds__(BLOCK) strided(
     for (int w = 0; w < WINDOWS; ++w) {
         if (window(w).is_empty()) break;
         x[w] = window(w).load(a, inner.stride[1]);
-        if constexpr (OPERANDS<OP> > 1) y[w] = window(w).load(b, inner.stride[2]);
-        if constexpr (OPERANDS<OP> > 2) z[w] = window(w).load(c, inner.stride[3]);
+        if constexpr (OP::OPERANDS > 1) y[w] = window(w).load(b, inner.stride[2]);
+        if constexpr (OP::OPERANDS > 2) z[w] = window(w).load(c, inner.stride[3]);
     }
 #pragma unroll
     for (int w = 0; w < WINDOWS; ++w) {
         if (window(w).is_empty()) return;
         const auto result = Pack<R, N>::from([&](int i) {
-            if constexpr (OP == Op::copy) return x[w][i];
-            else if constexpr (OP == Op::where) return x[w][i] ? y[w][i] : z[w][i];
-            else return apply_binary<OP>(x[w][i], y[w][i]);
+            if constexpr (OP::OPERANDS == 1) return OP::of(x[w][i]);
+            else if constexpr (OP::OPERANDS == 2) return OP::of(x[w][i], y[w][i]);
+            else return OP::of(x[w][i], y[w][i], z[w][i]);
         });
         window(w).store(dst, result, inner.stride[0]);
     }

@@ -2,7 +2,7 @@
 #include "faults.cuh"
 #include "grid.cuh"
 
-template <typename Record> __global__ void forward_fault(Record* to, Record* from) {
+template <typename Record> __global__ void forward_fault(Record* dst, Record* src) {
     follow_previous();
-    if (from->op) *to = *from, from->op = 0;
+    if (src->op) *dst = *src, src->op = 0;
 }

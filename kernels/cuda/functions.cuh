@@ -1,15 +1,6 @@
-// The functions that elementwise kernels apply, on compute types.
+// The elementwise functions, on compute types. Each is defined here once, for every kernel that applies it.
 #pragma once
 #include "types.cuh"
-
-// clang-format off
-enum class Op {
-    fill, copy, cos, sin, sqr, sqrt, rsqrt, abs, neg, recip, sign, exp, log, erf, tanh, sigmoid, relu, silu, gelu_erf,
-    gelu_tanh, floor, ceil, round, elu, pow, scale_add, add, sub, mul, div, maximum, minimum, eq, ne, lt, le, where,
-};
-// clang-format on
-
-template <Op OP> constexpr int OPERANDS = OP == Op::fill ? 0 : OP < Op::add ? 1 : OP < Op::where ? 2 : 3;
 
 INLINE float64 normal_cdf(float64 x) { return normcdf(x); }
 
@@ -38,48 +29,81 @@ template <typename C> INLINE C times_sigmoid(C factor, C x) {
 // Signed overflow is undefined in C++, so integers compute unsigned.
 template <typename C> using Wrapping = Either<is_float<C>, C, Word<C>>;
 
-template <Op OP, typename C> INLINE C apply_unary(C x, C first, C second) {
-    using W = Wrapping<C>;
-    if constexpr (OP == Op::copy) return x;
-    else if constexpr (OP == Op::scale_add) return C(W(x) * W(first) + W(second));
-    else if constexpr (OP == Op::sqr) return C(W(x) * W(x));
-    else if constexpr (OP == Op::neg) return C(-W(x));
-    else if constexpr (OP == Op::abs && is_float<C>) return fabs(x);
-    else if constexpr (OP == Op::abs) return x > 0 || !is_signed<C> ? x : C(-W(x));
-    else if constexpr (OP == Op::sign) return x > 0 ? C(1) : x != 0 && x == x ? C(-1) : x;
-    else if constexpr (OP == Op::cos) return cos(x);
-    else if constexpr (OP == Op::sin) return sin(x);
-    else if constexpr (OP == Op::sqrt) return sqrt(x);
-    else if constexpr (OP == Op::rsqrt) return rsqrt(x);
-    else if constexpr (OP == Op::recip) return 1 / x;
-    else if constexpr (OP == Op::exp) return exp(x);
-    else if constexpr (OP == Op::log) return log(x);
-    else if constexpr (OP == Op::erf) return erf(x);
-    else if constexpr (OP == Op::tanh) return tanh(x);
-    else if constexpr (OP == Op::sigmoid) return times_sigmoid(C(1), x);
-    else if constexpr (OP == Op::relu) return x < 0 ? C(0) : x;
-    else if constexpr (OP == Op::silu) return times_sigmoid(x, x);
-    else if constexpr (OP == Op::gelu_erf) return x * normal_cdf(x);
-    else if constexpr (OP == Op::gelu_tanh)
-        return times_sigmoid(x, x * (x * x * C(0.07135481627260025) + C(1.5957691216057308)));
-    else if constexpr (OP == Op::floor) return floor(x);
-    else if constexpr (OP == Op::ceil) return ceil(x);
-    else if constexpr (OP == Op::round) return rint(x);
-    else if constexpr (OP == Op::elu) return x > 0 ? x : first * expm1(x);
-    else return first == 2 ? x * x : pow(x, first);
+template <typename C> INLINE C negated(C x) { return C(-Wrapping<C>(x)); }
+
+template <typename C> INLINE C magnitude_of(C x) {
+    if constexpr (is_float<C>) return fabs(x);
+    else return x > 0 || !is_signed<C> ? x : negated(x);
 }
 
-template <Op OP, typename C> INLINE auto apply_binary(C a, C b) {
-    using W = Wrapping<C>;
-    if constexpr (OP == Op::add) return C(W(a) + W(b));
-    else if constexpr (OP == Op::sub) return C(W(a) - W(b));
-    else if constexpr (OP == Op::mul) return C(W(a) * W(b));
-    else if constexpr (OP == Op::div && is_float<C>) return a / b;
-    else if constexpr (OP == Op::div) return b == 0 ? C(0) : is_signed<C> && b == C(-1) ? C(-W(a)) : C(a / b);
-    else if constexpr (OP == Op::maximum) return maximum(a, b);
-    else if constexpr (OP == Op::minimum) return minimum(a, b);
-    else if constexpr (OP == Op::eq) return uint8(a == b);
-    else if constexpr (OP == Op::ne) return uint8(a != b);
-    else if constexpr (OP == Op::lt) return uint8(a < b);
-    else return uint8(a <= b);
+template <typename C> INLINE C quotient(C a, C b) {
+    if constexpr (is_float<C>) return a / b;
+    else return b == 0 ? C(0) : is_signed<C> && b == C(-1) ? negated(a) : C(a / b);
 }
+
+// A function is a struct that has the name of its kind, so a kind that is not defined here does not compile. `of` takes
+// its OPERANDS, and then the op's two scalars, which most functions ignore.
+#define FUNCTION(NAME, COUNT, RESULT, FORMULA, ...)                                                                    \
+    struct NAME {                                                                                                      \
+        static constexpr int OPERANDS = COUNT;                                                                         \
+        template <typename C, typename W = Wrapping<C>>                                                                \
+        static INLINE RESULT of(__VA_ARGS__, C first = 0, C second = 0) {                                              \
+            return FORMULA;                                                                                            \
+        }                                                                                                              \
+    }
+#define UNARY(NAME, FORMULA) FUNCTION(NAME, 1, C, FORMULA, C x)
+#define BINARY(NAME, FORMULA) FUNCTION(NAME, 2, C, FORMULA, C a, C b)
+#define COMPARISON(NAME, FORMULA) FUNCTION(NAME, 2, uint8, FORMULA, C a, C b)
+
+// Within this namespace, `::` picks the library's function over the struct of the same name.
+namespace Op {
+struct fill {
+    static constexpr int OPERANDS = 0;
+    template <typename C> static INLINE C of(C first, C) { return first; }
+};
+
+UNARY(copy, x);
+UNARY(scale_add, W(x) * W(first) + W(second));
+UNARY(sqr, W(x) * W(x));
+UNARY(neg, negated(x));
+UNARY(abs, magnitude_of(x));
+UNARY(sign, x > 0 ? C(1) : x != 0 && x == x ? C(-1) : x);
+UNARY(cos, ::cos(x));
+UNARY(sin, ::sin(x));
+UNARY(sqrt, ::sqrt(x));
+UNARY(rsqrt, ::rsqrt(x));
+UNARY(recip, 1 / x);
+UNARY(exp, ::exp(x));
+UNARY(log, ::log(x));
+UNARY(erf, ::erf(x));
+UNARY(tanh, ::tanh(x));
+UNARY(sigmoid, times_sigmoid(C(1), x));
+UNARY(relu, x < 0 ? C(0) : x);
+UNARY(silu, times_sigmoid(x, x));
+UNARY(gelu_erf, normal_cdf(x) * x);
+UNARY(gelu_tanh, times_sigmoid(x, (x * x * C(0.07135481627260025) + C(1.5957691216057308)) * x));
+UNARY(floor, ::floor(x));
+UNARY(ceil, ::ceil(x));
+UNARY(round, rint(x));
+UNARY(elu, x > 0 ? x : first * expm1(x));
+UNARY(pow, first == 2 ? x * x : ::pow(x, first));
+
+BINARY(add, W(a) + W(b));
+BINARY(sub, W(a) - W(b));
+BINARY(mul, W(a) * W(b));
+BINARY(div, quotient(a, b));
+BINARY(maximum, ::maximum(a, b));
+BINARY(minimum, ::minimum(a, b));
+
+COMPARISON(eq, a == b);
+COMPARISON(ne, a != b);
+COMPARISON(lt, a < b);
+COMPARISON(le, a <= b);
+
+FUNCTION(where, 3, C, condition ? a : b, uint8 condition, C a, C b);
+} // namespace Op
+
+#undef FUNCTION
+#undef UNARY
+#undef BINARY
+#undef COMPARISON

@@ -5,7 +5,7 @@
 #include "rows.cuh"
 
 template <Hold HOLD, typename T>
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(MOST_ROW_THREADS)
     add_rms_norm(T* dst, T* total, const T* lhs, const T* rhs, const T* weight, int64 rows, int64 cols, float64 eps) {
     follow_previous();
     Row<HOLD, T> row(dst, lhs, rows, cols);
@@ -14,30 +14,29 @@ __global__ void __launch_bounds__(1024)
 }
 
 // A thread for each of the `windows` windows in a row of dst.
-template <Op OP, typename T>
+template <typename OP, typename T>
 __global__ void __launch_bounds__(BLOCK) gated_activation(
     T* dst, const T* gate, const T* up, int64 windows, int64 total, int64 cols, int64 gate_stride, int64 up_stride) {
     follow_previous();
-    using C = Compute<T>;
     int64 row = thread_number();
     if (row >= total) return;
     const int64 number = split_off(row, windows);
     const auto window = Window<lanes_for<T>()>::of(dst + row * cols, number, cols);
     const Pack<T> x = window.load(gate + row * gate_stride), y = window.load(up + row * up_stride);
-    window.store(dst + row * cols, Pack<T>::from([&](int i) { return apply_unary<OP>(x[i], C(0), C(0)) * y[i]; }));
+    window.store(dst + row * cols, Pack<T>::from([&](int i) { return OP::of(x[i]) * y[i]; }));
 }
 
 struct RopeCache {
-    const int64* positions;
-    Fault* fault;
-    int64 op, pos, threads, total, heads, kv_heads, steps, dim, value_dim, capacity, table_stride, last_pos;
+    int64 threads, total, heads, kv_heads, steps, dim, value_dim, capacity, table_stride, last_pos;
     Strides q, k, v;
 };
 
-// Each row of q, k and v takes `threads` threads, and each of those two windows.
+// Each row of q, k and v takes `threads` threads, and each of those two windows. Without `positions`, every entry
+// of the batch is at `same_pos`.
 template <bool INTERLEAVED, typename T>
 __global__ void __launch_bounds__(BLOCK) rope_and_cache(
-    T* dst, T* k_cache, T* v_cache, const T* q, const T* k, const T* v, const T* cos, const T* sin, RopeCache plan) {
+    T* dst, T* k_cache, T* v_cache, const T* q, const T* k, const T* v, const T* cos, const T* sin,
+    const int64* positions, Fault* fault, int64 op, int64 same_pos, RopeCache plan) {
     let_next_start();
     constexpr int N = lanes_for<T>();
     int64 entry = thread_number();
@@ -45,7 +44,7 @@ __global__ void __launch_bounds__(BLOCK) rope_and_cache(
     const int64 first = split_off(entry, plan.threads) * N;
     const int64 head = split_off(entry, plan.heads + 2 * plan.kv_heads), step = split_off(entry, plan.steps);
     wait_for_previous();
-    const int64 pos = plan.positions ? plan.positions[entry] : plan.pos;
+    const int64 pos = positions ? positions[entry] : same_pos;
     const auto row = [&](const T* x, Strides of, int64 head) {
         return x + entry * of.batch + head * of.head + step * of.row;
     };
@@ -55,7 +54,7 @@ __global__ void __launch_bounds__(BLOCK) rope_and_cache(
         const Window<N> low(2 * first, plan.value_dim), high(2 * first + N, plan.value_dim);
         const T* x = row(v, plan.v, value_head);
         const Pack<T> packs[2] = {low.load(x, plan.v.column), high.load(x, plan.v.column)};
-        if (!in_range(pos, 0, plan.last_pos, plan.fault, plan.op)) return;
+        if (!in_range(pos, 0, plan.last_pos, fault, op)) return;
         v_cache += slot(value_head) * plan.value_dim;
         low.store(v_cache, packs[0]), high.store(v_cache, packs[1]);
         return;
@@ -63,7 +62,7 @@ __global__ void __launch_bounds__(BLOCK) rope_and_cache(
     const bool is_key = head >= plan.heads;
     const T* x = is_key ? row(k, plan.k, head - plan.heads) : row(q, plan.q, head);
     const Pairs<INTERLEAVED, T> pairs(x, is_key ? plan.k.column : plan.q.column, first, plan.dim / 2);
-    if (!in_range(pos, 0, plan.last_pos, plan.fault, plan.op)) return;
+    if (!in_range(pos, 0, plan.last_pos, fault, op)) return;
     T* y = is_key ? k_cache + slot(head - plan.heads) * plan.dim
                   : dst + ((entry * plan.heads + head) * plan.steps + step) * plan.dim;
     const int64 angles = entry * plan.table_stride + (pos + step) * (plan.dim / 2);

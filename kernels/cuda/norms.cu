@@ -2,7 +2,7 @@
 #include "rows.cuh"
 
 template <Hold HOLD, typename T>
-__global__ void __launch_bounds__(1024) softmax(T* dst, const T* src, int64 rows, int64 cols) {
+__global__ void __launch_bounds__(MOST_ROW_THREADS) softmax(T* dst, const T* src, int64 rows, int64 cols) {
     follow_previous();
     using C = Compute<T>;
     Row<HOLD, T> row(dst, src, rows, cols);
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(1024) softmax(T* dst, const T* src, int64 rows
 }
 
 template <Hold HOLD, typename T>
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(MOST_ROW_THREADS)
     rms_norm(T* dst, const T* src, const T* weight, int64 rows, int64 cols, float64 eps) {
     follow_previous();
     Row<HOLD, T>(dst, src, rows, cols).write_rms_norm(dst, weight, cols, eps);
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(1024)
 constexpr int FAR_OFF_CENTRE = 256;
 
 template <Hold HOLD, typename T>
-__global__ void __launch_bounds__(1024) layer_norm(
+__global__ void __launch_bounds__(MOST_ROW_THREADS) layer_norm(
     T* dst, const T* src, const T* weight, const T* bias, int64 rows, int64 cols, float64 eps, int64 remove_mean) {
     follow_previous();
     using C = Compute<T>;

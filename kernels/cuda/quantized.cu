@@ -1,55 +1,46 @@
-// Q4_0 and Q8_0. A block is a float16 scale and the codes of 32 values, at any byte address.
+// Packing, unpacking and products, for any format of formats.cuh.
+#include "formats.cuh"
 #include "grid.cuh"
 #include "merges.cuh"
 #include "packs.cuh"
 
-enum class Format { q4_0, q8_0 };
-
-template <Format FORMAT> constexpr int BLOCK_BYTES = FORMAT == Format::q4_0 ? 18 : 34;
-
-INLINE float32 scale_of(const uint8* block) { return widen(float16{uint16(block[0] | block[1] << 8)}); }
-INLINE float32 reciprocal(float32 scale) { return scale == 0 ? 0.0f : 1 / scale; }
-
 // A warp for each block, and a lane for each value.
-template <Format FORMAT, typename T>
+template <typename FORMAT, typename T>
 __global__ void __launch_bounds__(BLOCK) quantize(uint8* dst, const T* src, int64 count) {
     follow_previous();
+    static_assert(FORMAT::VALUES == 32);
     if (thread_number() >= count) return;
-    const int lane = threadIdx.x % 32;
-    uint8* block = dst + thread_number() / 32 * BLOCK_BYTES<FORMAT>;
-    const float32 x = float32(widen(src[thread_number()]));
-    const float32 magnitude = merge_lanes(fabsf(x), 32, [](float32 a, float32 b) { return maximum(a, b); });
-    float32 scale;
-    if constexpr (FORMAT == Format::q4_0) {
-        // A NaN is the largest, so that it reaches every value of the block through the scale.
-        const uint32 largest = __ballot_sync(WHOLE_WARP, fabsf(x) == magnitude || x != x);
-        scale = __shfl_sync(WHOLE_WARP, x, __ffs(largest) - 1) / -8;
-        const int code = min(max(int(__fadd_rn(__fmul_rn(x, reciprocal(scale)), 8.5f)), 0), 15);
-        const int high = __shfl_down_sync(WHOLE_WARP, code, 16);
-        if (lane < 16) block[2 + lane] = code | high << 4;
-    } else {
-        scale = magnitude / 127;
-        block[2 + lane] = int(roundf(__fmul_rn(x, reciprocal(scale))));
-    }
-    if (lane < 2) block[lane] = convert<float16>(scale).bits >> 8 * lane;
+    FORMAT::pack(dst + thread_number() / 32 * FORMAT::BYTES, threadIdx.x % 32, float32(widen(src[thread_number()])));
 }
 
+// A block at any byte address.
+struct BlockInMemory {
+    const uint8* start;
+
+    INLINE float32 half(int at) const { return widen(float16{uint16(start[at] | start[at + 1] << 8)}); }
+    INLINE uint32 word(int at) const {
+        const uint8* bytes = start + at;
+        return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | uint32(bytes[3]) << 24;
+    }
+};
+
 // A thread for each window of dst.
-template <Format FORMAT, typename T>
+template <typename FORMAT, typename T>
 __global__ void __launch_bounds__(BLOCK) dequantize(T* dst, const uint8* src, int64 count) {
     follow_previous();
     constexpr int N = lanes_for<T>();
     const int64 first = thread_number() * N;
     if (first >= count) return;
-    const uint8* block = src + first / 32 * BLOCK_BYTES<FORMAT>;
-    const int j = first % 32;
-    const float32 scale = scale_of(block);
-    Window<N>(first, count).store(dst, Pack<T>::from([&](int i) {
-                                      const int code = FORMAT == Format::q4_0
-                                                           ? (block[2 + j % 16 + i] >> j / 16 * 4 & 15) - 8
-                                                           : int((signed char)block[2 + j + i]);
-                                      return code * scale;
-                                  }));
+    const BlockInMemory block{src + first / FORMAT::VALUES * FORMAT::BYTES};
+    const int j = uint32(first) % FORMAT::VALUES;
+    const float32 scale = FORMAT::scale(block, j);
+    const auto values = Pack<T>::from([&](int i) {
+        // A window of float64 is half a word of codes.
+        const int place = (N < 4 ? j % 4 : 0) + i;
+        const int code = (signed char)(FORMAT::codes(block, (j & -4) | (place & -4)) >> place % 4 * 8);
+        return (code - FORMAT::ZERO) * scale;
+    });
+    Window<N>(first, count).store(dst, values);
 }
 
 constexpr int IN_FLIGHT = 8;
@@ -93,9 +84,23 @@ template <int CHUNK> struct Rounded {
     }
 };
 
+// A block that starts at byte `shift` % 4 of `words`, which is 0 or 2. Read it at constant offsets only.
+template <int WORDS> struct BlockInRegisters {
+    uint32 words[WORDS], shift;
+
+    INLINE float32 half(int at) const {
+        return widen(float16{uint16(at % 4 ? word(at) : words[at / 4] >> shift % 4 * 8)});
+    }
+    INLINE uint32 word(int at) const {
+        return __funnelshift_rc(words[at / 4], words[at / 4 + 1], shift % 4 * 8 + at % 4 * 8);
+    }
+};
+
 // A block at an even address, as the aligned packs that hold it.
-template <Format FORMAT> struct Packed {
-    static constexpr int PACKS = BLOCK_BYTES<FORMAT> / 16 + 1, WORDS = 4 * PACKS;
+template <typename FORMAT> struct Packed {
+    // With any other size, a block would not touch the same number of packs at every even address.
+    static_assert(FORMAT::VALUES == 32 && FORMAT::BYTES % 16 == 2);
+    static constexpr int PACKS = FORMAT::BYTES / 16 + 1, WORDS = 4 * PACKS;
     Pack<uint8> packs[PACKS];
 
     INLINE void load(const uint8* start, bool is_wanted) {
@@ -105,33 +110,32 @@ template <Format FORMAT> struct Packed {
 
     // The product with block `b` of the activations, if this one starts at byte `shift` of its packs.
     template <int CHUNK> INLINE float32 dot(uint32 shift, const Rounded<CHUNK>& x, int b) const {
-        uint32 words[WORDS];
+        BlockInRegisters<WORDS> block;
+        block.shift = shift;
 #pragma unroll
-        for (int i = 0; i < WORDS; ++i) words[i] = packs[i / 4].word[i % 4];
-        drop_words(words, shift);
-        const auto codes = [&](int w) { return __funnelshift_rc(words[w], words[w + 1], shift % 4 * 8 + 16); };
+        for (int i = 0; i < WORDS; ++i) block.words[i] = packs[i / 4].word[i % 4];
+        drop_words(block.words, shift);
         const Pack<uint8> low = load_aligned<16>(reinterpret_cast<const uint8*>(&x.codes[0][b])),
                           high = load_aligned<16>(reinterpret_cast<const uint8*>(&x.codes[1][b]));
-        constexpr bool NIBBLES = FORMAT == Format::q4_0;
         int sum = 0;
 #pragma unroll
         for (int w = 0; w < 4; ++w) {
-            sum = __dp4a(int(NIBBLES ? codes(w) & 0x0F0F0F0F : codes(w)), int(low.word[w]), sum);
-            sum = __dp4a(int(NIBBLES ? codes(w) >> 4 & 0x0F0F0F0F : codes(w + 4)), int(high.word[w]), sum);
+            sum = __dp4a(int(FORMAT::codes(block, 4 * w)), int(low.word[w]), sum);
+            sum = __dp4a(int(FORMAT::codes(block, 4 * w + 16)), int(high.word[w]), sum);
         }
-        const float32 scale = widen(float16{uint16(words[0] >> shift % 4 * 8)});
-        return (NIBBLES ? sum - 8 * x.factors[b].y : float32(sum)) * (x.factors[b].x * scale);
+        const float32 scale = FORMAT::scale(block, 0);
+        return (FORMAT::ZERO ? sum - FORMAT::ZERO * x.factors[b].y : float32(sum)) * (x.factors[b].x * scale);
     }
 };
 
 // A warp takes ROWS rows of the weight for one row of activations, and each lane every 32nd block, four codes an
 // instruction. The warps round the activations together, while a chunk of their rows is on its way. A weight that
 // `is_settled` starts to load while the kernels before this one still run.
-template <Format FORMAT, typename T, int ROWS>
+template <typename FORMAT, typename T, int ROWS>
 __global__ void __launch_bounds__(BLOCK, 2)
     dots(T* dst, const T* src, const uint8* weight, int64 m, int64 n, int64 blocks, int64 is_settled) {
     let_next_start();
-    constexpr int BYTES = BLOCK_BYTES<FORMAT>, CHUNK = IN_FLIGHT / ROWS * 32;
+    constexpr int BYTES = FORMAT::BYTES, CHUNK = IN_FLIGHT / ROWS * 32;
     __shared__ Rounded<CHUNK> rounded;
     int64 rest = blockIdx.x;
     const int64 i = split_off(rest, m), top = (rest * (BLOCK / 32) + threadIdx.x / 32) * ROWS;

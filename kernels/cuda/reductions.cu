@@ -192,12 +192,13 @@ __global__ void __launch_bounds__(BLOCK)
 
 // A block for each line, which it scans a tile at a time: first within each thread's run, then across the threads.
 template <typename T>
-__global__ void __launch_bounds__(1024) scan_by_block(Summed<T>* dst, const T* src, int64, int64 dim, int64 inner) {
+__global__ void __launch_bounds__(1024)
+    scan_by_block(Summed<T>* dst, const T* src, int64 outer, int64 dim, int64 inner) {
     follow_previous();
     constexpr int RUN = 4;
     __shared__ Running<T> of_warp[32];
-    int64 outer = blockIdx.x;
-    const int64 column = split_off(outer, inner), line = outer * dim * inner + column;
+    int64 rest = blockIdx.x;
+    const int64 column = split_off(rest, inner), line = rest * dim * inner + column;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     Running<T> before_tile = 0;
     for (int64 tile = 0; tile < dim; tile += RUN * blockDim.x) {

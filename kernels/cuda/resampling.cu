@@ -1,10 +1,12 @@
 // Pooling and upsampling: a thread for each output.
 #include "grid.cuh"
 
+struct PoolAxis {
+    int64 inputs, outputs, window, stride, padding;
+};
+
 struct Pool {
-    struct {
-        int64 inputs, outputs, window, stride, padding;
-    } down, across;
+    PoolAxis down, across;
 };
 
 template <bool AVERAGE, typename T>

@@ -24,12 +24,14 @@ INLINE int cluster_size() { return 1; }
 template <typename C> INLINE C* in_block(C* shared, int) { return shared; }
 #endif
 
+// The windows that a thread holds at a time, the threads in a block, and the blocks in a cluster.
+constexpr int ROW_WINDOWS = 4, ROW_WINDOWS_IN_CLUSTER = 8, MOST_ROW_THREADS = 1024, MOST_ROW_BLOCKS = 8;
 constexpr int AHEAD_BYTES = 4 << 20;
 
 template <Hold HOLD, typename T> struct Row {
     static constexpr bool RESIDENT = HOLD != Hold::memory;
     static constexpr int N = lanes_for<T>();
-    static constexpr int WINDOWS = HOLD == Hold::cluster ? 8 : 4;
+    static constexpr int WINDOWS = HOLD == Hold::cluster ? ROW_WINDOWS_IN_CLUSTER : ROW_WINDOWS;
     using C = Compute<T>;
     // A resident row is short, and 32-bit arithmetic is much cheaper.
     using Index = Either<RESIDENT, int, int64>;
@@ -90,11 +92,12 @@ template <Hold HOLD, typename T> struct Row {
     // Merge what the row's blocks found. Merges take turns with two buffers, as a block may be one merge ahead.
     template <typename S, typename Merge> INLINE S merge_blocks(S value, S identity, Merge merged) {
         if constexpr (HOLD == Hold::cluster) {
-            __shared__ S of_block[2][8];
+            __shared__ S of_block[2][MOST_ROW_BLOCKS];
             if (merges == 0) wait_in_cluster();
             if (threadIdx.x < blocks) *in_block(&of_block[merges % 2][blockIdx.x % blocks], threadIdx.x) = value;
             arrive_in_cluster(), wait_in_cluster();
-            value = merge_lanes(threadIdx.x % 8 < blocks ? of_block[merges % 2][threadIdx.x % 8] : identity, 8, merged);
+            const uint32 block = threadIdx.x % MOST_ROW_BLOCKS;
+            value = merge_lanes(block < blocks ? of_block[merges % 2][block] : identity, MOST_ROW_BLOCKS, merged);
             ++merges;
         }
         return value;

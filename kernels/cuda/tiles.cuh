@@ -3,6 +3,8 @@
 #pragma once
 #include "tensor_cores.cuh"
 
+constexpr int TILE_ALIGNMENT = 1024;
+
 #if __CUDA_ARCH__ >= 800
 
 // Start to copy 16 bytes to a shared address, or to write zeros there.
@@ -18,7 +20,9 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
     uint32 start;
 
     // The swizzle repeats every 1,024 bytes, so tiles start at a multiple of that.
-    static INLINE Tile first_in(void* shared) { return {uint32(__cvta_generic_to_shared(shared)) + 1023 & ~1023u}; }
+    static INLINE Tile first_in(void* shared) {
+        return {uint32(__cvta_generic_to_shared(shared)) + (TILE_ALIGNMENT - 1) & -TILE_ALIGNMENT};
+    }
     INLINE uint32 end() const { return start + BYTES; }
     INLINE uint32 address(uint32 row, uint32 column) const {
         return start + (column / 64 * ROWS + row) * 128 + (column % 64 / 8 ^ row % 8) * 16;

@@ -1,0 +1,85 @@
+"""Reading kernels' parameters, structs and constants from the CUDA sources, so that Python need not state them again.
+
+This is no C++ parser. It knows the few forms below and refuses any other, and a test checks it against the compiler.
+"""
+
+import functools
+import keyword
+import re
+from typing import NamedTuple
+
+from xnpy.backends.cuda.sources import sources, with_headers
+from xnpy.core.errors import DriverError
+
+POINTER = "*"
+
+
+class Field(NamedTuple):
+    """A kernel's parameter or a struct's member."""
+
+    name: str
+    type: str
+    """As it is written, or POINTER for any pointer."""
+    length: int | None
+    """If it is an array."""
+
+
+class Signature(NamedTuple):
+    template_parameters: list[str]
+    parameters: list[Field]
+
+
+def _find(pattern: str, texts: list[bytes], what: str) -> re.Match[str]:
+    for text in texts:
+        if found := re.search(pattern, text.decode().replace("\r\n", "\n"), re.MULTILINE):
+            return found
+    raise DriverError(f"{what} is not declared in a form that Python can read")
+
+
+def _split(declarations: str) -> list[str]:
+    """At the commas that are not within template arguments."""
+    return [part.strip() for part in re.split(r",(?![^<]*>)", declarations)]
+
+
+def _fields(declaration: str, owner: str) -> list[Field]:
+    """Of one declaration, such as "const T* src" or "int64 extent, stride[4]"."""
+    first, *others = _split(declaration)
+    written, _, name = " ".join(first.split()).rpartition(" ")
+    type = POINTER if written.endswith("*") else written
+    names = [re.fullmatch(r"([a-z]\w*)(?:\[(\d+)\])?", each) for each in (name, *others)]
+    fields = [Field(each[1], type, (each[2] and int(each[2])) or None) for each in names if each]
+    # In `T* a, b` only the first is a pointer.
+    if not type or len(fields) < len(names) or (type == POINTER and others):
+        raise DriverError(f"{owner}: Python cannot read the declaration {declaration.strip()!r}")
+    if reserved := [field.name for field in fields if keyword.iskeyword(field.name)]:
+        raise DriverError(f"{owner}: {reserved[0]!r} is a keyword of Python, so no argument can have that name")
+    return fields
+
+
+@functools.cache
+def signature(file: str, kernel: str) -> Signature:
+    """Of `template <...> __global__ void __launch_bounds__(...) kernel(...)`, whose bounds are optional."""
+    pattern = rf"^template <([^<>]*)>\s+__global__ void\s+(?:__launch_bounds__\([^{{;]*?\)\s+)?{kernel}\(([^()]*)\)"
+    template, parameters = _find(pattern, [sources()[file]], f"{file}: the kernel {kernel}").groups()
+    fields = [field for each in _split(parameters) for field in _fields(each, f"{file}: {kernel}")]
+    return Signature([each.split()[-1] for each in _split(template)], fields)
+
+
+@functools.cache
+def members(file: str, struct: str) -> list[Field]:
+    """The data members of a struct in the file or in a header. Comments and member functions are passed over."""
+    body = _find(
+        rf"^struct {re.escape(struct)} \{{\n((?:.*\n)*?)\}};", with_headers(file), f"{file}: the struct {struct}"
+    )[1]
+    body, blocks = re.sub("//.*", "", body), 1
+    while blocks:
+        body, blocks = re.subn(r"\{[^{}]*\}", ";", body)
+    declarations = [each for each in body.split(";") if each.strip() and "(" not in each]
+    return [field for each in declarations for field in _fields(each, f"{file}: {struct}")]
+
+
+@functools.cache
+def constant(file: str, name: str) -> int:
+    """The value of `constexpr int NAME = 123` at the top level of a file or header, where commas may join several."""
+    pattern = rf"^constexpr int (?:[^;]*, )?{name} = (\d+)[,;]"
+    return int(_find(pattern, [sources()[file]], f"{file}: the constant {name}")[1])

@@ -1,0 +1,68 @@
+"""The CUDA backend without a GPU: its ops choose their kernels and pack their arguments, and nothing runs."""
+
+import contextlib
+import ctypes
+from types import SimpleNamespace
+
+from xnpy.backends.cuda import CudaBackend
+from xnpy.backends.cuda.arguments import SLOTS
+from xnpy.conformance.case import Buffer, Call, Foreign, Within
+
+
+def nothing(*_):
+    return None
+
+
+class DryDevice:
+    """An H100 whose kernel handles are the names of the instances."""
+
+    name, capability, processors, shared_memory, has_clusters = "cuda:0", (9, 0), 132, 227 << 10, True
+    current, allow_shared_memory = contextlib.nullcontext, nothing
+
+    def function(self, file, instance):
+        return instance
+
+    def largest_cluster(self, function, threads):
+        return 8
+
+
+class DryStream:
+    spares, ready, submit, is_settled = (), nothing, nothing, bool
+
+    def __init__(self):
+        self.device, self.end = DryDevice(), 1 << 20
+        self.staging, self.cublas = SimpleNamespace(upload=nothing), SimpleNamespace(gemm=nothing)
+
+    def allocate(self, size):
+        address, self.end = self.end, self.end + size + -size % 256
+        return SimpleNamespace(memory=(address, size, None))
+
+    def fault_address(self):
+        return 256
+
+    def launch(self, function, pack_into, arguments, grid):
+        pack_into((ctypes.c_int64 * SLOTS)(), 0, *arguments)
+
+
+def dry_backend(stream):
+    backend = CudaBackend.__new__(CudaBackend)
+    backend._stream, backend.conv_algorithm = stream, "own"
+    return backend
+
+
+def dry_run(backend, case):
+    """Make the call of a conformance case, unless it is a scenario or must be refused."""
+    if not isinstance(case, Call) or case.raises:
+        return
+    values = {}
+    for key, spec in case.by_key.items():
+        assert not isinstance(spec, Foreign)
+        if isinstance(spec, Buffer):
+            whole = backend.alloc_uninit(spec.dtype, count=spec.shift + spec.count)
+            spec = backend.slice(whole, offset=int(spec.shift), count=spec.count)
+        elif isinstance(spec, Within):
+            whole = values[spec.argument]
+            spec = backend.slice(whole, offset=spec.offset, count=whole.length - spec.offset)
+        values[key] = spec
+    arguments = [values.pop(index) for index in range(len(case.arguments))]
+    getattr(backend, case.op)(*arguments, **values)
