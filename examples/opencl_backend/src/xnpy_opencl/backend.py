@@ -7,6 +7,7 @@ import numpy as np
 from typing_extensions import override
 
 from xnpy.plugin import (
+    UNARY_KINDS,
     ArgReduceKind,
     Array,
     Backend,
@@ -22,7 +23,7 @@ from xnpy.plugin import (
     cast,
     coalesce,
 )
-from xnpy_opencl.device import Argument, Device, OpenClStorage, usable_devices
+from xnpy_opencl.device import KINDS, Argument, Device, OpenClStorage, usable_devices
 
 _EVERY_DEVICE_DTYPES: Final = frozenset(
     {DType.bool, DType.uint8, DType.int32, DType.uint32, DType.int64, DType.float16, DType.bfloat16, DType.float32}
@@ -46,6 +47,8 @@ _shared: Final[dict[int, tuple[Device, _Faults]]] = {}
 @final
 class OpenClBackend(Backend[OpenClStorage]):
     """OpenCL device number `ordinal`, counted across all platforms."""
+
+    unary_kinds = frozenset(kind for kind in UNARY_KINDS if kind in KINDS["unary"])
 
     def __init__(self, ordinal: int = 0) -> None:
         self._ordinal = ordinal

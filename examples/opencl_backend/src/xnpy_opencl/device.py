@@ -1,25 +1,35 @@
 """One OpenCL device: its memory, its queue, and the kernels built for it."""
 
 import contextlib
+import re
 import struct
 import threading
 from collections.abc import Iterator
 from importlib import resources
-from typing import Any, Final, TypeAlias, final, get_args
+from typing import Any, Final, TypeAlias, final
 
 import numpy as np
 import pyopencl as cl
 
 import xnpy
-from xnpy.plugin import MAX_RANK, PRIMITIVE_UNARY_KINDS, Array, Backend, BinaryKind, CompareKind, DType, Layout, Storage
+from xnpy.plugin import MAX_RANK, Array, Backend, DType, Layout, Storage
+
+_FILES: Final = ("common.cl", "elementwise.cl", "casts.cl", "indexing.cl", "gemm.cl", "reductions.cl")
+_SOURCE: Final = "\n".join((resources.files("xnpy_opencl") / "kernels" / name).read_text("utf-8") for name in _FILES)
+
+
+def _cases_of(function: str) -> frozenset[str]:
+    """The kinds in the switch of a function in elementwise.cl."""
+    body = _SOURCE.partition(f" {function}(long kind")[2].partition("\n}")[0]
+    return frozenset(name.lower() for name in re.findall(r"case XN_(\w+):", body))
+
+
+KINDS: Final = {"unary": _cases_of("apply"), "broadcast_binary": _cases_of("combine"), "compare": _cases_of("holds")}
+"""What each elementwise kernel implements, which may be less than a later xnpy knows."""
 
 # Kinds and dtypes reach a kernel as numbers, so that one program for each dtype serves them all.
-_NAMES: Final = (
-    *sorted(PRIMITIVE_UNARY_KINDS), *get_args(BinaryKind), *get_args(CompareKind), "sum", "max", "min",
-    *DType.__members__,
-)  # fmt: skip
+_NAMES: Final = sorted({"sum", "max", "min", *DType.__members__}.union(*KINDS.values()))
 _CODES: Final = {name: code for code, name in enumerate(_NAMES)}
-_SOURCES: Final = ("common.cl", "elementwise.cl", "casts.cl", "indexing.cl", "gemm.cl", "reductions.cl")
 
 _GROUP_SIZE: Final = 64
 """The same for every launch, because PoCL compiles a kernel again for each size."""
@@ -128,6 +138,9 @@ class Device:
 
     def launch(self, op: str, dtype: DType, count: int, *arguments: Argument) -> None:
         """Queue the kernel for `op` on at least `count` work items. It is given `count`, then `arguments`."""
+        for kind in arguments if op in KINDS else ():
+            if isinstance(kind, str) and kind not in KINDS[op]:
+                raise xnpy.UnsupportedError(f"{op}: opencl has no function {kind!r}")
         with self._launching, _driver_errors(op):
             if dtype not in self._kernels:
                 self._kernels[dtype] = self._build(dtype)
@@ -142,7 +155,5 @@ class Device:
         options = [f"-D{name}={value}" for name, value in macros.items()]
         if self.hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        folder = resources.files("xnpy_opencl") / "kernels"
-        source = "\n".join((folder / name).read_text(encoding="utf-8") for name in _SOURCES)
-        program = cl.Program(self._context, source).build(options)
+        program = cl.Program(self._context, _SOURCE).build(options)
         return {kernel.function_name: kernel for kernel in program.all_kernels()}

@@ -1,4 +1,5 @@
 // Elementwise ops. Work item i computes element i of dst, counted in row-major order of the layouts' one shape.
+// The host reads which kinds exist from the `case` labels, and refuses any other, so none runs past its switch.
 
 Value combine(long kind, Value a, Value b) {
     switch (kind) {
@@ -14,8 +15,10 @@ Value combine(long kind, Value a, Value b) {
     case XN_MUL: return (ulong)a * b;
     case XN_DIV: return b == 0 ? 0 : b == -1 ? (long)-(ulong)a : a / b;
 #endif
-    default: return beats(b, a, kind == XN_MAXIMUM) ? b : a;
+    case XN_MAXIMUM: return beats(b, a, true) ? b : a;
+    case XN_MINIMUM: return beats(b, a, false) ? b : a;
     }
+    return 0;
 }
 
 kernel void xn_broadcast_binary(long count, STORAGE(Element, dst), STORAGE(Element, lhs), STORAGE(Element, rhs),
@@ -31,8 +34,9 @@ bool holds(long kind, Value a, Value b) {
     case XN_LT: return a < b;
     case XN_LE: return a <= b;
     case XN_GT: return a > b;
-    default: return a >= b;
+    case XN_GE: return a >= b;
     }
+    return false;
 }
 
 kernel void xn_compare(long count, STORAGE(uchar, dst), STORAGE(Element, lhs), STORAGE(Element, rhs),
@@ -66,8 +70,9 @@ Value apply(long kind, Value x, Value exponent) {
     // PoCL's tanh stops one step short of 1, and the default gelu_tanh multiplies that gap by x.
     case XN_TANH: return fabs(x) > 20 ? sign(x) : tanh(x);
     case XN_FLOOR: return floor(x);
-    default: return pow(x, exponent);
+    case XN_POW: return pow(x, exponent);
     }
+    return 0;
 }
 
 kernel void xn_unary(long count, STORAGE(Element, dst), STORAGE(Element, src), long kind, Value exponent) {
