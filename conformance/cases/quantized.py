@@ -1,4 +1,4 @@
-"""Q4_0 and Q8_0."""
+"""The block formats."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -27,14 +27,20 @@ _PRODUCTS = (
 )
 
 
+def _whole_blocks(format: QuantFormat, count: int) -> int:
+    return count + -count % BLOCK_FORMATS[format].block_values
+
+
 def _blocks(format: QuantFormat, count: int, scales: data.Data, shift: int = 0) -> Buffer:
     """Packed blocks with every code there is, and the given scales."""
 
+    record = BLOCK_FORMATS[format]
+
     def draw(random: data.Random, dtype: DType, size: int) -> Array:
-        blocks = random.integers(
-            0, 256, (size // BLOCK_FORMATS[format].block_bytes, BLOCK_FORMATS[format].block_bytes), np.uint8
-        )
-        blocks[:, :2] = scales.draw(random, DType.float16, len(blocks)).astype("<f2").reshape(-1, 1).view(np.uint8)
+        blocks = random.integers(0, 256, (size // record.block_bytes, record.block_bytes), np.uint8)
+        for offset in record.scale_offsets:
+            drawn = scales.draw(random, DType.float16, len(blocks))
+            blocks[:, offset : offset + 2] = drawn.astype("<f2").reshape(-1, 1).view(np.uint8)
         return blocks.ravel()
 
     return Buffer(uint8, packed_bytes(format, count), data.Data(f"{format} with scales {scales.label}", draw), shift)
@@ -58,6 +64,7 @@ def _on_the_steps(random: data.Random, dtype: DType, count: int) -> Array:
 
 
 def _exact_product(format: QuantFormat, dtype: DType, m: int, n: int, k: int) -> Case:
+    k = _whole_blocks(format, k)
     x = Buffer(dtype, m * k, data.Data("nearly whole int8 steps", _on_the_steps))
     buffers = out(dtype, m * n), x, _blocks(format, n * k, data.normal(0.01))
     return call(
@@ -84,19 +91,21 @@ def cases() -> Iterator[Case]:
     for dtype in ordered(FLOATS):
         yield scenario("quantize", dtype, _keeps_what_is_not_finite)
     for format in QUANT_FORMATS:
+        block = BLOCK_FORMATS[format].block_values
         yield _exact_product(format, float32, 1, 70_001, 32)
         for dtype in ordered(FLOATS):
-            sized = [("typical", count) for count in (0, 32, 32 * 2049)]
-            for turn, (name, count) in enumerate([*((name, 32 * 65) for name in _VALUES), *sized]):
+            sized = [("typical", count) for count in (0, block, block * 2049)]
+            for turn, (name, count) in enumerate([*((name, block * 65) for name in _VALUES), *sized]):
                 buffers = (
                     out(uint8, packed_bytes(format, count) + 1, turn % 2),
                     Buffer(dtype, count, _VALUES[name], turn % 3),
                 )
                 yield call("quantize", dtype, label(format, name, count=count), *buffers, format=format, count=count)
-            for turn, count in enumerate((0, 32, 32 * 65, 32 * 4097)):
+            for turn, count in enumerate((0, block, block * 65, block * 4097)):
                 buffers = out(dtype, count + 1, turn // 2), _blocks(format, count, data.MIXED, turn % 2)
                 yield call("dequantize", dtype, label(format, count=count), *buffers, format=format, count=count)
-            for turn, (m, n, k) in enumerate(_PRODUCTS):
+            for turn, (m, n, depth) in enumerate(_PRODUCTS):
+                k = _whole_blocks(format, depth)
                 x = Buffer(dtype, m * k, data.sprinkled(data.TYPICAL, 0.3, 0.0), turn % 2)
                 weight = _blocks(format, n * k, data.normal(0.01), turn % 4)
                 yield call(
@@ -117,7 +126,7 @@ def cases() -> Iterator[Case]:
                 ("zeros", data.values(0.0)),
                 ("nan", data.computed("a NaN among ones", lambda i: np.where(i == 70, np.nan, 1.0))),
             ):
-                operands = Buffer(dtype, 2 * 64, values), _blocks(format, 5 * 64, data.normal(0.01))
+                operands = Buffer(dtype, 2 * 2 * block, values), _blocks(format, 5 * 2 * block, data.normal(0.01))
                 yield call(
                     "quantized_gemm",
                     dtype,
@@ -127,5 +136,5 @@ def cases() -> Iterator[Case]:
                     format=format,
                     m=2,
                     n=5,
-                    k=64,
+                    k=2 * block,
                 )

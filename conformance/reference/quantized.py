@@ -1,7 +1,9 @@
-"""Q4_0 and Q8_0, a block at a time."""
+"""The block formats, written apart from the records and defaults in core so that a mistake there shows."""
 
 import math
 import struct
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,27 +14,54 @@ from xnpy.core.dtypes import Array, DType
 __all__ = ["dequantize", "quantize", "quantized_gemm"]
 
 
-def _pack(block: Array, format: str) -> bytes:
-    peak = np.float32(max(block.tolist(), key=abs))
-    scale = peak / np.float32(-8) if format == "q4_0" else abs(peak) / np.float32(127)
-    scaled = block * (np.float32(1) / scale if scale else np.float32(0))
-    if format == "q4_0":
-        codes = [min(15, math.trunc(value)) for value in (scaled + np.float32(8.5)).tolist()]
-        return np.float16(scale).tobytes() + bytes(codes[j] + 16 * codes[j + 16] for j in range(16))
-    codes = [int(math.copysign(math.floor(abs(value) + 0.5), value)) for value in scaled.tolist()]
+def _in_steps(block: Array, scale: np.float32) -> Array:
+    return block * (np.float32(1) / scale if scale else np.float32(0))
+
+
+def _pack_q4_0(block: Array) -> bytes:
+    scale = np.float32(max(block.tolist(), key=abs)) / np.float32(-8)
+    codes = [min(15, math.trunc(value)) for value in (_in_steps(block, scale) + np.float32(8.5)).tolist()]
+    return np.float16(scale).tobytes() + bytes(codes[j] + 16 * codes[j + 16] for j in range(16))
+
+
+def _pack_q8_0(block: Array) -> bytes:
+    scale = abs(np.float32(max(block.tolist(), key=abs))) / np.float32(127)
+    codes = [int(math.copysign(math.floor(abs(value) + 0.5), value)) for value in _in_steps(block, scale).tolist()]
     return np.float16(scale).tobytes() + struct.pack("32b", *codes)
 
 
-def _unpack(packed: Array, format: str, count: int) -> Array:
-    blocks = first(packed, count // 32, 18 if format == "q4_0" else 34)
-    scales = np.ascontiguousarray(blocks[:, :2], np.uint8).view("<f2").astype(np.float64)
+def _scales(blocks: Array) -> Array:
+    return np.ascontiguousarray(blocks[:, :2], np.uint8).view("<f2").astype(np.float64)
+
+
+def _unpack_q4_0(blocks: Array) -> Array:
     body = blocks[:, 2:]
-    codes = np.hstack([body % 16, body // 16]) - 8 if format == "q4_0" else np.where(body < 128, body, body - 256)
-    return np.ravel(codes * scales)
+    return np.ravel((np.hstack([body % 16, body // 16]) - 8) * _scales(blocks))
+
+
+def _unpack_q8_0(blocks: Array) -> Array:
+    body = blocks[:, 2:]
+    return np.ravel(np.where(body < 128, body, body - 256) * _scales(blocks))
+
+
+class _Format(NamedTuple):
+    block_values: int
+    block_bytes: int
+    pack: Callable[[Array], bytes]
+    unpack: Callable[[Array], Array]
+
+
+_FORMATS = {"q4_0": _Format(32, 18, _pack_q4_0, _unpack_q4_0), "q8_0": _Format(32, 34, _pack_q8_0, _unpack_q8_0)}
+
+
+def _unpack(packed: Array, format: str, count: int) -> Array:
+    block_values, block_bytes, _, unpack = _FORMATS[format]
+    return unpack(first(packed, count // block_values, block_bytes))
 
 
 def quantize(dtype: DType, dst: Array, src: Array, *, format: str, count: int) -> Expected:
-    packed = b"".join(_pack(block, format) for block in first(src, count // 32, 32).astype(np.float32))
+    block_values, _, pack, _ = _FORMATS[format]
+    packed = b"".join(map(pack, first(src, count // block_values, block_values).astype(np.float32)))
     return Expected(np.array(list(packed), np.int64))
 
 

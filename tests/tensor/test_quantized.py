@@ -1,18 +1,23 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 
 import xnpy
 from xnpy import QuantizedTensor, nn
+from xnpy.core.formats import BLOCK_FORMATS
 
 WEIGHT = np.random.default_rng(0).normal(size=(40, 96)).astype(np.float32)
 
-pytestmark = pytest.mark.parametrize("format", ["q4_0", "q8_0"])
+pytestmark = pytest.mark.parametrize("format", get_args(xnpy.QuantFormat))
 
 
 def test_bytes_and_values_equal_the_gguf_packages(device, format):
     gguf = pytest.importorskip("gguf")
     kind, q = gguf.GGMLQuantizationType[format.upper()], xnpy.quantize(xnpy.asarray(WEIGHT.T, device=device).T, format)
     packed = gguf.quantize(WEIGHT, kind)
+    record = BLOCK_FORMATS[format]
+    assert (record.gguf_type, record.block_values, record.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
     assert (q.shape, q.tobytes()) == (WEIGHT.shape, packed.tobytes())
     np.testing.assert_array_equal(q.dequantize().numpy(), gguf.dequantize(packed, kind))
 
