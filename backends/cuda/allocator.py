@@ -14,8 +14,9 @@ from xnpy.core.lifetime import Lease
 
 _SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
 _RECENT_BLOCKS, _RECENT_BYTES = 4, 8 << 20
-"""So many dropped blocks up to this size wait for reuse, as the driver's calls would be much of an op's time."""
+"""The last few dropped blocks up to this size are kept for reuse. The driver's calls would dominate a small op."""
 _SMALL_SIZES: Final = [1 << bits for bits in range(9, 19)]
+"""Small requests are rounded up to these sizes, so that a dropped block of one (a "spare") fits the next request."""
 
 
 def _claim(blocks: list[Memory], memory: Memory) -> bool:
@@ -28,24 +29,29 @@ def _claim(blocks: list[Memory], memory: Memory) -> bool:
 
 
 class Hold(Lease):
-    """What the storages on one piece of memory have in common. When the last of them goes, the memory is dropped."""
+    """A piece of memory, which every storage on it refers to. When the last of them goes, the memory is dropped."""
 
     __slots__ = ("memory", "stream")
     memory: Memory
     stream: "Allocator"
+    """Kept alive, since the memory is dropped into its lists, and nothing would empty those once it had gone."""
 
     def share(self) -> None:
-        """From now on any stream may be using the memory."""
+        """Note that other streams may use the memory from now on, so that dropping it puts it in quarantine."""
         self.__del__ = functools.partial(self.stream.quarantine.dropped.append, self.memory)
 
 
 class Allocator(Queue):
-    def __init__(self, device: Device, pool: Pool, quarantine: Quarantine, handle: int) -> None:
+    """Allocates and frees in the order of one stream, so neither has to wait for the GPU."""
+
+    def __init__(self, device: Device, pool: Pool, quarantine: "Quarantine[Allocator]", handle: int) -> None:
         super().__init__(device, handle)
         api = driver.module("bindings.driver")
         self.pool, self.quarantine = pool, quarantine
         self._allocate, self._free = api.cuMemAllocFromPoolAsync, api.cuMemFreeAsync
-        self._process, self._allocations, self._is_quick = driver.process, 0, self.knows_context and pool.in_use
+        self._process, self._allocations = driver.process, 0
+        self._is_quick = self.knows_context and pool.in_use
+        """Whether blocks are reused, and the pool is called without making the context current."""
         self._dropped = quarantine.watch(self, Dropped(_SMALL_SIZES if self._is_quick else ()))
         self.spares = self._dropped.spares
         self._returning = quarantine.returning
@@ -56,7 +62,7 @@ class Allocator(Queue):
         spares = self.spares.get(size)
         try:
             memory = spares.pop() if spares and not self._process.forked else self._take(size)
-        except IndexError:
+        except IndexError:  # another thread took the last spare
             memory = self._take(size)
         hold = Hold()
         hold.memory, hold.stream = memory, self
@@ -95,6 +101,8 @@ class Allocator(Queue):
         return None
 
     def _from_pool(self, size: int) -> Memory | None:
+        """Free the dropped blocks but the most recent, then allocate. None if the driver refuses."""
+        # In its default capture mode, the driver would end a graph capture on any other thread for these calls.
         blocks, mode = self._dropped.blocks, self.device.swap_capture_mode(self.device.relaxed)[1]
         try:
             for memory in list(blocks):
@@ -107,6 +115,7 @@ class Allocator(Queue):
         return None if status else (int(address), size, None)
 
     def _allocate_with_care(self, size: int) -> int:
+        """Allocate within the context. If there is no room, give back all unused memory and try once more."""
         for trimmed in (False, True) if size <= self.device.memory else ():
             if trimmed:
                 self.device.wait_for_all_streams()
@@ -115,14 +124,14 @@ class Allocator(Queue):
                 if self.pool.in_use:
                     return int(self.device.call("cuMemAllocFromPoolAsync", size, self.pool.handle, self.handle))
                 return int(self.device.call("cuMemAlloc", size))
-        # A request that fails leaves the pool holding all that it could get.
+        # A failed request leaves the pool holding all the memory that it could get, which other libraries may need.
         self.settle_fully(0)
         free, total = self.device.call("cuMemGetInfo")
         figures = f"{free} of its {total} are free, and xnpy's tensors hold {self.pool.stats().live}"
         raise OutOfMemoryError(f"alloc_uninit: {self.device.name} has no room for {size} bytes: {figures}")
 
     def _release(self, memories: list[Memory], keep: int = 0) -> None:
-        """Free blocks in this stream's order. Loans among them go back as the list lets go of them."""
+        """Free all but `keep` blocks in this stream's order. A loan goes back just by leaving the list."""
         for address, _, _ in drain(memories, keep):
             if address and self.pool.in_use:
                 self.device.call("cuMemFreeAsync", address, self.handle)
@@ -137,13 +146,14 @@ class Allocator(Queue):
                 self._release(spares, spares_kept)
 
     def _trim(self) -> None:
-        """The host program may do all the waiting itself, and never reach `settle`."""
+        """Give back surplus memory without a wait. A host program that does its own waiting never calls `settle`."""
         self._release(self.quarantine.release_if_over(self.pool.cache_limit))
         self._free_dropped(_SPARES_PER_SIZE)
         with self.device.current():
             self.pool.trim(self.pool.cache_limit)
 
     def _return_loans(self) -> None:
+        """Record an event for the loans that were just dropped, and let go of those whose event has passed."""
         returning = self._returning
         if self._dropped.loans:
             loans: list[Memory] = []

@@ -9,16 +9,21 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.events import Event
 
 Item = TypeVar("Item")
+Owner = TypeVar("Owner")
 Memory: TypeAlias = tuple[int, int, object]
-"""The address and size of a block of ours, and None. For a loan: 0, the size, and the object that keeps it."""
+"""(address, size, None) for a block that xnpy allocated, or (0, size, keeper) for a loan.
+
+A loan is memory of another library. It goes back to that library when the last reference to its keeper goes.
+"""
 
 _MOST_BYTES_HELD, _LEAST_BYTES_COUNTED = 256 << 20, 64 << 10
+"""The quarantine is emptied past the first. Each block counts as the second at least, which bounds their number too."""
 
 
 def drain(items: list[Item], keep: int = 0) -> Iterator[Item]:
@@ -29,7 +34,7 @@ def drain(items: list[Item], keep: int = 0) -> Iterator[Item]:
 
 
 class Dropped:
-    """What only one stream has used, and so can be reused in that stream's order."""
+    """Dropped memory that only one stream has used. It can reuse that without a wait, as its work runs in order."""
 
     def __init__(self, spare_sizes: Iterable[int]) -> None:
         self.spares: dict[int, list[Memory]] = {size: [] for size in spare_sizes}
@@ -44,10 +49,11 @@ class Dropped:
         return any(self.lists())
 
 
-class Quarantine:
-    """What any stream of a device may still be using: memory that was exported, or whose own stream has gone.
+class Quarantine(Generic[Owner]):
+    """Dropped memory that any stream of a device may still be using: it was exported, or its own stream has gone.
 
-    Only the host can wait for unknown streams without ruining a capture, so this memory is freed in large batches.
+    It can be freed only once all streams have finished their work, and the one way to wait for unknown streams without
+    ruining a graph capture blocks the host. That is slow, so the memory is collected and freed in large batches.
     """
 
     def __init__(self, device: Device) -> None:
@@ -55,21 +61,21 @@ class Quarantine:
         self.dropped: list[Memory] = []
         self._held: list[Memory] = []
         self._held_bytes = 0
-        self._of_stream: dict[weakref.ref[Any], Dropped] = {}
-        self._gone: list[weakref.ref[Any]] = []
+        self._of_stream: dict[weakref.ref[Owner], Dropped] = {}
+        self._gone: list[weakref.ref[Owner]] = []
         self.returning: collections.deque[tuple[Event, list[Memory]]] = collections.deque()
-        """Loans that one stream used, each with the point after which it no longer does."""
+        """Dropped loans that queued kernels may still read, each batch with the event that follows those kernels."""
 
-    def watch(self, stream: object, dropped: Dropped) -> Dropped:
-        """Take over what a stream leaves behind."""
+    def watch(self, stream: Owner, dropped: Dropped) -> Dropped:
+        """Once the stream is gone, what is left in its `dropped` comes here."""
         self._of_stream[weakref.ref(stream, self._gone.append)] = dropped
         return dropped
 
-    def streams(self) -> list[Any]:
+    def streams(self) -> list[Owner]:
         return [stream for each in list(self._of_stream) if (stream := each())]
 
     def release_if_over(self, limit: int) -> list[Memory]:
-        """Nothing; or, once more than `limit` bytes are held, all of them, after a wait for every stream."""
+        """If more than `limit` bytes are held, wait for every stream and return all the memory, to be freed."""
         if not (self.dropped or self._gone or self._held):
             return []
         with self._lock:

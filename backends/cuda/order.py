@@ -1,4 +1,9 @@
-"""Order between streams that use each other's buffers, and keeping out of the host program's graph captures."""
+"""Order between streams that use each other's buffers, and keeping out of the host program's graph captures.
+
+When an op on stream B uses a buffer of stream A, two waits keep the order of the calls. B waits at once for what A has
+queued, since that may write the buffer. And A must wait for B's op before it queues more. That op is not queued yet, so
+A only notes B as a "leader", and waits when it is next used. A is then B's "follower".
+"""
 
 import contextlib
 import threading
@@ -28,15 +33,19 @@ class Queue:
         self.device, self.number, self.handle = device, handle, api.CUstream(handle)
         self._capture_status = api.cuStreamIsCapturing
         self.knows_context = handle != LEGACY_STREAM
-        """The legacy stream is that of whichever context is current. Any other tells the driver its own."""
+        """Whether the driver can tell the context from the handle, so that a call need not make it current first.
+
+        It cannot for the legacy stream, whose handle means the default stream of whichever context is current.
+        """
         self.may_be_captured = False
-        """Whether the host program has the handle. Only then is each use worth a check."""
+        """Whether the host program has the handle, and so could capture it. Only then does each use check for that."""
         self.leaders: dict[tuple[weakref.ref[Queue], threading.Thread], None] = {}
-        """Each stream that has used this one's buffers, with the thread that made it do so."""
+        """An ordered set of the streams that have used this one's buffers, each with the thread that called the op."""
         self._followers: weakref.WeakSet[Queue] = weakref.WeakSet()
 
     def __del__(self) -> None:
-        # The host program may destroy the stream next, so its followers are ordered after it now.
+        # The host program may destroy the handle once this object is gone. The followers could then no longer wait for
+        # it, so they wait now.
         with contextlib.suppress(Exception):
             for follower in list(self._followers):
                 follower._wait_for(self)
@@ -59,7 +68,7 @@ class Queue:
         return event
 
     def ready(self) -> Any:
-        """The handle, for queueing work."""
+        """The handle, after the check and the waits that must come before new work."""
         if self.may_be_captured:
             self.refuse_capture()
         if self.leaders:
@@ -80,19 +89,22 @@ class Queue:
         try:
             self.order(other.number, self.number)
         except CaptureError:
-            # An event would tie the two streams into the graph.
+            # One of the streams is being captured, and an event between them would pull the other into that graph.
+            # So the host waits instead.
             self.device.wait_for_all_streams()
 
     def take_turn(self, other: "Queue") -> None:
-        """The calling thread is about to queue an op here that uses a buffer of `other`."""
+        """The calling thread is about to queue an op here that uses a buffer of `other`: order the two."""
         other.catch_up()
         self._wait_for(other)
         self._followers.add(other)
         other.leaders[weakref.ref(self), threading.current_thread()] = None
 
     def catch_up(self) -> None:
+        """Make this stream wait for its leaders, and forget those that it need not wait for again."""
         for entry in list(self.leaders):
-            # Another thread may not have queued its op yet, so its entry stays until it is known to have done so.
+            # An entry is made just before its op is queued. If another thread made it, this wait may come too early to
+            # cover that op. So the entry stays until its own thread gets here, or has ended.
             leader, is_queued = entry[0](), entry[1] is threading.current_thread() or not entry[1].is_alive()
             if leader:
                 self._wait_for(leader)

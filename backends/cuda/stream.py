@@ -26,13 +26,13 @@ from xnpy.core.storage import Storage
 _PER_THREAD_STREAM: Final = 2
 NON_BLOCKING: Final = 1
 _OVERLAP_FROM: Final = 256
-"""A kernel of this many blocks starts while the last one ends, which is worth the slower way of launching it."""
+"""A kernel of this many blocks may start while the one before it ends. For fewer, the slower launch costs more."""
 
 PackInto: TypeAlias = Callable[..., None]
 Grid: TypeAlias = tuple[int, int, int, int, int]
 """The blocks, their width and height, their shared bytes, and the blocks in a cluster.
 
-A cluster of 0 marks a host program's kernel, which has none and must not start early.
+A cluster of 0 marks a host program's kernel. It must not start early, as it does not wait for the kernel before it.
 """
 
 
@@ -73,7 +73,7 @@ class Shared:
     def __init__(self, device: Device) -> None:
         self.pool, self.staging, self.faults = Pool(device), Staging(device), Faults(device)
         self.streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
-        self.quarantine = Quarantine(device)
+        self.quarantine: Quarantine[Allocator] = Quarantine(device)
         self.own = Stream(device, self, int(device.call("cuStreamCreate", NON_BLOCKING)))
 
 
