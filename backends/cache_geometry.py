@@ -1,4 +1,4 @@
-"""The operands of `rope_and_cache`, in the order in which the CPU's and the GPU's kernels read them."""
+"""The operands of `rope_and_cache`, in the order in which the CPU's kernel reads them."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A convolution's geometry, in the order in which the CPU's and the GPU's kernels read it."""
+"""A convolution's geometry, as the CPU's and the GPU's kernels see it."""
 
 import functools
 from typing import NamedTuple

@@ -8,8 +8,9 @@ import pytest
 from support import ROOT, output_of, python
 
 import xnpy
-from xnpy.backends.cuda import CudaBackend, CudaKernel, compiler, im2col
+from xnpy.backends.cuda import CudaBackend, CudaKernel, arguments, compiler, declarations, im2col
 from xnpy.backends.cuda.launch import templates
+from xnpy.backends.cuda.sources import sources
 from xnpy.plugin import ConvTranspose, Layout
 
 WITHOUT_THE_EXTRA = "import sys; sys.modules['cuda'] = None\n"
@@ -31,21 +32,71 @@ def parameter_bytes(cubin):
     return sizes
 
 
+SLOT_CODES = """
+template <typename T> constexpr char code_of = 'S';
+template <typename T> constexpr char code_of<T*> = 'q';
+template <> constexpr char code_of<int64> = 'q';
+template <> constexpr char code_of<uint64> = 'Q';
+template <> constexpr char code_of<float64> = 'd';
+template <typename T> T copy_of(T);
+template <char... CODE> struct Codes {};
+template <typename... P> Codes<code_of<P>...> codes_of(void (*)(P...));
+"""
+
+
+def slot_paths(file, struct_name):
+    """The member that Python puts in each slot of a struct, such as "axis[1].extent"."""
+    for member in declarations.members(file, struct_name):
+        for path in [f"{member.name}[{i}]" for i in range(member.length)] if member.length else [member.name]:
+            inner = slot_paths(file, member.type) if member.type[0].isupper() else None
+            yield from [f"{path}.{each}" for each in inner] if inner else [path]
+
+
+def layout_assertions(template):
+    """C++ that compiles only if each parameter and member has the type and the place that Python gives it."""
+    for instance, name in template.instances.items():
+        codes = arguments.parameter_codes(template.file, template.name, instance)
+        listed = ", ".join(repr(each if len(each) == 1 else "S") for each in codes)
+        yield f"static_assert(is_same<decltype(codes_of(&{name})), Codes<{listed}>>);"
+    if len(codes[-1]) > 1:
+        last = declarations.signature(template.file, template.name).parameters[-1].type
+        for slot, (path, code) in enumerate(zip(slot_paths(template.file, last), codes[-1], strict=True)):
+            yield f"static_assert(__builtin_offsetof({last}, {path}) == {8 * slot});"
+            yield f"static_assert(code_of<decltype(copy_of({last}{{}}.{path}))> == '{code}');"
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_every_kernel_compiles_and_takes_the_bytes_that_python_packs(nvrtc, architecture):
+def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, architecture):
     def build(template):
-        compiled = compiler.compile_instances(template.file, list(template.instances.values()), architecture)
+        file, instances = template.file, template.instances
+        source = sources()[file] + "\n".join([SLOT_CODES, *layout_assertions(template)]).encode()
+        compiled = compiler.compile_instances(file, list(instances.values()), architecture, source)
         sizes = parameter_bytes(compiled.cubin)
-        return {sizes[symbol] for symbol in compiled.symbols}
+        packed = [struct.calcsize("".join(arguments.parameter_codes(file, template.name, each))) for each in instances]
+        assert [sizes[symbol] for symbol in compiled.symbols] == packed, template.name
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        assert list(pool.map(build, templates)) == [{template.arguments.size} for template in templates]
-    assert {template.file for template in templates} == {name for name in compiler._sources() if name.endswith(".cu")}
+        list(pool.map(build, templates))
+    assert {template.file for template in templates} == {name for name in sources() if name.endswith(".cu")}
 
 
 def test_a_compile_error_carries_the_log(nvrtc):
     with pytest.raises(xnpy.DriverError, match=r"(?s)norms\.cu did not compile.*no_such_kernel"):
         compiler.compile_instances("norms.cu", ["no_such_kernel<float32>"], "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("file", "instance"),
+    [
+        ("elementwise.cu", "dense<Op::unheard_of, float32, float32>"),
+        ("elementwise.cu", "strided<Op::unheard_of, bool, float32>"),
+        ("fused.cu", "gated_activation<Op::unheard_of, float32>"),
+        ("quantized.cu", "dequantize<Format::unheard_of, float32>"),
+    ],
+)
+def test_an_unknown_function_or_format_does_not_compile(nvrtc, file, instance):
+    with pytest.raises(xnpy.DriverError, match='has no member "unheard_of"'):
+        compiler.compile_instances(file, [instance], "sm_90")
 
 
 def test_kernels_are_cached_on_disk_for_each_architecture(nvrtc, tmp_path):
@@ -109,7 +160,7 @@ def test_a_hosts_kernel_compiles_or_fails_with_the_log(nvrtc, tmp_path):
 
 
 def test_every_kernel_waits_for_the_one_before_it():
-    bodies = [body for text in compiler._sources().values() for body in text.decode().split("__global__")[1:]]
+    bodies = [body for text in sources().values() for body in text.decode().split("__global__")[1:]]
     assert len(bodies) > 25
     for body in bodies:
         start = body.partition("{\n")[2].partition("\n}\n")[0].partition("wait_for_previous();")

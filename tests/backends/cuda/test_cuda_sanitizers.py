@@ -36,7 +36,10 @@ def covering_cases(monkeypatch):
     backend.conv_algorithm = "own"
 
     def watched(stream, function, pack_into, arguments, grid):
-        reached.update({(pack_into, int(function)), (pack_into, grid[0] > 1, *grid[1:])})
+        (name,) = (
+            each.name for each in templates if pack_into in (pack for _, pack in each.loaded[stream.device].values())
+        )
+        reached.update({(name, int(function)), (name, grid[0] > 1, *grid[1:])})
         launch(stream, function, pack_into, arguments, grid)
 
     monkeypatch.setattr(Stream, "launch", watched)
@@ -45,7 +48,7 @@ def covering_cases(monkeypatch):
         conformance.run_case(backend, case)
         chosen += [case.id] * (len(reached) > before)
     launched = {key[0] for key in reached}
-    assert [next(iter(each.instances.values())) for each in templates if each.pack_into not in launched] == []
+    assert [each.name for each in templates if each.name not in launched] == []
     return chosen
 
 
@@ -53,7 +56,7 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer comes with the CUDA toolkit")
     ids, shards = covering_cases(monkeypatch), max(os.cpu_count() // 3, 1)
-    ours = "|".join({name.partition("<")[0] for template in templates for name in template.instances.values()})
+    ours = "|".join(template.name for template in templates)
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "XNPY_CUDA_POOL": "0", "XNPY_CUDNN": "0"}
 
     def check(job):
