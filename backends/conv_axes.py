@@ -30,9 +30,3 @@ def axes_of(plan: Conv | ConvTranspose) -> tuple[Axis, Axis]:
     origins = [-padding for padding in plan.padding]
     down, across = map(Axis, *sizes, plan.stride, plan.dilation, origins, plan.src.strides[2:], plan.dst.strides[2:])
     return down, across
-
-
-def geometry(plan: Conv | ConvTranspose, down: Axis, across: Axis) -> tuple[int, ...]:
-    """Both axes; the groups and their input and output channels; then src's and dst's batch and channel strides."""
-    channels = plan.groups, plan.src.shape[1] // plan.groups, plan.dst.shape[1] // plan.groups
-    return (*down, *across, *channels, *plan.src.strides[:2], *plan.dst.strides[:2])

@@ -6,12 +6,20 @@ This is no C++ parser. It knows the few forms below and refuses any other, and a
 import functools
 import keyword
 import re
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from xnpy.backends.cuda.sources import sources, with_headers
 from xnpy.core.errors import DriverError
 
-POINTER = "*"
+POINTER: Final = "*"
+
+# Each pattern gives a name and what is declared under it. One for all names compiles once, which keeps the start quick.
+_KERNEL: Final = (
+    r"^template <(?P<template>[^<>]*)>\s+__global__ void\s+(?:__launch_bounds__\([^{;]*?\)\s+)?"
+    r"(?P<name>\w+)\((?P<parameters>[^()]*)\)\s*\{"
+)
+_STRUCT: Final = r"^struct (?P<name>\w+) \{(?P<body>(?:.*\n)*?)\};"
+_CONSTANTS: Final = r"^constexpr int ([^;]*);"
 
 
 class Field(NamedTuple):
@@ -29,11 +37,16 @@ class Signature(NamedTuple):
     parameters: list[Field]
 
 
-def _find(pattern: str, texts: list[bytes], what: str) -> re.Match[str]:
+def _unreadable(what: str) -> DriverError:
+    return DriverError(f"{what} is not declared in a form that Python can read")
+
+
+def _find(pattern: str, texts: list[bytes], name: str, what: str) -> re.Match[str]:
     for text in texts:
-        if found := re.search(pattern, text.decode().replace("\r\n", "\n"), re.MULTILINE):
-            return found
-    raise DriverError(f"{what} is not declared in a form that Python can read")
+        for found in re.finditer(pattern, text.decode(), re.MULTILINE) if name.encode() in text else ():
+            if found["name"] == name:
+                return found
+    raise _unreadable(f"{what} {name}")
 
 
 def _split(declarations: str) -> list[str]:
@@ -47,7 +60,7 @@ def _fields(declaration: str, owner: str) -> list[Field]:
     written, _, name = " ".join(first.split()).rpartition(" ")
     type = POINTER if written.endswith("*") else written
     names = [re.fullmatch(r"([a-z]\w*)(?:\[(\d+)\])?", each) for each in (name, *others)]
-    fields = [Field(each[1], type, (each[2] and int(each[2])) or None) for each in names if each]
+    fields = [Field(each[1], type, int(each[2]) if each[2] else None) for each in names if each]
     # In `T* a, b` only the first is a pointer.
     if not type or len(fields) < len(names) or (type == POINTER and others):
         raise DriverError(f"{owner}: Python cannot read the declaration {declaration.strip()!r}")
@@ -59,8 +72,8 @@ def _fields(declaration: str, owner: str) -> list[Field]:
 @functools.cache
 def signature(file: str, kernel: str) -> Signature:
     """Of `template <...> __global__ void __launch_bounds__(...) kernel(...)`, whose bounds are optional."""
-    pattern = rf"^template <([^<>]*)>\s+__global__ void\s+(?:__launch_bounds__\([^{{;]*?\)\s+)?{kernel}\(([^()]*)\)"
-    template, parameters = _find(pattern, [sources()[file]], f"{file}: the kernel {kernel}").groups()
+    found = _find(_KERNEL, [sources()[file]], kernel, f"{file}: the kernel")
+    template, parameters = found["template"], found["parameters"]
     fields = [field for each in _split(parameters) for field in _fields(each, f"{file}: {kernel}")]
     return Signature([each.split()[-1] for each in _split(template)], fields)
 
@@ -68,9 +81,7 @@ def signature(file: str, kernel: str) -> Signature:
 @functools.cache
 def members(file: str, struct: str) -> list[Field]:
     """The data members of a struct in the file or in a header. Comments and member functions are passed over."""
-    body = _find(
-        rf"^struct {re.escape(struct)} \{{\n((?:.*\n)*?)\}};", with_headers(file), f"{file}: the struct {struct}"
-    )[1]
+    body = _find(_STRUCT, with_headers(file), struct, f"{file}: the struct")["body"]
     body, blocks = re.sub("//.*", "", body), 1
     while blocks:
         body, blocks = re.subn(r"\{[^{}]*\}", ";", body)
@@ -81,5 +92,9 @@ def members(file: str, struct: str) -> list[Field]:
 @functools.cache
 def constant(file: str, name: str) -> int:
     """The value of `constexpr int NAME = 123` at the top level of a file or header, where commas may join several."""
-    pattern = rf"^constexpr int (?:[^;]*, )?{name} = (\d+)[,;]"
-    return int(_find(pattern, [sources()[file]], f"{file}: the constant {name}")[1])
+    declared = ",".join(re.findall(_CONSTANTS, sources()[file].decode(), re.MULTILINE))
+    for each in declared.split(","):
+        found, _, value = each.strip().partition(" = ")
+        if found == name and value.isdecimal():
+            return int(value)
+    raise _unreadable(f"{file}: the constant {name}")

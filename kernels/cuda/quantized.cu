@@ -84,7 +84,7 @@ template <int CHUNK> struct Rounded {
     }
 };
 
-// A block that starts at byte `shift` % 4 of `words`, which is 0 or 2. Read it at constant offsets only.
+// A block that starts at byte `shift` % 4 of `words`, which is 0 or 2. Read it at even, constant offsets only.
 template <int WORDS> struct BlockInRegisters {
     uint32 words[WORDS], shift;
 
