@@ -49,8 +49,14 @@ class Signature:
         self.positional: tuple[str, ...] = code.co_varnames[1 : code.co_argcount]
         self.keywords: tuple[str, ...] = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
         self.names = (*self.positional, *self.keywords)
-        self.buffers = [name for name in self.names if "S" in declared.__annotations__[name].split(" | ")]
+
+    @functools.cached_property
+    def buffers(self) -> list[str]:
         """The parameters that are a storage, or may be one."""
+        return [name for name in self.names if "S" in self.declared.__annotations__[name].split(" | ")]
+
+    def is_optional(self, buffer: str) -> bool:
+        return bool(self.declared.__annotations__[buffer] != "S")
 
     def keyword(self, name: str) -> Keyword:
         annotation = self.declared.__annotations__[name]

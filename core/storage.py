@@ -30,7 +30,9 @@ class Storage:
     allocation is a space of its own.
     """
 
-    __slots__ = ("__weakref__", "byte_offset", "dtype", "length", "owner", "readonly", "space")
+    __slots__ = (
+        "__weakref__", "_accounted_at", "_is_pending", "byte_offset", "dtype", "length", "owner", "readonly", "space"
+    )  # fmt: skip
 
     def __init__(
         self, owner: Backend[Any], dtype: DType, length: int, space: Hashable, byte_offset: int, readonly: bool = False
@@ -41,6 +43,8 @@ class Storage:
         self.space = space
         self.byte_offset = byte_offset
         self.readonly = readonly
+        # See `core.bystanders`.
+        self._accounted_at, self._is_pending = 0, False
 
     def __len__(self) -> int:
         return self.length

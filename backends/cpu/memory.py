@@ -148,7 +148,7 @@ class CpuStorage(Storage):
     def __init__(self, owner: Backend[Any], dtype: DType, length: int, address: int, keeper: object) -> None:
         self.owner, self.dtype, self.length = owner, dtype, length
         self.space, self.byte_offset, self.readonly = "host", address, False
-        self._keeper = keeper
+        self._keeper, self._accounted_at, self._is_pending = keeper, 0, False
 
     @property
     def array(self) -> Array:

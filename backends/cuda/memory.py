@@ -18,7 +18,7 @@ class CudaStorage(Storage):
     def __init__(self, owner: Backend[Any], dtype: DType, length: int, address: int, keeper: Hold | None) -> None:
         self.owner, self.dtype, self.length = owner, dtype, length
         self.space, self.byte_offset, self.readonly = "cuda", address, False
-        self._keeper = keeper
+        self._keeper, self._accounted_at, self._is_pending = keeper, 0, False
 
 
 class CudaOps(Backend[CudaStorage]):

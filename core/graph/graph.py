@@ -91,6 +91,15 @@ class Graph:
         self.outputs = [self.final(value) for value in outputs]
         self.write_counts = collections.Counter(value.buffer for node in self.nodes for value in node.writes)
 
+    @property
+    def results(self) -> list[Buffer]:
+        return list(dict.fromkeys(value.buffer for value in self.outputs))
+
+    @property
+    def ports(self) -> list[Buffer]:
+        """The buffers that differ from run to run, once the results have their own."""
+        return [*(value.buffer for value in self.inputs), *self.results]
+
     def _numbered(self, node: Node) -> Node:
         written = [value._replace(version=len(self._writers[value.buffer]) + 1) for value in node.writes]
         if (values := [*written, *map(self.final, node.reads)]) != node.values:

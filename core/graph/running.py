@@ -1,6 +1,6 @@
 """Running a graph the plain way: call by call, each through its rule and this thread's hook."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from xnpy.core import hooks
 from xnpy.core.graph.graph import Buffer, Graph, Node, Value
@@ -19,6 +19,12 @@ def storage_of(value: Value, backend: AnyBackend, memory: Mapping[Buffer, Storag
 def bound(node: Node, backend: AnyBackend, memory: Mapping[Buffer, Storage]) -> Call:
     """The node's call, on the memory of its buffers."""
     return Call(node.method, backend, *node.operands(lambda value: storage_of(value, backend, memory)))
+
+
+def with_new_results(graph: Graph, inputs: Sequence[Storage]) -> dict[Buffer, Storage]:
+    """A storage for each port."""
+    results = (graph.backend.alloc_uninit(buffer.dtype, count=buffer.count) for buffer in graph.results)
+    return dict(zip(graph.ports, (*inputs, *results), strict=True))
 
 
 def _run_checked(nodes: Iterable[Node], backend: AnyBackend, memory: Mapping[Buffer, Storage]) -> None:

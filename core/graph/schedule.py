@@ -1,28 +1,38 @@
 """Running a graph fast, many times, on other inputs and into new results each time.
 
 A backend's `capture` fixes the addresses of what it records. So a node that uses an input or a result is called
-directly, on the buffers of that run, and the stretches of nodes between those go to `capture`.
+directly, on the buffers of that run, and the stretches of nodes between those go to `capture`. A loop over such steps
+would cost more than a short function saves, so they are written out as a function, in which `k` names a constant:
+
+    def run(port0, port1):
+        port2 = allocate(k0, count=256)
+        with lock:
+            k1(runner, k2, port0, kind=k3, count=k4, parameter=k5)
+            k6()
+            k7(runner, port2, k8, port1, kind=k9, count=k10)
+        return (finish(port2, k11),)
 """
 
 import functools
 import itertools
-import operator
 import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from xnpy.core import hooks
 from xnpy.core.backend import Backend
 from xnpy.core.definition import method_of
 from xnpy.core.entropy import write_fresh_offset
 from xnpy.core.errors import CaptureError
+from xnpy.core.generating import define
 from xnpy.core.graph import running
 from xnpy.core.graph.graph import Buffer, Graph, Node, Value
 from xnpy.core.graph.memory_plan import plan_memory
 from xnpy.core.graph.scratch import Scratch
 from xnpy.core.hooks import Call
+from xnpy.core.layout import Layout
 from xnpy.core.storage import AnyBackend, Storage
 
 CALLS_PER_REPLAY: Final = 2
@@ -33,13 +43,8 @@ def can_capture(backend: AnyBackend) -> bool:
     return type(backend).capture is not Backend.capture
 
 
-def ports_of(graph: Graph) -> list[Buffer]:
-    """The buffers that differ from run to run: the inputs, then those of the results."""
-    return list(dict.fromkeys(value.buffer for value in (*graph.inputs, *graph.outputs)))
-
-
 def stretches(nodes: Sequence[Node], ports: Collection[Buffer]) -> Iterator[tuple[bool, list[Node]]]:
-    """The nodes in groups, and for each whether it is worth capturing, and possible."""
+    """The nodes in groups, and for each whether it can be captured and is worth it."""
 
     def is_fixed(node: Node) -> bool:
         return node.method.run is not write_fresh_offset and not any(value.buffer in ports for value in node.values)
@@ -49,108 +54,78 @@ def stretches(nodes: Sequence[Node], ports: Collection[Buffer]) -> Iterator[tupl
         yield are_fixed and (len(group) > CALLS_PER_REPLAY or len(group) == len(nodes)), group
 
 
-class _Step(NamedTuple):
-    """Stands for `run(*pick(operands), **keywords)`."""
-
-    run: Callable[..., Any]
-    pick: Callable[[list[Any]], Sequence[Any]]
-    keywords: dict[str, Any]
-
-
-def _with_last_as_keywords(run: Callable[..., Any], names: list[str], /, *arguments: Any, **keywords: Any) -> None:
-    run(*arguments[: -len(names)], **keywords, **dict(zip(names, arguments[-len(names) :], strict=True)))
-
-
 def _dispatch_all(calls: list[Call], backend: AnyBackend) -> None:
     for method, _, arguments, keywords in calls:
         hooks.dispatch(method, backend, arguments, keywords)
 
 
 class Schedule:
-    """It holds every buffer that its steps use. The graph's results must have buffers of their own.
+    """Keep it for as long as its `run`: it holds the buffers of which a backend has noted only the addresses."""
 
-    A run has one list of operands: the ports, then what never changes and the views of ports, as the steps need them.
-    """
+    run: Callable[..., tuple[Any, ...]]
+    """Takes the storage of each input, and returns what `finish` makes of each result's storage and layout."""
 
-    def __init__(self, graph: Graph, runner: AnyBackend) -> None:
-        """`runner` is the graph's backend with its settings frozen."""
+    def __init__(self, graph: Graph, runner: AnyBackend, finish: Callable[[Storage, Layout], Any]) -> None:
+        """The graph's results must have buffers of their own. `runner` is its backend with the settings frozen."""
         self._graph, self._runner = graph, runner
-        self._ports = {buffer: i for i, buffer in enumerate(ports_of(graph))}
-        self._results = list(self._ports)[len(graph.inputs) :]
-        self.outputs = [(self._ports[value.buffer], value.layout) for value in graph.outputs]
-        """For each result, its storage's position in what `run` returns, and its layout."""
-        self._fixed: list[Any] = []
-        self._views: list[tuple[int, int, int, int]] = []
-        """The position of each view of a port, the port's position, and the view's offset and length."""
-        self._slice = method_of(type(runner), "slice").run
-        storages = (buffer.storage for buffer in graph.buffers)
-        self._foreign = [each for each in storages if each and each.owner is not graph.backend]
-        self._steps: list[_Step] = []
-        self._lock = threading.Lock()
+        self._ports = {buffer: f"port{i}" for i, buffer in enumerate(graph.ports)}
+        self._captured: list[Call] = []
+        self._names: dict[str, Any] = {
+            "runner": runner,
+            "allocate": graph.backend.alloc_uninit,
+            "view": method_of(type(runner), "slice").run,
+            "finish": finish,
+            "lock": threading.Lock(),
+        }
         _schedules.add(self)
-        hooks.with_hook(Call.run, self._prepare)
+        inputs = ", ".join(self._ports[value.buffer] for value in graph.inputs)
+        self.run = define(inputs, hooks.with_hook(Call.run, self._body), self._names, name="run")
 
-    def _prepare(self) -> None:
-        self._memory, self._scratch = plan_memory(self._graph, self._ports), Scratch(self._graph.backend)
-        for is_captured, nodes in stretches(self._graph.nodes, self._ports):
+    def _body(self) -> list[str]:
+        graph, name = self._graph, self._constant
+        self._memory, self._scratch = plan_memory(graph, self._ports), Scratch(graph.backend)
+        foreign = [x for buffer in graph.buffers if (x := buffer.storage) and x.owner is not graph.backend]
+        steps = [f"runner.adopt({name(storage)})" for storage in foreign]
+        for is_captured, nodes in stretches(graph.nodes, self._ports):
             replay = self._capture(nodes) if is_captured and can_capture(self._runner) else None
-            self._steps += [replay] if replay else map(self._direct, nodes)
+            steps += [f"{name(replay)}()"] if replay else map(self._direct_call, nodes)
+        if self._memory or self._captured or any(buffer.storage for buffer in graph.write_counts):
+            steps = ["with lock:", *(f" {step}" for step in steps)]
+        allocations = [f"{self._ports[x]} = allocate({name(x.dtype)}, count={x.count})" for x in graph.results]
+        outputs = "".join(f"finish({self._ports[value.buffer]}, {name(value.layout)}), " for value in graph.outputs)
+        return [*allocations, *steps, f"return ({outputs})"]
 
-    def _capture(self, nodes: list[Node]) -> _Step | None:
+    def _capture(self, nodes: list[Node]) -> Callable[[], None] | None:
         calls = [running.bound(node, self._graph.backend, self._memory) for node in nodes]
-        work = functools.partial(_dispatch_all, calls)
+        self._captured += calls
         try:
-            replay = hooks.with_hook(self._scratch, lambda: self._runner.capture(work))
+            return hooks.with_hook(self._scratch, lambda: self._runner.capture(functools.partial(_dispatch_all, calls)))
         except CaptureError:
             # A default that goes through the host can only be run afresh.
             return None
-        # The backend may have noted only addresses.
-        self._add_operand(calls)
-        return _Step(replay, operator.itemgetter(slice(0)), {})
 
-    def _direct(self, node: Node) -> _Step:
-        names = [name for name, each in node.keywords.items() if type(each) is Value]
-        operands = (self._runner, *node.arguments, *(node.keywords[name] for name in names))
-        run = functools.partial(_with_last_as_keywords, node.method.run, names) if names else node.method.run
-        keywords = {name: each for name, each in node.keywords.items() if name not in names}
-        return _Step(run, operator.itemgetter(*map(self._position, operands)), keywords)
+    def _direct_call(self, node: Node) -> str:
+        keywords = (f"{keyword}={self._operand(each)}" for keyword, each in node.keywords.items())
+        operands = ", ".join(["runner", *map(self._operand, node.arguments), *keywords])
+        return f"{self._constant(node.method.run)}({operands})"
 
-    def _position(self, operand: Any) -> int:
+    def _operand(self, operand: object) -> str:
         if type(operand) is not Value:
-            return self._add_operand(operand)
-        if operand.buffer not in self._ports:
-            return self._add_operand(running.storage_of(operand, self._graph.backend, self._memory))
-        if not operand.offset:
-            return self._ports[operand.buffer]
-        position = self._add_operand(None)
-        self._views.append((position, self._ports[operand.buffer], operand.offset, operand.layout.stop))
-        return position
+            return self._constant(operand)
+        if not (port := self._ports.get(operand.buffer)):
+            return self._constant(running.storage_of(operand, self._graph.backend, self._memory))
+        return f"view(runner, {port}, offset={operand.offset}, count={operand.layout.stop})" if operand.offset else port
 
-    def _add_operand(self, operand: Any) -> int:
-        self._fixed.append(operand)
-        return len(self._ports) + len(self._fixed) - 1
+    def _constant(self, value: object) -> str:
+        name = f"k{len(self._names)}"
+        self._names[name] = value
+        return name
 
-    def check(self, inputs: list[Storage], suspects: Iterable[int]) -> None:
+    def check(self, inputs: Sequence[Storage], suspects: Iterable[int]) -> None:
         """Raise if the numbered inputs overlap other operands in a way that an op refuses."""
-        buffers = {self._graph.inputs[i].buffer for i in suspects}
-        nodes = [node for node in self._graph.nodes if any(value.buffer in buffers for value in node.values)]
-        ports = [*inputs, *(self._graph.backend.alloc_uninit(each.dtype, count=each.count) for each in self._results)]
-        running.check(nodes, self._graph.backend, self._memory | dict(zip(self._ports, ports, strict=True)))
-
-    def run(self, operands: list[Any]) -> list[Any]:
-        """Run on the inputs' storages. The list grows to hold all operands, and is returned."""
-        backend = self._graph.backend
-        for buffer in self._results:
-            operands.append(backend.alloc_uninit(buffer.dtype, count=buffer.count))
-        operands += self._fixed
-        for position, port, offset, count in self._views:
-            operands[position] = self._slice(backend, operands[port], offset=offset, count=count)
-        with self._lock:
-            for storage in self._foreign:
-                backend.adopt(storage)
-            for run, pick, keywords in self._steps:
-                run(*pick(operands), **keywords)
-        return operands
+        graph, buffers = self._graph, {self._graph.inputs[i].buffer for i in suspects}
+        nodes = [node for node in graph.nodes if any(value.buffer in buffers for value in node.values)]
+        running.check(nodes, graph.backend, self._memory | running.with_new_results(graph, inputs))
 
 
 _schedules: Final[weakref.WeakSet[Schedule]] = weakref.WeakSet()
@@ -159,7 +134,7 @@ _schedules: Final[weakref.WeakSet[Schedule]] = weakref.WeakSet()
 def _renew_locks() -> None:
     """A forked child inherits a held lock without the thread that would release it."""
     for schedule in _schedules:
-        schedule._lock = threading.Lock()
+        schedule._names["lock"] = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,10 +6,9 @@ import weakref
 from types import FrameType
 from typing import Any, NamedTuple
 
-from xnpy.core import bystanders, hooks
 from xnpy.core.definition import layouts_in
 from xnpy.core.dtypes import Array, DType
-from xnpy.core.errors import DeviceMismatchError, captured_read_back, needs
+from xnpy.core.errors import DeviceMismatchError, needs
 from xnpy.core.graph.graph import Buffer, Node, Value
 from xnpy.core.graph.interceptor import Interceptor
 from xnpy.core.graph.strides import StrideNotes
@@ -38,6 +37,8 @@ class _Place(NamedTuple):
 
 class Tracer(Interceptor):
     """It keeps no temporary alive, so tracing takes no more memory than running would."""
+
+    is_tracer = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -71,13 +72,13 @@ class Tracer(Interceptor):
         storage: Storage = backend.alloc_uninit(dtype, count=count)
         buffer = Buffer(dtype, count, users_line())
         self._allocations[buffer], self._places[storage] = weakref.ref(storage), _Place(buffer, 0, None)
-        bystanders.mark_pending(storage)
+        storage._is_pending = True
         return storage
 
     def sliced(self, storage: Storage, view: Storage, offset: int) -> None:
         if place := self._places.get(storage):
             self._places[view] = _Place(place.buffer, place.offset + offset, place.allocation or storage)
-            bystanders.mark_pending(view)
+        view._is_pending = storage._is_pending
         self.strides.sliced(storage, view)
 
     def compute(self, call: Call) -> None:
@@ -89,7 +90,7 @@ class Tracer(Interceptor):
             operands[i] = self._value(storage, layout)
         for storage, value in zip(call.arguments[: op.writes], operands, strict=False):
             self.write_counts[value.buffer] += 1
-            bystanders.mark_pending(storage)
+            storage._is_pending = True
         count = len(call.arguments)
         keywords = dict(zip(call.keywords, operands[count:], strict=True))
         self.nodes.append(Node(call.method, tuple(operands[:count]), keywords, users_line()))
@@ -133,16 +134,3 @@ class Tracer(Interceptor):
     def kept(self) -> dict[Buffer, Storage]:
         """What the function made and is still alive. Ask after letting go of its arguments and results."""
         return {buffer: storage for buffer, allocation in self._allocations.items() if (storage := allocation())}
-
-
-def current_tracer() -> Tracer | None:
-    """The tracer that this thread's ops go to."""
-    hook = hooks.this_thread.hook
-    return hook if type(hook) is Tracer else None
-
-
-def check_read_back(storage: Storage) -> None:
-    """Call this before showing a storage's memory to another library, which is no op."""
-    if current_tracer():
-        raise captured_read_back()
-    bystanders.report_use(storage, is_written=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from xnpy.core.dtypes import DType, describe
+from xnpy.core.dtypes import FLOATS, DType, describe
 from xnpy.core.errors import ArgumentError, DeviceMismatchError, DTypeError, needs
 from xnpy.core.layout import Layout, Shape, coalesce, overlaps_itself
 from xnpy.core.storage import AnyBackend, Storage, same_device, spans_meet
@@ -21,7 +21,7 @@ def are_plain(backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, cou
     return (
         backend is dst.owner is lhs.owner is rhs.owner
         and dtype is lhs.dtype is rhs.dtype
-        and dtype.is_float
+        and dtype in FLOATS
         and not dst.readonly
         and dst.length >= count > 0
         and lhs.length >= count <= rhs.length

@@ -1,6 +1,6 @@
 """The elementwise ops."""
 
-from xnpy.core.dtypes import ALL, FLOATS, NUMBERS, bool_
+from xnpy.core.dtypes import ALL, COMPUTABLE, FLOATS, NUMBERS, bool_
 from xnpy.core.kinds import BOOL_BINARY_KINDS, INTEGER_UNARY_KINDS, BinaryKind, UnaryKind
 from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
@@ -23,14 +23,14 @@ def _unary(op: str, backend: AnyBackend, dst: Storage, src: Storage, kind: Unary
 
 def _binary(op: str, backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, kind: str, count: int) -> bool:
     if not are_plain(backend, dst, lhs, rhs, count):
-        same = (target(op, "dst", backend, dst, ALL if kind in BOOL_BINARY_KINDS else NUMBERS, count),)
+        same = (target(op, "dst", backend, dst, COMPUTABLE if kind in BOOL_BINARY_KINDS else NUMBERS, count),)
         separate_or_same(op, "lhs", backend, lhs, same, count, dst)
         separate_or_same(op, "rhs", backend, rhs, same, count, dst)
     return count > 0
 
 
 def _bin_assign(op: str, backend: AnyBackend, dst: Storage, src: Storage, kind: BinaryKind, count: int) -> bool:
-    dtype = target(op, "dst", backend, dst, ALL if kind in BOOL_BINARY_KINDS else NUMBERS, count)
+    dtype = target(op, "dst", backend, dst, COMPUTABLE if kind in BOOL_BINARY_KINDS else NUMBERS, count)
     separate_or_same(op, "src", backend, src, (dtype,), count, dst)
     return count > 0
 
@@ -46,7 +46,7 @@ def _broadcast_binary(
     lhs_layout: Layout,
     rhs_layout: Layout,
 ) -> bool:
-    same = (strided_target(op, backend, dst, ALL if kind in BOOL_BINARY_KINDS else NUMBERS, dst_layout),)
+    same = (strided_target(op, backend, dst, COMPUTABLE if kind in BOOL_BINARY_KINDS else NUMBERS, dst_layout),)
     strided_separate_or_same(op, "lhs", backend, lhs, same, lhs_layout, dst, dst_layout)
     strided_separate_or_same(op, "rhs", backend, rhs, same, rhs_layout, dst, dst_layout)
     return dst_layout.size > 0
@@ -78,7 +78,7 @@ def _compare(
     rhs_layout: Layout,
 ) -> bool:
     strided_target(op, backend, dst, (bool_,), dst_layout)
-    dtype = strided_separate_or_same(op, "lhs", backend, lhs, ALL, lhs_layout, dst, dst_layout)
+    dtype = strided_separate_or_same(op, "lhs", backend, lhs, COMPUTABLE, lhs_layout, dst, dst_layout)
     strided_separate_or_same(op, "rhs", backend, rhs, (dtype,), rhs_layout, dst, dst_layout)
     return dst_layout.size > 0
 

@@ -2,7 +2,7 @@
 
 import math
 
-from xnpy.core.dtypes import ALL, FLOATS, int64
+from xnpy.core.dtypes import COMPUTABLE, FLOATS, int64
 from xnpy.core.errors import ArgumentError
 from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
@@ -15,9 +15,9 @@ def _reduce(
     op: str, backend: AnyBackend, dst: Storage, src: Storage, kind: str, outer: int, dim: int, inner: int
 ) -> bool:
     results = outer * inner
-    dtype = source(op, "src", backend, src, FLOATS if kind == "mean" else ALL, results * dim)
+    dtype = source(op, "src", backend, src, FLOATS if kind == "mean" else COMPUTABLE, results * dim)
     target(op, "dst", backend, dst, (int64 if "arg" in op else dtype.summed if kind == "sum" else dtype,), results)
-    separate(op, "src", backend, src, ALL, results * dim, dst, results)
+    separate(op, "src", backend, src, COMPUTABLE, results * dim, dst, results)
     if dim == 0:
         if kind not in ("sum", "mean"):
             not_empty(op, "dim", (dim,))
@@ -38,8 +38,8 @@ def _of_kind(kind: str, hands_to: str | None) -> Op:
 
 def _cumulative_sum(op: str, backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> bool:
     count = outer * dim * inner
-    target(op, "dst", backend, dst, (source(op, "src", backend, src, ALL, count).summed,), count)
-    separate(op, "src", backend, src, ALL, count, dst, count)
+    target(op, "dst", backend, dst, (source(op, "src", backend, src, COMPUTABLE, count).summed,), count)
+    separate(op, "src", backend, src, COMPUTABLE, count, dst, count)
     return count > 0
 
 
@@ -55,7 +55,7 @@ def _top_k(
     k: int,
 ) -> bool:
     results = outer * as_int(op, "k", k, 0, dim) * inner
-    dtype = target(op, "values", backend, values, ALL, results)
+    dtype = target(op, "values", backend, values, COMPUTABLE, results)
     target(op, "indices", backend, indices, (int64,), results)
     for written in (values, indices):
         separate(op, "src", backend, src, (dtype,), outer * dim * inner, written, results)

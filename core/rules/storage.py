@@ -1,12 +1,11 @@
 """Allocation, transfer, fill, copy and casts."""
 
 import math
-import weakref
 from collections.abc import Callable
 
 import numpy as np
 
-from xnpy.core.bystanders import accounted_for, report_view, watchers
+from xnpy.core.bystanders import era, report_use, watchers
 from xnpy.core.dtypes import ALL, Array, DType, Scalar, bool_, counterpart, describe
 from xnpy.core.errors import DTypeError, OutOfMemoryError, UnsupportedError, needs
 from xnpy.core.hooks import Method, dispatch, this_thread
@@ -52,7 +51,7 @@ def _guard_alloc_uninit(method: Method) -> Callable[..., object]:
             else:
                 storage = run(backend, dtype, count=count)
                 if watchers:
-                    accounted_for[id(storage)] = weakref.ref(storage)
+                    storage._accounted_at = era[0]
         except OutOfMemoryError:
             raise
         except MemoryError as error:
@@ -76,7 +75,8 @@ def _guard_slice(method: Method) -> Callable[..., object]:
         else:
             view = run(backend, storage, offset=offset, count=count)
         if watchers:
-            report_view(storage, view)
+            report_use(storage, is_written=False)
+            view._accounted_at = storage._accounted_at
         if storage.readonly:
             view.readonly = True
         return view

@@ -18,7 +18,7 @@ def _is_pure(node: Node) -> bool:
 
 
 def fold_constants(graph: Graph) -> Graph:
-    ports = {value.buffer for value in (*graph.inputs, *graph.outputs)}
+    ports = set(graph.ports)
     folded: dict[Buffer, Buffer] = {}
     now, later = list[Node](), list[Node]()
 

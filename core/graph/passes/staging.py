@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Final
 
 from xnpy.core.graph.graph import Buffer, Graph, Value, whole
-from xnpy.core.graph.schedule import CALLS_PER_REPLAY, can_capture, ports_of, stretches
+from xnpy.core.graph.schedule import CALLS_PER_REPLAY, can_capture, stretches
 
 _HOST_BYTES_PER_CALL: Final = 32 << 10
 _DEVICE_BYTES_PER_CALL: Final = 4 << 20
@@ -17,7 +17,7 @@ _DLPACK_HOST: Final = 1
 def _copying_costs(graph: Graph, bytes_per_call: int) -> dict[Buffer, float]:
     """For each port, the time that staging it would add, counted in direct calls."""
     inputs = {value.buffer for value in graph.inputs}
-    copies = {port: 2 if port in inputs and graph.write_counts[port] else 1 for port in ports_of(graph)}
+    copies = {port: 2 if port in inputs and graph.write_counts[port] else 1 for port in graph.ports}
     return {port: count * (1 + port.bytes / bytes_per_call) for port, count in copies.items()}
 
 
@@ -47,13 +47,13 @@ def _worth_staging(graph: Graph) -> Collection[Buffer]:
 def stage_small_ports(graph: Graph) -> Graph:
     if not can_capture(graph.backend) or not (staged := _worth_staging(graph)):
         return graph
-    stages = {port: Buffer(port.dtype, port.count, port.line) for port in ports_of(graph) if port in staged}
+    stages = {port: Buffer(port.dtype, port.count, port.line) for port in graph.ports if port in staged}
 
     def on_stage(value: Value) -> Value:
         return value._replace(buffer=stages.get(value.buffer, value.buffer))
 
     inputs = [value for value in graph.inputs if value.buffer in stages]
-    results = [whole(port) for port in ports_of(graph)[len(graph.inputs) :] if port in stages]
+    results = [whole(port) for port in graph.results if port in stages]
     # An input goes back through its layout, as the memory between its elements may be someone else's.
     written = [value for value in inputs if graph.write_counts[value.buffer]]
     before = [graph.copy_node(on_stage(whole(value.buffer)), whole(value.buffer)) for value in inputs]

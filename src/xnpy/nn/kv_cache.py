@@ -4,7 +4,7 @@ import weakref
 from typing import Generic, final
 
 from xnpy.core.errors import ArgumentError, CaptureError, needs
-from xnpy.core.graph.tracing import current_tracer
+from xnpy.core.graph.current import current_tracer
 from xnpy.core.scalars import as_int, as_size
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments

@@ -12,7 +12,7 @@ from xnpy.core import hooks, host, registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, bfloat16, bool_, counterpart, uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, DTypeError, ExchangeError, needs
-from xnpy.core.graph.tracing import check_read_back
+from xnpy.core.graph.current import check_read_back
 from xnpy.core.layout import Layout
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S, Storage

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.graph.tracing import current_tracer
+from xnpy.core.graph.current import current_tracer
 from xnpy.core.hooks import this_thread
 from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout, Shape, broadcast_shapes, dense, permuted_layout, split_at
 from xnpy.core.scalars import as_int, as_size

@@ -7,7 +7,7 @@ from xnpy.core import entropy, hooks
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, int64
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.graph.tracing import current_tracer
+from xnpy.core.graph.current import current_tracer
 from xnpy.core.op import Op
 from xnpy.core.scalars import as_size
 from xnpy.core.storage import S

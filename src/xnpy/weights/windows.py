@@ -10,7 +10,7 @@ import numpy as np
 
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, bool_
-from xnpy.core.graph.tracing import current_tracer
+from xnpy.core.graph.current import current_tracer
 from xnpy.core.layout import dense
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import Tensor

@@ -6,9 +6,9 @@ from typing import Any
 
 from xnpy.core import bystanders, hooks
 from xnpy.core.graph import passes, running
+from xnpy.core.graph.current import current_tracer
 from xnpy.core.graph.passes.staging import stage_small_ports
-from xnpy.core.graph.schedule import Schedule, ports_of
-from xnpy.core.graph.tracing import current_tracer
+from xnpy.core.graph.schedule import Schedule
 from xnpy.core.spans import Region, Span, clusters, region_of
 from xnpy.core.storage import AnyBackend, Storage
 from xnpy.tensor.capture.recording import Recording
@@ -25,16 +25,16 @@ class Program:
         outside = {buffer.storage: graph.write_counts[buffer] for buffer in graph.buffers if buffer.storage}
         self._written = [storage for storage, writes in outside.items() if writes]
         self._memory, self._written_memory = region_of(outside), region_of(self._written)
-        self.writes_anything = any(self.is_written) or bool(self._written)
+        self.may_entangle = bool(self._written) or (any(self.is_written) and len(graph.inputs) + len(outside) > 1)
 
     @functools.cached_property
     def schedule(self) -> Schedule:
         staged = stage_small_ports(self._graph)
-        return self._unstaged if staged is self._graph else Schedule(staged, self._runner)
+        return self._unstaged if staged is self._graph else Schedule(staged, self._runner, wrap)
 
     @functools.cached_property
     def _unstaged(self) -> Schedule:
-        return Schedule(self._graph, self._runner)
+        return Schedule(self._graph, self._runner, wrap)
 
     def entangled(self, spans: list[Span]) -> list[int]:
         """The arguments that share memory with another operand, of which either is written. A copy would part them."""
@@ -61,16 +61,13 @@ class Program:
         schedule = self._unstaged if entangled else self.schedule
         if entangled:
             schedule.check(storages, entangled)
-        operands = schedule.run(storages)
-        return self.build_result([wrap(operands[i], layout) for i, layout in schedule.outputs])
+        return self.build_result(schedule.run(*storages))
 
     def _run_checked(self, storages: Sequence[Storage]) -> Any:
         """So that this thread's hook sees each call."""
-        graph, ports = self._graph, ports_of(self._graph)
-        results = [graph.backend.alloc_uninit(buffer.dtype, count=buffer.count) for buffer in ports[len(storages) :]]
-        given = dict(zip(ports, (*storages, *results), strict=True))
-        running.run_checked(graph, given)
-        return self.build_result([wrap(given[value.buffer], value.layout) for value in graph.outputs])
+        given = running.with_new_results(self._graph, storages)
+        running.run_checked(self._graph, given)
+        return self.build_result([wrap(given[value.buffer], value.layout) for value in self._graph.outputs])
 
     def _report(self, storages: Sequence[Storage]) -> None:
         """A schedule passes no guard, so it has to tell the recordings of other threads itself."""

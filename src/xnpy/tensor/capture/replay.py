@@ -35,13 +35,13 @@ class Replay:
     def function(self) -> Callable[..., Any]:
         """A short function costs little more than its calls, so arguments just like the examples take a short way."""
         backend, program, in_general = self._backend, self._usual, self._replay
-        schedule, build_result, writes_anything = program.schedule, program.build_result, program.writes_anything
+        run, build_result, may_entangle = program.schedule.run, program.build_result, program.may_entangle
         forms = list(zip(range(len(self._dtypes)), self._dtypes, program.layouts, program.is_written, strict=True))
 
         def replay(*tensors: Tensor[Any]) -> Any:
             if len(tensors) != len(forms) or this_thread.hook or watchers:
                 return in_general(tensors)
-            operands, spans = [], []
+            storages, spans = [], []
             for i, dtype, layout, is_written in forms:
                 x = tensors[i]
                 if type(x) is not Tensor or (x.layout is not layout and x.layout != layout):
@@ -49,16 +49,12 @@ class Replay:
                 storage = x.storage
                 if storage.dtype is not dtype or storage.owner is not backend or (is_written and storage.readonly):
                     return in_general(tensors)
-                operands.append(storage)
-                if writes_anything:
+                storages.append(storage)
+                if may_entangle:
                     spans.append(span_of(storage, 0, layout.stop))
             if spans and program.entangled(spans):
                 return in_general(tensors)
-            schedule.run(operands)
-            outputs = []
-            for i, layout in schedule.outputs:
-                outputs.append(wrap(operands[i], layout))
-            return build_result(outputs)
+            return build_result(run(*storages))
 
         return replay
 
@@ -69,7 +65,7 @@ class Replay:
         for x, is_written in zip(tensors, program.is_written, strict=True):
             if is_written:
                 strided_target("replay", self._backend, x.storage, ALL, x.layout)
-        spans = [span_of(x.storage, x.layout.start, x.layout.stop) for x in tensors if program.writes_anything]
+        spans = [span_of(x.storage, x.layout.start, x.layout.stop) for x in tensors if program.may_entangle]
         entangled = program.entangled(spans)
         if is_usual:
             return program.run(list(map(_from_lowest_element, tensors)), entangled)

@@ -1,0 +1,26 @@
+"""What the tensor functions ask of a capture in progress. Importing this does not load the graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
+
+from xnpy.core import bystanders, hooks
+from xnpy.core.errors import captured_read_back
+from xnpy.core.storage import Storage
+
+if TYPE_CHECKING:
+    from xnpy.core.graph.tracing import Tracer
+
+
+def current_tracer() -> Tracer | None:
+    """The tracer that this thread's ops go to."""
+    hook = hooks.this_thread.hook
+    return cast("Tracer", hook) if hasattr(hook, "is_tracer") else None
+
+
+def check_read_back(storage: Storage) -> None:
+    """Call this before showing a storage's memory to another library, which is no op."""
+    if current_tracer():
+        raise captured_read_back()
+    if bystanders.watchers:
+        bystanders.report_use(storage, is_written=False)
