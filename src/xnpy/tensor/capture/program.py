@@ -1,18 +1,26 @@
 """One recording, ready to run on storages that are laid out as its inputs were."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from xnpy.core import bystanders, hooks
 from xnpy.core.graph import passes, running
 from xnpy.core.graph.current import current_tracer
+from xnpy.core.graph.graph import Value
 from xnpy.core.graph.passes.staging import stage_small_ports
 from xnpy.core.graph.schedule import Schedule
-from xnpy.core.spans import Region, Span, clusters, region_of
+from xnpy.core.spans import Region, Span, clusters, span_of
 from xnpy.core.storage import AnyBackend, Storage
 from xnpy.tensor.capture.recording import Recording
 from xnpy.tensor.tensor import wrap
+
+
+def _outside_memory(values: Iterable[Value]) -> Region:
+    """The bytes that the values take of storages that outlive a call."""
+    return Region(
+        {span_of(x, value.layout.start, value.layout.stop) for value in values if (x := value.buffer.storage)}
+    )
 
 
 class Program:
@@ -22,10 +30,11 @@ class Program:
         self.layouts = [value.layout for value in graph.inputs]
         self.is_written = [graph.write_counts[value.buffer] > 0 for value in graph.inputs]
         self.strides_matter = [recording.strides_matter.get(value.buffer, {}) for value in graph.inputs]
-        outside = {buffer.storage: graph.write_counts[buffer] for buffer in graph.buffers if buffer.storage}
-        self._written = [storage for storage, writes in outside.items() if writes]
-        self._memory, self._written_memory = region_of(outside), region_of(self._written)
-        self.may_entangle = bool(self._written) or (any(self.is_written) and len(graph.inputs) + len(outside) > 1)
+        self._written = [buffer.storage for buffer in graph.write_counts if buffer.storage]
+        self._memory = _outside_memory(value for node in graph.nodes for value in node.values)
+        self._written_memory = _outside_memory(value for node in graph.nodes for value in node.writes)
+        has_company = len(graph.inputs) > 1 or bool(self._memory)
+        self.may_entangle = bool(self._written) or (any(self.is_written) and has_company)
 
     @functools.cached_property
     def schedule(self) -> Schedule:
