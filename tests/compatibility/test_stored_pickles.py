@@ -43,3 +43,19 @@ def test_weights(stored):
     weights = stored["weights"]
     assert type(weights) is xnpy.Weights and weights.metadata == {"format": "pt"}
     assert (weights.tensor("plain").tolist(), weights["quantized"].tobytes()) == (MATRIX.tolist(), RAMP_AS_Q4_0)
+
+
+def test_a_stored_pickle_still_opens():
+    stored = b"\x80\x03cxnpy.tensor.pickling\nrebuild\n"
+    stored += b"(C\x04\x80?\x00@Vbfloat16\nK\x02\x85Vcpu\nVxnpy.backends.cpu:CpuBackend\ntR."
+    assert repr(pickle.loads(stored)) == "Tensor([1., 2.], dtype=bfloat16, device=cpu)"
+
+
+def test_stored_pickles_of_the_other_values_still_open():
+    packed = b"cxnpy.tensor.pickling\nrebuild\n(C\x12\x00@" + b"\x99" * 16
+    packed += b"Vuint8\nK\x12\x85Vcpu\nVxnpy.backends.cpu:CpuBackend\ntR"
+    weight = pickle.loads(b"\x80\x03cxnpy.tensor.quantized\nQuantizedTensor\n(" + packed + b"Vq4_0\ntR.")
+    assert weight.dequantize().tolist() == [2] * 32
+    assert pickle.loads(b"cbuiltins\ngetattr\n(cxnpy.core.dtypes\nDType\nVint32\ntR.") is xnpy.int32
+    layout = pickle.loads(b"\x80\x03cxnpy.core.layout\nLayout\n(K\x02\x85K\x03\x85K\x01tR.")
+    assert layout == xnpy.Layout((2,), (3,), 1)

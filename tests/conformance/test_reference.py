@@ -5,13 +5,13 @@ import math
 import numpy as np
 import pytest
 
+from xnpy import float32, float64, uint8
 from xnpy.conformance import select_cases
 from xnpy.conformance.case import Buffer, Call, Within
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.reference.random import philox
 from xnpy.conformance.tolerance import narrow, widen
-from xnpy.core.dtypes import float32, float64, uint8
-from xnpy.core.kinds import UNARY_KINDS
+from xnpy.plugin import UNARY_KINDS
 
 
 @pytest.fixture(scope="module")

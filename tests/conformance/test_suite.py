@@ -1,38 +1,24 @@
-"""The conformance suite's own machinery: cases, tolerances, outcomes, isolation and the command line."""
+"""Running the suite: outcomes, isolation and the command line."""
 
-import collections
-import hashlib
-import itertools
 import json
 import shlex
 import sys
 
-import numpy as np
 import pytest
-from support import output_of, python
+from support import python
 
-from xnpy import conformance
+from xnpy import ArgumentError, FileFormatError, conformance
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.cli import main
 from xnpy.conformance import Outcome, run_case, select_cases
-from xnpy.conformance.case import Call
-from xnpy.conformance.tolerance import Expected, narrow, round_to, worst_mismatch
-from xnpy.core import dtypes, kinds
-from xnpy.core.backend import Backend
-from xnpy.core.dtypes import bfloat16, bool_, float16, float32, int64
-from xnpy.core.errors import ArgumentError, FileFormatError
-from xnpy.core.formats import QUANT_FORMATS
-from xnpy.core.rules import OPS
 
 PLUGIN = """
 import os, pathlib, signal, time
+from xnpy import Backend, UnsupportedError
 from xnpy.backends.numpy import NumpyBackend
-from xnpy.core.formats import QUANT_FORMATS
-from xnpy.core.dtypes import REQUIRED
-from xnpy.core.errors import UnsupportedError
 
 class Small(NumpyBackend):
-    dtypes = REQUIRED
+    dtypes = Backend.dtypes
     unary_kinds = NumpyBackend.unary_kinds - {"erf"}
 
     def copy(self, dst, src, *, count):
@@ -102,150 +88,6 @@ def replay_of(text):
     program, *arguments = shlex.split(text.partition("replay: ")[2].splitlines()[0])
     assert program == "xnpy"
     return arguments
-
-
-# Cases
-
-
-def test_ids_are_unique_begin_with_the_op_and_need_no_quotes():
-    cases = select_cases(large=True)
-    assert [id for id, count in collections.Counter(each.id for each in cases).items() if count > 1] == []
-    assert [each.id for each in cases if not each.id.startswith(f"{each.op}/{each.dtype}/")] == []
-    assert [each.id for each in cases if shlex.quote(each.id) != each.id] == []
-
-
-def test_cases_are_the_same_in_another_process_which_imports_no_torch():
-    script = """
-import hashlib, sys
-from xnpy import backend, conformance
-cases = conformance.select_cases(large=True)
-assert conformance.run_case(backend("numpy"), conformance.select_cases("gemm/bfloat16")[0]).outcome == "passed"
-assert not {"torch", "pytest", "gguf"} & set(sys.modules)
-print(hashlib.sha256(repr([(each.id, each.describe()) for each in cases]).encode()).hexdigest())
-"""
-    ours = repr([(each.id, each.describe()) for each in select_cases(large=True)])
-    assert output_of(script, PYTHONHASHSEED=12345) == hashlib.sha256(ours.encode()).hexdigest()
-
-
-FLOAT_OPS = {
-    "rand_uniform", "randn", "gemm", "quantize", "dequantize", "quantized_gemm", "softmax", "rms_norm", "layer_norm",
-    "rope", "rope_i", "apply_causality_mask", "attention", "reduce_mean", "conv1d", "conv2d", "conv_transpose1d",
-    "conv_transpose2d", "avg_pool2d", "max_pool2d", "add_rms_norm", "gated_activation", "rope_and_cache",
-}  # fmt: skip
-NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
-
-
-def test_every_op_has_cases_in_every_dtype_that_it_takes():
-    found = collections.defaultdict(set)
-    for each in select_cases():
-        if not getattr(each, "raises", None):
-            found[each.op].add(each.dtype)
-    assert set(found) >= Backend.__abstractmethods__ | set(OPS)
-    wanted = {
-        op: dtypes.FLOATS if op in FLOAT_OPS else dtypes.NUMBERS if op in NUMBER_OPS else dtypes.ALL for op in OPS
-    }
-    assert {op: found[op] for op in OPS} == wanted
-
-
-def test_every_op_has_refusals():
-    assert {each.op for each in select_cases("/refuses-")} == set(OPS)
-
-
-@pytest.mark.parametrize(
-    ("op", "option", "values"),
-    [
-        ("unary", "kind", kinds.UNARY_KINDS),
-        ("inplace_unary", "kind", kinds.UNARY_KINDS),
-        ("binary", "kind", kinds.BINARY_KINDS),
-        ("bin_assign", "kind", kinds.BINARY_KINDS),
-        ("broadcast_binary", "kind", kinds.BINARY_KINDS),
-        ("compare", "kind", kinds.COMPARE_KINDS),
-        ("reduce", "kind", kinds.REDUCE_KINDS),
-        ("arg_reduce", "kind", kinds.ARG_REDUCE_KINDS),
-        *((op, "format", QUANT_FORMATS) for op in ("quantize", "dequantize", "quantized_gemm")),
-    ],
-)
-def test_every_kind_and_format_has_cases_in_every_float(op, option, values):
-    calls = [each for each in select_cases() if each.op == op and isinstance(each, Call)]
-    assert {(each.dtype, each.options[option]) for each in calls} >= set(itertools.product(dtypes.FLOATS, values))
-
-
-def test_large_cases_come_only_on_request():
-    assert not any(each.large for each in select_cases())
-    assert len(select_cases(large=True)) > len(select_cases())
-
-
-# Tolerances
-
-
-def passes(got, wanted, slack, dtype=float32, positions=None):
-    with np.errstate(all="ignore"):
-        return worst_mismatch(np.array(got, dtype.numpy), Expected(np.array(wanted), slack, positions), dtype) is None
-
-
-@pytest.mark.parametrize("slack", [None, 0.0, 1e-3, 1e300, np.inf, np.nan])
-@pytest.mark.parametrize("dtype", [float16, bfloat16, float32, dtypes.float64])
-def test_nan_and_infinity_match_only_themselves(slack, dtype):
-    assert passes([np.nan, np.inf, -np.inf], [np.nan, np.inf, -np.inf], slack, dtype)
-    for got, wanted in [
-        (np.nan, 1.0),
-        (1.0, np.nan),
-        (np.inf, np.nan),
-        (np.nan, np.inf),
-        (-np.inf, np.inf),
-        (1, np.inf),
-    ]:
-        assert not passes([got], [wanted], slack, dtype)
-
-
-def test_a_slack_that_is_not_finite_allows_nothing():
-    assert not passes([2.0], [1.0], np.inf)
-    assert not passes([2.0], [1.0], np.nan)
-
-
-def test_slack_is_per_element():
-    assert passes([1.5, 2.0], [1.0, 2.0], np.array([0.5, 0.0]))
-    assert not passes([1.0, 2.5], [1.0, 2.0], np.array([0.5, 0.0]))
-
-
-def test_a_half_result_may_round_either_way_only_near_a_tie():
-    tie, up = 1 + 2.0**-11, 1 + 2.0**-10
-    assert passes([1.0, up], [tie + 1e-8, tie - 1e-8], 1e-7, float16)
-    assert not passes([1.0], [tie + 1e-6], 1e-7, float16)
-
-
-def test_moved_data_and_integers_are_exact():
-    assert not passes([0.0], [-0.0], None)
-    assert passes([0.0], [-0.0], 0.0)
-    assert not passes([2**62], [2**62 + 1], 1e9, int64)
-    assert worst_mismatch(np.array([2], np.uint8).view(bool), Expected(np.array([1])), bool_)
-
-
-def test_a_position_that_is_listed_twice_may_hold_either_value():
-    results = [passes([0, got], [5.0, 6.0], None, positions=np.array([1, 1])) for got in (5, 6, 11)]
-    assert results == [True, True, False]
-
-
-def test_the_worst_element_is_the_one_furthest_out_in_units_of_its_tolerance():
-    expected = Expected(np.array([100.0, 1.0, 5.0]), np.array([1.0, 2.0**-10, 1.0]))
-    assert worst_mismatch(np.float32([103, 1.5, 5]), expected, float32) == (
-        "2 of 3 elements are wrong. The worst is element 1: "
-        "got 1.5, expected 1.0, tolerance 0.9990234375 to 1.0009765625"
-    )
-
-
-@pytest.mark.parametrize("dtype", [float16, bfloat16])
-def test_rounding_at_every_tie_of_a_half_type(dtype):
-    infinity = int(np.array(np.inf, dtype.numpy).view(np.uint16))
-    values = np.arange(infinity + 1, dtype=np.uint16).view(dtype.numpy).astype(np.float64)
-    below, above = values[:-1], values[1:]
-    ties = below + np.append(np.diff(below), below[-1] - below[-2]) / 2
-    even = np.where(np.arange(infinity) % 2, above, below)
-    with np.errstate(all="ignore"):
-        for given, wanted in ((ties, even), (np.nextafter(ties, 0), below), (np.nextafter(ties, np.inf), above)):
-            assert np.array_equal(round_to(given, dtype), wanted)
-            assert np.array_equal(narrow(-given, dtype).astype(np.float64), -wanted)
-        assert repr(round_to(np.array([-1e-300, 1e308, -np.inf, np.nan]), dtype).tolist()) == "[-0.0, inf, -inf, nan]"
 
 
 # Outcomes

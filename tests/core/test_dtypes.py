@@ -1,4 +1,4 @@
-"""Each fact about a dtype against an outside source. These fail where a new dtype needs more than its row in DType."""
+"""Each fact about a dtype, against an outside source. A new dtype fails here if it needs more than its row in DType."""
 
 import math
 
@@ -70,3 +70,11 @@ def test_a_one_byte_float_can_be_moved_but_not_computed_with(tmp_path):
     """
     package = package_with_dtypes(tmp_path, float8_e3m4=("float", 1, 5))
     assert output_of(script, PYTHONPATH=package).split() == ["add", "multiply", "maximum", "exp", "matmul"]
+
+
+@pytest.mark.parametrize("dtype", xnpy.DType)
+def test_a_dtype_equals_its_other_spellings_and_nothing_else(dtype):
+    for other in xnpy.DType:
+        for spelling in (other, other.name, other.numpy, other.numpy.type):
+            assert (dtype == spelling) == (spelling == dtype) == (dtype is other) != (dtype != spelling)
+    assert all(dtype != each for each in (None, 3, "nonsense", np.complex64, object()))

@@ -12,6 +12,8 @@ import numpy as np
 import xnpy
 
 ROOT = Path(__file__).parents[2]
+VIEWS = [np.s_[...], np.s_[1:, ::2], np.s_[1, 2, ...], np.s_[:0], np.s_[:, None, 1]]
+"""Keys for views of a `sample`: whole, strided, of rank 0, empty, and with a new axis."""
 
 
 def run_on_checkout(command, *, timeout=600, cwd=None, **environment):
@@ -45,6 +47,10 @@ def package_with_dtypes(folder, **rows):
     added = "".join(f"    {name} = {row}\n" for name, row in rows.items())
     module.write_text(before + added + first_row + after, encoding="utf-8")
     return folder
+
+
+def sample(dtype):
+    return (np.arange(12).reshape(3, 4) % 5).astype(dtype.numpy)
 
 
 def wide(x):

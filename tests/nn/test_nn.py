@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import relative_error
+from support import relative_error, wide
 
 import xnpy
 from xnpy import nn
@@ -204,3 +204,12 @@ def test_the_fused_functions_equal_their_steps_on_views(device):
         nn.rope_and_cache(q, k, v, cos, sin, *caches, pos=4)
     with pytest.raises(ValueError, match="k_cache must be contiguous"):
         nn.rope_and_cache(q, k, v, cos, sin, *caches[:, :, :, :5])
+
+
+@pytest.mark.parametrize("dtype", [xnpy.uint8, xnpy.int64])
+def test_the_advice_for_an_integer_mask_hides_the_padding(dtype):
+    q, mask = xnpy.randn((1, 1, 3, 8), seed=1), xnpy.asarray([[1, 1, 0]], dtype=dtype)
+    with pytest.raises(xnpy.DTypeError, match="mask != 0") as refusal:
+        nn.attention(q, q, q, mask)
+    assert "astype" not in str(refusal.value)
+    np.testing.assert_allclose(wide(nn.attention(q, q, q, mask != 0)), wide(nn.attention(q, *[q[:, :, :2]] * 2)), 1e-5)

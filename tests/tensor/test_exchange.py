@@ -1,18 +1,14 @@
 import gc
-import multiprocessing
 import operator
-import pickle
 import weakref
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import output_of
+from support import VIEWS, output_of, sample
 
 import xnpy
 from xnpy.tensor import dlpack
-
-VIEWS = [np.s_[...], np.s_[1:, ::2], np.s_[1, 2, ...], np.s_[:0], np.s_[:, None, 1]]
 
 
 class OnlyDLPack:
@@ -28,10 +24,6 @@ class OnlyDLPack:
         capsule = self.array.__dlpack__(**options)
         self.change(dlpack.managed_tensor(capsule))
         return capsule
-
-
-def sample(dtype):
-    return (np.arange(12).reshape(3, 4) % 5).astype(dtype.numpy)
 
 
 @pytest.mark.parametrize("dtype", xnpy.DType)
@@ -152,58 +144,35 @@ def test_exit_is_quiet_with_shared_memory_alive():
     assert output_of(code) == "9"
 
 
-@pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_tensors_pickle(device, protocol):
-    for dtype in xnpy.DType:
-        for key in VIEWS:
-            back = pickle.loads(pickle.dumps(xnpy.asarray(sample(dtype), device=device).T[key], protocol))
-            assert_array_equal(back.numpy(), sample(dtype).T[key], strict=True)
-            assert back.device is device and not back.storage.readonly
-    weights = xnpy.Weights({"q": xnpy.quantize(xnpy.randn((2, 32), device=device), "q4_0")}, {"a": 1})
-    back = pickle.loads(pickle.dumps(weights, protocol))
-    assert (back["q"].tobytes(), back["q"].shape, back.metadata) == (weights["q"].tobytes(), (2, 32), {"a": 1})
-
-
-def test_protocol_5_carries_the_bytes_out_of_band_without_a_copy():
-    x, buffers = xnpy.arange(100_000), []
-    header = pickle.dumps(x, 5, buffer_callback=buffers.append)
-    assert len(header) < 200 and np.shares_memory(np.asarray(buffers[0]), np.asarray(x))
-    assert pickle.loads(header, buffers=[bytes(buffers[0])])[-1].item() == 99_999
-
-
-def test_a_stored_pickle_still_opens():
-    stored = b"\x80\x03cxnpy.tensor.pickling\nrebuild\n"
-    stored += b"(C\x04\x80?\x00@Vbfloat16\nK\x02\x85Vcpu\nVxnpy.backends.cpu:CpuBackend\ntR."
-    assert repr(pickle.loads(stored)) == "Tensor([1., 2.], dtype=bfloat16, device=cpu)"
-
-
-def test_stored_pickles_of_the_other_values_still_open():
-    packed = b"cxnpy.tensor.pickling\nrebuild\n(C\x12\x00@" + b"\x99" * 16
-    packed += b"Vuint8\nK\x12\x85Vcpu\nVxnpy.backends.cpu:CpuBackend\ntR"
-    weight = pickle.loads(b"\x80\x03cxnpy.tensor.quantized\nQuantizedTensor\n(" + packed + b"Vq4_0\ntR.")
-    assert weight.dequantize().tolist() == [2] * 32
-    assert pickle.loads(b"cbuiltins\ngetattr\n(cxnpy.core.dtypes\nDType\nVint32\ntR.") is xnpy.int32
-    layout = pickle.loads(b"\x80\x03cxnpy.core.layout\nLayout\n(K\x02\x85K\x03\x85K\x01tR.")
-    assert layout == xnpy.Layout((2,), (3,), 1)
-
-
-def test_multiprocessing_carries_tensors():
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.apply(operator.neg, [xnpy.arange(3.0)]).tolist() == [0, -1, -2]
-
-
-def test_the_repr_of_a_large_tensor_reads_back_only_its_corners(device, monkeypatch):
-    x, read, to_numpy = xnpy.reshape(xnpy.arange(10**6, device=device), (2, -1)), [], device.to_numpy
-    monkeypatch.setitem(vars(device), "to_numpy", lambda storage: read.append(storage.length) or to_numpy(storage))
-    assert "".join(repr(x).split()) == (
-        "Tensor([[0,1,2,...,499997,499998,499999],[500000,500001,500002,...,999997,999998,999999]],"
-        f"shape=(2,500000),dtype=int64,device={device.name})"
-    )
-    assert read == [14]
-
-
 def test_a_true_that_is_not_1_is_converted_or_refused(device):
     mask = np.array([255, 0, 2], np.uint8).view(bool)
     assert xnpy.sum(xnpy.asarray(mask, device=device)).item() == 2
     with pytest.raises(xnpy.ExchangeError, match="true as 1"):
         xnpy.from_dlpack(mask, device=device)
+
+
+def test_a_flipped_view_is_exported_only_as_a_copy(tuned):
+    x = xnpy.reshape(xnpy.arange(6.0, device=tuned), (2, 3))
+    for flipped in (x[::-1], x[:, ::-2]):
+        for options in ({}, {"copy": False}, {"max_version": (1, 0)}):
+            with pytest.raises(xnpy.ExchangeError, match="negative strides"):
+                flipped.__dlpack__(**options)
+        assert xnpy.from_dlpack(flipped.__dlpack__(copy=True)).tolist() == np.asarray(flipped).tolist()
+    assert xnpy.from_dlpack(x[:1][::-1].__dlpack__()).tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("place", [(8, 0), (10, 0), (2, 99)])
+def test_an_array_that_no_backend_can_share_is_copied_through_the_host(device, place):
+    class Elsewhere:
+        def __dlpack_device__(self):
+            return place
+
+        def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+            assert (dl_device, stream) == ((1, 0), None)
+            return np.arange(3.0).__dlpack__(max_version=max_version)
+
+    x = xnpy.from_dlpack(Elsewhere(), device=device)
+    assert x.device is device and x.tolist() == [0, 1, 2]
+    for options in ({}, {"device": device, "copy": False}):
+        with pytest.raises((xnpy.ExchangeError, xnpy.BackendUnavailableError)):
+            xnpy.from_dlpack(Elsewhere(), **options)

@@ -65,3 +65,12 @@ def test_refusals(format):
         QuantizedTensor.frombytes(b"x", (32,), format)
     with pytest.raises(ValueError, match="multiple of 32"):
         xnpy.quantize(xnpy.ones(64), format).reshape((4, 16))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_nan_in_a_weight_reaches_the_product_through_quantizing(device, format, rows):
+    weight = np.ones((33, 64), np.float32)
+    weight[np.arange(32), np.arange(32)] = np.nan
+    packed = xnpy.quantize(xnpy.asarray(weight, device=device), format)
+    is_nan = xnpy.isnan(nn.linear(xnpy.ones((rows, 64), device=device), packed))
+    assert is_nan.tolist() == [[True] * 32 + [False]] * rows

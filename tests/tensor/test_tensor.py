@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xnpy
-from xnpy import Layout, Tensor
+from xnpy import Layout, Tensor, nn
 
 DATA = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
 
@@ -349,3 +349,36 @@ def test_a_range_that_the_host_cannot_hold_is_out_of_memory():
     for make in (lambda: xnpy.arange(2**61), lambda: xnpy.arange(1e30), lambda: xnpy.linspace(0, 1, 2**58)):
         with pytest.raises(xnpy.OutOfMemoryError, match="no room"):
             make()
+
+
+HIGHEST_RANK = {
+    "repeat": (lambda x: xnpy.repeat(x, 3, axis=2), lambda a: np.repeat(a, 3, axis=2)),
+    "tile": (lambda x: xnpy.tile(x, (2, 1, 1, 1, 1, 1, 1, 3)), lambda a: np.tile(a, (2, 1, 1, 1, 1, 1, 1, 3))),
+    "take": (lambda x: xnpy.take(x, xnpy.asarray([1, 0, 1]), axis=3), lambda a: np.take(a, [1, 0, 1], axis=3)),
+    "matmul": (lambda x: x @ x[0], lambda a: a @ a[0]),
+    "vector product": (lambda x: x @ x[(0,) * 7], lambda a: a @ a[(0,) * 7]),
+    "var": (lambda x: xnpy.var(x, axis=(0, 5)), lambda a: a.var(axis=(0, 5))),
+    "tril": (xnpy.tril, np.tril),
+    "cumulative_sum": (lambda x: xnpy.cumulative_sum(x, axis=4), lambda a: a.cumsum(4)),
+    "pad": (lambda x: nn.pad(x, (1, 1), mode="reflect"), lambda a: np.pad(a, [(0, 0)] * 7 + [(1, 1)], "reflect")),
+    "take_along_axis": (
+        lambda x: xnpy.take_along_axis(x, xnpy.argmax(x, axis=1, keepdims=True), axis=1),
+        lambda a: a.max(1, keepdims=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HIGHEST_RANK)
+def test_functions_work_at_the_highest_rank(name):
+    (ours, theirs), array = HIGHEST_RANK[name], np.arange(256.0).reshape((2,) * 8)
+    np.testing.assert_allclose(ours(xnpy.asarray(array).mT).numpy(), theirs(array.swapaxes(-1, -2)))
+
+
+def test_the_repr_of_a_large_tensor_reads_back_only_its_corners(device, monkeypatch):
+    x, read, to_numpy = xnpy.reshape(xnpy.arange(10**6, device=device), (2, -1)), [], device.to_numpy
+    monkeypatch.setitem(vars(device), "to_numpy", lambda storage: read.append(storage.length) or to_numpy(storage))
+    assert "".join(repr(x).split()) == (
+        "Tensor([[0,1,2,...,499997,499998,499999],[500000,500001,500002,...,999997,999998,999999]],"
+        f"shape=(2,500000),dtype=int64,device={device.name})"
+    )
+    assert read == [14]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mutants.making import Base, load, mutant, rounded, store
-from xnpy.core.layout import Layout
+from xnpy import Layout
 
 
 def formula(kind, dtype):

@@ -3,12 +3,11 @@
 import numpy as np
 
 from mutants.making import Base, load, mutant
-from xnpy.core import host
-from xnpy.core.errors import IndexRangeError
+from xnpy import IndexRangeError, plugin
 
 
 def _targets(ids, *, outer, dim, inner, id_count):
-    rows = host.checked_ids("scatter_add", ids.dense(outer, id_count, inner), dim)
+    rows = plugin.checked_ids("scatter_add", ids.dense(outer, id_count, inner), dim)
     return np.arange(outer)[:, None, None], rows, np.arange(inner)
 
 

@@ -3,7 +3,7 @@
 import threading
 
 from mutants.making import Base, mutant
-from xnpy.core.errors import IndexRangeError
+from xnpy import IndexRangeError
 
 
 class Queued(Base):

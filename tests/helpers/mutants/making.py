@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xnpy import plugin
 from xnpy.backends.numpy import NumpyBackend as Base
-from xnpy.core import host
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,15 @@ def mutant(cases, *, member=None, complaint="elements are wrong", **declarations
 
 def load(storage, *shape):
     """A dense operand in its compute type."""
-    return host.widen(storage.dense(*shape)).copy()
+    return plugin.widen(storage.dense(*shape)).copy()
 
 
 def store(dst, values):
-    dst.array[: values.size] = host.cast(np.ravel(values), dst.dtype)
+    dst.array[: values.size] = plugin.cast(np.ravel(values), dst.dtype)
 
 
 def rounded(values, dtype):
-    return host.widen(host.cast(values, dtype))
+    return plugin.widen(plugin.cast(values, dtype))
 
 
 def as_tf32(backend, storage):

@@ -3,17 +3,15 @@
 import numpy as np
 
 from mutants.making import Base, as_tf32, changed, load, mutant, rounded, store, sum_in_order
-from xnpy.core import host
-from xnpy.core.dtypes import float32
+from xnpy import Layout, float32, plugin
 from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS
-from xnpy.core.layout import Layout
-from xnpy.core.plans import Gemm
+from xnpy.plugin import Gemm
 
 FORMATS = frozenset(QUANT_FORMATS)
 
 
 def _factors(lhs, rhs, plan):
-    return host.widen(lhs.strided(plan.lhs)), host.widen(rhs.strided(plan.rhs))
+    return plugin.widen(lhs.strided(plan.lhs)), plugin.widen(rhs.strided(plan.rhs))
 
 
 @mutant("gemm/float32")

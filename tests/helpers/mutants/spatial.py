@@ -3,7 +3,7 @@
 import numpy as np
 
 from mutants.making import Base, as_tf32, changed, load, mutant, store
-from xnpy.core.layout import Layout
+from xnpy import Layout
 
 
 @mutant("conv1d/float32")

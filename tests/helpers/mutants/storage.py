@@ -5,10 +5,8 @@ import ctypes
 import numpy as np
 
 from mutants.making import Base, load, mutant, store
+from xnpy import Layout, bfloat16, float32, plugin
 from xnpy.backends.numpy import NumpyStorage
-from xnpy.core import host
-from xnpy.core.dtypes import bfloat16, float32
-from xnpy.core.layout import Layout
 
 
 @mutant("fill", complaint="guard zone")
@@ -70,7 +68,7 @@ def upload_clears_the_rest(self, dst, array):
 
 @mutant("to_dtype/bfloat16/from-float64")
 def cast_rounds_twice(self, dst, src, *, count):
-    store(dst, host.cast(load(src, count), float32))
+    store(dst, plugin.cast(load(src, count), float32))
 
 
 @mutant("to_dtype/float32/from-int64")
@@ -82,7 +80,7 @@ def cast_of_integers_goes_through_float64(self, dst, src, *, count):
 def cast_rounds_ties_away_from_zero(self, dst, src, *, count):
     x = load(src, count)
     away = ((x.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
-    store(dst, host.cast(np.where(np.isfinite(x), away, x), bfloat16))
+    store(dst, plugin.cast(np.where(np.isfinite(x), away, x), bfloat16))
 
 
 @mutant("to_dtype/int32/from-float32")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mutants.making import Base, as_tf32, changed, load, mutant, rounded, store, sum_in_order
-from xnpy.core import host
+from xnpy import plugin
 
 
 def _mean(x):
@@ -129,7 +129,7 @@ def _attention(backend, dst, q, k, v, mask, kv_len, plan, fault):
     """Attention in NumPy with one fault. Calls with a mask go to the base."""
     if mask is not None:
         return Base.attention(backend, dst, q, k, v, mask, kv_len, plan=plan)
-    q, k, v = (host.widen(x.strided(layout)) for x, layout in ((q, plan.q), (k, plan.k), (v, plan.v)))
+    q, k, v = (plugin.widen(x.strided(layout)) for x, layout in ((q, plan.q), (k, plan.k), (v, plan.v)))
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     shared = np.arange(heads) % kv_heads if fault == "heads" else np.arange(heads) // (heads // kv_heads)
     used = np.full(batch, keys) if kv_len is None else kv_len.dense(batch).astype(np.int64)

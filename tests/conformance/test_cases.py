@@ -1,0 +1,84 @@
+"""The cases have usable ids, and cover every op, dtype, kind and format."""
+
+import collections
+import hashlib
+import itertools
+import shlex
+
+import pytest
+from support import output_of
+
+from xnpy import Backend
+from xnpy.conformance import select_cases
+from xnpy.conformance.case import Call
+from xnpy.core import dtypes, kinds
+from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.rules import OPS
+
+
+def test_ids_are_unique_begin_with_the_op_and_need_no_quotes():
+    cases = select_cases(large=True)
+    assert [id for id, count in collections.Counter(each.id for each in cases).items() if count > 1] == []
+    assert [each.id for each in cases if not each.id.startswith(f"{each.op}/{each.dtype}/")] == []
+    assert [each.id for each in cases if shlex.quote(each.id) != each.id] == []
+
+
+def test_cases_are_the_same_in_another_process_which_imports_no_torch():
+    script = """
+import hashlib, sys
+from xnpy import backend, conformance
+cases = conformance.select_cases(large=True)
+assert conformance.run_case(backend("numpy"), conformance.select_cases("gemm/bfloat16")[0]).outcome == "passed"
+assert not {"torch", "pytest", "gguf"} & set(sys.modules)
+print(hashlib.sha256(repr([(each.id, each.describe()) for each in cases]).encode()).hexdigest())
+"""
+    ours = repr([(each.id, each.describe()) for each in select_cases(large=True)])
+    assert output_of(script, PYTHONHASHSEED=12345) == hashlib.sha256(ours.encode()).hexdigest()
+
+
+FLOAT_OPS = {
+    "rand_uniform", "randn", "gemm", "quantize", "dequantize", "quantized_gemm", "softmax", "rms_norm", "layer_norm",
+    "rope", "rope_i", "apply_causality_mask", "attention", "reduce_mean", "conv1d", "conv2d", "conv_transpose1d",
+    "conv_transpose2d", "avg_pool2d", "max_pool2d", "add_rms_norm", "gated_activation", "rope_and_cache",
+}  # fmt: skip
+NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
+
+
+def test_every_op_has_cases_in_every_dtype_that_it_takes():
+    found = collections.defaultdict(set)
+    for each in select_cases():
+        if not getattr(each, "raises", None):
+            found[each.op].add(each.dtype)
+    assert set(found) >= Backend.__abstractmethods__ | set(OPS)
+    wanted = {
+        op: dtypes.FLOATS if op in FLOAT_OPS else dtypes.NUMBERS if op in NUMBER_OPS else dtypes.ALL for op in OPS
+    }
+    assert {op: found[op] for op in OPS} == wanted
+
+
+def test_every_op_has_refusals():
+    assert {each.op for each in select_cases("/refuses-")} == set(OPS)
+
+
+@pytest.mark.parametrize(
+    ("op", "option", "values"),
+    [
+        ("unary", "kind", kinds.UNARY_KINDS),
+        ("inplace_unary", "kind", kinds.UNARY_KINDS),
+        ("binary", "kind", kinds.BINARY_KINDS),
+        ("bin_assign", "kind", kinds.BINARY_KINDS),
+        ("broadcast_binary", "kind", kinds.BINARY_KINDS),
+        ("compare", "kind", kinds.COMPARE_KINDS),
+        ("reduce", "kind", kinds.REDUCE_KINDS),
+        ("arg_reduce", "kind", kinds.ARG_REDUCE_KINDS),
+        *((op, "format", QUANT_FORMATS) for op in ("quantize", "dequantize", "quantized_gemm")),
+    ],
+)
+def test_every_kind_and_format_has_cases_in_every_float(op, option, values):
+    calls = [each for each in select_cases() if each.op == op and isinstance(each, Call)]
+    assert {(each.dtype, each.options[option]) for each in calls} >= set(itertools.product(dtypes.FLOATS, values))
+
+
+def test_large_cases_come_only_on_request():
+    assert not any(each.large for each in select_cases())
+    assert len(select_cases(large=True)) > len(select_cases())
