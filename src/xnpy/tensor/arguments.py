@@ -1,5 +1,7 @@
 """Checks on the arguments of the array functions, so that an error names the function that the user called."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 

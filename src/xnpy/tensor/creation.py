@@ -1,5 +1,7 @@
 """New tensors. `device` is a backend or its name; left out, it is the input's device, else cpu."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any

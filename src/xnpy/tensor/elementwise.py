@@ -66,9 +66,9 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         _check_kind(op, kind, x)
     if type(x1) is not type(x2) and kind in ("add", "sub", "mul"):
         scale, add = _as_scale_add(op, kind, x2 if x is x1 else x1, x is not x1, dtype)
-        result = allocate(backend, dtype, dense(x.layout.shape))
-        backend.scale_add(result.storage, flat(x), scale=scale, add=add, count=x.layout.size)
-        return result
+        dst = backend.alloc_uninit(dtype, count=x.layout.size)
+        backend.scale_add(dst, flat(x), scale=scale, add=add, count=x.layout.size)
+        return wrap(dst, dense(x.layout.shape))
     lhs, rhs = pair(op, x1, x2)
     layout, left, right = broadcast(op, lhs.layout, rhs.layout)
     dst = backend.alloc_uninit(lhs.storage.dtype, count=layout.size)

@@ -1,5 +1,7 @@
 """Reading and writing by ids. Negative ids count from the end; a bad one raises IndexError by the next read-back."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 from xnpy.core.dtypes import INTEGERS, NUMBERS

@@ -5,6 +5,8 @@ Where the two have the same parameters, the method is the function itself, which
 
 # mypy: disable-error-code="method-assign"
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, TypeAlias
 

@@ -3,6 +3,8 @@
 `offset` may be an int64 tensor of one element, so that a replay can move on through the stream.
 """
 
+from __future__ import annotations
+
 from xnpy.core import entropy, hooks
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, int64

@@ -1,5 +1,7 @@
 """Functions along one axis, several, or all."""
 
+from __future__ import annotations
+
 import builtins
 import functools
 import math
