@@ -25,4 +25,4 @@ def capture(function: Callable[[*Tensors], Result], /, *examples: *Tensors) -> C
     tensors = cast(tuple[Tensor[Any], ...], examples)
     for i, x in enumerate(tensors):
         arguments.tensor("capture", f"example {i}", x)
-    return cast(Callable[[*Tensors], Result], Replay(record(function, tensors)).function())
+    return cast(Callable[[*Tensors], Result], Replay(record(function, tensors)))

@@ -1,6 +1,6 @@
 """Matching the caller's tensors to a recording."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from xnpy.core.bystanders import watchers
@@ -31,32 +31,29 @@ class Replay:
         programs = [Program(recording, runner) for recording in recordings]
         self._usual, self._dense = programs[0], programs[-1]
         """For arguments with the examples' strides, and for dense ones. Mostly they are one."""
+        self._run = self._usual.schedule.run
+        self._forms = list(zip(self._dtypes, self._usual.layouts, self._usual.is_written, strict=True))
 
-    def function(self) -> Callable[..., Any]:
-        """A short function costs little more than its calls, so arguments just like the examples take a short way."""
-        backend, program, in_general = self._backend, self._usual, self._replay
-        run, build_result, may_entangle = program.schedule.run, program.build_result, program.may_entangle
-        forms = list(zip(range(len(self._dtypes)), self._dtypes, program.layouts, program.is_written, strict=True))
-
-        def replay(*tensors: Tensor[Any]) -> Any:
-            if len(tensors) != len(forms) or this_thread.hook or watchers:
-                return in_general(tensors)
-            storages, spans = [], []
-            for i, dtype, layout, is_written in forms:
-                x = tensors[i]
-                if type(x) is not Tensor or (x.layout is not layout and x.layout != layout):
-                    return in_general(tensors)
-                storage = x.storage
-                if storage.dtype is not dtype or storage.owner is not backend or (is_written and storage.readonly):
-                    return in_general(tensors)
-                storages.append(storage)
-                if may_entangle:
-                    spans.append(span_of(storage, 0, layout.stop))
-            if spans and program.entangled(spans):
-                return in_general(tensors)
-            return build_result(run(*storages))
-
-        return replay
+    def __call__(self, *tensors: Tensor[Any]) -> Any:
+        # A short function costs little more than its calls, so arguments just like the examples take a short way.
+        backend, program, forms = self._backend, self._usual, self._forms
+        if len(tensors) != len(forms) or this_thread.hook or watchers:
+            return self._replay(tensors)
+        storages: list[Storage] = []
+        spans = []
+        for x in tensors:
+            dtype, layout, is_written = forms[len(storages)]
+            if type(x) is not Tensor or (x.layout is not layout and x.layout != layout):
+                return self._replay(tensors)
+            storage = x.storage
+            if storage.dtype is not dtype or storage.owner is not backend or (is_written and storage.readonly):
+                return self._replay(tensors)
+            storages.append(storage)
+            if program.may_entangle:
+                spans.append(span_of(storage, 0, layout.stop))
+        if spans and program.entangled(spans):
+            return self._replay(tensors)
+        return program.build_result(self._run(*storages))
 
     def _replay(self, tensors: Sequence[Tensor[Any]]) -> Any:
         self._check(tensors)
