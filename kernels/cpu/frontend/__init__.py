@@ -1,7 +1,7 @@
 """From a kernel's Python syntax to LLVM IR.
 
     entry        a kernel's declaration, and the entry point that unpacks its arguments
-    functions    a kernel or helper as a function of the module, one for each set of argument types
+    helpers      a helper as a function of the module, one for each set of argument types
     statements   assignments, branches and loops
     expressions  names, calls, conditions and subscripts
     operators    arithmetic and comparisons, with the promotion of scalars

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Annotated, Any, Final, NamedTuple
 
-from xnpy.kernels.cpu.frontend.functions import Functions
-from xnpy.kernels.cpu.frontend.source import KernelError, Source
+from xnpy.kernels.cpu.frontend.helpers import Helpers
+from xnpy.kernels.cpu.frontend.source import Source
+from xnpy.kernels.cpu.frontend.statements import Body
 from xnpy.kernels.cpu.frontend.values import Value, tuple_like
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.declarations import REST, Chosen, role_of
@@ -38,13 +39,16 @@ def translate(function: FunctionType, choices: Mapping[str, object], target: Tar
         declaration = _Declaration(function, choices)
         signature = declaration.signature()
     except (NameError, TypeError) as error:
-        raise KernelError(str(error), source.locate(error, source.tree).places[:1]) from None
+        raise source.refusal(str(error)) from None
     module = ir.Module(target)
+    helpers = Helpers(module)
     with ir.writing(module) as entry:
         own = declaration.unpack(Pointer("%block", "int64"))
         leading = Vec("%start", "int64"), Vec("%stop", "int64"), Pointer("%scratch", "uint8")
-        Functions(module).call(function, [*leading, *own])
-        ir.emit("ret void")
+        result = Body(source, helpers.call).translate([*leading, *own])
+    if result is not None:
+        raise source.refusal("a kernel cannot return a value")
+    helpers.define()
     entry.define(f"void @{symbol}(ptr %block, i64 %start, i64 %stop, ptr %scratch)")
     return Translation(str(module), signature, module.cycles)
 

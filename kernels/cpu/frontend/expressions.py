@@ -98,7 +98,9 @@ class Expressions:
             if keyword.arg is None:
                 raise SyntaxError("a kernel cannot use this syntax: **")
             keywords[keyword.arg] = self.evaluate(keyword.value)
-        if role_of(function):
+        if role_of(function) == "kernel":
+            raise TypeError("a kernel cannot be called: move what it shares into a @helper")
+        if role_of(function) == "helper":
             return self._call_helper(function, _in_order(function, arguments, keywords))
         if isinstance(function, FunctionType | MethodType):
             return function(*arguments, **keywords)

@@ -44,6 +44,10 @@ class Source:
             raise KernelError("a kernel is compiled from its source file, which cannot be read", [place])
         self.tree = definitions[line]
 
+    def refusal(self, problem: str) -> KernelError:
+        """An error about the function as a whole, which points at its `def`."""
+        return KernelError(problem, [Place(self.file, self.tree.lineno, self.function.__name__)])
+
     def locate(self, error: Exception, node: ast.stmt | ast.expr) -> KernelError:
         """`error`, which came from translating `node`, with that line at the start of its places."""
         place = Place(self.file, node.lineno, self.function.__name__)

@@ -42,7 +42,7 @@ class Body:
         tree = self._source.tree
         parameters = [*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs]
         if tree.args.vararg or tree.args.kwarg:
-            raise self._source.locate(SyntaxError("a kernel cannot use this syntax: * or ** parameters"), tree)
+            raise self._source.refusal("a kernel cannot use this syntax: * or ** parameters")
         for parameter, argument in zip(parameters, arguments, strict=True):
             self._variables.write(parameter.arg, argument)
         self._block([*tree.body, ast.Return(None, lineno=tree.body[-1].lineno)])
