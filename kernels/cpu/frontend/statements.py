@@ -181,10 +181,11 @@ class Body:
         begin: Callable[[], None] = lambda: None,
         advance: Callable[[], None] = lambda: None,
     ) -> None:
-        """`begin` comes before each round of the body, and `advance` after it."""
-        test, first, loop = ir.new_block(), ir.new_block(), _Loop(ir.new_block(), ir.new_block())
-        ir.jump(test)
-        ir.continue_in(test)
+        """`begin` comes before each round of the body, and `advance` after it.
+
+        The test is emitted twice, before the loop and at its end, so that a round takes one jump.
+        """
+        first, loop = ir.new_block(), _Loop(ir.new_block(), ir.new_block())
         ir.branch(as_vec(goes_on()), first, loop.after)
         assigned_before = self._variables.assigned
         ir.continue_in(first)
@@ -193,12 +194,12 @@ class Body:
         if self._block(body):
             ir.jump(loop.next)
         self._loops.pop()
+        # The body may have been left early, or not have run at all.
+        self._variables.assigned = assigned_before
         ir.continue_in(loop.next)
         advance()
-        ir.jump(test)
+        ir.branch(as_vec(goes_on()), first, loop.after)
         ir.continue_in(loop.after)
-        # The body may not have run at all.
-        self._variables.assigned = assigned_before
 
     def _return(self, result: Value) -> None:
         self._results.append(result)

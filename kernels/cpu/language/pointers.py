@@ -78,11 +78,20 @@ class Pointer:
     def store_part(self, x: Vec, stop: Operand, stride: Operand = 1) -> None:
         """Element i * stride becomes lane i, for i < stop."""
         bits = self._encoding.encode(x.splat())
-        choose(
-            _both(stop >= LANES, _equals(stride, 1)),
-            lambda: self.write(bits),
-            lambda: _move_lanes(self, stride, on_stack(bits), 1, 0, stop),
-        )
+        is_adjacent = _equals(stride, 1)
+
+        def masked() -> None:
+            name = f"llvm.masked.store.{dtypes.intrinsic_suffix(bits.dtype, LANES)}.p0"
+            ir.call_external("void", name, bits, self, constant(1, "int32"), _lanes_between(0, stop))
+
+        def one_by_one() -> None:
+            _move_lanes(self, stride, on_stack(bits), 1, 0, stop)
+
+        def part() -> None:
+            # AVX2 has masked stores too, but they are very slow on some processors.
+            choose(ir.target().has("avx512bw") and is_adjacent, masked, one_by_one)
+
+        choose(_both(stop >= LANES, is_adjacent), lambda: self.write(bits), part)
 
     def stream(self, x: Vec) -> None:
         """Store whole cache lines past the cache, which saves reading them first. `end_streaming` must follow."""
@@ -130,8 +139,7 @@ class _PartialRead:
         return choose(self._is_whole_with_stride(2), self._every_other, self._one_by_one)
 
     def _masked(self) -> Vec:
-        numbers, others = lane_numbers("int32"), self.fill.splat()
-        wanted = (numbers >= _clamped_to_lanes(self.start)) & (numbers < _clamped_to_lanes(self.stop))
+        wanted, others = _lanes_between(self.start, self.stop), self.fill.splat()
         name, alignment = f"llvm.masked.load.{dtypes.intrinsic_suffix(others.dtype, LANES)}.p0", constant(1, "int32")
         return others.like(ir.call_external(others.type, name, self.src, alignment, wanted, others))
 
@@ -164,6 +172,11 @@ def _both(first: Vec | bool, second: Vec | bool) -> Vec | bool:
     if isinstance(second, bool):
         return second and first
     return first & second
+
+
+def _lanes_between(start: Operand, stop: Operand) -> Vec:
+    numbers = lane_numbers("int32")
+    return (numbers >= _clamped_to_lanes(start)) & (numbers < _clamped_to_lanes(stop))
 
 
 def _clamped_to_lanes(lane: Operand) -> Operand:
