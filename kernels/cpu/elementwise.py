@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypeAlias
 
 from xnpy.kernels.cpu.functions import Function, function_named
 from xnpy.kernels.cpu.lanes import splat, store, store_strided
-from xnpy.kernels.cpu.language import Chosen, Data, Pointer, Rest, Result, Vec, choose, costs, end_streaming, kernel
+from xnpy.kernels.cpu.language import Chosen, Data, Pointer, Rest, Result, Vec, costs, end_streaming, helper, kernel
 from xnpy.kernels.cpu.target import LANES
 
 _STREAMED_BYTES = 16 << 20
@@ -83,8 +83,16 @@ def _to_alignment(dst: Pointer) -> Any:
     return LANES - (element & (LANES - 1))
 
 
-def _store(dst: Pointer, x: Vec, streams: bool) -> None:
-    choose(streams, lambda: dst.stream(x), lambda: dst.store(x))
+@helper
+def _map_adjacent(
+    function: Function, dst: Pointer, operands: tuple[Pointer, ...], start: int, stop: int, streams: bool
+) -> None:
+    if streams:
+        for i in range(start, stop, LANES):
+            (dst + i).stream(_adjacent_result(function, operands, i))
+    else:
+        for i in range(start, stop, LANES):
+            (dst + i).store(_adjacent_result(function, operands, i))
 
 
 @kernel
@@ -116,14 +124,12 @@ def strided(
             # Only aligned vectors can stream, so the first may be short.
             count = min(end - column, _to_alignment(to + column) if streams else LANES)
             if count == LANES and adjacent:
-                while column <= end - LANES:
-                    whole = _adjacent_result(function, (from_a, from_b, from_c), column)
-                    _store(to + column, whole, streams)
-                    column += LANES
+                count = (end - column) // LANES * LANES
+                _map_adjacent(function, to, (from_a, from_b, from_c), column, column + count, streams)
             else:
                 result = _strided_result(function, (from_a, from_b, from_c), steps, column, count)
                 store_strided(to + column * dst_step, count, dst_step, result)
-                column += count
+            column += count
         row, column = row + 1, 0
     if streams:
         end_streaming()

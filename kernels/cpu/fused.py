@@ -1,7 +1,7 @@
 """The fused ops."""
 
 from xnpy.kernels.cpu.functions import function_named
-from xnpy.kernels.cpu.geometry import RopeCache
+from xnpy.kernels.cpu.geometry import Heads, RopeCache
 from xnpy.kernels.cpu.lanes import load, load_strided, store
 from xnpy.kernels.cpu.language import Data, Int64s, Pointer, costs, kernel
 from xnpy.kernels.cpu.norms import rms_norm_row
@@ -55,6 +55,12 @@ def gated_activation(
         start, row, column = start + end - column, row + 1, 0
 
 
+def _row_of(x: Pointer, layout: Heads, entry: int, head: int, step: int) -> tuple[Pointer, int]:
+    """Where a row begins, and the stride along it."""
+    strides = layout.strides
+    return x + (layout.offset + entry * strides[0] + head * strides[1] + step * strides[2]), strides[3]
+
+
 @kernel
 def rope_and_cache(
     start: int,
@@ -86,15 +92,14 @@ def rope_and_cache(
         is_value = head >= heads + kv_heads
         width = value_dim if is_value else dim
         if head < heads:
-            x, layout, y = q, plan.q, dst + ((entry * heads + head) * steps + step) * dim
+            x, stride = _row_of(q, plan.q, entry, head, step)
+            y = dst + ((entry * heads + head) * steps + step) * dim
         else:
-            head = (head - heads) % kv_heads
-            x, layout = (v, plan.v) if is_value else (k, plan.k)
+            head -= heads + kv_heads if is_value else heads
+            x, stride = _row_of(v, plan.v, entry, head, step) if is_value else _row_of(k, plan.k, entry, head, step)
             y = (v_cache if is_value else k_cache) + ((entry * kv_heads + head) * capacity + first + step) * width
-        strides = layout.strides
-        x += layout.offset + entry * strides[0] + head * strides[1] + step * strides[2]
         for j in range(0, width, LANES):
-            store(y + j, width - j, load_strided(x + j * strides[3], width - j, strides[3]))
+            store(y + j, width - j, load_strided(x + j * stride, width - j, stride))
         angles = entry * plan.rope.table_stride + (first + step) * (dim // 2)
         for j in range(0, 0 if is_value else dim // 2, LANES):
             rotate_row(kind, y, y, cos + angles, sin + angles, j, dim // 2)

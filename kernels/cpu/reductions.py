@@ -223,14 +223,14 @@ def cumulative_sum(
     strips, totals = (inner + width - 1) // width, _running(scratch, src)
     for item in range(start, stop):
         first, count = item // strips * dim * inner + item % strips * width, min(width, inner - item % strips * width)
-        for j in range(count + LANES):
-            totals[j] = 0
         if inner == 1:
-            total = totals[0]
+            total = constant(0, totals.dtype)
             for i in range(first, first + dim):
                 total = wrapping_add(total, src[i])
                 dst[i] = total
             continue
+        for j in range(0, count, LANES):
+            store_all(totals + j, splat(totals, 0))
         for row in range(dim):
             i = first + row * inner
             for j in range(0, count, LANES):

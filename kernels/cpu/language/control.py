@@ -10,12 +10,14 @@ from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec
 Outcome = TypeVar("Outcome", bound=Vec | None)
 
 
-def choose(condition: Vec | bool, usual: Callable[[], Outcome], rare: Callable[[], Outcome]) -> Outcome:
-    """`usual() if condition else rare()`, on a scalar condition."""
+def choose(
+    condition: Vec | bool, usual: Callable[[], Outcome], rare: Callable[[], Outcome], *, likely: bool = True
+) -> Outcome:
+    """`usual() if condition else rare()`, on a scalar condition. If that is `likely`, LLVM favours the first."""
     if isinstance(condition, bool):
         return usual() if condition else rare()
     usual_block, rare_block, after = ir.new_block(), ir.new_block(), ir.new_block()
-    ir.branch(condition, usual_block, rare_block, likely=True)
+    ir.branch(condition, usual_block, rare_block, likely=likely)
 
     def run(block: ir.Block, body: Callable[[], Outcome]) -> tuple[Outcome, ir.Block]:
         ir.continue_in(block)

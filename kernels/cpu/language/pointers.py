@@ -89,7 +89,7 @@ class Pointer:
 
         def part() -> None:
             # AVX2 has masked stores too, but they are very slow on some processors.
-            choose(ir.target().has("avx512bw") and is_adjacent, masked, one_by_one)
+            choose(ir.target().has("avx512bw") and is_adjacent, masked, one_by_one, likely=False)
 
         choose(_both(stop >= LANES, is_adjacent), lambda: self.write(bits), part)
 
@@ -130,18 +130,21 @@ class _PartialRead:
 
     def _masked_or_slower(self) -> Vec:
         has_masks = ir.target().has("avx2" if self.src.itemsize >= 4 else "avx512bw")
-        return choose(has_masks and _equals(self.stride, 1), self._masked, self._repeated_or_slower)
+        return choose(has_masks and _equals(self.stride, 1), self._masked, self._repeated_or_slower, likely=False)
 
     def _repeated_or_slower(self) -> Vec:
-        return choose(self._is_whole_with_stride(0), lambda: self.src.read(1).splat(), self._alternate_or_slower)
+        return choose(self._is_whole_with_stride(0), self._repeated, self._alternate_or_slower, likely=False)
 
     def _alternate_or_slower(self) -> Vec:
-        return choose(self._is_whole_with_stride(2), self._every_other, self._one_by_one)
+        return choose(self._is_whole_with_stride(2), self._every_other, self._one_by_one, likely=False)
 
     def _masked(self) -> Vec:
         wanted, others = _lanes_between(self.start, self.stop), self.fill.splat()
         name, alignment = f"llvm.masked.load.{dtypes.intrinsic_suffix(others.dtype, LANES)}.p0", constant(1, "int32")
         return others.like(ir.call_external(others.type, name, self.src, alignment, wanted, others))
+
+    def _repeated(self) -> Vec:
+        return self.src.read(1).splat()
 
     def _every_other(self) -> Vec:
         # The second read starts one element early, so that it ends on the last element that is wanted.
