@@ -11,7 +11,8 @@ from xnpy.core.lifetime import at_last
 class Gate:
     """Lets any number of threads through, and holds a fork or the exit back until they have left.
 
-    Each thread holds a lock of its own while it is inside. Unlike a counter, Ctrl-C cannot leave that half updated.
+    Each thread holds a lock of its own while it is inside, and closing the gate takes all those locks. A count of the
+    threads inside would be simpler, but Ctrl-C could skip its decrement, and the exit would then wait for ever.
     """
 
     def __init__(self) -> None:

@@ -33,6 +33,7 @@ def _make(_launch):
         _others = _pack_numbers({numbers}) {rest}
         def run(*, {addresses}):
             _launch(_pack_addresses({addresses}) + _others, _items, _cycles)
+        run.__qualname__ = prepare.__qualname__
         return run
     return prepare
 """

@@ -7,7 +7,7 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import this_thread
 from xnpy.backends.cpu.gemm import stretches
-from xnpy.backends.cpu.launch import kernel, raise_if_faulted
+from xnpy.backends.cpu.launch import kernel, kernel_for, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
@@ -22,7 +22,7 @@ _FEW_QUERIES: Final = 4
 class AttentionOps(Backend[CpuStorage]):
     @override
     def apply_causality_mask(self, dst: CpuStorage, /, *, batch: int, queries: int, keys: int, offset: int = 0) -> None:
-        mask = kernel("attention.causality_mask", dtype=NAMES[dst.dtype])
+        mask = kernel_for("attention.causality_mask", dst.dtype)
         mask.run(batch * queries, 30 + keys / 8, dst=dst.byte_offset, queries=queries, keys=keys, offset=offset)
 
     @override

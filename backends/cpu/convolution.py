@@ -66,7 +66,8 @@ def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: 
         direct = kernel("convolution.direct", dtype=dtype)
         run = direct.prepare(strips, cycles, vertical=down, horizontal=across, channels=channels)
         return _Pass(filters, dst_offset, run)
-    # The room between lines is computed and dropped, so it must be small.
+    # Taps that share a copy of the input need room after each line of the output. The results for that room are
+    # computed and thrown away, so it is kept to an eighth of a line.
     sideways = _repeats(across, 1, min(MOST_REACH, across.outputs // 8) if down.outputs > 1 else MOST_REACH)
     room = sideways.reach
     pitch = across.outputs + room

@@ -4,7 +4,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import this_thread
-from xnpy.backends.cpu.launch import kernel, raise_if_faulted
+from xnpy.backends.cpu.launch import kernel, kernel_for, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core.backend import Backend
@@ -28,7 +28,7 @@ class FusedOps(Backend[CpuStorage]):
         cols: int,
         eps: float,
     ) -> None:
-        kernel("fused.add_rms_norm", dtype=NAMES[dst.dtype]).run(
+        kernel_for("fused.add_rms_norm", dst.dtype).run(
             rows,
             60 + cols,
             dst=dst.byte_offset,

@@ -20,14 +20,14 @@ from xnpy.core.plans import Gemm
 from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROWS
 
 _FEW_ROWS: Final = 8
-"""Up to here, streaming the other operand as it lies beats packing it."""
+"""With no more rows than this, reading the other operand where it lies is faster than packing it into tiles."""
 
 _STRETCH_BYTES: Final = 1 << 19
 
 _BLAS_FROM: Final = {float32: 1 << 33, float64: 1 << 21}
 """In multiply-adds for one matrix.
 
-BLAS's threads spin after a call and slow ours, which only a long call makes up for.
+BLAS's threads keep spinning after a call, which slows the next kernels. Only a long product gains more than that costs.
 """
 
 
@@ -42,7 +42,7 @@ def tile_shape(others: int, m: int, n: int) -> tuple[int, int, int]:
 def stretches(rows: int, row_bytes: float) -> tuple[int, int]:
     """How many rows of a streamed operand a work item takes, and how many items there are.
 
-    Each item starts its streams cold, so a thread gets more than one only if they are long.
+    The processor's prefetcher needs time to pick up each new item, so a thread gets several only if they are long.
     """
     each = max(1, min(int(rows * row_bytes) // (pool.size * _STRETCH_BYTES), 4))
     length = -(-rows // (pool.size * each))

@@ -9,6 +9,7 @@ from xnpy.backends.cpu import arguments
 from xnpy.backends.cpu.entry import Entry, as_argument, this_thread
 from xnpy.backends.cpu.tape import Launch
 from xnpy.backends.cpu.threads import pool
+from xnpy.core.dtypes import DType
 
 _ZERO: Final = as_argument(0)
 
@@ -57,6 +58,12 @@ class Kernel(Entry):
 def kernel(name: str, /, **choices: object) -> Kernel:
     """Compiled or loaded on first use."""
     return Kernel(name, **choices)
+
+
+@functools.cache
+def kernel_for(name: str, dtype: DType, /) -> Kernel:
+    """A kernel whose only choice is its dtype. Without keywords, the look-up costs a small op less."""
+    return kernel(name, dtype=dtype.name)
 
 
 def run_in_python(step: Callable[[], None]) -> None:

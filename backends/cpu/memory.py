@@ -19,6 +19,7 @@ from xnpy.core.storage import Storage
 
 _ALIGNMENT: Final = 64
 _PLACE_BYTES: Final = 256 << 10
+"""A dropped block takes one place in the queue of dropped blocks for every so many of its bytes."""
 
 
 class Block:
@@ -26,6 +27,7 @@ class Block:
 
     __slots__ = ("address", "array", "counter", "size")
     counter: object
+    """Tells the cache when the block has gone back to the system, so that its bytes are no longer counted."""
 
     def __init__(self, size: int) -> None:
         raw = np.empty(size + _ALIGNMENT, np.uint8)
@@ -34,10 +36,12 @@ class Block:
 
 
 class _Cache:
-    """Freed blocks by size. When it is full, the sizes that were first freed longest ago go.
+    """Freed blocks, kept by size for reuse. When it is full, it gives up the size that it has held for longest.
 
-    Dropping a tensor runs no Python (see `core.lifetime`), so it only puts the block in a queue, which the next call
-    sorts. A block takes one place in that queue for each `_PLACE_BYTES`, so the queue's fixed length bounds its bytes.
+    Dropping a tensor must run no Python code (see `core.lifetime`). So a drop only appends the tensor's block to a
+    queue, and the next allocation files the queue's blocks by size. That allocation may never come, so the queue must
+    keep to the limit by itself. It has a fixed length, a large block fills several places in it, and a block that is
+    pushed out at the far end goes back to the system.
     """
 
     def __init__(self) -> None:
@@ -46,11 +50,13 @@ class _Cache:
         self._released: collections.deque[int] = collections.deque()
         """The sizes of blocks that have gone back to the system, and are still counted in `reserved`."""
         self.reserved = self.cached = self.peak = 0
+        """In bytes: all blocks, those in `free`, and the most that were ever in use at once."""
         self.reset()
         self.limit = megabytes("XNPY_CPU_CACHE_MB", 256)
 
     def reset(self) -> None:
-        # Reentrant, as a signal handler or a finalizer can allocate in the middle of any method.
+        """Start empty, as a forked child must: another thread may have held the lock, half way through a change."""
+        # The lock is reentrant because a signal handler or a finalizer can allocate in the middle of any method.
         self.lock = threading.RLock()
         self.cached = 0
         self.free.clear()
@@ -64,12 +70,13 @@ class _Cache:
         with self.lock:
             self._limit = size
             self.shrink(size)
-            # In place, as live tensors hold this very queue.
+            # The queue gets its new length in place, because live tensors will append to this very object.
             collections.deque.__init__(self._dropped, (), -(-size // _PLACE_BYTES))
 
     def take(self, size: int) -> tuple[int, object]:
         """The address of at least `size` bytes, and the object that keeps them."""
-        # Eight sizes for each power of two, so at most an eighth is wasted.
+        # Sizes are rounded up so that similar ones share blocks: to 256 bytes, and from 4 KiB on to one of eight steps
+        # between two powers of two, which wastes at most an eighth.
         size = (size - 1 | (255 if size < 4096 else (1 << size.bit_length() >> 4) - 1)) + 1 or 256
         with self.lock:
             if self._dropped or self._released:
@@ -82,12 +89,15 @@ class _Cache:
             if self.reserved - self.cached > self.peak:
                 self.peak = self.reserved - self.cached
         if size > self._limit:
+            # A block that is too large to cache goes back to the system as soon as nothing holds it.
             return block.address, block
+        # When the last storage lets go of the lease, the block joins the queue, with a None for each further place.
         lease = Lease()
         lease.__del__ = functools.partial(self._dropped.extend, (block,) + (None,) * ((size - 1) // _PLACE_BYTES))
         return block.address, lease
 
     def _allocate(self, size: int) -> Block:
+        """A new block. If the system has no room, empty the cache and try once more."""
         for _ in range(2):
             with contextlib.suppress(MemoryError):
                 block, lease = Block(size), Lease()
@@ -99,14 +109,16 @@ class _Cache:
         raise MemoryError
 
     def settle(self) -> None:
-        """Sort the dropped blocks, and bring the counts up to date. The caller holds the lock."""
-        # Ctrl-C can strike after any call, so each count changes just before the call that it is about.
+        """File the dropped blocks by size, and bring the counts up to date. The caller holds the lock."""
+        # Python raises KeyboardInterrupt only just after a call. Each count is therefore changed right before the call
+        # that moves its block, so that Ctrl-C cannot come between the two.
         while self._dropped:
             if (block := self._dropped.popleft()) and block.size <= self._limit:
                 if self.cached + block.size > self._limit:
                     self._evict(self._limit - block.size)
                 self.cached += block.size
                 self.free[block.size].append(block)
+        # If the last block was not cached, this variable is all that keeps it from being released and counted below.
         block = None
         while self._released:
             self.reserved -= self._released[0]

@@ -5,7 +5,7 @@ import functools
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cpu.launch import Kernel, kernel, piece_size
+from xnpy.backends.cpu.launch import Kernel, kernel, kernel_for, piece_size
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
@@ -59,7 +59,7 @@ class ReductionOps(Backend[CpuStorage]):
     def top_k(
         self, values: CpuStorage, indices: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int, k: int
     ) -> None:
-        kernel("reductions.top_k", dtype=NAMES[src.dtype]).run(
+        kernel_for("reductions.top_k", src.dtype).run(
             outer * inner,
             2 * dim + 200 * k,
             values=values.byte_offset,

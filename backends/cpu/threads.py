@@ -59,6 +59,7 @@ class Pool:
                 self.workers += 1
 
     def _work(self, serve: Routine, _keeps_state_alive: object) -> None:
+        """A worker's life. It holds the pool's memory itself, since it may still be spinning on that at exit."""
         block = serve.pack(pool=self.state)
         while True:
             serve.call(block, 0, 0, this_thread.scratch)

@@ -68,7 +68,11 @@ def _adjacent_result(function: Function, operands: tuple[Pointer, ...], i: int) 
 
 
 def _suits_streaming(dst: Pointer, src: Pointer, size: int) -> Any:
-    """In place, dst's lines have been read anyway. Borrowed memory may not even be aligned to its elements."""
+    """Whether to store past the cache.
+
+    That gains nothing in place, where dst's lines have just been read. It also needs dst aligned to its elements, which
+    borrowed memory may not be.
+    """
     address = dst.address()
     return (
         address.differs(src.address())

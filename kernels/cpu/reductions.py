@@ -100,7 +100,7 @@ def _row_sums(x: Pointer, y: Pointer, count: int) -> tuple[Any, Any]:
 
 @kernel
 def sum_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int) -> None:
-    """Two rows go at once, half the range apart: a core draws more from memory as two streams than as one."""
+    """Two rows go at once, half the range apart: a core reads memory faster along two streams than along one."""
     half = (stop - start + 1) // 2
     for row in range(start, start + half):
         other = min(row + half, stop - 1)

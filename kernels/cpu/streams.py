@@ -1,4 +1,4 @@
-"""Reading four rows at once, far apart. A core draws more from memory as several long streams than as one."""
+"""Reading four rows at once, far apart. One core reads memory faster along several long streams than along one."""
 
 from typing import Any
 

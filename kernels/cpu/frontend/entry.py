@@ -12,12 +12,14 @@ from xnpy.kernels.cpu.frontend.statements import Body
 from xnpy.kernels.cpu.frontend.values import Value, tuple_like
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.declarations import REST, Chosen, role_of
+from xnpy.kernels.cpu.language.encodings import ENCODINGS
 from xnpy.kernels.cpu.language.pointers import Pointer
 from xnpy.kernels.cpu.language.vectors import Vec
 from xnpy.kernels.cpu.signature import Signature, Slot
 from xnpy.kernels.cpu.target import Target
 
 _NUMBERS: Final = (int, bool, float)
+_NUMBER_DTYPES: Final = {"int64": int, "float64": float}
 _LEADING: Final = 3
 """(start, stop, scratch) come before a kernel's own parameters."""
 
@@ -83,8 +85,10 @@ class _Declaration:
         if typing.get_origin(annotation) is Annotated:
             base, detail = typing.get_args(annotation)
             dtype = self._choice(detail.name) if isinstance(detail, Chosen) else detail
+            if dtype not in (_NUMBER_DTYPES if base is not Pointer else (*ENCODINGS, REST)):
+                raise TypeError(f"{dtype!r} is not a dtype that `{name}` can have")
             if base is not Pointer:
-                self._numbers[name] = {"int64": int, "float64": float}[dtype]
+                self._numbers[name] = _NUMBER_DTYPES[dtype]
             elif detail != REST:
                 self._addresses[name] = dtype
             elif name == self._names[-1]:

@@ -39,9 +39,9 @@ class Source:
         self.function = function
         self.file, line = function.__code__.co_filename, function.__code__.co_firstlineno
         definitions = _definitions("".join(linecache.getlines(self.file, function.__globals__)))
-        if line not in definitions:
+        if line not in definitions or definitions[line].name != function.__code__.co_name:
             place = Place(self.file, line, function.__name__)
-            raise KernelError("a kernel is compiled from its source file, which cannot be read", [place])
+            raise KernelError("a kernel is compiled from its source file, which is missing or has changed", [place])
         self.tree = definitions[line]
 
     def refusal(self, problem: str) -> KernelError:

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from support import output_of, python
 import xnpy
 from xnpy import nn
 from xnpy.backends import disk_cache
-from xnpy.backends.cpu import cores, gemm, memory
+from xnpy.backends.cpu import cores, gemm, launch, memory
 
 ADD = """
     import sys, xnpy
@@ -184,3 +185,28 @@ def test_the_disk_cache_keeps_to_its_limit_and_distrusts_shared_files(tmp_path, 
     assert cache.read("last") == b"code"
     (cache.folder / "last.kernel").chmod(0o666)
     assert cache.read("last") is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the folders are Linux's")
+def test_the_cache_folder_is_the_users_and_without_a_home_there_is_none(tmp_path):
+    unset = {"XNPY_CACHE_DIR": "", "XDG_CACHE_HOME": "", "cwd": tmp_path}
+    assert output_of(ADD, **unset, HOME=tmp_path / "home") == "[2.0, 4.0] True"
+    assert output_of(ADD, **{**unset, "XDG_CACHE_HOME": tmp_path / "home/.cache"}) == "[2.0, 4.0] False"
+    homeless = """
+    import os, pwd
+    os.environ.pop("HOME", None)
+    pwd.getpwuid = {}.__getitem__"""
+    assert output_of(homeless + ADD, **unset) == "[2.0, 4.0] True"
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
+def test_a_launch_takes_its_arguments_by_name_only():
+    softmax = launch.kernel_for("norms.softmax", xnpy.float32)
+    with pytest.raises(TypeError, match=r"norms.softmax\(\) got an unexpected keyword argument 'columns'"):
+        softmax.run(0, 0, dst=0, src=0, columns=0)
+    with pytest.raises(TypeError, match="positional"):
+        softmax.run(0, 0, 0, 0, 0)
+    with pytest.raises(TypeError, match="missing 1 required keyword-only argument: 'cols'"):
+        softmax.prepare(0, 0)
+    with pytest.raises(TypeError, match=r"norms.softmax\(\) missing 1 required keyword-only argument: 'src'"):
+        softmax.prepare(0, 0, cols=0)(dst=0)
