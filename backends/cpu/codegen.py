@@ -26,10 +26,22 @@ def object_file(ir: str, target: Target) -> bytes:
     module = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{ir}')
     module.triple = machine.triple
     module.verify()
-    options = llvm.create_pipeline_tuning_options(2)
-    # Kernels spell out their vectors and unroll what pays. More copies of their loops only take longer to compile.
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    _optimise(module, machine)
     code: bytes = machine.emit_object(module)
     return code
+
+
+def _optimise(module: Any, machine: Any) -> None:
+    """The part of LLVM's -O2 that simplifies a function. The rest would add half as much time again, and no speed."""
+    options = llvm.create_pipeline_tuning_options(2)
+    # Kernels spell out their vectors and unroll what pays. More copies of their loops only take longer to compile.
+    options.loop_unrolling = False
+    across_functions = llvm.create_new_module_pass_manager()
+    across_functions.add_always_inliner_pass()
+    across_functions.add_sroa_pass()
+    across_functions.add_ipsccp_pass()
+    across_functions.run(module, llvm.create_pass_builder(machine, options))
+    for function in module.functions:
+        if not function.is_declaration:
+            builder = llvm.create_pass_builder(machine, options)
+            builder.getFunctionPassManager().run(function, builder)

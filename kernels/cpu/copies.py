@@ -7,8 +7,16 @@ from xnpy.kernels.cpu.target import LANES
 _SIDE = 8
 
 
+def _row_starts(first: Pointer, stride: int) -> list[Pointer]:
+    """Each from the one before, since there are too few registers for every multiple of both strides."""
+    starts = [first]
+    while len(starts) < _SIDE:
+        starts.append(starts[-1] + stride)
+    return starts
+
+
 def _transpose_square(dst: Pointer, dst_stride: int, src: Pointer, src_stride: int) -> None:
-    rows = [(src + i * src_stride).load(_SIDE) for i in range(_SIDE)]
+    rows = [start.load(_SIDE) for start in _row_starts(src, src_stride)]
     # Interleaving is one instruction within 128 bits, and transposes squares of that size.
     side = min(_SIDE, 128 // rows[0].bits)
     woven = [lane - lane % side + lane % side // 2 + lane % 2 * _SIDE for lane in range(_SIDE)]
@@ -25,8 +33,8 @@ def _transpose_square(dst: Pointer, dst_stride: int, src: Pointer, src_stride: i
             rows[i ^ bit].shuffle(high, rows[i]) if i & bit else rows[i].shuffle(low, rows[i ^ bit])
             for i in range(_SIDE)
         ]
-    for i, row in enumerate(rows):
-        (dst + i * dst_stride).store(row)
+    for start, row in zip(_row_starts(dst, dst_stride), rows, strict=True):
+        start.store(row)
 
 
 @helper

@@ -4,11 +4,15 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FunctionType
+from typing import Final
 
 from xnpy.kernels.cpu.frontend.source import Source
 from xnpy.kernels.cpu.frontend.statements import Body, result_type
 from xnpy.kernels.cpu.frontend.values import Type, Value, parts_of, type_of
 from xnpy.kernels.cpu.language import ir
+
+_SMALL: Final = 120
+"""A helper with no more instructions than this is copied into each caller. A larger one only if it has one call."""
 
 
 @dataclass
@@ -56,6 +60,6 @@ class Helpers:
         """Add the helpers to the module, once all their calls are known."""
         for instance in self._instances.values():
             parameters = ", ".join(part.typed for part in parts_of(instance.arguments))
-            # LLVM inlines a function with one call anyway. Told so, it optimises that code once and not twice.
-            attribute = " alwaysinline" if instance.calls == 1 else ""
+            is_inlined = instance.calls == 1 or instance.body.size() <= _SMALL
+            attribute = " alwaysinline" if is_inlined else ""
             instance.body.define(f"internal {result_type(instance.result)} {instance.symbol}({parameters}){attribute}")

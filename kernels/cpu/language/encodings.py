@@ -46,11 +46,18 @@ def _to_bfloat16(x: Vec) -> Vec:
     x = _to_odd_float32(x)
     word = x.bitcast("uint32")
     rounded = word + 0x7FFF + ((word >> 16) & 1)
-    high_halves = select(x.differs(x), 0x7FC00000, rounded) >> 16
-    if not ir.target().has("avx2") or ir.target().has("avx512f") or x.lanes != 16:
-        return high_halves.to("uint16")
+    return _low_halves(select(x.differs(x), 0x7FC00000, rounded) >> 16)
+
+
+def _low_halves(words: Vec) -> Vec:
+    """uint32 whose high halves are 0, as uint16."""
+    if not ir.target().has("avx2") or ir.target().has("avx512f") or words.lanes < 16:
+        return words.to("uint16")
+    if words.lanes > 16:
+        first, second = map(_low_halves, words.halves())
+        return first.shuffle(range(words.lanes), second)
     # Left to itself, LLVM would narrow the operands of each earlier step, at twice the cost.
-    packed = Vec(ir.call_external("<16 x i16>", "llvm.x86.avx2.packusdw", *high_halves.halves()), "uint16", 16)
+    packed = Vec(ir.call_external("<16 x i16>", "llvm.x86.avx2.packusdw", *words.halves()), "uint16", 16)
     return packed.bitcast("uint64").shuffle([0, 2, 1, 3]).bitcast("uint16")
 
 

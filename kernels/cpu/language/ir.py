@@ -60,6 +60,9 @@ class Function:
         self._slots.lines.append(f"{name} = alloca {type}")
         return name
 
+    def size(self) -> int:
+        return sum(len(block.lines) for block in self._blocks)
+
     def define(self, head: str) -> None:
         """Add the finished function to its module. `head` is like "void @name(i64 %v2)"."""
         self._slots.lines.append(f"br label %{self._first.label}")
