@@ -1,6 +1,6 @@
 """Copies of 2-D blocks, which also pack the operands of products."""
 
-from xnpy.kernels.cpu.lanes import load_all, load_strided, store_all, store_strided
+from xnpy.kernels.cpu.lanes import load, load_all, load_strided, store, store_all, store_strided
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, helper, kernel
 from xnpy.kernels.cpu.target import LANES
 
@@ -62,6 +62,18 @@ def copy_block(
             store_strided(to + j * dst_column, columns - j, dst_column, x)
 
 
+@helper
+def _copy_rows(dst: Pointer, dst_row: int, src: Pointer, src_row: int, rows: int, columns: int) -> None:
+    """`copy_block` for adjacent columns, with less to do for each row."""
+    whole = columns - columns % LANES
+    for _ in range(rows):
+        for j in range(0, whole, LANES):
+            store_all(dst + j, load_all(src + j))
+        if whole < columns:
+            store(dst + whole, columns - whole, load(src + whole, columns - whole))
+        dst, src = dst + dst_row, src + src_row
+
+
 @kernel
 def transpose(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, side: int, rank: int, axes: Rest) -> None:
     """A work item is a square tile of the first two `axes`, each (extent, dst's stride, src's stride).
@@ -81,4 +93,4 @@ def transpose(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, sid
             source += index * axes[axis + 2]
         height, width = min(side, rows - i), min(side, columns - j)
         copy_block(tile, pitch, 1, source, 1, src_column, height, width)
-        copy_block(to, dst_row, 1, tile, pitch, 1, height, width)
+        _copy_rows(to, dst_row, tile, pitch, height, width)
