@@ -17,7 +17,8 @@ _SUFFIX: Final = ".kernel"
 
 def digest(parts: Iterable[str | bytes]) -> str:
     """A key for everything that a compiled result depends on."""
-    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:32]
+    hashes = (hashlib.sha256(part.encode() if isinstance(part, str) else part).digest() for part in parts)
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:32]
 
 
 def cache_folder() -> Path | None:

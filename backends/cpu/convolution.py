@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from typing_extensions import override
@@ -18,7 +19,6 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose
-from xnpy.kernels.cpu.geometry import Channels, Overlap, Repeats
 from xnpy.kernels.cpu.target import LANES, MOST_REACH, STRIP_COLUMNS, TILE_COLUMNS
 
 
@@ -49,17 +49,27 @@ def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, in
         )
 
 
-def _repeats(axis: Axis, unit: int, most: int) -> Repeats:
-    """One output is `unit` positions. No tap repeats another if the furthest shift would pass `most`."""
+def _repeats(axis: Axis, unit: int, most: int) -> SimpleNamespace:
+    """`geometry.Repeats`, where one output is `unit` positions. No tap repeats another beyond a reach of `most`."""
     common = math.gcd(axis.stride, axis.dilation)
     period, shift = axis.stride // common, axis.dilation // common * unit
     reach = (axis.taps - 1) // period * shift
-    return Repeats(period, shift, reach) if 0 < reach <= most and shift < TILE_COLUMNS else Repeats(axis.taps, 0, 0)
+    if 0 < reach <= most and shift < TILE_COLUMNS:
+        return SimpleNamespace(period=period, shift=shift, reach=reach)
+    return SimpleNamespace(period=axis.taps, shift=0, reach=0)
 
 
 def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: int, down: Axis, across: Axis) -> _Pass:
     images, outputs, depth = plan.src.shape[0] * plan.groups, filters.shape[1], math.prod(filters.shape[2:])
-    channels = Channels(plan.groups, filters.shape[2], outputs, *plan.src.strides[:2], *plan.dst.strides[:2])
+    channels = SimpleNamespace(
+        groups=plan.groups,
+        inputs=filters.shape[2],
+        outputs=outputs,
+        src_batch=plan.src.strides[0],
+        src_channel=plan.src.strides[1],
+        dst_batch=plan.dst.strides[0],
+        dst_channel=plan.dst.strides[1],
+    )
     if outputs <= FEW_OUTPUTS or depth == 0:
         strips = images * outputs * down.outputs * -(-across.outputs // STRIP_COLUMNS)
         cycles = (depth + 2) * (30 + min(across.outputs, STRIP_COLUMNS) / 4)
@@ -78,7 +88,7 @@ def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: 
         vertical=down,
         horizontal=across,
         channels=channels,
-        overlap=Overlap(pitch, _repeats(down, pitch, MOST_REACH - room), sideways),
+        overlap=SimpleNamespace(pitch=pitch, down=_repeats(down, pitch, MOST_REACH - room), across=sideways),
         height=height,
         width=width,
     )

@@ -12,6 +12,7 @@ from xnpy.backends.cpu.launch import Kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.strided_walk import MIRRORED, Walk, walk_of
 from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType
 from xnpy.core.kinds import BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import CACHE_SIZE, Layout
 
@@ -24,6 +25,12 @@ _ROW_CYCLES: Final = 50
 @functools.cache
 def dense_kernel(kind: str, result: str, dtype: str, scalar: str = "float64") -> Kernel:
     return Kernel("elementwise.dense", kind=kind, result=result, dtype=dtype, scalar=scalar)
+
+
+@functools.cache
+def _function(kind: str, dtype: DType) -> Kernel:
+    """The dense kernel whose result has its operands' dtype, under the key that is cheapest to look up."""
+    return dense_kernel(kind, dtype.name, dtype.name)
 
 
 @functools.cache
@@ -57,14 +64,12 @@ class ElementwiseOps(Backend[CpuStorage]):
     def unary(
         self, dst: CpuStorage, src: CpuStorage, /, *, kind: UnaryKind, count: int, parameter: float = 0.0
     ) -> None:
-        dtype = NAMES[dst.dtype]
-        apply = dense_kernel("sqr" if kind == "pow" and parameter == 2 else kind, dtype, dtype)
+        apply = _function("sqr" if kind == "pow" and parameter == 2 else kind, dst.dtype)
         apply.run(count, apply.cycles, dst=dst.byte_offset, lhs=src.byte_offset, rhs=0, first=parameter, second=0)
 
     @override
     def binary(self, dst: CpuStorage, lhs: CpuStorage, rhs: CpuStorage, /, *, kind: BinaryKind, count: int) -> None:
-        dtype = NAMES[dst.dtype]
-        apply = dense_kernel(kind, dtype, dtype)
+        apply = _function(kind, dst.dtype)
         apply.run(count, apply.cycles, dst=dst.byte_offset, lhs=lhs.byte_offset, rhs=rhs.byte_offset, first=0, second=0)
 
     @override
