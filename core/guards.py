@@ -21,7 +21,7 @@ from xnpy.core import bystanders, hooks
 from xnpy.core.generating import Names, at_first_call, define
 from xnpy.core.hooks import Method
 from xnpy.core.op import Op
-from xnpy.core.scalars import INT64_MAX
+from xnpy.core.scalars import SMALL
 from xnpy.core.signatures import Signature, wanted_by
 
 
@@ -62,7 +62,7 @@ class _Writer:
             self.names[f"{name}_type"], self.names[f"{name}_choices"] = keyword.usual_type, keyword.choices
             tests.append(f"type({name}) is {name}_type" + f" and {name} in {name}_choices" * bool(keyword.choices))
         if sizes := [name for name, keyword in keywords.items() if keyword.usual_type is int]:
-            tests.append(f"0 <= {' | '.join(sizes)} <= {INT64_MAX}")
+            tests.append(f"0 <= {' | '.join(sizes)} <= {SMALL}")
 
         def convert(*values: Any) -> list[Any]:
             return [each.convert(op.name, name, x) for (name, each), x in zip(keywords.items(), values, strict=True)]

@@ -12,20 +12,17 @@ from xnpy.core.storage import AnyBackend, Storage, same_device, spans_meet
 DTypes: TypeAlias = frozenset[DType] | tuple[DType, ...]
 
 
-def are_plain(backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, count: int) -> bool:
-    """The commonest operands of all, in one step: `count` floats of this backend, which lie apart from dst."""
-    if not (isinstance(dst, Storage) and type(dst) is type(lhs) is type(rhs)):
-        return False
-    dtype, start = dst.dtype, dst.byte_offset
-    size = count * dtype.itemsize
+def are_plain(backend: AnyBackend, dst: Storage, src: Storage, count: int) -> bool:
+    """The commonest operands of all, in one step: `count` floats of this backend, and a dst that lies apart."""
     return (
-        backend is dst.owner is lhs.owner is rhs.owner
-        and dtype is lhs.dtype is rhs.dtype
+        isinstance(dst, Storage)
+        and type(dst) is type(src)
+        and backend is dst.owner is src.owner
+        and (dtype := dst.dtype) is src.dtype
         and dtype in FLOATS
         and not dst.readonly
-        and dst.length >= count > 0
-        and lhs.length >= count <= rhs.length
-        and not (-size < lhs.byte_offset - start < size or -size < rhs.byte_offset - start < size)
+        and dst.length >= count <= src.length
+        and abs(src.byte_offset - dst.byte_offset) >= count * dtype.itemsize > 0
     )
 
 

@@ -15,17 +15,29 @@ def _inplace_unary(op: str, backend: AnyBackend, dst: Storage, kind: UnaryKind, 
 
 
 def _unary(op: str, backend: AnyBackend, dst: Storage, src: Storage, kind: UnaryKind, count: int) -> bool:
-    if not are_plain(backend, dst, src, src, count):
+    if not are_plain(backend, dst, src, count):
         _inplace_unary(op, backend, dst, kind, count)
         separate_or_same(op, "src", backend, src, (dst.dtype,), count, dst)
     return count > 0
 
 
 def _binary(op: str, backend: AnyBackend, dst: Storage, lhs: Storage, rhs: Storage, kind: str, count: int) -> bool:
-    if not are_plain(backend, dst, lhs, rhs, count):
-        same = (target(op, "dst", backend, dst, COMPUTABLE if kind in BOOL_BINARY_KINDS else NUMBERS, count),)
-        separate_or_same(op, "lhs", backend, lhs, same, count, dst)
-        separate_or_same(op, "rhs", backend, rhs, same, count, dst)
+    # `are_plain` for two sources, written out: a call would add 3% to the commonest op.
+    if (
+        isinstance(dst, Storage)
+        and type(dst) is type(lhs) is type(rhs)
+        and backend is dst.owner is lhs.owner is rhs.owner
+        and (dtype := dst.dtype) is lhs.dtype is rhs.dtype
+        and dtype in FLOATS
+        and not dst.readonly
+        and lhs.length >= count <= rhs.length
+        and dst.length >= count > 0
+        and abs(lhs.byte_offset - dst.byte_offset) >= count * dtype.itemsize <= abs(rhs.byte_offset - dst.byte_offset)
+    ):
+        return True
+    same = (target(op, "dst", backend, dst, COMPUTABLE if kind in BOOL_BINARY_KINDS else NUMBERS, count),)
+    separate_or_same(op, "lhs", backend, lhs, same, count, dst)
+    separate_or_same(op, "rhs", backend, rhs, same, count, dst)
     return count > 0
 
 
@@ -55,7 +67,7 @@ def _broadcast_binary(
 def _scale_add(
     op: str, backend: AnyBackend, dst: Storage, src: Storage, scale: float, add: float, count: int
 ) -> tuple[float, float] | None:
-    if type(scale) is type(add) is float and are_plain(backend, dst, src, src, count):
+    if type(scale) is type(add) is float and are_plain(backend, dst, src, count):
         return scale, add
     dtype = target(op, "dst", backend, dst, NUMBERS, count)
     separate_or_same(op, "src", backend, src, (dtype,), count, dst)

@@ -17,7 +17,7 @@ def check_eps(op: str, eps: float) -> None:
 
 def _rows(op: str, backend: AnyBackend, dst: Storage, src: Storage, rows: int, cols: int) -> bool:
     count = rows * cols
-    if not are_plain(backend, dst, src, src, count):
+    if not are_plain(backend, dst, src, count):
         separate_or_same(op, "src", backend, src, (target(op, "dst", backend, dst, FLOATS, count),), count, dst)
     return count > 0
 

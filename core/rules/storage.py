@@ -13,7 +13,7 @@ from xnpy.core.host import refuse_masked
 from xnpy.core.layout import dense
 from xnpy.core.op import Op
 from xnpy.core.rules.checks import separate_or_same, source, target
-from xnpy.core.scalars import INT64_MAX, as_element, as_size
+from xnpy.core.scalars import INT64_MAX, SMALL, as_element, as_size
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -43,7 +43,7 @@ def _guard_alloc_uninit(method: Method) -> Callable[..., object]:
     run = method.run
 
     def alloc_uninit(backend: AnyBackend, dtype: DType, /, *, count: int) -> object:
-        if not (type(count) is int and 0 <= count < 2**58 and type(dtype) is DType and dtype in backend.dtypes):
+        if not (type(count) is int and 0 <= count <= SMALL and type(dtype) is DType and dtype in backend.dtypes):
             count = _allocatable("alloc_uninit", backend, dtype, count)
         try:
             if this_thread.hook:
@@ -67,7 +67,7 @@ def _guard_slice(method: Method) -> Callable[..., object]:
     run = method.run
 
     def slice_(backend: AnyBackend, storage: Storage, /, *, offset: int, count: int) -> object:
-        if not (type(offset) is type(count) is int and 0 <= offset | count <= INT64_MAX):
+        if not (type(offset) is type(count) is int and 0 <= offset | count <= SMALL):
             offset, count = as_size("slice", "offset", offset), as_size("slice", "count", count)
         source("slice", "storage", backend, storage, ALL, offset + count)
         if this_thread.hook:

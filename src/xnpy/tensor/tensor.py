@@ -206,7 +206,9 @@ def wrap(storage: S, layout: Layout) -> Tensor[S]:
 
 def allocate(backend: Backend[S], dtype: DType, layout: Layout) -> Tensor[S]:
     """An uninitialised tensor with a dense layout."""
-    return wrap(backend.alloc_uninit(dtype, count=layout.size), layout)
+    tensor: Tensor[S] = _new(Tensor)
+    tensor.storage, tensor.layout = backend.alloc_uninit(dtype, count=layout.size), layout
+    return tensor
 
 
 def flat(x: Tensor[S]) -> S:
