@@ -58,7 +58,7 @@ def as_float(op: str, name: str, value: Any) -> float:
     """Any real number as a Python float."""
     if type(value) is float:
         return value
-    if not (isinstance(value, int | np.integer) or is_float_scalar(value)):
+    if not (type(value) is int or isinstance(value, int | np.integer) or is_float_scalar(value)):
         raise DTypeError(needs(op, name, "a real number", repr(value)))
     try:
         return float(value)

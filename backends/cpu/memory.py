@@ -79,15 +79,19 @@ class _Cache:
         # between two powers of two, which wastes at most an eighth.
         size = (size - 1 | (255 if size < 4096 else (1 << size.bit_length() >> 4) - 1)) + 1 or 256
         with self.lock:
-            if self._dropped or self._released:
-                self.settle()
-            if stack := self.free.get(size):
-                self.cached -= size
-                block = stack.pop()
+            if len(self._dropped) == 1 and (block := self._dropped[0]) and block.size == size:
+                # In a chain of ops, the block that was just dropped is the one that is wanted next.
+                del self._dropped[0]
             else:
-                block = self._allocate(size)
-            if self.reserved - self.cached > self.peak:
-                self.peak = self.reserved - self.cached
+                if self._dropped or self._released:
+                    self.settle()
+                if stack := self.free.get(size):
+                    self.cached -= size
+                    block = stack.pop()
+                else:
+                    block = self._allocate(size)
+                if self.reserved - self.cached > self.peak:
+                    self.peak = self.reserved - self.cached
         if size > self._limit:
             # A block that is too large to cache goes back to the system as soon as nothing holds it.
             return block.address, block
@@ -147,7 +151,7 @@ class _Exposed:
 
     def __init__(self, storage: CpuStorage) -> None:
         self.storage = storage
-        data, size = (storage.byte_offset, False), storage.length * storage.dtype.itemsize
+        data, size = (storage.byte_offset, storage.readonly), storage.length * storage.dtype.itemsize
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
 
 
@@ -165,6 +169,4 @@ class CpuStorage(Storage):
     @property
     def array(self) -> Array:
         """A 1-D NumPy view of the same memory."""
-        view = np.asarray(_Exposed(self)).view(self.dtype.numpy)
-        view.flags.writeable = not self.readonly
-        return view
+        return np.asarray(_Exposed(self)).view(self.dtype.numpy)

@@ -5,7 +5,7 @@ from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
 from xnpy.core.plans import Rope
-from xnpy.core.rules.checks import separate, separate_or_same, target
+from xnpy.core.rules.checks import are_plain, separate, separate_or_same, target
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -13,8 +13,9 @@ def _rope(
     op: str, backend: AnyBackend, dst: Storage, src: Storage, cos: Storage, sin: Storage, plan: Rope, pos: int | Storage
 ) -> bool:
     count, (batch, _, steps, _) = plan.size, plan.shape
-    same = (target(op, "dst", backend, dst, FLOATS, count),)
-    separate_or_same(op, "src", backend, src, same, count, dst)
+    if not are_plain(backend, dst, src, count):
+        separate_or_same(op, "src", backend, src, (target(op, "dst", backend, dst, FLOATS, count),), count, dst)
+    same = (dst.dtype,)
     separate(op, "cos", backend, cos, same, plan.table_size, dst, count)
     separate(op, "sin", backend, sin, same, plan.table_size, dst, count)
     if isinstance(pos, Storage):

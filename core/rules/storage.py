@@ -1,6 +1,5 @@
 """Allocation, transfer, fill, copy and casts."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -34,7 +33,7 @@ def _flat(op: str, array: Array) -> tuple[Array, DType]:
             raise DTypeError(needs(op, "array", "a NumPy array", type(array).__name__))
         refuse_masked(op, type(array))
     dtype = counterpart(op, array.dtype)
-    flat = np.ascontiguousarray(array, dtype.numpy).reshape(math.prod(array.shape))
+    flat = np.ascontiguousarray(array, dtype.numpy).ravel()
     # Some libraries store true as 255, and kernels count on 1.
     return flat.view(np.uint8) != 0 if dtype is bool_ else flat, dtype
 
@@ -106,6 +105,11 @@ def _query(op: str, backend: AnyBackend, storage: Storage) -> bool:
     return True
 
 
+def _to_numpy(op: str, backend: AnyBackend, src: Storage) -> bool:
+    source(op, "src", backend, src, ALL, 0)
+    return True
+
+
 def _fill(op: str, backend: AnyBackend, dst: Storage, value: Scalar, count: int) -> tuple[Scalar] | None:
     value = as_element(op, "value", value, target(op, "dst", backend, dst, ALL, count))
     return (value,) if count else None
@@ -123,7 +127,7 @@ OPS = (
     Op("upload", _upload, converts=("array",)),
     Op("from_numpy", _from_numpy, writes=0, converts=("array",)),
     Op("cst", _cst, writes=0, converts=("value", "count")),
-    Op("to_numpy", lambda op, backend, src: _query(op, backend, src), writes=0),
+    Op("to_numpy", _to_numpy, writes=0),
     Op("storage_len", _query, writes=0),
     Op("storage_is_empty", _query, writes=0),
     Op("fill", _fill, lambda count: [dense((count,))], converts=("value",)),
