@@ -9,6 +9,7 @@ from xnpy.backends.cpu.elementwise import dense_kernel
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage, cache
 from xnpy.core.backend import Backend
+from xnpy.core.dlpack_codes import HOST
 from xnpy.core.dtypes import Array, DType, Scalar
 from xnpy.core.scalars import bit_pattern
 
@@ -28,7 +29,7 @@ class StorageOps(Backend[CpuStorage]):
     @property
     @override
     def dlpack_device(self) -> tuple[int, int]:
-        return 1, 0
+        return HOST
 
     @override
     def lend(self, storage: CpuStorage, /, *, stream: int | None) -> int:

@@ -54,7 +54,7 @@ def module(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.{name}")
     except ImportError as error:
-        raise BackendUnavailableError(f"cuda needs the cuda-python package ({error}): {INSTALL_HINT}") from error
+        raise BackendUnavailableError(f"cuda needs NVIDIA's Python packages ({error}): {INSTALL_HINT}") from error
 
 
 def library(name: str, hint: str = INSTALL_HINT) -> ctypes.CDLL:

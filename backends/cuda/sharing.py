@@ -6,17 +6,16 @@ from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.graphs import RecordingStream
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.order import LEGACY_STREAM
+from xnpy.core.dlpack_codes import CUDA, NO_WAIT, UNKNOWN_STREAM
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import DriverError, ExchangeError
-
-_DLPACK_CUDA, _NO_WAIT, _UNKNOWN_STREAM = 2, -1, 0
 
 
 class SharingOps(CudaOps):
     @property
     @override
     def dlpack_device(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self._stream.device.ordinal
+        return CUDA, self._stream.device.ordinal
 
     @property
     @override
@@ -35,7 +34,7 @@ class SharingOps(CudaOps):
     def lend(self, storage: CudaStorage, /, *, stream: int | None) -> int:
         if storage._keeper:
             storage._keeper.share()
-        if stream != _NO_WAIT:
+        if stream != NO_WAIT:
             self._stream.order(self.dlpack_stream, stream or LEGACY_STREAM)
         return storage.byte_offset
 
@@ -46,7 +45,7 @@ class SharingOps(CudaOps):
         ours.refuse_capture()
         if count and self._ordinal_of(address) != ours.device.ordinal:
             raise ExchangeError(f"from_dlpack: the memory is not on {self.name}; pass its device")
-        if stream == _UNKNOWN_STREAM:
+        if stream == UNKNOWN_STREAM:
             ours.device.wait_for_all_streams()
         elif stream is not None:
             ours.order(stream, self.dlpack_stream)

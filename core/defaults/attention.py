@@ -2,10 +2,10 @@
 
 import math
 
-from xnpy.core.defaults.view import AnyBackend, View, pieces
+from xnpy.core.defaults.view import View, pieces
 from xnpy.core.dtypes import bool_
 from xnpy.core.plans import Attention
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def apply_causality_mask(backend: AnyBackend, dst: Storage, batch: int, queries: int, keys: int, offset: int) -> None:

@@ -3,9 +3,9 @@
 import itertools
 import math
 
-from xnpy.core.defaults.view import AnyBackend, View, pieces
+from xnpy.core.defaults.view import View, pieces
 from xnpy.core.plans import Conv, ConvTranspose
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def _with_bias(sums: View, bias: Storage | None) -> View:

@@ -1,8 +1,8 @@
 """transpose as a strided copy."""
 
-from xnpy.core.defaults.view import AnyBackend, View
+from xnpy.core.defaults.view import View
 from xnpy.core.layout import Shape
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def transpose(backend: AnyBackend, dst: Storage, src: Storage, shape: Shape, first_axis: int, second_axis: int) -> None:

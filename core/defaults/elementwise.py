@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from xnpy.core.defaults.view import AnyBackend, View
+from xnpy.core.defaults.view import View
 from xnpy.core.errors import UnsupportedError, needs
 from xnpy.core.kinds import UnaryKind
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def scale_add(backend: AnyBackend, dst: Storage, src: Storage, scale: float, add: float, count: int) -> None:

@@ -1,10 +1,10 @@
 """The fused ops, as the steps that they stand for."""
 
-from xnpy.core.defaults.view import AnyBackend, View
+from xnpy.core.defaults.view import View
 from xnpy.core.kinds import GateKind
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Rope, RopeCache
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def gated_activation(

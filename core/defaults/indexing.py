@@ -3,9 +3,9 @@
 import numpy as np
 
 from xnpy.core.defaults.through_host import fetch, send, warn_once
-from xnpy.core.defaults.view import AnyBackend, View
+from xnpy.core.defaults.view import View
 from xnpy.core.host import checked_ids
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def _for_every_element(backend: AnyBackend, ids: Storage, outer: int, id_count: int, inner: int) -> Storage:

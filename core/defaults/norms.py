@@ -1,7 +1,7 @@
 """softmax and the norms, from reductions and elementwise ops."""
 
-from xnpy.core.defaults.view import AnyBackend, View
-from xnpy.core.storage import Storage
+from xnpy.core.defaults.view import View
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def _row_mean(x: View) -> View:

@@ -7,10 +7,10 @@ from typing import Final
 import numpy as np
 
 from xnpy.core.defaults.through_host import fetch, warn_once
-from xnpy.core.defaults.view import AnyBackend, View, pieces
+from xnpy.core.defaults.view import View, pieces
 from xnpy.core.dtypes import Array, float32, int64
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 _EVERY_BYTE: Final = np.arange(256)
 

@@ -3,9 +3,8 @@
 import numpy as np
 
 from xnpy.core.defaults.through_host import fetch, send, warn_once
-from xnpy.core.defaults.view import AnyBackend
 from xnpy.core.dtypes import Array
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 from xnpy.core.uniform import uniform_range
 
 _LOW_WORD = 0xFFFFFFFF

@@ -3,8 +3,8 @@
 import numpy as np
 
 from xnpy.core.defaults.through_host import fetch, send, warn_once
-from xnpy.core.defaults.view import AnyBackend, View
-from xnpy.core.storage import Storage
+from xnpy.core.defaults.view import View
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def reduce_mean(backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> None:

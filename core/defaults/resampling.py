@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from xnpy.core.defaults.view import AnyBackend, View, pieces
+from xnpy.core.defaults.view import View, pieces
 from xnpy.core.plans import Pool
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def pool2d(backend: AnyBackend, dst: Storage, src: Storage, plan: Pool, *, average: bool) -> None:

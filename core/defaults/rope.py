@@ -1,9 +1,9 @@
 """Rotary embeddings, from strided views and elementwise ops."""
 
-from xnpy.core.defaults.view import AnyBackend, View
+from xnpy.core.defaults.view import View
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Rope
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 
 def _angles(backend: AnyBackend, table: Storage, plan: Rope, pos: int | Storage) -> View:

@@ -5,10 +5,9 @@ import warnings
 import weakref
 
 from xnpy.core import host
-from xnpy.core.defaults.view import AnyBackend
 from xnpy.core.dtypes import Array
 from xnpy.core.errors import HostFallbackWarning
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 _warned: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 

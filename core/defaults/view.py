@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, TypeAlias, cast
+from typing import Final, TypeAlias, cast
 
 import numpy as np
 
@@ -14,12 +14,8 @@ from xnpy.core.dtypes import Array, DType, Scalar, bool_, int64
 from xnpy.core.kinds import BinaryKind, CompareKind, ReduceKind, UnaryKind
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense, permuted_layout, split_at
 from xnpy.core.plans import Gemm
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
-if TYPE_CHECKING:
-    from xnpy.core.backend import Backend
-
-AnyBackend: TypeAlias = "Backend[Any]"
 Operand: TypeAlias = "View | Scalar"
 
 SCRATCH_ELEMENTS: Final = 1 << 22

@@ -4,14 +4,13 @@ import collections
 from collections.abc import Collection
 from typing import Final
 
+from xnpy.core.dlpack_codes import HOST
 from xnpy.core.graph.graph import Buffer, Graph, Value, whole
 from xnpy.core.graph.schedule import CALLS_PER_REPLAY, can_capture, stretches
 
 _HOST_BYTES_PER_CALL: Final = 32 << 10
 _DEVICE_BYTES_PER_CALL: Final = 4 << 20
 """About what a processor, and what a GPU, copies in the time that Python needs for one direct call."""
-
-_DLPACK_HOST: Final = 1
 
 
 def _copying_costs(graph: Graph, bytes_per_call: int) -> dict[Buffer, float]:
@@ -22,7 +21,7 @@ def _copying_costs(graph: Graph, bytes_per_call: int) -> dict[Buffer, float]:
 
 
 def _worth_staging(graph: Graph) -> Collection[Buffer]:
-    is_host = (graph.backend.dlpack_device or (_DLPACK_HOST,))[0] == _DLPACK_HOST
+    is_host = graph.backend.dlpack_device in (None, HOST)
     bytes_per_call = _HOST_BYTES_PER_CALL if is_host else _DEVICE_BYTES_PER_CALL
     costs = _copying_costs(graph, bytes_per_call)
     # A call that moves more bytes than this takes as long whether it is captured or not.

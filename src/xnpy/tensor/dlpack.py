@@ -10,7 +10,6 @@ from xnpy.core.lifetime import IS_RUNNING, Lease, only_if, out_of_cycles
 from xnpy.core.scalars import wrap
 
 VERSION: Final = (1, 0)
-CPU, CUDA, CUDA_HOST = 1, 2, 3
 
 _READ_ONLY, _IS_COPIED = 1, 2
 _CATEGORY_CODES: Final = {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}

@@ -10,6 +10,7 @@ import numpy as np
 
 from xnpy.core import hooks, host, registry
 from xnpy.core.backend import Backend
+from xnpy.core.dlpack_codes import CPU, CUDA, CUDA_HOST, HOST, NO_WAIT, UNKNOWN_STREAM
 from xnpy.core.dtypes import Array, bfloat16, bool_, counterpart, uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, DTypeError, ExchangeError, needs
 from xnpy.core.graph.current import check_read_back
@@ -17,11 +18,8 @@ from xnpy.core.layout import Layout
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import dlpack
-from xnpy.tensor.dlpack import CPU, CUDA, CUDA_HOST, Foreign
+from xnpy.tensor.dlpack import Foreign
 from xnpy.tensor.tensor import Tensor, flat, wrap
-
-_HOST = (CPU, 0)
-_NO_WAIT, _UNKNOWN_STREAM = -1, 0
 
 
 def _interface(x: Tensor[Any], typestr: str, stream: int | None) -> dict[str, Any]:
@@ -47,7 +45,7 @@ def _words(x: Tensor[Any], stream: int | None = None) -> Array:
 
 
 def to_array(x: Tensor[Any], dtype: Any = None, copy: bool | None = None) -> Array:
-    shares = x.device.dlpack_device == _HOST
+    shares = x.device.dlpack_device == HOST
     if copy is False and not shares:
         raise ArgumentError(needs("__array__", "copy", f"True or None for a tensor on {x.device.name}", copy))
     array = _words(x).view(x.dtype.numpy) if shares else x.numpy()
@@ -60,18 +58,18 @@ def _refuse_flipped(op: str, x: Tensor[Any], remedy: str) -> None:
 
 
 def cuda_array_interface(x: Tensor[Any]) -> dict[str, Any]:
-    if (x.device.dlpack_device or _HOST)[0] != CUDA:
+    if (x.device.dlpack_device or HOST)[0] != CUDA:
         raise AttributeError(f"a tensor on {x.device.name} has no __cuda_array_interface__")
     typestr = "<V2" if x.dtype is bfloat16 else x.dtype.numpy.str
     _refuse_flipped("__cuda_array_interface__", x, "export xnpy.contiguous of it")
-    interface = _interface(x, typestr, _NO_WAIT)
+    interface = _interface(x, typestr, NO_WAIT)
     # Wait here, because PyTorch ignores the interface's "stream", and does not say which stream it will read on.
     x.device.synchronize()
     return {**interface, "stream": x.device.dlpack_stream}
 
 
 def dlpack_device(x: Tensor[Any]) -> tuple[int, int]:
-    return x.device.dlpack_device or _HOST
+    return x.device.dlpack_device or HOST
 
 
 def to_dlpack(
@@ -84,10 +82,10 @@ def to_dlpack(
 ) -> Any:
     wanted = (int(dl_device[0]), dl_device[1]) if dl_device else dlpack_device(x)
     moves = wanted != x.device.dlpack_device
-    if moves and (wanted != _HOST or copy is False):
+    if moves and (wanted != HOST or copy is False):
         raise ExchangeError(f"__dlpack__: a tensor on {x.device.name} cannot be shared as DLPack's device {wanted}")
     if stream is not None:
-        stream = as_int("__dlpack__", "stream", stream, _NO_WAIT)
+        stream = as_int("__dlpack__", "stream", stream, NO_WAIT)
     if not (moves or copy):
         _refuse_flipped("__dlpack__", x, "pass copy=True, or export xnpy.contiguous of it")
     words = x.numpy().view(f"u{x.dtype.itemsize}") if moves else _words(x.copy() if copy else x, stream)
@@ -98,14 +96,14 @@ def to_dlpack(
 
 def _backend_for(place: tuple[int, int], wanted: Backend[Any] | None) -> Backend[Any]:
     """A backend that can use the memory of DLPack's device `place` without a copy: `wanted`, if it can."""
-    place = _HOST if place[0] in (CPU, CUDA_HOST) else (int(place[0]), place[1])
+    place = HOST if place[0] in (CPU, CUDA_HOST) else (int(place[0]), place[1])
     if wanted is not None and wanted.dlpack_device == place:
         return wanted
     if place[0] not in (CPU, CUDA):
         raise ExchangeError(
             f"from_dlpack: no backend can share the memory of DLPack's device {place}; pass a device to copy it to"
         )
-    return registry.backend("cpu" if place == _HOST else f"cuda:{place[1]}")
+    return registry.backend("cpu" if place == HOST else f"cuda:{place[1]}")
 
 
 def _from_interface(
@@ -124,7 +122,7 @@ def _capsule_from(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> Any:
         if wanted is None or not may_copy:
             raise
         try:
-            return x.__dlpack__(max_version=dlpack.VERSION, dl_device=_HOST)
+            return x.__dlpack__(max_version=dlpack.VERSION, dl_device=HOST)
         except TypeError:
             raise ExchangeError(f"{unreachable}, which needs a producer of DLPack 1.0 or later") from None
     try:
@@ -138,17 +136,17 @@ def _describe(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> tuple[Fore
     # A NumPy array is read through its interface, because its `__dlpack__` refuses bfloat16.
     if isinstance(x, np.ndarray):
         host.refuse_masked("from_dlpack", type(x))
-        return _from_interface(x.__array_interface__, x.dtype, _HOST, x), None
+        return _from_interface(x.__array_interface__, x.dtype, HOST, x), None
     if hasattr(x, "__dlpack__"):
         return dlpack.consume(_capsule_from(x, wanted, may_copy)), None
     if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
         place = wanted.dlpack_device if wanted else None
         device = place if place and place[0] == CUDA else (CUDA, 0)
         # From version 3 of the interface on, no stream means no pending work. Before that, it means unknown.
-        stream = interface.get("stream", None if interface.get("version", 0) >= 3 else _UNKNOWN_STREAM)
+        stream = interface.get("stream", None if interface.get("version", 0) >= 3 else UNKNOWN_STREAM)
         return _from_interface(interface, np.dtype(interface["typestr"]), device, x), stream
     if type(x).__name__ == "PyCapsule":
-        return dlpack.consume(x), _UNKNOWN_STREAM
+        return dlpack.consume(x), UNKNOWN_STREAM
     raise DTypeError(
         needs("from_dlpack", "x", "an array with __dlpack__ or __cuda_array_interface__", type(x).__name__)
     )
@@ -158,7 +156,7 @@ def _largest(storage: Storage, layout: Layout) -> int:
     """The largest of the bytes that `layout` selects from a uint8 storage."""
     distinct = [n if stride else 1 for n, stride in zip(layout.shape, layout.strides, strict=True)]
     x, backend = wrap(storage, Layout(distinct, layout.strides, layout.offset)), storage.owner
-    if backend.dlpack_device == _HOST:
+    if backend.dlpack_device == HOST:
         return int(_words(x).max())
     largest = backend.alloc_uninit(uint8, count=1)
     backend.reduce_max(largest, flat(x), outer=1, dim=x.size, inner=1)

@@ -9,12 +9,12 @@ from typing import Any, Final, Generic
 import numpy as np
 
 from xnpy.core.backend import Backend
+from xnpy.core.dlpack_codes import CPU
 from xnpy.core.dtypes import Array, DType, bool_
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.layout import dense
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import Tensor
-from xnpy.tensor.dlpack import CPU
 from xnpy.tensor.manipulation import contiguous
 from xnpy.tensor.tensor import allocate, wrap
 from xnpy.weights import overflow

@@ -208,12 +208,11 @@ def test_a_graph_loads_a_weight_early_only_if_it_did_not_write_it(cuda, monkeypa
     def step():
         fresh = source * xnpy.max(long)
         (changing.packed if format else changing)[...] = xnpy.quantize(fresh, format).packed if format else fresh
-        return nn.linear(x, changing), nn.linear(x, fixed)
+        # An op that writes a result would be called directly, outside the graph.
+        return xnpy.stack([nn.linear(x, changing), nn.linear(x, fixed)])
 
     replay = xnpy.capture(step)
     assert answers == [False, True]
     for scale in (2, 4, 8):
         long[-1] = 127 * scale
-        np.testing.assert_allclose(
-            [each.numpy() for each in replay()], np.full((2, 1, 8), 127 * 64) * [[[scale]], [[1]]], 1e-5
-        )
+        np.testing.assert_allclose(replay().numpy(), np.full((2, 1, 8), 127 * 64) * [[[scale]], [[1]]], 1e-5)

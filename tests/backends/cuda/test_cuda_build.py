@@ -116,7 +116,7 @@ def test_without_the_extra_the_cpu_works_and_cuda_says_what_to_install():
     code = "import xnpy.backends.cuda as c, xnpy; print(c.CudaBackend.is_available(), xnpy.backend('auto').name)"
     assert output_of(WITHOUT_THE_EXTRA + code) == "False cpu"
     done = python("-c", WITHOUT_THE_EXTRA + "import xnpy; xnpy.backend('cuda')")
-    assert "BackendUnavailableError: cuda needs the cuda-python package" in done.stderr and '".[cuda]"' in done.stderr
+    assert "BackendUnavailableError: cuda needs NVIDIA's Python packages" in done.stderr and '".[cuda]"' in done.stderr
 
 
 def test_without_a_gpu_the_command_line_says_why():
