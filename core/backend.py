@@ -67,7 +67,7 @@ class Backend(Protocol[S]):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         definition.check_subclass(cls, Backend)
-        definition.guard_overrides(cls)
+        definition.guard_overrides(cls, Backend)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"

@@ -1,10 +1,12 @@
 """What other threads tell a recording in progress, so that it can notice those that do a part of its work.
 
-Most of their ops have nothing to do with the recording, and must not slow down. So each storage has two marks, and a
-guard reports a call only if it reads a storage that is pending, or writes one that is not accounted for:
+Most of their ops have nothing to do with the recording, and must not slow down. So a guard reports a call only if one
+of two marks on its storages says that it may matter:
 
-- `_is_pending`: a recorded function has allocated or written it, so it does not hold the values that it should.
-- `_accounted_at`: the `era` in which another thread allocated it, or in which the watchers heard all they need of it.
+- A read is reported if the storage `_is_pending`: a recorded function has allocated or written it. Recording runs
+  nothing, so it does not hold the values that it should.
+- A write is reported if the storage's `_accounted_at` is older than the latest watcher. It is set to the current `era`
+  when a storage is allocated, and after a first write that no watcher needs to hear of again.
 """
 
 import os
@@ -28,13 +30,17 @@ class Watcher(ABC):
         era[0] += 1
         self.thread, self._first_era = threading.get_ident(), era[0]
 
-    def saw_made(self, storage: Storage) -> bool:
-        """Whether another thread allocated this meanwhile, or wrote it and `sees_use` asked to hear no more."""
+    def has_accounted_for(self, storage: Storage) -> bool:
+        """Whether another thread has allocated this since the watcher began, or has written it and been dismissed."""
         return storage._accounted_at >= self._first_era
 
     @abstractmethod
     def sees_use(self, storage: Storage, *, is_written: bool) -> bool:
-        """Take note of another thread's op, and return whether later ops on this storage may matter too."""
+        """Take note of another thread's op. Return False to dismiss its further writes to this storage."""
+
+    @abstractmethod
+    def sees_state_updated(self, storage: Storage) -> None:
+        """Take note that a replay on another thread writes a tensor that its function closes over."""
 
 
 watchers: Final[list[Watcher]] = []
@@ -56,6 +62,12 @@ def report_use(storage: Storage, *, is_written: bool) -> None:
         matters = [each.thread == me or each.sees_use(storage, is_written=is_written) for each in tuple(watchers)]
         if is_written and not any(matters):
             storage._accounted_at = now
+
+
+def report_state_updated(storage: Storage) -> None:
+    for watcher in tuple(watchers):
+        if watcher.thread != threading.get_ident():
+            watcher.sees_state_updated(storage)
 
 
 def _forget_other_threads() -> None:

@@ -30,15 +30,15 @@ def guard_defaults(protocol: type) -> None:
         _install(protocol, default, guarded(op, signatures[name], default, None))
 
 
-def guard_overrides(cls: type) -> None:
+def guard_overrides(cls: type, protocol: type) -> None:
     """Put a guard in front of each op that `cls` resolves to a function without one, such as a mixin's."""
     for name, op in OPS.items():
-        override, *inherited = (vars(base)[name] for base in cls.__mro__ if name in vars(base))
-        if _method_behind(override, name):
+        owner, *parents = (base for base in cls.__mro__ if name in vars(base))
+        if _method_behind(override := vars(owner)[name], name):
             continue
         where = f"{cls.__name__}.{name}"
         accepted = accepted_by(override, op, signatures[name], where)
-        fallback = next(filter(None, (_method_behind(each, name) for each in inherited)))
+        fallback = method_of(next(base for base in parents if protocol in base.__mro__), name)
         if accepted.when and (op.guard or getattr(fallback.checked, "__isabstractmethod__", False)):
             raise BackendDefinitionError(f"{where} cannot decline calls, as there is no default to take them")
         _install(cls, override, guarded(op, signatures[name], override, Route(fallback, *accepted)))
@@ -59,8 +59,9 @@ def _method_behind(member: object, op: str) -> Method | None:
 
 
 def method_of(cls: type, op: str) -> Method:
-    """The guarded code that a backend class has for an op."""
-    return next(filter(None, (_method_behind(vars(base).get(op), op) for base in cls.__mro__)))
+    """The code that a backend class has for an op: its guard, or what a class decorator has put around that."""
+    member = getattr(cls, op)
+    return _method_behind(member, op) or Method(OPS[op], member)
 
 
 def layouts_in(call: Call) -> list[tuple[int, Layout]]:

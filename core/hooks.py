@@ -18,10 +18,10 @@ class Method:
     __slots__ = ("checked", "op", "run")
 
     checked: Callable[..., Any]
-    """What callers get: the rule, then the hook or `run`."""
+    """What callers get. A guard is put here, which applies the rule and then calls the hook or `run`."""
 
     def __init__(self, op: Op, run: Callable[..., Any]) -> None:
-        self.op, self.run = op, run
+        self.op, self.run, self.checked = op, run, run
 
 
 class Call(NamedTuple):

@@ -55,6 +55,9 @@ class Signature:
         """The parameters that are a storage, or may be one."""
         return [name for name in self.names if "S" in self.declared.__annotations__[name].split(" | ")]
 
+    def is_size(self, name: str) -> bool:
+        return bool(self.declared.__annotations__[name] == "int")
+
     def is_optional(self, buffer: str) -> bool:
         return bool(self.declared.__annotations__[buffer] != "S")
 

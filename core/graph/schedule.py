@@ -4,20 +4,17 @@ A backend's `capture` fixes the addresses of what it records. So a node that use
 directly, on the buffers of that run, and the stretches of nodes between those go to `capture`. A loop over such steps
 would cost more than a short function saves, so they are written out as a function, in which `k` names a constant:
 
-    def run(port0, port1):
+    def run_schedule(port0, port1):
         port2 = allocate(k0, count=256)
-        with lock:
-            k1(runner, k2, port0, kind=k3, count=k4, parameter=k5)
-            k6()
-            k7(runner, port2, k8, port1, kind=k9, count=k10)
+        k1(runner, k2, port0, kind=k3, count=k4, parameter=k5)
+        k6()
+        k7(runner, port2, k8, port1, kind=k9, count=k10)
         return (finish(port2, k11),)
 """
 
 import functools
 import itertools
-import os
-import threading
-import weakref
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Final
 
@@ -37,6 +34,13 @@ from xnpy.core.storage import AnyBackend, Storage
 
 CALLS_PER_REPLAY: Final = 2
 """Starting a backend's replay costs about as much as this many direct calls."""
+
+_RUN: Final = "run_schedule"
+
+
+def is_running() -> bool:
+    """Whether this thread is inside a schedule. It looks at the stack, so that a run need not set a flag."""
+    return any(frame.f_code.co_name == _RUN for frame, _ in traceback.walk_stack(None))
 
 
 def can_capture(backend: AnyBackend) -> bool:
@@ -75,22 +79,23 @@ class Schedule:
             "allocate": graph.backend.alloc_uninit,
             "view": method_of(type(runner), "slice").run,
             "finish": finish,
-            "lock": threading.Lock(),
         }
-        _schedules.add(self)
         inputs = ", ".join(self._ports[value.buffer] for value in graph.inputs)
-        self.run = define(inputs, hooks.with_hook(Call.run, self._body), self._names, name="run")
+        self.run = define(inputs, hooks.with_hook(Call.run, self._body), self._names, name=_RUN)
+
+    @property
+    def writes_only_results(self) -> bool:
+        """If so, several threads may run it at once."""
+        return not self._captured and self._graph.write_counts.keys() <= set(self._graph.results)
 
     def _body(self) -> list[str]:
-        graph, name = self._graph, self._constant
+        graph, name = self._graph, self._name_for
         self._memory, self._scratch = plan_memory(graph, self._ports), Scratch(graph.backend)
         foreign = [x for buffer in graph.buffers if (x := buffer.storage) and x.owner is not graph.backend]
         steps = [f"runner.adopt({name(storage)})" for storage in foreign]
         for is_captured, nodes in stretches(graph.nodes, self._ports):
             replay = self._capture(nodes) if is_captured and can_capture(self._runner) else None
             steps += [f"{name(replay)}()"] if replay else map(self._direct_call, nodes)
-        if self._memory or self._captured or any(buffer.storage for buffer in graph.write_counts):
-            steps = ["with lock:", *(f" {step}" for step in steps)]
         allocations = [f"{self._ports[x]} = allocate({name(x.dtype)}, count={x.count})" for x in graph.results]
         outputs = "".join(f"finish({self._ports[value.buffer]}, {name(value.layout)}), " for value in graph.outputs)
         return [*allocations, *steps, f"return ({outputs})"]
@@ -107,16 +112,16 @@ class Schedule:
     def _direct_call(self, node: Node) -> str:
         keywords = (f"{keyword}={self._operand(each)}" for keyword, each in node.keywords.items())
         operands = ", ".join(["runner", *map(self._operand, node.arguments), *keywords])
-        return f"{self._constant(node.method.run)}({operands})"
+        return f"{self._name_for(node.method.run)}({operands})"
 
     def _operand(self, operand: object) -> str:
         if type(operand) is not Value:
-            return self._constant(operand)
+            return self._name_for(operand)
         if not (port := self._ports.get(operand.buffer)):
-            return self._constant(running.storage_of(operand, self._graph.backend, self._memory))
+            return self._name_for(running.storage_of(operand, self._graph.backend, self._memory))
         return f"view(runner, {port}, offset={operand.offset}, count={operand.layout.stop})" if operand.offset else port
 
-    def _constant(self, value: object) -> str:
+    def _name_for(self, value: object) -> str:
         name = f"k{len(self._names)}"
         self._names[name] = value
         return name
@@ -126,16 +131,3 @@ class Schedule:
         graph, buffers = self._graph, {self._graph.inputs[i].buffer for i in suspects}
         nodes = [node for node in graph.nodes if any(value.buffer in buffers for value in node.values)]
         running.check(nodes, graph.backend, self._memory | running.with_new_results(graph, inputs))
-
-
-_schedules: Final[weakref.WeakSet[Schedule]] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    """A forked child inherits a held lock without the thread that would release it."""
-    for schedule in _schedules:
-        schedule._names["lock"] = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)

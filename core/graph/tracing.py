@@ -69,7 +69,8 @@ class Tracer(Interceptor):
 
     def allocate(self, backend: AnyBackend, dtype: DType, count: int) -> Storage:
         self._join("alloc_uninit", backend)
-        storage: Storage = backend.alloc_uninit(dtype, count=count)
+        # The function gets a view: a backend may hold on to its allocations, which must not count as kept.
+        storage: Storage = backend.slice(backend.alloc_uninit(dtype, count=count), offset=0, count=count)
         buffer = Buffer(dtype, count, users_line())
         self._allocations[buffer], self._places[storage] = weakref.ref(storage), _Place(buffer, 0, None)
         storage._is_pending = True
@@ -130,6 +131,11 @@ class Tracer(Interceptor):
         """The function has picked elements by where they lie in memory."""
         if argument := self.argument_behind(storage):
             self.strides.relied_on(argument, users_line())
+
+    def close(self) -> None:
+        """Forget the function's storages, so that those that it kept can go without the garbage collector."""
+        self._places.clear()
+        self.strides.close()
 
     def kept(self) -> dict[Buffer, Storage]:
         """What the function made and is still alive. Ask after letting go of its arguments and results."""

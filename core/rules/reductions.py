@@ -16,7 +16,8 @@ def _reduce(
 ) -> bool:
     results = outer * inner
     dtype = source(op, "src", backend, src, FLOATS if kind == "mean" else COMPUTABLE, results * dim)
-    target(op, "dst", backend, dst, (int64 if "arg" in op else dtype.summed if kind == "sum" else dtype,), results)
+    gives_positions = op in ("arg_reduce", "reduce_argmax", "reduce_argmin")
+    target(op, "dst", backend, dst, (int64 if gives_positions else dtype.summed if kind == "sum" else dtype,), results)
     separate(op, "src", backend, src, COMPUTABLE, results * dim, dst, results)
     if dim == 0:
         if kind not in ("sum", "mean"):

@@ -27,12 +27,13 @@ def fold_constants(graph: Graph) -> Graph:
         return is_temporary and graph.write_counts[buffer] == 1 and buffer.bytes <= _MOST_BYTES
 
     for node in graph.nodes:
-        is_known = all(value.buffer.is_constant or value.buffer in folded for value in node.reads)
-        if is_known := is_known and _is_pure(node) and all(can_fold(value.buffer) for value in node.writes):
+        reads_constants = all(value.buffer.is_constant or value.buffer in folded for value in node.reads)
+        folds = reads_constants and _is_pure(node) and all(can_fold(value.buffer) for value in node.writes)
+        if folds:
             for buffer in (value.buffer for value in node.writes):
                 folded[buffer] = Buffer(buffer.dtype, buffer.count, buffer.line, is_constant=True)
         renamed = (value._replace(buffer=folded.get(value.buffer, value.buffer)) for value in node.values)
-        (now if is_known else later).append(node.with_values(renamed))
+        (now if folds else later).append(node.with_values(renamed))
 
     def compute() -> None:
         for constant in folded.values():

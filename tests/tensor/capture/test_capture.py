@@ -1,5 +1,6 @@
 """`xnpy.capture` means the same on every backend."""
 
+import contextlib
 import functools
 import gc
 import pickle
@@ -137,6 +138,36 @@ def test_a_tensor_that_each_call_keeps_has_memory_of_its_own(device):
     assert (step(x).tolist(), kept[0].tolist()) == ([8] * 3, [6] * 2)
 
 
+def live_bytes(backend):
+    """Without what earlier tests left. A finalizer in their garbage may leave more."""
+    while gc.collect():
+        pass
+    return backend.memory_stats().live
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_table_goes_with_its_function_without_the_collector(tuned, fails):
+    def capture_and_drop():
+        tables = {}
+
+        def function():
+            if not tables:
+                tables[0] = xnpy.ones(1 << 18, device=tuned) * 2
+            return tables[0][0].item() if fails else tables[0] + 1
+
+        with contextlib.suppress(xnpy.CaptureError):
+            xnpy.capture(function)
+        assert tuned.memory_stats().live - before >= 1 << 20
+
+    before = live_bytes(tuned)
+    gc.disable()
+    try:
+        capture_and_drop()
+        assert tuned.memory_stats().live - before < 1 << 20
+    finally:
+        gc.enable()
+
+
 def test_temporaries_share_memory_which_goes_with_the_capture(tuned):
     def chain(x):
         for _ in range(50):
@@ -144,8 +175,7 @@ def test_temporaries_share_memory_which_goes_with_the_capture(tuned):
         return x
 
     x = xnpy.zeros(1 << 18, device=tuned)
-    gc.collect()
-    before = tuned.memory_stats().live
+    before = live_bytes(tuned)
     step = xnpy.capture(chain, x)
     assert tuned.memory_stats().live - before <= 4 << 20 and step(x)[-1].item() == 50
     del step

@@ -3,9 +3,13 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import queue
+import sys
 import threading
+import tracemalloc
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -273,6 +277,47 @@ def test_a_worker_that_only_writes_is_refused_and_an_unrelated_one_is_not(device
         xnpy.capture(lambda: (state.__iadd__(1), on_a_thread(state.tolist)))
     step = xnpy.capture(lambda y: y + x + on_a_thread(lambda: (x + x).__iadd__(1)[0].item()), x)
     assert step(x).tolist() == [5] * 3
+
+
+def test_a_model_can_be_captured_while_another_thread_replays_it(device):
+    served, x = xnpy.zeros(1, device=device), xnpy.ones(3, device=device)
+    is_capturing, has_served = threading.Event(), threading.Event()
+
+    def model(x):
+        served[...] += 1
+        return x * served
+
+    def paused(x):
+        is_capturing.set()
+        has_served.wait()
+        return model(x)
+
+    step = xnpy.capture(model, x)
+    threading.Thread(target=lambda: (is_capturing.wait(), step(x), has_served.set())).start()
+    assert xnpy.capture(paused, x[:2])(x[:2]).tolist() == [2, 2]
+    with pytest.raises(xnpy.CaptureError, match="another thread did a part"):
+        xnpy.capture(lambda: (served + 1, on_a_thread(lambda: step(x).ndim)))
+
+
+def test_a_strided_example_does_not_freeze_a_second_set_of_values(device):
+    x, calls = xnpy.zeros((2, 2), device=device), itertools.count(1)
+    for function in (lambda x: x + next(calls), lambda x: x + xnpy.asarray([next(calls) * 1.0], device=device)):
+        step = xnpy.capture(function, x.mT)
+        assert step(x).tolist() == step(x.mT).tolist()
+
+
+def test_a_model_may_hold_anything_besides_its_tensors():
+    model = types.SimpleNamespace(weight=xnpy.ones(2), owner=weakref.proxy(threading.Event()), history=None)
+    for _ in range(1500):
+        model.history = types.SimpleNamespace(earlier=model.history, x=model.weight[:1])
+    assert xnpy.capture(lambda x: x + model.weight, model.weight)(model.weight).tolist() == [2, 2]
+    model.history, model.corpus = None, [0] * 500_000
+    tracemalloc.start()
+    try:
+        xnpy.capture(lambda x: x + model.weight, model.weight)
+        assert tracemalloc.get_traced_memory()[1] < 2 * sys.getsizeof(model.corpus)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_table_that_another_thread_makes_meanwhile_is_a_table(device):

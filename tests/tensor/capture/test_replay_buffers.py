@@ -3,6 +3,7 @@
 import collections
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -84,6 +85,39 @@ def test_the_work_of_a_replay_grows_with_its_arguments_and_no_faster(device):
         return len(calls)
 
     assert python_calls(400) < 11 * python_calls(40)
+
+
+@pytest.mark.parametrize("holder", ["outside", "argument"])
+def test_threads_take_turns_whatever_their_strides(holder):
+    count = xnpy.zeros((300, 300), device="numpy")
+    step = xnpy.capture(lambda x: (count if holder == "outside" else x).__iadd__(1)[0, 0], count.mT)
+    other = xnpy.zeros_like(count) if holder == "outside" else count
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda x: [step(x) for _ in range(500)], (other, other.mT)))
+    assert xnpy.min(count).item() == 1000
+
+
+def test_a_backend_may_be_decorated_and_hold_on_to_its_allocations():
+    class Holding(NumpyBackend):
+        def __init__(self):
+            self.allocations = []
+
+        def alloc_uninit(self, dtype, /, *, count):
+            self.allocations.append(super().alloc_uninit(dtype, count=count))
+            return self.allocations[-1]
+
+    calls = []
+
+    def logged(name, method):
+        return lambda *arguments, **keywords: calls.append(name) or method(*arguments, **keywords)
+
+    for name in ("slice", "copy_strided"):
+        setattr(Holding, name, logged(name, getattr(Holding, name)))
+    x = xnpy.asarray([[1.0, 2.0], [3.0, 4.0]], device=Holding())
+    step = xnpy.capture(lambda x: (x.mT, -x[1] * 2), x)
+    calls.clear()
+    assert [each.tolist() for each in step(x)] == [[[1, 3], [2, 4]], [-6, -8]]
+    assert {"slice", "copy_strided"} <= set(calls)
 
 
 def test_a_result_on_another_device_is_refused():

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Hashable, Iterable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from xnpy.core.errors import CaptureError
 from xnpy.core.graph.graph import Buffer, Graph, Node, Value
@@ -18,8 +18,13 @@ STATE_ADVICE = "make the tensor before capturing and write to it in place, or re
 Kept: TypeAlias = dict[Buffer, Storage]
 
 
-def _split(graph: Graph, kept: Collection[Buffer]) -> tuple[list[Node], dict[Buffer, str]]:
-    """The nodes that can run now, and the buffers that depend on an argument or a write, with the line that did."""
+class _Dependence(NamedTuple):
+    runnable_now: list[Node]
+    unknown: dict[Buffer, str]
+    """The buffers that depend on an argument or on a write to an outside tensor, and the line from which they do."""
+
+
+def _dependence(graph: Graph, kept: Collection[Buffer]) -> _Dependence:
     possible, unknown = list[Node](), {value.buffer: value.buffer.line for value in graph.inputs}
 
     def is_unknown(value: Value) -> bool:
@@ -31,14 +36,14 @@ def _split(graph: Graph, kept: Collection[Buffer]) -> tuple[list[Node], dict[Buf
             unknown |= {value.buffer: node.line for value in node.writes if value.buffer not in unknown}
         else:
             possible.append(node)
-    return possible, unknown
+    return _Dependence(possible, unknown)
 
 
 def fill(graph: Graph, kept: Kept) -> None:
     """Give each kept tensor its values. One that has none yet gets NaN or 0, in place of what its memory held."""
     if not kept:
         return
-    unknown = _split(graph, kept)[1]
+    unknown = _dependence(graph, kept).unknown
     try:
         run_checked(pruned(graph, kept.keys() - unknown.keys()), {})
     finally:
@@ -48,7 +53,7 @@ def fill(graph: Graph, kept: Kept) -> None:
 
 def refuse_state(graph: Graph, kept: Kept) -> None:
     """Raise if a kept tensor depends on the arguments, or on a tensor that the function has written."""
-    unknown = _split(graph, kept)[1] if kept else {}
+    unknown = _dependence(graph, kept).unknown if kept else {}
     inputs = {value.buffer for value in graph.inputs}
     for buffer in reversed(kept):
         if buffer in inputs:
@@ -85,7 +90,7 @@ def refuse_change(first: Graph, first_kept: Kept, second: Graph, second_kept: Ke
             f"capture: each call of the function keeps a new tensor, made at {next(iter(second_kept)).line}, and uses "
             f"one that an earlier call kept; {STATE_ADVICE}"
         )
-    before, after = _outline(first, first_kept, named), _outline(second, second_kept, named)
+    before, after = _steps_of(first, first_kept, named), _steps_of(second, second_kept, named)
     if differing := (before - after) + (after - before):
         line = next(iter(differing)).line
         raise CaptureError(f"capture: the function's first and second call differ at {line}; call it once beforehand")
@@ -103,14 +108,14 @@ def _scalars(node: Node) -> str:
     return repr([each for name, each in node.keywords.items() if type(each) in (int, float, str) and name != "seed"])
 
 
-def _outline(graph: Graph, kept: Kept, named: Region) -> collections.Counter[_Step]:
+def _steps_of(graph: Graph, kept: Kept, named: Region) -> collections.Counter[_Step]:
     """What a call does besides making tables: each op on its arguments or on named memory, with that memory."""
 
     def places(values: Iterable[Value]) -> Hashable:
         return tuple((x.space, x.byte_offset) for x in _outside(values, kept) if named.meets(span_of(x)))
 
     visible = [value.buffer for value in (*graph.inputs, *graph.outputs)] + [x for x in graph.buffers if x.storage]
-    constant = set(_split(graph, kept)[0])
+    constant = set(_dependence(graph, kept).runnable_now)
     steps = (
         _Step(node.method.op.name, (places(node.values), _scalars(node)), node.line)
         for node in nodes_behind(graph, visible, kept)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Final, NamedTuple
 
@@ -17,7 +17,8 @@ from xnpy.tensor.tensor import Tensor
 _MOST_HOLDERS, _MOST_FROM_ONE = 5000, 256
 """A function may reach a whole application or a vocabulary, so the search ends after the nearest objects."""
 
-_LEAVES: Final = (str, bytes, int, float, type(None), ModuleType, Storage, Tensor)
+_PLAIN_VALUES: Final[frozenset[type]] = frozenset({str, bytes, int, float, type(None)})
+_LEAVES: Final[tuple[type, ...]] = (*_PLAIN_VALUES, ModuleType, Storage, Tensor)
 
 
 def _is_library(definition: Any) -> bool:
@@ -60,14 +61,19 @@ def _attributes(holder: object) -> dict[str, Any]:
     return found
 
 
+def _without_plain_values(entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A container may hold a whole corpus."""
+    return {key: value for key, value in entries if type(value) not in _PLAIN_VALUES}
+
+
 def _members(holder: Any) -> dict[Any, Any]:
     """What an object refers to, by name, key or position. None of the object's own code runs."""
     cls = type(holder)
     if issubclass(cls, dict):
-        return dict(list(dict.items(holder)))
+        return _without_plain_values(list(dict.items(holder)))
     for sequence in (list, tuple, collections.deque):
         if issubclass(cls, sequence):
-            return dict(enumerate(list(sequence.__iter__(holder))))
+            return _without_plain_values(enumerate(list(sequence.__iter__(holder))))
     if cls is MethodType:
         return {"self": holder.__self__, "__func__": holder.__func__}
     if cls is functools.partial:
@@ -98,7 +104,10 @@ class _Holder(NamedTuple):
     place: "tuple[_Holder, Any] | None"
 
     def route(self, key: Any) -> "list[tuple[_Holder, Any]]":
-        return [*(self.place[0].route(self.place[1]) if self.place else ()), (self, key)]
+        steps = [(self, key)]
+        while place := steps[-1][0].place:
+            steps.append(place)
+        return steps[::-1]
 
 
 def _is_same_view(x: Tensor[Any], y: object) -> bool:
@@ -121,7 +130,7 @@ class Names:
                     self._places.append((holder, key))
                 elif len(self._holders) < room and not issubclass(type(member), _LEAVES) and id(member) not in seen:
                     seen.add(id(member))
-                    if (members := _members(member)) or isinstance(member, dict):
+                    if (members := _members(member)) or issubclass(type(member), dict):
                         self._holders.append(_Holder(member, members, (holder, key)))
         self.memory = region_of(holder.members[key].storage for holder, key in self._places)
 
@@ -139,11 +148,13 @@ class Names:
         members_now: dict[int, tuple[Any, dict[Any, Any]]] = {}
         for holder, key in self._places:
             now, tensor = self._holders[0].value, holder.members[key]
+            if not in_use.meets(span_of(tensor.storage)):
+                continue
             for _, step in (route := holder.route(key)):
                 if id(now) not in members_now:
                     members_now[id(now)] = now, _members(now)
                 now = members_now[id(now)][1].get(step)
-            if not _is_same_view(tensor, now) and in_use.meets(span_of(tensor.storage)):
+            if not _is_same_view(tensor, now):
                 yield route
 
     def first_rebound(self, used: Collection[Storage]) -> str | None:

@@ -33,8 +33,9 @@ class Program:
         self._written = [buffer.storage for buffer in graph.write_counts if buffer.storage]
         self._memory = _outside_memory(value for node in graph.nodes for value in node.values)
         self._written_memory = _outside_memory(value for node in graph.nodes for value in node.writes)
-        has_company = len(graph.inputs) > 1 or bool(self._memory)
-        self.may_entangle = bool(self._written) or (any(self.is_written) and has_company)
+        has_other_operands = len(graph.inputs) > 1 or bool(self._memory)
+        self.may_entangle = bool(self._written) or (any(self.is_written) and has_other_operands)
+        """Whether `entangled` can ever find anything."""
 
     @functools.cached_property
     def schedule(self) -> Schedule:
@@ -83,4 +84,4 @@ class Program:
         for storage, is_written in zip(storages, self.is_written, strict=True):
             bystanders.report_use(storage, is_written=is_written)
         for storage in self._written:
-            bystanders.report_use(storage, is_written=True)
+            bystanders.report_state_updated(storage)

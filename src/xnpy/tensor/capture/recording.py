@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xnpy.core import bystanders, hooks, registry
+from xnpy.core.definition import signatures
 from xnpy.core.errors import CaptureError, XnpyError
 from xnpy.core.graph.graph import Buffer, Graph
 from xnpy.core.graph.strides import StridesMatter
@@ -54,15 +55,17 @@ def _record(
             # Perhaps only a cycle of garbage keeps them.
             gc.collect()
         graph, tables = _finish(tracer)
-        workers.refuse()
+        workers.raise_if_found()
         kept.fill(graph, tables)
     except BaseException as error:
         # The function may have cached a table before it failed, and the program will go on to use that.
         with contextlib.suppress(XnpyError):
             kept.fill(*_finish(tracer))
         if isinstance(error, Exception) and not isinstance(error, CaptureError):
-            workers.refuse()
+            workers.raise_if_found()
         raise
+    finally:
+        tracer.close()
     kept.refuse_state(graph, tables)
     if name := names.first_rebound(tracer.outside):
         complaint = CaptureError(
@@ -70,7 +73,7 @@ def _record(
         )
     elif line := workers.made_an_operand_at():
         complaint = refusal(line)
-    return Recording(graph, build_result, tracer.strides.matter, tables, complaint)
+    return Recording(graph, build_result, tracer.strides.where_they_matter, tables, complaint)
 
 
 def _record_steadily(function: Callable[..., Any], examples: Sequence[Tensor[Any]], layouts: list[Layout]) -> Recording:
@@ -97,11 +100,26 @@ def own_layout(x: Tensor[Any]) -> Layout:
     return dense(x.shape) if layout.is_contiguous else Layout(x.shape, layout.strides, layout.offset - layout.start)
 
 
+def _frozen_values(graph: Graph) -> set[str | bytes]:
+    """The host data and the numbers other than sizes. A function may come up with others each time it is called."""
+    data = [buffer.storage for buffer in graph.buffers if buffer.is_constant]
+    arrays = hooks.with_hook(hooks.Call.run, lambda: list(map(graph.backend.to_numpy, data)))
+    numbers = (
+        repr(value)
+        for node in graph.nodes
+        for name, value in node.keywords.items()
+        if type(value) in (int, float, bool) and not signatures[node.method.op.name].is_size(name)
+    )
+    return {*(array.tobytes() for array in arrays), *numbers}
+
+
 def record(function: Callable[..., Any], examples: Sequence[Tensor[Any]]) -> list[Recording]:
     """A recording for dense arguments, which any others can be copied to, after one for the examples' own strides."""
     recordings = [_record_steadily(function, examples, [dense(x.shape) for x in examples])]
     if not recordings[0].kept and not all(x.layout.is_contiguous for x in examples):
         # A function that cannot take these strides is still served by the dense recording.
         with contextlib.suppress(Exception):
-            recordings.insert(0, _record_steadily(function, examples, list(map(own_layout, examples))))
+            strided = _record_steadily(function, examples, list(map(own_layout, examples)))
+            if _frozen_values(strided.graph) == _frozen_values(recordings[0].graph):
+                recordings.insert(0, strided)
     return recordings

@@ -1,7 +1,10 @@
 """Matching the caller's tensors to a recording."""
 
+import os
+import threading
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 from xnpy.core.bystanders import watchers
 from xnpy.core.dtypes import ALL
@@ -31,7 +34,9 @@ class Replay:
         programs = [Program(recording, runner) for recording in recordings]
         self._usual, self._dense = programs[0], programs[-1]
         """For arguments with the examples' strides, and for dense ones. Mostly they are one."""
-        self._run = self._usual.schedule.run
+        self._run, self._needs_lock = self._usual.schedule.run, not self._usual.schedule.writes_only_results
+        self._lock = threading.Lock()
+        _replays.add(self)
         self._forms = list(zip(self._dtypes, self._usual.layouts, self._usual.is_written, strict=True))
 
     def __call__(self, *tensors: Tensor[Any]) -> Any:
@@ -53,10 +58,17 @@ class Replay:
                 spans.append(span_of(storage, 0, layout.stop))
         if spans and program.entangled(spans):
             return self._replay(tensors)
-        return program.build_result(self._run(*storages))
+        if not self._needs_lock:
+            return program.build_result(self._run(*storages))
+        with self._lock:
+            return program.build_result(self._run(*storages))
 
     def _replay(self, tensors: Sequence[Tensor[Any]]) -> Any:
         self._check(tensors)
+        with self._lock:
+            return self._run_on_any_layouts(tensors)
+
+    def _run_on_any_layouts(self, tensors: Sequence[Tensor[Any]]) -> Any:
         is_usual = self._usual is not self._dense and list(map(own_layout, tensors)) == self._usual.layouts
         program = self._usual if is_usual else self._dense
         for x, is_written in zip(tensors, program.is_written, strict=True):
@@ -102,3 +114,16 @@ class Replay:
         if is_entangled:
             needed = "contiguous to share memory with a tensor that is written (copy() parts them)"
             raise ArgumentError(needs("replay", f"argument {i}", needed, x.layout))
+
+
+_replays: Final[weakref.WeakSet[Replay]] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A forked child inherits a held lock without the thread that would release it."""
+    for replay in _replays:
+        replay._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -5,6 +5,7 @@ from typing import Final
 
 from xnpy.core import bystanders
 from xnpy.core.errors import CaptureError
+from xnpy.core.graph import schedule
 from xnpy.core.graph.tracing import Tracer, users_line
 from xnpy.core.spans import Region, Span, region_of, span_of
 from xnpy.core.storage import Storage
@@ -37,15 +38,21 @@ class Workers(bystanders.Watcher):
         if self._tracer.has_made(storage):
             self._caught_at = users_line()
             raise refusal(self._caught_at)
-        if self.saw_made(storage):
+        if self.has_accounted_for(storage):
             return False
-        if is_written:
+        # The ops that a replay's defaults are composed of come here too. The replay has reported its own writes.
+        if is_written and not schedule.is_running():
             self._written[span_of(storage)] = storage, users_line()
         buffer, is_named = self._tracer.outside.get(storage), self._named.meets(span_of(storage))
         is_stale = buffer is not None and self._tracer.write_counts[buffer] > 0
         if (is_stale or (is_written and is_named)) and self._is_awaited():
             self._caught_at = users_line()
         return is_named
+
+    def sees_state_updated(self, storage: Storage) -> None:
+        # One thread may serve a model while another captures it, so here a write alone does not show a worker.
+        if (storage in self._tracer.outside or self._named.meets(span_of(storage))) and self._is_awaited():
+            self._caught_at = users_line()
 
     def _is_awaited(self) -> bool:
         """Whether the traced thread is now starting or joining a thread, or waiting for a pool."""
@@ -56,15 +63,20 @@ class Workers(bystanders.Watcher):
             frame = frame.f_back
         return False
 
-    def refuse(self) -> None:
-        """Raise if there was a worker. The function may have gone on without ever seeing the worker's own error."""
+    def raise_if_found(self) -> None:
+        """The function may have gone on without ever seeing a worker's own error."""
         if self._caught_at:
             raise refusal(self._caught_at)
         used = region_of(self._tracer.outside)
         for span, (_, line) in list(self._written.items()):
             if used.meets(span):
-                raise refusal(line)
+                raise CaptureError(
+                    f"capture: another thread wrote at {line} to a tensor that the function uses. If that is a part of "
+                    "the function's work, run it on the thread that captures; if not, hold it back meanwhile"
+                )
 
     def made_an_operand_at(self) -> str | None:
         """Where the function used a tensor that another thread had just made. Once, that may be a shared table."""
-        return next((buffer.line for storage, buffer in self._tracer.outside.items() if self.saw_made(storage)), None)
+        return next(
+            (buffer.line for storage, buffer in self._tracer.outside.items() if self.has_accounted_for(storage)), None
+        )
