@@ -22,12 +22,15 @@ class Walk(NamedTuple):
     axes: tuple[tuple[int, ...], ...]
     """Innermost first. Each is the axis's length, then every operand's stride."""
 
-    def addresses(self, buffers: tuple[Storage, ...]) -> list[int]:
+    def addresses(self, buffers: tuple[Storage, ...]) -> tuple[int, int, int, int]:
         """Of each operand's first element, for storages whose `byte_offset` is an address."""
-        return [
-            buffer.byte_offset + offset * buffer.dtype.itemsize
-            for buffer, offset in zip(buffers, self.offsets, strict=True)
-        ]
+        (dst, a, b, c), offsets = buffers, self.offsets
+        return (
+            dst.byte_offset + offsets[0] * dst.dtype.itemsize,
+            a.byte_offset + offsets[1] * a.dtype.itemsize,
+            b.byte_offset + offsets[2] * b.dtype.itemsize,
+            c.byte_offset + offsets[3] * c.dtype.itemsize,
+        )
 
 
 def walk_of(*layouts: Layout) -> Walk:

@@ -7,6 +7,7 @@ Python code, so it would now and then be lost there. What is dropped often there
 import atexit
 import functools
 import itertools
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, Final, Generic, TypeVar
@@ -16,9 +17,12 @@ import numpy as np
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
+calling: Final = types.MethodType
+"""`calling(function, argument)` is a builtin like `partial`, and quicker to make, which every allocation does."""
+
 
 class Lease:
-    """A hold on memory. Set `__del__` on the instance, to a builtin such as `partial(queue.append, address)`."""
+    """A hold on memory. Set `__del__` on the instance, to a builtin such as `calling(queue.append, address)`."""
 
     __slots__ = ("__del__",)
     __del__: Callable[[], object]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import os
 import threading
 from typing import Any, Final, final
@@ -14,7 +13,7 @@ import numpy as np
 from xnpy.backends.settings import megabytes
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType
-from xnpy.core.lifetime import Lease, out_of_cycles
+from xnpy.core.lifetime import Lease, calling, out_of_cycles
 from xnpy.core.storage import Storage
 
 _ALIGNMENT: Final = 64
@@ -97,7 +96,7 @@ class _Cache:
             return block.address, block
         # When the last storage lets go of the lease, the block joins the queue, with a None for each further place.
         lease = Lease()
-        lease.__del__ = functools.partial(self._dropped.extend, (block,) + (None,) * ((size - 1) // _PLACE_BYTES))
+        lease.__del__ = calling(self._dropped.extend, (block,) + (None,) * ((size - 1) // _PLACE_BYTES))
         return block.address, lease
 
     def _allocate(self, size: int) -> Block:
@@ -106,7 +105,7 @@ class _Cache:
             with contextlib.suppress(MemoryError):
                 block, lease = Block(size), Lease()
                 block.counter = out_of_cycles(lease)
-                lease.__del__ = functools.partial(self._released.append, size)
+                lease.__del__ = calling(self._released.append, size)
                 self.reserved += size
                 return block
             self.shrink(0)

@@ -1,7 +1,6 @@
 """A stream's memory: allocating and freeing in its order, and returning what other libraries lent."""
 
 import contextlib
-import functools
 from typing import Final
 
 from xnpy.backends.cuda import driver
@@ -10,7 +9,7 @@ from xnpy.backends.cuda.dropped import Dropped, Memory, Quarantine, drain
 from xnpy.backends.cuda.order import Queue
 from xnpy.backends.cuda.pool import Pool
 from xnpy.core.errors import OutOfMemoryError
-from xnpy.core.lifetime import Lease
+from xnpy.core.lifetime import Lease, calling
 
 _SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
 _RECENT_BLOCKS, _RECENT_BYTES = 4, 8 << 20
@@ -38,7 +37,7 @@ class Hold(Lease):
 
     def share(self) -> None:
         """Note that other streams may use the memory from now on, so that dropping it puts it in quarantine."""
-        self.__del__ = functools.partial(self.stream.quarantine.dropped.append, self.memory)
+        self.__del__ = calling(self.stream.quarantine.dropped.append, self.memory)
 
 
 class Allocator(Queue):
@@ -66,14 +65,14 @@ class Allocator(Queue):
             memory = self._take(size)
         hold = Hold()
         hold.memory, hold.stream = memory, self
-        hold.__del__ = functools.partial((self._dropped.blocks if spares is None else spares).append, memory)
+        hold.__del__ = calling((self._dropped.blocks if spares is None else spares).append, memory)
         return hold
 
     def borrow(self, keeper: object, size: int) -> Hold:
         """A hold on another library's memory, which goes back once the kernels that use it have run."""
         hold = Hold()
         hold.memory, hold.stream = (0, size, keeper), self
-        hold.__del__ = functools.partial(self._dropped.loans.append, hold.memory)
+        hold.__del__ = calling(self._dropped.loans.append, hold.memory)
         return hold
 
     def _take(self, size: int) -> Memory:

@@ -72,10 +72,8 @@ def full(
     shape: Ints, fill_value: Scalar, *, dtype: DType | None = None, device: Backend[S] | str | None = None
 ) -> Tensor[S]:
     """A tensor of one value, whose type gives the default dtype."""
-    layout, dtype = (
-        dense(arguments.ints("full", "shape", shape, 0)),
-        _checked_dtype("full", dtype, _natural_dtype(fill_value)),
-    )
+    layout = dense(arguments.ints("full", "shape", shape, 0))
+    dtype = _natural_dtype(fill_value) if dtype is None else _checked_dtype("full", dtype, dtype)
     return wrap(
         resolve(device).cst(dtype, value=as_element("full", "fill_value", fill_value, dtype), count=layout.size), layout
     )
