@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO, cast
@@ -39,7 +40,11 @@ class _Line(logging.Handler):
             self._write("\n")
 
     def _write(self, text: str) -> None:
-        print(text, end="", file=self._stream, flush=True)
+        try:
+            print(text, end="", file=self._stream, flush=True)
+        except OSError:
+            # The program goes on without the line. That stays in the buffer, so the flush at exit would fail too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
 class _Watched:
@@ -58,6 +63,9 @@ class _Watched:
 
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
+    if sys.stderr is None:
+        yield
+        return
     logger, line = logging.getLogger("xnpy.compile"), _Line(sys.stderr)
     logger.addHandler(line)
     logger.setLevel(logging.INFO)
@@ -67,5 +75,6 @@ def shown() -> Iterator[None]:
         if sys.stderr.isatty():
             stack.enter_context(contextlib.redirect_stderr(cast(TextIO, _Watched(sys.stderr, line.make_way))))
             # Even a piped stdout may reach the same terminal, as through `tee`.
-            stack.enter_context(contextlib.redirect_stdout(cast(TextIO, _Watched(sys.stdout, line.make_way))))
+            if sys.stdout is not None:
+                stack.enter_context(contextlib.redirect_stdout(cast(TextIO, _Watched(sys.stdout, line.make_way))))
         yield

@@ -2,10 +2,11 @@
 
 import io
 import logging
+import sys
 import textwrap
 
 import pytest
-from support import ROOT, python
+from support import ROOT, python, run_on_checkout
 
 from parts import compile_progress
 
@@ -22,6 +23,20 @@ def test_a_log_gets_one_line_from_a_cold_start_and_none_from_a_warm_one(tmp_path
     cold, warm = (python("-c", textwrap.dedent(code), cwd=ROOT, XNPY_CACHE_DIR=tmp_path) for _ in range(2))
     assert len(list(tmp_path.glob("cpu/*"))) > 1
     assert (cold.returncode, cold.stderr, warm.returncode, warm.stderr) == (0, f"{NOTICE}\n", 0, "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_stderr_may_be_closed_or_full(tmp_path, redirection):
+    code = """
+        import sys, xnpy
+        sys.path.append("examples")
+        from parts import program
+        program.run(lambda options: print((xnpy.ones(1, device="cpu") * 2).tolist()), program.parser_for(None, ""))
+    """
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", sys.executable, "-c", textwrap.dedent(code)]
+    done = run_on_checkout(command, cwd=ROOT, XNPY_CACHE_DIR=tmp_path, PYTHONUNBUFFERED="")
+    assert (done.returncode, done.stdout) == (0, "[2.0]\n")
 
 
 class Terminal(io.StringIO):
@@ -49,3 +64,10 @@ def test_on_a_terminal_the_line_counts_and_overwrites_none_of_the_programs_text(
             else:
                 print(event, end="")
     assert [line.split("\r")[-1] for line in terminal.getvalue().split("\n")] == screen
+
+
+def test_stdout_may_be_closed_beside_a_terminal(monkeypatch, caplog):
+    monkeypatch.setattr("sys.stdout", None)
+    monkeypatch.setattr("sys.stderr", Terminal())
+    with caplog.at_level(logging.INFO, "xnpy.compile"), compile_progress.shown():
+        print("lost")

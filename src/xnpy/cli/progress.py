@@ -1,14 +1,26 @@
 """Progress on stderr: a bar in a terminal, and a line for each tenth in a log."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
+
+
+def _log(line: str) -> None:
+    """The work goes on even if stderr is closed or cannot be written."""
+    if sys.stderr is None:
+        return
+    try:
+        print(line, file=sys.stderr, flush=True)
+    except OSError:
+        # The line stays in the buffer, so the flush at exit would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 @contextlib.contextmanager
 def progress(total: int) -> Iterator[Callable[[str], None]]:
     """Yields a function to call with the name of each finished step."""
-    if sys.stderr.isatty():
+    if sys.stderr is not None and sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import Progress
 
@@ -22,6 +34,6 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
         nonlocal done
         done += 1
         if total >= 100 and done * 10 // total > (done - 1) * 10 // total:
-            print(f"{done}/{total} {step}", file=sys.stderr, flush=True)
+            _log(f"{done}/{total} {step}")
 
     yield advance
