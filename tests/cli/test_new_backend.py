@@ -162,3 +162,12 @@ def test_a_failed_write_leaves_nothing(empty_folder, monkeypatch, capsys):
     assert main(["new-backend", "device"]) == 2
     assert "No space left" in capsys.readouterr().err
     assert os.listdir() == []
+
+
+def test_a_folder_that_cannot_be_written_is_reported_by_the_name_given(empty_folder, monkeypatch, capsys):
+    def refuse(path, **options):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    assert main(["new-backend", "device"]) == 2
+    assert capsys.readouterr().err == "xnpy: new-backend: cannot make device: Permission denied\n"

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Final
 
-from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.errors import ArgumentError, FileWriteError, needs
 from xnpy.core.registry import RESERVED_NAMES
 
 _LONGEST_NAME: Final = 32
@@ -41,6 +41,8 @@ def _write(folder: Path, files: dict[str, str]) -> None:
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             (draft / path).write_text(text, encoding="utf-8")
         draft.rename(folder)
+    except OSError as error:
+        raise FileWriteError(f"new-backend: cannot make {folder}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
