@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from xnpy.backends.settings import megabytes
+from xnpy.core.errors import DriverError
 from xnpy.core.whole_file.drafts import drafting
 
 _DIGEST_BYTES: Final = 32
@@ -24,7 +25,8 @@ def digest(parts: Iterable[str | bytes]) -> str:
 def cache_folder() -> Path | None:
     """XNPY_CACHE_DIR, else xnpy in the user's cache folder; None if the user has no home."""
     if chosen := os.environ.get("XNPY_CACHE_DIR"):
-        return Path(chosen)
+        expanded = os.path.expanduser(chosen)
+        return None if expanded.startswith("~") else Path(expanded)
     import platformdirs
 
     try:
@@ -33,6 +35,13 @@ def cache_folder() -> Path | None:
         return None
     # Without a home, some versions leave "~" as it is, which would make a folder of that name here.
     return folder if folder.is_absolute() else None
+
+
+def unwritable() -> DriverError:
+    """The error for a program whose whole job is to fill the cache."""
+    if (folder := cache_folder()) is None:
+        return DriverError("there is no home folder for the kernel cache; set XNPY_CACHE_DIR to a full path")
+    return DriverError(f"the kernel cache {folder} cannot be written, or XNPY_CACHE_LIMIT_MB is too small")
 
 
 class DiskCache:
@@ -77,6 +86,14 @@ class DiskCache:
             if self._unpruned >= self.limit // 8:
                 self._unpruned = 0
                 _prune(self.folder, self.limit - self.limit // 8)
+
+    def require_writable(self) -> None:
+        """Raise unless an entry that is written can be read back."""
+        key = f"probe-{os.urandom(8).hex()}"
+        self.write(key, b"")
+        if self.folder is None or self.read(key) is None:
+            raise unwritable()
+        (self.folder / (key + _SUFFIX)).unlink(missing_ok=True)
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from xnpy.backends.cpu import compiler
 from xnpy.backends.cpu.kernel_cache import Instance, KernelCache, complete_targets
-from xnpy.backends.disk_cache import cache_folder
-from xnpy.core.errors import DriverError
+from xnpy.backends.disk_cache import unwritable
 from xnpy.kernels.cpu.target import Target
 
 
@@ -17,7 +16,7 @@ def precompile(instances: Sequence[Instance], target: Target) -> Iterator[str]:
         yield instance.name
     # The cache ignores a failed write and drops entries when it is full, so only reading them back is proof.
     if all(cache.read(instance) for instance in instances):
-        cache.mark_complete()
+        cache.mark_complete(instances)
         if target in complete_targets():
             return
-    raise DriverError(f"the kernel cache {cache_folder()} cannot be written, or XNPY_CACHE_LIMIT_MB is too small")
+    raise unwritable()

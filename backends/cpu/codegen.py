@@ -22,13 +22,22 @@ _shared_machine = functools.cache(target_machine)
 
 
 def object_file(ir: str, target: Target) -> bytes:
+    """Raises RuntimeError for IR that is not valid."""
     machine = _shared_machine(target)
     module = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{ir}')
     module.triple = machine.triple
     module.verify()
+    _check_intrinsics(module)
     _optimise(module, machine)
     code: bytes = machine.emit_object(module)
     return code
+
+
+def _check_intrinsics(module: Any) -> None:
+    """LLVM gives attributes to each intrinsic that it knows. It would compile any other as a call to address 0."""
+    for function in module.functions:
+        if function.name.startswith("llvm.") and not any(function.attributes):
+            raise RuntimeError(f"LLVM has no intrinsic {function.name}")
 
 
 def _optimise(module: Any, machine: Any) -> None:

@@ -5,17 +5,19 @@ import importlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Final, NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
 
 from xnpy.backends.cpu import codegen
-from xnpy.backends.cpu.kernel_cache import Compiled, Instance, KernelCache
+from xnpy.backends.cpu.kernel_cache import Compiled, Instance, KernelCache, require_unchanged_sources
 from xnpy.backends.cpu.selection import selected
 from xnpy.backends.gate import Gate
 from xnpy.core.interrupts import shielded
 from xnpy.kernels.cpu.signature import Signature
+from xnpy.kernels.cpu.target import Target
 
 T = TypeVar("T")
 
@@ -56,16 +58,27 @@ class _Loader:
 _loader: Final = functools.cache(_Loader)
 
 
-def _compile(instance: Instance, cache: KernelCache) -> Compiled:
-    from xnpy.kernels.cpu.frontend import translate
+def compile_kernel(function: FunctionType, choices: Mapping[str, object], target: Target, symbol: str) -> Compiled:
+    from xnpy.kernels.cpu.frontend import Source, translate
 
+    ir, signature, cycles = translate(function, choices, target, symbol)
+    try:
+        return Compiled(codegen.object_file(ir, target), symbol, signature, cycles)
+    except RuntimeError as error:
+        raise Source(function).refusal(f"this kernel, or what it calls, gives invalid code: {error}".strip()) from None
+
+
+def _compile(instance: Instance, cache: KernelCache) -> Compiled:
     started, symbol = time.perf_counter(), f"xnpy_{cache.key(instance)}"
     family, name = instance.name.split(".")
-    function = getattr(importlib.import_module(f"xnpy.kernels.cpu.{family}"), name)
-    ir, signature, cycles = translate(function, dict(instance.choices), cache.target, symbol)
-    code = codegen.object_file(ir, cache.target)
+    try:
+        function = getattr(importlib.import_module(f"xnpy.kernels.cpu.{family}"), name)
+        compiled = compile_kernel(function, dict(instance.choices), cache.target, symbol)
+    finally:
+        # A mix of old and new files may also fail in any way, and this error says why.
+        require_unchanged_sources()
     _log.info("compiled the CPU kernel %s in %.2f s", instance.name, time.perf_counter() - started)
-    return Compiled(code, symbol, signature, cycles)
+    return compiled
 
 
 def _with_llvm(work: Callable[[], T]) -> T:

@@ -98,6 +98,10 @@ def _disk() -> DiskCache:
     return DiskCache("cuda")
 
 
+def require_writable_cache() -> None:
+    _disk().require_writable()
+
+
 @functools.cache
 def _build(file: str, architecture: str) -> str:
     return digest([*with_headers(file), *_options(architecture), str(nvrtc_version())])

@@ -15,7 +15,7 @@ def _block_sizes() -> str:
 
 @functools.cache
 def sources() -> dict[str, bytes]:
-    """Every .cu file and header by name."""
+    """Every .cu file and header by name. They are read once, so a cache key and its compile see the same text."""
     folder = Path(next(iter(kernel_files.__path__)))
     on_disk = {path.name: path.read_bytes() for path in sorted(folder.glob("*.cu*"))}
     return {**on_disk, "block_sizes.cuh": _block_sizes().encode()}

@@ -11,9 +11,10 @@
 
 The language is a subset of Python: numbers, vectors, pointers and tuples of them; `if`, `while` and `for` over a
 `range`; and calls. What is known while compiling is computed then, and a branch that it rules out is not translated.
+A plain function runs once, even in a loop or a branch, so it must keep no state between its calls.
 """
 
 from xnpy.kernels.cpu.frontend.entry import Translation, translate
-from xnpy.kernels.cpu.frontend.source import KernelError
+from xnpy.kernels.cpu.frontend.source import KernelError, Source
 
-__all__ = ["KernelError", "Translation", "translate"]
+__all__ = ["KernelError", "Source", "Translation", "translate"]

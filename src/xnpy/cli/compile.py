@@ -43,10 +43,11 @@ def _run_every_cpu_kernel() -> None:
 
 
 def _compile_for_cpu(names: list[str]) -> None:
-    from xnpy.backends.cpu import catalog, compiler, selection, targets
+    from xnpy.backends.cpu import catalog, compiler, kernel_cache, selection, targets
 
     wanted = [targets.named(name, "compile", "--target") for name in names]
     wanted = wanted or [selection.requested() or targets.native()]
+    kernel_cache.require_writable()
     # Every target has the same kernels, so any that runs here can list them.
     runnable = [target for target in wanted if not targets.lacking(target)]
     selection.select_if_open(runnable[0] if runnable else targets.native(), "being built")
@@ -74,6 +75,7 @@ def run(options: argparse.Namespace) -> int:
         if architecture == "cpu":
             _compile_for_cpu(options.target)
             continue
+        compiler.require_writable_cache()
         with progress(len(catalog.kernels())) as advance:
             for kernel in catalog.precompile(architecture, threads=os.cpu_count() or 1):
                 advance(kernel)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import output_of, python
+from support import output_of, package_with_dtypes, python
 
 import xnpy
 from xnpy import nn
@@ -197,7 +197,31 @@ def test_the_cache_folder_is_the_users_and_without_a_home_there_is_none(tmp_path
     os.environ.pop("HOME", None)
     pwd.getpwuid = {}.__getitem__"""
     assert output_of(homeless + ADD, **unset) == "[2.0, 4.0] True"
+    assert output_of(homeless + ADD, XNPY_CACHE_DIR="~/kernels", cwd=tmp_path) == "[2.0, 4.0] True"
+    tilde = {"XNPY_CACHE_DIR": "~/.cache/xnpy", "HOME": tmp_path / "home", "cwd": tmp_path}
+    assert output_of(ADD, **tilde) == "[2.0, 4.0] False"
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
+
+
+@pytest.mark.parametrize("edit", ["Function(operator.__sub__,", "Function(("])
+def test_nothing_is_compiled_once_the_kernels_files_have_changed(tmp_path, edit):
+    code = f"""
+        import pathlib, xnpy
+        x = xnpy.asarray([5.0])
+        file = pathlib.Path(xnpy.__file__).parent / "kernels/cpu/functions.py"
+        original = file.read_text()
+        for text in (original.replace("Function(operator.add,", "{edit}"), original):
+            file.write_text(text)
+            try:
+                x + x
+            except xnpy.DriverError as error:
+                print(error)
+    """
+    copy = {"PYTHONPATH": package_with_dtypes(tmp_path), "XNPY_CACHE_DIR": tmp_path / "cache"}
+    assert output_of(code, **copy).splitlines() == 2 * [
+        "xnpy's files changed while this program was running; restart it"
+    ]
+    assert output_of(ADD, **copy) == "[2.0, 4.0] True"
 
 
 def test_a_launch_takes_its_arguments_by_name_only():

@@ -114,6 +114,7 @@ def test_a_bad_target_is_refused_when_the_backend_starts(name, problem):
     done = python("-c", MACHINE.format(hidden=WITHOUT_AVX512) + "import xnpy; xnpy.ones(1)", XNPY_CPU_TARGET=name)
     assert done.returncode == 1 and "LLVM" not in done.stderr
     assert f"ArgumentError: environment: XNPY_CPU_TARGET {problem}" in done.stderr
+    assert "BackendUnavailableError" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -128,4 +129,12 @@ def test_a_bad_call_of_compile_is_refused(arguments, problem):
 def test_a_cache_that_keeps_nothing_is_reported_and_not_marked():
     done = command("compile", "cpu", "--target=generic", XNPY_CACHE_LIMIT_MB=0)
     assert done.returncode == 1 and "XNPY_CACHE_LIMIT_MB is too small" in done.stderr
+    assert "(native)" in start()
+
+
+@pytest.mark.parametrize("lost", [slice(1), slice(None)])
+def test_a_target_that_has_lost_kernels_is_passed_over(cache, lost):
+    build("generic")
+    for path in list(cache.glob("cpu/*"))[lost]:
+        path.unlink()
     assert "(native)" in start()

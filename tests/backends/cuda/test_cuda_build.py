@@ -5,7 +5,7 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT, output_of, python
+from support import ROOT, output_of, package_with_dtypes, python
 
 import xnpy
 from xnpy.backends.cuda import CudaBackend, CudaKernel, arguments, compiler, declarations, im2col
@@ -110,6 +110,18 @@ def test_kernels_are_cached_on_disk_for_each_architecture(nvrtc, tmp_path):
         "compiled" in output_of(code.format(name), XNPY_CACHE_DIR=tmp_path) for name in ("sm_90", "sm_90", "sm_80")
     ]
     assert compiled == [True, False, True]
+
+
+def test_a_kernel_is_compiled_from_the_text_that_its_key_was_made_from(nvrtc, tmp_path):
+    code = """
+        import pathlib, xnpy
+        from xnpy.backends.cuda import compiler
+        compiler.cached_instance("resampling.cu", "upsample<uint8>", "sm_90")
+        for file in pathlib.Path(xnpy.__file__).parent.glob("kernels/cuda/*.cu*"):
+            file.write_text("#error changed")
+        compiler.cached_instance("resampling.cu", "upsample<uint16>", "sm_90")
+    """
+    assert output_of(code, PYTHONPATH=package_with_dtypes(tmp_path), XNPY_CACHE_DIR=tmp_path / "cache") == ""
 
 
 def test_without_the_extra_the_cpu_works_and_cuda_says_what_to_install():
