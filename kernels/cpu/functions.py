@@ -8,7 +8,7 @@ from typing import Final
 
 from xnpy.kernels.cpu import transcendental
 from xnpy.kernels.cpu.lanes import fma, maximum, minimum
-from xnpy.kernels.cpu.language import Vec, libm, select
+from xnpy.kernels.cpu.language import Vec, constant, libm, select
 
 _CHEAP: Final = 0.3
 _POLYNOMIAL: Final = 2.0
@@ -26,11 +26,15 @@ class Function:
     """Whether each step waits so long for the one before that two vectors take little more time than one."""
 
 
+def _sign(x: Vec) -> Vec:
+    return select(x > 0, 1, select(x < 0, -1, x) if x.is_float or x.is_signed else x)
+
+
 def _divide(lhs: Vec, rhs: Vec) -> Vec:
     if lhs.is_float:
         return lhs / rhs
     # The processor traps on x / 0 and on MIN / -1.
-    negates = rhs.equals(-1) & lhs.is_signed
+    negates = rhs.equals(-1) if rhs.is_signed else constant(False, "mask", rhs.lanes)
     quotient = lhs / select(rhs.equals(0) | negates, 1, rhs)
     return select(rhs.equals(0), 0, select(negates, -lhs, quotient))
 
@@ -47,7 +51,7 @@ FUNCTIONS: Final = {
     "copy": Function(lambda x: x),
     "abs": Function(abs),
     "neg": Function(operator.neg),
-    "sign": Function(lambda x: select(x > 0, 1, select(x < 0, -1, x))),
+    "sign": Function(_sign),
     "sqr": Function(lambda x: x * x),
     "sqrt": Function(lambda x: x.intrinsic("sqrt")),
     "rsqrt": Function(lambda x: 1.0 / x.intrinsic("sqrt")),

@@ -58,7 +58,7 @@ def _totals(scratch: Pointer, src: Pointer) -> Pointer:
 
 
 def _finish(kind: str, total: Any, dim: int) -> Any:
-    return total / dim if kind == "mean" else total
+    return total / as_vec(dim).to(total.dtype) if kind == "mean" else total
 
 
 @helper

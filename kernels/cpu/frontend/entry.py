@@ -9,7 +9,7 @@ from typing import Annotated, Any, Final, NamedTuple
 from xnpy.kernels.cpu.frontend.helpers import Helpers
 from xnpy.kernels.cpu.frontend.source import Source
 from xnpy.kernels.cpu.frontend.statements import Body
-from xnpy.kernels.cpu.frontend.values import Value, tuple_like
+from xnpy.kernels.cpu.frontend.values import Value, require_immutable, tuple_like
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.declarations import REST, Chosen, role_of
 from xnpy.kernels.cpu.language.encodings import ENCODINGS
@@ -45,13 +45,13 @@ def translate(function: FunctionType, choices: Mapping[str, object], target: Tar
     module = ir.Module(target)
     helpers = Helpers(module)
     with ir.writing(module) as entry:
-        own = declaration.unpack(Pointer("%block", "int64"))
-        leading = Vec("%start", "int64"), Vec("%stop", "int64"), Pointer("%scratch", "uint8")
-        result = Body(source, helpers.call).translate([*leading, *own])
+        block, scratch = Pointer(entry.new_name(), "int64"), Pointer(entry.new_name(), "uint8")
+        start, stop = Vec(entry.new_name(), "int64"), Vec(entry.new_name(), "int64")
+        result = Body(source, helpers.call).translate([start, stop, scratch, *declaration.unpack(block)])
     if result is not None:
         raise source.refusal("a kernel cannot return a value")
     helpers.define()
-    entry.define(f"void @{symbol}(ptr %block, i64 %start, i64 %stop, ptr %scratch)")
+    entry.define(f"void @{symbol}({block.typed}, {start.typed}, {stop.typed}, {scratch.typed})")
     return Translation(str(module), signature, module.cycles)
 
 
@@ -79,6 +79,7 @@ class _Declaration:
         if name not in self._choices:
             raise TypeError(f"the kernel needs a choice of `{name}`")
         self._unused.discard(name)
+        require_immutable(self._choices[name])
         return self._choices[name]
 
     def _declare(self, name: str, annotation: Any) -> None:

@@ -101,7 +101,7 @@ class Expressions:
         if role_of(function) == "kernel":
             raise TypeError("a kernel cannot be called: move what it shares into a @helper")
         if role_of(function) == "helper":
-            return self._call_helper(function, _in_order(function, arguments, keywords))
+            return self._call_helper(function.__wrapped__, _in_order(function.__wrapped__, arguments, keywords))
         if isinstance(function, FunctionType | MethodType):
             return function(*arguments, **keywords)
         if function in operators.BUILTINS and not keywords:

@@ -1,7 +1,14 @@
 """Arithmetic and comparisons in kernels and helpers.
 
-Two scalars follow Python: integers become int64, `/` gives a float, `//` and `%` round down, and a mix with a float
-becomes float64. A vector follows the vector language, where a scalar takes the vector's dtype.
+Two scalars are promoted much as in Python: integers become int64, `/` gives a float, `//` and `%` round down, and a mix
+with a float becomes float64. A vector follows the vector language, where a scalar takes the vector's dtype. A constant
+that does not fit its dtype is refused. But nothing is checked at run time, so unlike in Python:
+
+- Overflow of int64 is undefined. That includes the step that ends a `range`, and `-2**63` with `//` or `%` by -1.
+- So are `//` and `%` by 0, and a shift by a negative count or by the dtype's width or more.
+- `<<` drops the bits that it shifts out, two uint64 wrap, and two float32 give a float32.
+- An integer that meets a float, or `/`, is first rounded to float64, in a comparison too.
+- `/` by 0 and the root of a negative number give infinity or NaN, and a `range` with a step of 0 is empty.
 """
 
 import ast
@@ -34,6 +41,8 @@ _INDEX_ARITHMETIC: Final = {"+": "add", "-": "sub", "*": "mul"}
 def binary(node: ast.operator | ast.cmpop, lhs: Value, rhs: Value) -> Value:
     symbol, in_python = _OPERATORS[type(node)]
     if is_constant(lhs) and is_constant(rhs):
+        return in_python(lhs, rhs)
+    if symbol in ("is", "is not") and (lhs is None or rhs is None):
         return in_python(lhs, rhs)
     if symbol == "+" and isinstance(lhs, Pointer) and is_number(rhs):
         return lhs + rhs
@@ -92,7 +101,7 @@ def floored_division(lhs: Value, rhs: Value) -> tuple[Vec, Vec]:
         raise ZeroDivisionError("division by zero")
     if isinstance(rhs, int) and rhs > 0 and rhs.bit_count() == 1:
         return dividend >> (rhs.bit_length() - 1), dividend & (rhs - 1)
-    quotient = dividend / divisor
+    quotient = operate("/", dividend, divisor)
     remainder = dividend.like(ir.compute(f"srem {dividend.typed}, {divisor.name}"))
     # The processor rounds towards zero, which is up if the remainder's sign is not the divisor's.
     rounded_up = remainder.differs(0) & ((remainder ^ divisor) < 0)
@@ -108,7 +117,8 @@ def unary(node: ast.unaryop, operand: Value) -> Value:
     if isinstance(node, ast.UAdd):
         return operand
     if isinstance(node, ast.Invert):
-        return binary(ast.BitXor(), operand, -1)
+        is_unsigned_vector = _is_vector(operand) and not operand.is_signed
+        return binary(ast.BitXor(), operand, (1 << operand.bits) - 1 if is_unsigned_vector else -1)
     return -operand if is_constant(operand) or operand.is_float else binary(ast.Sub(), 0, operand)
 
 
@@ -133,13 +143,18 @@ def _best(symbol: str, first: Value, *others: Value) -> Vec:
     return best
 
 
+def _magnitude(x: Operand) -> Vec:
+    number = as_vec(x)
+    return abs(number if number.is_float or number.lanes > 1 or number.bits == 64 else number.to("int64"))
+
+
 def _square_root(x: Operand) -> Vec:
     number = as_vec(x)
     return (number if number.is_float else number.to("float64")).intrinsic("sqrt")
 
 
 BUILTINS: Final[dict[object, Callable[..., Value]]] = {
-    abs: abs,
+    abs: _magnitude,
     divmod: floored_division,
     math.sqrt: _square_root,
     max: lambda *values: _best(">", *values),

@@ -39,8 +39,10 @@ class Source:
         self.function = function
         self.file, line = function.__code__.co_filename, function.__code__.co_firstlineno
         definitions = _definitions("".join(linecache.getlines(self.file, function.__globals__)))
+        place = Place(self.file, line, function.__name__)
+        if function.__code__.co_name == "<lambda>":
+            raise KernelError("a kernel or helper must be a `def`", [place])
         if line not in definitions or definitions[line].name != function.__code__.co_name:
-            place = Place(self.file, line, function.__name__)
             raise KernelError("a kernel is compiled from its source file, which is missing or has changed", [place])
         self.tree = definitions[line]
 
@@ -65,19 +67,21 @@ class Source:
 @functools.cache
 def _definitions(text: str) -> dict[int, ast.FunctionDef]:
     """A file's functions by the line that they start on, which is that of their first decorator."""
-    found, bodies = {}, [ast.parse(text).body]
-    while bodies:
-        for node in bodies.pop():
-            bodies.append(getattr(node, "body", []))
-            if isinstance(node, ast.FunctionDef):
-                found[node.decorator_list[0].lineno if node.decorator_list else node.lineno] = node
+    found = {}
+    nodes: list[ast.AST] = [ast.parse(text)]
+    while nodes:
+        node = nodes.pop()
+        # Expressions are most of a file, and hold no `def`.
+        nodes += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+        if isinstance(node, ast.FunctionDef):
+            found[node.decorator_list[0].lineno if node.decorator_list else node.lineno] = node
     return found
 
 
 def _problem(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "a kernel cannot use recursion that depends on run-time values"
-    return f"there is no entry {error}" if isinstance(error, KeyError) else str(error)
+    return f"there is no entry {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
 
 
 def _plain_functions(error: Exception) -> list[Place]:

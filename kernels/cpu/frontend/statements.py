@@ -72,6 +72,8 @@ class Body:
                 self._update(target, operator, expression)
             case ast.If():
                 return self._if(node)
+            case ast.While(ast.Constant()):
+                raise SyntaxError("a kernel cannot use this syntax: `while` on a constant; give the loop a condition")
             case ast.While(test, body, orelse=[]):
                 self._loop(lambda: self._expressions.condition(test), body)
             case ast.For(orelse=[]):
@@ -95,8 +97,6 @@ class Body:
 
     def _assign(self, target: ast.expr, value: Value) -> None:
         match target:
-            case ast.Name("_"):
-                pass
             case ast.Name(name):
                 self._variables.write(name, value)
             case ast.Tuple(targets):
@@ -152,7 +152,7 @@ class Body:
             index = counter.read(1)
             if isinstance(step, int):
                 return index < stop if step > 0 else index > stop
-            return select(step > 0, index < stop, index > stop)
+            return select(step > 0, index < stop, (step < 0) & (index > stop))
 
         self._loop(
             goes_on,

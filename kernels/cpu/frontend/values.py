@@ -1,11 +1,14 @@
 """What an expression can give, and its type.
 
 A value is a `Vec` or a `Pointer`, which exist at run time; a tuple of values; or any Python object, which is a constant
-that exists only while compiling. A Python number becomes a `Vec` when it has to be stored or passed.
+that exists only while compiling. A Python number becomes a `Vec` when it has to be stored or passed. Any other constant
+that is stored or passed must be immutable, since a change to it would not follow the kernel's loops and branches.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from xnpy.kernels.cpu.language.pointers import Pointer
@@ -65,6 +68,22 @@ def is_constant(value: Value) -> bool:
     return all(map(is_constant, value)) if isinstance(value, tuple) else not isinstance(value, Part)
 
 
+def require_immutable(value: Value) -> None:
+    if isinstance(value, tuple):
+        for item in value:
+            require_immutable(item)
+    elif not isinstance(value, Part) and not _is_immutable_constant(value):
+        raise TypeError(f"a kernel cannot keep or pass this {type(value).__name__}, which can change: use a tuple")
+
+
+def _is_immutable_constant(value: Value) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable_constant, value))
+    if is_dataclass(type(value)) and value.__dataclass_params__.frozen:
+        return all(_is_immutable_constant(getattr(value, field.name)) for field in fields(value))
+    return callable(value) or isinstance(value, int | float | str | range | frozenset | Enum | ModuleType | None)
+
+
 def tuple_like(kind: type[tuple[Any, ...]], items: Iterable[Value]) -> Value:
     return tuple.__new__(kind, items)
 
@@ -77,6 +96,7 @@ def type_of(value: Value) -> Type:
         return PointerType(value.dtype)
     if isinstance(value, tuple):
         return TupleType(type(value), tuple(map(type_of, value)))
+    require_immutable(value)
     return ConstantType(value)
 
 

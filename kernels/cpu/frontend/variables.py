@@ -4,7 +4,7 @@ import ast
 import collections
 from typing import NamedTuple
 
-from xnpy.kernels.cpu.frontend.values import Value, describe, parts_of, type_of
+from xnpy.kernels.cpu.frontend.values import Value, describe, parts_of, require_immutable, type_of
 from xnpy.kernels.cpu.language import ir
 
 
@@ -31,6 +31,8 @@ class Variables:
         return name in self._assignments
 
     def read(self, name: str) -> Value:
+        if name == "_":
+            raise NameError("`_` discards its value, so it cannot be read")
         if name not in self.assigned:
             raise NameError(f"`{name}` may be used before it is assigned")
         if name in self._values:
@@ -40,6 +42,9 @@ class Variables:
         return type_of(model).build(loads)
 
     def write(self, name: str, value: Value) -> None:
+        if name == "_":
+            return
+        require_immutable(value)
         self.assigned |= {name}
         if self._assignments[name] == 1:
             self._values[name] = value

@@ -11,8 +11,9 @@ A kernel's `def` is the only declaration of its arguments. After (start, stop, s
     anything else, as `str`   a constant that is chosen when the kernel compiles
 """
 
+import functools
 from collections.abc import Callable
-from typing import Annotated, Any, Final, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, Final, NamedTuple, TypeAlias, TypeVar, cast
 
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.pointers import Pointer
@@ -42,8 +43,16 @@ def kernel(function: F) -> F:
 
 def helper(function: F) -> F:
     """Mark a function with loops or branches that kernels call. It compiles once for each set of argument types."""
-    function.__dict__["role"] = "helper"
-    return function
+
+    @functools.wraps(function)
+    def in_python(*arguments: object, **keywords: object) -> object:
+        # Run as a plain function, its operators would follow other rules.
+        if ir.is_writing():
+            raise TypeError(f"only a kernel or a @helper can call the helper `{function.__name__}`")
+        return function(*arguments, **keywords)
+
+    in_python.__dict__["role"] = "helper"
+    return cast(F, in_python)
 
 
 def costs(cycles: float) -> None:

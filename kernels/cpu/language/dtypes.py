@@ -36,12 +36,14 @@ def intrinsic_suffix(dtype: str, lanes: int) -> str:
 
 
 def literal(value: float, dtype: str) -> str:
-    """One lane's constant. Integers wrap."""
+    """One lane's constant."""
     if is_float(dtype):
         # LLVM spells every float as the bits of a double, which must be exact in the narrower type.
         rounded = ctypes.c_float(value).value if dtype == "float32" else value
         return "0x" + struct.pack(">d", rounded).hex()
-    if value % 1:
-        raise TypeError(f"{value} is not a value of {dtype}")
     half_range = 1 << (BITS[dtype] - 1)
+    lowest = -half_range if is_signed(dtype) else 0
+    if value % 1 or not lowest <= value < lowest + 2 * half_range:
+        raise TypeError(f"{value} is not a value of {dtype}")
+    # LLVM spells every integer as a signed one.
     return str((int(value) + half_range) % (2 * half_range) - half_range)

@@ -1,15 +1,23 @@
 """Steps that need a particular instruction of the processor, or a function from outside the kernel."""
 
 import sys
+from typing import Final
 
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.control import counting
 from xnpy.kernels.cpu.language.pointers import Pointer, on_stack
 from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant, select
 
+_LIBM_OPERANDS: Final = {"cos": 1, "erf": 1, "erfc": 1, "exp": 1, "expm1": 1, "log": 1, "pow": 2, "sin": 1}
+"""The functions that kernels may call. The loader would bind a name that it cannot find to address 0."""
+
 
 def libm(name: str, x: Vec, *more: Operand) -> Vec:
     """A C library function, called for one lane after another."""
+    if name not in _LIBM_OPERANDS:
+        raise ValueError(f"libm takes one of {', '.join(_LIBM_OPERANDS)}, got {name!r}")
+    if not x.is_float or 1 + len(more) != _LIBM_OPERANDS[name]:
+        raise TypeError(f"{name} takes {_LIBM_OPERANDS[name]} of float32 or float64, got {1 + len(more)} of {x.dtype}")
     lanes, others = on_stack(x), [as_vec(other).to(x.dtype) for other in more]
     function = f"{name}f" if x.dtype == "float32" else name
     with counting(0, x.lanes) as index:

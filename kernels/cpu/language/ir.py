@@ -25,6 +25,7 @@ class Module:
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []
         self.cycles = 0.0
+        self.function_numbers = itertools.count()
 
     def __str__(self) -> str:
         return "\n".join([*self.declarations.values(), *self.definitions, *_METADATA])
@@ -43,13 +44,19 @@ class Function:
 
     def __init__(self, module: Module) -> None:
         self.module = module
-        self._numbers = itertools.count()
+        self._prefix, self._numbers = f"%v{next(module.function_numbers)}.", itertools.count()
         self._blocks: list[Block] = []
         self._slots = self.new_block()
         self._first = self.block = self.new_block()
 
     def new_name(self) -> str:
-        return f"%v{next(self._numbers)}"
+        return f"{self._prefix}{next(self._numbers)}"
+
+    def append(self, instruction: str) -> None:
+        # Each value's name says which function it belongs to.
+        if instruction.count("%v") != instruction.count(self._prefix):
+            raise TypeError("this uses a run-time value of another kernel or helper: pass it as an argument or result")
+        self.block.lines.append(instruction)
 
     def new_block(self) -> Block:
         self._blocks.append(Block(f"b{next(self._numbers)}"))
@@ -86,20 +93,24 @@ def writing(module: Module) -> Iterator[Function]:
         _current.reset(token)
 
 
+def is_writing() -> bool:
+    return _current.get(None) is not None
+
+
 def target() -> Target:
     """The processor that the kernel is being compiled for."""
     return current().module.target
 
 
 def emit(instruction: str) -> None:
-    current().block.lines.append(instruction)
+    current().append(instruction)
 
 
 def compute(instruction: str) -> str:
     """Emit an instruction that has a result, and return the result's name."""
     function = current()
     name = function.new_name()
-    function.block.lines.append(f"{name} = {instruction}")
+    function.append(f"{name} = {instruction}")
     return name
 
 

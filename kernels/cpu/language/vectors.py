@@ -3,6 +3,10 @@
 A vector is usually 16 lanes on every processor: two AVX2 registers, one AVX-512 register, four NEON ones. LLVM lowers
 its operations to whatever the target has, so kernels are portable, vectorised even in place, and add in one fixed order
 without fast-math flags.
+
+In a plain function a scalar is a vector of one lane, so that the same code serves both: it keeps its dtype, and a
+Python number takes that dtype. Only kernels and helpers promote scalars (`frontend/operators.py`). What makes sense
+only with promotion is refused here: arithmetic on masks, `/` on integer scalars, and a scalar that would be narrowed.
 """
 
 from __future__ import annotations
@@ -45,6 +49,10 @@ def operate(symbol: str, lhs: Vec, rhs: Vec) -> Vec:
     instruction = on_floats if lhs.is_float else on_signed if lhs.is_signed else on_unsigned
     if instruction is None:
         raise TypeError(f"`{symbol}` needs integers, got {lhs}")
+    if lhs.dtype == "mask" and symbol in ("+", "-", "*", "/", "<<", ">>"):
+        raise TypeError(f"`{symbol}` cannot take {lhs}: convert it with .to")
+    if symbol in ("<<", ">>") and rhs.known is not None and not 0 <= rhs.known < lhs.bits:
+        raise ValueError(f"{lhs} cannot be shifted by {rhs.known}")
     result = ir.compute(f"{instruction} {lhs.typed}, {rhs.name}")
     return Vec(result, "mask" if symbol in _COMPARISONS else lhs.dtype, lhs.lanes)
 
@@ -52,6 +60,8 @@ def operate(symbol: str, lhs: Vec, rhs: Vec) -> Vec:
 def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Vec, Operand], Vec]:
     def method(self: Vec, other: Operand) -> Vec:
         mine, theirs = self.aligned(other)
+        if symbol == "/" and mine.lanes == 1 and not mine.is_float:
+            raise TypeError("a plain function cannot divide integer scalars: convert them with .to, or mark it @helper")
         return operate(symbol, theirs, mine) if reflected else operate(symbol, mine, theirs)
 
     return method
@@ -60,10 +70,12 @@ def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Vec, Operand
 class Vec:
     """A vector, or with one lane a scalar. A scalar operand takes the dtype of the vector that it meets."""
 
-    __slots__ = ("dtype", "lanes", "name", "type")
+    __slots__ = ("dtype", "known", "lanes", "name", "type")
 
-    def __init__(self, name: str, dtype: str, lanes: int = 1) -> None:
+    def __init__(self, name: str, dtype: str, lanes: int = 1, known: float | None = None) -> None:
         self.name, self.dtype, self.lanes = name, dtype, lanes
+        self.known = known
+        """The value of every lane, if this is a `constant`."""
         self.type = dtypes.llvm_type(dtype, lanes)
 
     def __str__(self) -> str:
@@ -118,8 +130,9 @@ class Vec:
         return self, other._converted_like(self)
 
     def _converted_like(self, model: Vec) -> Vec:
-        narrows_a_vector = self.lanes > 1 and self.bits > model.bits
-        if self.lanes not in (1, model.lanes) or narrows_a_vector or (self.is_float and not model.is_float):
+        # Only a scalar that meets a vector may be narrowed.
+        narrows = self.lanes == model.lanes and self.bits > model.bits
+        if self.lanes not in (1, model.lanes) or narrows or (self.is_float and not model.is_float):
             raise TypeError(f"the operands do not match: {model} and {self}")
         return self.to(model.dtype).splat(model.lanes)
 
@@ -174,7 +187,7 @@ class Vec:
         if self.is_float and dtypes.is_float(dtype):
             instruction = "fpext" if widens else "fptrunc"
         elif self.is_float:
-            instruction = "fptosi"
+            instruction = "fptosi" if dtypes.is_signed(dtype) else "fptoui"
         elif dtypes.is_float(dtype):
             instruction = "sitofp" if self.is_signed else "uitofp"
         elif widens:
@@ -194,8 +207,8 @@ class Vec:
 def constant(value: float, dtype: str, lanes: int = 1) -> Vec:
     if not isinstance(value, int | float):
         raise TypeError(f"expected a number, got {value}")
-    lane = Vec(dtypes.literal(value, dtype), dtype)
-    return lane if lanes == 1 else Vec(f"splat ({lane.typed})", dtype, lanes)
+    lane = Vec(dtypes.literal(value, dtype), dtype, known=value)
+    return lane if lanes == 1 else Vec(f"splat ({lane.typed})", dtype, lanes, value)
 
 
 def _listed(integers: Sequence[int], dtype: str) -> Vec:

@@ -87,6 +87,18 @@ def test_integers_widen_and_two_float32_do_not(dtype, value, square):
     assert out.tolist() == [square, value * 0.1]
 
 
+@kernel
+def edges(start: int, stop: int, scratch: Pointer, out: Doubles, src: Data, x: float):
+    out[0], out[1], out[2] = abs(src[0]), x.to("uint32"), (x * 2**32).to("uint64")
+    (out + 3).store(~src.viewed("uint8").load(2))
+
+
+def test_values_at_the_edges_of_their_dtypes():
+    out = np.zeros(5)
+    compiled(edges, dtype="int8")(out=out, src=np.array([-128, 1], np.int8), x=3e9)
+    assert out.tolist() == [128, 3e9, 3e9 * 2**32, 127, 254]
+
+
 @helper
 def noted(out, place, result):
     out[place] += 1
@@ -124,6 +136,41 @@ def control(start: int, stop: int, scratch: Pointer, out: Int64s, a: int, b: int
 
 def test_branches_loops_and_calls():
     assert_like_python(control, 12, grid(a=[-7, 0, 9], b=[-7, 3, 9], step=[-2, 1, 3]))
+
+
+@kernel
+def rounds(start: int, stop: int, scratch: Pointer, out: Int64s, a: int, step: int):
+    for _ in range(0, a, step):
+        out[0] += 1
+        break
+
+
+@pytest.mark.parametrize("a", [-5, 5])
+def test_a_range_with_a_step_of_0_is_empty(a):
+    out = np.zeros(1, np.int64)
+    compiled(rounds)(out=out, a=a, step=0)
+    assert out.tolist() == [0]
+
+
+try:
+    raise ImportError
+except ImportError:
+    if not math.pi:
+        pass
+    else:
+
+        @helper
+        def plus(a, b=None):
+            return a if b is None else a + b
+
+
+@kernel
+def optional(start: int, stop: int, scratch: Pointer, out: Int64s, a: int):
+    out[0], out[1], out[2] = plus(a), plus(a, a), a is not None
+
+
+def test_a_helper_may_be_defined_in_any_block_and_test_for_none():
+    assert_like_python(optional, 3, grid(a=[0, 4]))
 
 
 @kernel

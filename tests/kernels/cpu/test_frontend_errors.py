@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from xnpy.backends.cpu import targets
+from xnpy.backends.cpu import compiler, targets
 from xnpy.kernels.cpu import elementwise
 from xnpy.kernels.cpu.frontend import KernelError, translate
 
@@ -47,6 +47,48 @@ def branching(n):
 def endless(n):
     return endless(n)
 
+def listed(n):
+    return [n]
+
+class Box:
+    def __init__(self, n):
+        self.n = n
+
+def boxed(n):
+    return Box(n)
+
+TABLE = {"a": 1}
+
+def adder(n):
+    return lambda m: m + n
+
+@helper
+def made_adder(n):
+    return adder(n)
+
+@helper
+def applied(function, n):
+    return function(n)
+
+def through(n):
+    return twice(n)
+
+def ratio(a, b):
+    return a / b
+
+def total(a, b):
+    return a + b
+
+def floats_only(n):
+    assert n.is_float
+
+@helper
+def discarding(_):
+    _ = 5
+    return _
+
+nameless = helper(lambda n: n)
+
 """
 DECLARATION = "@kernel\ndef faulty(start: int, stop: int, scratch: Pointer, x: Data, n: int):\n"
 
@@ -54,7 +96,7 @@ DECLARATION = "@kernel\ndef faulty(start: int, stop: int, scratch: Pointer, x: D
 def refusal(path, source, **choices):
     path.write_text(HEAD + source)
     with pytest.raises(KernelError) as caught:
-        translate(runpy.run_path(str(path))["faulty"], choices, targets.native(), "entry")
+        compiler.compile_kernel(runpy.run_path(str(path))["faulty"], choices, targets.native(), "entry")
     return caught.value
 
 
@@ -102,6 +144,24 @@ BODIES = {
     "if x.load() > 0: pass": "a condition must be a scalar, got 16 lanes of mask",
     "x[0] = x.load()": "an element cannot hold 16 lanes of float32",
     "a = (1, 2)[n]": "only a pointer takes an index that is not known while compiling",
+    "a = n < 2**63": "9223372036854775808 is not a value of int64",
+    "a = n > -2**63 - 1": "-9223372036854775809 is not a value of int64",
+    "a = n % 2**64": "18446744073709551616 is not a value of int64",
+    "a = x[0] / 2**64": "18446744073709551616 is not a value of int64",
+    "a = scratch.load() < 256": "256 is not a value of uint8",
+    "a = scratch.load() > -1": "-1 is not a value of uint8",
+    "a = n >> 64": "int64 cannot be shifted by 64",
+    "a = n << -1": "int64 cannot be shifted by -1",
+    "a = scratch.load() << 8": "16 lanes of uint8 cannot be shifted by 8",
+    "a = (x.load() > 0) + (x.load() > 1)": "`+` cannot take 16 lanes of mask",
+    "a = listed(n)": "cannot keep or pass this list",
+    "a = n, listed(0)": "cannot keep or pass this list",
+    "twice(boxed(n))": "cannot keep or pass this Box",
+    "twice(TABLE)": "cannot keep or pass this dict",
+    "while True: break": "`while` on a constant",
+    "libm('nosuch', x[0])": "got 'nosuch'",
+    "libm('pow', x[0])": "pow takes 2 of float32 or float64, got 1 of float32",
+    "libm('exp', n)": "got 1 of int64",
 }
 
 
@@ -120,6 +180,17 @@ def test_a_bad_line_is_shown(tmp_path, body):
         ("endless(n)", "recursion", ["return endless(n)"]),
         ("sometimes(n)", "this gives float64, and an earlier `return` int64", ["return 0.5"]),
         ("branching(n)", "cannot branch on a run-time value", ["return 1 if n > 0 else 2"]),
+        ("applied(adder(n), n)", "value of another kernel", ["return function(n)", "return lambda m: m + n"]),
+        ("applied(adder(start), n)", "value of another kernel", ["return function(n)", "return lambda m: m + n"]),
+        ("made_adder(n)(n)", "value of another kernel", ["return lambda m: m + n"]),
+        ("through(n)", "only a kernel or a @helper can call the helper `twice`", ["return twice(n)"]),
+        ("ratio(n, 2)", "cannot divide integer scalars", ["return a / b"]),
+        ("total(n > 0, n > 1)", "`+` cannot take mask", ["return a + b"]),
+        ("total(n > 0, n)", "do not match: mask and int64", ["return a + b"]),
+        ("total(scratch[0], n)", "do not match: uint8 and int64", ["return a + b"]),
+        ("floats_only(n)", "AssertionError", ["assert n.is_float"]),
+        ("discarding(n)", "`_` discards its value", ["return _"]),
+        ("nameless(n)", "must be a `def`", ["nameless = helper(lambda n: n)"]),
     ],
 )
 def test_the_chain_of_calls_is_shown(tmp_path, call, problem, chain):
@@ -138,6 +209,7 @@ def test_the_chain_of_calls_is_shown(tmp_path, call, problem, chain):
         ("x: Pointer", {}, "`x` needs a dtype"),
         ("rest: Rest, n: int", {}, "must be the last parameter"),
         ("sizes: tuple[int, ...]", {}, "must be a number, or a fixed count of them"),
+        ("sizes: list", {"sizes": [1]}, "cannot keep or pass this list"),
     ],
 )
 def test_a_bad_declaration_is_shown(tmp_path, parameters, choices, problem):
@@ -145,6 +217,20 @@ def test_a_bad_declaration_is_shown(tmp_path, parameters, choices, problem):
     error = refusal(tmp_path / "kernel.py", f"@kernel\n{line}\n    pass", **choices)
     assert problem in error.problem
     assert shown_lines(error) == [line]
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ("x.atomic_add(0.5)", "must be an integer"),
+        ("n.intrinsic('sqrt')", "llvm.sqrt.i64"),
+        ("x[0] = x[0].intrinsic('sqr')", "no intrinsic llvm.sqr.f32"),
+    ],
+)
+def test_what_llvm_refuses_is_shown_at_the_def(tmp_path, body, problem):
+    error = refusal(tmp_path / "kernel.py", f"{DECLARATION}    {body}", dtype="float32")
+    assert problem in error.problem
+    assert str(error).endswith(DECLARATION.splitlines()[-1])
 
 
 def test_a_kernel_without_its_source_says_so():
