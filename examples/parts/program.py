@@ -103,7 +103,7 @@ def locate(model: str, patterns: tuple[str, ...] = ("*.json", "*.safetensors", "
         raise ExampleError(f"{model} does not exist")
     import huggingface_hub
 
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         importlib.import_module("huggingface_hub.utils").disable_progress_bars()
     with on_failure(f"{model} is not a local path, and the hub did not provide it"):
         return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
