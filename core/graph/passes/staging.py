@@ -24,12 +24,12 @@ def _worth_staging(graph: Graph) -> Collection[Buffer]:
     is_host = graph.backend.dlpack_device in (None, HOST)
     bytes_per_call = _HOST_BYTES_PER_CALL if is_host else _DEVICE_BYTES_PER_CALL
     costs = _copying_costs(graph, bytes_per_call)
-    # A call that moves more bytes than this takes as long whether it is captured or not.
-    light_uses = collections.Counter(
+    # The uses that capturing would speed up. A GPU hides the host's time for a call behind a long kernel.
+    uses = collections.Counter(
         value.buffer
         for node in graph.nodes
         for value in node.values
-        if value.layout.size * value.buffer.dtype.itemsize <= bytes_per_call
+        if is_host or value.layout.size * value.buffer.dtype.itemsize <= bytes_per_call
     )
 
     def total_cost(staged: set[Buffer]) -> float:
@@ -37,9 +37,9 @@ def _worth_staging(graph: Graph) -> Collection[Buffer]:
         calls = sum(CALLS_PER_REPLAY if is_captured else len(nodes) for is_captured, nodes in groups)
         return calls + sum(costs[port] for port in staged)
 
-    paying = {port for port, cost in costs.items() if light_uses[port] > cost}
+    paying = {port for port, cost in costs.items() if uses[port] > cost}
     # One that is used once saves no call by itself, but it may stand between two stretches.
-    small = {port for port in costs if light_uses[port] and port.bytes <= bytes_per_call}
+    small = {port for port in costs if uses[port] and port.bytes <= bytes_per_call}
     return min([set[Buffer](), paying, paying | small], key=total_cost)
 
 
