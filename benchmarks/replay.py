@@ -8,7 +8,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import xnpy
@@ -60,39 +60,46 @@ def workloads(device: Backend[Any], sides: Sequence[int]) -> Iterator[Workload]:
         yield f"{count} written arguments", increment, [normal(16) for _ in range(count)]
 
 
-def best_seconds(device: Backend[Any], calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """The least time for one of each call. They take turns, as a machine's speed wanders."""
+def seconds_each(device: Backend[Any], call: Callable[[], object]) -> float:
+    """One trial, after calls that bring the operands into cache."""
 
-    def trial(call: Callable[[], object], repeats: int) -> float:
+    def timed(repeats: int) -> float:
         start = time.perf_counter()
         for _ in range(repeats):
             call()
         device.synchronize()
         return (time.perf_counter() - start) / repeats
 
-    repeats = math.ceil(SECONDS_PER_TRIAL / min(trial(call, 2) for call in (*calls, *calls)))
-    return list(map(min, zip(*([trial(call, repeats) for call in calls] for _ in range(rounds)), strict=True)))
+    return timed(max(3, math.ceil(SECONDS_PER_TRIAL / timed(3))))
 
 
-def beside_a_recording(device: Backend[Any], rounds: int) -> tuple[float, float]:
+def typical(rounds: Iterable[tuple[float, float]]) -> tuple[float, float]:
+    """The round with the median ratio. A machine's speed wanders, so only times from one round compare."""
+    ordered = sorted(rounds, key=lambda times: times[1] / times[0])
+    return ordered[len(ordered) // 2]
+
+
+def beside_a_recording(device: Backend[Any]) -> tuple[float, float]:
     """The time of `x + y` alone, and while another thread is paused inside a function that it is capturing."""
     x, y = (xnpy.randn(576, device=device) for _ in range(2))
-    alone, beside = math.inf, math.inf
-    for _ in range(rounds):
-        alone = min(alone, *best_seconds(device, [lambda: x + y], 3))
-        meeting = threading.Barrier(2)
+    meeting = threading.Barrier(2)
 
-        def paused(z: Tensor, meeting: threading.Barrier = meeting) -> Tensor:
-            total = x + z
-            meeting.wait()
-            meeting.wait()
-            return total
+    def best() -> float:
+        # In the first trial the other thread is still on its way to its wait, and competes for the GIL.
+        return min(seconds_each(device, lambda: x + y) for _ in range(3))
 
-        (thread := threading.Thread(target=xnpy.capture, args=(paused, y))).start()
+    def paused(z: Tensor) -> Tensor:
+        total = x + z
         meeting.wait()
-        beside = min(beside, *best_seconds(device, [lambda: x + y], 3))
         meeting.wait()
-        thread.join()
+        return total
+
+    alone = best()
+    (thread := threading.Thread(target=xnpy.capture, args=(paused, y))).start()
+    meeting.wait()
+    beside = best()
+    meeting.wait()
+    thread.join()
     return alone, beside
 
 
@@ -102,13 +109,13 @@ def main() -> None:
     parser.add_argument("--sides", type=int, nargs="+", default=[16, 256, 2048])
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
-    device = xnpy.backend(options.backend)
+    device, rounds = xnpy.backend(options.backend), range(options.rounds)
     print(device.description)
     for name, function, tensors in workloads(device, options.sides):
-        calls = [functools.partial(each, *tensors) for each in (function, xnpy.capture(function, *tensors))]
-        eager, replayed = best_seconds(device, calls, options.rounds)
+        call, replay = (functools.partial(each, *tensors) for each in (function, xnpy.capture(function, *tensors)))
+        eager, replayed = typical((seconds_each(device, call), seconds_each(device, replay)) for _ in rounds)
         print(f"{name:36} {eager * 1e6:9.1f} us, captured {replayed * 1e6:9.1f} us, ratio {replayed / eager:.2f}")
-    alone, beside = beside_a_recording(device, options.rounds)
+    alone, beside = typical(beside_a_recording(device) for _ in rounds)
     print(f"x + y {alone * 1e6:.2f} us, beside a recording {beside * 1e6:.2f} us, ratio {beside / alone:.2f}")
 
 
