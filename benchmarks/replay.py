@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 import xnpy
 from xnpy import Backend, Tensor, nn
 
@@ -49,6 +51,7 @@ def workloads(device: Backend[Any], sides: Sequence[int]) -> Iterator[Workload]:
     for side in sides:
         a, b = normal(side, side), normal(side, side)
         yield f"a + b, {side}²", lambda a, b: a + b, (a, b)
+        yield f"a + b on slices, {side}²", lambda a, b: a + b, list(normal(3, side, side)[1:])
         yield f"silu(a) * b, {side}²", lambda a, b: nn.silu(a) * b, (a, b)
         yield f"a chain of 20 ops, {side}²", chain, (a,)
         yield f"20 ops that reuse a, {side}²", residual, (a,)
@@ -58,6 +61,10 @@ def workloads(device: Backend[Any], sides: Sequence[int]) -> Iterator[Workload]:
         yield f"weights as arguments, {side}²", layers, (normal(1, side), *(normal(side, side) for _ in range(8)))
     for count in (1, 20, 2000):
         yield f"{count} written arguments", increment, [normal(16) for _ in range(count)]
+
+
+def on_host(result: Any) -> list[Any]:
+    return [x.numpy() for x in (result if isinstance(result, tuple) else [result])]
 
 
 def seconds_each(device: Backend[Any], call: Callable[[], object]) -> float:
@@ -113,6 +120,8 @@ def main() -> None:
     print(device.description)
     for name, function, tensors in workloads(device, options.sides):
         call, replay = (functools.partial(each, *tensors) for each in (function, xnpy.capture(function, *tensors)))
+        if function is not increment and not np.array_equal(on_host(call()), on_host(replay()), equal_nan=True):
+            raise SystemExit(f"{name}: the replay gives other values, so nothing was timed")
         eager, replayed = typical((seconds_each(device, call), seconds_each(device, replay)) for _ in rounds)
         print(f"{name:36} {eager * 1e6:9.1f} us, captured {replayed * 1e6:9.1f} us, ratio {replayed / eager:.2f}")
     alone, beside = typical(beside_a_recording(device) for _ in rounds)

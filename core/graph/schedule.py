@@ -82,11 +82,8 @@ class Schedule:
         }
         inputs = ", ".join(self._ports[value.buffer] for value in graph.inputs)
         self.run = define(inputs, hooks.with_hook(Call.run, self._body), self._names, name=_RUN)
-
-    @property
-    def writes_only_results(self) -> bool:
+        self.writes_only_results = not self._captured and graph.write_counts.keys() <= set(graph.results)
         """If so, several threads may run it at once."""
-        return not self._captured and self._graph.write_counts.keys() <= set(self._graph.results)
 
     def _body(self) -> list[str]:
         graph, name = self._graph, self._name_for

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from xnpy.core.bystanders import watchers
+from xnpy.core.definition import method_of
 from xnpy.core.dtypes import ALL
 from xnpy.core.errors import ArgumentError, DeviceMismatchError, DTypeError, needs
 from xnpy.core.hooks import this_thread
@@ -31,37 +32,46 @@ class Replay:
         self._backend = recordings[0].graph.backend
         self._dtypes = [value.buffer.dtype for value in recordings[0].graph.inputs]
         runner = self._backend.with_settings_frozen()
-        programs = [Program(recording, runner) for recording in recordings]
-        self._usual, self._dense = programs[0], programs[-1]
+        self._programs = [Program(recording, runner) for recording in recordings]
+        self._usual, self._dense = self._programs[0], self._programs[-1]
         """For arguments with the examples' strides, and for dense ones. Mostly they are one."""
-        self._run, self._needs_lock = self._usual.schedule.run, not self._usual.schedule.writes_only_results
+        _ = self._usual.schedule  # built now, so that the first replay is as quick as the others
+        self._slice = method_of(type(self._backend), "slice").run
         self._lock = threading.Lock()
         _replays.add(self)
-        self._forms = list(zip(self._dtypes, self._usual.layouts, self._usual.is_written, strict=True))
 
     def __call__(self, *tensors: Tensor[Any]) -> Any:
-        # A short function costs little more than its calls, so arguments just like the examples take a short way.
-        backend, program, forms = self._backend, self._usual, self._forms
-        if len(tensors) != len(forms) or this_thread.hook or watchers:
+        # A short function costs little more than its calls, so arguments that a program takes as they are go a short
+        # way. Anything else, a mistake included, is left to `_replay`.
+        if len(tensors) != len(self._dtypes) or this_thread.hook or watchers:
             return self._replay(tensors)
-        storages: list[Storage] = []
-        spans = []
-        for x in tensors:
-            dtype, layout, is_written = forms[len(storages)]
-            if type(x) is not Tensor or (x.layout is not layout and x.layout != layout):
-                return self._replay(tensors)
-            storage = x.storage
-            if storage.dtype is not dtype or storage.owner is not backend or (is_written and storage.readonly):
-                return self._replay(tensors)
-            storages.append(storage)
-            if program.may_entangle:
-                spans.append(span_of(storage, 0, layout.stop))
-        if spans and program.entangled(spans):
-            return self._replay(tensors)
-        if not self._needs_lock:
-            return program.build_result(self._run(*storages))
-        with self._lock:
-            return program.build_result(self._run(*storages))
+        backend = self._backend
+        for program in self._programs:
+            storages: list[Storage] = []
+            spans = []
+            for x in tensors:
+                dtype, layout, is_written = program.forms[len(storages)]
+                if type(x) is not Tensor:
+                    break
+                storage, given = x.storage, x.layout
+                if storage.dtype is not dtype or storage.owner is not backend or (is_written and storage.readonly):
+                    break
+                if given is not layout:
+                    if given.shape != layout.shape or given.strides != layout.strides:
+                        break
+                    if given.start:
+                        storage = self._slice(backend, storage, offset=given.start, count=layout.stop)
+                storages.append(storage)
+                if program.may_entangle:
+                    spans.append(span_of(storage, 0, layout.stop))
+            else:
+                if spans and program.entangled(spans):
+                    break
+                if (schedule := program.schedule).writes_only_results:
+                    return program.build_result(schedule.run(*storages))
+                with self._lock:
+                    return program.build_result(schedule.run(*storages))
+        return self._replay(tensors)
 
     def _replay(self, tensors: Sequence[Tensor[Any]]) -> Any:
         self._check(tensors)
