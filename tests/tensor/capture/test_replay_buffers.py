@@ -120,6 +120,16 @@ def test_a_backend_may_be_decorated_and_hold_on_to_its_allocations():
     assert {"slice", "copy_strided"} <= set(calls)
 
 
+def test_a_capture_does_not_swallow_a_pending_bad_id():
+    class Pending(NumpyBackend):
+        def to_numpy(self, src, /):
+            raise xnpy.IndexRangeError("left by an earlier op")
+
+    x = xnpy.ones((2, 2), device=Pending())
+    with pytest.raises(xnpy.IndexRangeError, match="left by an earlier op"):
+        xnpy.capture(lambda x: x + xnpy.asarray([1.0, 2.0], device=x.device), x.mT)
+
+
 def test_a_result_on_another_device_is_refused():
     elsewhere = xnpy.ones(2, device="numpy")
     with pytest.raises(xnpy.DeviceMismatchError, match="a result on numpy"):

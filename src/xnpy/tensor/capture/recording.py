@@ -115,11 +115,13 @@ def _frozen_values(graph: Graph) -> set[str | bytes]:
 
 def record(function: Callable[..., Any], examples: Sequence[Tensor[Any]]) -> list[Recording]:
     """A recording for dense arguments, which any others can be copied to, after one for the examples' own strides."""
-    recordings = [_record_steadily(function, examples, [dense(x.shape) for x in examples])]
-    if not recordings[0].kept and not all(x.layout.is_contiguous for x in examples):
+    for_dense = _record_steadily(function, examples, [dense(x.shape) for x in examples])
+    if for_dense.kept or all(x.layout.is_contiguous for x in examples):
+        return [for_dense]
+    try:
+        strided = _record_steadily(function, examples, list(map(own_layout, examples)))
+    except Exception:
         # A function that cannot take these strides is still served by the dense recording.
-        with contextlib.suppress(Exception):
-            strided = _record_steadily(function, examples, list(map(own_layout, examples)))
-            if _frozen_values(strided.graph) == _frozen_values(recordings[0].graph):
-                recordings.insert(0, strided)
-    return recordings
+        return [for_dense]
+    # This reads back, which raises any bad id that earlier ops left pending. So it stays outside the `try`.
+    return [strided, for_dense] if _frozen_values(strided.graph) == _frozen_values(for_dense.graph) else [for_dense]
