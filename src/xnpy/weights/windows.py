@@ -9,7 +9,7 @@ from typing import Any, Final, Generic
 import numpy as np
 
 from xnpy.core.backend import Backend
-from xnpy.core.dlpack_codes import CPU
+from xnpy.core.dlpack_codes import HOST
 from xnpy.core.dtypes import Array, DType, bool_
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.layout import dense
@@ -33,11 +33,11 @@ class TensorReader(Generic[S]):
 
     def __init__(self, backend: Backend[S], dtype: DType | None) -> None:
         self._backend, self._dtype = backend, dtype
-        is_gpu = backend.dlpack_device not in (None, (CPU, 0))
+        is_gpu = backend.dlpack_device not in (None, HOST)
         shape = (READERS + 1, _GPU_WINDOW_BYTES) if is_gpu and READERS > 1 else (1, _CACHED_WINDOW_BYTES)
         self._windows, self._readers = list(np.empty(shape, np.uint8)), ThreadPoolExecutor(READERS, "xnpy-read")
         # A capture has to record an upload, and would not see a read straight into a tensor's memory.
-        self._reads_in_place = backend.dlpack_device == (CPU, 0) and not current_tracer()
+        self._reads_in_place = backend.dlpack_device == HOST and not current_tracer()
 
     def read(self, name: str, entry: Entry) -> Tensor[S]:
         wanted = self._dtype if self._dtype and entry.dtype.is_float else entry.dtype
