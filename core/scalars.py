@@ -13,7 +13,7 @@ from xnpy.core.errors import ArgumentError, DTypeError, needs
 
 INT64_MAX: Final = 2**63 - 1
 SMALL: Final = 2**30 - 1
-"""CPython compares integers up to this much faster, so the quick tests of sizes stop here."""
+"""CPython compares integers up to this much faster, so the quick tests of an op's sizes stop here."""
 
 # Normal numbers have `math.frexp` exponents in these ranges.
 _EXPONENTS: Final = {float16: (-13, 16), bfloat16: (-125, 128), float32: (-125, 128), float64: (-1021, 1024)}
@@ -37,7 +37,7 @@ def as_int(op: str, name: str, value: Any, low: int = -INT64_MAX, high: int = IN
 
 def as_size(op: str, name: str, value: Any) -> int:
     """A count of elements."""
-    if type(value) is int and 0 <= value <= SMALL:
+    if type(value) is int and 0 <= value <= INT64_MAX:
         return value
     return as_int(op, name, value, 0)
 

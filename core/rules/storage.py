@@ -66,7 +66,7 @@ def _guard_slice(method: Method) -> Callable[..., object]:
     run = method.run
 
     def slice_(backend: AnyBackend, storage: Storage, /, *, offset: int, count: int) -> object:
-        if not (type(offset) is type(count) is int and 0 <= offset | count <= SMALL):
+        if not (type(offset) is type(count) is int and 0 <= offset | count <= INT64_MAX):
             offset, count = as_size("slice", "offset", offset), as_size("slice", "count", count)
         source("slice", "storage", backend, storage, ALL, offset + count)
         if this_thread.hook:
