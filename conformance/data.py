@@ -7,6 +7,7 @@ from typing import Final
 import numpy as np
 
 from xnpy.core.dtypes import Array, DType
+from xnpy.core.formats import BLOCK_FORMATS, QuantFormat
 from xnpy.core.scalars import largest, spacing
 
 Random = np.random.Generator
@@ -57,6 +58,22 @@ def sprinkled(base: Data, share: float, *items: float) -> Data:
         )
 
     return Data(f"{base.label} with {items}", draw)
+
+
+def blocks(format: QuantFormat, scales: Data) -> Data:
+    """The bytes of packed blocks with every code there is, and the given scales."""
+    record = BLOCK_FORMATS[format]
+
+    def draw(random: Random, dtype: DType, count: int) -> Array:
+        packed = random.integers(0, 256, (count // record.block_bytes, record.block_bytes), np.uint8)
+        for offset in record.scale_offsets:
+            drawn = scales.draw(random, DType.float16, len(packed))
+            packed[:, offset : offset + 2] = drawn.astype("<f2").reshape(-1, 1).view(np.uint8)
+        if format == "mxfp4":
+            packed[:, 0] = np.frexp(scales.draw(random, DType.float16, len(packed)))[1] + 127
+        return packed.ravel()
+
+    return Data(f"{format} with scales {scales.label}", draw)
 
 
 def edge_values(dtype: DType) -> Sequence[float]:

@@ -357,23 +357,23 @@ class Backend(Protocol[S]):
     # Quantized
 
     def quantize(self, dst: S, src: S, /, *, format: QuantFormat, count: int) -> None:
-        """Pack floats into GGUF's blocks in a uint8 dst: a float16 scale d, then the codes of 32 values x.
+        """Pack floats into GGUF's blocks in a uint8 dst, byte for byte as the `gguf` package does.
 
-        q4_0: d = (the first x of largest magnitude) / -8, and code = min(15, trunc(x * (1 / d) + 8.5)).
-        q8_0: d = max(abs(x)) / 127, and code = x * (1 / d), halves away from zero.
-        The steps are float32, with d not yet rounded and 0 for 1 / 0. A NaN among the values makes d a NaN. The
-        default runs on the host.
+        The format is q4_0, q4_1, q5_0, q5_1, q8_0 or mxfp4, whose formulas are in docs/ops.md. No value of a block
+        stays finite if one of them is not. The default runs on the host.
         """
         defaults.quantized.quantize(self, dst, src, format=format, count=count)
 
     def dequantize(self, dst: S, src: S, /, *, format: QuantFormat, count: int) -> None:
-        """Unpack `count` values from the blocks in a uint8 src: (code - 8) * d for q4_0, and code * d for q8_0."""
+        """Unpack `count` values from the blocks in a uint8 src: the `gguf` package's float32 values, then cast."""
         defaults.quantized.dequantize(self, dst, src, format=format, count=count)
 
     def quantized_gemm(self, dst: S, src: S, weight: S, /, *, format: QuantFormat, m: int, n: int, k: int) -> None:
         """dst (m, n) = src (m, k) @ weight (n, k) transposed, without expanding the packed weight whole.
 
-        A backend may round src as Q8_0 does: to int8 in blocks of 32, in steps of the largest magnitude over 127.
+        A backend may round src to int8, in steps of the largest magnitude over 127 of each 32 values, or of each 256 if
+        k divides by that. A format's minimums may still multiply the unrounded src. With a half dtype, it may round
+        the weight's values to that dtype.
         """
         defaults.quantized.quantized_gemm(self, dst, src, weight, format=format, m=m, n=n, k=k)
 

@@ -17,7 +17,7 @@ class BlockFormat:
     block_values: int
     block_bytes: int
     scale_offsets: tuple[int, ...]
-    """Where a block holds a float16 scale. Its other bytes may be anything, so random ones make valid test data."""
+    """Where a block holds a float16 scale or minimum. MXFP4 has none, and starts with an exponent byte instead."""
     has_packer: bool = False
     """Whether `quantize` writes it. The others need a search for their scales, which is `llama-quantize`'s job."""
 
@@ -45,6 +45,12 @@ QUANT_FORMATS: Final[tuple[QuantFormat, ...]] = tuple(BLOCK_FORMATS)
 PACKABLE_FORMATS: Final[tuple[QuantFormat, ...]] = tuple(
     name for name in QUANT_FORMATS if BLOCK_FORMATS[name].has_packer
 )
+
+IQ4_VALUES: Final = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""What the codes of IQ4_NL and IQ4_XS stand for."""
+
+MXFP4_VALUES: Final = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+"""What MXFP4's codes stand for, doubled to make them whole. An exponent byte e scales them by 2**(e - 128)."""
 
 
 def packed_bytes(format: QuantFormat, count: int) -> int:

@@ -14,7 +14,7 @@ from xnpy.conformance.cases.reductions import along_axis
 from xnpy.conformance.data import ARANGE, values
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, bfloat16, float16, float32, int64, uint8
-from xnpy.core.formats import QUANT_FORMATS, packed_bytes
+from xnpy.core.formats import PACKABLE_FORMATS, packed_bytes
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm, Rope
 
@@ -164,7 +164,7 @@ def _indexing() -> Iterator[Case]:
 
 def _hazard_tiny_block(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
     """A block of zeros comes back as zeros, and one of 1e-39, whose 1/d overflows, comes back finite."""
-    for format in QUANT_FORMATS:
+    for format in PACKABLE_FORMATS:
         packed, back = (
             backend.alloc_uninit(uint8, count=packed_bytes(format, 64)),
             backend.alloc_uninit(dtype, count=64),

@@ -2,7 +2,7 @@
 
 from xnpy.core.dtypes import FLOATS, uint8
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, PACKABLE_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import dense
 from xnpy.core.op import Op
 from xnpy.core.rules.checks import separate, target
@@ -14,7 +14,14 @@ def _check_whole_blocks(op: str, format: QuantFormat, name: str, count: int) -> 
         raise ArgumentError(needs(op, name, f"a multiple of {block_values}", count))
 
 
+def check_packable(op: str, format: QuantFormat) -> None:
+    if not BLOCK_FORMATS[format].has_packer:
+        wanted = needs(op, "format", f"one of {', '.join(PACKABLE_FORMATS)}", repr(format))
+        raise ArgumentError(f"{wanted}. Write {format} with llama.cpp's llama-quantize, and load its GGUF file")
+
+
 def _quantize(op: str, backend: AnyBackend, dst: Storage, src: Storage, format: QuantFormat, count: int) -> bool:
+    check_packable(op, format)
     _check_whole_blocks(op, format, "count", count)
     target(op, "dst", backend, dst, (uint8,), packed_bytes(format, count))
     separate(op, "src", backend, src, FLOATS, count, dst, packed_bytes(format, count))

@@ -12,7 +12,7 @@ from xnpy import Backend
 from xnpy.conformance import select_cases
 from xnpy.conformance.case import Call
 from xnpy.core import dtypes, kinds
-from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS
 from xnpy.core.rules import OPS
 
 
@@ -71,7 +71,8 @@ def test_every_op_has_refusals():
         ("compare", "kind", kinds.COMPARE_KINDS),
         ("reduce", "kind", kinds.REDUCE_KINDS),
         ("arg_reduce", "kind", kinds.ARG_REDUCE_KINDS),
-        *((op, "format", QUANT_FORMATS) for op in ("quantize", "dequantize", "quantized_gemm")),
+        ("quantize", "format", PACKABLE_FORMATS),
+        *((op, "format", QUANT_FORMATS) for op in ("dequantize", "quantized_gemm")),
     ],
 )
 def test_every_kind_and_format_has_cases_in_every_float(op, option, values):

@@ -11,6 +11,7 @@ from xnpy.conformance.case import Buffer, Call, Within
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.reference.random import philox
 from xnpy.conformance.tolerance import narrow, widen
+from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, packed_bytes
 from xnpy.plugin import UNARY_KINDS
 
 
@@ -170,8 +171,8 @@ def test_unary(torch, kind):
         )
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q8_0"])
-def test_blocks_equal_the_gguf_package_s(format):
+@pytest.mark.parametrize("format", PACKABLE_FORMATS)
+def test_packed_blocks_equal_the_gguf_package_s(format):
     gguf = pytest.importorskip("gguf")
     random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[format.upper()]
     halves = np.where(np.arange(320) % 32, np.arange(320) % 61 - 30.5, 127)
@@ -180,8 +181,15 @@ def test_blocks_equal_the_gguf_package_s(format):
     packed = gguf.quants.quantize(x, kind)
     ours = REFERENCE["quantize"](uint8, None, widen(x), format=format, count=x.size)
     assert ours.values.tolist() == packed.tolist()
-    back = REFERENCE["dequantize"](float32, None, widen(packed), format=format, count=x.size)
-    assert back.values.tolist() == gguf.quants.dequantize(packed, kind).tolist()
+
+
+@pytest.mark.parametrize("format", QUANT_FORMATS)
+def test_the_values_of_any_bytes_equal_the_gguf_package_s(format):
+    gguf = pytest.importorskip("gguf")
+    packed = np.random.default_rng(0).integers(0, 256, packed_bytes(format, 2**17), np.uint8)
+    with np.errstate(all="ignore"):
+        ours = REFERENCE["dequantize"](float32, None, widen(packed), format=format, count=2**17)
+        np.testing.assert_array_equal(ours.values, gguf.dequantize(packed, gguf.GGMLQuantizationType[format.upper()]))
 
 
 # The known-answer vectors of Random123, with the first word lowest.

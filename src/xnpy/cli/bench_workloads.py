@@ -7,9 +7,10 @@ from typing import Final, Literal
 
 import numpy as np
 
+from xnpy.conformance import data
 from xnpy.core import host
 from xnpy.core.dtypes import Array, DType, bool_, float32, int64, uint8
-from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
@@ -43,11 +44,7 @@ class Operand:
             # Near 1, where no op meets a NaN or a subnormal, which can be far slower.
             values = generator.uniform(0.5, 1.5, _PATTERN_LENGTH)
             return np.resize(host.cast(values, self.dtype), self.count)
-        record = BLOCK_FORMATS[self.contents]
-        blocks = generator.integers(256, size=self.count, dtype=np.uint8).reshape(-1, record.block_bytes)
-        for offset in record.scale_offsets:
-            blocks[:, offset : offset + 2] = np.array([0.01], "<f2").view(np.uint8)
-        return blocks.reshape(-1)
+        return data.blocks(self.contents, data.values(0.01)).draw(generator, self.dtype, self.count)
 
 
 @dataclass(frozen=True)
@@ -139,7 +136,8 @@ def _products(dtype: DType, size: int) -> Iterator[Workload]:
         yield _call(f"gemm/{variant}", (m, n, k), *operands, flops=2 * m * size, plan=plan)
     for format in QUANT_FORMATS:
         packed = Operand(uint8, packed_bytes(format, size), format)
-        yield _call(f"quantize/{format}", (size,), packed, Operand(dtype, size), format=format, count=size)
+        if format in PACKABLE_FORMATS:
+            yield _call(f"quantize/{format}", (size,), packed, Operand(dtype, size), format=format, count=size)
         yield _call(f"dequantize/{format}", (size,), _result(dtype, size), packed, format=format, count=size)
         for variant, m in row_counts.items():
             id, operands = f"quantized_gemm/{format}/{variant}", (_result(dtype, m * n), Operand(dtype, m * k), packed)

@@ -14,6 +14,7 @@ from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import Shape, dense
 from xnpy.core.rules.checks import one_of
+from xnpy.core.rules.quantized import check_packable
 from xnpy.core.storage import S, U
 from xnpy.tensor import arguments
 from xnpy.tensor.creation import asarray
@@ -103,8 +104,13 @@ class QuantizedTensor(Generic[S]):
 
 
 def quantize(x: Tensor[S], format: QuantFormat, /) -> QuantizedTensor[S]:
-    """Pack floats as "q4_0" or "q8_0", with the same bytes on every backend. The last axis is a multiple of 32."""
+    """Pack floats as q4_0, q4_1, q5_0, q5_1, q8_0 or mxfp4, with the same bytes on every backend.
+
+    The last axis is a multiple of 32. The other formats come from llama.cpp's `llama-quantize`.
+    """
     arguments.tensor("quantize", "x", x, FLOATS)
+    one_of("quantize", "format", format, QUANT_FORMATS)
+    check_packable("quantize", format)
     packed = allocate(x.device, uint8, dense(packed_shape("quantize", x.shape, format)))
     x.device.quantize(packed.storage, flat(x), format=format, count=x.size)
     return QuantizedTensor(packed, format)
