@@ -1,79 +1,73 @@
 """Quantizing, and products with a quantized weight."""
 
 import functools
+from collections.abc import Callable
 from typing import Final
 
-import numpy as np
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cpu.gemm import stretches, tile_shape
-from xnpy.backends.cpu.launch import Kernel
+from xnpy.backends.cpu.gemm import stretches
+from xnpy.backends.cpu.launch import Kernel, kernel, piece_size
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.selection import selected
+from xnpy.backends.cpu.threads import pool
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import DType
+from xnpy.core.dtypes import DType, uint8
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
-from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
+from xnpy.core.layout import CACHE_SIZE
+from xnpy.kernels.cpu.target import PANEL_ROWS, PANEL_VECTORS, ROUNDED_BLOCK, ROUNDED_BYTES, SCRATCH_BYTES
 
-_FEW_ROWS: Final = 8
-
-
-# Every float16 as a float32. Looking a scale up leaves the vector units to the codes.
-with np.errstate(invalid="ignore"):
-    _HALVES: Final = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
-_HALVES_ADDRESS: Final = _HALVES.ctypes.data
+_FEW_ROWS: Final = 4
+_TILE_ROWS: Final = 128
 
 
 @functools.cache
 def _kernel(name: str, format: QuantFormat, dtype: DType) -> Kernel:
-    return Kernel(f"quantized.{name}", format=BLOCK_FORMATS[format], dtype=NAMES[dtype])
+    return Kernel(name, format=BLOCK_FORMATS[format], dtype=NAMES[dtype])
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _dots(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: int) -> Callable[..., None]:
+    lanes = selected().target.dot_lanes
+    vectors, items = stretches(-(-n // lanes), lanes * packed_bytes(format, k))
+    dots = kernel("quantized_gemm.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=m)
+    return dots.prepare(items, vectors * lanes * (m + 1) * k / 16, length=vectors * lanes, m=m, n=n, k=k)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _tiled(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: int) -> Callable[..., None]:
+    width = PANEL_VECTORS * selected().target.dot_lanes
+    across = -(-n // width)
+    height = piece_size(m, _TILE_ROWS, PANEL_ROWS, across)
+    tiled = _kernel("quantized_gemm.tiled", format, dtype)
+    return tiled.prepare(across * -(-m // height), width * (height + 4) * k / 48, height=height, m=m, n=n, k=k)
 
 
 class QuantizedOps(Backend[CpuStorage]):
     @override
     def quantize(self, dst: CpuStorage, src: CpuStorage, /, *, format: QuantFormat, count: int) -> None:
         values = BLOCK_FORMATS[format].block_values
-        _kernel("quantize", format, src.dtype).run(
+        _kernel("quantized.quantize", format, src.dtype).run(
             count // values, 2 * values, dst=dst.byte_offset, src=src.byte_offset
         )
 
     @override
     def dequantize(self, dst: CpuStorage, src: CpuStorage, /, *, format: QuantFormat, count: int) -> None:
-        values, dequantize = BLOCK_FORMATS[format].block_values, _kernel("dequantize", format, dst.dtype)
+        values, dequantize = BLOCK_FORMATS[format].block_values, _kernel("quantized.dequantize", format, dst.dtype)
         dequantize.run(count // values, 0.375 * values, dst=dst.byte_offset, src=src.byte_offset)
 
     @override
     def quantized_gemm(
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, /, *, format: QuantFormat, m: int, n: int, k: int
     ) -> None:
-        # The rounded activations take three bytes of scratch each.
-        if m <= _FEW_ROWS and 3 * m * k <= SCRATCH_BYTES:
-            length, items = stretches(n, packed_bytes(format, k))
-            # A local name keeps the table alive if Python exits while a daemon thread is in the kernel.
-            _table, halves = _HALVES, _HALVES_ADDRESS
-            _kernel("dots", format, dst.dtype).run(
-                items,
-                length * m * k / 8,
-                dst=dst.byte_offset,
-                src=src.byte_offset,
-                weight=weight.byte_offset,
-                halves=halves,
-                length=length,
-                m=m,
-                n=n,
-                k=k,
-            )
-        else:
-            height, width, tiles = tile_shape(1, n, m)
-            _kernel("tiled", format, dst.dtype).run(
-                tiles,
-                height * width * k / LANES,
-                dst=dst.byte_offset,
-                src=src.byte_offset,
-                weight=weight.byte_offset,
-                height=height,
-                width=width,
-                m=m,
-                n=n,
-                k=k,
-            )
+        blocks = m * k // ROUNDED_BLOCK
+        if m <= _FEW_ROWS and blocks * ROUNDED_BYTES <= SCRATCH_BYTES // 2:
+            run = _dots(format, dst.dtype, m, n, k, pool.size)
+            run(dst=dst.byte_offset, src=src.byte_offset, weight=weight.byte_offset)
+            return
+        rounded = self.alloc_uninit(uint8, count=blocks * ROUNDED_BYTES)
+        round_activations = _kernel("quantized_gemm.round_activations", format, src.dtype)
+        round_activations.run(blocks, 16, dst=rounded.byte_offset, src=src.byte_offset)
+        run = _tiled(format, dst.dtype, m, n, k, pool.size)
+        run(dst=dst.byte_offset, rounded=rounded.byte_offset, weight=weight.byte_offset)

@@ -18,6 +18,13 @@ TILE_COLUMNS: Final = 256
 TILE_DEPTH: Final = 256
 QUERY_TILE: Final = TILE_ROWS // 2
 
+# A quantized product rounds its activations to int8 in blocks, each stored with a scale and two sums.
+ROUNDED_BLOCK: Final = 32
+ROUNDED_BYTES: Final = ROUNDED_BLOCK + 12
+# Its sums for this many rows of activations, by this many vectors of the weight's rows, stay in registers.
+PANEL_ROWS: Final = 4
+PANEL_VECTORS: Final = 2
+
 MOST_REACH: Final = 320
 """How far apart a convolution's taps may read one copy of their input, if a tile's copies are to fit in scratch."""
 
@@ -48,3 +55,8 @@ class Target:
     def panel_rows(self) -> int:
         """The rows of a product's sums that fill the vector registers."""
         return 12 if self.has("avx512f") else 6
+
+    @property
+    def dot_lanes(self) -> int:
+        """The int32 sums in the widest register that can multiply bytes."""
+        return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4

@@ -6,23 +6,27 @@ does. Any other function that it calls runs once, as plain Python, while the ker
 or a kind costs nothing at run time.
 """
 
+from xnpy.kernels.cpu.language.byte_vectors import ByteDots, look_up, wants_signed_codes
 from xnpy.kernels.cpu.language.control import choose
 from xnpy.kernels.cpu.language.declarations import Chosen, Data, Int64s, Rest, Result, costs, helper, kernel
-from xnpy.kernels.cpu.language.instructions import (
-    byte_products,
-    call_entry,
-    end_streaming,
-    libm,
-    spin_hint,
-    times_sign,
-    yield_thread,
-)
+from xnpy.kernels.cpu.language.instructions import call_entry, end_streaming, libm, spin_hint, yield_thread
 from xnpy.kernels.cpu.language.ir import target
 from xnpy.kernels.cpu.language.pointers import Pointer
-from xnpy.kernels.cpu.language.vectors import Operand, Vec, any_lane, as_vec, constant, extreme, lane_numbers, select
+from xnpy.kernels.cpu.language.vectors import (
+    Operand,
+    Vec,
+    any_lane,
+    as_vec,
+    constant,
+    extreme,
+    joined,
+    lane_numbers,
+    listed,
+    select,
+)
 
 __all__ = [
-    "Chosen", "Data", "Int64s", "Operand", "Pointer", "Rest", "Result", "Vec", "any_lane", "as_vec", "byte_products",
-    "call_entry", "choose", "constant", "costs", "end_streaming", "extreme", "helper", "kernel", "lane_numbers", "libm",
-    "select", "spin_hint", "target", "times_sign", "yield_thread",
+    "ByteDots", "Chosen", "Data", "Int64s", "Operand", "Pointer", "Rest", "Result", "Vec", "any_lane", "as_vec",
+    "call_entry", "choose", "constant", "costs", "end_streaming", "extreme", "helper", "joined", "kernel",
+    "lane_numbers", "libm", "listed", "look_up", "select", "spin_hint", "target", "wants_signed_codes", "yield_thread",
 ]  # fmt: skip

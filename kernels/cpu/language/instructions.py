@@ -6,7 +6,7 @@ from typing import Final
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.control import counting
 from xnpy.kernels.cpu.language.pointers import Pointer, on_stack
-from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant, select
+from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant
 
 _LIBM_OPERANDS: Final = {"cos": 1, "erf": 1, "erfc": 1, "exp": 1, "expm1": 1, "log": 1, "pow": 2, "sin": 1}
 """The functions that kernels may call. The loader would bind a name that it cannot find to address 0."""
@@ -24,24 +24,6 @@ def libm(name: str, x: Vec, *more: Operand) -> Vec:
         lane = lanes[index]
         lanes[index] = lane.like(ir.call_external(lane.type, function, lane, *others))
     return lanes.read(x.lanes)
-
-
-def byte_products(unsigned: Vec, signed: Vec) -> Vec:
-    """32 uint8 up to 128 times 32 int8 from -127 on, added in fours: 8 int32."""
-    if ir.target().has("avx2"):
-        pairs = Vec(ir.call_external("<16 x i16>", "llvm.x86.avx2.pmadd.ub.sw", unsigned, signed), "int16", 16)
-        ones = constant(1, "int16", 16)
-        return Vec(ir.call_external("<8 x i32>", "llvm.x86.avx2.pmadd.wd", pairs, ones), "int32", 8)
-    products = unsigned.to("int16") * signed.to("int16")
-    sums = (products.shuffle(range(0, 32, 2)) + products.shuffle(range(1, 32, 2))).to("int32")
-    return sums.shuffle(range(0, 16, 2)) + sums.shuffle(range(1, 16, 2))
-
-
-def times_sign(x: Vec, sign: Vec) -> Vec:
-    """32 int8, negated where `sign` is negative. Where it is 0 the lane is unspecified."""
-    if ir.target().has("avx2"):
-        return x.like(ir.call_external(x.type, "llvm.x86.avx2.psign.b", x, sign))
-    return select(sign < 0, -x, x)
 
 
 def call_entry(entry: Operand, block: Operand, start: Operand, stop: Operand, scratch: Pointer) -> None:

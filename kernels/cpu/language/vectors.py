@@ -152,7 +152,7 @@ class Vec:
         if len(picks) == 1:
             return Vec(ir.compute(f"extractelement {self.typed}, i64 {picks[0]}"), self.dtype)
         second = f"{self.type} poison" if other is None else other.typed
-        shuffled = ir.compute(f"shufflevector {self.typed}, {second}, {_listed(picks, 'int32').typed}")
+        shuffled = ir.compute(f"shufflevector {self.typed}, {second}, {listed(picks, 'int32').typed}")
         return Vec(shuffled, self.dtype, len(picks))
 
     def halves(self) -> tuple[Vec, Vec]:
@@ -211,13 +211,21 @@ def constant(value: float, dtype: str, lanes: int = 1) -> Vec:
     return lane if lanes == 1 else Vec(f"splat ({lane.typed})", dtype, lanes, value)
 
 
-def _listed(integers: Sequence[int], dtype: str) -> Vec:
+def listed(integers: Sequence[int], dtype: str) -> Vec:
     lane = dtypes.llvm_type(dtype)
     return Vec("<" + ", ".join(f"{lane} {each}" for each in integers) + ">", dtype, len(integers))
 
 
+def joined(parts: Sequence[Vec]) -> Vec:
+    """Vectors of one type, end to end. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return first.shuffle(range(2 * first.lanes), second)
+
+
 def lane_numbers(dtype: str, lanes: int = LANES) -> Vec:
-    return _listed(range(lanes), dtype)
+    return listed(range(lanes), dtype)
 
 
 def extreme(dtype: str, *, highest: bool) -> Vec:
