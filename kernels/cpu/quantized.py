@@ -60,21 +60,24 @@ def _pack_q8_0(block: Pointer, src: Pointer) -> None:
 
 def _floor_of_rounded_log2(x: Vec) -> Vec:
     """floor(log2(x)) in float32, where the logarithm of a value just below a power of two rounds up to a whole one."""
-    bits = x.bitcast("int32")
-    above, half_significand = (bits >> 23) - 126, (bits & 0x7FFFFF | 126 << 23).bitcast("float32")
-    rounds_up = (above.to("float32") + (half_significand - 1.0) * math.log2(math.e)).equals(above)
-    return select(rounds_up, above, above - 1)
+    bits = x.to("float64").bitcast("int64")
+    above, significand = ((bits >> 52) - 1022).to("int32"), (bits & (1 << 52) - 1 | 1022 << 52).bitcast("float64")
+    # This close to 1, the significand's logarithm is as good as a straight line.
+    logarithm = ((significand - 1.0) * math.log2(math.e) + above).to("float32")
+    return select(logarithm.equals(above), above, above - 1)
 
 
 def _pack_mxfp4(block: Pointer, src: Pointer) -> None:
     x = src.load(32).to("float32")
-    exponent = maximum(_floor_of_rounded_log2(abs(x).fold(maximum)) + 125, constant(0, "int32"))
+    peak = abs(x).fold(maximum)
+    exponent = select(peak > 0.0, _floor_of_rounded_log2(peak) + 125 & 255, 0)
     scale, codes, least = mxfp4_scale(exponent), constant(0, "int32", x.lanes), abs(x)
     for code, level in enumerate(MXFP4_LEVELS):
         error = abs(scale * level - x)
         codes, least = select(error < least, code, codes), select(error < least, error, least)
-    block[0] = exponent
-    _write_nibbles(block + 1, codes)
+    # The format has no NaN, so a block that is not finite becomes infinities: the largest exponent and level.
+    block[0] = select(peak < math.inf, exponent, 255)
+    _write_nibbles(block + 1, select(peak < math.inf, codes, 7))
 
 
 _PACKERS: Final[dict[str, Callable[[Pointer, Pointer], None]]] = {
