@@ -6,7 +6,7 @@ from typing import Final
 
 import numpy as np
 
-from xnpy.core.dtypes import Array, DType
+from xnpy.core.dtypes import Array, DType, uint64
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat
 from xnpy.core.scalars import largest, spacing
 
@@ -15,10 +15,15 @@ Random = np.random.Generator
 
 @dataclass(frozen=True)
 class Data:
-    """`draw(random, dtype, count)` gives float64 or int64 values, which are then rounded to the buffer's dtype."""
+    """`draw(random, dtype, count)` gives float64, int64 or uint64 values, which are then rounded to the buffer's dtype."""
 
     label: str
     draw: Callable[[Random, DType, int], Array] = field(repr=False)
+
+
+def wide_type(dtype: DType) -> type[np.generic]:
+    """What the suite holds a dtype's values in."""
+    return np.float64 if dtype.is_float else np.uint64 if dtype is uint64 else np.int64
 
 
 def normal(std: float = 1.0, mean: float = 0.0) -> Data:
@@ -34,7 +39,7 @@ def integers(low: int, high: int) -> Data:
 
     def draw(random: Random, dtype: DType, count: int) -> Array:
         valid = range(low, high + 1) if dtype.is_float else dtype.integer_range
-        return random.integers(max(low, valid[0]), min(high, valid[-1]), count, endpoint=True)
+        return _integers(random, dtype, max(low, valid[0]), min(high, valid[-1]), count)
 
     return Data(f"integers({low}, {high})", draw)
 
@@ -80,7 +85,7 @@ def edge_values(dtype: DType) -> Sequence[float]:
     """The values of a dtype at which code tends to go wrong."""
     if not dtype.is_float:
         valid = dtype.integer_range
-        candidates = (0, 1, -1, 2, -2, 7, -7, 127, 128, 2**24 + 1, 2**31 - 1, 2**31, 2**32 + 1, 2**53 + 1)
+        candidates = (0, 1, -1, 2, -2, 7, -7, 127, 128, 2**24 + 1, 2**31 - 1, 2**31, 2**32 + 1, 2**53 + 1, 2**63)
         return sorted({value for value in (*candidates, valid[0], valid[0] + 1, valid[-1]) if value in valid})
     smallest = spacing(0.0, dtype)
     magnitudes = (0.0, smallest, smallest * 2**dtype.precision, 1e-4, 0.5, 1.0, 1.5, 2.5, 12.0, 30.0, 88.5, 104.0, 1e4)
@@ -88,7 +93,11 @@ def edge_values(dtype: DType) -> Sequence[float]:
 
 
 def _wide(items: Sequence[float], dtype: DType) -> Array:
-    return np.array(items, np.float64 if dtype.is_float else np.int64)
+    return np.array(items, wide_type(dtype))
+
+
+def _integers(random: Random, dtype: DType, low: int, high: int, count: int) -> Array:
+    return random.integers(low, high, count, np.uint64 if dtype is uint64 else np.int64, endpoint=True)
 
 
 def _cycled(items: Array, count: int) -> Array:
@@ -101,15 +110,16 @@ def _typical(random: Random, dtype: DType, count: int) -> Array:
         return random.normal(0, 2, count)
     valid = dtype.integer_range
     # Shifts spread the magnitudes, or nearly every quotient would be 0.
-    return random.integers(valid[0], valid[-1], count, endpoint=True) >> random.integers(0, dtype.precision, count)
+    drawn = _integers(random, dtype, valid[0], valid[-1], count)
+    return np.asarray(drawn >> random.integers(0, dtype.precision, count).astype(drawn.dtype))
 
 
 def _bits(random: Random, dtype: DType, count: int) -> Array:
     if not dtype.is_float:
         return _typical(random, dtype, count)
     patterns = (
-        np.arange(count, dtype=np.uint16)
-        if dtype.is_half
+        np.arange(count).astype(f"u{dtype.itemsize}")
+        if dtype.itemsize <= 2
         else random.integers(0, 256, count * dtype.itemsize, np.uint8)
     )
     with np.errstate(invalid="ignore"):
@@ -134,6 +144,6 @@ MIXED: Final = Data(
 )
 
 BITS: Final = Data("bit patterns", _bits)
-"""Every pattern of a half type in turn, and random patterns of a wider one."""
+"""Every pattern of a half type or a float8 in turn, and random patterns of a wider one."""
 
 ARANGE: Final = computed("arange", lambda i: i)

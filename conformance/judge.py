@@ -17,7 +17,7 @@ from xnpy.conformance.result import Outcome, Result, result_of
 from xnpy.conformance.tolerance import Expected, narrow, widen, worst_mismatch
 from xnpy.core import registry
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import Array, DType, bool_, describe
+from xnpy.core.dtypes import FLOAT8S, Array, DType, bool_, describe
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError, XnpyError
 from xnpy.core.rules import OPS
 from xnpy.core.storage import Storage
@@ -66,7 +66,7 @@ def _is_excused(backend: Backend[Any], case: Case, error: Exception) -> bool:
 def _poison(dtype: DType, count: int, turn: int) -> Array:
     """Two poisons, so that no right answer can be there by accident both times."""
     if dtype.is_float:
-        return np.full(count, (np.nan, -59392.0)[turn], dtype.numpy)
+        return np.full(count, (np.nan, -320.0 if dtype in FLOAT8S else -59392.0)[turn], dtype.numpy)
     return np.full(count * dtype.itemsize, 1 - turn if dtype is bool_ else (0xA5, 0x5A)[turn], np.uint8).view(
         dtype.numpy
     )

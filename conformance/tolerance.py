@@ -10,10 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xnpy.core.dtypes import Array, DType, bfloat16, bool_, float16, float64
+from xnpy.conformance.data import wide_type
+from xnpy.core.dtypes import FLOAT8S, Array, DType, bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float64
 
 ROUNDINGS_PER_FUNCTION = 8
 """What exp, log, sin and their like may lose: 4 units in the last place."""
+
+# The exponent of the smallest normal value, and the largest finite value.
+_NARROW_FLOATS = {
+    float8_e4m3fn: (-6, 448.0), float8_e5m2: (-14, 57344.0), float16: (-14, 65504.0), bfloat16: (-126, 255 * 2.0**120),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -48,40 +54,41 @@ def any_order_roundings(terms: int) -> float:
 
 
 def round_to(values: Array, dtype: DType) -> Array:
-    """float64 values rounded to a float dtype, halves to even, or int64 values wrapped to an integer dtype."""
+    """float64 values rounded to a float dtype, halves to even, or integers wrapped to an integer dtype."""
     if dtype is bool_:
         return np.asarray(values != 0).astype(np.int64)
     if not dtype.is_float:
-        return values.astype(np.int64).astype(dtype.numpy).astype(np.int64)
+        return values.astype(wide_type(dtype)).astype(dtype.numpy).astype(wide_type(dtype))
     values = np.asarray(values, np.float64)
-    if dtype.is_half:
-        return _round_to_half(values.ravel(), dtype).reshape(values.shape)
+    if dtype in _NARROW_FLOATS:
+        return _round_to_narrow(values.ravel(), dtype).reshape(values.shape)
     return values.astype(dtype.numpy, copy=False).astype(np.float64, copy=False)
 
 
-def _round_to_half(values: Array, dtype: DType) -> Array:
-    """Add and take away a number whose last place is the half type's. A cast to bfloat16 would round twice."""
-    lowest, highest = (-14, 16) if dtype is float16 else (-126, 128)
+def _round_to_narrow(values: Array, dtype: DType) -> Array:
+    """Add and take away a number whose last place is the narrow type's. ml_dtypes' casts would round twice."""
+    lowest, largest = _NARROW_FLOATS[dtype]
     binade = (values.view(np.int64) & 0x7FF << 52).view(np.float64)
-    np.clip(binade, 2.0**lowest, 2.0**highest, out=binade)
+    np.clip(binade, 2.0**lowest, 2.0**128, out=binade)
     binade *= 2.0 ** (53 - dtype.precision)
     rounded = np.abs(values)
     rounded += binade
     rounded -= binade
-    rounded[np.abs(values) >= 2.0**highest * (1 - 2.0 ** (-1 - dtype.precision))] = np.inf
+    rounded[rounded > largest] = largest if dtype in FLOAT8S else np.inf
+    if dtype in FLOAT8S:
+        rounded[np.isinf(values)] = np.nan if dtype is float8_e4m3fn else np.inf
     return np.copysign(rounded, values, out=rounded)
 
 
 def narrow(values: Array, dtype: DType) -> Array:
-    """float64 or int64 values as an array of `dtype`, rounded once."""
-    return (round_to(values, dtype) if dtype is bfloat16 else values).astype(dtype.numpy)
+    """Wide values as an array of `dtype`, rounded once."""
+    return (round_to(values, dtype) if dtype is bfloat16 or dtype in FLOAT8S else values).astype(dtype.numpy)
 
 
 def widen(array: Array) -> Array:
-    """A backend's array as float64 or int64. A bool keeps its byte, so that a true other than 1 shows."""
-    if array.dtype.kind == "b":
-        array = array.view(np.uint8)
-    return array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
+    """A backend's array in its `wide_type`. A bool keeps its byte, so that a true other than 1 shows."""
+    dtype = DType.from_numpy(array.dtype)
+    return (array.view(np.uint8) if dtype is bool_ else array).astype(wide_type(dtype))
 
 
 def worst_mismatch(result: Array, expected: Expected, dtype: DType) -> str | None:

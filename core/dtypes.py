@@ -22,7 +22,7 @@ Category: TypeAlias = Literal["bool", "unsigned", "signed", "float"]
 class DType(enum.Enum):
     """An element type. `precision` counts the bits of a float's significand, or of an integer's magnitude."""
 
-    # category, itemsize, precision
+    # category, itemsize, precision. New rows go last, since a plugin may number the dtypes.
     bool = ("bool", 1, 1)
     uint8 = ("unsigned", 1, 8)
     int32 = ("signed", 4, 31)
@@ -32,6 +32,12 @@ class DType(enum.Enum):
     bfloat16 = ("float", 2, 8)
     float32 = ("float", 4, 24)
     float64 = ("float", 8, 53)
+    int8 = ("signed", 1, 7)
+    int16 = ("signed", 2, 15)
+    uint16 = ("unsigned", 2, 16)
+    uint64 = ("unsigned", 8, 64)
+    float8_e4m3fn = ("float", 1, 4)
+    float8_e5m2 = ("float", 1, 3)
 
     # Enum hashes in Python, and every op looks dtypes up in sets.
     __hash__ = object.__hash__
@@ -74,13 +80,13 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def compute(self) -> DType:
-        """The type that arithmetic runs in: float32 for the half types, else this one."""
-        return DType.float32 if self.is_half else self
+        """The type that arithmetic runs in: float32 for the narrower floats, else this one."""
+        return DType.float32 if self.is_float and self.itemsize < 4 else self
 
     @functools.cached_property
     def summed(self) -> DType:
-        """The type of a sum: int64 for integers and bool, else this one."""
-        return self if self.is_float else DType.int64
+        """The type of an op's sum: int64 for bool and for the integers that it holds, else this one."""
+        return self if self.is_float or self is DType.uint64 else DType.int64
 
     @functools.cached_property
     def integer_range(self) -> range:
@@ -102,18 +108,27 @@ def counterpart(op: str, dtype: np.dtype[Any]) -> DType:
 
 
 bool_: Final = DType.bool
+int8: Final = DType.int8
 uint8: Final = DType.uint8
+int16: Final = DType.int16
+uint16: Final = DType.uint16
 int32: Final = DType.int32
 uint32: Final = DType.uint32
 int64: Final = DType.int64
+uint64: Final = DType.uint64
+float8_e4m3fn: Final = DType.float8_e4m3fn
+float8_e5m2: Final = DType.float8_e5m2
 float16: Final = DType.float16
 bfloat16: Final = DType.bfloat16
 float32: Final = DType.float32
 float64: Final = DType.float64
 
 ALL: Final = frozenset(DType)
-FLOATS: Final = frozenset(dtype for dtype in DType if dtype.is_float and dtype.itemsize > 1)
-"""The floats that have arithmetic. `is_float` holds for a one-byte float too, which can only be moved and cast.
+BY_WIDTH: Final = tuple(sorted(DType, key=lambda dtype: (dtype.is_float, dtype.itemsize)))
+"""The order that people read them in: bool and the integers, then the floats."""
+FLOAT8S: Final = frozenset({float8_e4m3fn, float8_e5m2})
+FLOATS: Final = frozenset(dtype for dtype in DType if dtype.is_float) - FLOAT8S
+"""The floats that have arithmetic. `is_float` holds for a float8 too, which can only be moved and cast.
 
 So ask `dtype in FLOATS` before computing, and `is_float` only to learn how a value is encoded.
 """
@@ -132,5 +147,5 @@ def _counterpart(dtype: np.dtype[Any]) -> DType | None:
 
 def describe(dtypes: frozenset[DType] | tuple[DType, ...]) -> str:
     """`dtypes` for a message, such as "int32 or int64"."""
-    *rest, last = (dtype.name for dtype in DType if dtype in dtypes)
+    *rest, last = (dtype.name for dtype in BY_WIDTH if dtype in dtypes)
     return f"{', '.join(rest)} or {last}" if rest else last

@@ -4,9 +4,10 @@ import sys
 
 import numpy as np
 
-from xnpy.core.dtypes import Array, DType, bfloat16, bool_
+from xnpy.core.dtypes import FLOAT8S, Array, DType, bfloat16, bool_
 from xnpy.core.errors import DTypeError, bad_id, needs
 from xnpy.core.layout import Layout
+from xnpy.core.scalars import largest
 
 
 def refuse_masked(op: str, cls: type) -> None:
@@ -23,8 +24,8 @@ def strided(flat: Array, layout: Layout) -> Array:
 
 
 def widen(array: Array) -> Array:
-    """Half types as float32; any other array as it is."""
-    return array.astype(np.float32) if array.itemsize == 2 and array.dtype.kind in "fV" else array
+    """Narrower floats as float32; any other array as it is."""
+    return array.astype(np.float32) if array.itemsize < 4 and array.dtype.kind in "fV" else array
 
 
 def cast(array: Array, dtype: DType) -> Array:
@@ -33,8 +34,10 @@ def cast(array: Array, dtype: DType) -> Array:
         return array
     with np.errstate(all="ignore"):
         array = widen(array)
-        if dtype is bfloat16 and array.dtype != np.float32:
+        if (dtype is bfloat16 or dtype in FLOAT8S) and array.dtype != np.float32:
             array = _to_odd_float32(array)
+        if dtype in FLOAT8S:
+            array = np.where(np.isinf(array), array, np.clip(array, -largest(dtype), largest(dtype)))
         elif array.dtype.kind == "f" and not dtype.is_float and dtype is not bool_:
             return _saturate(array.astype(np.float64), dtype)
         return array.astype(dtype.numpy)
@@ -48,7 +51,7 @@ def _saturate(values: Array, dtype: DType) -> Array:
 
 
 def _to_odd_float32(values: Array) -> Array:
-    """Round inexact values to their odd neighbour, so that rounding again to bfloat16 is as good as rounding once."""
+    """Round inexact values to their odd neighbour, so that rounding to fewer bits is as good as rounding once."""
     if values.dtype.kind in "iu" and values.itemsize == 8:
         sticky = (values >> 11 | ((values & 0x7FF) != 0)) << 11
         values = np.where(np.abs(values.astype(np.float64)) >= 2.0**53, sticky, values)
@@ -60,8 +63,7 @@ def _to_odd_float32(values: Array) -> Array:
 
 def checked_ids(op: str, ids: Array, dim: int) -> Array:
     """`ids` as int64, once each is known to be from -dim to dim - 1."""
-    ids = ids.astype(np.int64)
     outside = (ids < -dim) | (ids >= dim)
     if outside.any():
         raise bad_id(op, int(ids[outside][0]), dim)
-    return ids
+    return ids.astype(np.int64)

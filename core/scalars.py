@@ -8,7 +8,18 @@ from typing import Any, Final
 
 import numpy as np
 
-from xnpy.core.dtypes import DType, Scalar, bfloat16, bool_, float16, float32, float64
+from xnpy.core.dtypes import (
+    FLOAT8S,
+    DType,
+    Scalar,
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+)
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 
 INT64_MAX: Final = 2**63 - 1
@@ -16,7 +27,11 @@ SMALL: Final = 2**30 - 1
 """CPython compares integers up to this much faster, so the quick tests of an op's sizes stop here."""
 
 # Normal numbers have `math.frexp` exponents in these ranges.
-_EXPONENTS: Final = {float16: (-13, 16), bfloat16: (-125, 128), float32: (-125, 128), float64: (-1021, 1024)}
+_EXPONENTS: Final = {
+    float8_e4m3fn: (-5, 9), float8_e5m2: (-13, 16), float16: (-13, 16), bfloat16: (-125, 128), float32: (-125, 128),
+    float64: (-1021, 1024),
+}  # fmt: skip
+_FLOAT_NAMES: Final = frozenset(dtype.name for dtype in _EXPONENTS)
 
 
 def as_int(op: str, name: str, value: Any, low: int = -INT64_MAX, high: int = INT64_MAX) -> int:
@@ -51,7 +66,9 @@ def as_ints(op: str, name: str, values: Any, low: int = -INT64_MAX) -> tuple[int
 
 def is_float_scalar(value: object) -> bool:
     """ml_dtypes' scalars are not among NumPy's floats."""
-    return isinstance(value, float | np.floating) or (isinstance(value, np.generic) and value.dtype.name == "bfloat16")
+    return isinstance(value, float | np.floating) or (
+        isinstance(value, np.generic) and value.dtype.name in _FLOAT_NAMES
+    )
 
 
 def as_float(op: str, name: str, value: Any) -> float:
@@ -90,6 +107,11 @@ def wrap(value: int, dtype: DType) -> int:
     return (value - values.start) % (values.stop - values.start) + values.start
 
 
+def as_signed(value: int) -> int:
+    """The int64 with the bits of an int64 or a uint64, as kernels are given it."""
+    return value - 2**64 if value > INT64_MAX else value
+
+
 def spacing(value: float, dtype: DType) -> float:
     """The gap from `abs(value)` to the next larger value of a float dtype."""
     lowest = _EXPONENTS[dtype][0]
@@ -98,14 +120,18 @@ def spacing(value: float, dtype: DType) -> float:
 
 def largest(dtype: DType) -> float:
     """The largest finite value of a float dtype."""
-    return math.ldexp(1 - 2.0**-dtype.precision, _EXPONENTS[dtype][1])
+    # float8_e4m3fn has no exponent set aside for NaN, which takes the last code of the highest one.
+    steps_below = 2 if dtype is float8_e4m3fn else 1
+    return math.ldexp(1 - steps_below * 2.0**-dtype.precision, _EXPONENTS[dtype][1])
 
 
 def nearest(value: float, dtype: DType) -> float:
-    """`value` rounded to a float dtype, halves to even."""
+    """`value` rounded to a float dtype, as `to_dtype` does it."""
     if dtype is float64 or not math.isfinite(value):
-        return value
-    if abs(value) > 2 * largest(dtype):
+        return math.nan if dtype is float8_e4m3fn else value
+    if dtype in FLOAT8S:
+        value = math.copysign(min(abs(value), largest(dtype)), value)
+    elif abs(value) > 2 * largest(dtype):
         return math.copysign(math.inf, value)
     step = spacing(value, dtype)
     rounded = abs(round(value / step) * step)
@@ -115,6 +141,8 @@ def nearest(value: float, dtype: DType) -> float:
 def bit_pattern(value: Scalar, dtype: DType) -> int:
     """The bits of an element that `as_element` returned, as a signed 64-bit integer whose low bytes hold them."""
     if not dtype.is_float:
-        return int(value)
+        return as_signed(int(value))
+    if dtype in FLOAT8S:
+        return int(np.array(value, dtype.numpy).view(np.uint8))
     packed = struct.pack({float16: "<e", float64: "<d"}.get(dtype, "<f"), value)
     return int.from_bytes(packed[-dtype.itemsize :], "little", signed=True)

@@ -12,7 +12,7 @@ from typing import Any, Final, TypeAlias
 
 from xnpy.backends.cuda import declarations
 from xnpy.backends.cuda.declarations import POINTER, Field
-from xnpy.core.dtypes import FLOATS
+from xnpy.core.dtypes import DType
 from xnpy.core.errors import DriverError
 
 SLOTS: Final = 64
@@ -42,7 +42,7 @@ def slot_codes(file: str, field: Field, codes: Mapping[str, str] = _CODES) -> st
 def parameter_codes(file: str, kernel: str, instance: Iterable[object]) -> list[str]:
     """The `slot_codes` of each parameter of a kernel, given its template arguments."""
     names, parameters = declarations.signature(file, kernel)
-    floats = [dtype.name for dtype in FLOATS]
+    floats = [dtype.name for dtype in DType if dtype.is_float]
     # As in types.cuh.
     scalars = {f"Scalar<{name}>": "d" if each in floats else "q" for name, each in zip(names, instance, strict=True)}
     codes = [slot_codes(file, parameter, _CODES | scalars) for parameter in parameters]

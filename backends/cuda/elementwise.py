@@ -13,6 +13,7 @@ from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.launch import (
     ALL,
     BLOCK,
+    COMPUTABLE,
     FLOATS,
     INTEGERS,
     NUMBERS,
@@ -61,7 +62,7 @@ _DENSE: Final = Template("elementwise.cu", "dense", _DENSE_INSTANCES, scope="Op"
 _STRIDED: Final = Template(
     "elementwise.cu",
     "strided",
-    [*_same_type(["copy", "where"], WIDTHS), *_BINARY, *each(_COMPARISONS, ["bool"], ALL)],
+    [*_same_type(["copy", "where"], WIDTHS), *_BINARY, *each(_COMPARISONS, ["bool"], COMPUTABLE)],
     scope="Op",
 )
 _WALK, _WALK_AXIS = Struct("elementwise.cu", "Walk"), Struct("elementwise.cu", "WalkAxis")

@@ -26,6 +26,7 @@ ALL: Final = tuple(dtype.name for dtype in DType)
 FLOATS: Final = tuple(dtype.name for dtype in DType if dtype in dtypes.FLOATS)
 INTEGERS: Final = tuple(dtype.name for dtype in DType if dtype in dtypes.INTEGERS)
 NUMBERS: Final = (*INTEGERS, *FLOATS)
+COMPUTABLE: Final = ("bool", *NUMBERS)
 WIDTHS: Final = ("uint8", "uint16", "uint32", "uint64")
 BOTH: Final = (False, True)
 

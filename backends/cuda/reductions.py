@@ -8,8 +8,8 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.launch import (
-    ALL,
     BLOCK,
+    COMPUTABLE,
     FLOATS,
     PACK_BYTES,
     Template,
@@ -23,13 +23,13 @@ from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.dtypes import int64
 from xnpy.core.kinds import ArgReduceKind, ReduceKind
 
-_REDUCERS: Final = [*each(["sum", "max", "min", "argmax", "argmin"], ALL), *each(["mean"], FLOATS)]
+_REDUCERS: Final = [*each(["sum", "max", "min", "argmax", "argmin"], COMPUTABLE), *each(["mean"], FLOATS)]
 _ROWS: Final = Template("reductions.cu", "reduce_rows", _REDUCERS, scope="Kind")
 _COLUMNS: Final = Template("reductions.cu", "reduce_columns", _REDUCERS, scope="Kind")
 _MERGE_PARTS: Final = Template("reductions.cu", "merge_parts", _REDUCERS, scope="Kind")
-_SCAN_BY_THREAD: Final = Template("reductions.cu", "scan_by_thread", each(ALL))
-_SCAN_BY_BLOCK: Final = Template("reductions.cu", "scan_by_block", each(ALL))
-_TOP_K: Final = Template("reductions.cu", "top_k", each(ALL))
+_SCAN_BY_THREAD: Final = Template("reductions.cu", "scan_by_thread", each(COMPUTABLE))
+_SCAN_BY_BLOCK: Final = Template("reductions.cu", "scan_by_block", each(COMPUTABLE))
+_TOP_K: Final = Template("reductions.cu", "top_k", each(COMPUTABLE))
 _PLAN: Final = Struct("reductions.cu", "Reduction")
 
 _IN_FLIGHT: Final = constant("reductions.cu", "IN_FLIGHT")

@@ -1,4 +1,4 @@
-"""The oracle: each op's formula in float64 and int64. It shares no code with a backend or a default.
+"""The oracle: each op's formula in float64, int64 and uint64. It shares no code with a backend or a default.
 
 A function takes the destination's dtype, then the op's own arguments with each buffer as a flat wide array.
 """

@@ -109,8 +109,10 @@ def broadcast_binary(
 
 
 def scale_add(dtype: DType, dst: Array, src: Array, *, scale: float, add: float, count: int) -> Expected:
+    if not dtype.is_float:
+        return Expected((src[:count].astype(np.uint64) * (scale % 2**64) + add % 2**64).astype(src.dtype))
     product = src[:count] * scale
-    return Expected(product + add, unit(dtype) * (3 * np.abs(product) + 2 * abs(add)) if dtype.is_float else None)
+    return Expected(product + add, unit(dtype) * (3 * np.abs(product) + 2 * abs(add)))
 
 
 def compare(

@@ -34,5 +34,5 @@ def to_dtype(dtype: DType, dst: Array, src: Array, *, count: int) -> Expected:
     if dtype is bool_ or from_float == dtype.is_float:
         return Expected(src[:count])
     if from_float:
-        return Expected(np.array([_saturated(value, dtype.integer_range) for value in src[:count].tolist()], np.int64))
+        return Expected(np.array([_saturated(value, dtype.integer_range) for value in src[:count].tolist()], dst.dtype))
     return Expected(np.array([_with_precision(value, dtype.precision) for value in src[:count].tolist()], np.float64))

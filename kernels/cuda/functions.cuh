@@ -26,8 +26,8 @@ template <typename C> INLINE C times_sigmoid(C factor, C x) {
     else return numerator / (1 + small);
 }
 
-// Signed overflow is undefined in C++, so integers compute unsigned.
-template <typename C> using Wrapping = Either<is_float<C>, C, Word<C>>;
+// Signed overflow is undefined in C++, so integers compute unsigned, and wide enough not to be promoted to int.
+template <typename C> using Wrapping = Either<is_float<C>, C, Either<sizeof(C) == 8, uint64, uint32>>;
 
 template <typename C> INLINE C negated(C x) { return C(-Wrapping<C>(x)); }
 

@@ -21,6 +21,8 @@ template <typename T, int N = 16 / sizeof(T)> struct Pack {
             return bit_cast<T>(uint64(word[2 * i + 1]) << 32 | word[2 * i]);
         } else if constexpr (is_same<T, bfloat16>) {
             return __uint_as_float(i % 2 ? word[i / 2] & 0xFFFF0000 : word[i / 2] << 16);
+        } else if constexpr (is_float8<T>) {
+            return widen(float16{uint16(float8_pair_as_float16<T>(word[i / 4] >> (i & 2) * 8) >> i % 2 * 16)});
         } else if constexpr (is_same<T, bool>) {
             return uint8(word[i / 4] >> i % 4 * 8);
         } else {
@@ -52,6 +54,15 @@ template <typename T, int N = 16 / sizeof(T)> struct Pack {
             for (int i = 0; i < WORDS; ++i)
                 pack.word[i] =
                     half_pair<T>(to_odd_float32(value_of_lane(2 * i)), to_odd_float32(value_of_lane(2 * i + 1)));
+            return pack;
+        } else if constexpr (is_float8<T>) {
+            Pack pack{};
+#pragma unroll
+            for (int i = 0; i < N; i += 2) {
+                const uint32 pair =
+                    float8_pair<T>(to_odd_float32(value_of_lane(i)), to_odd_float32(value_of_lane(i + 1)));
+                pack.word[i / 4] |= pair << i % 4 * 8;
+            }
             return pack;
         } else {
             return from_bits([&](int i) { return bit_cast<Word<T>>(convert<T>(value_of_lane(i))); });

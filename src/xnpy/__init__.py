@@ -4,7 +4,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint8, uint32
+from xnpy.core.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 from xnpy.core.dtypes import bool_ as bool
 from xnpy.core.errors import (
     ArgumentError,
@@ -143,12 +159,13 @@ __all__ = [
     "abs", "add", "all", "any", "arange", "argmax", "argmin", "as_strided", "asarray", "astype", "backend",
     "backend_names", "bfloat16", "bool", "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "concat",
     "contiguous", "cos", "cumulative_sum", "divide", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "eye",
-    "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater",
-    "greater_equal", "index_add", "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace",
-    "load", "log", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max",
-    "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nn", "not_equal", "ones", "ones_like",
-    "permute_dims", "positive", "pow", "quantize", "rand_uniform", "randn", "reciprocal", "remainder", "repeat",
-    "reshape", "round", "rsqrt", "save", "scatter_add", "scatter_set", "sign", "sin", "sqrt", "square", "squeeze",
-    "stack", "std", "subtract", "sum", "take", "take_along_axis", "tanh", "tile", "top_k", "tril", "triu", "uint8",
-    "uint32", "unstack", "var", "where", "zeros", "zeros_like",
+    "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
+    "full", "full_like", "greater", "greater_equal", "index_add", "int8", "int16", "int32", "int64", "isfinite",
+    "isinf", "isnan", "less", "less_equal", "linspace", "load", "log", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "min", "minimum", "moveaxis", "multiply",
+    "negative", "nn", "not_equal", "ones", "ones_like", "permute_dims", "positive", "pow", "quantize", "rand_uniform",
+    "randn", "reciprocal", "remainder", "repeat", "reshape", "round", "rsqrt", "save", "scatter_add", "scatter_set",
+    "sign", "sin", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tanh",
+    "tile", "top_k", "tril", "triu", "uint8", "uint16", "uint32", "uint64", "unstack", "var", "where", "zeros",
+    "zeros_like",
 ]  # fmt: skip

@@ -1,6 +1,8 @@
 """How each dtype lies in memory, and how it gets from there to the type that it computes in, and back."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Final, NamedTuple
 
 from xnpy.kernels.cpu.language import dtypes, ir
@@ -24,12 +26,12 @@ def _plain(dtype: str) -> Encoding:
 
 
 def _to_odd_float32(x: Vec) -> Vec:
-    """Inexact values go to their odd neighbour, so that rounding again to a half type is as good as rounding once."""
+    """Inexact values go to their odd neighbour, so that rounding to fewer bits is as good as rounding once."""
     if x.dtype == "float32" or x.bits <= 16:
         return x.to("float32")
-    if x.dtype == "int64":
+    if x.dtype in ("int64", "uint64"):
         # The same rule first makes a large integer exact in float64.
-        is_large = (x >= 2**53) | (x <= -(2**53))
+        is_large = (x >= 2**53) | (x <= -(2**53)) if x.is_signed else x >= 2**53
         x = select(is_large, ((x >> 11) | (x & 0x7FF).differs(0)) << 11, x)
     wide = x.to("float64")
     nearest = wide.to("float32")
@@ -79,13 +81,33 @@ def _to_float16(x: Vec) -> Vec:
     x = _to_odd_float32(x)
     if _converts_float16():
         return x.to("float16").bitcast("uint16")
-    word = x.bitcast("uint32")
-    # Adding 0.5 leaves a subnormal's rounded bits at the bottom of the significand.
-    subnormal = (abs(x) + 0.5).bitcast("uint32") - 0x3F000000
-    normal = ((word & 0x7FFFFFFF) - (112 << 23) + 0xFFF + ((word >> 13) & 1)) >> 13
-    magnitude = select(abs(x) < 2.0**-14, subnormal, select(abs(x) < 65520.0, normal, 0x7C00))
-    sign = (word >> 16) & 0x8000
+    magnitude = select(abs(x) < 65520.0, _rounded_bits(abs(x), fraction_bits=10, bias=15), 0x7C00)
+    sign = (x.bitcast("uint32") >> 16) & 0x8000
     return (select(x.differs(x), 0x7E00, magnitude) | sign).to("uint16")
+
+
+def _rounded_bits(magnitude: Vec, *, fraction_bits: int, bias: int) -> Vec:
+    """The bits, as uint32, of the value nearest to a float32 in a narrower float whose range it lies within."""
+    word, dropped = magnitude.bitcast("uint32"), 23 - fraction_bits
+    # Adding this power of two leaves a subnormal's rounded bits at the bottom of the significand.
+    power = 1 - bias + dropped
+    subnormal = (magnitude + 2.0**power).bitcast("uint32") - ((127 + power) << 23)
+    normal = (word - ((127 - bias) << 23) + ((1 << (dropped - 1)) - 1) + ((word >> dropped) & 1)) >> dropped
+    return select(magnitude < 2.0 ** (1 - bias), subnormal, normal)
+
+
+def _from_e4m3(bits: Vec) -> Vec:
+    # Moved into a float16's fields, the value is too small by 2**8, subnormals included.
+    moved = (bits.bitcast("int8").to("int16") << 7).bitcast("uint16") & 0xBF80
+    # Only NaN, whose seven bits are all set, carries into the top bit of that exponent.
+    return _from_float16(moved | ((moved + 0x80) & 0x4000)) * 256.0
+
+
+def _to_float8(x: Vec, *, fraction_bits: int, bias: int, largest: float, for_infinity: int) -> Vec:
+    x = _to_odd_float32(x)
+    finite = _rounded_bits(select(abs(x) < largest, abs(x), largest), fraction_bits=fraction_bits, bias=bias)
+    magnitude = select(x.differs(x), 0x7F, select(abs(x).equals(math.inf), for_infinity, finite))
+    return _low_halves(magnitude | ((x.bitcast("uint32") >> 24) & 0x80)).to("uint8")
 
 
 ENCODINGS: Final = {
@@ -93,4 +115,13 @@ ENCODINGS: Final = {
     "bool": Encoding("uint8", "uint8", lambda bits: bits, lambda x: x.to("mask").to("uint8")),
     "bfloat16": Encoding("uint16", "float32", _from_bfloat16, _to_bfloat16),
     "float16": Encoding("uint16", "float32", _from_float16, _to_float16),
+    "float8_e4m3fn": Encoding(
+        "uint8", "float32", _from_e4m3, partial(_to_float8, fraction_bits=3, bias=7, largest=448.0, for_infinity=0x7F)
+    ),
+    "float8_e5m2": Encoding(
+        "uint8",
+        "float32",
+        lambda bits: _from_float16(bits.to("uint16") << 8),
+        partial(_to_float8, fraction_bits=2, bias=15, largest=57344.0, for_infinity=0x7C),
+    ),
 }

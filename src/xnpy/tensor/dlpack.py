@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, Final, NamedTuple
 
-from xnpy.core.dtypes import Array, DType, bfloat16, int64
+from xnpy.core.dtypes import Array, DType, bfloat16, float8_e4m3fn, float8_e5m2, int64
 from xnpy.core.errors import ExchangeError
 from xnpy.core.lifetime import IS_RUNNING, Lease, only_if, out_of_cycles
 from xnpy.core.scalars import wrap
@@ -13,7 +13,8 @@ VERSION: Final = (1, 0)
 
 _READ_ONLY, _IS_COPIED = 1, 2
 _CATEGORY_CODES: Final = {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}
-_CODES: Final = {dtype: 4 if dtype is bfloat16 else _CATEGORY_CODES[dtype.category] for dtype in DType}
+_OWN_CODES: Final = {bfloat16: 4, float8_e4m3fn: 10, float8_e5m2: 12}
+_CODES: Final = {dtype: _OWN_CODES.get(dtype, _CATEGORY_CODES[dtype.category]) for dtype in DType}
 _DTYPES: Final = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
 
 
