@@ -15,7 +15,7 @@ Random = np.random.Generator
 
 @dataclass(frozen=True)
 class Data:
-    """`draw(random, dtype, count)` gives float64, int64 or uint64 values, which are then rounded to the buffer's dtype."""
+    """`draw(random, dtype, count)` gives values of a `wide_type`, which are then rounded to the buffer's dtype."""
 
     label: str
     draw: Callable[[Random, DType, int], Array] = field(repr=False)

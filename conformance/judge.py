@@ -17,6 +17,7 @@ from xnpy.conformance.result import Outcome, Result, result_of
 from xnpy.conformance.tolerance import Expected, narrow, widen, worst_mismatch
 from xnpy.core import registry
 from xnpy.core.backend import Backend
+from xnpy.core.definition import signatures
 from xnpy.core.dtypes import FLOAT8S, Array, DType, bool_, describe
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError, XnpyError
 from xnpy.core.rules import OPS
@@ -131,7 +132,12 @@ class _Run:
     def _values(self, key: int | str) -> object:
         spec = self.specs[key]
         key, offset = (spec.argument, spec.offset) if isinstance(spec, Within) else (key, 0)
-        return widen(self.placed[key].before[self.placed[key].inside][offset:]) if key in self.placed else spec
+        if key not in self.placed:
+            return spec
+        values = widen(self.placed[key].before[self.placed[key].inside][offset:])
+        name = key if isinstance(key, str) else signatures[self.case.op].names[key]
+        # Ids and positions are added to int64 offsets, and NumPy would make floats of uint64 ones.
+        return values.astype(np.int64) if name == OPS[self.case.op].checks_on_device else values
 
     def expected(self) -> tuple[Expected, ...]:
         arguments = [self._values(index) for index in range(len(self.case.arguments))]

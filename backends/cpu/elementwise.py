@@ -15,6 +15,7 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.kinds import BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.scalars import as_signed
 
 _GATHER_CYCLES: Final = 2.7
 """What an element costs extra if it cannot be read or written as part of a vector."""
@@ -74,8 +75,10 @@ class ElementwiseOps(Backend[CpuStorage]):
 
     @override
     def scale_add(self, dst: CpuStorage, src: CpuStorage, /, *, scale: float, add: float, count: int) -> None:
-        dtype = NAMES[dst.dtype]
-        apply = dense_kernel("scale_add", dtype, dtype, "int64" if isinstance(scale, int) else "float64")
+        dtype, scalar = NAMES[dst.dtype], "float64"
+        if isinstance(scale, int):
+            scale, add, scalar = as_signed(scale), as_signed(int(add)), "int64"
+        apply = dense_kernel("scale_add", dtype, dtype, scalar)
         apply.run(count, apply.cycles, dst=dst.byte_offset, lhs=src.byte_offset, rhs=0, first=scale, second=add)
 
     @override

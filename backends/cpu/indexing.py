@@ -12,6 +12,7 @@ from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import bad_id
+from xnpy.core.scalars import wrap
 from xnpy.kernels.cpu.target import STRIP_COLUMNS
 
 
@@ -42,7 +43,8 @@ def _run(
         inner=inner,
         id_count=id_count,
     )
-    raise_if_faulted(lambda id: bad_id(op, id, dim))
+    id_dtype = ids.dtype
+    raise_if_faulted(lambda id: bad_id(op, wrap(id, id_dtype), dim))
 
 
 class IndexingOps(Backend[CpuStorage]):

@@ -41,6 +41,7 @@ from xnpy.core.kinds import (
     UnaryKind,
 )
 from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.scalars import as_signed
 
 _WINDOWS_PER_BLOCK: Final = constant("elementwise.cu", "WINDOWS") * BLOCK
 _ONE_BLOCK, _ALWAYS_ONE_BLOCK = grid_of(1), 2 * _WINDOWS_PER_BLOCK - 1
@@ -136,6 +137,8 @@ class ElementwiseOps(CudaOps):
     @override
     def scale_add(self, dst: CudaStorage, src: CudaStorage, /, *, scale: float, add: float, count: int) -> None:
         dtype = NAMES[dst.dtype]
+        if isinstance(scale, int):
+            scale, add = as_signed(scale), as_signed(int(add))
         map_dense(self._stream, ("scale_add", dtype, dtype), count, dst, src, src, scale, add)
 
     @override

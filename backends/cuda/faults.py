@@ -13,7 +13,8 @@ from xnpy.core.rules import OPS
 _ARGUMENTS: Final = {name: op.checks_on_device for name, op in OPS.items() if op.checks_on_device}
 OP_CODES: Final = {op: code for code, op in enumerate(_ARGUMENTS, 1)}
 
-_Record: Final = ctypes.c_int64 * 4
+FAULT_FIELDS: Final = 5
+_Record: Final = ctypes.c_int64 * FAULT_FIELDS
 _MAPPED: Final = 2
 
 
@@ -51,7 +52,7 @@ class Faults:
         if claim and claim.record[0]:
             # The kernel may be on another stream, and still writing.
             self._device.wait_for_all_streams()
-            code, value, low, high = claim.record
+            code, value, low, high, is_unsigned = claim.record
             claim.record[0] = 0
             op = list(_ARGUMENTS)[code - 1]
-            raise out_of_range(op, _ARGUMENTS[op], value, low, high)
+            raise out_of_range(op, _ARGUMENTS[op], value % 2**64 if is_unsigned else value, low, high)

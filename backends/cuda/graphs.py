@@ -14,6 +14,7 @@ from typing import Any, Final, TypeVar
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.faults import FAULT_FIELDS
 from xnpy.backends.cuda.launch import Template, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import NON_BLOCKING, Grid, PackInto, Stream
@@ -71,7 +72,7 @@ class RecordingStream(Stream):
 
     def fault_address(self) -> int:
         if self.fault is None:
-            self.fault = hooks.with_hook(Call.run, lambda: self._backend.cst(int64, value=0, count=4))
+            self.fault = hooks.with_hook(Call.run, lambda: self._backend.cst(int64, value=0, count=FAULT_FIELDS))
         return self.fault.byte_offset
 
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:

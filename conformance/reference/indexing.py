@@ -10,7 +10,7 @@ __all__ = ["gather", "index_add", "index_select", "scatter_add", "scatter_set"]
 
 
 def _targets(ids: Array, shared: bool, *, outer: int, dim: int, inner: int, id_count: int) -> Array:
-    rows = (first(ids, 1, id_count, 1) if shared else first(ids, outer, id_count, inner)).astype(np.int64)
+    rows = first(ids, 1, id_count, 1) if shared else first(ids, outer, id_count, inner)
     before, _, after = np.indices((outer, 1, inner), sparse=True)
     return np.ravel((before * dim + np.where(rows < 0, rows + dim, rows)) * inner + after)
 

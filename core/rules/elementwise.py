@@ -74,8 +74,9 @@ def _scale_add(
     if dtype.is_float:
         scale, add = as_float(op, "scale", scale), as_float(op, "add", add)
     else:
-        scale = wrap(as_int(op, f"scale for {dtype}", scale, -(2**63), 2**63), dtype)
-        add = wrap(as_int(op, f"add for {dtype}", add, -(2**63), 2**63), dtype)
+        limit = max(2**63, dtype.integer_range[-1])
+        scale = wrap(as_int(op, f"scale for {dtype}", scale, -limit, limit), dtype)
+        add = wrap(as_int(op, f"add for {dtype}", add, -limit, limit), dtype)
     return (scale, add) if count else None
 
 

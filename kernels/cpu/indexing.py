@@ -12,12 +12,14 @@ _Ids: TypeAlias = Annotated[Pointer, Chosen("ids")]
 def _row(ids: Pointer, dim: int, fault: Pointer) -> Any:
     """The row that the first id names, or -1."""
     id = ids[0].to("int64")
+    # From 2**63 on, a uint64 has the bits of a negative number.
+    lowest = 0 if ids.dtype == "uint64" else -dim
 
     def report() -> Vec:
         fault[0], fault[1] = 1, id
         return as_vec(-1)
 
-    return choose((id >= -dim) & (id < dim), lambda: select(id < 0, id + dim, id), report)
+    return choose((id >= lowest) & (id < dim), lambda: select(id < 0, id + dim, id), report)
 
 
 @kernel

@@ -8,9 +8,10 @@ struct Indexing {
     int64 op, total, dim, inner, id_count, shares_ids;
 };
 
-// Where row `id` starts in the indexed buffer, or -1 for a bad id.
-INLINE int64 row_start(int64 outer, int64 id, const Indexing& plan) {
-    if (!in_range(id, -plan.dim, plan.dim - 1, plan.fault, plan.op)) return -1;
+// Where the row with this id starts in the indexed buffer, or -1 for a bad id.
+template <typename Id> INLINE int64 row_start(int64 outer, Id given, const Indexing& plan) {
+    if (!in_range(given, -plan.dim, plan.dim - 1, plan.fault, plan.op)) return -1;
+    const int64 id = given;
     return (outer * plan.dim + (id < 0 ? id + plan.dim : id)) * plan.inner;
 }
 
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(BLOCK) scatter_set(T* dst, const T* src, const
     if (position >= 0) dst[position] = src[thread_number()];
 }
 
-// An atomic update of an element that is narrower than the 32 bits that atomicCAS takes.
+// An atomic update of an unsigned element that is narrower than the 32 bits that atomicCAS takes.
 template <typename T, typename F> INLINE void update_narrow(T* element, F updated) {
     uint32* word = reinterpret_cast<uint32*>(reinterpret_cast<uint8*>(element) - uint64(element) % 4);
     const uint32 shift = uint64(element) % 4 * 8, mask = uint32(T(~0u)) << shift;
@@ -82,7 +83,8 @@ __global__ void __launch_bounds__(BLOCK) scatter_add(Compute<T>* dst, const T* s
     const int64 position = indexed_position(ids, plan);
     if (position < 0) return;
     const Compute<T> term = widen(src[thread_number()]);
-    if constexpr (is_same<T, uint8>) update_narrow(dst + position, [&](uint8 old) { return old + term; });
+    if constexpr (sizeof(term) < 4)
+        update_narrow(reinterpret_cast<Word<T>*>(dst + position), [&](Word<T> old) { return old + term; });
     else if constexpr (is_same<T, int64>) atomicAdd(reinterpret_cast<uint64*>(dst + position), uint64(term));
     else atomicAdd(dst + position, term);
 }

@@ -38,7 +38,8 @@ template <bool FIRST, typename A, typename B> using Either = typename Choice<FIR
 
 template <typename T> constexpr bool is_half = is_same<T, float16> || is_same<T, bfloat16>;
 template <typename T> constexpr bool is_float8 = is_same<T, float8_e4m3fn> || is_same<T, float8_e5m2>;
-template <typename T> constexpr bool is_float = is_float8<T> || is_half<T> || is_same<T, float32> || is_same<T, float64>;
+template <typename T>
+constexpr bool is_float = is_float8<T> || is_half<T> || is_same<T, float32> || is_same<T, float64>;
 template <typename T>
 constexpr bool is_signed = is_same<T, int8> || is_same<T, int16> || is_same<T, int32> || is_same<T, int64>;
 
