@@ -126,7 +126,7 @@ float64: Final = DType.float64
 ALL: Final = frozenset(DType)
 BY_WIDTH: Final = tuple(sorted(DType, key=lambda dtype: (dtype.is_float, dtype.itemsize)))
 """The order that people read them in: bool and the integers, then the floats."""
-FLOAT8S: Final = frozenset({float8_e4m3fn, float8_e5m2})
+FLOAT8S: Final = frozenset(dtype for dtype in DType if dtype.is_float and dtype.itemsize == 1)
 FLOATS: Final = frozenset(dtype for dtype in DType if dtype.is_float) - FLOAT8S
 """The floats that have arithmetic. `is_float` holds for a float8 too, which can only be moved and cast.
 

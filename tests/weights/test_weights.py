@@ -278,7 +278,8 @@ def test_save_round_trips_views(tmp_path, device):
     xnpy.save(tmp_path / "out.safetensors", {**tensors, "view": tensors["int32"].T[::-2]}, metadata={"a": "b"})
     wanted = {**ARRAYS, "view": ARRAYS["int32"].T[::-2]}
     assert_holds(xnpy.load(tmp_path / "out.safetensors"), wanted)
-    assert safetensors.numpy.load_file(tmp_path / "out.safetensors")["view"].tolist() == wanted["view"].tolist()
+    with safetensors.safe_open(tmp_path / "out.safetensors", "numpy") as theirs:
+        assert theirs.get_tensor("view").tolist() == wanted["view"].tolist()
     assert os.listdir(tmp_path) == ["out.safetensors"]
 
 
