@@ -377,7 +377,8 @@ class Backend(Protocol[S]):
         """
         defaults.quantized.quantized_gemm(self, dst, src, weight, format=format, m=m, n=n, k=k)
 
-    # Norms, on the rows of a dense (rows, cols) buffer of floats. dst may be src.
+    # Norms, on the rows of a dense (rows, cols) buffer of floats. dst may be src. Beside a half src, the weight and
+    # the bias may both be float32, which is the option "float32_parameters".
 
     def softmax(self, dst: S, src: S, /, *, rows: int, cols: int) -> None:
         """exp(x - max(x)) / sum(exp(x - max(x))). A row of -inf gives NaN."""
@@ -401,7 +402,8 @@ class Backend(Protocol[S]):
     def rope(self, dst: S, src: S, cos: S, sin: S, /, *, plan: Rope, pos: int | S = 0) -> None:
         """Rotate each pair (u, v) = (x[j], x[j + head_dim / 2]) to (u cos - v sin, u sin + v cos). dst may be src.
 
-        Step i uses row pos + i of the tables. `pos` may be integers on the device, one for each batch entry.
+        Step i uses row pos + i of the tables. `pos` may be integers on the device, one for each batch entry. Beside a
+        half src both tables may be float32, which is the option "float32_parameters".
         """
         defaults.rope.rope(self, dst, src, cos, sin, plan, pos, interleaved=False)
 
@@ -420,13 +422,13 @@ class Backend(Protocol[S]):
     ) -> None:
         """softmax(q @ k.T * scale + mask) @ v. Query head i uses key head i // (heads / kv_heads).
 
-        `mask` has q's dtype, or is bool and keeps the keys where it is true. `kv_len` holds an integer for each batch
-        entry; keys past it never affect the result. `causal` aligns the last query with the last key in use. A query
-        with no key gives zeros.
+        `mask` has q's dtype, or is bool and keeps the keys where it is true. Beside a half q it may be float32, which
+        is the option "float32_parameters". `kv_len` holds an integer for each batch entry; keys past it never affect
+        the result. `causal` aligns the last query with the last key in use. A query with no key gives zeros.
         """
         defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
 
-    # Fused steps of a transformer layer, on floats
+    # Fused steps of a transformer layer, on floats. They take "float32_parameters" as their parts do.
 
     def add_rms_norm(self, dst: S, total: S, lhs: S, rhs: S, weight: S, /, *, rows: int, cols: int, eps: float) -> None:
         """total = lhs + rhs, rounded, and dst = `rms_norm` of that total. total may be lhs or rhs."""

@@ -119,7 +119,7 @@ def guarded(op: Op, signature: Signature, own: Callable[..., Any], route: Route 
         writer = _Writer(op, signature, names)
         return writer.function([*writer.conversion(), *writer.rule(), *writer.hook(method), *writer.run(own, route)])
 
-    may_decline = route and (op.declared_in or op.options or route.when)
+    may_decline = route and (op.declared_in or op.options.keys() - route.options or route.when)
     method = Method(op, at_first_call(routing) if may_decline else own)
     method.checked = op.guard(method) if op.guard else at_first_call(guard)
     return method

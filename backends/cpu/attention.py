@@ -11,9 +11,11 @@ from xnpy.backends.cpu.launch import kernel, kernel_for, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
+from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.errors import out_of_range
 from xnpy.core.plans import Attention
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 from xnpy.kernels.cpu.target import QUERY_TILE, TILE_DEPTH
 
 _FEW_QUERIES: Final = 4
@@ -26,6 +28,7 @@ class AttentionOps(Backend[CpuStorage]):
         mask.run(batch * queries, 30 + keys / 8, dst=dst.byte_offset, queries=queries, keys=keys, offset=offset)
 
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def attention(
         self,
         dst: CpuStorage,

@@ -7,14 +7,17 @@ from xnpy.backends.cpu.entry import this_thread
 from xnpy.backends.cpu.launch import kernel, kernel_for, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
+from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.errors import out_of_range
 from xnpy.core.kinds import GateKind
 from xnpy.core.plans import RopeCache
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
 
 class FusedOps(Backend[CpuStorage]):
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def add_rms_norm(
         self,
         dst: CpuStorage,
@@ -28,7 +31,7 @@ class FusedOps(Backend[CpuStorage]):
         cols: int,
         eps: float,
     ) -> None:
-        kernel_for("fused.add_rms_norm", dst.dtype).run(
+        kernel_for("fused.add_rms_norm", dst.dtype, weight.dtype).run(
             rows,
             60 + cols,
             dst=dst.byte_offset,
@@ -67,6 +70,7 @@ class FusedOps(Backend[CpuStorage]):
         )
 
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def rope_and_cache(
         self,
         dst: CpuStorage,
@@ -85,7 +89,7 @@ class FusedOps(Backend[CpuStorage]):
         (batch, heads, steps, dim), kind, last = plan.q.shape, "rope_i" if plan.interleaved else "rope", plan.last_pos
         pos = pos if isinstance(pos, int) else as_int64(self, pos, batch)
         positions, first = (0, pos) if isinstance(pos, int) else (pos.byte_offset, 0)
-        kernel("fused.rope_and_cache", kind=kind, dtype=NAMES[dst.dtype]).run(
+        kernel("fused.rope_and_cache", kind=kind, dtype=NAMES[dst.dtype], parameters=NAMES[cos.dtype]).run(
             batch * steps * (heads + 2 * plan.k.shape[1]),
             60 + dim,
             dst=dst.byte_offset,

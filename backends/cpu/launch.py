@@ -61,9 +61,9 @@ def kernel(name: str, /, **choices: object) -> Kernel:
 
 
 @functools.cache
-def kernel_for(name: str, dtype: DType, /) -> Kernel:
-    """A kernel whose only choice is its dtype. Without keywords, the look-up costs a small op less."""
-    return kernel(name, dtype=dtype.name)
+def kernel_for(name: str, dtype: DType, parameters: DType | None = None, /) -> Kernel:
+    """A kernel whose only choices are its dtype and its parameters'. Without keywords, the look-up costs less."""
+    return kernel(name, dtype=dtype.name, **({"parameters": parameters.name} if parameters else {}))
 
 
 def run_in_python(step: Callable[[], None]) -> None:

@@ -7,9 +7,11 @@ from xnpy.backends.cpu.entry import this_thread
 from xnpy.backends.cpu.launch import kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
+from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.errors import out_of_range
 from xnpy.core.plans import Rope
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
 
 def _rotate(
@@ -19,7 +21,7 @@ def _rotate(
     dtype, last = NAMES[dst.dtype], plan.table_rows - steps
     pos = pos if isinstance(pos, int) else as_int64(dst.owner, pos, batch)
     positions, first = (0, pos) if isinstance(pos, int) else (pos.byte_offset, 0)
-    kernel("rope.rope", kind=op, dtype=dtype).run(
+    kernel("rope.rope", kind=op, dtype=dtype, parameters=NAMES[cos.dtype]).run(
         batch * heads * steps,
         20 + head_dim / 2,
         dst=dst.byte_offset,
@@ -41,6 +43,7 @@ def _rotate(
 
 class RopeOps(Backend[CpuStorage]):
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def rope(
         self,
         dst: CpuStorage,
@@ -55,6 +58,7 @@ class RopeOps(Backend[CpuStorage]):
         _rotate("rope", dst, src, cos, sin, plan, pos)
 
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def rope_i(
         self,
         dst: CpuStorage,

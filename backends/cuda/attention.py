@@ -25,10 +25,12 @@ from xnpy.backends.cuda.launch import (
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
+from xnpy.core.accepting import accepts
 from xnpy.core.defaults.view import View
-from xnpy.core.dtypes import DType, bool_
+from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Attention
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
 _HALVES: Final = ("float16", "bfloat16")
 _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", each(FLOATS))
@@ -130,6 +132,7 @@ class AttentionOps(CudaOps):
         )
 
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def attention(
         self,
         dst: CudaStorage,
@@ -160,7 +163,7 @@ class AttentionOps(CudaOps):
             lengths=lengths.byte_offset if lengths else 0,
             fault=stream.fault_address() if lengths else 0,
             op=OP_CODES["attention"],
-            mask_is_bool=mask is not None and mask.dtype is bool_,
+            mask_itemsize=mask.dtype.itemsize if mask else 0,
             heads=heads,
             ratio=heads // kv_heads,
             queries=queries,

@@ -8,18 +8,30 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, each, grid_for, strides_of, windows_per_row
+from xnpy.backends.cuda.launch import (
+    BOTH,
+    FLOATS,
+    PACK_BYTES,
+    WITH_PARAMETERS,
+    Template,
+    each,
+    grid_for,
+    strides_of,
+    windows_per_row,
+)
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.rows import instance_and_grid, row_template
 from xnpy.backends.cuda.stream import Grid
 from xnpy.backends.integers import as_int64
+from xnpy.core.accepting import accepts
 from xnpy.core.kinds import GATE_KINDS, GateKind
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import RopeCache
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
-_ADD_RMS_NORM: Final = row_template("fused.cu", "add_rms_norm")
+_ADD_RMS_NORM: Final = row_template("fused.cu", "add_rms_norm", WITH_PARAMETERS)
 _GATED: Final = Template("fused.cu", "gated_activation", each(GATE_KINDS, FLOATS), scope="Op")
-_ROPE_AND_CACHE: Final = Template("fused.cu", "rope_and_cache", each(BOTH, FLOATS))
+_ROPE_AND_CACHE: Final = Template("fused.cu", "rope_and_cache", each(BOTH, WITH_PARAMETERS))
 _ROPE_CACHE: Final = Struct("fused.cu", "RopeCache")
 
 
@@ -47,6 +59,7 @@ def _rope_cache(plan: RopeCache, itemsize: int) -> tuple[Grid, Slots]:
 
 class FusedOps(CudaOps):
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def add_rms_norm(
         self,
         dst: CudaStorage,
@@ -61,7 +74,7 @@ class FusedOps(CudaOps):
         eps: float,
     ) -> None:
         stream = self._stream
-        instance, grid = instance_and_grid(stream.device, _ADD_RMS_NORM, dst, rows, cols)
+        instance, grid = instance_and_grid(stream.device, _ADD_RMS_NORM, dst, rows, cols, weight.dtype)
         _ADD_RMS_NORM.launch(
             stream,
             instance,
@@ -106,6 +119,7 @@ class FusedOps(CudaOps):
         )
 
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def rope_and_cache(
         self,
         dst: CudaStorage,
@@ -127,7 +141,7 @@ class FusedOps(CudaOps):
         positions, fault, first = (0, 0, pos) if isinstance(pos, int) else (pos.byte_offset, stream.fault_address(), 0)
         _ROPE_AND_CACHE.launch(
             stream,
-            (plan.interleaved, NAMES[dst.dtype]),
+            (plan.interleaved, NAMES[dst.dtype], NAMES[cos.dtype]),
             grid,
             dst=dst.byte_offset,
             k_cache=k_cache.byte_offset,

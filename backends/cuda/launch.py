@@ -29,14 +29,17 @@ NUMBERS: Final = (*INTEGERS, *FLOATS)
 COMPUTABLE: Final = ("bool", *NUMBERS)
 WIDTHS: Final = ("uint8", "uint16", "uint32", "uint64")
 BOTH: Final = (False, True)
+WITH_PARAMETERS: Final = (*((name, name) for name in FLOATS), ("float16", "float32"), ("bfloat16", "float32"))
+"""The dtypes of activations and of their parameters."""
 
 templates: Final[list["Template"]] = []
 """Every kernel, so that all can be compiled without running them."""
 
 
-def each(*choices: Iterable[str | bool]) -> list[Instance]:
-    """Every combination of template arguments."""
-    return list(itertools.product(*choices))
+def each(*choices: Iterable[str | bool | Instance]) -> list[Instance]:
+    """Every combination of template arguments. A tuple is a choice of several arguments that go together."""
+    groups = ([one if isinstance(one, tuple) else (one,) for one in choice] for choice in choices)
+    return [sum(chosen, ()) for chosen in itertools.product(*groups)]
 
 
 def _spelled(argument: str | bool) -> str:

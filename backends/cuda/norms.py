@@ -4,12 +4,15 @@ from typing import Final
 
 from typing_extensions import override
 
+from xnpy.backends.cuda.launch import FLOATS, WITH_PARAMETERS
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.rows import instance_and_grid, row_template
+from xnpy.core.accepting import accepts
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
-_SOFTMAX: Final = row_template("norms.cu", "softmax")
-_RMS_NORM: Final = row_template("norms.cu", "rms_norm")
-_LAYER_NORM: Final = row_template("norms.cu", "layer_norm")
+_SOFTMAX: Final = row_template("norms.cu", "softmax", FLOATS)
+_RMS_NORM: Final = row_template("norms.cu", "rms_norm", WITH_PARAMETERS)
+_LAYER_NORM: Final = row_template("norms.cu", "layer_norm", WITH_PARAMETERS)
 
 
 class NormOps(CudaOps):
@@ -20,11 +23,12 @@ class NormOps(CudaOps):
         _SOFTMAX.launch(stream, instance, grid, dst=dst.byte_offset, src=src.byte_offset, rows=rows, cols=cols)
 
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def rms_norm(
         self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, /, *, rows: int, cols: int, eps: float
     ) -> None:
         stream = self._stream
-        instance, grid = instance_and_grid(stream.device, _RMS_NORM, dst, rows, cols)
+        instance, grid = instance_and_grid(stream.device, _RMS_NORM, dst, rows, cols, weight.dtype)
         _RMS_NORM.launch(
             stream,
             instance,
@@ -38,6 +42,7 @@ class NormOps(CudaOps):
         )
 
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def layer_norm(
         self,
         dst: CudaStorage,
@@ -52,7 +57,7 @@ class NormOps(CudaOps):
         remove_mean: bool = True,
     ) -> None:
         stream = self._stream
-        instance, grid = instance_and_grid(stream.device, _LAYER_NORM, dst, rows, cols)
+        instance, grid = instance_and_grid(stream.device, _LAYER_NORM, dst, rows, cols, weight.dtype)
         _LAYER_NORM.launch(
             stream,
             instance,

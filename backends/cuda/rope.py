@@ -7,12 +7,14 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import BOTH, FLOATS, INTEGERS, PACK_BYTES, Template, each, grid_for
+from xnpy.backends.cuda.launch import BOTH, INTEGERS, PACK_BYTES, WITH_PARAMETERS, Template, each, grid_for
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Stream
+from xnpy.core.accepting import accepts
 from xnpy.core.plans import Rope
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
-_ROPE: Final = Template("rope.cu", "rope", each(BOTH, FLOATS, INTEGERS))
+_ROPE: Final = Template("rope.cu", "rope", each(BOTH, WITH_PARAMETERS, INTEGERS))
 _PLAN: Final = Struct("rope.cu", "Rope")
 
 
@@ -34,7 +36,7 @@ def _rotate(
         pos_dtype, positions, fault, first = NAMES[pos.dtype], pos.byte_offset, stream.fault_address(), 0
     _ROPE.launch(
         stream,
-        (op == "rope_i", NAMES[dtype], pos_dtype),
+        (op == "rope_i", NAMES[dtype], NAMES[cos.dtype], pos_dtype),
         grid_for(total),
         dst=dst.byte_offset,
         src=src.byte_offset,
@@ -57,6 +59,7 @@ def _rotate(
 
 class RopeOps(CudaOps):
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def rope(
         self,
         dst: CudaStorage,
@@ -71,6 +74,7 @@ class RopeOps(CudaOps):
         _rotate(self._stream, "rope", dst, src, cos, sin, plan, pos)
 
     @override
+    @accepts(options=[FLOAT32_PARAMETERS])
     def rope_i(
         self,
         dst: CudaStorage,

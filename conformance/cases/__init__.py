@@ -15,6 +15,7 @@ from xnpy.conformance.cases import (
     large,
     life_cycle,
     norms,
+    parameters,
     quantized,
     random,
     reductions,
@@ -34,6 +35,7 @@ def all_cases() -> tuple[Case, ...]:
         convolution, resampling, fused,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
-    cases = [*ordinary, *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(), *large.cases()]
+    derived = [*parameters.cases(ordinary), *refusals.cases(ordinary)]
+    cases = [*ordinary, *derived, *hazards.cases(), *life_cycle.cases(), *large.cases()]
     order = {op: index for index, op in enumerate(("name", "is_available", "synchronize", "capture", *OPS))}
     return tuple(sorted(cases, key=lambda case: order[case.op]))

@@ -13,6 +13,14 @@ def apply_causality_mask(backend: AnyBackend, dst: Storage, batch: int, queries:
     scores.assign(scores.keep(scores.arange(0, keys) <= scores.arange(offset, queries).reshape(queries, 1), -math.inf))
 
 
+def _in_float32(result: View, operands: list[View], mask: Storage, kv_len: Storage | None, plan: Attention) -> None:
+    """Half operands with a float32 mask go to the backend's float32 attention, which may be tuned."""
+    (q, k, v), wide = (each.widened() for each in operands), result.new(result.shape, mask.dtype)
+    plan = Attention(q.layout, k.layout, v.layout, plan.mask, causal=plan.causal, scale=plan.scale)
+    result.backend.attention(wide.storage, q.storage, k.storage, v.storage, mask, kv_len, plan=plan)
+    result.assign(wide)
+
+
 def attention(
     backend: AnyBackend,
     dst: Storage,
@@ -26,6 +34,10 @@ def attention(
     batch, heads, queries, dim = plan.q.shape
     _, kv_heads, keys, value_dim = plan.v.shape
     result = View(backend, dst, plan.dst)
+    if mask is not None and mask.dtype.itemsize > dst.dtype.itemsize:
+        operands = [View(backend, q, plan.q), View(backend, k, plan.k), View(backend, v, plan.v)]
+        _in_float32(result, operands, mask, kv_len, plan)
+        return
     # The query heads that share a key head become more rows of one product.
     products, ratio = batch * kv_heads, heads // kv_heads
     key_columns = View(backend, k, plan.k).widened().reshape(products, keys, dim).permute(0, 2, 1)

@@ -1,6 +1,9 @@
 """softmax and the norms, from reductions and elementwise ops."""
 
+import functools
+
 from xnpy.core.defaults.view import View
+from xnpy.core.defaults.widening import in_float32
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -25,6 +28,10 @@ def softmax(backend: AnyBackend, dst: Storage, src: Storage, rows: int, cols: in
 def rms_norm(
     backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, rows: int, cols: int, eps: float
 ) -> None:
+    if weight.dtype is not dst.dtype:
+        norm = functools.partial(backend.rms_norm, rows=rows, cols=cols, eps=eps)
+        in_float32(backend, dst, src, rows * cols, lambda x: norm(x, x, weight))
+        return
     x = View.dense(backend, src, rows, cols).widened()
     normed = x / (_row_mean(x * x) + eps).unary("sqrt")
     View.dense(backend, dst, rows, cols).assign(normed * View.dense(backend, weight, cols).widened())
@@ -41,6 +48,10 @@ def layer_norm(
     eps: float,
     remove_mean: bool,
 ) -> None:
+    if weight.dtype is not dst.dtype:
+        norm = functools.partial(backend.layer_norm, rows=rows, cols=cols, eps=eps, remove_mean=remove_mean)
+        in_float32(backend, dst, src, rows * cols, lambda x: norm(x, x, weight, bias))
+        return
     x = View.dense(backend, src, rows, cols).widened()
     centred = _centred(x)
     normed = (centred if remove_mean else x) / (_row_mean(centred * centred) + eps).unary("sqrt")

@@ -1,6 +1,7 @@
 """Rotary embeddings, from strided views and elementwise ops."""
 
 from xnpy.core.defaults.view import View
+from xnpy.core.defaults.widening import in_float32
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Rope
 from xnpy.core.storage import AnyBackend, Storage
@@ -30,6 +31,10 @@ def rope(
     *,
     interleaved: bool,
 ) -> None:
+    if cos.dtype is not dst.dtype:
+        rotate = backend.rope_i if interleaved else backend.rope
+        in_float32(backend, dst, src, plan.size, lambda x: rotate(x, x, cos, sin, plan=plan, pos=pos))
+        return
     half = plan.shape[3] // 2
 
     def member(x: View, which: int) -> View:

@@ -6,6 +6,7 @@ from xnpy.core.layout import dense
 from xnpy.core.op import Op
 from xnpy.core.plans import Attention
 from xnpy.core.rules.checks import not_empty, separate, strided_separate, target
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS, PARAMETER_DTYPES
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import AnyBackend, Storage
 
@@ -36,7 +37,7 @@ def _attention(
     strided_separate(op, "k", backend, k, same, plan.k, dst, written)
     strided_separate(op, "v", backend, v, same, plan.v, dst, written)
     if mask is not None and plan.mask is not None:
-        strided_separate(op, "mask", backend, mask, (bool_, *same), plan.mask, dst, written)
+        strided_separate(op, "mask", backend, mask, (bool_, *PARAMETER_DTYPES[dst.dtype]), plan.mask, dst, written)
     elif mask is not None or plan.mask is not None:
         raise ArgumentError(needs(op, "mask", "given as both a buffer and a layout in the plan", "only one"))
     if kv_len is not None:
@@ -60,6 +61,7 @@ OPS = (
         "attention",
         _attention,
         lambda plan: [plan.dst, plan.q, plan.k, plan.v, plan.mask, dense(plan.dst.shape[:1])],
+        options={FLOAT32_PARAMETERS: lambda dst, mask: mask is not None and mask.dtype.itemsize > dst.dtype.itemsize},
         checks_on_device="kv_len",
     ),
 )

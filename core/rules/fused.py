@@ -6,8 +6,9 @@ from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
 from xnpy.core.plans import RopeCache
 from xnpy.core.rules.checks import separate, separate_or_same, strided_separate, target
-from xnpy.core.rules.norms import check_eps
-from xnpy.core.rules.rope import table_and_pos_layouts
+from xnpy.core.rules.norms import NORM_OPTIONS, check_eps
+from xnpy.core.rules.parameters import PARAMETER_DTYPES
+from xnpy.core.rules.rope import ROPE_OPTIONS, table_and_pos_layouts
 from xnpy.core.scalars import as_size
 from xnpy.core.storage import AnyBackend, Storage
 
@@ -32,7 +33,7 @@ def _add_rms_norm(
         separate(op, name, backend, storage, same, count, dst, count)
         separate_or_same(op, name, backend, storage, same, count, total)
     for written in (dst, total):
-        separate(op, "weight", backend, weight, same, cols, written, count)
+        separate(op, "weight", backend, weight, PARAMETER_DTYPES[dst.dtype], cols, written, count)
     return count > 0
 
 
@@ -84,8 +85,8 @@ def _rope_and_cache(
         target(op, name, backend, written, same, layout.size)
         for other in (*targets[i + 1 :], ("q", q, plan.q), ("k", k, plan.k), ("v", v, plan.v)):
             strided_separate(op, other[0], backend, other[1], same, other[2], written, layout)
-        separate(op, "cos", backend, cos, same, plan.rope.table_size, written, layout.size)
-        separate(op, "sin", backend, sin, same, plan.rope.table_size, written, layout.size)
+        separate(op, "cos", backend, cos, PARAMETER_DTYPES[dst.dtype], plan.rope.table_size, written, layout.size)
+        separate(op, "sin", backend, sin, (cos.dtype,), plan.rope.table_size, written, layout.size)
         if isinstance(pos, Storage):
             separate(op, "pos", backend, pos, INTEGERS, batch, written, layout.size)
     first = 0 if isinstance(pos, Storage) else pos
@@ -100,7 +101,20 @@ def _rope_and_cache_layouts(plan: RopeCache) -> list[Layout]:
 
 
 OPS = (
-    Op("add_rms_norm", _add_rms_norm, lambda rows, cols: [dense((rows, cols))] * 4 + [dense((cols,))], writes=2),
+    Op(
+        "add_rms_norm",
+        _add_rms_norm,
+        lambda rows, cols: [dense((rows, cols))] * 4 + [dense((cols,))],
+        writes=2,
+        options=NORM_OPTIONS,
+    ),
     Op("gated_activation", _gated_activation, _gated_layouts, converts=("gate_stride", "up_stride")),
-    Op("rope_and_cache", _rope_and_cache, _rope_and_cache_layouts, writes=3, checks_on_device="pos"),
+    Op(
+        "rope_and_cache",
+        _rope_and_cache,
+        _rope_and_cache_layouts,
+        writes=3,
+        options=ROPE_OPTIONS,
+        checks_on_device="pos",
+    ),
 )

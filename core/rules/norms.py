@@ -7,6 +7,7 @@ from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import dense
 from xnpy.core.op import Op
 from xnpy.core.rules.checks import are_plain, separate, separate_or_same, target
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS, PARAMETER_DTYPES
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -26,7 +27,7 @@ def _rms_norm(
     op: str, backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, rows: int, cols: int, eps: float
 ) -> bool:
     has_work = _rows(op, backend, dst, src, rows, cols)
-    separate(op, "weight", backend, weight, (dst.dtype,), cols, dst, rows * cols)
+    separate(op, "weight", backend, weight, PARAMETER_DTYPES[dst.dtype], cols, dst, rows * cols)
     check_eps(op, eps)
     return has_work
 
@@ -43,12 +44,19 @@ def _layer_norm(
     eps: float,
 ) -> bool:
     has_work = _rms_norm(op, backend, dst, src, weight, rows, cols, eps)
-    separate(op, "bias", backend, bias, (dst.dtype,), cols, dst, rows * cols)
+    separate(op, "bias", backend, bias, (weight.dtype,), cols, dst, rows * cols)
     return has_work
 
 
+NORM_OPTIONS = {FLOAT32_PARAMETERS: lambda dst, weight: weight.dtype is not dst.dtype}
+
 OPS = (
     Op("softmax", _rows, lambda rows, cols: [dense((rows, cols))] * 2),
-    Op("rms_norm", _rms_norm, lambda rows, cols: [dense((rows, cols))] * 2 + [dense((cols,))]),
-    Op("layer_norm", _layer_norm, lambda rows, cols: [dense((rows, cols))] * 2 + [dense((cols,))] * 2),
+    Op("rms_norm", _rms_norm, lambda rows, cols: [dense((rows, cols))] * 2 + [dense((cols,))], options=NORM_OPTIONS),
+    Op(
+        "layer_norm",
+        _layer_norm,
+        lambda rows, cols: [dense((rows, cols))] * 2 + [dense((cols,))] * 2,
+        options=NORM_OPTIONS,
+    ),
 )

@@ -6,6 +6,7 @@ from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
 from xnpy.core.plans import Rope
 from xnpy.core.rules.checks import are_plain, separate, separate_or_same, target
+from xnpy.core.rules.parameters import FLOAT32_PARAMETERS, PARAMETER_DTYPES
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -15,9 +16,8 @@ def _rope(
     count, (batch, _, steps, _) = plan.size, plan.shape
     if not are_plain(backend, dst, src, count):
         separate_or_same(op, "src", backend, src, (target(op, "dst", backend, dst, FLOATS, count),), count, dst)
-    same = (dst.dtype,)
-    separate(op, "cos", backend, cos, same, plan.table_size, dst, count)
-    separate(op, "sin", backend, sin, same, plan.table_size, dst, count)
+    tables = separate(op, "cos", backend, cos, PARAMETER_DTYPES[dst.dtype], plan.table_size, dst, count)
+    separate(op, "sin", backend, sin, (tables,), plan.table_size, dst, count)
     if isinstance(pos, Storage):
         separate(op, "pos", backend, pos, INTEGERS, batch, dst, count)
         pos = 0
@@ -35,4 +35,6 @@ def _layouts(plan: Rope) -> list[Layout]:
     return [dense(plan.shape), dense(plan.shape), *table_and_pos_layouts(plan)]
 
 
-OPS = (Op("rope", _rope, _layouts, checks_on_device="pos"), Op("rope_i", _rope, _layouts, checks_on_device="pos"))
+ROPE_OPTIONS = {FLOAT32_PARAMETERS: lambda dst, cos: cos.dtype is not dst.dtype}
+
+OPS = tuple(Op(name, _rope, _layouts, options=ROPE_OPTIONS, checks_on_device="pos") for name in ("rope", "rope_i"))

@@ -3,7 +3,7 @@
 from xnpy.kernels.cpu.functions import function_named
 from xnpy.kernels.cpu.geometry import Heads, RopeCache
 from xnpy.kernels.cpu.lanes import load, load_strided, store
-from xnpy.kernels.cpu.language import Data, Int64s, Pointer, costs, kernel
+from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, costs, kernel
 from xnpy.kernels.cpu.norms import rms_norm_row
 from xnpy.kernels.cpu.rope import rotate_row
 from xnpy.kernels.cpu.target import LANES
@@ -18,7 +18,7 @@ def add_rms_norm(
     total: Data,
     lhs: Data,
     rhs: Data,
-    weight: Data,
+    weight: Parameters,
     cols: int,
     eps: float,
 ) -> None:
@@ -73,8 +73,8 @@ def rope_and_cache(
     q: Data,
     k: Data,
     v: Data,
-    cos: Data,
-    sin: Data,
+    cos: Parameters,
+    sin: Parameters,
     positions: Int64s,
     fault: Int64s,
     pos: int,

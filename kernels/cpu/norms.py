@@ -18,7 +18,7 @@ from xnpy.kernels.cpu.lanes import (
     store_all,
     workspace,
 )
-from xnpy.kernels.cpu.language import Data, Pointer, helper, kernel
+from xnpy.kernels.cpu.language import Data, Parameters, Pointer, helper, kernel
 from xnpy.kernels.cpu.reductions import RUN, row_sum
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
 from xnpy.kernels.cpu.transcendental import exp_of_negative
@@ -91,7 +91,7 @@ def rms_norm_row(y: Pointer, x: Pointer, weight: Pointer, cols: int, eps: float)
 
 @kernel
 def rms_norm(
-    start: int, stop: int, scratch: Pointer, dst: Data, src: Data, weight: Data, cols: int, eps: float
+    start: int, stop: int, scratch: Pointer, dst: Data, src: Data, weight: Parameters, cols: int, eps: float
 ) -> None:
     for row in range(start, stop):
         rms_norm_row(dst + row * cols, src + row * cols, weight, cols, eps)
@@ -125,8 +125,8 @@ def layer_norm(
     scratch: Pointer,
     dst: Data,
     src: Data,
-    weight: Data,
-    bias: Data,
+    weight: Parameters,
+    bias: Parameters,
     cols: int,
     eps: float,
     remove_mean: bool,

@@ -1,7 +1,7 @@
 """Rotary embeddings."""
 
 from xnpy.kernels.cpu.lanes import fma
-from xnpy.kernels.cpu.language import Data, Int64s, Pointer, kernel
+from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, kernel
 from xnpy.kernels.cpu.target import LANES
 
 
@@ -31,8 +31,8 @@ def rope(
     kind: str,
     dst: Data,
     src: Data,
-    cos: Data,
-    sin: Data,
+    cos: Parameters,
+    sin: Parameters,
     positions: Int64s,
     fault: Int64s,
     pos: int,

@@ -59,15 +59,18 @@ __global__ void __launch_bounds__(THREADS, 3) attend_rows(
 #pragma unroll
                 for (int i = 0; i < N; ++i) scores[u] += query[r][i] * keys[u][i];
             scores = merge_lanes(scores, blockDim.x, Add{});
+#pragma unroll
+            for (int u = 0; u < KEYS_IN_FLIGHT; ++u)
+                scores[u] = u * blockDim.y < visible ? scores[u] * C(a.scale) : lowest<C>();
+            a.with_mask<T>([&](auto* mask) {
+#pragma unroll
+                for (int u = 0; u < KEYS_IN_FLIGHT; ++u)
+                    if (u * blockDim.y < visible)
+                        scores[u] = masked(scores[u], mask[mask_row[r] + (first + u * blockDim.y) * a.of_mask.column]);
+            });
             C grown = peak[r];
 #pragma unroll
-            for (int u = 0; u < KEYS_IN_FLIGHT; ++u) {
-                scores[u] *= C(a.scale);
-                if (u * blockDim.y >= visible) scores[u] = lowest<C>();
-                else if (a.mask)
-                    scores[u] = a.masked<T>(scores[u], mask_row[r] + (first + u * blockDim.y) * a.of_mask.column);
-                grown = fmax(grown, scores[u]);
-            }
+            for (int u = 0; u < KEYS_IN_FLIGHT; ++u) grown = fmax(grown, scores[u]);
             const C shift = shift_for(grown), shrink = fast_exp(peak[r] - shift);
             peak[r] = grown, total[r] *= shrink;
 #pragma unroll
@@ -145,13 +148,16 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
                 const uint32 *left = query[w / 4].word + w % 4, *right = keys[n][w / 4].word + w % 4;
                 multiply_add_upper<T>(scores[n], left[0], left[1], right[0], right[1]);
             }
+        const auto score = [&](int j) -> float32& { return scores[j / 2][j % 2]; };
 #pragma unroll
-        for (int j = 0; j < KEYS / 4; ++j) {
-            float32& score = scores[j / 2][j % 2];
-            score = key(j) < seen ? score * float32(a.scale) : lowest<float32>();
-            if (a.mask && key(j) < seen) score = a.masked<T>(score, mask_row + key(j) * a.of_mask.column);
-            grown = fmaxf(grown, score);
-        }
+        for (int j = 0; j < KEYS / 4; ++j) score(j) = key(j) < seen ? score(j) * float32(a.scale) : lowest<float32>();
+        a.with_mask<T>([&](auto* mask) {
+#pragma unroll
+            for (int j = 0; j < KEYS / 4; ++j)
+                if (key(j) < seen) score(j) = masked(score(j), mask[mask_row + key(j) * a.of_mask.column]);
+        });
+#pragma unroll
+        for (int j = 0; j < KEYS / 4; ++j) grown = fmaxf(grown, score(j));
         grown = merge_lanes(grown, 4, Largest{});
         const float32 shift = shift_for(grown), shrink = fast_exp(peak - shift);
         peak = grown, total *= shrink;

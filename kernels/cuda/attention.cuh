@@ -13,7 +13,7 @@ struct Attention {
     const void* mask;
     const int64* lengths;
     Fault* fault;
-    int64 op, mask_is_bool, heads, ratio, queries, keys, dim, value_dim, causal;
+    int64 op, mask_itemsize, heads, ratio, queries, keys, dim, value_dim, causal;
     Strides q, k, v, of_mask;
 
     INLINE int64 keys_in_use(int64 entry) const {
@@ -23,11 +23,18 @@ struct Attention {
     // How many keys a query sees.
     INLINE int64 seen(int64 used, int64 query) const { return causal ? used - (queries - 1 - query) : used; }
 
-    template <typename T> INLINE Compute<T> masked(Compute<T> score, int64 at) const {
-        if (mask_is_bool) return static_cast<const uint8*>(mask)[at] ? score : lowest<Compute<T>>();
-        return score + widen(static_cast<const T*>(mask)[at]);
+    // If there is a mask, apply(mask) with a pointer to its own type. So a loop over scores asks for that type only
+    // once.
+    template <typename T, typename F> INLINE void with_mask(F apply) const {
+        if (!mask) return;
+        if (mask_itemsize == 1) apply(static_cast<const uint8*>(mask));
+        else if (is_half<T> && mask_itemsize == 4) apply(static_cast<const Compute<T>*>(mask));
+        else apply(static_cast<const T*>(mask));
     }
 };
+
+template <typename C> INLINE C masked(C score, uint8 is_kept) { return is_kept ? score : lowest<C>(); }
+template <typename C, typename M> INLINE C masked(C score, M bias) { return score + widen(bias); }
 
 template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? C(0) : sum / total; }
 

@@ -70,13 +70,17 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
                     const int visible = int(min(max(a.seen(used, row) - mine, 0ll), int64(KEYS)));
                     const int64 at =
                         entry * a.of_mask.batch + head * a.of_mask.head + row * a.of_mask.row + mine * a.of_mask.column;
+                    const auto key = [](int j) { return j / 2 * 8 + j % 2; };
 #pragma unroll
                     for (int j = 0; j < KEYS / 4; ++j) {
-                        const int key = j / 2 * 8 + j % 2;
                         if (!scale_waits) score(j) *= float32(a.scale);
-                        if (key >= visible) score(j) = lowest<float32>();
-                        else if (a.mask) score(j) = a.masked<T>(score(j), at + key * a.of_mask.column);
+                        if (key(j) >= visible) score(j) = lowest<float32>();
                     }
+                    a.with_mask<T>([&](auto* mask) {
+#pragma unroll
+                        for (int j = 0; j < KEYS / 4; ++j)
+                            if (key(j) < visible) score(j) = masked(score(j), mask[at + key(j) * a.of_mask.column]);
+                    });
                 }
                 float32 grown = peak[m][half];
 #pragma unroll
@@ -223,17 +227,21 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
         for (auto& four : scores)
 #pragma unroll
             for (float32& score : four) score *= float32(a.scale);
-        if (a.mask || first + SIDE > least) {
+        const auto for_each_score = [&](auto visit) {
 #pragma unroll
             for (int i = 0; i < 8; ++i)
 #pragma unroll
-                for (int j = 0; j < 4; ++j) {
-                    const int64 key = first + across + 16 * j;
-                    if (key >= seen[row(i)]) scores[i][j] = lowest<float32>();
-                    else if (a.mask)
-                        scores[i][j] = a.masked<T>(scores[i][j], mask_row[row(i)] + key * a.of_mask.column);
-                }
-        }
+                for (int j = 0; j < 4; ++j) visit(scores[i][j], row(i), first + across + 16 * j);
+        };
+        if (first + SIDE > least)
+            for_each_score([&](float32& score, int r, int64 key) {
+                if (key >= seen[r]) score = lowest<float32>();
+            });
+        a.with_mask<T>([&](auto* mask) {
+            for_each_score([&](float32& score, int r, int64 key) {
+                if (key < seen[r]) score = masked(score, mask[mask_row[r] + key * a.of_mask.column]);
+            });
+        });
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             float32 grown = peak[i];

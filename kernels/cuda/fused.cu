@@ -1,12 +1,12 @@
-// The fused ops.
+// The fused ops. P is the type of the weights and tables.
 #include "faults.cuh"
 #include "functions.cuh"
 #include "rope.cuh"
 #include "rows.cuh"
 
-template <Hold HOLD, typename T>
+template <Hold HOLD, typename T, typename P>
 __global__ void __launch_bounds__(MOST_ROW_THREADS)
-    add_rms_norm(T* dst, T* total, const T* lhs, const T* rhs, const T* weight, int64 rows, int64 cols, float64 eps) {
+    add_rms_norm(T* dst, T* total, const T* lhs, const T* rhs, const P* weight, int64 rows, int64 cols, float64 eps) {
     follow_previous();
     Row<HOLD, T> row(dst, lhs, rows, cols);
     row.add(total, rhs);
@@ -33,9 +33,9 @@ struct RopeCache {
 
 // Each row of q, k and v takes `threads` threads, and each of those two windows. Without `positions`, every entry
 // of the batch is at `same_pos`.
-template <bool INTERLEAVED, typename T>
+template <bool INTERLEAVED, typename T, typename P>
 __global__ void __launch_bounds__(BLOCK) rope_and_cache(
-    T* dst, T* k_cache, T* v_cache, const T* q, const T* k, const T* v, const T* cos, const T* sin,
+    T* dst, T* k_cache, T* v_cache, const T* q, const T* k, const T* v, const P* cos, const P* sin,
     const int64* positions, Fault* fault, int64 op, int64 same_pos, RopeCache plan) {
     let_next_start();
     constexpr int N = lanes_for<T>();

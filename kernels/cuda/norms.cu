@@ -1,4 +1,4 @@
-// softmax and the norms, each on one `Row` for a group of threads.
+// softmax and the norms, each on one `Row` for a group of threads. P is the type of the weights and biases.
 #include "rows.cuh"
 
 template <Hold HOLD, typename T>
@@ -21,9 +21,9 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS) softmax(T* dst, const T* src
     row.write(dst, [&](C x) { return fast_exp(x - last_shift) * scale; });
 }
 
-template <Hold HOLD, typename T>
+template <Hold HOLD, typename T, typename P>
 __global__ void __launch_bounds__(MOST_ROW_THREADS)
-    rms_norm(T* dst, const T* src, const T* weight, int64 rows, int64 cols, float64 eps) {
+    rms_norm(T* dst, const T* src, const P* weight, int64 rows, int64 cols, float64 eps) {
     follow_previous();
     Row<HOLD, T>(dst, src, rows, cols).write_rms_norm(dst, weight, cols, eps);
 }
@@ -31,9 +31,9 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS)
 // Once the squared mean is this many variances, the rounding of the mean would show in the result.
 constexpr int FAR_OFF_CENTRE = 256;
 
-template <Hold HOLD, typename T>
+template <Hold HOLD, typename T, typename P>
 __global__ void __launch_bounds__(MOST_ROW_THREADS) layer_norm(
-    T* dst, const T* src, const T* weight, const T* bias, int64 rows, int64 cols, float64 eps, int64 remove_mean) {
+    T* dst, const T* src, const P* weight, const P* bias, int64 rows, int64 cols, float64 eps, int64 remove_mean) {
     follow_previous();
     using C = Compute<T>;
     Row<HOLD, T> row(dst, src, rows, cols);

@@ -8,9 +8,9 @@ struct Rope {
     int64 op, total, pos, last_pos, heads, steps, half, table_stride;
 };
 
-template <bool INTERLEAVED, typename T, typename Id>
+template <bool INTERLEAVED, typename T, typename P, typename Id>
 __global__ void __launch_bounds__(BLOCK)
-    rope(T* dst, const T* src, const T* cos, const T* sin, const Id* positions, Rope plan) {
+    rope(T* dst, const T* src, const P* cos, const P* sin, const Id* positions, Rope plan) {
     follow_previous();
     constexpr int N = lanes_for<T>();
     int64 rest = thread_number();

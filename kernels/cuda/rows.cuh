@@ -5,7 +5,7 @@
 #pragma once
 #include "grid.cuh"
 #include "merges.cuh"
-#include "packs.cuh"
+#include "wide_packs.cuh"
 
 // Where a row stays between its passes. In registers it crosses memory once each way.
 enum class Hold { registers, cluster, memory };
@@ -167,12 +167,12 @@ template <Hold HOLD, typename T> struct Row {
             const auto result = [&](auto... others) {
                 return Pack<T>::from([&](int i) { return value(x[i], others[i]...); });
             };
-            store_aligned(dst + column, result(load_whole(vectors + column)...));
+            store_aligned(dst + column, result(load_wide<N>(vectors + column)...));
         });
         if (stray >= 0) dst[stray] = convert<T>(value(odd_one, widen(vectors[stray])...));
     }
 
-    INLINE void write_rms_norm(T* dst, const T* weight, int64 cols, float64 eps) {
+    template <typename P> INLINE void write_rms_norm(T* dst, const P* weight, int64 cols, float64 eps) {
         const C scale = rsqrt(sum([](C x) { return x * x; }) / C(cols) + C(eps));
         write(dst, [&](C x, C gain) { return x * scale * gain; }, weight);
     }

@@ -30,6 +30,7 @@ class Chosen(NamedTuple):
 REST: Final = "rest"
 
 Data: TypeAlias = Annotated[Pointer, Chosen("dtype")]
+Parameters: TypeAlias = Annotated[Pointer, Chosen("parameters")]
 Result: TypeAlias = Annotated[Pointer, Chosen("result")]
 Int64s: TypeAlias = Annotated[Pointer, "int64"]
 Rest: TypeAlias = Annotated[Pointer, REST]

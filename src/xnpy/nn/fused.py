@@ -8,6 +8,7 @@ from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.kinds import GateKind
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
 from xnpy.core.plans import RopeCache
+from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.scalars import as_flag
 from xnpy.core.storage import S
 from xnpy.nn.norms import per_column, rows_of
@@ -85,8 +86,10 @@ def rope_and_cache(
     """
     op = "rope_and_cache"
     arguments.tensor(op, "q", q, FLOATS)
-    for name, x in (("k", k), ("v", v), ("cos", cos), ("sin", sin), ("k_cache", k_cache), ("v_cache", v_cache)):
+    for name, x in (("k", k), ("v", v), ("k_cache", k_cache), ("v_cache", v_cache)):
         arguments.beside(op, name, x, q)
+    arguments.beside(op, "cos", cos, q, PARAMETER_DTYPES[q.storage.dtype])
+    arguments.beside(op, "sin", sin, cos)
     arguments.shaped(op, "sin", sin, cos.shape)
     arguments.least_rank(op, "k_cache", k_cache, 4)
     interleaved = as_flag(op, "interleaved", interleaved)

@@ -1,10 +1,11 @@
-"""softmax and the norms."""
+"""softmax and the norms. Beside a half x, weights, biases and statistics may be float32."""
 
 import math
 
-from xnpy.core.dtypes import FLOATS
+from xnpy.core.dtypes import FLOATS, DType
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import dense
+from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments, reductions
@@ -24,14 +25,17 @@ def rows_of(op: str, x: Tensor[S]) -> tuple[Tensor[S], int, int]:
     return wrap(x.storage.owner.alloc_uninit(x.storage.dtype, count=layout.size), layout), rows, cols
 
 
-def per_column(op: str, name: str, vector: Tensor[S] | None, x: Tensor[S], default: float) -> S:
+def per_column(
+    op: str, name: str, vector: Tensor[S] | None, x: Tensor[S], default: float, dtype: DType | None = None
+) -> S:
+    """The vector's storage, or else one of `default`s in `dtype` or x's."""
     if vector is None:
-        return x.device.cst(x.dtype, value=default, count=x.shape[-1])
+        return x.device.cst(dtype or x.dtype, value=default, count=x.shape[-1])
     if type(vector) is Tensor and vector.storage.owner is x.storage.owner and vector.storage.dtype is x.storage.dtype:
         layout = vector.layout
         if layout.is_contiguous and not layout.start and layout.shape == x.layout.shape[-1:]:
             return vector.storage
-    arguments.beside(op, name, vector, x)
+    arguments.beside(op, name, vector, x, PARAMETER_DTYPES[x.storage.dtype])
     arguments.shaped(op, name, vector, x.layout.shape[-1:])
     return flat(vector)
 
@@ -78,7 +82,10 @@ def layer_norm(
     Without `remove_mean` the numerator is x.
     """
     result, rows, cols = rows_of("layer_norm", x)
-    gain, shift = per_column("layer_norm", "weight", weight, x, 1), per_column("layer_norm", "bias", bias, x, 0)
+    gain = per_column("layer_norm", "weight", weight, x, 1)
+    shift = per_column("layer_norm", "bias", bias, x, 0, gain.dtype)
+    if gain.dtype is not shift.dtype:
+        gain, shift = (widened(wrap(each, dense((cols,)))).storage for each in (gain, shift))
     x.storage.owner.layer_norm(
         result.storage, flat(x), gain, shift, rows=rows, cols=cols, eps=eps, remove_mean=remove_mean
     )
@@ -86,7 +93,7 @@ def layer_norm(
 
 
 def _per_channel(op: str, name: str, vector: Tensor[S], x: Tensor[S]) -> Tensor[S]:
-    arguments.beside(op, name, vector, x)
+    arguments.beside(op, name, vector, x, PARAMETER_DTYPES[x.dtype])
     arguments.shaped(op, name, vector, x.shape[1:2])
     return reshape(widened(vector), (x.shape[1], *[1] * (x.ndim - 2)))
 

@@ -7,6 +7,7 @@ from xnpy.core.dtypes import FLOATS, INTEGERS, bool_
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_argument, dense
 from xnpy.core.plans import Attention, Rope
+from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.scalars import as_flag, as_float
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
@@ -32,12 +33,12 @@ def rope(
 ) -> Tensor[S]:
     """Rotate the pairs (j, j + head_dim / 2), or with `interleaved` (2j, 2j + 1).
 
-    The tables are (rows, head_dim / 2) or (batch, rows, head_dim / 2), and step i uses row pos + i.
-    `pos` may hold an integer for each batch entry.
+    The tables are (rows, head_dim / 2) or (batch, rows, head_dim / 2), and step i uses row pos + i. Beside a half x
+    they may be float32. `pos` may hold an integer for each batch entry.
     """
     arguments.tensor("rope", "x", x, FLOATS)
-    arguments.beside("rope", "cos", cos, x)
-    arguments.beside("rope", "sin", sin, x)
+    arguments.beside("rope", "cos", cos, x, PARAMETER_DTYPES[x.storage.dtype])
+    arguments.beside("rope", "sin", sin, cos)
     arguments.shaped("rope", "sin", sin, cos.layout.shape)
     plan, backend = rope_plan(x.layout.shape, cos.layout.shape), x.storage.owner
     result = allocate(backend, x.storage.dtype, dense(plan.shape))
@@ -73,8 +74,9 @@ def attention(
 ) -> Tensor[S]:
     """softmax(q @ k.mT * scale + mask) @ v, with scale 1 / sqrt(head_dim) by default. k and v may have fewer heads.
 
-    `mask` is additive, or bool with true for the keys to keep. `kv_len` limits the keys of each batch entry. `causal`
-    aligns the last query with the last key in use. A query with no key gives zeros.
+    `mask` is additive, and beside a half q may be float32, or it is bool with true for the keys to keep. `kv_len`
+    limits the keys of each batch entry. `causal` aligns the last query with the last key in use. A query with no key
+    gives zeros.
     """
     op = "attention"
     arguments.tensor(op, "q", q, FLOATS)
@@ -85,7 +87,7 @@ def attention(
             # Cast to floats, a tokenizer's ones and zeros would be added to the scores and hide nothing.
             needed = f"bool (mask != 0 keeps the keys that a tokenizer marks with 1) or additive {q.dtype}"
             raise DTypeError(needs(op, "mask", needed, mask.dtype))
-        arguments.beside(op, "mask", mask, q, frozenset({bool_, q.dtype}))
+        arguments.beside(op, "mask", mask, q, PARAMETER_DTYPES[q.dtype] | {bool_})
     mask_layout, mask_storage = (None, None) if mask is None else (mask.layout, mask.storage)
     scale = None if scale is None else as_float(op, "scale", scale)
     plan = _attention_plan(q.layout, k.layout, v.layout, mask_layout, as_flag(op, "causal", causal), scale)

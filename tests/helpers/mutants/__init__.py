@@ -1,6 +1,17 @@
 """Backends with one subtle fault each. Importing a family registers its mutants."""
 
-from mutants import elementwise, fused, indexing, life_cycle, products, reductions, spatial, storage, transformer
+from mutants import (
+    elementwise,
+    fused,
+    indexing,
+    life_cycle,
+    parameters,
+    products,
+    reductions,
+    spatial,
+    storage,
+    transformer,
+)
 from mutants.making import MUTANTS
 
 __all__ = [
@@ -9,6 +20,7 @@ __all__ = [
     "fused",
     "indexing",
     "life_cycle",
+    "parameters",
     "products",
     "reductions",
     "spatial",
