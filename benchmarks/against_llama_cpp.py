@@ -6,6 +6,7 @@ PYTHONPATH=examples python benchmarks/against_llama_cpp.py
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import subprocess
@@ -20,7 +21,7 @@ import llama
 import llama_cpp
 import numpy as np
 import numpy.typing as npt
-from to_gguf import convert
+from to_gguf import convert, seeded
 from turns import medians, rate
 
 import xnpy
@@ -29,8 +30,16 @@ from parts.sampling import Sampler
 from xnpy.backends.cpu import CpuBackend
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ACTIVATIONS = {"BF16": "bfloat16", "Q8_0": "float32", "Q4_0": "float32"}
-"""For each kind of file, the dtype that xnpy computes in."""
+SEEDED = {
+    "seeded-768": {"layers": 12, "width": 768, "hidden": 2048, "kv_heads": 4},
+    "seeded-2048": {"layers": 6, "width": 2048, "hidden": 8192, "kv_heads": 8},
+}
+"""SmolLM2's width of 576 is no whole number of 256-value blocks, so its mixes fall back to other formats.
+
+These widths are. The second has the layers of Llama-3.2-1B.
+"""
+MODELS = ("SmolLM2", *SEEDED)
+KINDS = ("BF16", "Q8_0", "Q6_K", "Q4_K_M", "Q4_0")
 TEXT = " ".join(topics["objects"].split() + topics["execmodel"].split())
 """From Python's language reference."""
 PREFILL, DECODE, SHORT_PROMPT = 512, 128, 8
@@ -56,6 +65,24 @@ def perplexity(logits: npt.NDArray[Any], ids: list[int]) -> float:
         np.log(np.exp(row - row.max()).sum()) + row.max() - row[id] for row, id in zip(rows, ids[1:], strict=True)
     ]
     return math.exp(np.mean(losses))
+
+
+def gguf_file(folder: Path, model: str, kind: str) -> Path:
+    """Written once. A quantized one is what llama.cpp's own quantizer makes of the bfloat16 one."""
+    path = folder / f"{model}-{kind}.gguf"
+    if path.exists():
+        return path
+    part = path.with_suffix(".part")
+    if kind != "BF16":
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if llama_cpp.llama_model_quantize(bytes(gguf_file(folder, model, "BF16")), bytes(part), settings):
+            raise SystemExit(f"llama.cpp could not write {path}")
+    elif model in SEEDED:
+        seeded(program.locate(MODEL), part, kind, **SEEDED[model])
+    else:
+        convert(program.locate(MODEL), part, kind)
+    return part.rename(path)
 
 
 def open_peer(path: Path, threads: int, **options: bool) -> Any:
@@ -84,7 +111,8 @@ def decode_rate(generate: Generate, ids: list[int]) -> float:
 
 
 def measure(path: Path, kind: str, threads: int, rounds: int) -> dict[str, Any]:
-    arguments = ["--backend", "cpu", "--model", str(path), "--dtype", ACTIVATIONS[kind], "--ignore-eos"]
+    dtype = "bfloat16" if kind == "BF16" else "float32"
+    arguments = ["--backend", "cpu", "--model", str(path), "--dtype", dtype, "--ignore-eos"]
     model, text, _ = llama.prepare(llama.arguments().parse_args(arguments))
     ids = text.encode(TEXT, chat=False)[:PREFILL]
     logits = model.logits(model.hidden(xnpy.asarray([ids]), model.start(PREFILL)))
@@ -92,8 +120,8 @@ def measure(path: Path, kind: str, threads: int, rounds: int) -> dict[str, Any]:
     scorer.eval(ids)
     ours, theirs = perplexity(xnpy.astype(logits[0], xnpy.float32).numpy(), ids), perplexity(scorer.scores, ids)
     if not abs(ours / theirs - 1) < 0.02:
-        raise SystemExit(f"{kind}: the perplexity is {ours:.2f} against llama.cpp's {theirs:.2f}, so nothing was timed")
-    result: dict[str, Any] = {"kind": kind, "perplexity": {"xnpy": ours, "llama.cpp": theirs}}
+        raise SystemExit(f"{path.stem}: the perplexity is {ours:.2f}, and llama.cpp's {theirs:.2f}; nothing was timed")
+    result: dict[str, Any] = {"file": path.stem, "perplexity": {"xnpy": ours, "llama.cpp": theirs}}
     # Which of llama.cpp's two attentions is faster depends on the work, so the better one counts.
     generators: list[Generate] = [
         lambda prompt, count: llama.generate(model, prompt, count, Sampler(), ()),
@@ -109,29 +137,30 @@ def measure(path: Path, kind: str, threads: int, rounds: int) -> dict[str, Any]:
 
 def line(result: dict[str, Any]) -> str:
     pairs = ((result[name]["xnpy"], result[name]["llama.cpp"]) for name in ("decode", "prefill", "perplexity"))
-    cells = "".join(f"{ours:9.1f} {theirs:6.1f} {ours / theirs:6.3f}x" for ours, theirs in pairs)
-    return f"{result['kind']:5}{cells}{(result['peak_bytes'] - result['file_bytes']) / 1e6:14.0f} MB"
+    cells = "".join(f"{ours:8.1f} {theirs:7.1f} {ours / theirs:6.3f}x" for ours, theirs in pairs)
+    return f"{result['file']:19}{cells}{(result['peak_bytes'] - result['file_bytes']) / 1e6:14.0f} MB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kind", action="append", choices=list(ACTIVATIONS), help="only this file; may repeat")
+    parser.add_argument("--model", action="append", choices=MODELS, help="only this model; may repeat")
+    parser.add_argument(
+        "--kind", action="append", help=f"a mix of llama.cpp's; may repeat (default: {' '.join(KINDS)})"
+    )
     parser.add_argument("--files", type=Path, metavar="FOLDER", help="keep the GGUF files here, and reuse them")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, metavar="FILE")
     options, cpu, results = parser.parse_args(), CpuBackend(), []
     print(f"{cpu.description}; llama-cpp-python {llama_cpp.__version__}; xnpy, llama.cpp and their ratio")
-    print(f"{'':5}{'decode, tokens/s':>24}{'prefill, tokens/s':>24}{'perplexity':>24}{'peak over file':>17}")
+    print(f"{'':19}{'decode, tokens/s':>24}{'prefill, tokens/s':>24}{'perplexity':>24}{'peak over file':>17}")
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.files or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
-        for kind in options.kind or ACTIVATIONS:
-            if not (path := folder / f"{MODEL.split('/')[1]}-{kind}.gguf").exists():
-                convert(program.locate(MODEL), path.with_suffix(".part"), kind).rename(path)
-            results.append(measure(path, kind, cpu.threads, options.rounds))
+        for model, kind in itertools.product(options.model or MODELS, options.kind or KINDS):
+            results.append(measure(gguf_file(folder, model, kind), kind, cpu.threads, options.rounds))
             print(line(results[-1]), flush=True)
     if options.json:
-        header = {"device": cpu.description, "model": MODEL, "llama-cpp-python": llama_cpp.__version__}
+        header = {"device": cpu.description, "llama-cpp-python": llama_cpp.__version__}
         options.json.write_text(json.dumps({**header, "results": results}, indent=1))
 
 

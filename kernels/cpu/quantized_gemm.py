@@ -19,7 +19,7 @@ from xnpy.kernels.cpu.language import (
     as_vec,
     constant,
     helper,
-    joined,
+    keep_order,
     kernel,
     select,
     target,
@@ -98,10 +98,18 @@ class _Weights(NamedTuple):
     offset: Vec | None
 
 
-def _unpacked(format: Format, rows: Sequence[Pointer], at: int) -> Iterator[tuple[int, _Weights]]:
-    """The groups of the block that is `at` so many bytes in each row, and where each starts."""
+def _unpacked(format: Format, rows: Sequence[Pointer], at: int, ahead: Pointer) -> Iterator[tuple[int, _Weights]]:
+    """The groups of the block that is `at` so many bytes in each row, and where each starts.
+
+    Meanwhile as many bytes are fetched from `ahead` on, a few at a time, as a burst would hold up the other loads.
+    """
     codec = _codec(format)
-    for start, runs, scale, offset in codec.unpack(BlockReader([row + at for row in rows], format.block_bytes)):
+    lines, groups = range(0, len(rows) * format.block_bytes, LINE_BYTES), format.block_values // codec.group_values
+    reader = BlockReader([row + at for row in rows], format.block_bytes)
+    for i, (start, runs, scale, offset) in enumerate(codec.unpack(reader)):
+        for line in lines[i * len(lines) // groups : (i + 1) * len(lines) // groups]:
+            (ahead + line).prefetch()
+        keep_order()
         codes = [quarter for run in runs for half in run.halves() for quarter in half.halves()]
         if wants_signed_codes(codec.largest):
             codes = [(each - codec.zero).to("int8") for each in codes]
@@ -136,15 +144,6 @@ def _rows(first: Pointer, pitch: int, count: int, available: int) -> tuple[Point
     return tuple(first + minimum(as_vec(row), as_vec(available - 1)) * pitch for row in range(count))
 
 
-def _prefetch(first: Pointer, size: int) -> None:
-    for line in range(0, size, LINE_BYTES):
-        (first + line).prefetch()
-
-
-def _widened(x: Vec) -> Vec:
-    return x if x.lanes == LANES else _widened(joined([x, x]))
-
-
 @helper
 def _store(dst: Pointer, pitch: int, sums: Pointer, width: int, rows: int, columns: int) -> None:
     for row in range(rows):
@@ -161,10 +160,15 @@ def _write_sums(dst: Pointer, sums: _Sums) -> None:
 
 
 def _add_block(
-    format: Format, sums: _Sums, weight_rows: Sequence[Pointer], rounded_rows: Sequence[Pointer], block: int
+    format: Format,
+    sums: _Sums,
+    weight_rows: Sequence[Pointer],
+    rounded_rows: Sequence[Pointer],
+    block: int,
+    ahead: Pointer,
 ) -> _Sums:
     rounded = [row + block * (format.block_values // ROUNDED_BLOCK * ROUNDED_BYTES) for row in rounded_rows]
-    for start, weights in _unpacked(format, weight_rows, block * format.block_bytes):
+    for start, weights in _unpacked(format, weight_rows, block * format.block_bytes, ahead):
         sums = _add_group(_codec(format), sums, [weights], [_rounded_group(row, start) for row in rounded])
     return sums
 
@@ -195,8 +199,7 @@ def dots(
         weight_rows, following = _rows(weight + j * pitch, pitch, lanes, stop - j), weight + (j + lanes) * pitch
         sums = _zeros(height)
         for block in range(blocks):
-            _prefetch(following + block * step, step)
-            sums = _add_block(format, sums, weight_rows, rounded_rows, block)
+            sums = _add_block(format, sums, weight_rows, rounded_rows, block, following + block * step)
         _write_sums(results, sums)
         _store(dst + j, n, results, lanes, m, min(lanes, stop - j))
 
@@ -215,9 +218,11 @@ def _panel_slots(codec: Codec, panel: Pointer, group: int, vector: int) -> list[
     return [first + slot * size for slot in range(count)]
 
 
-def _unpack_block(format: Format, panel: Pointer, vector: int, rows: Sequence[Pointer], at: int, group: int) -> None:
+def _unpack_block(
+    format: Format, panel: Pointer, vector: int, rows: Sequence[Pointer], at: int, group: int, ahead: Pointer
+) -> None:
     codec = _codec(format)
-    for start, (codes, scale, offset) in _unpacked(format, rows, at):
+    for start, (codes, scale, offset) in _unpacked(format, rows, at, ahead):
         slots = _panel_slots(codec, panel, group + start // codec.group_values, vector)
         for slot, part in zip(slots, [*codes, scale, *([] if offset is None else [offset])], strict=True):
             slot.write(part)
@@ -279,11 +284,9 @@ def tiled(
                 top = min(j + vector * lanes, n - 1)
                 weight_rows = _rows(weight + top * pitch, pitch, lanes, n - top)
                 for block in range(count):
-                    _prefetch(following, step)
+                    at = (first + block) * format.block_bytes
+                    _unpack_block(format, panel, vector, weight_rows, at, block * groups, following)
                     following += step
-                    _unpack_block(
-                        format, panel, vector, weight_rows, (first + block) * format.block_bytes, block * groups
-                    )
             corner = rounded + (i * rounded_pitch + first * format.block_values // ROUNDED_BLOCK * ROUNDED_BYTES)
             for row in range(0, rows, PANEL_ROWS):
                 rounded_rows = _rows(corner + row * rounded_pitch, rounded_pitch, PANEL_ROWS, rows - row)

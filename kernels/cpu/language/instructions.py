@@ -32,6 +32,11 @@ def call_entry(entry: Operand, block: Operand, start: Operand, stop: Operand, sc
     ir.call("void", function, [Pointer(arguments, "int64"), as_vec(start), as_vec(stop), scratch])
 
 
+def keep_order() -> None:
+    """Stop LLVM from moving loads, stores and prefetches past this point. It is no instruction."""
+    ir.emit('fence syncscope("singlethread") seq_cst')
+
+
 def end_streaming() -> None:
     """On x86, other threads may not see streamed stores until this."""
     if ir.target().architecture == "x86-64":
