@@ -12,7 +12,7 @@ import numpy as np
 
 from xnpy.conformance.case import Buffer, Call, Case, Foreign, MismatchError, Scenario, Within, require
 from xnpy.conformance.data import Random
-from xnpy.conformance.reference import REFERENCE
+from xnpy.conformance.reference import DTYPES_WANTED, REFERENCE
 from xnpy.conformance.result import Outcome, Result, result_of
 from xnpy.conformance.tolerance import Expected, narrow, widen, worst_mismatch
 from xnpy.core import registry
@@ -142,6 +142,7 @@ class _Run:
     def expected(self) -> tuple[Expected, ...]:
         arguments = [self._values(index) for index in range(len(self.case.arguments))]
         options = {name: self._values(name) for name in self.case.options}
+        options |= {name: self.placed[i].storage.dtype for name, i in DTYPES_WANTED.get(self.case.op, {}).items()}
         expected = REFERENCE[self.case.op](self.placed[0].storage.dtype, *arguments, **options)
         return expected if isinstance(expected, tuple) else (expected,)
 

@@ -22,7 +22,7 @@ from xnpy.core.kinds import (
 )
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.memory import MemoryStats
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
 from xnpy.core.storage import S
 
 
@@ -353,6 +353,18 @@ class Backend(Protocol[S]):
     @abstractmethod
     def gemm(self, dst: S, lhs: S, rhs: S, /, *, plan: Gemm) -> None:
         """dst[b] = lhs[b] @ rhs[b] on floats, with any strides."""
+
+    # Scaled
+
+    def scaled_gemm(self, dst: S, src: S, weight: S, scale: S | None = None, /, *, plan: ScaledGemm) -> None:
+        """dst (m, n) = src (m, k) @ w.T, where w[j, p] = weight[j, p] * scale[j // block_rows, p // block_cols].
+
+        The weight is int8, a float8, src's dtype, or a half type beside float32, and is never expanded whole. The scale
+        has any float dtype, and is 1 if left out. w may be rounded to a half src's precision, but not to its range.
+        With `round_input` a backend may round src to a one-byte weight's dtype, in steps that take the largest
+        magnitude of each row, or of each 32 or 128 values, to that dtype's largest.
+        """
+        defaults.scaled.scaled_gemm(self, dst, src, weight, scale, plan)
 
     # Quantized
 

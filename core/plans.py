@@ -17,6 +17,8 @@ MOST_PADDING: Final = 2**61
 """So that every position in a padded axis is a 64-bit integer."""
 SMALL_PADDING: Final = 128
 """Padding or a step up to this is cheap to store or to walk through, however small the input."""
+SCALE_BLOCK: Final = 128
+"""The side of the square blocks in which checkpoints scale a weight."""
 
 
 def _assign(plan: object, **fields: object) -> None:
@@ -93,6 +95,38 @@ class Gemm(_Plan):
     def transposed(self) -> Gemm:
         """The same product with every matrix transposed. Its lhs is this plan's rhs."""
         return Gemm(*(layout.permute((0, 2, 1)) for layout in (self.rhs, self.lhs, self.dst)))
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class ScaledGemm(_Plan):
+    """A dense (m, k) input times a dense (n, k) weight transposed, whose blocks of rows and columns share one scale.
+
+    A block is the whole weight unless given. One that is narrower than k is a multiple of 128 columns wide.
+    """
+
+    m: int
+    n: int
+    k: int
+    block_rows: int
+    block_cols: int
+    """Both are from 1 to the weight's own extent."""
+    scales: Layout
+    """Dense, with an entry for each block. The last blocks on each axis may be cut short."""
+    round_input: bool
+
+    def __init__(
+        self, m: int, n: int, k: int, *, block: Sequence[int] | None = None, round_input: bool = False
+    ) -> None:
+        op = "scaled_gemm"
+        m, n, k = as_size(op, "m", m), as_size(op, "n", n), as_size(op, "k", k)
+        whole = max(n, 1), max(k, 1)
+        rows, cols = whole if block is None else map(min, per_axis(op, "block", block, 2, 1), whole)
+        if cols < k and cols % SCALE_BLOCK:
+            raise ArgumentError(needs(op, "block", f"a multiple of {SCALE_BLOCK} columns wide, or all {k}", block))
+        _assign(
+            self, m=m, n=n, k=k, block_rows=rows, block_cols=cols, round_input=as_flag(op, "round_input", round_input)
+        )
+        _assign(self, scales=dense((-(-n // rows), -(-k // cols))))
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)

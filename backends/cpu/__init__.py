@@ -21,6 +21,7 @@ from xnpy.backends.cpu.random import RandomOps
 from xnpy.backends.cpu.reductions import ReductionOps
 from xnpy.backends.cpu.resampling import ResamplingOps
 from xnpy.backends.cpu.rope import RopeOps
+from xnpy.backends.cpu.scaled import ScaledOps
 from xnpy.backends.cpu.selection import selected
 from xnpy.backends.cpu.storage import StorageOps
 from xnpy.core.dtypes import ALL
@@ -40,6 +41,7 @@ class CpuBackend(
     CopyOps,
     IndexingOps,
     GemmOps,
+    ScaledOps,
     QuantizedOps,
     NormOps,
     RopeOps,

@@ -22,6 +22,7 @@ from xnpy.conformance.cases import (
     refusals,
     resampling,
     rope,
+    scaled,
     storage,
 )
 from xnpy.core.rules import OPS
@@ -31,7 +32,7 @@ from xnpy.core.rules import OPS
 def all_cases() -> tuple[Case, ...]:
     """Every case, grouped by op."""
     families = (
-        storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions,
+        storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
         convolution, resampling, fused,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]

@@ -20,15 +20,19 @@ from xnpy.conformance.reference import (
     reductions,
     resampling,
     rope,
+    scaled,
     storage,
 )
 from xnpy.conformance.tolerance import Expected
 
 _FAMILIES: Final = (
-    storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions, convolution,
-    resampling, fused,
+    storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
+    convolution, resampling, fused,
 )  # fmt: skip
 
 REFERENCE: Final[dict[str, Callable[..., Expected | tuple[Expected, ...]]]] = {
     op: getattr(family, op) for family in _FAMILIES for op in family.__all__
 }
+
+DTYPES_WANTED: Final = {"scaled_gemm": {"codes": 2}}
+"""Keywords by which a function learns the dtype of another buffer than the destination, and that buffer's position."""

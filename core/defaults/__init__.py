@@ -13,9 +13,10 @@ from xnpy.core.defaults import (
     reductions,
     resampling,
     rope,
+    scaled,
 )
 
 __all__ = [
     "attention", "convolution", "copies", "elementwise", "fused", "indexing", "norms", "quantized", "random",
-    "reductions", "resampling", "rope",
+    "reductions", "resampling", "rope", "scaled",
 ]  # fmt: skip

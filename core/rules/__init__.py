@@ -17,12 +17,13 @@ from xnpy.core.rules import (
     reductions,
     resampling,
     rope,
+    scaled,
     storage,
 )
 
 _FAMILIES: Final = (
-    storage, random, elementwise, copies, indexing, gemm, quantized, norms, rope, attention, reductions, convolution,
-    resampling, fused,
+    storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
+    convolution, resampling, fused,
 )  # fmt: skip
 
 OPS: Final[dict[str, Op]] = {op.name: op for family in _FAMILIES for op in family.OPS}

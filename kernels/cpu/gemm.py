@@ -78,6 +78,16 @@ def pad_rows(lhs: Pointer, rows: int) -> None:
 
 
 @helper
+def pack_panel(panel: Pointer, rhs: Pointer, rhs_row: int, rhs_column: int, columns: int, depth: int) -> None:
+    """Widen the first `panel_columns` of a strided rhs, with zeros if it has fewer."""
+    width = panel_columns(panel)
+    if columns < width:
+        for i in range(0, depth * width, LANES):
+            store_all(panel + i, splat(panel, 0))
+    copy_block(panel, width, 1, rhs, rhs_row, rhs_column, depth, min(width, columns))
+
+
+@helper
 def multiply_tile(
     sums: Pointer,
     lhs: Pointer,
@@ -93,10 +103,7 @@ def multiply_tile(
     """A packed lhs times a strided rhs, which is widened into `panel` a few columns at a time."""
     width = panel_columns(sums)
     for j in range(0, columns, width):
-        if columns - j < width:
-            for i in range(0, depth * width, LANES):
-                store_all(panel + i, splat(panel, 0))
-        copy_block(panel, width, 1, rhs + j * rhs_column, rhs_row, rhs_column, depth, min(width, columns - j))
+        pack_panel(panel, rhs + j * rhs_column, rhs_row, rhs_column, columns - j, depth)
         multiply_panel(sums + j, lhs, panel, width, rows, depth, fresh)
 
 
@@ -142,20 +149,22 @@ def add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int
     )
 
 
-def _two_vectors(src: Pointer) -> tuple[Vec, Vec]:
-    """Their lanes are in any order. bfloat16 widens fastest as the odd elements and the even ones."""
-    if src.dtype != "bfloat16":
+def _two_vectors(src: Pointer, partner: Pointer) -> tuple[Vec, Vec]:
+    """Their lanes match the partner's. bfloat16 widens fastest as the odd elements and the even ones."""
+    if src.itemsize == 1:
+        return src.load(2 * LANES).halves()
+    if src.dtype != "bfloat16" or partner.dtype != "bfloat16":
         return src.load(), (src + LANES).load()
     pairs = src.viewed("uint32").read(LANES)
     return (pairs << 16).bitcast("float32"), (pairs & 0xFFFF0000).bitcast("float32")
 
 
-def _add_double_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
-    (first, second), results = _two_vectors(x + p), []
+def add_double_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
+    (first, second), results = _two_vectors(x + p, columns[0]), []
     for column, total in zip(columns, totals, strict=True):
-        for line in range(0, 2 * LANES * x.itemsize, LINE_BYTES):
+        for line in range(0, 2 * LANES * column.itemsize, LINE_BYTES):
             ((column + p).viewed("uint8") + (AHEAD_BYTES + line)).prefetch()
-        low, high = _two_vectors(column + p)
+        low, high = _two_vectors(column + p, x)
         results.append(fma(second, high, fma(first, low, total)))
     return tuple(results)
 
@@ -182,7 +191,7 @@ def dots(start: int, stop: int, scratch: Pointer, dst: Data, lhs: Data, rhs: Dat
                 x, y = lhs + (batch * lhs_batch + i * lhs_row), dst + (batch * dst_batch + i * dst_row)
                 totals: Sums = (zero, zero, zero, zero)
                 for p in range(0, whole, 2 * LANES):
-                    totals = _add_double_dots(totals, x, columns, p)
+                    totals = add_double_dots(totals, x, columns, p)
                 for p in range(whole, k, LANES):
                     totals = add_last_dots(totals, x, columns, p, k - p)
                 store_sums(at_each(y, js, dst_column), totals)

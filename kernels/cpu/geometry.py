@@ -28,6 +28,14 @@ class Product(NamedTuple):
     rhs: Matrices
 
 
+class ScaledProduct(NamedTuple):
+    m: int
+    n: int
+    k: int
+    block_rows: int
+    block_cols: int
+
+
 class Heads(NamedTuple):
     """A layout of (batch, heads, steps, dim)."""
 

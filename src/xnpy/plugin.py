@@ -18,7 +18,7 @@ from xnpy.core.kinds import (
 )
 from xnpy.core.layout import MAX_RANK, Layout, Shape, coalesce
 from xnpy.core.memory import MemoryStats
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
 from xnpy.core.scalars import bit_pattern
 from xnpy.core.storage import Storage
 from xnpy.core.uniform import UniformRange, uniform_range
@@ -26,6 +26,7 @@ from xnpy.core.uniform import UniformRange, uniform_range
 __all__ = [
     "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Attention", "Backend", "BinaryKind",
     "CompareKind", "Conv", "ConvTranspose", "DType", "GateKind", "Gemm", "Layout", "MemoryStats", "Pool", "QuantFormat",
-    "ReduceKind", "Rope", "RopeCache", "Scalar", "Shape", "Storage", "UnaryKind", "UniformRange", "accepts",
-    "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range", "strided", "uniform_range", "widen",
+    "ReduceKind", "Rope", "RopeCache", "Scalar", "ScaledGemm", "Shape", "Storage", "UnaryKind", "UniformRange",
+    "accepts", "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range", "strided", "uniform_range",
+    "widen",
 ]  # fmt: skip

@@ -17,13 +17,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import xnpy
-from xnpy import float32, int64, uint8
+from xnpy import float16, float32, int8, int64, uint8
 from xnpy.conformance.data import TYPICAL, integers
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
 from xnpy.core.formats import BLOCK_FORMATS
 from xnpy.core.rules import OPS as RECORDS
-from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope, RopeCache
+from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope, RopeCache, ScaledGemm
 
 OPS = sorted(RECORDS)
 GUARD = 64
@@ -185,6 +185,12 @@ class Calls(random.Random):
         buffers = (self.strided(float32, layout) for layout in (dst, lhs, rhs))
         return Later(op, *buffers, plan=Later(Gemm, lhs, rhs, dst)), "plan"
 
+    def scaled(self, op):
+        m, n, k = self.size(), self.size(), self.choice([self.size(), 130])
+        weight, block = self.choice([int8, float16, float32]), self.choice([None, (1, 130), (2, 128)])
+        buffers = Buffer(float32, m * n), Buffer(float32, m * k), Buffer(weight, n * k), Buffer(float32, 2 * n + 1)
+        return Later(op, *buffers, plan=Later(ScaledGemm, m, n, k, block=block, round_input=False)), "plan"
+
     def quantized(self, op):
         format, m, n, blocks = self.choice(["q4_0", "q8_0"]), self.size(), self.size(), self.randrange(3)
         # Bytes under 64 make every block's scale finite.
@@ -343,6 +349,7 @@ FAMILIES = {
         Calls.copy2d: "copy2d",
         Calls.indexing: "gather index_select scatter_set scatter_add index_add",
         Calls.gemm: "gemm",
+        Calls.scaled: "scaled_gemm",
         Calls.quantized: "quantize dequantize quantized_gemm",
         Calls.norm: "softmax rms_norm layer_norm add_rms_norm",
         Calls.gated: "gated_activation",

@@ -9,11 +9,11 @@ import numpy as np
 
 from xnpy.conformance import data
 from xnpy.core import host
-from xnpy.core.dtypes import Array, DType, bool_, float32, int64, uint8
+from xnpy.core.dtypes import Array, DType, bool_, float32, int8, int64, uint8
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
 
 _COLS: Final = 1024
 _CHANNELS: Final = 32
@@ -134,6 +134,10 @@ def _products(dtype: DType, size: int) -> Iterator[Workload]:
         plan = Gemm(Layout((1, m, k)), Layout((1, n, k)).permute((0, 2, 1)))
         operands = _result(dtype, m * n), Operand(dtype, m * k), Operand(dtype, size)
         yield _call(f"gemm/{variant}", (m, n, k), *operands, flops=2 * m * size, plan=plan)
+        scaled = *operands[:2], Operand(int8, size), Operand(float32, n)
+        yield _call(
+            f"scaled_gemm/{variant}", (m, n, k), *scaled, flops=2 * m * size, plan=ScaledGemm(m, n, k, block=(1, k))
+        )
     for format in QUANT_FORMATS:
         packed = Operand(uint8, packed_bytes(format, size), format)
         if format in PACKABLE_FORMATS:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, Self
+from typing import Any, Generic, Self, cast
 
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.rules.scaled import CODES
 from xnpy.core.storage import S
 from xnpy.nn import convolution, norms, products
 from xnpy.nn.products import Weight
+from xnpy.nn.scales import check_scale
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.quantized import QuantizedTensor
@@ -30,20 +32,49 @@ def _parameters(
     return list(found.values())
 
 
+def _scale_names(weights: Mapping[str, Weight[S]], prefix: str) -> list[str]:
+    """Despite its name, the second multiplies too."""
+    return [name for name in (f"{prefix}.weight_scale", f"{prefix}.weight_scale_inv") if name in weights]
+
+
+def _scale(weights: Mapping[str, Weight[S]], prefix: str) -> Tensor[S] | None:
+    op, name = "Linear.load", f"{prefix}.weight"
+    weight, found = weights[name], _scale_names(weights, prefix)
+    if len(found) > 1:
+        raise ArgumentError(needs(op, "weights", f"a mapping with one scale for {name}", " and ".join(found)))
+    if not found:
+        if isinstance(weight, Tensor) and weight.dtype in CODES:
+            needed = f"a mapping with {name}_scale or {name}_scale_inv, since {name} is {weight.dtype}"
+            raise ArgumentError(needs(op, "weights", needed, "one without"))
+        return None
+    if len(weight.shape) != 2:
+        raise ArgumentError(needs(op, name, "of shape (out, in)", weight.shape))
+    zeros = weights.get(f"{name}_zero_point")
+    if isinstance(zeros, Tensor) and zeros.numpy().any():
+        raise ArgumentError(needs(op, f"{name}_zero_point", "all 0, as a weight is only code * scale", "other values"))
+    scale = cast(Tensor[S], weights[found[0]])
+    check_scale(op, found[0], scale, weight)
+    return scale
+
+
 @dataclass(frozen=True, eq=False)
 class Linear(Generic[S]):
     """`nn.linear`"""
 
     weight: Weight[S]
     bias: Tensor[S] | None = None
+    _: KW_ONLY
+    scale: Tensor[S] | None = None
+    round_input: bool = False
 
     @classmethod
-    def load(cls, weights: Mapping[str, Weight[S]], prefix: str) -> Self:
-        """With the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
-        return cls(*_parameters(cls, weights, prefix, may_be_quantized=True))
+    def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, round_input: bool = False) -> Self:
+        """With `prefix.weight`, and if they are there `prefix.bias` and `prefix.weight_scale` or `weight_scale_inv`."""
+        parameters = _parameters(cls, weights, prefix, may_be_quantized=True)
+        return cls(*parameters, scale=_scale(weights, prefix), round_input=round_input)
 
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
-        return products.linear(x, self.weight, self.bias)
+        return products.linear(x, self.weight, self.bias, scale=self.scale, round_input=self.round_input)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +88,10 @@ class Embedding(Generic[S]):
     @classmethod
     def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, dtype: DType | None = None) -> Self:
         """With the weight `prefix.weight`."""
-        return cls(*_parameters(cls, weights, prefix, has_bias=False, may_be_quantized=True), dtype=dtype)
+        (weight,) = _parameters(cls, weights, prefix, has_bias=False, may_be_quantized=True)
+        if isinstance(weight, Tensor) and weight.dtype in CODES and (scales := _scale_names(weights, prefix)):
+            raise ArgumentError(needs("Embedding.load", "weights", f"without {scales[0]}, which it cannot use", "one"))
+        return cls(weight, dtype=dtype)
 
     def __call__(self, ids: Tensor[S]) -> Tensor[S]:
         return products.embedding(ids, self.weight, dtype=self.dtype)

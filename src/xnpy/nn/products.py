@@ -6,11 +6,16 @@ from typing import TypeAlias
 from xnpy.core.dtypes import FLOATS, DType, float32, uint8
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import dense, permuted_layout
+from xnpy.core.rules.parameters import PARAMETER_DTYPES
+from xnpy.core.rules.scaled import CODES, WEIGHT_DTYPES
+from xnpy.core.scalars import as_flag
 from xnpy.core.storage import S
+from xnpy.nn.scales import check_scale, product_by_blocks, scaled_product
 from xnpy.tensor import Tensor, arguments
-from xnpy.tensor.casts import astype
+from xnpy.tensor.casts import astype, widened
 from xnpy.tensor.gemm import product
 from xnpy.tensor.indexing import take
+from xnpy.tensor.manipulation import reshape
 from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.tensor.tensor import allocate, flat
 
@@ -19,31 +24,75 @@ Weight: TypeAlias = Tensor[S] | QuantizedTensor[S]
 _BYTES = frozenset({uint8})
 
 
-def linear(x: Tensor[S], /, weight: Weight[S], bias: Tensor[S] | None = None) -> Tensor[S]:
-    """x @ weight.T + bias, for x of (..., in) and a weight of (out, in)."""
-    arguments.tensor("linear", "x", x, FLOATS)
-    if isinstance(weight, QuantizedTensor):
-        arguments.beside("linear", "weight", weight.packed, x, _BYTES)
-    else:
-        arguments.beside("linear", "weight", weight, x)
-    shape, sizes = x.layout.shape, weight.shape
-    if not shape or sizes[1:] != shape[-1:]:
-        raise ArgumentError(
-            needs("linear", "the shapes", "(..., in) for x and (out, in) for weight", f"{shape} and {sizes}")
-        )
-    if bias is not None:
-        arguments.beside("linear", "bias", bias, x)
-        arguments.shaped("linear", "bias", bias, sizes[:1])
-    if isinstance(weight, QuantizedTensor):
-        backend, (n, k) = x.storage.owner, sizes
+def _quantized_product(x: Tensor[S], weight: QuantizedTensor[S], scale: Tensor[S] | None) -> Tensor[S]:
+    backend, shape, (n, k) = x.storage.owner, x.layout.shape, weight.shape
+    if scale is None:
         result = allocate(backend, x.storage.dtype, dense((*shape[:-1], n)))
         backend.quantized_gemm(
             result.storage, flat(x), flat(weight.packed), format=weight.format, m=math.prod(shape[:-1]), n=n, k=k
         )
+        return result
+    # In a half type the product could overflow before it is scaled.
+    wide = widened(x)
+    if scale.shape in ((), (1,), (n,), (n, 1)):
+        result = _quantized_product(wide, weight, None)
+        result *= reshape(astype(scale, wide.dtype, copy=False), (scale.size,))
     else:
-        result = product(x, weight.storage, permuted_layout(weight.layout, (1, 0)))
+        result = product_by_blocks(wide, weight, scale)
+    return astype(result, x.dtype, copy=False)
+
+
+def _check_bias(bias: Tensor[S], x: Tensor[S], weight: Weight[S]) -> None:
+    """Beside a half x it may be float32. It may also be as narrow as a weight that is narrower than x."""
+    dtypes = PARAMETER_DTYPES[x.storage.dtype]
+    if type(weight) is not Tensor or weight.storage.dtype is not x.storage.dtype:
+        dtypes |= WEIGHT_DTYPES[x.storage.dtype] - CODES
+    arguments.beside("linear", "bias", bias, x, dtypes)
+    arguments.shaped("linear", "bias", bias, weight.shape[:1])
+
+
+def linear(
+    x: Tensor[S],
+    /,
+    weight: Weight[S],
+    bias: Tensor[S] | None = None,
+    *,
+    scale: Tensor[S] | None = None,
+    round_input: bool = False,
+) -> Tensor[S]:
+    """x @ (weight * scale).T + bias in x's dtype, for x of (..., in) and a weight of (out, in).
+
+    The weight has x's dtype, is quantized, has a half type beside a float32 x, or is int8 or a float8, which need a
+    scale. That is a float tensor of shape (), (1,), (out,) or (out, 1), or has an entry for each block of 128 by 128.
+    With `round_input` the backend may round x to int8 or float8 too, which is faster on a GPU and less exact.
+    """
+    op = "linear"
+    arguments.tensor(op, "x", x, FLOATS)
+    dtype, round_input = x.storage.dtype, round_input is not False and as_flag(op, "round_input", round_input)
+    if isinstance(weight, QuantizedTensor):
+        arguments.beside(op, "weight", weight.packed, x, _BYTES)
+    else:
+        arguments.beside(op, "weight", weight, x, WEIGHT_DTYPES[dtype])
+    shape, sizes = x.layout.shape, weight.shape
+    if not shape or sizes[1:] != shape[-1:]:
+        raise ArgumentError(needs(op, "the shapes", "(..., in) for x and (out, in) for weight", f"{shape} and {sizes}"))
     if bias is not None:
-        result += bias
+        _check_bias(bias, x, weight)
+    if scale is not None:
+        check_scale(op, "scale", scale, weight)
+    if isinstance(weight, QuantizedTensor):
+        result = _quantized_product(x, weight, scale)
+    elif scale is None and weight.storage.dtype is dtype:
+        result = product(x, weight.storage, permuted_layout(weight.layout, (1, 0)))
+    elif scale is None and weight.storage.dtype in CODES:
+        raise ArgumentError(needs(op, "scale", f"given for a weight of {weight.dtype}", None))
+    else:
+        result = scaled_product(x, weight, scale, round_input)
+    if bias is None:
+        return result
+    if bias.storage.dtype is not dtype:
+        return astype(widened(result) + widened(bias), dtype, copy=False)
+    result += bias
     return result
 
 
