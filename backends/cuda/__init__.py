@@ -26,6 +26,7 @@ from xnpy.backends.cuda.random import RandomOps
 from xnpy.backends.cuda.reductions import ReductionOps
 from xnpy.backends.cuda.resampling import ResamplingOps
 from xnpy.backends.cuda.rope import RopeOps
+from xnpy.backends.cuda.scaled import ScaledOps
 from xnpy.backends.cuda.sharing import SharingOps
 from xnpy.backends.cuda.storage import StorageOps
 from xnpy.backends.cuda.stream import stream_for
@@ -54,6 +55,7 @@ class CudaBackend(
     CopyOps,
     IndexingOps,
     GemmOps,
+    ScaledOps,
     QuantizedOps,
     NormOps,
     RopeOps,

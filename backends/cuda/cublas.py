@@ -5,19 +5,29 @@ import ctypes
 import struct
 import threading
 import weakref
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, Final, NamedTuple
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
-from xnpy.core.dtypes import DType, bfloat16, float16, float32, float64
+from xnpy.core.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, float64, int8, int32
 from xnpy.core.errors import DriverError, OutOfMemoryError
 
-_DATA_TYPES: Final = {float32: 0, float64: 1, float16: 2, bfloat16: 14}
+DATA_TYPES: Final = {
+    float32: 0,
+    float64: 1,
+    float16: 2,
+    int8: 3,
+    int32: 10,
+    bfloat16: 14,
+    float8_e4m3fn: 28,
+    float8_e5m2: 29,
+}
 _COMPUTE_16F, _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 64, 68, 69, 70, 77
 _DEFAULT_MATH, _DISALLOW_REDUCED_PRECISION_REDUCTION = 0, 16
 _DEFAULT_ALGORITHM, _ALLOC_FAILED = -1, 3
-_WORKSPACE_BYTES: Final = 32 << 20
+WORKSPACE_BYTES: Final = 32 << 20
 
 
 class Precision(NamedTuple):
@@ -61,6 +71,10 @@ class Matrix(NamedTuple):
     batch_stride: int
 
 
+def error_for(what: str, status: int, text: bytes) -> Exception:
+    return (OutOfMemoryError if status == _ALLOC_FAILED else DriverError)(f"{what} failed: {text.decode()}")
+
+
 _idle_handles: Final[dict[Device, list[c_void_p]]] = {}
 """Handles are reused, because destroying one would ruin any graph capture that is in progress."""
 
@@ -97,7 +111,7 @@ class Cublas:
             c_int64,
             c_int, c_int,
         ]  # fmt: skip
-        handle, workspace = c_void_p(), int(driver.call("cuMemAlloc", _WORKSPACE_BYTES))
+        handle, workspace = c_void_p(), int(driver.call("cuMemAlloc", WORKSPACE_BYTES))
         try:
             handle = _idle_handles.get(self._device, []).pop()
         except IndexError:
@@ -106,15 +120,21 @@ class Cublas:
         self._check("cublasSetStream", self._library.cublasSetStream_v2(handle, c_void_p(self._stream)))
         self._check(
             "cublasSetWorkspace",
-            self._library.cublasSetWorkspace_v2(handle, c_void_p(workspace), c_size_t(_WORKSPACE_BYTES)),
+            self._library.cublasSetWorkspace_v2(handle, c_void_p(workspace), c_size_t(WORKSPACE_BYTES)),
         )
-        self._handle = handle
+        self._workspace, self._handle = workspace, handle
         weakref.finalize(self, _close, self._device, handle, workspace).atexit = False
 
     def _check(self, what: str, status: int) -> None:
         if status:
-            error = OutOfMemoryError if status == _ALLOC_FAILED else DriverError
-            raise error(f"{what} failed: {self._library.cublasGetStatusString(status).decode()}")
+            raise error_for(what, status, self._library.cublasGetStatusString(status))
+
+    def with_workspace(self, product: Callable[..., None], *arguments: object) -> None:
+        """Call product(stream, workspace, *arguments), for cuBLASLt, which has neither of its own."""
+        with self._device.current(), self._lock:
+            if not self._handle:
+                self._open()
+            product(self._stream, self._workspace, *arguments)
 
     def gemm(
         self,
@@ -126,7 +146,7 @@ class Cublas:
         precision: Precision,
     ) -> None:
         """c = a @ b for sizes (batch, m, n, k), with `matrices` and `addresses` in the order a, b, c."""
-        (batch, m, n, k), (a, b, c), kind = sizes, matrices, _DATA_TYPES[operands]
+        (batch, m, n, k), (a, b, c), kind = sizes, matrices, DATA_TYPES[operands]
         with self._device.current(), self._lock:
             if not self._handle:
                 self._open()
@@ -151,7 +171,7 @@ class Cublas:
                 b.batch_stride,
                 precision.zero,
                 addresses[2],
-                _DATA_TYPES[result],
+                DATA_TYPES[result],
                 c.leading,
                 c.batch_stride,
                 batch,

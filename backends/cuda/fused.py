@@ -11,8 +11,8 @@ from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import (
     BOTH,
     FLOATS,
+    OR_WIDER,
     PACK_BYTES,
-    WITH_PARAMETERS,
     Template,
     each,
     grid_for,
@@ -29,9 +29,9 @@ from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import RopeCache
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
-_ADD_RMS_NORM: Final = row_template("fused.cu", "add_rms_norm", WITH_PARAMETERS)
+_ADD_RMS_NORM: Final = row_template("fused.cu", "add_rms_norm", OR_WIDER)
 _GATED: Final = Template("fused.cu", "gated_activation", each(GATE_KINDS, FLOATS), scope="Op")
-_ROPE_AND_CACHE: Final = Template("fused.cu", "rope_and_cache", each(BOTH, WITH_PARAMETERS))
+_ROPE_AND_CACHE: Final = Template("fused.cu", "rope_and_cache", each(BOTH, OR_WIDER))
 _ROPE_CACHE: Final = Struct("fused.cu", "RopeCache")
 
 

@@ -8,15 +8,25 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.cublas import Matrix, precision_for
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, MOST_BLOCKS, PACK_BYTES, Template, each, grid_of, row_threads
+from xnpy.backends.cuda.launch import (
+    BLOCK,
+    BOTH,
+    MOST_BLOCKS,
+    OR_WIDER,
+    PACK_BYTES,
+    Template,
+    each,
+    grid_of,
+    row_threads,
+)
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Grid
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType, float16, float32
-from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.layout import CACHE_SIZE, Layout, dense
 from xnpy.core.plans import Gemm
 
-_MATVEC: Final = Template("gemm.cu", "matvec", each(BOTH, FLOATS))
+_MATVEC: Final = Template("gemm.cu", "matvec", each(BOTH, OR_WIDER))
 _ROWS, _APART, _IN_FLIGHT = (constant("gemm.cu", name) for name in ("ROWS", "APART", "IN_FLIGHT"))
 
 
@@ -110,6 +120,36 @@ def _as_matvec(plan: Gemm, itemsize: int) -> _Matvec | None:
     return _Matvec(swapped, is_aligned, grid_of(blocks, width, height), plan.n, plan.k, row_stride, plan.dst.strides[2])
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _as_dense_matvec(n: int, k: int, itemsize: int) -> _Matvec | None:
+    return _as_matvec(Gemm(dense((1, 1, k)), dense((1, n, k)).permute((0, 2, 1))), itemsize)
+
+
+def multiply_rows(
+    backend: CudaOps, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, m: int, n: int, k: int
+) -> bool:
+    """Multiply each of src's dense rows by a half weight (n, k), if the kernel suits that shape. src may be float32."""
+    if not (matvec := _as_dense_matvec(n, k, weight.dtype.itemsize)):
+        return False
+    stream, size = backend._stream, src.dtype.itemsize
+    is_aligned = matvec.is_aligned and (src.byte_offset | weight.byte_offset) % PACK_BYTES == 0
+    for row in range(m):
+        _MATVEC.launch(
+            stream,
+            (is_aligned, NAMES[weight.dtype], NAMES[src.dtype]),
+            matvec.grid,
+            dst=dst.byte_offset + row * n * size,
+            matrix=weight.byte_offset,
+            vector=src.byte_offset + row * k * size,
+            n=n,
+            k=k,
+            row_stride=k,
+            dst_stride=1,
+            is_settled=stream.is_settled(weight),
+        )
+    return True
+
+
 class GemmOps(CudaOps):
     @override
     def gemm(self, dst: CudaStorage, lhs: CudaStorage, rhs: CudaStorage, /, *, plan: Gemm) -> None:
@@ -118,7 +158,7 @@ class GemmOps(CudaOps):
         result = dst.byte_offset + plan.dst.offset * size
         if min(plan.m, plan.n) == 1 and (matvec := _as_matvec(plan, size)):
             matrix_is_lhs, is_aligned, grid, n, k, row_stride, dst_stride = matvec
-            instance = is_aligned and (left | right) % PACK_BYTES == 0, NAMES[dst.dtype]
+            instance = is_aligned and (left | right) % PACK_BYTES == 0, NAMES[dst.dtype], NAMES[dst.dtype]
             matrix, vector = (left, right) if matrix_is_lhs else (right, left)
             _MATVEC.launch(
                 self._stream,

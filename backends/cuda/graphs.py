@@ -84,7 +84,7 @@ class RecordingStream(Stream):
         self._follows_ours = is_ours
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
-        if call == self.cublas.gemm:
+        if call in (self.cublas.gemm, self.cublas.with_workspace):
             self.cublas.open()
         self.steps.append(functools.partial(call, *arguments))
         self._follows_ours = False

@@ -29,8 +29,8 @@ NUMBERS: Final = (*INTEGERS, *FLOATS)
 COMPUTABLE: Final = ("bool", *NUMBERS)
 WIDTHS: Final = ("uint8", "uint16", "uint32", "uint64")
 BOTH: Final = (False, True)
-WITH_PARAMETERS: Final = (*((name, name) for name in FLOATS), ("float16", "float32"), ("bfloat16", "float32"))
-"""The dtypes of activations and of their parameters."""
+OR_WIDER: Final = (*((name, name) for name in FLOATS), ("float16", "float32"), ("bfloat16", "float32"))
+"""Each float with itself, and each half type with float32."""
 
 templates: Final[list["Template"]] = []
 """Every kernel, so that all can be compiled without running them."""

@@ -4,15 +4,15 @@ from typing import Final
 
 from typing_extensions import override
 
-from xnpy.backends.cuda.launch import FLOATS, WITH_PARAMETERS
+from xnpy.backends.cuda.launch import FLOATS, OR_WIDER
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.rows import instance_and_grid, row_template
 from xnpy.core.accepting import accepts
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
 _SOFTMAX: Final = row_template("norms.cu", "softmax", FLOATS)
-_RMS_NORM: Final = row_template("norms.cu", "rms_norm", WITH_PARAMETERS)
-_LAYER_NORM: Final = row_template("norms.cu", "layer_norm", WITH_PARAMETERS)
+_RMS_NORM: Final = row_template("norms.cu", "rms_norm", OR_WIDER)
+_LAYER_NORM: Final = row_template("norms.cu", "layer_norm", OR_WIDER)
 
 
 class NormOps(CudaOps):

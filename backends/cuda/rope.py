@@ -7,14 +7,14 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import BOTH, INTEGERS, PACK_BYTES, WITH_PARAMETERS, Template, each, grid_for
+from xnpy.backends.cuda.launch import BOTH, INTEGERS, OR_WIDER, PACK_BYTES, Template, each, grid_for
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Stream
 from xnpy.core.accepting import accepts
 from xnpy.core.plans import Rope
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
-_ROPE: Final = Template("rope.cu", "rope", each(BOTH, WITH_PARAMETERS, INTEGERS))
+_ROPE: Final = Template("rope.cu", "rope", each(BOTH, OR_WIDER, INTEGERS))
 _PLAN: Final = Struct("rope.cu", "Rope")
 
 

@@ -1,7 +1,7 @@
 // A matrix times a vector, which is bound by reading the matrix. Other products go to cuBLAS.
 #include "grid.cuh"
 #include "merges.cuh"
-#include "packs.cuh"
+#include "wide_packs.cuh"
 
 constexpr int ROWS = 2, APART = 8, IN_FLIGHT = 4;
 
@@ -11,15 +11,17 @@ constexpr int ROWS = 2, APART = 8, IN_FLIGHT = 4;
 //
 // A matrix that `is_settled` starts to load while the kernels before this one still run. Prefetching into L2 as well
 // is slower, as it delays those kernels' own loads.
-template <bool ALIGNED, typename T>
-__global__ void __launch_bounds__(BLOCK, ALIGNED ? 4 : 3) matvec(
-    T* dst, const T* matrix, const T* vector, int64 n, int64 k, int64 row_stride, int64 dst_stride, int64 is_settled) {
+//
+// The matrix's elements M may be half as wide as the others.
+template <bool ALIGNED, typename M, typename T>
+__global__ void __launch_bounds__(BLOCK, (ALIGNED ? 4 : 3) - (sizeof(M) < sizeof(T))) matvec(
+    T* dst, const M* matrix, const T* vector, int64 n, int64 k, int64 row_stride, int64 dst_stride, int64 is_settled) {
     let_next_start();
     using C = Compute<T>;
-    constexpr int N = lanes_for<T>();
+    constexpr int N = lanes_for<M>();
     const int64 group = int64(blockIdx.x) * blockDim.y + threadIdx.y, top = (group & -APART) * ROWS + group % APART;
     const auto row = [&](int r) { return matrix + (top + APART * r < n ? top + APART * r : top) * row_stride; };
-    const int64 count = top < n ? k : 0, head = ALIGNED ? 0 : min(int64(-uint64(row(0)) / sizeof(T) % N), count);
+    const int64 count = top < n ? k : 0, head = ALIGNED ? 0 : min(int64(-uint64(row(0)) / sizeof(M) % N), count);
     const int64 stop = count - (count - head & N - 1);
     const int step = blockDim.x * N;
 
@@ -29,7 +31,8 @@ __global__ void __launch_bounds__(BLOCK, ALIGNED ? 4 : 3) matvec(
 #pragma unroll 1
     do {
         const int left = min(stop - first, int64(IN_FLIGHT * BLOCK * N));
-        Pack<T> packs[IN_FLIGHT][ROWS], x[IN_FLIGHT] = {};
+        Pack<M> packs[IN_FLIGHT][ROWS];
+        WidePack<T, N> x[IN_FLIGHT] = {};
 #pragma unroll
         for (int w = 0; w < IN_FLIGHT; ++w)
 #pragma unroll
@@ -38,7 +41,9 @@ __global__ void __launch_bounds__(BLOCK, ALIGNED ? 4 : 3) matvec(
 #pragma unroll
         for (int w = 0; w < IN_FLIGHT; ++w)
             if (const T* from = vector + first + w * step; w * step < left)
-                x[w] = ALIGNED ? load_aligned<N>(from) : load_straddling(from);
+                x[w] = WidePack<T, N>::of([&](int lane) {
+                    return ALIGNED ? load_aligned<lanes_for<T>()>(from + lane) : load_straddling(from + lane);
+                });
 #pragma unroll
         for (int w = 0; w < IN_FLIGHT; ++w)
 #pragma unroll

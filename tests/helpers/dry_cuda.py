@@ -31,7 +31,10 @@ class DryStream:
 
     def __init__(self):
         self.device, self.end = DryDevice(), 1 << 20
-        self.staging, self.cublas = SimpleNamespace(upload=nothing), SimpleNamespace(gemm=nothing)
+        self.staging, self.cublas = (
+            SimpleNamespace(upload=nothing),
+            SimpleNamespace(gemm=nothing, with_workspace=nothing),
+        )
 
     def allocate(self, size):
         address, self.end = self.end, self.end + size + -size % 256

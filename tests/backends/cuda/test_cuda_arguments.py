@@ -3,6 +3,7 @@
 import ast
 import inspect
 import pkgutil
+from types import SimpleNamespace
 
 import pytest
 from dry_cuda import DryStream, dry_backend, dry_run
@@ -10,7 +11,7 @@ from dry_cuda import DryStream, dry_backend, dry_run
 import xnpy
 from xnpy import conformance
 from xnpy.backends import cuda
-from xnpy.backends.cuda import declarations, launch
+from xnpy.backends.cuda import cublas_lt, declarations, launch
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.launch import Template, grid_of
 from xnpy.backends.cuda.sources import sources
@@ -126,8 +127,9 @@ def test_calls_of_a_named_kernel_or_struct_give_the_declared_names():
     assert checked > 30
 
 
-def test_the_conformance_cases_pack_the_arguments_of_every_kernel():
+def test_the_conformance_cases_pack_the_arguments_of_every_kernel(monkeypatch):
     """This sees the calls whose kernel is chosen at run time, and values of the wrong type."""
+    monkeypatch.setattr(cublas_lt, "product_for", lambda *_: SimpleNamespace(run=None))
     stream = NotingStream()
     backend = dry_backend(stream)
     for case in conformance.select_cases():

@@ -11,7 +11,7 @@ from support import output_of
 
 import xnpy
 from xnpy import conformance, nn
-from xnpy.backends.cuda import CudaBackend, cudnn, driver, graphs, im2col, quantized
+from xnpy.backends.cuda import CudaBackend, cublas_lt, cudnn, driver, graphs, im2col, quantized, scaled
 from xnpy.backends.cuda.cudnn import binding, engines
 
 
@@ -109,6 +109,19 @@ def test_attention_does_not_expand_a_repeated_misaligned_cache(cuda):
 def test_quantized_products_conform_in_several_panels(own, monkeypatch):
     monkeypatch.setattr(quantized, "_PANEL_ELEMENTS", 4096)
     assert failures(own, "quantized_gemm/float16") == []
+
+
+@pytest.mark.parametrize("lacking", [{"rows", "squares"}, {"rows", "squares", "none"}], ids=["scales", "bytes"])
+def test_rounded_products_conform_where_the_library_lacks(own, monkeypatch, lacking):
+    product_for = cublas_lt.product_for
+
+    def declining(device, problem):
+        return None if problem.scaling.name in lacking else product_for(device, problem)
+
+    monkeypatch.setattr(cublas_lt, "product_for", declining)
+    monkeypatch.setattr(scaled, "_in_bytes", scaled._in_bytes.__wrapped__)
+    monkeypatch.setattr(scaled, "_PANEL_BYTES", 1)
+    assert failures(own, "scaled_gemm/float16") == []
 
 
 def test_attention_conforms_on_the_tensor_cores_of_other_cards(cuda):

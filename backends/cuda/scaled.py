@@ -1,0 +1,194 @@
+"""Products with a scaled weight: in one byte by cuBLASLt if the input may be rounded, else expanded for cuBLAS."""
+
+import functools
+from typing import Final, NamedTuple
+
+from typing_extensions import override
+
+from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda import cublas_lt
+from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.cublas_lt import ALIGNMENT, Problem, Product, Scaling
+from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.gemm import multiply, multiply_rows
+from xnpy.backends.cuda.launch import BLOCK, PACK_BYTES, Template, each, grid_for
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.core.accepting import accepts
+from xnpy.core.defaults.view import View
+from xnpy.core.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32, float64, int8, int32
+from xnpy.core.layout import CACHE_SIZE
+from xnpy.core.plans import ScaledGemm
+from xnpy.core.rules.scaled import CODES, WEIGHT_DTYPES
+
+_DTYPES: Final = (float16, bfloat16, float32)
+_NAMES: Final = [dtype.name for dtype in _DTYPES]
+_EXPAND: Final = Template(
+    "scaled.cu", "expand", [(x.name, w.name) for x in _DTYPES for w in DType if w in WEIGHT_DTYPES[x]]
+)
+_SCALE_SUMS: Final = Template("scaled.cu", "scale_sums", each(_NAMES, ["float32", "int32"]))
+_ROUND_ROWS: Final = Template("scaled.cu", "round_rows", each(_NAMES, ["int8", "float8_e4m3fn"]))
+_SCALES, _ROUNDING = Struct("scales.cuh", "Scales"), Struct("scaled.cu", "Rounding")
+_WINDOWS_TO_EXPAND, _SQUARE = constant("scaled.cu", "WINDOWS_TO_EXPAND"), constant("scaled.cu", "SQUARE")
+
+_FEW_VECTORS: Final = 4
+"""Up to this many rows, reading a half weight for each is faster than expanding it."""
+_PANEL_BYTES: Final = 1 << 24
+"""How much of a weight is expanded at a time: it should still be in L2 when cuBLAS reads it."""
+_BYTES_AHEAD = 1 << 22
+"""How much of the weight is fetched into L2 while the activations are rounded."""
+_LONGEST_INT32_SUM: Final = 2**31 // (127 * 128)
+
+
+def scales_of(scale: CudaStorage | None, plan: ScaledGemm) -> Slots:
+    """The kernels' `Scales`."""
+    return _SCALES.of(
+        values=scale.byte_offset if scale else 0,
+        precision=scale.dtype.precision if scale else 0,
+        block_rows=plan.block_rows,
+        block_cols=plan.block_cols,
+        across=plan.scales.shape[1],
+    )
+
+
+class _InBytes(NamedTuple):
+    problem: Problem
+    product: Product
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _in_bytes(device: Device, plan: ScaledGemm, dtype: DType, codes: DType) -> _InBytes | None:
+    """The best way in which the library can multiply the rounded input on this card, if there is any."""
+    m, n, k = plan.m, plan.n, plan.k
+    if k % ALIGNMENT or n * dtype.itemsize % ALIGNMENT:
+        return None
+    # The library cannot multiply e5m2 by itself.
+    operands = int8 if codes is int8 else float8_e4m3fn, codes
+    if plan.block_cols < k:
+        are_squares = codes is not int8 and (plan.block_rows == n or plan.block_rows % _SQUARE == 0)
+        problems = [Problem(m + -m % 4, n, k, dtype, *operands, Scaling.squares)] * are_squares
+    elif codes is int8:
+        problems = [Problem(m, n, k, int32, *operands, Scaling.none)] * (k <= _LONGEST_INT32_SUM)
+    else:
+        problems = [
+            Problem(m, n, k, dtype, *operands, Scaling.rows),
+            Problem(m, n, k, float32, *operands, Scaling.none),
+        ]
+    for problem in problems:
+        if product := cublas_lt.product_for(device, problem):
+            return _InBytes(problem, product)
+    return None
+
+
+class ScaledOps(CudaOps):
+    @override
+    @accepts(when=lambda dst: dst.dtype is not float64)
+    def scaled_gemm(
+        self,
+        dst: CudaStorage,
+        src: CudaStorage,
+        weight: CudaStorage,
+        scale: CudaStorage | None = None,
+        /,
+        *,
+        plan: ScaledGemm,
+    ) -> None:
+        are_vectors = scale is None and weight.dtype.is_half and plan.m <= _FEW_VECTORS
+        if are_vectors and multiply_rows(self, dst, src, weight, plan.m, plan.n, plan.k):
+            return
+        may_round = (
+            plan.round_input and weight.dtype in CODES and (dst.byte_offset | weight.byte_offset) % ALIGNMENT == 0
+        )
+        if may_round and (way := _in_bytes(self._stream.device, plan, dst.dtype, weight.dtype)):
+            self._multiply_rounded(dst, src, weight, scales_of(scale, plan), plan.m, way)
+        else:
+            self._multiply_expanded(dst, src, weight, scales_of(scale, plan), plan)
+
+    def _multiply_rounded(
+        self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, scales: Slots, m: int, way: _InBytes
+    ) -> None:
+        stream, (padded_m, n, k, sums_dtype, codes_dtype, _, scaling) = self._stream, way.problem
+        by_squares = scaling is Scaling.squares
+        down, across = (-(-n // _SQUARE), -(-k // _SQUARE)) if by_squares else (n, 1)
+        padded_across = across + -across % 4 if by_squares else 1
+        codes = self.alloc_uninit(codes_dtype, count=padded_m * k)
+        steps = self.alloc_uninit(float32, count=padded_m * across)
+        factors = self.alloc_uninit(float32, count=down * padded_across)
+        _ROUND_ROWS.launch(
+            stream,
+            (NAMES[src.dtype], NAMES[codes_dtype]),
+            grid_for(padded_m * BLOCK + max(n, factors.length)),
+            codes=codes.byte_offset,
+            steps=steps.byte_offset,
+            factors=factors.byte_offset,
+            src=src.byte_offset,
+            weight=weight.byte_offset,
+            plan=_ROUNDING.of(
+                m=m,
+                padded_m=padded_m,
+                n=n,
+                k=k,
+                by_squares=by_squares,
+                factors=factors.length,
+                factors_across=padded_across,
+                bytes_ahead=min(_BYTES_AHEAD // n & -128, k),
+                scales=scales,
+            ),
+        )
+        is_direct = scaling is not Scaling.none and padded_m == m
+        sums = dst if is_direct else self.alloc_uninit(sums_dtype, count=padded_m * n)
+        addresses = (each.byte_offset for each in (sums, codes, weight, steps, factors))
+        stream.submit(stream.cublas.with_workspace, way.product.run, *addresses)
+        if scaling is Scaling.none:
+            self._scale_sums(dst, sums, steps, factors, m, n)
+        elif not is_direct:
+            self.copy(dst, sums, count=m * n)
+
+    def _multiply_expanded(
+        self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, scales: Slots, plan: ScaledGemm
+    ) -> None:
+        m, n, k, dtype = plan.m, plan.n, plan.k, dst.dtype
+        step = min(n, max(_PANEL_BYTES // (k * dtype.itemsize) & -128, 128))
+        panel = self.alloc_uninit(dtype, count=step * k)
+        # For float16 the kernel takes a unit out of each row, which goes back into the float32 sums.
+        units = self.alloc_uninit(float32, count=n) if dtype is float16 else None
+        sums = self.alloc_uninit(float32, count=m * n) if units else dst
+        stretches = -(-k * dtype.itemsize // (32 * _WINDOWS_TO_EXPAND * PACK_BYTES))
+        for top in range(0, n, step):
+            rows = min(step, n - top)
+            _EXPAND.launch(
+                self._stream,
+                (NAMES[dtype], NAMES[weight.dtype]),
+                grid_for(32 * rows * stretches),
+                panel=panel.byte_offset,
+                units=units.byte_offset if units else 0,
+                weight=weight.byte_offset,
+                top=top,
+                rows=rows,
+                k=k,
+                stretches=stretches,
+                scales=scales,
+            )
+            columns = View.dense(self, panel, 1, rows, k).permute(0, 2, 1)
+            multiply(
+                self, View.dense(self, sums, 1, m, n).narrow(2, top, rows), View.dense(self, src, 1, m, k), columns
+            )
+        if units:
+            self._scale_sums(dst, sums, None, units, m, n)
+
+    def _scale_sums(
+        self, dst: CudaStorage, sums: CudaStorage, of_rows: CudaStorage | None, of_columns: CudaStorage, m: int, n: int
+    ) -> None:
+        windows = -(-n * sums.dtype.itemsize // PACK_BYTES)
+        _SCALE_SUMS.launch(
+            self._stream,
+            (NAMES[dst.dtype], NAMES[sums.dtype]),
+            grid_for(m * windows),
+            dst=dst.byte_offset,
+            sums=sums.byte_offset,
+            of_rows=of_rows.byte_offset if of_rows else 0,
+            of_columns=of_columns.byte_offset,
+            m=m,
+            n=n,
+            windows=windows,
+        )
