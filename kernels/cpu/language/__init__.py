@@ -26,7 +26,8 @@ from xnpy.kernels.cpu.language.vectors import (
 )
 
 __all__ = [
-    "ByteDots", "Chosen", "Data", "Int64s", "Operand", "Pointer", "Rest", "Result", "Vec", "any_lane", "as_vec",
-    "call_entry", "choose", "constant", "costs", "end_streaming", "extreme", "helper", "joined", "keep_order", "kernel",
-    "lane_numbers", "libm", "listed", "look_up", "select", "spin_hint", "target", "wants_signed_codes", "yield_thread",
+    "ByteDots", "Chosen", "Data", "Int64s", "Operand", "Parameters", "Pointer", "Rest", "Result", "Vec", "any_lane",
+    "as_vec", "call_entry", "choose", "constant", "costs", "end_streaming", "extreme", "helper", "joined", "keep_order",
+    "kernel", "lane_numbers", "libm", "listed", "look_up", "select", "spin_hint", "target", "wants_signed_codes",
+    "yield_thread",
 ]  # fmt: skip
