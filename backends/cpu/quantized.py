@@ -16,7 +16,7 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, uint8
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import CACHE_SIZE
-from xnpy.kernels.cpu.target import PANEL_ROWS, PANEL_VECTORS, ROUNDED_BLOCK, ROUNDED_BYTES, SCRATCH_BYTES
+from xnpy.kernels.cpu.target import PANEL_VECTORS, ROUNDED_BLOCK, ROUNDED_BYTES, SCRATCH_BYTES
 
 _FEW_ROWS: Final = 4
 _TILE_ROWS: Final = 128
@@ -31,15 +31,16 @@ def _kernel(name: str, format: QuantFormat, dtype: DType) -> Kernel:
 def _dots(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: int) -> Callable[..., None]:
     lanes = selected().target.dot_lanes
     vectors, items = stretches(-(-n // lanes), lanes * packed_bytes(format, k))
-    dots = kernel("quantized_gemm.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=m)
+    dots = kernel("quantized_gemm.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=1 << (m - 1).bit_length())
     return dots.prepare(items, vectors * lanes * (m + 1) * k / 16, length=vectors * lanes, m=m, n=n, k=k)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _tiled(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: int) -> Callable[..., None]:
-    width = PANEL_VECTORS * selected().target.dot_lanes
+    target = selected().target
+    width = PANEL_VECTORS * target.dot_lanes
     across = -(-n // width)
-    height = piece_size(m, _TILE_ROWS, PANEL_ROWS, across)
+    height = piece_size(m, _TILE_ROWS, target.dot_rows, across)
     tiled = _kernel("quantized_gemm.tiled", format, dtype)
     return tiled.prepare(across * -(-m // height), width * (height + 4) * k / 48, height=height, m=m, n=n, k=k)
 

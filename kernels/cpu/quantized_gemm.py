@@ -6,7 +6,7 @@ For more rows, a panel of codes is first unpacked into scratch.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Final, Literal, NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.block_reader import RUN, BlockReader
 from xnpy.kernels.cpu.blocks import CODECS, Codec, Format
@@ -26,13 +26,15 @@ from xnpy.kernels.cpu.language import (
     wants_signed_codes,
 )
 from xnpy.kernels.cpu.quantized import Bytes, reciprocal
-from xnpy.kernels.cpu.target import LANES, LINE_BYTES, PANEL_ROWS, PANEL_VECTORS, ROUNDED_BLOCK, ROUNDED_BYTES
+from xnpy.kernels.cpu.target import LANES, LINE_BYTES, PANEL_VECTORS, ROUNDED_BLOCK, ROUNDED_BYTES
 
 _Sums: TypeAlias = tuple[Vec, ...]
 """For each row of activations, a vector for each vector of weight rows."""
 
-_PANEL_DEPTH = 512
+_PANEL_DEPTH: Final = 512
 """A panel this deep stays in the L1 cache."""
+_FEWEST_ROWS: Final = 8
+"""The prefetches of a panel's product are spread over at least this many rows."""
 
 
 def _codec(format: Format) -> Codec:
@@ -98,17 +100,29 @@ class _Weights(NamedTuple):
     offset: Vec | None
 
 
-def _unpacked(format: Format, rows: Sequence[Pointer], at: int, ahead: Pointer) -> Iterator[tuple[int, _Weights]]:
+def _lines(first: Pointer, size: int) -> tuple[Pointer, ...]:
+    return tuple(first + line for line in range(0, size, LINE_BYTES))
+
+
+def _prefetch(places: Sequence[Pointer], offset: int = 0) -> None:
+    for place in places:
+        (place + offset).prefetch()
+
+
+def _unpacked(
+    format: Format, rows: Sequence[Pointer], at: int, ahead: Sequence[Pointer]
+) -> Iterator[tuple[int, _Weights]]:
     """The groups of the block that is `at` so many bytes in each row, and where each starts.
 
-    Meanwhile as many bytes are fetched from `ahead` on, a few at a time, as a burst would hold up the other loads.
+    Meanwhile the lines `ahead` are fetched, a few at a time, as a burst would hold up the other loads.
     """
     codec = _codec(format)
-    lines, groups = range(0, len(rows) * format.block_bytes, LINE_BYTES), format.block_values // codec.group_values
-    reader = BlockReader([row + at for row in rows], format.block_bytes)
+    reader, groups = (
+        BlockReader([row + at for row in rows], format.block_bytes),
+        format.block_values // codec.group_values,
+    )
     for i, (start, runs, scale, offset) in enumerate(codec.unpack(reader)):
-        for line in lines[i * len(lines) // groups : (i + 1) * len(lines) // groups]:
-            (ahead + line).prefetch()
+        _prefetch(ahead[i * len(ahead) // groups : (i + 1) * len(ahead) // groups])
         keep_order()
         codes = [quarter for run in runs for half in run.halves() for quarter in half.halves()]
         if wants_signed_codes(codec.largest):
@@ -165,7 +179,7 @@ def _add_block(
     weight_rows: Sequence[Pointer],
     rounded_rows: Sequence[Pointer],
     block: int,
-    ahead: Pointer,
+    ahead: Sequence[Pointer],
 ) -> _Sums:
     rounded = [row + block * (format.block_values // ROUNDED_BLOCK * ROUNDED_BYTES) for row in rounded_rows]
     for start, weights in _unpacked(format, weight_rows, block * format.block_bytes, ahead):
@@ -179,7 +193,7 @@ def dots(
     stop: int,
     scratch: Pointer,
     format: Format,
-    height: Any,
+    height: Literal[1, 2, 4],
     dst: Data,
     src: Data,
     weight: Bytes,
@@ -199,7 +213,7 @@ def dots(
         weight_rows, following = _rows(weight + j * pitch, pitch, lanes, stop - j), weight + (j + lanes) * pitch
         sums = _zeros(height)
         for block in range(blocks):
-            sums = _add_block(format, sums, weight_rows, rounded_rows, block, following + block * step)
+            sums = _add_block(format, sums, weight_rows, rounded_rows, block, _lines(following + block * step, step))
         _write_sums(results, sums)
         _store(dst + j, n, results, lanes, m, min(lanes, stop - j))
 
@@ -219,7 +233,7 @@ def _panel_slots(codec: Codec, panel: Pointer, group: int, vector: int) -> list[
 
 
 def _unpack_block(
-    format: Format, panel: Pointer, vector: int, rows: Sequence[Pointer], at: int, group: int, ahead: Pointer
+    format: Format, panel: Pointer, vector: int, rows: Sequence[Pointer], at: int, group: int, ahead: Sequence[Pointer]
 ) -> None:
     codec = _codec(format)
     for start, (codes, scale, offset) in _unpacked(format, rows, at, ahead):
@@ -249,9 +263,46 @@ def _read_sums(src: Pointer, count: int) -> _Sums:
     return tuple((src + i * lanes).load(lanes) for i in range(count))
 
 
-def _prefetch_each(rows: Sequence[Pointer], at: int) -> None:
-    for row in rows:
-        (row + at).prefetch()
+@helper
+def _unpack_panel(
+    format: Format, panel: Pointer, weight: Pointer, pitch: int, rows: int, blocks: int, ahead: Pointer
+) -> None:
+    """Meanwhile a quarter as many bytes are fetched from `ahead` on."""
+    lanes, groups = target().dot_lanes, format.block_values // _codec(format).group_values
+    step = lanes * format.block_bytes // 4
+    for vector in range(PANEL_VECTORS):
+        top = min(vector * lanes, rows - 1)
+        weight_rows = _rows(weight + top * pitch, pitch, lanes, rows - top)
+        for block in range(blocks):
+            lines = _lines(ahead + (vector * blocks + block) * step, step)
+            _unpack_block(format, panel, vector, weight_rows, block * format.block_bytes, block * groups, lines)
+
+
+@helper
+def _multiply_panel(
+    format: Format,
+    results: Pointer,
+    panel: Pointer,
+    rounded: Pointer,
+    pitch: int,
+    rows: int,
+    blocks: int,
+    fresh: bool,
+    ahead: Pointer,
+) -> None:
+    """results += rounded @ panel, or = if `fresh`. Meanwhile the other three quarters are fetched from `ahead` on."""
+    at_once, width = target().dot_rows, PANEL_VECTORS * target().dot_lanes
+    for_each_block = 3 * width * format.block_bytes * ROUNDED_BLOCK // format.block_values // 4
+    step = for_each_block // ((max(rows, _FEWEST_ROWS) + at_once - 1) // at_once)
+    for row in range(0, rows, at_once):
+        rounded_rows = _rows(rounded + row * pitch, pitch, at_once, rows - row)
+        sums = _zeros(at_once * PANEL_VECTORS) if fresh else _read_sums(results + row * width, at_once * PANEL_VECTORS)
+        for block in range(blocks):
+            _prefetch(_lines(ahead, for_each_block * at_once // _FEWEST_ROWS))
+            _prefetch(rounded_rows, at_once * pitch + block * ROUNDED_BYTES)
+            sums = _add_panel_block(_codec(format), sums, panel, rounded_rows, block)
+            ahead += step
+        _write_sums(results + row * width, sums)
 
 
 @kernel
@@ -268,32 +319,22 @@ def tiled(
     n: int,
     k: int,
 ) -> None:
-    """A work item is `height` rows of activations, times the rows of the weight that one panel holds."""
-    codec, lanes = _codec(format), target().dot_lanes
-    width, groups = PANEL_VECTORS * lanes, format.block_values // codec.group_values
-    blocks, across = k // format.block_values, (n + width - 1) // width
-    pitch, rounded_pitch = blocks * format.block_bytes, k // ROUNDED_BLOCK * ROUNDED_BYTES
-    depth, step = _PANEL_DEPTH // format.block_values, lanes * format.block_bytes
+    """A work item is `height` rows of activations, times as many rows of the weight as a panel holds.
+
+    The next item's weights are fetched all the while, so that memory is busy during the multiplications too.
+    """
+    width, values, size = PANEL_VECTORS * target().dot_lanes, format.block_values, format.block_bytes
+    pitch, rounded_pitch, across = k // values * size, k // ROUNDED_BLOCK * ROUNDED_BYTES, (n + width - 1) // width
+    # With its scales and offsets, a panel takes at most two bytes for each value.
     panel, results = scratch, (scratch + 2 * width * _PANEL_DEPTH).viewed("float32")
     for item in range(start, stop):
         i, j = item // across * height, item % across * width
-        rows, following = min(height, m - i), weight + (j + width) * pitch
-        for first in range(0, blocks, depth):
-            count = min(depth, blocks - first)
-            for vector in range(PANEL_VECTORS):
-                top = min(j + vector * lanes, n - 1)
-                weight_rows = _rows(weight + top * pitch, pitch, lanes, n - top)
-                for block in range(count):
-                    at = (first + block) * format.block_bytes
-                    _unpack_block(format, panel, vector, weight_rows, at, block * groups, following)
-                    following += step
-            corner = rounded + (i * rounded_pitch + first * format.block_values // ROUNDED_BLOCK * ROUNDED_BYTES)
-            for row in range(0, rows, PANEL_ROWS):
-                rounded_rows = _rows(corner + row * rounded_pitch, rounded_pitch, PANEL_ROWS, rows - row)
-                size = PANEL_ROWS * PANEL_VECTORS
-                sums = _read_sums(results + row * width, size) if first else _zeros(size)
-                for block in range(count * format.block_values // ROUNDED_BLOCK):
-                    _prefetch_each(rounded_rows, PANEL_ROWS * rounded_pitch + block * ROUNDED_BYTES)
-                    sums = _add_panel_block(codec, sums, panel, rounded_rows, block)
-                _write_sums(results + row * width, sums)
-        _store(dst + (i * n + j), n, results, width, rows, min(width, n - j))
+        rows, columns = min(height, m - i), min(width, n - j)
+        for p in range(0, k, _PANEL_DEPTH):
+            depth, at = min(_PANEL_DEPTH, k - p), p // values * size
+            ahead = weight + ((j + width) * pitch + width * at)
+            _unpack_panel(format, panel, weight + (j * pitch + at), pitch, columns, depth // values, ahead)
+            ahead += width * (depth // values) * size // 4
+            corner = rounded + (i * rounded_pitch + p // ROUNDED_BLOCK * ROUNDED_BYTES)
+            _multiply_panel(format, results, panel, corner, rounded_pitch, rows, depth // ROUNDED_BLOCK, p == 0, ahead)
+        _store(dst + (i * n + j), n, results, width, rows, columns)

@@ -21,9 +21,8 @@ QUERY_TILE: Final = TILE_ROWS // 2
 # A quantized product rounds its activations to int8 in blocks, each stored with a scale and two sums.
 ROUNDED_BLOCK: Final = 32
 ROUNDED_BYTES: Final = ROUNDED_BLOCK + 12
-# Its sums for this many rows of activations, by this many vectors of the weight's rows, stay in registers.
-PANEL_ROWS: Final = 4
 PANEL_VECTORS: Final = 2
+"""How many vectors of a quantized weight's rows are unpacked together."""
 
 MOST_REACH: Final = 320
 """How far apart a convolution's taps may read one copy of their input, if a tile's copies are to fit in scratch."""
@@ -60,3 +59,13 @@ class Target:
     def dot_lanes(self) -> int:
         """The int32 sums in the widest register that can multiply bytes."""
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
+
+    @property
+    def has_vnni(self) -> bool:
+        """Whether one x86 instruction adds products of bytes to such sums."""
+        return self.has("avx512vnni" if self.dot_lanes == 16 else "avxvnni")
+
+    @property
+    def dot_rows(self) -> int:
+        """The rows of activations whose sums with `PANEL_VECTORS` fit in the registers."""
+        return 4 if self.dot_lanes == 16 or self.has_vnni or self.architecture != "x86-64" else 2

@@ -37,15 +37,10 @@ def look_up(table: Sequence[int], indices: Vec) -> Vec:
     return found
 
 
-def _has_vnni() -> bool:
-    target = ir.target()
-    return target.has("avx512vnni") or (target.has("avxvnni") and target.dot_lanes == 8)
-
-
 def wants_signed_codes(largest: int) -> bool:
     """Whether `ByteDots` is to get codes up to `largest` as int8 around their zero, and not as uint8."""
     if ir.target().has("ssse3"):
-        return not _has_vnni() and 2 * largest * 127 > _MOST_INT16
+        return not ir.target().has_vnni and 2 * largest * 127 > _MOST_INT16
     return largest > 127
 
 
@@ -55,13 +50,14 @@ class ByteDots:
     def __init__(self, start: Vec, largest: int) -> None:
         """No code will be above `largest`."""
         self._total, self._largest = start, largest
-        self._pairs: list[Vec] = []
-        """Without VNNI, x86 adds products in pairs, as int16. These are widened only when no more would fit."""
+        self._pairs: Vec | None = None
+        """Without VNNI, x86 adds products in pairs, as int16. Their sum is widened only when no more would fit."""
+        self._pair_count = 0
 
     def add(self, codes: Vec, factors: Vec) -> None:
         """The factors are int8 from -127 on."""
         target, total = ir.target(), self._total
-        if _has_vnni():
+        if target.has_vnni:
             operands = total, codes.bitcast("int32"), factors.bitcast("int32")
             self._total = _call(f"x86.avx512.vpdpbusd.{8 * codes.lanes}", "int32", *operands)
         elif target.has("ssse3"):
@@ -84,14 +80,15 @@ class ByteDots:
             else:
                 factors = select(codes < 0, -factors, factors)
             codes = abs(codes)
-        self._pairs.append(_call(f"x86.{_MULTIPLY_BYTES[codes.lanes]}", "int16", codes, factors))
-        if (len(self._pairs) + 1) * 2 * largest * 127 > _MOST_INT16:
+        pairs = _call(f"x86.{_MULTIPLY_BYTES[codes.lanes]}", "int16", codes, factors)
+        self._pairs = pairs if self._pairs is None else self._pairs + pairs
+        self._pair_count += 1
+        if (self._pair_count + 1) * 2 * largest * 127 > _MOST_INT16:
             self.total()
 
     def total(self) -> Vec:
-        if self._pairs:
-            pairs = sum(self._pairs[1:], self._pairs[0])
+        if (pairs := self._pairs) is not None:
             ones = constant(1, "int16", pairs.lanes)
             self._total += _call(f"x86.{_MULTIPLY_PAIRS[2 * pairs.lanes]}", "int32", pairs, ones)
-            self._pairs = []
+            self._pairs, self._pair_count = None, 0
         return self._total
