@@ -31,7 +31,9 @@ def _kernel(name: str, format: QuantFormat, dtype: DType) -> Kernel:
 def _dots(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: int) -> Callable[..., None]:
     lanes = selected().target.dot_lanes
     vectors, items = stretches(-(-n // lanes), lanes * packed_bytes(format, k))
-    dots = kernel("quantized_gemm.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=1 << (m - 1).bit_length())
+    # Three rows go as four, which saves an instance.
+    height = 1 << (m - 1).bit_length()
+    dots = kernel("quantized_gemm.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=height)
     return dots.prepare(items, vectors * lanes * (m + 1) * k / 16, length=vectors * lanes, m=m, n=n, k=k)
 
 
