@@ -10,9 +10,12 @@ from typing import Final
 
 from xnpy.conformance.origins import Origin
 from xnpy.conformance.result import Outcome, Result
-from xnpy.core.dtypes import DType
+from xnpy.core.dtypes import BY_WIDTH, DType
 
-_COLUMNS: Final = {dtype: dtype.name.replace("uint", "u").replace("int", "i").replace("float", "f") for dtype in DType}
+_COLUMNS: Final = {
+    dtype: dtype.name.removeprefix("float8_").replace("uint", "u").replace("int", "i").replace("float", "f")
+    for dtype in BY_WIDTH
+}
 _LEGEND: Final = "A cell counts the cases that passed; F marks failures, X expected failures, and - means unsupported."
 
 
@@ -89,7 +92,7 @@ class Report:
         cells: dict[str, dict[DType, collections.Counter[Outcome]]] = {}
         for result in self.results:
             cells.setdefault(result.op, collections.defaultdict(collections.Counter))[result.dtype][result.outcome] += 1
-        body = [[op, self.origins.get(op, ""), *(_cell(row[dtype]) for dtype in DType)] for op, row in cells.items()]
+        body = [[op, self.origins.get(op, ""), *(_cell(row[dtype]) for dtype in _COLUMNS)] for op, row in cells.items()]
         return [["op", "origin", *_COLUMNS.values()], *body]
 
     def table(self) -> str:
@@ -104,7 +107,7 @@ class Report:
     def to_markdown(self) -> str:
         """The table and the counts, for a plugin's README."""
         header, *body = self._rows()
-        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * 2 + ["--:"] * len(DType), *body)]
+        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * 2 + ["--:"] * len(_COLUMNS), *body)]
         return "\n".join([*lines, "", _LEGEND, "", self._counted(), ""])
 
     def to_json(self) -> str:

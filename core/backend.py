@@ -202,7 +202,8 @@ class Backend(Protocol[S]):
         """dst[i] = src[i] in dst's dtype.
 
         To a float: rounded once, halves to even. Float to integer: truncated and saturated, NaN to 0. Integer to
-        integer: wrapped. To bool: src[i] != 0.
+        integer: wrapped. To bool: src[i] != 0. To a float8, a finite value saturates, and an infinite one is NaN in
+        float8_e4m3fn, which has no infinity.
         """
 
     # Random
@@ -466,7 +467,10 @@ class Backend(Protocol[S]):
 
     @abstractmethod
     def reduce(self, dst: S, src: S, /, *, kind: ReduceKind, outer: int, dim: int, inner: int) -> None:
-        """dst[l, r] = kind(src[l, :, r]). Float sums are pairwise or as good; other sums are int64. NaN propagates."""
+        """dst[l, r] = kind(src[l, :, r]). Float sums are pairwise or as good. NaN propagates.
+
+        Other sums wrap at 64 bits, into an int64 dst, or for unsigned integers an int64 or a uint64 one.
+        """
 
     @abstractmethod
     def arg_reduce(self, dst: S, src: S, /, *, kind: ArgReduceKind, outer: int, dim: int, inner: int) -> None:

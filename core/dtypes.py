@@ -132,7 +132,8 @@ FLOATS: Final = frozenset(dtype for dtype in DType if dtype.is_float) - FLOAT8S
 
 So ask `dtype in FLOATS` before computing, and `is_float` only to learn how a value is encoded.
 """
-INTEGERS: Final = frozenset(dtype for dtype in DType if dtype.category in ("signed", "unsigned"))
+UNSIGNED: Final = frozenset(dtype for dtype in DType if dtype.category == "unsigned")
+INTEGERS: Final = frozenset(dtype for dtype in DType if dtype.category == "signed") | UNSIGNED
 NUMBERS: Final = FLOATS | INTEGERS
 COMPUTABLE: Final = NUMBERS | {bool_}
 """What can be compared, ordered and summed. `ALL` is for ops that only move or cast values."""

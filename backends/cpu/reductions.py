@@ -22,6 +22,8 @@ def _run_strips(chosen: Kernel, dst: CpuStorage, src: CpuStorage, outer: int, di
 @functools.cache
 def _reducer(kind: str, along: str, result: DType, dtype: DType) -> Kernel:
     family = "sum" if kind in ("sum", "mean") else "extreme"
+    # A sum of integers has the same bits as int64 and as uint64, so one kernel serves both.
+    result = dtype.summed if kind == "sum" else result
     return Kernel(f"reductions.{family}_{along}", kind=kind, result=NAMES[result], dtype=NAMES[dtype])
 
 
@@ -52,7 +54,7 @@ class ReductionOps(Backend[CpuStorage]):
 
     @override
     def cumulative_sum(self, dst: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int) -> None:
-        scan = kernel("reductions.cumulative_sum", result=NAMES[dst.dtype], dtype=NAMES[src.dtype])
+        scan = kernel("reductions.cumulative_sum", result=NAMES[src.dtype.summed], dtype=NAMES[src.dtype])
         _run_strips(scan, dst, src, outer, dim, inner)
 
     @override

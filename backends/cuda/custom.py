@@ -14,14 +14,17 @@ from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core import hooks
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import DType, bool_, float32, float64, int32, int64, uint8, uint32
+from xnpy.core.dtypes import DType, bool_, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 from xnpy.core.errors import ArgumentError, DriverError, DTypeError, needs
 from xnpy.core.layout import Layout
 from xnpy.core.op import Op
 from xnpy.core.rules.checks import source, target
 from xnpy.core.scalars import as_element, as_int
 
-_FORMATS: Final = {bool_: "?7x", uint8: "B7x", int32: "i4x", uint32: "I4x", int64: "q", float32: "f4x", float64: "d"}
+_FORMATS: Final = {
+    bool_: "?7x", int8: "b7x", uint8: "B7x", int16: "h6x", uint16: "H6x", int32: "i4x", uint32: "I4x", int64: "q",
+    uint64: "Q", float32: "f4x", float64: "d",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class CudaKernel:
     """A `__global__` function, or an instance of a template such as "scale<float32>", in CUDA C++ source.
 
     Each of `parameters` is `Reads(dtype)` or `Writes(dtype)` for a pointer, or the dtype of a scalar. The source may
-    include "types.cuh", which names the dtypes and has `widen(x)` and `convert<T>(x)` for the half types.
+    include "types.cuh", which names the dtypes and has `widen(x)` and `convert<T>(x)` for the narrow floats.
     """
 
     def __init__(self, source: str, name: str, parameters: Sequence[Reads | Writes | DType]) -> None:
@@ -65,7 +68,9 @@ class CudaKernel:
                 else type(each) is DType and each in _FORMATS
             ):
                 raise DTypeError(
-                    needs("CudaKernel", "a parameter", "Reads, Writes or a dtype other than a half type", each)
+                    needs(
+                        "CudaKernel", "a parameter", "Reads, Writes or a dtype other than a half type or a float8", each
+                    )
                 )
         self._pack_into = struct.Struct(
             "<" + "".join(_FORMATS[each] if isinstance(each, DType) else "Q" for each in self.parameters)

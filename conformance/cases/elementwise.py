@@ -7,7 +7,7 @@ from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out
 from xnpy.conformance.cases.choices import dtypes_among, first_pairs, later_pairs, stable_hash
 from xnpy.conformance.cases.layouts import COUNTS, LONG, VIEWS, WRITABLE_VIEWS, holding, view
-from xnpy.core.dtypes import COMPUTABLE, NUMBERS, DType, bool_
+from xnpy.core.dtypes import COMPUTABLE, NUMBERS, DType, bool_, uint64
 from xnpy.core.kinds import BINARY_KINDS, BOOL_BINARY_KINDS, COMPARE_KINDS, INTEGER_UNARY_KINDS, UNARY_KINDS
 from xnpy.core.layout import Layout
 
@@ -72,7 +72,8 @@ def _binary(dtype: DType) -> Iterator[Case]:
 def _scale_add(dtype: DType) -> Iterator[Case]:
     # The first float pair is lost if the scalars are rounded to a half type; the second overflows float16 midway.
     floats = ((1.0003, -0.9997), (40000.0, -60000.0), (0.0, 2.5), (-1.0, 0.0))
-    for scale, add in floats if dtype.is_float else ((3, -7), (-1, 0), (2**31 + 1, 2**40 + 3)):
+    integers = [(3, -7), (-1, 0), (2**31 + 1, 2**40 + 3)] + [(2**63 + 5, 2**64 - 1)] * (dtype is uint64)
+    for scale, add in floats if dtype.is_float else integers:
         buffers = out(dtype, 1030, 1), Buffer(dtype, 1030)
         yield call("scale_add", dtype, label(scale=scale, add=add), *buffers, scale=scale, add=add, count=1025)
     yield call("scale_add", dtype, "in-place", Buffer(dtype, LONG), Within(0), scale=2, add=1, count=LONG)

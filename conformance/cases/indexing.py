@@ -6,7 +6,7 @@ from typing import Any, Final
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, out
 from xnpy.conformance.cases.choices import dtypes_among, pairs
-from xnpy.core.dtypes import ALL, INTEGERS, NUMBERS, DType, float32, int32, int64, uint8, uint32
+from xnpy.core.dtypes import ALL, INTEGERS, NUMBERS, DType, float32, int8, int32, int64, uint8, uint16, uint32, uint64
 
 OPS: Final = ("gather", "index_select", "scatter_set", "scatter_add", "index_add")
 
@@ -17,7 +17,8 @@ _SIZES = (
 )  # fmt: skip
 _BAD_IDS = (
     (uint8, 5), (uint8, 255), (int32, 5), (int32, -6), (int32, -(2**31)), (uint32, 2**32 - 1), (int64, 2**32 + 1),
-    (int64, -(2**32)), (int64, 2**63 - 1), (int64, -(2**63)),
+    (int64, -(2**32)), (int64, 2**63 - 1), (int64, -(2**63)), (int8, -6), (uint16, 2**16 - 1), (uint64, 2**32 + 1),
+    (uint64, 2**63), (uint64, 2**64 - 1),
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
-from xnpy.core.dtypes import COMPUTABLE, FLOATS, DType, int64
+from xnpy.core.dtypes import COMPUTABLE, FLOATS, UNSIGNED, DType, int64, uint64
 from xnpy.core.layout import Shape
 
 _SIZES = (
@@ -18,13 +18,20 @@ _NAMED = ("sum", "max", "min", "argmax", "argmin", "mean")
 
 
 def along_axis(
-    op: str, dtype: DType, name: str, sizes: Shape, values: data.Data, shift: int = 0, **options: Any
+    op: str,
+    dtype: DType,
+    name: str,
+    sizes: Shape,
+    values: data.Data,
+    shift: int = 0,
+    result: DType | None = None,
+    **options: Any,
 ) -> Call:
     """A call of any op in this family."""
     outer, dim, inner = sizes
     sums = "sum" in op or options.get("kind") == "sum"
     kept = dim if op == "cumulative_sum" else options.get("k", 1)
-    results = [out(int64 if "arg" in op else dtype.summed if sums else dtype, outer * kept * inner)]
+    results = [out(result or (int64 if "arg" in op else dtype.summed if sums else dtype), outer * kept * inner)]
     if op == "top_k":
         results.append(out(int64, outer * kept * inner))
     src = Buffer(dtype, outer * dim * inner, values, shift)
@@ -69,6 +76,14 @@ def _reductions() -> Iterator[Case]:
                     yield along_axis(op, dtype, label(kind, sizes), sizes, data.TYPICAL, kind=kind)
 
 
+def _unsigned_sums(dtype: DType) -> Iterator[Case]:
+    """Into whichever of int64 and uint64 the other cases do not use."""
+    result = int64 if dtype.summed is uint64 else uint64
+    for op in ("reduce_sum", "cumulative_sum"):
+        for sizes in ((9, 33, 1), (3, 65, 33)):
+            yield along_axis(op, dtype, label(sizes, into=result), sizes, data.MIXED, result=result)
+
+
 def _top_k(dtype: DType) -> Iterator[Case]:
     for sizes, k in (
         ((2, 0, 3), 0), ((2, 5, 3), 0), ((1, 1, 1), 1), ((5, 7, 1), 7), ((3, 65, 5), 3), ((2, 1025, 1), 33),
@@ -86,6 +101,8 @@ def _top_k(dtype: DType) -> Iterator[Case]:
 
 def cases() -> Iterator[Case]:
     yield from _reductions()
+    for dtype in ordered(UNSIGNED):
+        yield from _unsigned_sums(dtype)
     for dtype in ordered(COMPUTABLE):
         yield from _top_k(dtype)
     yield along_axis("top_k", DType.float32, "many-rows", (70_001, 2, 1), data.TYPICAL, k=1)

@@ -11,7 +11,7 @@ from xnpy.conformance.case import Buffer, Case, Within, call, label, out, requir
 from xnpy.conformance.cases.layouts import COUNTS, LONG
 from xnpy.conformance.tolerance import round_to
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import Array, DType, float32
+from xnpy.core.dtypes import FLOAT8S, Array, DType, float32, int8, int16, uint16
 from xnpy.core.storage import spans_meet
 
 
@@ -117,14 +117,36 @@ def _near_ties(random: data.Random, dtype: DType, count: int) -> Array:
     return np.asarray(ties * random.choice([-1, 1] if dtype.category == "signed" else [1], count))
 
 
-_LIMITS = data.values(
-    *(
-        sign * (2.0**bits + nudge)
-        for bits in (0, 8, 31, 32, 63, 64)
-        for nudge in (-1024, -128, -1, -0.5, 0, 1)
-        for sign in (1, -1)
-    )
-)
+def _every_tie_of(float8: DType) -> data.Data:
+    """The points halfway between a float8's values and past its largest, and their neighbours in the buffer's dtype."""
+
+    def draw(random: data.Random, dtype: DType, count: int) -> Array:
+        values = np.arange(128, dtype=np.uint8).view(float8.numpy).astype(np.float64)
+        values = values[np.isfinite(values)]
+        steps = np.diff(values, append=2 * values[-1] - values[-2])
+        ties, nudges = np.outer(values + steps / 2, [1, -1]).reshape(-1, 1), np.array([-1, 0, 1])
+        if dtype.is_float:
+            return np.resize(ties * (1 + nudges * 2.0 ** (1 - dtype.precision)), count)
+        return np.resize((ties + nudges).astype(np.int64), count)
+
+    return data.Data(f"ties of {float8}", draw)
+
+
+def _limits(*widths: int) -> data.Data:
+    nudges = (-1024, -128, -1, -0.5, 0, 1)
+    return data.values(*(sign * (2.0**bits + nudge) for bits in widths for nudge in nudges for sign in (1, -1)))
+
+
+def _casts(dtype: DType) -> Iterator[Case]:
+    ties = _every_tie_of(dtype) if dtype in FLOAT8S else data.Data("near ties", _near_ties)
+    limits = _limits(0, 7, 8, 15, 16, 31, 32) if dtype in (int8, int16, uint16) else _limits(0, 8, 31, 32, 63, 64)
+    for source_dtype in DType:
+        recipes = {"edges": data.MIXED, "ties": ties} | ({"limits": limits} if source_dtype.is_float else {})
+        if source_dtype in FLOAT8S:
+            recipes["every-value"] = data.BITS
+        for shift, (name, recipe) in enumerate(recipes.items()):
+            buffers = out(dtype, 1030, shift // 2), Buffer(source_dtype, 1030, recipe, shift)
+            yield call("to_dtype", dtype, f"from-{source_dtype},{name}", *buffers, count=1025)
 
 
 def cases() -> Iterator[Case]:
@@ -145,15 +167,7 @@ def cases() -> Iterator[Case]:
             yield call("copy", dtype, label(count=count), out(dtype, count + 2, shift % 3), source, count=count)
         yield call("copy", dtype, "onto-itself", Buffer(dtype, 9), Within(0), count=9)
         yield call("copy", dtype, "adjacent", Buffer(dtype, 18), Within(0, 9), count=9)
-        for source_dtype in DType:
-            recipes = {"edges": data.MIXED, "ties": data.Data("near ties", _near_ties)}
-            for shift, (name, recipe) in enumerate(
-                ({**recipes, "limits": _LIMITS} if source_dtype.is_float else recipes).items()
-            ):
-                source = Buffer(source_dtype, 1030, recipe, shift)
-                yield call(
-                    "to_dtype", dtype, f"from-{source_dtype},{name}", out(dtype, 1030, shift // 2), source, count=1025
-                )
+        yield from _casts(dtype)
         if dtype.is_float:
             yield call(
                 "to_dtype",

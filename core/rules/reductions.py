@@ -1,14 +1,18 @@
 """The ops that run along one axis."""
 
 import math
+from typing import Final
 
-from xnpy.core.dtypes import COMPUTABLE, FLOATS, int64
+from xnpy.core.dtypes import COMPUTABLE, FLOATS, UNSIGNED, DType, int64, uint64
 from xnpy.core.errors import ArgumentError
 from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
 from xnpy.core.rules.checks import not_empty, separate, source, target
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import AnyBackend, Storage, spans_meet
+
+# A sum of integers wraps at 64 bits, so it has the same bits as int64 and as uint64.
+_SUMS: Final = {dtype: (int64, uint64) if dtype in UNSIGNED else (dtype.summed,) for dtype in DType}
 
 
 def _reduce(
@@ -17,7 +21,8 @@ def _reduce(
     results = outer * inner
     dtype = source(op, "src", backend, src, FLOATS if kind == "mean" else COMPUTABLE, results * dim)
     gives_positions = op in ("arg_reduce", "reduce_argmax", "reduce_argmin")
-    target(op, "dst", backend, dst, (int64 if gives_positions else dtype.summed if kind == "sum" else dtype,), results)
+    written = (int64,) if gives_positions else _SUMS[dtype] if kind == "sum" else (dtype,)
+    target(op, "dst", backend, dst, written, results)
     separate(op, "src", backend, src, COMPUTABLE, results * dim, dst, results)
     if dim == 0:
         if kind not in ("sum", "mean"):
@@ -39,7 +44,7 @@ def _of_kind(kind: str, hands_to: str | None) -> Op:
 
 def _cumulative_sum(op: str, backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> bool:
     count = outer * dim * inner
-    target(op, "dst", backend, dst, (source(op, "src", backend, src, COMPUTABLE, count).summed,), count)
+    target(op, "dst", backend, dst, _SUMS[source(op, "src", backend, src, COMPUTABLE, count)], count)
     separate(op, "src", backend, src, COMPUTABLE, count, dst, count)
     return count > 0
 

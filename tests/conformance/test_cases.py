@@ -43,6 +43,11 @@ FLOAT_OPS = {
     "scaled_gemm",
 }  # fmt: skip
 NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
+MOVING_OPS = {
+    "alloc_uninit", "slice", "upload", "from_numpy", "cst", "to_numpy", "storage_len", "storage_is_empty", "fill",
+    "copy", "to_dtype", "where", "copy_strided", "transpose", "copy2d", "gather", "index_select", "scatter_set",
+    "upsample_nearest1d", "upsample_nearest2d",
+}  # fmt: skip
 
 
 def test_every_op_has_cases_in_every_dtype_that_it_takes():
@@ -51,9 +56,9 @@ def test_every_op_has_cases_in_every_dtype_that_it_takes():
         if not getattr(each, "raises", None):
             found[each.op].add(each.dtype)
     assert set(found) >= Backend.__abstractmethods__ | set(OPS)
-    wanted = {
-        op: dtypes.FLOATS if op in FLOAT_OPS else dtypes.NUMBERS if op in NUMBER_OPS else dtypes.ALL for op in OPS
-    }
+    wanted = dict.fromkeys(OPS, dtypes.COMPUTABLE)
+    for ops, taken in (FLOAT_OPS, dtypes.FLOATS), (NUMBER_OPS, dtypes.NUMBERS), (MOVING_OPS, dtypes.ALL):
+        wanted |= dict.fromkeys(ops, taken)
     assert {op: found[op] for op in OPS} == wanted
 
 

@@ -5,7 +5,6 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from support import output_of, package_with_dtypes
 
 import xnpy
 from xnpy import DType, plugin
@@ -54,22 +53,6 @@ def test_a_numpy_scalar_of_each_dtype_is_a_number_with_the_right_bits(dtype):
 def test_the_dlpack_code_is_pytorchs(torch, dtype):
     capsule = torch.zeros(1, dtype=getattr(torch, dtype.name)).__dlpack__()
     assert dlpack.consume(capsule).dtype is dtype
-
-
-def test_a_one_byte_float_can_be_moved_but_not_computed_with(tmp_path):
-    script = """
-        import numpy as np, xnpy
-        dtype = xnpy.DType.float8_e3m4
-        x = xnpy.asarray(np.ones(4, dtype.numpy), device="numpy")
-        assert x.dtype is dtype and x[::2].copy().tolist() == [1, 1]
-        for compute in lambda: x + x, lambda: x * 2.0, lambda: xnpy.maximum(x, x), lambda: xnpy.exp(x), lambda: x @ x:
-            try:
-                compute()
-            except xnpy.DTypeError as error:
-                print(str(error).partition(":")[0])
-    """
-    package = package_with_dtypes(tmp_path, float8_e3m4=("float", 1, 5))
-    assert output_of(script, PYTHONPATH=package).split() == ["add", "multiply", "maximum", "exp", "matmul"]
 
 
 @pytest.mark.parametrize("dtype", xnpy.DType)

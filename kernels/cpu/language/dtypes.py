@@ -24,6 +24,11 @@ def is_signed(dtype: str) -> bool:
     return dtype.startswith("int")
 
 
+def integer_range(dtype: str) -> range:
+    lowest = -(1 << (BITS[dtype] - 1)) if is_signed(dtype) else 0
+    return range(lowest, lowest + (1 << BITS[dtype]))
+
+
 def llvm_type(dtype: str, lanes: int = 1) -> str:
     lane = _FLOAT_NAMES.get(dtype) or f"i{BITS[dtype]}"
     return lane if lanes == 1 else f"<{lanes} x {lane}>"
@@ -41,9 +46,8 @@ def literal(value: float, dtype: str) -> str:
         # LLVM spells every float as the bits of a double, which must be exact in the narrower type.
         rounded = ctypes.c_float(value).value if dtype == "float32" else value
         return "0x" + struct.pack(">d", rounded).hex()
-    half_range = 1 << (BITS[dtype] - 1)
-    lowest = -half_range if is_signed(dtype) else 0
-    if value % 1 or not lowest <= value < lowest + 2 * half_range:
+    if value % 1 or int(value) not in integer_range(dtype):
         raise TypeError(f"{value} is not a value of {dtype}")
     # LLVM spells every integer as a signed one.
+    half_range = 1 << (BITS[dtype] - 1)
     return str((int(value) + half_range) % (2 * half_range) - half_range)

@@ -198,10 +198,14 @@ class Vec:
 
     def saturated(self, dtype: str) -> Vec:
         """A float truncated into an integer dtype's range, with NaN as 0."""
-        conversion = "fptosi" if dtypes.is_signed(dtype) else "fptoui"
-        to, source = dtypes.intrinsic_suffix(dtype, self.lanes), dtypes.intrinsic_suffix(self.dtype, self.lanes)
-        result = ir.call_external(dtypes.llvm_type(dtype, self.lanes), f"llvm.{conversion}.sat.{to}.{source}", self)
-        return Vec(result, dtype, self.lanes)
+        # LLVM's saturating conversions go one lane at a time on x86.
+        values = dtypes.integer_range(dtype)
+        x = select(self.equals(self), self, 0.0)
+        x = select(x > values.start, x, values.start)
+        if dtypes.BITS[dtype] < 32:
+            return select(x < values[-1], x, values[-1]).to("int32").to(dtype)
+        # The largest value of a wide integer is no float, so it is put in afterwards.
+        return select(x < values.stop, x.to(dtype), values[-1])
 
 
 def constant(value: float, dtype: str, lanes: int = 1) -> Vec:
@@ -232,8 +236,7 @@ def extreme(dtype: str, *, highest: bool) -> Vec:
     """The value of `dtype` that every other is below, or above."""
     if dtypes.is_float(dtype):
         return constant(math.inf if highest else -math.inf, dtype)
-    lowest = -(1 << (dtypes.BITS[dtype] - 1)) if dtypes.is_signed(dtype) else 0
-    return constant(lowest + (1 << dtypes.BITS[dtype]) - 1 if highest else lowest, dtype)
+    return constant(dtypes.integer_range(dtype)[-1 if highest else 0], dtype)
 
 
 def as_vec(value: Operand) -> Vec:

@@ -9,7 +9,7 @@ import numpy as np
 
 from xnpy.conformance import data
 from xnpy.core import host
-from xnpy.core.dtypes import Array, DType, bool_, float32, int8, int64, uint8
+from xnpy.core.dtypes import Array, DType, bool_, float8_e4m3fn, float32, int8, int64, uint8
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
@@ -88,8 +88,10 @@ def _copies(dtype: DType, size: int) -> Iterator[Workload]:
     yield _call("upload", flat, dst, replace(src, on_host=True))
     yield _call("to_numpy", flat, replace(src, passes=2))
     yield _call("fill", flat, dst, value=1.0, count=size)
-    other = int64 if dtype is float32 else float32
-    yield _call(f"to_dtype/{other}", flat, _result(other, size), src, count=size)
+    for other in (int64 if dtype is float32 else float32, int8, float8_e4m3fn):
+        yield _call(f"to_dtype/{other}", flat, _result(other, size), src, count=size)
+    for other in (int8, float8_e4m3fn):
+        yield _call(f"to_dtype/from-{other}", flat, dst, Operand(other, size), count=size)
     heads = Layout((rows, _COLS // _HEAD_DIM, _HEAD_DIM)).permute((1, 0, 2))
     yield _call("copy_strided", heads.shape, dst, src, dst_layout=Layout(heads.shape), src_layout=heads)
     yield _call("transpose", matrix, dst, src, shape=matrix, first_axis=0, second_axis=1)

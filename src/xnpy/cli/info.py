@@ -11,6 +11,7 @@ from typing import Final
 
 import xnpy
 from xnpy.backends.disk_cache import cache_folder
+from xnpy.core.dtypes import ALL, describe
 from xnpy.core.registry import RESERVED_NAMES, plugins
 
 _LOAD_SECONDS: Final = 60.0
@@ -24,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _status(name: str) -> str:
     try:
-        return f"available: {xnpy.backend(name).description}"
+        backend = xnpy.backend(name)
+        lacking = ALL - frozenset(backend.dtypes)
+        return f"available: {backend.description}" + (f"\nno {describe(lacking)}" if lacking else "")
     except Exception as error:
         return f"not available: {error}"
 

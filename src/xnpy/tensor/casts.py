@@ -17,7 +17,10 @@ def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: None = N
 @overload
 def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str) -> Tensor[U]: ...
 def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str | None = None) -> Tensor[Any]:
-    """Convert: floats round to even; float to integer truncates and saturates, with NaN as 0; integers wrap."""
+    """Convert: floats round to even; float to integer truncates and saturates, with NaN as 0; integers wrap.
+
+    To a float8, a finite value saturates. Infinity becomes NaN in float8_e4m3fn, which has none.
+    """
     arguments.tensor("astype", "x", x)
     if device is not None:
         return astype(x, dtype, copy=copy).to_device(device)
@@ -29,5 +32,5 @@ def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[
 
 
 def widened(x: Tensor[S]) -> Tensor[S]:
-    """x as float32 if it has a half type, else x itself."""
+    """x as float32 if it is a narrower float, else x itself."""
     return astype(x, x.dtype.compute, copy=False)

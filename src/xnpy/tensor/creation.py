@@ -10,10 +10,10 @@ import numpy as np
 
 from xnpy.core import registry
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import Array, DType, Scalar, bool_, counterpart, float32, int64
+from xnpy.core.dtypes import Array, DType, Scalar, bool_, counterpart, float32, int64, uint64
 from xnpy.core.errors import ArgumentError, DTypeError, OutOfMemoryError, needs
 from xnpy.core.layout import dense
-from xnpy.core.scalars import as_element, as_float, as_int, as_size
+from xnpy.core.scalars import INT64_MAX, as_element, as_float, as_int, as_size
 from xnpy.core.storage import S, same_device
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
@@ -121,6 +121,11 @@ def _made_on_host(op: str, make: Callable[[], Array], dtype: DType, device: Back
     return asarray(values, dtype=dtype, device=device)
 
 
+def _as_array(values: range, dtype: DType) -> Array:
+    """In a 64-bit dtype that holds each value, though perhaps not the step."""
+    return (np.arange(len(values), dtype=np.uint64) * (values.step % 2**64) + values.start % 2**64).view(dtype.numpy)
+
+
 def arange(
     start: float,
     /,
@@ -140,10 +145,11 @@ def arange(
     integers = _natural_dtype(start, stop, step) is not float32
     dtype = _checked_dtype("arange", dtype, int64 if integers else float32)
     if integers:
-        values = range(*(as_int("arange", name, value) for name, value in bounds.items()))
+        limit = 2**64 if dtype is uint64 else INT64_MAX
+        values = range(*(as_int("arange", name, value, -limit, limit) for name, value in bounds.items()))
         for end in (*values[:1], *values[-1:]):
             as_element("arange", "each value", end, dtype)
-        return _made_on_host("arange", lambda: np.arange(len(values)) * values.step + values.start, dtype, device)
+        return _made_on_host("arange", lambda: _as_array(values, uint64 if dtype is uint64 else int64), dtype, device)
     return _made_on_host("arange", lambda: np.arange(start, stop, step, dtype=np.float64), dtype, device)
 
 

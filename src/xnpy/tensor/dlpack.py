@@ -9,7 +9,8 @@ from xnpy.core.errors import ExchangeError
 from xnpy.core.lifetime import IS_RUNNING, Lease, only_if, out_of_cycles
 from xnpy.core.scalars import wrap
 
-VERSION: Final = (1, 0)
+VERSION: Final = (1, 1)
+"""The first with codes for float8."""
 
 _READ_ONLY, _IS_COPIED = 1, 2
 _CATEGORY_CODES: Final = {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}
@@ -78,8 +79,9 @@ def capsule_of(words: Array, dtype: DType, device: tuple[int, int], *, versioned
     managed.tensor.code = _CODES[dtype]
     if not words.size:
         managed.tensor.data = None
-    if isinstance(managed, _Versioned) and copied:
-        managed.flags |= _IS_COPIED
+    if isinstance(managed, _Versioned):
+        managed.major, managed.minor = VERSION
+        managed.flags |= _IS_COPIED if copied else 0
     return capsule
 
 

@@ -1,7 +1,7 @@
 """Elementwise functions.
 
-Operands broadcast. With a Python scalar the result has the tensor's dtype, but the scalar is not rounded to a half type
-first. Throughout, `op` is the function's name for error messages, and `kind` selects the backend's variant.
+Operands broadcast and promote. With a Python scalar the result has the tensor's dtype, but the scalar is not rounded to
+a half type first. Throughout, `op` is the function's name for error messages, and `kind` selects the backend's variant.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
 from xnpy.tensor.casts import astype
 from xnpy.tensor.operands import Operand, broadcast, constant, number, pair, the_tensor
+from xnpy.tensor.promotion import fitted, promote
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
 
 BOOL = frozenset({bool_})
@@ -78,14 +79,15 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         backend.broadcast_binary(
             dst, lhs.storage, rhs.storage, kind=kind, dst_layout=layout, lhs_layout=left, rhs_layout=right
         )
-    return wrap(dst, layout) if dst.dtype is dtype else astype(wrap(dst, layout), dtype)
+    was_widened = dst.dtype is not dtype and dtype.is_half
+    return astype(wrap(dst, layout), dtype) if was_widened else wrap(dst, layout)
 
 
 def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor[S]:
     """A binary function of x and `other`, written into x, as in `x += other`."""
     _check_kind(op, kind, x)
     if isinstance(other, Tensor):
-        arguments.beside(op, "x2", other, x)
+        other = fitted(op, "x2", other, x)
         layout = broadcast_argument(op, "x2", other.layout, x.layout.shape)
         if clashes(x.storage, x.layout, other.storage, layout):
             return update(op, kind, x, other.copy())
@@ -103,14 +105,14 @@ def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor
 
 def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
     """x[...] = value"""
-    src = value if isinstance(value, Tensor) else constant("assignment", value, x)
-    arguments.beside("assignment", "the value", src, x)
+    op = "assignment"
+    src = fitted(op, "the value", value, x) if isinstance(value, Tensor) else constant(op, value, x)
     # Python runs `x[key] += y` as an update of the view, and then assigns that view to itself. That needs no copy.
     if src.storage is x.storage and src.layout == x.layout and not x.storage.readonly:
         return x
     while src.ndim > x.ndim and src.shape[0] == 1:
         src = src[0]
-    layout = broadcast_argument("assignment", "the value", src.layout, x.layout.shape)
+    layout = broadcast_argument(op, "the value", src.layout, x.layout.shape)
     if spans_meet(x.storage, x.layout.start, x.layout.stop, src.storage, layout.start, layout.stop):
         return assign(x, src.copy())
     write(x, wrap(src.storage, layout))
@@ -119,6 +121,8 @@ def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
 
 def _compare(op: str, kind: CompareKind, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
     x = the_tensor(op, x1, x2)
+    if x.storage.dtype not in COMPUTABLE:
+        arguments.tensor(op, "x", x, COMPUTABLE)
     scalar = x2 if x is x1 else x1
     if isinstance(scalar, int | np.integer) and not x.dtype.is_float and int(scalar) not in x.dtype.integer_range:
         # The scalar lies outside the dtype's range, so the comparison comes out the same for every element.
@@ -138,9 +142,12 @@ def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
     x = the_tensor("where", x1, x2)
     arguments.beside("where", "condition", condition, x, BOOL)
     first, second = (each if isinstance(each, Tensor) else constant("where", each, x) for each in (x1, x2))
-    arguments.beside("where", "x2", second, first)
+    if first.storage.dtype is second.storage.dtype:
+        arguments.beside("where", "x2", second, first)
+    else:
+        first, second = promote("where", "x2", (first, second))
     layout, chooser, left, right = broadcast("where", condition.layout, first.layout, second.layout)
-    result = allocate(x.device, x.dtype, layout)
+    result = allocate(x.device, first.storage.dtype, layout)
     x.device.where(
         result.storage,
         condition.storage,
@@ -155,10 +162,13 @@ def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
 
 
 def clip(x: Tensor[S], /, min: Operand[S] | None = None, max: Operand[S] | None = None) -> Tensor[S]:
-    """x within [min, max]. NaN stays."""
+    """x within [min, max], in x's dtype. NaN stays."""
     arguments.tensor("clip", "x", x, NUMBERS)
-    result = x if min is None else combine("clip", "maximum", x, min)
-    result = result if max is None else combine("clip", "minimum", result, max)
+    result = x
+    if min is not None:
+        result = combine("clip", "maximum", result, fitted("clip", "min", min, x) if isinstance(min, Tensor) else min)
+    if max is not None:
+        result = combine("clip", "minimum", result, fitted("clip", "max", max, x) if isinstance(max, Tensor) else max)
     return x.copy() if result is x else result
 
 
@@ -230,13 +240,13 @@ def isnan(x: Tensor[S], /) -> Tensor[S]:
 
 def isinf(x: Tensor[S], /) -> Tensor[S]:
     """Where x is infinite."""
-    arguments.tensor("isinf", "x", x)
+    arguments.tensor("isinf", "x", x, COMPUTABLE)
     return abs(x) == math.inf if x.dtype.is_float else x != x
 
 
 def isfinite(x: Tensor[S], /) -> Tensor[S]:
     """Where x is neither infinite nor NaN."""
-    arguments.tensor("isfinite", "x", x)
+    arguments.tensor("isfinite", "x", x, COMPUTABLE)
     return abs(x) < math.inf if x.dtype.is_float else x == x
 
 

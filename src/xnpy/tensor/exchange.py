@@ -11,7 +11,7 @@ import numpy as np
 from xnpy.core import hooks, host, registry
 from xnpy.core.backend import Backend
 from xnpy.core.dlpack_codes import CPU, CUDA, CUDA_HOST, HOST, NO_WAIT, UNKNOWN_STREAM
-from xnpy.core.dtypes import Array, bfloat16, bool_, counterpart, uint8
+from xnpy.core.dtypes import FLOAT8S, Array, bfloat16, bool_, counterpart, uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, DTypeError, ExchangeError, needs
 from xnpy.core.graph.current import check_read_back
 from xnpy.core.layout import Layout
@@ -60,6 +60,8 @@ def _refuse_flipped(op: str, x: Tensor[Any], remedy: str) -> None:
 def cuda_array_interface(x: Tensor[Any]) -> dict[str, Any]:
     if (x.device.dlpack_device or HOST)[0] != CUDA:
         raise AttributeError(f"a tensor on {x.device.name} has no __cuda_array_interface__")
+    if x.dtype in FLOAT8S:
+        raise ExchangeError(f"__cuda_array_interface__: the interface has no name for {x.dtype}; use DLPack")
     typestr = "<V2" if x.dtype is bfloat16 else x.dtype.numpy.str
     _refuse_flipped("__cuda_array_interface__", x, "export xnpy.contiguous of it")
     interface = _interface(x, typestr, NO_WAIT)
@@ -133,7 +135,7 @@ def _capsule_from(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> Any:
 
 def _describe(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> tuple[Foreign, int | None]:
     """The array, and the stream whose work on it is still to be waited for."""
-    # A NumPy array is read through its interface, because its `__dlpack__` refuses bfloat16.
+    # A NumPy array is read through its interface, because its `__dlpack__` refuses ml_dtypes' floats.
     if isinstance(x, np.ndarray):
         host.refuse_masked("from_dlpack", type(x))
         return _from_interface(x.__array_interface__, x.dtype, HOST, x), None

@@ -11,6 +11,7 @@ from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
 from xnpy.core.plans import Gemm
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
+from xnpy.tensor.promotion import promote
 from xnpy.tensor.tensor import Tensor, wrap
 
 
@@ -54,5 +55,8 @@ def product(x1: Tensor[S], storage: S, layout: Layout) -> Tensor[S]:
 def matmul(x1: Tensor[S], x2: Tensor[S], /) -> Tensor[S]:
     """x1 @ x2 on floats, as in NumPy: a vector counts as one row or column, and the batch axes broadcast."""
     arguments.tensor("matmul", "x1", x1, FLOATS)
-    arguments.beside("matmul", "x2", x2, x1)
+    if type(x2) is Tensor and x2.storage.dtype is x1.storage.dtype:
+        arguments.beside("matmul", "x2", x2, x1)
+    else:
+        x1, x2 = promote("matmul", "x2", (x1, x2))
     return product(x1, x2.storage, x2.layout)

@@ -13,6 +13,7 @@ from xnpy.tensor import arguments
 from xnpy.tensor.creation import arange
 from xnpy.tensor.elementwise import where
 from xnpy.tensor.manipulation import broadcast_to
+from xnpy.tensor.promotion import fitted
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
 
 
@@ -56,7 +57,7 @@ def _apart(x: Tensor[S], dst: Tensor[S]) -> S:
 def _write_by_id(op: str, x: Tensor[S], ids: Tensor[S], src: Tensor[S], axis: int) -> None:
     arguments.tensor(op, "x", x, None if op == "scatter_set" else NUMBERS)
     arguments.beside(op, "ids", ids, x, INTEGERS)
-    arguments.beside(op, "src", src, x)
+    src = fitted(op, "src", src, x)
     axis = arguments.axis_of(op, axis, x.ndim)
     if src.ndim != x.ndim or (src.shape[:axis], src.shape[axis + 1 :]) != (x.shape[:axis], x.shape[axis + 1 :]):
         raise ArgumentError(needs(op, "src", f"of shape {x.shape} but for axis {axis}", src.shape))

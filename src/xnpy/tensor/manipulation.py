@@ -17,6 +17,7 @@ from xnpy.core.scalars import as_int, as_size
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
+from xnpy.tensor.promotion import promote
 from xnpy.tensor.tensor import Tensor, allocate, wrap, write
 
 # With S, whose default is Any, mypy would accept a list that mixes two backends.
@@ -157,18 +158,22 @@ def unstack(x: Tensor[S], /, *, axis: int = 0) -> tuple[Tensor[S], ...]:
     return tuple(moveaxis(x, arguments.axis_of("unstack", axis, x.ndim), 0))
 
 
-def _check_parts(op: str, arrays: Sequence[Tensor[S]]) -> None:
+def _parts(op: str, arrays: Sequence[Tensor[S]]) -> Sequence[Tensor[S]]:
+    """The tensors to join, checked and in one dtype."""
     if not isinstance(arrays, Sequence):
         raise DTypeError(needs(op, "arrays", "a list or tuple of tensors", type(arrays).__name__))
     if not arrays:
         raise ArgumentError(needs(op, "arrays", "at least one tensor", "none"))
     for x in arrays:
+        if type(x) is not Tensor or x.storage.dtype is not arrays[0].storage.dtype:
+            return promote(op, "each array", arrays)
         arguments.beside(op, "each array", x, arrays[0])
+    return arrays
 
 
 def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tensor[Shared]:
     """Join along an axis; with None, join the flattened tensors."""
-    _check_parts("concat", arrays)
+    arrays = _parts("concat", arrays)
     if axis is None:
         return concat([reshape(x, -1) for x in arrays])
     first = arrays[0]
@@ -186,7 +191,7 @@ def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tens
 
 def stack(arrays: Sequence[Tensor[Shared]], /, *, axis: int = 0) -> Tensor[Shared]:
     """Join tensors of one shape along a new axis."""
-    _check_parts("stack", arrays)
+    arrays = _parts("stack", arrays)
     for x in arrays:
         arguments.shaped("stack", "each array", x, arrays[0].shape)
     axis = arguments.axis_of("stack", axis, arrays[0].ndim + 1)

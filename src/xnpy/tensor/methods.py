@@ -15,6 +15,7 @@ from xnpy.core.kinds import BinaryKind
 from xnpy.tensor import elementwise, exchange, gemm, manipulation, pickling, printing
 from xnpy.tensor.elementwise import assign, combine, update
 from xnpy.tensor.operands import is_numeric
+from xnpy.tensor.promotion import fitted
 from xnpy.tensor.tensor import Tensor, write
 
 Operator: TypeAlias = Callable[[Tensor, Any], Tensor]
@@ -79,7 +80,7 @@ def _set_item(x: Tensor, key: Any, value: Tensor | float) -> None:
 
 
 def _matmul_in_place(x: Tensor, other: Tensor) -> Tensor:
-    product = x @ other
+    product = x @ fitted("matmul", "x2", other, x)
     if product.shape != x.shape:
         raise ArgumentError(needs("matmul", "the product for @=", f"of shape {x.shape}", product.shape))
     write(x, product)

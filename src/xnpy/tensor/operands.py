@@ -14,6 +14,7 @@ from xnpy.core.scalars import as_element, as_float, is_float_scalar
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.casts import widened
+from xnpy.tensor.promotion import promote
 from xnpy.tensor.tensor import Tensor, wrap
 
 Operand: TypeAlias = "Tensor[S] | float"
@@ -50,7 +51,7 @@ def constant(op: str, value: Any, like: Tensor[S]) -> Tensor[S]:
 
 
 def the_tensor(op: str, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
-    """The first operand that is a tensor, which gives the result its dtype and device."""
+    """The first operand that is a tensor, which gives a scalar its dtype and device."""
     if isinstance(x1, Tensor):
         return x1
     arguments.tensor(op, "one of the operands", x2)
@@ -63,7 +64,10 @@ def pair(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]
     If one is a scalar and the other has a half type, both become float32, so that the scalar is not rounded to 16 bits.
     """
     if isinstance(x1, Tensor) and isinstance(x2, Tensor):
-        arguments.beside(op, "x2", x2, x1)
+        if x1.storage.dtype is x2.storage.dtype:
+            arguments.beside(op, "x2", x2, x1)
+        else:
+            x1, x2 = promote(op, "x2", (x1, x2))
         return x1, x2
     x = widened(the_tensor(op, x1, x2))
     return (x, constant(op, x2, x)) if isinstance(x1, Tensor) else (constant(op, x1, x), x)

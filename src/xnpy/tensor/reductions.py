@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from xnpy.core.dtypes import FLOATS, DType, bool_, int64
+from xnpy.core.dtypes import COMPUTABLE, FLOATS, UNSIGNED, DType, bool_, int64, uint64
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense, split_at
 from xnpy.core.scalars import as_float, as_int
@@ -33,13 +33,18 @@ def _route(shape: Shape, axes: Shape, keepdims: bool) -> tuple[Layout, Shape | N
     return result, (*kept, *axes), result.size, dim, 1
 
 
+def _dtype_of_sum(terms: S) -> DType:
+    return uint64 if terms.dtype in UNSIGNED and uint64 in terms.owner.dtypes else terms.dtype.summed
+
+
 def _reduce(op: str, x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[S]:
-    arguments.tensor(op, "x", x, FLOATS if op == "mean" else None)
-    backend, dtype, shape = x.storage.owner, x.storage.dtype, x.layout.shape
+    arguments.tensor(op, "x", x, FLOATS if op == "mean" else COMPUTABLE)
+    backend, shape = x.storage.owner, x.layout.shape
     layout, order, outer, dim, inner = _route(shape, arguments.axes_of(op, axis, len(shape)), bool(keepdims))
     if dim == 0 and op not in ("sum", "mean"):
         raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {shape}"))
-    result = allocate(backend, int64 if op.startswith("arg") else dtype.summed if op == "sum" else dtype, layout)
+    dtype = _dtype_of_sum(x.storage) if op == "sum" else int64 if op.startswith("arg") else x.storage.dtype
+    result = allocate(backend, dtype, layout)
     method: Callable[..., None] = getattr(backend, f"reduce_{op}")
     method(result.storage, flat(x if order is None else permute_dims(x, order)), outer=outer, dim=dim, inner=inner)
     return result
@@ -50,7 +55,10 @@ def _in_dtype(total: Callable[[Tensor[S]], Tensor[S]], x: Tensor[S], dtype: DTyp
 
 
 def sum(x: Tensor[S], /, *, axis: Ints | None = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor[S]:
-    """The sum, as int64 for integers and bool. With `dtype`, x is converted first."""
+    """The sum. With `dtype`, x is converted first.
+
+    It is int64 for integers and bool, but uint64 for unsigned integers on a backend that has that dtype.
+    """
     return _in_dtype(lambda terms: _reduce("sum", terms, axis, keepdims), x, dtype)
 
 
@@ -81,13 +89,13 @@ def argmin(x: Tensor[S], /, *, axis: int | None = None, keepdims: bool = False) 
 
 def any(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
     """Whether any element is not 0."""
-    arguments.tensor("any", "x", x)
+    arguments.tensor("any", "x", x, COMPUTABLE)
     return sum(astype(x, bool_, copy=False), axis=arguments.axes_of("any", axis, x.ndim), keepdims=keepdims) != 0
 
 
 def all(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
     """Whether no element is 0."""
-    arguments.tensor("all", "x", x)
+    arguments.tensor("all", "x", x, COMPUTABLE)
     return sum(x == 0, axis=arguments.axes_of("all", axis, x.ndim), keepdims=keepdims) == 0
 
 
@@ -136,7 +144,8 @@ def cumulative_sum(
     outer, dim, inner = split_at(x.shape, along)
 
     def scan(terms: Tensor[S]) -> Tensor[S]:
-        sums = allocate(x.device, terms.dtype.summed, dense(x.shape))
+        arguments.tensor(op, "x", terms, COMPUTABLE)
+        sums = allocate(x.device, _dtype_of_sum(terms.storage), dense(x.shape))
         x.device.cumulative_sum(sums.storage, flat(terms), outer=outer, dim=dim, inner=inner)
         return sums
 
@@ -149,7 +158,7 @@ def cumulative_sum(
 
 def top_k(x: Tensor[S], k: int, /, *, axis: int = -1) -> tuple[Tensor[S], Tensor[S]]:
     """The k largest along an axis and their int64 positions: NaN first, then descending, the earlier of a tie first."""
-    arguments.tensor("top_k", "x", x)
+    arguments.tensor("top_k", "x", x, COMPUTABLE)
     axis = arguments.axis_of("top_k", axis, x.ndim)
     outer, dim, inner = split_at(x.shape, axis)
     layout = dense((*x.shape[:axis], as_int("top_k", "k", k, 0, dim), *x.shape[axis + 1 :]))

@@ -22,7 +22,7 @@ Subscript: TypeAlias = SupportsIndex | slice | EllipsisType | None
 
 @final
 class Tensor(Generic[S]):
-    """A storage seen through a layout. Views share the storage, and no dtype is ever promoted."""
+    """A storage seen through a layout. Views share the storage."""
 
     __slots__ = ("__weakref__", "layout", "storage")
 
@@ -76,7 +76,7 @@ class Tensor(Generic[S]):
         return result
 
     def numpy(self) -> Array:
-        """A copy on the host, once the device has finished. bfloat16 comes back as ml_dtypes'."""
+        """A copy on the host, once the device has finished. bfloat16 and float8 come back as ml_dtypes'."""
         backend, storage = self.storage.owner, flat(self)
         if storage.length != self.layout.size:
             storage = backend.slice(storage, offset=0, count=self.layout.size)

@@ -17,6 +17,7 @@ from mutants.making import MUTANTS
 
 __all__ = [
     "MUTANTS",
+    "dtypes",
     "elementwise",
     "fused",
     "indexing",

@@ -25,9 +25,10 @@ from xnpy.plugin import (
 )
 from xnpy_opencl.device import KINDS, Argument, Device, OpenClStorage, usable_devices
 
-_EVERY_DEVICE_DTYPES: Final = frozenset(
-    {DType.bool, DType.uint8, DType.int32, DType.uint32, DType.int64, DType.float16, DType.bfloat16, DType.float32}
-)
+_EVERY_DEVICE_DTYPES: Final = frozenset({
+    DType.bool, DType.int8, DType.uint8, DType.int32, DType.uint32, DType.int64, DType.float8_e4m3fn, DType.float16,
+    DType.bfloat16, DType.float32,
+})  # fmt: skip
 _INDEXING_OPS: Final = ("gather", "scatter_set")
 _FAULT_FIELDS: Final = 4
 """Whether there was a bad id, then its op, its value and its axis' size, as in indexing.cl."""

@@ -9,6 +9,7 @@ from importlib import resources
 from typing import Final
 
 import xnpy
+from xnpy.core.dtypes import BY_WIDTH
 
 _TEMPLATES: Final = {
     ".gitignore": "gitignore.in",
@@ -37,7 +38,7 @@ def render(name: str) -> dict[str, str]:
         "stem": "".join(word[0].upper() + word[1:] for word in name.replace("-", "_").split("_")),
         "version": xnpy.__version__,
         # Spelt out, so that a later xnpy with more dtypes does not send the backend one that it never had.
-        "dtypes": "\n".join(f"            DType.{dtype}," for dtype in xnpy.DType),
+        "dtypes": "\n".join(f"            DType.{dtype}," for dtype in BY_WIDTH),
     }
 
     def filled(text: str) -> str:

@@ -6,8 +6,10 @@
 #endif
 
 // An Element is what memory holds, and a Value is what arithmetic runs in.
-#if DTYPE == XN_BOOL || DTYPE == XN_UINT8
+#if DTYPE == XN_BOOL || DTYPE == XN_UINT8 || DTYPE == XN_FLOAT8_E4M3FN
 typedef uchar Element;
+#elif DTYPE == XN_INT8
+typedef char Element;
 #elif DTYPE == XN_INT32
 typedef int Element;
 #elif DTYPE == XN_UINT32
@@ -18,7 +20,7 @@ typedef long Element;
 typedef ushort Element;
 #elif DTYPE == XN_FLOAT32
 typedef float Element;
-#else
+#elif DTYPE == XN_FLOAT64
 typedef double Element;
 #endif
 
@@ -61,6 +63,10 @@ Value load(global const Element *from) {
     return vload_half(0, (global const half *)from);
 #elif DTYPE == XN_BFLOAT16
     return as_float((uint)*from << 16);
+#elif DTYPE == XN_FLOAT8_E4M3FN
+    int code = *from & 0x7F;
+    float magnitude = code == 0x7F ? NAN : code < 8 ? code / 512.0f : ldexp(8.0f + code % 8, code / 8 - 10);
+    return *from & 0x80 ? -magnitude : magnitude;
 #else
     return *from;
 #endif

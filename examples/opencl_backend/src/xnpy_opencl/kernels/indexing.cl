@@ -4,6 +4,7 @@
 
 long load_id(global const void *ids, long dtype, long position) {
     switch (dtype) {
+    case XN_INT8: return ((global const char *)ids)[position];
     case XN_UINT8: return ((global const uchar *)ids)[position];
     case XN_INT32: return ((global const int *)ids)[position];
     case XN_UINT32: return ((global const uint *)ids)[position];
