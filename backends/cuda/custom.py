@@ -68,9 +68,7 @@ class CudaKernel:
                 else type(each) is DType and each in _FORMATS
             ):
                 raise DTypeError(
-                    needs(
-                        "CudaKernel", "a parameter", "Reads, Writes or a dtype other than a half type or a float8", each
-                    )
+                    needs("CudaKernel", "a parameter", "Reads, Writes or a dtype other than a narrow float", each)
                 )
         self._pack_into = struct.Struct(
             "<" + "".join(_FORMATS[each] if isinstance(each, DType) else "Q" for each in self.parameters)

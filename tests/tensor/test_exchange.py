@@ -30,9 +30,8 @@ class OnlyDLPack:
 def test_numpy_shares_both_ways(dtype):
     for key in (*VIEWS, np.s_[::-1, ::-3]):
         array = sample(dtype).T.copy().T[key]
-        plain = (
-            [] if dtype is xnpy.bfloat16 else [OnlyDLPack(array), OnlyDLPack(array, legacy=True), array.__dlpack__()]
-        )
+        is_numpys_own = hasattr(np, dtype.name)
+        plain = [OnlyDLPack(array), OnlyDLPack(array, legacy=True), array.__dlpack__()] if is_numpys_own else []
         for x in map(xnpy.from_dlpack, [array, *plain]):
             exports = [lambda x: np.asarray(xnpy.from_dlpack(OnlyDLPack(x))), *[np.from_dlpack for _ in plain[:1]]]
             # Of the exports, only NumPy's own interface takes negative strides.

@@ -52,7 +52,7 @@ def test_asarray_picks_the_dtype(data, dtype):
         ([2**70], None, TypeError),
         ([2**63], None, ValueError),
         ([300], xnpy.uint8, ValueError),
-        (np.ones(2, np.int16), None, TypeError),
+        (np.ones(2, np.complex64), None, TypeError),
         ([1], np.float32, TypeError),
         (None, None, TypeError),
     ],

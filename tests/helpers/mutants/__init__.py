@@ -1,6 +1,7 @@
 """Backends with one subtle fault each. Importing a family registers its mutants."""
 
 from mutants import (
+    dtypes,
     elementwise,
     fused,
     indexing,
