@@ -32,9 +32,8 @@ def test_float8_casts_are_right_on_cards_without_instructions_for_them(cuda, dty
         src, dst = xnpy.asarray(values, device=cuda), xnpy.empty(values.size, dtype=to, device=cuda)
         kernel = CudaKernel(BEFORE_SM_89, f"cast<{to}, {src.dtype}>", [Writes(to), Reads(src.dtype)])
         kernel.launch(cuda, dst, src, blocks=values.size // 256, threads=256)
-        wanted = xnpy.astype(src, to, device="numpy")
-        np.testing.assert_array_equal(dst.tolist(), wanted.tolist())
-        np.testing.assert_array_equal(wanted.tolist(), xnpy.astype(src.to_device("numpy"), to).tolist())
+        for got in dst, xnpy.astype(src, to):
+            np.testing.assert_array_equal(got.tolist(), xnpy.astype(src.to_device("numpy"), to).tolist())
 
 
 def test_a_kernel_takes_scalars_of_every_width(cuda):
