@@ -1,5 +1,7 @@
 """Attention and the causal mask."""
 
+from typing import Final
+
 from xnpy.core.dtypes import FLOATS, INTEGERS, bool_
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import dense
@@ -9,6 +11,8 @@ from xnpy.core.rules.checks import not_empty, separate, strided_separate, target
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS, PARAMETER_DTYPES
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import AnyBackend, Storage
+
+MASK_DTYPES: Final = {dtype: additive | {bool_} for dtype, additive in PARAMETER_DTYPES.items()}
 
 
 def _causality_mask(
@@ -37,7 +41,7 @@ def _attention(
     strided_separate(op, "k", backend, k, same, plan.k, dst, written)
     strided_separate(op, "v", backend, v, same, plan.v, dst, written)
     if mask is not None and plan.mask is not None:
-        strided_separate(op, "mask", backend, mask, (bool_, *PARAMETER_DTYPES[dst.dtype]), plan.mask, dst, written)
+        strided_separate(op, "mask", backend, mask, MASK_DTYPES[dst.dtype], plan.mask, dst, written)
     elif mask is not None or plan.mask is not None:
         raise ArgumentError(needs(op, "mask", "given as both a buffer and a layout in the plan", "only one"))
     if kv_len is not None:

@@ -3,10 +3,11 @@
 import functools
 import math
 
-from xnpy.core.dtypes import FLOATS, INTEGERS, bool_
+from xnpy.core.dtypes import FLOATS, INTEGERS
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_argument, dense
 from xnpy.core.plans import Attention, Rope
+from xnpy.core.rules.attention import MASK_DTYPES
 from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.scalars import as_flag, as_float
 from xnpy.core.storage import S
@@ -87,7 +88,7 @@ def attention(
             # Cast to floats, a tokenizer's ones and zeros would be added to the scores and hide nothing.
             needed = f"bool (mask != 0 keeps the keys that a tokenizer marks with 1) or additive {q.dtype}"
             raise DTypeError(needs(op, "mask", needed, mask.dtype))
-        arguments.beside(op, "mask", mask, q, PARAMETER_DTYPES[q.dtype] | {bool_})
+        arguments.beside(op, "mask", mask, q, MASK_DTYPES[q.storage.dtype])
     mask_layout, mask_storage = (None, None) if mask is None else (mask.layout, mask.storage)
     scale = None if scale is None else as_float(op, "scale", scale)
     plan = _attention_plan(q.layout, k.layout, v.layout, mask_layout, as_flag(op, "causal", causal), scale)
