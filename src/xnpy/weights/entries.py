@@ -16,13 +16,10 @@ class Entry(NamedTuple):
 
     source: Source
     offset: int
+    end: int
     dtype: DType
     layout: Layout
     format: QuantFormat | None = None
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.layout.size * self.dtype.itemsize
 
 
 class Header(NamedTuple):
@@ -30,6 +27,14 @@ class Header(NamedTuple):
     metadata: dict[str, Any]
     parts: Sequence[Source] = ()
     """Every file of a model that has several. They belong together, so none may be replaced during the load."""
+
+    def take_entries(self, part: "Header", blamed: Source) -> None:
+        """Add the tensors of one of the model's files."""
+        for name in part.entries:
+            if name in self.entries:
+                first, second = (shown(each.entries[name].source.path.name) for each in (self, part))
+                raise bad_tensor(blamed, name, f"is in both {first} and {second}")
+        self.entries.update(part.entries)
 
 
 def bad_tensor(source: Source, name: str, fault: str) -> FileFormatError:

@@ -1,4 +1,4 @@
-"""The header of a GGUF file, versions 2 and 3.
+"""The header of one GGUF file, versions 2 and 3.
 
 The gguf package's reader makes several NumPy objects for each string of a vocabulary, which takes seconds and more
 memory than a small model does.
@@ -6,11 +6,12 @@ memory than a small model does.
 
 import itertools
 import struct
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
-from xnpy.core.dtypes import uint8
+from xnpy.core.dtypes import DType, uint8
 from xnpy.core.errors import FileFormatError
-from xnpy.core.formats import BLOCK_FORMATS, packed_bytes
+from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
+from xnpy.core.layout import Layout, Shape
 from xnpy.weights import limits
 from xnpy.weights.dtype_names import DTYPES_BY_NAME
 from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
@@ -26,10 +27,12 @@ _PLAIN_NAMES: Final = {0: "F32", 1: "F16", 30: "BF16", 28: "F64", 24: "I8", 25: 
 _PLAIN: Final = {kind: DTYPES_BY_NAME[name] for kind, name in _PLAIN_NAMES.items() if name in DTYPES_BY_NAME}
 _QUANTIZED: Final = {record.gguf_type: record for record in BLOCK_FORMATS.values()}
 _OTHER_NAMES: Final = {
-    3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K",
-    16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS",
-    29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", **_PLAIN_NAMES,
+    9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S",
+    29: "IQ1_M", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 36: "IQ4_NL_4_4",
+    37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8", 40: "NVFP4", 41: "Q1_0",
 }  # fmt: skip
+
+_Form: TypeAlias = tuple[DType, Layout, QuantFormat | None]
 
 
 class _Reader:
@@ -37,6 +40,7 @@ class _Reader:
         self.source, self.stop = source, min(source.size, limits.HEADER_BYTES)
         self.position = source.file.seek(0)
         self.read, self.array_items = source.file.read, 0
+        self.forms: dict[bytes, _Form] = {}
 
     def past_limit(self, what: str, claimed: int, limit: int) -> FileFormatError:
         return FileFormatError(f"{self.source} is damaged: it claims {claimed} {what}, and the limit is {limit}")
@@ -86,21 +90,29 @@ class _Reader:
             return [take(count("bytes in an array's string", longest)).decode("utf-8", _ERRORS) for _ in range(length)]
         return [self.value(kind, depth) for _ in range(length)]
 
-    def entry(self, name: str) -> Entry:
-        source, rank = self.source, self.unsigned(4)
-        check_rank(source, name, rank)
-        shape, kind, offset = self.numbers("Q", rank)[::-1], self.unsigned(4), self.unsigned(8)
-        if kind in _PLAIN:
-            return Entry(source, offset, _PLAIN[kind], layout_of(source, name, shape))
-        if kind not in _QUANTIZED:
-            *others, last = *(_PLAIN_NAMES[each] for each in _PLAIN), *map(str.upper, BLOCK_FORMATS)
-            readable = f"{', '.join(others)} and {last}"
-            raise bad_tensor(source, name, f"has type {_OTHER_NAMES.get(kind, kind)}, and xnpy reads only {readable}")
-        record = _QUANTIZED[kind]
-        if not shape or shape[-1] % record.block_values:
-            raise bad_tensor(source, name, f"is quantized and has shape {shape}, which is not whole blocks")
-        packed = (*shape[:-1], packed_bytes(record.name, shape[-1]))
-        return Entry(source, offset, uint8, layout_of(source, name, packed), record.name)
+    def tensor(self, name: str) -> tuple[int, _Form]:
+        """The offset and the form that follow a tensor's name."""
+        rank = int.from_bytes(self.take(4), "little")
+        check_rank(self.source, name, rank)
+        fields = self.take(8 * rank + 12)
+        # A model has many tensors of each shape and type.
+        if (form := self.forms.get(described := fields[:-8])) is None:
+            *extents, kind = struct.unpack(f"<{rank}QI", described)
+            form = self.forms[described] = _form(self.source, name, tuple(extents[::-1]), kind)
+        return int.from_bytes(fields[-8:], "little"), form
+
+
+def _form(source: Source, name: str, shape: Shape, kind: int) -> _Form:
+    if kind in _PLAIN:
+        return _PLAIN[kind], layout_of(source, name, shape), None
+    if kind not in _QUANTIZED:
+        advice = f"use a mix such as Q4_K_M, or any other of {', '.join(sorted(BLOCK_FORMATS)).upper()} and floats"
+        raise bad_tensor(source, name, f"has type {_OTHER_NAMES.get(kind, kind)}, which xnpy does not read: {advice}")
+    record, row = _QUANTIZED[kind], shape[-1] if shape else 1
+    if row % record.block_values:
+        blocks = f"{record.name.upper()}'s blocks of {record.block_values}"
+        raise bad_tensor(source, name, f"has shape {shape}, and a row of {row} values is no whole number of {blocks}")
+    return uint8, layout_of(source, name, (*shape[:-1], packed_bytes(record.name, row))), record.name
 
 
 def read_header(source: Source) -> Header:
@@ -111,22 +123,22 @@ def read_header(source: Source) -> Header:
         raise FileFormatError(f"{source} is {found} GGUF, and xnpy reads little-endian versions 2 and 3")
     tensors, keys = reader.count("tensors", limits.GGUF_TENSORS), reader.count("metadata keys", limits.GGUF_KEYS)
     values = {reader.name(): reader.value(reader.unsigned(4)) for _ in range(keys)}
-    entries: dict[str, Entry] = {}
+    described: dict[str, tuple[int, _Form]] = {}
     for _ in range(tensors):
-        if (name := reader.name()) in entries:
+        if (name := reader.name()) in described:
             raise FileFormatError(f"{source} holds tensor {quoted(name)} twice")
-        entries[name] = reader.entry(name)
+        described[name] = reader.tensor(name)
     # Decoded last: a damaged length has shown by now, and its bytes would take several times the memory as text.
     metadata = {key: value.decode("utf-8", _ERRORS) if type(value) is bytes else value for key, value in values.items()}
-    if metadata.get("split.count", 1) not in (0, 1):
-        raise FileFormatError(
-            f"{source} is one part of a split GGUF file: join the parts with llama-gguf-split --merge"
-        )
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
         raise FileFormatError(f"{source} is damaged: its general.alignment is {quoted(alignment)}")
     data_start = reader.position + -reader.position % alignment
-    entries = {name: entry._replace(offset=data_start + entry.offset) for name, entry in entries.items()}
+    entries = {}
+    for name, (offset, (dtype, layout, format)) in described.items():
+        # An empty tensor's offset means nothing, and may lie anywhere.
+        start = data_start + offset if layout.size else 0
+        entries[name] = Entry(source, start, start + layout.size * dtype.itemsize, dtype, layout, format)
     _check_places(source, entries)
     return Header(entries, metadata)
 

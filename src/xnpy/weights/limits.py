@@ -6,6 +6,7 @@ HEADER_BYTES: Final = 100_000_000
 """For any header or index. It is the safetensors library's limit too, so that library opens all that `save` writes."""
 
 GGUF_TENSORS: Final = 1 << 20
+GGUF_PARTS: Final = (1 << 16) - 1
 GGUF_KEYS: Final = 1 << 16
 GGUF_NAME_BYTES: Final = 1 << 16
 """For a key or a tensor's name."""

@@ -13,9 +13,9 @@ from xnpy.core.storage import S
 from xnpy.tensor import Tensor
 from xnpy.tensor.creation import resolve
 from xnpy.tensor.quantized import QuantizedTensor
-from xnpy.weights import folders, gguf_header, safetensors_header, shard_index
+from xnpy.weights import folders, gguf_parts, safetensors_header, shard_index
 from xnpy.weights.entries import Header
-from xnpy.weights.messages import quoted, shown
+from xnpy.weights.messages import listed, quoted, shown
 from xnpy.weights.sniffing import sniff
 from xnpy.weights.source import Source
 from xnpy.weights.windows import TensorReader
@@ -23,7 +23,7 @@ from xnpy.weights.windows import TensorReader
 _HEADER_READERS: Final = {
     "safetensors": safetensors_header.read_header,
     "index": shard_index.read_header,
-    "gguf": gguf_header.read_header,
+    "gguf": gguf_parts.read_header,
 }
 
 
@@ -49,17 +49,26 @@ def load(
 ) -> Weights[S]:
     """Every tensor of a safetensors file, an index of shards, a GGUF file, or a folder that holds one of these.
 
+    Any part of a split GGUF file stands for all. Every header is checked before any tensor is read.
+
     With `dtype`, floats are converted to it on the way, and a finite weight that would become infinite is an error.
-    Every header is checked before any tensor is read.
+    float8 tensors and the scales `weight_scale` and `weight_scale_inv` stay as they are.
     """
     path = checked_path("load", path)
     if dtype is not None and dtype not in FLOATS:
         raise DTypeError(needs("load", "dtype", describe(FLOATS), dtype))
     reader = TensorReader(resolve(device), dtype)
     try:
-        source = Source(folders.model_in(path) if path.is_dir() else path)
+        files = folders.model_in(path) if path.is_dir() else [path]
+        source = Source(files[0])
         with source.opened():
-            return _read_tensors(_HEADER_READERS[sniff(source)](source), reader)
+            header = _HEADER_READERS[sniff(source)](source)
+            if len(files) > 1 and not header.parts:
+                raise FileFormatError(
+                    f"{source} is named like a part of a split GGUF file, but its header says that it is whole: "
+                    f"name one of {listed(file.name for file in files)}"
+                )
+            return _read_tensors(header, reader)
     except FileFormatError:
         raise
     except FileNotFoundError as error:
@@ -78,12 +87,13 @@ def checked_path(op: str, path: str | os.PathLike[str]) -> Path:
 
 
 def _read_tensors(header: Header, reader: TensorReader[S]) -> Weights[S]:
-    weights: Weights[S] = Weights({}, header.metadata)
+    tensors: dict[str, Tensor[S]] = {}
     for source, entries in itertools.groupby(header.entries.items(), lambda named: named[1].source):
         with source.opened():
-            for name, entry in entries:
-                tensor = reader.read(name, entry)
-                weights[name] = QuantizedTensor(tensor, entry.format) if entry.format else tensor
+            tensors.update(reader.read(entries))
     for part in header.parts:
         part.check_still_in_place()
+    weights: Weights[S] = Weights({}, header.metadata)
+    for name, entry in header.entries.items():
+        weights[name] = QuantizedTensor(tensors[name], entry.format) if entry.format else tensors[name]
     return weights

@@ -20,15 +20,16 @@ _ROUNDS_TO_INFINITY: Final = {
 
 def refuse(name: str, entry: Entry, data: Array, wanted: DType) -> None:
     """Raise if `data`, which is some of the entry's bytes, holds such a value."""
-    narrows = _ROUNDS_TO_INFINITY[wanted] < _ROUNDS_TO_INFINITY[entry.dtype]
-    if narrows and (value := _first_too_large(data, entry.dtype, wanted)) is not None:
+    if (value := first_too_large(data, entry.dtype, wanted)) is not None:
         raise ArgumentError(
             f"load: tensor {quoted(name)} of {entry.source} holds {value:g}, which would be infinite as {wanted}: "
             "ask for a dtype with a wider range, or for none"
         )
 
 
-def _first_too_large(data: Array, stored: DType, wanted: DType) -> float | None:
+def first_too_large(data: Array, stored: DType, wanted: DType) -> float | None:
+    if not data.size or _ROUNDS_TO_INFINITY[wanted] >= _ROUNDS_TO_INFINITY[stored]:
+        return None
     # Floats of one sign are ordered as their bits are, and NumPy is far faster on integers than on half types.
     signed, unsigned = data.view(f"i{stored.itemsize}"), data.view(f"u{stored.itemsize}")
     sign, too_large = 1 << (8 * stored.itemsize - 1), _bits(_ROUNDS_TO_INFINITY[wanted], stored)

@@ -64,8 +64,11 @@ def _read_json(source: Source, stop: int) -> dict[str, Any]:
     return described
 
 
-def _are_sizes(values: object) -> bool:
-    return isinstance(values, list) and all(type(value) is int and 0 <= value < 2**64 for value in values)
+def _are_sizes(values: list[object]) -> bool:
+    for value in values:  # noqa: SIM110 (`all` takes three times as long, for each tensor)
+        if type(value) is not int or not 0 <= value < 2**64:
+            return False
+    return True
 
 
 def _entry(source: Source, data_start: int, name: str, fields: Any) -> Entry:
@@ -77,13 +80,13 @@ def _entry(source: Source, data_start: int, name: str, fields: Any) -> Entry:
         raise bad_tensor(source, name, f"has a damaged dtype {quoted(kind)}")
     if kind not in _DTYPES:
         raise bad_tensor(source, name, f"has type {shown(kind)}, and xnpy reads only {', '.join(_DTYPES)}")
-    if not (_are_sizes(shape) and _are_sizes(span) and len(span) == 2):
+    if not (type(shape) is type(span) is list and len(span) == 2 and _are_sizes(shape + span)):
         raise bad_tensor(source, name, f"has a damaged shape {quoted(shape)} or data_offsets {quoted(span)}")
     check_rank(source, name, len(shape))
-    entry = Entry(source, data_start + span[0], _DTYPES[kind], layout_of(source, name, tuple(shape)))
-    if entry.end != data_start + span[1]:
-        raise bad_tensor(source, name, f"has {span[1] - span[0]} bytes, which does not fit {kind} of shape {shape}")
-    return entry
+    (start, end), dtype, layout = span, _DTYPES[kind], layout_of(source, name, tuple(shape))
+    if end - start != layout.size * dtype.itemsize:
+        raise bad_tensor(source, name, f"has {end - start} bytes, which does not fit {kind} of shape {shape}")
+    return Entry(source, data_start + start, data_start + end, dtype, layout)
 
 
 def _check_file_is_covered(source: Source, data_start: int, entries: dict[str, Entry]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from xnpy.core.errors import FileFormatError, MissingFileError
 from xnpy.weights import limits, safetensors_header
-from xnpy.weights.entries import Header, bad_tensor
+from xnpy.weights.entries import Header
 from xnpy.weights.messages import listed, quoted, shown
 from xnpy.weights.sniffing import sniff
 from xnpy.weights.source import Source
@@ -22,11 +22,7 @@ def read_header(index: Source) -> Header:
             if sniff(shard) != "safetensors":
                 raise FileFormatError(f"{index} names the shard {shown(name)}, which is not a safetensors file")
             part = safetensors_header.read_header(shard)
-        for twice in part.entries.keys() & whole.entries.keys():
-            raise bad_tensor(
-                index, twice, f"is in both {shown(whole.entries[twice].source.path.name)} and {shown(name)}"
-            )
-        whole.entries.update(part.entries)
+        whole.take_entries(part, index)
         whole.metadata.update(part.metadata)
     for missing in shard_of.keys() - whole.entries.keys():
         raise FileFormatError(f"{index} lists tensor {quoted(missing)}, which {shown(shard_of[missing])} does not hold")

@@ -1,8 +1,9 @@
-"""Moving a tensor between a file and its device a window at a time, so that the host never holds a second copy."""
+"""Moving tensors between a file and their device a window at a time, so that the host never holds a second copy."""
 
+import collections
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Final, Generic
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from xnpy.core.backend import Backend
 from xnpy.core.dlpack_codes import HOST
-from xnpy.core.dtypes import Array, DType, bool_
+from xnpy.core.dtypes import FLOATS, Array, DType, bool_
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.layout import dense
 from xnpy.core.storage import S, Storage
@@ -26,6 +27,27 @@ _CACHED_WINDOW_BYTES: Final = 512 << 10
 """A window that is read, checked and converted while it stays in the processor's cache."""
 _WORTH_SHARING: Final = 1 << 14
 """Fewer elements are copied sooner than they are shared with NumPy."""
+_SMALL_BYTES: Final = 32 << 10
+"""A tensor up to this size costs less to copy than to allocate and upload, so several share an allocation."""
+_ALIGNMENT: Final = 64
+"""A cache line. Converted from float64 to a half type it is 16 bytes, which a GPU's widest loads need."""
+_SCALES: Final = ("weight_scale", "weight_scale_inv")
+
+
+class _Batch:
+    """The bytes of small tensors of one dtype, each at an aligned start."""
+
+    def __init__(self) -> None:
+        self.data, self.names, self.entries, self.starts = bytearray(), list[str](), list[Entry](), list[int]()
+
+    def add(self, name: str, entry: Entry) -> int:
+        """Read one more, and give the bytes so far."""
+        self.names.append(name)
+        self.entries.append(entry)
+        self.starts.append(len(self.data))
+        size = entry.end - entry.offset
+        self.data += entry.source.read(entry.offset, size).ljust(size + -size % _ALIGNMENT, b"\0")
+        return len(self.data)
 
 
 class TensorReader(Generic[S]):
@@ -39,8 +61,34 @@ class TensorReader(Generic[S]):
         # A capture has to record an upload, and would not see a read straight into a tensor's memory.
         self._reads_in_place = backend.dlpack_device == HOST and not current_tracer()
 
-    def read(self, name: str, entry: Entry) -> Tensor[S]:
-        wanted = self._dtype if self._dtype and entry.dtype.is_float else entry.dtype
+    def read(self, entries: Iterable[tuple[str, Entry]]) -> Iterator[tuple[str, Tensor[S]]]:
+        """The tensors, in any order."""
+        waiting = collections.defaultdict[tuple[DType, DType], _Batch](_Batch)
+        for name, entry in entries:
+            stored = wanted = entry.dtype
+            if self._dtype and stored in FLOATS and name.rpartition(".")[2] not in _SCALES:
+                wanted = self._dtype
+            if entry.end - entry.offset > _SMALL_BYTES:
+                yield name, self._read_large(name, entry, wanted)
+            elif waiting[stored, wanted].add(name, entry) > _CACHED_WINDOW_BYTES - _SMALL_BYTES:
+                yield from self._upload(waiting.pop((stored, wanted)), stored, wanted)
+        for (stored, wanted), batch in waiting.items():
+            yield from self._upload(batch, stored, wanted)
+
+    def _upload(self, batch: _Batch, stored: DType, wanted: DType) -> Iterator[tuple[str, Tensor[S]]]:
+        backend, data = self._backend, np.frombuffer(batch.data, np.uint8)
+        whole = backend.from_numpy(data.view(stored.numpy))
+        if wanted is not stored:
+            if overflow.first_too_large(data, stored, wanted) is not None:
+                for name, entry, start in zip(batch.names, batch.entries, batch.starts, strict=True):
+                    overflow.refuse(name, entry, data[start : start + entry.end - entry.offset], wanted)
+            unconverted, whole = whole, backend.alloc_uninit(wanted, count=whole.length)
+            backend.to_dtype(whole, unconverted, count=whole.length)
+        part, itemsize = backend.slice, stored.itemsize
+        for name, entry, start in zip(batch.names, batch.entries, batch.starts, strict=True):
+            yield name, wrap(part(whole, offset=start // itemsize, count=entry.layout.size), entry.layout)
+
+    def _read_large(self, name: str, entry: Entry, wanted: DType) -> Tensor[S]:
         result = allocate(self._backend, wanted, entry.layout)
         # Bool needs an upload, which turns every true byte into 1.
         if self._reads_in_place and wanted is entry.dtype and wanted is not bool_:
@@ -74,7 +122,7 @@ class TensorReader(Generic[S]):
             entry.source.read_into(starts[i], data)
             return data
 
-        starts, ahead = range(entry.offset, entry.end, windows[0].size or 1), dict[int, Future[Array]]()
+        starts, ahead = range(entry.offset, entry.end, windows[0].size), dict[int, Future[Array]]()
         try:
             for i in range(len(starts)):
                 # Once the main thread has ended, Python starts no more work on others.
