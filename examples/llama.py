@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import xnpy
 from parts import llama_model, program
-from parts.checkpoint import Checkpoint
+from parts.checkpoint import LARGEST_QUANTIZED, Checkpoint
 from parts.llama_config import Config
 from parts.llama_model import Llama
 from parts.program import ExampleError, in_range, printable
@@ -142,7 +142,7 @@ def arguments(description: str | None = __doc__) -> argparse.ArgumentParser:
     )
     parser.add_argument("--top-p", type=in_range(float, 0, 1), default=1.0, help="sample within this much probability")
     parser.add_argument("--seed", type=in_range(int, 0), default=0, help="for sampling (default: 0)")
-    parser.add_argument("--quantize", choices=["q4_0", "q8_0"], help="quantize the matrices while loading")
+    parser.add_argument("--quantize", choices=list(LARGEST_QUANTIZED), help="quantize the matrices while loading")
     return parser
 
 

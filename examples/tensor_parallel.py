@@ -35,7 +35,7 @@ from xnpy import QuantizedTensor, Tensor, nn
 from xnpy.backends.cpu import CpuBackend
 
 BLOCK = 32
-"""A quantized row can be cut only between its blocks of this many values."""
+"""A quantized row can be cut only between its blocks. Those that --quantize writes have this many values."""
 
 
 def exchanged(x: Tensor, collective: Callable[[Any], None]) -> Tensor:
@@ -82,10 +82,11 @@ def copied(x: Tensor) -> Tensor:
 def cut(weight: nn.Weight, rows: slice, columns: slice) -> nn.Weight:
     if isinstance(weight, Tensor):
         return copied(weight[rows, columns])
-    if columns.start % BLOCK or columns.stop % BLOCK:
-        raise ExampleError(f"quantized weights cannot be split among {WORLD.size} ranks in whole blocks of {BLOCK}")
-    block_bytes = weight.packed.shape[1] * BLOCK // weight.shape[1]
-    start, stop = (column // BLOCK * block_bytes for column in (columns.start, columns.stop))
+    block = weight.block_values
+    if columns.start % block or columns.stop % block:
+        raise ExampleError(f"quantized weights cannot be split among {WORLD.size} ranks in whole blocks of {block}")
+    block_bytes = weight.packed.shape[1] * block // weight.shape[1]
+    start, stop = (column // block * block_bytes for column in (columns.start, columns.stop))
     return QuantizedTensor(copied(weight.packed[rows, start:stop]), weight.format)
 
 
@@ -96,7 +97,9 @@ class Shard(Checkpoint):
         super().__init__(whole.left, whole.dtype, whole.quantize)
         whole.left.clear()
         self.key_heads = config.kv_heads
-        self.mlp_units = config.hidden if config.hidden % BLOCK else config.hidden // BLOCK
+        downs = [weight for name, weight in self.left.items() if "down_proj" in name and not self.quantize]
+        block = max((weight.block_values for weight in downs if isinstance(weight, QuantizedTensor)), default=BLOCK)
+        self.mlp_units = config.hidden if config.hidden % block else config.hidden // block
         if WORLD.size > (most := min(self.key_heads, self.mlp_units)):
             raise ExampleError(
                 f"this model, with {config.kv_heads} key heads and {config.hidden} MLP columns, "

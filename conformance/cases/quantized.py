@@ -76,7 +76,7 @@ def _product(
     scales: data.Data = _SMALL_SCALES,
     shifts: tuple[int, int] = (0, 0),
 ) -> Case:
-    """k is rounded up to whole blocks. Without `values`, the activations lie on int8 steps."""
+    """k is rounded up to whole blocks, and the sizes fill the name's {}. By default the values lie on int8 steps."""
     m, n, k = sizes[0], sizes[1], _whole_blocks(format, sizes[2])
     operands = Buffer(dtype, m * k, values or _on_the_steps(k), shifts[0]), _blocks(format, n * k, scales, shifts[1])
     name = name.format(label((m, n, k)))

@@ -36,7 +36,7 @@ def _four_bits(b: Array, i: Array, start: int) -> Array:
 
 
 def _five_bits(b: Array, i: Array, start: int) -> Array:
-    return 16 * _bits(b, start + i // 8, i % 8, 1) + _four_bits(b, i, start + 4)
+    return np.asarray(16 * _bits(b, start + i // 8, i % 8, 1) + _four_bits(b, i, start + 4))
 
 
 def _two_bits(b: Array, i: Array, start: int) -> Array:

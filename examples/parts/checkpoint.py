@@ -7,8 +7,10 @@ import xnpy
 from parts.program import ExampleError, on_failure
 from xnpy import QuantFormat, Tensor, nn
 
-_LARGEST_QUANTIZED = {"q4_0": 8 * 65504, "q8_0": 127 * 65504}
-"""A block's largest code, times the largest scale that its float16 holds."""
+LARGEST_QUANTIZED = {
+    "q4_0": 8 * 65504, "q4_1": 65504, "q5_0": 16 * 65504, "q5_1": 65504, "q8_0": 127 * 65504, "mxfp4": 2.0**127,
+}  # fmt: skip
+"""What each format that xnpy writes can hold. A block's scale or minimum is a float16, but for MXFP4's."""
 
 
 def _cast(name: str, weight: nn.Weight, dtype: xnpy.DType) -> Tensor:
@@ -21,7 +23,7 @@ def _cast(name: str, weight: nn.Weight, dtype: xnpy.DType) -> Tensor:
 
 
 def _quantized(name: str, weight: Tensor, format: QuantFormat) -> nn.Weight:
-    if not (largest := max(xnpy.max(weight).item(), -xnpy.min(weight).item())) <= _LARGEST_QUANTIZED[format]:
+    if not (largest := max(xnpy.max(weight).item(), -xnpy.min(weight).item())) <= LARGEST_QUANTIZED[format]:
         found = "NaN" if math.isnan(largest) else f"a value of magnitude {largest:g}"
         raise ExampleError(f"{name} holds {found}, which --quantize {format} cannot store")
     with on_failure(f"--quantize {format} cannot store {name}"):

@@ -27,28 +27,27 @@ class State:
     sin: Tensor
 
 
-def _joined(weights: list[nn.Weight]) -> nn.Weight | None:
-    tensors = [each for each in weights if isinstance(each, Tensor)]
-    quantized = [each for each in weights if isinstance(each, QuantizedTensor)]
-    if not quantized:
-        return xnpy.concat(tensors)
-    if tensors or len({each.format for each in quantized}) > 1:
-        return None
-    return QuantizedTensor(xnpy.concat([each.packed for each in quantized]), quantized[0].format)
+def _joined(layers: list[nn.Linear]) -> nn.Linear:
+    """One layer with the outputs of all. Their weights have one format."""
+    if len(layers) == 1:
+        return layers[0]
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers if layer.bias is not None]
+    rows = xnpy.concat([each if isinstance(each, Tensor) else each.packed for each in weights])
+    weight = rows if isinstance(weights[0], Tensor) else QuantizedTensor(rows, weights[0].format)
+    return nn.Linear(weight, xnpy.concat(biases) if biases else None)
 
 
 class Projections:
-    """Layers with one input. They become one product, unless their weights are in different formats."""
+    """Layers with one input. Neighbours in one format become one product; a mix often gives v a finer one."""
 
     def __init__(self, *layers: nn.Linear) -> None:
-        self.sizes, self.layers = [layer.weight.shape[0] for layer in layers], layers
-        if (weight := _joined([layer.weight for layer in layers])) is not None:
-            biases = [layer.bias for layer in layers if layer.bias is not None]
-            self.layers = (nn.Linear(weight, xnpy.concat(biases) if biases else None),)
+        runs = [list(run) for _, run in itertools.groupby(layers, lambda layer: getattr(layer.weight, "format", None))]
+        self.sizes, self.layers = [layer.weight.shape[0] for layer in layers], [_joined(run) for run in runs]
+        self.edges = [[0, *itertools.accumulate(layer.weight.shape[0] for layer in run)] for run in runs]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        outputs, edges = [layer(x) for layer in self.layers], [0, *itertools.accumulate(self.sizes)]
-        return outputs if len(outputs) > 1 else [outputs[0][..., a:b] for a, b in itertools.pairwise(edges)]
+        outputs = zip([layer(x) for layer in self.layers], self.edges, strict=True)
+        return [output[..., a:b] for output, edges in outputs for a, b in itertools.pairwise(edges)]
 
 
 class Layer:
@@ -134,7 +133,9 @@ def load(
     build: Callable[[Config, Checkpoint], Llama] = Llama,
 ) -> tuple[Llama, dict[str, Any] | None]:
     """The model in a transformers folder or a GGUF file, and the file's metadata if it is GGUF."""
-    if path.is_dir() and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
+    # A folder of GGUF files often has a config.json too.
+    suffixes = {each.suffix.lower() for each in path.glob("*")}
+    if path.is_dir() and (".gguf" not in suffixes or ".safetensors" in suffixes):
         config = llama_config.from_transformers(read_json(path / "config.json"))
         checkpoint = Checkpoint(xnpy.load(path, device=device, dtype=None if quantize else dtype), dtype, quantize)
         return build(config, checkpoint), None

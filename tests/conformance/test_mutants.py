@@ -1,11 +1,15 @@
 """The suite fails every backend that has one subtle fault, and for that fault."""
 
+import numpy as np
 import pytest
 from mutants import MUTANTS
 from mutants.life_cycle import Queued
+from mutants.making import load, store
 
+from xnpy import float32
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.conformance import Outcome, run_case, select_cases
+from xnpy.core.formats import QUANT_FORMATS
 
 
 @pytest.mark.parametrize("name", MUTANTS)
@@ -39,6 +43,32 @@ class AddsInAnyOrder(NumpyBackend):
         super().scatter_add(dst, *(self.from_numpy(x.dense(*shape)[:, :: self._step]) for x in (src, ids)), **sizes)
 
 
+class RoundsItsOperands(NumpyBackend):
+    """Rounds activations to int8 in the longest blocks that it may, and the weight's values to their dtype."""
+
+    quantized_formats = frozenset(QUANT_FORMATS)
+
+    def rounded(self, x):
+        blocks = x.reshape(-1, 32 if x.shape[1] % 256 else 256)
+        step = np.abs(blocks).max(axis=1, keepdims=True) / 127
+        return (np.rint(blocks / np.where(step, step, 1)) * step).reshape(x.shape)
+
+    def values(self, weight, dtype, format, n, k):
+        self.dequantize(values := self.alloc_uninit(dtype, count=n * k), weight, format=format, count=n * k)
+        return load(values, n, k)
+
+    def quantized_gemm(self, dst, src, weight, *, format, m, n, k):
+        store(dst, self.rounded(load(src, m, k)) @ self.values(weight, dst.dtype, format, n, k).T)
+
+
+class TakesMinimumsUnrounded(RoundsItsOperands):
+    """For Q4_1, whose minimums multiply the sums of the activations as they came."""
+
+    def quantized_gemm(self, dst, src, weight, *, format, m, n, k):
+        x, minimums = load(src, m, k), load(weight, n, k // 32, 20).view("<f2")[..., 1].repeat(32, axis=1)
+        store(dst, self.rounded(x) @ (self.values(weight, float32, format, n, k) - minimums).T + x @ minimums.T)
+
+
 @pytest.mark.parametrize(
     ("backend", "keyword"),
     [
@@ -46,6 +76,10 @@ class AddsInAnyOrder(NumpyBackend):
         (AddsInAnyOrder, "gemm/float32/positive"),
         (AddsInAnyOrder, "gemm/float32/1x7x5x20000"),
         (AddsInAnyOrder, "scatter_add/float32"),
+        (RoundsItsOperands, "quantized_gemm/float32/q6_k"),
+        (RoundsItsOperands, "quantized_gemm/bfloat16/q4_k"),
+        (RoundsItsOperands, "quantized_gemm/float16/q5_0"),
+        (TakesMinimumsUnrounded, "quantized_gemm/float32/q4_1"),
     ],
 )
 def test_what_the_contract_allows_is_no_fault(backend, keyword):

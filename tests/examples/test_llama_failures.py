@@ -10,7 +10,7 @@ from made_up import SIZE, overflowing_at, reciter, spelled, write_model, write_s
 
 import xnpy
 from parts import llama_config, program
-from parts.checkpoint import Checkpoint
+from parts.checkpoint import LARGEST_QUANTIZED, Checkpoint
 from parts.program import ExampleError
 from parts.sampling import NO_TOKEN, Sampler
 
@@ -82,7 +82,9 @@ def test_a_weight_that_cannot_be_held_is_named(run, tmp_path, value, flags, mess
     assert status == 2 and re.search(f"model.layers.0.mlp.up_proj.weight.* holds .*{message}", messages)
 
 
-@pytest.mark.parametrize(("value", "format"), [(65504, None), (8 * 65504, "q4_0"), (127 * 65504, "q8_0")])
+@pytest.mark.parametrize(
+    ("value", "format"), [(65504, None), *((value, format) for format, value in LARGEST_QUANTIZED.items())]
+)
 def test_the_largest_weights_that_fit_are_kept(device, value, format):
     weights = {"w": xnpy.full((64, 64), value, dtype=xnpy.float32, device=device)}
     kept = Checkpoint(weights, xnpy.float16, format).matrix("w", 64, 64)

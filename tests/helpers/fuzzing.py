@@ -18,10 +18,11 @@ import numpy as np
 
 import xnpy
 from xnpy import float16, float32, int8, int64, uint8
+from xnpy.conformance import data
 from xnpy.conformance.data import TYPICAL, integers
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
-from xnpy.core.formats import BLOCK_FORMATS
+from xnpy.core.formats import BLOCK_FORMATS, PACKABLE_FORMATS, QUANT_FORMATS, packed_bytes
 from xnpy.core.rules import OPS as RECORDS
 from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope, RopeCache, ScaledGemm
 
@@ -192,9 +193,14 @@ class Calls(random.Random):
         return Later(op, *buffers, plan=Later(ScaledGemm, m, n, k, block=block, round_input=False)), "plan"
 
     def quantized(self, op):
-        format, m, n, blocks = self.choice(["q4_0", "q8_0"]), self.size(), self.size(), self.randrange(3)
-        # Bytes under 64 make every block's scale finite.
-        packed, k = Buffer(uint8, n * blocks * BLOCK_FORMATS[format].block_bytes, integers(0, 63)), 32 * blocks
+        format, m, n, blocks = (
+            self.choice(PACKABLE_FORMATS if op == "quantize" else QUANT_FORMATS),
+            self.size(),
+            self.size(),
+            self.randrange(3),
+        )
+        k = blocks * BLOCK_FORMATS[format].block_values
+        packed = Buffer(uint8, packed_bytes(format, n * k), data.blocks(format, data.normal(0.01)))
         if op == "quantized_gemm":
             return Later(
                 op, Buffer(float32, m * n), Buffer(float32, m * k), packed, format=format, m=m, n=n, k=k

@@ -1,53 +1,72 @@
-from typing import get_args
-
 import numpy as np
 import pytest
+from gguf_files import kind_of, seeded_blocks, values_of
 
 import xnpy
 from xnpy import QuantizedTensor, nn
-from xnpy.core.formats import BLOCK_FORMATS
+from xnpy.core.formats import BLOCK_FORMATS, PACKABLE_FORMATS, QUANT_FORMATS
 
-WEIGHT = np.random.default_rng(0).normal(size=(40, 96)).astype(np.float32)
-
-pytestmark = pytest.mark.parametrize("format", get_args(xnpy.QuantFormat))
-
-
-def test_bytes_and_values_equal_the_gguf_packages(device, format):
-    gguf = pytest.importorskip("gguf")
-    kind, q = gguf.GGMLQuantizationType[format.upper()], xnpy.quantize(xnpy.asarray(WEIGHT.T, device=device).T, format)
-    packed = gguf.quantize(WEIGHT, kind)
-    record = BLOCK_FORMATS[format]
-    assert (record.gguf_type, record.block_values, record.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
-    assert (q.shape, q.tobytes()) == (WEIGHT.shape, packed.tobytes())
-    np.testing.assert_array_equal(q.dequantize().numpy(), gguf.dequantize(packed, kind))
+every_format = pytest.mark.parametrize("format", QUANT_FORMATS)
+packable = pytest.mark.parametrize("format", PACKABLE_FORMATS)
 
 
+def seeded(format, device):
+    return QuantizedTensor(xnpy.asarray(seeded_blocks(format, 40, 768), device=device), format)
+
+
+@packable
+def test_packed_bytes_equal_the_gguf_packages(device, format):
+    gguf, random = pytest.importorskip("gguf"), np.random.default_rng(0)
+    weight = (random.normal(size=(400, 96)) * 2.0 ** random.integers(-30, 12, (400, 1))).astype(np.float32)
+    weight[0], weight[1], weight[2] = 0, 3, np.abs(weight[2]) + 1
+    # MXFP4's exponent changes where the logarithm rounds up, which is a little below a power of two.
+    weight[3:40] = np.float32(2.0**-9 * (1 - np.arange(37)[:, None] * 2.0**-24))
+    q = xnpy.quantize(xnpy.asarray(weight.T, device=device).T, format)
+    assert (q.shape, q.tobytes()) == (weight.shape, gguf.quantize(weight, kind_of(format)).tobytes())
+
+
+@every_format
+def test_the_values_of_any_bytes_equal_the_gguf_packages(device, format):
+    record, kind = BLOCK_FORMATS[format], kind_of(format)
+    sizes = pytest.importorskip("gguf").GGML_QUANT_SIZES[kind]
+    assert (record.gguf_type, record.block_values, record.block_bytes) == (kind, *sizes)
+    packed = np.random.default_rng(0).integers(0, 256, (300, 3 * record.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        wanted = values_of(packed, format)
+    q = QuantizedTensor(xnpy.asarray(packed, device=device), format)
+    assert q.block_values == record.block_values
+    np.testing.assert_array_equal(q.dequantize().numpy(), wanted, strict=True)
+
+
+@every_format
 def test_moves_and_views_keep_the_bytes(device, format):
-    q = xnpy.quantize(xnpy.asarray(WEIGHT), format)
+    q = seeded(format, "numpy")
     moved = q.to_device(device)
     assert (moved.device, moved.shape, moved.format, moved.tobytes()) == (device, q.shape, format, q.tobytes())
-    assert xnpy.quantize(xnpy.asarray(WEIGHT, device=device), format).tobytes() == q.tobytes()
-    view = moved.reshape((2, -1, 32))
-    assert view.shape == (2, 60, 32) and view.packed.storage is moved.packed.storage
+    view = moved.reshape((2, -1, 256))
+    assert view.shape == (2, 60, 256) and view.packed.storage is moved.packed.storage
     assert QuantizedTensor.frombytes(q.tobytes(), q.shape, format, device=device).tobytes() == q.tobytes()
 
 
+@every_format
 def test_rows_are_looked_up(device, format):
-    q, ids = xnpy.quantize(xnpy.asarray(WEIGHT, device=device), format), np.array([[3, -1], [0, 3]])
+    q, ids = seeded(format, device), np.array([[3, -1], [0, 3]])
     rows = nn.Embedding(q, dtype=xnpy.float16)(xnpy.asarray(ids, device=device))
     np.testing.assert_array_equal(rows.numpy(), q.dequantize().numpy()[ids].astype(np.float16), strict=True)
     with pytest.raises(IndexError):
         nn.embedding(xnpy.asarray([40], device=device), q).numpy()
 
 
-@pytest.mark.parametrize("shape", [(96,), (2, 3, 96), (50, 96)])
+@every_format
+@pytest.mark.parametrize("shape", [(768,), (2, 3, 768), (50, 768)])
 def test_linear_is_close_to_the_dequantized_product(device, format, shape):
-    q, x = xnpy.quantize(xnpy.asarray(WEIGHT, device=device), format), xnpy.randn(shape, seed=0, device=device)
+    q, x = seeded(format, device), xnpy.randn(shape, seed=0, device=device)
     wanted = x.numpy() @ q.dequantize().numpy().T + 1
     got = nn.linear(x, q, xnpy.ones(40, device=device)).numpy()
     assert got.shape == wanted.shape and np.linalg.norm(got - wanted) < 0.01 * np.linalg.norm(wanted)
 
 
+@packable
 @pytest.mark.parametrize("rows", [1, 50])
 def test_an_infinite_activation_gives_nan_or_the_right_infinity(device, format, rows):
     q, x = xnpy.quantize(xnpy.ones((4, 64), device=device), format), xnpy.ones((rows, 64), device=device)
@@ -56,6 +75,17 @@ def test_an_infinite_activation_gives_nan_or_the_right_infinity(device, format, 
     assert (np.isnan(got) | np.isposinf(got)).all()
 
 
+@pytest.mark.parametrize("format", sorted({*QUANT_FORMATS} - {*PACKABLE_FORMATS}))
+def test_a_format_without_a_packer_names_the_tool_that_has_one(device, format):
+    with pytest.raises(xnpy.ArgumentError, match=f"{format} with .*llama-quantize"):
+        xnpy.quantize(xnpy.ones(32, device=device), format)
+    with pytest.raises(xnpy.ArgumentError, match="llama-quantize"):
+        device.quantize(
+            seeded(format, device).packed.storage, xnpy.ones(256, device=device).storage, format=format, count=256
+        )
+
+
+@packable
 def test_refusals(format):
     with pytest.raises(ValueError, match="quantize: the last axis must be a multiple of 32"):
         xnpy.quantize(xnpy.ones((32, 33)), format)
@@ -67,10 +97,12 @@ def test_refusals(format):
         xnpy.quantize(xnpy.ones(64), format).reshape((4, 16))
 
 
+@packable
 @pytest.mark.parametrize("rows", [1, 20])
 def test_a_nan_in_a_weight_reaches_the_product_through_quantizing(device, format, rows):
     weight = np.ones((33, 64), np.float32)
     weight[np.arange(32), np.arange(32)] = np.nan
     packed = xnpy.quantize(xnpy.asarray(weight, device=device), format)
-    is_nan = xnpy.isnan(nn.linear(xnpy.ones((rows, 64), device=device), packed))
-    assert is_nan.tolist() == [[True] * 32 + [False]] * rows
+    result = nn.linear(xnpy.ones((rows, 64), device=device), packed).numpy()
+    # MXFP4 has no NaN, and stores infinities instead.
+    assert (~np.isfinite(result) if format == "mxfp4" else np.isnan(result)).tolist() == [[True] * 32 + [False]] * rows

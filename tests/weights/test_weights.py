@@ -8,10 +8,12 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
+from gguf_files import seeded_blocks, write
 from support import output_of
 
 import xnpy
 from xnpy.backends.numpy import NumpyBackend
+from xnpy.core.formats import QUANT_FORMATS
 
 VALUES = np.arange(-60, 68).reshape(2, 64) / 7
 ARRAYS = {dtype.name: np.abs(VALUES).astype(dtype.numpy) for dtype in xnpy.DType}
@@ -65,8 +67,49 @@ def test_safetensors_of_every_dtype(single, device):
 
 
 def test_floats_are_converted_on_request(single):
-    wanted = {name: array if array.dtype.kind in "biu" else array.astype(np.float16) for name, array in ARRAYS.items()}
+    floats = "float16", "bfloat16", "float32", "float64", "scalar", "empty"
+    wanted = ARRAYS | {name: ARRAYS[name].astype(np.float16) for name in floats}
     assert_holds(xnpy.load(single, dtype=xnpy.float16), wanted)
+
+
+@pytest.mark.parametrize("count", [1, 20_000])
+def test_scales_are_not_converted(single, count):
+    scales = {
+        name: np.full(count, 1e-9, np.float32) for name in ("a.weight_scale", "b.weight_scale_inv", "weight_scale")
+    }
+    safetensors.numpy.save_file(scales | {"weight_scale.bias": np.ones(count, np.float32)}, single)
+    assert_holds(xnpy.load(single, dtype=xnpy.float16), scales | {"weight_scale.bias": np.ones(count, np.float16)})
+
+
+def test_every_dtype_that_pytorch_saves(single, torch):
+    theirs = pytest.importorskip("safetensors.torch")
+    tensors = {dtype.name: torch.arange(6).to(getattr(torch, dtype.name)) for dtype in xnpy.DType}
+    theirs.save_file(tensors, single)
+    weights = xnpy.load(single)
+    assert {name: (x.dtype.name, x.tolist()) for name, x in weights.items()} == {
+        name: (name, x.tolist()) for name, x in tensors.items()
+    }
+    xnpy.save(single, weights)
+    assert single.read_bytes() == theirs.save(tensors)
+
+
+@pytest.mark.parametrize("dtype", [None, xnpy.float16])
+def test_small_tensors_share_allocations_but_no_elements(tmp_path, device, dtype):
+    kinds, counts = (np.float64, np.int32, np.float32), (0, 1, 7, 1000, 8192, 8193)
+    arrays = {f"t{i}": np.full(counts[i % 6], i, kinds[i // 6 % 3]) for i in range(400)}
+    weights = xnpy.load(*write(tmp_path / "m.gguf", arrays), device=device, dtype=dtype)
+    assert list(weights) == list(arrays) and all(x.storage.byte_offset % 16 == 0 for x in weights.values())
+    for name in list(arrays)[::2]:
+        weights[name][...] = arrays[name][...] = -1
+    assert_holds(
+        weights, {name: x.astype(np.float16) if dtype and x.dtype.kind == "f" else x for name, x in arrays.items()}
+    )
+
+
+def test_the_one_small_tensor_that_overflows_is_named(single, device):
+    safetensors.numpy.save_file({f"t{i}": np.full(3, 1e5 if i == 6 else 1, np.float32) for i in range(9)}, single)
+    with pytest.raises(xnpy.ArgumentError, match=r"'t6' .* holds 100000"):
+        xnpy.load(single, device=device, dtype=xnpy.float16)
 
 
 def test_shards(index):
@@ -202,16 +245,29 @@ def test_gguf_of_every_dtype_that_the_format_has(tmp_path):
             writer.add_tensor(dtype.name, ARRAYS[dtype.name])
             written[dtype.name] = ARRAYS[dtype.name]
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    assert written.keys() >= {"int32", "int64", "float16", "float32", "float64"}
+    assert written.keys() >= {"int8", "int16", "int32", "int64", "float16", "float32", "float64"}
     assert_holds(xnpy.load(tmp_path / "m.gguf"), written)
 
 
+def test_gguf_of_every_block_format(tmp_path, device):
+    blocks = {format: (seeded_blocks(format, 3, 512), format) for format in QUANT_FORMATS}
+    weights = xnpy.load(*write(tmp_path / "m.gguf", blocks), device=device, dtype=xnpy.float16)
+    assert [(x.format, x.shape, x.tobytes()) for x in weights.values()] == [
+        (format, (3, 512), packed.tobytes()) for packed, format in blocks.values()
+    ]
+
+
 def test_unknown_tensor_types_are_named(tmp_path):
-    write_gguf(tmp_path / "m.gguf", "F32", "Q5_0")
-    with pytest.raises(ValueError, match=r"m\.gguf: tensor 'Q5_0' has type Q5_0"):
-        xnpy.load(tmp_path / "m.gguf")
-    safetensors.numpy.save_file({"codes": np.ones(2, np.int8)}, tmp_path / "m.safetensors")
-    with pytest.raises(ValueError, match=r"m\.safetensors: tensor 'codes' has type I8"):
+    gguf = pytest.importorskip("gguf")
+    read = {*QUANT_FORMATS, "f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64"}
+    for kind in (kind for kind in gguf.GGMLQuantizationType if kind.name.lower() not in read):
+        write(tmp_path / "m.gguf", {"w": (np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind.name)})
+        # The gguf package may be newer than xnpy, which then gives the type's number.
+        named = kind.name if kind <= 41 else f"({kind.name}|{kind.value})"
+        with pytest.raises(xnpy.FileFormatError, match=rf"m\.gguf: tensor 'w' has type {named}, .* such as Q4_K_M"):
+            xnpy.load(tmp_path / "m.gguf")
+    safetensors.numpy.save_file({"codes": np.ones(2, np.complex64)}, tmp_path / "m.safetensors")
+    with pytest.raises(ValueError, match=r"m\.safetensors: tensor 'codes' has type C64"):
         xnpy.load(tmp_path / "m.safetensors")
 
 

@@ -31,7 +31,7 @@ def values_in(weights):
 @pytest.fixture
 def after_first_tensor(monkeypatch):
     """Schedules a change for the middle of the next load."""
-    changes, read = [], TensorReader.read
+    changes, read = [], TensorReader._read_large
 
     def read_then_change(*arguments):
         tensor = read(*arguments)
@@ -39,7 +39,7 @@ def after_first_tensor(monkeypatch):
             changes.pop()()
         return tensor
 
-    monkeypatch.setattr(TensorReader, "read", read_then_change)
+    monkeypatch.setattr(TensorReader, "_read_large", read_then_change)
     return changes.append
 
 

@@ -116,7 +116,7 @@ def test_what_the_safetensors_library_refuses_is_refused(tmp_path, fault):
 INVALID_GGUF = {
     "twice": gguf_start(2) + gguf_tensor(NASTY, 1) * 2,
     "has type 99": gguf_start(1) + gguf_tensor(NASTY, 1, kind=99),
-    "not whole blocks": gguf_start(1) + gguf_tensor(NASTY, 31, kind=2),
+    "no whole number of Q4_0": gguf_start(1) + gguf_tensor(NASTY, 31, kind=2),
     "cut off": gguf_start(1) + gguf_tensor(NASTY, 1000),
     "overlap": gguf_start(2) + gguf_tensor(NASTY, 2) + gguf_tensor("b", 2, offset=4),
     "alignment": gguf_value("I", STRING, key="general.alignment") + string(NASTY),

@@ -76,6 +76,11 @@ class QuantizedTensor(Generic[S]):
         return math.prod(self.shape)
 
     @property
+    def block_values(self) -> int:
+        """How many values a block holds. A row can be cut only between blocks."""
+        return BLOCK_FORMATS[self.format].block_values
+
+    @property
     def device(self) -> Backend[S]:
         return self.packed.device
 

@@ -13,7 +13,9 @@ _MODELS: Final = (
     "model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors", "*.gguf",
 )  # fmt: skip
 _CHECKPOINTS: Final = ("*.bin", "*.pt", "*.pth")
-SHARD_NAME: Final = re.compile(r"(?P<before>.*?)(?P<number>\d+)(?P<after>[-_]of[-_](?P<total>\d+).*)", re.I | re.S)
+SHARD_NAME: Final = re.compile(
+    r"(?P<before>.*)(?<!\d)(?P<number>\d+)(?P<after>[-_]of[-_](?P<total>\d+).*)", re.I | re.S
+)
 
 
 def sibling(shard: re.Match[str], number: int) -> str:

@@ -1,13 +1,10 @@
-"""Faults in gemm and the quantized ops."""
+"""Faults in gemm."""
 
 import numpy as np
 
-from mutants.making import Base, as_tf32, changed, load, mutant, rounded, store, sum_in_order
-from xnpy import Layout, float32, plugin
-from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS
+from mutants.making import Base, as_tf32, changed, mutant, rounded, sum_in_order
+from xnpy import Layout, plugin
 from xnpy.plugin import Gemm
-
-FORMATS = frozenset(QUANT_FORMATS)
 
 
 def _factors(lhs, rhs, plan):
@@ -64,55 +61,3 @@ def gemm_ignores_a_transposed_dst_with_a_shared_rhs(self, dst, lhs, rhs, *, plan
 def gemm_stops_at_65535_batches(self, dst, lhs, rhs, *, plan):
     layouts = (layout.narrow(0, 0, min(plan.batch, 65_535)) for layout in (plan.lhs, plan.rhs, plan.dst))
     Base.gemm(self, dst, lhs, rhs, plan=Gemm(*layouts))
-
-
-@mutant("quantize/float32/q8_0", quantized_formats=FORMATS)
-def q8_0_rounds_halves_to_even(self, dst, src, *, format, count):
-    Base.quantize(self, dst, src, format=format, count=count)
-    x = load(src, count // 32, 32)
-    scale = np.abs(x).max(axis=1, keepdims=True) / 127
-    dst.dense(count // 32, 34)[:, 2:] = np.rint(x * np.where(scale, 1 / scale, 0)).astype(np.int8).view(np.uint8)
-
-
-@mutant("quantize/float32/q4_0", quantized_formats=FORMATS)
-def q4_0_takes_the_last_of_two_peaks(self, dst, src, *, format, count):
-    backward = self.from_numpy(src.dense(count // 32, 32)[:, ::-1])
-    Base.quantize(self, dst, backward, format=format, count=count)
-    codes = dst.dense(count // 32, 18)[:, 2:]
-    codes[...] = (codes >> 4 | codes << 4)[:, ::-1]
-
-
-@mutant("quantize/float32/keeps", complaint="with a NaN", quantized_formats=FORMATS)
-def quantize_passes_over_a_nan(self, dst, src, *, format, count):
-    x = load(src, count)
-    Base.quantize(self, dst, self.from_numpy(np.where(np.isnan(x), 0, x)), format=format, count=count)
-
-
-@mutant("dequantize/float32", quantized_formats=FORMATS)
-def dequantize_flushes_subnormal_scales(self, dst, src, *, format, count):
-    blocks = load(src, count // 32, BLOCK_FORMATS[format].block_bytes)
-    blocks[(blocks[:, 1] & 0x7C) == 0, :2] = 0
-    Base.dequantize(self, dst, self.from_numpy(blocks), format=format, count=count)
-
-
-@mutant("quantized_gemm/float32", quantized_formats=FORMATS)
-def quantized_gemm_drops_one_term_of_a_long_row(self, dst, src, weight, *, m, k, **options):
-    x = load(src, m, k)
-    x[:, 1024:1025] = 0
-    Base.quantized_gemm(self, dst, self.from_numpy(x), weight, m=m, k=k, **options)
-
-
-@mutant("quantized_gemm/bfloat16", quantized_formats=FORMATS)
-def quantized_gemm_adds_its_blocks_in_half(self, dst, src, weight, *, format, m, n, k):
-    w = self.alloc_uninit(float32, count=n * k)
-    self.dequantize(w, weight, format=format, count=n * k)
-    blocks = np.einsum("mbi,nbi->mnb", load(src, m, k // 32, 32), w.dense(n, k // 32, 32))
-    store(dst, sum_in_order(blocks, 2, dst.dtype.numpy))
-
-
-@mutant("quantized_gemm/float32", quantized_formats=FORMATS)
-def quantized_gemm_truncates_its_activations(self, dst, src, weight, *, m, k, **options):
-    x = load(src, m * k // 32, 32)
-    step = np.abs(x).max(axis=1, keepdims=True) / 127
-    truncated = np.where(step, np.trunc(x / step) * step, 0)
-    Base.quantized_gemm(self, dst, self.from_numpy(truncated), weight, m=m, k=k, **options)
