@@ -10,54 +10,76 @@ RUN: Final = 16
 """Codes are read in runs of this many bytes."""
 
 
-class BlockReader:
-    """One block, or a multiple of four that may lie anywhere. No byte outside them is read.
+class Span:
+    """The same stretch of bytes in one row, or in a multiple of four rows. No byte outside it is read."""
 
-    A number has one lane for each block. A run of bytes is four quarters, and each quarter holds four bytes of the
-    first block, then the same four of the second, and so on. That is what a dot product instruction wants: it adds
-    bytes in fours, and so gives one lane for each block. With one block, a run is simply its bytes in order.
+    def __init__(self, rows: Sequence[Pointer], size: int) -> None:
+        self.rows, self._size = rows, size
+        self._strips: dict[int, list[Vec]] = {}
+
+    def word(self, offset: int, size: int = 4) -> Vec:
+        """A uint32 for each row, whose low `size` bytes are those from `offset` on. The others are unspecified."""
+        if len(self.rows) == 1:
+            return (self.rows[0] + offset).viewed(f"uint{8 * size}").read(1).to("uint32")
+        start, width = self._strip_around(offset)
+        if start not in self._strips:
+            self._strips[start] = self._read_strip(start, width)
+        word, skipped = divmod(offset - start, 4)
+        low, found = self._strips[start][word] >> 8 * skipped, 4 - skipped
+        return low if found >= size else low | self.word(offset + found, size - found) << 8 * found
+
+    def _strip_around(self, offset: int) -> tuple[int, int]:
+        """Where the bytes that are read together start, and how many they are. The last strip overlaps the one before."""
+        width = 2 * RUN if len(self.rows) == 16 and self._size >= 2 * RUN else RUN
+        start = offset - offset % width
+        if self._size - start <= RUN:
+            width = RUN
+        return min(start, self._size - width), width
+
+    def _read_strip(self, start: int, width: int) -> list[Vec]:
+        """Its words in order, each with a lane for every row. LLVM drops the steps for those that nobody uses."""
+        strips = [(row + start).viewed("uint32").read(width // 4) for row in self.rows]
+        quarters = [joined(strips[first::4]) for first in range(4)]
+        words: list[Vec] = []
+        for run in range(0, width // 4, 4):
+            picks = [row + run + word for row in range(0, quarters[0].lanes, width // 4) for word in range(4)]
+            words += _transposed(*(quarter.shuffle(picks) for quarter in quarters))
+        return words
+
+
+class BlockReader:
+    """The block that starts `start` bytes into each row of a span.
+
+    A number has one lane for each row. A run of bytes is four quarters, and each quarter holds four bytes of the first
+    row, then the same four of the second, and so on. That is what a dot product instruction wants: it adds bytes in
+    fours, and so gives one lane for each row. With one row, a run is simply its bytes in order.
     """
 
-    def __init__(self, blocks: Sequence[Pointer], block_bytes: int) -> None:
-        self._blocks, self._block_bytes = blocks, block_bytes
-        self._words: dict[int, tuple[Vec, ...]] = {}
+    def __init__(self, span: Span, start: int = 0) -> None:
+        self._span, self._start = span, start
 
     def run(self, offset: int) -> Vec:
         """The 16 bytes from `offset` on, as uint8."""
-        if len(self._blocks) == 1:
-            return (self._blocks[0] + offset).read(RUN)
-        return joined([word.bitcast("uint8") for word in self._words_from(offset)])
+        rows, first = self._span.rows, self._start + offset
+        if len(rows) == 1:
+            return (rows[0] + first).read(RUN)
+        return joined([self._span.word(first + word).bitcast("uint8") for word in range(0, RUN, 4)])
 
     def byte(self, offset: int) -> Vec:
         """As an int32 from 0 to 255."""
-        return (self._field(offset, "uint8") & 255).to("int32")
+        return (self._span.word(self._start + offset, 1) & 255).to("int32")
 
     def half(self, offset: int) -> Vec:
         """A float16, as a float32."""
-        return ENCODINGS["float16"].decode(self._field(offset, "uint16").to("uint16"))
+        return ENCODINGS["float16"].decode(self._span.word(self._start + offset, 2).to("uint16"))
 
     def bits(self, offset: int) -> Vec:
         """The 16 bits from `offset` on, as a run of masks."""
-        count = len(self._blocks)
-        places = [(quarter, block, byte) for quarter in range(4) for block in range(count) for byte in range(4)]
-        pairs = self._field(offset, "uint16").bitcast("uint8")
-        spread = pairs.shuffle([4 * block + quarter // 2 for quarter, block, _ in places])
+        rows = range(len(self._span.rows))
+        places = [(quarter, row, byte) for quarter in range(4) for row in rows for byte in range(4)]
+        pairs = self._span.word(self._start + offset, 2).bitcast("uint8")
+        spread = pairs.shuffle([4 * row + quarter // 2 for quarter, row, _ in places])
         return (spread & listed([1 << (quarter % 2 * 4 + byte) for quarter, _, byte in places], "uint8")).differs(0)
-
-    def _field(self, offset: int, dtype: str) -> Vec:
-        """uint32 whose low bits are the field. The others are unspecified."""
-        if len(self._blocks) == 1:
-            return (self._blocks[0] + offset).viewed(dtype).read(1).to("uint32")
-        start = min(offset - offset % RUN, self._block_bytes - RUN)
-        word, byte = divmod(offset - start, 4)
-        return self._words_from(start)[word] >> 8 * byte
-
-    def _words_from(self, offset: int) -> tuple[Vec, ...]:
-        """Four uint32 of each block. LLVM drops the steps for those that nobody uses."""
-        if offset not in self._words:
-            runs = [(block + offset).viewed("uint32").read(4) for block in self._blocks]
-            self._words[offset] = _transposed(*(joined(runs[first::4]) for first in range(4)))
-        return self._words[offset]
 
 
 def _transposed(a: Vec, b: Vec, c: Vec, d: Vec) -> tuple[Vec, ...]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Final, TypeAlias
 
-from xnpy.kernels.cpu.block_reader import RUN, BlockReader
+from xnpy.kernels.cpu.block_reader import RUN, BlockReader, Span
 from xnpy.kernels.cpu.blocks import CODECS, MXFP4_LEVELS, Format, mxfp4_scale
 from xnpy.kernels.cpu.lanes import maximum, minimum
 from xnpy.kernels.cpu.language import Data, Pointer, Vec, constant, kernel, lane_numbers, select
@@ -103,7 +103,7 @@ def quantize(start: int, stop: int, scratch: Pointer, format: Format, dst: Bytes
 
 def _unpack(format: Format, dst: Pointer, block: Pointer) -> None:
     codec = CODECS[format.name]
-    for group in codec.unpack(BlockReader([block], format.block_bytes)):
+    for group in codec.unpack(BlockReader(Span([block], format.block_bytes))):
         for i, codes in enumerate(group.runs):
             values = (codes.to("int32") - codec.zero).to("float32") * group.scale
             (dst + (group.start + RUN * i)).store(values if group.offset is None else values + group.offset)

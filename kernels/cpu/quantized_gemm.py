@@ -8,7 +8,7 @@ For more rows, a panel of codes is first unpacked into scratch.
 from collections.abc import Iterator, Sequence
 from typing import Final, Literal, NamedTuple, TypeAlias
 
-from xnpy.kernels.cpu.block_reader import RUN, BlockReader
+from xnpy.kernels.cpu.block_reader import RUN, BlockReader, Span
 from xnpy.kernels.cpu.blocks import CODECS, Codec, Format
 from xnpy.kernels.cpu.lanes import fma, lane_sum, larger, minimum
 from xnpy.kernels.cpu.language import (
@@ -31,6 +31,8 @@ from xnpy.kernels.cpu.target import LANES, LINE_BYTES, PANEL_VECTORS, ROUNDED_BL
 _Sums: TypeAlias = tuple[Vec, ...]
 """For each row of activations, a vector for each vector of weight rows."""
 
+_SPAN: Final = 256
+"""Smaller blocks are read this many values at a time, which takes half as many loads as reading each alone."""
 _PANEL_DEPTH: Final = 512
 """A panel this deep stays in the L1 cache."""
 _FEWEST_ROWS: Final = 8
@@ -39,6 +41,19 @@ _FEWEST_ROWS: Final = 8
 
 def _codec(format: Format) -> Codec:
     return CODECS[format.name]
+
+
+def _bytes(format: Format, values: int) -> int:
+    return _blocks_before(values, format.block_values) * format.block_bytes
+
+
+def _rounded_bytes(values: int) -> int:
+    return _blocks_before(values, ROUNDED_BLOCK) * ROUNDED_BYTES
+
+
+def _blocks_before(values: int, size: int) -> int:
+    """A shift, as a plain function cannot divide run-time integers."""
+    return values >> size.bit_length() - 1
 
 
 # Rounded activations
@@ -110,24 +125,23 @@ def _prefetch(places: Sequence[Pointer], offset: int = 0) -> None:
 
 
 def _unpacked(
-    format: Format, rows: Sequence[Pointer], at: int, ahead: Sequence[Pointer]
+    format: Format, rows: Sequence[Pointer], p: int, count: int, ahead: Sequence[Pointer]
 ) -> Iterator[tuple[int, _Weights]]:
-    """The groups of the block that is `at` so many bytes in each row, and where each starts.
+    """The groups of `count` values from p on in each row, and how far from p each starts.
 
     Meanwhile the lines `ahead` are fetched, a few at a time, as a burst would hold up the other loads.
     """
     codec = _codec(format)
-    reader, groups = (
-        BlockReader([row + at for row in rows], format.block_bytes),
-        format.block_values // codec.group_values,
-    )
-    for i, (start, runs, scale, offset) in enumerate(codec.unpack(reader)):
-        _prefetch(ahead[i * len(ahead) // groups : (i + 1) * len(ahead) // groups])
-        keep_order()
-        codes = [quarter for run in runs for half in run.halves() for quarter in half.halves()]
-        if wants_signed_codes(codec.largest):
-            codes = [(each - codec.zero).to("int8") for each in codes]
-        yield start, _Weights(codes, scale, offset)
+    span, groups = Span([row + _bytes(format, p) for row in rows], _bytes(format, count)), count // codec.group_values
+    shares = (ahead[i * len(ahead) // groups : (i + 1) * len(ahead) // groups] for i in range(groups))
+    for first in range(0, count, format.block_values):
+        for start, runs, scale, offset in codec.unpack(BlockReader(span, _bytes(format, first))):
+            _prefetch(next(shares))
+            keep_order()
+            codes = [quarter for run in runs for half in run.halves() for quarter in half.halves()]
+            if wants_signed_codes(codec.largest):
+                codes = [(each - codec.zero).to("int8") for each in codes]
+            yield first + start, _Weights(codes, scale, offset)
 
 
 def _add_group(codec: Codec, sums: _Sums, weights: Sequence[_Weights], rows: Sequence[_Rounded]) -> _Sums:
@@ -173,16 +187,28 @@ def _write_sums(dst: Pointer, sums: _Sums) -> None:
 # Few rows
 
 
-def _add_block(
+def _stream_rows(weight: Pointer, pitch: int, first: int, apart: int, last: int) -> tuple[Pointer, ...]:
+    """A vector of rows: some adjacent ones from each of four streams."""
+    rows = (first + stream * apart + row for stream in range(4) for row in range(target().dot_lanes // 4))
+    return tuple(weight + minimum(as_vec(row), as_vec(last)) * pitch for row in rows)
+
+
+def _add_span(
     format: Format,
     sums: _Sums,
     weight_rows: Sequence[Pointer],
+    pitch: int,
     rounded_rows: Sequence[Pointer],
-    block: int,
-    ahead: Sequence[Pointer],
+    p: int,
+    count: int,
 ) -> _Sums:
-    rounded = [row + block * (format.block_values // ROUNDED_BLOCK * ROUNDED_BYTES) for row in rounded_rows]
-    for start, weights in _unpacked(format, weight_rows, block * format.block_bytes, ahead):
+    """Add `count` terms from p on. As large a part of each stream's next rows is fetched, in the order of memory."""
+    adjacent, rounded = len(weight_rows) // 4, [row + _rounded_bytes(p) for row in rounded_rows]
+    streams = [row + adjacent * (pitch + _bytes(format, p)) for row in weight_rows[::adjacent]]
+    lines = range(0, adjacent * _bytes(format, count), LINE_BYTES)
+    # A processor may drop a prefetch when it is busy, so each line gets a second chance.
+    ahead = [stream + (line + lead) for line in lines for stream in streams for lead in (0, 1024)]
+    for start, weights in _unpacked(format, weight_rows, p, count, ahead):
         sums = _add_group(_codec(format), sums, [weights], [_rounded_group(row, start) for row in rounded])
     return sums
 
@@ -202,20 +228,28 @@ def dots(
     n: int,
     k: int,
 ) -> None:
-    """For up to `height` rows of src. A work item is `length` rows of the weight, which are read once."""
-    lanes, blocks = target().dot_lanes, k // format.block_values
-    pitch, step = blocks * format.block_bytes, lanes * format.block_bytes
+    """For up to `height` rows of src. A work item is `length` rows of the weight.
+
+    They are read as four streams, far apart, since one core reads memory faster along several than along one.
+    """
+    lanes, pitch, whole = target().dot_lanes, _bytes(format, k), k - k % _SPAN
     start, stop = start * length, min(stop * length, n)
     results, rounded = scratch.viewed("float32"), scratch + 4 * LANES * (height + 1)
     _round_blocks(format, rounded, src, 0, m * k // ROUNDED_BLOCK)
-    rounded_rows = _rows(rounded, k // ROUNDED_BLOCK * ROUNDED_BYTES, height, m)
-    for j in range(start, stop, lanes):
-        weight_rows, following = _rows(weight + j * pitch, pitch, lanes, stop - j), weight + (j + lanes) * pitch
-        sums = _zeros(height)
-        for block in range(blocks):
-            sums = _add_block(format, sums, weight_rows, rounded_rows, block, _lines(following + block * step, step))
+    rounded_rows = _rows(rounded, _rounded_bytes(k), height, m)
+    adjacent = lanes // 4
+    quarter = (stop - start + lanes - 1) // lanes * adjacent
+    for j in range(start, start + quarter, adjacent):
+        weight_rows, sums = _stream_rows(weight, pitch, j, quarter, stop - 1), _zeros(height)
+        for p in range(0, whole, _SPAN):
+            sums = _add_span(format, sums, weight_rows, pitch, rounded_rows, p, _SPAN)
+        if format.block_values < _SPAN:
+            for p in range(whole, k, format.block_values):
+                sums = _add_span(format, sums, weight_rows, pitch, rounded_rows, p, format.block_values)
         _write_sums(results, sums)
-        _store(dst + j, n, results, lanes, m, min(lanes, stop - j))
+        for stream in range(4):
+            column = j + stream * quarter
+            _store(dst + column, n, results + stream * adjacent, lanes, m, min(adjacent, stop - column))
 
 
 # Many rows
@@ -232,12 +266,13 @@ def _panel_slots(codec: Codec, panel: Pointer, group: int, vector: int) -> list[
     return [first + slot * size for slot in range(count)]
 
 
-def _unpack_block(
-    format: Format, panel: Pointer, vector: int, rows: Sequence[Pointer], at: int, group: int, ahead: Sequence[Pointer]
+def _unpack_span(
+    format: Format, panel: Pointer, vector: int, rows: Sequence[Pointer], p: int, count: int, ahead: Pointer
 ) -> None:
-    codec = _codec(format)
-    for start, (codes, scale, offset) in _unpacked(format, rows, at, ahead):
-        slots = _panel_slots(codec, panel, group + start // codec.group_values, vector)
+    codec, quarter = _codec(format), len(rows) // 4
+    lines = _lines(ahead + quarter * _bytes(format, p), quarter * _bytes(format, count))
+    for start, (codes, scale, offset) in _unpacked(format, rows, p, count, lines):
+        slots = _panel_slots(codec, panel, _blocks_before(p, codec.group_values) + start // codec.group_values, vector)
         for slot, part in zip(slots, [*codes, scale, *([] if offset is None else [offset])], strict=True):
             slot.write(part)
 
@@ -265,17 +300,19 @@ def _read_sums(src: Pointer, count: int) -> _Sums:
 
 @helper
 def _unpack_panel(
-    format: Format, panel: Pointer, weight: Pointer, pitch: int, rows: int, blocks: int, ahead: Pointer
+    format: Format, panel: Pointer, weight: Pointer, pitch: int, rows: int, depth: int, ahead: Pointer
 ) -> None:
     """Meanwhile a quarter as many bytes are fetched from `ahead` on."""
-    lanes, groups = target().dot_lanes, format.block_values // _codec(format).group_values
-    step = lanes * format.block_bytes // 4
+    lanes, whole = target().dot_lanes, depth - depth % _SPAN
     for vector in range(PANEL_VECTORS):
         top = min(vector * lanes, rows - 1)
         weight_rows = _rows(weight + top * pitch, pitch, lanes, rows - top)
-        for block in range(blocks):
-            lines = _lines(ahead + (vector * blocks + block) * step, step)
-            _unpack_block(format, panel, vector, weight_rows, block * format.block_bytes, block * groups, lines)
+        for p in range(0, whole, _SPAN):
+            _unpack_span(format, panel, vector, weight_rows, p, _SPAN, ahead)
+        if format.block_values < _SPAN:
+            for p in range(whole, depth, format.block_values):
+                _unpack_span(format, panel, vector, weight_rows, p, format.block_values, ahead)
+        ahead += lanes // 4 * _bytes(format, depth)
 
 
 @helper
@@ -292,7 +329,7 @@ def _multiply_panel(
 ) -> None:
     """results += rounded @ panel, or = if `fresh`. Meanwhile the other three quarters are fetched from `ahead` on."""
     at_once, width = target().dot_rows, PANEL_VECTORS * target().dot_lanes
-    for_each_block = 3 * width * format.block_bytes * ROUNDED_BLOCK // format.block_values // 4
+    for_each_block = 3 * width * _bytes(format, _SPAN) * ROUNDED_BLOCK // _SPAN // 4
     step = for_each_block // ((max(rows, _FEWEST_ROWS) + at_once - 1) // at_once)
     for row in range(0, rows, at_once):
         rounded_rows = _rows(rounded + row * pitch, pitch, at_once, rows - row)
@@ -323,18 +360,18 @@ def tiled(
 
     The next item's weights are fetched all the while, so that memory is busy during the multiplications too.
     """
-    width, values, size = PANEL_VECTORS * target().dot_lanes, format.block_values, format.block_bytes
-    pitch, rounded_pitch, across = k // values * size, k // ROUNDED_BLOCK * ROUNDED_BYTES, (n + width - 1) // width
+    width = PANEL_VECTORS * target().dot_lanes
+    pitch, rounded_pitch, across = _bytes(format, k), _rounded_bytes(k), (n + width - 1) // width
     # With its scales and offsets, a panel takes at most two bytes for each value.
     panel, results = scratch, (scratch + 2 * width * _PANEL_DEPTH).viewed("float32")
     for item in range(start, stop):
         i, j = item // across * height, item % across * width
         rows, columns = min(height, m - i), min(width, n - j)
         for p in range(0, k, _PANEL_DEPTH):
-            depth, at = min(_PANEL_DEPTH, k - p), p // values * size
+            depth, at = min(_PANEL_DEPTH, k - p), _bytes(format, p)
             ahead = weight + ((j + width) * pitch + width * at)
-            _unpack_panel(format, panel, weight + (j * pitch + at), pitch, columns, depth // values, ahead)
-            ahead += width * (depth // values) * size // 4
-            corner = rounded + (i * rounded_pitch + p // ROUNDED_BLOCK * ROUNDED_BYTES)
+            _unpack_panel(format, panel, weight + (j * pitch + at), pitch, columns, depth, ahead)
+            ahead += width // 4 * _bytes(format, depth)
+            corner = rounded + (i * rounded_pitch + _rounded_bytes(p))
             _multiply_panel(format, results, panel, corner, rounded_pitch, rows, depth // ROUNDED_BLOCK, p == 0, ahead)
         _store(dst + (i * n + j), n, results, width, rows, columns)
