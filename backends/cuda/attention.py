@@ -12,6 +12,7 @@ from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import (
     BLOCK,
+    BOTH,
     FLOATS,
     PACK_BYTES,
     Instance,
@@ -37,7 +38,7 @@ _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", each(FLOATS)
 _ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", each(FLOATS))
 _ATTEND_FEW: Final = Template("attention.cu", "attend_few", each(_HALVES, ["64", "128"]))
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", each(FLOATS))
-_ATTEND_TILES: Final = Template("attention_prefill.cu", "attend_tiles", each(_HALVES, ["64", "128", "256"]))
+_ATTEND_TILES: Final = Template("attention_prefill.cu", "attend_tiles", each(_HALVES, ["64", "128", "256"], BOTH))
 _ATTEND_SQUARES: Final = Template(
     "attention_prefill.cu", "attend_squares", [*each([*_HALVES, "float32"], ["64", "128"]), ("float32", "256")]
 )
@@ -90,7 +91,8 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
     widest = max(dim, plan.v.shape[3])
     columns = max(1 << (widest - 1).bit_length(), 64)
     instance = dtype, str(columns)
-    if instance in _ATTEND_TILES.instances and device.capability >= (8, 0) and aligned[0]:
+    tiled = *instance, plan.mask is not None
+    if tiled in _ATTEND_TILES.instances and device.capability >= (8, 0) and aligned[0]:
         if queries > _FEW_QUERIES and dim * size % PACK_BYTES == 0:
             groups, rows = 2 if columns > _of_prefill("WIDEST_FOR_ONE_GROUP") else 1, _of_prefill("TILE_QUERIES")
             if device.capability == (9, 0):
@@ -99,7 +101,7 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
                 keys, stages = _of_prefill("OTHER_TILE_KEYS"), _of_prefill("MOST_STAGES") // groups
             # The queries, each stage of keys and of values, and room to align them.
             shared = (rows + 2 * stages * keys) * columns * size + constant("tiles.cuh", "TILE_ALIGNMENT")
-            return _Kernel(_ATTEND_TILES, instance, rows, groups * _THREADS, shared=shared)
+            return _Kernel(_ATTEND_TILES, tiled, rows, groups * _THREADS, shared=shared)
         if instance in _ATTEND_FEW.instances and all(aligned):
             return _Kernel(_ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, least_keys=512)
     # Two int64 for each query, then the queries and the keys, both padded, and the values.

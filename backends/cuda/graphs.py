@@ -55,7 +55,7 @@ class RecordingStream(Stream):
         self.cublas, self.cudnn = self.side.cublas, self.side.cudnn
         self.steps: list[Callable[[], None]] = []
         self.fault: CudaStorage | None = None
-        self._follows_ours, self._outer_hook = False, hooks.current_hook()
+        self._may_overlap, self._outer_hook = False, hooks.current_hook()
         self._written = Region()
 
     def watch(self, call: Call) -> Any:
@@ -77,17 +77,18 @@ class RecordingStream(Stream):
 
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
         is_ours = grid[-1] > 0
-        starts_early = self.device.can_overlap and self._follows_ours and is_ours
+        starts_early = self.device.can_overlap and self._may_overlap and is_ours
         self.steps.append(
             functools.partial(self.side.launch_with_options, function, pack_into, arguments, grid, starts_early)
         )
-        self._follows_ours = is_ours
+        self._may_overlap = is_ours
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         if call in (self.cublas.gemm, self.cublas.with_workspace):
             self.cublas.open()
         self.steps.append(functools.partial(call, *arguments))
-        self._follows_ours = False
+        # A product of cuBLASLt's ends in a kernel. Other libraries' work may not.
+        self._may_overlap = call == self.cublas.with_workspace
 
 
 def _instantiate(stream: Stream, steps: list[Callable[[], None]]) -> Any:

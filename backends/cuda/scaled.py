@@ -35,8 +35,6 @@ _FEW_VECTORS: Final = 4
 """Up to this many rows, reading a half weight for each is faster than expanding it."""
 _PANEL_BYTES: Final = 1 << 24
 """How much of a weight is expanded at a time: it should still be in L2 when cuBLAS reads it."""
-_BYTES_AHEAD = 1 << 22
-"""How much of the weight is fetched into L2 while the activations are rounded."""
 _LONGEST_INT32_SUM: Final = 2**31 // (127 * 128)
 
 
@@ -70,10 +68,10 @@ def _in_bytes(device: Device, plan: ScaledGemm, dtype: DType, codes: DType) -> _
     elif codes is int8:
         problems = [Problem(m, n, k, int32, *operands, Scaling.none)] * (k <= _LONGEST_INT32_SUM)
     else:
-        problems = [
-            Problem(m, n, k, dtype, *operands, Scaling.rows),
-            Problem(m, n, k, float32, *operands, Scaling.none),
-        ]
+        # The library scales rows only in tiles of 128 by 128. Unless those fill the card, a pass of our own is faster.
+        fills_the_card = m > 64 and m * n >= 0.6 * 128 * 128 * device.processors
+        problems = [Problem(m, n, k, dtype, *operands, Scaling.rows)] * fills_the_card
+        problems += [Problem(m, n, k, float32, *operands, Scaling.none)]
     for problem in problems:
         if product := cublas_lt.product_for(device, problem):
             return _InBytes(problem, product)
@@ -117,21 +115,18 @@ class ScaledOps(CudaOps):
         _ROUND_ROWS.launch(
             stream,
             (NAMES[src.dtype], NAMES[codes_dtype]),
-            grid_for(padded_m * BLOCK + max(n, factors.length)),
+            grid_for(padded_m * BLOCK + factors.length),
             codes=codes.byte_offset,
             steps=steps.byte_offset,
             factors=factors.byte_offset,
             src=src.byte_offset,
-            weight=weight.byte_offset,
             plan=_ROUNDING.of(
                 m=m,
                 padded_m=padded_m,
-                n=n,
                 k=k,
                 by_squares=by_squares,
                 factors=factors.length,
                 factors_across=padded_across,
-                bytes_ahead=min(_BYTES_AHEAD // n & -128, k),
                 scales=scales,
             ),
         )

@@ -15,7 +15,7 @@ def _rotate(
 ) -> Expected:
     batch, _, steps, head_dim = plan.shape
     entry, _, step, pair = np.indices((batch, 1, steps, head_dim // 2), sparse=True)
-    start = first(pos, batch, 1, 1, 1) if isinstance(pos, np.ndarray) else pos
+    start = first(pos, batch, 1, 1, 1).astype(np.int64) if isinstance(pos, np.ndarray) else pos
     angle = entry * plan.table_stride + (start + step) * (head_dim // 2) + pair
     x = first(src, *plan.shape)
     y, magnitude = np.empty_like(x), np.empty_like(x)

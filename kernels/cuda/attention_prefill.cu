@@ -12,8 +12,8 @@ template <int D> constexpr int GROUPS = D > WIDEST_FOR_ONE_GROUP ? 2 : 1;
 
 // For a half type, with aligned rows of at most D columns. A block has two strips of 64 queries of one head, whose
 // scores and sums stay in registers. One strip's softmax runs beside the other's products, while the next keys and
-// values load.
-template <typename T, int D>
+// values load. The code for a mask would slow the loop down even where there is none.
+template <typename T, int D, bool HAS_MASK>
 __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
     follow_previous();
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     fetch(0);
 
     // A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway.
-    const bool scale_waits = !a.mask && a.scale > 1e-30 && a.scale < 1e30;
+    const bool scale_waits = !HAS_MASK && a.scale > 1e-30 && a.scale < 1e30;
     const float32 to_exponent = (scale_waits ? a.scale : 1) * 1.4426950408889634;
     float32 sums[STRIPS][D / 8][4] = {}, peak[STRIPS][2], total[STRIPS][2] = {};
 #pragma unroll
@@ -76,11 +76,12 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
                         if (!scale_waits) score(j) *= float32(a.scale);
                         if (key(j) >= visible) score(j) = lowest<float32>();
                     }
-                    a.with_mask<T>([&](auto* mask) {
+                    if constexpr (HAS_MASK)
+                        a.with_mask<T>([&](auto* mask) {
 #pragma unroll
-                        for (int j = 0; j < KEYS / 4; ++j)
-                            if (key(j) < visible) score(j) = masked(score(j), mask[at + key(j) * a.of_mask.column]);
-                    });
+                            for (int j = 0; j < KEYS / 4; ++j)
+                                if (key(j) < visible) score(j) = masked(score(j), mask[at + key(j) * a.of_mask.column]);
+                        });
                 }
                 float32 grown = peak[m][half];
 #pragma unroll

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(BLOCK) scale_sums(
 constexpr int CODES_AT_ONCE = 16, SQUARE = 128;
 
 struct Rounding {
-    int64 m, padded_m, n, k, by_squares, factors, factors_across, bytes_ahead;
+    int64 m, padded_m, k, by_squares, factors, factors_across;
     Scales scales;
 };
 
@@ -95,16 +95,14 @@ INLINE float32 write_rounded(Q* codes, const WidePack<T, CODES_AT_ONCE>& x, floa
 // Makes the operands that cuBLASLt lacks, in the layouts of its scaling by rows or by squares. k is whole windows.
 //
 // Each of the first `padded_m` blocks rounds a row of src to `codes` and `steps`, and those past m repeat the last.
-// The threads of the other blocks copy one of the weight's scales each to `factors`. They also fetch the start of each
-// row of the weight into L2, as the memory would otherwise idle.
+// The threads of the other blocks copy one of the weight's scales each to `factors`.
 template <typename T, typename Q>
-__global__ void __launch_bounds__(BLOCK)
-    round_rows(Q* codes, float32* steps, float32* factors, const T* src, const uint8* weight, Rounding plan) {
+__global__ void __launch_bounds__(BLOCK, 5)
+    round_rows(Q* codes, float32* steps, float32* factors, const T* src, Rounding plan) {
     follow_previous();
     const int64 row = blockIdx.x, k = plan.k;
     if (row >= plan.padded_m) {
         int64 at = thread_number() - plan.padded_m * BLOCK;
-        if (at < plan.n) prefetch(weight + at * k, plan.bytes_ahead);
         if (at >= plan.factors) return;
         float32& factor = factors[at];
         const int64 column = split_off(at, plan.factors_across) * SQUARE;
@@ -130,11 +128,12 @@ __global__ void __launch_bounds__(BLOCK)
     }
     const auto first = load(mine);
     float32 peak = peak_of(first);
-#pragma unroll 4
+#pragma unroll 1
     for (int64 at = mine + STRIDE; at < k; at += STRIDE) peak = maximum(peak, peak_of(load(at)));
     peak = merge_row(peak, 0.0f, LargestOrNan{});
     if (mine >= k) return;
     const float32 step = write_rounded(codes + mine, first, peak);
     if (mine == 0) steps[row] = step;
+#pragma unroll 1
     for (int64 at = mine + STRIDE; at < k; at += STRIDE) write_rounded(codes + at, load(at), peak);
 }
