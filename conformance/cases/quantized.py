@@ -171,3 +171,5 @@ def cases() -> Iterator[Case]:
             # Each format, dtype and range of rows may be a kernel to compile, so the half types take turns.
             if dtype in (float32, (bfloat16, float16)[turn % 2]) or (dtype.is_half and format in ("q4_0", "q4_k")):
                 yield from _row_ranges(format, dtype)
+            elif dtype.is_half:
+                yield from (_product(format, dtype, "aligned,{}", (m, 35, 512)) for m in (1, 40))

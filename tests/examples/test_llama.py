@@ -176,8 +176,9 @@ def test_a_gguf_file_gives_the_same_text_as_the_folder(hub, tmp_path):
     assert (from_file["text"], from_file["token_ids"]) == (from_folder["text"], from_folder["token_ids"])
     path = convert(hub(SMOLLM), tmp_path / "q8_0.gguf", "Q8_0")
     assert "Paris" in run_json("--model", path, "--prompt", PROMPT, "--max-tokens", 4)["text"]
-    cpu, ids = xnpy.backend("cpu"), xnpy.asarray(IDS[:1, :12])
-    models = llama_model.load(path, cpu, xnpy.float32)[0], llama_model.load(hub(SMOLLM), cpu, xnpy.float32, "q8_0")[0]
+    # The two order their rotary pairs differently, which a backend that rounds activations to int8 would magnify.
+    exact, ids = xnpy.backend("numpy"), xnpy.asarray(IDS[:1, :12], device="numpy")
+    models = (llama_model.load(each, exact, xnpy.float32, "q8_0")[0] for each in (path, hub(SMOLLM)))
     np.testing.assert_allclose(*(wide(model.logits(model.hidden(ids, model.start(12)))) for model in models), atol=2e-3)
     shutil.rmtree(tmp_path)
 

@@ -18,7 +18,6 @@ import numpy as np
 
 import xnpy
 from xnpy import float16, float32, int8, int64, uint8
-from xnpy.conformance import data
 from xnpy.conformance.data import TYPICAL, integers
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
@@ -193,14 +192,12 @@ class Calls(random.Random):
         return Later(op, *buffers, plan=Later(ScaledGemm, m, n, k, block=block, round_input=False)), "plan"
 
     def quantized(self, op):
-        format, m, n, blocks = (
-            self.choice(PACKABLE_FORMATS if op == "quantize" else QUANT_FORMATS),
-            self.size(),
-            self.size(),
-            self.randrange(3),
+        format = self.choice(PACKABLE_FORMATS if op == "quantize" else QUANT_FORMATS)
+        m, n, k = self.size(), self.size(), self.randrange(3) * BLOCK_FORMATS[format].block_values
+        # Bytes under 64 make every float16 scale finite, and those near 128 make MXFP4's scales moderate.
+        packed = Buffer(
+            uint8, packed_bytes(format, n * k), integers(112, 143) if format == "mxfp4" else integers(0, 63)
         )
-        k = blocks * BLOCK_FORMATS[format].block_values
-        packed = Buffer(uint8, packed_bytes(format, n * k), data.blocks(format, data.normal(0.01)))
         if op == "quantized_gemm":
             return Later(
                 op, Buffer(float32, m * n), Buffer(float32, m * k), packed, format=format, m=m, n=n, k=k
