@@ -1,5 +1,6 @@
 """Python numbers as op arguments: checked, and rounded exactly once."""
 
+import functools
 import math
 import operator
 import struct
@@ -118,6 +119,7 @@ def spacing(value: float, dtype: DType) -> float:
     return math.ldexp(1.0, (max(math.frexp(value)[1], lowest) if value else lowest) - dtype.precision)
 
 
+@functools.cache
 def largest(dtype: DType) -> float:
     """The largest finite value of a float dtype."""
     # float8_e4m3fn has no exponent set aside for NaN, which takes the last code of the highest one.

@@ -75,10 +75,10 @@ class ElementwiseOps(Backend[CpuStorage]):
 
     @override
     def scale_add(self, dst: CpuStorage, src: CpuStorage, /, *, scale: float, add: float, count: int) -> None:
-        dtype, scalar = NAMES[dst.dtype], "float64"
-        if isinstance(scale, int):
-            scale, add, scalar = as_signed(scale), as_signed(int(add)), "int64"
-        apply = dense_kernel("scale_add", dtype, dtype, scalar)
+        dtype = NAMES[dst.dtype]
+        if dtype == "uint64":
+            scale, add = as_signed(int(scale)), as_signed(int(add))
+        apply = dense_kernel("scale_add", dtype, dtype, "int64" if isinstance(scale, int) else "float64")
         apply.run(count, apply.cycles, dst=dst.byte_offset, lhs=src.byte_offset, rhs=0, first=scale, second=add)
 
     @override

@@ -137,8 +137,8 @@ class ElementwiseOps(CudaOps):
     @override
     def scale_add(self, dst: CudaStorage, src: CudaStorage, /, *, scale: float, add: float, count: int) -> None:
         dtype = NAMES[dst.dtype]
-        if isinstance(scale, int):
-            scale, add = as_signed(scale), as_signed(int(add))
+        if dtype == "uint64":
+            scale, add = as_signed(int(scale)), as_signed(int(add))
         map_dense(self._stream, ("scale_add", dtype, dtype), count, dst, src, src, scale, add)
 
     @override

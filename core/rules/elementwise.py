@@ -1,6 +1,6 @@
 """The elementwise ops."""
 
-from xnpy.core.dtypes import ALL, COMPUTABLE, FLOATS, NUMBERS, bool_
+from xnpy.core.dtypes import ALL, COMPUTABLE, FLOATS, NUMBERS, bool_, uint64
 from xnpy.core.kinds import BOOL_BINARY_KINDS, INTEGER_UNARY_KINDS, BinaryKind, UnaryKind
 from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
@@ -74,7 +74,7 @@ def _scale_add(
     if dtype.is_float:
         scale, add = as_float(op, "scale", scale), as_float(op, "add", add)
     else:
-        limit = max(2**63, dtype.integer_range[-1])
+        limit = 2**64 - 1 if dtype is uint64 else 2**63
         scale = wrap(as_int(op, f"scale for {dtype}", scale, -limit, limit), dtype)
         add = wrap(as_int(op, f"add for {dtype}", add, -limit, limit), dtype)
     return (scale, add) if count else None

@@ -130,13 +130,16 @@ def test_the_four_outcomes_stay_apart_in_every_report(plugin, capsys):
     document, printed = json.loads((plugin / "out.json").read_text()), capsys.readouterr().out
     results = {result["id"]: result for result in document["results"]}
     assert list(results) == [each.id for each in select_cases("/count=33")]
-    assert document["counts"] == {"passed": 4, "failed": 2, "unsupported": 10, "expected_failure": 2}
+    assert document["counts"] == {"passed": 4, "failed": 2, "unsupported": 22, "expected_failure": 2}
     assert (document["format"], document["backend"], document["passed"]) == (1, "faulty:Small", False)
     assert results["copy/int64/count=33"]["detail"] == "an old fault"
     assert results["copy/int32/count=33"]["outcome"] == "unsupported"
-    assert "| copy | own | 1F | 1X | - | - | 1X | - | - | 1F | - |" in (plugin / "out.md").read_text()
-    assert "copy own 1F 1X - - 1X - - 1F -" in " ".join(printed.split())
-    assert "4 passed, 2 failed, 10 unsupported, 2 expected failures" in printed
+    assert (
+        "| copy | own | 1F | 1X | - | - | - | - | - | 1X | - | - | - | - | - | 1F | - |"
+        in (plugin / "out.md").read_text()
+    )
+    assert "copy own 1F 1X - - - - - 1X - - - - - 1F -" in " ".join(printed.split())
+    assert "4 passed, 2 failed, 22 unsupported, 2 expected failures" in printed
 
 
 def test_an_expected_failure_that_passes_is_a_failure_and_replays(plugin, capsys):
@@ -203,7 +206,7 @@ def test_an_op_is_given_up_after_three_crashes_that_were_not_expected(plugin):
     report = conformance.run("faulty:Fragile", keyword="/count=7", expected_failures="known.txt")
     copies = [result for result in report.results if result.op == "copy"]
     assert copies[0].outcome is Outcome.EXPECTED_FAILURE
-    assert ["crashed" in result.detail for result in copies[1:]] == [True] * 3 + [False] * 5
+    assert ["crashed" in result.detail for result in copies[1:]] == [True] * 3 + [False] * 11
     assert all(result.outcome is Outcome.FAILED and "not run" in result.detail for result in copies[4:])
     assert report.results[-1].outcome is Outcome.PASSED
 
@@ -263,5 +266,5 @@ def test_a_plugin_s_own_pytest_run_gets_the_whole_suite(plugin):
     selection = "conformance[copy/ and (33] or 1025])"
     finished = python("-m", "pytest", "-q", "-k", selection, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
     assert finished.returncode == 1, finished.stdout
-    assert f"2 failed, 4 passed, 10 skipped, {len(select_cases()) - 18} deselected, 2 xfailed" in finished.stdout
+    assert f"2 failed, 4 passed, 22 skipped, {len(select_cases()) - 30} deselected, 2 xfailed" in finished.stdout
     assert replay_of(finished.stdout)[:4] == ["conformance", "faulty:Small", "-k", "copy/bool/count=33"]

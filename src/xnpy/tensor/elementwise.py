@@ -87,7 +87,10 @@ def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor
     """A binary function of x and `other`, written into x, as in `x += other`."""
     _check_kind(op, kind, x)
     if isinstance(other, Tensor):
-        other = fitted(op, "x2", other, x)
+        if other.storage.dtype is x.storage.dtype:
+            arguments.beside(op, "x2", other, x)
+        else:
+            other = fitted(op, "x2", other, x)
         layout = broadcast_argument(op, "x2", other.layout, x.layout.shape)
         if clashes(x.storage, x.layout, other.storage, layout):
             return update(op, kind, x, other.copy())
