@@ -19,7 +19,11 @@ from xnpy.core.layout import CACHE_SIZE
 from xnpy.kernels.cpu.target import PANEL_VECTORS, ROUNDED_BLOCK, ROUNDED_BYTES, SCRATCH_BYTES
 
 _FEW_ROWS: Final = 4
+"""With no more rows than this, unpacking a panel of the weight into scratch costs more than it saves."""
+_SMALL_PRODUCT: Final = 1 << 19
+"""In multiply-adds. Up to here, the tiled product's extra launch costs more than it saves."""
 _TILE_ROWS: Final = 128
+"""Enough to make up for unpacking a panel, and few enough to stay in the L2 cache."""
 
 
 @functools.cache
@@ -32,8 +36,8 @@ def _dots(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: in
     lanes = selected().target.dot_lanes
     vectors, items = stretches(-(-n // lanes), lanes * packed_bytes(format, k))
     # Three rows go as four, which saves an instance.
-    height = 1 << (m - 1).bit_length()
-    dots = kernel("quantized_gemm.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=height)
+    height = m if m <= 2 else _FEW_ROWS
+    dots = kernel("quantized_dots.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=height)
     return dots.prepare(items, vectors * lanes * (m + 1) * k / 16, length=vectors * lanes, m=m, n=n, k=k)
 
 
@@ -43,7 +47,7 @@ def _tiled(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: i
     width = PANEL_VECTORS * target.dot_lanes
     across = -(-n // width)
     height = piece_size(m, _TILE_ROWS, target.dot_rows, across)
-    tiled = _kernel("quantized_gemm.tiled", format, dtype)
+    tiled = _kernel("quantized_tiles.tiled", format, dtype)
     return tiled.prepare(across * -(-m // height), width * (height + 4) * k / 48, height=height, m=m, n=n, k=k)
 
 
@@ -65,12 +69,12 @@ class QuantizedOps(Backend[CpuStorage]):
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, /, *, format: QuantFormat, m: int, n: int, k: int
     ) -> None:
         blocks = m * k // ROUNDED_BLOCK
-        if m <= _FEW_ROWS and blocks * ROUNDED_BYTES <= SCRATCH_BYTES // 2:
+        if (m <= _FEW_ROWS or m * n * k <= _SMALL_PRODUCT) and blocks * ROUNDED_BYTES <= SCRATCH_BYTES // 2:
             run = _dots(format, dst.dtype, m, n, k, pool.size)
             run(dst=dst.byte_offset, src=src.byte_offset, weight=weight.byte_offset)
             return
         rounded = self.alloc_uninit(uint8, count=blocks * ROUNDED_BYTES)
-        round_activations = _kernel("quantized_gemm.round_activations", format, src.dtype)
+        round_activations = _kernel("rounding.round_activations", format, src.dtype)
         round_activations.run(blocks, 16, dst=rounded.byte_offset, src=src.byte_offset)
         run = _tiled(format, dst.dtype, m, n, k, pool.size)
         run(dst=dst.byte_offset, rounded=rounded.byte_offset, weight=weight.byte_offset)

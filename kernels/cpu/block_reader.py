@@ -29,7 +29,8 @@ class Span:
         return low if found >= size else low | self.word(offset + found, size - found) << 8 * found
 
     def _strip_around(self, offset: int) -> tuple[int, int]:
-        """Where the bytes that are read together start, and how many they are. The last strip overlaps the one before."""
+        """The start and width of the bytes that are read together. The last strip overlaps the one before."""
+        # With AVX-512, loads of 16 bytes would be the bottleneck.
         width = 2 * RUN if len(self.rows) == 16 and self._size >= 2 * RUN else RUN
         start = offset - offset % width
         if self._size - start <= RUN:

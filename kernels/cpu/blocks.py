@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Final, NamedTuple, Protocol
+from typing import Annotated, Final, NamedTuple, Protocol, TypeAlias
 
 from xnpy.kernels.cpu.block_reader import RUN, BlockReader
-from xnpy.kernels.cpu.language import Vec, constant, look_up, select
+from xnpy.kernels.cpu.language import Pointer, Vec, constant, look_up, select
+
+Bytes: TypeAlias = Annotated[Pointer, "uint8"]
 
 
 class Format(Protocol):
@@ -14,6 +16,15 @@ class Format(Protocol):
     name: str
     block_values: int
     block_bytes: int
+
+
+def count_of(values: int, size: int) -> int:
+    """values // size, for a power of two. A plain function cannot divide run-time integers."""
+    return values >> size.bit_length() - 1
+
+
+def packed_bytes(format: Format, values: int) -> int:
+    return count_of(values, format.block_values) * format.block_bytes
 
 
 class Group(NamedTuple):
@@ -160,7 +171,7 @@ def _mxfp4(block: BlockReader) -> Iterator[Group]:
     yield Group(0, _levels(block.run(1), MXFP4_LEVELS, 12), mxfp4_scale(block.byte(0)))
 
 
-CODECS: Final = {
+_CODECS: Final = {
     "q4_0": Codec(_q4_0, largest=15, zero=8),
     "q4_1": Codec(_q4_1, largest=15, has_offset=True),
     "q5_0": Codec(_q5_0, largest=31, zero=16),
@@ -175,3 +186,7 @@ CODECS: Final = {
     "iq4_xs": Codec(_iq4_xs, largest=241, zero=128),
     "mxfp4": Codec(_mxfp4, largest=24, zero=12),
 }
+
+
+def codec_of(format: Format) -> Codec:
+    return _CODECS[format.name]

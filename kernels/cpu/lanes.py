@@ -1,5 +1,6 @@
 """The small vector steps that the kernel families share."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xnpy.kernels.cpu.language import Operand, Pointer, Vec, as_vec, lane_numbers, select
@@ -63,6 +64,11 @@ def fma(a: Vec, b: Operand, c: Operand) -> Vec:
     return a.intrinsic("fmuladd", b, c) if a.is_float else a * b + c
 
 
+def reciprocal(scale: Vec) -> Vec:
+    """0 for a scale of 0, whose values are all 0."""
+    return select(scale.equals(0), 0.0, 1.0 / scale)
+
+
 def maximum(a: Vec, b: Vec) -> Vec:
     """NaN wins."""
     return select((a > b) | a.differs(a), a, b)
@@ -86,18 +92,22 @@ def lane_sum(x: Vec) -> Any:
     return x.fold(Vec.__add__)
 
 
-def lane_sums(vectors: tuple[Vec, ...]) -> Vec:
-    """The sum of each of four vectors, in four lanes. It takes half the work of four `lane_sum`s."""
+def lane_folds(vectors: Sequence[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """The fold of each of four vectors, in four lanes. It takes half the work of four folds."""
 
     def in_quads(x: Vec) -> Vec:
-        return x if x.lanes == 4 else in_quads(Vec.__add__(*x.halves()))
+        return x if x.lanes == 4 else in_quads(combine(*x.halves()))
 
     def in_pairs(x: Vec, y: Vec) -> Vec:
-        return x.shuffle([0, 4, 1, 5], y) + x.shuffle([2, 6, 3, 7], y)
+        return combine(x.shuffle([0, 4, 1, 5], y), x.shuffle([2, 6, 3, 7], y))
 
     a, b, c, d = map(in_quads, vectors)
     first, second = in_pairs(a, b), in_pairs(c, d)
-    return first.shuffle([0, 1, 4, 5], second) + first.shuffle([2, 3, 6, 7], second)
+    return combine(first.shuffle([0, 1, 4, 5], second), first.shuffle([2, 3, 6, 7], second))
+
+
+def lane_sums(vectors: Sequence[Vec]) -> Vec:
+    return lane_folds(vectors, Vec.__add__)
 
 
 def add_exactly(total: Vec, carry: Vec, term: Vec) -> tuple[Vec, Vec]:

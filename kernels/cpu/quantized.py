@@ -3,19 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Annotated, Final, TypeAlias
+from typing import Final
 
 from xnpy.kernels.cpu.block_reader import RUN, BlockReader, Span
-from xnpy.kernels.cpu.blocks import CODECS, MXFP4_LEVELS, Format, mxfp4_scale
-from xnpy.kernels.cpu.lanes import maximum, minimum
+from xnpy.kernels.cpu.blocks import MXFP4_LEVELS, Bytes, Format, codec_of, mxfp4_scale
+from xnpy.kernels.cpu.lanes import maximum, minimum, reciprocal
 from xnpy.kernels.cpu.language import Data, Pointer, Vec, constant, kernel, lane_numbers, select
-
-Bytes: TypeAlias = Annotated[Pointer, "uint8"]
-
-
-def reciprocal(scale: Vec) -> Vec:
-    """0 for a scale of 0, whose values are all 0."""
-    return select(scale.equals(0), 0.0, 1.0 / scale)
 
 
 def _write_nibbles(dst: Pointer, codes: Vec) -> None:
@@ -102,7 +95,7 @@ def quantize(start: int, stop: int, scratch: Pointer, format: Format, dst: Bytes
 
 
 def _unpack(format: Format, dst: Pointer, block: Pointer) -> None:
-    codec = CODECS[format.name]
+    codec = codec_of(format)
     for group in codec.unpack(BlockReader(Span([block], format.block_bytes))):
         for i, codes in enumerate(group.runs):
             values = (codes.to("int32") - codec.zero).to("float32") * group.scale

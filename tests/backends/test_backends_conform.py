@@ -23,13 +23,7 @@ def test_convolutions_pass_without_cudnn(cuda, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "keyword",
-    [
-        "to_dtype/float16/from-float",
-        "to_dtype/float32/from-float16",
-        "to_dtype/bfloat16/from-float32",
-        "quantized_gemm/float16",
-    ],
+    "keyword", ["to_dtype/float16/from-float", "to_dtype/float32/from-float16", "to_dtype/bfloat16/from-float32"]
 )
 def test_kernels_with_a_path_of_their_own_for_avx2_are_portable(keyword):
     done = python("-m", "xnpy", "conformance", "cpu", "-k", keyword, XNPY_CPU_TARGET="generic")

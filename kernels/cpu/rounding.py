@@ -1,0 +1,65 @@
+"""Activations rounded to int8 in blocks, for a product with a quantized weight."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xnpy.kernels.cpu.block_reader import RUN
+from xnpy.kernels.cpu.blocks import Bytes, Codec, Format, codec_of, count_of
+from xnpy.kernels.cpu.lanes import lane_folds, lane_sums, larger, reciprocal
+from xnpy.kernels.cpu.language import Data, Pointer, helper, kernel, select
+from xnpy.kernels.cpu.streams import at_each, four_apart
+from xnpy.kernels.cpu.target import ROUNDED_BLOCK, ROUNDED_BYTES
+
+
+def rounded_bytes(values: int) -> int:
+    return count_of(values, ROUNDED_BLOCK) * ROUNDED_BYTES
+
+
+class Rounded(NamedTuple):
+    """Where a group of activations is, in a block of `ROUNDED_BYTES`: the int8 codes, the scale, and two sums."""
+
+    codes: Pointer
+    scale: Pointer
+    correction: Pointer
+    """The int32 that a dot product starts from, to allow for the weight's zero."""
+    total: Pointer
+    """In its place if the weight has offsets: the sum of the codes, in float32."""
+
+
+def rounded_group(rounded: Pointer, start: int) -> Rounded:
+    block, place = rounded + start // ROUNDED_BLOCK * ROUNDED_BYTES, start % ROUNDED_BLOCK
+    floats = (block + ROUNDED_BLOCK).viewed("float32")
+    total = floats + (1 + place // RUN)
+    return Rounded((block + place).viewed("int32"), floats, total.viewed("int32"), total)
+
+
+def _round_four(codec: Codec, rounded: Sequence[Pointer], sources: Sequence[Pointer]) -> None:
+    """Four blocks share the steps across lanes, and the divisions."""
+    blocks = [src.load(ROUNDED_BLOCK).to("float32") for src in sources]
+    # As integers, magnitudes keep their order and NaN is the largest.
+    scales = lane_folds([abs(x).bitcast("int32") for x in blocks], larger).bitcast("float32") / 127.0
+    factors, codes = reciprocal(scales), []
+    for i, (x, block) in enumerate(zip(blocks, rounded, strict=True)):
+        scaled = x * factors.shuffle([i])
+        # A NaN or an infinity reaches the result through the scale.
+        codes.append(select(abs(scaled) < 128.0, scaled, 0.0).intrinsic("rint").to("int32"))
+        block.write(codes[i].to("int8"))
+        rounded_group(block, 0).scale.write(scales.shuffle([i]))
+    for start in range(0, ROUNDED_BLOCK, codec.group_values):
+        sums = lane_sums([each.shuffle(range(start, start + codec.group_values)) for each in codes])
+        totals = sums.to("float32") if codec.has_offset else sums * -codec.zero
+        for i, block in enumerate(rounded):
+            rounded_group(block, start).total.write(totals.shuffle([i]))
+
+
+@helper
+def round_blocks(format: Format, rounded: Pointer, src: Pointer, start: int, stop: int) -> None:
+    for first in range(start, stop, 4):
+        blocks = four_apart(first, 1, stop - 1)
+        _round_four(codec_of(format), at_each(rounded, blocks, ROUNDED_BYTES), at_each(src, blocks, ROUNDED_BLOCK))
+
+
+@kernel
+def round_activations(start: int, stop: int, scratch: Pointer, format: Format, dst: Bytes, src: Data) -> None:
+    """A work item is a block."""
+    round_blocks(format, dst, src, start, stop)
