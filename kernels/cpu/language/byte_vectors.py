@@ -12,8 +12,6 @@ _MULTIPLY_PAIRS: Final = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.
 _COPY_SIGNS: Final = {16: "ssse3.psign.b.128", 32: "avx2.psign.b"}
 _SHUFFLE_BYTES: Final = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 
-_MOST_INT16: Final = 32767
-
 
 def _call(name: str, dtype: str, *operands: Vec) -> Vec:
     """An instruction whose result is as wide as its first operand."""
@@ -37,11 +35,40 @@ def look_up(table: Sequence[int], indices: Vec) -> Vec:
     return found
 
 
+def _fit_int16(pairs: int, largest: int) -> bool:
+    return 2 * pairs * largest * 127 < 1 << 15
+
+
 def wants_signed_codes(largest: int) -> bool:
     """Whether `ByteDots` is to get codes up to `largest` as int8 around their zero, and not as uint8."""
-    if ir.target().has("ssse3"):
-        return not ir.target().has_vnni and 2 * largest * 127 > _MOST_INT16
-    return largest > 127
+    return not ir.target().has_vnni and not _fit_int16(1, largest)
+
+
+def _evens_and_odds(x: Vec) -> tuple[Vec, Vec]:
+    pairs = x.bitcast("int16" if x.is_signed else "uint16")
+    return (pairs << 8 >> 8).to("int16"), (pairs >> 8).to("int16")
+
+
+def _pair_products(codes: Vec, factors: Vec) -> Vec:
+    """The products of bytes, added in pairs as int16."""
+    if not ir.target().has("ssse3"):
+        even, odd = map(Vec.__mul__, _evens_and_odds(codes), _evens_and_odds(factors))
+        return even + odd
+    if codes.is_signed:
+        # The instruction wants one unsigned operand, so the codes' signs move to the other.
+        if codes.lanes in _COPY_SIGNS:
+            factors = _call(f"x86.{_COPY_SIGNS[codes.lanes]}", "int8", factors, codes)
+        else:
+            factors = select(codes < 0, -factors, factors)
+        codes = abs(codes)
+    return _call(f"x86.{_MULTIPLY_BYTES[codes.lanes]}", "int16", codes, factors)
+
+
+def _pair_sums(x: Vec) -> Vec:
+    """int16, added in pairs as int32."""
+    if ir.target().architecture == "x86-64":
+        return _call(f"x86.{_MULTIPLY_PAIRS[2 * x.lanes]}", "int32", x, constant(1, "int16", x.lanes))
+    return x.shuffle(range(0, x.lanes, 2)).to("int32") + x.shuffle(range(1, x.lanes, 2)).to("int32")
 
 
 class ByteDots:
@@ -51,44 +78,25 @@ class ByteDots:
         """No code will be above `largest`."""
         self._total, self._largest = start, largest
         self._pairs: Vec | None = None
-        """Without VNNI, x86 adds products in pairs, as int16. Their sum is widened only when no more would fit."""
+        """Where no one instruction does it all, products are summed in int16 until no more would fit."""
         self._pair_count = 0
 
     def add(self, codes: Vec, factors: Vec) -> None:
         """The factors are int8 from -127 on."""
-        target, total = ir.target(), self._total
-        if target.has_vnni:
-            operands = total, codes.bitcast("int32"), factors.bitcast("int32")
+        if ir.target().has_vnni:
+            operands = self._total, codes.bitcast("int32"), factors.bitcast("int32")
             self._total = _call(f"x86.avx512.vpdpbusd.{8 * codes.lanes}", "int32", *operands)
-        elif target.has("ssse3"):
-            self._add_pairs(codes, factors)
-        elif target.has("dotprod"):
-            self._total = _call("aarch64.neon.sdot.v4i32.v16i8", "int32", total, codes, factors)
+        elif ir.target().has("dotprod"):
+            self._total = _call("aarch64.neon.sdot.v4i32.v16i8", "int32", self._total, codes, factors)
         else:
-            products = codes.to("int16") * factors.to("int16")
-            pairs = products.shuffle(range(0, codes.lanes, 2)) + products.shuffle(range(1, codes.lanes, 2))
-            words = pairs.bitcast("int32")
-            self._total = total + (words << 16 >> 16) + (words >> 16)
-
-    def _add_pairs(self, codes: Vec, factors: Vec) -> None:
-        largest = 128 if codes.is_signed else self._largest
-        if codes.is_signed:
-            # The instruction wants one unsigned factor, so the codes' signs move to the other.
-            has_instruction = codes.lanes in _COPY_SIGNS
-            if has_instruction:
-                factors = _call(f"x86.{_COPY_SIGNS[codes.lanes]}", "int8", factors, codes)
-            else:
-                factors = select(codes < 0, -factors, factors)
-            codes = abs(codes)
-        pairs = _call(f"x86.{_MULTIPLY_BYTES[codes.lanes]}", "int16", codes, factors)
-        self._pairs = pairs if self._pairs is None else self._pairs + pairs
-        self._pair_count += 1
-        if (self._pair_count + 1) * 2 * largest * 127 > _MOST_INT16:
-            self.total()
+            products = _pair_products(codes, factors)
+            self._pairs = products if self._pairs is None else self._pairs + products
+            self._pair_count += 1
+            if not _fit_int16(self._pair_count + 1, 128 if codes.is_signed else self._largest):
+                self.total()
 
     def total(self) -> Vec:
-        if (pairs := self._pairs) is not None:
-            ones = constant(1, "int16", pairs.lanes)
-            self._total += _call(f"x86.{_MULTIPLY_PAIRS[2 * pairs.lanes]}", "int32", pairs, ones)
+        if self._pairs is not None:
+            self._total += _pair_sums(self._pairs)
             self._pairs, self._pair_count = None, 0
         return self._total
