@@ -12,7 +12,7 @@ from xnpy.backends.cuda.cublas_lt import ALIGNMENT, Problem, Product, Scaling
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.gemm import multiply, multiply_rows
-from xnpy.backends.cuda.launch import BLOCK, PACK_BYTES, Template, each, grid_for
+from xnpy.backends.cuda.launch import BOTH, PACK_BYTES, Template, each, grid_for, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.accepting import accepts
 from xnpy.core.defaults.view import View
@@ -27,11 +27,14 @@ _EXPAND: Final = Template(
     "scaled.cu", "expand", [(x.name, w.name) for x in _DTYPES for w in DType if w in WEIGHT_DTYPES[x]]
 )
 _SCALE_SUMS: Final = Template("scaled.cu", "scale_sums", each(_NAMES, ["float32", "int32"]))
-_ROUND_ROWS: Final = Template("scaled.cu", "round_rows", each(_NAMES, ["int8", "float8_e4m3fn"]))
+_ROUND_ROWS: Final = Template(
+    "scaled.cu", "round_rows", [*each([False], _NAMES, ["int8"]), *each(BOTH, _NAMES, ["float8_e4m3fn"])]
+)
 _SCALES, _ROUNDING = Struct("scales.cuh", "Scales"), Struct("scaled.cu", "Rounding")
 _WINDOWS_TO_EXPAND, _SQUARE = constant("scaled.cu", "WINDOWS_TO_EXPAND"), constant("scaled.cu", "SQUARE")
+_CODES_AT_ONCE, _MOST_THREADS = constant("scaled.cu", "CODES_AT_ONCE"), constant("scaled.cu", "MOST_ROUNDING_THREADS")
 
-_FEW_VECTORS: Final = 4
+_FEW_VECTORS: Final = 16
 """Up to this many rows, reading a half weight for each is faster than expanding it."""
 _PANEL_BYTES: Final = 1 << 24
 """How much of a weight is expanded at a time: it should still be in L2 when cuBLAS reads it."""
@@ -94,9 +97,8 @@ class ScaledOps(CudaOps):
         are_vectors = scale is None and weight.dtype.is_half and plan.m <= _FEW_VECTORS
         if are_vectors and multiply_rows(self, dst, src, weight, plan.m, plan.n, plan.k):
             return
-        may_round = (
-            plan.round_input and weight.dtype in CODES and (dst.byte_offset | weight.byte_offset) % ALIGNMENT == 0
-        )
+        are_aligned = (dst.byte_offset | src.byte_offset | weight.byte_offset) % ALIGNMENT == 0
+        may_round = plan.round_input and weight.dtype in CODES and are_aligned
         if may_round and (way := _in_bytes(self._stream.device, plan, dst.dtype, weight.dtype)):
             self._multiply_rounded(dst, src, weight, scales_of(scale, plan), plan.m, way)
         else:
@@ -112,22 +114,17 @@ class ScaledOps(CudaOps):
         codes = self.alloc_uninit(codes_dtype, count=padded_m * k)
         steps = self.alloc_uninit(float32, count=padded_m * across)
         factors = self.alloc_uninit(float32, count=down * padded_across)
+        threads = min(32 * -(-k // (32 * _CODES_AT_ONCE)), _MOST_THREADS)
         _ROUND_ROWS.launch(
             stream,
-            (NAMES[src.dtype], NAMES[codes_dtype]),
-            grid_for(padded_m * BLOCK + factors.length),
+            (by_squares, NAMES[src.dtype], NAMES[codes_dtype]),
+            grid_of(padded_m + -(-factors.length // threads), threads),
             codes=codes.byte_offset,
             steps=steps.byte_offset,
             factors=factors.byte_offset,
             src=src.byte_offset,
             plan=_ROUNDING.of(
-                m=m,
-                padded_m=padded_m,
-                k=k,
-                by_squares=by_squares,
-                factors=factors.length,
-                factors_across=padded_across,
-                scales=scales,
+                m=m, padded_m=padded_m, k=k, factors=factors.length, factors_across=padded_across, scales=scales
             ),
         )
         is_direct = scaling is not Scaling.none and padded_m == m

@@ -118,6 +118,8 @@ def cases() -> Iterator[Case]:
     aligned = ((1, 264, 576), (20, 136, 384), (37, 256, 512), (64, 384, 640), (200, 272, 4112))
     for each in pairs(dtype=_FLOATS, weight=_CODES, sizes=aligned, block=list(_BLOCKS)[:4], scale=_FLOATS):
         yield _rounded(**each)
+    for block in ("rows", "squares"):
+        yield _rounded(bfloat16, float8_e4m3fn, (36, 16, 20_112), block, float32)
     # Results large enough to fill a GPU with tiles.
     yield _rounded(float16, float8_e4m3fn, (515, 2824, 144), "rows", bfloat16)
     yield _rounded(float32, float8_e5m2, (130, 11_000, 48), "one", float32)

@@ -63,9 +63,10 @@ __global__ void __launch_bounds__(BLOCK) scale_sums(
 
 // The codes that a thread writes at a time, and the side of the squares that cuBLASLt can scale.
 constexpr int CODES_AT_ONCE = 16, SQUARE = 128;
+constexpr int MOST_ROUNDING_THREADS = 1024;
 
 struct Rounding {
-    int64 m, padded_m, k, by_squares, factors, factors_across;
+    int64 m, padded_m, k, factors, factors_across;
     Scales scales;
 };
 
@@ -83,57 +84,60 @@ template <typename T> INLINE float32 peak_of(const WidePack<T, CODES_AT_ONCE>& x
 // Write x in the steps that take `peak` to the largest code, and return the step. That of zeros must not be 0.
 template <typename Q, typename T>
 INLINE float32 write_rounded(Q* codes, const WidePack<T, CODES_AT_ONCE>& x, float32 peak) {
-    constexpr float32 LARGEST = is_same<Q, int8> ? 127 : 448;
-    const float32 step = maximum(peak / LARGEST, 0x1p-126f), per_step = 1 / step;
-    store_aligned(codes, Pack<Q>::from([&](int i) {
-                      if constexpr (is_same<Q, int8>) return __float2int_rn(x[i] * per_step);
-                      else return x[i] * per_step;
-                  }));
+    constexpr float32 PER_LARGEST = 1.0f / (is_same<Q, int8> ? 127 : 448);
+    const float32 step = maximum(peak * PER_LARGEST, 0x1p-126f), per_step = __fdividef(1, step);
+    const auto code = [&](int i) {
+        if constexpr (is_same<Q, int8>) return __float2int_rn(x[i] * per_step);
+        else return x[i] * per_step;
+    };
+    store_aligned(codes, Pack<Q>::from(code));
     return step;
 }
 
-// Makes the operands that cuBLASLt lacks, in the layouts of its scaling by rows or by squares. k is whole windows.
+// Makes the operands that cuBLASLt lacks, in the layouts of its scaling by rows or by squares. src is aligned, and k
+// is a multiple of CODES_AT_ONCE. For few rows all its time is latency, so a block loads a row at once if it can.
 //
 // Each of the first `padded_m` blocks rounds a row of src to `codes` and `steps`, and those past m repeat the last.
 // The threads of the other blocks copy one of the weight's scales each to `factors`.
-template <typename T, typename Q>
-__global__ void __launch_bounds__(BLOCK, 5)
+template <bool BY_SQUARES, typename T, typename Q>
+__global__ void __launch_bounds__(MOST_ROUNDING_THREADS)
     round_rows(Q* codes, float32* steps, float32* factors, const T* src, Rounding plan) {
     follow_previous();
     const int64 row = blockIdx.x, k = plan.k;
     if (row >= plan.padded_m) {
-        int64 at = thread_number() - plan.padded_m * BLOCK;
+        const int64 at = thread_number() - plan.padded_m * blockDim.x;
         if (at >= plan.factors) return;
-        float32& factor = factors[at];
-        const int64 column = split_off(at, plan.factors_across) * SQUARE;
-        factor = column < k ? plan.scales.at(plan.by_squares ? at * SQUARE : at, column) : 0;
+        int64 down = at;
+        const int64 column = BY_SQUARES ? split_off(down, plan.factors_across) * SQUARE : 0;
+        factors[at] = column < k ? plan.scales.at(BY_SQUARES ? down * SQUARE : down, column) : 0;
         return;
     }
     src += min(row, plan.m - 1) * k, codes += row * k;
-    constexpr int STRIDE = BLOCK * CODES_AT_ONCE;
-    const int mine = threadIdx.x * CODES_AT_ONCE;
+    const int mine = threadIdx.x * CODES_AT_ONCE, stride = blockDim.x * CODES_AT_ONCE;
     const auto load = [&](int64 at) {
-        return at < k ? load_wide<CODES_AT_ONCE>(src + at) : WidePack<T, CODES_AT_ONCE>{};
+        return WidePack<T, CODES_AT_ONCE>::of(
+            [&](int lane) { return at < k ? load_aligned<lanes_for<T>()>(src + at + lane) : Pack<T>{}; });
     };
-    if (plan.by_squares) {
+    if constexpr (BY_SQUARES) {
         // Whole warps stay in the loop, for their shuffles.
-        for (int64 at = mine; at - mine < k; at += STRIDE) {
+#pragma unroll 1
+        for (int64 at = mine; at - mine < k; at += stride) {
             const auto x = load(at);
             const float32 peak = merge_lanes(peak_of(x), SQUARE / CODES_AT_ONCE, LargestOrNan{});
             if (at >= k) continue;
             const float32 step = write_rounded(codes + at, x, peak);
             if (at % SQUARE == 0) steps[at / SQUARE * plan.padded_m + row] = step;
         }
-        return;
+    } else {
+        auto x = load(mine);
+        float32 peak = peak_of(x);
+#pragma unroll 1
+        for (int64 at = mine + stride; at < k; at += stride) peak = maximum(peak, peak_of(load(at)));
+        peak = merge_row(peak, 0.0f, LargestOrNan{});
+#pragma unroll 1
+        for (int64 at = mine; at < k; x = load(at += stride)) {
+            const float32 step = write_rounded(codes + at, x, peak);
+            if (at == 0) steps[row] = step;
+        }
     }
-    const auto first = load(mine);
-    float32 peak = peak_of(first);
-#pragma unroll 1
-    for (int64 at = mine + STRIDE; at < k; at += STRIDE) peak = maximum(peak, peak_of(load(at)));
-    peak = merge_row(peak, 0.0f, LargestOrNan{});
-    if (mine >= k) return;
-    const float32 step = write_rounded(codes + mine, first, peak);
-    if (mine == 0) steps[row] = step;
-#pragma unroll 1
-    for (int64 at = mine + STRIDE; at < k; at += STRIDE) write_rounded(codes + at, load(at), peak);
 }
