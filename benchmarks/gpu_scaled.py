@@ -56,7 +56,7 @@ def theirs(m: int, weights: list[Any], kind: str) -> Callable[[], None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", type=int, nargs=2, default=(14336, 4096))
-    parser.add_argument("--rows", type=int, nargs="+", default=(1, 4, 16, 32, 64, 128, 512, 4096))
+    parser.add_argument("--rows", type=int, nargs="+", default=(1, 4, 16, 32, 64, 128, 256, 512, 1024, 4096))
     parser.add_argument("--scales", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
