@@ -20,7 +20,7 @@ PACK_BYTES: Final = 16
 MOST_BLOCKS: Final = 2**31 - 1
 """In one grid. Only a kernel whose blocks may each write just a few bytes can need more."""
 
-Instance: TypeAlias = tuple[str | bool, ...]
+Instance: TypeAlias = tuple[str | int, ...]
 
 ALL: Final = tuple(dtype.name for dtype in DType)
 FLOATS: Final = tuple(dtype.name for dtype in DType if dtype in dtypes.FLOATS)
@@ -36,13 +36,13 @@ templates: Final[list["Template"]] = []
 """Every kernel, so that all can be compiled without running them."""
 
 
-def each(*choices: Iterable[str | bool | Instance]) -> list[Instance]:
+def each(*choices: Iterable[str | int | Instance]) -> list[Instance]:
     """Every combination of template arguments. A tuple is a choice of several arguments that go together."""
     groups = ([one if isinstance(one, tuple) else (one,) for one in choice] for choice in choices)
     return [sum(chosen, ()) for chosen in itertools.product(*groups)]
 
 
-def _spelled(argument: str | bool) -> str:
+def _spelled(argument: str | int) -> str:
     return argument if isinstance(argument, str) else str(argument).lower()
 
 
@@ -56,11 +56,12 @@ def {name}(_stream, _instance, _grid, /, *, {keywords}):
 class Template:
     """A kernel template in a .cu file, with every instance in use.
 
-    If there is a `scope`, the first template argument is a member of that enum or namespace.
+    If there is a `scope`, the first template argument is a member of that enum or namespace. An instance always has the
+    same shared bytes, unless `shared_varies`.
     """
 
-    def __init__(self, file: str, name: str, instances: Iterable[Instance], *, scope: str = "") -> None:
-        self.file, self.name = file, name
+    def __init__(self, file: str, name: str, instances: Iterable[Instance], *, scope: str = "", shared_varies: bool = False) -> None:
+        self.file, self.name, self.shared_varies = file, name, shared_varies
         prefix = scope and f"{scope}::"
         self.instances = {each: f"{name}<{prefix}{', '.join(map(_spelled, each))}>" for each in instances}
         self.loaded: dict[Device, dict[Instance, tuple[Any, PackInto]]] = collections.defaultdict(dict)
@@ -70,7 +71,7 @@ class Template:
     def launch(self) -> Callable[..., None]:
         """`launch(stream, instance, grid, parameter=value, ...)` queues the kernel, with the source's own names.
 
-        A pointer is an address, and a struct comes from `Struct.of`. An instance always has the same shared bytes.
+        A pointer is an address, and a struct comes from `Struct.of`.
         """
         parameters = declarations.signature(self.file, self.name).parameters
         return arguments.define(_LAUNCHER, self.file, self.name, parameters, _loaded=self.loaded, _load=self.load)
@@ -81,7 +82,7 @@ class Template:
             raise DriverError(f"{self.file}: {self.name} has no instance for {instance}")
         layout = struct.Struct("".join(arguments.parameter_codes(self.file, self.name, instance)))
         function = device.function(self.file, self.instances[instance])
-        device.allow_shared_memory(function, shared)
+        device.allow_shared_memory(function, device.shared_memory if self.shared_varies else shared)
         loaded = self.loaded[device][instance] = function, layout.pack_into
         return loaded
 

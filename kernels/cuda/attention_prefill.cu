@@ -123,12 +123,7 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
 constexpr int SIDE = 64, ROW_PADDING = 4;
 
 // Wait until no more than the last PENDING calls of `fetch_rows` are running, in any thread of the block.
-template <int PENDING> INLINE void wait_for_copies() {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-#endif
-    __syncthreads();
-}
+template <int PENDING> INLINE void wait_for_rows() { wait_for_copies<PENDING>(), __syncthreads(); }
 
 // Start to copy the first `count` of SIDE rows into shared memory as float32, with zeros past them and past `columns`.
 // Row r starts at src[start(r)].
@@ -145,10 +140,10 @@ INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count
 #pragma unroll
         for (int r = 0; r < SIDE; r += DOWN)
             copy_async(
-                __cvta_generic_to_shared(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src,
+                shared_address(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src,
                 r < wanted);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    end_group_of_copies();
     if (is_aligned) return;
 #endif
 #pragma unroll 1
@@ -204,7 +199,7 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
         const int count = min(stop - first, int64(SIDE));
         fetch_rows<D, PITCH>(keys, k + first * a.k.row, a.k, count, a.dim, [&](int r) { return r * a.k.row; });
         fetch_rows<D, D>(values, v + first * a.v.row, a.v, count, a.value_dim, [&](int r) { return r * a.v.row; });
-        wait_for_copies<1>();
+        wait_for_rows<1>();
 
         // Score j is that of key across + 16 j.
         float32 scores[8][4] = {};
@@ -222,7 +217,7 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
                     for (int j = 0; j < 4; ++j) scores[i][j] += query[c] * key[j][c];
             }
         }
-        wait_for_copies<0>();
+        wait_for_rows<0>();
 
 #pragma unroll
         for (auto& four : scores)
@@ -281,7 +276,7 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
     }
 
     // With no keys, the queries are still on their way.
-    wait_for_copies<0>();
+    wait_for_rows<0>();
     float32 *peaks = keys, *totals = keys + SIDE;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

@@ -1,56 +1,215 @@
 // The block formats. Each is a struct that has the format's name, so a format that is not defined here does not
 // compile. VALUES and BYTES come from its record in Python, through a header that the backend writes.
 //
-// The unpacker serves every kernel that reads the format. Value i of a block is (its code - ZERO) * scale(block, i),
-// and `codes(block, i)` gives the int8 codes of values i to i + 3, for an i that divides by 4. Where the block lies is
-// the kernel's affair: `block.word(at)` and `block.half(at)` read the four bytes and the float16 at a byte offset.
+// The struct is the format's unpacker, which serves every kernel. It sees a block as runs of 16 values, and
 //
-// In `pack`, each lane of a warp brings one value of the block.
+//     value = UNIT * scale(block) * factor(block, run) * code + offset_scale(block) * offset(block, run)
+//
+// where codes, factors and offsets are integers, so that a whole block can be multiplied in integers. Four threads
+// share a run: `codes` gives four int8 codes to each, and `offsets` gives the run's offset in all four bytes.
+//
+// Where the block lies, and which four values a thread has, is the kernel's affair. At a byte offset, a block gives:
+//     four(at)    this thread's four of the 16 bytes there
+//     word(at)    the four bytes there
+//     byte(at)    the byte there
+//     half(at)    the float16 there
+// and `four_bits(bits)` picks this thread's four of 16 bits.
 #pragma once
 #include "block_sizes.cuh"
-#include "merges.cuh"
+#include "types.cuh"
 
-INLINE float32 largest_magnitude(float32 x) {
-    return merge_lanes(fabsf(x), 32, [](float32 a, float32 b) { return maximum(a, b); });
+constexpr int RUN = 16;
+
+INLINE constexpr uint32 in_each_byte(uint32 byte) { return byte * 0x01010101; }
+INLINE uint32 spread_byte(uint32 word, int i) { return __byte_perm(word, 0, 0x1111 * i); }
+INLINE int byte_of(uint32 word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
+INLINE int signed_byte_of(uint32 word, int i) { return int(word << 24 - 8 * i) >> 24; }
+
+// In each byte, the WIDTH bits from bit `from` on, moved to bit `to`.
+template <int WIDTH> INLINE uint32 field(uint32 word, int from, int to = 0) {
+    return (from > to ? word >> from - to : word << to - from) & in_each_byte((1 << WIDTH) - 1 << to);
 }
 
-INLINE float32 in_steps(float32 x, float32 scale) { return __fmul_rn(x, scale == 0 ? 0.0f : 1 / scale); }
+// Unsigned codes in the top bits of their bytes, less half their range. This costs one instruction where a
+// subtraction in each byte costs three, and UNIT takes the shift back.
+INLINE uint32 centered(uint32 top_bits) { return top_bits ^ in_each_byte(0x80); }
 
-INLINE void write_scale(uint8* block, int lane, float32 scale) {
-    if (lane < 2) block[lane] = convert<float16>(scale).bits >> 8 * lane;
+// The entries of a table of 16 bytes for the low or the high nibbles of four bytes. A byte permutation looks up four
+// nibbles in eight entries, so both kinds of nibble go through each half of the table, and are sorted out last.
+INLINE uint32 looked_up(uint64 first_half, uint64 second_half, uint32 bytes, bool is_high) {
+    const uint32 entries = bytes & 0x77777777, halves = bytes >> 1 & 0x44444444 | 0x32103210;
+    const auto of_two_bytes = [&](int shift) {
+        const auto in = [&](uint64 half) { return __byte_perm(half, half >> 32, entries >> shift); };
+        return __byte_perm(in(first_half), in(second_half), halves >> shift);
+    };
+    return __byte_perm(of_two_bytes(0), of_two_bytes(16), is_high ? 0x7531 : 0x6420);
+}
+
+#define OF_BLOCK template <typename Block> static INLINE
+
+// What a format has unless it says otherwise.
+struct Unpacker {
+    static constexpr float32 UNIT = 1;
+    // How many runs share a factor, or 0 for no factors.
+    static constexpr int FACTOR_RUNS = 0;
+    static constexpr bool HAS_OFFSETS = false;
+
+    OF_BLOCK float32 scale(const Block& block) { return block.half(0); }
+};
+
+// A float16 minimum after the scale.
+struct WithMinimum : Unpacker {
+    static constexpr bool HAS_OFFSETS = true;
+
+    OF_BLOCK float32 offset_scale(const Block& block) { return block.half(2); }
+    OF_BLOCK uint32 offsets(const Block&, int) { return in_each_byte(1); }
+};
+
+// A word of fifth bits at `at`, then 16 bytes of nibbles. The codes begin at bit `to` of their bytes.
+template <typename Block> INLINE uint32 five_bit_codes(const Block& block, int at, int run, int to) {
+    const uint32 fifths = block.four_bits(block.word(at) >> RUN * run) * (0x00204081 << 4 + to);
+    return field<4>(block.four(at + 4), 4 * run, to) | fifths & in_each_byte(16 << to);
+}
+
+// Two float16 scales, then 12 bytes with a six-bit factor and offset for each 32 values. The first four of either
+// kind fill the low bits of a word. The others have their low nibbles in the third word, and their top bits above the
+// first four.
+struct WithSixBitScales : Unpacker {
+    static constexpr int FACTOR_RUNS = 2;
+    static constexpr bool HAS_OFFSETS = true;
+
+    OF_BLOCK uint32 six_bits(const Block& block, int kind, int run) {
+        const uint32 own = block.word(4 + 4 * kind);
+        return run < 8 ? field<6>(own, 0) : field<4>(block.word(12), 4 * kind) | field<2>(own, 6, 4);
+    }
+    OF_BLOCK int factor(const Block& block, int run) { return byte_of(six_bits(block, 0, run), run / 2 % 4); }
+    OF_BLOCK float32 offset_scale(const Block& block) { return -block.half(2); }
+    OF_BLOCK uint32 offsets(const Block& block, int run) { return spread_byte(six_bits(block, 1, run), run / 2 % 4); }
+};
+
+// In the K formats, 32 bytes hold a field of WIDTH bits for each of 256 / WIDTH values, the first 32 lowest.
+template <int WIDTH, typename Block> INLINE uint32 layered(const Block& block, int at, int run, int to = 0) {
+    constexpr int RUNS = 16 / WIDTH;
+    return field<WIDTH>(block.four(at + run / RUNS * 32 + run % 2 * RUN), run % RUNS / 2 * WIDTH, to);
+}
+
+INLINE uint32 nonlinear_codes(uint32 bytes, bool is_high) {
+    // -127, -104, -83, -65, -49, -35, -22, -10 and 1, 13, 25, 38, 53, 69, 89, 113
+    return looked_up(0xF6EADDCFBFAD9881, 0x7159453526190D01, bytes, is_high);
 }
 
 namespace Format {
-// A float16 scale, then 16 bytes. Byte j holds code j in its low nibble and code j + 16 in its high one.
-struct q4_0 : q4_0_sizes {
-    static constexpr int ZERO = 8;
-    template <typename Block> static INLINE float32 scale(const Block& block, int) { return block.half(0); }
-    template <typename Block> static INLINE uint32 codes(const Block& block, int i) {
-        return block.word(2 + i % 16) >> i / 16 * 4 & 0x0F0F0F0F;
-    }
+// A float16 scale, then 16 bytes: the first run in their low nibbles, and the second in their high ones.
+struct q4_0 : q4_0_sizes, Unpacker {
+    static constexpr float32 UNIT = 1.0f / 16;
+    OF_BLOCK uint32 codes(const Block& block, int run) { return centered(field<4>(block.four(2), 4 * run, 4)); }
+};
 
-    static INLINE void pack(uint8* block, int lane, float32 x) {
-        // A NaN is the largest, so that it reaches every value of the block through the scale.
-        const float32 magnitude = largest_magnitude(x);
-        const uint32 largest = __ballot_sync(WHOLE_WARP, fabsf(x) == magnitude || x != x);
-        const float32 scale = __shfl_sync(WHOLE_WARP, x, __ffs(largest) - 1) / -8;
-        const int code = min(max(int(__fadd_rn(in_steps(x, scale), 8.5f)), 0), 15);
-        const int high = __shfl_down_sync(WHOLE_WARP, code, 16);
-        if (lane < 16) block[2 + lane] = code | high << 4;
-        write_scale(block, lane, scale);
-    }
+struct q4_1 : q4_1_sizes, WithMinimum {
+    OF_BLOCK uint32 codes(const Block& block, int run) { return field<4>(block.four(4), 4 * run); }
+};
+
+struct q5_0 : q5_0_sizes, Unpacker {
+    static constexpr float32 UNIT = 1.0f / 8;
+    OF_BLOCK uint32 codes(const Block& block, int run) { return centered(five_bit_codes(block, 2, run, 3)); }
+};
+
+struct q5_1 : q5_1_sizes, WithMinimum {
+    OF_BLOCK uint32 codes(const Block& block, int run) { return five_bit_codes(block, 4, run, 0); }
 };
 
 // A float16 scale, then an int8 for each code.
-struct q8_0 : q8_0_sizes {
-    static constexpr int ZERO = 0;
-    template <typename Block> static INLINE float32 scale(const Block& block, int) { return block.half(0); }
-    template <typename Block> static INLINE uint32 codes(const Block& block, int i) { return block.word(2 + i); }
+struct q8_0 : q8_0_sizes, Unpacker {
+    OF_BLOCK uint32 codes(const Block& block, int run) { return block.four(2 + RUN * run); }
+};
 
-    static INLINE void pack(uint8* block, int lane, float32 x) {
-        const float32 scale = largest_magnitude(x) / 127;
-        block[2 + lane] = int(roundf(in_steps(x, scale)));
-        write_scale(block, lane, scale);
+// A byte for each run, with its factor in the low nibble and its offset in the high one; two-bit codes; two float16
+// scales. A code times its factor fits an int8, which spares the products a step.
+struct q2_k : q2_k_sizes, Unpacker {
+    static constexpr bool HAS_OFFSETS = true;
+
+    OF_BLOCK float32 scale(const Block& block) { return block.half(80); }
+    OF_BLOCK uint32 codes(const Block& block, int run) {
+        return layered<2>(block, 16, run) * byte_of(field<4>(block.word(run & -4), 0), run % 4);
+    }
+    OF_BLOCK float32 offset_scale(const Block& block) { return -block.half(82); }
+    OF_BLOCK uint32 offsets(const Block& block, int run) {
+        return spread_byte(field<4>(block.word(run & -4), 4), run % 4);
     }
 };
+
+// Third bits; two-bit codes; the low nibbles and the top bits of a six-bit factor for each run; a float16 scale.
+// (code - 4) * (factor - 32) reaches 128, so it fits an int8 only when negated.
+struct q3_k : q3_k_sizes, Unpacker {
+    static constexpr float32 UNIT = -1;
+
+    OF_BLOCK float32 scale(const Block& block) { return block.half(108); }
+    OF_BLOCK uint32 codes(const Block& block, int run) {
+        const uint32 factors = field<4>(block.word(96 + (run & 4)), run / 8 * 4) | field<2>(block.word(104), run / 4 * 2, 4);
+        const uint32 negated = in_each_byte(4) - (layered<2>(block, 32, run) | layered<1>(block, 0, run, 2));
+        // With 128 added, each product lies within its byte, so the borrows between them cancel.
+        return centered(negated * (byte_of(factors, run % 4) - 32) + in_each_byte(128));
+    }
+};
+
+struct q4_k : q4_k_sizes, WithSixBitScales {
+    OF_BLOCK uint32 codes(const Block& block, int run) { return layered<4>(block, 16, run); }
+};
+
+struct q5_k : q5_k_sizes, WithSixBitScales {
+    OF_BLOCK uint32 codes(const Block& block, int run) {
+        return layered<4>(block, 48, run) | layered<1>(block, 16, run, 4);
+    }
+};
+
+// Low nibbles, in layers of 64 bytes; top bits; an int8 factor for each run; a float16 scale.
+struct q6_k : q6_k_sizes, Unpacker {
+    static constexpr float32 UNIT = 1.0f / 4;
+    static constexpr int FACTOR_RUNS = 1;
+
+    OF_BLOCK float32 scale(const Block& block) { return block.half(208); }
+    OF_BLOCK int factor(const Block& block, int run) { return signed_byte_of(block.word(192 + (run & -4)), run % 4); }
+    OF_BLOCK uint32 codes(const Block& block, int run) {
+        return centered(field<4>(block.four(run / 8 * 64 + run % 4 * RUN), run & 4, 2) | layered<2>(block, 128, run, 6));
+    }
+};
+
+struct iq4_nl : iq4_nl_sizes, Unpacker {
+    OF_BLOCK uint32 codes(const Block& block, int run) { return nonlinear_codes(block.four(2), run); }
+};
+
+// A float16 scale; the top bits and then the low nibbles of a six-bit factor for each 32 values; IQ4_NL's codes.
+struct iq4_xs : iq4_xs_sizes, Unpacker {
+    static constexpr int FACTOR_RUNS = 2;
+
+    OF_BLOCK int factor(const Block& block, int run) {
+        return int(block.word(4) >> run / 2 * 4 & 15 | block.word(0) >> 12 + run / 2 * 2 & 48) - 32;
+    }
+    OF_BLOCK uint32 codes(const Block& block, int run) { return nonlinear_codes(block.four(8 + run / 2 * RUN), run % 2); }
+};
+
+// An exponent, then nibbles that stand for 0, 1, 2, 3, 4, 6, 8, 12 and their negatives, in units of 2^(exponent - 128).
+struct mxfp4 : mxfp4_sizes, Unpacker {
+    static INLINE float32 scale_for(uint32 exponent) {
+        return __uint_as_float(exponent < 2 ? 1 << 21 + exponent : exponent - 1 << 23);
+    }
+    static INLINE uint32 codes_for(uint32 bytes, bool is_high) {
+        return looked_up(0x0C08060403020100, 0xF4F8FAFCFDFEFF00, bytes, is_high);
+    }
+    OF_BLOCK float32 scale(const Block& block) { return scale_for(block.byte(0)); }
+    OF_BLOCK uint32 codes(const Block& block, int run) { return codes_for(block.four(1), run); }
+};
 } // namespace Format
+
+// This thread's four values of a run. Each product is exact, so only the last sum rounds.
+template <typename FORMAT, typename Block> INLINE float4 unpacked(const Block& block, int run) {
+    float32 scale = FORMAT::scale(block) * FORMAT::UNIT, offset = -0.0f;
+    if constexpr (FORMAT::FACTOR_RUNS > 0) scale *= FORMAT::factor(block, run);
+    if constexpr (FORMAT::HAS_OFFSETS) offset = FORMAT::offset_scale(block) * byte_of(FORMAT::offsets(block, run), 0);
+    // A byte becomes the low bits of the float 2^23, which is several times faster than a conversion.
+    const uint32 raised = centered(FORMAT::codes(block, run));
+    const auto value = [&](int i) {
+        return fmaf(__uint_as_float(__byte_perm(raised, 0x4B000000, 0x7440 + i)) - (0x1p23f + 128), scale, offset);
+    };
+    return {value(0), value(1), value(2), value(3)};
+}

@@ -1,9 +1,35 @@
-// The tensor cores' instructions for half types, in inline PTX: a warp's from sm_80 on, and a warp group's on sm_90a.
+// The tensor cores' instructions, in inline PTX: for int8 on every card, for half types a warp's from sm_80 on, and a
+// warp group's on sm_90a.
 //
 // Of each 16 x 8 piece of a result a lane holds row lane / 4 and the row 8 below it, at two columns from lane % 4 * 2
 // on.
 #pragma once
 #include "types.cuh"
+
+// c += a b for 16 x 16 and 16 x 8 int8. A lane has four adjacent values of a's two rows, and of b's column lane / 4.
+INLINE void multiply_add_bytes(int (&c)[4], uint32 upper, uint32 lower, uint32 b) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(upper), "r"(lower), "r"(b));
+#else
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%4}, {%6}, {%0,%1};"
+        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%2,%3}, {%5}, {%6}, {%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(upper), "r"(lower), "r"(b));
+#endif
+}
+
+// Two of those in one.
+INLINE void multiply_add_bytes(int (&c)[4], uint2 upper, uint2 lower, uint2 b) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y));
+#else
+    multiply_add_bytes(c, upper.x, lower.x, b.x), multiply_add_bytes(c, upper.y, lower.y, b.y);
+#endif
+}
 
 #if __CUDA_ARCH__ >= 800
 
@@ -82,16 +108,22 @@ template <typename T> INLINE void group_multiply_transposed(float32 (*c)[4], uin
     IN_TYPE(T, OF_SHARED);
 }
 
-template <typename T> INLINE void group_multiply_add(float32 (*c)[4], const Fragments& a, uint32 b) {
+// c = a times b or its transpose, plus c if `adds`.
+template <typename T, bool TRANSPOSED> INLINE void group_multiply(float32 (*c)[4], const Fragments& a, uint64 descriptor, bool adds) {
 #define OF_REGISTERS(TYPES)                                                                                            \
-    asm volatile(WGMMA(TYPES) "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;" : PIECES(c) : LEFT(a), "l"(descriptor_of(b)))
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0;" WGMMA(TYPES) "{%32,%33,%34,%35}, %36, p, 1, 1, %38;}" : PIECES(c) : LEFT(a), "l"(descriptor), "r"(int(adds)), "n"(int(!TRANSPOSED)))
     IN_TYPE(T, OF_REGISTERS);
 }
 
 // Keeps the compiler from moving a use of these registers across a fence or a wait.
 template <int N> INLINE void pin(float32 (&c)[N][4]) {
 #pragma unroll
-    for (auto& piece : c) asm volatile("" : PIECE(piece)::"memory");
+    for (int i = 0; i < N; ++i) asm volatile("" : PIECE(c[i])::"memory");
+}
+
+template <int N> INLINE void pin(Fragments (&a)[N]) {
+#pragma unroll
+    for (auto& [pair] : a) asm volatile("" : "+r"(pair[0]), "+r"(pair[1]), "+r"(pair[2]), "+r"(pair[3]));
 }
 
 #endif

@@ -1,17 +1,12 @@
 // Half-type tiles in shared memory, and their products by a group of four warps. Each warp has 16 of a result's 64
 // rows.
 #pragma once
+#include "async_copies.cuh"
 #include "tensor_cores.cuh"
 
 constexpr int TILE_ALIGNMENT = 1024;
 
 #if __CUDA_ARCH__ >= 800
-
-// Start to copy 16 bytes to a shared address, or to write zeros there.
-INLINE void copy_async(uint32 to, const void* from, bool is_wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_wanted ? 16 : 0)
-                 : "memory");
-}
 
 // Stored as slabs of 64 columns. Within a slab's row the 16-byte pieces are swizzled, as a warp group's products
 // expect, which also puts eight rows of one column in different banks.
@@ -21,7 +16,7 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
 
     // The swizzle repeats every 1,024 bytes, so tiles start at a multiple of that.
     static INLINE Tile first_in(void* shared) {
-        return {uint32(__cvta_generic_to_shared(shared)) + (TILE_ALIGNMENT - 1) & -TILE_ALIGNMENT};
+        return {shared_address(shared) + (TILE_ALIGNMENT - 1) & -TILE_ALIGNMENT};
     }
     INLINE uint32 end() const { return start + BYTES; }
     INLINE uint32 address(uint32 row, uint32 column) const {
@@ -85,16 +80,14 @@ INLINE void start_adding_product(float32 (&c)[N / 8][4], const float32 (&a)[K / 
 #pragma unroll
     for (int k = 0; k < K; k += 16) left[k / 16] = rounded_left<T>(a[k / 8], a[k / 8 + 1]);
     if constexpr (HAS_WARP_GROUPS) {
-        pin(c);
-#pragma unroll
-        for (auto& [pair] : left) asm volatile("" : "+r"(pair[0]), "+r"(pair[1]), "+r"(pair[2]), "+r"(pair[3]));
+        pin(c), pin(left);
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     }
 #pragma unroll
     for (int k = 0; k < K; k += 16)
 #pragma unroll
         for (int n = 0; n < N; n += HAS_WARP_GROUPS ? 64 : 16) {
-            if constexpr (HAS_WARP_GROUPS) group_multiply_add<T>(c + n / 8, left[k / 16], b.address(k, n));
+            if constexpr (HAS_WARP_GROUPS) group_multiply<T, false>(c + n / 8, left[k / 16], descriptor_of(b.address(k, n)), true);
             else multiply_add<T>(c + n / 8, left[k / 16], b.as_right(k, n));
         }
     if constexpr (HAS_WARP_GROUPS) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
