@@ -59,14 +59,14 @@ def _row_pitch(format: QuantFormat, alignment: int) -> int:
     return (-(-(packed_bytes(format, _SLAB) + PACK_BYTES - alignment) // PACK_BYTES) | 1) * PACK_BYTES
 
 
-def in_int8(device, format, alignment, dtype, m, n, k, tokens, warps, rows=32, stages=2, tag=()):
+def in_int8(device, format, alignment, dtype, m, n, k, tokens, warps, rows=32, stages=2, tag=(), slots=0):
     slabs, tiles = -(-k // _SLAB), -(-m // tokens)
     rounded = slabs * _ROUNDED_SLAB_BYTES
     own = m * rounded if tokens < 8 else 0
     warp_bytes = stages * rows * _row_pitch(format, alignment)
     warps = min(warps, slabs, (device.shared_memory - own) // warp_bytes)
     warps = -(-slabs // -(-slabs // warps))
-    grid = grid_of(tiles * -(-n // rows), 32, warps, shared=warps * warp_bytes + own)
+    grid = grid_of(tiles * -(-n // rows), 32, warps, shared=max(warps * warp_bytes + own, 228 * 1024 // (slots + 1) if slots else 0))
     return Product(
         _bound(_INT8, (format, alignment, rows, tokens, *tag), grid, m=m, n=n, k=k, precision=dtype.precision),
         _bound(
@@ -85,6 +85,8 @@ def in_int8(device, format, alignment, dtype, m, n, k, tokens, warps, rows=32, s
 def in_half(device, format, alignment, dtype, m, n, k, tokens, tag=()):
     tiles, padded = -(-m // tokens), k + -k % _SLAB
     shared = 2 * _HALF_ROWS * _row_pitch(format, alignment) + 1024 + max(tokens, 128) * _SLAB * 2
+    if tiles * -(-n // _HALF_ROWS) <= device.processors:
+        shared = max(shared, device.shared_memory // 2 + 1024)
     grid = grid_of(tiles * -(-n // _HALF_ROWS), 32, _HALF_ROWS // 16, shared=shared)
     return Product(
         _bound(_HALF, (format, alignment, NAMES[dtype], tokens, *tag), grid, m=m, n=n, k=k),

@@ -6,7 +6,7 @@
 //     value = UNIT * scale(block) * factor(block, run) * code + offset_scale(block) * offset(block, run)
 //
 // where codes, factors and offsets are integers, so that a whole block can be multiplied in integers. Four threads
-// share a run: `codes` gives four int8 codes to each, and `offsets` gives the run's offset in all four bytes.
+// share a run, and `codes` gives four int8 codes to each. `offsets` gives those of four runs, from a multiple of 4 on.
 //
 // Where the block lies, and which four values a thread has, is the kernel's affair. At a byte offset, a block gives:
 //     four(at)    this thread's four of the 16 bytes there
@@ -21,9 +21,16 @@
 constexpr int RUN = 16;
 
 INLINE constexpr uint32 in_each_byte(uint32 byte) { return byte * 0x01010101; }
+// A constant that stays in a register. The compiler would otherwise write it afresh before most uses.
+INLINE uint32 held(uint32 constant) { return constant * blockDim.z; }
 INLINE uint32 spread_byte(uint32 word, int i) { return __byte_perm(word, 0, 0x1111 * i); }
 INLINE int byte_of(uint32 word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
-INLINE int signed_byte_of(uint32 word, int i) { return int(word << 24 - 8 * i) >> 24; }
+// `__byte_perm`, except that the top bit of a nibble asks for the byte's sign.
+INLINE uint32 permuted(uint32 low, uint32 high, uint32 nibbles) {
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(low), "r"(high), "r"(nibbles));
+    return low;
+}
+INLINE int signed_byte_of(uint32 word, int i) { return permuted(word, 0, 0x8880 + 0x1111 * i); }
 
 // In each byte, the WIDTH bits from bit `from` on, moved to bit `to`.
 template <int WIDTH> INLINE uint32 field(uint32 word, int from, int to = 0) {
@@ -32,15 +39,15 @@ template <int WIDTH> INLINE uint32 field(uint32 word, int from, int to = 0) {
 
 // Unsigned codes in the top bits of their bytes, less half their range. This costs one instruction where a
 // subtraction in each byte costs three, and UNIT takes the shift back.
-INLINE uint32 centered(uint32 top_bits) { return top_bits ^ in_each_byte(0x80); }
+INLINE uint32 centered(uint32 top_bits) { return top_bits ^ held(in_each_byte(0x80)); }
 
 // The entries of a table of 16 bytes for the low or the high nibbles of four bytes. A byte permutation looks up four
 // nibbles in eight entries, so both kinds of nibble go through each half of the table, and are sorted out last.
 INLINE uint32 looked_up(uint64 first_half, uint64 second_half, uint32 bytes, bool is_high) {
-    const uint32 entries = bytes & 0x77777777, halves = bytes >> 1 & 0x44444444 | 0x32103210;
+    const uint32 entries = bytes & 0x77777777, halves = bytes >> 1 & 0x44444444 | held(0x32103210);
     const auto of_two_bytes = [&](int shift) {
-        const auto in = [&](uint64 half) { return __byte_perm(half, half >> 32, entries >> shift); };
-        return __byte_perm(in(first_half), in(second_half), halves >> shift);
+        const auto in = [&](uint64 half) { return permuted(held(half), held(half >> 32), entries >> shift); };
+        return permuted(in(first_half), in(second_half), halves >> shift);
     };
     return __byte_perm(of_two_bytes(0), of_two_bytes(16), is_high ? 0x7531 : 0x6420);
 }
@@ -84,7 +91,7 @@ struct WithSixBitScales : Unpacker {
     }
     OF_BLOCK int factor(const Block& block, int run) { return byte_of(six_bits(block, 0, run), run / 2 % 4); }
     OF_BLOCK float32 offset_scale(const Block& block) { return -block.half(2); }
-    OF_BLOCK uint32 offsets(const Block& block, int run) { return spread_byte(six_bits(block, 1, run), run / 2 % 4); }
+    OF_BLOCK uint32 offsets(const Block& block, int run) { return __byte_perm(six_bits(block, 1, run), 0, run & 4 ? 0x3322 : 0x1100); }
 };
 
 // In the K formats, 32 bytes hold a field of WIDTH bits for each of 256 / WIDTH values, the first 32 lowest.
@@ -134,7 +141,7 @@ struct q2_k : q2_k_sizes, Unpacker {
     }
     OF_BLOCK float32 offset_scale(const Block& block) { return -block.half(82); }
     OF_BLOCK uint32 offsets(const Block& block, int run) {
-        return spread_byte(field<4>(block.word(run & -4), 4), run % 4);
+        return field<4>(block.word(run & -4), 4);
     }
 };
 
@@ -146,9 +153,10 @@ struct q3_k : q3_k_sizes, Unpacker {
     OF_BLOCK float32 scale(const Block& block) { return block.half(108); }
     OF_BLOCK uint32 codes(const Block& block, int run) {
         const uint32 factors = field<4>(block.word(96 + (run & 4)), run / 8 * 4) | field<2>(block.word(104), run / 4 * 2, 4);
-        const uint32 negated = in_each_byte(4) - (layered<2>(block, 32, run) | layered<1>(block, 0, run, 2));
-        // With 128 added, each product lies within its byte, so the borrows between them cancel.
-        return centered(negated * (byte_of(factors, run % 4) - 32) + in_each_byte(128));
+        const uint32 codes = layered<2>(block, 32, run) | layered<1>(block, 0, run, 2);
+        // (4 - code) * (factor - 32) + 128, which lies within each byte, so the borrows between them cancel.
+        const int negated = signed_byte_of(centered(in_each_byte(128 + 32) - factors), run % 4);
+        return centered(codes * negated + spread_byte(4 * factors, run % 4));
     }
 };
 
@@ -201,15 +209,20 @@ struct mxfp4 : mxfp4_sizes, Unpacker {
 };
 } // namespace Format
 
-// This thread's four values of a run. Each product is exact, so only the last sum rounds.
-template <typename FORMAT, typename Block> INLINE float4 unpacked(const Block& block, int run) {
-    float32 scale = FORMAT::scale(block) * FORMAT::UNIT, offset = -0.0f;
-    if constexpr (FORMAT::FACTOR_RUNS > 0) scale *= FORMAT::factor(block, run);
-    if constexpr (FORMAT::HAS_OFFSETS) offset = FORMAT::offset_scale(block) * byte_of(FORMAT::offsets(block, run), 0);
+// A thread's four values of a run. Each product is exact, so only the last sum rounds.
+struct Four {
+    uint32 unsigned_codes;
+    float32 scale, offset;
+
     // A byte becomes the low bits of the float 2^23, which is several times faster than a conversion.
-    const uint32 raised = centered(FORMAT::codes(block, run));
-    const auto value = [&](int i) {
-        return fmaf(__uint_as_float(__byte_perm(raised, 0x4B000000, 0x7440 + i)) - (0x1p23f + 128), scale, offset);
-    };
-    return {value(0), value(1), value(2), value(3)};
+    INLINE float32 operator[](int i) const {
+        return fmaf(__uint_as_float(__byte_perm(unsigned_codes, 0x4B000000, 0x7440 + i)) - (0x1p23f + 128), scale, offset);
+    }
+};
+
+template <typename FORMAT, typename Block> INLINE Four unpacked(const Block& block, int run) {
+    Four four{centered(FORMAT::codes(block, run)), FORMAT::scale(block) * FORMAT::UNIT, -0.0f};
+    if constexpr (FORMAT::FACTOR_RUNS > 0) four.scale *= FORMAT::factor(block, run);
+    if constexpr (FORMAT::HAS_OFFSETS) four.offset = FORMAT::offset_scale(block) * byte_of(FORMAT::offsets(block, run & -4), run % 4);
+    return four;
 }

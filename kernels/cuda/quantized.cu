@@ -37,11 +37,8 @@ __global__ void __launch_bounds__(BLOCK) dequantize(T* dst, const uint8* src, in
     if (first >= count) return;
     const int j = uint32(first) % FORMAT::VALUES;
     const uint8* block = src + uint64(first) / FORMAT::VALUES * FORMAT::BYTES;
-    const float4 low = unpacked<FORMAT>(BlockInMemory{block, j % RUN & -4}, j / RUN);
-    // A window of a half type has four values more, and one of float64 has only two.
-    const float4 high = N > 4 ? unpacked<FORMAT>(BlockInMemory{block, j % RUN + 4}, j / RUN) : low;
-    const bool is_late = N < 4 && j % 4;
-    const float32 all[] = {is_late ? low.z : low.x, is_late ? low.w : low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    const auto values = Pack<T>::from([&](int i) { return all[i]; });
+    // A window of a half type has twice four values, and one of float64 only two of them.
+    const Four fours[] = {unpacked<FORMAT>(BlockInMemory{block, j % RUN & -4}, j / RUN), unpacked<FORMAT>(BlockInMemory{block, j % RUN + 4}, j / RUN)};
+    const auto values = Pack<T>::from([&](int i) { return fours[i / 4][N < 4 ? j % 4 + i : i % 4]; });
     Window<N>(first, count).store(dst, values);
 }

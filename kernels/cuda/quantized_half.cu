@@ -5,6 +5,12 @@
 #include "slabs.cuh"
 #include "tiles.cuh"
 
+#ifndef X_BATCH
+#define X_BATCH 1
+#endif
+#ifndef X_PENDING
+#define X_PENDING 1
+#endif
 constexpr int HALF_ROWS = 128, DEPTH = 64, SLAB_STAGES = 2;
 
 // Cut the activations into tiles of `tile_tokens` by DEPTH, each as it will lie in shared memory, with zeros up to
@@ -28,13 +34,26 @@ __global__ void __launch_bounds__(BLOCK) tile_activations(T* dst, const T* src, 
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// A run of a slab as a warp's left operand, from the first blocks of the lane's two rows.
-template <typename FORMAT, typename T, typename Block> INLINE Fragments unpacked_left(Block upper, Block lower, int run) {
-    constexpr int RUNS = FORMAT::VALUES / RUN;
-    upper.start = lower.start = run / RUNS * FORMAT::BYTES;
-    const float4 a = unpacked<FORMAT>(upper, run % RUNS), b = unpacked<FORMAT>(lower, run % RUNS);
-    return {{half_pair<T>(a.x, a.y), half_pair<T>(b.x, b.y), half_pair<T>(a.z, a.w), half_pair<T>(b.z, b.w)}};
-}
+// A lane's weights for one tile of activations.
+struct Weights {
+    Four upper[DEPTH / RUN], lower[DEPTH / RUN];
+
+    // From the first blocks of the lane's two rows in a slab.
+    template <typename FORMAT, typename Block> INLINE void load(Block upper_row, Block lower_row, int step) {
+        constexpr int RUNS = FORMAT::VALUES / RUN;
+#pragma unroll
+        for (int i = 0; i < DEPTH / RUN; ++i) {
+            const int run = step * DEPTH / RUN + i;
+            upper_row.start = lower_row.start = run / RUNS * FORMAT::BYTES;
+            upper[i] = unpacked<FORMAT>(upper_row, run % RUNS), lower[i] = unpacked<FORMAT>(lower_row, run % RUNS);
+        }
+    }
+
+    template <typename T> INLINE Fragments as_left(int run) const {
+        const Four a = upper[run], b = lower[run];
+        return {{half_pair<T>(a[0], a[1]), half_pair<T>(b[0], b[1]), half_pair<T>(a[2], a[3]), half_pair<T>(b[2], b[3])}};
+    }
+};
 
 // The tiles of activations that a block has in shared memory. One thread refills each, once all warps are done with it.
 template <int TILE_BYTES, int STAGES> struct TileRing {
@@ -92,7 +111,6 @@ __global__ void __launch_bounds__(2 * HALF_ROWS, TOKENS > 128 ? 1 : 2)
     for (int tile = 0; refills && tile < AHEAD; ++tile) tiles.fetch(tile);
 
     float32 totals[TOKENS / 8][4];
-    Fragments left[2][DEPTH / RUN];
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab) {
         wait_for_copies<0>(), __syncwarp();
@@ -102,23 +120,29 @@ __global__ void __launch_bounds__(2 * HALF_ROWS, TOKENS > 128 ? 1 : 2)
 #pragma unroll
         for (int step = 0; step < STEPS; ++step) {
             const uint32 tile = slab * STEPS + step;
-#pragma unroll
-            for (int run = 0; run < DEPTH / RUN; ++run)
-                left[step % 2][run] = unpacked_left<FORMAT, T>(upper, lower, step * DEPTH / RUN + run);
-            pin(left[step % 2]);
-            tiles.filled(tile).wait(tile / STAGES);
+            const auto refill = [&] {
+                if (threadIdx.x == 0 && tile > 0) tiles.emptied(tile - 1).arrive();
+                if (threadIdx.x == 0 && threadIdx.y == tile % WARPS) tiles.fetch(tile + AHEAD);
+                __syncwarp();
+            };
+            Weights weights;
+            weights.load<FORMAT>(upper, lower, step);
             const uint64 right = descriptor_of(tiles.address(tile));
-            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-            for (int run = 0; run < DEPTH / RUN; ++run)
+            for (int run = 0; run < DEPTH / RUN; run += X_BATCH) {
+                Fragments left[X_BATCH];
 #pragma unroll
-                for (int token = 0; token < TOKENS; token += 64)
-                    group_multiply<T, true>(totals + token / 8, left[step % 2][run], right + (token * DEPTH + run * RUN) / 8, tile + run > 0);
-            asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-            if (refills) tiles.fetch(tile + AHEAD);
-            __syncwarp();
-            asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-            if (threadIdx.x == 0 && tile > 0) tiles.emptied(tile - 1).arrive();
+                for (int i = 0; i < X_BATCH; ++i) left[i] = weights.as_left<T>(run + i);
+                pin(left);
+                if (run == 0) tiles.filled(tile).wait(tile / STAGES);
+                if (run == 2) refill();
+                asm volatile("wgmma.fence.sync.aligned;");
+#pragma unroll
+                for (int i = 0; i < X_BATCH; ++i) group_multiply<T, TOKENS, true>(totals, left[i], right + (run + i) * RUN / 8, tile + run + i > 0);
+                asm volatile("wgmma.commit_group.sync.aligned;");
+                asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(X_PENDING));
+                if (X_BATCH == 4) refill();
+            }
         }
     }
     wait_for_products<0>(totals);

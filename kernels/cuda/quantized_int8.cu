@@ -38,6 +38,8 @@ template <typename FORMAT, typename T> INLINE void round_own_slabs(Rounded round
 template <typename FORMAT, int ALIGNMENT, int ROWS, int TOKENS> struct Totals {
     static constexpr int DOWN = ROWS / 16, ACROSS = (TOKENS + 7) / 8, SPREAD = TOKENS < 8 ? 2 : 1;
     using Weight = Slabs<FORMAT, ALIGNMENT, ROWS>;
+    using Block = StagedBlock<ALIGNMENT>;
+    static constexpr float32 UNIT = FORMAT::UNIT * (FORMAT::VALUES < SLAB ? 0x1p23f : 1);
     float32 pieces[DOWN][ACROSS][4] = {};
 
     static INLINE int row_of(int down, int i) { return 16 * down + 8 * (i / 2) + threadIdx.x / 4; }
@@ -45,7 +47,6 @@ template <typename FORMAT, int ALIGNMENT, int ROWS, int TOKENS> struct Totals {
     static INLINE int token(Rounded x, int column) { return SPREAD > 1 ? min(column / SPREAD, x.tokens - 1) : column; }
 
     // The products of 32 values from `run` on, each times its factor.
-    template <typename Block>
     static INLINE void add_codes(int (&sums)[ACROSS][4], const Block (&rows)[2], int run, const uint2 (&x)[ACROSS]) {
         const uint2 upper{FORMAT::codes(rows[0], run), FORMAT::codes(rows[0], run + 1)},
             lower{FORMAT::codes(rows[1], run), FORMAT::codes(rows[1], run + 1)};
@@ -70,51 +71,86 @@ template <typename FORMAT, int ALIGNMENT, int ROWS, int TOKENS> struct Totals {
         }
     }
 
-    template <typename Block>
-    static INLINE void add_offsets(int (&sums)[ACROSS][4], const Block (&rows)[2], int run, const uint2 (&x)[ACROSS]) {
-        const uint2 upper{FORMAT::offsets(rows[0], run), FORMAT::offsets(rows[0], run + 1)},
-            lower{FORMAT::offsets(rows[1], run), FORMAT::offsets(rows[1], run + 1)};
-#pragma unroll
-        for (int across = 0; across < ACROSS; ++across) multiply_add_bytes(sums[across], upper, lower, x[across]);
-    }
-
-    INLINE void add_slab(const Weight& weight, const uint8* stage, int slab, Rounded x) {
-        constexpr int RUNS = FORMAT::VALUES / RUN;
+    // Blocks of 32 values. Most of the time goes into scaling their sums, so those start at the bits of the float 1.5,
+    // and end as 1.5 + sum / 2^23 with no conversion.
+    INLINE void add_small_blocks(Block (&blocks)[DOWN][2], int slab, Rounded x) {
         uint4 four_runs[ACROSS];
         Pack<float32, 2> steps[ACROSS][2];
-        StagedBlock<ALIGNMENT> blocks[DOWN][2];
-#pragma unroll
-        for (int i = 0; i < 2 * DOWN; ++i) blocks[i / 2][i % 2] = weight.staged(stage, row_of(i / 2, i % 2 * 2), slab);
 #pragma unroll
         for (int number = 0; number < Weight::BLOCKS; ++number) {
-            int sums[DOWN][ACROSS][4] = {}, offsets[DOWN][ACROSS][4] = {};
+            uint2 codes[ACROSS];
+            load_codes(codes, four_runs, x, slab, 2 * number);
+            int sums[DOWN][ACROSS][4], of_codes[ACROSS][4];
 #pragma unroll
-            for (int run = 0; run < RUNS; run += 2) {
-                const int in_slab = number * RUNS + run;
-                uint2 codes[ACROSS];
+            for (int i = 0; i < 4 * ACROSS; ++i) of_codes[i / 4][i % 4] = held(0x3FC00000);
 #pragma unroll
-                for (int across = 0; across < ACROSS; ++across) {
-                    uint4& four = four_runs[across];
-                    if (in_slab % 4 == 0) four = x.codes(slab, token(x, 8 * across + threadIdx.x / 4), in_slab);
-                    codes[across] = in_slab % 4 ? uint2{four.z, four.w} : uint2{four.x, four.y};
-                }
-#pragma unroll
-                for (int down = 0; down < DOWN; ++down) {
-                    add_codes(sums[down], blocks[down], run, codes);
-                    if constexpr (FORMAT::HAS_OFFSETS) add_offsets(offsets[down], blocks[down], run, codes);
-                }
+            for (int down = 0; down < DOWN; ++down) {
+                memcpy(sums[down], of_codes, sizeof(of_codes));
+                add_codes(sums[down], blocks[down], 0, codes);
             }
+            const uint2 ones{held(in_each_byte(1)), held(in_each_byte(1))};
+#pragma unroll
+            for (int across = 0; across < ACROSS; ++across) multiply_add_bytes(of_codes[across], ones, ones, codes[across]);
             for_each([&](int down, int across, int i) {
-                const auto& block = blocks[down][i / 2];
-                float32 sum = FORMAT::scale(block) * sums[down][across][i];
-                if constexpr (FORMAT::HAS_OFFSETS) sum += FORMAT::offset_scale(block) * offsets[down][across][i];
                 auto& two = steps[across][i % 2];
                 if (down + i / 2 + number % 2 == 0) two = load_aligned<2>(x.steps(slab, token(x, column_of(across, i))) + number);
-                pieces[down][across][i] += sum * two[number % 2];
+                const float32 step = two[number % 2];
+                const auto in_steps = [&](int sum) { return fmaf(__int_as_float(sum), step, -1.5f * step); };
+                float32& total = pieces[down][across][i];
+                total += FORMAT::scale(blocks[down][i / 2]) * in_steps(sums[down][across][i]);
+                if constexpr (FORMAT::HAS_OFFSETS) total += FORMAT::offset_scale(blocks[down][i / 2]) * in_steps(of_codes[across][i % 2]);
             });
 #pragma unroll
             for (auto& [upper, lower] : blocks) upper.start = lower.start += FORMAT::BYTES;
         }
+    }
+
+    // One block of 256 values, all of it in integers. Its offsets take one product with the sums of the runs.
+    INLINE void add_large_blocks(const Block (&blocks)[DOWN][2], int slab, Rounded x) {
+        uint4 four_runs[ACROSS];
+        int sums[DOWN][ACROSS][4] = {}, offsets[4];
+#pragma unroll
+        for (int run = 0; run < SLAB / RUN; run += 2) {
+            uint2 codes[ACROSS];
+            load_codes(codes, four_runs, x, slab, run);
+#pragma unroll
+            for (int down = 0; down < DOWN; ++down) add_codes(sums[down], blocks[down], run, codes);
+        }
+        for_each([&](int down, int across, int i) {
+            const auto& rows = blocks[down];
+            float32 sum = FORMAT::scale(rows[i / 2]) * sums[down][across][i];
+            if constexpr (FORMAT::HAS_OFFSETS) {
+                if (const int run = threadIdx.x % 4 * 4; i == 0) {
+                    const uint32 upper = FORMAT::offsets(rows[0], run), lower = FORMAT::offsets(rows[1], run);
+                    const uint32* of_runs = reinterpret_cast<const uint32*>(x.sums(slab, token(x, 8 * across + threadIdx.x / 4)) + run);
+                    offsets[0] = offsets[1] = offsets[2] = offsets[3] = 0;
+                    multiply_add_bytes(offsets, upper, lower, of_runs[0]);
+#pragma unroll
+                    for (int& each : offsets) each *= 128;
+                    multiply_add_bytes(offsets, upper, lower, of_runs[4]);
+                }
+                sum += FORMAT::offset_scale(rows[i / 2]) * offsets[i];
+            }
+            pieces[down][across][i] += sum * *x.steps(slab, token(x, column_of(across, i)));
+        });
+    }
+
+    // This lane's codes of 32 values from `run` on. Every other call loads for the next one too.
+    static INLINE void load_codes(uint2 (&codes)[ACROSS], uint4 (&four_runs)[ACROSS], Rounded x, int slab, int run) {
+#pragma unroll
+        for (int across = 0; across < ACROSS; ++across) {
+            uint4& four = four_runs[across];
+            if (run % 4 == 0) four = x.codes(slab, token(x, 8 * across + threadIdx.x / 4), run);
+            codes[across] = run % 4 ? uint2{four.z, four.w} : uint2{four.x, four.y};
+        }
+    }
+
+    INLINE void add_slab(const Weight& weight, const uint8* stage, int slab, Rounded x) {
+        Block blocks[DOWN][2];
+#pragma unroll
+        for (int i = 0; i < 2 * DOWN; ++i) blocks[i / 2][i % 2] = weight.staged(stage, row_of(i / 2, i % 2 * 2), slab);
+        if constexpr (FORMAT::VALUES < SLAB) add_small_blocks(blocks, slab, x);
+        else add_large_blocks(blocks, slab, x);
     }
 
     template <typename F> static INLINE void for_each(F visit) {
@@ -158,27 +194,31 @@ __global__ void __launch_bounds__(X_BOUNDS) int8_product(
         end_group_of_copies();
     };
 
+#ifdef X_TRACE
+#define MARK(i) if (threadIdx.x + threadIdx.y == 0) { uint64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); if (i == 7) { uint32 s; asm volatile("mov.u32 %0, %%smid;" : "=r"(s)); t = s; } ((uint64*)is_settled)[blockIdx.x * 8 + i] = t; }
+#else
+#define MARK(i)
+#endif
+    MARK(7) MARK(0)
     if (!is_settled) wait_for_previous();
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage) fetch(stage, threadIdx.y + stage * warps);
     wait_for_previous();
+    MARK(1)
     const Rounded x = TOKENS < 8 ? Rounded{shared + warps * WARP_BYTES, uint32(m)} : tile_of(src, tile, slabs, TOKENS);
     if constexpr (TOKENS < 8) as_floats(src, precision, [&](auto floats) { round_own_slabs<FORMAT>(x, floats, k); });
+    MARK(2)
     Totals<FORMAT, ALIGNMENT, ROWS, TOKENS> totals;
 #pragma unroll 1
     for (int slab = threadIdx.y, stage = 0; slab < slabs; slab += warps, stage = (stage + 1) % STAGES) {
-#ifdef X_PREFETCH
-        if (TOKENS >= 8)
-#pragma unroll
-            for (int at = 0; at < SLAB_PIECES * TOKENS * PIECE_BYTES; at += 32 * X_PREFETCH)
-                if (at + threadIdx.x * X_PREFETCH < SLAB_PIECES * TOKENS * PIECE_BYTES)
-                    asm volatile("prefetch.global.L1 [%0];" ::"l"(x.piece(slab, 0, 0) + at + threadIdx.x * X_PREFETCH));
-#endif
         wait_for_copies<STAGES - 1>(), __syncwarp();
+        if (slab == 0) { MARK(3) }
         totals.add_slab(rows, stages + stage * Weight::BYTES, slab, x);
         __syncwarp();
         fetch(stage, slab + STAGES * warps);
+        if (slab == 0) { MARK(4) }
     }
+    MARK(5)
 
     // With this pitch, the lanes' elements fall in different banks.
     constexpr int PITCH = ROWS + 4;
@@ -196,6 +236,7 @@ __global__ void __launch_bounds__(X_BOUNDS) int8_product(
         float32 sum = 0;
         for (int warp = 0; warp < warps; ++warp) sum += total_of(warp, i / ROWS, i % ROWS);
         const int64 token = tile * TOKENS + i / ROWS, row = top + i % ROWS;
-        if (row < n) as_floats(dst, precision, [&](auto* floats) { store_converted(floats + token * n + row, sum * FORMAT::UNIT); });
+        if (row < n) as_floats(dst, precision, [&](auto* floats) { store_converted(floats + token * n + row, sum * totals.UNIT); });
     }
+    MARK(6)
 }

@@ -17,7 +17,7 @@ template <typename F> INLINE void as_floats(const void* pointer, int precision, 
 template <typename T> INLINE void store_converted(T* to, float32 value) { *to = convert<T>(value); }
 
 // A slab of one token has four pieces of codes, each with a word from four runs for each of four lanes, and a fifth
-// piece with the steps of its blocks. The same piece of all tokens lies together.
+// piece with the steps of its blocks, then the high and the low bytes of the sum of each run. The same piece of all tokens lies together.
 constexpr int PIECE_BYTES = 64, SLAB_PIECES = 5;
 
 struct Rounded {
@@ -32,6 +32,7 @@ struct Rounded {
         return reinterpret_cast<const uint4*>(piece(slab, run / 4, token))[threadIdx.x % 4];
     }
     INLINE float32* steps(int slab, int token) const { return reinterpret_cast<float32*>(piece(slab, SLAB_PIECES - 1, token)); }
+    INLINE uint8* sums(int slab, int token) const { return piece(slab, SLAB_PIECES - 1, token) + 32; }
 };
 
 // In memory the tokens come in tiles, so that a product finds every piece at a constant offset.
@@ -66,6 +67,12 @@ template <typename T> struct Eighth {
         words[0] = codes.word[0], words[4] = codes.word[1];
         // Beside an infinity the codes mean nothing, and their product could have either sign.
         const float32 nan_if_infinite = magnitude - magnitude;
-        if (lane % 4 == 0) rounded.steps(slab, token)[lane / 4] = magnitude * (1.0f / 127) + nan_if_infinite;
+        // With its last two bits clear, a step times 1.5 is exact.
+        const uint32 step = __float_as_uint(magnitude * (1.0f / 127) + nan_if_infinite) & ~3;
+        if (lane % 4 == 0) rounded.steps(slab, token)[lane / 4] = __uint_as_float(step);
+        if (values < SLAB) return;
+        int sum = __dp4a(int(codes.word[0]), 0x01010101, __dp4a(int(codes.word[1]), 0x01010101, 0));
+        sum += from_lane_xor(sum, 1);
+        rounded.sums(slab, token)[lane / 2 + lane % 2 * 16] = lane % 2 ? sum & 127 : sum >> 7;
     }
 };

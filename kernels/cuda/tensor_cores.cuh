@@ -94,25 +94,33 @@ template <typename T> INLINE void multiply_add(float32 (*c)[4], const Fragments&
 // memory: rows of 128 swizzled bytes, in groups of eight that lie 1,024 bytes apart.
 INLINE uint64 descriptor_of(uint32 address) { return 1ull << 62 | 64ull << 32 | 64 << 16 | address >> 4 & 0x3FFF; }
 
-#define PIECES(c) PIECE(c[0]), PIECE(c[1]), PIECE(c[2]), PIECE(c[3]), PIECE(c[4]), PIECE(c[5]), PIECE(c[6]), PIECE(c[7])
-#define WGMMA(TYPES)                                                                                                   \
-    "wgmma.mma_async.sync.aligned.m64n64k16" TYPES " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"          \
-    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+#define PIECES_64(c) PIECE(c[0]), PIECE(c[1]), PIECE(c[2]), PIECE(c[3]), PIECE(c[4]), PIECE(c[5]), PIECE(c[6]), PIECE(c[7])
+#define PIECES_128(c) PIECES_64(c), PIECES_64((c + 8))
+#define PIECES_256(c) PIECES_128(c), PIECES_128((c + 16))
+#define TEN(n) "%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9,"
+#define RESULT_64 TEN() TEN(1) TEN(2) "%30,%31"
+#define RESULT_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
+#define RESULT_256 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127"
+#define WGMMA(N, TYPES, ADDS) "{.reg .pred p; setp.ne.b32 p, %" #ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16" TYPES " {" RESULT_##N "}, "
 
 // c = a times the transpose of b, plus c if `adds`.
 template <typename T> INLINE void group_multiply_transposed(float32 (*c)[4], uint32 a, uint32 b, bool adds) {
 #define OF_SHARED(TYPES)                                                                                               \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %34, 0;" WGMMA(TYPES) "%32, %33, p, 1, 1, 0, 0;}"                      \
-                 : PIECES(c)                                                                                           \
+    asm volatile(WGMMA(64, TYPES, 34) "%32, %33, p, 1, 1, 0, 0;}"                      \
+                 : PIECES_64(c)                                                                                           \
                  : "l"(descriptor_of(a)), "l"(descriptor_of(b)), "r"(int(adds)))
     IN_TYPE(T, OF_SHARED);
 }
 
-// c = a times b or its transpose, plus c if `adds`.
-template <typename T, bool TRANSPOSED> INLINE void group_multiply(float32 (*c)[4], const Fragments& a, uint64 descriptor, bool adds) {
-#define OF_REGISTERS(TYPES)                                                                                            \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0;" WGMMA(TYPES) "{%32,%33,%34,%35}, %36, p, 1, 1, %38;}" : PIECES(c) : LEFT(a), "l"(descriptor), "r"(int(adds)), "n"(int(!TRANSPOSED)))
-    IN_TYPE(T, OF_REGISTERS);
+// c = a times N columns of b or of its transpose, plus c if `adds`.
+template <typename T, int N, bool TRANSPOSED> INLINE void group_multiply(float32 (*c)[4], const Fragments& a, uint64 descriptor, bool adds) {
+#define OF_REGISTERS(N, TYPES, ADDS, OPERANDS) asm volatile(WGMMA(N, TYPES, ADDS) OPERANDS : PIECES_##N(c) : "r"(int(adds)), LEFT(a), "l"(descriptor), "n"(int(!TRANSPOSED)))
+#define OF_64(TYPES) OF_REGISTERS(64, TYPES, 32, "{%33,%34,%35,%36}, %37, p, 1, 1, %38;}")
+#define OF_128(TYPES) OF_REGISTERS(128, TYPES, 64, "{%65,%66,%67,%68}, %69, p, 1, 1, %70;}")
+#define OF_256(TYPES) OF_REGISTERS(256, TYPES, 128, "{%129,%130,%131,%132}, %133, p, 1, 1, %134;}")
+    if constexpr (N == 64) { IN_TYPE(T, OF_64); }
+    if constexpr (N == 128) { IN_TYPE(T, OF_128); }
+    if constexpr (N == 256) { IN_TYPE(T, OF_256); }
 }
 
 // Keeps the compiler from moving a use of these registers across a fence or a wait.
