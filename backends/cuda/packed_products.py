@@ -15,7 +15,7 @@ from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_
 from xnpy.core.layout import CACHE_SIZE
 
 _SLAB: Final = constant("slabs.cuh", "SLAB")
-_ROUNDED_SLAB_BYTES: Final = constant("rounding.cuh", "PIECE_BYTES") * constant("rounding.cuh", "SLAB_PIECES")
+_ROUNDED_SLAB_BYTES: Final = constant("rounding.cuh", "ROUNDED_BYTES")
 _HALF_ROWS: Final = constant("quantized_half.cu", "HALF_ROWS")
 
 
@@ -24,17 +24,27 @@ def _alignments(format: QuantFormat) -> tuple[int, int]:
     return math.gcd(packed_bytes(format, _SLAB), PACK_BYTES), math.gcd(BLOCK_FORMATS[format].block_bytes, PACK_BYTES)
 
 
-def _for_every_format(*choices: tuple[str | int, ...]) -> list[Instance]:
-    return [rest for format in QUANT_FORMATS for rest in each([format], sorted({*_alignments(format)}), *choices)]
+def _row_pitch(format: QuantFormat, alignment: int) -> int:
+    """`Slabs::PITCH`"""
+    return (-(-(packed_bytes(format, _SLAB) + PACK_BYTES - alignment) // PACK_BYTES) | 1) * PACK_BYTES
 
 
-_ROUND: Final = Template("quantized_int8.cu", "round_activations", each(FLOATS))
+def _stages(format: QuantFormat, alignment: int, tokens: int) -> int:
+    return max((12_000 if tokens < 8 else 8000) // (16 * _row_pitch(format, alignment)), 2)
+
+
+_PLACED: Final = [(format, alignment) for format in QUANT_FORMATS for alignment in sorted({*_alignments(format)})]
+_ROUND: Final = Template("quantized_int8.cu", "round_activations", each((32, 256), FLOATS))
 _INT8: Final = Template(
-    "quantized_int8.cu", "int8_product", _for_every_format((32,), (4, 8, 16, 32)), scope="Format", shared_varies=True
+    "quantized_int8.cu",
+    "int8_product",
+    [(*placed, _stages(*placed, tokens), tokens) for placed in _PLACED for tokens in (4, 8, 16, 32)],
+    scope="Format",
+    shared_varies=True,
 )
 _TILE: Final = Template("quantized_half.cu", "tile_activations", [("uint16",)])
 _HALF: Final = Template(
-    "quantized_half.cu", "half_product", _for_every_format(("float16", "bfloat16"), (64, 128, 256)), scope="Format"
+    "quantized_half.cu", "half_product", each(_PLACED, ("float16", "bfloat16"), (128, 256)), scope="Format"
 )
 
 
@@ -54,39 +64,40 @@ def _bound(template: Template, instance: Instance, grid: Grid, **sizes: int) -> 
     return launch
 
 
-def _row_pitch(format: QuantFormat, alignment: int) -> int:
-    """`Slabs::PITCH`"""
-    return (-(-(packed_bytes(format, _SLAB) + PACK_BYTES - alignment) // PACK_BYTES) | 1) * PACK_BYTES
+def in_int8(device, format, alignment, dtype, m, n, k, tokens, stages=0, tag=(), most=16, slots=1):
+    slabs, tiles, strips = -(-k // _SLAB), -(-m // tokens), -(-n // 16)
+    stages = stages or _stages(format, alignment, tokens)
+    warp_bytes = stages * 16 * _row_pitch(format, alignment)
+    height = -(-strips // max(slots * device.processors // tiles, 1))
+    width = min(max(most // height, 1), slabs)
+    if height > most:
+        height = 8
 
+    def shared() -> int:
+        rounded = slabs * (m + (m == 3)) if tokens < 8 else 2 * width * tokens
+        return height * width * warp_bytes + rounded * _ROUNDED_SLAB_BYTES
 
-def in_int8(device, format, alignment, dtype, m, n, k, tokens, warps, rows=32, stages=2, tag=(), slots=0):
-    slabs, tiles = -(-k // _SLAB), -(-m // tokens)
-    rounded = slabs * _ROUNDED_SLAB_BYTES
-    own = m * rounded if tokens < 8 else 0
-    warp_bytes = stages * rows * _row_pitch(format, alignment)
-    warps = min(warps, slabs, (device.shared_memory - own) // warp_bytes)
-    warps = -(-slabs // -(-slabs // warps))
-    grid = grid_of(tiles * -(-n // rows), 32, warps, shared=max(warps * warp_bytes + own, 228 * 1024 // (slots + 1) if slots else 0))
+    while shared() > device.shared_memory - 1024:
+        width, height = (width - 1, height) if width > 1 else (1, height // 2)
+    width = -(-slabs // -(-slabs // width))
+    grid = grid_of(tiles * -(-strips // height), 32 * height, width, shared=shared())
     return Product(
-        _bound(_INT8, (format, alignment, rows, tokens, *tag), grid, m=m, n=n, k=k, precision=dtype.precision),
+        _bound(_INT8, (format, alignment, stages, tokens, *tag), grid, m=m, n=n, k=k, precision=dtype.precision),
         _bound(
             _ROUND,
-            (NAMES[dtype],),
+            (BLOCK_FORMATS[format].block_values, NAMES[dtype]),
             grid_for(tiles * tokens * slabs * 32),
             m=m,
             k=k,
-            block_values=BLOCK_FORMATS[format].block_values,
             tile_tokens=tokens,
         ),
-        0 if own else tiles * tokens * rounded,
+        0 if tokens < 8 else tiles * tokens * slabs * _ROUNDED_SLAB_BYTES,
     )
 
 
 def in_half(device, format, alignment, dtype, m, n, k, tokens, tag=()):
     tiles, padded = -(-m // tokens), k + -k % _SLAB
-    shared = 2 * _HALF_ROWS * _row_pitch(format, alignment) + 1024 + max(tokens, 128) * _SLAB * 2
-    if tiles * -(-n // _HALF_ROWS) <= device.processors:
-        shared = max(shared, device.shared_memory // 2 + 1024)
+    shared = 2 * _HALF_ROWS * _row_pitch(format, alignment) + 1024 + 256 * _SLAB * 2
     grid = grid_of(tiles * -(-n // _HALF_ROWS), 32, _HALF_ROWS // 16, shared=shared)
     return Product(
         _bound(_HALF, (format, alignment, NAMES[dtype], tokens, *tag), grid, m=m, n=n, k=k),
@@ -101,11 +112,9 @@ def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int,
     best, least = _alignments(format)
     is_misaligned = skew % least > 0
     alignment = least if math.gcd(0 if is_misaligned else skew, packed_bytes(format, k)) % best else best
-    if dtype.is_half and m > 32:
-        product = in_half(device, format, alignment, dtype, m, n, k, 64 if m <= 64 else 128 if m <= 128 else 256)
+    if dtype.is_half and m > 64:
+        product = in_half(device, format, alignment, dtype, m, n, k, 128 if m <= 128 else 256)
     else:
-        tokens = 4 if m <= 2 and m * k <= 32768 else 8 if m <= 8 else 16 if m <= 16 else 32
-        blocks = -(-m // tokens) * -(-n // 32)
-        most = 12 if tokens > 16 else 16
-        product = in_int8(device, format, alignment, dtype, m, n, k, tokens, max(most // -(-blocks // device.processors), 2))
+        tokens = 4 if m <= 4 and m * k <= 32768 else 8 if m <= 8 else 16 if m <= 16 else 32
+        product = in_int8(device, format, alignment, dtype, m, n, k, tokens)
     return product._replace(needs_aligned_weight=is_misaligned)

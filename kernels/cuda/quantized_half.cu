@@ -6,7 +6,7 @@
 #include "tiles.cuh"
 
 #ifndef X_BATCH
-#define X_BATCH 1
+#define X_BATCH 2
 #endif
 #ifndef X_PENDING
 #define X_PENDING 1
@@ -34,12 +34,30 @@ __global__ void __launch_bounds__(BLOCK) tile_activations(T* dst, const T* src, 
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// `Four` with an instruction less for each value, and an error far below a half type's. A code becomes part of a float
+// whose other bits stand for BASE, and the offset takes that away again. Codes beside an offset have only seven bits,
+// so they can lie higher, where less cancels.
+template <typename FORMAT> struct Nearly {
+    static constexpr float32 BASE = FORMAT::HAS_OFFSETS ? 128 : 32768 + 128;
+    uint32 codes;
+    float32 scale, offset;
+
+    INLINE void operator=(Four four) {
+        codes = FORMAT::HAS_OFFSETS ? centered(four.unsigned_codes) : four.unsigned_codes;
+        scale = four.scale, offset = fmaf(-BASE, scale, four.offset);
+    }
+    INLINE float32 operator[](int i) const {
+        const uint32 bits = FORMAT::HAS_OFFSETS ? __byte_perm(codes, 0x43000000, 0x7044 + 0x100 * i) : __byte_perm(codes, 0x47000000, 0x7404 + 0x10 * i);
+        return fmaf(__uint_as_float(bits), scale, offset);
+    }
+};
+
 // A lane's weights for one tile of activations.
-struct Weights {
-    Four upper[DEPTH / RUN], lower[DEPTH / RUN];
+template <typename FORMAT> struct Weights {
+    Nearly<FORMAT> upper[DEPTH / RUN], lower[DEPTH / RUN];
 
     // From the first blocks of the lane's two rows in a slab.
-    template <typename FORMAT, typename Block> INLINE void load(Block upper_row, Block lower_row, int step) {
+    template <typename Block> INLINE void load(Block upper_row, Block lower_row, int step) {
         constexpr int RUNS = FORMAT::VALUES / RUN;
 #pragma unroll
         for (int i = 0; i < DEPTH / RUN; ++i) {
@@ -50,7 +68,7 @@ struct Weights {
     }
 
     template <typename T> INLINE Fragments as_left(int run) const {
-        const Four a = upper[run], b = lower[run];
+        const auto a = upper[run], b = lower[run];
         return {{half_pair<T>(a[0], a[1]), half_pair<T>(b[0], b[1]), half_pair<T>(a[2], a[3]), half_pair<T>(b[2], b[3])}};
     }
 };
@@ -80,12 +98,12 @@ template <int TILE_BYTES, int STAGES> struct TileRing {
 // A block takes HALF_ROWS rows of the weight, 16 for each warp, and TOKENS tokens from `tile_activations`. It goes along
 // k a tile at a time: while one tile's products run, the weights for the next are unpacked.
 template <typename FORMAT, int ALIGNMENT, typename T, int TOKENS>
-__global__ void __launch_bounds__(2 * HALF_ROWS, TOKENS > 128 ? 1 : 2)
+__global__ void __launch_bounds__(2 * HALF_ROWS, 1)
     half_product(T* dst, const T* src, const uint8* weight, int64 m, int64 n, int64 k, int64 is_settled) {
     let_next_start();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    using Weight = Slabs<FORMAT, ALIGNMENT, 16>;
-    constexpr int WARPS = HALF_ROWS / 16, STEPS = SLAB / DEPTH, STAGES = TOKENS < 128 ? 8 : 4, AHEAD = STAGES - 2;
+    using Weight = Slabs<FORMAT, ALIGNMENT>;
+    constexpr int WARPS = HALF_ROWS / 16, STEPS = SLAB / DEPTH, STAGES = 1024 / TOKENS, AHEAD = STAGES - 2;
     constexpr int TILE_BYTES = TOKENS * DEPTH * sizeof(T);
     extern __shared__ __align__(16) uint8 shared[];
     __shared__ uint64 barriers[2 * STAGES];
@@ -115,8 +133,8 @@ __global__ void __launch_bounds__(2 * HALF_ROWS, TOKENS > 128 ? 1 : 2)
     for (int slab = 0; slab < slabs; ++slab) {
         wait_for_copies<0>(), __syncwarp();
         fetch(slab + 1);
-        const auto upper = rows.staged(stage_of(slab), threadIdx.x / 4, slab),
-                   lower = rows.staged(stage_of(slab), threadIdx.x / 4 + 8, slab);
+        const auto upper = rows.staged(stage_of(slab), threadIdx.x / 4 * 2, slab),
+                   lower = rows.staged(stage_of(slab), threadIdx.x / 4 * 2 + 1, slab);
 #pragma unroll
         for (int step = 0; step < STEPS; ++step) {
             const uint32 tile = slab * STEPS + step;
@@ -125,14 +143,14 @@ __global__ void __launch_bounds__(2 * HALF_ROWS, TOKENS > 128 ? 1 : 2)
                 if (threadIdx.x == 0 && threadIdx.y == tile % WARPS) tiles.fetch(tile + AHEAD);
                 __syncwarp();
             };
-            Weights weights;
-            weights.load<FORMAT>(upper, lower, step);
+            Weights<FORMAT> weights;
+            weights.load(upper, lower, step);
             const uint64 right = descriptor_of(tiles.address(tile));
 #pragma unroll
             for (int run = 0; run < DEPTH / RUN; run += X_BATCH) {
                 Fragments left[X_BATCH];
 #pragma unroll
-                for (int i = 0; i < X_BATCH; ++i) left[i] = weights.as_left<T>(run + i);
+                for (int i = 0; i < X_BATCH; ++i) left[i] = weights.template as_left<T>(run + i);
                 pin(left);
                 if (run == 0) tiles.filled(tile).wait(tile / STAGES);
                 if (run == 2) refill();
@@ -147,13 +165,19 @@ __global__ void __launch_bounds__(2 * HALF_ROWS, TOKENS > 128 ? 1 : 2)
     }
     wait_for_products<0>(totals);
 
-    const int64 row = top + threadIdx.x / 4, token = first + threadIdx.x % 4 * 2;
-    const int tokens = min(m - token, int64(TOKENS));
-    T* const to = dst + token * n + row;
+    const int64 row = top + threadIdx.x / 4 * 2, token = first + threadIdx.x % 4 * 2;
+    const int tokens = row < n ? min(m - token, int64(TOKENS)) : 0;
+    const bool is_in_pairs = (uint64(dst) / 2 | n) % 2 == 0;
+    T* to = dst + token * n + row;
 #pragma unroll
-    for (int piece = 0; piece < TOKENS / 8; ++piece)
+    for (int piece = 0; piece < TOKENS / 8; ++piece, to += 8 * n)
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-            if (8 * piece + i % 2 < tokens && row + i / 2 * 8 < n) to[(8 * piece + i % 2) * n + i / 2 * 8] = convert<T>(totals[piece][i]);
+        for (int i = 0; i < 2; ++i) {
+            const uint32 pair = half_pair<T>(totals[piece][i], totals[piece][i + 2]);
+            const bool is_wanted = 8 * piece + i < tokens;
+            if (is_wanted && is_in_pairs) *reinterpret_cast<uint32*>(to + i * n) = pair;
+            if (is_wanted && !is_in_pairs) to[i * n].bits = pair;
+            if (is_wanted && !is_in_pairs && row + 1 < n) to[i * n + 1].bits = pair >> 16;
+        }
 #endif
 }

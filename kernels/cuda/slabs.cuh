@@ -5,6 +5,8 @@
 
 constexpr int SLAB = 256;
 
+INLINE uint32 lane_number() { return threadIdx.x % 32; }
+
 // A block in shared memory, at byte `start` of a slab's row. That row begins `skew` bytes past `words`, which is a
 // multiple of ALIGNMENT below 4. A lane has four adjacent values of each run. Offsets must be constants.
 template <int ALIGNMENT> struct StagedBlock {
@@ -27,11 +29,11 @@ template <int ALIGNMENT> struct StagedBlock {
     }
 };
 
-// ROWS rows from `top` on, each of whose slabs starts at a multiple of ALIGNMENT bytes. Asynchronous copies move only
+// 16 rows from `top` on, each of whose slabs starts at a multiple of ALIGNMENT bytes. Asynchronous copies move only
 // aligned packs of 16 bytes, so in shared memory a row keeps its place within those.
-template <typename FORMAT, int ALIGNMENT, int ROWS> struct Slabs {
+template <typename FORMAT, int ALIGNMENT> struct Slabs {
     using Block = StagedBlock<ALIGNMENT>;
-    static constexpr int BLOCKS = SLAB / FORMAT::VALUES, ROW_BYTES = BLOCKS * FORMAT::BYTES;
+    static constexpr int ROWS = 16, ROW_BYTES = SLAB / FORMAT::VALUES * FORMAT::BYTES;
     static constexpr int PACKS = (ROW_BYTES + 16 - ALIGNMENT + 15) / 16;
     // An odd number of packs puts eight rows in different banks.
     static constexpr int PITCH = (PACKS | 1) * 16, BYTES = ROWS * PITCH;

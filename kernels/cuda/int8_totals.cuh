@@ -1,0 +1,114 @@
+// A warp's product of 16 packed rows with rounded activations, on the int8 tensor cores.
+#pragma once
+#include "rounding.cuh"
+#include "tensor_cores.cuh"
+
+// The results for TOKENS tokens, in pieces of 16 x 8 and in units of UNIT. Four tokens take only the even columns of
+// one piece, which halves the work that follows each product.
+template <typename FORMAT, int TOKENS> struct Int8Totals {
+    static constexpr int PIECES = (TOKENS + 7) / 8, SPREAD = TOKENS < 8 ? 2 : 1;
+    static constexpr float32 UNIT = FORMAT::UNIT * (FORMAT::VALUES < SLAB ? 0x1p23f : 1);
+    float32 pieces[PIECES][4] = {};
+
+    // The token of a lane's element i of a piece, and the one whose codes the lane brings.
+    static INLINE int token_of(int piece, int i) { return (8 * piece + threadIdx.x % 4 * 2 + i % 2) / SPREAD; }
+    static INLINE int own_token(int piece) { return (8 * piece + lane_number() / 4) / SPREAD; }
+
+    // `rows` are the first blocks of the lane's two rows.
+    template <typename Block> INLINE void add_slab(Block (&rows)[2], Rounded x) {
+        if constexpr (FORMAT::VALUES == SLAB) {
+            add_large_block(rows, x);
+        } else {
+#pragma unroll
+            for (int number = 0; number < SLAB / FORMAT::VALUES; ++number) {
+                add_small_block(rows, x, number);
+                rows[0].start = rows[1].start += FORMAT::BYTES;
+            }
+        }
+    }
+
+  private:
+    // Most of the time goes into scaling the sums. So they start at the bits of the float 1.5, and end as the float
+    // 1.5 + sum / 2^23 with no conversion.
+    template <typename Block> INLINE void add_small_block(const Block (&rows)[2], Rounded x, int number) {
+        const int start = held(0x3FC00000);
+        const uint2 upper = codes_of(rows[0], 0), lower = codes_of(rows[1], 0), ones{held(0x01010101), held(0x01010101)};
+#pragma unroll
+        for (int piece = 0; piece < PIECES; ++piece) {
+            const uint2 codes = own_codes(x, piece, 2 * number);
+            int sums[4] = {start, start, start, start}, of_codes[4] = {start, start, start, start};
+            multiply_add_bytes(sums, upper, lower, codes);
+            if constexpr (FORMAT::HAS_OFFSETS) multiply_add_bytes(of_codes, ones, ones, codes);
+#pragma unroll
+            for (int i = 0; i < 4; i += SPREAD) {
+                const float32 step = load_aligned<2>(x.steps(within(x, token_of(piece, i)), number))[number % 2];
+                const auto in_steps = [&](int sum) { return fmaf(__int_as_float(sum), step, -1.5f * step); };
+                pieces[piece][i] += FORMAT::scale(rows[i / 2]) * in_steps(sums[i]);
+                if constexpr (FORMAT::HAS_OFFSETS) pieces[piece][i] += FORMAT::offset_scale(rows[i / 2]) * in_steps(of_codes[i % 2]);
+            }
+        }
+    }
+
+    // All of it in integers.
+    template <typename Block> INLINE void add_large_block(const Block (&rows)[2], Rounded x) {
+        int sums[PIECES][4] = {};
+#pragma unroll
+        for (int run = 0; run < SLAB / RUN; run += 2) {
+            const uint2 upper = codes_of(rows[0], run), lower = codes_of(rows[1], run);
+#pragma unroll
+            for (int piece = 0; piece < PIECES; ++piece) {
+                const uint2 codes = own_codes(x, piece, run);
+                if constexpr (FORMAT::FACTOR_RUNS == 0) {
+                    multiply_add_bytes(sums[piece], upper, lower, codes);
+                } else if constexpr (FORMAT::FACTOR_RUNS == 2) {
+                    add_with_factors(sums[piece], rows, run, upper, lower, codes);
+                } else {
+                    add_with_factors(sums[piece], rows, run, upper.x, lower.x, codes.x);
+                    add_with_factors(sums[piece], rows, run + 1, upper.y, lower.y, codes.y);
+                }
+            }
+        }
+#pragma unroll
+        for (int piece = 0; piece < PIECES; ++piece) {
+            int offsets[4] = {};
+            if constexpr (FORMAT::HAS_OFFSETS) sum_offsets(offsets, rows, x, piece);
+#pragma unroll
+            for (int i = 0; i < 4; i += SPREAD) {
+                float32 sum = FORMAT::scale(rows[i / 2]) * sums[piece][i];
+                if constexpr (FORMAT::HAS_OFFSETS) sum += FORMAT::offset_scale(rows[i / 2]) * offsets[i];
+                pieces[piece][i] += sum * *x.steps(within(x, token_of(piece, i)), 0);
+            }
+        }
+    }
+
+    template <typename Block, typename Codes>
+    static INLINE void add_with_factors(int (&sums)[4], const Block (&rows)[2], int run, Codes upper, Codes lower, Codes x) {
+        int products[4] = {};
+        multiply_add_bytes(products, upper, lower, x);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[i] += products[i] * FORMAT::factor(rows[i / 2], run);
+    }
+
+    // The runs' offsets times the sums of their activations.
+    template <typename Block> static INLINE void sum_offsets(int (&sums)[4], const Block (&rows)[2], Rounded x, int piece) {
+        const int run = threadIdx.x % 4 * 4;
+#pragma unroll
+        for (int of_remainders = 0; of_remainders < 2; ++of_remainders) {
+            for (int& sum : sums) sum *= 128;
+            const uint32 of_runs = load_aligned<4>(x.sums(within(x, own_token(piece)), of_remainders) + run).word[0];
+            multiply_add_bytes(sums, FORMAT::offsets(rows[0], run), FORMAT::offsets(rows[1], run), of_runs);
+        }
+    }
+
+    // Of four tokens, fewer may be there.
+    static INLINE int within(Rounded x, int token) { return TOKENS < 8 ? token & x.tokens - 1 : token; }
+
+    // A lane's codes of two runs.
+    template <typename Block> static INLINE uint2 codes_of(const Block& block, int run) {
+        return {FORMAT::codes(block, run), FORMAT::codes(block, run + 1)};
+    }
+    static INLINE uint2 own_codes(Rounded x, int piece, int run) {
+        const uint4 four = x.codes(within(x, own_token(piece)), run)[threadIdx.x % 4];
+        return run % 4 ? uint2{four.z, four.w} : uint2{four.x, four.y};
+    }
+};
