@@ -30,7 +30,7 @@ def _row_pitch(format: QuantFormat, alignment: int) -> int:
 
 
 def _stages(format: QuantFormat, alignment: int, tokens: int) -> int:
-    return max((12_000 if tokens < 8 else 8000) // (16 * _row_pitch(format, alignment)), 2)
+    return max((7200 if tokens < 8 else 0) // (16 * _row_pitch(format, alignment)), 2)
 
 
 _PLACED: Final = [(format, alignment) for format in QUANT_FORMATS for alignment in sorted({*_alignments(format)})]
@@ -64,23 +64,23 @@ def _bound(template: Template, instance: Instance, grid: Grid, **sizes: int) -> 
     return launch
 
 
-def in_int8(device, format, alignment, dtype, m, n, k, tokens, stages=0, tag=(), most=16, slots=1):
+def in_int8(device, format, alignment, dtype, m, n, k, tokens, stages=0, tag=(), most=28, slots=1):
     slabs, tiles, strips = -(-k // _SLAB), -(-m // tokens), -(-n // 16)
     stages = stages or _stages(format, alignment, tokens)
     warp_bytes = stages * 16 * _row_pitch(format, alignment)
     height = -(-strips // max(slots * device.processors // tiles, 1))
-    width = min(max(most // height, 1), slabs)
     if height > most:
-        height = 8
+        height = -(-height // -(-height // most))
 
-    def shared() -> int:
+    def shared(width: int) -> int:
         rounded = slabs * (m + (m == 3)) if tokens < 8 else 2 * width * tokens
         return height * width * warp_bytes + rounded * _ROUNDED_SLAB_BYTES
 
-    while shared() > device.shared_memory - 1024:
-        width, height = (width - 1, height) if width > 1 else (1, height // 2)
-    width = -(-slabs // -(-slabs // width))
-    grid = grid_of(tiles * -(-strips // height), 32 * height, width, shared=shared())
+    while shared(1) > device.shared_memory - 1024:
+        height = -(-height // 2)
+    widths = [each for each in range(1, min(most // height, slabs) + 1) if shared(each) <= device.shared_memory - 1024]
+    width = min(widths, key=lambda each: (-(-height * each // 4) + 1.5) * -(-slabs // each))
+    grid = grid_of(tiles * -(-strips // height), 32 * height, width, shared=shared(width))
     return Product(
         _bound(_INT8, (format, alignment, stages, tokens, *tag), grid, m=m, n=n, k=k, precision=dtype.precision),
         _bound(
@@ -111,7 +111,7 @@ def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int,
     """For a weight that starts `skew` bytes into a pack. None if it is better unpacked for cuBLAS."""
     best, least = _alignments(format)
     is_misaligned = skew % least > 0
-    alignment = least if math.gcd(0 if is_misaligned else skew, packed_bytes(format, k)) % best else best
+    alignment = least if k % _SLAB or skew % best else best
     if dtype.is_half and m > 64:
         product = in_half(device, format, alignment, dtype, m, n, k, 128 if m <= 128 else 256)
     else:

@@ -23,7 +23,6 @@ constexpr int RUN = 16;
 INLINE constexpr uint32 in_each_byte(uint32 byte) { return byte * 0x01010101; }
 // A constant that stays in a register. The compiler would otherwise write it afresh before most uses.
 INLINE uint32 held(uint32 constant) { return constant * blockDim.z; }
-INLINE uint32 spread_byte(uint32 word, int i) { return __byte_perm(word, 0, 0x1111 * i); }
 INLINE int byte_of(uint32 word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
 // `__byte_perm`, except that the top bit of a nibble asks for the byte's sign.
 INLINE uint32 permuted(uint32 low, uint32 high, uint32 nibbles) {
@@ -41,13 +40,18 @@ template <int WIDTH> INLINE uint32 field(uint32 word, int from, int to = 0) {
 // subtraction in each byte costs three, and UNIT takes the shift back.
 INLINE uint32 centered(uint32 top_bits) { return top_bits ^ held(in_each_byte(0x80)); }
 
+#ifdef X_HI
+#define SHR(x, n) (n ? __umulhi(x, held(1u << (32 - n) % 32)) : x)
+#else
+#define SHR(x, n) (x >> n)
+#endif
 // The entries of a table of 16 bytes for the low or the high nibbles of four bytes. A byte permutation looks up four
 // nibbles in eight entries, so both kinds of nibble go through each half of the table, and are sorted out last.
 INLINE uint32 looked_up(uint64 first_half, uint64 second_half, uint32 bytes, bool is_high) {
-    const uint32 entries = bytes & 0x77777777, halves = bytes >> 1 & 0x44444444 | held(0x32103210);
+    const uint32 entries = bytes & 0x77777777, halves = SHR(bytes, 1) & 0x44444444 | held(0x32103210);
     const auto of_two_bytes = [&](int shift) {
-        const auto in = [&](uint64 half) { return permuted(held(half), held(half >> 32), entries >> shift); };
-        return permuted(in(first_half), in(second_half), halves >> shift);
+        const auto in = [&](uint64 half) { return permuted(held(half), held(half >> 32), SHR(entries, shift)); };
+        return permuted(in(first_half), in(second_half), SHR(halves, shift));
     };
     return __byte_perm(of_two_bytes(0), of_two_bytes(16), is_high ? 0x7531 : 0x6420);
 }
@@ -146,18 +150,16 @@ struct q2_k : q2_k_sizes, Unpacker {
 };
 
 // Third bits; two-bit codes; the low nibbles and the top bits of a six-bit factor for each run; a float16 scale.
-// (code - 4) * (factor - 32) reaches 128, so it fits an int8 only when negated.
 struct q3_k : q3_k_sizes, Unpacker {
-    static constexpr float32 UNIT = -1;
+    static constexpr float32 UNIT = 1.0f / 128;
+    static constexpr int FACTOR_RUNS = 1;
 
     OF_BLOCK float32 scale(const Block& block) { return block.half(108); }
-    OF_BLOCK uint32 codes(const Block& block, int run) {
-        const uint32 factors = field<4>(block.word(96 + (run & 4)), run / 8 * 4) | field<2>(block.word(104), run / 4 * 2, 4);
-        const uint32 codes = layered<2>(block, 32, run) | layered<1>(block, 0, run, 2);
-        // (4 - code) * (factor - 32) + 128, which lies within each byte, so the borrows between them cancel.
-        const int negated = signed_byte_of(centered(in_each_byte(128 + 32) - factors), run % 4);
-        return centered(codes * negated + spread_byte(4 * factors, run % 4));
+    OF_BLOCK int factor(const Block& block, int run) {
+        const uint32 low = field<4>(block.word(96 + (run & 4)), run / 8 * 4, 2);
+        return signed_byte_of(centered(low | field<2>(block.word(104), run / 4 * 2, 6)), run % 4);
     }
+    OF_BLOCK uint32 codes(const Block& block, int run) { return centered(layered<2>(block, 32, run, 5) | layered<1>(block, 0, run, 7)); }
 };
 
 struct q4_k : q4_k_sizes, WithSixBitScales {

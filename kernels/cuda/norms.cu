@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS) softmax(T* dst, const T* src
 template <Hold HOLD, typename T, typename P>
 __global__ void __launch_bounds__(MOST_ROW_THREADS)
     rms_norm(T* dst, const T* src, const P* weight, int64 rows, int64 cols, float64 eps) {
-    follow_previous();
+    follow_previous_and_prefetch(cols, weight);
     Row<HOLD, T>(dst, src, rows, cols).write_rms_norm(dst, weight, cols, eps);
 }
 
@@ -34,7 +34,7 @@ constexpr int FAR_OFF_CENTRE = 256;
 template <Hold HOLD, typename T, typename P>
 __global__ void __launch_bounds__(MOST_ROW_THREADS) layer_norm(
     T* dst, const T* src, const P* weight, const P* bias, int64 rows, int64 cols, float64 eps, int64 remove_mean) {
-    follow_previous();
+    follow_previous_and_prefetch(cols, weight, bias);
     using C = Compute<T>;
     Row<HOLD, T> row(dst, src, rows, cols);
     const C mean = row.sum([](C x) { return x; }) / C(cols);

@@ -107,11 +107,12 @@ __global__ void __launch_bounds__(2 * HALF_ROWS, 1)
     constexpr int TILE_BYTES = TOKENS * DEPTH * sizeof(T);
     extern __shared__ __align__(16) uint8 shared[];
     __shared__ uint64 barriers[2 * STAGES];
+    const int warp = in_all_lanes(threadIdx.y);
     int64 rest = blockIdx.x;
-    const int64 first = split_off(rest, (m + TOKENS - 1) / TOKENS) * TOKENS, top = rest * HALF_ROWS + threadIdx.y * 16;
+    const int64 first = split_off(rest, (m + TOKENS - 1) / TOKENS) * TOKENS, top = rest * HALF_ROWS + warp * 16;
     const int slabs = (k + SLAB - 1) / SLAB;
     const Weight rows(weight, top, n, k);
-    const auto stage_of = [&](uint32 slab) { return shared + (threadIdx.y * SLAB_STAGES + slab % SLAB_STAGES) * Weight::BYTES; };
+    const auto stage_of = [&](uint32 slab) { return shared + (warp * SLAB_STAGES + slab % SLAB_STAGES) * Weight::BYTES; };
     const auto fetch = [&](int slab) {
         if (slab < slabs) rows.fetch(stage_of(slab), slab);
         end_group_of_copies();
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(2 * HALF_ROWS, 1)
     const TileRing<TILE_BYTES, STAGES> tiles{
         Tile<T, TOKENS, DEPTH>::first_in(shared + WARPS * SLAB_STAGES * Weight::BYTES).start, shared_address(barriers),
         reinterpret_cast<const uint8*>(src + first * slabs * SLAB), slabs * STEPS};
-    const bool refills = threadIdx.x + threadIdx.y == 0;
+    const bool refills = threadIdx.x + warp == 0;
 
     if (refills) tiles.open(WARPS);
     __syncthreads();
@@ -140,7 +141,7 @@ __global__ void __launch_bounds__(2 * HALF_ROWS, 1)
             const uint32 tile = slab * STEPS + step;
             const auto refill = [&] {
                 if (threadIdx.x == 0 && tile > 0) tiles.emptied(tile - 1).arrive();
-                if (threadIdx.x == 0 && threadIdx.y == tile % WARPS) tiles.fetch(tile + AHEAD);
+                if (threadIdx.x == 0 && warp == tile % WARPS) tiles.fetch(tile + AHEAD);
                 __syncwarp();
             };
             Weights<FORMAT> weights;

@@ -8,8 +8,8 @@
 #ifndef X_LATE
 #define X_LATE 1
 #endif
-#ifndef X_REGS
-#define X_REGS (TOKENS < 8 ? 2 : 1)
+#ifndef X_WARPS
+#define X_WARPS 28
 #endif
 #ifdef X_TRACE
 #define MARK(i) if (threadIdx.x + threadIdx.y == 0) { uint64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); if (i == 7) { uint32 s; asm volatile("mov.u32 %0, %%smid;" : "=r"(s)); t = s; } ((uint64*)is_settled)[blockIdx.x * 8 + i] = t; }
@@ -44,12 +44,12 @@ __global__ void __launch_bounds__(BLOCK) round_activations(uint8* dst, const T* 
     x.template round_into<VALUES>(rounded, token);
 }
 
-INLINE int warp_number() { return threadIdx.y * (blockDim.x / 32) + (threadIdx.x / 32); }
+INLINE int warp_number() { return in_all_lanes(threadIdx.y * (blockDim.x / 32) + threadIdx.x / 32); }
 INLINE int warp_count() { return blockDim.y * (blockDim.x / 32); }
 
 // The same by one block, for up to four tokens. A warp loads a few slabs before it rounds them, so their loads overlap.
 template <int VALUES, typename T> INLINE void round_in_block(Rounded rounded, const T* src, int m, int k) {
-    constexpr int IN_FLIGHT = 8 / sizeof(T);
+    constexpr int IN_FLIGHT = sizeof(T) == 2 ? 2 : 1;
     const int shift = rounded.tokens / 2, count = (k + SLAB - 1) / SLAB << shift;
 #pragma unroll 1
     for (int first = warp_number(); first < count; first += IN_FLIGHT * warp_count()) {
@@ -85,7 +85,7 @@ INLINE void write_totals(T* dst, Totals totals, int tokens, int64 n, int64 top) 
 // A weight that `is_settled` starts to load while the kernels before this one still run, a stage at a time: more loads
 // at once would only queue, and hold up those of the other kernels.
 template <typename FORMAT, int ALIGNMENT, int STAGES, int TOKENS>
-__global__ void __launch_bounds__(32 * MOST_WARPS, X_REGS) int8_product(
+__global__ void __launch_bounds__(32 * X_WARPS, 1) int8_product(
     void* dst, const void* src, const uint8* weight, int64 m, int64 n, int64 k, int64 precision, int64 is_settled) {
     let_next_start();
     MARK(7) MARK(0)
@@ -94,12 +94,13 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, X_REGS) int8_product(
     constexpr int WARP_BYTES = STAGES * Weight::BYTES, SLAB_BYTES = TOKENS * ROUNDED_BYTES;
     extern __shared__ __align__(16) uint8 shared[];
     int64 rest = blockIdx.x;
-    const int64 tile = ROUNDS_ITSELF ? 0 : split_off(rest, (m + TOKENS - 1) / TOKENS), top = (rest * (blockDim.x / 32) + (threadIdx.x / 32)) * 16;
+    const int64 tile = ROUNDS_ITSELF ? 0 : split_off(rest, (m + TOKENS - 1) / TOKENS), top = (rest * (blockDim.x / 32) + in_all_lanes(threadIdx.x / 32)) * 16;
+    const int place = in_all_lanes(threadIdx.y), warp = warp_number();
     const int slabs = (k + SLAB - 1) / SLAB, width = blockDim.y;
     const Weight rows(weight, top, n, k);
-    uint8* const stages = shared + warp_number() * WARP_BYTES;
-    const auto fetch_weights = [&](int stage, int slab) {
-        if (slab < slabs) rows.fetch(stages + stage * Weight::BYTES, slab);
+    uint8* const stages = shared + warp * WARP_BYTES;
+    const auto fetch_weights = [&](int stage, int slab, bool paced = false) {
+        if (slab < slabs) rows.fetch(stages + stage * Weight::BYTES, slab, paced);
         end_group_of_copies();
     };
     const Rounded x{shared + warp_count() * WARP_BYTES, ROUNDS_ITSELF ? int(m + (m == 3)) : TOKENS};
@@ -107,7 +108,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, X_REGS) int8_product(
         const uint8* from = static_cast<const uint8*>(src) + (tile * slabs + first) * SLAB_BYTES;
         const int bytes = min(slabs - first, width) * SLAB_BYTES;
 #pragma unroll 1
-        for (int at = (warp_number() * 32 + lane_number()) * 16; at < bytes; at += warp_count() * 32 * 16)
+        for (int at = (warp * 32 + lane_number()) * 16; at < bytes; at += warp_count() * 32 * 16)
             copy_async(shared_address(x.after(buffer * width).start) + at, from + at, true);
         end_group_of_copies();
     };
@@ -115,15 +116,17 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, X_REGS) int8_product(
     if (!is_settled) wait_for_previous();
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - X_LATE; ++stage) {
+#ifndef X_FINE
         if (is_settled) wait_for_copies<X_PACE>();
-        fetch_weights(stage, threadIdx.y + stage * width);
+#endif
+        fetch_weights(stage, place + stage * width, is_settled);
     }
     wait_for_previous();
     MARK(1)
     if constexpr (ROUNDS_ITSELF) as_floats(src, precision, [&](auto floats) { round_in_block<FORMAT::VALUES>(x, floats, m, k); });
     else fetch_activations(0, 0);
 #pragma unroll 1
-    for (int stage = STAGES - X_LATE; stage < STAGES; ++stage) fetch_weights(stage, threadIdx.y + stage * width);
+    for (int stage = STAGES - X_LATE; stage < STAGES; ++stage) fetch_weights(stage, place + stage * width);
     if constexpr (ROUNDS_ITSELF) __syncthreads();
     else if (X_LATE == 0) end_group_of_copies();
     MARK(2)
@@ -131,7 +134,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, X_REGS) int8_product(
     Int8Totals<FORMAT, TOKENS> totals;
 #pragma unroll 1
     for (int first = 0, stage = 0, buffer = 0; first < slabs; first += width, stage = stage + 1 < STAGES ? stage + 1 : 0, buffer ^= 1) {
-        const int slab = first + threadIdx.y;
+        const int slab = first + place;
         if constexpr (ROUNDS_ITSELF) {
             wait_for_copies<STAGES - 1>(), __syncwarp();
         } else {
@@ -141,7 +144,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, X_REGS) int8_product(
         if (first == 0) { MARK(3) }
         if (slab < slabs) {
             typename Weight::Block blocks[2] = {rows.staged(stages + stage * Weight::BYTES, lane_number() / 4, slab), rows.staged(stages + stage * Weight::BYTES, lane_number() / 4 + 8, slab)};
-            totals.add_slab(blocks, x.after(ROUNDS_ITSELF ? slab : buffer * width + threadIdx.y));
+            totals.add_slab(blocks, x.after(ROUNDS_ITSELF ? slab : buffer * width + place));
         }
         __syncwarp();
         if (first == 0) { MARK(4) }
@@ -153,9 +156,9 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, X_REGS) int8_product(
     const auto piece_of = [&](int warp, int piece) { return reinterpret_cast<float32*>(shared + warp * WARP_BYTES) + (piece * 32 + lane_number()) * 4; };
 #pragma unroll
     for (int piece = 0; piece < totals.PIECES; ++piece)
-        store_aligned(piece_of(warp_number(), piece), Pack<float32>::from([&](int i) { return totals.pieces[piece][i]; }));
+        store_aligned(piece_of(warp, piece), Pack<float32>::from([&](int i) { return totals.pieces[piece][i]; }));
     __syncthreads();
-    if (threadIdx.y > 0) return;
+    if (place > 0) return;
 #pragma unroll 4
     for (int z = 1; z < width; ++z)
 #pragma unroll

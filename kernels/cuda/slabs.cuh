@@ -6,6 +6,8 @@
 constexpr int SLAB = 256;
 
 INLINE uint32 lane_number() { return threadIdx.x % 32; }
+// Tells the compiler that all lanes have the same value, so it works out what follows from that once for the warp.
+INLINE int in_all_lanes(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 
 // A block in shared memory, at byte `start` of a slab's row. That row begins `skew` bytes past `words`, which is a
 // multiple of ALIGNMENT below 4. A lane has four adjacent values of each run. Offsets must be constants.
@@ -35,6 +37,8 @@ template <typename FORMAT, int ALIGNMENT> struct Slabs {
     using Block = StagedBlock<ALIGNMENT>;
     static constexpr int ROWS = 16, ROW_BYTES = SLAB / FORMAT::VALUES * FORMAT::BYTES;
     static constexpr int PACKS = (ROW_BYTES + 16 - ALIGNMENT + 15) / 16;
+    // Whether rows are whole slabs, which an alignment above a block's promises.
+    static constexpr bool IS_WHOLE = FORMAT::VALUES == SLAB || FORMAT::BYTES % ALIGNMENT;
     // An odd number of packs puts eight rows in different banks.
     static constexpr int PITCH = (PACKS | 1) * 16, BYTES = ROWS * PITCH;
 
@@ -44,6 +48,8 @@ template <typename FORMAT, int ALIGNMENT> struct Slabs {
     // Rows past the weight's end repeat its last one.
     INLINE Slabs(const uint8* weight, int64 top, int64 n, int64 k) : pitch(k / FORMAT::VALUES * FORMAT::BYTES) {
         first_row = weight + min(top, n - 1) * pitch, last_row = min(max(n - 1 - top, 0ll), int64(ROWS));
+        // The compiler would otherwise work this out afresh for each slab.
+        asm("" : "+l"(first_row));
     }
 
     INLINE const uint8* source(uint32 row, int slab, uint32 at = 0) const {
@@ -52,8 +58,8 @@ template <typename FORMAT, int ALIGNMENT> struct Slabs {
     INLINE uint32 lead(const uint8* from) const { return uint64(from) & 16 - ALIGNMENT; }
 
     // Start to copy a slab, with zeros past the end of the rows. `wait_for_copies` and a warp's barrier end it.
-    INLINE void fetch(uint8* stage, int slab) const {
-        const int bytes = FORMAT::VALUES == SLAB ? ROW_BYTES : min(pitch - slab * ROW_BYTES, ROW_BYTES);
+    INLINE void fetch(uint8* stage, int slab, bool paced = false) const {
+        const int bytes = IS_WHOLE ? ROW_BYTES : min(pitch - slab * ROW_BYTES, ROW_BYTES);
 #pragma unroll
         for (int first = 0; first < ROWS * PACKS; first += 32) {
             const uint32 number = first + threadIdx.x % 32, row = number / PACKS, at = number % PACKS * 16;
@@ -61,8 +67,11 @@ template <typename FORMAT, int ALIGNMENT> struct Slabs {
             const uint8* from = source(row, slab, at);
             const uint32 to = shared_address(stage) + 16 * (PACKS % 2 ? number : number + row);
             const int left = lead(from) + bytes - at;
-            if constexpr (FORMAT::VALUES == SLAB || ALIGNMENT == 16) copy_async(to, from - lead(from), left > 0);
+            if constexpr (IS_WHOLE) copy_async(to, from - lead(from), ALIGNMENT == 16 || left > 0);
             else copy_first_async(to, from - lead(from), min(max(left, 0), 16));
+#ifdef X_FINE
+            if (paced && first + 32 < ROWS * PACKS) end_group_of_copies(), wait_for_copies<X_FINE>();
+#endif
         }
     }
 
