@@ -30,7 +30,7 @@ def _row_pitch(format: QuantFormat, alignment: int) -> int:
 
 
 def _stages(format: QuantFormat, alignment: int, tokens: int) -> int:
-    return max((7200 if tokens < 8 else 0) // (16 * _row_pitch(format, alignment)), 2)
+    return max((9600 if tokens < 8 else 0) // (16 * _row_pitch(format, alignment)), 2)
 
 
 _PLACED: Final = [(format, alignment) for format in QUANT_FORMATS for alignment in sorted({*_alignments(format)})]
@@ -64,11 +64,11 @@ def _bound(template: Template, instance: Instance, grid: Grid, **sizes: int) -> 
     return launch
 
 
-def in_int8(device, format, alignment, dtype, m, n, k, tokens, stages=0, tag=(), most=28, slots=1):
+def in_int8(device, format, alignment, dtype, m, n, k, tokens, stages=0, tag=(), most=16, slots=1, height=0):
     slabs, tiles, strips = -(-k // _SLAB), -(-m // tokens), -(-n // 16)
     stages = stages or _stages(format, alignment, tokens)
     warp_bytes = stages * 16 * _row_pitch(format, alignment)
-    height = -(-strips // max(slots * device.processors // tiles, 1))
+    height = height or -(-strips // max(slots * device.processors // tiles, 1))
     if height > most:
         height = -(-height // -(-height // most))
 

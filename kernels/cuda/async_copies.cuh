@@ -2,13 +2,16 @@
 #pragma once
 #include "types.cuh"
 
+#ifndef X_HINT
+#define X_HINT ".L2::128B"
+#endif
 INLINE uint32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Start to copy the first `count` of 16 aligned bytes to a shared address, and to write zeros for the others. Cards
 // before sm_80 do it at once.
 INLINE void copy_first_async(uint32 to, const void* from, int count) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(count) : "memory");
+    asm volatile("cp.async.cg.shared.global" X_HINT " [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(count) : "memory");
 #else
     const uint4 all = count ? *static_cast<const uint4*>(from) : uint4{};
     const auto kept = [&](uint32 word, int at) { return word & ~__funnelshift_lc(0, ~0u, 8 * max(count - at, 0)); };

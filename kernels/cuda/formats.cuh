@@ -40,22 +40,6 @@ template <int WIDTH> INLINE uint32 field(uint32 word, int from, int to = 0) {
 // subtraction in each byte costs three, and UNIT takes the shift back.
 INLINE uint32 centered(uint32 top_bits) { return top_bits ^ held(in_each_byte(0x80)); }
 
-#ifdef X_HI
-#define SHR(x, n) (n ? __umulhi(x, held(1u << (32 - n) % 32)) : x)
-#else
-#define SHR(x, n) (x >> n)
-#endif
-// The entries of a table of 16 bytes for the low or the high nibbles of four bytes. A byte permutation looks up four
-// nibbles in eight entries, so both kinds of nibble go through each half of the table, and are sorted out last.
-INLINE uint32 looked_up(uint64 first_half, uint64 second_half, uint32 bytes, bool is_high) {
-    const uint32 entries = bytes & 0x77777777, halves = SHR(bytes, 1) & 0x44444444 | held(0x32103210);
-    const auto of_two_bytes = [&](int shift) {
-        const auto in = [&](uint64 half) { return permuted(held(half), held(half >> 32), SHR(entries, shift)); };
-        return permuted(in(first_half), in(second_half), SHR(halves, shift));
-    };
-    return __byte_perm(of_two_bytes(0), of_two_bytes(16), is_high ? 0x7531 : 0x6420);
-}
-
 #define OF_BLOCK template <typename Block> static INLINE
 
 // What a format has unless it says otherwise.
@@ -64,8 +48,11 @@ struct Unpacker {
     // How many runs share a factor, or 0 for no factors.
     static constexpr int FACTOR_RUNS = 0;
     static constexpr bool HAS_OFFSETS = false;
+    // A format with a `Table` has `nibbles` in place of `codes`: low ones for an even run, and high ones for the next.
+    using Entries = void;
 
     OF_BLOCK float32 scale(const Block& block) { return block.half(0); }
+    OF_BLOCK int factor(const Block&, int) { return 1; }
 };
 
 // A float16 minimum after the scale.
@@ -104,10 +91,33 @@ template <int WIDTH, typename Block> INLINE uint32 layered(const Block& block, i
     return field<WIDTH>(block.four(at + run / RUNS * 32 + run % 2 * RUN), run % RUNS / 2 * WIDTH, to);
 }
 
-INLINE uint32 nonlinear_codes(uint32 bytes, bool is_high) {
-    // -127, -104, -83, -65, -49, -35, -22, -10 and 1, 13, 25, 38, 53, 69, 89, 113
-    return looked_up(0xF6EADDCFBFAD9881, 0x7159453526190D01, bytes, is_high);
-}
+// Nibbles that stand for the int8 entries of a table, whose first eight are in LOW and the others in HIGH.
+//
+// A byte permutation looks up four nibbles among eight entries, and for a nibble of 8 or more gives that entry's sign,
+// 0 or -1. So a code is the sum of two lookups, in halves of the table from which the other half's signs are taken off.
+template <uint64 LOW, uint64 HIGH> struct Table {
+    static INLINE constexpr uint64 without_signs(uint64 half, uint64 other) { return half + (other >> 7 & 0x0101010101010101); }
+
+    // One term of the codes of all eight nibbles, in their order.
+    static INLINE uint2 term(uint32 nibbles, int number) {
+        const uint64 half = number ? without_signs(HIGH, LOW) : without_signs(LOW, HIGH);
+        nibbles ^= number * 0x88888888;
+        return {permuted(held(half), held(half >> 32), nibbles), permuted(held(half), held(half >> 32), nibbles >> 16)};
+    }
+
+    // The codes of the four low nibbles, or of the high ones.
+    static INLINE uint32 codes(uint32 nibbles, bool are_high) {
+        const uint32 entries = nibbles & 0x77777777, halves = nibbles >> 1 & 0x44444444 | held(0x32103210);
+        const auto of_two_bytes = [&](int shift) {
+            const auto in = [&](uint64 half) { return permuted(held(half), held(half >> 32), entries >> shift); };
+            return permuted(in(LOW), in(HIGH), halves >> shift);
+        };
+        return __byte_perm(of_two_bytes(0), of_two_bytes(16), are_high ? 0x7531 : 0x6420);
+    }
+};
+
+// -127, -104, -83, -65, -49, -35, -22, -10 and 1, 13, 25, 38, 53, 69, 89, 113
+using Nonlinear = Table<0xF6EADDCFBFAD9881, 0x7159453526190D01>;
 
 namespace Format {
 // A float16 scale, then 16 bytes: the first run in their low nibbles, and the second in their high ones.
@@ -185,31 +195,43 @@ struct q6_k : q6_k_sizes, Unpacker {
 };
 
 struct iq4_nl : iq4_nl_sizes, Unpacker {
-    OF_BLOCK uint32 codes(const Block& block, int run) { return nonlinear_codes(block.four(2), run); }
+    using Entries = Nonlinear;
+    OF_BLOCK uint32 nibbles(const Block& block, int) { return block.four(2); }
 };
 
 // A float16 scale; the top bits and then the low nibbles of a six-bit factor for each 32 values; IQ4_NL's codes.
 struct iq4_xs : iq4_xs_sizes, Unpacker {
+    using Entries = Nonlinear;
+    static constexpr float32 UNIT = 1.0f / 4;
     static constexpr int FACTOR_RUNS = 2;
 
     OF_BLOCK int factor(const Block& block, int run) {
-        return int(block.word(4) >> run / 2 * 4 & 15 | block.word(0) >> 12 + run / 2 * 2 & 48) - 32;
+        // Byte j gets the bits of factors 2 j and 2 j + 1.
+        const uint32 twice = __byte_perm(block.word(0), 0, 0x3322), tops = twice & 0x00FF00FF | twice >> 4 & 0xFF00FF00;
+        return signed_byte_of(centered(field<4>(block.word(4), run & 2 ? 4 : 0, 2) | field<2>(tops, run & 2, 6)), run / 4);
     }
-    OF_BLOCK uint32 codes(const Block& block, int run) { return nonlinear_codes(block.four(8 + run / 2 * RUN), run % 2); }
+    OF_BLOCK uint32 nibbles(const Block& block, int run) { return block.four(8 + run / 2 * RUN); }
 };
 
 // An exponent, then nibbles that stand for 0, 1, 2, 3, 4, 6, 8, 12 and their negatives, in units of 2^(exponent - 128).
 struct mxfp4 : mxfp4_sizes, Unpacker {
-    static INLINE float32 scale_for(uint32 exponent) {
-        return __uint_as_float(exponent < 2 ? 1 << 21 + exponent : exponent - 1 << 23);
-    }
-    static INLINE uint32 codes_for(uint32 bytes, bool is_high) {
-        return looked_up(0x0C08060403020100, 0xF4F8FAFCFDFEFF00, bytes, is_high);
+    using Entries = Table<0x0C08060403020100, 0xF4F8FAFCFDFEFF00>;
+
+    // The second term is the larger only for the two exponents whose scales are subnormal.
+    static INLINE float32 scale_for(int exponent) {
+        return __uint_as_float(max(exponent - 1 << 23, exponent + 1 << 21));
     }
     OF_BLOCK float32 scale(const Block& block) { return scale_for(block.byte(0)); }
-    OF_BLOCK uint32 codes(const Block& block, int run) { return codes_for(block.four(1), run); }
+    OF_BLOCK uint32 nibbles(const Block& block, int) { return block.four(1); }
 };
 } // namespace Format
+
+template <typename FORMAT> constexpr bool has_table = !is_same<typename FORMAT::Entries, void>;
+
+template <typename FORMAT, typename Block> INLINE uint32 codes_of(const Block& block, int run) {
+    if constexpr (has_table<FORMAT>) return FORMAT::Entries::codes(FORMAT::nibbles(block, run), run % 2);
+    else return FORMAT::codes(block, run);
+}
 
 // A thread's four values of a run. Each product is exact, so only the last sum rounds.
 struct Four {
@@ -223,8 +245,7 @@ struct Four {
 };
 
 template <typename FORMAT, typename Block> INLINE Four unpacked(const Block& block, int run) {
-    Four four{centered(FORMAT::codes(block, run)), FORMAT::scale(block) * FORMAT::UNIT, -0.0f};
-    if constexpr (FORMAT::FACTOR_RUNS > 0) four.scale *= FORMAT::factor(block, run);
+    Four four{centered(codes_of<FORMAT>(block, run)), FORMAT::scale(block) * FORMAT::UNIT * FORMAT::factor(block, run), -0.0f};
     if constexpr (FORMAT::HAS_OFFSETS) four.offset = FORMAT::offset_scale(block) * byte_of(FORMAT::offsets(block, run & -4), run % 4);
     return four;
 }

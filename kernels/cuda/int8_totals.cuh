@@ -32,19 +32,19 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     // 1.5 + sum / 2^23 with no conversion.
     template <typename Block> INLINE void add_small_block(const Block (&rows)[2], Rounded x, int number) {
         const int start = held(0x3FC00000);
-        const uint2 upper = codes_of(rows[0], 0), lower = codes_of(rows[1], 0), ones{held(0x01010101), held(0x01010101)};
+        const uint2 ones{held(0x01010101), held(0x01010101)};
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece) {
             const uint2 codes = own_codes(x, piece, 2 * number);
             int sums[4] = {start, start, start, start}, of_codes[4] = {start, start, start, start};
-            multiply_add_bytes(sums, upper, lower, codes);
+            add_two_runs(sums, rows, 0, codes);
             if constexpr (FORMAT::HAS_OFFSETS) multiply_add_bytes(of_codes, ones, ones, codes);
 #pragma unroll
             for (int i = 0; i < 4; i += SPREAD) {
-                const float32 step = load_aligned<2>(x.steps(within(x, token_of(piece, i)), number))[number % 2];
-                const auto in_steps = [&](int sum) { return fmaf(__int_as_float(sum), step, -1.5f * step); };
-                pieces[piece][i] += FORMAT::scale(rows[i / 2]) * in_steps(sums[i]);
-                if constexpr (FORMAT::HAS_OFFSETS) pieces[piece][i] += FORMAT::offset_scale(rows[i / 2]) * in_steps(of_codes[i % 2]);
+                const float32 scale = FORMAT::scale(rows[i / 2]);
+                float32 sum = fmaf(__int_as_float(sums[i]), scale, -1.5f * scale);
+                if constexpr (FORMAT::HAS_OFFSETS) sum += FORMAT::offset_scale(rows[i / 2]) * (__int_as_float(of_codes[i % 2]) - 1.5f);
+                pieces[piece][i] += sum * load_aligned<2>(x.steps(within(x, token_of(piece, i)), number))[number % 2];
             }
         }
     }
@@ -54,17 +54,17 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
         int sums[PIECES][4] = {};
 #pragma unroll
         for (int run = 0; run < SLAB / RUN; run += 2) {
-            const uint2 upper = codes_of(rows[0], run), lower = codes_of(rows[1], run);
 #pragma unroll
             for (int piece = 0; piece < PIECES; ++piece) {
                 const uint2 codes = own_codes(x, piece, run);
-                if constexpr (FORMAT::FACTOR_RUNS == 0) {
-                    multiply_add_bytes(sums[piece], upper, lower, codes);
-                } else if constexpr (FORMAT::FACTOR_RUNS == 2) {
-                    add_with_factors(sums[piece], rows, run, upper, lower, codes);
-                } else {
-                    add_with_factors(sums[piece], rows, run, upper.x, lower.x, codes.x);
-                    add_with_factors(sums[piece], rows, run + 1, upper.y, lower.y, codes.y);
+                if constexpr (FORMAT::FACTOR_RUNS == 0) add_two_runs(sums[piece], rows, run, codes);
+#pragma unroll
+                for (int at = run; FORMAT::FACTOR_RUNS && at < run + 2; at += FORMAT::FACTOR_RUNS) {
+                    int products[4] = {};
+                    if constexpr (FORMAT::FACTOR_RUNS == 2) add_two_runs(products, rows, at, codes);
+                    else multiply_add_bytes(products, FORMAT::codes(rows[0], at), FORMAT::codes(rows[1], at), at % 2 ? codes.y : codes.x);
+#pragma unroll
+                    for (int i = 0; i < 4; ++i) sums[piece][i] += products[i] * FORMAT::factor(rows[i / 2], at);
                 }
             }
         }
@@ -81,12 +81,19 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
         }
     }
 
-    template <typename Block, typename Codes>
-    static INLINE void add_with_factors(int (&sums)[4], const Block (&rows)[2], int run, Codes upper, Codes lower, Codes x) {
-        int products[4] = {};
-        multiply_add_bytes(products, upper, lower, x);
+    // The tensor cores add a table's two terms, and x takes the order of its nibbles. That is half the work of `codes`.
+    template <typename Block> static INLINE void add_two_runs(int (&sums)[4], const Block (&rows)[2], int run, uint2 x) {
+        if constexpr (has_table<FORMAT>) {
+            x = {__byte_perm(x.x, x.y, 0x5140), __byte_perm(x.x, x.y, 0x7362)};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums[i] += products[i] * FORMAT::factor(rows[i / 2], run);
+            for (int number = 0; number < 2; ++number) {
+                const auto term = [&](int row) { return FORMAT::Entries::term(FORMAT::nibbles(rows[row], run), number); };
+                multiply_add_bytes(sums, term(0), term(1), x);
+            }
+        } else {
+            const auto codes = [&](int row) { return uint2{FORMAT::codes(rows[row], run), FORMAT::codes(rows[row], run + 1)}; };
+            multiply_add_bytes(sums, codes(0), codes(1), x);
+        }
     }
 
     // The runs' offsets times the sums of their activations.
@@ -104,9 +111,6 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     static INLINE int within(Rounded x, int token) { return TOKENS < 8 ? token & x.tokens - 1 : token; }
 
     // A lane's codes of two runs.
-    template <typename Block> static INLINE uint2 codes_of(const Block& block, int run) {
-        return {FORMAT::codes(block, run), FORMAT::codes(block, run + 1)};
-    }
     static INLINE uint2 own_codes(Rounded x, int piece, int run) {
         const uint4 four = x.codes(within(x, own_token(piece)), run)[threadIdx.x % 4];
         return run % 4 ? uint2{four.z, four.w} : uint2{four.x, four.y};

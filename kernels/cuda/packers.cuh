@@ -58,7 +58,7 @@ INLINE void pack(Format::mxfp4, uint8* block, int lane, float32 x) {
     const uint8 exponent = !isfinite(peak) ? 255 : peak > 0 ? int(floorf(log2(float64(peak)))) + 125 : 0;
     const float32 scale = Format::mxfp4::scale_for(exponent);
     const auto error = [&](int code) {
-        return fabsf(__fmul_rn(signed_byte_of(Format::mxfp4::codes_for(code, false), 0), scale) - x);
+        return fabsf(__fmul_rn(signed_byte_of(Format::mxfp4::Entries::codes(code, false), 0), scale) - x);
     };
     int nearest = 0;
 #pragma unroll

@@ -9,7 +9,7 @@
 #define X_LATE 1
 #endif
 #ifndef X_WARPS
-#define X_WARPS 28
+#define X_WARPS 16
 #endif
 #ifdef X_TRACE
 #define MARK(i) if (threadIdx.x + threadIdx.y == 0) { uint64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); if (i == 7) { uint32 s; asm volatile("mov.u32 %0, %%smid;" : "=r"(s)); t = s; } ((uint64*)is_settled)[blockIdx.x * 8 + i] = t; }
@@ -49,7 +49,7 @@ INLINE int warp_count() { return blockDim.y * (blockDim.x / 32); }
 
 // The same by one block, for up to four tokens. A warp loads a few slabs before it rounds them, so their loads overlap.
 template <int VALUES, typename T> INLINE void round_in_block(Rounded rounded, const T* src, int m, int k) {
-    constexpr int IN_FLIGHT = sizeof(T) == 2 ? 2 : 1;
+    constexpr int IN_FLIGHT = 8 / sizeof(T);
     const int shift = rounded.tokens / 2, count = (k + SLAB - 1) / SLAB << shift;
 #pragma unroll 1
     for (int first = warp_number(); first < count; first += IN_FLIGHT * warp_count()) {
@@ -106,10 +106,9 @@ __global__ void __launch_bounds__(32 * X_WARPS, 1) int8_product(
     const Rounded x{shared + warp_count() * WARP_BYTES, ROUNDS_ITSELF ? int(m + (m == 3)) : TOKENS};
     const auto fetch_activations = [&](int buffer, int first) {
         const uint8* from = static_cast<const uint8*>(src) + (tile * slabs + first) * SLAB_BYTES;
-        const int bytes = min(slabs - first, width) * SLAB_BYTES;
+        const uint32 to = shared_address(x.after(2 * place + buffer).start);
 #pragma unroll 1
-        for (int at = (warp * 32 + lane_number()) * 16; at < bytes; at += warp_count() * 32 * 16)
-            copy_async(shared_address(x.after(buffer * width).start) + at, from + at, true);
+        for (int at = threadIdx.x * 16; first < slabs && at < SLAB_BYTES; at += blockDim.x * 16) copy_async(to + at, from + at, true);
         end_group_of_copies();
     };
 
@@ -121,10 +120,21 @@ __global__ void __launch_bounds__(32 * X_WARPS, 1) int8_product(
 #endif
         fetch_weights(stage, place + stage * width, is_settled);
     }
+#ifdef X_L2
+    if (is_settled && lane_number() < 16) {
+        if (X_L2 > 0) wait_for_copies<0>();
+        const int from = (STAGES - X_LATE) * width + place * X_L2_SLABS, count = min(slabs - from, X_L2_SLABS);
+        if (count > 0) prefetch(rows.source(lane_number(), from), count * Weight::ROW_BYTES);
+    }
+    __syncwarp();
+#endif
     wait_for_previous();
     MARK(1)
     if constexpr (ROUNDS_ITSELF) as_floats(src, precision, [&](auto floats) { round_in_block<FORMAT::VALUES>(x, floats, m, k); });
-    else fetch_activations(0, 0);
+    else fetch_activations(0, place);
+#ifdef X_XFIRST
+    wait_for_copies<0>();
+#endif
 #pragma unroll 1
     for (int stage = STAGES - X_LATE; stage < STAGES; ++stage) fetch_weights(stage, place + stage * width);
     if constexpr (ROUNDS_ITSELF) __syncthreads();
@@ -133,22 +143,31 @@ __global__ void __launch_bounds__(32 * X_WARPS, 1) int8_product(
 
     Int8Totals<FORMAT, TOKENS> totals;
 #pragma unroll 1
-    for (int first = 0, stage = 0, buffer = 0; first < slabs; first += width, stage = stage + 1 < STAGES ? stage + 1 : 0, buffer ^= 1) {
-        const int slab = first + place;
+    for (int slab = place, stage = 0, buffer = 0; slab < slabs; slab += width, stage = stage + 1 < STAGES ? stage + 1 : 0, buffer ^= 1) {
         if constexpr (ROUNDS_ITSELF) {
             wait_for_copies<STAGES - 1>(), __syncwarp();
         } else {
-            wait_for_copies<1>(), __syncthreads();
-            fetch_activations(buffer ^ 1, first + width);
+            wait_for_copies<1>();
+            if (blockDim.x > 32) asm volatile("bar.sync %0, %1;" ::"r"(1 + place), "r"(blockDim.x) : "memory");
+            else __syncwarp();
+            fetch_activations(buffer ^ 1, slab + width);
         }
-        if (first == 0) { MARK(3) }
-        if (slab < slabs) {
+        if (slab == 0) { MARK(3) }
+#ifdef X_NOCOMPUTE
+        if (slab < 0) {
+#else
+        {
+#endif
             typename Weight::Block blocks[2] = {rows.staged(stages + stage * Weight::BYTES, lane_number() / 4, slab), rows.staged(stages + stage * Weight::BYTES, lane_number() / 4 + 8, slab)};
-            totals.add_slab(blocks, x.after(ROUNDS_ITSELF ? slab : buffer * width + place));
+            totals.add_slab(blocks, x.after(ROUNDS_ITSELF ? slab : 2 * place + buffer));
         }
         __syncwarp();
-        if (first == 0) { MARK(4) }
+        if (slab == 0) { MARK(4) }
+#ifndef X_NOFETCH
         fetch_weights(stage, slab + STAGES * width);
+#else
+ end_group_of_copies();
+#endif
     }
     MARK(5)
 

@@ -45,8 +45,7 @@ template <typename T> struct Eighth {
         magnitude = merge_lanes(magnitude, VALUES / 8, [](float32 a, float32 b) { return maximum(a, b); });
         // Beside an infinity the codes mean nothing, and their product could have either sign.
         const float32 nan_if_infinite = magnitude - magnitude, step = magnitude * (1.0f / 127) + nan_if_infinite;
-        // With its last two bits clear, a step times 1.5 is exact.
-        if (lane % (VALUES / 8) == 0) rounded.steps(token, lane / 4)[lane / 4 % 2] = __uint_as_float(__float_as_uint(step) & ~3);
+        if (lane % (VALUES / 8) == 0) rounded.steps(token, lane / 4)[lane / 4 % 2] = step;
 
         // Adding 1.5 * 2^23 rounds to an integer, which is then the low byte.
         const float32 to_code = fminf(__fdividef(1, step), 3e38f);
