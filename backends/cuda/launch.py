@@ -82,7 +82,7 @@ class Template:
             raise DriverError(f"{self.file}: {self.name} has no instance for {instance}")
         layout = struct.Struct("".join(arguments.parameter_codes(self.file, self.name, instance)))
         function = device.function(self.file, self.instances[instance])
-        device.allow_shared_memory(function, device.shared_memory if self.shared_varies else shared)
+        device.allow_shared_memory(function, device.shared_memory - 1024 if self.shared_varies else shared)
         loaded = self.loaded[device][instance] = function, layout.pack_into
         return loaded
 

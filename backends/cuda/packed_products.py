@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Instance, Template, each, grid_for, grid_of
@@ -46,6 +47,10 @@ _TILE: Final = Template("quantized_half.cu", "tile_activations", [("uint16",)])
 _HALF: Final = Template(
     "quantized_half.cu", "half_product", each(_PLACED, ("float16", "bfloat16"), (128, 256)), scope="Format"
 )
+
+
+_ONE: Final = Template("quantized_int8.cu", "one_token", each(QUANT_FORMATS), scope="Format", shared_varies=True)
+_STREAM: Final = Struct("quantized_int8.cu", "Stream")
 
 
 class Product(NamedTuple):
@@ -93,6 +98,18 @@ def in_int8(device, format, alignment, dtype, m, n, k, tokens, stages=0, tag=(),
         ),
         0 if tokens < 8 else tiles * tokens * slabs * _ROUNDED_SLAB_BYTES,
     )
+
+
+def one_token(device, format, dtype, n, k, tag=(), threads=256, early=1, late=2, room=220_000, blocks=0):
+    row_quads = -(-k // 1024)
+    rows = -(-n // (blocks or device.processors))
+    chunk_rows = min(threads // 4 // row_quads, rows)
+    stage_bytes = chunk_rows * packed_bytes(format, k) + 32 + 127 & -128
+    rest = k // _SLAB * _ROUNDED_SLAB_BYTES + (rows + chunk_rows) * row_quads * 4
+    stages = min((room - rest) // stage_bytes, 16)
+    plan = _STREAM.of(row_quads=row_quads, chunk_rows=chunk_rows, stages=stages, stage_bytes=stage_bytes, early_window=min(early, stages), late_window=min(late, stages), rows_each=rows)
+    grid = grid_of(-(-n // rows), threads + 32, shared=stages * stage_bytes + rest)
+    return Product(_bound(_ONE, (format, *tag), grid, n=n, k=k, precision=dtype.precision, plan=plan), None, 0)
 
 
 def in_half(device, format, alignment, dtype, m, n, k, tokens, tag=()):

@@ -49,8 +49,21 @@ struct Barrier {
     INLINE void wait(uint32 round) const {
         asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(address), "r"(round % 2) : "memory");
     }
+    INLINE bool has_ended(uint32 round) const {
+        uint32 result;
+        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(result) : "r"(address), "r"(round % 2) : "memory");
+        return result;
+    }
     // Arrive, and have the copy engine bring a multiple of 16 bytes.
     INLINE void copy(uint32 to, const void* from, uint32 bytes) const {
+#ifdef X_EVICT
+        uint64 policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%1], [%2], %3, [%0], %4;" ::"r"(address),
+                     "r"(to), "l"(from), "r"(bytes), "l"(policy) : "memory");
+        return;
+#endif
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
                      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(address),
                      "r"(to), "l"(from), "r"(bytes) : "memory");

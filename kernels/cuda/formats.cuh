@@ -116,6 +116,9 @@ template <uint64 LOW, uint64 HIGH> struct Table {
     }
 };
 
+// Two runs' words of values, in the order of their nibbles.
+INLINE uint2 in_nibble_order(uint2 x) { return {__byte_perm(x.x, x.y, 0x5140), __byte_perm(x.x, x.y, 0x7362)}; }
+
 // -127, -104, -83, -65, -49, -35, -22, -10 and 1, 13, 25, 38, 53, 69, 89, 113
 using Nonlinear = Table<0xF6EADDCFBFAD9881, 0x7159453526190D01>;
 

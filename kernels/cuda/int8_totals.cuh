@@ -11,8 +11,8 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     float32 pieces[PIECES][4] = {};
 
     // The token of a lane's element i of a piece, and the one whose codes the lane brings.
-    static INLINE int token_of(int piece, int i) { return (8 * piece + threadIdx.x % 4 * 2 + i % 2) / SPREAD; }
-    static INLINE int own_token(int piece) { return (8 * piece + lane_number() / 4) / SPREAD; }
+    static INLINE int token_of(int piece, int i) { return SPREAD > 1 ? lane_number() % 4 : 8 * piece + i % 2 + int(lane_number() % 4 * 2); }
+    static INLINE int own_token(int piece) { return 8 * piece + int(lane_number() / (4 * SPREAD)); }
 
     // `rows` are the first blocks of the lane's two rows.
     template <typename Block> INLINE void add_slab(Block (&rows)[2], Rounded x) {
@@ -84,7 +84,7 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     // The tensor cores add a table's two terms, and x takes the order of its nibbles. That is half the work of `codes`.
     template <typename Block> static INLINE void add_two_runs(int (&sums)[4], const Block (&rows)[2], int run, uint2 x) {
         if constexpr (has_table<FORMAT>) {
-            x = {__byte_perm(x.x, x.y, 0x5140), __byte_perm(x.x, x.y, 0x7362)};
+            x = in_nibble_order(x);
 #pragma unroll
             for (int number = 0; number < 2; ++number) {
                 const auto term = [&](int row) { return FORMAT::Entries::term(FORMAT::nibbles(rows[row], run), number); };

@@ -1,4 +1,5 @@
 // Products of a packed weight with activations that are rounded to int8 in the format's blocks.
+#include "dots.cuh"
 #include "grid.cuh"
 #include "int8_totals.cuh"
 
@@ -29,6 +30,8 @@ template <typename F> INLINE void as_floats(const void* pointer, int precision, 
     else use(static_cast<float64*>(floats));
 }
 
+template <typename T> INLINE void store_converted(T* to, float32 value) { *to = convert<T>(value); }
+
 // A warp for each slab of each token. The tokens come in tiles, and zeros fill the last one.
 template <int VALUES, typename T>
 __global__ void __launch_bounds__(BLOCK) round_activations(uint8* dst, const T* src, int64 m, int64 k, int64 tile_tokens) {
@@ -48,13 +51,13 @@ INLINE int warp_number() { return in_all_lanes(threadIdx.y * (blockDim.x / 32) +
 INLINE int warp_count() { return blockDim.y * (blockDim.x / 32); }
 
 // The same by one block, for up to four tokens. A warp loads a few slabs before it rounds them, so their loads overlap.
-template <int VALUES, typename T> INLINE void round_in_block(Rounded rounded, const T* src, int m, int k) {
+template <int VALUES, typename T> INLINE void round_in_block(Rounded rounded, const T* src, int m, int k, int warp, int warps) {
     constexpr int IN_FLIGHT = 8 / sizeof(T);
     const int shift = rounded.tokens / 2, count = (k + SLAB - 1) / SLAB << shift;
 #pragma unroll 1
-    for (int first = warp_number(); first < count; first += IN_FLIGHT * warp_count()) {
-        const auto slab = [&](int i) { return first + i * warp_count() >> shift; };
-        const auto token = [&](int i) { return first + i * warp_count() & rounded.tokens - 1; };
+    for (int first = warp; first < count; first += IN_FLIGHT * warps) {
+        const auto slab = [&](int i) { return first + i * warps >> shift; };
+        const auto token = [&](int i) { return first + i * warps & rounded.tokens - 1; };
         Eighth<T> x[IN_FLIGHT];
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; ++i) x[i].load(src + min(token(i), m - 1) * k, slab(i), k);
@@ -104,11 +107,13 @@ __global__ void __launch_bounds__(32 * X_WARPS, 1) int8_product(
         end_group_of_copies();
     };
     const Rounded x{shared + warp_count() * WARP_BYTES, ROUNDS_ITSELF ? int(m + (m == 3)) : TOKENS};
+    const uint8* own_activations = static_cast<const uint8*>(src) + tile * slabs * SLAB_BYTES;
+    asm("" : "+l"(own_activations));
     const auto fetch_activations = [&](int buffer, int first) {
-        const uint8* from = static_cast<const uint8*>(src) + (tile * slabs + first) * SLAB_BYTES;
+        const uint8* from = own_activations + uint32(first * SLAB_BYTES);
         const uint32 to = shared_address(x.after(2 * place + buffer).start);
 #pragma unroll 1
-        for (int at = threadIdx.x * 16; first < slabs && at < SLAB_BYTES; at += blockDim.x * 16) copy_async(to + at, from + at, true);
+        for (uint32 at = threadIdx.x * 16; first < slabs && at < SLAB_BYTES; at += blockDim.x * 16) copy_async(to + at, from + at, true);
         end_group_of_copies();
     };
 
@@ -130,7 +135,7 @@ __global__ void __launch_bounds__(32 * X_WARPS, 1) int8_product(
 #endif
     wait_for_previous();
     MARK(1)
-    if constexpr (ROUNDS_ITSELF) as_floats(src, precision, [&](auto floats) { round_in_block<FORMAT::VALUES>(x, floats, m, k); });
+    if constexpr (ROUNDS_ITSELF) as_floats(src, precision, [&](auto floats) { round_in_block<FORMAT::VALUES>(x, floats, m, k, warp, warp_count()); });
     else fetch_activations(0, place);
 #ifdef X_XFIRST
     wait_for_copies<0>();
@@ -187,4 +192,89 @@ __global__ void __launch_bounds__(32 * X_WARPS, 1) int8_product(
         }
     as_floats(dst, precision, [&](auto floats) { write_totals(floats + tile * TOKENS * n, totals, min(m - tile * TOKENS, int64(TOKENS)), n, top); });
     MARK(6)
+}
+
+#ifndef X_THREADS
+#define X_THREADS 256
+#endif
+
+struct Stream {
+    int64 row_quads, chunk_rows, stages, stage_bytes, early_window, late_window, rows_each;
+};
+
+template <typename FORMAT>
+__global__ void __launch_bounds__(X_THREADS + 32, 1) one_token(
+    void* dst, const void* src, const uint8* weight, int64 n, int64 k, int64 precision, int64 is_settled, Stream plan) {
+    let_next_start();
+#if __CUDA_ARCH__ >= 900
+    MARK(7) MARK(0)
+    constexpr int BYTES = SLAB / FORMAT::VALUES * FORMAT::BYTES, ALIGNMENT = BYTES % 16 ? BYTES & -BYTES : 16;
+    extern __shared__ __align__(128) uint8 ring[];
+    __shared__ uint64 barriers[2 * 16 + 1];
+    const int warp = in_all_lanes(threadIdx.x / 32), warps = blockDim.x / 32 - 1, row_quads = plan.row_quads, stages = plan.stages;
+    const int64 top = blockIdx.x * plan.rows_each;
+    const int rows = min(n - top, plan.rows_each), chunk_rows = plan.chunk_rows, pitch = k / FORMAT::VALUES * FORMAT::BYTES;
+    const uint8* const first_row = weight + top * pitch;
+    const auto filled = [&](int stage) { return Barrier{shared_address(barriers + 2 * stage)}; };
+    const auto emptied = [&](int stage) { return Barrier{shared_address(barriers + 2 * stage + 1)}; };
+    const Barrier started{shared_address(barriers + 32)};
+    if (threadIdx.x < 16) filled(threadIdx.x).open(1), emptied(threadIdx.x).open(warps);
+    if (threadIdx.x == 16) started.open(1);
+    __syncthreads();
+    struct Turn {
+        int stage = 0, round = 0;
+        INLINE void advance(int stages) { if (++stage == stages) stage = 0, ++round; }
+    };
+
+    if (warp == warps) {
+        if (lane_number() > 0) return;
+        if (!is_settled) wait_for_previous();
+        Turn next, oldest;
+        for (int row = 0, in_flight = 0; row < rows; row += chunk_rows, ++in_flight, next.advance(stages)) {
+            for (; in_flight >= (started.has_ended(0) ? plan.late_window : plan.early_window); --in_flight, oldest.advance(stages))
+                filled(oldest.stage).wait(oldest.round);
+            if (next.round) emptied(next.stage).wait(next.round - 1);
+            const uint8* from = first_row + int64(row) * pitch;
+            const uint32 lead = uint64(from) % 16;
+            filled(next.stage).copy(shared_address(ring) + next.stage * plan.stage_bytes, from - lead, lead + min(chunk_rows, rows - row) * pitch + 15 & -16);
+        }
+        return;
+    }
+
+    const auto meet = [&] { asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory"); };
+    const Rounded x{ring + stages * plan.stage_bytes, 1};
+    float32* const parts = reinterpret_cast<float32*>(x.after(k / SLAB).start);
+    const int own_row = threadIdx.x / 4 / uint32(row_quads), wanted = threadIdx.x - own_row * 4 * row_quads, slab = min(wanted, int(k / SLAB) - 1);
+    wait_for_previous();
+    MARK(1)
+    as_floats(src, precision, [&](auto floats) { round_in_block<FORMAT::VALUES>(x, floats, 1, k, warp, warps); });
+    if (threadIdx.x == 0) started.arrive();
+    meet();
+    MARK(2)
+    const Dots<FORMAT> dots(x.after(slab));
+    const uint32 offset = min(own_row, chunk_rows - 1) * pitch + slab * BYTES;
+    Turn turn;
+#pragma unroll 1
+    for (int row = 0; row < rows; row += chunk_rows, turn.advance(stages)) {
+        const uint32 lead = uint32(uint64(first_row)) + row * pitch & 16 - ALIGNMENT;
+        filled(turn.stage).wait(turn.round);
+        if (row == 0) { MARK(3) }
+        const float32 own = dots.with(ring + (turn.stage * uint32(plan.stage_bytes) + lead + offset));
+        const float32 sum = merge_lanes(slab == wanted ? own : 0.0f, 4, Add{});
+        if (lane_number() == 0) emptied(turn.stage).arrive();
+        if (threadIdx.x % 4 == 0 && own_row < chunk_rows) parts[row * row_quads + threadIdx.x / 4] = sum;
+        if (row == 0) { MARK(4) }
+    }
+    MARK(5)
+    meet();
+    as_floats(dst, precision, [&](auto floats) {
+        for (int row = threadIdx.x; row < rows; row += 32 * warps) {
+            float32 sum = 0;
+#pragma unroll 4
+            for (int i = 0; i < row_quads; ++i) sum += parts[row * row_quads + i];
+            store_converted(floats + top + row, sum * FORMAT::UNIT);
+        }
+    });
+    MARK(6)
+#endif
 }

@@ -5,7 +5,7 @@
 #include "slabs.cuh"
 
 // For one slab of one token: its codes, the steps of up to eight blocks, and the sum of each run as two bytes.
-constexpr int ROUNDED_BYTES = 320;
+constexpr int ROUNDED_BYTES = 336;
 
 // One slab of some tokens. Each part has the same piece of all tokens together, so that lanes read different banks.
 struct Rounded {

@@ -17,8 +17,8 @@ template <int ALIGNMENT> struct StagedBlock {
     int start;
 
     INLINE uint32 word_after(const uint32* from, int at) const {
-        const uint32 rest = (start + at) % 4 + skew;
-        from += (start + at) / 4;
+        const uint32 rest = (start + at & 3) + skew;
+        from += start + at >> 2;
         if (ALIGNMENT == 1) return __funnelshift_r(from[rest / 4], from[rest / 4 + 1], 8 * rest);
         return ALIGNMENT > 2 && rest == 0 ? from[0] : __funnelshift_rc(from[0], from[1], 8 * rest);
     }
