@@ -17,6 +17,8 @@ from xnpy.core.layout import CACHE_SIZE, Layout
 
 BLOCK: Final = declarations.constant("grid.cuh", "BLOCK")
 PACK_BYTES: Final = 16
+STATIC_SHARED_BYTES: Final = 1024
+"""What a kernel whose shared memory varies may declare of its own."""
 MOST_BLOCKS: Final = 2**31 - 1
 """In one grid. Only a kernel whose blocks may each write just a few bytes can need more."""
 
@@ -60,7 +62,9 @@ class Template:
     same shared bytes, unless `shared_varies`.
     """
 
-    def __init__(self, file: str, name: str, instances: Iterable[Instance], *, scope: str = "", shared_varies: bool = False) -> None:
+    def __init__(
+        self, file: str, name: str, instances: Iterable[Instance], *, scope: str = "", shared_varies: bool = False
+    ) -> None:
         self.file, self.name, self.shared_varies = file, name, shared_varies
         prefix = scope and f"{scope}::"
         self.instances = {each: f"{name}<{prefix}{', '.join(map(_spelled, each))}>" for each in instances}
@@ -82,7 +86,9 @@ class Template:
             raise DriverError(f"{self.file}: {self.name} has no instance for {instance}")
         layout = struct.Struct("".join(arguments.parameter_codes(self.file, self.name, instance)))
         function = device.function(self.file, self.instances[instance])
-        device.allow_shared_memory(function, device.shared_memory - 1024 if self.shared_varies else shared)
+        device.allow_shared_memory(
+            function, device.shared_memory - STATIC_SHARED_BYTES if self.shared_varies else shared
+        )
         loaded = self.loaded[device][instance] = function, layout.pack_into
         return loaded
 

@@ -2,22 +2,37 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Instance, Template, each, grid_for, grid_of
-from xnpy.backends.cuda.stream import Grid, Stream
+from xnpy.backends.cuda.launch import (
+    FLOATS,
+    PACK_BYTES,
+    STATIC_SHARED_BYTES,
+    Instance,
+    Template,
+    each,
+    grid_for,
+    grid_of,
+)
+from xnpy.backends.cuda.stream import Grid
 from xnpy.core.dtypes import DType
 from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import CACHE_SIZE
 
-_SLAB: Final = constant("slabs.cuh", "SLAB")
-_ROUNDED_SLAB_BYTES: Final = constant("rounding.cuh", "ROUNDED_BYTES")
-_HALF_ROWS: Final = constant("quantized_half.cu", "HALF_ROWS")
+_RUN, _SLAB = constant("formats.cuh", "RUN"), constant("formats.cuh", "SLAB")
+_STRIP_ROWS, _ROUNDED_BYTES = constant("strips.cuh", "STRIP_ROWS"), constant("rounding.cuh", "ROUNDED_BYTES")
+_MOST_WARPS, _READERS = constant("quantized_int8.cu", "MOST_WARPS"), constant("quantized_token.cu", "READERS")
+_HALF_ROWS, _RING_BYTES = constant("quantized_half.cu", "BLOCK_ROWS"), constant("quantized_half.cu", "RING_BYTES")
+_MOST_STAGES, _TILE_ALIGNMENT = constant("ring.cuh", "MOST_STAGES"), constant("tiles.cuh", "TILE_ALIGNMENT")
+
+_LONGEST_ROW: Final = 1 << 26
+"""The kernels count the bytes of a strip in 32 bits."""
+_BYTES_ON_THE_WAY: Final = 37_000
+"""For each SM, about what memory delivers within its latency. More only queues."""
 
 
 def _alignments(format: QuantFormat) -> tuple[int, int]:
@@ -25,113 +40,165 @@ def _alignments(format: QuantFormat) -> tuple[int, int]:
     return math.gcd(packed_bytes(format, _SLAB), PACK_BYTES), math.gcd(BLOCK_FORMATS[format].block_bytes, PACK_BYTES)
 
 
-def _row_pitch(format: QuantFormat, alignment: int) -> int:
-    """`Slabs::PITCH`"""
-    return (-(-(packed_bytes(format, _SLAB) + PACK_BYTES - alignment) // PACK_BYTES) | 1) * PACK_BYTES
+def _stage_bytes(format: QuantFormat, alignment: int) -> int:
+    """`Strip::STAGE_BYTES`"""
+    packs = -(-(packed_bytes(format, _SLAB) + PACK_BYTES - alignment) // PACK_BYTES)
+    return _STRIP_ROWS * (packs | 1) * PACK_BYTES
 
 
-def _stages(format: QuantFormat, alignment: int, tokens: int) -> int:
-    return max((9600 if tokens < 8 else 0) // (16 * _row_pitch(format, alignment)), 2)
+def _int8_instance(format: QuantFormat, alignment: int, tokens: int) -> tuple[str, int, int, int]:
+    """More than two stages help only where memory sets the pace."""
+    stages = 4 * _stage_bytes("q4_0", PACK_BYTES) // _stage_bytes(format, alignment) if tokens == 4 else 2
+    return format, alignment, max(stages, 2), tokens
 
 
-_PLACED: Final = [(format, alignment) for format in QUANT_FORMATS for alignment in sorted({*_alignments(format)})]
+_ALIGNED_FORMATS: Final = [(format, each) for format in QUANT_FORMATS for each in sorted({*_alignments(format)})]
 _ROUND: Final = Template("quantized_int8.cu", "round_activations", each((32, 256), FLOATS))
 _INT8: Final = Template(
     "quantized_int8.cu",
     "int8_product",
-    [(*placed, _stages(*placed, tokens), tokens) for placed in _PLACED for tokens in (4, 8, 16, 32)],
+    [_int8_instance(*aligned, tokens) for aligned in _ALIGNED_FORMATS for tokens in (4, 8, 16, 32)],
     scope="Format",
     shared_varies=True,
 )
+_TOKEN: Final = Template("quantized_token.cu", "token_product", each(QUANT_FORMATS), scope="Format", shared_varies=True)
+_TOKEN_PLAN: Final = Struct("quantized_token.cu", "TokenPlan")
 _TILE: Final = Template("quantized_half.cu", "tile_activations", [("uint16",)])
 _HALF: Final = Template(
-    "quantized_half.cu", "half_product", each(_PLACED, ("float16", "bfloat16"), (128, 256)), scope="Format"
+    "quantized_half.cu", "half_product", each(_ALIGNED_FORMATS, ("float16", "bfloat16"), (128, 256)), scope="Format"
 )
 
 
-_ONE: Final = Template("quantized_int8.cu", "one_token", each(QUANT_FORMATS), scope="Format", shared_varies=True)
-_STREAM: Final = Struct("quantized_int8.cu", "Stream")
+class Launch(NamedTuple):
+    """A kernel with all its arguments but the addresses."""
+
+    template: Template
+    instance: Instance
+    grid: Grid
+    sizes: dict[str, Any]
 
 
 class Product(NamedTuple):
-    """`arrange` prepares the activations in scratch memory, if `multiply` wants that."""
-
-    multiply: Callable[..., None]
-    arrange: Callable[..., None]
-    scratch_bytes: int
-    needs_aligned_weight: bool = False
-
-
-def _bound(template: Template, instance: Instance, grid: Grid, **sizes: int) -> Callable[..., None]:
-    def launch(stream: Stream, **rest: int) -> None:
-        template.launch(stream, instance, grid, **sizes, **rest)
-
-    return launch
+    multiply: Launch
+    arrange: Launch | None = None
+    """Writes the activations to `scratch_bytes` of memory, as `multiply` wants them."""
+    scratch_bytes: int = 0
+    copies_weight: bool = False
+    """For a weight whose address does not even suit its blocks."""
 
 
-def in_int8(device, format, alignment, dtype, m, n, k, tokens, stages=0, tag=(), most=16, slots=1, height=0):
-    slabs, tiles, strips = -(-k // _SLAB), -(-m // tokens), -(-n // 16)
-    stages = stages or _stages(format, alignment, tokens)
-    warp_bytes = stages * 16 * _row_pitch(format, alignment)
-    height = height or -(-strips // max(slots * device.processors // tiles, 1))
-    if height > most:
-        height = -(-height // -(-height // most))
+class _Problem(NamedTuple):
+    device: Device
+    format: QuantFormat
+    alignment: int
+    dtype: DType
+    m: int
+    n: int
+    k: int
 
-    def shared(width: int) -> int:
-        rounded = slabs * (m + (m == 3)) if tokens < 8 else 2 * width * tokens
-        return height * width * warp_bytes + rounded * _ROUNDED_SLAB_BYTES
+    @property
+    def slabs(self) -> int:
+        return -(-self.k // _SLAB)
 
-    while shared(1) > device.shared_memory - 1024:
-        height = -(-height // 2)
-    widths = [each for each in range(1, min(most // height, slabs) + 1) if shared(each) <= device.shared_memory - 1024]
-    width = min(widths, key=lambda each: (-(-height * each // 4) + 1.5) * -(-slabs // each))
-    grid = grid_of(tiles * -(-strips // height), 32 * height, width, shared=shared(width))
+    @property
+    def room(self) -> int:
+        return self.device.shared_memory - STATIC_SHARED_BYTES
+
+
+def _for_one_token(problem: _Problem) -> Product | None:
+    (device, format, alignment, dtype, _, n, k), quads = problem, -(-problem.slabs // 4)
+    if device.capability < (9, 0) or alignment < _alignments(format)[0] or 4 * quads > _READERS:
+        return None
+    # Each row's sums wait in shared memory, so a very tall weight takes several waves of blocks.
+    waves = -(-n * quads * 4 // (device.processors * problem.room // 4))
+    block_rows = -(-n // (waves * device.processors))
+    chunk_rows = min(_READERS // 4 // quads, block_rows)
+    stage_bytes = chunk_rows * packed_bytes(format, k) + 2 * PACK_BYTES + 127 & -128
+    rest = problem.slabs * _ROUNDED_BYTES + (block_rows + chunk_rows) * quads * 4
+    chunks = -(-block_rows // chunk_rows)
+    stages = min((problem.room - rest) // stage_bytes, chunks, _MOST_STAGES)
+    if stages < min(chunks, 2):
+        return None
+    early = max(round(_BYTES_ON_THE_WAY / stage_bytes), 1)
+    plan = _TOKEN_PLAN.of(
+        quads=quads,
+        block_rows=block_rows,
+        chunk_rows=chunk_rows,
+        stages=stages,
+        stage_bytes=stage_bytes,
+        early_chunks=min(early, stages),
+        late_chunks=min(3 * early, stages),
+    )
+    grid = grid_of(-(-n // block_rows), _READERS + 32, shared=stages * stage_bytes + rest)
+    return Product(Launch(_TOKEN, (format,), grid, {"n": n, "k": k, "precision": dtype.precision, "plan": plan}))
+
+
+def _in_int8(problem: _Problem) -> Product:
+    """As few blocks as fill the card, since each has to read all of its tokens."""
+    (device, format, alignment, dtype, m, n, k), slabs = problem, problem.slabs
+    own_bytes = (m + (m == 3)) * slabs * _ROUNDED_BYTES
+    tokens = 4 if m <= 4 and own_bytes <= problem.room // 5 else 8 if m <= 8 else 16 if m <= 16 else 32
+    instance, tiles, all_strips = _int8_instance(format, alignment, tokens), -(-m // tokens), -(-n // _STRIP_ROWS)
+    warp_bytes = instance[2] * _stage_bytes(format, alignment)
+
+    def shared(strips: int, groups: int) -> int:
+        return strips * groups * warp_bytes + (own_bytes if tokens == 4 else 2 * groups * tokens * _ROUNDED_BYTES)
+
+    most_strips = min((problem.room - shared(0, 1)) // warp_bytes, _MOST_WARPS)
+    for_each_sm = -(-all_strips // max(device.processors // tiles, 1))
+    strips = -(-for_each_sm // -(-for_each_sm // most_strips))
+    choices = [each for each in range(1, min(_MOST_WARPS // strips, slabs) + 1) if shared(strips, each) <= problem.room]
+    # A round lasts as long as the busiest of an SM's four schedulers needs, and a little more.
+    groups = min(choices, key=lambda each: (-(-strips * each // 4) + 1.5) * -(-slabs // each))
+    grid = grid_of(tiles * -(-all_strips // strips), 32 * strips, groups, shared=shared(strips, groups))
+    multiply = Launch(_INT8, instance, grid, {"m": m, "n": n, "k": k, "precision": dtype.precision})
+    if tokens == 4:
+        return Product(multiply)
+    instance_to_round, warps = (BLOCK_FORMATS[format].block_values, NAMES[dtype]), tiles * tokens * slabs
+    arrange = Launch(_ROUND, instance_to_round, grid_for(32 * warps), {"m": m, "k": k, "tile_tokens": tokens})
+    return Product(multiply, arrange, warps * _ROUNDED_BYTES)
+
+
+def _in_half(problem: _Problem, tokens: int) -> Product:
+    (_, format, alignment, dtype, m, n, k), warps = problem, _HALF_ROWS // _STRIP_ROWS
+    tiles, shared = -(-m // tokens), 2 * warps * _stage_bytes(format, alignment) + _TILE_ALIGNMENT + _RING_BYTES
+    grid, count = grid_of(tiles * -(-n // _HALF_ROWS), 32, warps, shared=shared), tiles * tokens * problem.slabs * _SLAB
     return Product(
-        _bound(_INT8, (format, alignment, stages, tokens, *tag), grid, m=m, n=n, k=k, precision=dtype.precision),
-        _bound(
-            _ROUND,
-            (BLOCK_FORMATS[format].block_values, NAMES[dtype]),
-            grid_for(tiles * tokens * slabs * 32),
-            m=m,
-            k=k,
-            tile_tokens=tokens,
-        ),
-        0 if tokens < 8 else tiles * tokens * slabs * _ROUNDED_SLAB_BYTES,
+        Launch(_HALF, (format, alignment, NAMES[dtype], tokens), grid, {"m": m, "n": n, "k": k}),
+        Launch(_TILE, ("uint16",), grid_for(count // _RUN), {"m": m, "k": k, "tile_tokens": tokens}),
+        count * dtype.itemsize,
     )
 
 
-def one_token(device, format, dtype, n, k, tag=(), threads=256, early=1, late=2, room=220_000, blocks=0):
-    row_quads = -(-k // 1024)
-    rows = -(-n // (blocks or device.processors))
-    chunk_rows = min(threads // 4 // row_quads, rows)
-    stage_bytes = chunk_rows * packed_bytes(format, k) + 32 + 127 & -128
-    rest = k // _SLAB * _ROUNDED_SLAB_BYTES + (rows + chunk_rows) * row_quads * 4
-    stages = min((room - rest) // stage_bytes, 16)
-    plan = _STREAM.of(row_quads=row_quads, chunk_rows=chunk_rows, stages=stages, stage_bytes=stage_bytes, early_window=min(early, stages), late_window=min(late, stages), rows_each=rows)
-    grid = grid_of(-(-n // rows), threads + 32, shared=stages * stage_bytes + rest)
-    return Product(_bound(_ONE, (format, *tag), grid, n=n, k=k, precision=dtype.precision, plan=plan), None, 0)
+def _for_many_half_tokens(problem: _Problem) -> Product | None:
+    """The way whose busiest SM ends first. The figures are microseconds for a slab, as measured on an H200."""
+    device, format, _, _, m, n, _ = problem
 
+    def waves(rows: int, tokens: int) -> int:
+        return -(-(-(-n // rows) * -(-m // tokens)) // device.processors)
 
-def in_half(device, format, alignment, dtype, m, n, k, tokens, tag=()):
-    tiles, padded = -(-m // tokens), k + -k % _SLAB
-    shared = 2 * _HALF_ROWS * _row_pitch(format, alignment) + 1024 + 256 * _SLAB * 2
-    grid = grid_of(tiles * -(-n // _HALF_ROWS), 32, _HALF_ROWS // 16, shared=shared)
-    return Product(
-        _bound(_HALF, (format, alignment, NAMES[dtype], tokens, *tag), grid, m=m, n=n, k=k),
-        _bound(_TILE, ("uint16",), grid_for(tiles * tokens * padded // 16), m=m, k=k, tile_tokens=tokens),
-        tiles * tokens * padded * 2,
-    )
+    # Blocks of 32 values need a conversion for each sum, and offsets double that.
+    record = BLOCK_FORMATS[format]
+    int8_time = 0.135 if record.block_values == _SLAB else 0.16 if len(record.scale_offsets) == 1 else 0.24
+    times = {"int8": waves(_STRIP_ROWS, 32) * int8_time, "unpacked": n / device.processors * (0.06 + m * 8.5e-5)}
+    if device.architecture == "sm_90":
+        times |= {"narrow": waves(_HALF_ROWS, 128) * 2.25, "wide": waves(_HALF_ROWS, 256) * 3.1}
+    best = min(times, key=times.__getitem__)
+    if best in ("narrow", "wide"):
+        return _in_half(problem, 128 if best == "narrow" else 256)
+    return _in_int8(problem) if best == "int8" else None
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int, n: int, k: int) -> Product | None:
     """For a weight that starts `skew` bytes into a pack. None if it is better unpacked for cuBLAS."""
+    # The kernels work on whole slabs, most of which a short row would waste.
+    if k > _LONGEST_ROW or (k < _SLAB // 2 and m > 256):
+        return None
     best, least = _alignments(format)
-    is_misaligned = skew % least > 0
-    alignment = least if k % _SLAB or skew % best else best
-    if dtype.is_half and m > 64:
-        product = in_half(device, format, alignment, dtype, m, n, k, 128 if m <= 128 else 256)
+    problem = _Problem(device, format, least if k % _SLAB or skew % best else best, dtype, m, n, k)
+    if m > 32 and dtype.is_half:
+        product = _for_many_half_tokens(problem)
     else:
-        tokens = 4 if m <= 4 and m * k <= 32768 else 8 if m <= 8 else 16 if m <= 16 else 32
-        product = in_int8(device, format, alignment, dtype, m, n, k, tokens)
-    return product._replace(needs_aligned_weight=is_misaligned)
+        product = (_for_one_token(problem) if m == 1 and k % _SLAB == 0 else None) or _in_int8(problem)
+    return product and product._replace(copies_weight=skew % least > 0)

@@ -16,8 +16,8 @@ from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, pack
 _QUANTIZE: Final = Template("quantized.cu", "quantize", each(PACKABLE_FORMATS, FLOATS), scope="Format")
 _DEQUANTIZE: Final = Template("quantized.cu", "dequantize", each(QUANT_FORMATS, FLOATS), scope="Format")
 
-_PANEL_ELEMENTS: Final = 1 << 23
-"""How much of a weight is unpacked for cuBLAS at a time: it should still be in L2 when cuBLAS reads it."""
+_LEAST_PANEL, _LARGEST_PANEL = 1 << 23, 1 << 25
+"""The elements that are unpacked for cuBLAS at a time: as many as the activations have, within these bounds."""
 
 
 class QuantizedOps(CudaOps):
@@ -50,18 +50,22 @@ class QuantizedOps(CudaOps):
             return
         if src.byte_offset % PACK_BYTES:
             src = self._copy_of(src, m * k)
-        if product.needs_aligned_weight:
+        if product.copies_weight:
             weight = self._copy_of(weight, packed_bytes(format, n * k))
-        if product.scratch_bytes:
-            arranged = self.alloc_uninit(uint8, count=product.scratch_bytes)
-            product.arrange(stream, dst=arranged.byte_offset, src=src.byte_offset)
-            src = arranged
-        product.multiply(
+        if product.arrange:
+            (template, instance, grid, sizes), floats = product.arrange, src
+            src = self.alloc_uninit(uint8, count=product.scratch_bytes)
+            template.launch(stream, instance, grid, dst=src.byte_offset, src=floats.byte_offset, **sizes)
+        template, instance, grid, sizes = product.multiply
+        template.launch(
             stream,
+            instance,
+            grid,
             dst=dst.byte_offset,
             src=src.byte_offset,
             weight=weight.byte_offset,
             is_settled=stream.is_settled(weight),
+            **sizes,
         )
 
     def _copy_of(self, storage: CudaStorage, count: int) -> CudaStorage:
@@ -73,7 +77,7 @@ class QuantizedOps(CudaOps):
         self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, format: QuantFormat, m: int, n: int, k: int
     ) -> None:
         x, result = View.dense(self, src, 1, m, k), View.dense(self, dst, 1, m, n)
-        step = min(n, max(_PANEL_ELEMENTS // k & -8, 8))
+        step = min(n, max(min(max(_LEAST_PANEL, m * k), _LARGEST_PANEL) // k & -128, 8))
         panel = self.alloc_uninit(dst.dtype, count=step * k)
         for start in range(0, n, step):
             rows = min(step, n - start)

@@ -1,4 +1,8 @@
-"""Products with a scaled weight: in one byte by cuBLASLt if the input may be rounded, else expanded for cuBLAS."""
+"""Products with a scaled weight.
+
+A few rows read it as it lies. More are multiplied in one byte by cuBLASLt if they may be rounded, and else the weight
+is expanded for cuBLAS.
+"""
 
 import functools
 from typing import Final, NamedTuple
@@ -14,6 +18,7 @@ from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.gemm import multiply, multiply_rows
 from xnpy.backends.cuda.launch import BOTH, PACK_BYTES, Template, each, grid_for, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.stream import Grid
 from xnpy.core.accepting import accepts
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32, float64, int8, int32
@@ -30,12 +35,24 @@ _SCALE_SUMS: Final = Template("scaled.cu", "scale_sums", each(_NAMES, ["float32"
 _ROUND_ROWS: Final = Template(
     "scaled.cu", "round_rows", [*each([False], _NAMES, ["int8"]), *each(BOTH, _NAMES, ["float8_e4m3fn"])]
 )
+_HALF_TILES: Final = (1, 8, 16), (2, 16, 12), (2, 32, 8)
+_CODE_TILES: Final = {float16: _HALF_TILES, bfloat16: _HALF_TILES, float32: _HALF_TILES[:2]}
+"""The strips of 16 rows and the tokens that a block of `multiply_codes` may take, and the warps that an SM then holds."""
+_MULTIPLY_CODES: Final = Template(
+    "scaled_few.cu",
+    "multiply_codes",
+    [(x.name, w.name, *tile) for x in _DTYPES for w in DType if w in CODES for tile in _CODE_TILES[x]],
+    shared_varies=True,
+)
+_STRETCH: Final = constant("scaled_few.cu", "STRETCH")
 _SCALES, _ROUNDING = Struct("scales.cuh", "Scales"), Struct("scaled.cu", "Rounding")
 _WINDOWS_TO_EXPAND, _SQUARE = constant("scaled.cu", "WINDOWS_TO_EXPAND"), constant("scaled.cu", "SQUARE")
 _CODES_AT_ONCE, _MOST_THREADS = constant("scaled.cu", "CODES_AT_ONCE"), constant("scaled.cu", "MOST_ROUNDING_THREADS")
 
 _FEW_VECTORS: Final = 16
 """Up to this many rows, reading a half weight for each is faster than expanding it."""
+_FEW_TOKENS, _FEW_TO_ROUND = 128, 16
+"""Up to this many rows, `multiply_codes` is faster than expanding the weight, and than rounding the rows."""
 _PANEL_BYTES: Final = 1 << 24
 """How much of a weight is expanded at a time: it should still be in L2 when cuBLAS reads it."""
 _LONGEST_INT32_SUM: Final = 2**31 // (127 * 128)
@@ -81,6 +98,19 @@ def _in_bytes(device: Device, plan: ScaledGemm, dtype: DType, codes: DType) -> _
     return None
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _for_few_tokens(device: Device, plan: ScaledGemm, dtype: DType) -> tuple[tuple[int, int, int], Grid] | None:
+    """The tile and the grid of `multiply_codes`, if it suits."""
+    if plan.m > _FEW_TOKENS or plan.k % PACK_BYTES or plan.k >= 1 << 26 or device.capability < (8, 0):
+        return None
+    tile = strips, tokens, most_warps = next(
+        (tile for tile in _CODE_TILES[dtype] if plan.m <= tile[1]), _CODE_TILES[dtype][-1]
+    )
+    blocks = -(-plan.m // tokens) * -(-plan.n // (16 * strips))
+    warps = min(max(most_warps // -(-blocks // device.processors), 2), -(-plan.k // _STRETCH))
+    return tile, grid_of(blocks, 32, warps, shared=warps * 16 * strips * tokens * 4)
+
+
 class ScaledOps(CudaOps):
     @override
     @accepts(when=lambda dst: dst.dtype is not float64)
@@ -98,11 +128,30 @@ class ScaledOps(CudaOps):
         if are_vectors and multiply_rows(self, dst, src, weight, plan.m, plan.n, plan.k):
             return
         are_aligned = (dst.byte_offset | src.byte_offset | weight.byte_offset) % ALIGNMENT == 0
-        may_round = plan.round_input and weight.dtype in CODES and are_aligned
-        if may_round and (way := _in_bytes(self._stream.device, plan, dst.dtype, weight.dtype)):
-            self._multiply_rounded(dst, src, weight, scales_of(scale, plan), plan.m, way)
+        device, scales, has_codes = self._stream.device, scales_of(scale, plan), weight.dtype in CODES and are_aligned
+        way = (
+            _in_bytes(device, plan, dst.dtype, weight.dtype)
+            if has_codes and plan.round_input and plan.m > _FEW_TO_ROUND
+            else None
+        )
+        if way:
+            self._multiply_rounded(dst, src, weight, scales, plan.m, way)
+        elif has_codes and (few := _for_few_tokens(device, plan, dst.dtype)):
+            _MULTIPLY_CODES.launch(
+                self._stream,
+                (NAMES[dst.dtype], NAMES[weight.dtype], *few[0]),
+                few[1],
+                dst=dst.byte_offset,
+                src=src.byte_offset,
+                weight=weight.byte_offset,
+                m=plan.m,
+                n=plan.n,
+                k=plan.k,
+                is_settled=self._stream.is_settled(weight),
+                scales=scales,
+            )
         else:
-            self._multiply_expanded(dst, src, weight, scales_of(scale, plan), plan)
+            self._multiply_expanded(dst, src, weight, scales, plan)
 
     def _multiply_rounded(
         self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, scales: Slots, m: int, way: _InBytes

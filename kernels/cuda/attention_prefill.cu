@@ -139,9 +139,7 @@ INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count
         const int wanted = column < columns ? count - top : 0;
 #pragma unroll
         for (int r = 0; r < SIDE; r += DOWN)
-            copy_async(
-                shared_address(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src,
-                r < wanted);
+            copy_async(shared_address(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src, r < wanted);
     }
     end_group_of_copies();
     if (is_aligned) return;

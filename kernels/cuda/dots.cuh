@@ -1,5 +1,6 @@
 // A thread's product of a whole slab with one token, four codes an instruction.
 #pragma once
+#include "async_copies.cuh"
 #include "rounding.cuh"
 
 // A block at byte `start` of a slab in registers, as a thread reads the four values from `place` on in each run.
@@ -14,13 +15,15 @@ struct BlockInRegisters {
     INLINE uint32 four(int at) const { return word(at + place); }
     INLINE uint32 four_bits(uint32 bits) const { return bits >> place & 15; }
     INLINE uint32 byte(int at) const { return byte_of(words[(start + at) / 4], (start + at) % 4); }
-    INLINE float32 half(int at) const { return widen(float16{uint16(words[(start + at) / 4] >> (start + at) % 4 * 8)}); }
+    INLINE float32 half(int at) const {
+        return widen(float16{uint16(words[(start + at) / 4] >> (start + at) % 4 * 8)});
+    }
 };
 
 // A slab of rounded activations, in registers.
 template <typename FORMAT> struct Dots {
     static constexpr int BLOCKS = SLAB / FORMAT::VALUES, RUNS = FORMAT::VALUES / RUN;
-    static constexpr int BYTES = BLOCKS * FORMAT::BYTES, ALIGNMENT = BYTES % 16 ? BYTES & -BYTES : 16;
+    static constexpr int BYTES = SLAB_BYTES<FORMAT>, ALIGNMENT = SLAB_ALIGNMENT<FORMAT>;
     int codes[SLAB / RUN][4];
     float32 steps[BLOCKS];
     // Of each small block, or of a large one's runs as in `Rounded`.
@@ -33,7 +36,8 @@ template <typename FORMAT> struct Dots {
             const uint4 four = x.codes(0, run)[word];
             uint2 low{four.x, four.y}, high{four.z, four.w};
             if constexpr (has_table<FORMAT>) low = in_nibble_order(low), high = in_nibble_order(high);
-            codes[run][word] = low.x, codes[run + 1][word] = low.y, codes[run + 2][word] = high.x, codes[run + 3][word] = high.y;
+            codes[run][word] = low.x, codes[run + 1][word] = low.y, codes[run + 2][word] = high.x,
+            codes[run + 3][word] = high.y;
         }
 #pragma unroll
         for (int block = 0; block < BLOCKS; ++block) steps[block] = x.steps(0, block)[block % 2];
@@ -41,7 +45,8 @@ template <typename FORMAT> struct Dots {
         for (int i = 0; i < 8; ++i) {
             if constexpr (BLOCKS == 1) sums[i] = load_aligned<16>(x.sums(0, i / 4)).word[i % 4];
 #pragma unroll
-            for (int word = 0; BLOCKS > 1 && word < 8; ++word) sums[i] = __dp4a(codes[2 * i + word / 4][word % 4], 0x01010101, sums[i]);
+            for (int word = 0; BLOCKS > 1 && word < 8; ++word)
+                sums[i] = __dp4a(codes[2 * i + word / 4][word % 4], 0x01010101, sums[i]);
         }
     }
 
@@ -51,9 +56,11 @@ template <typename FORMAT> struct Dots {
         const uint32 skew = ALIGNMENT < 4 ? shared_address(slab) % 4 : 0;
         uint32 words[WORDS];
 #pragma unroll
-        for (int at = 0; at < 4 * WORDS; at += WIDTH) memcpy(words + at / 4, load_aligned<WIDTH>(slab - skew + at).word, WIDTH);
+        for (int at = 0; at < 4 * WORDS; at += WIDTH)
+            memcpy(words + at / 4, load_aligned<WIDTH>(slab - skew + at).word, WIDTH);
 #pragma unroll
-        for (int i = 0; ALIGNMENT < 4 && i < WORDS; ++i) words[i] = __funnelshift_r(words[i], i + 1 < WORDS ? words[i + 1] : 0, 8 * skew);
+        for (int i = 0; ALIGNMENT < 4 && i < WORDS; ++i)
+            words[i] = __funnelshift_r(words[i], i + 1 < WORDS ? words[i + 1] : 0, 8 * skew);
 
         BlockInRegisters block{words};
         constexpr int SHARE = FORMAT::FACTOR_RUNS ? FORMAT::FACTOR_RUNS : 2;
@@ -62,9 +69,11 @@ template <typename FORMAT> struct Dots {
         for (int number = 0; number < BLOCKS; ++number, block.start += FORMAT::BYTES) {
             int sum = 0;
 #pragma unroll
-            for (int run = 0; run < RUNS; run += SHARE) sum += FORMAT::factor(block, run) * with_runs<SHARE>(block, run, codes + number * RUNS + run);
+            for (int run = 0; run < RUNS; run += SHARE)
+                sum += FORMAT::factor(block, run) * with_runs<SHARE>(block, run, codes + number * RUNS + run);
             float32 scaled = FORMAT::scale(block) * sum;
-            if constexpr (FORMAT::HAS_OFFSETS) scaled += FORMAT::offset_scale(block) * (BLOCKS > 1 ? sums[number] : with_offsets(block));
+            if constexpr (FORMAT::HAS_OFFSETS)
+                scaled += FORMAT::offset_scale(block) * (BLOCKS > 1 ? sums[number] : with_offsets(block));
             total += scaled * steps[number];
         }
         return total;

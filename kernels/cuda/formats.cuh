@@ -18,10 +18,16 @@
 #include "block_sizes.cuh"
 #include "types.cuh"
 
-constexpr int RUN = 16;
+// Products go along a row in slabs, which are whole blocks in every format.
+constexpr int RUN = 16, SLAB = 256;
+
+template <typename FORMAT> constexpr int SLAB_BYTES = SLAB / FORMAT::VALUES * FORMAT::BYTES;
+template <typename FORMAT>
+constexpr int SLAB_ALIGNMENT = SLAB_BYTES<FORMAT> % 16 ? SLAB_BYTES<FORMAT> & -SLAB_BYTES<FORMAT> : 16;
+INLINE int slabs_in(int64 k) { return (k + SLAB - 1) / SLAB; }
 
 INLINE constexpr uint32 in_each_byte(uint32 byte) { return byte * 0x01010101; }
-// A constant that stays in a register. The compiler would otherwise write it afresh before most uses.
+// A constant that stays in a register, where the compiler would write it afresh before most uses. blockDim.z is 1.
 INLINE uint32 held(uint32 constant) { return constant * blockDim.z; }
 INLINE int byte_of(uint32 word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
 // `__byte_perm`, except that the top bit of a nibble asks for the byte's sign.
@@ -82,7 +88,9 @@ struct WithSixBitScales : Unpacker {
     }
     OF_BLOCK int factor(const Block& block, int run) { return byte_of(six_bits(block, 0, run), run / 2 % 4); }
     OF_BLOCK float32 offset_scale(const Block& block) { return -block.half(2); }
-    OF_BLOCK uint32 offsets(const Block& block, int run) { return __byte_perm(six_bits(block, 1, run), 0, run & 4 ? 0x3322 : 0x1100); }
+    OF_BLOCK uint32 offsets(const Block& block, int run) {
+        return __byte_perm(six_bits(block, 1, run), 0, run & 4 ? 0x3322 : 0x1100);
+    }
 };
 
 // In the K formats, 32 bytes hold a field of WIDTH bits for each of 256 / WIDTH values, the first 32 lowest.
@@ -96,7 +104,9 @@ template <int WIDTH, typename Block> INLINE uint32 layered(const Block& block, i
 // A byte permutation looks up four nibbles among eight entries, and for a nibble of 8 or more gives that entry's sign,
 // 0 or -1. So a code is the sum of two lookups, in halves of the table from which the other half's signs are taken off.
 template <uint64 LOW, uint64 HIGH> struct Table {
-    static INLINE constexpr uint64 without_signs(uint64 half, uint64 other) { return half + (other >> 7 & 0x0101010101010101); }
+    static INLINE constexpr uint64 without_signs(uint64 half, uint64 other) {
+        return half + (other >> 7 & 0x0101010101010101);
+    }
 
     // One term of the codes of all eight nibbles, in their order.
     static INLINE uint2 term(uint32 nibbles, int number) {
@@ -157,9 +167,7 @@ struct q2_k : q2_k_sizes, Unpacker {
         return layered<2>(block, 16, run) * byte_of(field<4>(block.word(run & -4), 0), run % 4);
     }
     OF_BLOCK float32 offset_scale(const Block& block) { return -block.half(82); }
-    OF_BLOCK uint32 offsets(const Block& block, int run) {
-        return field<4>(block.word(run & -4), 4);
-    }
+    OF_BLOCK uint32 offsets(const Block& block, int run) { return field<4>(block.word(run & -4), 4); }
 };
 
 // Third bits; two-bit codes; the low nibbles and the top bits of a six-bit factor for each run; a float16 scale.
@@ -172,7 +180,9 @@ struct q3_k : q3_k_sizes, Unpacker {
         const uint32 low = field<4>(block.word(96 + (run & 4)), run / 8 * 4, 2);
         return signed_byte_of(centered(low | field<2>(block.word(104), run / 4 * 2, 6)), run % 4);
     }
-    OF_BLOCK uint32 codes(const Block& block, int run) { return centered(layered<2>(block, 32, run, 5) | layered<1>(block, 0, run, 7)); }
+    OF_BLOCK uint32 codes(const Block& block, int run) {
+        return centered(layered<2>(block, 32, run, 5) | layered<1>(block, 0, run, 7));
+    }
 };
 
 struct q4_k : q4_k_sizes, WithSixBitScales {
@@ -193,7 +203,8 @@ struct q6_k : q6_k_sizes, Unpacker {
     OF_BLOCK float32 scale(const Block& block) { return block.half(208); }
     OF_BLOCK int factor(const Block& block, int run) { return signed_byte_of(block.word(192 + (run & -4)), run % 4); }
     OF_BLOCK uint32 codes(const Block& block, int run) {
-        return centered(field<4>(block.four(run / 8 * 64 + run % 4 * RUN), run & 4, 2) | layered<2>(block, 128, run, 6));
+        return centered(
+            field<4>(block.four(run / 8 * 64 + run % 4 * RUN), run & 4, 2) | layered<2>(block, 128, run, 6));
     }
 };
 
@@ -211,7 +222,8 @@ struct iq4_xs : iq4_xs_sizes, Unpacker {
     OF_BLOCK int factor(const Block& block, int run) {
         // Byte j gets the bits of factors 2 j and 2 j + 1.
         const uint32 twice = __byte_perm(block.word(0), 0, 0x3322), tops = twice & 0x00FF00FF | twice >> 4 & 0xFF00FF00;
-        return signed_byte_of(centered(field<4>(block.word(4), run & 2 ? 4 : 0, 2) | field<2>(tops, run & 2, 6)), run / 4);
+        return signed_byte_of(
+            centered(field<4>(block.word(4), run & 2 ? 4 : 0, 2) | field<2>(tops, run & 2, 6)), run / 4);
     }
     OF_BLOCK uint32 nibbles(const Block& block, int run) { return block.four(8 + run / 2 * RUN); }
 };
@@ -241,14 +253,14 @@ struct Four {
     uint32 unsigned_codes;
     float32 scale, offset;
 
-    // A byte becomes the low bits of the float 2^23, which is several times faster than a conversion.
-    INLINE float32 operator[](int i) const {
-        return fmaf(__uint_as_float(__byte_perm(unsigned_codes, 0x4B000000, 0x7440 + i)) - (0x1p23f + 128), scale, offset);
-    }
+    INLINE float32 operator[](int i) const { return fmaf(byte_less_128(unsigned_codes, i), scale, offset); }
 };
 
 template <typename FORMAT, typename Block> INLINE Four unpacked(const Block& block, int run) {
-    Four four{centered(codes_of<FORMAT>(block, run)), FORMAT::scale(block) * FORMAT::UNIT * FORMAT::factor(block, run), -0.0f};
-    if constexpr (FORMAT::HAS_OFFSETS) four.offset = FORMAT::offset_scale(block) * byte_of(FORMAT::offsets(block, run & -4), run % 4);
+    Four four{
+        centered(codes_of<FORMAT>(block, run)), FORMAT::scale(block) * FORMAT::UNIT * FORMAT::factor(block, run),
+        -0.0f};
+    if constexpr (FORMAT::HAS_OFFSETS)
+        four.offset = FORMAT::offset_scale(block) * byte_of(FORMAT::offsets(block, run & -4), run % 4);
     return four;
 }

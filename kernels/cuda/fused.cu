@@ -7,7 +7,9 @@
 template <Hold HOLD, typename T, typename P>
 __global__ void __launch_bounds__(MOST_ROW_THREADS)
     add_rms_norm(T* dst, T* total, const T* lhs, const T* rhs, const P* weight, int64 rows, int64 cols, float64 eps) {
-    follow_previous_and_prefetch(cols, weight);
+    let_next_start();
+    prefetch_weights(weight, cols);
+    wait_for_previous();
     Row<HOLD, T> row(dst, lhs, rows, cols);
     row.add(total, rhs);
     row.write_rms_norm(dst, weight, cols, eps);

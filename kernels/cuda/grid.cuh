@@ -6,6 +6,22 @@ constexpr int BLOCK = 256;
 
 INLINE int64 thread_number() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+INLINE uint32 lane_number() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes have the same value, so it works out what follows from that once for the warp.
+INLINE int in_all_lanes(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+
+// Keeps the compiler from working an address out afresh in each turn of a loop.
+template <typename T> INLINE T* worked_out_once(T* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+}
+
+// `__syncthreads` for whole warps that are only some of the block's. That has barrier 0, and the last is 15.
+INLINE void meet_at_barrier(int number, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 // On sm_90 and later, a kernel may start while the one before it still runs. So every kernel calls
 // `follow_previous` before it touches memory. Between the two halves of that it may read only what the host says
 // is settled.

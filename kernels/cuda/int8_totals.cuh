@@ -10,10 +10,6 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     static constexpr float32 UNIT = FORMAT::UNIT * (FORMAT::VALUES < SLAB ? 0x1p23f : 1);
     float32 pieces[PIECES][4] = {};
 
-    // The token of a lane's element i of a piece, and the one whose codes the lane brings.
-    static INLINE int token_of(int piece, int i) { return SPREAD > 1 ? lane_number() % 4 : 8 * piece + i % 2 + int(lane_number() % 4 * 2); }
-    static INLINE int own_token(int piece) { return 8 * piece + int(lane_number() / (4 * SPREAD)); }
-
     // `rows` are the first blocks of the lane's two rows.
     template <typename Block> INLINE void add_slab(Block (&rows)[2], Rounded x) {
         if constexpr (FORMAT::VALUES == SLAB) {
@@ -27,7 +23,22 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
         }
     }
 
+    // To rows of dst that lie `pitch` apart, one for each token.
+    template <typename T> INLINE void write(T* dst, int64 pitch, int tokens, int64 rows) const {
+#pragma unroll
+        for (int piece = 0; piece < PIECES; ++piece)
+#pragma unroll
+            for (int i = 0; i < 4; i += SPREAD)
+                if (const int token = token_of(piece, i), row = lane_number() / 4 + i / 2 * 8;
+                    token < tokens && row < rows)
+                    dst[token * pitch + row] = convert<T>(pieces[piece][i] * UNIT);
+    }
+
   private:
+    // The token of a lane's element i of a piece, and the one whose codes the lane brings.
+    static INLINE int token_of(int piece, int i) { return (8 * piece + lane_number() % 4 * 2 + i % 2) / SPREAD; }
+    static INLINE int own_token(int piece) { return (8 * piece + lane_number() / 4) / SPREAD; }
+
     // Most of the time goes into scaling the sums. So they start at the bits of the float 1.5, and end as the float
     // 1.5 + sum / 2^23 with no conversion.
     template <typename Block> INLINE void add_small_block(const Block (&rows)[2], Rounded x, int number) {
@@ -43,7 +54,8 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
             for (int i = 0; i < 4; i += SPREAD) {
                 const float32 scale = FORMAT::scale(rows[i / 2]);
                 float32 sum = fmaf(__int_as_float(sums[i]), scale, -1.5f * scale);
-                if constexpr (FORMAT::HAS_OFFSETS) sum += FORMAT::offset_scale(rows[i / 2]) * (__int_as_float(of_codes[i % 2]) - 1.5f);
+                if constexpr (FORMAT::HAS_OFFSETS)
+                    sum += FORMAT::offset_scale(rows[i / 2]) * (__int_as_float(of_codes[i % 2]) - 1.5f);
                 pieces[piece][i] += sum * load_aligned<2>(x.steps(within(x, token_of(piece, i)), number))[number % 2];
             }
         }
@@ -62,7 +74,10 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
                 for (int at = run; FORMAT::FACTOR_RUNS && at < run + 2; at += FORMAT::FACTOR_RUNS) {
                     int products[4] = {};
                     if constexpr (FORMAT::FACTOR_RUNS == 2) add_two_runs(products, rows, at, codes);
-                    else multiply_add_bytes(products, FORMAT::codes(rows[0], at), FORMAT::codes(rows[1], at), at % 2 ? codes.y : codes.x);
+                    else
+                        multiply_add_bytes(
+                            products, FORMAT::codes(rows[0], at), FORMAT::codes(rows[1], at),
+                            at % 2 ? codes.y : codes.x);
 #pragma unroll
                     for (int i = 0; i < 4; ++i) sums[piece][i] += products[i] * FORMAT::factor(rows[i / 2], at);
                 }
@@ -82,22 +97,28 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     }
 
     // The tensor cores add a table's two terms, and x takes the order of its nibbles. That is half the work of `codes`.
-    template <typename Block> static INLINE void add_two_runs(int (&sums)[4], const Block (&rows)[2], int run, uint2 x) {
+    template <typename Block>
+    static INLINE void add_two_runs(int (&sums)[4], const Block (&rows)[2], int run, uint2 x) {
         if constexpr (has_table<FORMAT>) {
             x = in_nibble_order(x);
 #pragma unroll
             for (int number = 0; number < 2; ++number) {
-                const auto term = [&](int row) { return FORMAT::Entries::term(FORMAT::nibbles(rows[row], run), number); };
+                const auto term = [&](int row) {
+                    return FORMAT::Entries::term(FORMAT::nibbles(rows[row], run), number);
+                };
                 multiply_add_bytes(sums, term(0), term(1), x);
             }
         } else {
-            const auto codes = [&](int row) { return uint2{FORMAT::codes(rows[row], run), FORMAT::codes(rows[row], run + 1)}; };
+            const auto codes = [&](int row) {
+                return uint2{FORMAT::codes(rows[row], run), FORMAT::codes(rows[row], run + 1)};
+            };
             multiply_add_bytes(sums, codes(0), codes(1), x);
         }
     }
 
     // The runs' offsets times the sums of their activations.
-    template <typename Block> static INLINE void sum_offsets(int (&sums)[4], const Block (&rows)[2], Rounded x, int piece) {
+    template <typename Block>
+    static INLINE void sum_offsets(int (&sums)[4], const Block (&rows)[2], Rounded x, int piece) {
         const int run = threadIdx.x % 4 * 4;
 #pragma unroll
         for (int of_remainders = 0; of_remainders < 2; ++of_remainders) {
@@ -110,7 +131,7 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     // Of four tokens, fewer may be there.
     static INLINE int within(Rounded x, int token) { return TOKENS < 8 ? token & x.tokens - 1 : token; }
 
-    // A lane's codes of two runs.
+    // A lane's codes of two runs. Each load serves two calls.
     static INLINE uint2 own_codes(Rounded x, int piece, int run) {
         const uint4 four = x.codes(within(x, own_token(piece)), run)[threadIdx.x % 4];
         return run % 4 ? uint2{four.z, four.w} : uint2{four.x, four.y};

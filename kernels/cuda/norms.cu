@@ -24,7 +24,9 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS) softmax(T* dst, const T* src
 template <Hold HOLD, typename T, typename P>
 __global__ void __launch_bounds__(MOST_ROW_THREADS)
     rms_norm(T* dst, const T* src, const P* weight, int64 rows, int64 cols, float64 eps) {
-    follow_previous_and_prefetch(cols, weight);
+    let_next_start();
+    prefetch_weights(weight, cols);
+    wait_for_previous();
     Row<HOLD, T>(dst, src, rows, cols).write_rms_norm(dst, weight, cols, eps);
 }
 
@@ -34,7 +36,9 @@ constexpr int FAR_OFF_CENTRE = 256;
 template <Hold HOLD, typename T, typename P>
 __global__ void __launch_bounds__(MOST_ROW_THREADS) layer_norm(
     T* dst, const T* src, const P* weight, const P* bias, int64 rows, int64 cols, float64 eps, int64 remove_mean) {
-    follow_previous_and_prefetch(cols, weight, bias);
+    let_next_start();
+    prefetch_weights(weight, cols), prefetch_weights(bias, cols);
+    wait_for_previous();
     using C = Compute<T>;
     Row<HOLD, T> row(dst, src, rows, cols);
     const C mean = row.sum([](C x) { return x; }) / C(cols);

@@ -38,7 +38,9 @@ __global__ void __launch_bounds__(BLOCK) dequantize(T* dst, const uint8* src, in
     const int j = uint32(first) % FORMAT::VALUES;
     const uint8* block = src + uint64(first) / FORMAT::VALUES * FORMAT::BYTES;
     // A window of a half type has twice four values, and one of float64 only two of them.
-    const Four fours[] = {unpacked<FORMAT>(BlockInMemory{block, j % RUN & -4}, j / RUN), unpacked<FORMAT>(BlockInMemory{block, j % RUN + 4}, j / RUN)};
+    const Four fours[] = {
+        unpacked<FORMAT>(BlockInMemory{block, j % RUN & -4}, j / RUN),
+        unpacked<FORMAT>(BlockInMemory{block, j % RUN + 4}, j / RUN)};
     const auto values = Pack<T>::from([&](int i) { return fours[i / 4][N < 4 ? j % 4 + i : i % 4]; });
     Window<N>(first, count).store(dst, values);
 }

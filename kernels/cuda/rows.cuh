@@ -28,12 +28,9 @@ template <typename C> INLINE C* in_block(C* shared, int) { return shared; }
 constexpr int ROW_WINDOWS = 4, ROW_WINDOWS_IN_CLUSTER = 8, MOST_ROW_THREADS = 1024, MOST_ROW_BLOCKS = 8;
 constexpr int AHEAD_BYTES = 4 << 20;
 
-// `follow_previous` for a kernel with vectors of `cols` weights. A model reads them once a step, so they would have to
-// come from memory after the rows' sums are known.
-template <typename... P> INLINE void follow_previous_and_prefetch(int64 cols, const P*... vectors) {
-    let_next_start();
-    if (blockIdx.x + threadIdx.x + threadIdx.y == 0) (prefetch(vectors, cols * sizeof(P)), ...);
-    wait_for_previous();
+// A model reads a norm's weights once a step, so they would have to come from memory after the rows' sums are known.
+template <typename P> INLINE void prefetch_weights(const P* vector, int64 cols) {
+    if (blockIdx.x + threadIdx.x + threadIdx.y == 0) prefetch(vector, cols * sizeof(P));
 }
 
 template <Hold HOLD, typename T> struct Row {

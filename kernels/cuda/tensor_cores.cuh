@@ -4,7 +4,24 @@
 // Of each 16 x 8 piece of a result a lane holds row lane / 4 and the row 8 below it, at two columns from lane % 4 * 2
 // on.
 #pragma once
-#include "types.cuh"
+#include "grid.cuh"
+
+// Add up the pieces of the warps along y in the first of them. `spare(y)` is shared memory for one warp's pieces.
+template <int N, typename F> INLINE void add_up_groups(float32 (&pieces)[N][4], F spare) {
+    const auto piece_of = [&](int y, int i) -> float4& {
+        return reinterpret_cast<float4*>(spare(y))[32 * i + lane_number()];
+    };
+#pragma unroll
+    for (int i = 0; i < N; ++i) piece_of(threadIdx.y, i) = {pieces[i][0], pieces[i][1], pieces[i][2], pieces[i][3]};
+    __syncthreads();
+#pragma unroll 4
+    for (int y = 1; threadIdx.y == 0 && y < blockDim.y; ++y)
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            const float4 other = piece_of(y, i);
+            pieces[i][0] += other.x, pieces[i][1] += other.y, pieces[i][2] += other.z, pieces[i][3] += other.w;
+        }
+}
 
 // c += a b for 16 x 16 and 16 x 8 int8. A lane has four adjacent values of a's two rows, and of b's column lane / 4.
 INLINE void multiply_add_bytes(int (&c)[4], uint32 upper, uint32 lower, uint32 b) {
@@ -25,7 +42,8 @@ INLINE void multiply_add_bytes(int (&c)[4], uint2 upper, uint2 lower, uint2 b) {
 #if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%11,%12,%13};"
         : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3])
-        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]));
+        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y), "r"(c[0]), "r"(c[1]), "r"(c[2]),
+          "r"(c[3]));
 #else
     multiply_add_bytes(c, upper.x, lower.x, b.x), multiply_add_bytes(c, upper.y, lower.y, b.y);
 #endif
@@ -90,37 +108,53 @@ template <typename T> INLINE void multiply_add(float32 (*c)[4], const Fragments&
     multiply_add<T>(c[1], a, b.pair[2], b.pair[3]);
 }
 
-// A warp group's products are 64 x 64 x 16, and run while its threads go on. A descriptor names an operand in shared
+// A warp group's products are 64 x N x 16, and run while its threads go on. A descriptor names an operand in shared
 // memory: rows of 128 swizzled bytes, in groups of eight that lie 1,024 bytes apart.
 INLINE uint64 descriptor_of(uint32 address) { return 1ull << 62 | 64ull << 32 | 64 << 16 | address >> 4 & 0x3FFF; }
 
-#define PIECES_64(c) PIECE(c[0]), PIECE(c[1]), PIECE(c[2]), PIECE(c[3]), PIECE(c[4]), PIECE(c[5]), PIECE(c[6]), PIECE(c[7])
+#define PIECES_64(c)                                                                                                   \
+    PIECE(c[0]), PIECE(c[1]), PIECE(c[2]), PIECE(c[3]), PIECE(c[4]), PIECE(c[5]), PIECE(c[6]), PIECE(c[7])
 #define PIECES_128(c) PIECES_64(c), PIECES_64((c + 8))
 #define PIECES_256(c) PIECES_128(c), PIECES_128((c + 16))
 #define TEN(n) "%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9,"
 #define RESULT_64 TEN() TEN(1) TEN(2) "%30,%31"
 #define RESULT_128 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
-#define RESULT_256 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127"
-#define WGMMA(N, TYPES, ADDS) "{.reg .pred p; setp.ne.b32 p, %" #ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16" TYPES " {" RESULT_##N "}, "
+#define RESULT_256                                                                                                     \
+    TEN()                                                                                                              \
+    TEN(1)                                                                                                             \
+    TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127"
+#define WGMMA(N, TYPES, ADDS)                                                                                          \
+    "{.reg .pred p; setp.ne.b32 p, %" #ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16" TYPES " {" RESULT_##N    \
+        "}, "
 
 // c = a times the transpose of b, plus c if `adds`.
 template <typename T> INLINE void group_multiply_transposed(float32 (*c)[4], uint32 a, uint32 b, bool adds) {
 #define OF_SHARED(TYPES)                                                                                               \
-    asm volatile(WGMMA(64, TYPES, 34) "%32, %33, p, 1, 1, 0, 0;}"                      \
-                 : PIECES_64(c)                                                                                           \
+    asm volatile(WGMMA(64, TYPES, 34) "%32, %33, p, 1, 1, 0, 0;}"                                                      \
+                 : PIECES_64(c)                                                                                        \
                  : "l"(descriptor_of(a)), "l"(descriptor_of(b)), "r"(int(adds)))
     IN_TYPE(T, OF_SHARED);
 }
 
 // c = a times N columns of b or of its transpose, plus c if `adds`.
-template <typename T, int N, bool TRANSPOSED> INLINE void group_multiply(float32 (*c)[4], const Fragments& a, uint64 descriptor, bool adds) {
-#define OF_REGISTERS(N, TYPES, ADDS, OPERANDS) asm volatile(WGMMA(N, TYPES, ADDS) OPERANDS : PIECES_##N(c) : "r"(int(adds)), LEFT(a), "l"(descriptor), "n"(int(!TRANSPOSED)))
+template <typename T, int N, bool TRANSPOSED>
+INLINE void group_multiply(float32 (*c)[4], const Fragments& a, uint64 descriptor, bool adds) {
+#define OF_REGISTERS(N, TYPES, ADDS, OPERANDS)                                                                         \
+    asm volatile(WGMMA(N, TYPES, ADDS) OPERANDS                                                                        \
+                 : PIECES_##N(c)                                                                                       \
+                 : "r"(int(adds)), LEFT(a), "l"(descriptor), "n"(int(!TRANSPOSED)))
 #define OF_64(TYPES) OF_REGISTERS(64, TYPES, 32, "{%33,%34,%35,%36}, %37, p, 1, 1, %38;}")
 #define OF_128(TYPES) OF_REGISTERS(128, TYPES, 64, "{%65,%66,%67,%68}, %69, p, 1, 1, %70;}")
 #define OF_256(TYPES) OF_REGISTERS(256, TYPES, 128, "{%129,%130,%131,%132}, %133, p, 1, 1, %134;}")
-    if constexpr (N == 64) { IN_TYPE(T, OF_64); }
-    if constexpr (N == 128) { IN_TYPE(T, OF_128); }
-    if constexpr (N == 256) { IN_TYPE(T, OF_256); }
+    if constexpr (N == 64) {
+        IN_TYPE(T, OF_64);
+    }
+    if constexpr (N == 128) {
+        IN_TYPE(T, OF_128);
+    }
+    if constexpr (N == 256) {
+        IN_TYPE(T, OF_256);
+    }
 }
 
 // Keeps the compiler from moving a use of these registers across a fence or a wait.

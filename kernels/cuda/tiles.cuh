@@ -87,7 +87,8 @@ INLINE void start_adding_product(float32 (&c)[N / 8][4], const float32 (&a)[K / 
     for (int k = 0; k < K; k += 16)
 #pragma unroll
         for (int n = 0; n < N; n += HAS_WARP_GROUPS ? 64 : 16) {
-            if constexpr (HAS_WARP_GROUPS) group_multiply<T, 64, false>(c + n / 8, left[k / 16], descriptor_of(b.address(k, n)), true);
+            if constexpr (HAS_WARP_GROUPS)
+                group_multiply<T, 64, false>(c + n / 8, left[k / 16], descriptor_of(b.address(k, n)), true);
             else multiply_add<T>(c + n / 8, left[k / 16], b.as_right(k, n));
         }
     if constexpr (HAS_WARP_GROUPS) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

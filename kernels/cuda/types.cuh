@@ -187,6 +187,12 @@ template <typename To, typename From> INLINE To convert(From x) {
     }
 }
 
+// Byte i of a word, less 128. The byte becomes the low bits of the float 2^23, which is several times faster than a
+// conversion.
+INLINE float32 byte_less_128(uint32 word, int i) {
+    return __uint_as_float(__byte_perm(word, 0x4B000000, 0x7440 + i)) - (0x1p23f + 128);
+}
+
 // NaN wins in both.
 template <typename C> INLINE C maximum(C a, C b) { return a > b || a != a ? a : b; }
 template <typename C> INLINE C minimum(C a, C b) { return a < b || a != a ? a : b; }

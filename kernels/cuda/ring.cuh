@@ -1,0 +1,79 @@
+// A stream of chunks that the copy engine brings through a ring of stages in shared memory, from sm_90 on.
+#pragma once
+#include "async_copies.cuh"
+
+constexpr int MOST_STAGES = 16;
+
+#if __CUDA_ARCH__ >= 900
+
+// A barrier in shared memory that is used round after round. A round ends when all have arrived, and the bytes that
+// they announced have too.
+struct Barrier {
+    uint32 address;
+
+    INLINE void open(int arrivals) const {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(address),
+                     "r"(arrivals)
+                     : "memory");
+    }
+    INLINE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+    INLINE void arrive_with(uint32 bytes) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    }
+    INLINE void wait(uint32 round) const {
+        asm volatile(
+            "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(
+                address),
+            "r"(round % 2)
+            : "memory");
+    }
+    INLINE bool has_ended(uint32 round) const {
+        uint32 result;
+        asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(result)
+                     : "r"(address), "r"(round % 2)
+                     : "memory");
+        return result;
+    }
+};
+
+// One thread fetches each chunk, and every reading warp waits for it and then releases it.
+struct Ring {
+    uint32 start, stage_bytes, stages, barriers;
+
+    // By the whole block.
+    INLINE Ring(uint32 start, uint32 stage_bytes, uint32 stages, int reading_warps)
+        : start(start), stage_bytes(stage_bytes), stages(stages) {
+        __shared__ uint64 pairs[2 * MOST_STAGES];
+        barriers = shared_address(pairs);
+        if (threadIdx.y == 0 && threadIdx.x < stages)
+            filled(threadIdx.x).open(1), emptied(threadIdx.x).open(reading_warps);
+        __syncthreads();
+    }
+
+    INLINE uint32 offset(uint32 chunk) const { return chunk % stages * stage_bytes; }
+    INLINE void wait_for(uint32 chunk) const { filled(chunk).wait(chunk / stages); }
+    INLINE void release(uint32 chunk) const {
+        if (threadIdx.x % 32 == 0) emptied(chunk).arrive();
+    }
+
+    // A multiple of 16 bytes, once the stage is free. What IS_READ_ONCE leaves L2 first, so it pushes nothing else out.
+    template <bool IS_READ_ONCE> INLINE void fetch(uint32 chunk, const void* from, uint32 bytes) const {
+        if (chunk >= stages) emptied(chunk).wait(chunk / stages - 1);
+        filled(chunk).arrive_with(bytes);
+        uint64 policy;
+        if constexpr (IS_READ_ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+                "r"(start + offset(chunk)),
+            "l"(from), "r"(bytes), "r"(filled(chunk).address), "l"(policy)
+            : "memory");
+    }
+
+  private:
+    INLINE Barrier filled(uint32 chunk) const { return {barriers + chunk % stages * 16}; }
+    INLINE Barrier emptied(uint32 chunk) const { return {barriers + chunk % stages * 16 + 8}; }
+};
+
+#endif
