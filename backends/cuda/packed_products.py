@@ -2,10 +2,11 @@
 
 import functools
 import math
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable
+from typing import Final, NamedTuple
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cuda.arguments import Struct
+from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import (
@@ -33,11 +34,15 @@ _LONGEST_ROW: Final = 1 << 26
 """The kernels count the bytes of a strip in 32 bits."""
 _BYTES_ON_THE_WAY: Final = 37_000
 """For each SM, about what memory delivers within its latency. More only queues."""
+_SMALL_WEIGHT: Final = 1 << 22
+
+BLOCK_ALIGNMENTS: Final = {format: math.gcd(record.block_bytes, PACK_BYTES) for format, record in BLOCK_FORMATS.items()}
+"""What every kernel needs of a packed address."""
 
 
 def _alignments(format: QuantFormat) -> tuple[int, int]:
     """Where a slab may start, if rows are whole slabs and if they are any number of blocks."""
-    return math.gcd(packed_bytes(format, _SLAB), PACK_BYTES), math.gcd(BLOCK_FORMATS[format].block_bytes, PACK_BYTES)
+    return math.gcd(packed_bytes(format, _SLAB), PACK_BYTES), BLOCK_ALIGNMENTS[format]
 
 
 def _stage_bytes(format: QuantFormat, alignment: int) -> int:
@@ -61,30 +66,30 @@ _INT8: Final = Template(
     scope="Format",
     shared_varies=True,
 )
-_TOKEN: Final = Template("quantized_token.cu", "token_product", each(QUANT_FORMATS), scope="Format", shared_varies=True)
-_TOKEN_PLAN: Final = Struct("quantized_token.cu", "TokenPlan")
+_TOKEN: Final = Template("quantized_token.cu", "token_product", _ALIGNED_FORMATS, scope="Format", shared_varies=True)
+_SIZES, _TOKEN_PLAN = Struct("formats.cuh", "Sizes"), Struct("quantized_token.cu", "TokenPlan")
 _TILE: Final = Template("quantized_half.cu", "tile_activations", [("uint16",)])
 _HALF: Final = Template(
     "quantized_half.cu", "half_product", each(_ALIGNED_FORMATS, ("float16", "bfloat16"), (128, 256)), scope="Format"
 )
 
 
-class Launch(NamedTuple):
-    """A kernel with all its arguments but the addresses."""
+class Arrangement(NamedTuple):
+    """A kernel that writes the activations to scratch memory in tiles, as a product wants them."""
 
     template: Template
     instance: Instance
     grid: Grid
-    sizes: dict[str, Any]
+    tile_tokens: int
+    scratch_bytes: int
 
 
 class Product(NamedTuple):
-    multiply: Launch
-    arrange: Launch | None = None
-    """Writes the activations to `scratch_bytes` of memory, as `multiply` wants them."""
-    scratch_bytes: int = 0
-    copies_weight: bool = False
-    """For a weight whose address does not even suit its blocks."""
+    template: Template
+    instance: Instance
+    grid: Grid
+    plan: Slots
+    arrangement: Arrangement | None = None
 
 
 class _Problem(NamedTuple):
@@ -101,19 +106,24 @@ class _Problem(NamedTuple):
         return -(-self.k // _SLAB)
 
     @property
+    def sizes(self) -> Slots:
+        return _SIZES.of(m=self.m, n=self.n, k=self.k, precision=self.dtype.precision)
+
+    @property
     def room(self) -> int:
         return self.device.shared_memory - STATIC_SHARED_BYTES
 
 
 def _for_one_token(problem: _Problem) -> Product | None:
-    (device, format, alignment, dtype, _, n, k), quads = problem, -(-problem.slabs // 4)
-    if device.capability < (9, 0) or alignment < _alignments(format)[0] or 4 * quads > _READERS:
+    (device, format, alignment, _, _, n, k), quads = problem, -(-problem.slabs // 4)
+    if device.capability < (9, 0) or 4 * quads > _READERS:
         return None
     # Each row's sums wait in shared memory, so a very tall weight takes several waves of blocks.
     waves = -(-n * quads * 4 // (device.processors * problem.room // 4))
     block_rows = -(-n // (waves * device.processors))
     chunk_rows = min(_READERS // 4 // quads, block_rows)
-    stage_bytes = chunk_rows * packed_bytes(format, k) + 2 * PACK_BYTES + 127 & -128
+    # A row's last slab is read whole.
+    stage_bytes = chunk_rows * packed_bytes(format, k) + packed_bytes(format, -k % _SLAB) + 2 * PACK_BYTES + 127 & -128
     rest = problem.slabs * _ROUNDED_BYTES + (block_rows + chunk_rows) * quads * 4
     chunks = -(-block_rows // chunk_rows)
     stages = min((problem.room - rest) // stage_bytes, chunks, _MOST_STAGES)
@@ -121,6 +131,7 @@ def _for_one_token(problem: _Problem) -> Product | None:
         return None
     early = max(round(_BYTES_ON_THE_WAY / stage_bytes), 1)
     plan = _TOKEN_PLAN.of(
+        sizes=problem.sizes,
         quads=quads,
         block_rows=block_rows,
         chunk_rows=chunk_rows,
@@ -130,19 +141,21 @@ def _for_one_token(problem: _Problem) -> Product | None:
         late_chunks=min(3 * early, stages),
     )
     grid = grid_of(-(-n // block_rows), _READERS + 32, shared=stages * stage_bytes + rest)
-    return Product(Launch(_TOKEN, (format,), grid, {"n": n, "k": k, "precision": dtype.precision, "plan": plan}))
+    return Product(_TOKEN, (format, alignment), grid, plan)
 
 
 def _in_int8(problem: _Problem) -> Product:
     """As few blocks as fill the card, since each has to read all of its tokens."""
     (device, format, alignment, dtype, m, n, k), slabs = problem, problem.slabs
-    own_bytes = (m + (m == 3)) * slabs * _ROUNDED_BYTES
-    tokens = 4 if m <= 4 and own_bytes <= problem.room // 5 else 8 if m <= 8 else 16 if m <= 16 else 32
+    own_bytes = (m if m < 3 else 4) * slabs * _ROUNDED_BYTES
+    # For a small weight, reading it twice costs less than the launch of a kernel that rounds.
+    rounds_itself = m <= (8 if n * k <= _SMALL_WEIGHT else 4) and own_bytes <= problem.room // 5
+    tokens = 4 if rounds_itself else 8 if m <= 8 else 16 if m <= 16 else 32
     instance, tiles, all_strips = _int8_instance(format, alignment, tokens), -(-m // tokens), -(-n // _STRIP_ROWS)
     warp_bytes = instance[2] * _stage_bytes(format, alignment)
 
     def shared(strips: int, groups: int) -> int:
-        return strips * groups * warp_bytes + (own_bytes if tokens == 4 else 2 * groups * tokens * _ROUNDED_BYTES)
+        return strips * groups * warp_bytes + (own_bytes if rounds_itself else 2 * groups * tokens * _ROUNDED_BYTES)
 
     most_strips = min((problem.room - shared(0, 1)) // warp_bytes, _MOST_WARPS)
     for_each_sm = -(-all_strips // max(device.processors // tiles, 1))
@@ -151,54 +164,47 @@ def _in_int8(problem: _Problem) -> Product:
     # A round lasts as long as the busiest of an SM's four schedulers needs, and a little more.
     groups = min(choices, key=lambda each: (-(-strips * each // 4) + 1.5) * -(-slabs // each))
     grid = grid_of(tiles * -(-all_strips // strips), 32 * strips, groups, shared=shared(strips, groups))
-    multiply = Launch(_INT8, instance, grid, {"m": m, "n": n, "k": k, "precision": dtype.precision})
-    if tokens == 4:
-        return Product(multiply)
-    instance_to_round, warps = (BLOCK_FORMATS[format].block_values, NAMES[dtype]), tiles * tokens * slabs
-    arrange = Launch(_ROUND, instance_to_round, grid_for(32 * warps), {"m": m, "k": k, "tile_tokens": tokens})
-    return Product(multiply, arrange, warps * _ROUNDED_BYTES)
+    warps, block_values = tiles * tokens * slabs, BLOCK_FORMATS[format].block_values
+    rounding = Arrangement(_ROUND, (block_values, NAMES[dtype]), grid_for(32 * warps), tokens, warps * _ROUNDED_BYTES)
+    return Product(_INT8, instance, grid, problem.sizes, None if rounds_itself else rounding)
 
 
 def _in_half(problem: _Problem, tokens: int) -> Product:
-    (_, format, alignment, dtype, m, n, k), warps = problem, _HALF_ROWS // _STRIP_ROWS
+    (_, format, alignment, dtype, m, n, _), warps = problem, _HALF_ROWS // _STRIP_ROWS
     tiles, shared = -(-m // tokens), 2 * warps * _stage_bytes(format, alignment) + _TILE_ALIGNMENT + _RING_BYTES
     grid, count = grid_of(tiles * -(-n // _HALF_ROWS), 32, warps, shared=shared), tiles * tokens * problem.slabs * _SLAB
-    return Product(
-        Launch(_HALF, (format, alignment, NAMES[dtype], tokens), grid, {"m": m, "n": n, "k": k}),
-        Launch(_TILE, ("uint16",), grid_for(count // _RUN), {"m": m, "k": k, "tile_tokens": tokens}),
-        count * dtype.itemsize,
-    )
+    tiling = Arrangement(_TILE, ("uint16",), grid_for(count // _RUN), tokens, count * dtype.itemsize)
+    return Product(_HALF, (format, alignment, NAMES[dtype], tokens), grid, problem.sizes, tiling)
 
 
 def _for_many_half_tokens(problem: _Problem) -> Product | None:
-    """The way whose busiest SM ends first. The figures are microseconds for a slab, as measured on an H200."""
-    device, format, _, _, m, n, _ = problem
+    """The way whose busiest SM ends first. The figures are microseconds on an H200, most of them for a slab."""
+    (device, format, _, _, m, n, k), slabs = problem, problem.slabs
 
     def waves(rows: int, tokens: int) -> int:
         return -(-(-(-n // rows) * -(-m // tokens)) // device.processors)
 
-    # Blocks of 32 values need a conversion for each sum, and offsets double that.
+    # The sums of small blocks are scaled one by one, and twice if there are offsets.
     record = BLOCK_FORMATS[format]
-    int8_time = 0.135 if record.block_values == _SLAB else 0.16 if len(record.scale_offsets) == 1 else 0.24
-    times = {"int8": waves(_STRIP_ROWS, 32) * int8_time, "unpacked": n / device.processors * (0.06 + m * 8.5e-5)}
+    in_int8 = 0.14 if record.block_values == _SLAB else 0.17 if len(record.scale_offsets) < 2 else 0.25
+    ways: list[tuple[float, Callable[[], Product | None]]] = [
+        (waves(_STRIP_ROWS, 32) * slabs * in_int8, lambda: _in_int8(problem)),
+        (n * k / (_SLAB * device.processors) * (0.055 + m * 7.8e-5), lambda: None),
+    ]
     if device.architecture == "sm_90":
-        times |= {"narrow": waves(_HALF_ROWS, 128) * 2.25, "wide": waves(_HALF_ROWS, 256) * 3.1}
-    best = min(times, key=times.__getitem__)
-    if best in ("narrow", "wide"):
-        return _in_half(problem, 128 if best == "narrow" else 256)
-    return _in_int8(problem) if best == "int8" else None
+        ways += [(waves(_HALF_ROWS, 128) * (slabs * 2 + 3), lambda: _in_half(problem, 128))]
+        ways += [(waves(_HALF_ROWS, 256) * (slabs * 2.75 + 4), lambda: _in_half(problem, 256))]
+    return min(ways, key=lambda way: way[0])[1]()
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int, n: int, k: int) -> Product | None:
-    """For a weight that starts `skew` bytes into a pack. None if it is better unpacked for cuBLAS."""
+    """For a weight that starts `skew` bytes into a pack, as its blocks may. None if it is better unpacked for cuBLAS."""
     # The kernels work on whole slabs, most of which a short row would waste.
     if k > _LONGEST_ROW or (k < _SLAB // 2 and m > 256):
         return None
     best, least = _alignments(format)
     problem = _Problem(device, format, least if k % _SLAB or skew % best else best, dtype, m, n, k)
     if m > 32 and dtype.is_half:
-        product = _for_many_half_tokens(problem)
-    else:
-        product = (_for_one_token(problem) if m == 1 and k % _SLAB == 0 else None) or _in_int8(problem)
-    return product and product._replace(copies_weight=skew % least > 0)
+        return _for_many_half_tokens(problem)
+    return (_for_one_token(problem) if m == 1 else None) or _in_int8(problem)

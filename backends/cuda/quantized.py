@@ -9,6 +9,7 @@ from xnpy.backends.cuda import packed_products
 from xnpy.backends.cuda.gemm import multiply
 from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Template, each, grid_for
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.packed_products import BLOCK_ALIGNMENTS, Arrangement
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import uint8
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
@@ -34,6 +35,8 @@ class QuantizedOps(CudaOps):
 
     @override
     def dequantize(self, dst: CudaStorage, src: CudaStorage, /, *, format: QuantFormat, count: int) -> None:
+        if src.byte_offset % BLOCK_ALIGNMENTS[format]:
+            src = self._copy_of(src, packed_bytes(format, count))
         grid = grid_for(count * dst.dtype.itemsize // PACK_BYTES)
         _DEQUANTIZE.launch(
             self._stream, (format, NAMES[dst.dtype]), grid, dst=dst.byte_offset, src=src.byte_offset, count=count
@@ -43,20 +46,18 @@ class QuantizedOps(CudaOps):
     def quantized_gemm(
         self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, /, *, format: QuantFormat, m: int, n: int, k: int
     ) -> None:
+        if weight.byte_offset % BLOCK_ALIGNMENTS[format]:
+            weight = self._copy_of(weight, packed_bytes(format, n * k))
         stream = self._stream
         product = packed_products.choose(stream.device, format, dst.dtype, weight.byte_offset % PACK_BYTES, m, n, k)
         if product is None:
             self._multiply_unpacked(dst, src, weight, format, m, n, k)
             return
+        template, instance, grid, plan, arrangement = product
         if src.byte_offset % PACK_BYTES:
             src = self._copy_of(src, m * k)
-        if product.copies_weight:
-            weight = self._copy_of(weight, packed_bytes(format, n * k))
-        if product.arrange:
-            (template, instance, grid, sizes), floats = product.arrange, src
-            src = self.alloc_uninit(uint8, count=product.scratch_bytes)
-            template.launch(stream, instance, grid, dst=src.byte_offset, src=floats.byte_offset, **sizes)
-        template, instance, grid, sizes = product.multiply
+        if arrangement:
+            src = self._arranged(src, arrangement, m, k)
         template.launch(
             stream,
             instance,
@@ -65,8 +66,16 @@ class QuantizedOps(CudaOps):
             src=src.byte_offset,
             weight=weight.byte_offset,
             is_settled=stream.is_settled(weight),
-            **sizes,
+            plan=plan,
         )
+
+    def _arranged(self, src: CudaStorage, arrangement: Arrangement, m: int, k: int) -> CudaStorage:
+        template, instance, grid, tile_tokens, scratch_bytes = arrangement
+        tiles = self.alloc_uninit(uint8, count=scratch_bytes)
+        template.launch(
+            self._stream, instance, grid, dst=tiles.byte_offset, src=src.byte_offset, m=m, k=k, tile_tokens=tile_tokens
+        )
+        return tiles
 
     def _copy_of(self, storage: CudaStorage, count: int) -> CudaStorage:
         copy = self.alloc_uninit(storage.dtype, count=count)

@@ -101,7 +101,12 @@ def _in_bytes(device: Device, plan: ScaledGemm, dtype: DType, codes: DType) -> _
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _for_few_tokens(device: Device, plan: ScaledGemm, dtype: DType) -> tuple[tuple[int, int, int], Grid] | None:
     """The tile and the grid of `multiply_codes`, if it suits."""
-    if plan.m > _FEW_TOKENS or plan.k % PACK_BYTES or plan.k >= 1 << 26 or device.capability < (8, 0):
+    if (
+        plan.m > _FEW_TOKENS
+        or plan.k % PACK_BYTES
+        or max(plan.k, plan.scales.size) >= 1 << 26
+        or device.capability < (8, 0)
+    ):
         return None
     tile = strips, tokens, most_warps = next(
         (tile for tile in _CODE_TILES[dtype] if plan.m <= tile[1]), _CODE_TILES[dtype][-1]

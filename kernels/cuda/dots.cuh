@@ -20,10 +20,9 @@ struct BlockInRegisters {
     }
 };
 
-// A slab of rounded activations, in registers.
-template <typename FORMAT> struct Dots {
+// A slab of rounded activations in registers, for slabs of weights that start at multiples of ALIGNMENT bytes.
+template <typename FORMAT, int ALIGNMENT> struct Dots {
     static constexpr int BLOCKS = SLAB / FORMAT::VALUES, RUNS = FORMAT::VALUES / RUN;
-    static constexpr int BYTES = SLAB_BYTES<FORMAT>, ALIGNMENT = SLAB_ALIGNMENT<FORMAT>;
     int codes[SLAB / RUN][4];
     float32 steps[BLOCKS];
     // Of each small block, or of a large one's runs as in `Rounded`.
@@ -50,9 +49,9 @@ template <typename FORMAT> struct Dots {
         }
     }
 
-    // In units of FORMAT::UNIT, with a slab of weights in shared memory.
-    INLINE float32 with(const uint8* slab) const {
-        constexpr int WIDTH = ALIGNMENT > 4 ? ALIGNMENT : 4, WORDS = (BYTES + 3) / 4;
+    // In units of FORMAT::UNIT, with the first `blocks` of a slab in shared memory. The others may hold anything.
+    INLINE float32 with(const uint8* slab, int blocks) const {
+        constexpr int WIDTH = ALIGNMENT > 4 ? ALIGNMENT : 4, WORDS = (SLAB_BYTES<FORMAT> + WIDTH - ALIGNMENT + 3) / 4;
         const uint32 skew = ALIGNMENT < 4 ? shared_address(slab) % 4 : 0;
         uint32 words[WORDS];
 #pragma unroll
@@ -74,7 +73,7 @@ template <typename FORMAT> struct Dots {
             float32 scaled = FORMAT::scale(block) * sum;
             if constexpr (FORMAT::HAS_OFFSETS)
                 scaled += FORMAT::offset_scale(block) * (BLOCKS > 1 ? sums[number] : with_offsets(block));
-            total += scaled * steps[number];
+            if (has_whole_slabs<FORMAT, ALIGNMENT> || number < blocks) total += scaled * steps[number];
         }
         return total;
     }

@@ -22,9 +22,15 @@
 constexpr int RUN = 16, SLAB = 256;
 
 template <typename FORMAT> constexpr int SLAB_BYTES = SLAB / FORMAT::VALUES * FORMAT::BYTES;
-template <typename FORMAT>
-constexpr int SLAB_ALIGNMENT = SLAB_BYTES<FORMAT> % 16 ? SLAB_BYTES<FORMAT> & -SLAB_BYTES<FORMAT> : 16;
+// Whether rows are whole slabs, which the host promises with an alignment for them that blocks lack.
+template <typename FORMAT, int ALIGNMENT>
+constexpr bool has_whole_slabs = FORMAT::VALUES == SLAB || FORMAT::BYTES % ALIGNMENT;
 INLINE int slabs_in(int64 k) { return (k + SLAB - 1) / SLAB; }
+
+// Of a product. `precision` tells the activations' dtype.
+struct Sizes {
+    int64 m, n, k, precision;
+};
 
 INLINE constexpr uint32 in_each_byte(uint32 byte) { return byte * 0x01010101; }
 // A constant that stays in a register, where the compiler would write it afresh before most uses. blockDim.z is 1.

@@ -22,6 +22,15 @@ template <typename S, typename Merge> INLINE S merge_lanes(S value, int width, M
     return value;
 }
 
+// Of the magnitudes of WIDTH neighbouring lanes. A NaN is the largest, as its bits are.
+template <int WIDTH> INLINE float32 largest_magnitude(float32 x) {
+    const uint32 bits = __float_as_uint(fabsf(x));
+#if __CUDA_ARCH__ >= 800
+    if constexpr (WIDTH == 32) return __uint_as_float(__reduce_max_sync(WHOLE_WARP, bits));
+#endif
+    return __uint_as_float(merge_lanes(bits, WIDTH, [](uint32 a, uint32 b) { return max(a, b); }));
+}
+
 // Merge over the threads that share threadIdx.y. blockDim.x is a power of two up to 32, or a multiple of 32.
 template <typename S, typename Merge> INLINE S merge_row(S value, S identity, Merge merge) {
     value = merge_lanes(value, blockDim.x, merge);

@@ -29,7 +29,7 @@ template <int BITS> INLINE void write_codes(uint8* to, int lane, int unclipped) 
 // The first value of largest magnitude gets the code 0.
 template <int BITS> INLINE void pack_around_zero(uint8* block, int lane, float32 x) {
     constexpr float32 ZERO = 1 << BITS - 1;
-    const uint32 peaks = __ballot_sync(WHOLE_WARP, fabsf(x) == largest_in_warp(fabsf(x)) || x != x);
+    const uint32 peaks = __ballot_sync(WHOLE_WARP, fabsf(x) == largest_magnitude<32>(x) || x != x);
     const float32 scale = __shfl_sync(WHOLE_WARP, x, __ffs(peaks) - 1) / -ZERO;
     write_float16(block, lane, scale);
     write_codes<BITS>(block + 2, lane, __fadd_rn(in_steps(x, scale), ZERO + 0.5f));
@@ -47,13 +47,13 @@ INLINE void pack(Format::q4_1, uint8* block, int lane, float32 x) { pack_from_mi
 INLINE void pack(Format::q5_1, uint8* block, int lane, float32 x) { pack_from_minimum<5>(block, lane, x); }
 
 INLINE void pack(Format::q8_0, uint8* block, int lane, float32 x) {
-    const float32 scale = largest_in_warp(fabsf(x)) / 127;
+    const float32 scale = largest_magnitude<32>(x) / 127;
     write_float16(block, lane, scale);
     block[2 + lane] = int(roundf(in_steps(x, scale)));
 }
 
 INLINE void pack(Format::mxfp4, uint8* block, int lane, float32 x) {
-    const float32 peak = largest_in_warp(fabsf(x));
+    const float32 peak = largest_magnitude<32>(x);
     // The logarithm is rounded to float32 first, so just below a power of two it counts as whole.
     const uint8 exponent = !isfinite(peak) ? 255 : peak > 0 ? int(floorf(log2(float64(peak)))) + 125 : 0;
     const float32 scale = Format::mxfp4::scale_for(exponent);

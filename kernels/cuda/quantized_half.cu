@@ -108,7 +108,7 @@ INLINE void write_pairs(T* dst, const float32 (&totals)[PIECES][4], int64 first,
 // its own. The tiles of activations pass through a ring, and the warps take turns to refill it.
 template <typename FORMAT, int ALIGNMENT, typename T, int TOKENS>
 __global__ void __launch_bounds__(2 * BLOCK_ROWS, 1)
-    half_product(T* dst, const T* src, const uint8* weight, int64 m, int64 n, int64 k, int64 is_settled) {
+    half_product(T* dst, const T* src, const uint8* weight, int64 is_settled, Sizes plan) {
     let_next_start();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     using Weight = Strip<FORMAT, ALIGNMENT>;
@@ -116,6 +116,7 @@ __global__ void __launch_bounds__(2 * BLOCK_ROWS, 1)
     constexpr int WARPS = BLOCK_ROWS / STRIP_ROWS, STEPS = SLAB / DEPTH, STAGES = RING_BYTES / Activations::BYTES,
                   AHEAD = STAGES - 2;
     extern __shared__ __align__(16) uint8 shared[];
+    const int64 m = plan.m, n = plan.n, k = plan.k;
     const int warp = in_all_lanes(threadIdx.y), slabs = slabs_in(k);
     int64 rest = blockIdx.x;
     const int64 first = split_off(rest, (m + TOKENS - 1) / TOKENS) * TOKENS,

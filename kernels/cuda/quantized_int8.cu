@@ -35,18 +35,19 @@ INLINE void meet_in_group(int group) {
 // A weight that `is_settled` starts to load while the kernels before this one still run, a stage at a time: more loads
 // at once would only queue, and hold up those of the other kernels.
 template <typename FORMAT, int ALIGNMENT, int STAGES, int TOKENS>
-__global__ void __launch_bounds__(32 * MOST_WARPS, 1) int8_product(
-    void* dst, const void* src, const uint8* weight, int64 m, int64 n, int64 k, int64 precision, int64 is_settled) {
+__global__ void __launch_bounds__(32 * MOST_WARPS, 1)
+    int8_product(void* dst, const void* src, const uint8* weight, int64 is_settled, Sizes plan) {
     let_next_start();
     using Weight = Strip<FORMAT, ALIGNMENT>;
     constexpr bool ROUNDS_ITSELF = TOKENS < 8;
     constexpr int WARP_BYTES = STAGES * Weight::STAGE_BYTES, ROUNDED_SLAB_BYTES = TOKENS * ROUNDED_BYTES;
     extern __shared__ __align__(16) uint8 shared[];
+    const int64 m = plan.m, n = plan.n, k = plan.k;
     const int strips = blockDim.x / 32, groups = blockDim.y, slabs = slabs_in(k);
     const int group = in_all_lanes(threadIdx.y), strip = in_all_lanes(threadIdx.x / 32), warp = group * strips + strip;
     int64 rest = blockIdx.x;
-    const int64 tile = ROUNDS_ITSELF ? 0 : split_off(rest, (m + TOKENS - 1) / TOKENS),
-                top = (rest * strips + strip) * STRIP_ROWS;
+    const int64 tile = split_off(rest, (m + TOKENS - 1) / TOKENS), top = (rest * strips + strip) * STRIP_ROWS;
+    const int tokens = min(m - tile * TOKENS, int64(TOKENS));
 
     const Weight rows(weight, top, n, k);
     const auto stage_at = [&](int stage) { return shared + warp * WARP_BYTES + stage * Weight::STAGE_BYTES; };
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1) int8_product(
         if (slab < slabs) rows.fetch(stage_at(stage), slab);
         end_group_of_copies();
     };
-    const Rounded x{shared + groups * strips * WARP_BYTES, ROUNDS_ITSELF ? int(m + (m == 3)) : TOKENS};
+    const Rounded x{shared + groups * strips * WARP_BYTES, ROUNDS_ITSELF ? tokens + (tokens == 3) : TOKENS};
     const uint8* const rounded = worked_out_once(static_cast<const uint8*>(src) + tile * slabs * ROUNDED_SLAB_BYTES);
     const auto fetch_activations = [&](int buffer, int slab) {
         const uint8* from = rounded + uint32(slab * ROUNDED_SLAB_BYTES);
@@ -74,8 +75,8 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1) int8_product(
     wait_for_previous();
     // The last stage comes after the activations, which would otherwise wait behind it.
     if constexpr (ROUNDS_ITSELF)
-        as_floats(src, precision, [&](auto floats) {
-            round_by_warps<FORMAT::VALUES, 8>(x, floats, m, k, warp, groups * strips);
+        as_floats(src, plan.precision, [&](auto floats) {
+            round_by_warps<FORMAT::VALUES, 8>(x, floats + tile * TOKENS * k, tokens, k, warp, groups * strips);
         });
     else fetch_activations(0, group);
     fetch_weights(STAGES - 1, group + (STAGES - 1) * groups);
@@ -101,7 +102,6 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1) int8_product(
     static_assert(sizeof(totals) * 32 <= WARP_BYTES);
     add_up_groups(totals.pieces, [&](int of_group) { return shared + (of_group * strips + strip) * WARP_BYTES; });
     if (group > 0) return;
-    as_floats(dst, precision, [&](auto floats) {
-        totals.write(floats + tile * TOKENS * n + top, n, min(m - tile * TOKENS, int64(TOKENS)), n - top);
-    });
+    as_floats(
+        dst, plan.precision, [&](auto floats) { totals.write(floats + tile * TOKENS * n + top, n, tokens, n - top); });
 }

@@ -3,9 +3,13 @@
 #include "dots.cuh"
 #include "ring.cuh"
 
+#ifndef X_FLIGHT
+#define X_FLIGHT 16
+#endif
 constexpr int READERS = 256;
 
 struct TokenPlan {
+    Sizes sizes;
     // A row's slabs, in fours.
     int64 quads;
     int64 block_rows, chunk_rows, stages, stage_bytes;
@@ -18,10 +22,9 @@ struct TokenPlan {
 //
 // A weight that `is_settled` fills the ring while the kernels before this one still run. It does so gently, as their
 // few loads would have to queue behind a flood.
-template <typename FORMAT>
-__global__ void __launch_bounds__(READERS + 32, 1) token_product(
-    void* dst, const void* src, const uint8* weight, int64 n, int64 k, int64 precision, int64 is_settled,
-    TokenPlan plan) {
+template <typename FORMAT, int ALIGNMENT>
+__global__ void __launch_bounds__(READERS + 32, 1)
+    token_product(void* dst, const void* src, const uint8* weight, int64 is_settled, TokenPlan plan) {
     let_next_start();
 #if __CUDA_ARCH__ >= 900
     extern __shared__ __align__(128) uint8 shared[];
@@ -29,12 +32,14 @@ __global__ void __launch_bounds__(READERS + 32, 1) token_product(
     const Barrier has_token{shared_address(&barrier)};
     if (threadIdx.x == 0) has_token.open(1);
     const Ring ring(shared_address(shared), plan.stage_bytes, plan.stages, READERS / 32);
+    const int64 n = plan.sizes.n, k = plan.sizes.k, precision = plan.sizes.precision;
     const int64 top = blockIdx.x * plan.block_rows;
     const int rows = min(n - top, plan.block_rows), chunk_rows = plan.chunk_rows, quads = plan.quads;
-    const int slabs = k / SLAB, pitch = slabs * SLAB_BYTES<FORMAT>, warp = in_all_lanes(threadIdx.x / 32);
+    const int slabs = slabs_in(k), blocks = k / FORMAT::VALUES, pitch = blocks * FORMAT::BYTES,
+              warp = in_all_lanes(threadIdx.x / 32);
     const auto source = [&](int row) { return weight + (top + row) * pitch; };
     // Copies start at a multiple of 16 bytes.
-    const auto lead = [&](int row) { return uint32(uint64(source(row))) & 16 - SLAB_ALIGNMENT<FORMAT>; };
+    const auto lead = [&](int row) { return uint32(uint64(source(row))) & 16 - ALIGNMENT; };
 
     if (warp == READERS / 32) {
         if (lane_number() > 0) return;
@@ -55,16 +60,18 @@ __global__ void __launch_bounds__(READERS + 32, 1) token_product(
               slab = min(place, slabs - 1);
     const uint32 offset = min(own_row, chunk_rows - 1) * pitch + slab * SLAB_BYTES<FORMAT>;
     wait_for_previous();
-    as_floats(
-        src, precision, [&](auto floats) { round_by_warps<FORMAT::VALUES, 16>(x, floats, 1, k, warp, READERS / 32); });
+    as_floats(src, precision, [&](auto floats) {
+        round_by_warps<FORMAT::VALUES, X_FLIGHT>(x, floats, 1, k, warp, READERS / 32);
+    });
     if (threadIdx.x == 0) has_token.arrive();
     meet_at_barrier(1, READERS);
 
-    const Dots<FORMAT> dots(x.after(slab));
+    const int blocks_left = blocks - slab * (SLAB / FORMAT::VALUES);
+    const Dots<FORMAT, ALIGNMENT> dots(x.after(slab));
 #pragma unroll 1
     for (int row = 0, chunk = 0; row < rows; row += chunk_rows, ++chunk) {
         ring.wait_for(chunk);
-        const float32 own = dots.with(shared + (ring.offset(chunk) + lead(row) + offset));
+        const float32 own = dots.with(shared + (ring.offset(chunk) + lead(row) + offset), blocks_left);
         const float32 sum = merge_lanes(slab == place ? own : 0.0f, 4, Add{});
         __syncwarp(), ring.release(chunk);
         if (place % 4 == 0 && own_row < chunk_rows) of_quads[row * quads + threadIdx.x / 4] = sum;

@@ -5,18 +5,6 @@
 #include "merges.cuh"
 #include "packs.cuh"
 
-// Calls `use` with a pointer to the float type of this precision. The products touch floats only at their start and
-// their end, so they choose at run time, which saves an instance for each dtype.
-template <typename F> INLINE void as_floats(const void* pointer, int precision, F use) {
-    void* floats = const_cast<void*>(pointer);
-    if (precision == 8) use(static_cast<bfloat16*>(floats));
-    else if (precision == 11) use(static_cast<float16*>(floats));
-    else if (precision == 24) use(static_cast<float32*>(floats));
-    else use(static_cast<float64*>(floats));
-}
-
-template <typename T> INLINE void store_converted(T* to, float32 value) { *to = convert<T>(value); }
-
 // For one slab of one token: its codes, the steps of up to eight blocks, and the sum of each run as two bytes.
 // That is 320 bytes, and 16 more put the slabs of one token in different banks.
 constexpr int ROUNDED_BYTES = 336;
@@ -54,27 +42,27 @@ template <typename T> struct LaneValues {
     }
 
     // By a whole warp, in blocks of VALUES.
-    template <int VALUES> INLINE void round_into(Rounded rounded, int token) const {
+    template <int VALUES> INLINE void round_into(Rounded rounded, int token, bool is_wanted = true) const {
         const int lane = lane_number();
         const auto x = [&](int i) { return float32(packs[i / N][i % N]); };
         float32 magnitude = 0;
 #pragma unroll
         for (int i = 0; i < 8; ++i) magnitude = maximum(magnitude, fabsf(x(i)));
-        magnitude = merge_lanes(magnitude, VALUES / 8, [](float32 a, float32 b) { return maximum(a, b); });
+        magnitude = largest_magnitude<VALUES / 8>(magnitude);
         // Beside an infinity the codes mean nothing, and their product could have either sign.
         const float32 nan_if_infinite = magnitude - magnitude, step = magnitude * (1.0f / 127) + nan_if_infinite;
-        if (lane % (VALUES / 8) == 0) rounded.steps(token, lane / 4)[lane / 4 % 2] = step;
+        if (is_wanted && lane % (VALUES / 8) == 0) rounded.steps(token, lane / 4)[lane / 4 % 2] = step;
 
         // Adding 1.5 * 2^23 rounds to an integer, which is then the low byte.
         const float32 to_code = fminf(__fdividef(1, step), 3e38f);
         const auto codes =
             Pack<uint8, 8>::from_bits([&](int i) { return __float_as_uint(fmaf(x(i), to_code, 0x1.8p23f)); });
         uint32* words = &rounded.codes(token, lane / 2)[lane % 2 * 2].x + lane / 2 % 4;
-        words[0] = codes.word[0], words[4] = codes.word[1];
+        if (is_wanted) words[0] = codes.word[0], words[4] = codes.word[1];
         if constexpr (VALUES == SLAB) {
             int sum = __dp4a(int(codes.word[0]), 0x01010101, __dp4a(int(codes.word[1]), 0x01010101, 0));
             sum += from_lane_xor(sum, 1);
-            rounded.sums(token, lane % 2)[lane / 2] = lane % 2 ? sum & 127 : sum >> 7;
+            if (is_wanted) rounded.sums(token, lane % 2)[lane / 2] = lane % 2 ? sum & 127 : sum >> 7;
         }
     }
 };
@@ -94,6 +82,8 @@ INLINE void round_by_warps(Rounded rounded, const T* src, int m, int k, int warp
         for (int i = 0; i < AT_ONCE; ++i) x[i].load(src + min(token(i), m - 1) * k, slab(i), k);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i)
-            if (slab(i) * SLAB < k) x[i].template round_into<VALUES>(rounded.after(slab(i)), token(i));
+            // With a branch only for each pair, the two slabs' long chains of instructions overlap.
+            if (slab(i & -2) * SLAB < k)
+                x[i].template round_into<VALUES>(rounded.after(slab(i)), token(i), slab(i) * SLAB < k);
     }
 }

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     const int64 first = split_off(rest, (m + TOKENS - 1) / TOKENS) * TOKENS, top = rest * (16 * STRIPS);
     const int rows = min(n - top, int64(16 * STRIPS)), tokens = min(m - first, int64(TOKENS));
     const uint32 own = threadIdx.x % 4 * 16, step = blockDim.y * STRETCH, length = k;
-    weight = worked_out_once(weight + top * k), src = worked_out_once(src + first * k), dst += first * n + top;
+    weight = worked_out_once(weight + top * k), src += first * k, dst += first * n + top;
     // The lane's one of each eight rows or tokens. Those past the last repeat it.
     const auto nth = [&](int i, int count) { return uint32(min(8 * i + int(threadIdx.x) / 4, count - 1)); };
     Pack<W> next[2 * STRIPS][PACKS];
@@ -68,11 +68,14 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
         for (int i = 0; i < 2 * STRIPS; ++i)
 #pragma unroll
             for (int p = 0; p < PACKS; ++p)
-                next[i][p] =
-                    load_once(weight + (nth(i, rows) * length + start + own) + 64 * p, start + 64 * p + own < length);
+                next[i][p] = load_once<true>(
+                    weight + (nth(i, rows) * length + start + own) + 64 * p, start + 64 * p + own < length);
     };
     if (!is_settled) wait_for_previous();
     fetch(threadIdx.y * STRETCH);
+    uint32 first_scales[2 * STRIPS];
+#pragma unroll
+    for (int i = 0; i < 2 * STRIPS; ++i) first_scales[i] = scales.first_of(top + nth(i, rows));
     wait_for_previous();
 
     float32 totals[STRIPS * PIECES][4] = {}, factors[2 * STRIPS];
@@ -80,11 +83,8 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     for (uint32 start = threadIdx.y * STRETCH; start < length; start += step) {
         Pack<W> codes[2 * STRIPS][PACKS];
         memcpy(codes, next, sizeof(codes));
+        if (start < step || scales.across > 1) scales.load(factors, first_scales, start / uint32(scales.block_cols));
         fetch(start + step);
-        if (start < step || scales.across > 1) {
-#pragma unroll
-            for (int i = 0; i < 2 * STRIPS; ++i) factors[i] = scales.at(top + nth(i, rows), start);
-        }
         float32 sums[STRIPS * PIECES][4] = {}, rests[STRIPS * PIECES][4] = {};
 #pragma unroll
         for (int p = 0; p < PACKS; ++p) {

@@ -7,12 +7,19 @@ struct Scales {
     const void* values;
     int64 precision, block_rows, block_cols, across;
 
+    // Entry `block` after each of `firsts`. With one choice of the dtype for all, their loads overlap.
+    template <int N, typename I> INLINE void load(float32 (&found)[N], const I (&firsts)[N], I block) const {
+        const auto load_from = [&](const auto* entries) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) found[i] = values ? widen(entries[firsts[i] + block]) : 1;
+        };
+        as_floats(values, precision, load_from);
+    }
+
     INLINE float32 entry(int64 at) const {
-        if (!values) return 1;
-        if (precision == 24) return static_cast<const float32*>(values)[at];
-        if (precision == 8) return widen(static_cast<const bfloat16*>(values)[at]);
-        if (precision == 11) return widen(static_cast<const float16*>(values)[at]);
-        return static_cast<const float64*>(values)[at];
+        float32 found[1];
+        load(found, {at}, 0ll);
+        return found[0];
     }
 
     // The first of the `across` entries for a row of the weight.

@@ -35,8 +35,7 @@ template <typename FORMAT, int ALIGNMENT> struct Strip {
     static constexpr int ROW_BYTES = SLAB_BYTES<FORMAT>, PACKS = (ROW_BYTES + 16 - ALIGNMENT + 15) / 16;
     // An odd number of packs puts eight rows in different banks.
     static constexpr int PITCH = (PACKS | 1) * 16, STAGE_BYTES = STRIP_ROWS * PITCH;
-    // Whether rows are whole slabs, which an alignment above a block's promises.
-    static constexpr bool IS_WHOLE = FORMAT::VALUES == SLAB || FORMAT::BYTES % ALIGNMENT;
+    static constexpr bool IS_WHOLE = has_whole_slabs<FORMAT, ALIGNMENT>;
 
     const uint8* first_row;
     uint32 pitch, last_row;

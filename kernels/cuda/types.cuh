@@ -187,6 +187,18 @@ template <typename To, typename From> INLINE To convert(From x) {
     }
 }
 
+// Calls `use` with a pointer to the float type that has this many bits of precision. A kernel that touches only a few
+// such floats chooses at run time, which saves an instance for each dtype.
+template <typename F> INLINE void as_floats(const void* pointer, int precision, F use) {
+    void* floats = const_cast<void*>(pointer);
+    if (precision == 8) use(static_cast<bfloat16*>(floats));
+    else if (precision == 11) use(static_cast<float16*>(floats));
+    else if (precision == 24) use(static_cast<float32*>(floats));
+    else use(static_cast<float64*>(floats));
+}
+
+template <typename T> INLINE void store_converted(T* to, float32 value) { *to = convert<T>(value); }
+
 // Byte i of a word, less 128. The byte becomes the low bits of the float 2^23, which is several times faster than a
 // conversion.
 INLINE float32 byte_less_128(uint32 word, int i) {
