@@ -199,7 +199,7 @@ def _for_many_half_tokens(problem: _Problem) -> Product | None:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int, n: int, k: int) -> Product | None:
-    """For a weight that starts `skew` bytes into a pack, as its blocks may. None if it is better unpacked for cuBLAS."""
+    """For a weight that starts `skew` bytes into a pack, as its blocks may. None means unpacking it for cuBLAS."""
     # The kernels work on whole slabs, most of which a short row would waste.
     if k > _LONGEST_ROW or (k < _SLAB // 2 and m > 256):
         return None

@@ -37,7 +37,7 @@ _ROUND_ROWS: Final = Template(
 )
 _HALF_TILES: Final = (1, 8, 16), (2, 16, 12), (2, 32, 8)
 _CODE_TILES: Final = {float16: _HALF_TILES, bfloat16: _HALF_TILES, float32: _HALF_TILES[:2]}
-"""The strips of 16 rows and the tokens that a block of `multiply_codes` may take, and the warps that an SM then holds."""
+"""The strips of 16 rows and the tokens that a block of `multiply_codes` may take, and the warps on an SM."""
 _MULTIPLY_CODES: Final = Template(
     "scaled_few.cu",
     "multiply_codes",

@@ -173,3 +173,6 @@ def cases() -> Iterator[Case]:
                 yield from _row_ranges(format, dtype)
             elif dtype.is_half:
                 yield from (_product(format, dtype, "aligned,{}", (m, 35, 512)) for m in (1, 40))
+    # Prompts with enough results to fill a GPU with tiles.
+    yield _product("q4_1", bfloat16, "prompt,{}", (125, 10_701, 256))
+    yield _product("q4_k", float16, "prompt,{}", (250, 13_002, 256))

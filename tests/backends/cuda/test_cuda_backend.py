@@ -11,7 +11,7 @@ from support import output_of
 
 import xnpy
 from xnpy import conformance, nn
-from xnpy.backends.cuda import CudaBackend, cublas_lt, cudnn, driver, graphs, im2col, quantized, scaled
+from xnpy.backends.cuda import CudaBackend, cublas_lt, cudnn, driver, graphs, im2col, scaled
 from xnpy.backends.cuda.cudnn import binding, engines
 
 
@@ -104,11 +104,6 @@ def test_attention_does_not_expand_a_repeated_misaligned_cache(cuda):
     assert cuda.memory_stats().reserved - before < shared.size // 2
     aligned = xnpy.broadcast_to(cache.copy(), shared.shape)
     np.testing.assert_array_equal(got.numpy(), nn.attention(q, aligned, aligned).numpy())
-
-
-def test_quantized_products_conform_in_several_panels(own, monkeypatch):
-    monkeypatch.setattr(quantized, "_PANEL_ELEMENTS", 4096)
-    assert failures(own, "quantized_gemm/float16") == []
 
 
 @pytest.mark.parametrize("lacking", [{"rows", "squares"}, {"rows", "squares", "none"}], ids=["scales", "bytes"])
