@@ -35,6 +35,8 @@ _LONGEST_ROW: Final = 1 << 26
 _BYTES_ON_THE_WAY: Final = 37_000
 """For each SM, about what memory delivers within its latency. More only queues."""
 _SMALL_WEIGHT: Final = 1 << 22
+"""Up to this many values, a product is bound by latency."""
+_MOST_BATCH = 4
 
 BLOCK_ALIGNMENTS: Final = {format: math.gcd(record.block_bytes, PACK_BYTES) for format, record in BLOCK_FORMATS.items()}
 """What every kernel needs of a packed address."""
@@ -67,7 +69,8 @@ _INT8: Final = Template(
     shared_varies=True,
 )
 _TOKEN: Final = Template("quantized_token.cu", "token_product", _ALIGNED_FORMATS, scope="Format", shared_varies=True)
-_SIZES, _TOKEN_PLAN = Struct("formats.cuh", "Sizes"), Struct("quantized_token.cu", "TokenPlan")
+_SIZES: Final = Struct("formats.cuh", "Sizes")
+_INT8_PLAN, _TOKEN_PLAN = Struct("quantized_int8.cu", "Int8Plan"), Struct("quantized_token.cu", "TokenPlan")
 _TILE: Final = Template("quantized_half.cu", "tile_activations", [("uint16",)])
 _HALF: Final = Template(
     "quantized_half.cu", "half_product", each(_ALIGNED_FORMATS, ("float16", "bfloat16"), (128, 256)), scope="Format"
@@ -114,13 +117,14 @@ class _Problem(NamedTuple):
         return self.device.shared_memory - STATIC_SHARED_BYTES
 
 
-def _for_one_token(problem: _Problem) -> Product | None:
-    (device, format, alignment, _, _, n, k), quads = problem, -(-problem.slabs // 4)
+def _token_by_token(problem: _Problem) -> Product | None:
+    (device, format, alignment, _, m, n, k), quads = problem, -(-problem.slabs // 4)
     if device.capability < (9, 0) or 4 * quads > _READERS:
         return None
     # Each row's sums wait in shared memory, so a very tall weight takes several waves of blocks.
-    waves = -(-n * quads * 4 // (device.processors * problem.room // 4))
-    block_rows = -(-n // (waves * device.processors))
+    processors = max(device.processors // m, 1)
+    waves = -(-n * quads * 4 // (processors * problem.room // 4))
+    block_rows = -(-n // (waves * processors))
     chunk_rows = min(_READERS // 4 // quads, block_rows)
     # A row's last slab is read whole.
     stage_bytes = chunk_rows * packed_bytes(format, k) + packed_bytes(format, -k % _SLAB) + 2 * PACK_BYTES + 127 & -128
@@ -140,7 +144,7 @@ def _for_one_token(problem: _Problem) -> Product | None:
         early_chunks=min(early, stages),
         late_chunks=min(3 * early, stages),
     )
-    grid = grid_of(-(-n // block_rows), _READERS + 32, shared=stages * stage_bytes + rest)
+    grid = grid_of(m * -(-n // block_rows), _READERS + 32, shared=stages * stage_bytes + rest)
     return Product(_TOKEN, (format, alignment), grid, plan)
 
 
@@ -154,8 +158,10 @@ def _in_int8(problem: _Problem) -> Product:
     instance, tiles, all_strips = _int8_instance(format, alignment, tokens), -(-m // tokens), -(-n // _STRIP_ROWS)
     warp_bytes = instance[2] * _stage_bytes(format, alignment)
 
-    def shared(strips: int, groups: int) -> int:
-        return strips * groups * warp_bytes + (own_bytes if rounds_itself else 2 * groups * tokens * _ROUNDED_BYTES)
+    def shared(strips: int, groups: int, batch: int = 1) -> int:
+        return strips * groups * warp_bytes + (
+            own_bytes if rounds_itself else 2 * batch * groups * tokens * _ROUNDED_BYTES
+        )
 
     most_strips = min((problem.room - shared(0, 1)) // warp_bytes, _MOST_WARPS)
     for_each_sm = -(-all_strips // max(device.processors // tiles, 1))
@@ -163,10 +169,17 @@ def _in_int8(problem: _Problem) -> Product:
     choices = [each for each in range(1, min(_MOST_WARPS // strips, slabs) + 1) if shared(strips, each) <= problem.room]
     # A round lasts as long as the busiest of an SM's four schedulers needs, and a little more.
     groups = min(choices, key=lambda each: (-(-strips * each // 4) + 1.5) * -(-slabs // each))
-    grid = grid_of(tiles * -(-all_strips // strips), 32 * strips, groups, shared=shared(strips, groups))
+    batch = max(each for each in range(1, _MOST_BATCH + 1) if shared(strips, groups, each) <= problem.room)
+    # A block that starts early takes any place that is free, so two could share an SM while another has none.
+    least_shared = device.shared_memory // 2 + STATIC_SHARED_BYTES if n * k > _SMALL_WEIGHT else 0
+    grid = grid_of(
+        tiles * -(-all_strips // strips), 32 * strips, groups, shared=max(shared(strips, groups, batch), least_shared)
+    )
     warps, block_values = tiles * tokens * slabs, BLOCK_FORMATS[format].block_values
     rounding = Arrangement(_ROUND, (block_values, NAMES[dtype]), grid_for(32 * warps), tokens, warps * _ROUNDED_BYTES)
-    return Product(_INT8, instance, grid, problem.sizes, None if rounds_itself else rounding)
+    return Product(
+        _INT8, instance, grid, _INT8_PLAN.of(sizes=problem.sizes, batch=batch), None if rounds_itself else rounding
+    )
 
 
 def _in_half(problem: _Problem, tokens: int) -> Product:
@@ -189,7 +202,7 @@ def _for_many_half_tokens(problem: _Problem) -> Product | None:
     in_int8 = 0.14 if record.block_values == _SLAB else 0.17 if len(record.scale_offsets) < 2 else 0.25
     ways: list[tuple[float, Callable[[], Product | None]]] = [
         (waves(_STRIP_ROWS, 32) * slabs * in_int8, lambda: _in_int8(problem)),
-        (n * k / (_SLAB * device.processors) * (0.055 + m * 7.8e-5), lambda: None),
+        (n * k / (_SLAB * device.processors) * (0.055 + m * 7.8e-5) + 0.5, lambda: None),
     ]
     if device.architecture == "sm_90":
         ways += [(waves(_HALF_ROWS, 128) * (slabs * 2 + 3), lambda: _in_half(problem, 128))]
@@ -207,4 +220,6 @@ def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int,
     problem = _Problem(device, format, least if k % _SLAB or skew % best else best, dtype, m, n, k)
     if m > 32 and dtype.is_half:
         return _for_many_half_tokens(problem)
-    return (_for_one_token(problem) if m == 1 else None) or _in_int8(problem)
+    # While L2 delivers a weight twice as quickly as a kernel starts, two tokens can go apart.
+    are_apart = m == 1 or (m == 2 and _SMALL_WEIGHT // 2 < n * k <= 4 * _SMALL_WEIGHT)
+    return (_token_by_token(problem) if are_apart else None) or _in_int8(problem)

@@ -51,8 +51,10 @@ _CODES_AT_ONCE, _MOST_THREADS = constant("scaled.cu", "CODES_AT_ONCE"), constant
 
 _FEW_VECTORS: Final = 16
 """Up to this many rows, reading a half weight for each is faster than expanding it."""
-_FEW_TOKENS, _FEW_TO_ROUND = 128, 16
-"""Up to this many rows, `multiply_codes` is faster than expanding the weight, and than rounding the rows."""
+_FEW_TOKENS: Final = {float16: 128, bfloat16: 128, float32: 256}
+"""Up to this many rows, `multiply_codes` is faster than expanding the weight."""
+_FEW_TO_ROUND: Final = 16
+"""Up to this many, it is faster than rounding the rows for cuBLASLt."""
 _PANEL_BYTES: Final = 1 << 24
 """How much of a weight is expanded at a time: it should still be in L2 when cuBLAS reads it."""
 _LONGEST_INT32_SUM: Final = 2**31 // (127 * 128)
@@ -102,7 +104,7 @@ def _in_bytes(device: Device, plan: ScaledGemm, dtype: DType, codes: DType) -> _
 def _for_few_tokens(device: Device, plan: ScaledGemm, dtype: DType) -> tuple[tuple[int, int, int], Grid] | None:
     """The tile and the grid of `multiply_codes`, if it suits."""
     if (
-        plan.m > _FEW_TOKENS
+        plan.m > _FEW_TOKENS[dtype]
         or plan.k % PACK_BYTES
         or max(plan.k, plan.scales.size) >= 1 << 26
         or device.capability < (8, 0)

@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(THREADS, 3) attend_rows(
     k += mine.entry * a.k.batch + mine.kv_head * a.k.head, v += mine.entry * a.v.batch + mine.kv_head * a.v.head;
 
     C query[ROWS][N], sums[ROWS][N] = {}, peak[ROWS], total[ROWS] = {};
+    const int64 used = a.keys_in_use(mine.entry);
     int64 seen[ROWS], mask_row[ROWS], end = 0;
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(THREADS, 3) attend_rows(
 #pragma unroll
         for (int i = 0; i < N; ++i) query[r][i] = pack[i];
         mask_row[r] = mine.row_in(a, a.of_mask, r, step);
-        peak[r] = lowest<C>(), seen[r] = a.seen(mine.used, step), end = max(end, seen[r]);
+        peak[r] = lowest<C>(), seen[r] = a.seen(used, step), end = max(end, seen[r]);
     }
 
     const int64 share = (end + parts - 1) / parts, stop = min(end, (mine.part + 1) * share);
@@ -105,23 +106,25 @@ constexpr int FEW_QUERIES = 8;
 template <typename T, int D>
 __global__ void __launch_bounds__(BLOCK, 1) attend_few(
     int64 first_block, T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
-    follow_previous();
+    let_next_start();
 #if __CUDA_ARCH__ >= 800
     constexpr int WARPS = BLOCK / 32, KEYS = 2048 / D;
     const Share<FEW_QUERIES> mine(a, first_block, parts);
     const int warp = threadIdx.x / 32, r = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-    const auto load = [](bool wanted, const T* from) { return wanted ? load_aligned<8>(from) : Pack<T>{}; };
     int64 step;
     q += mine.row_in(a, a.q, r, step) + quarter * 8;
     k += mine.entry * a.k.batch + mine.kv_head * a.k.head + quarter * 8;
     v += mine.entry * a.v.batch + mine.kv_head * a.v.head + r * 8;
+    const int64 mask_row = mine.row_in(a, a.of_mask, r, step);
+    wait_for_previous();
+    const int64 used = a.keys_in_use(mine.entry);
+    const auto load = [](bool wanted, const T* from) { return wanted ? load_aligned<8>(from) : Pack<T>{}; };
     Pack<T> query[D / 32];
 #pragma unroll
     for (int c = 0; c < D / 32; ++c) query[c] = load(c * 32 + quarter * 8 < a.dim, q + c * 32);
 
-    const int64 share = (mine.used + parts - 1) / parts + KEYS - 1 & -KEYS,
-                stop = min(mine.used, (mine.part + 1) * share);
-    const int64 mask_row = mine.row_in(a, a.of_mask, r, step), seen = min(a.seen(mine.used, step), stop);
+    const int64 share = (used + parts - 1) / parts + KEYS - 1 & -KEYS, stop = min(used, (mine.part + 1) * share);
+    const int64 seen = min(a.seen(used, step), stop);
     float32 sums[D / 8][2] = {}, peak = lowest<float32>(), total = 0;
     for (int64 first = mine.part * share + warp * KEYS; first < stop; first += WARPS * KEYS) {
         // A lane's scores, and the values that it loads, are of these keys.

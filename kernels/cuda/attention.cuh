@@ -41,14 +41,14 @@ template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? 
 // The share of one block in the kernels that split the keys: ROWS queries that have one key head, and a part of the
 // keys.
 template <int ROWS> struct Share {
-    int64 entry, part, top, kv_head, rows, used;
+    int64 entry, part, top, kv_head, rows;
 
     INLINE Share(const Attention& a, int64 first_block, int64 parts)
         : entry(first_block + blockIdx.x), rows(a.ratio * a.queries) {
         // The last queries see the most keys, so they start first.
         const int64 tiles = (rows + ROWS - 1) / ROWS;
         part = split_off(entry, parts), top = (tiles - 1 - split_off(entry, tiles)) * ROWS;
-        kv_head = split_off(entry, a.heads / a.ratio), used = a.keys_in_use(entry);
+        kv_head = split_off(entry, a.heads / a.ratio);
     }
 
     // Where query r's row starts in an operand. Rows past the last repeat it.

@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
     if (const int r = threadIdx.x; r < SIDE) {
         int64 step;
         query_row[r] = mine.row_in(a, a.q, r, step), mask_row[r] = mine.row_in(a, a.of_mask, r, step);
-        seen[r] = a.seen(mine.used, step);
+        seen[r] = a.seen(a.keys_in_use(mine.entry), step);
     }
     __syncthreads();
     fetch_rows<D, PITCH>(queries, q, a.q, SIDE, a.dim, [&](int r) { return query_row[r]; });

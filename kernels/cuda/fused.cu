@@ -11,19 +11,21 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS)
     prefetch_weights(weight, cols);
     wait_for_previous();
     Row<HOLD, T> row(dst, lhs, rows, cols);
+    const auto gains = row.ahead(weight);
     row.add(total, rhs);
-    row.write_rms_norm(dst, weight, cols, eps);
+    row.write_rms_norm(dst, gains, cols, eps);
 }
 
 // A thread for each of the `windows` windows in a row of dst.
 template <typename OP, typename T>
 __global__ void __launch_bounds__(BLOCK) gated_activation(
     T* dst, const T* gate, const T* up, int64 windows, int64 total, int64 cols, int64 gate_stride, int64 up_stride) {
-    follow_previous();
+    let_next_start();
     int64 row = thread_number();
     if (row >= total) return;
     const int64 number = split_off(row, windows);
     const auto window = Window<lanes_for<T>()>::of(dst + row * cols, number, cols);
+    wait_for_previous();
     const Pack<T> x = window.load(gate + row * gate_stride), y = window.load(up + row * up_stride);
     window.store(dst + row * cols, Pack<T>::from([&](int i) { return OP::of(x[i]) * y[i]; }));
 }

@@ -81,19 +81,16 @@ template <int N, typename T> INLINE Pack<T, N> load_aligned(const T* src) {
     else return {{raw}};
 }
 
-// An aligned pack that is not kept in L1, or zeros. The compiler leaves these loads where they stand. With
-// MORE_FOLLOWS, L2 fetches the bytes around them too, which suits memory better than a warp's pieces of many rows do.
-template <bool MORE_FOLLOWS = false, typename T> INLINE Pack<T> load_once(const T* src, bool is_wanted) {
+// An aligned pack that is not kept in L1, or zeros. The compiler leaves these loads where they stand. With WHOLE_LINES,
+// L2 fetches the 128 bytes around it, for a load that will follow.
+template <bool WHOLE_LINES = false, typename T> INLINE Pack<T> load_once(const T* src, bool is_wanted) {
     Pack<T> pack{};
 #define LOAD_ONCE(HINT)                                                                                                \
     asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate" HINT                              \
                  ".v4.u32 {%0, %1, %2, %3}, [%4];}"                                                                    \
                  : "+r"(pack.word[0]), "+r"(pack.word[1]), "+r"(pack.word[2]), "+r"(pack.word[3])                      \
                  : "l"(src), "r"(int(is_wanted)))
-#ifndef X_HINT
-#define X_HINT ".L2::256B"
-#endif
-    if constexpr (MORE_FOLLOWS) LOAD_ONCE(X_HINT);
+    if constexpr (WHOLE_LINES) LOAD_ONCE(".L2::128B");
     else LOAD_ONCE("");
     return pack;
 }

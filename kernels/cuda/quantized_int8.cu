@@ -20,10 +20,15 @@ __global__ void __launch_bounds__(BLOCK)
 
 constexpr int MOST_WARPS = 16;
 
+struct Int8Plan {
+    Sizes sizes;
+    // How many slabs of activations a group fetches at a time. It has to meet once for each batch.
+    int64 batch;
+};
+
 // The barrier of the warps that share threadIdx.y. There are too few barriers for 16 groups, but those are lone warps.
 INLINE void meet_in_group(int group) {
     if (blockDim.x > 32) meet_at_barrier(1 + group, blockDim.x);
-    else __syncwarp();
 }
 
 // A block takes TOKENS tokens, and a strip of the weight for each warp along x. The groups of warps along y take the
@@ -36,13 +41,13 @@ INLINE void meet_in_group(int group) {
 // at once would only queue, and hold up those of the other kernels.
 template <typename FORMAT, int ALIGNMENT, int STAGES, int TOKENS>
 __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
-    int8_product(void* dst, const void* src, const uint8* weight, int64 is_settled, Sizes plan) {
+    int8_product(void* dst, const void* src, const uint8* weight, int64 is_settled, Int8Plan plan) {
     let_next_start();
     using Weight = Strip<FORMAT, ALIGNMENT>;
     constexpr bool ROUNDS_ITSELF = TOKENS < 8;
     constexpr int WARP_BYTES = STAGES * Weight::STAGE_BYTES, ROUNDED_SLAB_BYTES = TOKENS * ROUNDED_BYTES;
     extern __shared__ __align__(16) uint8 shared[];
-    const int64 m = plan.m, n = plan.n, k = plan.k;
+    const int64 m = plan.sizes.m, n = plan.sizes.n, k = plan.sizes.k;
     const int strips = blockDim.x / 32, groups = blockDim.y, slabs = slabs_in(k);
     const int group = in_all_lanes(threadIdx.y), strip = in_all_lanes(threadIdx.x / 32), warp = group * strips + strip;
     int64 rest = blockIdx.x;
@@ -57,12 +62,16 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     };
     const Rounded x{shared + groups * strips * WARP_BYTES, ROUNDS_ITSELF ? tokens + (tokens == 3) : TOKENS};
     const uint8* const rounded = worked_out_once(static_cast<const uint8*>(src) + tile * slabs * ROUNDED_SLAB_BYTES);
-    const auto fetch_activations = [&](int buffer, int slab) {
-        const uint8* from = rounded + uint32(slab * ROUNDED_SLAB_BYTES);
-        const uint32 to = shared_address(x.after(2 * group + buffer).start);
+    const int batch = plan.batch;
+    const auto buffer_at = [&](int place) { return x.after(2 * batch * group + place); };
+    const auto fetch_activations = [&](int place, int first) {
 #pragma unroll 1
-        for (uint32 at = threadIdx.x * 16; slab < slabs && at < ROUNDED_SLAB_BYTES; at += blockDim.x * 16)
-            copy_async(to + at, from + at, true);
+        for (int slab = first; slab < min(first + batch * groups, slabs); slab += groups, ++place) {
+            const uint8* from = rounded + uint32(slab * ROUNDED_SLAB_BYTES);
+#pragma unroll 1
+            for (uint32 at = threadIdx.x * 16; at < ROUNDED_SLAB_BYTES; at += blockDim.x * 16)
+                copy_async(shared_address(buffer_at(place).start) + at, from + at, true);
+        }
         end_group_of_copies();
     };
 
@@ -75,8 +84,8 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     wait_for_previous();
     // The last stage comes after the activations, which would otherwise wait behind it.
     if constexpr (ROUNDS_ITSELF)
-        as_floats(src, plan.precision, [&](auto floats) {
-            round_by_warps<FORMAT::VALUES, 8>(x, floats + tile * TOKENS * k, tokens, k, warp, groups * strips);
+        as_floats(src, plan.sizes.precision, [&](auto floats) {
+            round_by_warps<FORMAT::VALUES>(x, floats + tile * TOKENS * k, tokens, k, warp, groups * strips);
         });
     else fetch_activations(0, group);
     fetch_weights(STAGES - 1, group + (STAGES - 1) * groups);
@@ -84,24 +93,22 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
 
     Int8Totals<FORMAT, TOKENS> totals;
 #pragma unroll 1
-    for (int slab = group, stage = 0, buffer = 0; slab < slabs; slab += groups, buffer ^= 1) {
-        if constexpr (ROUNDS_ITSELF) {
-            wait_for_copies<STAGES - 1>(), __syncwarp();
-        } else {
-            wait_for_copies<1>(), meet_in_group(group);
-            fetch_activations(buffer ^ 1, slab + groups);
-        }
+    for (int slab = group, stage = 0, place = 0; slab < slabs; slab += groups) {
+        wait_for_copies<ROUNDS_ITSELF ? STAGES - 1 : 1>(), __syncwarp();
+        if (!ROUNDS_ITSELF && (place == 0 || place == batch))
+            meet_in_group(group), fetch_activations(batch - place, slab + batch * groups);
         const auto block_of = [&](int row) { return rows.staged(stage_at(stage), row, slab); };
         StagedBlock<ALIGNMENT> blocks[2] = {block_of(lane_number() / 4), block_of(lane_number() / 4 + 8)};
-        totals.add_slab(blocks, x.after(ROUNDS_ITSELF ? slab : 2 * group + buffer));
+        totals.add_slab(blocks, ROUNDS_ITSELF ? x.after(slab) : buffer_at(place));
         __syncwarp();
         fetch_weights(stage, slab + STAGES * groups);
-        stage = stage + 1 < STAGES ? stage + 1 : 0;
+        stage = stage + 1 < STAGES ? stage + 1 : 0, place = place + 1 < 2 * batch ? place + 1 : 0;
     }
 
     static_assert(sizeof(totals) * 32 <= WARP_BYTES);
     add_up_groups(totals.pieces, [&](int of_group) { return shared + (of_group * strips + strip) * WARP_BYTES; });
     if (group > 0) return;
-    as_floats(
-        dst, plan.precision, [&](auto floats) { totals.write(floats + tile * TOKENS * n + top, n, tokens, n - top); });
+    as_floats(dst, plan.sizes.precision, [&](auto floats) {
+        totals.write(floats + tile * TOKENS * n + top, n, tokens, n - top);
+    });
 }

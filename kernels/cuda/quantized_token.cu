@@ -3,9 +3,6 @@
 #include "dots.cuh"
 #include "ring.cuh"
 
-#ifndef X_FLIGHT
-#define X_FLIGHT 16
-#endif
 constexpr int READERS = 256;
 
 struct TokenPlan {
@@ -17,8 +14,8 @@ struct TokenPlan {
     int64 early_chunks, late_chunks;
 };
 
-// A block has an SM to itself, and adjacent rows, which one thread of a last warp fetches as whole chunks. Each of the
-// READERS keeps one slab of the token in registers, for one row of each chunk.
+// A block has an SM to itself, one token, and adjacent rows, which one thread of a last warp fetches as whole chunks.
+// Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
 //
 // A weight that `is_settled` fills the ring while the kernels before this one still run. It does so gently, as their
 // few loads would have to queue behind a flood.
@@ -33,7 +30,8 @@ __global__ void __launch_bounds__(READERS + 32, 1)
     if (threadIdx.x == 0) has_token.open(1);
     const Ring ring(shared_address(shared), plan.stage_bytes, plan.stages, READERS / 32);
     const int64 n = plan.sizes.n, k = plan.sizes.k, precision = plan.sizes.precision;
-    const int64 top = blockIdx.x * plan.block_rows;
+    int64 rest = blockIdx.x;
+    const int64 token = split_off(rest, plan.sizes.m), top = rest * plan.block_rows;
     const int rows = min(n - top, plan.block_rows), chunk_rows = plan.chunk_rows, quads = plan.quads;
     const int slabs = slabs_in(k), blocks = k / FORMAT::VALUES, pitch = blocks * FORMAT::BYTES,
               warp = in_all_lanes(threadIdx.x / 32);
@@ -61,7 +59,7 @@ __global__ void __launch_bounds__(READERS + 32, 1)
     const uint32 offset = min(own_row, chunk_rows - 1) * pitch + slab * SLAB_BYTES<FORMAT>;
     wait_for_previous();
     as_floats(src, precision, [&](auto floats) {
-        round_by_warps<FORMAT::VALUES, X_FLIGHT>(x, floats, 1, k, warp, READERS / 32);
+        round_by_warps<FORMAT::VALUES>(x, floats + token * k, 1, k, warp, READERS / 32);
     });
     if (threadIdx.x == 0) has_token.arrive();
     meet_at_barrier(1, READERS);
@@ -82,7 +80,7 @@ __global__ void __launch_bounds__(READERS + 32, 1)
             float32 sum = 0;
 #pragma unroll 4
             for (int i = 0; i < quads; ++i) sum += of_quads[row * quads + i];
-            store_converted(floats + top + row, sum * FORMAT::UNIT);
+            store_converted(floats + token * n + top + row, sum * FORMAT::UNIT);
         }
     });
 #endif

@@ -68,10 +68,10 @@ template <typename T> struct LaneValues {
 };
 
 // Round all of one, two or four tokens by `warps` warps. Each loads a few slabs before it rounds them, so that their
-// loads overlap: IN_FLIGHT bytes for each of a lane's eight values.
-template <int VALUES, int IN_FLIGHT, typename T>
+// loads overlap.
+template <int VALUES, typename T>
 INLINE void round_by_warps(Rounded rounded, const T* src, int m, int k, int warp, int warps) {
-    constexpr int AT_ONCE = IN_FLIGHT / sizeof(T);
+    constexpr int AT_ONCE = 8 / sizeof(T);
     const int shift = rounded.tokens / 2;
 #pragma unroll 1
     for (int first = warp; first < slabs_in(k) << shift; first += AT_ONCE * warps) {

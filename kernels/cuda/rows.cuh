@@ -46,7 +46,8 @@ template <Hold HOLD, typename T> struct Row {
     Index first, stop, stray;
     int blocks, step, merges = 0;
     Pack<T> packs[WINDOWS];
-    C odd_one;
+    // Widening it at once would hold up the loads that follow.
+    T odd_one;
 
     // Threads past the last row see an empty one, as they must still reach the barriers.
     INLINE Row(const T* dst, const T* all_src, int64 rows, int64 cols) {
@@ -66,7 +67,7 @@ template <Hold HOLD, typename T> struct Row {
             const int64 left = min(rows * cols - from, cols - me / 32 * SHARE);
             if (left > 0) prefetch(all_src + from, min(left, int64(SHARE)) * sizeof(T));
         }
-        odd_one = stray >= 0 ? widen(src[stray]) : C(0);
+        odd_one = stray >= 0 ? src[stray] : T{};
     }
 
     INLINE void load(Index from) {
@@ -109,7 +110,7 @@ template <Hold HOLD, typename T> struct Row {
     }
 
     template <typename F> INLINE C sum_in_block(F term) {
-        LongSum<C> mine{stray >= 0 ? term(odd_one) : C(0)};
+        LongSum<C> mine{stray >= 0 ? term(widen(odd_one)) : C(0)};
         for_each([&](Index, const Pack<T>& x) {
             const C part = tree_sum<N>([&](int i) { return term(x[i]); });
             if constexpr (RESIDENT) mine.total += part;
@@ -142,7 +143,7 @@ template <Hold HOLD, typename T> struct Row {
 
     // NaN is left out.
     INLINE C largest_in_block() {
-        C peak = stray >= 0 ? fmax(odd_one, lowest<C>()) : lowest<C>();
+        C peak = stray >= 0 ? fmax(widen(odd_one), lowest<C>()) : lowest<C>();
         for_each([&](Index, const Pack<T>& x) {
 #pragma unroll
             for (int i = 0; i < N; ++i) peak = fmax(peak, x[i]);
@@ -161,23 +162,41 @@ template <Hold HOLD, typename T> struct Row {
         // Only now, or each load would have to wait for the store before it.
         if constexpr (RESIDENT)
             for_each([&](Index column, const Pack<T>& x) { Window<N>(0, N).store(total + column, x); });
-        if (stray >= 0) odd_one = widen(total[stray] = convert<T>(odd_one + widen(other[stray])));
+        if (stray >= 0) odd_one = total[stray] = convert<T>(widen(odd_one) + widen(other[stray]));
         src = total;
     }
 
+    // A vector whose first window has begun to load. With few rows a thread has no other, and need not wait in `write`.
+    template <typename P> struct Ahead {
+        const P* entries;
+        WidePack<P, N> first;
+    };
+    template <typename P> INLINE auto ahead(const P* vector) const {
+        if constexpr (HOLD != Hold::registers) return vector;
+        else return Ahead<P>{vector, first < stop ? load_wide<N>(vector + first) : WidePack<P, N>{}};
+    }
+    template <typename P> INLINE auto window_of(const P* vector, Index column) const {
+        return load_wide<N>(vector + column);
+    }
+    template <typename P> INLINE auto window_of(const Ahead<P>& vector, Index column) const {
+        return column == first ? vector.first : window_of(vector.entries, column);
+    }
+    template <typename P> INLINE auto stray_of(const P* vector) const { return widen(vector[stray]); }
+    template <typename P> INLINE auto stray_of(const Ahead<P>& vector) const { return stray_of(vector.entries); }
+
     // dst = value(x, vectors...), where each vector has an entry for each column.
-    template <typename F, typename... V> INLINE void write(T* dst, F value, const V*... vectors) {
+    template <typename F, typename... V> INLINE void write(T* dst, F value, const V&... vectors) {
         dst += start;
         for_each([&](Index column, const Pack<T>& x) {
             const auto result = [&](auto... others) {
                 return Pack<T>::from([&](int i) { return value(x[i], others[i]...); });
             };
-            store_aligned(dst + column, result(load_wide<N>(vectors + column)...));
+            store_aligned(dst + column, result(window_of(vectors, column)...));
         });
-        if (stray >= 0) dst[stray] = convert<T>(value(odd_one, widen(vectors[stray])...));
+        if (stray >= 0) dst[stray] = convert<T>(value(widen(odd_one), stray_of(vectors)...));
     }
 
-    template <typename P> INLINE void write_rms_norm(T* dst, const P* weight, int64 cols, float64 eps) {
+    template <typename V> INLINE void write_rms_norm(T* dst, const V& weight, int64 cols, float64 eps) {
         const C scale = rsqrt(sum([](C x) { return x * x; }) / C(cols) + C(eps));
         write(dst, [&](C x, C gain) { return x * scale * gain; }, weight);
     }

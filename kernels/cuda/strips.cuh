@@ -55,7 +55,7 @@ template <typename FORMAT, int ALIGNMENT> struct Strip {
             if (first + 32 > STRIP_ROWS * PACKS && row >= STRIP_ROWS) break;
             const uint8* from = source(row, slab, at);
             const int left = lead(from) + bytes - at;
-            const int count = !IS_WHOLE ? min(max(left, 0), 16) : ALIGNMENT == 16 || left > 0 ? 16 : 0;
+            const int count = !IS_WHOLE ? min(max(left, 0), 16) : PACKS == (ROW_BYTES + 15) / 16 || left > 0 ? 16 : 0;
             copy_first_async<true>(
                 shared_address(stage) + 16 * (PACKS % 2 ? number : number + row), from - lead(from), count);
         }
