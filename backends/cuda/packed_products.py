@@ -36,7 +36,7 @@ _BYTES_ON_THE_WAY: Final = 37_000
 """For each SM, about what memory delivers within its latency. More only queues."""
 _SMALL_WEIGHT: Final = 1 << 22
 """Up to this many values, a product is bound by latency."""
-_MOST_BATCH = 4
+_MOST_BATCH: Final = 4
 
 BLOCK_ALIGNMENTS: Final = {format: math.gcd(record.block_bytes, PACK_BYTES) for format, record in BLOCK_FORMATS.items()}
 """What every kernel needs of a packed address."""
@@ -159,9 +159,8 @@ def _in_int8(problem: _Problem) -> Product:
     warp_bytes = instance[2] * _stage_bytes(format, alignment)
 
     def shared(strips: int, groups: int, batch: int = 1) -> int:
-        return strips * groups * warp_bytes + (
-            own_bytes if rounds_itself else 2 * batch * groups * tokens * _ROUNDED_BYTES
-        )
+        buffers = groups * min(2 * batch, -(-slabs // groups))
+        return strips * groups * warp_bytes + (own_bytes if rounds_itself else buffers * tokens * _ROUNDED_BYTES)
 
     most_strips = min((problem.room - shared(0, 1)) // warp_bytes, _MOST_WARPS)
     for_each_sm = -(-all_strips // max(device.processors // tiles, 1))

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     const Rounded x{shared + groups * strips * WARP_BYTES, ROUNDS_ITSELF ? tokens + (tokens == 3) : TOKENS};
     const uint8* const rounded = worked_out_once(static_cast<const uint8*>(src) + tile * slabs * ROUNDED_SLAB_BYTES);
     const int batch = plan.batch;
-    const auto buffer_at = [&](int place) { return x.after(2 * batch * group + place); };
+    const auto buffer_at = [&](int place) { return x.after(place * groups + group); };
     const auto fetch_activations = [&](int place, int first) {
 #pragma unroll 1
         for (int slab = first; slab < min(first + batch * groups, slabs); slab += groups, ++place) {
