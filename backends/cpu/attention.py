@@ -13,7 +13,6 @@ from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
-from xnpy.core.errors import out_of_range
 from xnpy.core.plans import Attention
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 from xnpy.kernels.cpu.target import QUERY_TILE, TILE_DEPTH
@@ -68,5 +67,5 @@ class AttentionOps(Backend[CpuStorage]):
             mask_layout=plan.mask or plan.q,
             length=length,
         )
-        if lengths:
-            raise_if_faulted(lambda bad: out_of_range("attention", "kv_len", bad, 0, keys))
+        if kv_len:
+            raise_if_faulted("attention", "kv_len", kv_len.dtype, 0, keys)

@@ -9,7 +9,6 @@ from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
-from xnpy.core.errors import out_of_range
 from xnpy.core.kinds import GateKind
 from xnpy.core.plans import RopeCache
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
@@ -87,8 +86,8 @@ class FusedOps(Backend[CpuStorage]):
         pos: int | CpuStorage = 0,
     ) -> None:
         (batch, heads, steps, dim), kind, last = plan.q.shape, "rope_i" if plan.interleaved else "rope", plan.last_pos
-        pos = pos if isinstance(pos, int) else as_int64(self, pos, batch)
-        positions, first = (0, pos) if isinstance(pos, int) else (pos.byte_offset, 0)
+        wide = pos if isinstance(pos, int) else as_int64(self, pos, batch)
+        positions, first = (0, wide) if isinstance(wide, int) else (wide.byte_offset, 0)
         kernel("fused.rope_and_cache", kind=kind, dtype=NAMES[dst.dtype], parameters=NAMES[cos.dtype]).run(
             batch * steps * (heads + 2 * plan.k.shape[1]),
             60 + dim,
@@ -105,5 +104,5 @@ class FusedOps(Backend[CpuStorage]):
             pos=first,
             plan=plan,
         )
-        if positions:
-            raise_if_faulted(lambda bad: out_of_range("rope_and_cache", "pos", bad, 0, last))
+        if not isinstance(pos, int):
+            raise_if_faulted("rope_and_cache", "pos", pos.dtype, 0, last)

@@ -11,8 +11,6 @@ from xnpy.backends.cpu.launch import Kernel, kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
-from xnpy.core.errors import bad_id
-from xnpy.core.scalars import wrap
 from xnpy.kernels.cpu.target import STRIP_COLUMNS
 
 
@@ -43,8 +41,7 @@ def _run(
         inner=inner,
         id_count=id_count,
     )
-    id_dtype = ids.dtype
-    raise_if_faulted(lambda id: bad_id(op, wrap(id, id_dtype), dim))
+    raise_if_faulted(op, "ids", ids.dtype, -dim, dim - 1)
 
 
 class IndexingOps(Backend[CpuStorage]):

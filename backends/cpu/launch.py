@@ -10,6 +10,8 @@ from xnpy.backends.cpu.entry import Entry, as_argument, this_thread
 from xnpy.backends.cpu.tape import Launch
 from xnpy.backends.cpu.threads import pool
 from xnpy.core.dtypes import DType
+from xnpy.core.errors import out_of_range
+from xnpy.core.scalars import wrap
 
 _ZERO: Final = as_argument(0)
 
@@ -74,8 +76,13 @@ def run_in_python(step: Callable[[], None]) -> None:
         tape.append(step)
 
 
-def raise_if_faulted(explain: Callable[[int], Exception]) -> None:
-    """Call this after a kernel that checks values. `explain` makes the error for a bad one."""
+def raise_if_faulted(op: str, argument: str, dtype: DType, low: int, high: int) -> None:
+    """Call this after a kernel that checks that an argument's integers are from `low` to `high`."""
+
+    def explain(bad: int) -> Exception:
+        # Kernels report an int64, in which a uint64 from 2**63 on would read as negative.
+        return out_of_range(op, argument, wrap(bad, dtype), low, high)
+
     if (tape := this_thread.tape) is not None:
         tape[-1] = tape[-1]._replace(explain=explain)
     elif report := this_thread.fault.take():

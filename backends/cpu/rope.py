@@ -9,7 +9,6 @@ from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.integers import as_int64
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
-from xnpy.core.errors import out_of_range
 from xnpy.core.plans import Rope
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
@@ -19,8 +18,8 @@ def _rotate(
 ) -> None:
     batch, heads, steps, head_dim = plan.shape
     dtype, last = NAMES[dst.dtype], plan.table_rows - steps
-    pos = pos if isinstance(pos, int) else as_int64(dst.owner, pos, batch)
-    positions, first = (0, pos) if isinstance(pos, int) else (pos.byte_offset, 0)
+    wide = pos if isinstance(pos, int) else as_int64(dst.owner, pos, batch)
+    positions, first = (0, wide) if isinstance(wide, int) else (wide.byte_offset, 0)
     kernel("rope.rope", kind=op, dtype=dtype, parameters=NAMES[cos.dtype]).run(
         batch * heads * steps,
         20 + head_dim / 2,
@@ -37,8 +36,8 @@ def _rotate(
         half=head_dim // 2,
         table_stride=plan.table_stride,
     )
-    if positions:
-        raise_if_faulted(lambda bad: out_of_range(op, "pos", bad, 0, last))
+    if not isinstance(pos, int):
+        raise_if_faulted(op, "pos", pos.dtype, 0, last)
 
 
 class RopeOps(Backend[CpuStorage]):

@@ -43,6 +43,20 @@ def test_a_large_uint64_id_is_reported_as_it_is(device, bad):
         xnpy.take(xnpy.ones(3, device=device), xnpy.asarray([bad], dtype=xnpy.uint64, device=device)).numpy()
 
 
+@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.parametrize("op", ["rope", "rope_and_cache", "attention"])
+def test_a_large_uint64_position_is_reported_as_it_is(op, replayed):
+    x, table = xnpy.ones((1, 1, 1, 4)), xnpy.ones((1, 2))
+    step = {
+        "rope": lambda at: nn.rope(x, table, table, pos=at),
+        "rope_and_cache": lambda at: nn.rope_and_cache(x, x, x, table, table, x.copy(), x.copy(), pos=at),
+        "attention": lambda at: nn.attention(x, x, x, kv_len=at),
+    }[op]
+    step = xnpy.capture(step, xnpy.zeros(1, dtype=xnpy.uint64)) if replayed else step
+    with pytest.raises(IndexError, match=f"{op}: .* got {TOP}"):
+        step(xnpy.asarray([TOP], dtype=xnpy.uint64)).numpy()
+
+
 @pytest.mark.parametrize("name", ["bool", "int8", "uint8", "int16", "uint16", "uint32", "uint64"])
 def test_sums_have_numpys_dtype(device, name):
     array = np.array([[2**63 + 250, 7], [2**62 + 200, 9]], np.uint64).astype(name)
