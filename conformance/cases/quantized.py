@@ -165,9 +165,9 @@ def cases() -> Iterator[Case]:
             if format in PACKABLE_FORMATS:
                 yield from _packing(format, dtype)
             yield from _unpacking(format, dtype)
-            yield from _odd_values(format, dtype)
             if format in ("q4_0", "q8_0"):
                 yield from _tile_loops(format, dtype)
+            yield from _odd_values(format, dtype)
             # Each format, dtype and range of rows may be a kernel to compile, so the half types take turns.
             if dtype in (float32, (bfloat16, float16)[turn % 2]) or (dtype.is_half and format in ("q4_0", "q4_k")):
                 yield from _row_ranges(format, dtype)

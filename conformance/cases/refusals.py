@@ -119,6 +119,7 @@ def _spans_all(case: Call) -> bool:
 
 
 def cases(good: Sequence[Case]) -> Iterator[Case]:
+    """Each op's first plain call with the most buffers is broken, so new cases go after it, or ids change meaning."""
     chosen: dict[str, Call] = {}
     for case in good:
         if isinstance(case, Call) and _is_plain(case) and _spans_all(case):

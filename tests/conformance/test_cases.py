@@ -36,6 +36,11 @@ print(hashlib.sha256(repr([(each.id, each.describe()) for each in cases]).encode
     assert output_of(script, PYTHONHASHSEED=12345) == hashlib.sha256(ours.encode()).hexdigest()
 
 
+def test_newer_products_do_not_displace_the_one_that_the_refusals_break():
+    (case,) = select_cases("quantized_gemm/float32/refuses-read-only-dst")
+    assert case.options == {"format": "q4_0", "m": 1, "n": 67, "k": 96}
+
+
 FLOAT_OPS = {
     "rand_uniform", "randn", "gemm", "quantize", "dequantize", "quantized_gemm", "softmax", "rms_norm", "layer_norm",
     "rope", "rope_i", "apply_causality_mask", "attention", "reduce_mean", "conv1d", "conv2d", "conv_transpose1d",
