@@ -115,6 +115,11 @@ def test_loading_names_the_tensor_that_is_wrong(layer, shapes, complaint):
         layer.load(tensors(**{"weight": (3, 4), **shapes}), "up")
 
 
+def test_an_embedding_never_ignores_a_scale():
+    with pytest.raises(xnpy.ArgumentError, match=r"without up\.weight_scale"):
+        nn.Embedding.load({"up.weight": xnpy.ones((3, 4)), "up.weight_scale": xnpy.full((), 2.0)}, "up")
+
+
 @pytest.mark.parametrize(
     ("weight", "options", "error", "complaint"),
     [
@@ -125,7 +130,7 @@ def test_loading_names_the_tensor_that_is_wrong(layer, shapes, complaint):
         (xnpy.int8, {"scale": xnpy.ones(3, device="numpy")}, ValueError, "scale must be on cpu"),
         (xnpy.float16, {"round_input": "yes"}, TypeError, "round_input"),
         (xnpy.float16, {"bias": xnpy.ones(3, dtype=xnpy.bfloat16)}, TypeError, "bias must be"),
-        (xnpy.float32, {}, TypeError, "weight must be"),
+        (xnpy.float32, {}, TypeError, "weight must be float16 .*, or int8 or a float8 with a scale, got float32"),
         (xnpy.uint8, {"scale": xnpy.ones(3)}, TypeError, "weight must be"),
     ],
 )

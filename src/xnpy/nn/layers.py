@@ -33,7 +33,7 @@ def _parameters(
 
 
 def _scale_names(weights: Mapping[str, Weight[S]], prefix: str) -> list[str]:
-    """Despite its name, the second multiplies too."""
+    """The scales that are stored for a weight. Despite its name, `weight_scale_inv` multiplies too."""
     return [name for name in (f"{prefix}.weight_scale", f"{prefix}.weight_scale_inv") if name in weights]
 
 
@@ -89,7 +89,7 @@ class Embedding(Generic[S]):
     def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, dtype: DType | None = None) -> Self:
         """With the weight `prefix.weight`."""
         (weight,) = _parameters(cls, weights, prefix, has_bias=False, may_be_quantized=True)
-        if isinstance(weight, Tensor) and weight.dtype in CODES and (scales := _scale_names(weights, prefix)):
+        if scales := _scale_names(weights, prefix):
             raise ArgumentError(needs("Embedding.load", "weights", f"without {scales[0]}, which it cannot use", "one"))
         return cls(weight, dtype=dtype)
 

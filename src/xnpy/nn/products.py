@@ -3,8 +3,8 @@
 import math
 from typing import TypeAlias
 
-from xnpy.core.dtypes import FLOATS, DType, float32, uint8
-from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.dtypes import ALL, FLOATS, DType, describe, float32, uint8
+from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import dense, permuted_layout
 from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.rules.scaled import CODES, WEIGHT_DTYPES
@@ -72,7 +72,10 @@ def linear(
     if isinstance(weight, QuantizedTensor):
         arguments.beside(op, "weight", weight.packed, x, _BYTES)
     else:
-        arguments.beside(op, "weight", weight, x, WEIGHT_DTYPES[dtype])
+        arguments.beside(op, "weight", weight, x, ALL)
+        if weight.storage.dtype not in WEIGHT_DTYPES[dtype]:
+            floats = f"{describe(WEIGHT_DTYPES[dtype] - CODES)} (xnpy.astype converts)"
+            raise DTypeError(needs(op, "weight", f"{floats}, or int8 or a float8 with a scale", weight.dtype))
     shape, sizes = x.layout.shape, weight.shape
     if not shape or sizes[1:] != shape[-1:]:
         raise ArgumentError(needs(op, "the shapes", "(..., in) for x and (out, in) for weight", f"{shape} and {sizes}"))
