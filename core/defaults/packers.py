@@ -25,7 +25,8 @@ def _as_float16(x: Array) -> Array:
 
 def _code_bytes(codes: Array, bits: int) -> Array:
     """The fifth bits, if there are any, and then codes j and j + 16 in the nibbles of byte j."""
-    codes = np.minimum(codes, 2**bits - 1).astype(np.uint8)
+    # In a block so small that 1 / scale overflows, the gguf package's codes are 0.
+    codes = np.where(np.isfinite(codes), np.minimum(codes, 2**bits - 1), 0).astype(np.uint8)
     nibbles = codes[:, :16] & 15 | codes[:, 16:] << 4
     return nibbles if bits == 4 else np.hstack([np.packbits(codes & 16, axis=1, bitorder="little"), nibbles])
 
@@ -44,7 +45,7 @@ def _from_minimum(x: Array, bits: int) -> Array:
 
 def _q8_0(x: Array) -> Array:
     scale = np.abs(_peaks(x)) / 127
-    steps = _in_steps(x, scale)
+    steps = np.nan_to_num(_in_steps(x, scale), posinf=0, neginf=0)
     codes = np.trunc(steps + np.copysign(np.float64(0.5), steps)).astype(np.int8)
     return np.hstack([_as_float16(scale), codes.view(np.uint8)])
 

@@ -15,9 +15,9 @@ def _check_whole_blocks(op: str, format: QuantFormat, name: str, count: int) -> 
 
 
 def check_packable(op: str, format: QuantFormat) -> None:
-    if not BLOCK_FORMATS[format].has_packer:
+    if format not in PACKABLE_FORMATS:
         wanted = needs(op, "format", f"one of {', '.join(PACKABLE_FORMATS)}", repr(format))
-        raise ArgumentError(f"{wanted}. Write {format} with llama.cpp's llama-quantize, and load its GGUF file")
+        raise ArgumentError(f"{wanted}. For GGUF's other formats, run llama.cpp's llama-quantize and load its file")
 
 
 def _quantize(op: str, backend: AnyBackend, dst: Storage, src: Storage, format: QuantFormat, count: int) -> bool:

@@ -17,9 +17,10 @@ def _write_nibbles(dst: Pointer, codes: Vec) -> None:
 
 
 def _write_codes(dst: Pointer, steps: Vec, bits: int) -> None:
-    """Truncate the steps to codes of four bits or five. Fifth bits come before the nibbles."""
+    """Truncate the steps to codes of four bits or five, or to 0 if they are not finite. Fifth bits come first."""
     largest = (1 << bits) - 1
-    codes = select(steps < largest, select(steps > 0.0, steps, 0.0), largest).to("int32")
+    steps = select((steps > 0.0) & (steps < math.inf), steps, 0.0)
+    codes = select(steps < largest, steps, largest).to("int32")
     if bits == 5:
         dst.write((codes > 15).bitcast("uint32"))
         dst += 4

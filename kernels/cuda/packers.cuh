@@ -11,6 +11,9 @@ INLINE float32 largest_in_warp(float32 x) {
 
 INLINE float32 in_steps(float32 x, float32 scale) { return __fmul_rn(x, scale == 0 ? 0.0f : 1 / scale); }
 
+// In a block so small that 1 / scale overflows, the codes are 0.
+INLINE int truncated(float32 steps) { return isfinite(steps) ? int(steps) : 0; }
+
 INLINE void write_float16(uint8* to, int lane, float32 x) {
     if (lane < 2) to[lane] = convert<float16>(x).bits >> 8 * lane;
 }
@@ -32,13 +35,13 @@ template <int BITS> INLINE void pack_around_zero(uint8* block, int lane, float32
     const uint32 peaks = __ballot_sync(WHOLE_WARP, fabsf(x) == largest_magnitude<32>(x) || x != x);
     const float32 scale = __shfl_sync(WHOLE_WARP, x, __ffs(peaks) - 1) / -ZERO;
     write_float16(block, lane, scale);
-    write_codes<BITS>(block + 2, lane, __fadd_rn(in_steps(x, scale), ZERO + 0.5f));
+    write_codes<BITS>(block + 2, lane, truncated(__fadd_rn(in_steps(x, scale), ZERO + 0.5f)));
 }
 
 template <int BITS> INLINE void pack_from_minimum(uint8* block, int lane, float32 x) {
     const float32 least = -largest_in_warp(-x), scale = (largest_in_warp(x) - least) / ((1 << BITS) - 1);
     write_float16(block, lane, scale), write_float16(block + 2, lane, least);
-    write_codes<BITS>(block + 4, lane, __fadd_rn(in_steps(x - least, scale), 0.5f));
+    write_codes<BITS>(block + 4, lane, truncated(__fadd_rn(in_steps(x - least, scale), 0.5f)));
 }
 
 INLINE void pack(Format::q4_0, uint8* block, int lane, float32 x) { pack_around_zero<4>(block, lane, x); }
@@ -49,7 +52,7 @@ INLINE void pack(Format::q5_1, uint8* block, int lane, float32 x) { pack_from_mi
 INLINE void pack(Format::q8_0, uint8* block, int lane, float32 x) {
     const float32 scale = largest_magnitude<32>(x) / 127;
     write_float16(block, lane, scale);
-    block[2 + lane] = int(roundf(in_steps(x, scale)));
+    block[2 + lane] = truncated(roundf(in_steps(x, scale)));
 }
 
 INLINE void pack(Format::mxfp4, uint8* block, int lane, float32 x) {

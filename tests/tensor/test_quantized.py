@@ -1,3 +1,5 @@
+import platform
+
 import numpy as np
 import pytest
 from gguf_files import kind_of, seeded_blocks, values_of
@@ -23,6 +25,18 @@ def test_packed_bytes_equal_the_gguf_packages(device, format):
     weight[3:40] = np.float32(2.0**-9 * (1 - np.arange(37)[:, None] * 2.0**-24))
     q = xnpy.quantize(xnpy.asarray(weight.T, device=device).T, format)
     assert (q.shape, q.tobytes()) == (weight.shape, gguf.quantize(weight, kind_of(format)).tobytes())
+
+
+@packable
+def test_a_block_whose_inverse_scale_overflows_has_codes_of_zero(device, format):
+    gguf, weight = pytest.importorskip("gguf"), np.linspace(-1e-39, 2e-39, 96, dtype=np.float32).reshape(32, 3).T
+    packed = xnpy.quantize(xnpy.asarray(weight, device=device), format).packed.numpy()
+    if format != "mxfp4":
+        assert not packed[:, 2 * len(BLOCK_FORMATS[format].scale_offsets) :].any()
+    # The package casts infinities to bytes, which gives other codes on other processors.
+    if platform.machine() in ("x86_64", "AMD64"):
+        with np.errstate(all="ignore"):
+            assert packed.tobytes() == gguf.quantize(weight, kind_of(format)).tobytes()
 
 
 @every_format
@@ -77,7 +91,7 @@ def test_an_infinite_activation_gives_nan_or_the_right_infinity(device, format, 
 
 @pytest.mark.parametrize("format", sorted({*QUANT_FORMATS} - {*PACKABLE_FORMATS}))
 def test_a_format_without_a_packer_names_the_tool_that_has_one(device, format):
-    with pytest.raises(xnpy.ArgumentError, match=f"{format} with .*llama-quantize"):
+    with pytest.raises(xnpy.ArgumentError, match=f"got '{format}'.*llama-quantize"):
         xnpy.quantize(xnpy.ones(32, device=device), format)
     with pytest.raises(xnpy.ArgumentError, match="llama-quantize"):
         device.quantize(
@@ -89,8 +103,9 @@ def test_a_format_without_a_packer_names_the_tool_that_has_one(device, format):
 def test_refusals(format):
     with pytest.raises(ValueError, match="quantize: the last axis must be a multiple of 32"):
         xnpy.quantize(xnpy.ones((32, 33)), format)
-    with pytest.raises(ValueError, match="one of q4_0, q8_0"):
-        xnpy.quantize(xnpy.ones(32), format.upper())
+    for other in (format.upper(), "q4_k_m", "iq2_xs", [format]):
+        with pytest.raises(ValueError, match=f"one of {', '.join(PACKABLE_FORMATS)}, got .*llama-quantize"):
+            xnpy.quantize(xnpy.ones(32), other)
     with pytest.raises(ValueError, match="frombytes: data"):
         QuantizedTensor.frombytes(b"x", (32,), format)
     with pytest.raises(ValueError, match="multiple of 32"):

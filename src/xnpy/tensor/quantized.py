@@ -114,7 +114,6 @@ def quantize(x: Tensor[S], format: QuantFormat, /) -> QuantizedTensor[S]:
     The last axis is a multiple of 32. The other formats come from llama.cpp's `llama-quantize`.
     """
     arguments.tensor("quantize", "x", x, FLOATS)
-    one_of("quantize", "format", format, QUANT_FORMATS)
     check_packable("quantize", format)
     packed = allocate(x.device, uint8, dense(packed_shape("quantize", x.shape, format)))
     x.device.quantize(packed.storage, flat(x), format=format, count=x.size)
