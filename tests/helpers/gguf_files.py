@@ -22,10 +22,12 @@ def seeded_blocks(format, rows, cols, seed=0, scale=0.01):
     return blocks.draw(np.random.default_rng(seed), uint8, packed_bytes(format, rows * cols)).reshape(rows, -1)
 
 
-def write(path, tensors, metadata=None, architecture="test", **splitting):
+def write(path, tensors, metadata=None, architecture="test", alignment=None, **splitting):
     """A tensor is an array, or its bytes and their type's name. Gives the files, of which a split makes several."""
     gguf = pytest.importorskip("gguf")
     writer = gguf.GGUFWriter(path, architecture, **splitting)
+    if alignment:
+        writer.add_custom_alignment(alignment)
     for key, value in (metadata or {}).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():

@@ -1,5 +1,6 @@
 """GGUF over several files."""
 
+import os
 import re
 import shutil
 
@@ -45,7 +46,17 @@ def test_links_to_the_parts(tmp_path_factory, parts, whole):
     assert contents(xnpy.load(one)) == whole
     for number, part in enumerate(parts):
         part.symlink_to(part.rename(one.with_name(f"blob{number}")))
-    assert contents(xnpy.load(parts[0])) == whole
+    assert contents(xnpy.load(parts[0])) == contents(xnpy.load(one)) == whole
+    (namesake := one.with_name(parts[2].name)).symlink_to(os.path.relpath(parts[2], one.parent))
+    assert contents(xnpy.load(namesake)) == whole
+
+
+@pytest.mark.parametrize("alignment", [8, 64, 4096])
+def test_the_first_parts_alignment_holds_for_parts_that_are_padded_to_it(tmp_path, whole, alignment):
+    parts = write(tmp_path / "m.gguf", TENSORS, METADATA, alignment=alignment, split_max_tensors=2)
+    write(parts[1], {name: PLAIN[name] for name in "cd"}, place(1))
+    for path in parts:
+        assert contents(xnpy.load(path))[1] == whole[1]
 
 
 def test_a_merged_file_keeps_the_keys_with_a_count_of_zero(tmp_path):
@@ -104,5 +115,5 @@ def test_a_folder_is_never_loaded_in_part(tmp_path, parts):
     with pytest.raises(xnpy.FileFormatError, match="its header says that it is whole"):
         xnpy.load(tmp_path)
     write(tmp_path / "other.gguf", PLAIN)
-    with pytest.raises(xnpy.FileFormatError, match="several weight files"):
+    with pytest.raises(xnpy.FileFormatError, match=r"several weight files.* m-00001-of-00003\.gguf, other\.gguf$"):
         xnpy.load(tmp_path)

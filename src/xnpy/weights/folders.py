@@ -36,7 +36,7 @@ def model_in(folder: Path) -> list[Path]:
                 )
             if len(found) > 1 and not are_shards:
                 raise FileFormatError(
-                    f"{shown(folder)} holds several weight files and no index: name one of {listed(found)}"
+                    f"{shown(folder)} holds several weight files and no index: name one of {listed(_choices(found))}"
                 )
             return [folder / name for name in found]
     # A checkpoint is refused too, but with an error that says what to do with it.
@@ -49,6 +49,15 @@ def model_in(folder: Path) -> list[Path]:
 def _matching(names: list[str], pattern: str) -> list[str]:
     """In any case, though a name that is spelled exactly like the pattern wins."""
     return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name.lower(), pattern)]
+
+
+def _choices(names: list[str]) -> list[str]:
+    """One name for each model, where any part of a split GGUF file stands for all."""
+    models: dict[str, str] = {}
+    for name in names:
+        part = name.lower().endswith(".gguf") and SHARD_NAME.fullmatch(name)
+        models.setdefault(sibling(part, 1) if part else name, name)
+    return list(models.values())
 
 
 def _are_all_shards(folder: Path, names: list[str]) -> bool:

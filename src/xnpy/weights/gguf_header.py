@@ -8,23 +8,23 @@ import itertools
 import struct
 from typing import Any, Final, TypeAlias
 
-from xnpy.core.dtypes import DType, uint8
+from xnpy.core.dtypes import DType, bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 from xnpy.core.errors import FileFormatError
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import Layout, Shape
 from xnpy.weights import limits
-from xnpy.weights.dtype_names import DTYPES_BY_NAME
 from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
 from xnpy.weights.messages import quoted
 from xnpy.weights.source import Source
+
+ALIGNMENT_KEY: Final = "general.alignment"
 
 _SCALARS: Final = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _ERRORS: Final = "surrogateescape"
 """Some vocabularies hold pieces of characters."""
 
-_PLAIN_NAMES: Final = {0: "F32", 1: "F16", 30: "BF16", 28: "F64", 24: "I8", 25: "I16", 26: "I32", 27: "I64"}
-_PLAIN: Final = {kind: DTYPES_BY_NAME[name] for kind, name in _PLAIN_NAMES.items() if name in DTYPES_BY_NAME}
+_PLAIN: Final = {0: float32, 1: float16, 30: bfloat16, 28: float64, 24: int8, 25: int16, 26: int32, 27: int64}
 _QUANTIZED: Final = {record.gguf_type: record for record in BLOCK_FORMATS.values()}
 _OTHER_NAMES: Final = {
     9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S",
@@ -115,7 +115,8 @@ def _form(source: Source, name: str, shape: Shape, kind: int) -> _Form:
     return uint8, layout_of(source, name, (*shape[:-1], packed_bytes(record.name, row))), record.name
 
 
-def read_header(source: Source) -> Header:
+def read_header(source: Source, model_alignment: int | None = None) -> Header:
+    """`model_alignment` is what the first part of a split model states."""
     reader = _Reader(source)
     reader.take(4)
     if (version := reader.unsigned(4)) not in (2, 3):
@@ -130,10 +131,15 @@ def read_header(source: Source) -> Header:
         described[name] = reader.tensor(name)
     # Decoded last: a damaged length has shown by now, and its bytes would take several times the memory as text.
     metadata = {key: value.decode("utf-8", _ERRORS) if type(value) is bytes else value for key, value in values.items()}
-    alignment = metadata.get("general.alignment", 32)
+    alignment = metadata.get(ALIGNMENT_KEY, 32)
     if type(alignment) is not int or alignment < 1:
-        raise FileFormatError(f"{source} is damaged: its general.alignment is {quoted(alignment)}")
-    data_start = reader.position + -reader.position % alignment
+        raise FileFormatError(f"{source} is damaged: its {ALIGNMENT_KEY} is {quoted(alignment)}")
+    # The gguf package pads all parts to the first one's alignment, but states it only there. The file's size shows it.
+    if model_alignment and ALIGNMENT_KEY not in metadata:
+        ends = (offset + layout.size * dtype.itemsize for offset, (dtype, layout, _) in described.values())
+        if _padded(reader.position, model_alignment) + _padded(max(ends, default=0), model_alignment) == source.size:
+            alignment = model_alignment
+    data_start = _padded(reader.position, alignment)
     entries = {}
     for name, (offset, (dtype, layout, format)) in described.items():
         # An empty tensor's offset means nothing, and may lie anywhere.
@@ -141,6 +147,10 @@ def read_header(source: Source) -> Header:
         entries[name] = Entry(source, start, start + layout.size * dtype.itemsize, dtype, layout, format)
     _check_places(source, entries)
     return Header(entries, metadata)
+
+
+def _padded(size: int, alignment: int) -> int:
+    return size + -size % alignment
 
 
 def _check_places(source: Source, entries: dict[str, Entry]) -> None:

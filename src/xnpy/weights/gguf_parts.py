@@ -1,6 +1,7 @@
 """A GGUF model that llama-gguf-split has spread over several files, read as one header."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -35,7 +36,9 @@ def read_header(source: Source) -> Header:
     parts = [source if number == place.number else Source(path) for number, path in enumerate(paths, 1)]
     whole = Header({}, {}, parts)
     for number, part in enumerate(parts, 1):
-        found = header if part is source else _other_header(part, place._replace(number=number), source)
+        alignment = whole.metadata.get(gguf_header.ALIGNMENT_KEY)
+        is_read = part is source and alignment is None
+        found = header if is_read else _part_header(part, place._replace(number=number), source, alignment)
         whole.take_entries(found, part)
         if number == 1:
             whole.metadata.update({key: value for key, value in found.metadata.items() if key not in _KEYS})
@@ -60,25 +63,34 @@ def _place(source: Source, header: Header) -> _Place | None:
     return place
 
 
+def _along_links(path: Path) -> Iterator[Path]:
+    yield path
+    if path.is_symlink():
+        yield from _along_links(path.parent / path.readlink())
+
+
 def _paths(source: Source, place: _Place) -> list[Path]:
     # A link may have any name, and a hub's cache links the parts' names to files that are named by their hashes.
-    for path in (source.path, source.path.resolve()):
+    lacks = []
+    for path in _along_links(source.path):
         name = SHARD_NAME.fullmatch(path.name)
         if name and (int(name["number"]), int(name["total"])) == (place.number, place.parts):
-            paths = [path.with_name(sibling(name, number)) for number in range(1, place.parts + 1)]
-            if missing := listed(each.name for each in paths if not os.path.exists(each)):
-                raise MissingFileError(f"{source} is {place}, but its folder lacks {missing}")
-            return paths
+            names = [sibling(name, number) for number in range(1, place.parts + 1)]
+            if not (missing := listed(each for each in names if not os.path.exists(path.with_name(each)))):
+                return [path.with_name(each) for each in names]
+            lacks.append(f"{shown(path.absolute().parent)} lacks {missing}")
+    if lacks:
+        raise MissingFileError(f"{source} is {place}, but {lacks[-1]}")
     raise FileFormatError(
         f"{source} is {place}, so its name must end in -{place.number:05}-of-{place.parts:05}.gguf: "
         "the other parts are found by that"
     )
 
 
-def _other_header(part: Source, wanted: _Place, opened: Source) -> Header:
+def _part_header(part: Source, wanted: _Place, opened: Source, alignment: int | None) -> Header:
     # It is closed again, as a model may have more parts than a process may have open files.
     with part.opened():
-        header = gguf_header.read_header(part) if sniff(part) == "gguf" else None
+        header = gguf_header.read_header(part, alignment) if sniff(part) == "gguf" else None
     if header is None or (found := _place(part, header)) is None:
         raise FileFormatError(f"{part} should be {wanted}, but it is no part of a split GGUF file")
     if found != wanted:

@@ -9,21 +9,23 @@ import json
 from collections.abc import Mapping
 from typing import Any, Final
 
+from xnpy.core.dtypes import DType
 from xnpy.core.errors import ArgumentError, FileFormatError, needs
 from xnpy.tensor import Tensor
 from xnpy.weights import limits, typed_metadata
-from xnpy.weights.dtype_names import DTYPES_BY_NAME
 from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
 from xnpy.weights.messages import quoted, shown
 from xnpy.weights.source import Source
 
 METADATA_KEY: Final = "__metadata__"
 
-_SAVED_ORDER: Final = (
-    "U64", "I64", "F64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16", "F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL",
-)  # fmt: skip
+_DTYPES: Final = {
+    "U64": DType.uint64, "I64": DType.int64, "F64": DType.float64, "F32": DType.float32, "U32": DType.uint32,
+    "I32": DType.int32, "BF16": DType.bfloat16, "F16": DType.float16, "U16": DType.uint16, "I16": DType.int16,
+    "F8_E4M3": DType.float8_e4m3fn, "F8_E5M2": DType.float8_e5m2, "I8": DType.int8, "U8": DType.uint8,
+    "BOOL": DType.bool,
+}  # fmt: skip
 """The format's dtypes as its library orders them in a file. The widest come first, which keeps every tensor aligned."""
-_DTYPES: Final = {name: DTYPES_BY_NAME[name] for name in _SAVED_ORDER if name in DTYPES_BY_NAME}
 _DTYPE_NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
 _LENGTH_BYTES: Final = 8
 _PIECE_BYTES: Final = 1 << 20
