@@ -44,8 +44,9 @@ class Checkpoint:
         weight = self.left.pop(name)
         if shape and weight.shape != shape:
             raise ExampleError(f"the configuration gives {name} the shape {shape}, but it has {weight.shape}")
-        if isinstance(weight, Tensor) and not weight.dtype.is_float:
-            raise ExampleError(f"{name} is {weight.dtype}, not floats")
+        # int8 and float8 hold codes, which mean nothing without their scales.
+        if isinstance(weight, Tensor) and (not weight.dtype.is_float or weight.dtype.itemsize == 1):
+            raise ExampleError(f"{name} is {weight.dtype}, and this program takes only floats of 16 bits or more")
         return weight
 
     def tensor(self, name: str, *shape: int, dtype: xnpy.DType | None = None) -> Tensor:

@@ -143,3 +143,9 @@ def test_a_config_value_of_the_wrong_type_is_named(tmp_path, key):
 def test_a_huge_head_is_refused_before_it_takes_memory(run, tmp_path):
     status, _, messages = run(write_model(tmp_path, reciter([]), config={"head_dim": 2**40}))
     assert status == 2 and "impossible size" in messages
+
+
+@pytest.mark.parametrize("dtype", [xnpy.int8, xnpy.float8_e4m3fn, xnpy.float8_e5m2])
+def test_codes_are_never_taken_for_weights(dtype):
+    with pytest.raises(ExampleError, match=f"w is {dtype}"):
+        Checkpoint({"w": xnpy.astype(xnpy.ones((2, 32)), dtype)}, xnpy.float32).matrix("w", 2, 32)
