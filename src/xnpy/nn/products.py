@@ -42,13 +42,11 @@ def _quantized_product(x: Tensor[S], weight: QuantizedTensor[S], scale: Tensor[S
     return astype(result, x.dtype, copy=False)
 
 
-def _check_bias(bias: Tensor[S], x: Tensor[S], weight: Weight[S]) -> None:
-    """Beside a half x it may be float32. It may also be as narrow as a weight that is narrower than x."""
-    dtypes = PARAMETER_DTYPES[x.storage.dtype]
-    if type(weight) is not Tensor or weight.storage.dtype is not x.storage.dtype:
-        dtypes |= WEIGHT_DTYPES[x.storage.dtype] - CODES
-    arguments.beside("linear", "bias", bias, x, dtypes)
-    arguments.shaped("linear", "bias", bias, weight.shape[:1])
+def _bias_dtypes(dtype: DType, weight: Weight[S]) -> frozenset[DType]:
+    """For x of `dtype`. Beside a half x a bias may be float32, and beside a weight that is narrower than x, half."""
+    if type(weight) is Tensor and weight.storage.dtype is dtype:
+        return PARAMETER_DTYPES[dtype]
+    return PARAMETER_DTYPES[dtype] | (WEIGHT_DTYPES[dtype] - CODES)
 
 
 def linear(
@@ -80,7 +78,8 @@ def linear(
     if not shape or sizes[1:] != shape[-1:]:
         raise ArgumentError(needs(op, "the shapes", "(..., in) for x and (out, in) for weight", f"{shape} and {sizes}"))
     if bias is not None:
-        _check_bias(bias, x, weight)
+        arguments.beside(op, "bias", bias, x, _bias_dtypes(dtype, weight))
+        arguments.shaped(op, "bias", bias, sizes[:1])
     if scale is not None:
         check_scale(op, "scale", scale, weight)
     if isinstance(weight, QuantizedTensor):
