@@ -52,6 +52,13 @@ template <int WIDTH> INLINE uint32 field(uint32 word, int from, int to = 0) {
 // subtraction in each byte costs three, and UNIT takes the shift back.
 INLINE uint32 centered(uint32 top_bits) { return top_bits ^ held(in_each_byte(0x80)); }
 
+// The same for codes in two fields. Each xor merges with its field's mask, unless the compiler may regroup them.
+INLINE uint32 centered(uint32 low_field, uint32 high_field) {
+    uint32 low = centered(low_field);
+    asm("" : "+r"(low));
+    return low ^ high_field;
+}
+
 #define OF_BLOCK template <typename Block> static INLINE
 
 // What a format has unless it says otherwise.
@@ -187,7 +194,7 @@ struct q3_k : q3_k_sizes, Unpacker {
         return signed_byte_of(centered(low | field<2>(block.word(104), run / 4 * 2, 6)), run % 4);
     }
     OF_BLOCK uint32 codes(const Block& block, int run) {
-        return centered(layered<2>(block, 32, run, 5) | layered<1>(block, 0, run, 7));
+        return centered(layered<2>(block, 32, run, 5), layered<1>(block, 0, run, 7));
     }
 };
 
@@ -209,8 +216,7 @@ struct q6_k : q6_k_sizes, Unpacker {
     OF_BLOCK float32 scale(const Block& block) { return block.half(208); }
     OF_BLOCK int factor(const Block& block, int run) { return signed_byte_of(block.word(192 + (run & -4)), run % 4); }
     OF_BLOCK uint32 codes(const Block& block, int run) {
-        return centered(
-            field<4>(block.four(run / 8 * 64 + run % 4 * RUN), run & 4, 2) | layered<2>(block, 128, run, 6));
+        return centered(field<4>(block.four(run / 8 * 64 + run % 4 * RUN), run & 4, 2), layered<2>(block, 128, run, 6));
     }
 };
 

@@ -18,9 +18,9 @@ struct TokenPlan {
 // Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
 //
 // A weight that `is_settled` fills the ring while the kernels before this one still run. It does so gently, as their
-// few loads would have to queue behind a flood.
+// few loads would have to queue behind a flood. The bounds leave registers for those kernels.
 template <typename FORMAT, int ALIGNMENT>
-__global__ void __launch_bounds__(READERS + 32, 1)
+__global__ void __launch_bounds__(2 * READERS, 1)
     token_product(void* dst, const void* src, const uint8* weight, int64 is_settled, TokenPlan plan) {
     let_next_start();
 #if __CUDA_ARCH__ >= 900

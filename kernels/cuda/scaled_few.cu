@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
         for (int i = 0; i < 2 * STRIPS; ++i)
 #pragma unroll
             for (int p = 0; p < PACKS; ++p)
-                next[i][p] = load_once<true>(
+                next[i][p] = load_once<STRIPS == 1>(
                     weight + (nth(i, rows) * length + start + own) + 64 * p, start + 64 * p + own < length);
     };
     if (!is_settled) wait_for_previous();
