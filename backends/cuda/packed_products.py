@@ -118,6 +118,7 @@ class _Problem(NamedTuple):
 
 
 def _token_by_token(problem: _Problem) -> Product | None:
+    """None if the card has no copy engine, or the rows are too long."""
     (device, format, alignment, _, m, n, k), quads = problem, -(-problem.slabs // 4)
     if device.capability < (9, 0) or 4 * quads > _READERS:
         return None
@@ -219,6 +220,6 @@ def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int,
     problem = _Problem(device, format, least if k % _SLAB or skew % best else best, dtype, m, n, k)
     if m > 32 and dtype.is_half:
         return _for_many_half_tokens(problem)
-    # While L2 delivers a weight twice as quickly as a kernel starts, two tokens can go apart.
+    # A weight of middling size has too few strips to fill the card, and two tokens can each read it from L2.
     are_apart = m == 1 or (m == 2 and _SMALL_WEIGHT // 2 < n * k <= 4 * _SMALL_WEIGHT)
     return (_token_by_token(problem) if are_apart else None) or _in_int8(problem)
