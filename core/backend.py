@@ -361,7 +361,7 @@ class Backend(Protocol[S]):
         """dst (m, n) = src (m, k) @ w.T, where w[j, p] = weight[j, p] * scale[j // block_rows, p // block_cols].
 
         The weight is int8, a float8, src's dtype, or a half type beside float32, and is never expanded whole. The scale
-        has any float dtype, and is 1 if left out. w may be rounded to a half src's precision, but not to its range.
+        has any float dtype, and is 1 if left out. w may be rounded to a half src's precision, in a unit for each row.
         With `round_input` a backend may round src to a one-byte weight's dtype, in steps that take the largest
         magnitude of each row, or of each 32 or 128 values, to that dtype's largest.
         """

@@ -43,7 +43,7 @@ BLOCK_ALIGNMENTS: Final = {format: math.gcd(record.block_bytes, PACK_BYTES) for 
 
 
 def _alignments(format: QuantFormat) -> tuple[int, int]:
-    """Where a slab may start, if rows are whole slabs and if they are any number of blocks."""
+    """Two alignments of slabs: where rows are whole slabs, and where they are any number of blocks."""
     return math.gcd(packed_bytes(format, _SLAB), PACK_BYTES), BLOCK_ALIGNMENTS[format]
 
 

@@ -22,7 +22,7 @@
 constexpr int RUN = 16, SLAB = 256;
 
 template <typename FORMAT> constexpr int SLAB_BYTES = SLAB / FORMAT::VALUES * FORMAT::BYTES;
-// Whether rows are whole slabs, which the host promises with an alignment for them that blocks lack.
+// Whether k is a multiple of SLAB. Only then does the host pick an ALIGNMENT above a block's own.
 template <typename FORMAT, int ALIGNMENT>
 constexpr bool has_whole_slabs = FORMAT::VALUES == SLAB || FORMAT::BYTES % ALIGNMENT;
 INLINE int slabs_in(int64 k) { return (k + SLAB - 1) / SLAB; }
@@ -66,7 +66,7 @@ struct Unpacker {
     static constexpr float32 UNIT = 1;
     // How many runs share a factor, or 0 for no factors.
     static constexpr int FACTOR_RUNS = 0;
-    static constexpr bool HAS_OFFSETS = false;
+    static constexpr bool HAS_OFFSETS = false, HAS_FLOAT16_SCALE = true;
     // A format with a `Table` has `nibbles` in place of `codes`: low ones for an even run, and high ones for the next.
     using Entries = void;
 
@@ -243,6 +243,7 @@ struct iq4_xs : iq4_xs_sizes, Unpacker {
 // An exponent, then nibbles that stand for 0, 1, 2, 3, 4, 6, 8, 12 and their negatives, in units of 2^(exponent - 128).
 struct mxfp4 : mxfp4_sizes, Unpacker {
     using Entries = Table<0x0C08060403020100, 0xF4F8FAFCFDFEFF00>;
+    static constexpr bool HAS_FLOAT16_SCALE = false;
 
     // The second term is the larger only for the two exponents whose scales are subnormal.
     static INLINE float32 scale_for(int exponent) {

@@ -52,7 +52,8 @@ template <typename FORMAT> struct Nearly {
 
 // A lane's weights for one tile of activations.
 template <typename FORMAT> struct Weights {
-    Nearly<FORMAT> upper[DEPTH / RUN], lower[DEPTH / RUN];
+    // BASE times a wider scale could overflow.
+    Either<FORMAT::HAS_FLOAT16_SCALE, Nearly<FORMAT>, Four> upper[DEPTH / RUN], lower[DEPTH / RUN];
 
     // From the first blocks of the lane's two rows in a slab.
     template <typename Block> INLINE Weights(Block upper_row, Block lower_row, int step) {

@@ -35,7 +35,7 @@ INLINE void meet_in_group(int group) {
 // slabs in turn, and add up their totals at the end. Each warp streams its slabs through STAGES buffers of its own.
 //
 // With four tokens `src` is floats, and the block rounds all of them first, since a kernel less matters more than the
-// repeated work. With more, it comes from `round_activations` and passes through two buffers for each group.
+// repeated work. With more, it comes from `round_activations` and each group fetches it a batch of slabs ahead.
 //
 // A weight that `is_settled` starts to load while the kernels before this one still run, a stage at a time: more loads
 // at once would only queue, and hold up those of the other kernels.
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     const auto fetch_activations = [&](int place, int first) {
 #pragma unroll 1
         for (int slab = first; slab < min(first + batch * groups, slabs); slab += groups, ++place) {
-            const uint8* from = rounded + uint32(slab * ROUNDED_SLAB_BYTES);
+            const uint8* from = rounded + uint32(slab) * ROUNDED_SLAB_BYTES;
 #pragma unroll 1
             for (uint32 at = threadIdx.x * 16; at < ROUNDED_SLAB_BYTES; at += blockDim.x * 16)
                 copy_async(shared_address(buffer_at(place).start) + at, from + at, true);

@@ -14,8 +14,8 @@ struct TokenPlan {
     int64 early_chunks, late_chunks;
 };
 
-// A block has an SM to itself, one token, and adjacent rows, which one thread of a last warp fetches as whole chunks.
-// Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
+// There is a block for each SM. It takes one token, and adjacent rows, which one thread of a last warp fetches as whole
+// chunks. Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
 //
 // A weight that `is_settled` fills the ring while the kernels before this one still run. It does so gently, as their
 // few loads would have to queue behind a flood. The bounds leave registers for those kernels.

@@ -50,11 +50,12 @@ template <typename T> struct LaneValues {
         for (int i = 0; i < 8; ++i) magnitude = maximum(magnitude, fabsf(x(i)));
         magnitude = largest_magnitude<VALUES / 8>(magnitude);
         // Beside an infinity the codes mean nothing, and their product could have either sign.
-        const float32 nan_if_infinite = magnitude - magnitude, step = magnitude * (1.0f / 127) + nan_if_infinite;
+        const float32 nan_if_infinite = magnitude - magnitude;
+        const float32 step = fmaxf(magnitude * (1.0f / 127), 0x1p-126f) + nan_if_infinite;
         if (is_wanted && lane % (VALUES / 8) == 0) rounded.steps(token, lane / 4)[lane / 4 % 2] = step;
 
         // Adding 1.5 * 2^23 rounds to an integer, which is then the low byte.
-        const float32 to_code = fminf(__fdividef(1, step), 3e38f);
+        const float32 to_code = __fdividef(1, step);
         const auto codes =
             Pack<uint8, 8>::from_bits([&](int i) { return __float_as_uint(fmaf(x(i), to_code, 0x1.8p23f)); });
         uint32* words = &rounded.codes(token, lane / 2)[lane % 2 * 2].x + lane / 2 % 4;

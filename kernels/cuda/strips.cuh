@@ -4,8 +4,8 @@
 #include "formats.cuh"
 #include "grid.cuh"
 
-// A block in shared memory, at byte `start` of a slab's row. That row begins `skew` bytes past `words`, which is a
-// multiple of ALIGNMENT below 4. A lane has four adjacent values of each run. Offsets must be constants.
+// A block in shared memory, at byte `start` of a slab's row, which begins `skew` bytes past `words`. The skew is below
+// 4 and a multiple of ALIGNMENT. A lane has four adjacent values of each run. Offsets must be constants.
 template <int ALIGNMENT> struct StagedBlock {
     const uint32* words;
     uint32 skew;

@@ -80,6 +80,12 @@ def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, 
     assert {template.file for template in templates} == {name for name in sources() if name.endswith(".cu")}
 
 
+def test_bulk_copies_need_no_help_from_the_driver_on_cards_without_multicast(nvrtc):
+    """A copy to a cluster's shared memory would, and that costs gigabytes."""
+    compiled = compiler.compile_instances("quantized_token.cu", ["token_product<Format::q8_0, 16>"], "sm_120")
+    assert b"__cuda_syscall" not in compiled.cubin
+
+
 def test_a_compile_error_carries_the_log(nvrtc):
     with pytest.raises(xnpy.DriverError, match=r"(?s)norms\.cu did not compile.*no_such_kernel"):
         compiler.compile_instances("norms.cu", ["no_such_kernel<float32>"], "sm_90")

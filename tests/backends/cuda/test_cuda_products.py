@@ -33,16 +33,16 @@ def failures(backend, cases):
     return [f"{result.id}: {result.detail}" for result in results if result.outcome != "passed"]
 
 
-@pytest.fixture
-def uncached(monkeypatch):
+@pytest.fixture(params=ROUTES)
+def each_route(request, cuda, monkeypatch):
+    """For more than 32 tokens of a half type."""
+    if request.param in ("narrow", "wide") and cuda._stream.device.architecture != "sm_90":
+        pytest.skip("only Hopper has warp-group products")
+    monkeypatch.setattr(packed_products, "_for_many_half_tokens", ROUTES[request.param])
     monkeypatch.setattr(packed_products, "choose", packed_products.choose.__wrapped__)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_many_half_tokens_conform_by_each_route(cuda, uncached, monkeypatch, route):
-    if route in ("narrow", "wide") and cuda._stream.device.architecture != "sm_90":
-        pytest.skip("only Hopper has warp-group products")
-    monkeypatch.setattr(packed_products, "_for_many_half_tokens", ROUTES[route])
+def test_many_half_tokens_conform_by_each_route(cuda, each_route, monkeypatch):
     monkeypatch.setattr(quantized, "_LARGEST_PANEL", 1 << 16)
     assert failures(cuda, products(lambda case: case.dtype.is_half and case.by_key["m"] > 32)) == []
 
@@ -69,6 +69,19 @@ def test_a_models_products_are_right_and_repeatable_in_a_graph(cuda, format):
         wanted = xnpy.astype(x, xnpy.float32) @ values.mT
         assert xnpy.max(abs(xnpy.astype(first, xnpy.float32) - wanted)) < 0.07 * xnpy.std(wanted)
         assert xnpy.all(first == second) and xnpy.all(first == nn.linear(x, weight))
+
+
+@pytest.mark.parametrize("m", [1, 3, 8])
+def test_tiny_activations_keep_their_size(cuda, m):
+    weight = xnpy.quantize(xnpy.full((5, 256), 127 * 512.0, device=cuda), "q8_0")
+    result = nn.linear(xnpy.full((m, 256), 2.0**-123, device=cuda), weight)
+    np.testing.assert_allclose(result.numpy(), np.full((m, 5), 127 * 2.0**-106), 1e-3)
+
+
+def test_the_largest_weights_of_mxfp4_stay_finite(cuda, each_route):
+    weight = xnpy.quantize(xnpy.full((5, 256), 2.0**120, device=cuda), "mxfp4")
+    result = nn.linear(xnpy.full((40, 256), 2.0**-20, dtype=xnpy.bfloat16, device=cuda), weight)
+    assert result.tolist() == [[2.0**108] * 5] * 40
 
 
 @pytest.mark.parametrize(("capability", "shared_memory"), [((7, 5), 64 << 10), ((8, 6), 99 << 10)])
