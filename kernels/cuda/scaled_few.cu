@@ -62,6 +62,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     weight = worked_out_once(weight + top * k), src += first * k, dst += first * n + top;
     // The lane's one of each eight rows or tokens. Those past the last repeat it.
     const auto nth = [&](int i, int count) { return uint32(min(8 * i + int(threadIdx.x) / 4, count - 1)); };
+    if (!is_settled) wait_for_previous();
     Pack<W> next[2 * STRIPS][PACKS];
     const auto fetch = [&](uint32 start) {
 #pragma unroll
@@ -71,7 +72,6 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
                 next[i][p] = load_once<STRIPS == 1>(
                     weight + (nth(i, rows) * length + start + own) + 64 * p, start + 64 * p + own < length);
     };
-    if (!is_settled) wait_for_previous();
     fetch(threadIdx.y * STRETCH);
     uint32 first_scales[2 * STRIPS];
 #pragma unroll
