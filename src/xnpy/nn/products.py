@@ -16,6 +16,7 @@ from xnpy.tensor.casts import astype, widened
 from xnpy.tensor.gemm import product
 from xnpy.tensor.indexing import take
 from xnpy.tensor.manipulation import reshape
+from xnpy.tensor.operands import broadcast
 from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.tensor.tensor import allocate, flat
 
@@ -47,6 +48,18 @@ def _bias_dtypes(dtype: DType, weight: Weight[S]) -> frozenset[DType]:
     if type(weight) is Tensor and weight.storage.dtype is dtype:
         return PARAMETER_DTYPES[dtype]
     return PARAMETER_DTYPES[dtype] | (WEIGHT_DTYPES[dtype] - CODES)
+
+
+def _with_bias(result: Tensor[S], bias: Tensor[S]) -> Tensor[S]:
+    sums = result.storage
+    if bias.storage.dtype is not sums.dtype:
+        return astype(widened(result) + widened(bias), sums.dtype, copy=False)
+    # The result is fresh, so this spares the checks of `+=`, which cost as much as a small product.
+    _, whole, rows = broadcast("linear", result.layout, bias.layout)
+    sums.owner.broadcast_binary(
+        sums, sums, bias.storage, kind="add", dst_layout=whole, lhs_layout=whole, rhs_layout=rows
+    )
+    return result
 
 
 def linear(
@@ -90,12 +103,7 @@ def linear(
         raise ArgumentError(needs(op, "scale", f"given for a weight of {weight.dtype}", None))
     else:
         result = scaled_product(x, weight, scale, round_input)
-    if bias is None:
-        return result
-    if bias.storage.dtype is not dtype:
-        return astype(widened(result) + widened(bias), dtype, copy=False)
-    result += bias
-    return result
+    return result if bias is None else _with_bias(result, bias)
 
 
 def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = None) -> Tensor[S]:
