@@ -18,8 +18,10 @@ from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.kernels.cpu.target import PANEL_VECTORS, ROUNDED_BLOCK, ROUNDED_BYTES, SCRATCH_BYTES
 
-_FEW_ROWS: Final = 4
+_FEW_ROWS: Final = 8
 """With no more rows than this, unpacking a panel of the weight into scratch costs more than it saves."""
+_FEW_COLUMNS: Final = 64
+"""With no more rows of the weight than this, it is quicker to use rounded activations at once than to store them."""
 _SMALL_PRODUCT: Final = 1 << 19
 """In multiply-adds. Up to here, the tiled product's extra launch costs more than it saves."""
 _TILE_ROWS: Final = 128
@@ -34,11 +36,14 @@ def _kernel(name: str, format: QuantFormat, dtype: DType) -> Kernel:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _dots(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: int) -> Callable[..., None]:
     lanes = selected().target.dot_lanes
-    vectors, items = stretches(-(-n // lanes), lanes * packed_bytes(format, k))
-    # Three rows go as four, which saves an instance.
-    height = m if m <= 2 else _FEW_ROWS
+    # Odd numbers of rows go as the next even one, which saves instances.
+    height = 1 if m == 1 else min(m + m % 2, _FEW_ROWS)
+    bands, vectors = -(-m // height), -(-n // lanes)
+    # Threads that share a band would each round it.
+    length, across = stretches(vectors, lanes * packed_bytes(format, k)) if bands < threads else (vectors, 1)
     dots = kernel("quantized_dots.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=height)
-    return dots.prepare(items, vectors * lanes * (m + 1) * k / 16, length=vectors * lanes, m=m, n=n, k=k)
+    cycles = (length * lanes * (height + 2) / 48 + height / 2) * k
+    return dots.prepare(bands * across, cycles, length=length * lanes, m=m, n=n, k=k)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -68,11 +73,12 @@ class QuantizedOps(Backend[CpuStorage]):
     def quantized_gemm(
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, /, *, format: QuantFormat, m: int, n: int, k: int
     ) -> None:
-        blocks = m * k // ROUNDED_BLOCK
-        if (m <= _FEW_ROWS or m * n * k <= _SMALL_PRODUCT) and blocks * ROUNDED_BYTES <= SCRATCH_BYTES // 2:
+        is_thin = m <= _FEW_ROWS or n <= _FEW_COLUMNS or m * n * k <= _SMALL_PRODUCT
+        if is_thin and min(m, _FEW_ROWS) * k // ROUNDED_BLOCK * ROUNDED_BYTES <= SCRATCH_BYTES // 2:
             run = _dots(format, dst.dtype, m, n, k, pool.size)
             run(dst=dst.byte_offset, src=src.byte_offset, weight=weight.byte_offset)
             return
+        blocks = m * k // ROUNDED_BLOCK
         rounded = self.alloc_uninit(uint8, count=blocks * ROUNDED_BYTES)
         round_activations = _kernel("rounding.round_activations", format, src.dtype)
         round_activations.run(blocks, 16, dst=rounded.byte_offset, src=src.byte_offset)

@@ -1,10 +1,11 @@
 """A quantized weight times a few rows, which meet its codes while they are in registers."""
 
 from collections.abc import Sequence
-from typing import Final, Literal
+from typing import Literal
 
 from xnpy.kernels.cpu.blocks import Bytes, Format, codec_of, packed_bytes
-from xnpy.kernels.cpu.language import Data, Pointer, kernel, target
+from xnpy.kernels.cpu.lanes import minimum
+from xnpy.kernels.cpu.language import Data, Pointer, as_vec, helper, kernel, target
 from xnpy.kernels.cpu.quantized_sums import (
     SPAN,
     Sums,
@@ -18,8 +19,11 @@ from xnpy.kernels.cpu.quantized_sums import (
 from xnpy.kernels.cpu.rounding import round_blocks, rounded_bytes, rounded_group
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, ROUNDED_BLOCK
 
-_LEAD_BYTES: Final = 4096
-"""A busy processor drops some prefetches, so each line is asked for twice, this far apart."""
+
+def _stream_rows(weight: Pointer, pitch: int, first: int, apart: int, last: int) -> tuple[Pointer, ...]:
+    """A vector of rows: some adjacent ones from each of four streams."""
+    rows = (first + stream * apart + row for stream in range(4) for row in range(target().dot_lanes // 4))
+    return tuple(weight + minimum(as_vec(row), as_vec(last)) * pitch for row in rows)
 
 
 def _add_span(
@@ -31,14 +35,29 @@ def _add_span(
     p: int,
     count: int,
 ) -> Sums:
-    """Add `count` terms from p on. As large a part of the next rows is fetched, in the order of memory."""
-    lanes, rounded = len(weight_rows), [row + rounded_bytes(p) for row in rounded_rows]
-    following = weight_rows[0] + lanes * (pitch + packed_bytes(format, p))
-    lines = range(0, lanes * packed_bytes(format, count), LINE_BYTES)
-    ahead = [following + (line + lead) for line in lines for lead in (0, _LEAD_BYTES)]
+    """Add `count` terms from p on. As large a part of each stream's next rows is fetched, in the order of memory."""
+    adjacent, rounded = len(weight_rows) // 4, [row + rounded_bytes(p) for row in rounded_rows]
+    streams = [row + adjacent * (pitch + packed_bytes(format, p)) for row in weight_rows[::adjacent]]
+    lines = range(0, adjacent * packed_bytes(format, count), LINE_BYTES)
+    # AMD's Zen drops some prefetches when it is busy, so there each line is asked for twice.
+    leads = (0, 1024) if target().cpu.startswith("znver") else (0,)
+    ahead = [stream + (line + lead) for line in lines for stream in streams for lead in leads]
     for start, weights in unpacked(format, weight_rows, p, count, ahead):
         sums = add_group(codec_of(format), sums, [weights], [rounded_group(row, start) for row in rounded])
     return sums
+
+
+@helper
+def _store_streams(dst: Pointer, pitch: int, sums: Pointer, rows: int, apart: int, columns: int) -> None:
+    """Each stream's sums go `apart` columns after those of the one before."""
+    lanes, adjacent = target().dot_lanes, target().dot_lanes // 4
+    for stream in range(4):
+        to, first, left = dst + stream * apart, sums + stream * adjacent, columns - stream * apart
+        if left < adjacent:
+            store_results(to, pitch, first, lanes, rows, left)
+        else:
+            for row in range(rows):
+                (to + row * pitch).store((first + row * lanes).load(adjacent))
 
 
 @kernel
@@ -47,7 +66,7 @@ def dots(
     stop: int,
     scratch: Pointer,
     format: Format,
-    height: Literal[1, 2, 4],
+    height: Literal[1, 2, 4, 6, 8],
     dst: Data,
     src: Data,
     weight: Bytes,
@@ -56,21 +75,25 @@ def dots(
     n: int,
     k: int,
 ) -> None:
-    """A work item is `length` rows of the weight, times all of src, `height` rows at a time."""
-    lanes, pitch, whole = target().dot_lanes, packed_bytes(format, k), k - k % SPAN
-    start, stop = start * length, min(stop * length, n)
+    """A work item is `height` rows of src, times `length` rows of the weight.
+
+    The weight is read as four streams, far apart, since one core reads memory faster along several than along one.
+    """
+    lanes, adjacent = target().dot_lanes, target().dot_lanes // 4
+    pitch, whole, across = packed_bytes(format, k), k - k % SPAN, (n + length - 1) // length
     results, rounded = scratch.viewed("float32"), scratch + 4 * LANES * (height + 1)
-    for line in range(0, min(lanes, stop - start) * pitch, LINE_BYTES):
-        (weight + (start * pitch + line)).prefetch()
-    round_blocks(format, rounded, src, 0, m * k // ROUNDED_BLOCK)
-    for i in range(0, m, height):
-        rounded_rows = clamped_rows(rounded + rounded_bytes(i * k), rounded_bytes(k), height, m - i)
-        for j in range(start, stop, lanes):
-            weight_rows, sums = clamped_rows(weight + j * pitch, pitch, lanes, stop - j), zeros(height)
+    for band in range(start // across, (stop + across - 1) // across):
+        i, rows = band * height, min(height, m - band * height)
+        first, end = max(start - band * across, 0) * length, min((stop - band * across) * length, n)
+        quarter = (end - first + lanes - 1) // lanes * adjacent
+        round_blocks(format, rounded, src + i * k, 0, rows * k // ROUNDED_BLOCK)
+        rounded_rows = clamped_rows(rounded, rounded_bytes(k), height, rows)
+        for j in range(first, first + quarter, adjacent):
+            weight_rows, sums = _stream_rows(weight, pitch, j, quarter, end - 1), zeros(height)
             for p in range(0, whole, SPAN):
                 sums = _add_span(format, sums, weight_rows, pitch, rounded_rows, p, SPAN)
             if format.block_values < SPAN:
                 for p in range(whole, k, format.block_values):
                     sums = _add_span(format, sums, weight_rows, pitch, rounded_rows, p, format.block_values)
             write_sums(results, sums)
-            store_results(dst + (i * n + j), n, results, lanes, min(height, m - i), min(lanes, stop - j))
+            _store_streams(dst + (i * n + j), n, results, rows, quarter, end - j)
