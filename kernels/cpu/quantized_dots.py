@@ -1,4 +1,4 @@
-"""A quantized weight times a few rows, which meet its codes while they are in registers."""
+"""A quantized weight times a few rows at a time, which meet its codes while they are in registers."""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -70,8 +70,8 @@ def unpacked(
 
 def add_group(codec: Codec, sums: Sums, weights: Sequence[Weights], rows: Sequence[Rounded]) -> Sums:
     lanes, has_correction = sums[0].lanes, codec.zero and not weights[0].codes[0].is_signed
-    firsts = [row.correction[0].splat(lanes) if has_correction else constant(0, "int32", lanes) for row in rows]
-    dots = [[ByteDots(first, codec.largest) for _ in weights] for first in firsts]
+    corrections = [row.correction[0] if has_correction else None for row in rows]
+    dots = [[ByteDots(lanes, codec.largest, correction) for _ in weights] for correction in corrections]
     for step in range(codec.group_values // 4):
         for row, of_row in zip(rows, dots, strict=True):
             factors = row.codes[step].splat(lanes).bitcast("int8")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xnpy.kernels.cpu.block_reader import RUN
 from xnpy.kernels.cpu.blocks import Bytes, Codec, Format, codec_of, count_of
 from xnpy.kernels.cpu.lanes import lane_folds, lane_sums, larger, reciprocal
-from xnpy.kernels.cpu.language import Data, Pointer, helper, kernel, select
+from xnpy.kernels.cpu.language import Data, Pointer, Vec, helper, kernel, listed, select, target
 from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import ROUNDED_BLOCK, ROUNDED_BYTES
 
@@ -21,7 +21,7 @@ class Rounded(NamedTuple):
     codes: Pointer
     scale: Pointer
     correction: Pointer
-    """The int32 that a dot product starts from, to allow for the weight's zero."""
+    """What `ByteDots` starts from, to allow for the weight's zero."""
     total: Pointer
     """In its place if the weight has offsets: the sum of the codes, in float32."""
 
@@ -31,6 +31,14 @@ def rounded_group(rounded: Pointer, start: int) -> Rounded:
     floats = (block + ROUNDED_BLOCK).viewed("float32")
     total = floats + (1 + place // RUN)
     return Rounded((block + place).viewed("int32"), floats, total.viewed("int32"), total)
+
+
+def _corrections(groups: Sequence[Vec], zero: int) -> Vec:
+    if target().has_byte_dots:
+        return lane_sums(groups) * -zero
+    # Two int16 are summed as one int32. The 0x8000 returns what a negative lower one has borrowed from the upper.
+    shifts = listed([16 * (i % 4 // 2) for i in range(groups[0].lanes)], "int32")
+    return (lane_sums([group << shifts for group in groups]) * -zero + 0x8000) ^ 0x8000
 
 
 def _round_four(codec: Codec, rounded: Sequence[Pointer], sources: Sequence[Pointer]) -> None:
@@ -46,8 +54,8 @@ def _round_four(codec: Codec, rounded: Sequence[Pointer], sources: Sequence[Poin
         block.write(codes[i].to("int8"))
         rounded_group(block, 0).scale.write(scales.shuffle([i]))
     for start in range(0, ROUNDED_BLOCK, codec.group_values):
-        sums = lane_sums([each.shuffle(range(start, start + codec.group_values)) for each in codes])
-        totals = sums.to("float32") if codec.has_offset else sums * -codec.zero
+        groups = [each.shuffle(range(start, start + codec.group_values)) for each in codes]
+        totals = lane_sums(groups).to("float32") if codec.has_offset else _corrections(groups, codec.zero)
         for i, block in enumerate(rounded):
             rounded_group(block, start).total.write(totals.shuffle([i]))
 
@@ -55,6 +63,8 @@ def _round_four(codec: Codec, rounded: Sequence[Pointer], sources: Sequence[Poin
 @helper
 def round_blocks(format: Format, rounded: Pointer, src: Pointer, start: int, stop: int) -> None:
     for first in range(start, stop, 4):
+        for line in range(0, 4 * ROUNDED_BLOCK, 16):
+            (src + (first * ROUNDED_BLOCK + line + 1024)).prefetch()
         blocks = four_apart(first, 1, stop - 1)
         _round_four(codec_of(format), at_each(rounded, blocks, ROUNDED_BYTES), at_each(src, blocks, ROUNDED_BLOCK))
 

@@ -66,6 +66,11 @@ class Target:
         return self.has("avx512vnni" if self.dot_lanes == 16 else "avxvnni")
 
     @property
+    def has_byte_dots(self) -> bool:
+        """The same, on any architecture."""
+        return self.has_vnni or self.has("dotprod")
+
+    @property
     def dot_rows(self) -> int:
-        """The rows of activations whose sums with `PANEL_VECTORS` fit in the registers."""
-        return 4 if self.dot_lanes == 16 or self.has_vnni or self.architecture != "x86-64" else 2
+        """The rows of activations whose integer sums with `PANEL_VECTORS` fit in the registers."""
+        return 2 if self.dot_lanes == 4 and self.architecture == "x86-64" else 4

@@ -71,15 +71,30 @@ def _pair_sums(x: Vec) -> Vec:
     return x.shuffle(range(0, x.lanes, 2)).to("int32") + x.shuffle(range(1, x.lanes, 2)).to("int32")
 
 
+def _in_turn(x: Vec) -> Vec:
+    """x, computed by now. LLVM would finish one sum after another, and run out of registers for their operands."""
+    if ir.target().architecture != "x86-64":
+        return x
+    return x.like(ir.compute(f'call {x.type} asm sideeffect "", "=v,0"({x.typed})'))
+
+
 class ByteDots:
     """A running sum in each int32 lane, to which `add` adds four products of bytes. For use in a plain function."""
 
-    def __init__(self, start: Vec, largest: int) -> None:
-        """No code will be above `largest`."""
-        self._total, self._largest = start, largest
+    def __init__(self, lanes: int, largest: int, correction: Vec | None = None) -> None:
+        """No code will be above `largest`.
+
+        The sums start from `correction`, which moves the codes' zero to the middle of their range. It is an int32 if
+        the target `has_byte_dots`, or else two int16: one for the first two products of every four, one for the others.
+        """
+        self._total, self._largest = constant(0, "int32", lanes), largest
         self._pairs: Vec | None = None
         """Where no one instruction does it all, products are summed in int16 until no more would fit."""
-        self._pair_count = 0
+        self._pair_count, self._is_corrected = 0, correction is not None
+        if correction is not None and ir.target().has_byte_dots:
+            self._total = correction.splat(lanes)
+        elif correction is not None:
+            self._pairs = correction.splat(lanes).bitcast("int16")
 
     def add(self, codes: Vec, factors: Vec) -> None:
         """The factors are int8 from -127 on."""
@@ -90,9 +105,12 @@ class ByteDots:
             self._total = _call("aarch64.neon.sdot.v4i32.v16i8", "int32", self._total, codes, factors)
         else:
             products = _pair_products(codes, factors)
-            self._pairs = products if self._pairs is None else self._pairs + products
+            self._pairs = _in_turn(products if self._pairs is None else self._pairs + products)
             self._pair_count += 1
-            if not _fit_int16(self._pair_count + 1, 128 if codes.is_signed else self._largest):
+            if self._is_corrected:
+                # The sums may wrap around on the way, as long as they end within range.
+                assert _fit_int16(self._pair_count, (self._largest + 1) // 2)
+            elif not _fit_int16(self._pair_count + 1, 128 if codes.is_signed else self._largest):
                 self.total()
 
     def total(self) -> Vec:

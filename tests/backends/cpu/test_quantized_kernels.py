@@ -39,10 +39,10 @@ PRODUCTS = """
         weight = xnpy.QuantizedTensor(xnpy.asarray(packed.reshape(n, -1), device="cpu"), format)
         values = xnpy.QuantizedTensor(xnpy.asarray(packed.reshape(n, -1), device="numpy"), format).dequantize().numpy()
         assert np.array_equal(weight.dequantize().numpy(), values), format
-        for m in (2, 21):
+        for m in (2, 5, 21):
             # Whole numbers with a 127 in every block are not changed by rounding.
             x = random.integers(-127, 128, (m, k)).astype(np.float32)
-            x[0], x[:, ::32] = 127, 127
+            x[0], x[1], x[:, ::32] = 127, -127, 127
             error = xnpy.nn.linear(xnpy.asarray(x, device="cpu"), weight).numpy() - x.astype(float) @ values.T
             assert (abs(error) <= 1e-5 * abs(x) @ abs(values).T).all(), (format, m)
 """
@@ -78,7 +78,7 @@ def test_nothing_outside_a_weight_is_read():
         for fence in (memory[:page], memory[-page:]):
             assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), ctypes.c_size_t(page), 0) == 0
         for format in QUANT_FORMATS:
-            for n, k in ((1, 256), (37, 512), (37, 256 + BLOCK_FORMATS[format].block_values)):
+            for n, k in ((1, 256), (37, 512), (69, 512), (69, 256 + BLOCK_FORMATS[format].block_values)):
                 size = packed_bytes(format, n * k)
                 for packed in (memory[page : page + size], memory[-page - size : -page]):
                     weight = xnpy.QuantizedTensor(xnpy.from_dlpack(packed.reshape(n, -1)), format)
@@ -99,7 +99,22 @@ def test_a_row_is_rounded_alike_in_any_batch(format):
     x[1, 700], x[2, 5] = np.nan, -np.inf
     whole = nn.linear(xnpy.asarray(x, device="cpu"), weight).numpy()
     assert np.isfinite(whole).any(axis=1).tolist() == np.isfinite(x).all(axis=1).tolist()
-    for rows in (slice(1), slice(2), slice(3), slice(4), slice(5), slice(132, 133)):
+    for rows in (slice(1), slice(2), slice(3), slice(4), slice(5), slice(8), slice(9), slice(132, 133)):
         # Only the order of the float32 sums may differ.
         part = nn.linear(xnpy.asarray(x[rows], device="cpu"), weight).numpy()
         np.testing.assert_allclose(part, whole[rows], rtol=0, atol=1e-5 * abs(whole[0]).max())
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(1, 1001, 512), (19, 61, 1024), (2051, 3, 96), (8, 5, 95_296), (8, 5, 95_328), (1, 3, 762_592), (1, 3, 762_624)],
+)
+def test_any_sharing_of_thin_products_and_rows_that_fill_scratch(monkeypatch, threads, m, n, k):
+    monkeypatch.setattr(xnpy.backend("cpu"), "threads", threads)
+    random = np.random.default_rng(0)
+    # With a 127 in every block, neither side is changed by rounding.
+    x, w = (random.integers(-1, 2, (rows, k)).astype(np.float32) for rows in (m, n))
+    x[:, ::32], w[:, 1::32] = 127, 127
+    weight = xnpy.quantize(xnpy.asarray(w, device="cpu"), "q8_0")
+    np.testing.assert_array_equal(nn.linear(xnpy.asarray(x, device="cpu"), weight).numpy(), x.astype(float) @ w.T)
