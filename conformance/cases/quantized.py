@@ -152,7 +152,7 @@ def _tile_loops(format: QuantFormat, dtype: DType) -> Iterator[Case]:
     for sizes in ((1, 35, 4128), (3, 33, 1056), (40, 35, 1056)):
         yield _product(format, dtype, "whole-steps,{}", sizes)
     # A half type holds these weights exactly, so rounding them cannot hide a sum that is kept in that type.
-    for sizes in ((2, 67, 4128), (40, 35, 4128)):
+    for sizes in ((2, 67, 4128), (40, 35, 4128), (40, 67, 4128)):
         yield _product(format, dtype, "whole-weights,{}", sizes, scales=data.values(2.0**-7, -(2.0**-6), 2.0**-8))
     if dtype is float32:
         yield _product(format, dtype, "whole-steps,{}", (1, 70_001, 32))
@@ -173,6 +173,7 @@ def cases() -> Iterator[Case]:
                 yield from _row_ranges(format, dtype)
             elif dtype.is_half:
                 yield from (_product(format, dtype, "aligned,{}", (m, 35, 512)) for m in (1, 40))
+                yield _product(format, dtype, "aligned,{}", (40, 67, 512))
     # Prompts with enough results to fill a GPU with tiles.
     yield _product("q4_1", bfloat16, "prompt,{}", (125, 10_701, 256))
     yield _product("q4_k", float16, "prompt,{}", (250, 13_002, 256))

@@ -1,14 +1,16 @@
 """Activations rounded to int8 in blocks, for a product with a quantized weight."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from xnpy.kernels.cpu.block_reader import RUN
 from xnpy.kernels.cpu.blocks import Bytes, Codec, Format, codec_of, count_of
 from xnpy.kernels.cpu.lanes import lane_folds, lane_sums, larger, reciprocal
 from xnpy.kernels.cpu.language import Data, Pointer, Vec, helper, kernel, listed, select, target
 from xnpy.kernels.cpu.streams import at_each, four_apart
-from xnpy.kernels.cpu.target import ROUNDED_BLOCK, ROUNDED_BYTES
+from xnpy.kernels.cpu.target import LANES, ROUNDED_BLOCK, ROUNDED_BYTES
+
+_AHEAD_VALUES: Final = 1024
 
 
 def rounded_bytes(values: int) -> int:
@@ -63,8 +65,8 @@ def _round_four(codec: Codec, rounded: Sequence[Pointer], sources: Sequence[Poin
 @helper
 def round_blocks(format: Format, rounded: Pointer, src: Pointer, start: int, stop: int) -> None:
     for first in range(start, stop, 4):
-        for line in range(0, 4 * ROUNDED_BLOCK, 16):
-            (src + (first * ROUNDED_BLOCK + line + 1024)).prefetch()
+        for line in range(0, 4 * ROUNDED_BLOCK, LANES):
+            (src + (first * ROUNDED_BLOCK + _AHEAD_VALUES + line)).prefetch()
         blocks = four_apart(first, 1, stop - 1)
         _round_four(codec_of(format), at_each(rounded, blocks, ROUNDED_BYTES), at_each(src, blocks, ROUNDED_BLOCK))
 
