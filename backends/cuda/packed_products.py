@@ -36,7 +36,7 @@ _BYTES_ON_THE_WAY: Final = 37_000
 """For each SM, about what memory delivers within its latency. More only queues."""
 _SMALL_WEIGHT: Final = 1 << 22
 """Up to this many values, a product is bound by latency."""
-_MOST_BATCH: Final = 4
+_MOST_BATCH: Final = 8
 
 BLOCK_ALIGNMENTS: Final = {format: math.gcd(record.block_bytes, PACK_BYTES) for format, record in BLOCK_FORMATS.items()}
 """What every kernel needs of a packed address."""

@@ -84,22 +84,19 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
         Pack<W> codes[2 * STRIPS][PACKS];
         memcpy(codes, next, sizeof(codes));
         if (start < step || scales.across > 1) scales.load(factors, first_scales, start / uint32(scales.block_cols));
-        constexpr int N = lanes_for<T>();
-        Pack<T> x[PACKS][PIECES][16 / N] = {};
+        fetch(start + step);
+        float32 sums[STRIPS * PIECES][4] = {}, rests[STRIPS * PIECES][4] = {};
 #pragma unroll
-        for (int p = 0; p < PACKS; ++p)
+        for (int p = 0; p < PACKS; ++p) {
+            constexpr int N = lanes_for<T>();
+            Pack<T> x[PIECES][16 / N] = {};
 #pragma unroll
             for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
                 for (int i = 0; i < 16 / N; ++i)
                     if (start + 64 * p + own < length)
-                        x[p][piece][i] =
+                        x[piece][i] =
                             load_aligned<N>(src + (nth(piece, tokens) * length + start + own) + 64 * p + N * i);
-        // Loads come back in order, so those that this stretch needs must not be behind these.
-        fetch(start + step);
-        float32 sums[STRIPS * PIECES][4] = {}, rests[STRIPS * PIECES][4] = {};
-#pragma unroll
-        for (int p = 0; p < PACKS; ++p) {
 #pragma unroll
             for (int word = 0; word < 4; ++word)
 #pragma unroll
@@ -111,7 +108,7 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
                         const int i = strip * PIECES + piece;
                         add_four<T>(
                             sums[i], rests[i], {{upper.x, lower.x, upper.y, lower.y}},
-                            x[p][piece][4 * word / N].word + 4 * word % N / 2);
+                            x[piece][4 * word / N].word + 4 * word % N / 2);
                     }
                 }
         }

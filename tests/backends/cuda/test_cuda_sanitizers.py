@@ -18,11 +18,22 @@ from xnpy.backends.cuda.stream import Stream
 RUN_CASES = """
 import sys, xnpy
 from xnpy import conformance
+from xnpy.backends.cuda import cublas_lt
 # Without guard zones each buffer ends where its allocation does.
 conformance.judge.GUARD = conformance.judge._SPARE = 0
 wanted, cuda = set(sys.stdin.read().split()), xnpy.backend("cuda")
-cases = [case for case in conformance.select_cases() if case.id in wanted]
-print("outcomes:", {str(conformance.run_case(cuda, case).outcome) for case in cases})
+skipped_products, outcomes = [], set()
+if sys.argv[1] == "racecheck":
+    # cuBLASLt's float8 kernels crash under this tool. Ours around them still run, and memcheck sees their results.
+    cublas_lt.Product.run = lambda *arguments: skipped_products.append(arguments)
+for case in conformance.select_cases():
+    if case.id in wanted:
+        skipped_products.clear()
+        result = conformance.run_case(cuda, case)
+        if not skipped_products:
+            outcomes.add("passed" if result.outcome == "passed" else case.id)
+cuda.synchronize()
+print("outcomes:", outcomes)
 """
 
 
@@ -63,7 +74,7 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
         options = ["--tool", job[0], "--error-exitcode", "9", "--kernel-name", f"regex=^_Z[0-9]+({ours})I"]
         # Running out of memory is one of the cases.
         options += ["--report-api-errors", "no"] * (job[0] == "memcheck")
-        command = ["compute-sanitizer", *options, sys.executable, "-c", RUN_CASES]
+        command = ["compute-sanitizer", *options, sys.executable, "-c", RUN_CASES, job[0]]
         return subprocess.run(
             command, input="\n".join(ids[job[1] :: shards]), env=environment, capture_output=True, text=True
         )
