@@ -21,8 +21,9 @@ from xnpy.kernels.cpu.target import LANES, LINE_BYTES, ROUNDED_BLOCK
 
 
 def _stream_rows(weight: Pointer, pitch: int, first: int, apart: int, last: int) -> tuple[Pointer, ...]:
-    """A vector of rows: some adjacent ones from each of four streams."""
-    rows = (first + stream * apart + row for stream in range(4) for row in range(target().dot_lanes // 4))
+    """A vector of rows: some adjacent ones from each stream."""
+    streams = target().dot_streams
+    rows = (first + stream * apart + row for stream in range(streams) for row in range(target().dot_lanes // streams))
     return tuple(weight + minimum(as_vec(row), as_vec(last)) * pitch for row in rows)
 
 
@@ -36,11 +37,11 @@ def _add_span(
     count: int,
 ) -> Sums:
     """Add `count` terms from p on. As large a part of each stream's next rows is fetched, in the order of memory."""
-    adjacent, rounded = len(weight_rows) // 4, [row + rounded_bytes(p) for row in rounded_rows]
+    adjacent, rounded = len(weight_rows) // target().dot_streams, [row + rounded_bytes(p) for row in rounded_rows]
     streams = [row + adjacent * (pitch + packed_bytes(format, p)) for row in weight_rows[::adjacent]]
     lines = range(0, adjacent * packed_bytes(format, count), LINE_BYTES)
-    # AMD's Zen drops some prefetches when it is busy, so there each line is asked for twice.
-    leads = (0, 1024) if target().cpu.startswith("znver") else (0,)
+    # A busy processor drops some prefetches, which stalls a lone stream, so its lines are asked for twice.
+    leads = (0, 4096) if len(streams) == 1 else (0,)
     ahead = [stream + (line + lead) for line in lines for stream in streams for lead in leads]
     for start, weights in unpacked(format, weight_rows, p, count, ahead):
         sums = add_group(codec_of(format), sums, [weights], [rounded_group(row, start) for row in rounded])
@@ -50,8 +51,8 @@ def _add_span(
 @helper
 def _store_streams(dst: Pointer, pitch: int, sums: Pointer, rows: int, apart: int, columns: int) -> None:
     """Each stream's sums go `apart` columns after those of the one before."""
-    lanes, adjacent = target().dot_lanes, target().dot_lanes // 4
-    for stream in range(4):
+    lanes, adjacent = target().dot_lanes, target().dot_lanes // target().dot_streams
+    for stream in range(target().dot_streams):
         to, first, left = dst + stream * apart, sums + stream * adjacent, columns - stream * apart
         if left < adjacent:
             store_results(to, pitch, first, lanes, rows, left)
@@ -75,25 +76,25 @@ def dots(
     n: int,
     k: int,
 ) -> None:
-    """A work item is `height` rows of src, times `length` rows of the weight.
-
-    The weight is read as four streams, far apart, since one core reads memory faster along several than along one.
-    """
-    lanes, adjacent = target().dot_lanes, target().dot_lanes // 4
+    """A work item is `height` rows of src, times `length` rows of the weight, which are shared out among streams."""
+    lanes, adjacent = target().dot_lanes, target().dot_lanes // target().dot_streams
     pitch, whole, across = packed_bytes(format, k), k - k % SPAN, (n + length - 1) // length
     results, rounded = scratch.viewed("float32"), scratch + 4 * LANES * (height + 1)
+    if target().dot_streams == 1:
+        for line in range(0, min(lanes, n) * pitch, LINE_BYTES):
+            (weight + (start % across * length * pitch + line)).prefetch()
     for band in range(start // across, (stop + across - 1) // across):
         i, rows = band * height, min(height, m - band * height)
         first, end = max(start - band * across, 0) * length, min((stop - band * across) * length, n)
-        quarter = (end - first + lanes - 1) // lanes * adjacent
+        apart = (end - first + lanes - 1) // lanes * adjacent
         round_blocks(format, rounded, src + i * k, 0, rows * k // ROUNDED_BLOCK)
         rounded_rows = clamped_rows(rounded, rounded_bytes(k), height, rows)
-        for j in range(first, first + quarter, adjacent):
-            weight_rows, sums = _stream_rows(weight, pitch, j, quarter, end - 1), zeros(height)
+        for j in range(first, first + apart, adjacent):
+            weight_rows, sums = _stream_rows(weight, pitch, j, apart, end - 1), zeros(height)
             for p in range(0, whole, SPAN):
                 sums = _add_span(format, sums, weight_rows, pitch, rounded_rows, p, SPAN)
             if format.block_values < SPAN:
                 for p in range(whole, k, format.block_values):
                     sums = _add_span(format, sums, weight_rows, pitch, rounded_rows, p, format.block_values)
             write_sums(results, sums)
-            _store_streams(dst + (i * n + j), n, results, rows, quarter, end - j)
+            _store_streams(dst + (i * n + j), n, results, rows, apart, end - j)

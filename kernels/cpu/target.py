@@ -71,6 +71,11 @@ class Target:
         return self.has_vnni or self.has("dotprod")
 
     @property
+    def dot_streams(self) -> int:
+        """Along how many runs of memory a quantized weight is read. AMD's Zen is fastest with one, Intel with four."""
+        return 1 if self.cpu.startswith("znver") else 4
+
+    @property
     def dot_rows(self) -> int:
         """The rows of activations whose integer sums with `PANEL_VECTORS` fit in the registers."""
         return 2 if self.dot_lanes == 4 and self.architecture == "x86-64" else 4
