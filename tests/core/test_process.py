@@ -184,6 +184,7 @@ def test_a_tensor_can_be_logged_while_its_kernel_compiles(tmp_path):
 def test_a_compile_leaves_the_hosts_native_signal_handler_in_place():
     code = """
         import ctypes, os, signal, xnpy
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts without it.
         ctypes.CDLL(None).signal(signal.SIGINT, ctypes.c_void_p(signal.SIG_IGN.value))
         xnpy.exp(xnpy.ones(1))
         os.kill(os.getpid(), signal.SIGINT)
