@@ -8,12 +8,12 @@ import numpy as np
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, out
-from xnpy.conformance.cases.choices import pairs
-from xnpy.core.dtypes import Array, DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, float64, int8
+from xnpy.conformance.cases.choices import dtypes_among, pairs
+from xnpy.core.dtypes import FLOATS, Array, DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int8
 from xnpy.core.layout import Shape
 from xnpy.core.plans import ScaledGemm
 
-_FLOATS: Final = (float16, bfloat16, float32, float64)
+_FLOATS: Final = dtypes_among(FLOATS)
 _CODES: Final = (int8, float8_e4m3fn, float8_e5m2)
 _BLOCKS: Final = {"one": None, "rows": (1, 2**40), "squares": (128, 128), "strips": (3, 256), "none": None}
 # m, n, k. Each lies past some tile, at one row, a few, and many.
