@@ -66,7 +66,12 @@ def layout_assertions(template):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, architecture):
+def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, architecture, monkeypatch):
+    if compiler.nvrtc_version() >= (12, 9):
+        # Optimising is most of the time. `.ci/install-matrix` and `.ci/gpu` build every kernel with it.
+        options = [*compiler._options(architecture), "--Ofast-compile=mid"]
+        monkeypatch.setattr(compiler, "_options", lambda _: options)
+
     def build(template):
         file, instances = template.file, template.instances
         source = sources()[file] + "\n".join([SLOT_CODES, *layout_assertions(template)]).encode()
