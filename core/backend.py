@@ -23,6 +23,7 @@ from xnpy.core.kinds import (
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.memory import MemoryStats
 from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.storage import S
 
 
@@ -554,6 +555,27 @@ class Backend(Protocol[S]):
     ) -> None:
         """dst[p, i, j] = src[p, i * height // dst_height, j * width // dst_width]"""
         defaults.resampling.upsample_nearest2d(self, dst, src, planes, height, width, dst_height, dst_width)
+
+    # Programs. `xnpy.compile` fuses ops into these only where an override takes the call.
+
+    def run_program(self, /, *buffers: S, plan: ProgramPlan) -> None:
+        """Run the plan's steps for each element. The buffers are its destinations, then its sources.
+
+        A destination may be a source itself, with the same dtype and layout: every load sees the old values. Each step
+        rounds by itself, so a product is never contracted with a sum. The default makes an op of each step.
+        """
+        defaults.programs.run_program(self, buffers, plan)
+
+    def fused_product(self, /, *buffers: S, plan: FusedProduct) -> None:
+        """Run `plan.before`, then the product, then `plan.after` on its result. `plan.split` names the buffers.
+
+        The result may be rounded to the operands' dtype, or not. Only a source of `after` may also be a destination.
+        """
+        defaults.programs.fused_product(self, buffers, plan)
+
+    def prefers_channels_last(self, plan: Conv | ConvTranspose, dtype: DType, /) -> bool:
+        """Whether `fused_product` does this 2-D convolution faster with the channels innermost, in src and dst."""
+        return False
 
 
 definition.guard_defaults(Backend)

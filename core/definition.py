@@ -9,13 +9,13 @@ from xnpy.core.accepting import accepted_by
 from xnpy.core.dtypes import REQUIRED, DType, describe
 from xnpy.core.errors import BackendDefinitionError
 from xnpy.core.formats import QUANT_FORMATS
-from xnpy.core.guards import Route, guarded
-from xnpy.core.hooks import Call, Method
+from xnpy.core.guards import guarded
+from xnpy.core.hooks import Call, Method, Route
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout, dense
 from xnpy.core.rules import OPS
 from xnpy.core.signatures import Signature, wanted_by
-from xnpy.core.storage import Storage
+from xnpy.core.storage import AnyBackend, Storage
 
 _Parameter = inspect.Parameter
 
@@ -64,12 +64,24 @@ def method_of(cls: type, op: str) -> Method:
     return _method_behind(member, op) or Method(OPS[op], member)
 
 
+def takes(backend: AnyBackend, op: str, plan: object) -> bool:
+    """Whether a call of `run_program` or `fused_product` would reach the backend's own code, and not the default."""
+    method, offered = method_of(type(backend), op), {"backend": backend, "plan": plan}
+    while route := method.route:
+        if not route.when or route.when(*(offered[name] for name in wanted_by(route.when))):
+            return True
+        method = route.fallback
+    return False
+
+
 def layouts_in(call: Call) -> list[tuple[int, Layout]]:
     """For each storage among a call's arguments and keywords, its position and the elements that the op may use."""
     op, operands = call.method.op, (*call.arguments, *call.keywords.values())
     if not op.layouts:
         return [(i, dense((each.length,))) for i, each in enumerate(operands) if isinstance(each, Storage)]
     signature = signatures[op.name]
+    if signature.rest:
+        return list(enumerate(call.keywords["plan"].layouts))
     layouts = op.layouts(*(operands[signature.names.index(name)] for name in wanted_by(op.layouts)))
     placed = zip(map(signature.names.index, signature.buffers), layouts, strict=True)
     return [(i, layout) for i, layout in placed if layout and isinstance(operands[i], Storage)]

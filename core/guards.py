@@ -15,22 +15,14 @@ backend's `unary`, it comes to this:
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from xnpy.core import bystanders, hooks
 from xnpy.core.generating import Names, at_first_call, define
-from xnpy.core.hooks import Method
+from xnpy.core.hooks import Method, Route
 from xnpy.core.op import Op
 from xnpy.core.scalars import SMALL
 from xnpy.core.signatures import Signature, wanted_by
-
-
-class Route(NamedTuple):
-    """Which calls an override takes, and what takes the others."""
-
-    fallback: Method
-    options: frozenset[str]
-    when: Callable[..., bool] | None
 
 
 class _Writer:
@@ -41,7 +33,7 @@ class _Writer:
 
     def function(self, body: list[str]) -> FunctionType:
         signature, declared = self._signature, self._signature.declared
-        keywords = ["*", *signature.keywords] if signature.keywords else []
+        keywords = [f"*{signature.rest or ''}", *signature.keywords] if signature.keywords else []
         parameters = ", ".join(["backend", *signature.positional, "/", *keywords])
         function = define(parameters, body, self.names, name=self._op.name)
         function.__defaults__, function.__kwdefaults__ = declared.__defaults__, declared.__kwdefaults__
@@ -85,7 +77,9 @@ class _Writer:
         for name in signature.buffers[writes:]:
             concerns += [f"getattr({name}, '_is_pending', 0)" if signature.is_optional(name) else f"{name}._is_pending"]
         is_watched = f" or watchers and ({' or '.join(concerns)})" if concerns else ""
-        arguments = "".join(f"{name}, " for name in signature.positional)
+        if signature.rest:
+            is_watched = " or watchers"
+        arguments = "".join(f"{name}, " for name in signature.passed)
         keywords = ", ".join(f"{name!r}: {name}" for name in signature.keywords)
         return [f"if this_thread.hook{is_watched}: return dispatch(method, backend, ({arguments}), {{{keywords}}})"]
 
@@ -99,7 +93,7 @@ class _Writer:
 
     def run(self, own: Callable[..., Any], route: Route | None) -> list[str]:
         self.names["own"], signature = own, self._signature
-        arguments = ", ".join(["backend", *signature.positional, *(f"{name}={name}" for name in signature.keywords)])
+        arguments = ", ".join(["backend", *signature.passed, *(f"{name}={name}" for name in signature.keywords)])
         conditions = self._conditions(route) if route else []
         chosen = f"(own if {' and '.join(conditions)} else fallback)" if conditions else "own"
         return [f"return {chosen}({arguments})"]
@@ -120,6 +114,6 @@ def guarded(op: Op, signature: Signature, own: Callable[..., Any], route: Route 
         return writer.function([*writer.conversion(), *writer.rule(), *writer.hook(method), *writer.run(own, route)])
 
     may_decline = route and (op.declared_in or op.options.keys() - route.options or route.when)
-    method = Method(op, at_first_call(routing) if may_decline else own)
+    method = Method(op, at_first_call(routing) if may_decline else own, route)
     method.checked = op.guard(method) if op.guard else at_first_call(guard)
     return method

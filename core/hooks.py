@@ -15,13 +15,22 @@ Result = TypeVar("Result")
 class Method:
     """An op on one backend class. Both functions take the backend first, and then the op's arguments."""
 
-    __slots__ = ("checked", "op", "run")
+    __slots__ = ("checked", "op", "route", "run")
 
     checked: Callable[..., Any]
     """What callers get. A guard is put here, which applies the rule and then calls the hook or `run`."""
 
-    def __init__(self, op: Op, run: Callable[..., Any]) -> None:
-        self.op, self.run, self.checked = op, run, run
+    def __init__(self, op: Op, run: Callable[..., Any], route: "Route | None" = None) -> None:
+        """A default has no route."""
+        self.op, self.run, self.checked, self.route = op, run, run, route
+
+
+class Route(NamedTuple):
+    """Which calls an override takes, and what takes the others."""
+
+    fallback: Method
+    options: frozenset[str]
+    when: Callable[..., bool] | None
 
 
 class Call(NamedTuple):
@@ -29,6 +38,11 @@ class Call(NamedTuple):
     backend: AnyBackend
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
+
+    @property
+    def writes(self) -> int:
+        """How many of the first arguments are destinations."""
+        return self.method.op.written(self.keywords)
 
     def run(self) -> Any:
         """Do the call. The ops that it is composed of come to the hook in their turn."""
@@ -69,7 +83,7 @@ def dispatch(method: Method, backend: AnyBackend, arguments: tuple[Any, ...], ke
     if bystanders.watchers:
         for i, each in enumerate((*arguments, *keywords.values())):
             if isinstance(each, Storage):
-                bystanders.report_use(each, is_written=i < method.op.writes and not hook)
+                bystanders.report_use(each, is_written=i < method.op.written(keywords) and not hook)
     return hook(Call(method, backend, arguments, keywords)) if hook else method.run(backend, *arguments, **keywords)
 
 

@@ -22,8 +22,8 @@ class Op(NamedTuple):
     layouts: Callable[..., Sequence[Layout | None]] | None = None
     """Gives the elements that a call may use of each buffer, in the signature's order. Without it, all may be."""
 
-    writes: int = 1
-    """How many of its first arguments the op writes."""
+    writes: int | None = 1
+    """How many of its first arguments the op writes. With None it takes any number of buffers, and its plan says."""
 
     converts: tuple[str, ...] = ()
     """Arguments that the rule checks in place of their annotations. If there is work, it returns their new values."""
@@ -48,3 +48,8 @@ class Op(NamedTuple):
 
     guard: Callable[..., Callable[..., Any]] | None = None
     """For an op that has to look at the backend's result: makes the whole guard, which is otherwise generated."""
+
+    def written(self, keywords: Mapping[str, Any]) -> int:
+        """How many of its first arguments a call with these keywords writes."""
+        count: int = keywords["plan"].writes if self.writes is None else self.writes
+        return count

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from inspect import CO_VARARGS
 from typing import Any, Final, NamedTuple, get_args
 
 from xnpy.core.errors import DTypeError, needs
@@ -49,6 +50,10 @@ class Signature:
         self.positional: tuple[str, ...] = code.co_varnames[1 : code.co_argcount]
         self.keywords: tuple[str, ...] = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
         self.names = (*self.positional, *self.keywords)
+        self.rest: str | None = code.co_varnames[len(self.names) + 1] if code.co_flags & CO_VARARGS else None
+        """The parameter that takes any number of buffers. An op with one has no other buffer."""
+        self.passed = (f"*{self.rest}",) if self.rest else self.positional
+        """The positional arguments, as they stand in a call."""
 
     @functools.cached_property
     def buffers(self) -> list[str]:

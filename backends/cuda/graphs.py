@@ -60,7 +60,7 @@ class RecordingStream(Stream):
 
     def watch(self, call: Call) -> Any:
         """A hook that notes what the ops write, their scratch included."""
-        for storage in call.arguments[: call.method.op.writes]:
+        for storage in call.arguments[: call.writes]:
             self._written.add(span_of(storage))
         result = self._outer_hook(call)
         if isinstance(result, CudaStorage):

@@ -8,6 +8,7 @@ from xnpy.core.defaults import (
     fused,
     indexing,
     norms,
+    programs,
     quantized,
     random,
     reductions,
@@ -17,6 +18,6 @@ from xnpy.core.defaults import (
 )
 
 __all__ = [
-    "attention", "convolution", "copies", "elementwise", "fused", "indexing", "norms", "quantized", "random",
-    "reductions", "resampling", "rope", "scaled",
+    "attention", "convolution", "copies", "elementwise", "fused", "indexing", "norms", "programs", "quantized",
+    "random", "reductions", "resampling", "rope", "scaled",
 ]  # fmt: skip

@@ -54,6 +54,8 @@ class Node:
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     line: str
+    parts: tuple[tuple[str, str], ...] = ()
+    """For a fused node, the op and the line of each call that it stands for."""
 
     @functools.cached_property
     def values(self) -> list[Value]:
@@ -61,11 +63,11 @@ class Node:
 
     @property
     def writes(self) -> list[Value]:
-        return self.values[: self.method.op.writes]
+        return self.values[: self.method.op.written(self.keywords)]
 
     @property
     def reads(self) -> list[Value]:
-        return self.values[self.method.op.writes :]
+        return self.values[self.method.op.written(self.keywords) :]
 
     def operands(self, replace: Callable[[Value], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments and keywords, with each value replaced in the order of `values`."""
@@ -74,7 +76,7 @@ class Node:
 
     def with_values(self, values: Iterable[Value]) -> "Node":
         remaining = iter(values)
-        return Node(self.method, *self.operands(lambda _: next(remaining)), self.line)
+        return Node(self.method, *self.operands(lambda _: next(remaining)), self.line, self.parts)
 
 
 class Graph:

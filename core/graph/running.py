@@ -42,6 +42,6 @@ def check(nodes: Iterable[Node], backend: AnyBackend, memory: Mapping[Buffer, St
     """Raise what the nodes' rules would, and write nothing."""
 
     def skip_writes(call: Call) -> object:
-        return None if call.method.op.writes else call.run()
+        return None if call.writes else call.run()
 
     hooks.with_hook(skip_writes, lambda: _run_checked(nodes, backend, memory))

@@ -87,9 +87,9 @@ class Tracer(Interceptor):
         self._join(op.name, call.backend)
         operands: list[Any] = [*call.arguments, *call.keywords.values()]
         for i, layout in layouts_in(call):
-            self.strides.used(storage := operands[i], is_written=i < op.writes)
+            self.strides.used(storage := operands[i], is_written=i < call.writes)
             operands[i] = self._value(storage, layout)
-        for storage, value in zip(call.arguments[: op.writes], operands, strict=False):
+        for storage, value in zip(call.arguments[: call.writes], operands, strict=False):
             self.write_counts[value.buffer] += 1
             storage._is_pending = True
         count = len(call.arguments)

@@ -12,6 +12,7 @@ from xnpy.core.rules import (
     gemm,
     indexing,
     norms,
+    programs,
     quantized,
     random,
     reductions,
@@ -23,7 +24,7 @@ from xnpy.core.rules import (
 
 _FAMILIES: Final = (
     storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-    convolution, resampling, fused,
+    convolution, resampling, fused, programs,
 )  # fmt: skip
 
 OPS: Final[dict[str, Op]] = {op.name: op for family in _FAMILIES for op in family.OPS}

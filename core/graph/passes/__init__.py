@@ -9,3 +9,7 @@ from xnpy.core.graph.passes.results import separate_results
 def prepared(graph: Graph) -> Graph:
     """A traced graph, ready for a schedule."""
     return hoist_draws(fold_constants(separate_results(graph)))
+
+
+def fuse(graph: Graph) -> Graph:
+    return graph

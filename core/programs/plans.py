@@ -1,0 +1,140 @@
+"""A program with the layouts and numbers of one call, alone or around a product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from xnpy.core.dtypes import FLOATS, DType, Scalar, describe
+from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.layout import Layout, Shape
+from xnpy.core.plans import Conv, ConvTranspose, Gemm, _assign, _Plan
+from xnpy.core.programs.program import Program
+from xnpy.core.scalars import as_element, as_int
+
+Buffer = TypeVar("Buffer")
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class ProgramPlan(_Plan):
+    """A program over the elements of `shape`, whose last `row_axes` axes form the rows that it reduces.
+
+    `layouts` are those of the destinations, then of the sources. A source's is stored broadcast to `shape`. A
+    destination has that shape too, or else length 1 on the axes of the row: it then gets each row's first value.
+    """
+
+    program: Program
+    shape: Shape
+    layouts: tuple[Layout, ...]
+    scalars: tuple[Scalar, ...]
+    """Each is a value that its step's dtype holds exactly."""
+    row_axes: int
+    writes: int
+    """How many of the buffers are destinations."""
+
+    def __init__(
+        self,
+        program: Program,
+        shape: Sequence[int],
+        layouts: Sequence[Layout],
+        scalars: Sequence[Scalar] = (),
+        *,
+        row_axes: int = 0,
+    ) -> None:
+        op, shape = "run_program", Layout(shape).shape
+        if not isinstance(program, Program) or not all(isinstance(each, Layout) for each in layouts):
+            raise DTypeError(needs(op, "the arguments", "a Program and Layouts", f"{program!r} and {layouts!r}"))
+        writes, reads = len(program.destinations), len(program.sources)
+        if len(layouts) != writes + reads or len(scalars) != len(program.scalars):
+            needed = f"{writes + reads} and {len(program.scalars)} in number"
+            raise ArgumentError(needs(op, "the layouts and scalars", needed, f"{len(layouts)} and {len(scalars)}"))
+        row_axes = as_int(op, "row_axes", row_axes, *((1, len(shape)) if program.has_reductions else (0, 0)))
+        if row_axes and 0 in shape[-row_axes:]:
+            raise ArgumentError(needs(op, "a row", "at least 1 long", f"shape {shape}"))
+        per_row = (*shape[: len(shape) - row_axes], *[1] * row_axes)
+        for layout in layouts[:writes]:
+            if layout.shape not in (shape, per_row):
+                raise ArgumentError(needs(op, "a destination", f"of shape {shape} or {per_row}", layout.shape))
+        layouts = (*layouts[:writes], *(layout.broadcast_to(shape) for layout in layouts[writes:]))
+        scalars = tuple([as_element(op, "a scalar", *each) for each in zip(scalars, program.scalars, strict=True)])
+        _assign(self, program=program, shape=shape, layouts=layouts, scalars=scalars, row_axes=row_axes, writes=writes)
+        # Plans are keys of caches, and Python finds 0.0 equal to -0.0.
+        _assign(self, _signs=repr(scalars))
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        """Of the buffers."""
+        return self.program.destinations + self.program.sources
+
+
+class ProductBuffers(NamedTuple, Generic[Buffer]):
+    before: tuple[Buffer, ...]
+    """What `run_program` would take for that plan, or nothing."""
+    lhs: Buffer
+    rhs: Buffer
+    destinations: tuple[Buffer, ...]
+    sources: tuple[Buffer, ...]
+    """Those of the program after the product, without the product itself."""
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class FusedProduct(_Plan):
+    """A product or a 2-D convolution without a bias, whose result only the program `after` sees, as its first source.
+
+    That program has the shape of the result, and no reductions. If there is a program `before`, the storage of its first
+    destination is the product's lhs. A convolution's lhs is its input, and its rhs the weight.
+    """
+
+    product: Gemm | Conv | ConvTranspose
+    after: ProgramPlan
+    before: ProgramPlan | None
+    dtype: DType
+    """Of the product's operands."""
+    writes: int
+
+    def __init__(
+        self, product: Gemm | Conv | ConvTranspose, after: ProgramPlan, before: ProgramPlan | None = None
+    ) -> None:
+        op = "fused_product"
+        are_plans = isinstance(after, ProgramPlan) and isinstance(before, ProgramPlan | None)
+        if not are_plans or not isinstance(product, Gemm | Conv | ConvTranspose):
+            raise DTypeError(needs(op, "the arguments", "a product's plan and ProgramPlans", (product, after, before)))
+        result, sources = product.dst, after.program.sources
+        if not isinstance(product, Gemm) and len(result.shape) != 4:
+            raise ArgumentError(needs(op, "a convolution", "2-D (as_2d makes one)", f"shape {result.shape}"))
+        if after.row_axes or not sources or after.layouts[after.writes] != result:
+            needed = f"one without reductions that first loads the result, as {result}"
+            raise ArgumentError(needs(op, "the program after the product", needed, after))
+        if sources[0] not in FLOATS or (before and before.program.destinations[0] is not sources[0]):
+            raise DTypeError(needs(op, "the product's operands", f"all {describe(FLOATS)}", sources[0]))
+        _assign(self, product=product, after=after, before=before, dtype=sources[0])
+        _assign(self, writes=after.writes + (before.writes if before else 0))
+
+    @property
+    def operands(self) -> tuple[Layout, Layout]:
+        """The layouts of lhs and rhs."""
+        product = self.product
+        return (product.lhs, product.rhs) if isinstance(product, Gemm) else (product.src, product.weight)
+
+    def join(self, parts: ProductBuffers[Buffer]) -> tuple[Buffer, ...]:
+        """The buffers in the op's order, which has the destinations first."""
+        before, lhs, rhs, destinations, sources = parts
+        early = self.before.writes if self.before else 0
+        return (*before[:early], *destinations, *(before[early:] if before else (lhs,)), rhs, *sources)
+
+    def split(self, buffers: Sequence[Buffer]) -> ProductBuffers[Buffer]:
+        """The reverse of `join`."""
+        early, writes, rhs = self.writes - self.after.writes, self.writes, -len(self.after.program.sources)
+        before = (*buffers[:early], *buffers[writes:rhs]) if early else ()
+        lhs, rest = buffers[0 if early else writes], tuple(buffers[rhs:])
+        return ProductBuffers(before, lhs, rest[0], tuple(buffers[early:writes]), rest[1:])
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        """Of the buffers."""
+        after, before = self.after, self.before.layouts if self.before else ()
+        lhs, rhs = self.operands
+        return self.join(
+            ProductBuffers(before, lhs, rhs, after.layouts[: after.writes], after.layouts[after.writes + 1 :])
+        )
