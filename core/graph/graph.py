@@ -25,6 +25,8 @@ class Buffer:
     """The real memory, if it outlives a call. Inputs, results and temporaries have none yet."""
     is_constant: bool = False
     """Whether nothing but the graph can reach that memory, and nothing writes it."""
+    overlaps: "Buffer | None" = None
+    """For inputs that share memory, one of them. Buffers that have a storage show it by their addresses."""
 
     @property
     def bytes(self) -> int:
@@ -88,7 +90,9 @@ class Graph:
         self.backend, self.inputs, nodes = backend, inputs, list(nodes)
         every_value = (*inputs, *(value for node in nodes for value in node.values), *outputs)
         self.buffers = list(dict.fromkeys(value.buffer for value in every_value))
-        self._writers = _share_histories(self.buffers)
+        self._memories = _memories(self.buffers)
+        histories: dict[Buffer, list[Node]] = {memory: [] for memory in self._memories.values()}
+        self._writers = {buffer: histories[memory] for buffer, memory in self._memories.items()}
         self.nodes = [self._numbered(node) for node in nodes]
         self.outputs = [self.final(value) for value in outputs]
         self.write_counts = collections.Counter(value.buffer for node in self.nodes for value in node.writes)
@@ -101,6 +105,13 @@ class Graph:
     def ports(self) -> list[Buffer]:
         """The buffers that differ from run to run, once the results have their own."""
         return [*(value.buffer for value in self.inputs), *self.results]
+
+    def memory_of(self, buffer: Buffer) -> Buffer:
+        """One buffer that stands for all those that may overlap this one. They count their writes together."""
+        return self._memories.get(buffer, buffer)
+
+    def may_share(self, first: Buffer, second: Buffer) -> bool:
+        return self.memory_of(first) is self.memory_of(second)
 
     def _numbered(self, node: Node) -> Node:
         written = [value._replace(version=len(self._writers[value.buffer]) + 1) for value in node.writes]
@@ -136,10 +147,10 @@ class Graph:
         return Node(method_of(type(self.backend), op), (dst, src), keywords, src.buffer.line)
 
 
-def _share_histories(buffers: list[Buffer]) -> dict[Buffer, list[Node]]:
-    """An empty list of writers for each buffer. Those whose storages overlap get the same list."""
-    histories: dict[Buffer, list[Node]] = {buffer: [] for buffer in buffers}
-    spans = [span_of(buffer.storage) if buffer.storage else (0, 0, 0) for buffer in buffers]
-    for first, *others in clusters(spans):
-        histories |= {buffers[i]: histories[buffers[first]] for i in others}
-    return histories
+def _memories(buffers: list[Buffer]) -> dict[Buffer, Buffer]:
+    memories = {buffer: buffer.overlaps or buffer for buffer in buffers}
+    stored = {buffer: span_of(buffer.storage) for buffer in buffers if buffer.storage}
+    listed = list(stored)
+    for first, *others in clusters(list(stored.values())):
+        memories |= {listed[i]: listed[first] for i in others}
+    return memories
