@@ -21,6 +21,7 @@ from xnpy.backends.cuda.gemm import GemmOps
 from xnpy.backends.cuda.indexing import IndexingOps
 from xnpy.backends.cuda.memory import CudaStorage
 from xnpy.backends.cuda.norms import NormOps
+from xnpy.backends.cuda.programs import ProgramOps
 from xnpy.backends.cuda.quantized import QuantizedOps
 from xnpy.backends.cuda.random import RandomOps
 from xnpy.backends.cuda.reductions import ReductionOps
@@ -64,6 +65,7 @@ class CudaBackend(
     ConvolutionOps,
     ResamplingOps,
     FusedOps,
+    ProgramOps,
 ):
     """One NVIDIA GPU. Ops are queued on a stream that all instances for the device share, unless one is given its own.
 

@@ -16,7 +16,9 @@ from xnpy.core.dtypes import DType
 from xnpy.core.errors import DriverError
 
 SLOTS: Final = 64
-"""The most that one launch can pass."""
+"""The most that a launch passes one by one."""
+MOST_BYTES: Final = 4096
+"""Of all a kernel's parameters."""
 
 Slots: TypeAlias = tuple[float, ...]
 

@@ -1,9 +1,7 @@
 """A host program's own kernels, on the backend's compiler, cache and launcher."""
 
-import contextlib
 import functools
 import struct
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Protocol, cast, final
@@ -81,8 +79,7 @@ class CudaKernel:
         compiler.cached_instance("kernel.cu", self.name, architecture, self.source.encode())
 
     def _load(self, device: Device) -> Any:
-        module, function = device.load("kernel.cu", self.name, self.source.encode())
-        weakref.finalize(self, _unload, device, module).atexit = False
+        function = device.load_for(self, "kernel.cu", self.name, self.source.encode())
         declared = [each.itemsize if isinstance(each, DType) else 8 for each in self.parameters]
         if device.driver_version >= 12040 and (actual := _parameter_sizes(device, function)) != declared:
             raise ArgumentError(needs(self.name, "parameters", f"of {actual} bytes, as in the source", declared))
@@ -135,12 +132,6 @@ class CudaKernel:
         if layout is not None and not layout.is_contiguous:
             raise ArgumentError(needs(self.name, name, "contiguous (xnpy.contiguous copies)", layout))
         return backend.slice(storage, offset=layout.start, count=layout.size) if layout else cast(CudaStorage, storage)
-
-
-def _unload(device: Device, module: object) -> None:
-    with contextlib.suppress(DriverError):
-        device.wait_for_all_streams()
-        device.call("cuModuleUnload", module)
 
 
 def _parameter_sizes(device: Device, function: Any) -> list[int]:

@@ -57,7 +57,7 @@ def _split(declarations: str) -> list[str]:
 def _fields(declaration: str, owner: str) -> list[Field]:
     """Of one declaration, such as "const T* src" or "int64 extent, stride[4]"."""
     first, *others = _split(declaration)
-    written, _, name = " ".join(first.split()).rpartition(" ")
+    written, _, name = " ".join(first.split()).removeprefix("const __grid_constant__ ").rpartition(" ")
     type = POINTER if written.endswith("*") else written
     names = [re.fullmatch(r"([a-z]\w*)(?:\[(\d+)\])?", each) for each in (name, *others)]
     fields = [Field(each[1], type, int(each[2]) if each[2] else None) for each in names if each]

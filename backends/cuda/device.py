@@ -1,11 +1,13 @@
 """One GPU: its primary context and the kernels that are loaded on it."""
 
+import contextlib
 import functools
 import threading
+import weakref
 from typing import Any, Final
 
 from xnpy.backends.cuda import compiler, driver
-from xnpy.core.errors import BackendUnavailableError, OutOfMemoryError
+from xnpy.core.errors import BackendUnavailableError, DriverError, OutOfMemoryError
 
 
 class _Scope:
@@ -102,6 +104,17 @@ class Device:
         cubin, symbol = compiler.cached_instance(file, instance, self.architecture, source)
         module = self.call("cuModuleLoadData", cubin)
         return module, self.call("cuModuleGetFunction", module, symbol)
+
+    def load_for(self, owner: object, file: str, instance: str, source: bytes) -> Any:
+        """The handle of a kernel that stays loaded for as long as `owner` lives."""
+        module, function = self.load(file, instance, source)
+        weakref.finalize(owner, self._unload, module).atexit = False
+        return function
+
+    def _unload(self, module: object) -> None:
+        with contextlib.suppress(DriverError):
+            self.wait_for_all_streams()
+            self.call("cuModuleUnload", module)
 
     def function(self, file: str, instance: str) -> Any:
         """The handle of one of the backend's kernels, compiled and loaded on first use."""

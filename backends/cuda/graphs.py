@@ -75,7 +75,7 @@ class RecordingStream(Stream):
             self.fault = hooks.with_hook(Call.run, lambda: self._backend.cst(int64, value=0, count=FAULT_FIELDS))
         return self.fault.byte_offset
 
-    def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
+    def launch(self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid) -> None:
         is_ours = grid[-1] > 0
         starts_early = self.device.can_overlap and self._may_overlap and is_ours
         self.steps.append(

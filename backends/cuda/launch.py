@@ -44,8 +44,9 @@ def each(*choices: Iterable[str | int | Instance]) -> list[Instance]:
     return [sum(chosen, ()) for chosen in itertools.product(*groups)]
 
 
-def _spelled(argument: str | int) -> str:
-    return argument if isinstance(argument, str) else str(argument).lower()
+def spelled(argument: object) -> str:
+    """A template argument in C++."""
+    return str(argument).lower() if isinstance(argument, bool) else str(argument)
 
 
 _LAUNCHER: Final = """
@@ -67,7 +68,7 @@ class Template:
     ) -> None:
         self.file, self.name, self.shared_varies = file, name, shared_varies
         prefix = scope and f"{scope}::"
-        self.instances = {each: f"{name}<{prefix}{', '.join(map(_spelled, each))}>" for each in instances}
+        self.instances = {each: f"{name}<{prefix}{', '.join(map(spelled, each))}>" for each in instances}
         self.loaded: dict[Device, dict[Instance, tuple[Any, PackInto]]] = collections.defaultdict(dict)
         templates.append(self)
 

@@ -11,7 +11,7 @@ from typing import Any, Final, TypeAlias
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.allocator import Allocator
-from xnpy.backends.cuda.arguments import SLOTS
+from xnpy.backends.cuda.arguments import MOST_BYTES, SLOTS
 from xnpy.backends.cuda.cublas import Cublas
 from xnpy.backends.cuda.cudnn import Cudnn
 from xnpy.backends.cuda.device import Device
@@ -40,7 +40,7 @@ class _ParameterBlock(threading.local):
     """Every kernel argument takes 8 bytes, but for a last one that is a struct, so one table of pointers serves all."""
 
     def __init__(self) -> None:
-        self.values = (ctypes.c_int64 * SLOTS)()
+        self.values = ctypes.create_string_buffer(MOST_BYTES)
         self.table = (ctypes.c_void_p * SLOTS)(*(ctypes.addressof(self.values) + 8 * slot for slot in range(SLOTS)))
         self.both = self.values, ctypes.addressof(self.table)
 
@@ -97,7 +97,7 @@ class Stream(Allocator):
         """Whether the next kernel may read this while earlier ones still run. Only a graph knows what those write."""
         return False
 
-    def launch(self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid) -> None:
+    def launch(self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid) -> None:
         handle = self.ready() if self.leaders or self.may_be_captured else self.handle
         values, table = _parameters.both
         blocks, width, height, shared, cluster = grid
@@ -111,7 +111,7 @@ class Stream(Allocator):
             self.device.call("cuLaunchKernel", function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)
 
     def launch_with_options(
-        self, function: Any, pack_into: PackInto, arguments: tuple[float, ...], grid: Grid, starts_early: bool
+        self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid, starts_early: bool
     ) -> None:
         values, table = _parameters.both
         pack_into(values, 0, *arguments)

@@ -36,6 +36,11 @@ template <typename C> INLINE C magnitude_of(C x) {
     else return x > 0 || !is_signed<C> ? x : negated(x);
 }
 
+// The compiler may not join these with a product before them, which would change the last bit and could break x - x = 0.
+INLINE float32 plus(float32 a, float32 b) { return __fadd_rn(a, b); }
+INLINE float64 plus(float64 a, float64 b) { return __dadd_rn(a, b); }
+template <typename C> INLINE C plus(C a, C b) { return Wrapping<C>(a) + Wrapping<C>(b); }
+
 template <typename C> INLINE C quotient(C a, C b) {
     if constexpr (is_float<C>) return a / b;
     else return b == 0 ? C(0) : is_signed<C> && b == C(-1) ? negated(a) : C(a / b);
@@ -88,8 +93,8 @@ UNARY(round, rint(x));
 UNARY(elu, x > 0 ? x : first * expm1(x));
 UNARY(pow, first == 2 ? x * x : ::pow(x, first));
 
-BINARY(add, W(a) + W(b));
-BINARY(sub, W(a) - W(b));
+BINARY(add, plus(a, b));
+BINARY(sub, plus(a, negated(b)));
 BINARY(mul, W(a) * W(b));
 BINARY(div, quotient(a, b));
 BINARY(maximum, ::maximum(a, b));

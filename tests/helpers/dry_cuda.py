@@ -5,7 +5,7 @@ import ctypes
 from types import SimpleNamespace
 
 from xnpy.backends.cuda import CudaBackend
-from xnpy.backends.cuda.arguments import SLOTS
+from xnpy.backends.cuda.arguments import MOST_BYTES
 from xnpy.conformance.case import Buffer, Call, Foreign, Within
 
 
@@ -22,6 +22,9 @@ class DryDevice:
 
     def function(self, file, instance):
         return instance
+
+    def load_for(self, owner, file, instance, source):
+        return file, instance, source
 
     def largest_cluster(self, function, threads):
         return 8
@@ -45,7 +48,7 @@ class DryStream:
         return 256
 
     def launch(self, function, pack_into, arguments, grid):
-        pack_into((ctypes.c_int64 * SLOTS)(), 0, *arguments)
+        pack_into(ctypes.create_string_buffer(MOST_BYTES), 0, *arguments)
 
 
 def dry_backend(stream):

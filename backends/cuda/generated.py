@@ -1,0 +1,104 @@
+"""Kernels that take programs as template arguments. There is no end to those, so they are unloaded when out of use."""
+
+import functools
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias
+
+from xnpy.backends.cuda import arguments, declarations
+from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.launch import STATIC_SHARED_BYTES, spelled
+from xnpy.backends.cuda.program_source import source_of
+from xnpy.backends.cuda.sources import sources
+from xnpy.backends.cuda.stream import Grid, Stream
+from xnpy.core.programs.plans import ProgramPlan
+from xnpy.core.programs.program import Program
+from xnpy.core.scalars import bit_pattern
+
+MOST_SCALARS: Final = declarations.constant("program.cuh", "MOST_SCALARS")
+_KEPT_LOADED: Final = 512
+_DIVISOR: Final = Struct("program.cuh", "Divisor")
+
+
+class Lanes(NamedTuple):
+    """As in program.cuh."""
+
+    count: int
+    packed: int
+    shared: int
+
+    def __str__(self) -> str:
+        return f"Lanes<{self.count}, {self.packed:#b}, {self.shared:#b}>"
+
+
+def bits(flags: Iterable[bool]) -> int:
+    return sum(flag << i for i, flag in enumerate(flags))
+
+
+def divisor(value: int) -> Slots:
+    shift = 31 + (value - 1).bit_length()
+    return _DIVISOR.of(value=value, factor=-(-(1 << shift) // value), shift=shift)
+
+
+def scalar_slots(plan: ProgramPlan) -> list[int]:
+    return [bit_pattern(*each) for each in zip(plan.scalars, plan.program.scalars, strict=True)]
+
+
+TemplateArguments: TypeAlias = tuple[Program | Lanes | str | int, ...]
+
+
+class ProgramTemplate:
+    """A kernel template whose one parameter is a struct. Its first `varying` slots are given at each launch."""
+
+    def __init__(self, file: str, name: str, varying: int) -> None:
+        self.file, self.name, self.varying = file, name, varying
+
+    @functools.cached_property
+    def parameter(self) -> Struct:
+        (only,) = declarations.signature(self.file, self.name).parameters
+        return Struct(self.file, only.type)
+
+    @functools.cached_property
+    def _fixed(self) -> struct.Struct:
+        (only,) = declarations.signature(self.file, self.name).parameters
+        return struct.Struct(arguments.slot_codes(self.file, only)[self.varying :])
+
+    def text_of(self, instance: TemplateArguments) -> tuple[str, bytes]:
+        """The instance's name, and the source that it is compiled from."""
+        names = [f"Program{i}" if isinstance(each, Program) else spelled(each) for i, each in enumerate(instance)]
+        structs = [source_of(each, name) for each, name in zip(instance, names, strict=True) if type(each) is Program]
+        return f"{self.name}<{', '.join(names)}>", sources()[self.file] + "".join(structs).encode()
+
+    def prepare(self, device: Device, instance: TemplateArguments, grid: Grid, **members: Any) -> "Launch":
+        """`members` are all of the struct's, with any values for those that vary."""
+        fixed = self._fixed.pack(*self.parameter.of(**members)[self.varying :])
+        return Launch(_loaded(device, self, instance, grid[3] > 0), fixed, grid)
+
+
+class _Kernel:
+    """A graph keeps `pack_into`, and with it the code."""
+
+    def __init__(self, device: Device, template: ProgramTemplate, instance: TemplateArguments, is_shared: bool) -> None:
+        self.function = device.load_for(self, template.file, *template.text_of(instance))
+        device.allow_shared_memory(self.function, (device.shared_memory - STATIC_SHARED_BYTES) * is_shared)
+        self._varying, self._fixed = template.varying, struct.Struct(f"{template._fixed.size}s")
+
+    def pack_into(self, slots: Any, start: int, fixed: bytes, *varying: int) -> None:
+        _INTEGERS[len(varying)](slots, start, *varying)
+        self._fixed.pack_into(slots, start + 8 * self._varying, fixed)
+
+
+_INTEGERS: Final = [struct.Struct(f"{count}q").pack_into for count in range(arguments.SLOTS)]
+_loaded: Final = functools.lru_cache(_KEPT_LOADED)(_Kernel)
+
+
+class Launch(NamedTuple):
+    kernel: _Kernel
+    fixed: bytes
+    grid: Grid
+
+    def __call__(self, stream: Stream, varying: Sequence[int]) -> None:
+        """Slots past those given hold anything."""
+        kernel, fixed, grid = self
+        stream.launch(kernel.function, kernel.pack_into, (fixed, *varying), grid)
