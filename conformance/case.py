@@ -9,6 +9,9 @@ from xnpy.conformance.data import TYPICAL, Data, Random
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import XnpyError
+from xnpy.core.kinds import UNARY_KINDS
+from xnpy.core.programs.plans import FusedProduct, ProgramPlan
+from xnpy.core.programs.program import Program
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,19 @@ class Call:
         )
 
     @property
+    def programs(self) -> tuple[Program, ...]:
+        plan = self.options.get("plan")
+        return plan.programs if isinstance(plan, ProgramPlan | FusedProduct) else ()
+
+    @property
     def dtypes(self) -> set[DType]:
-        return {each.dtype for each in self.by_key.values() if isinstance(each, Buffer)}
+        stored = {each.dtype for each in self.by_key.values() if isinstance(each, Buffer)}
+        return stored.union(*(program.dtypes for program in self.programs))
+
+    @property
+    def unary_kinds(self) -> set[str]:
+        kinds = {self.options.get("kind")}.union(*(program.kinds for program in self.programs))
+        return {kind for kind in UNARY_KINDS if kind in kinds}
 
     def describe(self) -> str:
         parts = [*map(str, self.arguments), *(f"{name}={value}" for name, value in self.options.items())]

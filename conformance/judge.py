@@ -58,9 +58,8 @@ def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Resul
 
 def _is_excused(backend: Backend[Any], case: Case, error: Exception) -> bool:
     """Only what a backend leaves undeclared, or has no room for, is unsupported. Any other refusal is a failure."""
-    activates = case.op in ("unary", "inplace_unary", "gated_activation")
-    if isinstance(error, UnsupportedError) and isinstance(case, Call) and activates:
-        return case.options["kind"] not in backend.unary_kinds
+    if isinstance(error, UnsupportedError) and isinstance(case, Call):
+        return not case.unary_kinds <= backend.unary_kinds
     return case.large and isinstance(error, MemoryError)
 
 
@@ -135,7 +134,8 @@ class _Run:
         if key not in self.placed:
             return spec
         values = widen(self.placed[key].before[self.placed[key].inside][offset:])
-        name = key if isinstance(key, str) else signatures[self.case.op].names[key]
+        signature = signatures[self.case.op]
+        name = key if isinstance(key, str) else signature.rest or signature.names[key]
         # Ids and positions are added to int64 offsets, and NumPy would make floats of uint64 ones.
         return values.astype(np.int64) if name == OPS[self.case.op].checks_on_device else values
 
@@ -215,5 +215,5 @@ def _judge_refusal(run: _Run, raises: type[Exception]) -> None:
         raise MismatchError(f"no {raises.__name__} was raised")
     # A bad id raises once, and leaves dst unspecified. Any other refusal writes nothing.
     run.backend.synchronize()
-    spoilt = range(OPS[run.case.op].writes if raises is IndexError else 0)
+    spoilt = range(OPS[run.case.op].written(run.case.options) if raises is IndexError else 0)
     run.require_unchanged(dict.fromkeys(spoilt, slice(None)))

@@ -14,7 +14,8 @@ def origin(backend: Backend[Any], name: str) -> Origin:
     """Whether an op runs the backend's own code, a default composed on the device, or a default on the host."""
     op = OPS.get(name) or Op(name)
     overridden = inspect.getattr_static(type(backend), name) is not inspect.getattr_static(Backend, name)
-    if overridden and all(getattr(backend, declared) for declared in op.declared_in.values()):
+    needed = [*op.declared_in.values(), *(["step_kinds"] if op.is_declared else [])]
+    if overridden and all(getattr(backend, declared) for declared in needed):
         return "own"
     if op.hands_to:
         return origin(backend, op.hands_to)

@@ -7,6 +7,7 @@ is held to the accuracy of float32 arithmetic, and rounding twice or truncating 
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,15 @@ _NARROW_FLOATS = {
 }  # fmt: skip
 
 
+class Bounds(NamedTuple):
+    """The least and the greatest value that correct code may hold, with -0 below +0. Both are NaN for a NaN."""
+
+    low: Array
+    high: Array
+    is_open: Array
+    """Where any value is right, as after a comparison of numbers that are equal within their errors."""
+
+
 @dataclass(frozen=True)
 class Expected:
     """What an op writes to one destination."""
@@ -31,6 +41,8 @@ class Expected:
     """None for moved data and integers, where even the sign of a zero must match."""
     positions: Array | None = None
     """Where the values go, if not from 0 on. A position that is listed twice may hold either value."""
+    bounds: Bounds | None = None
+    """In place of a slack, for a result whose error has come through many steps."""
 
 
 def unit(dtype: DType) -> float:
@@ -96,7 +108,11 @@ def worst_mismatch(result: Array, expected: Expected, dtype: DType) -> str | Non
     wanted = expected.values.ravel()
     positions = None if expected.positions is None else expected.positions.ravel()
     got = widen(result[: wanted.size] if positions is None else result[positions])
-    if expected.slack is None or not dtype.is_float or not np.any(expected.slack):
+    if expected.bounds:
+        low, high, is_open = (each.ravel() for each in expected.bounds)
+        has_a_right_sign = (np.signbit(got) == np.signbit(low)) | (np.signbit(got) == np.signbit(high))
+        passes = is_open | (low <= got) & (got <= high) & has_a_right_sign
+    elif expected.slack is None or not dtype.is_float or not np.any(expected.slack):
         low = high = round_to(wanted, dtype)
         passes = got == low
         if dtype.is_float and expected.slack is None:

@@ -24,6 +24,7 @@ from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.memory import MemoryStats
 from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
+from xnpy.core.programs.program import StepKind
 from xnpy.core.storage import S
 
 
@@ -55,6 +56,9 @@ class Backend(Protocol[S]):
 
     quantized_formats: Set[QuantFormat] = frozenset()
     """The formats that reach this backend's own quantized ops. The others go to the defaults."""
+
+    step_kinds: Set[StepKind] = frozenset()
+    """What this backend's own `run_program` and `fused_product` can do. Other programs go to the defaults."""
 
     reduced_precision_f32: bool = False
     """Allow TF32 in float32 products and convolutions."""
@@ -569,7 +573,8 @@ class Backend(Protocol[S]):
     def fused_product(self, /, *buffers: S, plan: FusedProduct) -> None:
         """Run `plan.before`, then the product, then `plan.after` on its result. `plan.split` names the buffers.
 
-        The result may be rounded to the operands' dtype, or not. Only a source of `after` may also be a destination.
+        The result may be rounded to the operands' dtype, or not. Only `after` may work in place: any other source lies
+        apart from every destination.
         """
         defaults.programs.fused_product(self, buffers, plan)
 

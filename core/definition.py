@@ -13,11 +13,16 @@ from xnpy.core.guards import guarded
 from xnpy.core.hooks import Call, Method, Route
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout, dense
+from xnpy.core.programs.program import STEP_KINDS
 from xnpy.core.rules import OPS
 from xnpy.core.signatures import Signature, wanted_by
 from xnpy.core.storage import AnyBackend, Storage
 
 _Parameter = inspect.Parameter
+
+_DECLARATIONS: dict[str, tuple[object, ...]] = {
+    "dtypes": tuple(DType), "unary_kinds": UNARY_KINDS, "quantized_formats": QUANT_FORMATS, "step_kinds": STEP_KINDS,
+}  # fmt: skip
 
 signatures: dict[str, Signature] = {}
 """Each op's, from the time that the protocol's class exists."""
@@ -67,8 +72,15 @@ def method_of(cls: type, op: str) -> Method:
 def takes(backend: AnyBackend, op: str, plan: object) -> bool:
     """Whether a call of `run_program` or `fused_product` would reach the backend's own code, and not the default."""
     method, offered = method_of(type(backend), op), {"backend": backend, "plan": plan}
+
+    def holds(test: Callable[..., bool] | None) -> bool:
+        return not test or test(*[offered[name] for name in wanted_by(test)])
+
+    if not method.route or not holds(method.op.is_declared):
+        return False
+    options = {name for name, is_used in method.op.options.items() if holds(is_used)}
     while route := method.route:
-        if not route.when or route.when(*(offered[name] for name in wanted_by(route.when))):
+        if options <= route.options and holds(route.when):
             return True
         method = route.fallback
     return False
@@ -187,7 +199,7 @@ def _could_replace(member: object, declared: object) -> bool:
 def check_declarations(backend: object) -> None:
     """Check a class, or an instance, which may have declared what its own device can do."""
     cls = backend if isinstance(backend, type) else type(backend)
-    for name, known in (("dtypes", tuple(DType)), ("unary_kinds", UNARY_KINDS), ("quantized_formats", QUANT_FORMATS)):
+    for name, known in _DECLARATIONS.items():
         declared = getattr(backend, name)
         if isinstance(declared, property):
             continue

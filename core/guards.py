@@ -87,6 +87,7 @@ class _Writer:
         """What must hold for a call to reach the override. `when` comes last, so it sees only declared features."""
         self.names["fallback"] = route.fallback.run
         tests = [f"{name} in backend.{declared}" for name, declared in self._op.declared_in.items()]
+        tests += [self._call("is_declared", self._op.is_declared)] if self._op.is_declared else []
         undeclared = {name: is_used for name, is_used in self._op.options.items() if name not in route.options}
         tests += [f"not {self._call(f'uses_{name}', is_used)}" for name, is_used in undeclared.items()]
         return [*tests, self._call("when", route.when)] if route.when else tests
@@ -113,7 +114,7 @@ def guarded(op: Op, signature: Signature, own: Callable[..., Any], route: Route 
         writer = _Writer(op, signature, names)
         return writer.function([*writer.conversion(), *writer.rule(), *writer.hook(method), *writer.run(own, route)])
 
-    may_decline = route and (op.declared_in or op.options.keys() - route.options or route.when)
+    may_decline = route and (op.declared_in or op.is_declared or op.options.keys() - route.options or route.when)
     method = Method(op, at_first_call(routing) if may_decline else own, route)
     method.checked = op.guard(method) if op.guard else at_first_call(guard)
     return method

@@ -31,6 +31,9 @@ class Op(NamedTuple):
     declared_in: Mapping[str, str] = MappingProxyType({})
     """Keywords whose value reaches a backend's code only if it is in the backend's set of this name."""
 
+    is_declared: Callable[..., bool] | None = None
+    """In place of `declared_in`, for a plan: whether the backend's sets hold all that the call uses."""
+
     options: Mapping[str, Callable[..., bool]] = MappingProxyType({})
     """Features that reach only an override that `accepts` them, each with the test of whether a call uses it."""
 

@@ -28,6 +28,7 @@ from xnpy.core.dtypes import ALL
 from xnpy.core.formats import QUANT_FORMATS
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.memory import MemoryStats
+from xnpy.core.programs.program import STEP_KINDS
 from xnpy.core.scalars import as_int, as_size
 
 __all__ = ["CpuBackend", "CpuStorage"]
@@ -55,6 +56,7 @@ class CpuBackend(
 
     dtypes = ALL
     unary_kinds = frozenset(UNARY_KINDS)
+    step_kinds = frozenset(STEP_KINDS)
     quantized_formats = frozenset(QUANT_FORMATS)
 
     def __init__(self) -> None:

@@ -36,6 +36,7 @@ from xnpy.core.errors import XnpyError
 from xnpy.core.formats import QUANT_FORMATS
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.memory import MemoryStats
+from xnpy.core.programs.program import STEP_KINDS
 from xnpy.core.scalars import as_size
 
 __all__ = ["ConvAlgorithm", "CudaBackend", "CudaKernel", "CudaStorage", "Event", "Reads", "Writes"]
@@ -75,6 +76,7 @@ class CudaBackend(
 
     dtypes = ALL
     unary_kinds = frozenset(UNARY_KINDS)
+    step_kinds = frozenset(STEP_KINDS)
     quantized_formats = frozenset(QUANT_FORMATS)
 
     def __init__(self, ordinal: int = 0, *, stream: object = None) -> None:

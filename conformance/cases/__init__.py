@@ -9,6 +9,7 @@ from xnpy.conformance.cases import (
     copies,
     elementwise,
     fused,
+    fused_products,
     gemm,
     hazards,
     indexing,
@@ -16,6 +17,7 @@ from xnpy.conformance.cases import (
     life_cycle,
     norms,
     parameters,
+    programs,
     quantized,
     random,
     reductions,
@@ -33,7 +35,7 @@ def all_cases() -> tuple[Case, ...]:
     """Every case, grouped by op."""
     families = (
         storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-        convolution, resampling, fused,
+        convolution, resampling, fused, programs, fused_products,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
     derived = [*parameters.cases(ordinary), *refusals.cases(ordinary)]

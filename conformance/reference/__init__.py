@@ -15,6 +15,7 @@ from xnpy.conformance.reference import (
     gemm,
     indexing,
     norms,
+    programs,
     quantized,
     random,
     reductions,
@@ -27,7 +28,7 @@ from xnpy.conformance.tolerance import Expected
 
 _FAMILIES: Final = (
     storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-    convolution, resampling, fused,
+    convolution, resampling, fused, programs,
 )  # fmt: skip
 
 REFERENCE: Final[dict[str, Callable[..., Expected | tuple[Expected, ...]]]] = {

@@ -73,7 +73,7 @@ def _truncated_quotient(lhs: int, rhs: int) -> int:
     return ((quotient if (lhs < 0) == (rhs < 0) else -quotient) + 2**63) % 2**64 - 2**63
 
 
-def _combine(dtype: DType, kind: str, lhs: Array, rhs: Array, at: Array | None = None) -> Expected:
+def combine(dtype: DType, kind: str, lhs: Array, rhs: Array, at: Array | None = None) -> Expected:
     if kind in ("maximum", "minimum"):
         lhs_wins = lhs > rhs if kind == "maximum" else lhs < rhs
         return Expected(np.where(lhs_wins | (lhs != lhs), lhs, rhs), 0.0, at)
@@ -87,11 +87,11 @@ def _combine(dtype: DType, kind: str, lhs: Array, rhs: Array, at: Array | None =
 
 
 def binary(dtype: DType, dst: Array, lhs: Array, rhs: Array, *, kind: str, count: int) -> Expected:
-    return _combine(dtype, kind, lhs[:count], rhs[:count])
+    return combine(dtype, kind, lhs[:count], rhs[:count])
 
 
 def bin_assign(dtype: DType, dst: Array, src: Array, *, kind: str, count: int) -> Expected:
-    return _combine(dtype, kind, dst[:count], src[:count])
+    return combine(dtype, kind, dst[:count], src[:count])
 
 
 def broadcast_binary(
@@ -105,7 +105,7 @@ def broadcast_binary(
     lhs_layout: Layout,
     rhs_layout: Layout,
 ) -> Expected:
-    return _combine(dtype, kind, read(lhs, lhs_layout), read(rhs, rhs_layout), positions(dst_layout))
+    return combine(dtype, kind, read(lhs, lhs_layout), read(rhs, rhs_layout), positions(dst_layout))
 
 
 def scale_add(dtype: DType, dst: Array, src: Array, *, scale: float, add: float, count: int) -> Expected:

@@ -4,16 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from xnpy.core.dtypes import FLOATS, DType, Scalar, describe
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.layout import Layout, Shape
+from xnpy.core.layout import Layout, Shape, overlaps_itself
 from xnpy.core.plans import Conv, ConvTranspose, Gemm, _assign, _Plan
 from xnpy.core.programs.program import Program
 from xnpy.core.scalars import as_element, as_int
 
 Buffer = TypeVar("Buffer")
+
+
+Spans: TypeAlias = tuple[tuple[DType, int, int, int, bool], ...]
+"""For the rules' quick test: each buffer's dtype, least length, first byte, end in bytes, and whether it is written."""
+
+
+def _spans_of(dtypes: Sequence[DType], layouts: Sequence[Layout], written: Sequence[Layout], writes: int) -> Spans:
+    """None at all for layouts that no buffer could make right, so that the full checks see them."""
+    if any(layout.start < 0 for layout in (*layouts, *written)) or any(map(overlaps_itself, written)):
+        return ()
+    return tuple(
+        (dtype, layout.stop, layout.start * dtype.itemsize, layout.stop * dtype.itemsize, i < writes)
+        for i, (dtype, layout) in enumerate(zip(dtypes, layouts, strict=True))
+    )
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -32,6 +46,7 @@ class ProgramPlan(_Plan):
     row_axes: int
     writes: int
     """How many of the buffers are destinations."""
+    _spans: Spans
 
     def __init__(
         self,
@@ -60,12 +75,24 @@ class ProgramPlan(_Plan):
         scalars = tuple([as_element(op, "a scalar", *each) for each in zip(scalars, program.scalars, strict=True)])
         _assign(self, program=program, shape=shape, layouts=layouts, scalars=scalars, row_axes=row_axes, writes=writes)
         # Plans are keys of caches, and Python finds 0.0 equal to -0.0.
-        _assign(self, _signs=repr(scalars))
+        _assign(self, _signs=repr(scalars), _spans=_spans_of(self.dtypes, layouts, layouts[:writes], writes))
+
+    def __repr__(self) -> str:
+        return f"ProgramPlan({self.program}, {self.shape}, {self.layouts}, {self.scalars}, row_axes={self.row_axes})"
+
+    def reading_first(self, layout: Layout) -> ProgramPlan:
+        """The same plan with another layout for its first source."""
+        layouts = (*self.layouts[: self.writes], layout, *self.layouts[self.writes + 1 :])
+        return ProgramPlan(self.program, self.shape, layouts, self.scalars, row_axes=self.row_axes)
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
         """Of the buffers."""
         return self.program.destinations + self.program.sources
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return (self.program,)
 
 
 class ProductBuffers(NamedTuple, Generic[Buffer]):
@@ -82,8 +109,8 @@ class ProductBuffers(NamedTuple, Generic[Buffer]):
 class FusedProduct(_Plan):
     """A product or a 2-D convolution without a bias, whose result only the program `after` sees, as its first source.
 
-    That program has the shape of the result, and no reductions. If there is a program `before`, the storage of its first
-    destination is the product's lhs. A convolution's lhs is its input, and its rhs the weight.
+    That program has the shape of the result, and no reductions. If there is a program `before`, its first
+    destination holds the product's lhs. A convolution's lhs is its input, and its rhs the weight.
     """
 
     product: Gemm | Conv | ConvTranspose
@@ -92,6 +119,7 @@ class FusedProduct(_Plan):
     dtype: DType
     """Of the product's operands."""
     writes: int
+    _spans: Spans
 
     def __init__(
         self, product: Gemm | Conv | ConvTranspose, after: ProgramPlan, before: ProgramPlan | None = None
@@ -110,12 +138,21 @@ class FusedProduct(_Plan):
             raise DTypeError(needs(op, "the product's operands", f"all {describe(FLOATS)}", sources[0]))
         _assign(self, product=product, after=after, before=before, dtype=sources[0])
         _assign(self, writes=after.writes + (before.writes if before else 0))
+        layouts = self.layouts
+        _assign(self, _spans=_spans_of(self.dtypes, layouts, (result, *layouts[: self.writes]), self.writes))
+
+    def __repr__(self) -> str:
+        return f"FusedProduct({self.product}, {self.after}, {self.before})"
 
     @property
     def operands(self) -> tuple[Layout, Layout]:
         """The layouts of lhs and rhs."""
         product = self.product
         return (product.lhs, product.rhs) if isinstance(product, Gemm) else (product.src, product.weight)
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return (self.before.program, self.after.program) if self.before else (self.after.program,)
 
     def join(self, parts: ProductBuffers[Buffer]) -> tuple[Buffer, ...]:
         """The buffers in the op's order, which has the destinations first."""
@@ -129,6 +166,12 @@ class FusedProduct(_Plan):
         before = (*buffers[:early], *buffers[writes:rhs]) if early else ()
         lhs, rest = buffers[0 if early else writes], tuple(buffers[rhs:])
         return ProductBuffers(before, lhs, rest[0], tuple(buffers[early:writes]), rest[1:])
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        """Of the buffers."""
+        after, before = self.after.program, self.before.dtypes if self.before else ()
+        return self.join(ProductBuffers(before, self.dtype, self.dtype, after.destinations, after.sources[1:]))
 
     @property
     def layouts(self) -> tuple[Layout, ...]:

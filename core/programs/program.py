@@ -26,6 +26,9 @@ WITH_PARAMETER: Final = ("elu", "pow")
 StepKind: TypeAlias = (
     Literal["load", "scalar", "store", "cast", "where"] | UnaryKind | BinaryKind | CompareKind | ReduceKind
 )
+STEP_KINDS: Final[tuple[StepKind, ...]] = (
+    "load", "scalar", "store", "cast", "where", *UNARY_KINDS, *BINARY_KINDS, *COMPARE_KINDS, *REDUCE_KINDS,
+)  # fmt: skip
 
 
 class Step(NamedTuple):
@@ -86,7 +89,7 @@ def _check(step: Step, earlier: list[Step]) -> None:
 class Program:
     """Steps that have been checked. Equal programs hash alike, so a program can be the key of its kernel."""
 
-    __slots__ = ("_hash", "destinations", "has_reductions", "scalars", "sources", "steps")
+    __slots__ = ("_hash", "destinations", "dtypes", "has_reductions", "kinds", "scalars", "sources", "steps")
 
     def __init__(self, steps: Iterable[Step]) -> None:
         checked: list[Step] = []
@@ -101,6 +104,8 @@ class Program:
         self.destinations: Final = self._dtypes_of("store")
         self.sources: Final = self._dtypes_of("load")
         self.scalars: Final = self._dtypes_of("scalar")
+        self.kinds: Final = frozenset(step.kind for step in checked)
+        self.dtypes: Final = frozenset(step.dtype for step in checked)
         reductions = sum(step.kind in REDUCE_KINDS for step in checked)
         self.has_reductions: Final = reductions > 0
         self._hash = hash(self.steps)

@@ -1,0 +1,194 @@
+"""fused_product: products and convolutions with the programs that models put around them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Call, Case, call, label, ordered
+from xnpy.conformance.cases import formulas
+from xnpy.conformance.cases.formulas import Formula
+from xnpy.conformance.cases.layouts import view
+from xnpy.conformance.cases.programs import buffers_for, placed, planned
+from xnpy.core.dtypes import FLOATS, DType, bfloat16, float16, float32
+from xnpy.core.layout import Layout, Shape
+from xnpy.core.plans import Conv, ConvTranspose, Gemm
+from xnpy.core.programs.plans import FusedProduct, ProgramPlan
+
+# batch, m, n, k: mat-vecs, a few rows, and sizes on and past the usual tiles
+_PRODUCTS = (
+    (1, 1, 1, 1), (1, 1, 512, 576), (1, 1, 67, 4099), (1, 3, 193, 1024), (1, 8, 64, 256), (3, 5, 37, 50),
+    (1, 128, 192, 256), (1, 257, 131, 261), (4, 40, 64, 72),
+)  # fmt: skip
+_CONVOLUTIONS: dict[str, dict[str, Any]] = {
+    "1x1": {"channels": (64, 136, 1), "size": (14, 14), "kernel": (1, 1)},
+    "1x1-strided": {"channels": (256, 72, 1), "size": (7, 9), "kernel": (1, 1), "stride": 2},
+    "3x3": {"channels": (32, 64, 1), "size": (13, 14), "kernel": (3, 3), "padding": 1},
+    "3x3-strided": {"channels": (8, 16, 1), "size": (19, 20), "kernel": (3, 3), "stride": 2, "padding": 1},
+    "3x3-odd-channels": {"channels": (13, 21, 1), "size": (9, 11), "kernel": (3, 3), "padding": (1, 0)},
+    "7x7-stem": {"channels": (3, 64, 1), "size": (32, 30), "kernel": (7, 7), "stride": 2, "padding": 3},
+    "dilated": {"channels": (48, 40, 1), "size": (1, 300), "kernel": (1, 7), "dilation": (1, 3), "padding": (0, 9)},
+    "line-to-one": {"channels": (24, 1, 1), "size": (1, 257), "kernel": (1, 7), "padding": (0, 3)},
+    "grouped": {"channels": (32, 48, 2), "size": (8, 9), "kernel": (3, 3), "padding": 1},
+    "depthwise": {"channels": (40, 40, 40), "size": (12, 11), "kernel": (3, 3), "padding": 1},
+    "up": {"channels": (32, 16, 1), "size": (7, 9), "kernel": (4, 4), "stride": 2, "padding": 1, "output_padding": 0},
+    "up-line": {
+        "channels": (64, 24, 1), "size": (1, 70), "kernel": (1, 8), "stride": (1, 4), "padding": (0, 2),
+        "output_padding": (0, 1),
+    },
+    "up-grouped": {"channels": (6, 10, 2), "size": (5, 6), "kernel": (2, 3), "stride": (3, 2), "output_padding": 1},
+}  # fmt: skip
+_NANS = data.sprinkled(data.TYPICAL, 0.002, math.nan)
+
+
+def _gemm(sizes: Shape, lhs: str = "dense", rhs: str = "transposed", dst: str = "dense") -> Gemm:
+    batch, m, n, k = sizes
+    return Gemm(view((batch, m, k), lhs), view((batch, k, n), rhs), view((batch, m, n), dst))
+
+
+def _convolution(
+    src: str, weight: str, *, channels: Shape, size: Shape, kernel: Shape, batch: int = 2, **geometry: Any
+) -> Conv | ConvTranspose:
+    (inputs, outputs, groups), is_transposed = channels, "output_padding" in geometry
+    filters = (inputs, outputs // groups) if is_transposed else (outputs, inputs // groups)
+    layouts = placed((batch, inputs, *size), src), placed((*filters, *kernel), weight)
+    return (ConvTranspose if is_transposed else Conv)(*layouts, groups=groups, **geometry)
+
+
+def _fused(
+    name: str,
+    product: Gemm | Conv | ConvTranspose,
+    after: Formula,
+    dst: str = "dense",
+    residual: str = "dense",
+    *,
+    before: ProgramPlan | None = None,
+    parameters: str | None = None,
+    values: data.Data = data.TYPICAL,
+    in_place: dict[int, int] | None = None,
+    **options: Any,
+) -> Call:
+    """A residual is the program's last source, and may be "in-place". The others are parameters, such as a bias."""
+    program, has_residual = after.program, "residual" in after.name
+    parameters = parameters or ("row" if isinstance(product, Gemm) else "per-channel")
+    views: list[str | Layout] = [*[dst] * len(program.destinations), product.dst]
+    views += [parameters] * (len(program.sources) - 1 - has_residual)
+    views += [dst if residual == "in-place" else residual] * has_residual
+    plan = FusedProduct(product, planned(after, product.dst.shape, views), before)
+    if has_residual and residual == "in-place":
+        in_place = {len(plan.layouts) - 1: plan.writes - plan.after.writes}
+    # Small weights keep the sums in the range where an activation bends.
+    terms = product.k if isinstance(product, Gemm) else math.prod(product.weight.shape[1:])
+    sources = [values] * (len(before.program.sources) if before else 1) + [data.normal(max(terms, 1) ** -0.5)]
+    buffers = buffers_for(plan, [*sources, data.TYPICAL], in_place or {})
+    return call("fused_product", after.dtype, label(after.name, name), *buffers, plan=plan, **options)
+
+
+def _products(dtype: DType) -> Iterator[Case]:
+    bias, residual = formulas.bias(dtype), formulas.bias_residual(dtype)
+    activations = {kind: formulas.bias_activation(dtype, kind) for kind in ("relu", "gelu_tanh", "gelu_erf")}
+    for turn, sizes in enumerate(_PRODUCTS):
+        kind = list(activations)[turn % 3]
+        yield _fused(label(sizes), _gemm(sizes), bias)
+        yield _fused(label(kind, sizes), _gemm(sizes), activations[kind])
+        yield _fused(label(sizes, "in-place"), _gemm(sizes), residual, residual="in-place")
+        yield _fused(label(sizes, rhs="dense"), _gemm(sizes, rhs="dense"), residual)
+    for sizes in ((1, 1, 72, 96), (2, 72, 80, 96)):
+        for lhs, rhs, result, dst, added in (
+            ("transposed", "repeat-first", "dense", "transposed", "dense"),
+            ("offset", "offset", "dense", "offset", "offset"),
+            ("padded", "transposed", "padded", "padded", "repeat-first"),
+            ("stepped", "flipped", "transposed", "flipped", "transposed"),
+            ("dense", "transposed", "flipped", "stepped", "in-place"),
+        ):
+            name = label(sizes, lhs, rhs, result, dst, added)
+            yield _fused(name, _gemm(sizes, lhs, rhs, result), residual, dst, added)
+        for parameters in ("per-row", "one", "dense", "repeat-first"):
+            yield _fused(label(sizes, bias=parameters), _gemm(sizes), bias, parameters=parameters)
+        yield _fused(label(sizes), _gemm(sizes), formulas.bias_snake(dtype), parameters="row")
+    for sizes in ((1, 1, 64, 1024), (1, 136, 64, 128)):
+        yield _fused(label("relu", "nan", sizes), _gemm(sizes), activations["relu"], values=_NANS)
+    for sizes in ((0, 2, 3, 4), (2, 0, 3, 4), (2, 3, 0, 4), (2, 3, 4, 0)):
+        yield _fused(label(sizes), _gemm(sizes), residual, "padded", "in-place")
+
+
+def _before(formula: Formula, shape: Shape, views: Sequence[str | Layout] = ()) -> ProgramPlan:
+    usual = {"gated": ["dense"], "add-rms-norm": [*["dense"] * 4, "row"]}.get(formula.name, ["dense", "dense", "row"])
+    return planned(formula, shape, views or usual)
+
+
+def _with_a_program_before(dtype: DType) -> Iterator[Case]:
+    plain, residual = formulas.plain(dtype), formulas.bias_residual(dtype)
+    rms_norm, gated = formulas.rms_norm(dtype), formulas.gated(dtype)
+    for first in (rms_norm, formulas.add_rms_norm(dtype), formulas.layer_norm(dtype), gated):
+        for m, n, k in ((1, 200, 2048), (1, 37, 1001), (4, 96, 512), (70, 40, 64)):
+            after, before = residual if first is gated else plain, _before(first, (m, k))
+            yield _fused(label(first.name, (m, n, k)), _gemm((1, m, n, k)), after, "dense", "in-place", before=before)
+    one = _gemm((1, 1, 48, 512))
+    halves = _before(gated, (1, 1, 512), ["dense", Layout((512,)), Layout((512,), None, 512)])
+    yield _fused("gated,halves", one, residual, before=halves)
+    yield _fused("gated,long", _gemm((1, 1, 9, 40_000)), residual, before=_before(gated, (40_000,)))
+    for name, product, before in (
+        ("rows-of-heads", one, _before(rms_norm, (8, 64))),
+        ("strided", one, _before(rms_norm, (1, 512), ["dense", "stepped", "flipped"])),
+        ("last-row", Gemm(Layout((1, 1, 512), None, 1024), one.rhs), _before(rms_norm, (3, 512))),
+        ("no-columns", _gemm((1, 1, 0, 512)), _before(rms_norm, (1, 512))),
+        ("convolution", _convolution("dense", "dense", **_CONVOLUTIONS["grouped"]), _before(rms_norm, (64, 72))),
+    ):
+        yield _fused(label("rms-norm", name), product, plain, before=before)
+
+
+def _convolutions(dtype: DType) -> Iterator[Case]:
+    norm, snake = formulas.batch_norm_residual_relu(dtype), formulas.bias_snake(dtype)
+    first, last = "dense", "channels-last"
+    mixed = ((first, last, first), (last, first, last), (last, last, first), (first, first, last))
+    for turn, (name, layer) in enumerate(_CONVOLUTIONS.items()):
+        same = (last, first)[turn % 2]
+        for after, (src, dst, residual) in (
+            (norm, (first, first, first)), (norm, (last, last, "in-place" if turn % 2 else last)),
+            (norm, mixed[turn % 4]), (snake, mixed[(turn + 1) % 4]),
+            (formulas.bias_activation(dtype, "relu"), (same, same, same)),
+        ):  # fmt: skip
+            product = _convolution(src, src if turn % 3 == 0 else first, **layer)
+            yield _fused(label(name, src, dst, residual), product, after, dst, residual)
+    layer = _CONVOLUTIONS["3x3"]
+    for kind in (first, last):
+        yield _fused(label("nan", kind), _convolution(kind, first, **layer), norm, kind, kind, values=_NANS)
+    for kind in ("offset", "padded", "flipped"):
+        yield _fused(label("3x3", kind), _convolution(kind, kind, **layer), norm, kind, kind)
+    for name, changed in (
+        ("no-batch", {"batch": 0}), ("no-channels", {"channels": (0, 8, 1)}),
+        ("far-flung", {"stride": 2**40, "padding": 2**40}),
+    ):  # fmt: skip
+        yield _fused(name, _convolution(first, first, **layer | changed), norm)
+
+
+def _refusals() -> Iterator[Case]:
+    square, residual = _gemm((1, 6, 6, 6), rhs="dense"), formulas.bias_residual(float32)
+    norm = _before(formulas.rms_norm(float32), (6, 6), ["dense"])
+    # With `norm` the buffers are lhs, dst, x, weight, rhs, bias and residual.
+    for name, product, before, in_place in (
+        ("dst-that-is-lhs", square, None, {1: 0}), ("dst-that-is-rhs", square, None, {2: 0}),
+        ("program-before-in-place", square, norm, {2: 0}), ("dst-that-is-read-before", square, norm, {2: 1}),
+        ("residual-that-is-written-before", square, norm, {6: 0}),
+        ("lhs-past-what-is-written-before", Gemm(Layout((1, 6, 6), None, 1), square.rhs), norm, {}),
+        ("result-that-overlaps-itself", _gemm((1, 6, 6, 6), dst="repeat-last"), None, {}),
+    ):  # fmt: skip
+        case = _fused("", product, residual, before=before, in_place=in_place)
+        yield call("fused_product", float32, f"refuses-{name}", *case.arguments, **case.options, raises=ValueError)
+
+
+def cases() -> Iterator[Case]:
+    for dtype in (float32, bfloat16):
+        yield from _products(dtype)
+        yield from _with_a_program_before(dtype)
+        yield from _convolutions(dtype)
+    for dtype in ordered(FLOATS - {float32, bfloat16}):
+        residual, last = formulas.bias_residual(dtype), "channels-last"
+        for sizes in _PRODUCTS[1::2]:
+            yield _fused(label(sizes, "in-place"), _gemm(sizes), residual, residual="in-place")
+        for name in ("3x3", "up"):
+            yield _fused(label(name, last), _convolution(last, "dense", **_CONVOLUTIONS[name]), residual, last, last)
+    norm = _before(formulas.layer_norm(float16), (1, 768))
+    yield _fused("layer-norm", _gemm((1, 1, 100, 768)), formulas.bias_residual(float16), before=norm)
+    yield from _refusals()
