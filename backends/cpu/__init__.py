@@ -16,6 +16,7 @@ from xnpy.backends.cpu.gemm import GemmOps
 from xnpy.backends.cpu.indexing import IndexingOps
 from xnpy.backends.cpu.memory import CpuStorage, cache
 from xnpy.backends.cpu.norms import NormOps
+from xnpy.backends.cpu.programs import ProgramOps
 from xnpy.backends.cpu.quantized import QuantizedOps
 from xnpy.backends.cpu.random import RandomOps
 from xnpy.backends.cpu.reductions import ReductionOps
@@ -51,6 +52,7 @@ class CpuBackend(
     ConvolutionOps,
     ResamplingOps,
     FusedOps,
+    ProgramOps,
 ):
     """Host memory. Every op has finished when its call returns."""
 

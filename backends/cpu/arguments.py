@@ -31,8 +31,8 @@ _PREPARE: Final = """
 def _make(_launch):
     def prepare(_items, _cycles, /, *, {other_names}):
         _others = _pack_numbers({numbers}) {rest}
-        def run(*, {addresses}):
-            _launch(_pack_addresses({addresses}) + _others, _items, _cycles)
+        def run(_more=b"", /, {address_keywords}):
+            _launch(_pack_addresses({addresses}) + _others + _more, _items, _cycles)
         run.__qualname__ = prepare.__qualname__
         return run
     return prepare
@@ -50,7 +50,10 @@ def runner(kernel: str, signature: Signature, launch: Launcher) -> Callable[...,
 
 
 def preparer(kernel: str, signature: Signature, launch: Launcher) -> Callable[..., Callable[..., None]]:
-    """`prepare(items, cycles, **all_but_the_addresses)`, which packs those once and gives `run(**addresses)`."""
+    """`prepare(items, cycles, **all_but_the_addresses)`, which packs those once and gives `run(**addresses)`.
+
+    Bytes that `run` is given first go on the end of the kernel's `Rest`.
+    """
     return _generate(_PREPARE, kernel, signature, launch)
 
 
@@ -69,6 +72,7 @@ def _maker(template: str, signature: Signature) -> Callable[..., Any]:
         all_names=", ".join([*addresses, *other_names]),
         other_names=", ".join(other_names),
         addresses="".join(f"{name}, " for name in addresses),
+        address_keywords=", ".join(["*", *addresses]) if addresses else "",
         numbers=", ".join(slot.parameter + slot.path for slot in numbers),
         rest=f"+ {rest}" if rest else "",
     )

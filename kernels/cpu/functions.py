@@ -8,9 +8,10 @@ from typing import Final
 
 from xnpy.kernels.cpu import transcendental
 from xnpy.kernels.cpu.lanes import fma, maximum, minimum
-from xnpy.kernels.cpu.language import Vec, constant, libm, select
+from xnpy.kernels.cpu.language import Vec, choose, constant, libm, select
 
 _CHEAP: Final = 0.3
+_DIVISION: Final = 0.4
 _POLYNOMIAL: Final = 2.0
 
 
@@ -24,6 +25,10 @@ class Function:
     """For one element. It decides from which size on threads share the work."""
     is_one_chain: bool = False
     """Whether each step waits so long for the one before that two vectors take little more time than one."""
+
+    @property
+    def is_costly(self) -> bool:
+        return self.cycles > _CHEAP
 
 
 def _sign(x: Vec) -> Vec:
@@ -47,15 +52,24 @@ def _elu(x: Vec, alpha: Vec) -> Vec:
     return select(x > 0, x, transcendental.expm1(x) * alpha)
 
 
+def _power(x: Vec, exponent: Vec) -> Vec:
+    """Models write squares and cubes as powers, and the C library takes a hundred times as long over them."""
+
+    def otherwise() -> Vec:
+        return choose(exponent.equals(3), lambda: x * x * x, lambda: libm("pow", x, exponent), likely=False)
+
+    return choose(exponent.equals(2), lambda: x * x, otherwise, likely=False)
+
+
 FUNCTIONS: Final = {
     "copy": Function(lambda x: x),
     "abs": Function(abs),
     "neg": Function(operator.neg),
     "sign": Function(_sign),
     "sqr": Function(lambda x: x * x),
-    "sqrt": Function(lambda x: x.intrinsic("sqrt")),
-    "rsqrt": Function(lambda x: 1.0 / x.intrinsic("sqrt")),
-    "recip": Function(lambda x: 1.0 / x),
+    "sqrt": Function(lambda x: x.intrinsic("sqrt"), cycles=_DIVISION),
+    "rsqrt": Function(lambda x: 1.0 / x.intrinsic("sqrt"), cycles=_DIVISION),
+    "recip": Function(lambda x: 1.0 / x, cycles=_DIVISION),
     "relu": Function(lambda x: select(x < 0, 0.0, x)),
     "floor": Function(lambda x: x.intrinsic("floor")),
     "ceil": Function(lambda x: x.intrinsic("ceil")),
@@ -71,18 +85,20 @@ FUNCTIONS: Final = {
     "gelu_erf": Function(lambda x: x * transcendental.normal_cdf(x), cycles=_POLYNOMIAL, is_one_chain=True),
     "gelu_tanh": Function(_gelu_tanh, cycles=_POLYNOMIAL, is_one_chain=True),
     "elu": Function(_elu, scalars=1, cycles=_POLYNOMIAL),
-    "pow": Function(lambda x, exponent: libm("pow", x, exponent), scalars=1, cycles=30.0),
+    "pow": Function(_power, scalars=1, cycles=30.0),
     "scale_add": Function(fma, scalars=2),
     "add": Function(operator.add, vectors=2),
     "sub": Function(operator.sub, vectors=2),
     "mul": Function(operator.mul, vectors=2),
-    "div": Function(_divide, vectors=2),
+    "div": Function(_divide, vectors=2, cycles=_DIVISION),
     "maximum": Function(maximum, vectors=2),
     "minimum": Function(minimum, vectors=2),
     "eq": Function(Vec.equals, vectors=2),
     "ne": Function(Vec.differs, vectors=2),
     "lt": Function(operator.lt, vectors=2),
     "le": Function(operator.le, vectors=2),
+    "gt": Function(operator.gt, vectors=2),
+    "ge": Function(operator.ge, vectors=2),
     "where": Function(lambda condition, on_true, on_false: select(condition.differs(0), on_true, on_false), vectors=3),
 }
 

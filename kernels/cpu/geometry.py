@@ -36,6 +36,14 @@ class ScaledProduct(NamedTuple):
     block_cols: int
 
 
+class TiledAxis(NamedTuple):
+    """One of the two axes that a walk's tiles span."""
+
+    axis: int
+    extent: int
+    tile: int
+
+
 class Heads(NamedTuple):
     """A layout of (batch, heads, steps, dim)."""
 

@@ -1,6 +1,7 @@
 """A processor that kernels are compiled for, and the sizes that the kernels and their callers agree on."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Final
 
 LANES: Final = 16
@@ -29,6 +30,17 @@ MOST_REACH: Final = 320
 
 STRIP_COLUMNS: Final = 1024
 """The most columns whose running results a kernel keeps in scratch while it walks down the rows."""
+
+IN_SCRATCH: Final = -1
+"""In a table of calls on a tile (`walks`), the base of an operand that lies in the thread's scratch memory."""
+
+
+class Extent(IntEnum):
+    """In such a table, how many rows or columns a call covers: one, or as many as the tile is high or wide."""
+
+    ONE = 0
+    HEIGHT = 1
+    WIDTH = 2
 
 
 @dataclass(frozen=True)

@@ -36,18 +36,18 @@ def choose(
 
 
 @contextlib.contextmanager
-def counting(start: Operand, stop: Operand) -> Iterator[Vec]:
+def counting(start: Operand, stop: Operand, step: int = 1) -> Iterator[Vec]:
     """Repeat the body of the `with` for each int64 from `start` up to `stop`."""
     before, following = ir.current().block, ir.current().new_name()
-    test, body, step, after = ir.new_block(), ir.new_block(), ir.new_block(), ir.new_block()
+    test, body, advance, after = ir.new_block(), ir.new_block(), ir.new_block(), ir.new_block()
     ir.jump(test)
     ir.continue_in(test)
-    index = Vec(ir.merge("i64", [(as_vec(start).name, before), (following, step)]), "int64")
+    index = Vec(ir.merge("i64", [(as_vec(start).name, before), (following, advance)]), "int64")
     ir.branch(index < stop, body, after)
     ir.continue_in(body)
     yield index
-    ir.jump(step)
-    ir.continue_in(step)
-    ir.emit(f"{following} = add nsw {index.typed}, 1")
+    ir.jump(advance)
+    ir.continue_in(advance)
+    ir.emit(f"{following} = add nsw {index.typed}, {step}")
     ir.jump(test)
     ir.continue_in(after)

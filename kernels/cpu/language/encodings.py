@@ -125,3 +125,8 @@ ENCODINGS: Final = {
         partial(_to_float8, fraction_bits=2, bias=15, largest=57344.0, for_infinity=0x7C),
     ),
 }
+
+
+def converted(x: Vec, dtype: str) -> Vec:
+    """What loading would give after storing x as `dtype`."""
+    return ENCODINGS[dtype].decode(ENCODINGS[dtype].encode(x))

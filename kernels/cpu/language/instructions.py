@@ -5,7 +5,7 @@ from typing import Final
 
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.control import counting
-from xnpy.kernels.cpu.language.pointers import Pointer, on_stack
+from xnpy.kernels.cpu.language.pointers import Pointer, on_stack, pointer_at
 from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant
 
 _LIBM_OPERANDS: Final = {"cos": 1, "erf": 1, "erfc": 1, "exp": 1, "expm1": 1, "log": 1, "pow": 2, "sin": 1}
@@ -28,8 +28,7 @@ def libm(name: str, x: Vec, *more: Operand) -> Vec:
 
 def call_entry(entry: Operand, block: Operand, start: Operand, stop: Operand, scratch: Pointer) -> None:
     """Call another kernel, given the addresses of its entry point and of its arguments."""
-    function, arguments = (ir.compute(f"inttoptr {as_vec(address).typed} to ptr") for address in (entry, block))
-    ir.call("void", function, [Pointer(arguments, "int64"), as_vec(start), as_vec(stop), scratch])
+    ir.call("void", pointer_at(entry, "uint8").name, [pointer_at(block, "int64"), as_vec(start), as_vec(stop), scratch])
 
 
 def keep_order() -> None:

@@ -164,6 +164,15 @@ def on_stack(x: Vec) -> Pointer:
     return slot
 
 
+def stack_words(count: int) -> Pointer:
+    """Room for `count` int64s, for as long as the kernel or helper runs."""
+    return Pointer(ir.current().new_slot(f"[{count} x i64]"), "int64")
+
+
+def pointer_at(address: Operand, dtype: str) -> Pointer:
+    return Pointer(ir.compute(f"inttoptr {as_vec(address).typed} to ptr"), dtype)
+
+
 def _equals(value: Operand, number: int) -> Vec | bool:
     return value.equals(number) if isinstance(value, Vec) else value == number
 

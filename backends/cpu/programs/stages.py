@@ -1,0 +1,143 @@
+"""Cutting a program at its reductions, into stages that each make one pass over a tile.
+
+An operand is named by the position of its load, scalar or store step. A temporary that holds the value of step i for a
+later stage is named ~i.
+"""
+
+from collections.abc import Collection
+from enum import IntEnum
+from typing import NamedTuple, TypeAlias
+
+from xnpy.backends.bits import NAMES
+from xnpy.core.dtypes import DType
+from xnpy.core.kinds import REDUCE_KINDS
+from xnpy.core.programs.program import Step
+
+Steps: TypeAlias = tuple[tuple[str, str, tuple[int, ...]], ...]
+
+
+class Map(NamedTuple):
+    """Elementwise steps, for each element or only for the first of each row."""
+
+    steps: Steps
+    """As the kernel `stages.apply` takes them."""
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    is_per_row: bool
+
+
+class Reduction(NamedTuple):
+    kind: str
+    source: int
+    result: int
+
+
+Stage: TypeAlias = Map | Reduction
+
+
+class Temporary(NamedTuple):
+    dtype: DType
+    is_per_row: bool
+
+
+class Staged(NamedTuple):
+    stages: tuple[Stage, ...]
+    temporaries: dict[int, Temporary]
+
+
+class _Varies(IntEnum):
+    NEVER = 0
+    BY_ROW = 1
+    BY_ELEMENT = 2
+
+
+class _Draft(NamedTuple):
+    """A `Map` that later stages may still ask to keep a value."""
+
+    fetched: set[int]
+    computed: set[int]
+    stores: dict[int, int]
+    """For each operand that it writes, the position of the value."""
+    is_per_row: bool
+
+
+class _Cutter:
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self._steps = steps
+        self.varies: list[_Varies] = []
+        for kind, _, operands in steps:
+            inherited = max((self.varies[i] for i in operands), default=_Varies.NEVER)
+            is_reduction = kind in REDUCE_KINDS
+            self.varies.append(_Varies.BY_ELEMENT if kind == "load" else _Varies.BY_ROW if is_reduction else inherited)
+        self.stages: list[_Draft | Reduction] = []
+        self.kept: set[int] = set()
+        self._computed_in: dict[int, _Draft] = {}
+
+    def reduce(self, position: int) -> None:
+        kind, _, (source,) = self._steps[position]
+        if self._steps[source].kind != "load":
+            self._keep([source], is_per_row=self.varies[source] is _Varies.BY_ROW)
+            source = ~source
+        self.stages.append(Reduction(kind, source, ~position))
+        self.kept.add(position)
+
+    def add(self, stores: dict[int, int], *, is_per_row: bool) -> None:
+        """A stage that computes what no earlier one has."""
+        draft, pending = _Draft(set(), set(), stores, is_per_row), list(stores.values())
+        while pending:
+            if self._is_fetched(position := pending.pop(), is_per_row):
+                draft.fetched.add(position)
+            elif position not in draft.computed:
+                draft.computed.add(position)
+                pending += self._steps[position].operands
+        self._keep(draft.fetched, is_per_row=True)
+        self.stages.append(draft)
+        own = _Varies.BY_ROW if is_per_row else _Varies.BY_ELEMENT
+        self._computed_in |= {i: draft for i in draft.computed if self.varies[i] is own and self._steps[i].operands}
+
+    def _is_fetched(self, position: int, is_per_row: bool) -> bool:
+        is_computed = position in self._computed_in
+        if self.varies[position] is _Varies.BY_ROW:
+            return is_computed or not is_per_row or self._steps[position].kind in REDUCE_KINDS
+        return is_computed and not is_per_row
+
+    def _keep(self, positions: Collection[int], *, is_per_row: bool) -> None:
+        """Have these values in temporaries. Those that no stage computes yet get a new one, of that sort."""
+        missing = {}
+        for i in sorted(set(positions) - self.kept):
+            (self._computed_in[i].stores if i in self._computed_in else missing)[~i] = i
+        if missing:
+            self.add(missing, is_per_row=is_per_row)
+        self.kept.update(positions)
+
+    def finished(self, draft: _Draft) -> Map:
+        order = sorted(draft.fetched | draft.computed)
+        new_position, steps, reads = {old: new for new, old in enumerate(order)}, [], []
+        for i in order:
+            kind, dtype, operands = self._steps[i]
+            if i in draft.fetched:
+                kind, dtype, operands = "load", dtype.compute, ()
+            steps.append((str(kind), NAMES[dtype], tuple([new_position[each] for each in operands])))
+            reads += [] if operands else [~i if i in draft.fetched else i]
+        for name, value in draft.stores.items():
+            dtype = self._steps[value].dtype.compute if name < 0 else self._steps[name].dtype
+            steps.append(("store", NAMES[dtype], (new_position[value],)))
+        return Map(tuple(steps), tuple(reads), tuple(draft.stores), draft.is_per_row)
+
+
+def cut(steps: tuple[Step, ...], per_row: Collection[int]) -> Staged:
+    """`per_row` holds the stores that take one value for each row.
+
+    The other stores come last, after every load, since their destinations may be sources too.
+    """
+    cutter = _Cutter(steps)
+    for position, step in enumerate(steps):
+        if step.kind in REDUCE_KINDS:
+            cutter.reduce(position)
+    stores = {i: step.operands[0] for i, step in enumerate(steps) if step.kind == "store"}
+    for is_per_row in (True, False):
+        if chosen := {i: value for i, value in stores.items() if (i in per_row) is is_per_row}:
+            cutter.add(chosen, is_per_row=is_per_row)
+    stages = tuple([each if isinstance(each, Reduction) else cutter.finished(each) for each in cutter.stages])
+    temporaries = {~i: Temporary(steps[i].dtype.compute, cutter.varies[i] is _Varies.BY_ROW) for i in cutter.kept}
+    return Staged(stages, temporaries)

@@ -1,0 +1,88 @@
+"""What programs do to a tile besides their own stages: strided copies and reductions. `walks` says how they are called.
+
+The first operand is the destination. A reduction's source is adjacent along the tile's rows.
+"""
+
+from typing import Any
+
+from xnpy.kernels.cpu.copies import copy_block
+from xnpy.kernels.cpu.lanes import add_exactly, load_all, load_or, maximum, minimum, settled, splat, store, store_all
+from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Result, Vec, costs, extreme, kernel
+from xnpy.kernels.cpu.reductions import RUN
+from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
+
+_TOGETHER = 4
+"""How many vectors or rows are combined before they join a running result."""
+
+
+@kernel
+def move(rows: int, columns: int, scratch: Pointer, strides: Int64s, dst: Data, src: Data) -> None:
+    costs(0.5)
+    copy_block(dst, strides[0], strides[1], src, strides[2], strides[3], rows, columns)
+
+
+def _nothing(kind: str, src: Pointer) -> Any:
+    """The result for no elements."""
+    return 0.0 if kind == "sum" else extreme(src.compute, highest=kind == "min")
+
+
+def _combine(kind: str, a: Vec, b: Vec) -> Vec:
+    return {"sum": Vec.__add__, "max": maximum, "min": minimum}[kind](a, b)
+
+
+def _combine_four(kind: str, x: Pointer) -> Vec:
+    a, b, c, d = ((x + i * LANES).load() for i in range(_TOGETHER))
+    return _combine(kind, _combine(kind, a, b), _combine(kind, c, d))
+
+
+def _join(kind: str, total: Vec, carry: Vec, part: Vec) -> tuple[Vec, Vec]:
+    return add_exactly(total, carry, part) if kind == "sum" else (_combine(kind, total, part), carry)
+
+
+def _result(kind: str, total: Vec, carry: Vec) -> Vec:
+    return settled(total, carry) if kind == "sum" else total
+
+
+def _of_lanes(kind: str, x: Vec) -> Any:
+    return x.fold(lambda a, b: _combine(kind, a, b))
+
+
+@kernel
+def reduce_rows(rows: int, columns: int, scratch: Pointer, kind: str, strides: Int64s, dst: Result, src: Data) -> None:
+    costs(0.15)
+    nothing, dst_row, src_row = _nothing(kind, src), strides[0], strides[2]
+    for row in range(rows):
+        x, total, carry = src + row * src_row, splat(src, nothing), splat(src, 0)
+        for run in range(0, columns, RUN):
+            part, end = splat(src, nothing), min(run + RUN, columns)
+            whole = end - end % (_TOGETHER * LANES)
+            for i in range(run, whole, _TOGETHER * LANES):
+                part = _combine(kind, part, _combine_four(kind, x + i))
+            for i in range(whole, end, LANES):
+                part = _combine(kind, part, load_or(x + i, end - i, nothing))
+            total, carry = _join(kind, total, carry, part) if run else (part, carry)
+        dst[row * dst_row] = _of_lanes(kind, _result(kind, total, carry) if columns > RUN else total)
+
+
+@kernel
+def reduce_columns(
+    rows: int, columns: int, scratch: Pointer, kind: str, strides: Int64s, dst: Result, src: Data
+) -> None:
+    """At most `STRIP_COLUMNS` of them, whose running results take the end of scratch."""
+    costs(0.2)
+    nothing, src_row = _nothing(kind, src), strides[2]
+    totals = scratch.viewed(dst.dtype) + (SCRATCH_BYTES // dst.itemsize - 2 * STRIP_COLUMNS)
+    carries = totals + STRIP_COLUMNS
+    for j in range(0, columns, LANES):
+        store_all(totals + j, splat(src, nothing))
+        store_all(carries + j, splat(src, 0))
+    for top in range(0, rows, _TOGETHER):
+        for j in range(0, columns, LANES):
+            part = splat(src, nothing)
+            for i in range(top, min(top + _TOGETHER, rows)):
+                part = _combine(kind, part, load_or(src + (i * src_row + j), columns - j, nothing))
+            total, carry = _join(kind, load_all(totals + j), load_all(carries + j), part)
+            store_all(totals + j, total)
+            store_all(carries + j, carry)
+    for j in range(0, columns, LANES):
+        store(dst + j, columns - j, _result(kind, load_all(totals + j), load_all(carries + j)))
