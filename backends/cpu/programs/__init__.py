@@ -22,7 +22,7 @@ from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.programs.program import Program
 
 MOST_STAGES: Final = 4096
-"""Loaded code is never freed, since a tape or another thread may be using it. So past this, new programs are declined."""
+"""Loaded code is never freed, as a tape or another thread may be using it. So past this, new programs are declined."""
 
 _taken: Final[set[Program]] = set()
 

@@ -103,7 +103,7 @@ class _Cutter:
 
     def _keep(self, positions: Collection[int], *, is_per_row: bool) -> None:
         """Have these values in temporaries. Those that no stage computes yet get a new one, of that sort."""
-        missing = {}
+        missing: dict[int, int] = {}
         for i in sorted(set(positions) - self.kept):
             (self._computed_in[i].stores if i in self._computed_in else missing)[~i] = i
         if missing:

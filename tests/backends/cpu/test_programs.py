@@ -1,4 +1,4 @@
-"""Programs on the cpu backend: every way of tiling against the default, and what must not depend on shapes or threads."""
+"""Programs on the cpu backend: each way of tiling against the default, and what shapes and threads must not change."""
 
 import numpy as np
 import pytest
