@@ -49,6 +49,10 @@ class CaptureError(XnpyError, RuntimeError):
     """Something that a captured function must not do, such as a read-back."""
 
 
+class NonFiniteError(XnpyError, FloatingPointError):
+    """A NaN or an infinity that `check_finite` has found."""
+
+
 class FileFormatError(XnpyError, ValueError):
     """A weight file that cannot be read."""
 

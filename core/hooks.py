@@ -3,11 +3,14 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias, TypeVar
 
 from xnpy.core import bystanders
 from xnpy.core.op import Op
 from xnpy.core.storage import AnyBackend, Storage
+
+if TYPE_CHECKING:
+    from xnpy.core.graph.graph import Node
 
 Result = TypeVar("Result")
 
@@ -54,6 +57,8 @@ Hook: TypeAlias = Callable[[Call], Any]
 
 class _ThisThread(threading.local):
     hook: Hook | None = None
+    replayed: "Node | None" = None
+    """While a graph is run call by call, the node whose call the hook gets."""
 
 
 this_thread: Final = _ThisThread()

@@ -15,6 +15,7 @@ from xnpy.backends.cpu import codegen
 from xnpy.backends.cpu.kernel_cache import Compiled, Instance, KernelCache, require_unchanged_sources
 from xnpy.backends.cpu.selection import selected
 from xnpy.backends.gate import Gate
+from xnpy.core import setup_time
 from xnpy.core.interrupts import shielded
 from xnpy.kernels.cpu.signature import Signature
 from xnpy.kernels.cpu.target import Target
@@ -91,7 +92,7 @@ def _with_llvm(work: Callable[[], T]) -> T:
 
 def load(instance: Instance) -> Loaded:
     """The kernel for this process's target, from the disk cache or else compiled."""
-    return _with_llvm(lambda: _loader().load(instance))
+    return setup_time.counted(lambda: _with_llvm(lambda: _loader().load(instance)))
 
 
 def loaded_instances() -> list[Instance]:

@@ -31,6 +31,7 @@ from xnpy.backends.cuda.scaled import ScaledOps
 from xnpy.backends.cuda.sharing import SharingOps
 from xnpy.backends.cuda.storage import StorageOps
 from xnpy.backends.cuda.stream import stream_for
+from xnpy.backends.cuda.timing import time_launches
 from xnpy.core.dtypes import ALL
 from xnpy.core.errors import XnpyError
 from xnpy.core.formats import QUANT_FORMATS
@@ -124,6 +125,10 @@ class CudaBackend(
     def record_event(self, *, timing: bool = False) -> Event:
         """An event after the work queued so far."""
         return self._stream.record(timing=timing)
+
+    def _time_launches(self, work: Callable[[], object]) -> Callable[[], float]:
+        """For `xnpy.profile`."""
+        return time_launches(self._stream, work)
 
     def wait_event(self, event: Event | int) -> None:
         """Make later ops wait on the GPU for an event, which may be another library's CUevent."""

@@ -100,6 +100,11 @@ class Cublas:
             if not self._handle:
                 self._open()
 
+    def open_for(self, call: object) -> None:
+        """Create the handle if `call` would."""
+        if call in (self.gemm, self.with_workspace):
+            self.open()
+
     def _open(self) -> None:
         self._library = driver.library("cublas")
         self._library.cublasGetStatusString.restype = c_char_p

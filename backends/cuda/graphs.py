@@ -84,8 +84,7 @@ class RecordingStream(Stream):
         self._may_overlap = is_ours
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
-        if call in (self.cublas.gemm, self.cublas.with_workspace):
-            self.cublas.open()
+        self.cublas.open_for(call)
         self.steps.append(functools.partial(call, *arguments))
         # A product of cuBLASLt's ends in a kernel. Other libraries' work may not.
         self._may_overlap = call == self.cublas.with_workspace

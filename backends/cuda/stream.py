@@ -85,6 +85,8 @@ class Stream(Allocator):
         self.shared = shared
         self.keepers: list[object] = []
         """The host program's objects that own the handle."""
+        self.timers: dict[int, Callable[[Callable[[], None]], None]] = {}
+        """For each thread that is in a profile, what does its next launch between two events."""
         self.cublas, self.cudnn, self.staging = Cublas(device, handle), Cudnn(device, handle), shared.staging
         api = driver.module("bindings.driver")
         self._launch, self._launch_ex, self._launch_graph = api.cuLaunchKernel, api.cuLaunchKernelEx, api.cuGraphLaunch
@@ -98,6 +100,9 @@ class Stream(Allocator):
         return False
 
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid) -> None:
+        if self.timers and (timer := self.timers.pop(threading.get_ident(), None)):
+            timer(functools.partial(self.launch, function, pack_into, arguments, grid))
+            return
         handle = self.ready() if self.leaders or self.may_be_captured else self.handle
         values, table = _parameters.both
         blocks, width, height, shared, cluster = grid
@@ -127,7 +132,11 @@ class Stream(Allocator):
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         """Queue the work of a library that holds this stream's handle."""
         self.ready()
-        call(*arguments)
+        if self.timers and (timer := self.timers.pop(threading.get_ident(), None)):
+            self.cublas.open_for(call)
+            timer(functools.partial(call, *arguments))
+        else:
+            call(*arguments)
 
     def synchronize(self) -> None:
         self.settle(self.pool.cache_limit)

@@ -28,9 +28,14 @@ def with_new_results(graph: Graph, inputs: Sequence[Storage]) -> dict[Buffer, St
 
 
 def _run_checked(nodes: Iterable[Node], backend: AnyBackend, memory: Mapping[Buffer, Storage]) -> None:
-    for node in nodes:
-        _, _, arguments, keywords = bound(node, backend, memory)
-        node.method.checked(backend, *arguments, **keywords)
+    previous = hooks.this_thread.replayed
+    try:
+        for node in nodes:
+            hooks.this_thread.replayed = node
+            _, _, arguments, keywords = bound(node, backend, memory)
+            node.method.checked(backend, *arguments, **keywords)
+    finally:
+        hooks.this_thread.replayed = previous
 
 
 def run_checked(graph: Graph, given: Mapping[Buffer, Storage]) -> None:

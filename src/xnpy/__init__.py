@@ -36,6 +36,7 @@ from xnpy.core.errors import (
     HostFallbackWarning,
     IndexRangeError,
     MissingFileError,
+    NonFiniteError,
     OutOfMemoryError,
     UnsupportedError,
     XnpyError,
@@ -131,6 +132,7 @@ from xnpy.tensor.reductions import all, any, argmax, argmin, cumulative_sum, max
 
 if TYPE_CHECKING:
     from xnpy import nn
+    from xnpy.core.watching import Profile, check_finite, profile
     from xnpy.tensor.capture import capture
     from xnpy.weights import Weights, load, save
 else:
@@ -141,6 +143,8 @@ else:
             return importlib.import_module("xnpy.nn")
         if name == "capture":
             return importlib.import_module("xnpy.tensor.capture").capture
+        if name in ("Profile", "check_finite", "profile"):
+            return getattr(importlib.import_module("xnpy.core.watching"), name)
         if name in ("Weights", "load", "save"):
             return getattr(importlib.import_module("xnpy.weights"), name)
         raise AttributeError(f"module 'xnpy' has no attribute {name!r}")
@@ -154,18 +158,18 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError", "Backend", "BackendDefinitionError", "BackendUnavailableError", "CaptureError", "DType",
     "DTypeError", "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError", "FileWriteError",
-    "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "OutOfMemoryError",
-    "QuantFormat", "QuantizedTensor", "Storage", "Tensor", "UnsupportedError", "Weights", "XnpyError", "__version__",
-    "abs", "add", "all", "any", "arange", "argmax", "argmin", "as_strided", "asarray", "astype", "backend",
-    "backend_names", "bfloat16", "bool", "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "concat",
-    "contiguous", "cos", "cumulative_sum", "divide", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "eye",
-    "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
-    "full", "full_like", "greater", "greater_equal", "index_add", "int8", "int16", "int32", "int64", "isfinite",
-    "isinf", "isnan", "less", "less_equal", "linspace", "load", "log", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "min", "minimum", "moveaxis", "multiply",
-    "negative", "nn", "not_equal", "ones", "ones_like", "permute_dims", "positive", "pow", "quantize", "rand_uniform",
-    "randn", "reciprocal", "remainder", "repeat", "reshape", "round", "rsqrt", "save", "scatter_add", "scatter_set",
-    "sign", "sin", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tanh",
-    "tile", "top_k", "tril", "triu", "uint8", "uint16", "uint32", "uint64", "unstack", "var", "where", "zeros",
-    "zeros_like",
+    "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "NonFiniteError",
+    "OutOfMemoryError", "Profile", "QuantFormat", "QuantizedTensor", "Storage", "Tensor", "UnsupportedError", "Weights",
+    "XnpyError", "__version__", "abs", "add", "all", "any", "arange", "argmax", "argmin", "as_strided", "asarray",
+    "astype", "backend", "backend_names", "bfloat16", "bool", "broadcast_arrays", "broadcast_to", "capture", "ceil",
+    "check_finite", "clip", "concat", "contiguous", "cos", "cumulative_sum", "divide", "empty", "empty_like", "equal",
+    "erf", "exp", "expand_dims", "eye", "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64",
+    "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater", "greater_equal", "index_add", "int8",
+    "int16", "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace", "load", "log",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean",
+    "min", "minimum", "moveaxis", "multiply", "negative", "nn", "not_equal", "ones", "ones_like", "permute_dims",
+    "positive", "pow", "profile", "quantize", "rand_uniform", "randn", "reciprocal", "remainder", "repeat", "reshape",
+    "round", "rsqrt", "save", "scatter_add", "scatter_set", "sign", "sin", "sqrt", "square", "squeeze", "stack", "std",
+    "subtract", "sum", "take", "take_along_axis", "tanh", "tile", "top_k", "tril", "triu", "uint8", "uint16", "uint32",
+    "uint64", "unstack", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -135,5 +135,5 @@ def test_the_conformance_cases_pack_the_arguments_of_every_kernel(monkeypatch):
     for case in conformance.select_cases():
         dry_run(backend, case)
     launched = {function.partition("<")[0] for function, _, _ in stream.launches}
-    # Only a graph launches that one.
-    assert {template.name for template in launch.templates} - launched == {"forward_fault"}
+    # Only a graph and a profile launch those.
+    assert {template.name for template in launch.templates} - launched == {"forward_fault", "hold_stream"}

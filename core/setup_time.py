@@ -1,0 +1,23 @@
+"""The time that each thread has spent in compiling and loading kernels, which a profile takes off its ops' times."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Final, TypeVar
+
+Result = TypeVar("Result")
+
+
+class _ThisThread(threading.local):
+    seconds = 0.0
+
+
+this_thread: Final = _ThisThread()
+
+
+def counted(setup: Callable[[], Result]) -> Result:
+    before, start = this_thread.seconds, time.perf_counter()
+    try:
+        return setup()
+    finally:
+        this_thread.seconds = before + time.perf_counter() - start
