@@ -70,3 +70,12 @@ class Term:
 
     def __truediv__(self, other: Operand) -> Term:
         return self.apply("div", other)
+
+    def __lt__(self, other: Operand) -> Term:
+        return self.apply("lt", other)
+
+    def __gt__(self, other: Operand) -> Term:
+        return self.apply("gt", other)
+
+    def __and__(self, other: Term) -> Term:
+        return self.apply("minimum", other)

@@ -72,10 +72,22 @@ class ProgramPlan(_Plan):
             if layout.shape not in (shape, per_row):
                 raise ArgumentError(needs(op, "a destination", f"of shape {shape} or {per_row}", layout.shape))
         layouts = (*layouts[:writes], *(layout.broadcast_to(shape) for layout in layouts[writes:]))
-        scalars = tuple([as_element(op, "a scalar", *each) for each in zip(scalars, program.scalars, strict=True)])
-        _assign(self, program=program, shape=shape, layouts=layouts, scalars=scalars, row_axes=row_axes, writes=writes)
+        _assign(self, program=program, shape=shape, layouts=layouts, row_axes=row_axes, writes=writes)
+        _assign(self, _spans=_spans_of(self.dtypes, layouts, layouts[:writes], writes))
+        self._set_scalars(scalars)
+
+    def _set_scalars(self, scalars: Sequence[Scalar]) -> None:
+        typed = zip(scalars, self.program.scalars, strict=True)
+        scalars = tuple([as_element("run_program", "a scalar", *each) for each in typed])
         # Plans are keys of caches, and Python finds 0.0 equal to -0.0.
-        _assign(self, _signs=repr(scalars), _spans=_spans_of(self.dtypes, layouts, layouts[:writes], writes))
+        _assign(self, scalars=scalars, _signs=repr(scalars))
+
+    def with_scalars(self, scalars: Sequence[Scalar]) -> ProgramPlan:
+        """The same plan with other numbers, which is much quicker than making it anew."""
+        plan = object.__new__(ProgramPlan)
+        _assign(plan, **vars(self))
+        plan._set_scalars(scalars)
+        return plan
 
     def __repr__(self) -> str:
         return f"ProgramPlan({self.program}, {self.shape}, {self.layouts}, {self.scalars}, row_axes={self.row_axes})"

@@ -3,11 +3,13 @@
 from typing import Literal
 
 from xnpy.core.dtypes import FLOATS
+from xnpy.core.programs import formulas
 from xnpy.core.rules.checks import one_of
 from xnpy.core.scalars import as_float
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
-from xnpy.tensor.elementwise import apply, where
+from xnpy.tensor.composed import evaluate
+from xnpy.tensor.elementwise import apply
 
 
 def relu(x: Tensor[S], /) -> Tensor[S]:
@@ -18,7 +20,7 @@ def relu(x: Tensor[S], /) -> Tensor[S]:
 def leaky_relu(x: Tensor[S], /, *, negative_slope: float = 0.01) -> Tensor[S]:
     """x where it is positive, else x * negative_slope."""
     arguments.tensor("leaky_relu", "x", x, FLOATS)
-    return where(x > 0, x, x * as_float("leaky_relu", "negative_slope", negative_slope))
+    return evaluate("leaky_relu", formulas.leaky_relu, x, as_float("leaky_relu", "negative_slope", negative_slope))
 
 
 def sigmoid(x: Tensor[S], /) -> Tensor[S]:

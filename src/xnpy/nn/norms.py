@@ -1,17 +1,20 @@
 """softmax and the norms. Beside a half x, weights, biases and statistics may be float32."""
 
+import functools
 import math
 
 from xnpy.core.dtypes import FLOATS, DType
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import dense
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
+from xnpy.core.programs import formulas
+from xnpy.core.rules.norms import check_eps
 from xnpy.core.rules.parameters import PARAMETER_DTYPES
-from xnpy.core.scalars import as_int
+from xnpy.core.scalars import as_float, as_int
 from xnpy.core.storage import S
-from xnpy.tensor import Tensor, arguments, reductions
-from xnpy.tensor.casts import astype, widened
-from xnpy.tensor.elementwise import exp, log, rsqrt
-from xnpy.tensor.manipulation import contiguous, moveaxis, reshape
+from xnpy.tensor import Tensor, arguments
+from xnpy.tensor.casts import widened
+from xnpy.tensor.composed import evaluate, first_along
+from xnpy.tensor.manipulation import reshape
 from xnpy.tensor.tensor import flat, wrap
 
 
@@ -44,8 +47,8 @@ def softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
     """exp(x) / sum(exp(x)) along an axis. If every entry is -inf the result is NaN."""
     if type(axis) is not int or axis != -1:
         arguments.tensor("softmax", "x", x, FLOATS)
-        if arguments.axis_of("softmax", axis, x.ndim) != x.ndim - 1:
-            return contiguous(moveaxis(softmax(moveaxis(x, axis, -1)), -1, axis))
+        if (axis := arguments.axis_of("softmax", axis, x.ndim)) != x.ndim - 1:
+            return evaluate("softmax", formulas.softmax, x, along=(axis,))
     result, rows, cols = rows_of("softmax", x)
     x.storage.owner.softmax(result.storage, flat(x), rows=rows, cols=cols)
     return result
@@ -54,10 +57,7 @@ def softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
 def log_softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
     """log(softmax(x)), without underflow."""
     arguments.tensor("log_softmax", "x", x, FLOATS)
-    if not x.shape[arguments.axis_of("log_softmax", axis, x.ndim)]:
-        return x.copy()
-    shifted = widened(x) - widened(reductions.max(x, axis=axis, keepdims=True))
-    return astype(shifted - log(reductions.sum(exp(shifted), axis=axis, keepdims=True)), x.dtype, copy=False)
+    return evaluate("log_softmax", formulas.log_softmax, x, along=(arguments.axis_of("log_softmax", axis, x.ndim),))
 
 
 def rms_norm(x: Tensor[S], /, weight: Tensor[S] | None = None, *, eps: float = 1e-5) -> Tensor[S]:
@@ -92,18 +92,23 @@ def layer_norm(
     return result
 
 
-def _per_channel(op: str, name: str, vector: Tensor[S], x: Tensor[S]) -> Tensor[S]:
-    arguments.beside(op, name, vector, x, PARAMETER_DTYPES[x.dtype])
-    arguments.shaped(op, name, vector, x.shape[1:2])
-    return reshape(widened(vector), (x.shape[1], *[1] * (x.ndim - 2)))
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _unflattened(vector: Layout, shape: Shape) -> Layout:
+    return Layout(shape, [stride * vector.strides[0] for stride in dense(shape).strides], vector.offset)
 
 
-def _affine(op: str, normed: Tensor[S], x: Tensor[S], weight: Tensor[S] | None, bias: Tensor[S] | None) -> Tensor[S]:
-    if weight is not None:
-        normed *= _per_channel(op, "weight", weight, x)
-    if bias is not None:
-        normed += _per_channel(op, "bias", bias, x)
-    return astype(normed, x.dtype, copy=False)
+def _per_channel(op: str, name: str, vector: Tensor[S], x: Tensor[S], shape: Shape) -> Tensor[S]:
+    """A vector with an entry for each of x's channels, as a view of `shape`."""
+    arguments.beside(op, name, vector, x, PARAMETER_DTYPES[x.storage.dtype])
+    arguments.shaped(op, name, vector, x.layout.shape[1:2])
+    return wrap(vector.storage, _unflattened(vector.layout, shape))
+
+
+def _affine(
+    op: str, weight: Tensor[S] | None, bias: Tensor[S] | None, x: Tensor[S], shape: Shape
+) -> tuple[Tensor[S] | None, Tensor[S] | None]:
+    gain = None if weight is None else _per_channel(op, "weight", weight, x, shape)
+    return gain, None if bias is None else _per_channel(op, "bias", bias, x, shape)
 
 
 def batch_norm(
@@ -120,9 +125,11 @@ def batch_norm(
     op = "batch_norm"
     arguments.tensor(op, "x", x, FLOATS)
     arguments.least_rank(op, "x", x, 2)
-    normed = widened(x) - _per_channel(op, "running_mean", running_mean, x)
-    normed *= rsqrt(_per_channel(op, "running_var", running_var, x) + eps)
-    return _affine(op, normed, x, weight, bias)
+    shape = (x.shape[1], *[1] * (x.ndim - 2))
+    mean = _per_channel(op, "running_mean", running_mean, x, shape)
+    variance = _per_channel(op, "running_var", running_var, x, shape)
+    affine = _affine(op, weight, bias, x, shape)
+    return evaluate(op, formulas.batch_norm, x, mean, variance, *affine, as_float(op, "eps", eps))
 
 
 def group_norm(
@@ -138,7 +145,13 @@ def group_norm(
     op = "group_norm"
     arguments.tensor(op, "x", x, FLOATS)
     arguments.least_rank(op, "x", x, 2)
-    if x.shape[1] % as_int(op, "num_groups", num_groups, 1):
-        raise ArgumentError(needs(op, "num_groups", f"a divisor of the {x.shape[1]} channels", num_groups))
-    groups = reshape(widened(x), (x.shape[0], num_groups, math.prod(x.shape[1:]) // int(num_groups)))
-    return _affine(op, reshape(layer_norm(groups, eps=eps), x.shape), x, weight, bias)
+    batch, channels, *others = x.layout.shape
+    if channels % (num_groups := as_int(op, "num_groups", num_groups, 1)):
+        raise ArgumentError(needs(op, "num_groups", f"a divisor of the {channels} channels", num_groups))
+    check_eps(op, eps := as_float(op, "eps", eps))
+    members, places, along = channels // num_groups, math.prod(others), (2, 3)
+    groups = reshape(x, (batch, num_groups, members, places))
+    operands = groups, first_along(groups, along), *_affine(op, weight, bias, x, (num_groups, members, 1))
+    return wrap(
+        evaluate(op, formulas.layer_norm, *operands, members * places, eps, along=along).storage, dense(x.shape)
+    )

@@ -13,10 +13,9 @@ from xnpy.core.storage import S
 from xnpy.nn.scales import check_scale, product_by_blocks, scaled_product
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.casts import astype, widened
-from xnpy.tensor.gemm import product
+from xnpy.tensor.gemm import product, with_bias
 from xnpy.tensor.indexing import take
 from xnpy.tensor.manipulation import reshape
-from xnpy.tensor.operands import broadcast
 from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.tensor.tensor import allocate, flat
 
@@ -48,18 +47,6 @@ def _bias_dtypes(dtype: DType, weight: Weight[S]) -> frozenset[DType]:
     if type(weight) is Tensor and weight.storage.dtype is dtype:
         return PARAMETER_DTYPES[dtype]
     return PARAMETER_DTYPES[dtype] | (WEIGHT_DTYPES[dtype] - CODES)
-
-
-def _with_bias(result: Tensor[S], bias: Tensor[S]) -> Tensor[S]:
-    sums = result.storage
-    if bias.storage.dtype is not sums.dtype:
-        return astype(widened(result) + widened(bias), sums.dtype, copy=False)
-    # The result is fresh, so this spares the checks of `+=`, which cost as much as a small product.
-    _, whole, rows = broadcast("linear", result.layout, bias.layout)
-    sums.owner.broadcast_binary(
-        sums, sums, bias.storage, kind="add", dst_layout=whole, lhs_layout=whole, rhs_layout=rows
-    )
-    return result
 
 
 def linear(
@@ -98,12 +85,12 @@ def linear(
     if isinstance(weight, QuantizedTensor):
         result = _quantized_product(x, weight, scale)
     elif scale is None and weight.storage.dtype is dtype:
-        result = product(x, weight.storage, permuted_layout(weight.layout, (1, 0)))
+        return product(x, weight.storage, permuted_layout(weight.layout, (1, 0)), bias)
     elif scale is None and weight.storage.dtype in CODES:
         raise ArgumentError(needs(op, "scale", f"given for a weight of {weight.dtype}", None))
     else:
         result = scaled_product(x, weight, scale, round_input)
-    return result if bias is None else _with_bias(result, bias)
+    return result if bias is None else with_bias(result, bias)
 
 
 def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = None) -> Tensor[S]:

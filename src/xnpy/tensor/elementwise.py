@@ -6,7 +6,6 @@ a half type first. Throughout, `op` is the function's name for error messages, a
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,12 @@ from xnpy.core.dtypes import COMPUTABLE, FLOATS, INTEGERS, NUMBERS, DType, bool_
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import broadcast_argument, dense
+from xnpy.core.programs import formulas
 from xnpy.core.rules.checks import clashes
 from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
-from xnpy.tensor.casts import astype
-from xnpy.tensor.operands import Operand, broadcast, constant, number, pair, the_tensor
+from xnpy.tensor.composed import Formula, evaluate
+from xnpy.tensor.operands import Operand, broadcast, constant, number, pair, the_tensor, with_number
 from xnpy.tensor.promotion import fitted, promote
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
 
@@ -70,6 +70,8 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         dst = backend.alloc_uninit(dtype, count=x.layout.size)
         backend.scale_add(dst, flat(x), scale=scale, add=add, count=x.layout.size)
         return wrap(dst, dense(x.layout.shape))
+    if type(x1) is not type(x2) and dtype.is_half:
+        return evaluate(op, formulas.applied, *with_number(op, x1, x2), kind)
     lhs, rhs = pair(op, x1, x2)
     layout, left, right = broadcast(op, lhs.layout, rhs.layout)
     dst = backend.alloc_uninit(lhs.storage.dtype, count=layout.size)
@@ -79,8 +81,7 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         backend.broadcast_binary(
             dst, lhs.storage, rhs.storage, kind=kind, dst_layout=layout, lhs_layout=left, rhs_layout=right
         )
-    was_widened = dst.dtype is not dtype and dtype.is_half
-    return astype(wrap(dst, layout), dtype) if was_widened else wrap(dst, layout)
+    return wrap(dst, layout)
 
 
 def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor[S]:
@@ -131,6 +132,8 @@ def _compare(op: str, kind: CompareKind, x1: Operand[S], x2: Operand[S]) -> Tens
         # The scalar lies outside the dtype's range, so the comparison comes out the same for every element.
         holds = kind == "ne" or (kind != "eq" and (kind in ("lt", "le")) == ((scalar > 0) == (x is x1)))
         return wrap(x.device.cst(bool_, value=holds, count=x.size), dense(x.shape))
+    if type(x1) is not type(x2) and x.storage.dtype.is_half:
+        return evaluate(op, formulas.applied, *with_number(op, x1, x2), kind)
     lhs, rhs = pair(op, x1, x2)
     layout, left, right = broadcast(op, lhs.layout, rhs.layout)
     result = allocate(x.device, bool_, layout)
@@ -167,12 +170,14 @@ def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
 def clip(x: Tensor[S], /, min: Operand[S] | None = None, max: Operand[S] | None = None) -> Tensor[S]:
     """x within [min, max], in x's dtype. NaN stays."""
     arguments.tensor("clip", "x", x, NUMBERS)
-    result = x
-    if min is not None:
-        result = combine("clip", "maximum", result, fitted("clip", "min", min, x) if isinstance(min, Tensor) else min)
-    if max is not None:
-        result = combine("clip", "minimum", result, fitted("clip", "max", max, x) if isinstance(max, Tensor) else max)
-    return x.copy() if result is x else result
+    bounds = [
+        fitted("clip", name, each, x) if isinstance(each, Tensor) else number("clip", each, x.storage.dtype)
+        for name, each in (("min", min), ("max", max))
+        if each is not None
+    ]
+    if len(bounds) == 2:
+        return evaluate("clip", formulas.clip, x, *bounds)
+    return combine("clip", "minimum" if min is None else "maximum", x, *bounds) if bounds else x.copy()
 
 
 def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
@@ -185,30 +190,27 @@ def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
     exponent = int(number("pow", x2, DType.int64))
     if exponent < 0:
         raise ArgumentError(needs("pow", "x2", "at least 0 for integers", x2))
-    result = x1 * 0 + 1
-    for bit in f"{exponent:b}":
-        result = square(result) * x1 if bit == "1" else square(result)
+    if exponent < 2:
+        return x1.copy() if exponent else wrap(x1.device.cst(x1.dtype, value=1, count=x1.size), dense(x1.shape))
+    result = x1
+    for bit in f"{exponent:b}"[1:]:
+        result = evaluate("pow", formulas.square_times, result, x1) if bit == "1" else square(result)
     return result
 
 
-def _floored(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
-    """Python's quotient and remainder, which round down, from the backend's division, which rounds toward zero."""
+def _divided(op: str, formula: Formula, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
     arguments.tensor(op, "x", the_tensor(op, x1, x2), INTEGERS)
-    lhs, rhs = pair(op, x1, x2)
-    truncated = combine(op, "div", lhs, rhs)
-    rest = where(rhs == 0, 0, lhs - truncated * rhs)
-    too_high = (rest != 0) & ((rest < 0) ^ (rhs < 0))
-    return where(too_high, truncated - 1, truncated), where(too_high, rest + rhs, rest)
+    return evaluate(op, formula, *(pair if type(x1) is type(x2) else with_number)(op, x1, x2))
 
 
 def floor_divide(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
     """x1 // x2 on integers, rounded down as in Python. x // 0 is 0."""
-    return _floored("floor_divide", x1, x2)[0]
+    return _divided("floor_divide", formulas.floor_divide, x1, x2)
 
 
 def remainder(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
     """x1 % x2 on integers, with the sign of x2. x % 0 is 0."""
-    return _floored("remainder", x1, x2)[1]
+    return _divided("remainder", formulas.remainder, x1, x2)
 
 
 def _logical(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
@@ -244,13 +246,13 @@ def isnan(x: Tensor[S], /) -> Tensor[S]:
 def isinf(x: Tensor[S], /) -> Tensor[S]:
     """Where x is infinite."""
     arguments.tensor("isinf", "x", x, COMPUTABLE)
-    return abs(x) == math.inf if x.dtype.is_float else x != x
+    return evaluate("isinf", formulas.isinf, x) if x.dtype.is_float else x != x
 
 
 def isfinite(x: Tensor[S], /) -> Tensor[S]:
     """Where x is neither infinite nor NaN."""
     arguments.tensor("isfinite", "x", x, COMPUTABLE)
-    return abs(x) < math.inf if x.dtype.is_float else x == x
+    return evaluate("isfinite", formulas.isfinite, x) if x.dtype.is_float else x == x
 
 
 def positive(x: Tensor[S], /) -> Tensor[S]:

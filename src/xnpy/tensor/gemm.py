@@ -5,12 +5,17 @@ from __future__ import annotations
 import functools
 import math
 
-from xnpy.core.dtypes import FLOATS
+from xnpy.core.definition import takes
+from xnpy.core.dtypes import FLOATS, DType
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
 from xnpy.core.plans import Gemm
+from xnpy.core.programs import formulas
+from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
+from xnpy.tensor.composed import evaluate, program_of
+from xnpy.tensor.operands import broadcast
 from xnpy.tensor.promotion import promote
 from xnpy.tensor.tensor import Tensor, wrap
 
@@ -41,15 +46,42 @@ def _route(lhs: Layout, rhs: Layout) -> tuple[Layout, Gemm, Layout | None, Layou
     return result, plan, None if left else operands[0], None if right else operands[1]
 
 
-def product(x1: Tensor[S], storage: S, layout: Layout) -> Tensor[S]:
-    """x1 @ the tensor that `storage` and `layout` form. The caller has checked their dtypes and devices."""
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _biased(plan: Gemm, dtype: DType, bias_dtype: DType, bias: Layout) -> tuple[FusedProduct, dict[type, bool]]:
+    """The plan with a bias after it, and room to note for each class of backend whether its own code takes that."""
+    program, _ = program_of(formulas.applied, dtype, bias_dtype, "add")
+    return FusedProduct(plan, ProgramPlan(program, plan.dst.shape, (plan.dst, plan.dst, bias))), {}
+
+
+def with_bias(result: Tensor[S], bias: Tensor[S]) -> Tensor[S]:
+    """result + bias in the dtype of the result, which must be a fresh tensor, as it may be overwritten."""
+    sums = result.storage
+    if bias.storage.dtype is not sums.dtype:
+        return evaluate("linear", formulas.applied, result, bias, "add")
+    # This spares the checks of `+=`, which cost as much as a small product.
+    _, whole, rows = broadcast("linear", result.layout, bias.layout)
+    sums.owner.broadcast_binary(
+        sums, sums, bias.storage, kind="add", dst_layout=whole, lhs_layout=whole, rhs_layout=rows
+    )
+    return result
+
+
+def product(x1: Tensor[S], storage: S, layout: Layout, bias: Tensor[S] | None = None) -> Tensor[S]:
+    """x1 @ the tensor that `storage` and `layout` form, plus a row. The caller has checked their dtypes and devices."""
     result, plan, left, right = _route(x1.layout, layout)
     backend = x1.storage.owner
     lhs = x1.storage if left is None else wrap(x1.storage, left).copy().storage
     rhs = storage if right is None else wrap(storage, right).copy().storage
     dst = backend.alloc_uninit(lhs.dtype, count=result.size)
+    if bias is not None:
+        fused, taken = _biased(plan, lhs.dtype, bias.storage.dtype, bias.layout)
+        if (is_taken := taken.get(type(backend))) is None:
+            is_taken = taken[type(backend)] = takes(backend, "fused_product", fused)
+        if is_taken:
+            backend.fused_product(dst, lhs, rhs, bias.storage, plan=fused)
+            return wrap(dst, result)
     backend.gemm(dst, lhs, rhs, plan=plan)
-    return wrap(dst, result)
+    return wrap(dst, result) if bias is None else with_bias(wrap(dst, result), bias)
 
 
 def matmul(x1: Tensor[S], x2: Tensor[S], /) -> Tensor[S]:

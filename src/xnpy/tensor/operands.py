@@ -13,7 +13,6 @@ from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
 from xnpy.core.scalars import as_element, as_float, is_float_scalar
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
-from xnpy.tensor.casts import widened
 from xnpy.tensor.promotion import promote
 from xnpy.tensor.tensor import Tensor, wrap
 
@@ -59,15 +58,19 @@ def the_tensor(op: str, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
 
 
 def pair(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
-    """The operands as two tensors of one dtype.
-
-    If one is a scalar and the other has a half type, both become float32, so that the scalar is not rounded to 16 bits.
-    """
+    """The operands as two tensors of one dtype. That would round a scalar beside a half type: see `with_number`."""
     if isinstance(x1, Tensor) and isinstance(x2, Tensor):
         if x1.storage.dtype is x2.storage.dtype:
             arguments.beside(op, "x2", x2, x1)
         else:
             x1, x2 = promote(op, "x2", (x1, x2))
         return x1, x2
-    x = widened(the_tensor(op, x1, x2))
+    x = the_tensor(op, x1, x2)
     return (x, constant(op, x2, x)) if isinstance(x1, Tensor) else (constant(op, x1, x), x)
+
+
+def with_number(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Operand[S], Operand[S]]:
+    """A tensor and a scalar in either order, with the scalar as `number` makes it."""
+    if isinstance(x1, Tensor):
+        return x1, number(op, x2, x1.storage.dtype)
+    return number(op, x1, the_tensor(op, x1, x2).storage.dtype), x2

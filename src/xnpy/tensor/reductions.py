@@ -10,13 +10,14 @@ from collections.abc import Callable
 from xnpy.core.dtypes import COMPUTABLE, FLOATS, UNSIGNED, DType, bool_, int64, uint64
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense, split_at
+from xnpy.core.programs import formulas
 from xnpy.core.scalars import as_float, as_int
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
-from xnpy.tensor.casts import astype, widened
+from xnpy.tensor.casts import astype
+from xnpy.tensor.composed import Formula, evaluate, first_along
 from xnpy.tensor.creation import zeros
-from xnpy.tensor.elementwise import sqrt, square
 from xnpy.tensor.manipulation import concat, permute_dims, reshape
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
 
@@ -99,36 +100,28 @@ def all(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) ->
     return sum(x == 0, axis=arguments.axes_of("all", axis, x.ndim), keepdims=keepdims) == 0
 
 
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _first_along(layout: Layout, axes: Shape) -> Layout:
-    """A layout of the same shape that repeats the first entry along each of `axes`."""
-    strides = [0 if axis in axes else stride for axis, stride in enumerate(layout.strides)]
-    return Layout(layout.shape, strides, layout.offset)
-
-
-def _variance(op: str, x: Tensor[S], axis: Ints | None, correction: float, keepdims: bool) -> Tensor[S]:
+def _spread(op: str, formula: Formula, x: Tensor[S], axis: Ints | None, correction: float, keepdims: bool) -> Tensor[S]:
     arguments.tensor(op, "x", x, FLOATS)
-    axes, terms = arguments.axes_of(op, axis, x.ndim), widened(x)
-    count = math.prod(x.shape[each] for each in axes)
+    axes = arguments.axes_of(op, axis, len(x.layout.shape))
+    layout, _, _, count, _ = _route(x.layout.shape, axes, bool(keepdims))
     freedom = builtins.max(count - as_float(op, "correction", correction), 0)
-    # Subtract the first value before the mean. Equal values then have a variance of exactly 0, and close ones lose no
-    # digits to the rounding of a large mean.
-    terms = terms - wrap(terms.storage, _first_along(terms.layout, axes))
-    terms = terms - mean(terms, axis=axes, keepdims=True)
-    terms = square(terms)
-    if freedom == count:
-        return mean(terms, axis=axes, keepdims=keepdims)
-    return sum(terms, axis=axes, keepdims=keepdims) / freedom
+    if not count:
+        return wrap(x.device.cst(x.dtype, value=0 if freedom else math.nan, count=layout.size), layout)
+    if not axes:
+        x, axes = reshape(x, (x.size, 1)), (1,)
+    return wrap(
+        evaluate(op, formula, x, first_along(x, axes), count, freedom, along=axes, per_row=True).storage, layout
+    )
 
 
 def var(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor[S]:
     """The variance, in two passes, over count - correction."""
-    return astype(_variance("var", x, axis, correction, keepdims), x.dtype, copy=False)
+    return _spread("var", formulas.var, x, axis, correction, keepdims)
 
 
 def std(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor[S]:
     """The square root of `var`."""
-    return astype(sqrt(_variance("std", x, axis, correction, keepdims)), x.dtype, copy=False)
+    return _spread("std", formulas.std, x, axis, correction, keepdims)
 
 
 def cumulative_sum(

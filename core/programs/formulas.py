@@ -1,0 +1,100 @@
+"""The functions that are composed of steps. An operand that is None is left out."""
+
+import math
+
+from xnpy.core.programs.builder import Term
+from xnpy.core.programs.program import StepKind
+
+
+def applied(x1: Term, x2: Term, kind: StepKind) -> Term:
+    return x1.apply(kind, x2)
+
+
+def clip(x: Term, least: Term, most: Term) -> Term:
+    return x.apply("maximum", least).apply("minimum", most)
+
+
+def leaky_relu(x: Term, slope: Term) -> Term:
+    return x.keep(x > 0, x * slope)
+
+
+def isinf(x: Term) -> Term:
+    return x.apply("abs").apply("eq", math.inf)
+
+
+def isfinite(x: Term) -> Term:
+    return x.apply("abs") < math.inf
+
+
+def square_times(x: Term, factor: Term) -> Term:
+    return x.apply("sqr") * factor
+
+
+def _truncated_division(x1: Term, x2: Term) -> tuple[Term, Term, Term]:
+    """The quotient and remainder of a division that rounds toward zero, and where that was upward."""
+    quotient = x1 / x2
+    rest = (x1 - quotient * x2).keep(x2.apply("ne", 0), 0)
+    return quotient, rest, rest.apply("ne", 0) & (rest < 0).apply("ne", x2 < 0)
+
+
+def floor_divide(x1: Term, x2: Term) -> Term:
+    quotient, _, is_too_high = _truncated_division(x1, x2)
+    return quotient - is_too_high.cast(quotient.dtype)
+
+
+def remainder(x1: Term, x2: Term) -> Term:
+    _, rest, is_too_high = _truncated_division(x1, x2)
+    return (rest + x2).keep(is_too_high, rest)
+
+
+def gated_activation(gate: Term, up: Term, kind: StepKind) -> Term:
+    return gate.apply(kind) * up
+
+
+def _affine(x: Term, weight: Term | None, bias: Term | None) -> Term:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def batch_norm(x: Term, mean: Term, variance: Term, weight: Term | None, bias: Term | None, eps: Term) -> Term:
+    return _affine(x - mean, _affine((variance + eps).apply("rsqrt"), weight, None), bias)
+
+
+# Along rows, each of `count` elements
+
+
+def softmax(x: Term) -> Term:
+    powers = (x - x.apply("max")).apply("exp")
+    return powers / powers.apply("sum")
+
+
+def log_softmax(x: Term) -> Term:
+    shifted = x - x.apply("max")
+    return shifted - shifted.apply("exp").apply("sum").apply("log")
+
+
+def _mean_square(x: Term, count: Term) -> Term:
+    return x.apply("sqr").apply("sum") / count
+
+
+def _centred(x: Term, first: Term, count: Term) -> Term:
+    """x less its mean. With the row's first value taken off before, equal values give exactly 0, and close ones lose
+    no digits to the rounding of a large mean."""
+    near = x - first
+    return near - near.apply("sum") / count
+
+
+def var(x: Term, first: Term, count: Term, freedom: Term) -> Term:
+    return _mean_square(_centred(x, first, count), freedom)
+
+
+def std(x: Term, first: Term, count: Term, freedom: Term) -> Term:
+    return var(x, first, count, freedom).apply("sqrt")
+
+
+def rms_norm(x: Term, weight: Term | None, count: Term, eps: Term) -> Term:
+    return _affine(x * (_mean_square(x, count) + eps).apply("rsqrt"), weight, None)
+
+
+def layer_norm(x: Term, first: Term, weight: Term | None, bias: Term | None, count: Term, eps: Term) -> Term:
+    return _affine(rms_norm(_centred(x, first, count), None, count, eps), weight, bias)
