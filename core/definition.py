@@ -13,6 +13,7 @@ from xnpy.core.guards import guarded
 from xnpy.core.hooks import Call, Method, Route
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout, dense
+from xnpy.core.op import Op
 from xnpy.core.programs.program import STEP_KINDS
 from xnpy.core.rules import OPS
 from xnpy.core.signatures import Signature, wanted_by
@@ -88,15 +89,20 @@ def takes(backend: AnyBackend, op: str, plan: object) -> bool:
 
 def layouts_in(call: Call) -> list[tuple[int, Layout]]:
     """For each storage among a call's arguments and keywords, its position and the elements that the op may use."""
-    op, operands = call.method.op, (*call.arguments, *call.keywords.values())
+    return layouts_of(call.method.op, call.arguments, call.keywords, Storage)
+
+
+def layouts_of(op: Op, arguments: tuple[Any, ...], keywords: dict[str, Any], kind: type) -> list[tuple[int, Layout]]:
+    """As `layouts_in`, where the buffers are of the class `kind`."""
+    operands = (*arguments, *keywords.values())
     if not op.layouts:
         return [(i, dense((each.length,))) for i, each in enumerate(operands) if isinstance(each, Storage)]
     signature = signatures[op.name]
     if signature.rest:
-        return list(enumerate(call.keywords["plan"].layouts))
+        return list(enumerate(keywords["plan"].layouts))
     layouts = op.layouts(*(operands[signature.names.index(name)] for name in wanted_by(op.layouts)))
     placed = zip(map(signature.names.index, signature.buffers), layouts, strict=True)
-    return [(i, layout) for i, layout in placed if layout and isinstance(operands[i], Storage)]
+    return [(i, layout) for i, layout in placed if layout and isinstance(operands[i], kind)]
 
 
 def check_subclass(cls: type, protocol: type) -> None:

@@ -69,6 +69,10 @@ class HostFallbackWarning(RuntimeWarning):
     """A default op moved data through the host because the backend has no code of its own for it."""
 
 
+class CompileWarning(RuntimeWarning):
+    """A compiled function runs uncompiled, as it does something that a replay could not repeat."""
+
+
 def needs(op: str, argument: str, needed: object, got: object) -> str:
     """The one wording for a refused argument."""
     return f"{op}: {argument} must be {needed}, got {got}"

@@ -64,7 +64,7 @@ class _ThisThread(threading.local):
 this_thread: Final = _ThisThread()
 
 
-def with_hook(hook: Hook, work: Callable[[], Result]) -> Result:
+def with_hook(hook: Hook | None, work: Callable[[], Result]) -> Result:
     """Call `work` with this thread's ops going to `hook`. With `Call.run` as the hook, they run as usual.
 
     This is no context manager, as Ctrl-C could stop one's `__exit__` before it had put the old hook back.

@@ -94,6 +94,10 @@ class Layout:
     def __reduce__(self) -> tuple[type[Layout], tuple[Shape, Shape, int]]:
         return Layout, (self.shape, self.strides, self.offset)
 
+    def shifted(self, distance: int) -> Layout:
+        """The same elements, `distance` positions further on."""
+        return Layout(self.shape, self.strides, self.offset + distance) if distance else self
+
     def permute(self, axes: Sequence[int]) -> Layout:
         """The layout whose axis i is this one's `axes[i]`."""
         if sorted(axes) != list(range(len(self.shape))):

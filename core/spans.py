@@ -56,6 +56,10 @@ class Region:
     def __bool__(self) -> bool:
         return bool(self._apart)
 
+    def bounds(self) -> list[int]:
+        """Each start and stop in turn, without their spaces."""
+        return [bound for _, start, stop in self._apart for bound in (start, stop)]
+
     def meets(self, span: Span) -> bool:
         space, start, stop = span
         # Of those that start before `stop`, the last one reaches furthest.

@@ -1,11 +1,10 @@
-"""What the tensor functions ask of a capture in progress. Importing this does not load the graph."""
+"""What the tensor functions ask of a recording in progress. Importing this does not load the graph."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
 from xnpy.core import bystanders, hooks
-from xnpy.core.errors import captured_read_back
 from xnpy.core.storage import Storage
 
 if TYPE_CHECKING:
@@ -18,9 +17,15 @@ def current_tracer() -> Tracer | None:
     return cast("Tracer", hook) if hasattr(hook, "is_tracer") else None
 
 
+def current_capture() -> Tracer | None:
+    """That tracer, if it runs nothing."""
+    tracer = current_tracer()
+    return None if not tracer or tracer.runs_calls else tracer
+
+
 def check_read_back(storage: Storage) -> None:
     """Call this before showing a storage's memory to another library, which is no op."""
-    if current_tracer():
-        raise captured_read_back()
+    if tracer := current_tracer():
+        tracer.read_back()
     if bystanders.watchers:
         bystanders.report_use(storage, is_written=False)

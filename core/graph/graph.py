@@ -1,6 +1,7 @@
 """The one form that tracing gives, each pass takes and returns, and a schedule runs."""
 
 import collections
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -137,6 +138,12 @@ class Graph:
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
         return Graph(self.backend, nodes, self.inputs, self.outputs)
+
+    def with_inputs(self, inputs: Sequence[Value]) -> "Graph":
+        """The same nodes. Whoever runs them has to give memory to the buffers that are inputs no longer."""
+        graph = copy.copy(self)
+        graph.inputs = inputs
+        return graph
 
     def copy_node(self, dst: Value, src: Value) -> Node:
         """A new node that copies between values of one shape."""

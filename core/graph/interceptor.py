@@ -25,7 +25,8 @@ class Interceptor(ABC):
         method, backend, arguments, keywords = call
         match method.op.name:
             case "to_numpy":
-                raise captured_read_back()
+                self.read_back()
+                return self._outer(call)
             case "cst" | "from_numpy":
                 return method_of(Backend, method.op.name).run(backend, *arguments, **keywords)
             case "upload":
@@ -42,6 +43,10 @@ class Interceptor(ABC):
             case "storage_len" | "storage_is_empty":
                 return call.run()
         return self.compute(call)
+
+    def read_back(self) -> None:
+        """The function is about to look at a tensor's values."""
+        raise captured_read_back()
 
     @abstractmethod
     def constant(self, backend: AnyBackend, array: Array) -> Storage: ...

@@ -15,7 +15,8 @@ would cost more than a short function saves, so they are written out as a functi
 import functools
 import itertools
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Final
 
 from xnpy.core import hooks
@@ -26,7 +27,7 @@ from xnpy.core.errors import CaptureError
 from xnpy.core.generating import define
 from xnpy.core.graph import running
 from xnpy.core.graph.graph import Buffer, Graph, Node, Value
-from xnpy.core.graph.memory_plan import plan_memory
+from xnpy.core.graph.memory_plan import Arena, plan_memory
 from xnpy.core.graph.scratch import Scratch
 from xnpy.core.hooks import Call
 from xnpy.core.layout import Layout
@@ -69,8 +70,18 @@ class Schedule:
     run: Callable[..., tuple[Any, ...]]
     """Takes the storage of each input, and returns what `finish` makes of each result's storage and layout."""
 
-    def __init__(self, graph: Graph, runner: AnyBackend, finish: Callable[[Storage, Layout], Any]) -> None:
-        """The graph's results must have buffers of their own. `runner` is its backend with the settings frozen."""
+    def __init__(
+        self,
+        graph: Graph,
+        runner: AnyBackend,
+        finish: Callable[[Storage, Layout], Any],
+        pinned: Mapping[Buffer, Storage] = MappingProxyType({}),
+        arena: Arena | None = None,
+    ) -> None:
+        """The graph's results must have buffers of their own. `runner` is its backend with the settings frozen.
+
+        `pinned` has memory that is the same in every run. The temporaries lie in `arena`, if there is one.
+        """
         self._graph, self._runner = graph, runner
         self._ports = {buffer: f"port{i}" for i, buffer in enumerate(graph.ports)}
         self._captured: list[Call] = []
@@ -81,14 +92,16 @@ class Schedule:
             "finish": finish,
         }
         inputs = ", ".join(self._ports[value.buffer] for value in graph.inputs)
-        self.run = define(inputs, hooks.with_hook(Call.run, self._body), self._names, name=_RUN)
+        self.run = define(inputs, hooks.with_hook(Call.run, lambda: self._body(pinned, arena)), self._names, name=_RUN)
         self.writes_only_results = not self._captured and graph.write_counts.keys() <= set(graph.results)
         """If so, several threads may run it at once."""
 
-    def _body(self) -> list[str]:
+    def _body(self, pinned: Mapping[Buffer, Storage], arena: Arena | None) -> list[str]:
         graph, name = self._graph, self._name_for
-        self._memory, self._scratch = plan_memory(graph, self._ports), Scratch(graph.backend)
-        foreign = [x for buffer in graph.buffers if (x := buffer.storage) and x.owner is not graph.backend]
+        self._memory = {**pinned, **plan_memory(graph, self._ports.keys() | pinned.keys(), arena)}
+        self._scratch = Scratch(graph.backend, arena.scratch if arena else [])
+        outside = (buffer.storage or pinned.get(buffer) for buffer in graph.buffers)
+        foreign = [storage for storage in outside if storage and storage.owner is not graph.backend]
         steps = [f"runner.adopt({name(storage)})" for storage in foreign]
         for is_captured, nodes in stretches(graph.nodes, self._ports):
             replay = self._capture(nodes) if is_captured and can_capture(self._runner) else None

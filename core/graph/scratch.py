@@ -10,10 +10,10 @@ from xnpy.core.storage import AnyBackend, Storage
 class Scratch(Interceptor):
     """Keeps each buffer, as the backend has noted its address, and hands it out again once an op has dropped it."""
 
-    def __init__(self, backend: AnyBackend) -> None:
+    def __init__(self, backend: AnyBackend, buffers: list[Storage]) -> None:
+        """`buffers` may be shared with schedules that never run at the same time."""
         super().__init__()
-        self._backend = backend
-        self._buffers: list[Storage] = []
+        self._backend, self._buffers = backend, buffers
         self._buffer_of = WeakMap[Storage, Storage]()
 
     def constant(self, backend: AnyBackend, array: Array) -> Storage:

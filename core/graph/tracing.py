@@ -39,6 +39,8 @@ class Tracer(Interceptor):
     """It keeps no temporary alive, so tracing takes no more memory than running would."""
 
     is_tracer = True
+    runs_calls = False
+    """If it does, the function's tensors hold their values as usual."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +75,7 @@ class Tracer(Interceptor):
         storage: Storage = backend.slice(backend.alloc_uninit(dtype, count=count), offset=0, count=count)
         buffer = Buffer(dtype, count, users_line())
         self._allocations[buffer], self._places[storage] = weakref.ref(storage), _Place(buffer, 0, None)
-        storage._is_pending = True
+        storage._is_pending = not self.runs_calls
         return storage
 
     def sliced(self, storage: Storage, view: Storage, offset: int) -> None:
@@ -91,7 +93,7 @@ class Tracer(Interceptor):
             operands[i] = self._value(storage, layout)
         for storage, value in zip(call.arguments[: call.writes], operands, strict=False):
             self.write_counts[value.buffer] += 1
-            storage._is_pending = True
+            storage._is_pending |= not self.runs_calls
         count = len(call.arguments)
         keywords = dict(zip(call.keywords, operands[count:], strict=True))
         self.nodes.append(Node(call.method, tuple(operands[:count]), keywords, users_line()))
@@ -127,7 +129,7 @@ class Tracer(Interceptor):
         if argument := self.argument_behind(source):
             self.strides.view_or_copy(argument, source, layout, result, shape, users_line())
 
-    def note_use_of_strides(self, storage: Storage) -> None:
+    def note_use_of_strides(self, storage: Storage, *, leaves_the_tensor: bool = False) -> None:
         """The function has picked elements by where they lie in memory."""
         if argument := self.argument_behind(storage):
             self.strides.relied_on(argument, users_line())

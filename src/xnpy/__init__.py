@@ -27,6 +27,7 @@ from xnpy.core.errors import (
     BackendDefinitionError,
     BackendUnavailableError,
     CaptureError,
+    CompileWarning,
     DeviceMismatchError,
     DriverError,
     DTypeError,
@@ -134,6 +135,7 @@ if TYPE_CHECKING:
     from xnpy import nn
     from xnpy.core.watching import Profile, check_finite, profile
     from xnpy.tensor.capture import capture
+    from xnpy.tensor.compile import compile
     from xnpy.weights import Weights, load, save
 else:
 
@@ -141,8 +143,8 @@ else:
         # These load on first use, which keeps `import xnpy` light.
         if name == "nn":
             return importlib.import_module("xnpy.nn")
-        if name == "capture":
-            return importlib.import_module("xnpy.tensor.capture").capture
+        if name in ("capture", "compile"):
+            return getattr(importlib.import_module(f"xnpy.tensor.{name}"), name)
         if name in ("Profile", "check_finite", "profile"):
             return getattr(importlib.import_module("xnpy.core.watching"), name)
         if name in ("Weights", "load", "save"):
@@ -156,16 +158,16 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
-    "ArgumentError", "Backend", "BackendDefinitionError", "BackendUnavailableError", "CaptureError", "DType",
-    "DTypeError", "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError", "FileWriteError",
+    "ArgumentError", "Backend", "BackendDefinitionError", "BackendUnavailableError", "CaptureError", "CompileWarning",
+    "DType", "DTypeError", "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError", "FileWriteError",
     "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "NonFiniteError",
     "OutOfMemoryError", "Profile", "QuantFormat", "QuantizedTensor", "Storage", "Tensor", "UnsupportedError", "Weights",
     "XnpyError", "__version__", "abs", "add", "all", "any", "arange", "argmax", "argmin", "as_strided", "asarray",
     "astype", "backend", "backend_names", "bfloat16", "bool", "broadcast_arrays", "broadcast_to", "capture", "ceil",
-    "check_finite", "clip", "concat", "contiguous", "cos", "cumulative_sum", "divide", "empty", "empty_like", "equal",
-    "erf", "exp", "expand_dims", "eye", "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64",
-    "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater", "greater_equal", "index_add", "int8",
-    "int16", "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace", "load", "log",
+    "check_finite", "clip", "compile", "concat", "contiguous", "cos", "cumulative_sum", "divide", "empty", "empty_like",
+    "equal", "erf", "exp", "expand_dims", "eye", "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32",
+    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater", "greater_equal", "index_add",
+    "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace", "load", "log",
     "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean",
     "min", "minimum", "moveaxis", "multiply", "negative", "nn", "not_equal", "ones", "ones_like", "permute_dims",
     "positive", "pow", "profile", "quantize", "rand_uniform", "randn", "reciprocal", "remainder", "repeat", "reshape",

@@ -13,3 +13,8 @@ def prepared(graph: Graph) -> Graph:
 
 def fuse(graph: Graph) -> Graph:
     return graph
+
+
+def compiled(graph: Graph) -> Graph:
+    """A graph that was traced while it ran, fused and ready for a schedule. Its results are the function's own."""
+    return hoist_draws(fold_constants(fuse(graph)))

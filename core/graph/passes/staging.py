@@ -1,12 +1,13 @@
 """Copying a small input or result through a temporary, where that lets the backend capture more of the nodes."""
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from typing import Final
 
 from xnpy.core.dlpack_codes import HOST
 from xnpy.core.graph.graph import Buffer, Graph, Value, whole
 from xnpy.core.graph.schedule import CALLS_PER_REPLAY, can_capture, stretches
+from xnpy.core.storage import AnyBackend
 
 _HOST_BYTES_PER_CALL: Final = 32 << 10
 _DEVICE_BYTES_PER_CALL: Final = 4 << 20
@@ -20,16 +21,21 @@ def _copying_costs(graph: Graph, bytes_per_call: int) -> dict[Buffer, float]:
     return {port: count * (1 + port.bytes / bytes_per_call) for port, count in copies.items()}
 
 
-def _worth_staging(graph: Graph) -> Collection[Buffer]:
-    is_host = graph.backend.dlpack_device in (None, HOST)
-    bytes_per_call = _HOST_BYTES_PER_CALL if is_host else _DEVICE_BYTES_PER_CALL
+def is_host(backend: AnyBackend) -> bool:
+    return backend.dlpack_device in (None, HOST)
+
+
+def _worth_staging(graph: Graph, excluded: Container[Buffer]) -> Collection[Buffer]:
+    on_host = is_host(graph.backend)
+    bytes_per_call = _HOST_BYTES_PER_CALL if on_host else _DEVICE_BYTES_PER_CALL
     costs = _copying_costs(graph, bytes_per_call)
     # The uses that capturing would speed up. A GPU hides the host's time for a call behind a long kernel.
     uses = collections.Counter(
         value.buffer
         for node in graph.nodes
         for value in node.values
-        if is_host or value.layout.size * value.buffer.dtype.itemsize <= bytes_per_call
+        if value.buffer in costs and value.buffer not in excluded
+        if on_host or value.layout.size * value.buffer.dtype.itemsize <= bytes_per_call
     )
 
     def total_cost(staged: set[Buffer]) -> float:
@@ -43,8 +49,8 @@ def _worth_staging(graph: Graph) -> Collection[Buffer]:
     return min([set[Buffer](), paying, paying | small], key=total_cost)
 
 
-def stage_small_ports(graph: Graph) -> Graph:
-    if not can_capture(graph.backend) or not (staged := _worth_staging(graph)):
+def stage_small_ports(graph: Graph, excluded: Container[Buffer] = ()) -> Graph:
+    if not can_capture(graph.backend) or not (staged := _worth_staging(graph, excluded)):
         return graph
     stages = {port: Buffer(port.dtype, port.count, port.line) for port in graph.ports if port in staged}
 

@@ -4,7 +4,7 @@ import weakref
 from typing import Generic, final
 
 from xnpy.core.errors import ArgumentError, CaptureError, needs
-from xnpy.core.graph.current import current_tracer
+from xnpy.core.graph.current import current_capture
 from xnpy.core.scalars import as_int, as_size
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
@@ -23,7 +23,7 @@ class KVCache(Generic[S]):
         self.capacity = as_size("KVCache", "capacity", capacity)
         self._length = 0
         self._buffers: list[Tensor[S]] = []
-        capturing = current_tracer()
+        capturing = current_capture()
         self._made_in = weakref.WeakSet([capturing] if capturing else [])
 
     @property
@@ -32,7 +32,7 @@ class KVCache(Generic[S]):
         return self._length
 
     def _refuse_capture(self, op: str) -> None:
-        if (capturing := current_tracer()) and capturing not in self._made_in:
+        if (capturing := current_capture()) and capturing not in self._made_in:
             raise CaptureError(
                 f"{op}: a capture would freeze the cache's length; keep it in a tensor, as nn.rope_and_cache does"
             )

@@ -12,6 +12,7 @@ from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, Scalar, bool_, counterpart, float32, int64, uint64
 from xnpy.core.errors import ArgumentError, DTypeError, OutOfMemoryError, needs
+from xnpy.core.graph.current import current_tracer
 from xnpy.core.layout import dense
 from xnpy.core.scalars import INT64_MAX, as_element, as_float, as_int, as_size
 from xnpy.core.storage import S, same_device
@@ -38,6 +39,14 @@ def _natural_dtype(*values: Scalar) -> DType:
     return int64 if all(isinstance(value, int | np.integer) for value in values) else float32
 
 
+def _mark_constant(array: Array) -> Array:
+    """Show a recording that an array of xnpy's own making follows from plain values, and will not change."""
+    owner = array if current_tracer() else None
+    while isinstance(owner, np.ndarray):
+        owner.flags.writeable, owner = False, owner.base
+    return array
+
+
 def asarray(
     obj: Any, /, *, dtype: DType | None = None, device: Backend[S] | str | None = None, copy: bool | None = None
 ) -> Tensor[S]:
@@ -58,6 +67,8 @@ def asarray(
     array = host_array(obj, dtype if dtype is None else _checked_dtype("asarray", dtype, dtype))
     counterpart("asarray", array.dtype)
     layout = dense(array.shape)
+    if isinstance(obj, list | tuple | range | int | float | np.generic):
+        _mark_constant(array)
     return wrap(resolve(device).from_numpy(array), layout)
 
 
@@ -118,7 +129,7 @@ def _made_on_host(op: str, make: Callable[[], Array], dtype: DType, device: Back
         values = make()
     except (MemoryError, ValueError, OverflowError) as error:
         raise OutOfMemoryError(f"{op}: the host has no room for so many values: {error}") from None
-    return asarray(values, dtype=dtype, device=device)
+    return asarray(_mark_constant(host_array(values, dtype)), device=device)
 
 
 def _as_array(values: range, dtype: DType) -> Array:

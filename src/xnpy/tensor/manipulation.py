@@ -83,7 +83,8 @@ def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) 
         got = f"elements {layout.start} to {layout.stop - 1}"
         raise ArgumentError(needs(op, "the view", f"within the storage's {x.storage.length} elements", got))
     if tracer := current_tracer():
-        tracer.note_use_of_strides(x.storage)
+        is_outside = layout.start < x.layout.start or layout.stop > x.layout.stop
+        tracer.note_use_of_strides(x.storage, leaves_the_tensor=is_outside)
     return wrap(x.storage, layout)
 
 

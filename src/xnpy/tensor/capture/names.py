@@ -3,15 +3,14 @@
 import collections
 import contextlib
 import functools
-import inspect
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Final, NamedTuple
 
 from xnpy.core.spans import region_of, span_of
 from xnpy.core.storage import Storage
+from xnpy.tensor.reflection import is_library, location, slots_of
 from xnpy.tensor.tensor import Tensor
 
 _MOST_HOLDERS, _MOST_FROM_ONE = 5000, 256
@@ -19,12 +18,6 @@ _MOST_HOLDERS, _MOST_FROM_ONE = 5000, 256
 
 _PLAIN_VALUES: Final[frozenset[type]] = frozenset({str, bytes, int, float, type(None)})
 _LEAVES: Final[tuple[type, ...]] = (*_PLAIN_VALUES, ModuleType, Storage, Tensor)
-
-
-def _is_library(definition: Any) -> bool:
-    """Whether a class or function is Python's or xnpy's, and so has no state of the user's model."""
-    package = str(definition.__module__).partition(".")[0]
-    return package == "xnpy" or package in sys.stdlib_module_names
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -53,11 +46,9 @@ def _attributes(holder: object) -> dict[str, Any]:
     with contextlib.suppress(AttributeError, TypeError):
         owner: Any = threading.local if issubclass(type(holder), threading.local) else object
         found.update(owner.__getattribute__(holder, "__dict__"))
-    for base in type(holder).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(holder)
+    for name, slot in slots_of(type(holder)):
+        with contextlib.suppress(AttributeError):
+            found[name] = slot.__get__(holder)
     return found
 
 
@@ -79,8 +70,10 @@ def _members(holder: Any) -> dict[Any, Any]:
     if cls is functools.partial:
         return {"func": holder.func, "args": holder.args, **holder.keywords}
     if cls is FunctionType or issubclass(cls, type):
-        return {} if _is_library(holder) else _variables(holder) if cls is FunctionType else dict(vars(holder))
-    if _is_library(cls) and cls not in (SimpleNamespace, threading.local):
+        return (
+            {} if is_library(holder.__module__) else _variables(holder) if cls is FunctionType else dict(vars(holder))
+        )
+    if is_library(cls.__module__) and cls not in (SimpleNamespace, threading.local):
         return {}
     return {"__class__": cls, **_attributes(holder)}
 
@@ -161,7 +154,7 @@ class Names:
         """A name that stood for one of the `used` storages, and now stands for something else."""
         for route in self._rebound(used):
             name = "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for _, key in route)
-            return f"{name.removeprefix('.')} (the function is at {_location(self._holders[0].value)})"
+            return f"{name.removeprefix('.')} (the function is at {location(self._holders[0].value)})"
         return None
 
     def restore(self, used: Collection[Storage]) -> None:
@@ -171,9 +164,3 @@ class Names:
                 if _members(holder.value).get(key) is not holder.members[key]:
                     with contextlib.suppress(AttributeError, LookupError, TypeError):
                         _bind(holder.value, key, holder.members[key])
-
-
-def _location(function: Any) -> str:
-    function = inspect.unwrap(getattr(function, "func", function))
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)

@@ -31,6 +31,7 @@ class Program:
         self.is_written = [graph.write_counts[value.buffer] > 0 for value in graph.inputs]
         self.forms = list(zip((x.buffer.dtype for x in graph.inputs), self.layouts, self.is_written, strict=True))
         self.strides_matter = [recording.strides_matter.get(value.buffer, {}) for value in graph.inputs]
+        self.outside = [buffer.storage for buffer in graph.buffers if buffer.storage]
         self._written = [buffer.storage for buffer in graph.write_counts if buffer.storage]
         self._memory = _outside_memory(value for node in graph.nodes for value in node.values)
         self._written_memory = _outside_memory(value for node in graph.nodes for value in node.writes)

@@ -2,20 +2,22 @@
 
 import contextlib
 import gc
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xnpy.core import bystanders, hooks, registry
 from xnpy.core.definition import signatures
-from xnpy.core.errors import CaptureError, XnpyError
+from xnpy.core.dtypes import DType
+from xnpy.core.errors import CaptureError, DTypeError, XnpyError, needs
 from xnpy.core.graph.graph import Buffer, Graph
 from xnpy.core.graph.strides import StridesMatter
 from xnpy.core.graph.tracing import Tracer
 from xnpy.core.layout import Layout, dense
 from xnpy.tensor.capture import kept
 from xnpy.tensor.capture.names import Names
-from xnpy.tensor.capture.results import Builder, builder_for
 from xnpy.tensor.capture.workers import Workers, refusal
+from xnpy.tensor.results import Builder, container_builder
 from xnpy.tensor.tensor import Tensor, wrap
 
 
@@ -26,6 +28,18 @@ class Recording(NamedTuple):
     kept: kept.Kept
     complaint: CaptureError | None
     """Something that only a first call may do."""
+
+
+def _builder_for(result: Any, tracer: Tracer) -> Builder:
+    """Adds the tensors in `result` to the tracer's outputs."""
+    if isinstance(result, Tensor):
+        return operator.itemgetter(tracer.add_output(result.storage, result.layout))
+    if result is None or isinstance(result, int | float | str | DType):
+        return lambda outputs: result
+    if builder := container_builder(result, lambda each: _builder_for(each, tracer)):
+        return builder
+    needed = "tensors or plain values, alone or in tuples, lists and dicts"
+    raise DTypeError(needs("capture", "the function's results", needed, type(result).__name__))
 
 
 def _finish(tracer: Tracer) -> tuple[Graph, kept.Kept]:
@@ -47,7 +61,7 @@ def _record(
         stand_ins = [wrap(x.device.alloc_uninit(x.dtype, count=layout.stop), layout) for x, layout in pairs]
         for x in stand_ins:
             tracer.add_input(x.storage, x.layout)
-        return builder_for(function(*stand_ins), tracer)
+        return _builder_for(function(*stand_ins), tracer)
 
     try:
         build_result = bystanders.watched(workers, lambda: hooks.with_hook(tracer, call))

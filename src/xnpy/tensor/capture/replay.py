@@ -73,6 +73,10 @@ class Replay:
                     return program.build_result(schedule.run(*storages))
         return self._replay(tensors)
 
+    def outside_storages(self) -> list[Storage]:
+        """For a compiled function that calls this one, and has to know all that it uses."""
+        return [storage for program in self._programs for storage in program.outside]
+
     def _replay(self, tensors: Sequence[Tensor[Any]]) -> Any:
         self._check(tensors)
         with self._lock:

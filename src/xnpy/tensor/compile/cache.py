@@ -1,0 +1,251 @@
+"""A compiled function's signatures, and what happens in a call that has no replay."""
+
+import contextlib
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, Final, TypeAlias
+
+from xnpy.core.errors import CompileWarning
+from xnpy.core.graph.memory_plan import Arena
+from xnpy.core.hooks import this_thread
+from xnpy.core.storage import AnyBackend
+from xnpy.tensor.compile import explain, steps
+from xnpy.tensor.compile.budget import Budget
+from xnpy.tensor.compile.coverage import Coverage
+from xnpy.tensor.compile.doubt import Doubt, DoubtError
+from xnpy.tensor.compile.family import Family, Key
+from xnpy.tensor.compile.observer import Observer, can_observe
+from xnpy.tensor.compile.recording import failure, record
+from xnpy.tensor.compile.signature import Signature
+from xnpy.tensor.compile.snapshot import Snapshot
+from xnpy.tensor.reflection import location
+
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+Place: TypeAlias = tuple[Family, Key]
+
+MOST_FAMILIES, MOST_SIGNATURES, MOST_RECORDINGS = 16, 1024, 64
+"""The second is for each family."""
+
+_MOST_ATTEMPTS: Final = 8
+"""A recording is void if it meets code that the signature did not cover yet."""
+
+_REVIEW_EVERY: Final = 64
+_REST: Final = 1024
+"""If reading the calls of a short function has not paid in so many runs, it is left off for so many."""
+
+
+class Cache:
+    """It has no lock. Threads that race may lose a count or repeat some work, but each finds a consistent family."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.families: tuple[Family, ...] = ()
+        self.rest = 0
+        """How many calls are to run without a look at their signature."""
+        self._function, self._coverage, self._budget = function, Coverage({}), Budget()
+        self._arenas: dict[AnyBackend, list[Arena]] = {}
+        self._doubt: Doubt | None = None
+        """One that concerns no single signature."""
+        self._unspent_warnings = [CompileWarning]
+        self._runs = self._repeats = self._replays = 0
+        self._seconds = 0.0
+        """These four count up to the next review."""
+
+    def explain(self) -> str:
+        return explain.text(self._function, self.families, self._doubt)
+
+    def call_while_watched(self, args: Args, kwargs: Kwargs) -> Any:
+        """A recording, of this thread or another, and a check must see the function's own ops. A profile need not."""
+        if not getattr(this_thread.hook, "wants_fused_calls", False):
+            return self._function(*args, **kwargs)
+        places = []
+        for family in self.families:
+            if reading := family.read(args, kwargs):
+                if replay := family.replays.get(reading[0]):
+                    return replay.run_checked(args, kwargs, reading[1])
+                places.append((family, reading[0]))
+        return self.call_without_replay(args, kwargs, places)
+
+    def call_without_replay(self, args: Args, kwargs: Kwargs, places: list[Place]) -> Any:
+        """`places` are the families that could read the call, with its key in each."""
+        budget, current, signature = self._budget, None, None
+        for family, key in places:
+            signature = signature or family.signatures.get(key)
+            if family.coverage is self._coverage:
+                current = current or (family, key)
+        if not signature and not current and self.families and (current := self._walk_to(args, kwargs)):
+            family, key = current
+            if (replay := family.replays.get(key)) and (reading := family.read(args, kwargs)) and reading[0] == key:
+                return (replay.run_checked if this_thread.hook else replay.run)(args, kwargs, reading[1])
+            signature = family.signatures.get(key)
+        if signature:
+            self._repeats += 1
+            if (
+                signature.awaits_recording()
+                and budget.allows_recording(signature.attempts, signature.seconds)
+                and can_observe()
+            ):
+                return self._record(signature, args, kwargs)
+        elif budget.is_among_the_first() and can_observe():
+            return self._observe(args, kwargs)
+        else:
+            signature = self._signature_at(*current) if current else Signature()
+        start = time.perf_counter()
+        result = self._function(*args, **kwargs)
+        self._count(signature, time.perf_counter() - start)
+        return result
+
+    def _count(self, signature: Signature, seconds: float) -> None:
+        signature.runs += 1
+        signature.seconds += seconds
+        self._seconds += seconds
+        self._runs += 1
+        if self._runs >= _REVIEW_EVERY:
+            self._review()
+
+    def _snapshot(self, args: Args, kwargs: Kwargs) -> Snapshot | None:
+        try:
+            return Snapshot(self._function, args, kwargs, self._coverage)
+        except DoubtError as error:
+            doubt = error.doubt
+        except Exception as error:
+            doubt = failure(self._function, error)
+        self._doubt, self.rest = doubt, _REST
+        self._warn(doubt)
+        return None
+
+    def _walk_to(self, args: Args, kwargs: Kwargs) -> Place | None:
+        """The slow way to a call's signature, for when no family can read it."""
+        if not self._budget.allows_walking():
+            return None
+        start = time.perf_counter()
+        place = self._place_of(snapshot) if (snapshot := self._snapshot(args, kwargs)) else None
+        self._budget.pay_for_walking(time.perf_counter() - start)
+        return place
+
+    def _place_of(self, snapshot: Snapshot) -> Place:
+        old = next((each for each in self.families if each.is_for(snapshot)), None)
+        family = old.adapted_to(snapshot) if old else Family(snapshot)
+        others = [each for each in self.families if each is not old and each.is_worth_keeping(self._coverage)]
+        self.families = (family, *others[: MOST_FAMILIES - 1])
+        return family, family.key_of(snapshot)
+
+    def _signature_at(self, family: Family, key: Key) -> Signature:
+        signature = family.signatures.setdefault(key, new := Signature())
+        self._budget.signatures += signature is new
+        if len(family.signatures) > MOST_SIGNATURES:
+            for old in [each for each in list(family.signatures) if each not in family.replays][: MOST_SIGNATURES // 4]:
+                family.remove(old)
+        return signature
+
+    def _observe(self, args: Args, kwargs: Kwargs) -> Any:
+        """Run a first call, and file it under the signature that it leaves behind, with any table that it has made."""
+        observer = Observer()
+        result = observer.run(observer, self._function, args, kwargs)
+        self._coverage = self._coverage.including(observer.code, observer.backends)
+        current = (family for family in self.families if family.coverage is self._coverage)
+        read = ((family, reading[0]) for family in current if (reading := family.read(args, kwargs)))
+        place = next(read, None) or self._walk_to(args, kwargs)
+        # Its time says nothing, as it may have compiled kernels.
+        self._count(self._signature_at(*place) if place else Signature(), 0.0)
+        return result
+
+    def _record(self, signature: Signature, args: Args, kwargs: Kwargs) -> Any:
+        start = time.perf_counter()
+        if not (snapshot := self._snapshot(args, kwargs)):
+            return self._function(*args, **kwargs)
+        family, key = self._place_of(snapshot)
+        if not family.has_reader:
+            family, key = self._place_of(snapshot)
+        self._move(signature, family, key)
+        observer = Observer()
+        try:
+            signature.recorded_by = os.getpid()
+            outcome = record(observer, snapshot, args, kwargs, signature.seconds / max(signature.runs, 1), self._arenas)
+            signature.attempts += 1
+            signature.runs += 1
+            signature.doubt, signature.recording = outcome.doubt, outcome.recording
+            if outcome.recording:
+                self._prepare(signature, family, key, snapshot)
+            elif not outcome.doubt:
+                self._void(signature, outcome.coverage is not snapshot.coverage)
+                self._coverage = self._coverage.merged(outcome.coverage)
+        finally:
+            signature.recorded_by = 0
+        self._budget.pay_for_recording(signature.attempts, time.perf_counter() - start, observer.ops)
+        if signature.doubt:
+            self._warn(signature.doubt)
+        return outcome.result
+
+    def _move(self, signature: Signature, family: Family, key: Key) -> None:
+        """A signature that was filed before the coverage grew is recorded under the wider one."""
+        if family.signatures.get(key) is not signature:
+            for other in self.families:
+                for old in [each for each, known in list(other.signatures.items()) if known is signature]:
+                    other.remove(old)
+            family.remove(key)
+            family.signatures[key] = signature
+
+    def _void(self, signature: Signature, has_met_new_code: bool) -> None:
+        signature.has_no_ops = not has_met_new_code
+        if signature.attempts >= _MOST_ATTEMPTS:
+            signature.doubt = Doubt(
+                "runs new code in each call", location(self._function), "define that code beforehand"
+            )
+
+    def _prepare(self, signature: Signature, family: Family, key: Key, snapshot: Snapshot) -> None:
+        self._make_room()
+        family.add(key, signature)
+        try:
+            if replay := family.replays.get(key):
+                replay.prepare([snapshot.tensors[i] for i in family.ports])
+        except Exception as error:
+            signature.recording, signature.doubt = None, failure(self._function, error)
+            family.replays.pop(key, None)
+
+    def _make_room(self) -> None:
+        """Drop the recording that has been replayed least since this last happened."""
+        held = [(family, key, each.signature) for family in self.families for key, each in list(family.replays.items())]
+        if len(held) >= MOST_RECORDINGS:
+            family, key, signature = min(held, key=lambda each: each[2].replays - each[2].earlier_replays)
+            signature.recording, signature.seconds, signature.attempts = None, 0.0, 0
+            family.replays.pop(key, None)
+            for *_, signature in held:
+                signature.earlier_replays = signature.replays
+
+    def _review(self) -> None:
+        total = sum(replay.signature.replays for family in self.families for replay in list(family.replays.values()))
+        replays, repeats, each = max(total - self._replays, 0), self._repeats, self._seconds / max(self._runs, 1)
+        self._runs, self._repeats, self._replays, self._seconds = 0, 0, total, 0.0
+        work = max((family.work for family in self.families), default=0)
+        if replays < _REVIEW_EVERY // 4 and not self._budget.allows_reading(work, each):
+            self.rest = _REST
+        self._budget.earn(each * (_REVIEW_EVERY + replays + self.rest))
+        if not replays and not repeats:
+            self._doubt = self._churn()
+            self._warn(self._doubt)
+
+    def _churn(self) -> Doubt:
+        changing = self.families[0].changing() if self.families else None
+        if changing is None:
+            remedy = "keep the structure of its arguments and state the same"
+            return Doubt("gets a new signature in each call", location(self._function), remedy)
+        structure = self.families[0].structure
+        return Doubt(
+            f"gets a new signature in each call, as {steps.name(structure, changing)} keeps changing",
+            self._coverage.line_of(steps.words(structure, changing)) or location(self._function),
+            "pass what changes in a tensor, and pad shapes to a few sizes",
+        )
+
+    def _warn(self, doubt: Doubt) -> None:
+        category = None
+        with contextlib.suppress(IndexError):
+            category = self._unspent_warnings.pop()
+        if category:
+            level, frame = 1, sys._getframe()
+            while frame.f_back and frame.f_globals.get("__name__", "").startswith("xnpy."):
+                level, frame = level + 1, frame.f_back
+            warnings.warn(f"compile: {explain.name_of(self._function)} runs uncompiled: {doubt}", category, level)

@@ -1,0 +1,86 @@
+"""The user's code that a function has been seen to run. The names in that code are what its signature covers."""
+
+import dis
+import functools
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import Any, Final, NamedTuple, TypeAlias
+
+from xnpy.core.storage import AnyBackend
+
+Code: TypeAlias = dict[tuple[int, CodeType], dict[str, Any]]
+"""The globals of each piece of code, by their id and that code."""
+
+_REFLECTION: Final = frozenset(
+    {"getattr", "hasattr", "setattr", "delattr", "vars", "__dict__", "__getattribute__", "__match_args__"}
+    | {"attrgetter", "methodcaller", "asdict", "astuple", "deepcopy"}
+)
+_REFLECTING_GLOBALS: Final = frozenset({"copy", "replace", "dataclasses"})
+"""These are also common names of methods, which do not count."""
+
+_MOST_BACKENDS: Final = 8
+
+
+class Names(NamedTuple):
+    """What one piece of code mentions."""
+
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    all: frozenset[str]
+    """Attributes and variables of every kind."""
+    reflects: bool
+    """Whether it may reach an attribute without spelling its name."""
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    instructions = list(dis.get_instructions(code))
+
+    def operands(suffix: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each.argval for each in instructions if each.opname.endswith(suffix)))
+
+    globals_, names = operands("_GLOBAL"), frozenset(code.co_names + code.co_freevars)
+    reflects = bool(names & _REFLECTION or _REFLECTING_GLOBALS.intersection(globals_) or operands("MATCH_CLASS"))
+    return Names(globals_, operands("IMPORT_NAME"), names, reflects)
+
+
+def settings_of(backend: AnyBackend) -> Iterator[str]:
+    """The names of a backend's flags and modes, such as `reduced_precision_f32`."""
+    for name in dir(backend):
+        declared = getattr(type(backend), name, None)
+        can_be_set = not name.startswith("_") and (not isinstance(declared, property) or declared.fset)
+        if can_be_set and type(getattr(backend, name, None)) in (bool, str):
+            yield name
+
+
+class Coverage:
+    """It never changes, as other threads may be using it: a wider one takes its place."""
+
+    def __init__(self, code: Code, backends: Iterable[AnyBackend] = (), *, has_array_values: bool = False) -> None:
+        self.code, self.has_array_values = code, has_array_values
+        self.settings = {backend: tuple(settings_of(backend)) for backend in list(backends)[-_MOST_BACKENDS:]}
+        self.ran = {each for _, each in code}
+        self.names = frozenset[str]().union(*(names_in(each).all for each in self.ran))
+        self.reflects = any(names_in(each).reflects for each in self.ran)
+
+    def including(self, code: Code, backends: Iterable[AnyBackend], *, has_array_values: bool = False) -> "Coverage":
+        new_backends = [backend for backend in backends if backend not in self.settings]
+        if code.keys() <= self.code.keys() and not new_backends and has_array_values <= self.has_array_values:
+            return self
+        has_array_values |= self.has_array_values
+        return Coverage(self.code | code, [*self.settings, *new_backends], has_array_values=has_array_values)
+
+    def merged(self, other: "Coverage") -> "Coverage":
+        return self.including(other.code, other.settings, has_array_values=other.has_array_values)
+
+    def line_of(self, names: Iterable[str]) -> str | None:
+        """Where the code assigns to one of the names, or else where it mentions the first that it does."""
+        uses = [
+            (each, f"{code.co_filename}:{each.positions.lineno}")
+            for _, code in self.code
+            for each in dis.get_instructions(code)
+            if each.positions and each.opcode in (*dis.hasname, *dis.hasfree) and each.positions.lineno
+        ]
+        found = [(each, line) for name in names for each, line in uses if each.argval == name]
+        stores = (line for each, line in found if each.opname.startswith(("STORE", "DELETE")))
+        return next(stores, found[0][1] if found else None)

@@ -1,0 +1,63 @@
+"""Objects whose use no signature can describe: they change unseen, or do the function's work on another thread."""
+
+import functools
+import io
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from xnpy.tensor.reflection import is_library
+
+
+class Hazard(NamedTuple):
+    kind: str
+    remedy: str
+
+
+ARRAY_VALUES: Final = Hazard("a NumPy array that may change", "make a tensor of it beforehand")
+
+_RANDOM: Final = Hazard(
+    "a source of random numbers", "draw with xnpy.randn or xnpy.rand_uniform, or pass the numbers in"
+)
+_THREADS: Final = Hazard("a way to other threads", "compile the part that each thread runs")
+_MOVING: Final = Hazard("an object that changes as it is used", "take the value beforehand, and pass it in")
+_FOREIGN: Final = Hazard("an array that may change", ARRAY_VALUES.remedy)
+
+_BY_MODULE: Final = {
+    "random": _RANDOM, "_random": _RANDOM, "secrets": _RANDOM, "numpy.random": _RANDOM,
+    "concurrent.futures": _THREADS, "multiprocessing": _THREADS, "queue": _THREADS, "_queue": _THREADS,
+}  # fmt: skip
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_module(name: str) -> Hazard | None:
+    return next((hazard for module, hazard in _BY_MODULE.items() if f"{name}.".startswith(f"{module}.")), None)
+
+
+def _of_class(cls: type) -> Hazard | None:
+    for base in cls.__mro__:
+        if hazard := _of_module(str(base.__module__)):
+            return hazard
+        if (base.__module__, base.__name__) == ("threading", "Thread"):
+            return _THREADS
+    return None
+
+
+def hazard_of(value: Any) -> Hazard | None:
+    cls = type(value)
+    if cls in (dict, list, tuple, MethodType):
+        return None
+    if cls is FunctionType or cls is BuiltinFunctionType:
+        return _of_module(str(value.__module__))
+    if issubclass(cls, ModuleType):
+        return _of_module(str(vars(value).get("__name__")))
+    if issubclass(cls, type):
+        return _of_class(value)
+    if is_library(cls.__module__) and not issubclass(cls, io.IOBase | np.ndarray):
+        if issubclass(cls, Iterator) or (cls.__name__.endswith("ProxyType") and cls.__module__ == "weakref"):
+            return _MOVING
+        if hasattr(cls, "__array__") or cls in (bytearray, memoryview) or cls.__module__ in ("array", "mmap"):
+            return _FOREIGN
+    return _of_class(cls)

@@ -1,0 +1,169 @@
+"""Running one call under a recorder, and making sure that a replay would do the same."""
+
+import dataclasses
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+from xnpy.core import hooks
+from xnpy.core.graph import passes
+from xnpy.core.graph.graph import Graph
+from xnpy.core.graph.memory_plan import Arena
+from xnpy.core.storage import AnyBackend, Storage
+from xnpy.tensor.compile.budget import STEPS_PER_SECOND
+from xnpy.tensor.compile.coverage import Coverage
+from xnpy.tensor.compile.doubt import Doubt, DoubtError
+from xnpy.tensor.compile.hazards import ARRAY_VALUES
+from xnpy.tensor.compile.observer import Observer
+from xnpy.tensor.compile.recorder import Recorder
+from xnpy.tensor.compile.results import Finder, Results
+from xnpy.tensor.compile.snapshot import Snapshot
+from xnpy.tensor.reflection import location
+from xnpy.tensor.results import Builder
+from xnpy.tensor.tensor import Tensor, wrap
+
+_CATCHES_BAD_IDS: Final = frozenset({"IndexRangeError", "IndexError", "LookupError", "XnpyError", "Exception"})
+
+_STEPS_PER_OP: Final = 100
+"""A replay saves at least the Python of each op, which takes about as long as checking this many objects."""
+
+IN_PLACE: Final = "keep what changes in a tensor and write to it in place, or change it outside the compiled function"
+
+
+@dataclasses.dataclass(eq=False)
+class Recording:
+    """It holds none of the user's tensors, so it serves whichever a call brings."""
+
+    function: Callable[..., Any]
+    graph: Graph
+    ops: int
+    """How many calls the function made."""
+    runner: AnyBackend
+    sources: list[int | weakref.ref[Storage]]
+    """For each of the graph's inputs, the step that reaches it, or the table that it is."""
+    tables: list[weakref.ref[Storage]]
+    build_result: Builder
+    finders: list[Finder]
+    arenas: list[Arena]
+    """The idle ones. A thread takes one for the time of a replay, so none waits for another."""
+    owners: list[AnyBackend]
+    """The signature has their ids."""
+
+
+class Outcome(NamedTuple):
+    result: Any
+    coverage: Coverage
+    """If it is wider than the snapshot's, the signature lacked something, and there is no recording."""
+    recording: Recording | None = None
+    doubt: Doubt | None = None
+
+
+def _check_state(snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any], ran: Coverage) -> None:
+    if change := snapshot.first_change(Snapshot(snapshot.function, args, kwargs, snapshot.coverage)):
+        changed, step = change
+        raise DoubtError(f"changes {changed.name(step)}", changed.line(step, ran), IN_PLACE)
+
+
+def _check_hazards(snapshot: Snapshot, ran: Coverage) -> bool:
+    """Returns whether the function may read numbers from an array that the signature does not hold yet."""
+    used = {i: each for i, each in snapshot.hazards.items() if ran.reflects or ran.names.issuperset(snapshot.words(i))}
+    for i, hazard in used.items():
+        if hazard is not ARRAY_VALUES:
+            raise DoubtError(f"uses {snapshot.name(i)}, {hazard.kind},", snapshot.line(i, ran), hazard.remedy)
+    return bool(used)
+
+
+def _check_call(snapshot: Snapshot, recorder: Recorder, observer: Observer, ran: Coverage, seconds: float) -> None:
+    function = location(snapshot.function)
+    if line := observer.other_hook_at:
+        raise DoubtError("profiles or checks its own ops", line, "put the `with` around the compiled function")
+    if (caught := ran.names & _CATCHES_BAD_IDS) and any(node.method.op.checks_on_device for node in recorder.nodes):
+        raise DoubtError("may catch the error for a bad id", ran.line_of(caught) or function, "catch it outside")
+    if snapshot.work > _STEPS_PER_OP * (1 + len(recorder.nodes)) + seconds * STEPS_PER_SECOND / 20:
+        last = len(snapshot.steps) - 1
+        raise DoubtError(
+            f"can reach more objects than are worth checking in each call, such as {snapshot.name(last)},",
+            snapshot.line(last, ran),
+            "look up what it needs beforehand, or compile a larger function",
+        )
+
+
+def _check_nothing_kept(recorder: Recorder) -> None:
+    if recorder.kept():
+        # Perhaps only a cycle of garbage keeps them.
+        gc.collect()
+    for buffer in recorder.kept():
+        raise DoubtError("keeps the tensor that it makes", buffer.line, "return it, or make it beforehand")
+
+
+def _detached(x: Tensor[Any]) -> Tensor[Any]:
+    """The same memory under a storage of its own, so that the function's storage dies unless something keeps it."""
+    return wrap(x.device.slice(x.storage, offset=0, count=x.storage.length), x.layout)
+
+
+def record(
+    observer: Observer,
+    snapshot: Snapshot,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    seconds: float,
+    arenas: dict[AnyBackend, list[Arena]],
+) -> Outcome:
+    """Call the function. Only its own errors are raised. `seconds` is about what a call takes."""
+    recorder = Recorder(snapshot, observer)
+    try:
+        result = observer.run(recorder, snapshot.function, args, kwargs)
+        ran, coverage = Coverage(observer.code), snapshot.coverage.including(observer.code, observer.backends)
+        try:
+            if recorder.doubt:
+                raise DoubtError(*recorder.doubt)
+            _check_state(snapshot, args, kwargs, ran)
+            if _check_hazards(snapshot, ran):
+                coverage = coverage.including({}, (), has_array_values=True)
+            _check_call(snapshot, recorder, observer, ran, seconds)
+            if coverage is not snapshot.coverage or not recorder.nodes:
+                return Outcome(result, coverage)
+            results = Results(snapshot, recorder)
+            build_result = results.builder_for(result)
+            parts = hooks.with_hook(None, lambda: [_detached(x) for x in results.tensors])
+            result = build_result([*parts, *(find(args, kwargs) for find in results.finders)])
+            results.tensors.clear()
+            _check_nothing_kept(recorder)
+            return Outcome(result, coverage, _finish(snapshot, recorder, results, build_result, arenas))
+        except DoubtError as error:
+            return Outcome(result, coverage, doubt=error.doubt)
+        except Exception as error:
+            return Outcome(result, coverage, doubt=failure(snapshot.function, error))
+    finally:
+        recorder.close()
+
+
+def failure(function: Callable[..., Any], error: Exception) -> Doubt:
+    """The call has had its effects, so an error in preparing its replay, such as a lack of memory, must not end it."""
+    return Doubt(f"could not be compiled ({error!r})", location(function), "call it uncompiled, and report this")
+
+
+def _finish(
+    snapshot: Snapshot,
+    recorder: Recorder,
+    results: Results,
+    build_result: Builder,
+    arenas: dict[AnyBackend, list[Arena]],
+) -> Recording:
+    backend, sources = recorder.backend, recorder.sources.values()
+    assert backend, "there are nodes"
+    traced = Graph(backend, recorder.nodes, list(recorder.inputs.values()), recorder.outputs)
+    tables = [*results.tables, *(source.storage for source in sources if source.step is None)]
+    return Recording(
+        function=snapshot.function,
+        graph=hooks.with_hook(None, lambda: passes.compiled(traced)),
+        ops=len(traced.nodes),
+        runner=backend.with_settings_frozen(),
+        sources=[weakref.ref(source.storage) if source.step is None else source.step for source in sources],
+        tables=list(map(weakref.ref, tables)),
+        build_result=build_result,
+        finders=results.finders,
+        arenas=arenas.setdefault(backend, []),
+        owners=list({x.device for x in snapshot.tensors.values()}),
+    )

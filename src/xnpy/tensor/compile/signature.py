@@ -1,0 +1,32 @@
+"""What is known of the calls with one signature."""
+
+import dataclasses
+import os
+
+from xnpy.tensor.compile.doubt import Doubt
+from xnpy.tensor.compile.recording import Recording
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Signature:
+    runs: int = 0
+    """The calls in which the function itself ran."""
+    replays: int = 0
+    earlier_replays: int = 0
+    """Those before the cache last had to make room."""
+    seconds: float = 0.0
+    """What the runs took, which a recording would have to beat."""
+    recording: Recording | None = None
+    doubt: Doubt | None = None
+    has_no_ops: bool = False
+    attempts: int = 0
+    recorded_by: int = 0
+    """The process in which a thread is recording it now. A forked child need not wait for that thread."""
+
+    @property
+    def calls(self) -> int:
+        return self.runs + self.replays
+
+    def awaits_recording(self) -> bool:
+        is_settled = self.recording or self.doubt or self.has_no_ops
+        return not is_settled and not (self.recorded_by and self.recorded_by == os.getpid())

@@ -1,0 +1,28 @@
+"""Looking into a user's functions and objects without running their code. `capture` and `compile` both need it."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import MemberDescriptorType
+from typing import Any, Final
+
+_LIBRARIES: Final = sys.stdlib_module_names | {"xnpy", "numpy", "ml_dtypes", "torch"}
+
+
+def is_library(module: object) -> bool:
+    """Whether the module of this name is Python's or an array library's, and so has no state of the user's model."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def slots_of(cls: type) -> Iterator[tuple[str, MemberDescriptorType]]:
+    for base in cls.__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is MemberDescriptorType:
+                yield name, slot
+
+
+def location(function: Any) -> str:
+    """The file and line at which a callable is defined."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
