@@ -303,12 +303,12 @@ class _Convolution(_Plan):
             zip(self.src.shape[2:], self.weight.shape[2:], self.stride, self.padding, self.dilation, strict=True)
         )
 
-    def _with_layouts(self, src: Layout, weight: Layout) -> Self:
+    def _with_layouts(self, src: Layout, weight: Layout, dst: Layout) -> Self:
         """The same convolution of operands that have the same shapes and lie otherwise."""
-        if src is self.src and weight is self.weight:
+        if src is self.src and weight is self.weight and dst is self.dst:
             return self
         plan = copy.copy(self)
-        _assign(plan, src=src, weight=weight)
+        _assign(plan, src=src, weight=weight, dst=dst)
         return plan
 
     def as_2d(self) -> Self:

@@ -9,7 +9,6 @@ from typing_extensions import override
 from xnpy.backends import settings
 from xnpy.backends.cuda import availability, graphs
 from xnpy.backends.cuda.attention import AttentionOps
-from xnpy.backends.cuda.convolution import ConvolutionOps
 from xnpy.backends.cuda.copies import CopyOps
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
 from xnpy.backends.cuda.custom import CudaKernel, Reads, Writes
@@ -21,6 +20,7 @@ from xnpy.backends.cuda.gemm import GemmOps
 from xnpy.backends.cuda.indexing import IndexingOps
 from xnpy.backends.cuda.memory import CudaStorage
 from xnpy.backends.cuda.norms import NormOps
+from xnpy.backends.cuda.products import ProductOps
 from xnpy.backends.cuda.programs import ProgramOps
 from xnpy.backends.cuda.quantized import QuantizedOps
 from xnpy.backends.cuda.random import RandomOps
@@ -64,7 +64,7 @@ class CudaBackend(
     RopeOps,
     AttentionOps,
     ReductionOps,
-    ConvolutionOps,
+    ProductOps,
     ResamplingOps,
     FusedOps,
     ProgramOps,

@@ -91,7 +91,7 @@ class ConvolutionOps(CudaOps):
             is_slow = isinstance(plan, ConvTranspose) and not (
                 y.dtype.is_half or allows_reduced_precision(self, y.dtype)
             )
-            choice = "own" if direct or is_slow or not _cudnn_by_default() else "cudnn"
+            choice = "own" if direct or is_slow or not uses_cudnn(choice) else "cudnn"
         if choice == "own" or not self._through_cudnn(choice, y, x, w, plan):
             if direct:
                 return self._directly(y, x, w, bias, plan)
@@ -107,7 +107,8 @@ class ConvolutionOps(CudaOps):
         result, w = y if y.address % PACK_BYTES == 0 else y.new(y.shape), _aligned(w)
         for dense in (False, True)[: 1 if x.layout.is_contiguous else 2]:
             image = _aligned(x.contiguous() if dense else x)
-            if problem := stream.cudnn.prepare(plan._with_layouts(image.layout, w.layout), y.dtype, reduced, choice):
+            laid_out = plan._with_layouts(image.layout, w.layout, y.layout)
+            if problem := stream.cudnn.prepare(laid_out, y.dtype, reduced, choice):
                 workspace = self.alloc_uninit(uint8, count=problem.workspace_bytes)
                 try:
                     stream.submit(
@@ -159,3 +160,8 @@ class ConvolutionOps(CudaOps):
 @functools.cache
 def _cudnn_by_default() -> bool:
     return whole_number("XNPY_CUDNN", 1) != 0 and cudnn.library() is not None
+
+
+def uses_cudnn(algorithm: ConvAlgorithm) -> bool:
+    """Whether this setting lets cuDNN choose its own engine."""
+    return algorithm == "cudnn" or (algorithm == "auto" and _cudnn_by_default())

@@ -1,4 +1,4 @@
-"""cuBLASLt's products of one-byte operands, through ctypes."""
+"""cuBLASLt's products, of one-byte operands or with a bias and a residual, through ctypes."""
 
 import ctypes
 import enum
@@ -9,7 +9,7 @@ from ctypes import byref, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint3
 from typing import Any, Final, NamedTuple
 
 from xnpy.backends.cuda import driver
-from xnpy.backends.cuda.cublas import DATA_TYPES, WORKSPACE_BYTES, error_for
+from xnpy.backends.cuda.cublas import DATA_TYPES, WORKSPACE_BYTES, error_for, precision_for
 from xnpy.backends.cuda.device import Device
 from xnpy.core.dtypes import DType, float32, int32
 from xnpy.core.layout import CACHE_SIZE
@@ -17,7 +17,9 @@ from xnpy.core.layout import CACHE_SIZE
 ALIGNMENT: Final = 16
 """In bytes, of every operand, of their rows and of the scales."""
 
-_COMPUTE_32F, _COMPUTE_32I = 68, 72
+_COMPUTE_32I: Final = 72
+_EPILOGUE, _BIAS_POINTER = 7, 8
+_PLAIN, _RELU, _BIAS = 1, 2, 4
 _TRANSPOSE_A, _A_SCALES, _B_SCALES, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 32
 _MOST_WORKSPACE, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _REDUCE_IN_COMPUTE_TYPE: Final = 2
@@ -44,6 +46,9 @@ class Problem(NamedTuple):
     src: DType
     weight: DType
     scaling: Scaling
+    has_bias: bool = False
+    has_relu: bool = False
+    allows_tf32: bool = False
 
 
 class _Choice(ctypes.Structure):
@@ -96,8 +101,8 @@ class Product:
     """A problem with its kernel chosen. Fast accumulation stays off, as its error grows with k."""
 
     def __init__(self, device: Device, problem: Problem) -> None:
-        m, n, k, dst, src, weight, self._scaling = problem
-        compute, factor = (_COMPUTE_32I, int32) if dst is int32 else (_COMPUTE_32F, float32)
+        m, n, k, dst, src, weight, self._scaling, self._has_bias, has_relu, allows_tf32 = problem
+        compute, factor = (_COMPUTE_32I, int32) if dst is int32 else (precision_for(src, dst, allows_tf32).compute, float32)
         self._one, self._zero = (byref(c_int32(x) if dst is int32 else c_float(x)) for x in (1, 0))
         self._handle, self._lock = _handle(device), threading.Lock()
         self._matrices = _matrix(weight, n, k), _matrix(src, m, k), _matrix(dst, m, n)
@@ -105,14 +110,17 @@ class Product:
         self._operation.set(_TRANSPOSE_A, c_int32(1))
         for attribute, mode in zip((_A_SCALE_MODE, _B_SCALE_MODE), self._scaling.value, strict=False):
             self._operation.set(attribute, c_int32(mode))
-        # The choice of a kernel looks at whether there are scales, but does not read them.
-        self._point_to_scales(ALIGNMENT, ALIGNMENT)
+        self._operation.set(_EPILOGUE, c_uint32(_BIAS * self._has_bias | _RELU * has_relu or _PLAIN))
+        # The choice of a kernel looks at whether there are scales and a bias, but does not read them.
+        self._point_to(ALIGNMENT, ALIGNMENT, ALIGNMENT)
         self._choice = self._choose()
 
-    def _point_to_scales(self, of_weight: int, of_src: int) -> None:
+    def _point_to(self, weight_scales: int, src_scales: int, bias: int) -> None:
+        if self._has_bias:
+            self._operation.set(_BIAS_POINTER, c_void_p(bias))
         if self._scaling is not Scaling.none:
-            self._operation.set(_A_SCALES, c_void_p(of_weight))
-            self._operation.set(_B_SCALES, c_void_p(of_src))
+            self._operation.set(_A_SCALES, c_void_p(weight_scales))
+            self._operation.set(_B_SCALES, c_void_p(src_scales))
 
     def _choose(self) -> _Choice:
         wishes, choice, found = _Descriptor("MatmulPreference"), _Choice(), c_int32()
@@ -127,15 +135,16 @@ class Product:
         return choice
 
     def run(
-        self, stream: int, workspace: int, dst: int, src: int, weight: int, src_scales: int, weight_scales: int
+        self, stream: int, workspace: int, dst: int, src: int, weight: int, src_scales: int, weight_scales: int, bias: int = 0, residual: int = 0
     ) -> None:
-        """All but the stream are addresses."""
+        """All but the stream are addresses. A residual lies as dst does, and may be dst."""
         of_weight, of_src, of_dst = self._matrices
         factors, result = (c_void_p(weight), of_weight, c_void_p(src), of_src), (c_void_p(dst), of_dst)
+        added = self._one if residual else self._zero, c_void_p(residual or dst), of_dst
         means = byref(self._choice), c_void_p(workspace), c_size_t(WORKSPACE_BYTES), c_void_p(stream)
         with self._lock:
-            self._point_to_scales(weight_scales, src_scales)
-            _call("Matmul", self._handle, self._operation, self._one, *factors, self._zero, *result, *result, *means)
+            self._point_to(weight_scales, src_scales, bias)
+            _call("Matmul", self._handle, self._operation, self._one, *factors, *added, *result, *means)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -1,6 +1,7 @@
 """Kernels that take programs as template arguments. There is no end to those, so they are unloaded when out of use."""
 
 import functools
+import operator
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -8,13 +9,15 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from xnpy.backends.cuda import arguments, declarations
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.launch import STATIC_SHARED_BYTES, spelled
+from xnpy.backends.cuda.launch import PACK_BYTES, STATIC_SHARED_BYTES, spelled
 from xnpy.backends.cuda.program_source import source_of
 from xnpy.backends.cuda.sources import sources
 from xnpy.backends.cuda.stream import Grid, Stream
+from xnpy.core.layout import Layout
 from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.programs.program import Program
 from xnpy.core.scalars import bit_pattern
+from xnpy.core.storage import Storage
 
 MOST_SCALARS: Final = declarations.constant("program.cuh", "MOST_SCALARS")
 _KEPT_LOADED: Final = 512
@@ -34,6 +37,17 @@ class Lanes(NamedTuple):
 
 def bits(flags: Iterable[bool]) -> int:
     return sum(flag << i for i, flag in enumerate(flags))
+
+
+def addresses_of(buffers: Sequence[Storage], layouts: Sequence[Layout]) -> list[int]:
+    return [x.byte_offset + layout.offset * x.dtype.itemsize for x, layout in zip(buffers, layouts, strict=True)]
+
+
+def aligned_among(addresses: list[int]) -> int:
+    """A bit for each address that is aligned."""
+    if functools.reduce(operator.or_, addresses) % PACK_BYTES == 0:
+        return -1
+    return bits(address % PACK_BYTES == 0 for address in addresses)
 
 
 def divisor(value: int) -> Slots:

@@ -9,15 +9,15 @@ from typing_extensions import override
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.generated import MOST_SCALARS, Launch, ProgramTemplate, bits, divisor, scalar_slots
-from xnpy.backends.cuda.launch import BLOCK, PACK_BYTES, grid_of, row_threads
+from xnpy.backends.cuda.generated import MOST_SCALARS, Launch, ProgramTemplate, addresses_of, aligned_among, divisor, scalar_slots
+from xnpy.backends.cuda.launch import BLOCK, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.program_walk import Walk, size_of, walk_of
 from xnpy.backends.cuda.stream import Grid
 from xnpy.core.accepting import accepts
 from xnpy.core.dtypes import uint8
 from xnpy.core.kinds import REDUCE_KINDS
-from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.programs.program import MOST_BUFFERS
 
@@ -104,17 +104,6 @@ def _prepared(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, 
     )
     reductions = sum(step.kind in REDUCE_KINDS for step in plan.program.steps) if splits > 1 else 0
     return launch, reductions, 8 * reductions * size_of(walk.rows) * splits
-
-
-def addresses_of(buffers: tuple[CudaStorage, ...], layouts: tuple[Layout, ...]) -> list[int]:
-    return [x.byte_offset + layout.offset * x.dtype.itemsize for x, layout in zip(buffers, layouts, strict=True)]
-
-
-def aligned_among(addresses: list[int]) -> int:
-    """A bit for each address that is aligned."""
-    if functools.reduce(operator.or_, addresses) % PACK_BYTES == 0:
-        return -1
-    return bits(address % PACK_BYTES == 0 for address in addresses)
 
 
 class ProgramOps(CudaOps):

@@ -127,13 +127,20 @@ INLINE uint64 descriptor_of(uint32 address) { return 1ull << 62 | 64ull << 32 | 
     "{.reg .pred p; setp.ne.b32 p, %" #ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16" TYPES " {" RESULT_##N    \
         "}, "
 
-// c = a times the transpose of b, plus c if `adds`.
-template <typename T> INLINE void group_multiply_transposed(float32 (*c)[4], uint32 a, uint32 b, bool adds) {
-#define OF_SHARED(TYPES)                                                                                               \
-    asm volatile(WGMMA(64, TYPES, 34) "%32, %33, p, 1, 1, 0, 0;}"                                                      \
-                 : PIECES_64(c)                                                                                        \
+// c = a times the transpose of N rows of b, plus c if `adds`.
+template <typename T, int N> INLINE void group_multiply_transposed(float32 (*c)[4], uint32 a, uint32 b, bool adds) {
+#define OF_SHARED(N, TYPES, ADDS, OPERANDS)                                                                            \
+    asm volatile(WGMMA(N, TYPES, ADDS) OPERANDS ", p, 1, 1, 0, 0;}"                                                    \
+                 : PIECES_##N(c)                                                                                       \
                  : "l"(descriptor_of(a)), "l"(descriptor_of(b)), "r"(int(adds)))
-    IN_TYPE(T, OF_SHARED);
+#define SHARED_64(TYPES) OF_SHARED(64, TYPES, 34, "%32, %33")
+#define SHARED_128(TYPES) OF_SHARED(128, TYPES, 66, "%64, %65")
+    static_assert(N == 64 || N == 128);
+    if constexpr (N == 64) {
+        IN_TYPE(T, SHARED_64);
+    } else {
+        IN_TYPE(T, SHARED_128);
+    }
 }
 
 // c = a times N columns of b or of its transpose, plus c if `adds`.

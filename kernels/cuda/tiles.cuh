@@ -47,23 +47,25 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
     }
 };
 
-INLINE void wait_for_tiles() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+// For all of the block's copies, or else for all but each thread's last PENDING groups.
+template <int PENDING = 0> INLINE void wait_for_tiles() {
+    if constexpr (PENDING) wait_for_copies<PENDING>();
+    else asm volatile("cp.async.wait_all;" ::: "memory");
     if constexpr (HAS_WARP_GROUPS) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
 }
 
-// c = 64 rows of a from `top` on, times the transpose of b. `wait_for_products` ends it.
+// c = 64 rows of a from `top` on, times the transpose of b, plus c if `adds`. `wait_for_products` ends it.
 template <typename T, int M, int N, int K>
-INLINE void start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b) {
+INLINE void start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b, bool adds = false) {
     if constexpr (HAS_WARP_GROUPS) {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-        for (int k = 0; k < K; k += 16) group_multiply_transposed<T>(c, a.address(top, k), b.address(0, k), k > 0);
+        for (int k = 0; k < K; k += 16) group_multiply_transposed<T, N>(c, a.address(top, k), b.address(0, k), adds || k > 0);
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     } else {
 #pragma unroll
-        for (auto& piece : c) piece[0] = piece[1] = piece[2] = piece[3] = 0;
+        for (auto& piece : c) if (!adds) piece[0] = piece[1] = piece[2] = piece[3] = 0;
 #pragma unroll
         for (int k = 0; k < K; k += 16) {
             const Fragments left = a.as_left(top + threadIdx.x % 128 / 32 * 16, k);

@@ -59,10 +59,10 @@ class Object:
         weakref.finalize(self, _destroy, device, kind, self._as_parameter_).atexit = False
 
 
-def strides_of(layout: Layout) -> list[int]:
+def strides_of(layout: Layout, *, is_channels_last: bool = False) -> list[int]:
     """cuDNN reads the format from the strides, so an axis of length 1 gets the stride that it would have if dense."""
-    strides, inner = [], 1
-    for extent, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True):
-        strides.append(stride if extent > 1 else inner)
-        inner = strides[-1] * extent
-    return strides[::-1]
+    strides, inner = list(layout.strides), 1
+    for axis in (1, 3, 2, 0) if is_channels_last else (3, 2, 1, 0):
+        strides[axis] = strides[axis] if layout.shape[axis] > 1 else inner
+        inner = strides[axis] * layout.shape[axis]
+    return strides

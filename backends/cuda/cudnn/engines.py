@@ -59,7 +59,7 @@ class _Descriptor:
         return list(into or array)[: count.value]
 
 
-def _tensor(id: int, layout: Layout, dtype: DType) -> _Descriptor:
+def _tensor(id: int, layout: Layout, dtype: DType, is_channels_last: bool) -> _Descriptor:
     alignment, kind, extents, strides, name = (
         (900, *_INT64),
         (901, *_DATA_TYPE),
@@ -67,9 +67,9 @@ def _tensor(id: int, layout: Layout, dtype: DType) -> _Descriptor:
         (903, *_INT64),
         (906, *_INT64),
     )
+    steps = strides_of(layout, is_channels_last=is_channels_last)
     return _Descriptor(
-        _TENSOR,
-        {alignment: [16], kind: [DATA_TYPES[dtype]], extents: layout.shape, strides: strides_of(layout), name: [id]},
+        _TENSOR, {alignment: [16], kind: [DATA_TYPES[dtype]], extents: layout.shape, strides: steps, name: [id]}
     )
 
 
@@ -79,7 +79,7 @@ def _graph(handle: Object, plan: Conv | ConvTranspose, dtype: DType) -> _Descrip
     arithmetic = {(100, *_DATA_TYPE): [DATA_TYPES[dtype.compute]], (101, *_MODE): [CROSS_CORRELATION]}
     convolution = _Descriptor(_CONVOLUTION, {**arithmetic, **geometry})
     dst, src, weight = (
-        _tensor(id, each, dtype) for id, each in zip(_IDS, (plan.dst, plan.src, plan.weight), strict=True)
+        _tensor(id, each, dtype, not plan.dst.is_contiguous) for id, each in zip(_IDS, (plan.dst, plan.src, plan.weight), strict=True)
     )
     # A transposed convolution is a plain one's gradient, so its result stands where that one's input does.
     kind, first, images = (
