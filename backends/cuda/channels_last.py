@@ -152,7 +152,9 @@ def _epilogue(after: ProgramPlan, aligned: int, lanes: int) -> tuple[TemplateArg
 def _tile_width(device: Device, pixels: int, columns: int) -> int:
     """The wider tile is faster, unless it wastes columns or leaves processors idle."""
     is_wasteful = 0 < columns % 128 <= 64 and columns < 512
-    return TUNE["columns"] or (64 if is_wasteful or -(-pixels // _PIXELS) * -(-columns // 128) < device.processors else 128)
+    return TUNE["columns"] or (
+        64 if is_wasteful or -(-pixels // _PIXELS) * -(-columns // 128) < device.processors else 128
+    )
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -102,7 +102,9 @@ class Product:
 
     def __init__(self, device: Device, problem: Problem) -> None:
         m, n, k, dst, src, weight, self._scaling, self._has_bias, has_relu, allows_tf32 = problem
-        compute, factor = (_COMPUTE_32I, int32) if dst is int32 else (precision_for(src, dst, allows_tf32).compute, float32)
+        compute, factor = (
+            (_COMPUTE_32I, int32) if dst is int32 else (precision_for(src, dst, allows_tf32).compute, float32)
+        )
         self._one, self._zero = (byref(c_int32(x) if dst is int32 else c_float(x)) for x in (1, 0))
         self._handle, self._lock = _handle(device), threading.Lock()
         self._matrices = _matrix(weight, n, k), _matrix(src, m, k), _matrix(dst, m, n)
@@ -135,7 +137,16 @@ class Product:
         return choice
 
     def run(
-        self, stream: int, workspace: int, dst: int, src: int, weight: int, src_scales: int, weight_scales: int, bias: int = 0, residual: int = 0
+        self,
+        stream: int,
+        workspace: int,
+        dst: int,
+        src: int,
+        weight: int,
+        src_scales: int,
+        weight_scales: int,
+        bias: int = 0,
+        residual: int = 0,
     ) -> None:
         """All but the stream are addresses. A residual lies as dst does, and may be dst."""
         of_weight, of_src, of_dst = self._matrices

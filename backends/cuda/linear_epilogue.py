@@ -15,7 +15,9 @@ class LinearEpilogue(NamedTuple):
 
 
 def _is_bias(layout: Layout) -> bool:
-    return all(n == 1 or stride == wanted for n, stride, wanted in zip(layout.shape, layout.strides, (0, 0, 1), strict=True))
+    return all(
+        n == 1 or stride == wanted for n, stride, wanted in zip(layout.shape, layout.strides, (0, 0, 1), strict=True)
+    )
 
 
 def as_linear(after: ProgramPlan) -> LinearEpilogue | None:

@@ -9,7 +9,15 @@ from typing_extensions import override
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.generated import MOST_SCALARS, Launch, ProgramTemplate, addresses_of, aligned_among, divisor, scalar_slots
+from xnpy.backends.cuda.generated import (
+    MOST_SCALARS,
+    Launch,
+    ProgramTemplate,
+    addresses_of,
+    aligned_among,
+    divisor,
+    scalar_slots,
+)
 from xnpy.backends.cuda.launch import BLOCK, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.program_walk import Walk, size_of, walk_of

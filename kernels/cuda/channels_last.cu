@@ -22,7 +22,9 @@ struct PixelAxis {
 // `channels` are the input's and `filters` the output's. The weight is (phase and filter, tap and channel), or
 // (tap, channel) if it is depthwise.
 struct ChannelsLastCall {
-    int64 address[16], src, weight;
+    uint8* address[16];
+    const void* src;
+    const void* weight;
     int64 pixels, columns, depth, src_image, weight_stride;
     Divisor channels, filters, taps_across, column_tiles;
     PixelAxis down, across;
@@ -49,7 +51,7 @@ template <typename T, int COLUMNS> struct Unfolding {
         }
         const uint32 column = first_column + threadIdx.x / 8;
         columns_left = int(call.columns) - int(column);
-        weight = reinterpret_cast<const T*>(call.weight) + column * call.weight_stride;
+        weight = static_cast<const T*>(call.weight) + column * call.weight_stride;
     }
 
     INLINE void fetch(uint32 stage, uint32 step) const {
@@ -60,7 +62,7 @@ template <typename T, int COLUMNS> struct Unfolding {
         const int x = call.taps_across.split_off(tap) * int(call.across.dilation), y = tap * int(call.down.dilation);
         const uint32 shift = y * uint32(call.down.src_stride) + x * uint32(call.across.src_stride) + channel;
         const uint32 to = Tile<T, TILE_PIXELS, TILE_DEPTH>{stage}.address(threadIdx.x / 8, threadIdx.x % 8 * 8);
-        const T* const src = reinterpret_cast<const T*>(call.src);
+        const T* const src = static_cast<const T*>(call.src);
 #pragma unroll
         for (int i = 0; i < PIXELS; ++i) {
             const bool is_wanted = is_within & call.down.has_input(top[i] + y) & call.across.has_input(left[i] + x);
@@ -188,8 +190,8 @@ __global__ void __launch_bounds__(BLOCK / 2, 4) depthwise_convolution(const __gr
     const uint32 channel = call.column_tiles.split_off(image) * N, y = call.down.positions.split_off(image);
     const uint32 x = call.across.positions.split_off(image) * PIXELS;
     const int left = call.across.first_input(x), pitch = call.across.src_stride;
-    const T* const src = reinterpret_cast<const T*>(call.src) + image * call.src_image + channel;
-    const T* weight = reinterpret_cast<const T*>(call.weight) + channel;
+    const T* const src = static_cast<const T*>(call.src) + image * call.src_image + channel;
+    const T* weight = static_cast<const T*>(call.weight) + channel;
     float32 totals[PIXELS][N] = {};
     wait_for_previous();
 #pragma unroll(TAPS <= 3 ? 3 : 1)

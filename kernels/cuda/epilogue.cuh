@@ -15,7 +15,7 @@ template <typename P, typename LANES, int PER_CHANNEL> struct Epilogue {
     const ResultStrides& strides;
     Window first;
 
-    INLINE Epilogue(const int64* address, const ResultStrides& strides, uint32 channel, int channels)
+    INLINE Epilogue(uint8* const* address, const ResultStrides& strides, uint32 channel, int channels)
         : strides(strides) {
 #pragma unroll
         for (int b = 0; b < Window::BUFFERS; ++b) first.address[b] = address[b] + channel * strides.channel[b];

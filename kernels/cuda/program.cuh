@@ -82,7 +82,7 @@ template <typename P, typename LANES> struct Elements {
         Compute<T> lane[N];
     };
 
-    int64 address[BUFFERS];
+    uint8* address[BUFFERS];
     int count = N;
     typename P::Buffers::template Each<Loaded> loaded;
     typename P::Buffers::template Each<Computed> computed;
@@ -153,10 +153,6 @@ template <typename P, typename LANES> struct Elements {
                                                               ? lanes_for<BufferType<P, B>>()
                                                               : N;
 
-    template <typename T> static INLINE T* in_memory(int64 address) {
-        return static_cast<T*>(__cvta_global_to_generic(address));
-    }
-
     template <int B> INLINE void load_one(int64 stride) {
         using T = BufferType<P, B>;
         auto& pack = loaded.template at<B>();
@@ -164,14 +160,14 @@ template <typename P, typename LANES> struct Elements {
             constexpr int SOME = LANES_AT_ONCE<B>, WORDS = Pack<T, SOME>::WORDS;
 #pragma unroll
             for (int i = 0; i < N / SOME; ++i) {
-                const auto part = load_aligned<SOME>(in_memory<T>(address[B]) + i * SOME);
+                const auto part = load_aligned<SOME>(reinterpret_cast<T*>(address[B]) + i * SOME);
 #pragma unroll
                 for (int word = 0; word < WORDS; ++word) pack.word[i * WORDS + word] = part.word[word];
             }
         } else {
             pack = Pack<T, N>::from_bits([&](int i) {
                 const bool is_wanted = i == 0 || (i < count && !(LANES::SHARED >> B & 1));
-                return is_wanted ? *in_memory<Word<T>>(address[B] + i * stride) : Word<T>(0);
+                return is_wanted ? *reinterpret_cast<Word<T>*>(address[B] + i * stride) : Word<T>(0);
             });
         }
     }
@@ -184,11 +180,11 @@ template <typename P, typename LANES> struct Elements {
 #pragma unroll
             for (int first = 0; first < N; first += SOME)
                 store_aligned(
-                    in_memory<T>(address[B]) + first, Pack<T, SOME>::from([&](int i) { return lane[first + i]; }));
+                    reinterpret_cast<T*>(address[B]) + first, Pack<T, SOME>::from([&](int i) { return lane[first + i]; }));
         } else {
 #pragma unroll
             for (int i = 0; i < (LANES::SHARED >> B & 1 ? 1 : N); ++i)
-                if (i == 0 || i < count) *in_memory<T>(address[B] + i * stride) = convert<T>(lane[i]);
+                if (i == 0 || i < count) *reinterpret_cast<T*>(address[B] + i * stride) = convert<T>(lane[i]);
         }
     }
 };

@@ -17,15 +17,16 @@ struct ProgramAxis {
 // Where the lanes' axis does not divide evenly, a window has `least_lanes`, and one more if it starts before
 // `longer_until`. The windows of a row are numbered by the first ROW_AXES axes, and the rows by the others.
 struct ProgramCall {
-    int64 address[16], partials, stage;
-    int64 rank, windows, rows, least_lanes, longer_until, lane_stride[16], scalar[24];
+    uint8* address[16];
+    void* partials;
+    int64 stage, rank, windows, rows, least_lanes, longer_until, lane_stride[16], scalar[24];
     Divisor splits;
     ProgramAxis axis[8];
 };
 
 // Move the addresses to the entry with this number, among those of the axes from FIRST to before `stop`.
 template <int FIRST, int MOST, int BUFFERS>
-INLINE uint32 move_to(int64 (&address)[BUFFERS], uint32 number, const ProgramCall& call, int stop = MOST) {
+INLINE uint32 move_to(uint8* (&address)[BUFFERS], uint32 number, const ProgramCall& call, int stop = MOST) {
     uint32 column = 0;
 #pragma unroll
     for (int i = FIRST; i < MOST; ++i) {
@@ -40,7 +41,7 @@ INLINE uint32 move_to(int64 (&address)[BUFFERS], uint32 number, const ProgramCal
 }
 
 template <int AXES, typename P, typename LANES>
-INLINE void aim(Elements<P, LANES>& elements, const int64* first, uint32 window, const ProgramCall& call, int rank) {
+INLINE void aim(Elements<P, LANES>& elements, uint8* const* first, uint32 window, const ProgramCall& call, int rank) {
 #pragma unroll
     for (int b = 0; b < elements.BUFFERS; ++b) elements.address[b] = first[b];
     const uint32 column = move_to<0, AXES>(elements.address, window, call, rank);
@@ -71,7 +72,7 @@ template <typename P, typename LANES, int ROW_AXES> struct RowOfProgram {
     using Window = Elements<P, LANES>;
     using Total = typename P::Total;
     const ProgramCall& call;
-    int64 address[Window::BUFFERS];
+    uint8* address[Window::BUFFERS];
     uint32 row, windows;
     Totals<P> totals;
 
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(MOST_THREADS) map_long_rows(const __grid_const
     for_each_index<0, P::Reductions::COUNT>([&](auto index) {
         constexpr int R = decltype(index)::VALUE;
         if (splits > 1 && R > call.stage) return;
-        Total* const partials = reinterpret_cast<Total*>(call.partials) + (R * call.rows + row.row) * splits;
+        Total* const partials = static_cast<Total*>(call.partials) + (R * call.rows + row.row) * splits;
         LongSum<Total> mine{row.template identity<R>()};
         const auto add = [&](Total term) {
             if constexpr (is_same<Reduction<P, R>, Op::add>) mine.add(term);

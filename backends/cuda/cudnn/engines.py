@@ -79,7 +79,8 @@ def _graph(handle: Object, plan: Conv | ConvTranspose, dtype: DType) -> _Descrip
     arithmetic = {(100, *_DATA_TYPE): [DATA_TYPES[dtype.compute]], (101, *_MODE): [CROSS_CORRELATION]}
     convolution = _Descriptor(_CONVOLUTION, {**arithmetic, **geometry})
     dst, src, weight = (
-        _tensor(id, each, dtype, not plan.dst.is_contiguous) for id, each in zip(_IDS, (plan.dst, plan.src, plan.weight), strict=True)
+        _tensor(id, each, dtype, not plan.dst.is_contiguous)
+        for id, each in zip(_IDS, (plan.dst, plan.src, plan.weight), strict=True)
     )
     # A transposed convolution is a plain one's gradient, so its result stands where that one's input does.
     kind, first, images = (
