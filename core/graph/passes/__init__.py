@@ -12,7 +12,10 @@ def prepared(graph: Graph) -> Graph:
 
 
 def fuse(graph: Graph) -> Graph:
-    return graph
+    """The same work in fewer kernels. The import waits, so that a program that compiles nothing never pays for it."""
+    from xnpy.core.graph import fusion
+
+    return fusion.fuse(graph)
 
 
 def compiled(graph: Graph) -> Graph:

@@ -1,0 +1,45 @@
+"""Giving a product with one row the program that makes that row. A launch would cost more than the program."""
+
+import functools
+
+from xnpy.core.graph.fusion.formula import CACHED_FORMULAS
+from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, is_taken
+from xnpy.core.graph.fusion.lowering import layout_of
+from xnpy.core.graph.fusion.timeline import Timeline, covers
+from xnpy.core.graph.graph import Value
+from xnpy.core.plans import Gemm
+from xnpy.core.footprints import Footprint
+
+
+@functools.lru_cache(maxsize=CACHED_FORMULAS)
+def _reading(plan: Gemm, lhs: Footprint) -> Gemm:
+    return Gemm(layout_of(*lhs), plan.rhs, plan.dst)
+
+
+def _with_prologue(timeline: Timeline, kernel: Kernel, before: Kernel) -> Kernel | None:
+    if not (product := kernel.product) or not isinstance(product.plan, Gemm) or not before.program:
+        return None
+    buffer, row = lhs = access_of(product.lhs)
+    if [each for each, _ in before.writes].count(buffer) != 1 or not covers(before.writes, lhs):
+        return None
+    # The row is now found in the program's destination, whose storage is the whole buffer.
+    plan = _reading(product.plan, row)
+    product = Product(plan, Value(buffer, plan.lhs), product.rhs, before)
+    joined = Kernel(before.parts + kernel.parts, kernel.formula, kernel.buffers, product)
+    are_apart = timeline.lie_apart(before.writes, joined.reads + kernel.writes)
+    are_apart = are_apart and timeline.lie_apart(kernel.writes, before.reads) and not timeline.writes_an_alias(joined)
+    return joined if are_apart and is_taken(joined, timeline.backend) else None
+
+
+def join_prologues(timeline: Timeline) -> None:
+    """Of several products that read one row, the first gets its program."""
+    for position, kernel in enumerate(timeline.kernels):
+        product = kernel and kernel.product
+        if not kernel or not product or not isinstance(product.plan, Gemm) or product.plan.batch * product.plan.m > 1:
+            continue
+        source = timeline.last_writer(access_of(product.lhs), position)
+        if source is None or not timeline.can_move(timeline[source], source, position):
+            continue
+        if joined := _with_prologue(timeline, kernel, timeline[source]):
+            timeline.take(source)
+            timeline.replace(position, joined)
