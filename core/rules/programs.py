@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.footprints import footprint_of, may_share
 from xnpy.core.layout import Layout, dense, overlaps_itself
 from xnpy.core.op import Op
 from xnpy.core.plans import Gemm
@@ -42,6 +43,14 @@ def _check_layout(op: str, name: str, layout: Layout, is_written: bool) -> None:
         raise ArgumentError(needs(op, f"{name}'s layout", "one that gives each element its own position", layout))
 
 
+def _interleave(first: Storage, first_layout: Layout, second: Storage, second_layout: Layout) -> bool:
+    """Whether two destinations whose spans meet share no element, as the two halves of each row."""
+    gap, rest = divmod(second.byte_offset - first.byte_offset, first.dtype.itemsize)
+    if rest or first.dtype is not second.dtype:
+        return False
+    return not may_share(footprint_of(first_layout), footprint_of(second_layout, gap))
+
+
 def _check_buffers(
     op: str,
     backend: AnyBackend,
@@ -59,6 +68,8 @@ def _check_buffers(
         (target if i < plan.writes else source)(op, f"buffer {i}", backend, storage, (dtype,), layout.stop)
         for j, (dst, written) in enumerate(zip(buffers[: min(i, plan.writes)], layouts, strict=False)):
             if spans_meet(dst, written.start, written.stop, storage, layout.start, layout.stop):
+                if i < plan.writes and _interleave(dst, written, storage, layout):
+                    continue
                 may_be_same = j in in_place[0] and i in in_place[1] and written.shape == layout.shape
                 if not may_be_same or clashes(dst, written, storage, layout):
                     needed = f"apart from buffer {j}" + ", or be that buffer with the same layout" * may_be_same

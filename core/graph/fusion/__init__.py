@@ -1,9 +1,9 @@
 """Rewriting a graph into programs and fused products, where the backend's own code takes them.
 
-    kernels.py, translating.py, lowering.py     from nodes to kernels with formulas, and back
-    formula.py, merging.py, walks.py            the algebra of formulas, which is pure and cached
-    timeline.py                                 what may move past what, and what is still needed
-    the other files                             the passes
+kernels.py, translating.py, lowering.py     from nodes to kernels with formulas, and back
+formula.py, merging.py, walks.py            the algebra of formulas, which is pure and cached
+timeline.py                                 what may move past what, and what is still needed
+the other files                             the passes
 """
 
 from xnpy.core.definition import method_of

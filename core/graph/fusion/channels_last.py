@@ -136,7 +136,9 @@ def _reorder(timeline: Timeline, buffer: Buffer, images: _Images) -> bool:
 
 def put_channels_last(timeline: Timeline) -> Timeline:
     pending: dict[Buffer, int] = {}
-    timeline = Timeline(timeline.graph, [x for kernel in timeline for x in _isolated(kernel, timeline.backend, pending)])
+    timeline = Timeline(
+        timeline.graph, [x for kernel in timeline for x in _isolated(kernel, timeline.backend, pending)]
+    )
     seen = set(pending)
     while pending:
         buffer, batch = pending.popitem()

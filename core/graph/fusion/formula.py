@@ -144,6 +144,10 @@ def _can_store(formula: Formula) -> bool:
         if any(other.slot == store.slot and may_share(other.footprint, footprint) for other in formula.stores[:i]):
             return False
         for load in formula.loads:
-            if load.slot == store.slot and (still or load.footprint != footprint) and bounds_meet(load.footprint, footprint):
+            if (
+                load.slot == store.slot
+                and (still or load.footprint != footprint)
+                and bounds_meet(load.footprint, footprint)
+            ):
                 return False
     return True

@@ -87,7 +87,9 @@ class _Group:
             return None
         buffers = later.buffers + tuple([buffer for buffer in earlier.buffers if buffer not in later.buffers])
         slots = tuple(map(buffers.index, earlier.buffers))
-        if not (merged := merge(formula, earlier.formula, slots, kept, through_broadcasts=self.rule.through_broadcasts)):
+        if not (
+            merged := merge(formula, earlier.formula, slots, kept, through_broadcasts=self.rule.through_broadcasts)
+        ):
             return None
         joined = Kernel(earlier.parts + later.parts, merged, buffers, product)
         if product and not self.timeline.lie_apart(joined.writes, joined.reads[len(merged.loads) :]):

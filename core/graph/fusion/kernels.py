@@ -67,7 +67,9 @@ class Kernel:
         return None if self.product else self.formula
 
 
-def _formula_on(op: str, values: Sequence[Value], keywords: Mapping[str, Any]) -> tuple[Formula | None, tuple[Buffer, ...]]:
+def _formula_on(
+    op: str, values: Sequence[Value], keywords: Mapping[str, Any]
+) -> tuple[Formula | None, tuple[Buffer, ...]]:
     slots: dict[Buffer, int] = {}
     operands = [(slots.setdefault(x.buffer, len(slots)), x.buffer.dtype, x.layout, x.offset) for x in values]
     return formula_of(op, tuple(operands), keywords), tuple(slots)

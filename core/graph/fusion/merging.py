@@ -124,7 +124,9 @@ def merge(
         if source.kind == "store"
     }
     positions = draft.include(later, lambda load: made[load] if load in made else draft.add(load))
-    draft.stores += [placed(each, walks[0]).reading(values[walks[0]]) for each in itertools.compress(earlier.stores, kept)]
+    draft.stores += [
+        placed(each, walks[0]).reading(values[walks[0]]) for each in itertools.compress(earlier.stores, kept)
+    ]
     draft.stores += [store.reading(positions) for store in later.stores]
     return draft.finish(rows)
 

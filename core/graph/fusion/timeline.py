@@ -81,7 +81,11 @@ class Timeline:
     def _meets(self, accesses: list[Access], access: Access) -> bool:
         buffer, footprint = access
         for other, elements in accesses:
-            if may_share(elements, footprint) if other is buffer else self._memories and self.graph.may_share(other, buffer):
+            if (
+                may_share(elements, footprint)
+                if other is buffer
+                else self._memories and self.graph.may_share(other, buffer)
+            ):
                 return True
         return False
 

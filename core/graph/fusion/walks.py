@@ -38,7 +38,9 @@ def packed(shape: Shape, axes: Sequence[int]) -> Footprint:
 
 def distinct_count(footprint: Footprint) -> int:
     """The number of its elements, not counting broadcast repeats. It is 0 if they may overlap in any other way."""
-    axes = sorted((abs(stride), n) for n, stride in zip(footprint.shape, footprint.strides, strict=True) if stride and n > 1)
+    axes = sorted(
+        (abs(stride), n) for n, stride in zip(footprint.shape, footprint.strides, strict=True) if stride and n > 1
+    )
     reach = 0
     for stride, extent in axes:
         if stride <= reach:
