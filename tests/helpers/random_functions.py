@@ -49,7 +49,14 @@ class Function(random.Random):
         self.scope = self.globals(self.device, self.memory) | dict(zip(PARAMETERS, arguments, strict=True))
         self.names = [*PARAMETERS, "model.state"]
         moves = [self.view] * 4 + [self.arithmetic] * 6 + [self.write] * 3 + [self.reduction, self.join] * 2
-        moves += [self.cast, self.choose, self.rotate, self.rebind, self.product, *[self.image] * 2 * (len(self.shape) > 2)]
+        moves += [
+            self.cast,
+            self.choose,
+            self.rotate,
+            self.rebind,
+            self.product,
+            *[self.image] * 2 * (len(self.shape) > 2),
+        ]
         wanted = self.randint(3, 24)
         for _ in range(20 * wanted):
             if len(self.lines) < wanted:
@@ -81,11 +88,11 @@ class Function(random.Random):
         """Fresh memory, and the arguments that lie in it. The last memory is the model's state."""
         size = math.prod(self.shape)
         memory = [self.values(device, (2 * size,), self.dtype, (i, variant)) for i in range(len(PARAMETERS) + 1)]
-        views = [(memory[i][start : start + size].reshape(self.shape), flips) for i, start, flips in self.views]
+        views = [(xnpy.reshape(memory[i][start : start + size], self.shape), flips) for i, start, flips in self.views]
         return memory, [x[::-1] if flips else x for x, flips in views]
 
     def state(self, memory):
-        return memory[0 if self.seed_used % 7 == 0 else -1][: math.prod(self.shape)].reshape(self.shape)
+        return xnpy.reshape(memory[-1 if self.seed_used % 7 else 0][: math.prod(self.shape)], self.shape)
 
     def globals(self, device, memory):
         constants = {name: self.values(device, *spec) for name, spec in self.constants.items()}
@@ -115,7 +122,9 @@ class Function(random.Random):
             y = self.tensor(other)
             if y.dtype is x.dtype and y.ndim <= x.ndim:
                 fits += [other] * all(m in (1, n) for m, n in zip(y.shape[::-1], x.shape[::-1], strict=False))
-            fits += [f"{other}.reshape({x.shape})"] * (y.dtype is x.dtype and y.size == x.size and y.shape != x.shape)
+            fits += [f"xnpy.reshape({other}, {x.shape})"] * (
+                y.dtype is x.dtype and y.size == x.size and y.shape != x.shape
+            )
         if self.random() < 0.75:
             return self.choice(fits[-3:] if self.random() < 0.5 else fits)
         return self.constant(tuple(self.choice([1, extent]) for extent in x.shape), name)
@@ -159,7 +168,9 @@ class Function(random.Random):
         shape = self.tensor(x).shape
         order = tuple(self.sample(range(len(shape)), len(shape)))
         views = [self.subscript(x), self.subscript(x), f"xnpy.permute_dims({x}, {order})", f"{x}.copy()"]
-        views += [f"{x}.reshape(({self.choice(['-1, 2', '2, -1', '3, -1', '-1,', '2, -1, 3', '-1, 4', '1, -1'])}))"]
+        views += [
+            f"xnpy.reshape({x}, ({self.choice(['-1, 2', '2, -1', '3, -1', '-1,', '2, -1, 3', '-1, 4', '1, -1'])}))"
+        ]
         self.let(self.choice([*views, f"xnpy.broadcast_to({x}, {(2, *shape)})", f"xnpy.contiguous({x})"]))
 
     def formula(self, x):
@@ -210,7 +221,7 @@ class Function(random.Random):
         if self.random() < 0.5:
             turned = self.let(f"xnpy.concat([-{x}[..., {half}:], {x}[..., :{half}]], axis=-1)")
         else:
-            turned = self.let(f"xnpy.stack([-{x}[..., 1::2], {x}[..., ::2]], axis=-1).reshape({x}.shape)")
+            turned = self.let(f"xnpy.reshape(xnpy.stack([-{x}[..., 1::2], {x}[..., ::2]], axis=-1), {x}.shape)")
         self.let(f"{self.let(f'{x} * {self.partner(x)}')} + {self.let(f'{turned} * {self.partner(x)}')}")
 
     def finite(self, x):
@@ -225,15 +236,19 @@ class Function(random.Random):
         if self.random() < 0.3:
             self.let(f"{x} @ {x}.mT")
             return
-        x = self.let(f"{x}.reshape((-1, {depth}))[:1] * 1") if self.random() < 0.3 else x
+        x = self.let(f"xnpy.reshape({x}, (-1, {depth}))[:1] * 1") if self.random() < 0.3 else x
         product = f"nn.linear({x}, {self.constant((width, depth), x)}"
         self.exact(f"{product})")
         self.let(f"{product}, {self.choice(['None', self.constant((width,), x)])})")
 
     def image(self, x):
         _, channels, *plane = self.finite(x)
+        if len(plane) not in (1, 2):
+            return
         if self.random() < 0.3:
-            window = self.choice(["2", "3, stride=2, padding=1", "(1, 2), stride=1", "3, stride=1, padding=1", f"{plane}"])
+            window = self.choice(
+                ["2", "3, stride=2, padding=1", "(1, 2), stride=1", "3, stride=1, padding=1", f"{plane}"]
+            )
             larger = f"nn.upsample_nearest({x}, {[n * self.randint(1, 2) for n in plane]})"
             self.let(self.choice([f"nn.max_pool2d({x}, {window})", f"nn.avg_pool2d({x}, {window})", larger]))
             return

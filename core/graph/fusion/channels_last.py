@@ -5,11 +5,11 @@ order spreads through programs to every temporary that only programs use. Later 
 """
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from xnpy.core.dtypes import DType
+from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Draft, Formula, Step
 from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, is_taken
 from xnpy.core.graph.fusion.lowering import layout_of
@@ -19,7 +19,6 @@ from xnpy.core.graph.fusion.walks import in_shape_of, locate
 from xnpy.core.graph.graph import Buffer, Value
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.plans import Gemm
-from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.storage import AnyBackend
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Final, Literal, NamedTuple
 
 from xnpy.core.dtypes import DType
+from xnpy.core.footprints import Footprint, bounds_meet, may_share
 from xnpy.core.graph.fusion.walks import Walk, merged_axes, outermost_first
 from xnpy.core.kinds import REDUCE_KINDS
 from xnpy.core.layout import MAX_RANK
 from xnpy.core.programs.program import MOST_BUFFERS, MOST_REDUCTIONS, MOST_STEPS, StepKind
-from xnpy.core.footprints import Footprint, bounds_meet, may_share
 
 CACHED_FORMULAS: Final = 1024
 """The bound on each cache whose keys or values are formulas."""

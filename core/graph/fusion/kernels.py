@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from xnpy.core.definition import method_of, takes
+from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.graph.fusion.formula import Formula
 from xnpy.core.graph.fusion.lowering import lower, lower_product
 from xnpy.core.graph.fusion.translating import TRANSLATORS, formula_of
 from xnpy.core.graph.graph import Buffer, Node, Value
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProductBuffers, ProgramPlan
-from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.storage import AnyBackend
 
 Access: TypeAlias = tuple[Buffer, Footprint]

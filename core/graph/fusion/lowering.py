@@ -3,6 +3,7 @@
 import functools
 from typing import Final, NamedTuple
 
+from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Formula
 from xnpy.core.graph.fusion.walks import in_shape_of
 from xnpy.core.kinds import COMPARE_KINDS
@@ -10,7 +11,6 @@ from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import Program, Step
-from xnpy.core.footprints import Footprint, footprint_of
 
 _JUMPS: Final = frozenset({*COMPARE_KINDS, "floor", "ceil", "round", "sign"})
 """The least change to an operand of these can change the result entirely."""

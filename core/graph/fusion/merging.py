@@ -5,9 +5,9 @@ import itertools
 import math
 from typing import Final, NamedTuple
 
+from xnpy.core.footprints import Footprint, may_share
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Draft, Formula, Step
 from xnpy.core.graph.fusion.walks import Walk, distinct_count, in_shape_of, locate, merged_axes, outermost_first, packed
-from xnpy.core.footprints import Footprint, may_share
 
 _SMALL: Final = 1 << 16
 """A producer of more elements is no table of parameters, and its own kernel costs little beside its work."""

@@ -4,13 +4,13 @@ import functools
 import math
 from typing import Final
 
+from xnpy.core.footprints import Footprint
 from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, is_taken, kernel_of
 from xnpy.core.graph.fusion.lowering import layout_of
 from xnpy.core.graph.fusion.timeline import Timeline
 from xnpy.core.graph.fusion.walks import in_shape_of
 from xnpy.core.graph.graph import Node, Value
 from xnpy.core.plans import Attention, Gemm
-from xnpy.core.footprints import Footprint
 
 _PACK: Final = 8
 """Kernels are fastest on rows that start at a multiple of this many elements."""

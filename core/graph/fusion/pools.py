@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator
 
 from xnpy.core.dtypes import DType
+from xnpy.core.footprints import Footprint
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Formula
 from xnpy.core.graph.fusion.kernels import Kernel, is_taken
 from xnpy.core.graph.fusion.translating import Operand, Writer
 from xnpy.core.plans import Pool
 from xnpy.core.programs.program import MOST_BUFFERS
-from xnpy.core.footprints import Footprint
 from xnpy.core.storage import AnyBackend
 
 

@@ -2,13 +2,13 @@
 
 import functools
 
+from xnpy.core.footprints import Footprint
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS
 from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, is_taken
 from xnpy.core.graph.fusion.lowering import layout_of
 from xnpy.core.graph.fusion.timeline import Timeline, covers
 from xnpy.core.graph.graph import Value
 from xnpy.core.plans import Gemm
-from xnpy.core.footprints import Footprint
 
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)

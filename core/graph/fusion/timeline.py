@@ -4,10 +4,10 @@ import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, TypeAlias
 
+from xnpy.core.footprints import bounds_meet, may_share
 from xnpy.core.graph.fusion.kernels import Access, Kernel
 from xnpy.core.graph.fusion.walks import locate
 from xnpy.core.graph.graph import Buffer, Graph
-from xnpy.core.footprints import bounds_meet, may_share
 
 _MOST_LOOKS: Final = 16
 """A question looks at this many users of a memory, and then assumes the worst. That keeps fusion linear."""
@@ -27,14 +27,16 @@ class Timeline:
     def __init__(self, graph: Graph, kernels: Iterable[Kernel]) -> None:
         self.graph, self.backend = graph, graph.backend
         self._memories = {x: memory for x in graph.buffers if (memory := graph.memory_of(x)) is not x}
-        outside = (*graph.ports, *(buffer for buffer in graph.buffers if buffer.storage))
-        self._visible = set(map(graph.memory_of, outside))
+        outside = (*(value.buffer for value in graph.inputs), *(buffer for buffer in graph.buffers if buffer.storage))
+        self._outside = set(map(graph.memory_of, outside))
+        self._visible = self._outside.union(graph.results)
         self.kernels: list[Kernel | None] = []
         self._writers: _Index = {}
         self._readers: _Index = {}
         for position, kernel in enumerate(kernels):
             self.kernels.append(None)
             self.put(position, kernel)
+        self._checks = [i for i, x in enumerate(self) if x.parts[0].method.op.checks_on_device]
 
     def __iter__(self) -> Iterator[Kernel]:
         return filter(None, self.kernels)
@@ -78,6 +80,12 @@ class Timeline:
     def writers(self, buffer: Buffer) -> Sequence[int]:
         return self._writers.get(self._memories.get(buffer, buffer), ())
 
+    def _may_be_seen(self, buffer: Buffer, start: int, stop: int) -> bool:
+        """Whether a bad id could end the run between two positions, and leave the caller with this memory."""
+        if self._memories.get(buffer, buffer) not in self._outside:
+            return False
+        return bisect.bisect(self._checks, start) != bisect.bisect(self._checks, stop)
+
     def _meets(self, accesses: list[Access], access: Access) -> bool:
         buffer, footprint = access
         for other, elements in accesses:
@@ -115,7 +123,7 @@ class Timeline:
         first = bisect.bisect_right(writers, after)
         for writer in writers[first : first + _MOST_LOOKS]:
             if (reader is None or writer < reader) and covers(self[writer].writes, access):
-                return False
+                return self._may_be_seen(access[0], after, writer)
         return reader is not None or self.is_visible(access[0])
 
     def stay_unwritten(self, accesses: Iterable[Access], start: int, stop: int) -> bool:
@@ -125,6 +133,8 @@ class Timeline:
         """Whether it can pass the kernels between two positions."""
         if stop == start + 1:
             return True
+        if any(self._may_be_seen(buffer, start, stop) for buffer, _ in kernel.writes):
+            return False
         is_unread = all(self._nearest(access, start, stop, writing=False) is None for access in kernel.writes)
         return is_unread and self.stay_unwritten(kernel.reads + kernel.writes, start, stop)
 

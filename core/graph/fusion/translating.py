@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from xnpy.core.dtypes import FLOATS, DType, Scalar, float32
+from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Draft, Formula, Step
 from xnpy.core.kinds import REDUCE_KINDS
 from xnpy.core.layout import Shape, dense
@@ -12,8 +13,8 @@ from xnpy.core.plans import Pool
 from xnpy.core.programs import formulas
 from xnpy.core.programs.builder import Builder, Term
 from xnpy.core.programs.plans import ProgramPlan
-from xnpy.core.programs.program import WITH_PARAMETER, Step as ProgramStep
-from xnpy.core.footprints import Footprint, footprint_of
+from xnpy.core.programs.program import WITH_PARAMETER
+from xnpy.core.programs.program import Step as ProgramStep
 from xnpy.core.scalars import nearest
 
 
@@ -132,7 +133,7 @@ def _upsample(f: Writer, dst: Operand, src: Operand, **_: object) -> Formula | N
 def _reduce(f: Writer, dst: Operand, src: Operand, *, kind: Any, **_: object) -> Formula | None:
     if src.dtype not in FLOATS:
         return None
-    x, (_, dim, inner) = f.load(src), src.footprint.shape
+    x, (dim, inner) = f.load(src), src.footprint.shape[1:]
     total = x.apply("sum") / dim if kind == "mean" else x.apply(kind)
     return f.finish(dst.viewed(src.footprint.shape, (inner, 0, 1)), total, rows=[1])
 

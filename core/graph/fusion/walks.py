@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xnpy.core.layout import CACHE_SIZE, Shape
 from xnpy.core.footprints import Footprint, bounds
+from xnpy.core.layout import CACHE_SIZE, Shape
 
 
 class Walk(NamedTuple):
