@@ -88,7 +88,7 @@ def _isolated(kernel: Kernel, backend: AnyBackend, seeds: dict[Buffer, int]) -> 
     after = _relaid(formula, formula.stores[0].slot, wanted, footprint_of(dst_layout))
     if not after or len(kernel.writes) > 1 or any(buffer is dst for buffer, _ in kernel.reads):
         return [kernel]
-    product = Product(plan._with_layouts(src_layout, plan.weight), Value(new_src, src_layout), product.rhs)
+    product = Product(plan._with_layouts(src_layout, plan.weight, plan.dst), Value(new_src, src_layout), product.rhs)
     kernels = [
         Kernel(kernel.parts, _copy(src.dtype, footprint_of(src_layout), given), (new_src, src)),
         Kernel(kernel.parts, after, tuple([new_dst if each is dst else each for each in kernel.buffers]), product),

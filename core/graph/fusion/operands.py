@@ -57,7 +57,11 @@ def _attention_on(node: Node, q: Value, k: Value, v: Value) -> Kernel:
 
 def _product_on(kernel: Kernel, product: Product, lhs: Value, rhs: Value) -> Kernel:
     node, old = kernel.node, product.plan
-    plan = Gemm(lhs.layout, rhs.layout, old.dst) if isinstance(old, Gemm) else old._with_layouts(lhs.layout, rhs.layout)
+    plan = (
+        Gemm(lhs.layout, rhs.layout, old.dst)
+        if isinstance(old, Gemm)
+        else old._with_layouts(lhs.layout, rhs.layout, old.dst)
+    )
     if node and node.method.op.name == "gemm":
         return kernel_of(Node(node.method, (node.arguments[0], lhs, rhs), {"plan": plan}, node.line))
     return Kernel(kernel.parts, kernel.formula, kernel.buffers, Product(plan, lhs, rhs))
