@@ -163,16 +163,16 @@ class View:
         self.backend.broadcast_binary(dst.storage, lhs.storage, rhs.storage, kind=kind, **layouts)
         return dst
 
-    def compare(self, kind: CompareKind, other: Operand, into: View | None = None) -> View:
-        dst, lhs, rhs = self._aligned(kind, other, bool_, into)
+    def compare(self, kind: CompareKind, other: Operand) -> View:
+        dst, lhs, rhs = self._aligned(kind, other, bool_, None)
         layouts = {"dst_layout": dst.layout, "lhs_layout": lhs.layout, "rhs_layout": rhs.layout}
         self.backend.compare(dst.storage, lhs.storage, rhs.storage, kind=kind, **layouts)
         return dst
 
-    def keep(self, condition: View, otherwise: Operand, into: View | None = None) -> View:
+    def keep(self, condition: View, otherwise: Operand) -> View:
         """This view where `condition` holds, else `otherwise`."""
         other = self._operand(otherwise)
-        dst = into or self.new(broadcast_shapes("where", condition.shape, self.shape, other.shape))
+        dst = self.new(broadcast_shapes("where", condition.shape, self.shape, other.shape))
         condition, kept, other = (view.broadcast_to(dst.shape) for view in (condition, self, other))
         self.backend.where(
             dst.storage,

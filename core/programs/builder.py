@@ -79,3 +79,6 @@ class Term:
 
     def __and__(self, other: Term) -> Term:
         return self.apply("minimum", other)
+
+    def __or__(self, other: Term) -> Term:
+        return self.apply("maximum", other)

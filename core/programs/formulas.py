@@ -19,11 +19,11 @@ def leaky_relu(x: Term, slope: Term) -> Term:
 
 
 def isinf(x: Term) -> Term:
-    return x.apply("abs").apply("eq", math.inf)
+    return x.apply("eq", math.inf) | x.apply("eq", -math.inf)
 
 
 def isfinite(x: Term) -> Term:
-    return x.apply("abs") < math.inf
+    return (x > -math.inf) & (x < math.inf)
 
 
 def square_times(x: Term, factor: Term) -> Term:
