@@ -37,6 +37,7 @@ def accepted_by(override: Callable[..., Any], op: Op, signature: Signature, wher
         known = ", ".join(map(repr, op.options)) or "none"
         raise BackendDefinitionError(f"{where} accepts {', '.join(map(repr, unknown))}; the op's options are: {known}")
     if (when := accepted.when) is not None:
+        # The buffers of an op that takes any number are not offered, so `takes` can ask before they exist.
         offered = ("backend", *signature.names)
         is_plain = inspect.isfunction(when) and wanted_by(when) == tuple(inspect.signature(when).parameters)
         if not is_plain or not set(wanted_by(when)) <= set(offered):

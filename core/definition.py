@@ -14,7 +14,7 @@ from xnpy.core.hooks import Call, Method, Route
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
-from xnpy.core.programs.program import STEP_KINDS
+from xnpy.core.programs.program import MOST_BUFFERS, STEP_KINDS
 from xnpy.core.rules import OPS
 from xnpy.core.signatures import Signature, wanted_by
 from xnpy.core.storage import AnyBackend, Storage
@@ -156,8 +156,10 @@ def _accepts_calls_to(method: Callable[..., object], declared: Callable[..., obj
     parameters = inspect.signature(declared).parameters.values()
     positional = [each.name for each in parameters if each.kind is not _Parameter.KEYWORD_ONLY]
     keywords = {each.name: None for each in parameters if each.kind is _Parameter.KEYWORD_ONLY}
+    further = [None] * 2 * MOST_BUFFERS if any(each.kind is _Parameter.VAR_POSITIONAL for each in parameters) else []
     try:
         inspect.signature(method).bind(*positional, **keywords)
+        inspect.signature(method).bind(*positional, *further, **keywords)
     except TypeError:
         return False
     return True

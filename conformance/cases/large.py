@@ -1,16 +1,19 @@
 """Counts and offsets past 2**31 and 2**32. They need up to 13 GB on the device, so they run only on request."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from xnpy.conformance.case import Case, require, scenario
+from xnpy.conformance.cases import formulas
 from xnpy.conformance.data import Random
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, bool_, float16, int64, uint8
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Conv, Gemm, Rope
+from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
 _PAST_32_BITS = 2**32 + 4
 _ROWS, _COLS = 32769, 65536
@@ -129,6 +132,48 @@ def _large_batch(backend: Backend[Any], dtype: DType, random: Random) -> None:
     require(backend.to_numpy(result).tolist() == [0] * 64 + [18] * 64, "wrong sums")
 
 
+def _large_elements(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """Add a row of ones to a (32769, 65536) table in place, upside down."""
+    table, ones = _table(backend, dtype), backend.cst(dtype, value=1, count=_COLS)
+    flipped = Layout((_ROWS, _COLS), (-_COLS, 1), 2**31)
+    plan = ProgramPlan(formulas.bias(dtype).program, flipped.shape, (flipped, flipped, Layout((_COLS,))))
+    backend.run_program(table, table, ones, plan=plan)
+    _require_all(backend, table, 1, 0, 2**31)
+    _require_all(backend, table, 10, 2**31)
+
+
+def _large_reductions(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """The sum, largest and least of each row of 1024 in more than 2**31 elements, and then of all as one row."""
+    table, program = _table(backend, dtype), formulas.statistics(dtype).program
+    for rows, last in ((_ROWS * _COLS // 1024, [9216, 9, 9]), (1, [math.inf, 9, 0])):
+        results, whole = [backend.alloc_uninit(dtype, count=rows) for _ in last], Layout((rows, table.length // rows))
+        plan = ProgramPlan(program, whole.shape, (*[Layout((rows, 1))] * 3, whole), row_axes=1)
+        backend.run_program(*results, table, plan=plan)
+        for result, value in zip(results, last, strict=True):
+            _require_all(backend, result, 0, 0, max(rows - 64, 0))
+            _require_all(backend, result, value, max(rows - 64, 0))
+
+
+def _large_residual(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """Add a product of ones and a bias of 1 to the first 64 columns of a (32769, 65536) table, in place."""
+    table, ones = _table(backend, dtype), backend.cst(dtype, value=1, count=_ROWS * 8)
+    product, columns = Gemm(Layout((1, _ROWS, 8)), Layout((1, 8, 64))), Layout((1, _ROWS, 64), (0, _COLS, 1))
+    layouts = columns, product.dst, Layout((64,)), columns
+    after = ProgramPlan(formulas.bias_residual(dtype).program, columns.shape, layouts)
+    backend.fused_product(table, ones, ones, ones, table, plan=FusedProduct(product, after))
+    for start, old in ((0, 0), (2**31 - _COLS, 0), (2**31, 9)):
+        require(_read(backend, table, start, 65).tolist() == [old + 9] * 64 + [old], f"wrong sums from {start} on")
+
+
+def _large_images(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """Convolve the first and last row of a (32769, 65536) table, as two images with the channels last, and add 1."""
+    product = Conv(Layout((2, 8, 4, 16), (2**31, 1, 128, 8)), Layout((8, 8, 1, 1)))
+    after = ProgramPlan(formulas.bias(dtype).program, product.dst.shape, (product.dst, product.dst, Layout((8, 1, 1))))
+    result, ones = backend.alloc_uninit(dtype, count=1024), backend.cst(dtype, value=1, count=64)
+    backend.fused_product(result, _table(backend, dtype), ones, ones, plan=FusedProduct(product, after))
+    require(backend.to_numpy(result).tolist() == [1] * 512 + [73] * 512, "wrong sums")
+
+
 def cases() -> Iterator[Case]:
     for op, dtype, run in (
         ("scale_add", uint8, _large_count), ("reduce_sum", uint8, _large_sum),
@@ -137,5 +182,7 @@ def cases() -> Iterator[Case]:
         ("copy_strided", uint8, _large_strides),
         ("to_dtype", float16, _large_cast), ("softmax", float16, _large_rows), ("rope", float16, _large_rotation),
         ("gemm", float16, _large_matrix), ("conv1d", float16, _large_batch),
+        ("run_program", float16, _large_elements), ("run_program", float16, _large_reductions),
+        ("fused_product", float16, _large_residual), ("fused_product", float16, _large_images),
     ):  # fmt: skip
         yield scenario(op, dtype, run, large=True)

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from xnpy.core.dtypes import FLOATS, DType, Scalar, describe
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.layout import Layout, Shape, overlaps_itself
+from xnpy.core.layout import Layout, Shape, broadcast_argument, overlaps_itself
 from xnpy.core.plans import Conv, ConvTranspose, Gemm, _assign, _Plan
 from xnpy.core.programs.program import Program
 from xnpy.core.scalars import as_element, as_int
@@ -28,6 +28,13 @@ def _spans_of(dtypes: Sequence[DType], layouts: Sequence[Layout], written: Seque
         (dtype, layout.stop, layout.start * dtype.itemsize, layout.stop * dtype.itemsize, i < writes)
         for i, (dtype, layout) in enumerate(zip(dtypes, layouts, strict=True))
     )
+
+
+def _check_count(name: str, items: object, count: int) -> None:
+    if not isinstance(items, tuple | list):
+        raise DTypeError(needs("run_program", name, "a tuple or a list", type(items).__name__))
+    if len(items) != count:
+        raise ArgumentError(needs("run_program", name, f"{count} in number, as in the program", len(items)))
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -58,12 +65,12 @@ class ProgramPlan(_Plan):
         row_axes: int = 0,
     ) -> None:
         op, shape = "run_program", Layout(shape).shape
-        if not isinstance(program, Program) or not all(isinstance(each, Layout) for each in layouts):
-            raise DTypeError(needs(op, "the arguments", "a Program and Layouts", f"{program!r} and {layouts!r}"))
-        writes, reads = len(program.destinations), len(program.sources)
-        if len(layouts) != writes + reads or len(scalars) != len(program.scalars):
-            needed = f"{writes + reads} and {len(program.scalars)} in number"
-            raise ArgumentError(needs(op, "the layouts and scalars", needed, f"{len(layouts)} and {len(scalars)}"))
+        if not isinstance(program, Program):
+            raise DTypeError(needs(op, "program", "a Program", type(program).__name__))
+        writes = len(program.destinations)
+        _check_count("layouts", layouts, writes + len(program.sources))
+        if not all(isinstance(each, Layout) for each in layouts):
+            raise DTypeError(needs(op, "layouts", "Layouts", layouts))
         row_axes = as_int(op, "row_axes", row_axes, *((1, len(shape)) if program.has_reductions else (0, 0)))
         if row_axes and 0 in shape[-row_axes:]:
             raise ArgumentError(needs(op, "a row", "at least 1 long", f"shape {shape}"))
@@ -71,12 +78,13 @@ class ProgramPlan(_Plan):
         for layout in layouts[:writes]:
             if layout.shape not in (shape, per_row):
                 raise ArgumentError(needs(op, "a destination", f"of shape {shape} or {per_row}", layout.shape))
-        layouts = (*layouts[:writes], *(layout.broadcast_to(shape) for layout in layouts[writes:]))
+        layouts = (*layouts[:writes], *(broadcast_argument(op, "a source", x, shape) for x in layouts[writes:]))
         _assign(self, program=program, shape=shape, layouts=layouts, row_axes=row_axes, writes=writes)
         _assign(self, _spans=_spans_of(self.dtypes, layouts, layouts[:writes], writes))
         self._set_scalars(scalars)
 
     def _set_scalars(self, scalars: Sequence[Scalar]) -> None:
+        _check_count("scalars", scalars, len(self.program.scalars))
         typed = zip(scalars, self.program.scalars, strict=True)
         scalars = tuple([as_element("run_program", "a scalar", *each) for each in typed])
         # Plans are keys of caches, and Python finds 0.0 equal to -0.0.

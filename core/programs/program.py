@@ -55,19 +55,20 @@ def _allowed_dtypes(kind: StepKind) -> frozenset[DType]:
     """For the values that a step of this kind computes on."""
     if kind in (*COMPARE_KINDS, *BOOL_BINARY_KINDS, "where", "scalar"):
         return COMPUTABLE
-    if kind in (*BINARY_KINDS, *INTEGER_UNARY_KINDS):
-        return NUMBERS
-    if kind in (*UNARY_KINDS, *REDUCE_KINDS):
-        return FLOATS
-    raise ArgumentError(needs("Program", "each step's kind", "one that `Step` lists", repr(kind)))
+    return NUMBERS if kind in (*BINARY_KINDS, *INTEGER_UNARY_KINDS) else FLOATS
 
 
 def _check(step: Step, earlier: list[Step]) -> None:
     kind, dtype, operands = step
+    if not isinstance(kind, str) or kind not in STEP_KINDS:
+        raise ArgumentError(needs("Program", f"the kind of step {len(earlier)}", "one that `Step` lists", repr(kind)))
     name = f"step {len(earlier)} ({kind})"
     count = 0 if kind in ("load", "scalar") else 3 if kind == "where" else 1
     count += kind in (*BINARY_KINDS, *COMPARE_KINDS, *WITH_PARAMETER)
-    if len(operands) != count or not all(0 <= i < len(earlier) and earlier[i].kind != "store" for i in operands):
+    are_positions = isinstance(operands, tuple | list) and all(
+        type(i) is int and 0 <= i < len(earlier) for i in operands
+    )
+    if not are_positions or len(operands) != count or any(earlier[i].kind == "store" for i in operands):
         raise ArgumentError(needs("Program", f"the operands of {name}", f"{count} earlier values", operands))
     if type(dtype) is not DType:
         raise DTypeError(needs("Program", f"the dtype of {name}", describe(ALL), repr(dtype)))

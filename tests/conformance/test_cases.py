@@ -13,6 +13,7 @@ from xnpy.conformance import select_cases
 from xnpy.conformance.case import Call
 from xnpy.core import dtypes, kinds
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS
+from xnpy.core.programs.program import STEP_KINDS
 from xnpy.core.rules import OPS
 
 
@@ -45,13 +46,13 @@ FLOAT_OPS = {
     "rand_uniform", "randn", "gemm", "quantize", "dequantize", "quantized_gemm", "softmax", "rms_norm", "layer_norm",
     "rope", "rope_i", "apply_causality_mask", "attention", "reduce_mean", "conv1d", "conv2d", "conv_transpose1d",
     "conv_transpose2d", "avg_pool2d", "max_pool2d", "add_rms_norm", "gated_activation", "rope_and_cache",
-    "scaled_gemm",
+    "scaled_gemm", "fused_product",
 }  # fmt: skip
 NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
 MOVING_OPS = {
     "alloc_uninit", "slice", "upload", "from_numpy", "cst", "to_numpy", "storage_len", "storage_is_empty", "fill",
     "copy", "to_dtype", "where", "copy_strided", "transpose", "copy2d", "gather", "index_select", "scatter_set",
-    "upsample_nearest1d", "upsample_nearest2d",
+    "upsample_nearest1d", "upsample_nearest2d", "run_program",
 }  # fmt: skip
 
 
@@ -89,6 +90,17 @@ def test_every_op_has_refusals():
 def test_every_kind_and_format_has_cases_in_every_float(op, option, values):
     calls = [each for each in select_cases() if each.op == op and isinstance(each, Call)]
     assert {(each.dtype, each.options[option]) for each in calls} >= set(itertools.product(dtypes.FLOATS, values))
+
+
+def test_few_programs_hold_every_kind_of_step():
+    programs = {program for each in select_cases() if isinstance(each, Call) for program in each.programs}
+    for dtype in (dtypes.float32, dtypes.float64):
+        assert {kind for each in programs if dtype in each.sources for kind in each.kinds} >= set(STEP_KINDS) - {
+            "max",
+            "min",
+        }
+    assert {kind for each in programs for kind in each.kinds} == set(STEP_KINDS)
+    assert len(programs) < 70
 
 
 def test_large_cases_come_only_on_request():

@@ -14,13 +14,13 @@ from xnpy.core.definition import layouts_in, signatures
 from xnpy.core.rules import OPS
 from xnpy.core.signatures import wanted_by
 
-COMPUTING = [name for name, op in OPS.items() if op.writes and name != "upload"]
+COMPUTING = [name for name, op in OPS.items() if op.writes != 0 and name != "upload"]
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_a_record_names_only_what_exists(name):
     op, parameters = OPS[name], set(inspect.signature(getattr(Backend, name)).parameters)
-    for function in filter(None, [op.rule, op.layouts, *op.options.values()]):
+    for function in filter(None, [op.rule, op.layouts, op.is_declared, *op.options.values()]):
         assert set(wanted_by(function)) <= {"op", "backend", *parameters}
     assert {*op.converts, *op.declared_in} <= parameters
     assert op.checks_on_device in (None, *signatures[name].buffers)
@@ -42,7 +42,7 @@ def calls_seen(name, arguments, keywords):
     seen, device = [], xnpy.backend("numpy")
 
     def note(call):
-        return seen.append(call) if call.method.op.writes else call.run()
+        return seen.append(call) if call.writes else call.run()
 
     hooks.with_hook(note, lambda: getattr(device, name)(*arguments, **keywords))
     return [call for call in seen if call.method.op.name == name]

@@ -18,12 +18,25 @@ import numpy as np
 
 import xnpy
 from xnpy import float16, float32, int8, int64, uint8
+from xnpy.conformance.cases import formulas
 from xnpy.conformance.data import TYPICAL, integers
 from xnpy.conformance.reference import REFERENCE
 from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
 from xnpy.core.formats import BLOCK_FORMATS, PACKABLE_FORMATS, QUANT_FORMATS, packed_bytes
 from xnpy.core.rules import OPS as RECORDS
-from xnpy.plugin import Attention, Conv, ConvTranspose, Gemm, Layout, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.plugin import (
+    Attention,
+    Conv,
+    ConvTranspose,
+    FusedProduct,
+    Gemm,
+    Layout,
+    Pool,
+    ProgramPlan,
+    Rope,
+    RopeCache,
+    ScaledGemm,
+)
 
 OPS = sorted(RECORDS)
 GUARD = 64
@@ -82,6 +95,11 @@ def built(value):
 def apply(function, parts):
     options = {key: value for key, value in parts.items() if isinstance(key, str)}
     return function(*(value for key, value in parts.items() if key not in options), **options)
+
+
+def program_plan(*layouts, program, scalars, row_axes):
+    """The shape is the first destination's, as a larger one would be a valid call that takes years."""
+    return ProgramPlan(program, getattr(layouts[0], "shape", ()), layouts, scalars, row_axes=row_axes)
 
 
 class Calls(random.Random):
@@ -309,6 +327,26 @@ class Calls(random.Random):
         buffers = (Buffer(dtype, math.prod(sizes[name] for name in names.split())) for names in (new, old))
         return Later(op, *buffers, **sizes), new
 
+    def planned(self, formula, shape, *first_sources):
+        program, rank = formula.program, len(shape)
+        layouts = [*(self.layout(*shape, written=True) for _ in program.destinations), *first_sources]
+        layouts += [self.layout(*shape[self.randrange(rank + 1) :]) for _ in program.sources[len(first_sources) :]]
+        row_axes = self.randint(1, rank) if program.has_reductions else 0
+        return Later(program_plan, *layouts, program=program, scalars=formula.scalars, row_axes=row_axes)
+
+    def with_buffers(self, op, plan):
+        return Later(op, *map(Buffer, plan().dtypes, [layout.stop for layout in plan().layouts]), plan=plan), "plan"
+
+    def program(self, op):
+        formula = self.choice([formulas.chain(float16), formulas.masked_softmax(float32)])
+        return self.with_buffers(op, self.planned(formula, [self.size() for _ in range(self.randint(1, 3))]))
+
+    def fused_product(self, op):
+        call, _ = self.choice([self.gemm, self.convolution])(self.choice(["conv2d", "conv_transpose2d"]))
+        product = call.parts["plan"]
+        after = self.planned(formulas.bias_residual(float32), product().dst.shape, product().dst)
+        return self.with_buffers(op, Later(FusedProduct, product, after))
+
     def spoiled_integer(self, value):
         kind = self.choice([np.int8, np.uint8, np.int32, np.int64, np.uint64])
         typed = kind(value if np.iinfo(kind).min <= value <= np.iinfo(kind).max else 100)
@@ -363,6 +401,8 @@ FAMILIES = {
         Calls.reduction: "reduce arg_reduce reduce_sum reduce_max reduce_min reduce_argmax reduce_argmin reduce_mean "
         "cumulative_sum top_k",
         Calls.convolution: "conv1d conv2d conv_transpose1d conv_transpose2d",
+        Calls.program: "run_program",
+        Calls.fused_product: "fused_product",
         Calls.pool: "avg_pool2d max_pool2d",
         Calls.upsample: "upsample_nearest1d upsample_nearest2d",
     }.items()
@@ -403,7 +443,8 @@ def wrapped(value):
 
 
 def is_empty(size):
-    size = getattr(size, "rope", size)
+    size = getattr(size, "rope", getattr(size, "after", size))
+    size = size.shape if isinstance(size, ProgramPlan) else size
     if isinstance(size, Layout) or hasattr(size, "dst") or isinstance(size, Rope):
         return not getattr(size, "dst", size).size
     return 0 in size if np.iterable(size) else size == 0

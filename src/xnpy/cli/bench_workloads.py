@@ -8,12 +8,14 @@ from typing import Final, Literal
 import numpy as np
 
 from xnpy.conformance import data
+from xnpy.conformance.cases import formulas
 from xnpy.core import host
 from xnpy.core.dtypes import Array, DType, bool_, float8_e4m3fn, float32, int8, int64, uint8
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
 _COLS: Final = 1024
 _CHANNELS: Final = 32
@@ -77,7 +79,7 @@ def _result(dtype: DType, count: int) -> Operand:
 
 def workloads(dtype: DType, size: int) -> list[Workload]:
     """Every op on floats of `dtype`, with about `size` elements in its main operand."""
-    families = (_copies, _elementwise, _indexing, _products, _transformer, _reductions, _spatial)
+    families = (_copies, _elementwise, _indexing, _products, _transformer, _reductions, _spatial, _programs)
     return [workload for family in families for workload in family(dtype, size)]
 
 
@@ -206,3 +208,20 @@ def _spatial(dtype: DType, size: int) -> Iterator[Workload]:
     buffers, half = (_result(dtype, image.size), Operand(dtype, image.size // 4)), side // 2
     extents = {"planes": _CHANNELS, "height": half, "width": half, "dst_height": side, "dst_width": side}
     yield _call("upsample_nearest2d", image.shape, *buffers, flops=0, **extents)
+
+
+def _programs(dtype: DType, size: int) -> Iterator[Workload]:
+    dst, src, row, rows = _result(dtype, size), Operand(dtype, size), Operand(dtype, _COLS), size // _COLS
+    whole, vector = Layout((rows, _COLS)), Layout((_COLS,))
+    plan = ProgramPlan(formulas.gated(dtype).program, whole.shape, [whole] * 3)
+    yield _call("run_program/elements", whole.shape, dst, src, src, plan=plan)
+    plan = ProgramPlan(formulas.rms_norm(dtype).program, whole.shape, [whole, whole, vector], (_COLS, 1e-5), row_axes=1)
+    yield _call("run_program/rows", whole.shape, dst, src, row, plan=plan)
+    for variant, m in (("matrix", min(rows, 512)), ("vector", 1)):
+        product = Gemm(Layout((1, m, _COLS)), Layout((1, rows, _COLS)).permute((0, 2, 1)))
+        layouts = product.dst, product.dst, Layout((rows,))
+        fused = FusedProduct(
+            product, ProgramPlan(formulas.bias_activation(dtype, "relu").program, product.dst.shape, layouts)
+        )
+        operands = _result(dtype, m * rows), Operand(dtype, m * _COLS), src, Operand(dtype, rows)
+        yield _call(f"fused_product/{variant}", (m, rows, _COLS), *operands, flops=2 * m * size, plan=fused)

@@ -1,0 +1,62 @@
+"""The programs that the array functions run, so that `xnpy compile` can build their kernels ahead."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import xnpy
+from xnpy import Tensor, nn
+from xnpy.core import hooks
+from xnpy.core.dtypes import DType, float32
+from xnpy.core.programs.plans import ProgramPlan
+
+_CHANNELS = 32
+
+
+def _on_integers(x: Tensor[Any]) -> None:
+    for divisor in (x, 3):
+        xnpy.floor_divide(x, divisor)
+        xnpy.remainder(x, divisor)
+    xnpy.pow(x, 3)
+
+
+def _on_floats(x: Tensor[Any]) -> None:
+    for function in (xnpy.isinf, xnpy.isfinite, nn.leaky_relu):
+        function(x)
+    for axis in (1, -1):
+        for along in (nn.softmax, nn.log_softmax, xnpy.var, xnpy.std):
+            along(x, axis=axis)
+    for dtype in dict.fromkeys((x.dtype, x.dtype.compute)):
+        vector = xnpy.empty(_CHANNELS, dtype=dtype, device=x.device)
+        for affine in ((), (vector, vector)):
+            nn.batch_norm(x, vector, vector, *affine)
+            nn.group_norm(x, 4, *affine)
+
+
+def _on_halves(x: Tensor[Any]) -> None:
+    comparisons = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
+    for function in (*comparisons, xnpy.divide, xnpy.maximum, xnpy.minimum):
+        function(x, 2.0)
+    xnpy.divide(2.0, x)
+    nn.linear(x, x[0, 0], xnpy.empty(x.shape[2], dtype=float32, device=x.device))
+
+
+def eager_plans(dtypes: Iterable[DType]) -> list[ProgramPlan]:
+    """The plans of their usual calls on a dense tensor of each of these number types. Nothing is computed."""
+    plans: dict[ProgramPlan, None] = {}
+
+    def note(call: hooks.Call) -> Any:
+        if call.method.op.name == "run_program":
+            plans[call.keywords["plan"]] = None
+        return None if call.writes else call.run()
+
+    def call_all() -> None:
+        for dtype in dtypes:
+            x = xnpy.empty((4, _CHANNELS, 32, 128), dtype=dtype, device="numpy")
+            xnpy.clip(x, 0, 1)
+            (_on_floats if dtype.is_float else _on_integers)(x)
+            if dtype.is_half:
+                _on_halves(x)
+
+    hooks.with_hook(note, call_all)
+    return list(plans)

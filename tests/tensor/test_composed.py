@@ -1,0 +1,84 @@
+"""Each composed function is one program, whose cached plan fits the call."""
+
+import math
+
+import numpy as np
+import pytest
+
+import xnpy
+from xnpy import bfloat16, float16, float32, int8, nn
+from xnpy.cli.eager_programs import eager_plans
+from xnpy.core import hooks
+
+
+def calls_of(work):
+    calls = []
+    hooks.with_hook(lambda call: calls.append(call) if call.writes else call.run(), work)
+    return calls
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, v: nn.batch_norm(x, v, v, v, v), lambda x, v: nn.group_norm(x, 2, v, v),
+        lambda x, v: nn.log_softmax(x), lambda x, v: nn.softmax(x, axis=1), lambda x, v: nn.leaky_relu(x),
+        lambda x, v: xnpy.clip(x, -1, 1), lambda x, v: xnpy.var(x, axis=1), lambda x, v: xnpy.std(x, axis=-1),
+        lambda x, v: xnpy.isinf(x), lambda x, v: xnpy.isfinite(x), lambda x, v: x / 2, lambda x, v: 2 / x,
+        lambda x, v: x > 0,
+    ],
+)  # fmt: skip
+def test_one_call_of_a_program_that_can_be_compiled_ahead(function):
+    x, vector = xnpy.ones((2, 4, 3), dtype=bfloat16, device="numpy"), xnpy.ones(4, device="numpy")
+    (call,) = calls_of(lambda: function(x, vector))
+    assert call.keywords["plan"].program in {plan.program for plan in eager_plans([bfloat16])}
+
+
+def test_each_call_has_its_own_numbers(device):
+    x = xnpy.ones(3, dtype=float16, device=device)
+    assert [(x / each).tolist()[0] for each in (0.0, -0.0, 0, 2, 4.0, 2)] == [
+        math.inf,
+        -math.inf,
+        math.inf,
+        0.5,
+        0.25,
+        0.5,
+    ]
+    assert np.isnan((x / math.nan).numpy()).all()
+    assert (x > 1 - 2**-14).tolist() == (x < 1 + 2**-14).tolist() == [True] * 3
+
+
+@pytest.mark.parametrize("dtype", [int8, xnpy.uint8])
+def test_integer_formulas_on_every_pair(device, dtype):
+    values = np.array(dtype.integer_range, dtype.numpy)
+    x = xnpy.asarray(values, device=device)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal((x[:, None] // x).numpy(), values[:, None] // values)
+        np.testing.assert_array_equal((x[:, None] % x).numpy(), values[:, None] % values)
+        np.testing.assert_array_equal((100 // x).numpy(), 100 // values)
+    for exponent in (0, 1, 2, 3, 6, 2**62 + 5):
+        assert (x**exponent).numpy().view(np.uint8).tolist() == [pow(each, exponent, 256) for each in values.tolist()]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((), None), ((2,) * 8, ()), ((3, 0), 1), ((0, 3), 1), ((3, 4, 5), (2, 0))])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_variance_of_few_or_scattered_values(device, shape, axis):
+    values = np.asarray(np.random.default_rng(0).normal(size=shape), np.float32)
+    for keepdims in (False, True):
+        result = xnpy.var(xnpy.asarray(values, device=device), axis=axis, keepdims=keepdims)
+        np.testing.assert_allclose(result.numpy(), values.var(axis=axis, keepdims=keepdims), 1e-5, strict=True)
+
+
+def test_norms_read_views_of_their_parameters(device):
+    random = np.random.default_rng(0)
+    x, table = (
+        xnpy.asarray(random.uniform(1, 2, shape), dtype=float32, device=device) for shape in ((2, 5, 6), (6, 4))
+    )
+    x, columns = x.mT, [table[::-1, i] for i in range(4)]
+    copies = [each.copy() for each in columns]
+    for norm in (lambda x, each: nn.batch_norm(x, *each), lambda x, each: nn.group_norm(x, 3, *each[:2])):
+        np.testing.assert_allclose(norm(x, columns).numpy(), norm(x.copy(), copies).numpy(), 1e-5, 1e-6)
+
+
+def test_a_constant_group_gives_its_bias(device):
+    x, bias = xnpy.full((2, 4, 7), 1e6 + 0.1, device=device), xnpy.full(4, 3.0, device=device)
+    assert np.all(nn.group_norm(x, 2, bias, bias).numpy() == 3)
