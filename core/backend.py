@@ -565,8 +565,9 @@ class Backend(Protocol[S]):
     def run_program(self, /, *buffers: S, plan: ProgramPlan) -> None:
         """Run the plan's steps for each element. The buffers are its destinations, then its sources.
 
-        A destination may be a source itself, with the same dtype and layout: every load sees the old values. Each step
-        rounds by itself, so a product is never contracted with a sum. The default makes an op of each step.
+        A destination may be a source itself, with the same dtype and layout: every load sees the old values.
+        Destinations may interleave. Each step rounds by itself, so a product is never contracted with a sum. The
+        default makes an op of each step.
         """
         defaults.programs.run_program(self, buffers, plan)
 

@@ -6,12 +6,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Call, Case, Within, call, label
+from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, require, scenario
 from xnpy.conformance.cases import formulas
 from xnpy.conformance.cases.choices import pairs
 from xnpy.conformance.cases.formulas import Formula
 from xnpy.conformance.cases.layouts import COUNTS, LONG, VIEWS, WRITABLE_VIEWS, holding, view
+from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int64
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
@@ -168,6 +171,20 @@ def _rows() -> Iterator[Case]:
         yield _run(formulas.at_the_limits(float32), "", shape)
 
 
+def _interleaved_destinations(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
+    """Two results share a buffer: as the halves of each row, and as its even and odd elements."""
+    for rows, cols in ((3, 5), (70, 64)):
+        x = random.integers(-9, 9, (rows, cols)).astype(dtype.numpy)
+        source, keep = backend.from_numpy(x), backend.cst(bool_, value=True, count=x.size)
+        for axis, strides, gap in ((1, (2 * cols, 1), cols), (2, (2 * cols, 2), 1)):
+            both = backend.alloc_uninit(dtype, count=2 * x.size)
+            layouts = [Layout(x.shape, strides, offset) for offset in (0, gap)]
+            plan = planned(formulas.chain(dtype), x.shape, [*layouts, "dense"])
+            backend.run_program(both, both, source, source, keep, source, plan=plan)
+            wanted = np.stack([x * x + 0.5, x * x + 0.5 - x], axis).ravel()
+            require(np.array_equal(backend.to_numpy(both), wanted), f"wrong results with {layouts}")
+
+
 def _refusals() -> Iterator[Case]:
     def refused(name: str, case: Call, *arguments: Any, raises: type[Exception] = ValueError) -> Call:
         return call(
@@ -192,4 +209,5 @@ def cases() -> Iterator[Case]:
     for dtype in (float32, bfloat16):
         yield from _layouts(formulas.chain(dtype))
     yield from _rows()
+    yield scenario("run_program", float32, _interleaved_destinations)
     yield from _refusals()

@@ -68,7 +68,8 @@ def _check_buffers(
         (target if i < plan.writes else source)(op, f"buffer {i}", backend, storage, (dtype,), layout.stop)
         for j, (dst, written) in enumerate(zip(buffers[: min(i, plan.writes)], layouts, strict=False)):
             if spans_meet(dst, written.start, written.stop, storage, layout.start, layout.stop):
-                if i < plan.writes and _interleave(dst, written, storage, layout):
+                are_of_one_program = i < plan.writes and (i in in_place[0]) == (j in in_place[0])
+                if are_of_one_program and _interleave(dst, written, storage, layout):
                     continue
                 may_be_same = j in in_place[0] and i in in_place[1] and written.shape == layout.shape
                 if not may_be_same or clashes(dst, written, storage, layout):

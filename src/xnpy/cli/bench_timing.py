@@ -11,8 +11,10 @@ from typing import Any, Final, Literal
 from xnpy.cli.bench_workloads import Operand, Workload
 from xnpy.conformance.origins import Origin, origin
 from xnpy.core.backend import Backend
+from xnpy.core.definition import takes
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError
+from xnpy.core.rules import OPS
 
 _BATCH_SECONDS: Final = 0.02
 """Calls are queued in batches at least this long, so that the wait at the end does not count for much."""
@@ -61,6 +63,8 @@ def _origin(backend: Backend[Any], workload: Workload) -> Origin:
         return "composed"
     if "format" in workload.options and workload.options["format"] not in backend.quantized_formats:
         return "host" if workload.op == "quantize" else "composed"
+    if OPS[workload.op].is_declared and not takes(backend, workload.op, workload.options["plan"]):
+        return "composed"
     return origin(backend, workload.op)
 
 
