@@ -4,8 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from typing_extensions import override
 
@@ -17,9 +16,27 @@ from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.cpu.threads import pool
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
-from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.layout import CACHE_SIZE, Layout, dense, overlaps_itself
 from xnpy.core.plans import Conv, ConvTranspose
-from xnpy.kernels.cpu.target import LANES, MOST_REACH, STRIP_COLUMNS, TILE_COLUMNS
+from xnpy.kernels.cpu.geometry import Channels, Repeats, Unfolding
+from xnpy.kernels.cpu.target import (
+    DIRECT_COLUMNS,
+    LANES,
+    MOST_REACH,
+    SUMS_PITCH,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+    TILE_SUMS,
+)
+
+_DIRECT_WIDTH: Final = 2048
+_DIRECT_ELEMENTS: Final = 4096
+"""A direct tile's sums are about this many, and so are its copies of the input: both fit in the first-level cache."""
+_MOST_COPIED: Final = 1 << 17
+"""The elements that scratch has room for, after the sums."""
+_WORTH_TURNING: Final = 16
+"""From this many channels and columns on, an input whose channels are innermost is first copied to a dense one."""
 
 
 class _Pass(NamedTuple):
@@ -28,6 +45,7 @@ class _Pass(NamedTuple):
     filters: Layout
     dst_offset: int
     run: Callable[..., None]
+    sums: tuple[int, int, int, int]
 
 
 def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, int]]:
@@ -49,50 +67,103 @@ def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, in
         )
 
 
-def _repeats(axis: Axis, unit: int, most: int) -> SimpleNamespace:
-    """`geometry.Repeats`, where one output is `unit` positions. No tap repeats another beyond a reach of `most`."""
+def _repeats(axis: Axis, unit: int, most: int, width: int) -> Repeats:
+    """Where one output is `unit` positions. No tap repeats another beyond a reach of `most`, or a tile's `width`."""
     common = math.gcd(axis.stride, axis.dilation)
     period, shift = axis.stride // common, axis.dilation // common * unit
     reach = (axis.taps - 1) // period * shift
-    if 0 < reach <= most and shift < TILE_COLUMNS:
-        return SimpleNamespace(period=period, shift=shift, reach=reach)
-    return SimpleNamespace(period=axis.taps, shift=0, reach=0)
+    return Repeats(period, shift, reach) if 0 < reach <= most and shift < width else Repeats(axis.taps, 0, 0)
+
+
+def _sharing(down: Axis, across: Axis, room: int, reach: int, width: int) -> tuple[int, Repeats, Repeats]:
+    """The pitch, and the repeats down and across.
+
+    Taps that share a copy need room after each line of the output, whose results are computed and thrown away.
+    """
+    sideways = _repeats(across, 1, min(reach, room) if down.outputs > 1 else reach, width)
+    pitch = across.outputs + sideways.reach
+    return pitch, _repeats(down, pitch, reach - sideways.reach, width), sideways
+
+
+def _evenly(total: int, most: int) -> int:
+    return -(-total // -(-total // most)) if total else 1
+
+
+class _Tiles(NamedTuple):
+    kernel: str
+    unfolding: Unfolding
+    height: int
+    width: int
+    pitch: int
+    """Of the sums."""
+    count: int
+    cycles: float
+
+
+def _product_tiles(images: int, channels: Channels, down: Axis, across: Axis) -> _Tiles:
+    area = down.taps * across.taps
+    pitch, *repeats = _sharing(down, across, across.outputs // 8, MOST_REACH, TILE_COLUMNS)
+    planes = _evenly(channels.inputs, max(TILE_DEPTH // area, 1))
+    unfolding = Unfolding(pitch, repeats[0], repeats[1], planes, _evenly(area, TILE_DEPTH))
+    positions = (down.outputs - 1) * pitch + across.outputs
+    height, width, count = tile_shape(images * channels.groups, channels.outputs, positions)
+    cycles = height * width * channels.inputs * area / LANES
+    return _Tiles("convolution.tiled", unfolding, height, width, SUMS_PITCH, count, cycles)
+
+
+def _direct_tiles(images: int, channels: Channels, down: Axis, across: Axis) -> _Tiles:
+    """Their size does not depend on the threads."""
+    area, (groups, inputs, outputs, *_) = down.taps * across.taps, channels
+    pitch, vertical, sideways = _sharing(down, across, across.outputs, _DIRECT_WIDTH, _DIRECT_WIDTH)
+    positions = (down.outputs - 1) * pitch + across.outputs
+    width = _evenly(positions, _DIRECT_WIDTH)
+    width += -width % DIRECT_COLUMNS
+    length = width + vertical.reach + sideways.reach + 3 * LANES
+    copied = max(min(vertical.period, down.taps) * min(sideways.period, across.taps), 1) * length
+    if area <= TILE_DEPTH and copied <= _MOST_COPIED:
+        planes, taps = max(_DIRECT_ELEMENTS // copied, 1), max(area, 1)
+    else:
+        planes, taps = 1, min(_MOST_COPIED // length, TILE_DEPTH)
+    together = _evenly(groups, max(_DIRECT_ELEMENTS // (width * outputs * max(inputs, 1)), 1))
+    count = images * -(-groups // together) * -(-positions // width)
+    cycles = 200 + together * outputs * width * (inputs * area + 8) / LANES
+    unfolding = Unfolding(pitch, vertical, sideways, planes, taps)
+    return _Tiles("convolution.direct", unfolding, together * outputs, width, width + LANES, count, cycles)
+
+
+def _as_one_line(down: Axis, across: Axis) -> tuple[Axis, Axis]:
+    """A 1x1 convolution's plane as one line where it can be, so that no vector ends with a line."""
+    is_pointwise = all(
+        axis.taps == axis.stride == 1 and axis.origin == 0 and axis.inputs == axis.outputs for axis in (down, across)
+    )
+    width = across.outputs
+    if is_pointwise and (down.src_stride, down.dst_stride) == (width * across.src_stride, width * across.dst_stride):
+        size = down.outputs * width
+        return down._replace(inputs=1, outputs=1), across._replace(inputs=size, outputs=size)
+    return down, across
 
 
 def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: int, down: Axis, across: Axis) -> _Pass:
-    images, outputs, depth = plan.src.shape[0] * plan.groups, filters.shape[1], math.prod(filters.shape[2:])
-    channels = SimpleNamespace(
-        groups=plan.groups,
-        inputs=filters.shape[2],
-        outputs=outputs,
-        src_batch=plan.src.strides[0],
-        src_channel=plan.src.strides[1],
-        dst_batch=plan.dst.strides[0],
-        dst_channel=plan.dst.strides[1],
-    )
-    if outputs <= FEW_OUTPUTS or depth == 0:
-        strips = images * outputs * down.outputs * -(-across.outputs // STRIP_COLUMNS)
-        cycles = (depth + 2) * (30 + min(across.outputs, STRIP_COLUMNS) / 4)
-        direct = kernel("convolution.direct", dtype=dtype)
-        run = direct.prepare(strips, cycles, vertical=down, horizontal=across, channels=channels)
-        return _Pass(filters, dst_offset, run)
-    # Taps that share a copy of the input need room after each line of the output. The results for that room are
-    # computed and thrown away, so it is kept to an eighth of a line.
-    sideways = _repeats(across, 1, min(MOST_REACH, across.outputs // 8) if down.outputs > 1 else MOST_REACH)
-    room = sideways.reach
-    pitch = across.outputs + room
-    height, width, tiles = tile_shape(images, outputs, down.outputs * pitch - room)
-    run = kernel("convolution.tiled", dtype=dtype).prepare(
-        tiles,
-        height * width * depth / LANES,
+    (groups, outputs, inputs, *_), (down, across) = filters.shape, _as_one_line(down, across)
+    channels = Channels(groups, inputs, outputs, *plan.src.strides[:2], *plan.dst.strides[:2])
+    is_direct = outputs <= FEW_OUTPUTS or not filters.size
+    if not filters.size:
+        channels = channels._replace(groups=groups * outputs, inputs=0, outputs=1)
+    tiles = (_direct_tiles if is_direct else _product_tiles)(plan.src.shape[0], channels, down, across)
+    run = kernel(tiles.kernel, dtype=dtype).prepare(
+        tiles.count,
+        tiles.cycles,
         vertical=down,
         horizontal=across,
         channels=channels,
-        overlap=SimpleNamespace(pitch=pitch, down=_repeats(down, pitch, MOST_REACH - room), across=sideways),
-        height=height,
-        width=width,
+        unfolding=tiles.unfolding,
+        height=tiles.height,
+        width=tiles.width,
+        after=b"",
     )
-    return _Pass(filters, dst_offset, run)
+    has_room = down.outputs > 1 and tiles.unfolding.pitch > across.outputs
+    largest = (tiles.height, tiles.width) if is_direct else (TILE_ROWS, TILE_COLUMNS)
+    return _Pass(filters, dst_offset, run, (*largest, tiles.pitch, TILE_SUMS if has_room else 0))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -109,25 +180,50 @@ def _passes(plan: Conv | ConvTranspose, dtype: DType, threads: int) -> list[_Pas
     return passes
 
 
-def _convolve(
-    dst: CpuStorage, src: CpuStorage, weight: CpuStorage, bias: CpuStorage | None, plan: Conv | ConvTranspose
+def tile_of_sums(plan: Conv | ConvTranspose, dtype: DType) -> tuple[int, int, int, int]:
+    """What a program after it finds in scratch, with any threads: the most rows and columns, the pitch and offset."""
+    return _passes(_with_dense_input(plan) or plan, dtype, pool.size)[0].sums
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _with_dense_input(plan: Conv | ConvTranspose) -> Conv | ConvTranspose | None:
+    """For an input with its channels innermost, which is transposed far faster than each tile could gather it."""
+    (_, channels, height, width), strides = plan.src.shape, plan.src.strides
+    if strides[1] != 1 or min(channels, height * width) < _WORTH_TURNING or overlaps_itself(plan.src):
+        return None
+    return plan._with_layouts(dense(plan.src.shape), plan.weight)
+
+
+def convolve(
+    dst: CpuStorage | None,
+    src: CpuStorage,
+    weight: CpuStorage,
+    bias: CpuStorage | None,
+    plan: Conv | ConvTranspose,
+    after: bytes = b"",
 ) -> None:
-    dtype, size = dst.dtype, dst.dtype.itemsize
-    for filters, dst_offset, run in _passes(plan, dtype, pool.size):
+    """Without a dst, the sums go to the table of calls `after`."""
+    backend, dtype, size = (dst or src).owner, src.dtype, src.dtype.itemsize
+    if plan.src.strides[1] == 1 and (turned := _with_dense_input(plan)):
+        given, src = src, backend.alloc_uninit(dtype, count=plan.src.size)
+        backend.copy_strided(src, given, dst_layout=turned.src, src_layout=plan.src)
+        plan = turned
+    for filters, dst_offset, run, _ in _passes(plan, dtype, pool.size):
         address = weight.byte_offset + filters.offset * size
         if filters.size and not filters.is_contiguous:
-            dense, (groups, outputs, inputs, *taps) = dst.owner.alloc_uninit(dtype, count=filters.size), filters.shape
+            gathered, (groups, outputs, inputs, *taps) = backend.alloc_uninit(dtype, count=filters.size), filters.shape
             kernel("convolution.gather_filters", dtype=WORDS[dtype]).run(
                 groups * outputs,
                 20 + 3 * inputs * math.prod(taps),
-                dst=dense.byte_offset,
+                dst=gathered.byte_offset,
                 src=address,
                 shape=filters.shape,
                 strides=filters.strides,
             )
-            address = dense.byte_offset
+            address = gathered.byte_offset
         run(
-            dst=dst.byte_offset + dst_offset * size,
+            after,
+            dst=dst.byte_offset + dst_offset * size if dst else 0,
             src=src.byte_offset + plan.src.offset * size,
             weight=address,
             bias=bias.byte_offset if bias else 0,
@@ -139,7 +235,7 @@ class ConvolutionOps(Backend[CpuStorage]):
     def conv2d(
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, bias: CpuStorage | None = None, /, *, plan: Conv
     ) -> None:
-        _convolve(dst, src, weight, bias, plan)
+        convolve(dst, src, weight, bias, plan)
 
     @override
     def conv_transpose2d(
@@ -152,4 +248,4 @@ class ConvolutionOps(Backend[CpuStorage]):
         *,
         plan: ConvTranspose,
     ) -> None:
-        _convolve(dst, src, weight, bias, plan)
+        convolve(dst, src, weight, bias, plan)

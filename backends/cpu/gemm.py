@@ -54,11 +54,12 @@ def _is_adjacent(layout: Layout, axis: int) -> bool:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _route(plan: Gemm, dtype: DType, threads: int) -> tuple[Callable[..., None], bool]:
+def route(plan: Gemm, dtype: DType, threads: int) -> tuple[Callable[..., None], bool]:
     """The launch for a plan, and whether it takes the operands swapped, to compute the transposed product."""
     swapped = plan.n < plan.m and plan.n <= _FEW_ROWS
     plan = plan.transposed() if swapped else plan
     batch, m, n, k = plan.batch, plan.m, plan.n, plan.k
+    piece: dict[str, object]
     if m <= _FEW_ROWS and k >= LANES and _is_adjacent(plan.lhs, 2) and _is_adjacent(plan.rhs, 1):
         length, items = stretches(batch * n, k * dtype.itemsize)
         name, piece = "gemm.dots", {"length": length}
@@ -67,7 +68,7 @@ def _route(plan: Gemm, dtype: DType, threads: int) -> tuple[Callable[..., None],
         name, items, piece = "gemm.scaled_rows", batch * -(-n // width), {"width": width}
     else:
         height, width, items = tile_shape(batch, m, n)
-        name, piece = "gemm.tiled", {"height": height, "width": width}
+        name, piece = "gemm.tiled", {"height": height, "width": width, "after": b""}
     cycles = 50 + batch * max(m, 4) * n * k / LANES / items
     return kernel(name, dtype=NAMES[dtype]).prepare(items, cycles, plan=plan, **piece), swapped
 
@@ -84,6 +85,11 @@ def _suits_blas(plan: Gemm, dtype: DType) -> bool:
     )
 
 
+def is_tiled(plan: Gemm, dtype: DType) -> bool:
+    """Whether the product is sure to go to the tiled kernel, with its operands as they are."""
+    return min(plan.m, plan.n) > _FEW_ROWS and not (dtype in _BLAS_FROM and _suits_blas(plan, dtype))
+
+
 class GemmOps(Backend[CpuStorage]):
     @override
     def gemm(self, dst: CpuStorage, lhs: CpuStorage, rhs: CpuStorage, /, *, plan: Gemm) -> None:
@@ -92,7 +98,7 @@ class GemmOps(Backend[CpuStorage]):
             operands = host.strided(lhs.array, plan.lhs), host.strided(rhs.array, plan.rhs)
             run_in_python(functools.partial(blas.multiply, host.strided(dst.array, plan.dst), *operands))
             return
-        run, swapped = _route(plan, dtype, pool.size)
+        run, swapped = route(plan, dtype, pool.size)
         if swapped:
             lhs, rhs = rhs, lhs
         run(dst=dst.byte_offset, lhs=lhs.byte_offset, rhs=rhs.byte_offset)

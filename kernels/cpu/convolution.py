@@ -1,87 +1,89 @@
-"""Convolutions with a dense (out, depth) weight.
+"""Convolutions with a dense (out, depth) weight. A work item is a tile of output channels by positions.
 
 An axis's origin may have either sign and dst is strided, so each phase of a transposed convolution is one of these too.
+Without a dst, the sums go to the table of calls `after`.
 """
 
-from typing import TypeAlias
-
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import LHS_PITCH, SUMS_PITCH, multiply_panel, pad_rows, panel_columns, tile_spaces
-from xnpy.kernels.cpu.geometry import Axis, Channels, Five, Overlap
-from xnpy.kernels.cpu.lanes import fma, load_all, load_between, splat, store_all, store_strided, workspace
-from xnpy.kernels.cpu.language import Data, Pointer, helper, kernel
-from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS, TILE_DEPTH
-
-_Geometry: TypeAlias = tuple[Axis, Axis, Channels, Overlap]
-
-
-@helper
-def inside(first: int, stride: int, size: int) -> tuple[int, int]:
-    """The range of o for which first + o * stride lies in an axis of `size`."""
-    if stride == 1:
-        return -first, size - first
-    return -(first // stride), -((first - size) // stride)
-
-
-# `tiled` is a product whose rhs has a row for each tap of each channel. Where taps read the same inputs a few positions
-# apart, their rows overlap in one copy. For that, positions are numbered in lines of `pitch`, which leaves room after
-# each line of dst for what the last taps read; the results in that room are dropped.
-
-
-def _table(scratch: Pointer) -> Pointer:
-    return scratch.viewed("int64") + (SCRATCH_BYTES // 8 - TILE_DEPTH)
+from xnpy.kernels.cpu.gemm import LHS_PITCH, ahead_of, multiply_panel, pad_rows, panel_columns, tile_spaces
+from xnpy.kernels.cpu.geometry import Axis, Channels, Five, Unfolding
+from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all, store_strided
+from xnpy.kernels.cpu.language import Data, Pointer, Rest, helper, kernel, stack_words
+from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPTH, TILE_SUMS
+from xnpy.kernels.cpu.unfolding import Geometry, unfold
+from xnpy.kernels.cpu.walks import run_after
 
 
 @helper
-def _copy_inputs(
-    to: Pointer, plane: Pointer, geometry: _Geometry, down: int, across: int, row: int, column: int, count: int
+def _store(
+    to: Pointer,
+    bias: Pointer,
+    sums: Pointer,
+    sums_pitch: int,
+    geometry: Geometry,
+    channel: int,
+    rows: int,
+    first: int,
+    count: int,
 ) -> None:
-    """What one tap reads of one channel, for `count` positions from (row, column) on."""
-    vertical, horizontal, channels, overlap = geometry
-    height, _, _, stride_down, dilation_down, top, src_row, _ = vertical
-    width, _, _, stride, dilation, left, src_column, _ = horizontal
-    y, x, pitch = top + row * stride_down + down * dilation_down, left + across * dilation, overlap.pitch
-    low, high = inside(x, stride, width)
-    # Each channel is a short stream of its own, which the processor would not fetch in time.
-    ahead = 2 * channels.src_channel
-    while count > 0:
-        end = min(pitch, column + count)
-        stop, line = high if 0 <= y < height else low, plane + (y * src_row + x * src_column)
-        # A whole vector is stored each time; the next line overwrites its excess.
-        for o in range(column, end, LANES):
-            values = load_between(line + o * stride * src_column, low - o, stop - o, stride * src_column, 0)
-            store_all(to + (o - column), values)
-            (line + (o * stride * src_column + ahead)).prefetch()
-        to, count, y, column = to + (end - column), count - (end - column), y + stride_down, 0
+    """Add the bias to a tile's sums, and put them in their places in the image at `to`."""
+    vertical, horizontal, channels, unfolding = geometry
+    first_line, first_column = divmod(first, unfolding.pitch)
+    dst_column = horizontal.dst_stride
+    for row in range(rows):
+        shift = splat(to, bias[channel + row]) if bias.is_given() else splat(to, 0)
+        dst, line = to + ((channel + row) * channels.dst_channel + first_line * vertical.dst_stride), -first_column
+        while line < count:
+            end = min(horizontal.outputs, count - line)
+            for x in range(max(-line, 0), end, LANES):
+                totals = load_all(sums + (row * sums_pitch + line + x))
+                for vector in range(min(dst_column, LANES)):
+                    (dst + (channels.dst_channel + x * dst_column + vector * LANES)).prefetch()
+                store_strided(dst + x * dst_column, end - x, dst_column, totals + shift)
+            dst, line = dst + vertical.dst_stride, line + unfolding.pitch
 
 
 @helper
-def _unfold(
-    copies: Pointer, starts: Pointer, image: Pointer, geometry: _Geometry, tap: int, depth: int, first: int, count: int
+def _drop_room(
+    sums: Pointer, sums_pitch: int, geometry: Geometry, rows: int, first: int, count: int
+) -> tuple[int, int]:
+    """The tile's first position in a plane of the result, and how many it has.
+
+    If its lines have room after them, the sums are copied without that, to `TILE_SUMS` elements further on.
+    """
+    width, pitch = geometry[1].outputs, geometry[3].pitch
+    if pitch == width or geometry[0].outputs == 1:
+        return first, count
+    first_line, first_column = divmod(first, pitch)
+    kept = 0
+    for line in range(-first_column, count, pitch):
+        begin, end = max(line, 0), min(line + width, count)
+        for x in range(begin, end, LANES):
+            for row in range(0, rows * sums_pitch, sums_pitch):
+                store_all(sums + (TILE_SUMS + row + kept + x - begin), load_all(sums + (row + x)))
+        kept += max(end - begin, 0)
+    return first_line * width + min(first_column, width), kept
+
+
+@helper
+def _finish(
+    dst: Pointer,
+    bias: Pointer,
+    after: Pointer,
+    scratch: Pointer,
+    sums_pitch: int,
+    geometry: Geometry,
+    corner: tuple[int, int, int],
+    rows: int,
+    count: int,
 ) -> None:
-    """The rhs of one tile, for `depth` taps from `tap` on. Row p begins at copies + starts[p]."""
-    vertical, horizontal, channels, overlap = geometry
-    taps_down, taps_across = vertical.taps, horizontal.taps
-    (period_down, shift_down, reach_down), (period, shift, reach) = overlap.down, overlap.across
-    row, column = divmod(first, overlap.pitch)
-    rest, across = divmod(tap, taps_across)
-    channel, down = divmod(rest, taps_down)
-    length, used = count + -count % panel_columns(copies) + reach_down + reach, 0
-    for p in range(depth):
-        if min(across, p) >= period:
-            starts[p] = starts[p - period] + shift
-        elif down >= period_down and p >= period_down * taps_across:
-            starts[p] = starts[p - period_down * taps_across] + shift_down
-        else:
-            plane = image + channel * channels.src_channel
-            _copy_inputs(copies + used, plane, geometry, down, across, row, column, length)
-            # An odd number of vectors apart, so that the copies do not share cache sets.
-            starts[p], used = used, used + ((length + -length % LANES) | LANES)
-        across += 1
-        if across == taps_across:
-            across, down = 0, down + 1
-            if down == taps_down:
-                down, channel = 0, channel + 1
+    (entry, channel, first), sums = corner, scratch.viewed(dst.compute)
+    if dst.is_given():
+        _store(dst + entry * geometry[2].dst_batch, bias, sums, sums_pitch, geometry, channel, rows, first, count)
+    else:
+        left, columns = _drop_room(sums, sums_pitch, geometry, rows, first, count)
+        if columns:
+            run_after(after, entry, channel, left, rows, columns, scratch)
 
 
 @kernel
@@ -96,41 +98,40 @@ def tiled(
     vertical: Axis,
     horizontal: Axis,
     channels: Channels,
-    overlap: Overlap,
+    unfolding: Unfolding,
     height: int,
     width: int,
+    after: Rest,
 ) -> None:
-    """A work item is a tile of output channels by positions."""
+    """A product whose rhs has a row for each tap of each channel."""
     sums, packed, copies = tile_spaces(scratch, dst)
-    groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel = channels
-    dst_width, dst_column, pitch, starts = horizontal.outputs, horizontal.dst_stride, overlap.pitch, _table(scratch)
-    positions, taps = (vertical.outputs - 1) * pitch + dst_width, inputs * vertical.taps * horizontal.taps
-    down, across = (outputs + height - 1) // height, (positions + width - 1) // width
+    groups, inputs, outputs, src_batch, src_channel, _, _ = channels
+    geometry, starts, panel = (vertical, horizontal, channels, unfolding), stack_words(TILE_DEPTH), panel_columns(sums)
+    positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
+    down, across, k = (outputs + height - 1) // height, (positions + width - 1) // width, inputs * area
     for item in range(start, stop):
         entry, group = divmod(item // (down * across), groups)
         i, first = item % down * height, item // down % across * width
         rows, count, channel = min(height, outputs - i), min(width, positions - first), group * outputs + i
-        image = src + (entry * src_batch + group * inputs * src_channel)
+        image, panels = src + (entry * src_batch + group * inputs * src_channel), (count + panel - 1) // panel
         pad_rows(packed, rows)
-        for p in range(0, taps, TILE_DEPTH):
-            depth = min(TILE_DEPTH, taps - p)
-            copy_block(packed, LHS_PITCH, 1, weight + (channel * taps + p), taps, 1, rows, depth)
-            _unfold(copies, starts, image, (vertical, horizontal, channels, overlap), p, depth, first, count)
-            for j in range(0, count, panel_columns(sums)):
-                multiply_panel(sums + j, packed, copies + j, starts, rows, depth, p == 0)
-        first_line, first_column = divmod(first, pitch)
-        for row in range(rows):
-            shift = splat(dst, bias[channel + row]) if bias.is_given() else splat(dst, 0)
-            to = dst + (entry * dst_batch + (channel + row) * dst_channel + first_line * vertical.dst_stride)
-            line = -first_column
-            while line < count:
-                end = min(dst_width, count - line)
-                for x in range(max(-line, 0), end, LANES):
-                    totals = load_all(sums + (row * SUMS_PITCH + line + x))
-                    for vector in range(min(dst_column, LANES)):
-                        (to + (dst_channel + x * dst_column + vector * LANES)).prefetch()
-                    store_strided(to + x * dst_column, end - x, dst_column, totals + shift)
-                to, line = to + vertical.dst_stride, line + pitch
+        share, p = (rows + panels - 1) // panels, 0
+        while p < k:
+            plane, tap = divmod(p, area)
+            planes, taps = min(unfolding.channels, inputs - plane), min(unfolding.taps, area - tap)
+            depth, filters = planes * taps, weight + (channel * k + p)
+            copy_block(packed, LHS_PITCH, 1, filters, k, 1, rows, depth)
+            spacing = unfold(
+                copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, panels * panel
+            )
+            for t in range(taps, depth):
+                starts[t] = starts[t - taps] + spacing
+            following = filters + depth if p + depth < k else weight + (channel + rows if i + rows < outputs else 0) * k
+            for j in range(panels):
+                ahead = ahead_of(following + j * share * k, k, depth, min(share, rows - j * share))
+                multiply_panel(sums + j * panel, packed, copies + j * panel, starts, rows, depth, p == 0, ahead)
+            p += depth
+        _finish(dst, bias, after, scratch, SUMS_PITCH, geometry, (entry, channel, first), rows, count)
 
 
 @kernel
@@ -154,6 +155,15 @@ def gather_filters(start: int, stop: int, scratch: Pointer, dst: Data, src: Data
                         to[channel * taps + tap] = source[channel * step + offset]
 
 
+@helper
+def _add_taps(sums: Pointer, copy: Pointer, starts: Pointer, factors: Pointer, taps: int, count: int) -> None:
+    for o in range(0, count, DIRECT_COLUMNS):
+        totals = (sums + o).load(DIRECT_COLUMNS)
+        for t in range(taps):
+            totals = fma((copy + (starts[t] + o)).load(DIRECT_COLUMNS), factors[t], totals)
+        (sums + o).store(totals)
+
+
 @kernel
 def direct(
     start: int,
@@ -166,35 +176,33 @@ def direct(
     vertical: Axis,
     horizontal: Axis,
     channels: Channels,
+    unfolding: Unfolding,
+    height: int,
+    width: int,
+    after: Rest,
 ) -> None:
-    """For groups with few outputs, such as depthwise ones. A work item is a strip of one output row."""
-    height, dst_height, taps_down, stride_down, dilation_down, top, src_row, dst_row = vertical
-    width, dst_width, taps_across, stride, dilation, left, src_column, dst_column = horizontal
-    groups, inputs, outputs, src_batch, src_channel, dst_batch, dst_channel = channels
-    sums, strips, step = workspace(scratch, dst), (dst_width + STRIP_COLUMNS - 1) // STRIP_COLUMNS, stride * src_column
-    reach = (taps_across - 1) * dilation
+    """For groups with few outputs, such as depthwise ones. A tile holds whole groups."""
+    sums, _, copies = tile_spaces(scratch, dst)
+    groups, inputs, outputs, src_batch, src_channel, _, _ = channels
+    geometry, starts, pitch = (vertical, horizontal, channels, unfolding), stack_words(TILE_DEPTH), width + LANES
+    positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
+    down, across = (groups * outputs + height - 1) // height, (positions + width - 1) // width
     for item in range(start, stop):
-        first, row = item % strips * STRIP_COLUMNS, item // strips % dst_height
-        entry, channel = divmod(item // (strips * dst_height), groups * outputs)
-        count = min(STRIP_COLUMNS, dst_width - first)
-        for o in range(0, count, LANES):
-            store_all(sums + o, splat(dst, bias[channel]) if bias.is_given() else splat(dst, 0))
+        entry, channel, first = item // (down * across), item // across % down * height, item % across * width
+        rows, count = min(height, groups * outputs - channel), min(width, positions - first)
+        whole, all_planes = count + -count % DIRECT_COLUMNS, rows // outputs * inputs
         image = src + (entry * src_batch + channel // outputs * inputs * src_channel)
-        for line in range(inputs * taps_down):
-            y = top + row * stride_down + line % taps_down * dilation_down
-            values = image + (line // taps_down * src_channel + y * src_row)
-            factors = weight + (channel * inputs * taps_down + line) * taps_across
-            for o in range(0, count if 0 <= y < height else 0, LANES):
-                total, x = load_all(sums + o), left + (first + o) * stride
-                if stride == src_column == 1 and x >= 0 and x + reach + LANES <= width:
-                    for across in range(taps_across):
-                        total = fma(load_all(values + (x + across * dilation)), factors[across], total)
-                else:
-                    for across in range(taps_across):
-                        low, high = inside(x + across * dilation, stride, width)
-                        terms = load_between(values + (x + across * dilation) * src_column, low, high, step, 0)
-                        total = fma(terms, factors[across], total)
-                store_all(sums + o, total)
-        to = dst + (entry * dst_batch + channel * dst_channel + row * dst_row + first * dst_column)
-        for o in range(0, count, LANES):
-            store_strided(to + o * dst_column, count - o, dst_column, load_all(sums + o))
+        for o in range(0, rows * pitch, LANES):
+            store_all(sums + o, splat(sums, 0))
+        for plane in range(0, all_planes, unfolding.channels):
+            planes = min(unfolding.channels, all_planes - plane)
+            for tap in range(0, area, unfolding.taps):
+                taps = min(unfolding.taps, area - tap)
+                spacing = unfold(copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, whole)
+                group, member = divmod(plane, inputs)
+                for c in range(planes):
+                    for row in range(group * outputs, (group + 1) * outputs):
+                        factors = weight + (((channel + row) * inputs + member) * area + tap)
+                        _add_taps(sums + row * pitch, copies + c * spacing, starts, factors, taps, count)
+                    group, member = (group + 1, 0) if member + 1 == inputs else (group, member + 1)
+        _finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, first), rows, count)

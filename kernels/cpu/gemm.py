@@ -1,38 +1,62 @@
 """Matrix products: two kernels that stream a weight past a few rows, and a tiled one for the rest."""
 
 import functools
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.geometry import Product
 from xnpy.kernels.cpu.lanes import fma, load, load_all, splat, store_all, store_strided, workspace
-from xnpy.kernels.cpu.language import Data, Pointer, Vec, choose, constant, helper, kernel, target
+from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, choose, constant, helper, kernel, target
 from xnpy.kernels.cpu.streams import at_each, four_apart, start_streams, store_sums
-from xnpy.kernels.cpu.target import AHEAD_BYTES, LANES, LINE_BYTES, STRIP_COLUMNS, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from xnpy.kernels.cpu.target import (
+    AHEAD_BYTES,
+    LANES,
+    LINE_BYTES,
+    STRIP_COLUMNS,
+    SUMS_PITCH,
+    TILE_DEPTH,
+    TILE_ROWS,
+    TILE_SUMS,
+)
+from xnpy.kernels.cpu.walks import run_after
 
 Sums: TypeAlias = tuple[Vec, ...]
 
 _UNROLLED = 4
+_LAST_ROWS = 4
+"""The rows that are left over from whole panels go this many at a time."""
 
-# Padded, or rows a power of two apart would share cache sets.
 LHS_PITCH = TILE_DEPTH + LANES
-SUMS_PITCH = TILE_COLUMNS + LANES
+
+
+class Ahead(NamedTuple):
+    """Rows of memory that are needed next. Fetching them during a product hides the wait for a weight."""
+
+    first: Pointer
+    stride: int
+    length: int
+    """Both in elements."""
+    rows: int
+
+
+def ahead_of(first: Pointer, stride: int, length: int, rows: int) -> Ahead:
+    return Ahead(first, stride, length, rows)
 
 
 def tile_spaces(scratch: Pointer, like: Pointer) -> tuple[Pointer, Pointer, Pointer]:
     """Where a tile's sums, its packed lhs and its packed rhs go."""
     sums = workspace(scratch, like)
-    return sums, sums + TILE_ROWS * SUMS_PITCH, sums + TILE_ROWS * (SUMS_PITCH + LHS_PITCH)
+    return sums, sums + TILE_SUMS, sums + (TILE_SUMS + TILE_ROWS * LHS_PITCH)
 
 
 def panel_columns(like: Pointer) -> int:
     return target().panel_columns if like.compute == "float32" else LANES
 
 
-def _read_sums(sums: Pointer, fresh: bool) -> Sums:
+def _read_sums(sums: Pointer, rows: int, fresh: bool) -> Sums:
     zero = constant(0, sums.dtype, panel_columns(sums))
-    rows = (sums + row * SUMS_PITCH for row in range(target().panel_rows))
-    return tuple(choose(fresh, lambda: zero, functools.partial(row.load, zero.lanes)) for row in rows)
+    starts = (sums + row * SUMS_PITCH for row in range(rows))
+    return tuple(choose(fresh, lambda: zero, functools.partial(start.load, zero.lanes)) for start in starts)
 
 
 def _add_outer_product(totals: Sums, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, p: int) -> Sums:
@@ -51,29 +75,62 @@ def _write_sums(sums: Pointer, totals: Sums) -> None:
         (sums + row * SUMS_PITCH).store(total)
 
 
+def _fetch(first: Pointer, pace: int) -> None:
+    for step in range(_UNROLLED):
+        (first + step * pace).prefetch()
+
+
 @helper
 def multiply_panel(
-    sums: Pointer, lhs: Pointer, rhs: Pointer, rhs_rows: int | Pointer, rows: int, depth: int, fresh: bool
+    sums: Pointer,
+    lhs: Pointer,
+    rhs: Pointer,
+    rhs_rows: int | Pointer,
+    rows: int,
+    depth: int,
+    fresh: bool,
+    ahead: Ahead | None = None,
 ) -> None:
     """sums += lhs (rows, depth) @ rhs (depth, `panel_columns`), or = if `fresh`.
 
     Rows are rounded up, into `pad_rows`. `rhs_rows` is the distance between the rows of rhs, or a table of where each
     starts.
     """
-    whole = depth - depth % _UNROLLED
-    for top in range(0, rows, target().panel_rows):
-        totals, left = _read_sums(sums + top * SUMS_PITCH, fresh), lhs + top * LHS_PITCH
+    whole, tall, top = depth - depth % _UNROLLED, target().panel_rows, 0
+    line, fetched, pace = (lhs if ahead is None else ahead.first), 0, 0
+    if ahead is not None:
+        # Spread evenly over the steps, since a burst would fill the processor's queue of misses and stall it.
+        steps = max(rows // tall * whole // max(ahead.rows, 1) & -_UNROLLED, 1)
+        pace = min((ahead.length + steps - 1) // steps, LINE_BYTES // line.itemsize) if ahead.rows > 0 else 0
+    while _padded(rows) - top >= tall and rows - top > _LAST_ROWS:
+        totals, left = _read_sums(sums + top * SUMS_PITCH, tall, fresh), lhs + top * LHS_PITCH
         for p in range(0, whole, _UNROLLED):
             totals = _add_outer_products(totals, left, rhs, rhs_rows, p)
+            if ahead is not None:
+                _fetch(line + fetched, pace)
+                fetched += _UNROLLED * pace
+                line, fetched = (line + ahead.stride, 0) if fetched >= ahead.length else (line, fetched)
         for p in range(whole, depth):
             totals = _add_outer_product(totals, left, rhs, rhs_rows, p)
         _write_sums(sums + top * SUMS_PITCH, totals)
+        top += tall
+    while top < rows:
+        last = _read_sums(sums + top * SUMS_PITCH, _LAST_ROWS, fresh)
+        for p in range(depth):
+            last = _add_outer_product(last, lhs + top * LHS_PITCH, rhs, rhs_rows, p)
+        _write_sums(sums + top * SUMS_PITCH, last)
+        top += _LAST_ROWS
+
+
+def _padded(rows: Any) -> Any:
+    """Enough for the last panel, whichever height it has."""
+    return rows + (_LAST_ROWS - 1)
 
 
 @helper
 def pad_rows(lhs: Pointer, rows: int) -> None:
     """Clear the rows that `multiply_panel` reads past the end: leftovers could be subnormal, and those are slow."""
-    for i in range(rows * LHS_PITCH, (rows + -rows % target().panel_rows) * LHS_PITCH, LANES):
+    for i in range(rows * LHS_PITCH, min(_padded(rows), rows + -rows % target().panel_rows) * LHS_PITCH, LANES):
         store_all(lhs + i, splat(lhs, 0))
 
 
@@ -99,12 +156,23 @@ def multiply_tile(
     columns: int,
     depth: int,
     fresh: bool,
+    following: Pointer | None = None,
 ) -> None:
-    """A packed lhs times a strided rhs, which is widened into `panel` a few columns at a time."""
+    """A packed lhs times a strided rhs, which is widened into `panel` a few columns at a time.
+
+    `following` is where the next call's rhs begins. With it, each panel is fetched during the one before.
+    """
     width = panel_columns(sums)
     for j in range(0, columns, width):
         pack_panel(panel, rhs + j * rhs_column, rhs_row, rhs_column, columns - j, depth)
-        multiply_panel(sums + j, lhs, panel, width, rows, depth, fresh)
+        if following is None:
+            multiply_panel(sums + j, lhs, panel, width, rows, depth, fresh)
+        else:
+            first = rhs + (j + width) * rhs_column if j + width < columns else following
+            ahead = (
+                ahead_of(first, rhs_column, depth, width) if rhs_row == 1 else ahead_of(first, rhs_row, width, depth)
+            )
+            multiply_panel(sums + j, lhs, panel, width, rows, depth, fresh, ahead)
 
 
 def _first_elements(plan: Product, dst: Pointer, lhs: Pointer, rhs: Pointer) -> tuple[Pointer, Pointer, Pointer]:
@@ -113,9 +181,22 @@ def _first_elements(plan: Product, dst: Pointer, lhs: Pointer, rhs: Pointer) -> 
 
 @kernel
 def tiled(
-    start: int, stop: int, scratch: Pointer, dst: Data, lhs: Data, rhs: Data, plan: Product, height: int, width: int
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Data,
+    lhs: Data,
+    rhs: Data,
+    plan: Product,
+    height: int,
+    width: int,
+    after: Rest,
 ) -> None:
-    """A work item is a tile of dst. Its sums stay in scratch until the last of k, and are rounded once."""
+    """A work item is a tile of dst. Its sums stay in scratch until the last of k, and are rounded once.
+
+    Without a dst, the sums go to the table of calls `after`.
+    """
+    is_fused = not dst.is_given()
     dst, lhs, rhs = _first_elements(plan, dst, lhs, rhs)
     m, n, k = plan.m, plan.n, plan.k
     dst_batch, dst_row, dst_column = plan.dst.strides
@@ -132,9 +213,13 @@ def tiled(
             left = lhs + (batch * lhs_batch + i * lhs_row + p * lhs_column)
             copy_block(packed, LHS_PITCH, 1, left, lhs_row, lhs_column, rows, depth)
             right = rhs + (batch * rhs_batch + p * rhs_row + j * rhs_column)
-            multiply_tile(sums, packed, panel, right, rhs_row, rhs_column, rows, columns, depth, p == 0)
-        corner = dst + (batch * dst_batch + i * dst_row + j * dst_column)
-        copy_block(corner, dst_row, dst_column, sums, SUMS_PITCH, 1, rows, columns)
+            following = right + (depth * rhs_row if p + depth < k else columns * rhs_column - p * rhs_row)
+            multiply_tile(sums, packed, panel, right, rhs_row, rhs_column, rows, columns, depth, p == 0, following)
+        if is_fused:
+            run_after(after, batch, i, j, rows, columns, scratch)
+        else:
+            corner = dst + (batch * dst_batch + i * dst_row + j * dst_column)
+            copy_block(corner, dst_row, dst_column, sums, SUMS_PITCH, 1, rows, columns)
 
 
 def add_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:

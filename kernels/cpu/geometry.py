@@ -119,10 +119,13 @@ class Repeats(NamedTuple):
     """The shift of the last tap against the first."""
 
 
-class Overlap(NamedTuple):
-    """How a convolution's taps share copies of their input."""
+class Unfolding(NamedTuple):
+    """How a convolution's taps share copies of their input, and how many are made at a time."""
 
     pitch: int
     """The positions from one line of the output to the next."""
     down: Repeats
     across: Repeats
+    channels: int
+    taps: int
+    """Of a channel. Fewer than all only if `channels` is 1."""

@@ -2,11 +2,11 @@
 
 import math
 
-from xnpy.kernels.cpu.convolution import inside
 from xnpy.kernels.cpu.geometry import Pool
 from xnpy.kernels.cpu.lanes import load_between, maximum, splat, store
 from xnpy.kernels.cpu.language import Data, Pointer, Vec, kernel
 from xnpy.kernels.cpu.target import LANES
+from xnpy.kernels.cpu.unfolding import inside
 
 
 def _padding(kind: str) -> float:

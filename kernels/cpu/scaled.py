@@ -5,7 +5,6 @@ from typing import Annotated, TypeAlias
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import (
     LHS_PITCH,
-    SUMS_PITCH,
     Sums,
     add_double_dots,
     add_last_dots,
@@ -19,7 +18,7 @@ from xnpy.kernels.cpu.geometry import ScaledProduct
 from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all
 from xnpy.kernels.cpu.language import Chosen, Data, Pointer, helper, kernel
 from xnpy.kernels.cpu.streams import at_each, four_apart, start_streams, store_sums
-from xnpy.kernels.cpu.target import LANES, TILE_DEPTH
+from xnpy.kernels.cpu.target import LANES, SUMS_PITCH, TILE_DEPTH
 
 Codes: TypeAlias = Annotated[Pointer, Chosen("codes")]
 Scales: TypeAlias = Annotated[Pointer, Chosen("scales")]

@@ -17,6 +17,10 @@ SCRATCH_BYTES: Final = 2 << 20
 TILE_ROWS: Final = 192
 TILE_COLUMNS: Final = 256
 TILE_DEPTH: Final = 256
+SUMS_PITCH: Final = TILE_COLUMNS + LANES
+"""Padded, or rows a power of two apart would share cache sets."""
+TILE_SUMS: Final = TILE_ROWS * SUMS_PITCH
+"""A tile's sums begin the scratch memory, and take this many elements at most."""
 QUERY_TILE: Final = TILE_ROWS // 2
 
 # A quantized product rounds its activations to int8 in blocks, each stored with a scale and two sums.
@@ -27,6 +31,9 @@ PANEL_VECTORS: Final = 2
 
 MOST_REACH: Final = 320
 """How far apart a convolution's taps may read one copy of their input, if a tile's copies are to fit in scratch."""
+
+DIRECT_COLUMNS: Final = 4 * LANES
+"""How many positions a convolution with few outputs sums at a time."""
 
 STRIP_COLUMNS: Final = 1024
 """The most columns whose running results a kernel keeps in scratch while it walks down the rows."""

@@ -37,6 +37,14 @@ def run_calls(table: Pointer, position: Pointer, height: int, width: int, scratc
 
 
 @helper
+def run_after(table: Pointer, entry: int, top: int, left: int, height: int, width: int, scratch: Pointer) -> None:
+    """Do the table's calls on a tile of a product's sums, whose corner is (entry, top, left) in the result."""
+    position = stack_words(3)
+    position[0], position[1], position[2] = left, top, entry
+    run_calls(table, position, height, width, scratch)
+
+
+@helper
 def _extent(which: int, height: int, width: int) -> int:
     return width if which == Extent.WIDTH else height if which == Extent.HEIGHT else 1
 

@@ -4,6 +4,7 @@ stages     cuts a program at its reductions, into elementwise stages that each c
 tiling     chooses the tiles in which the operands are walked
 calls      lists the kernels to call on a tile: stages, reductions, and copies for strided operands
 launches   puts those together for one call's layouts
+epilogues  lists such calls for the tiles of a product
 """
 
 import functools
@@ -12,13 +13,18 @@ from typing import Final
 
 from typing_extensions import override
 
+from xnpy.backends.cpu import convolution, gemm
+from xnpy.backends.cpu.entry import int64s
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.cpu.programs.calls import stage_kernel
+from xnpy.backends.cpu.programs.epilogues import Sums, as_matrices, table_after
 from xnpy.backends.cpu.programs.launches import launches, packed_scalars
+from xnpy.backends.cpu.threads import pool
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.layout import CACHE_SIZE
-from xnpy.core.programs.plans import ProgramPlan
+from xnpy.core.plans import Conv, Gemm
+from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import Program
 
 MOST_STAGES: Final = 4096
@@ -46,8 +52,39 @@ def _prepared(plan: ProgramPlan) -> Callable[[Sequence[CpuStorage]], None]:
     return functools.partial(run, packed_scalars(plan.scalars))
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _has_tiles(plan: FusedProduct) -> bool:
+    """Other products gain nothing: their results are small beside their operands, or do not come in tiles."""
+    product = plan.product
+    is_tiled = gemm.is_tiled(product, plan.dtype) if isinstance(product, Gemm) else isinstance(product, Conv)
+    return is_tiled and not plan.before and as_matrices(plan.after) is not None
+
+
+def _takes_product(plan: FusedProduct) -> bool:
+    return _has_tiles(plan) and has_room_for(plan.after.program)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _table(plan: FusedProduct) -> bytes:
+    product = plan.product
+    sums = Sums() if isinstance(product, Gemm) else Sums(*convolution.tile_of_sums(product, plan.dtype))
+    return table_after(plan.after, as_matrices(plan.after) or (), sums)
+
+
 class ProgramOps(Backend[CpuStorage]):
     @override
     @accepts(when=_takes)
     def run_program(self, /, *buffers: CpuStorage, plan: ProgramPlan) -> None:
         _prepared(plan)(buffers)
+
+    @override
+    @accepts(when=_takes_product)
+    def fused_product(self, /, *buffers: CpuStorage, plan: FusedProduct) -> None:
+        product, writes = plan.product, plan.writes
+        # With lhs left out, rhs holds the place of the sums among the program's buffers.
+        addresses = [each.byte_offset for each in buffers[:writes] + buffers[writes + 1 :]]
+        after, lhs, rhs = _table(plan) + int64s(*addresses), buffers[writes], buffers[writes + 1]
+        if isinstance(product, Gemm):
+            gemm.route(product, plan.dtype, pool.size)[0](after, dst=0, lhs=lhs.byte_offset, rhs=rhs.byte_offset)
+        else:
+            convolution.convolve(None, lhs, rhs, None, product, after)

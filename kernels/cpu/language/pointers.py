@@ -7,7 +7,7 @@ from typing import Any, Final
 from xnpy.kernels.cpu.language import dtypes, ir
 from xnpy.kernels.cpu.language.control import choose, counting
 from xnpy.kernels.cpu.language.encodings import ENCODINGS
-from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant, lane_numbers, select
+from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant, lane_numbers, listed, select
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES
 
 
@@ -71,7 +71,7 @@ class Pointer:
         self.write(self._encoding.encode(x))
 
     def load_part(self, stop: Operand, stride: Operand = 1, fill: Operand = 0, start: Operand = 0) -> Vec:
-        """Lane i is element i * stride if start <= i < stop, else `fill`. No other element is touched."""
+        """Lane i is element i * stride if start <= i < stop, else `fill`. Nothing is read beyond those."""
         part = _PartialRead(self, start, stop, stride, self._encoding.encode(as_vec(fill).to(self.compute)))
         return self._encoding.decode(part.read())
 
@@ -129,19 +129,36 @@ class _PartialRead:
         return _both(self.is_whole, _equals(self.stride, stride))
 
     def _masked_or_slower(self) -> Vec:
-        has_masks = ir.target().has("avx2" if self.src.itemsize >= 4 else "avx512bw")
-        return choose(has_masks and _equals(self.stride, 1), self._masked, self._repeated_or_slower, likely=False)
+        suits = self._has_masks() and _equals(self.stride, 1)
+        return choose(suits, self._masked, self._repeated_or_slower, likely=False)
 
     def _repeated_or_slower(self) -> Vec:
         return choose(self._is_whole_with_stride(0), self._repeated, self._alternate_or_slower, likely=False)
 
     def _alternate_or_slower(self) -> Vec:
-        return choose(self._is_whole_with_stride(2), self._every_other, self._one_by_one, likely=False)
+        return choose(self._is_whole_with_stride(2), self._every_other, self._masked_alternate_or_slower, likely=False)
+
+    def _masked_alternate_or_slower(self) -> Vec:
+        suits = self._has_masks() and _equals(self.stride, 2)
+        return choose(suits, self._masked_every_other, self._one_by_one, likely=False)
+
+    def _has_masks(self) -> bool:
+        return ir.target().has("avx2" if self.src.itemsize >= 4 else "avx512bw")
 
     def _masked(self) -> Vec:
-        wanted, others = _lanes_between(self.start, self.stop), self.fill.splat()
+        return self._read_where(self.src, _lanes_between(self.start, self.stop))
+
+    def _masked_every_other(self) -> Vec:
+        start, stop, halves = _clamped_to_lanes(self.start), _clamped_to_lanes(self.stop), []
+        for first in (0, LANES):
+            elements = listed(range(first, first + LANES), "int32")
+            halves.append(self._read_where(self.src + first, (elements >= 2 * start) & (elements < 2 * stop - 1)))
+        return halves[0].shuffle(range(0, 2 * LANES, 2), halves[1])
+
+    def _read_where(self, src: Pointer, wanted: Vec) -> Vec:
+        others = self.fill.splat()
         name, alignment = f"llvm.masked.load.{dtypes.intrinsic_suffix(others.dtype, LANES)}.p0", constant(1, "int32")
-        return others.like(ir.call_external(others.type, name, self.src, alignment, wanted, others))
+        return others.like(ir.call_external(others.type, name, src, alignment, wanted, others))
 
     def _repeated(self) -> Vec:
         return self.src.read(1).splat()
