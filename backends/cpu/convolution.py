@@ -31,6 +31,7 @@ from xnpy.kernels.cpu.target import (
 )
 
 _DIRECT_WIDTH: Final = 2048
+_DIRECT_PRODUCTS: Final = 1 << 19
 _DIRECT_ELEMENTS: Final = 4096
 """A direct tile's sums are about this many, and so are its copies of the input: both fit in the first-level cache."""
 _MOST_COPIED: Final = 1 << 17
@@ -116,7 +117,10 @@ def _direct_tiles(images: int, channels: Channels, down: Axis, across: Axis) -> 
     area, (groups, inputs, outputs, *_) = down.taps * across.taps, channels
     pitch, vertical, sideways = _sharing(down, across, across.outputs, _DIRECT_WIDTH, _DIRECT_WIDTH)
     positions = (down.outputs - 1) * pitch + across.outputs
-    width = _evenly(positions, _DIRECT_WIDTH)
+    # Narrower where a group has many inputs, so that even one small image has tiles for several threads.
+    width = _evenly(
+        positions, min(max(_DIRECT_PRODUCTS // max(outputs * inputs * area, 1), TILE_COLUMNS), _DIRECT_WIDTH)
+    )
     width += -width % DIRECT_COLUMNS
     length = width + vertical.reach + sideways.reach + 3 * LANES
     copied = max(min(vertical.period, down.taps) * min(sideways.period, across.taps), 1) * length

@@ -16,51 +16,34 @@ from xnpy.kernels.cpu.walks import run_after
 
 @helper
 def _store(
-    to: Pointer,
-    bias: Pointer,
-    sums: Pointer,
-    sums_pitch: int,
-    geometry: Geometry,
-    channel: int,
-    rows: int,
-    first: int,
-    count: int,
+    dst: Pointer, channel_stride: int, step: int, bias: Pointer, sums: Pointer, pitch: int, rows: int, count: int
 ) -> None:
-    """Add the bias to a tile's sums, and put them in their places in the image at `to`."""
-    vertical, horizontal, channels, unfolding = geometry
-    first_line, first_column = divmod(first, unfolding.pitch)
-    dst_column = horizontal.dst_stride
+    """Add the bias to `count` sums of each channel."""
     for row in range(rows):
-        shift = splat(to, bias[channel + row]) if bias.is_given() else splat(to, 0)
-        dst, line = to + ((channel + row) * channels.dst_channel + first_line * vertical.dst_stride), -first_column
-        while line < count:
-            end = min(horizontal.outputs, count - line)
-            for x in range(max(-line, 0), end, LANES):
-                totals = load_all(sums + (row * sums_pitch + line + x))
-                for vector in range(min(dst_column, LANES)):
-                    (dst + (channels.dst_channel + x * dst_column + vector * LANES)).prefetch()
-                store_strided(dst + x * dst_column, end - x, dst_column, totals + shift)
-            dst, line = dst + vertical.dst_stride, line + unfolding.pitch
+        to, shift = dst + row * channel_stride, splat(dst, bias[row]) if bias.is_given() else splat(dst, 0)
+        whole = count & -LANES if step == 1 else 0
+        for x in range(0, whole, LANES):
+            (to + (channel_stride + x)).prefetch()
+            store_all(to + x, load_all(sums + (row * pitch + x)) + shift)
+        for x in range(whole, count, LANES):
+            for vector in range(min(step, LANES)):
+                (to + (channel_stride + x * step + vector * LANES)).prefetch()
+            store_strided(to + x * step, count - x, step, load_all(sums + (row * pitch + x)) + shift)
 
 
 @helper
 def _drop_room(
-    sums: Pointer, sums_pitch: int, geometry: Geometry, rows: int, first: int, count: int
+    dst: Pointer, sums: Pointer, sums_pitch: int, width: int, pitch: int, rows: int, first: int, count: int
 ) -> tuple[int, int]:
-    """The tile's first position in a plane of the result, and how many it has.
-
-    If its lines have room after them, the sums are copied without that, to `TILE_SUMS` elements further on.
-    """
-    width, pitch = geometry[1].outputs, geometry[3].pitch
-    if pitch == width or geometry[0].outputs == 1:
-        return first, count
+    """Copy the sums without the room after each line. Gives the first one's position in a plane, and their count."""
     first_line, first_column = divmod(first, pitch)
     kept = 0
     for line in range(-first_column, count, pitch):
         begin, end = max(line, 0), min(line + width, count)
-        for x in range(begin, end, LANES):
-            for row in range(0, rows * sums_pitch, sums_pitch):
-                store_all(sums + (TILE_SUMS + row + kept + x - begin), load_all(sums + (row + x)))
+        for row in range(rows):
+            to, source = dst + (row * sums_pitch + kept), sums + (row * sums_pitch + begin)
+            for x in range(0, end - begin, LANES):
+                store_all(to + x, load_all(source + x))
         kept += max(end - begin, 0)
     return first_line * width + min(first_column, width), kept
 
@@ -77,13 +60,28 @@ def _finish(
     rows: int,
     count: int,
 ) -> None:
-    (entry, channel, first), sums = corner, scratch.viewed(dst.compute)
+    """Store a tile of sums whose corner is (entry, channel, position), or give it to the calls `after`."""
+    (vertical, horizontal, channels, unfolding), (entry, channel, first) = geometry, corner
+    sums, width, step = scratch.viewed(dst.compute), horizontal.outputs, horizontal.dst_stride
+    image, shifts = (
+        dst + (entry * channels.dst_batch + channel * channels.dst_channel),
+        bias + channel * bias.is_given(),
+    )
+    if vertical.outputs > 1 and vertical.dst_stride != width * step:
+        y, column = divmod(first, unfolding.pitch)
+        for line in range(-column, count, unfolding.pitch):
+            begin, end = max(line, 0), min(line + width, count)
+            to = image + (y * vertical.dst_stride + (begin - line) * step)
+            _store(to, channels.dst_channel, step, shifts, sums + begin, sums_pitch, rows, max(end - begin, 0))
+            y += 1
+        return
+    if vertical.outputs > 1 and unfolding.pitch > width:
+        first, count = _drop_room(sums + TILE_SUMS, sums, sums_pitch, width, unfolding.pitch, rows, first, count)
+        sums += TILE_SUMS
     if dst.is_given():
-        _store(dst + entry * geometry[2].dst_batch, bias, sums, sums_pitch, geometry, channel, rows, first, count)
-    else:
-        left, columns = _drop_room(sums, sums_pitch, geometry, rows, first, count)
-        if columns:
-            run_after(after, entry, channel, left, rows, columns, scratch)
+        _store(image + first * step, channels.dst_channel, step, shifts, sums, sums_pitch, rows, count)
+    elif count:
+        run_after(after, entry, channel, first, rows, count, scratch)
 
 
 @kernel

@@ -23,6 +23,8 @@ from xnpy.kernels.cpu.walks import run_after
 Sums: TypeAlias = tuple[Vec, ...]
 
 _UNROLLED = 4
+_BETWEEN_BURSTS = 16
+"""The steps along k from one round of prefetches to the next."""
 _LAST_ROWS = 4
 """The rows that are left over from whole panels go this many at a time."""
 
@@ -75,9 +77,15 @@ def _write_sums(sums: Pointer, totals: Sums) -> None:
         (sums + row * SUMS_PITCH).store(total)
 
 
-def _fetch(first: Pointer, pace: int) -> None:
-    for step in range(_UNROLLED):
-        (first + step * pace).prefetch()
+@helper
+def _fetch(ahead: Ahead, row: int, column: int, lines: int) -> tuple[int, int]:
+    """Prefetch up to `lines` cache lines from (row, column) on, and say where to go on."""
+    line = LINE_BYTES // ahead.first.itemsize
+    while lines > 0 and row < ahead.rows:
+        (ahead.first + (row * ahead.stride + column)).prefetch()
+        row, column = (row, column + line) if column + line < ahead.length else (row + 1, 0)
+        lines -= 1
+    return row, column
 
 
 @helper
@@ -97,19 +105,18 @@ def multiply_panel(
     starts.
     """
     whole, tall, top = depth - depth % _UNROLLED, target().panel_rows, 0
-    line, fetched, pace = (lhs if ahead is None else ahead.first), 0, 0
+    row, column, burst = 0, 0, 0
     if ahead is not None:
-        # Spread evenly over the steps, since a burst would fill the processor's queue of misses and stall it.
-        steps = max(rows // tall * whole // max(ahead.rows, 1) & -_UNROLLED, 1)
-        pace = min((ahead.length + steps - 1) // steps, LINE_BYTES // line.itemsize) if ahead.rows > 0 else 0
+        # In even bursts, since many misses at once would fill the processor's queue and stall it.
+        line, bursts = LINE_BYTES // ahead.first.itemsize, max(rows // tall * (whole // _BETWEEN_BURSTS), 1)
+        burst = min((ahead.rows * ((ahead.length + line - 1) // line) + bursts - 1) // bursts, _BETWEEN_BURSTS)
     while _padded(rows) - top >= tall and rows - top > _LAST_ROWS:
         totals, left = _read_sums(sums + top * SUMS_PITCH, tall, fresh), lhs + top * LHS_PITCH
-        for p in range(0, whole, _UNROLLED):
-            totals = _add_outer_products(totals, left, rhs, rhs_rows, p)
+        for first in range(0, whole, _BETWEEN_BURSTS):
             if ahead is not None:
-                _fetch(line + fetched, pace)
-                fetched += _UNROLLED * pace
-                line, fetched = (line + ahead.stride, 0) if fetched >= ahead.length else (line, fetched)
+                row, column = _fetch(ahead, row, column, burst)
+            for p in range(first, min(first + _BETWEEN_BURSTS, whole), _UNROLLED):
+                totals = _add_outer_products(totals, left, rhs, rhs_rows, p)
         for p in range(whole, depth):
             totals = _add_outer_product(totals, left, rhs, rhs_rows, p)
         _write_sums(sums + top * SUMS_PITCH, totals)

@@ -29,7 +29,7 @@ ROUNDED_BYTES: Final = ROUNDED_BLOCK + 12
 PANEL_VECTORS: Final = 2
 """How many vectors of a quantized weight's rows are unpacked together."""
 
-MOST_REACH: Final = 320
+MOST_REACH: Final = 304
 """How far apart a convolution's taps may read one copy of their input, if a tile's copies are to fit in scratch."""
 
 DIRECT_COLUMNS: Final = 4 * LANES

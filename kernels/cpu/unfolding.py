@@ -4,17 +4,14 @@ Where taps read the same inputs a few positions apart, they share one copy. For 
 `pitch`, which leaves room after each line of dst for what the last taps read; the results in that room are dropped.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.geometry import Axis, Channels, Unfolding
-from xnpy.kernels.cpu.lanes import load_all, load_between, store_all
-from xnpy.kernels.cpu.language import Pointer, helper
+from xnpy.kernels.cpu.lanes import load_between
+from xnpy.kernels.cpu.language import Pointer, counting, helper
 from xnpy.kernels.cpu.target import LANES
 
 Geometry: TypeAlias = tuple[Axis, Axis, Channels, Unfolding]
-
-_PLANES = 8
-"""How many planes are copied side by side. They share the work of finding the padding, and each is a stream to fetch."""
 
 
 @helper
@@ -25,38 +22,73 @@ def inside(first: int, stride: int, size: int) -> tuple[int, int]:
     return -(first // stride), -((first - size) // stride)
 
 
+class _Repeat(NamedTuple):
+    """A loop of a copy: its count, and the strides of dst and src."""
+
+    times: int
+    dst: int
+    src: int
+
+
+def _repeat(times: int, dst: int, src: int) -> _Repeat:
+    return _Repeat(times, dst, src)
+
+
+def _copy_vectors(
+    dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, length: int, step: int, lanes: tuple[int, int]
+) -> None:
+    """Of each vector, only `lanes` are read, and the others are 0."""
+    with counting(0, planes.times) as c, counting(0, lines.times) as y, counting(0, length, LANES) as x:
+        source = src + (c * planes.src + y * lines.src + x * step)
+        (dst + (c * planes.dst + y * lines.dst + x)).store(load_between(source, *lanes, step, 0))
+        # Each plane is a short stream of its own, which the processor would not fetch in time.
+        (source + 2 * planes.src).prefetch()
+
+
+@helper
+def _copy_columns(
+    dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, count: int, step: int, low: int, high: int
+) -> None:
+    """`count` columns of each line, of which those from `low` to `high` are no padding.
+
+    Whole vectors are stored, from right to left, so that the next line overwrites the excess of each.
+    """
+    x = (count - 1) & -LANES
+    while x >= 0:
+        is_whole = low <= x and x + LANES <= high
+        first = max(low + -low % LANES, 0) if is_whole else x
+        to, source, length = dst + first, src + first * step, x + LANES - first
+        if step == 1 and is_whole:
+            _copy_vectors(to, source, planes, lines, length, 1, (0, LANES))
+        elif step == 1:
+            _copy_vectors(to, source, planes, lines, LANES, 1, (low - x, high - x))
+        elif step == 2:
+            _copy_vectors(to, source, planes, lines, length, 2, (low - x, high - x))
+        else:
+            _copy_vectors(to, source, planes, lines, length, step, (low - x, high - x))
+        x = first - LANES
+
+
 @helper
 def _copy_inputs(
-    to: Pointer,
-    spacing: int,
-    plane: Pointer,
-    planes: int,
-    geometry: Geometry,
-    tap: tuple[int, int],
-    first: int,
-    count: int,
+    to: Pointer, plane: Pointer, planes: _Repeat, geometry: Geometry, down: int, across: int, first: int, count: int
 ) -> None:
     """What one tap reads of each plane, for `count` positions from `first` on."""
-    vertical, horizontal, channels, unfolding = geometry
+    vertical, horizontal, _, unfolding = geometry
     height, _, _, stride_down, dilation_down, top, src_row, _ = vertical
     width, _, _, stride, dilation, left, src_column, _ = horizontal
-    pitch, step, between = unfolding.pitch, stride * src_column, channels.src_channel
+    pitch, step, y, x = unfolding.pitch, stride * src_column, top + down * dilation_down, left + across * dilation
+    (above, below), (low, high) = inside(y, stride_down, height), inside(x, stride, width)
     row, column = divmod(first, pitch)
-    y, x = top + row * stride_down + tap[0] * dilation_down, left + tap[1] * dilation
-    low, high = inside(x, stride, width)
     while count > 0:
-        end = min(pitch, column + count)
-        stop, line = high if 0 <= y < height else low, plane + (y * src_row + x * src_column)
-        # A whole vector is stored each time; the next line overwrites its excess.
-        for o in range(column, end, LANES):
-            dst, src = to + (o - column), line + o * step
-            if step == 1 and low <= o and o + LANES <= stop:
-                for c in range(planes):
-                    store_all(dst + c * spacing, load_all(src + c * between))
-            else:
-                for c in range(planes):
-                    store_all(dst + c * spacing, load_between(src + c * between, low - o, stop - o, step, 0))
-        to, count, y, column = to + (end - column), count - (end - column), y + stride_down, 0
+        # Part of a line, or whole lines that are all padding or all none.
+        columns, is_padding = min(pitch - column, count), not above <= row < below
+        rows = 1 if columns < pitch else count // pitch
+        rows = rows if row >= below else min(rows, (above if row < above else below) - row)
+        src = plane + ((y + row * stride_down) * src_row + x * src_column + column * step)
+        lines = _repeat(rows, pitch, stride_down * src_row)
+        _copy_columns(to, src, planes, lines, columns, step, low - column, (low if is_padding else high) - column)
+        to, count, row, column = to + rows * columns, count - rows * columns, row + rows, 0
 
 
 @helper
@@ -75,7 +107,7 @@ def unfold(
 
     Tap t of plane c begins at copies + starts[t] + c * the result.
     """
-    _, horizontal, _, unfolding = geometry
+    _, horizontal, channels, unfolding = geometry
     (period_down, shift_down, reach_down), (period, shift, reach) = unfolding.down, unfolding.across
     down, across = divmod(tap, horizontal.taps)
     length, used = count + reach_down + reach, 0
@@ -87,17 +119,8 @@ def unfold(
         elif down >= period_down and t >= period_down * horizontal.taps:
             starts[t] = starts[t - period_down * horizontal.taps] + shift_down
         else:
-            for c in range(0, planes, _PLANES):
-                _copy_inputs(
-                    copies + (used + c * spacing),
-                    spacing,
-                    plane + c * geometry[2].src_channel,
-                    min(_PLANES, planes - c),
-                    geometry,
-                    (down, across),
-                    first,
-                    length,
-                )
+            each = _repeat(planes, spacing, channels.src_channel)
+            _copy_inputs(copies + used, plane, each, geometry, down, across, first, length)
             starts[t], used = used, used + planes * spacing
         across += 1
         if across == horizontal.taps:
