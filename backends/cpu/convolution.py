@@ -97,7 +97,7 @@ class _Tiles(NamedTuple):
     width: int
     pitch: int
     """Of the sums."""
-    count: int
+    items: int
     cycles: float
 
 
@@ -155,7 +155,7 @@ def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: 
         channels = channels._replace(groups=groups * outputs, inputs=0, outputs=1)
     tiles = (_direct_tiles if is_direct else _product_tiles)(plan.src.shape[0], channels, down, across)
     run = kernel(tiles.kernel, dtype=dtype).prepare(
-        tiles.count,
+        tiles.items,
         tiles.cycles,
         vertical=down,
         horizontal=across,
@@ -195,7 +195,7 @@ def _with_dense_input(plan: Conv | ConvTranspose) -> Conv | ConvTranspose | None
     (_, channels, height, width), strides = plan.src.shape, plan.src.strides
     if strides[1] != 1 or min(channels, height * width) < _WORTH_TURNING or overlaps_itself(plan.src):
         return None
-    return plan._with_layouts(dense(plan.src.shape), plan.weight)
+    return plan._with_layouts(dense(plan.src.shape), plan.weight, plan.dst)
 
 
 def convolve(

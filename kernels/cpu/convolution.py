@@ -67,7 +67,7 @@ def _finish(
         dst + (entry * channels.dst_batch + channel * channels.dst_channel),
         bias + channel * bias.is_given(),
     )
-    if vertical.outputs > 1 and vertical.dst_stride != width * step:
+    if dst.is_given() and vertical.outputs > 1 and vertical.dst_stride != width * step:
         y, column = divmod(first, unfolding.pitch)
         for line in range(-column, count, unfolding.pitch):
             begin, end = max(line, 0), min(line + width, count)
