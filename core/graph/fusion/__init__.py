@@ -1,17 +1,17 @@
 """Rewriting a graph into programs and fused products, where the backend's own code takes them.
 
 kernels.py, translating.py, lowering.py     from nodes to kernels with formulas, and back
-formula.py, merging.py, walks.py            the algebra of formulas, which is pure and cached
+formula.py, merging.py, pieces.py, walks.py            the algebra of formulas, which is pure and cached
 timeline.py                                 what may move past what, and what is still needed
 the other files                             the passes
 """
 
 from xnpy.core.definition import method_of
 from xnpy.core.graph.fusion.channels_last import prefers_channels_last, put_channels_last
-from xnpy.core.graph.fusion.grouping import join_producers, join_products, join_siblings, join_small_producers
+from xnpy.core.graph.fusion.grouping import join_producers, join_products, join_siblings
 from xnpy.core.graph.fusion.kernels import kernel_of, node_of
 from xnpy.core.graph.fusion.operands import read_through_copies
-from xnpy.core.graph.fusion.pools import as_programs
+from xnpy.core.graph.fusion.pools import expand_pools
 from xnpy.core.graph.fusion.prologues import join_prologues
 from xnpy.core.graph.fusion.timeline import Timeline
 from xnpy.core.graph.graph import Graph
@@ -22,18 +22,18 @@ def fuse(graph: Graph) -> Graph:
     backend = graph.backend
     if not any(method_of(type(backend), op).route for op in ("run_program", "fused_product")):
         return graph
-    kernels = list(map(kernel_of, graph.nodes))
-    if wants_channels_last := any(prefers_channels_last(kernel, backend) for kernel in kernels):
-        kernels = [each for kernel in kernels for each in as_programs(kernel, backend)]
-    timeline = Timeline(graph, kernels)
+    timeline = Timeline(graph, map(kernel_of, graph.nodes))
+    if wants_channels_last := any(prefers_channels_last(kernel, backend) for kernel in timeline):
+        expand_pools(timeline)
     read_through_copies(timeline)
-    join_producers(timeline)
-    join_small_producers(timeline)
+    # Twice, so that `rsqrt(variance + eps)` joins its reduction before the program that broadcasts it can take it.
+    join_producers(timeline, through_broadcasts=False)
+    join_producers(timeline, through_broadcasts=True)
     if wants_channels_last:
-        timeline = put_channels_last(timeline)
+        put_channels_last(timeline)
         read_through_copies(timeline)
         join_products(timeline)
-        join_producers(timeline)
+        join_producers(timeline, through_broadcasts=False)
     join_products(timeline)
     join_siblings(timeline)
     join_prologues(timeline)

@@ -11,14 +11,14 @@ from typing import NamedTuple
 from xnpy.core.dtypes import DType
 from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Draft, Formula, Step
-from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, is_taken
+from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of
 from xnpy.core.graph.fusion.lowering import layout_of
 from xnpy.core.graph.fusion.timeline import Timeline
 from xnpy.core.graph.fusion.translating import Operand, Writer
 from xnpy.core.graph.fusion.walks import in_shape_of, locate
 from xnpy.core.graph.graph import Buffer, Value
 from xnpy.core.layout import Layout, Shape
-from xnpy.core.plans import Gemm
+from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.core.storage import AnyBackend
 
 
@@ -76,10 +76,20 @@ def _relaid(formula: Formula, slot: int, old: Footprint, new: Footprint) -> Form
     return draft.finish(formula.rows)
 
 
-def _isolated(kernel: Kernel, backend: AnyBackend, seeds: dict[Buffer, int]) -> list[Kernel]:
+@functools.lru_cache(maxsize=CACHED_FORMULAS)
+def _reading(plan: Conv | ConvTranspose, src: Layout) -> Conv | ConvTranspose:
+    return plan._with_layouts(src, plan.weight, plan.dst)
+
+
+def _isolated(kernel: Kernel, timeline: Timeline, seeds: dict[Buffer, int]) -> list[Kernel]:
     """A convolution between two copies, if it prefers that. Its new buffers go to `seeds`, with their batch."""
     formula, product, line = kernel.formula, kernel.product, kernel.parts[0].line
-    if not formula or not product or isinstance(product.plan, Gemm) or not prefers_channels_last(kernel, backend):
+    if (
+        not formula
+        or not product
+        or isinstance(product.plan, Gemm)
+        or not prefers_channels_last(kernel, timeline.backend)
+    ):
         return [kernel]
     plan, (src, given), (dst, written) = product.plan, access_of(product.lhs), kernel.writes[0]
     wanted = footprint_of(plan.dst, written.offset)
@@ -88,13 +98,13 @@ def _isolated(kernel: Kernel, backend: AnyBackend, seeds: dict[Buffer, int]) -> 
     after = _relaid(formula, formula.stores[0].slot, wanted, footprint_of(dst_layout))
     if not after or len(kernel.writes) > 1 or any(buffer is dst for buffer, _ in kernel.reads):
         return [kernel]
-    product = Product(plan._with_layouts(src_layout, plan.weight, plan.dst), Value(new_src, src_layout), product.rhs)
+    product = Product(_reading(plan, src_layout), Value(new_src, src_layout), product.rhs)
     kernels = [
         Kernel(kernel.parts, _copy(src.dtype, footprint_of(src_layout), given), (new_src, src)),
         Kernel(kernel.parts, after, tuple([new_dst if each is dst else each for each in kernel.buffers]), product),
         Kernel(kernel.parts, _copy(dst.dtype, wanted, footprint_of(dst_layout)), (dst, new_dst)),
     ]
-    if not all(is_taken(each, backend) for each in kernels):
+    if not all(map(timeline.is_taken, kernels)):
         return [kernel]
     seeds[new_src] = seeds[new_dst] = plan.src.shape[0]
     return kernels
@@ -125,7 +135,7 @@ def _reorder(timeline: Timeline, buffer: Buffer, images: _Images) -> bool:
         if not user.program:
             return False
         formula = _relaid(user.program, user.buffers.index(buffer), images.channels_first, images.channels_last)
-        if not formula or not is_taken(kernel := Kernel(user.parts, formula, user.buffers), timeline.backend):
+        if not formula or not timeline.is_taken(kernel := Kernel(user.parts, formula, user.buffers)):
             return False
         changed[position] = kernel
     for each in changed.items():
@@ -133,11 +143,9 @@ def _reorder(timeline: Timeline, buffer: Buffer, images: _Images) -> bool:
     return True
 
 
-def put_channels_last(timeline: Timeline) -> Timeline:
+def put_channels_last(timeline: Timeline) -> None:
     pending: dict[Buffer, int] = {}
-    timeline = Timeline(
-        timeline.graph, [x for kernel in timeline for x in _isolated(kernel, timeline.backend, pending)]
-    )
+    timeline.reset(each for kernel in timeline for each in _isolated(kernel, timeline, pending))
     seen = set(pending)
     while pending:
         buffer, batch = pending.popitem()
@@ -147,4 +155,3 @@ def put_channels_last(timeline: Timeline) -> Timeline:
                     seen.add(other)
                     if _reorder(timeline, other, images):
                         pending[other] = batch
-    return timeline

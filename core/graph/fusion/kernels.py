@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
-from xnpy.core.definition import method_of, takes
+from xnpy.core.definition import method_of
 from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.graph.fusion.formula import Formula
 from xnpy.core.graph.fusion.lowering import lower, lower_product
@@ -29,6 +29,10 @@ class Product(NamedTuple):
     lhs: Value
     rhs: Value
     before: Kernel | None = None
+
+    @property
+    def reads(self) -> list[Access]:
+        return [*(self.before.reads if self.before else [access_of(self.lhs)]), access_of(self.rhs)]
 
 
 class Kernel:
@@ -57,8 +61,7 @@ class Kernel:
             self.reads = [access_of(value) for value in node.values if value.layout.size]
             self.writes = [access_of(value) for value in node.writes if value.layout.size]
         if product:
-            self.reads += product.before.reads if product.before else [access_of(product.lhs)]
-            self.reads.append(access_of(product.rhs))
+            self.reads += product.reads
             self.writes += product.before.writes if product.before else []
 
     @property
@@ -102,13 +105,19 @@ def kernel_of(node: Node) -> Kernel:
     return (op in _PRODUCTS and _product_kernel(node)) or Kernel((node,), None, node=node)
 
 
-def _call(kernel: Kernel) -> tuple[str, ProgramPlan | FusedProduct, Sequence[Buffer | Value]] | None:
-    """The op, the plan and the operands that run a kernel's formula."""
+class Call(NamedTuple):
+    op: str
+    plan: ProgramPlan | FusedProduct
+    operands: Sequence[Buffer | Value]
+
+
+def call_of(kernel: Kernel) -> Call | None:
+    """What runs a kernel's formula, if a plan can say it."""
     if not (formula := kernel.formula):
         return None
     if not (product := kernel.product):
         plan, slots = lower(formula)
-        return "run_program", plan, [kernel.buffers[slot] for slot in slots]
+        return Call("run_program", plan, [kernel.buffers[slot] for slot in slots])
     before, early = None, tuple[Buffer, ...]()
     if product.before and product.before.formula:
         buffers = product.before.buffers
@@ -118,20 +127,16 @@ def _call(kernel: Kernel) -> tuple[str, ProgramPlan | FusedProduct, Sequence[Buf
         return None
     fused, late = lowered[0], tuple([kernel.buffers[slot] for slot in lowered[1]])
     writes = fused.after.writes
-    operands = ProductBuffers[Buffer | Value](early, product.lhs, product.rhs, late[:writes], late[writes + 1 :])
-    return "fused_product", fused, fused.join(operands)
-
-
-def is_taken(kernel: Kernel, backend: AnyBackend) -> bool:
-    """Whether the backend's own code would run it."""
-    return bool(kernel.node) or bool((call := _call(kernel)) and takes(backend, *call[:2]))
+    operands: ProductBuffers[Buffer | Value]
+    operands = ProductBuffers(early, product.lhs, product.rhs, late[:writes], late[writes + 1 :])
+    return Call("fused_product", fused, fused.join(operands))
 
 
 def node_of(kernel: Kernel, backend: AnyBackend) -> Node:
     """For a kernel that is taken."""
     if kernel.node:
         return kernel.node
-    call = _call(kernel)
+    call = call_of(kernel)
     assert call
     op, plan, operands = call
     values = [

@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 from xnpy.core.footprints import Footprint, may_share
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Draft, Formula, Step
-from xnpy.core.graph.fusion.walks import Walk, distinct_count, in_shape_of, locate, merged_axes, outermost_first, packed
+from xnpy.core.graph.fusion.walks import Walk, distinct_count, in_shape_of, locate, packed
 
 _SMALL: Final = 1 << 16
 """A producer of more elements is no table of parameters, and its own kernel costs little beside its work."""
@@ -79,7 +79,7 @@ def _align_rows(later: Formula, earlier: Formula, links: list[_Link]) -> tuple[F
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)
 def merge(
-    later: Formula, earlier: Formula, slots: tuple[int, ...], kept: tuple[bool, ...], *, through_broadcasts: bool
+    later: Formula, earlier: Formula, slots: tuple[int, ...], kept: tuple[bool, ...], through_broadcasts: bool
 ) -> Formula | None:
     """One formula that does what `earlier` and then `later` do, if there is one that repeats no arithmetic.
 
@@ -129,33 +129,3 @@ def merge(
     ]
     draft.stores += [store.reading(positions) for store in later.stores]
     return draft.finish(rows)
-
-
-def _joined(pieces: tuple[Footprint, ...]) -> Footprint | None:
-    """Footprints that differ only by an even step in their offsets as one, whose first axis chooses among them."""
-    plain = sorted(merged_axes([x], outermost_first(x, range(len(x.shape)))).of(x) for x in pieces)
-    (shape, strides, first), gap = plain[0], plain[1].offset - plain[0].offset
-    is_even = all(piece == (shape, strides, first + i * gap) for i, piece in enumerate(plain))
-    return Footprint((len(plain), *shape), (gap, *strides), first) if gap and is_even else None
-
-
-@functools.lru_cache(maxsize=CACHED_FORMULAS)
-def by_pieces(formula: Formula, load: Step, pieces: tuple[Footprint, ...]) -> Formula | None:
-    """The formula written out once for each of the equal pieces that a load reads, over the shape of one of them."""
-    if formula.row_axes or not (whole := _joined(pieces)) or not (found := locate(load.footprint, whole)):
-        return None
-    formula, (shape, moves, _) = formula.split(found[0]), found[1]
-    across = [axis for axis, (digit, step) in enumerate(moves) if step and not digit]
-    if len(across) != 1:
-        return None
-    others = [axis for axis in range(len(shape)) if axis not in across]
-    draft = Draft()
-
-    def include(walk: Walk) -> None:
-        positions = draft.include(formula, lambda load: draft.add(load.at(walk.of(load.footprint))))
-        draft.stores += [store.at(walk.of(store.footprint)).reading(positions) for store in formula.stores]
-
-    for piece in range(shape[across[0]]):
-        origin = (*[0] * across[0], piece)
-        include(Walk(tuple([shape[axis] for axis in others]), tuple([(axis, 1) for axis in others]), origin))
-    return draft.finish(())

@@ -5,7 +5,7 @@ import math
 from typing import Final
 
 from xnpy.core.footprints import Footprint
-from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, is_taken, kernel_of
+from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, kernel_of
 from xnpy.core.graph.fusion.lowering import layout_of
 from xnpy.core.graph.fusion.timeline import Timeline
 from xnpy.core.graph.fusion.walks import in_shape_of
@@ -31,14 +31,19 @@ def _is_as_fast(new: Footprint, old: Footprint) -> bool:
 
 def _original(timeline: Timeline, position: int, value: Value) -> Value | None:
     """The same numbers where they were copied from, if the copy serves only the kernel at this position."""
-    buffer, footprint = access_of(value)
-    writers = timeline.writers(buffer)
+    buffer, writers = value.buffer, timeline.writers(value.buffer)
     if len(writers) != 1 or len(timeline.readers(buffer)) != 1 or timeline.is_visible(buffer):
         return None
     copy = timeline[writers[0]]
-    if not (formula := copy.program) or len(formula.steps) > 1 or not formula.loads or writers[0] > position:
+    if (
+        not (formula := copy.program)
+        or len(formula.steps + formula.stores) > 2
+        or not formula.loads
+        or writers[0] > position
+    ):
         return None
-    (source, copied), walk = copy.reads[0], in_shape_of(footprint, copy.writes[0][1])
+    (source, copied), (_, footprint) = copy.reads[0], access_of(value)
+    walk = in_shape_of(footprint, copy.writes[0][1])
     if not walk or source.dtype is not buffer.dtype or not _is_as_fast(found := walk.of(copied), footprint):
         return None
     is_safe = timeline.stay_unwritten(copy.reads, writers[0], position)
@@ -68,7 +73,6 @@ def _product_on(kernel: Kernel, product: Product, lhs: Value, rhs: Value) -> Ker
 
 
 def read_through_copies(timeline: Timeline) -> None:
-    """The copies are left without a reader, for the next pass to drop."""
     for position, kernel in timeline.backward():
         node, product = kernel.node, kernel.product
         # A convolution's library would make its own copy, of all but the input that `channels_last` gave it.
@@ -80,5 +84,7 @@ def read_through_copies(timeline: Timeline) -> None:
         else:
             continue
         sources = [_original(timeline, position, value) or value for value in given]
-        if sources != given and is_taken(direct := rebuilt(*sources), timeline.backend):
+        if sources != given and timeline.is_taken(direct := rebuilt(*sources)):
             timeline.replace(position, direct)
+            for buffer in {old.buffer for old, new in zip(given, sources, strict=True) if old is not new}:
+                timeline.take(timeline.writers(buffer)[0])

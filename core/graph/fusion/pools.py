@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from xnpy.core.dtypes import DType
 from xnpy.core.footprints import Footprint
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Formula
-from xnpy.core.graph.fusion.kernels import Kernel, is_taken
+from xnpy.core.graph.fusion.kernels import Kernel
+from xnpy.core.graph.fusion.timeline import Timeline
 from xnpy.core.graph.fusion.translating import Operand, Writer
 from xnpy.core.plans import Pool
 from xnpy.core.programs.program import MOST_BUFFERS
-from xnpy.core.storage import AnyBackend
 
 
 def _stretches(plan: Pool, axis: int) -> Iterator[tuple[int, int, list[int]]]:
@@ -42,7 +42,7 @@ def _formulas(plan: Pool, dtype: DType, dst_offset: int, src_offset: int, averag
     return formulas
 
 
-def as_programs(kernel: Kernel, backend: AnyBackend) -> list[Kernel]:
+def _as_programs(kernel: Kernel, timeline: Timeline) -> list[Kernel]:
     """The kernels that do a small pool's work, or else this one."""
     node = kernel.node
     if kernel.formula or not node or not isinstance(plan := node.keywords.get("plan"), Pool):
@@ -52,4 +52,9 @@ def as_programs(kernel: Kernel, backend: AnyBackend) -> list[Kernel]:
         return [kernel]
     formulas = _formulas(plan, dst.buffer.dtype, dst.offset, src.offset, node.method.op.name == "avg_pool2d")
     pieces = [Kernel((node,), formula, (dst.buffer, src.buffer)) for formula in formulas if formula]
-    return pieces if len(pieces) == len(formulas) and all(is_taken(x, backend) for x in pieces) else [kernel]
+    return pieces if len(pieces) == len(formulas) and all(map(timeline.is_taken, pieces)) else [kernel]
+
+
+def expand_pools(timeline: Timeline) -> None:
+    if any(kernel.node and isinstance(kernel.node.keywords.get("plan"), Pool) for kernel in timeline):
+        timeline.reset(each for kernel in timeline for each in _as_programs(kernel, timeline))

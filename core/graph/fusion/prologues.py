@@ -4,7 +4,7 @@ import functools
 
 from xnpy.core.footprints import Footprint
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS
-from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, is_taken
+from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of
 from xnpy.core.graph.fusion.lowering import layout_of
 from xnpy.core.graph.fusion.timeline import Timeline, covers
 from xnpy.core.graph.graph import Value
@@ -28,7 +28,7 @@ def _with_prologue(timeline: Timeline, kernel: Kernel, before: Kernel) -> Kernel
     joined = Kernel(before.parts + kernel.parts, kernel.formula, kernel.buffers, product)
     are_apart = timeline.lie_apart(before.writes, joined.reads + kernel.writes)
     are_apart = are_apart and timeline.lie_apart(kernel.writes, before.reads) and not timeline.writes_an_alias(joined)
-    return joined if are_apart and is_taken(joined, timeline.backend) else None
+    return joined if are_apart and timeline.is_taken(joined) else None
 
 
 def join_prologues(timeline: Timeline) -> None:
@@ -37,7 +37,7 @@ def join_prologues(timeline: Timeline) -> None:
         product = kernel and kernel.product
         if not kernel or not product or not isinstance(product.plan, Gemm) or product.plan.batch * product.plan.m > 1:
             continue
-        source = timeline.last_writer(access_of(product.lhs), position)
+        source = timeline.latest([access_of(product.lhs)], position, writing=True)
         if source is None or not timeline.can_move(timeline[source], source, position):
             continue
         if joined := _with_prologue(timeline, kernel, timeline[source]):

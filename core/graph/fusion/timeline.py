@@ -4,12 +4,13 @@ import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, TypeAlias
 
+from xnpy.core.definition import takes
 from xnpy.core.footprints import bounds_meet, may_share
-from xnpy.core.graph.fusion.kernels import Access, Kernel
+from xnpy.core.graph.fusion.kernels import Access, Kernel, call_of
 from xnpy.core.graph.fusion.walks import locate
 from xnpy.core.graph.graph import Buffer, Graph
 
-_MOST_LOOKS: Final = 16
+MOST_LOOKS: Final = 16
 """A question looks at this many users of a memory, and then assumes the worst. That keeps fusion linear."""
 
 _Index: TypeAlias = dict[Buffer, list[int]]
@@ -30,13 +31,18 @@ class Timeline:
         outside = (*(value.buffer for value in graph.inputs), *(buffer for buffer in graph.buffers if buffer.storage))
         self._outside = set(map(graph.memory_of, outside))
         self._visible = self._outside.union(graph.results)
-        self.kernels: list[Kernel | None] = []
+        self._answers: dict[object, bool] = {}
+        self.reset(kernels)
+
+    def reset(self, kernels: Iterable[Kernel]) -> None:
+        """Start again with other kernels, for a pass that needs more places."""
+        listed = list(kernels)
+        self.kernels: list[Kernel | None] = [None] * len(listed)
         self._writers: _Index = {}
         self._readers: _Index = {}
-        for position, kernel in enumerate(kernels):
-            self.kernels.append(None)
-            self.put(position, kernel)
-        self._checks = [i for i, x in enumerate(self) if x.parts[0].method.op.checks_on_device]
+        self._checks = [i for i, kernel in enumerate(listed) if kernel.parts[0].method.op.checks_on_device]
+        for each in enumerate(listed):
+            self.put(*each)
 
     def __iter__(self) -> Iterator[Kernel]:
         return filter(None, self.kernels)
@@ -89,54 +95,71 @@ class Timeline:
     def _meets(self, accesses: list[Access], access: Access) -> bool:
         buffer, footprint = access
         for other, elements in accesses:
-            if (
-                may_share(elements, footprint)
-                if other is buffer
-                else self._memories and self.graph.may_share(other, buffer)
-            ):
+            if other is buffer:
+                if elements == footprint or may_share(elements, footprint):
+                    return True
+            elif self._memories and self.graph.may_share(other, buffer):
                 return True
         return False
 
-    def _nearest(self, access: Access, start: int, stop: int, *, writing: bool) -> int | None:
-        """The position between two, and nearest to `start`, at which these elements may be written, or else read."""
-        if not (positions := self.writers(access[0]) if writing else self.readers(access[0])):
-            return None
-        if start < stop:
-            found = range(bisect.bisect_right(positions, start), bisect.bisect_left(positions, stop))
-        else:
-            found = range(bisect.bisect_left(positions, start) - 1, bisect.bisect_right(positions, stop) - 1, -1)
-        for looks, i in enumerate(found):
-            kernel = self[positions[i]]
-            if looks == _MOST_LOOKS or self._meets(kernel.writes if writing else kernel.reads, access):
-                return positions[i]
+    def _nearest(self, access: Access, positions: Iterable[int], *, writing: bool) -> int | None:
+        """The first of these users of a memory that may write these elements, or else read them."""
+        for looks, position in enumerate(positions):
+            kernel = self[position]
+            if looks == MOST_LOOKS or self._meets(kernel.writes if writing else kernel.reads, access):
+                return position
         return None
 
-    def last_writer(self, access: Access, before: int) -> int | None:
-        return self._nearest(access, before, -1, writing=True)
+    def _between(self, accesses: Iterable[Access], start: int, stop: int, *, writing: bool) -> Iterator[int]:
+        """For each access, the first kernel between two positions that may write its elements, or else read them."""
+        index = self._writers if writing else self._readers
+        for access in accesses:
+            users = index.get(self._memories.get(access[0], access[0]))
+            if users and users[-1] > start and users[first := bisect.bisect_right(users, start)] < stop:
+                nearest = self._nearest(access, users[first : first + MOST_LOOKS + 1], writing=writing)
+                if nearest is not None and nearest < stop:
+                    yield nearest
 
-    def last_reader(self, access: Access, before: int) -> int | None:
-        return self._nearest(access, before, -1, writing=False)
+    def latest(self, accesses: Iterable[Access], before: int, *, writing: bool) -> int | None:
+        """The last kernel before a position that may write any of these elements, or else read them."""
+        index, found = self._writers if writing else self._readers, -1
+        for access in accesses:
+            users = index.get(self._memories.get(access[0], access[0]))
+            if users and (stop := bisect.bisect_left(users, before)) and users[stop - 1] > found:
+                nearest = self._nearest(access, users[max(stop - MOST_LOOKS - 1, 0) : stop][::-1], writing=writing)
+                found = found if nearest is None else max(found, nearest)
+        return found if found >= 0 else None
 
     def is_needed(self, access: Access, after: int) -> bool:
         """Whether a later kernel or the caller may see what these elements hold at a position."""
-        reader, writers = self._nearest(access, after, len(self.kernels), writing=False), self.writers(access[0])
-        first = bisect.bisect_right(writers, after)
-        for writer in writers[first : first + _MOST_LOOKS]:
-            if (reader is None or writer < reader) and covers(self[writer].writes, access):
+        end, writers = len(self.kernels), self.writers(access[0])
+        reader, first = next(self._between([access], after, end, writing=False), end), bisect.bisect(writers, after)
+        for writer in writers[first : first + MOST_LOOKS]:
+            if writer < reader and covers(self[writer].writes, access):
                 return self._may_be_seen(access[0], after, writer)
-        return reader is not None or self.is_visible(access[0])
+        return reader < end or self.is_visible(access[0])
 
     def stay_unwritten(self, accesses: Iterable[Access], start: int, stop: int) -> bool:
-        return all(self._nearest(access, start, stop, writing=True) is None for access in accesses)
+        return next(self._between(accesses, start, stop, writing=True), None) is None
 
     def can_move(self, kernel: Kernel, start: int, stop: int) -> bool:
         """Whether it can pass the kernels between two positions."""
         if stop == start + 1:
             return True
-        if any(self._may_be_seen(buffer, start, stop) for buffer, _ in kernel.writes):
+        if self._checks and any(self._may_be_seen(buffer, start, stop) for buffer, _ in kernel.writes):
             return False
-        is_unread = all(self._nearest(access, start, stop, writing=False) is None for access in kernel.writes)
+        is_unread = next(self._between(kernel.writes, start, stop, writing=False), None) is None
         return is_unread and self.stay_unwritten(kernel.reads + kernel.writes, start, stop)
+
+    def is_taken(self, kernel: Kernel) -> bool:
+        """Whether the backend's own code would run it. Equal layers ask the backend once."""
+        if kernel.node:
+            return True
+        if not (call := call_of(kernel)):
+            return False
+        if (answer := self._answers.get(call.plan)) is None:
+            answer = self._answers[call.plan] = takes(self.backend, call.op, call.plan)
+        return answer
 
     def lie_apart(self, writes: Iterable[Access], others: Sequence[Access]) -> bool:
         """As an op's rule wants it: not even between each other's elements."""

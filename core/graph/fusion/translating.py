@@ -195,8 +195,15 @@ def _program(_: Writer, *operands: Operand, plan: ProgramPlan) -> Formula | None
 
 def _product(f: Writer, dst: Operand, result: Operand, bias: Operand | None = None) -> Formula | None:
     """What is left of a product or a convolution once it has its sums, which are `result`."""
-    x, shape = f.load(result), result.footprint.shape
-    return f.finish(dst, x + f.load(bias.viewed(shape, (0, 1, *[0] * (len(shape) - 2)))) if bias else x)
+    shape = result.footprint.shape
+    if bias:
+        return f.finish(dst, f.load(result) + f.load(bias.viewed(shape, (0, 1, *[0] * (len(shape) - 2)))))
+    # A backend need not round the sums, so they are an op's result like any other.
+    draft = Draft()
+    value = draft.add(Step("load", result.dtype, (), result.slot, result.footprint))
+    value = draft.add(Step("narrow", dst.dtype, (value,))) if dst.dtype.is_half else value
+    draft.stores.append(Step("store", dst.dtype, (value,), dst.slot, dst.footprint))
+    return draft.finish(())
 
 
 Translator: TypeAlias = Callable[..., Formula | None]
