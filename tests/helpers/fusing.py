@@ -1,35 +1,42 @@
-"""Backends that take every program, through the defaults, and a way to see what fusion makes of a function."""
+"""Backends that take programs and run them through the defaults, so that fusion can be tested without a compiler."""
+
+import zlib
 
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.core import defaults
-from xnpy.core.graph import passes
+from xnpy.core.accepting import accepts
 from xnpy.core.programs.program import STEP_KINDS
 from xnpy.core.rules import OPS
-from xnpy.tensor.capture.recording import record
 
 
-class Fusing(NumpyBackend):
+def backend(takes=lambda plan: True, *, channels_last=lambda plan: False):
     """It checks each call's rule again, which a replay does not."""
 
-    step_kinds = frozenset(STEP_KINDS)
+    class Fusing(NumpyBackend):
+        step_kinds = frozenset(STEP_KINDS)
 
-    def run_program(self, /, *buffers, plan):
-        OPS["run_program"].rule("run_program", self, buffers, plan)
-        defaults.programs.run_program(self, buffers, plan)
+        @accepts(when=lambda plan: takes(plan))
+        def run_program(self, /, *buffers, plan):
+            OPS["run_program"].rule("run_program", self, buffers, plan)
+            defaults.programs.run_program(self, buffers, plan)
 
-    def fused_product(self, /, *buffers, plan):
-        OPS["fused_product"].rule("fused_product", self, buffers, plan)
-        defaults.programs.fused_product(self, buffers, plan)
+        @accepts(when=lambda plan: takes(plan))
+        def fused_product(self, /, *buffers, plan):
+            OPS["fused_product"].rule("fused_product", self, buffers, plan)
+            defaults.programs.fused_product(self, buffers, plan)
 
+        def prefers_channels_last(self, plan, dtype, /):
+            return channels_last(plan)
 
-class ChannelsLast(Fusing):
-    def prefers_channels_last(self, plan, dtype, /):
-        return True
-
-
-def traced(function, *examples):
-    return record(function, examples)[0].graph
+    return Fusing()
 
 
-def fused(function, *examples):
-    return passes.fuse(traced(function, *examples))
+def _by_whim(plan):
+    return zlib.crc32(repr(plan).encode()) % 4 > 0
+
+
+BACKENDS = {
+    "willing": backend,
+    "channels-last": lambda: backend(channels_last=lambda plan: True),
+    "fickle": lambda: backend(_by_whim, channels_last=_by_whim),
+}

@@ -43,10 +43,10 @@ class Function(random.Random):
         super().__init__(seed)
         self.seed_used, self.shape, self.dtype = seed, self.choice(SHAPES), self.choice([*FLOATS, *DTYPES[:8]])
         self.has_specials, self.constants, self.lines = self.random() < 0.3, {}, []
-        self.views = [self.argument(i) for i in range(len(PARAMETERS))]
+        self.views = [self.argument(i) for i in range(len(PARAMETERS) + 1)]
         self.device = xnpy.backend("numpy")
-        self.memory, arguments = self.operands(self.device, 0)
-        self.scope = self.globals(self.device, self.memory) | dict(zip(PARAMETERS, arguments, strict=True))
+        arguments = self.operands(self.device, 0)[1]
+        self.scope = self.globals(self.device) | dict(zip((*PARAMETERS, "model"), arguments, strict=True))
         self.names = [*PARAMETERS, "model.state"]
         moves = [self.view] * 4 + [self.arithmetic] * 6 + [self.write] * 3 + [self.reduction, self.join] * 2
         moves += [
@@ -65,7 +65,7 @@ class Function(random.Random):
         exact = [self.names[-1], *self.sample(self.names, self.randrange(3))]
         rounded = [each for _ in range(self.randrange(3)) if (each := self.rounding(self.pick()))]
         self.lines.append(f"return [{', '.join(exact)}], [{', '.join(rounded)}]")
-        self.source = "\n    ".join([f"def function({', '.join(PARAMETERS)}):", *self.lines])
+        self.source = "\n    ".join([f"def function({', '.join(PARAMETERS)}, model):", *self.lines])
 
     def __str__(self):
         return f"seed {self.seed_used}, {self.dtype} {self.shape}, arguments {self.views}\n{self.source}"
@@ -79,24 +79,21 @@ class Function(random.Random):
     def values(self, device, shape, dtype, key):
         rng = np.random.default_rng([self.seed_used, *key])
         values = rng.integers(-3, 4, shape).astype(np.float64)
-        if dtype in FLOATS and self.has_specials and key[0] < len(PARAMETERS):
+        if dtype in FLOATS and self.has_specials and key[0] < len(self.views):
             specials = rng.choice([math.nan, math.inf, -math.inf, -0.0], shape)
             values = np.where(rng.random(shape) < 0.08, specials, values)
         return xnpy.astype(xnpy.asarray(values, device=device), xnpy.DType[dtype])
 
     def operands(self, device, variant):
-        """Fresh memory, and the arguments that lie in it. The last memory is the model's state."""
+        """Fresh memory, and the arguments that lie in it. The last is an object, whose state is bound anew."""
         size = math.prod(self.shape)
-        memory = [self.values(device, (2 * size,), self.dtype, (i, variant)) for i in range(len(PARAMETERS) + 1)]
+        memory = [self.values(device, (2 * size,), self.dtype, (i, variant)) for i in range(len(self.views))]
         views = [(xnpy.reshape(memory[i][start : start + size], self.shape), flips) for i, start, flips in self.views]
-        return memory, [x[::-1] if flips else x for x, flips in views]
+        *tensors, state = (x[::-1] if flips else x for x, flips in views)
+        return memory, [*tensors, types.SimpleNamespace(state=state)]
 
-    def state(self, memory):
-        return xnpy.reshape(memory[-1 if self.seed_used % 7 else 0][: math.prod(self.shape)], self.shape)
-
-    def globals(self, device, memory):
-        constants = {name: self.values(device, *spec) for name, spec in self.constants.items()}
-        return {"xnpy": xnpy, "nn": nn, "model": types.SimpleNamespace(state=self.state(memory)), **constants}
+    def globals(self, device):
+        return {"xnpy": xnpy, "nn": nn} | {name: self.values(device, *spec) for name, spec in self.constants.items()}
 
     # Writing lines
 
@@ -283,24 +280,21 @@ class Function(random.Random):
     # Running it
 
     def on(self, device):
-        scope = self.globals(device, self.operands(device, 0)[0])
-        exec(self.source, scope)
+        exec(self.source, scope := self.globals(device))
         return scope["function"]
 
-    def call(self, function, scope, device, variant):
-        """What a call on fresh memory returns, and leaves in that memory."""
+    def call(self, function, device, variant=0):
+        """What a call on fresh memory returns, and leaves there. Only with variant 0 is each line known to be exact."""
         memory, arguments = self.operands(device, variant)
-        scope["model"].state = self.state(memory)
         exact, rounded = function(*arguments)
         return [*exact, *memory], rounded
 
     def check(self, device):
-        plain, traced = self.on(device), self.on(device)
-        compiled = xnpy.compile(traced)
+        compiled = xnpy.compile(plain := self.on(device))
         for variant in (1, 2):
-            self.call(compiled, traced.__globals__, device, variant)
-        same(self.call(compiled, traced.__globals__, device, 0), self.call(plain, plain.__globals__, device, 0), self)
-        return compiled
+            self.call(compiled, device, variant)
+        same(self.call(compiled, device), self.call(plain, device), self)
+        assert "1 replayed" in compiled.explain() or "it has no ops" in compiled.explain(), compiled.explain()
 
 
 def same(actual, expected, function):
@@ -313,8 +307,7 @@ def same(actual, expected, function):
 
 
 def main(name, first, stop):
-    made = {"fusing": fusing.Fusing, "channels-last": fusing.ChannelsLast}
-    device, faults = made[name]() if name in made else xnpy.backend(name), 0
+    device, faults = fusing.BACKENDS[name]() if name in fusing.BACKENDS else xnpy.backend(name), 0
     warnings.simplefilter("error")
     for seed in range(int(first), int(stop)):
         function = Function(seed)
