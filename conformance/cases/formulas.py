@@ -167,7 +167,7 @@ def at_the_limits(builder: Builder, dtype: DType) -> None:
     """128 steps, 16 buffers, and 8 reductions of which each needs the one before."""
     x, *others = _loads(builder, *[dtype] * 12)
     for turn in range(8):
-        x = x - x.apply(("max", "sum", "min")[turn % 3]) * 2.0**-9 + others[turn]
+        x = x - x.apply(("max", "sum", "min")[turn % 3]) * 2.0**-13 + others[turn]
         if turn % 3 == 1:
             x.store(dtype)
     while len(builder.steps) < 127:

@@ -140,14 +140,15 @@ def _with_a_program_before(dtype: DType) -> Iterator[Case]:
 
 def _convolutions(dtype: DType) -> Iterator[Case]:
     norm, snake = formulas.batch_norm_residual_relu(dtype), formulas.bias_snake(dtype)
-    first, last = "dense", "channels-last"
+    relu, first, last = formulas.bias_activation(dtype, "relu"), "dense", "channels-last"
     mixed = ((first, last, first), (last, first, last), (last, last, first), (first, first, last))
     for turn, (name, layer) in enumerate(_CONVOLUTIONS.items()):
         same = (last, first)[turn % 2]
+        others = (norm, mixed[turn % 4]), (snake, mixed[(turn + 1) % 4]), (relu, (same, same, same))
         for after, (src, dst, residual) in (
             (norm, (first, first, first)), (norm, (last, last, "in-place" if turn % 2 else last)),
-            (norm, mixed[turn % 4]), (snake, mixed[(turn + 1) % 4]),
-            (formulas.bias_activation(dtype, "relu"), (same, same, same)),
+            # Backends have the most kernels for half types.
+            *(others if dtype.is_half else [others[turn % 3]]),
         ):  # fmt: skip
             product = _convolution(src, src if turn % 3 == 0 else first, **layer)
             yield _fused(label(name, src, dst, residual), product, after, dst, residual)

@@ -76,7 +76,7 @@ def unary(dtype: DType, kind: str, x: Bounds, parameter: float) -> Bounds:
 def binary(dtype: DType, kind: str, x: Bounds, y: Bounds) -> Bounds:
     is_open, results = x.is_open | y.is_open, []
     for lhs, rhs in itertools.product(_ends(x), _ends(y)):
-        ends = extremes(elementwise.combine(dtype, kind, lhs, rhs), kind in _WITH_SIGNED_ZEROS)
+        ends = extremes(elementwise.combine(dtype, kind, *np.broadcast_arrays(lhs, rhs)), kind in _WITH_SIGNED_ZEROS)
         results += [np.reshape(each, is_open.shape) for each in ends]
     if kind == "div":
         is_open = is_open | _meets_zero(y) | _meets_zero(x) & ((y.low == 0) | (y.high == 0))

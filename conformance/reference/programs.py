@@ -38,7 +38,7 @@ def _run(plan: ProgramPlan, sources: Sequence[Bounds]) -> list[Expected]:
         if kind == "load":
             value = next(loads)
         elif kind == "scalar":
-            value = bounds.exactly(np.array(next(scalars), wide_type(dtype)))
+            value = bounds.exactly(np.array([next(scalars)], wide_type(dtype)))
         elif kind in ("cast", "store"):
             value = bounds.cast(dtype, *x)
         elif kind == "where":
@@ -48,17 +48,24 @@ def _run(plan: ProgramPlan, sources: Sequence[Bounds]) -> list[Expected]:
         elif kind in COMPARE_KINDS:
             value = bounds.compare(kind, *x)
         elif kind in REDUCE_KINDS:
-            value = bounds.reduce(dtype, kind, x[0], plan.row_axes)
+            value = bounds.reduce(dtype, kind, _spread(x[0], plan.shape), plan.row_axes)
         else:
             value = bounds.unary(dtype, kind, x[0], x[1].low.item(0) if x[1:] else 0.0)
-        values.append(_spread(value, plan.shape))
+        values.append(value)
         if kind == "store":
-            results.append(_stored(values[-1], next(destinations)))
+            results.append(_stored(_spread(value, plan.shape or (1,)), next(destinations)))
     return results
 
 
 def _loaded(sources: Sequence[Array], layouts: Sequence[Layout]) -> list[Bounds]:
-    return [bounds.exactly(read(*each)) for each in zip(sources, layouts, strict=True)]
+    """Each has length 1 where it repeats, so that steps on parameters alone cost little."""
+    loaded = []
+    for source, layout in zip(sources, layouts, strict=True):
+        shape = [
+            extent if stride else min(extent, 1) for extent, stride in zip(layout.shape, layout.strides, strict=True)
+        ]
+        loaded.append(bounds.exactly(np.atleast_1d(read(source, Layout(shape, layout.strides, layout.offset)))))
+    return loaded
 
 
 def run_program(dtype: DType, *buffers: Array, plan: ProgramPlan) -> tuple[Expected, ...]:

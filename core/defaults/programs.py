@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from xnpy.core.defaults.stepwise import instructions_for
 from xnpy.core.layout import Layout, dense
 from xnpy.core.plans import Conv, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
@@ -19,6 +18,9 @@ def _kept(backend: AnyBackend, src: Storage, layout: Layout) -> Storage:
 
 
 def run_program(backend: AnyBackend, buffers: Sequence[Storage], plan: ProgramPlan) -> None:
+    # The built-in backends seldom need it, so `import xnpy` does without.
+    from xnpy.core.defaults.stepwise import instructions_for
+
     storages: list[Any] = list(buffers)
     for dst, written in zip(buffers[: plan.writes], plan.layouts, strict=False):
         for i in range(plan.writes, len(buffers)):

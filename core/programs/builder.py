@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from xnpy.core.dtypes import DType, Scalar, bool_
@@ -34,13 +33,13 @@ class Builder:
         return Program(self.steps)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Term:
     """A step's value."""
 
-    builder: Builder
-    position: int
-    dtype: DType
+    __slots__ = ("builder", "dtype", "position")
+
+    def __init__(self, builder: Builder, position: int, dtype: DType) -> None:
+        self.builder, self.position, self.dtype = builder, position, dtype
 
     def _term(self, operand: Operand) -> Term:
         return operand if isinstance(operand, Term) else self.builder.scalar(operand, self.dtype)

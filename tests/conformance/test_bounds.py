@@ -1,5 +1,7 @@
 """The bounds of a program's results hold what PyTorch gives, and are narrow enough to mean something."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -27,7 +29,8 @@ def test_few_results_are_left_open_and_most_are_held_closely():
                 assert is_open.mean() < 0.01, case.id
                 typical = np.median(np.abs(np.nan_to_num(high, posinf=0, neginf=0)))
                 is_wide = high - low > 2e-4 * (np.abs(high) + typical + 1)
-                assert is_wide.mean() < 0.05 or "far-from-zero" in case.id, case.id
+                # A norm magnifies the rounding of a mean that dwarfs its row's spread.
+                assert is_wide.mean() < 0.05 or re.search("layer-norm,(far-from-zero|repeat-last)", case.id), case.id
                 checked += 1
     assert checked > 200
 
