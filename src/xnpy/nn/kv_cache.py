@@ -24,7 +24,7 @@ class KVCache(Generic[S]):
         self._length = 0
         self._buffers: list[Tensor[S]] = []
         capturing = current_capture()
-        self._made_in = weakref.WeakSet([capturing] if capturing else [])
+        self._made_in = weakref.WeakSet([capturing]) if capturing else ()
 
     @property
     def length(self) -> int:

@@ -215,7 +215,7 @@ class _Writer:
                 return [f"if {value} is not {known}: return"]
             self._names[f"p{i}"] = known
             return [f"if {value} is not p{i} and {differs}: return"]
-        if step.test is steps.ANY or (step.access is steps.CONSTANT and step.test is not steps.SIZE):
+        if step.test is steps.ANY or (step.access is steps.CONSTANT and step.test not in (steps.SIZE, steps.CODE)):
             return [f"{v} = {value}"] if self._is_holder[i] else []
         test = step.test.format(*map(self._name_for, step.expected), value=v)
         return [f"if not ({test.replace(v, f'({v} := {value})', 1)}): return"]

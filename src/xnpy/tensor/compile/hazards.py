@@ -2,6 +2,7 @@
 
 import functools
 import io
+import threading
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, Final, NamedTuple
@@ -18,12 +19,16 @@ class Hazard(NamedTuple):
 
 ARRAY_VALUES: Final = Hazard("a NumPy array that may change", "make a tensor of it beforehand")
 
+LOCK: Final = Hazard("a lock that a replay of its writes would not take", "take it around the compiled function")
+
 _RANDOM: Final = Hazard(
     "a source of random numbers", "draw with xnpy.randn or xnpy.rand_uniform, or pass the numbers in"
 )
 _THREADS: Final = Hazard("a way to other threads", "compile the part that each thread runs")
 _MOVING: Final = Hazard("an object that changes as it is used", "take the value beforehand, and pass it in")
 _FOREIGN: Final = Hazard("an array that may change", ARRAY_VALUES.remedy)
+
+_LOCKS: Final = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore)
 
 _BY_MODULE: Final = {
     "random": _RANDOM, "_random": _RANDOM, "secrets": _RANDOM, "numpy.random": _RANDOM,
@@ -40,7 +45,7 @@ def _of_class(cls: type) -> Hazard | None:
     for base in cls.__mro__:
         if hazard := _of_module(str(base.__module__)):
             return hazard
-        if (base.__module__, base.__name__) == ("threading", "Thread"):
+        if base is threading.Thread:
             return _THREADS
     return None
 
@@ -51,6 +56,8 @@ def hazard_of(value: Any) -> Hazard | None:
         return None
     if cls is FunctionType or cls is BuiltinFunctionType:
         return _of_module(str(value.__module__))
+    if cls in _LOCKS:
+        return LOCK
     if issubclass(cls, ModuleType):
         return _of_module(str(vars(value).get("__name__")))
     if issubclass(cls, type):

@@ -14,7 +14,7 @@ from xnpy.core.storage import AnyBackend, Storage
 from xnpy.tensor.compile.budget import STEPS_PER_SECOND
 from xnpy.tensor.compile.coverage import Coverage
 from xnpy.tensor.compile.doubt import Doubt, DoubtError
-from xnpy.tensor.compile.hazards import ARRAY_VALUES
+from xnpy.tensor.compile.hazards import ARRAY_VALUES, LOCK
 from xnpy.tensor.compile.observer import Observer
 from xnpy.tensor.compile.recorder import Recorder
 from xnpy.tensor.compile.results import Finder, Results
@@ -65,13 +65,13 @@ def _check_state(snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, An
         raise DoubtError(f"changes {changed.name(step)}", changed.line(step, ran), IN_PLACE)
 
 
-def _check_hazards(snapshot: Snapshot, ran: Coverage) -> bool:
+def _check_hazards(snapshot: Snapshot, ran: Coverage, *, writes_outside: bool) -> bool:
     """Returns whether the function may read numbers from an array that the signature does not hold yet."""
     used = {i: each for i, each in snapshot.hazards.items() if ran.reflects or ran.names.issuperset(snapshot.words(i))}
     for i, hazard in used.items():
-        if hazard is not ARRAY_VALUES:
+        if hazard is not ARRAY_VALUES and (hazard is not LOCK or writes_outside):
             raise DoubtError(f"uses {snapshot.name(i)}, {hazard.kind},", snapshot.line(i, ran), hazard.remedy)
-    return bool(used)
+    return ARRAY_VALUES in used.values()
 
 
 def _check_call(snapshot: Snapshot, recorder: Recorder, observer: Observer, ran: Coverage, seconds: float) -> None:
@@ -119,7 +119,9 @@ def record(
             if recorder.doubt:
                 raise DoubtError(*recorder.doubt)
             _check_state(snapshot, args, kwargs, ran)
-            if _check_hazards(snapshot, ran):
+            if _check_hazards(
+                snapshot, ran, writes_outside=not recorder.inputs.keys().isdisjoint(recorder.write_counts)
+            ):
                 coverage = coverage.including({}, (), has_array_values=True)
             _check_call(snapshot, recorder, observer, ran, seconds)
             if coverage is not snapshot.coverage or not recorder.nodes:

@@ -7,8 +7,8 @@ only the others are its inputs. A schedule goes when one of its pinned tensors d
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from xnpy.core import hooks
 from xnpy.core.definition import method_of
@@ -16,32 +16,37 @@ from xnpy.core.graph import running
 from xnpy.core.graph.graph import Buffer, Graph
 from xnpy.core.graph.memory_plan import Arena, PerArena
 from xnpy.core.graph.passes.staging import is_host, stage_small_ports
-from xnpy.core.graph.schedule import Schedule
+from xnpy.core.graph.schedule import Schedule, can_capture
 from xnpy.core.spans import region_of
 from xnpy.core.storage import Storage
 from xnpy.tensor.compile import forms
 from xnpy.tensor.compile.recording import Recording
+from xnpy.tensor.compile.regulars import Party, Regulars
 from xnpy.tensor.compile.signature import Signature
 from xnpy.tensor.tensor import Tensor, wrap
 
+Tensors: TypeAlias = Sequence[Tensor[Any]]
 
-class _Gone(Exception):
-    """A tensor that the recording needs has died since the call was read."""
+_MOST_DIRECT_CALLS: Final = 4
+"""If more nodes than this use the inputs, it pays to pin those inputs that keep coming back."""
+
+_MOST_BINDINGS: Final = 128
 
 
-def _own_view(storage: Storage, start: int, count: int) -> Storage:
+class _Binding(NamedTuple):
+    """The graph with one set of pinned storages, and its schedule in each arena."""
+
+    graph: Graph
+    pinned: Mapping[Buffer, Storage]
+    inputs: list[int]
+    """Positions among the tensors that vary."""
+    schedules: PerArena[Schedule]
+
+
+def _own_view(storage: Storage, start: int, buffer: Buffer) -> Storage:
     """It holds the memory, but lets the user's storage die."""
-    view: Storage = hooks.with_hook(None, lambda: storage.owner.slice(storage, offset=start, count=count))
+    view: Storage = hooks.with_hook(None, lambda: storage.owner.slice(storage, offset=start, count=buffer.count))
     return view
-
-
-class _Binding:
-    """The schedules, one for each arena, with one set of pinned storages."""
-
-    def __init__(self, graph: Graph, pinned: Mapping[Buffer, Storage], inputs: list[int]) -> None:
-        self.graph, self.pinned, self.inputs = graph, pinned, inputs
-        """`inputs` are positions among the tensors that vary."""
-        self.schedules = PerArena[Schedule]()
 
 
 class Replay:
@@ -54,78 +59,102 @@ class Replay:
     ) -> None:
         """`steady` and `ports` name the steps of the tensors that stay, and of those that `run` is given."""
         self.signature, self._recording, self._steady = signature, recording, steady
-        self._position = {step: position for position, step in enumerate(ports)}
-        self._backend, self._arenas = recording.graph.backend, recording.arenas
-        self._slice = method_of(type(self._backend), "slice").run
-        self._bindings: dict[Hashable, _Binding] = {}
-        self._watches: dict[Hashable, list[object]] = {}
+        graph, positions = recording.graph, {step: position for position, step in enumerate(ports)}
+        self._sources = dict(zip((value.buffer for value in graph.inputs), recording.sources, strict=True))
+        steps = ((buffer, source) for buffer, source in self._sources.items() if isinstance(source, int))
+        self._positions = {buffer: positions[step] for buffer, step in steps if step in positions}
+        self._backend, self._slice = graph.backend, method_of(type(graph.backend), "slice").run
+        self._bindings: dict[Party, _Binding] = {}
+        self._watches: dict[Party, list[object]] = {}
         """Weak references that end a binding. If it held them itself, only the garbage collector could free it."""
-        self._tables = None
-        if recording.tables and any(recording.graph.write_counts[value.buffer] for value in recording.graph.inputs):
-            self._tables = region_of(storage for table in recording.tables if (storage := table()))
+        self._regulars: Regulars | None = None
+        is_writing = any(graph.write_counts[buffer] for buffer in self._sources)
+        tables = (storage for table in recording.tables if is_writing and (storage := table()))
+        self._tables = region_of(tables) or None
+        """The signature does not say whether an argument overlaps a table, which matters if either is written."""
 
-    def _memory(self, tensors: Sequence[Tensor[Any]]) -> list[tuple[Storage, int]]:
-        """For each of the graph's inputs, its storage and where it starts in that."""
-        found: list[tuple[Storage, int] | None] = []
-        for source in self._recording.sources:
-            if isinstance(source, int):
-                x = tensors[self._position[source]] if source in self._position else self._steady[source]()
-                found.append(None if x is None else (x.storage, x.layout.start))
+    def _memory(self, tensors: Tensors) -> dict[Buffer, tuple[Storage, int]] | None:
+        """For each of the graph's inputs, its storage and where it starts in that. None if one has just died."""
+        memory = {}
+        for buffer, source in self._sources.items():
+            if not isinstance(source, int):
+                if not (table := source()):
+                    return None
+                memory[buffer] = table, 0
+            elif (
+                x := tensors[self._positions[buffer]] if buffer in self._positions else self._steady[source]()
+            ) is None:
+                return None
             else:
-                found.append((table, 0) if (table := source()) else None)
-        if None in found or not all(table() for table in self._recording.tables):
-            raise _Gone
-        return [each for each in found if each]
+                memory[buffer] = x.storage, x.layout.start
+        return memory
 
-    def _bind(self, key: Hashable, tensors: Sequence[Tensor[Any]]) -> _Binding:
-        recording, pinned, inputs = self._recording, dict[Buffer, Storage](), list[int]()
-        watched = [storage for table in recording.tables if (storage := table())]
-        memory = self._memory(tensors)
-        for value, source, (storage, start) in zip(recording.graph.inputs, recording.sources, memory, strict=True):
-            if isinstance(source, int) and source in self._position:
-                inputs.append(self._position[source])
-            else:
-                pinned[value.buffer] = _own_view(storage, start, value.buffer.count)
-                watched.append(storage)
-        graph = recording.graph.with_inputs([value for value in recording.graph.inputs if value.buffer not in pinned])
-        binding = _Binding(stage_small_ports(graph, self._unstageable(tensors)), pinned, inputs)
-        end = functools.partial(self._bindings.pop, key)
-        self._watches[key], self._bindings[key] = [weakref.ref(storage, end) for storage in watched], binding
+    def _bind(self, party: Party, tensors: Tensors) -> _Binding | None:
+        if (memory := self._memory(tensors)) is None:
+            return None
+        graph, staying = self._recording.graph, {position for position, _, _ in party}
+        inputs = {buffer: position for buffer, position in self._positions.items() if position not in staying}
+        pinned = {buffer: _own_view(*place, buffer) for buffer, place in memory.items() if buffer not in inputs}
+        graph = graph.with_inputs([value for value in graph.inputs if value.buffer in inputs])
+        graph = stage_small_ports(graph, self._unstageable(tensors))
+        if not party and not self._regulars and can_capture(self._backend):
+            users = sum(any(value.buffer in inputs for value in node.values) for node in graph.nodes)
+            self._regulars = Regulars(list(inputs.values())) if users > _MOST_DIRECT_CALLS else None
+        end = functools.partial(self._bindings.pop, party)
+        self._watches = {known: each for known, each in list(self._watches.items()) if known in self._bindings}
+        self._watches[party] = [weakref.ref(memory[buffer][0], end) for buffer in pinned]
+        binding = self._bindings[party] = _Binding(graph, pinned, list(inputs.values()), PerArena())
         return binding
 
-    def _unstageable(self, tensors: Sequence[Tensor[Any]]) -> set[Buffer]:
+    def _unstageable(self, tensors: Tensors) -> set[Buffer]:
         """The written inputs for which a copy, and a copy back at the end, would not do."""
-        graph, found = self._recording.graph, set[Buffer]()
-        sharers = collections.Counter(graph.memory_of(value.buffer) for value in graph.inputs)
+        graph = self._recording.graph
+        sharers = collections.Counter(map(graph.memory_of, self._sources))
+        written = {graph.memory_of(buffer) for buffer in graph.write_counts}
         # On the host a bad id ends the run at once, and the writes before it must have happened.
         may_stop = is_host(self._backend) and any(node.method.op.checks_on_device for node in graph.nodes)
-        for value, source in zip(graph.inputs, self._recording.sources, strict=True):
-            if isinstance(source, int) and source in self._position and graph.final(value).version:
-                has_gaps = not tensors[self._position[source]].layout.is_contiguous
-                if may_stop or has_gaps or sharers[graph.memory_of(value.buffer)] > 1:
-                    found.add(value.buffer)
-        return found
+        return {
+            buffer
+            for buffer, position in self._positions.items()
+            if (memory := graph.memory_of(buffer)) in written
+            if may_stop or sharers[memory] > 1 or not tensors[position].layout.is_contiguous
+        }
+
+    def _binding_for(self, tensors: Tensors) -> _Binding | None:
+        """None if only the function itself can serve the call."""
+        if self._tables and any(self._tables.meets(forms.span(x)) for x in tensors):
+            return None
+        if (regulars := self._regulars) and (party := regulars.party_of(tensors)):
+            if binding := self._bindings.get(party):
+                return binding
+            if regulars.is_worth_pinning(party, tensors) and len(self._bindings) < _MOST_BINDINGS:
+                return self._bind(party, tensors)
+        return self._bindings.get(()) or self._bind((), tensors)
 
     def _schedule(self, binding: _Binding, arena: Arena) -> Schedule:
         schedule = Schedule(binding.graph, self._recording.runner, wrap, binding.pinned, arena)
         arena.lend(binding.schedules, schedule)
         return schedule
 
-    def prepare(self, tensors: Sequence[Tensor[Any]]) -> None:
-        """Do now what the first replay would have to."""
-        arena = self._arenas.pop() if self._arenas else Arena(self._backend)
+    def _take_arena(self) -> Arena:
         try:
-            self._schedule(self._bind(None, tensors), arena)
-        finally:
-            self._arenas.append(arena)
+            return self._recording.arenas.pop()
+        except IndexError:
+            return Arena(self._backend)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor[Any]]) -> Any:
-        recording, backend, arenas = self._recording, self._backend, self._arenas
-        if self._tables and any(self._tables.meets(forms.span(x)) for x in tensors):
-            return recording.function(*args, **kwargs)
-        try:
-            binding = self._bindings.get(None) or self._bind(None, tensors)
-        except _Gone:
+    def prepare(self, tensors: Tensors) -> None:
+        """Do now what the first replay would have to."""
+        if binding := self._bind((), tensors):
+            arena = self._take_arena()
+            try:
+                self._schedule(binding, arena)
+            finally:
+                self._recording.arenas.append(arena)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Tensors) -> Any:
+        recording, backend = self._recording, self._backend
+        binding = None if self._regulars or self._tables else self._bindings.get(())
+        if not binding and not (binding := self._binding_for(tensors)):
             return recording.function(*args, **kwargs)
         storages = []
         for position in binding.inputs:
@@ -136,30 +165,24 @@ class Replay:
             if layout.start:
                 storage = self._slice(backend, storage, offset=layout.start, count=layout.stop - layout.start)
             storages.append(storage)
-        try:
-            arena = arenas.pop()
-        except IndexError:
-            arena = Arena(backend)
+        self.signature.replays += 1
+        arena = self._take_arena()
         try:
             parts = (binding.schedules.get(arena) or self._schedule(binding, arena)).run(*storages)
         finally:
-            arenas.append(arena)
-        self.signature.replays += 1
+            recording.arenas.append(arena)
         if recording.finders:
             parts += tuple([find(args, kwargs) for find in recording.finders])
         return recording.build_result(parts)
 
-    def run_checked(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Tensor[Any]]) -> Any:
+    def run_checked(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Tensors) -> Any:
         """So that this thread's hook sees each kernel."""
         recording, graph = self._recording, self._recording.graph
-        if self._tables and any(self._tables.meets(forms.span(x)) for x in tensors):
+        meets_a_table = self._tables and any(self._tables.meets(forms.span(x)) for x in tensors)
+        if meets_a_table or (memory := self._memory(tensors)) is None:
             return recording.function(*args, **kwargs)
-        try:
-            memory = zip(self._memory(tensors), graph.inputs, strict=True)
-        except _Gone:
-            return recording.function(*args, **kwargs)
-        given = running.with_new_results(graph, [_own_view(*place, value.buffer.count) for place, value in memory])
-        running.run_checked(graph, given)
+        given = running.with_new_results(graph, [_own_view(*place, buffer) for buffer, place in memory.items()])
         self.signature.replays += 1
+        running.run_checked(graph, given)
         outputs = [wrap(given[value.buffer], value.layout) for value in graph.outputs]
         return recording.build_result([*outputs, *(find(args, kwargs) for find in recording.finders)])

@@ -319,6 +319,7 @@ _PARTS: Final[dict[type, list[tuple[Access, Any, str]]]] = {
     MethodType: [(steps.ATTRIBUTE, "__self__", ".self"), *_attributes("__func__")],
     functools.partial: [(steps.ATTRIBUTE, name, f".__{name}__") for name in ("func", "args", "keywords")],
     property: [(steps.ATTRIBUTE, "fget", "")],
+    functools.cached_property: [(steps.ATTRIBUTE, "func", "")],
     staticmethod: _attributes("__func__"),
     classmethod: _attributes("__func__"),
     weakref.ref: [(steps.REFERENT, None, "()")],
