@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -78,8 +79,14 @@ class Node:
         return arguments, {name: replace(each) if type(each) is Value else each for name, each in self.keywords.items()}
 
     def with_values(self, values: Iterable[Value]) -> "Node":
-        remaining = iter(values)
-        return Node(self.method, *self.operands(lambda _: next(remaining)), self.line, self.parts)
+        remaining = iter(values := list(values))
+        arguments = tuple([next(remaining) if type(each) is Value else each for each in self.arguments])
+        keywords = self.keywords
+        if operator.length_hint(remaining):
+            keywords = {name: next(remaining) if type(each) is Value else each for name, each in keywords.items()}
+        node = Node(self.method, arguments, keywords, self.line, self.parts)
+        vars(node)["values"] = values
+        return node
 
 
 class Graph:
@@ -115,17 +122,18 @@ class Graph:
         return self.memory_of(first) is self.memory_of(second)
 
     def _numbered(self, node: Node) -> Node:
-        written = [value._replace(version=len(self._writers[value.buffer]) + 1) for value in node.writes]
-        if (values := [*written, *map(self.final, node.reads)]) != node.values:
+        writers, writes = self._writers, node.method.op.written(node.keywords)
+        values = [Value(x[0], x[1], x[2], len(writers[x[0]]) + (i < writes)) for i, x in enumerate(node.values)]
+        if values != node.values:
             node = node.with_values(values)
-        for value in written:
-            if len(history := self._writers[value.buffer]) < value.version:
+        for value in values[:writes]:
+            if len(history := writers[value.buffer]) < value.version:
                 history.append(node)
         return node
 
     def final(self, value: Value) -> Value:
         """The same elements after every node."""
-        return value._replace(version=len(self._writers.get(value.buffer, ())))
+        return Value(value.buffer, value.layout, value.offset, len(self._writers.get(value.buffer, ())))
 
     def writer(self, value: Value) -> Node | None:
         """The node that made this version, unless it is the one from before the call."""

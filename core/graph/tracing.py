@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from xnpy.core.definition import layouts_in
 from xnpy.core.dtypes import Array, DType
-from xnpy.core.errors import DeviceMismatchError, needs
+from xnpy.core.errors import CaptureError, DeviceMismatchError, needs
 from xnpy.core.graph.graph import Buffer, Node, Value
 from xnpy.core.graph.interceptor import Interceptor
 from xnpy.core.graph.strides import StrideNotes
@@ -62,6 +62,10 @@ class Tracer(Interceptor):
                 needs("capture", "every op", f"on {self.backend.name}", f"{op} on {backend.name}")
             )
 
+    def watched_inside(self, block: str) -> None:
+        """The function is about to profile or check its own ops."""
+        raise CaptureError(f"{block}: no op runs during a capture; put the block around the replay")
+
     def has_made(self, storage: Storage) -> bool:
         return storage in self._places
 
@@ -88,10 +92,11 @@ class Tracer(Interceptor):
         op = call.method.op
         self._join(op.name, call.backend)
         operands: list[Any] = [*call.arguments, *call.keywords.values()]
+        writes = call.writes
         for i, layout in layouts_in(call):
-            self.strides.used(storage := operands[i], is_written=i < call.writes)
+            self.strides.used(storage := operands[i], is_written=i < writes)
             operands[i] = self._value(storage, layout)
-        for storage, value in zip(call.arguments[: call.writes], operands, strict=False):
+        for storage, value in zip(call.arguments[:writes], operands, strict=False):
             self.write_counts[value.buffer] += 1
             storage._is_pending |= not self.runs_calls
         count = len(call.arguments)

@@ -10,7 +10,7 @@ from typing import Any, Final, Literal, Self, TypeAlias
 
 from xnpy.core import hooks
 from xnpy.core.definition import signatures
-from xnpy.core.errors import ArgumentError, CaptureError
+from xnpy.core.errors import ArgumentError
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.hooks import Call
 from xnpy.core.watching.timing import Lap, timed
@@ -33,8 +33,8 @@ class Block(ABC):
         """Called before the op runs. The result is called after it, with its time if any open block wants times."""
 
     def __enter__(self) -> Self:
-        if current_tracer():
-            raise CaptureError(f"{self._name}: no op runs during a capture; put the block around the replay")
+        if tracer := current_tracer():
+            tracer.watched_inside(self._name)
         if self._watcher:
             raise ArgumentError(f"{self._name}: this block is open already; call {self._name}() again for another")
         hook = hooks.this_thread.hook

@@ -32,8 +32,9 @@ def fold_constants(graph: Graph) -> Graph:
         if folds:
             for buffer in (value.buffer for value in node.writes):
                 folded[buffer] = Buffer(buffer.dtype, buffer.count, buffer.line, is_constant=True)
-        renamed = (value._replace(buffer=folded.get(value.buffer, value.buffer)) for value in node.values)
-        (now if folds else later).append(node.with_values(renamed))
+        if any(value.buffer in folded for value in node.values):
+            node = node.with_values(each._replace(buffer=folded.get(each.buffer, each.buffer)) for each in node.values)
+        (now if folds else later).append(node)
 
     def compute() -> None:
         for constant in folded.values():

@@ -63,4 +63,8 @@ def stage_small_ports(graph: Graph, excluded: Container[Buffer] = ()) -> Graph:
     written = [value for value in inputs if graph.write_counts[value.buffer]]
     before = [graph.copy_node(on_stage(whole(value.buffer)), whole(value.buffer)) for value in inputs]
     after = [graph.copy_node(value, on_stage(value)) for value in (*written, *results)]
-    return graph.with_nodes([*before, *(node.with_values(map(on_stage, node.values)) for node in graph.nodes), *after])
+    nodes = (
+        node.with_values(map(on_stage, node.values)) if any(value.buffer in stages for value in node.values) else node
+        for node in graph.nodes
+    )
+    return graph.with_nodes([*before, *nodes, *after])

@@ -6,12 +6,21 @@ from collections.abc import Iterator
 from types import MemberDescriptorType
 from typing import Any, Final
 
+_HEAP_TYPE: Final = 1 << 9
 _LIBRARIES: Final = sys.stdlib_module_names | {"xnpy", "numpy", "ml_dtypes", "torch"}
 
 
 def is_library(module: object) -> bool:
     """Whether the module of this name is Python's or an array library's, and so has no state of the user's model."""
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def library_of(cls: type) -> str | None:
+    """The module of a library's class, or None for the user's. One that is made at run time may name Python's."""
+    module = str(cls.__module__)
+    if module in ("abc", "builtins", "types") and cls.__flags__ & _HEAP_TYPE:
+        return module if vars(sys.modules[module]).get(cls.__name__) is cls else None
+    return module if is_library(module) else None
 
 
 def slots_of(cls: type) -> Iterator[tuple[str, MemberDescriptorType]]:

@@ -15,10 +15,10 @@ from xnpy.core.storage import AnyBackend
 from xnpy.tensor.compile import explain, steps
 from xnpy.tensor.compile.budget import Budget
 from xnpy.tensor.compile.coverage import Coverage
-from xnpy.tensor.compile.doubt import Doubt, DoubtError
+from xnpy.tensor.compile.doubt import NO_OPS, Doubt, DoubtError
 from xnpy.tensor.compile.family import Family, Key
 from xnpy.tensor.compile.observer import Observer, can_observe
-from xnpy.tensor.compile.recording import failure, record
+from xnpy.tensor.compile.recording import Recording, failure, record
 from xnpy.tensor.compile.signature import Signature
 from xnpy.tensor.compile.snapshot import Snapshot
 from xnpy.tensor.reflection import location
@@ -31,7 +31,7 @@ MOST_FAMILIES, MOST_SIGNATURES, MOST_RECORDINGS = 16, 1024, 64
 """The second is for each family."""
 
 _MOST_ATTEMPTS: Final = 8
-"""A recording is void if it meets code that the signature did not cover yet."""
+"""A recording is void if it meets code that the signature did not cover yet, or fills an `lru_cache`."""
 
 _REVIEW_EVERY: Final = 64
 _REST: Final = 1024
@@ -89,7 +89,7 @@ class Cache:
                 and can_observe()
             ):
                 return self._record(signature, args, kwargs)
-        elif budget.is_among_the_first() and can_observe():
+        elif budget.is_among_the_first() and not (current and current[0].has_run_like(current[1])) and can_observe():
             return self._observe(args, kwargs)
         else:
             signature = self._signature_at(*current) if current else Signature()
@@ -161,22 +161,21 @@ class Cache:
         if not family.has_reader:
             family, key = self._place_of(snapshot)
         self._move(signature, family, key)
-        observer = Observer()
         try:
             signature.recorded_by = os.getpid()
-            outcome = record(observer, snapshot, args, kwargs, signature.seconds / max(signature.runs, 1), self._arenas)
+            outcome = record(snapshot, args, kwargs, signature.seconds / max(signature.runs, 1), self._arenas)
             signature.attempts += 1
             signature.runs += 1
-            signature.doubt, signature.recording = outcome.doubt, outcome.recording
-            if outcome.recording:
-                self._prepare(signature, family, key, snapshot)
-            elif not outcome.doubt:
-                self._void(signature, outcome.coverage is not snapshot.coverage)
+            if isinstance(outcome.verdict, Recording):
+                self._prepare(signature, outcome.verdict, (family, key), snapshot)
+            elif outcome.verdict or signature.attempts >= _MOST_ATTEMPTS:
+                signature.doubt = outcome.verdict or self._never_the_same()
+            else:
                 self._coverage = self._coverage.merged(outcome.coverage)
         finally:
             signature.recorded_by = 0
-        self._budget.pay_for_recording(signature.attempts, time.perf_counter() - start, observer.ops)
-        if signature.doubt:
+        self._budget.pay_for_recording(signature.attempts, time.perf_counter() - start, outcome.ops)
+        if signature.doubt and signature.doubt != NO_OPS:
             self._warn(signature.doubt)
         return outcome.result
 
@@ -189,15 +188,13 @@ class Cache:
             family.remove(key)
             family.signatures[key] = signature
 
-    def _void(self, signature: Signature, has_met_new_code: bool) -> None:
-        signature.has_no_ops = not has_met_new_code
-        if signature.attempts >= _MOST_ATTEMPTS:
-            signature.doubt = Doubt(
-                "runs new code in each call", location(self._function), "define that code beforehand"
-            )
+    def _never_the_same(self) -> Doubt:
+        remedy = "define the code beforehand, or let the cache hold more"
+        return Doubt("keeps running new code or filling an lru_cache", location(self._function), remedy)
 
-    def _prepare(self, signature: Signature, family: Family, key: Key, snapshot: Snapshot) -> None:
+    def _prepare(self, signature: Signature, recording: Recording, place: Place, snapshot: Snapshot) -> None:
         self._make_room()
+        (family, key), signature.recording = place, recording
         family.add(key, signature)
         try:
             if replay := family.replays.get(key):

@@ -44,6 +44,12 @@ def names_in(code: CodeType) -> Names:
     return Names(globals_, operands("IMPORT_NAME"), names, reflects)
 
 
+def _within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _within(constant) if type(constant) is CodeType else ()
+
+
 def settings_of(backend: AnyBackend) -> Iterator[str]:
     """The names of a backend's flags and modes, such as `reduced_precision_f32`."""
     for name in dir(backend):
@@ -57,7 +63,9 @@ class Coverage:
     """It never changes, as other threads may be using it: a wider one takes its place."""
 
     def __init__(self, code: Code, backends: Iterable[AnyBackend] = (), *, has_array_values: bool = False) -> None:
-        self.code, self.has_array_values = code, has_array_values
+        # A branch that has not run yet may hold a comprehension or a lambda.
+        self.code = code = {(key, inner): found for (key, outer), found in code.items() for inner in _within(outer)}
+        self.has_array_values = has_array_values
         self.settings = {backend: tuple(settings_of(backend)) for backend in list(backends)[-_MOST_BACKENDS:]}
         self.ran = {each for _, each in code}
         self.names = frozenset[str]().union(*(names_in(each).all for each in self.ran))

@@ -1,6 +1,6 @@
 """Why a function runs uncompiled."""
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 
 class Doubt(NamedTuple):
@@ -11,7 +11,11 @@ class Doubt(NamedTuple):
     remedy: str
 
     def __str__(self) -> str:
-        return f"it {self.what} at {self.line}; {self.remedy}"
+        return f"it {self.what} at {self.line}; {self.remedy}" if self.line else f"it {self.what}"
+
+
+NO_OPS: Final = Doubt("has no ops", "", "")
+"""There is nothing to gain, and so nothing to warn of."""
 
 
 class DoubtError(Exception):

@@ -69,7 +69,7 @@ def _kernel(node: Node) -> tuple[str, ...]:
 def _lines(family: Family, key: Key, signature: Signature) -> Iterator[str]:
     calls = f"{_heading(family, key)}: {_counted(signature.calls, 'call')}"
     if not (recording := signature.recording):
-        why = "it has no ops" if signature.has_no_ops else "seen once" if signature.calls == 1 else "not recorded yet"
+        why = "seen once" if signature.calls == 1 else "not recorded yet"
         yield f"{calls}, uncompiled: {signature.doubt or why}"
         return
     nodes = recording.graph.nodes

@@ -80,6 +80,11 @@ class Family:
         """One with an older coverage only serves the signatures that it has."""
         return self.coverage is coverage or (bool(self.signatures) and not self.died)
 
+    def has_run_like(self, key: Key) -> bool:
+        """Whether an earlier call differed only in its tensors' forms, and so has most likely run the same code."""
+        plain = [position for position, i in enumerate(self.varying) if i not in self.ports]
+        return any(all(known[position] == key[position] for position in plain) for known in list(self.signatures))
+
     def changing(self) -> int | None:
         """A leaf in which the latest signatures differ."""
         latest = list(self.signatures)[-2:]

@@ -4,12 +4,12 @@ import functools
 import io
 import threading
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from xnpy.tensor.reflection import is_library
+from xnpy.tensor.reflection import library_of
 
 
 class Hazard(NamedTuple):
@@ -52,7 +52,7 @@ def _of_class(cls: type) -> Hazard | None:
 
 def hazard_of(value: Any) -> Hazard | None:
     cls = type(value)
-    if cls in (dict, list, tuple, MethodType):
+    if cls in (dict, list, tuple):
         return None
     if cls is FunctionType or cls is BuiltinFunctionType:
         return _of_module(str(value.__module__))
@@ -62,7 +62,7 @@ def hazard_of(value: Any) -> Hazard | None:
         return _of_module(str(vars(value).get("__name__")))
     if issubclass(cls, type):
         return _of_class(value)
-    if is_library(cls.__module__) and not issubclass(cls, io.IOBase | np.ndarray):
+    if library_of(cls) and not issubclass(cls, io.IOBase | np.ndarray):
         if issubclass(cls, Iterator) or (cls.__name__.endswith("ProxyType") and cls.__module__ == "weakref"):
             return _MOVING
         if hasattr(cls, "__array__") or cls in (bytearray, memoryview) or cls.__module__ in ("array", "mmap"):

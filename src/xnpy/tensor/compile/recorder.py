@@ -56,7 +56,7 @@ class Recorder(Tracer):
         self._settings = {backend: (get, get(backend)) for backend, get in getters.items()}
 
     def __call__(self, call: Call) -> Any:
-        return self._observer.unobserved(self._take, call)
+        return self._observer.starts.paused(self._take, call)
 
     def _take(self, call: Call) -> Any:
         if not self.doubt:
@@ -83,6 +83,9 @@ class Recorder(Tracer):
             "reads a tensor back (numpy, item, a condition, an export or a move to another device)",
             "return the tensor and read it afterwards, or choose with xnpy.where",
         )
+
+    def watched_inside(self, block: str) -> None:
+        self._give_up(f"opens {block}()", "put the `with` around the compiled function")
 
     def _join(self, op: str, backend: AnyBackend) -> None:
         if self.backend is None:

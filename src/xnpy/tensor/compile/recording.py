@@ -13,7 +13,7 @@ from xnpy.core.graph.memory_plan import Arena
 from xnpy.core.storage import AnyBackend, Storage
 from xnpy.tensor.compile.budget import STEPS_PER_SECOND
 from xnpy.tensor.compile.coverage import Coverage
-from xnpy.tensor.compile.doubt import Doubt, DoubtError
+from xnpy.tensor.compile.doubt import NO_OPS, Doubt, DoubtError
 from xnpy.tensor.compile.hazards import ARRAY_VALUES, LOCK
 from xnpy.tensor.compile.observer import Observer
 from xnpy.tensor.compile.recorder import Recorder
@@ -21,7 +21,6 @@ from xnpy.tensor.compile.results import Finder, Results
 from xnpy.tensor.compile.snapshot import Snapshot
 from xnpy.tensor.reflection import location
 from xnpy.tensor.results import Builder
-from xnpy.tensor.tensor import Tensor, wrap
 
 _CATCHES_BAD_IDS: Final = frozenset({"IndexRangeError", "IndexError", "LookupError", "XnpyError", "Exception"})
 
@@ -54,15 +53,15 @@ class Recording:
 class Outcome(NamedTuple):
     result: Any
     coverage: Coverage
-    """If it is wider than the snapshot's, the signature lacked something, and there is no recording."""
-    recording: Recording | None = None
-    doubt: Doubt | None = None
+    ops: int
+    verdict: Recording | Doubt | None
+    """None if the next call may fare better: this one has widened the coverage, or has filled an `lru_cache`."""
 
 
-def _check_state(snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any], ran: Coverage) -> None:
-    if change := snapshot.first_change(Snapshot(snapshot.function, args, kwargs, snapshot.coverage)):
-        changed, step = change
-        raise DoubtError(f"changes {changed.name(step)}", changed.line(step, ran), IN_PLACE)
+def _check_state(before: Snapshot, after: Snapshot, ran: Coverage) -> None:
+    if change := before.first_change(after):
+        snapshot, step = change
+        raise DoubtError(f"changes {snapshot.name(step)}", snapshot.line(step, ran), IN_PLACE)
 
 
 def _check_hazards(snapshot: Snapshot, ran: Coverage, *, writes_outside: bool) -> bool:
@@ -74,10 +73,8 @@ def _check_hazards(snapshot: Snapshot, ran: Coverage, *, writes_outside: bool) -
     return ARRAY_VALUES in used.values()
 
 
-def _check_call(snapshot: Snapshot, recorder: Recorder, observer: Observer, ran: Coverage, seconds: float) -> None:
+def _check_call(snapshot: Snapshot, recorder: Recorder, ran: Coverage, seconds: float) -> None:
     function = location(snapshot.function)
-    if line := observer.other_hook_at:
-        raise DoubtError("profiles or checks its own ops", line, "put the `with` around the compiled function")
     if (caught := ran.names & _CATCHES_BAD_IDS) and any(node.method.op.checks_on_device for node in recorder.nodes):
         raise DoubtError("may catch the error for a bad id", ran.line_of(caught) or function, "catch it outside")
     if snapshot.work > _STEPS_PER_OP * (1 + len(recorder.nodes)) + seconds * STEPS_PER_SECOND / 20:
@@ -97,13 +94,22 @@ def _check_nothing_kept(recorder: Recorder) -> None:
         raise DoubtError("keeps the tensor that it makes", buffer.line, "return it, or make it beforehand")
 
 
-def _detached(x: Tensor[Any]) -> Tensor[Any]:
-    """The same memory under a storage of its own, so that the function's storage dies unless something keeps it."""
-    return wrap(x.device.slice(x.storage, offset=0, count=x.storage.length), x.layout)
+def _checked_coverage(
+    before: Snapshot, after: Snapshot, recorder: Recorder, ran: Coverage, coverage: Coverage, seconds: float
+) -> Coverage:
+    """What a signature has to cover for a replay to stand in for this call. Raises if no signature can."""
+    if recorder.doubt:
+        raise DoubtError(*recorder.doubt)
+    if not recorder.nodes:
+        raise DoubtError(*NO_OPS)
+    _check_state(before, after, ran)
+    writes_outside = not recorder.inputs.keys().isdisjoint(recorder.write_counts)
+    reads_arrays = _check_hazards(before, ran, writes_outside=writes_outside)
+    _check_call(before, recorder, ran, seconds)
+    return coverage.including({}, (), has_array_values=reads_arrays)
 
 
 def record(
-    observer: Observer,
     snapshot: Snapshot,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -111,32 +117,28 @@ def record(
     arenas: dict[AnyBackend, list[Arena]],
 ) -> Outcome:
     """Call the function. Only its own errors are raised. `seconds` is about what a call takes."""
+    observer = Observer()
     recorder = Recorder(snapshot, observer)
     try:
         result = observer.run(recorder, snapshot.function, args, kwargs)
         ran, coverage = Coverage(observer.code), snapshot.coverage.including(observer.code, observer.backends)
+        verdict: Recording | Doubt | None = None
         try:
-            if recorder.doubt:
-                raise DoubtError(*recorder.doubt)
-            _check_state(snapshot, args, kwargs, ran)
-            if _check_hazards(
-                snapshot, ran, writes_outside=not recorder.inputs.keys().isdisjoint(recorder.write_counts)
-            ):
-                coverage = coverage.including({}, (), has_array_values=True)
-            _check_call(snapshot, recorder, observer, ran, seconds)
-            if coverage is not snapshot.coverage or not recorder.nodes:
-                return Outcome(result, coverage)
-            results = Results(snapshot, recorder)
-            build_result = results.builder_for(result)
-            parts = hooks.with_hook(None, lambda: [_detached(x) for x in results.tensors])
-            result = build_result([*parts, *(find(args, kwargs) for find in results.finders)])
-            results.tensors.clear()
-            _check_nothing_kept(recorder)
-            return Outcome(result, coverage, _finish(snapshot, recorder, results, build_result, arenas))
+            after = Snapshot(snapshot.function, args, kwargs, snapshot.coverage)
+            if is_repeatable := set(after.tables) <= set(snapshot.tables):
+                coverage = _checked_coverage(snapshot, after, recorder, ran, coverage, seconds)
+            if is_repeatable and coverage is snapshot.coverage:
+                results = Results(snapshot, recorder)
+                build_result = results.builder_for(result)
+                # The caller gets a result like a replay's, so that the function's own tensors die unless it keeps them.
+                result = build_result(results.take_parts(args, kwargs))
+                _check_nothing_kept(recorder)
+                verdict = _finish(snapshot, recorder, results, build_result, arenas)
         except DoubtError as error:
-            return Outcome(result, coverage, doubt=error.doubt)
+            verdict = error.doubt
         except Exception as error:
-            return Outcome(result, coverage, doubt=failure(snapshot.function, error))
+            verdict = failure(snapshot.function, error)
+        return Outcome(result, coverage, len(recorder.nodes), verdict)
     finally:
         recorder.close()
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Final, TypeAlias
 
+from xnpy.core import hooks
 from xnpy.core.backend import Backend
 from xnpy.core.graph.graph import Value
 from xnpy.core.layout import Layout
@@ -15,7 +16,7 @@ from xnpy.tensor.compile import forms, steps
 from xnpy.tensor.compile.doubt import DoubtError
 from xnpy.tensor.compile.recorder import Recorder
 from xnpy.tensor.compile.snapshot import Snapshot
-from xnpy.tensor.reflection import is_library, location, slots_of
+from xnpy.tensor.reflection import library_of, location, slots_of
 from xnpy.tensor.results import Builder, container_builder
 from xnpy.tensor.tensor import Tensor, wrap
 
@@ -62,7 +63,7 @@ class Results:
         self._snapshot, self._recorder = snapshot, recorder
         self.finders: list[Finder] = []
         self.tables: list[Storage] = []
-        self.tensors: list[Tensor[Any]] = []
+        self._tensors: list[Tensor[Any]] = []
         """The new ones."""
         self._builders: dict[int, Builder] = {}
         self._containers: set[int] = set()
@@ -81,10 +82,20 @@ class Results:
         self._containers.add(id(result))
         if isinstance(result, type) or Backend in type(result).__mro__:
             return lambda parts: result
-        is_container = is_library(type(result).__module__) or (
-            not hasattr(result, "__dict__") and hasattr(result, "_make")
-        )
+        is_container = library_of(type(result)) or (not hasattr(result, "__dict__") and hasattr(result, "_make"))
         return (is_container and container_builder(result, self.builder_for)) or self._object(result)
+
+    def take_parts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The parts for this call's result. Each new tensor is given up for the same memory under another storage."""
+
+        def detached(x: Tensor[Any]) -> Tensor[Any]:
+            return wrap(x.device.slice(x.storage, offset=0, count=x.storage.length), x.layout)
+
+        tensors, self._tensors = self._tensors, []
+        return [
+            *hooks.with_hook(None, lambda: list(map(detached, tensors))),
+            *(find(args, kwargs) for find in self.finders),
+        ]
 
     def _doubt(self, what: str) -> DoubtError:
         remedy = "return tensors and plain values, in tuples, lists, dicts or dataclasses"
@@ -102,8 +113,8 @@ class Results:
             recorder.add_output(storage, layout)
             value = recorder.outputs[-1]
             recorder.outputs[-1] = Value(value.buffer, layout.shifted(value.offset) if layout.size else layout)
-            self.tensors.append(x)
-            return operator.itemgetter(len(self.tensors) - 1)
+            self._tensors.append(x)
+            return operator.itemgetter(len(self._tensors) - 1)
         _, source = recorder.source_of(storage, layout)
         if storage.owner is not source.storage.owner:
             raise self._doubt("a view for a second backend")
@@ -118,7 +129,7 @@ class Results:
         """An object whose state is all in its items and attributes. Its `__init__` does not run again."""
         cls = type(result)
         base = next(each for each in _BASES if issubclass(cls, each))
-        others = {each.__module__ for each in cls.__mro__ if each not in base.__mro__ and is_library(each.__module__)}
+        others = {each.__module__ for each in cls.__mro__ if each not in base.__mro__ and library_of(each)}
         if hasattr(cls, "__del__") or any(not name.startswith(("abc", "typing", "xnpy.nn")) for name in others):
             raise self._doubt(f"a {cls.__name__}")
         if cls is object:

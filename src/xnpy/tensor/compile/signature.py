@@ -18,7 +18,6 @@ class Signature:
     """What the runs took, which a recording would have to beat."""
     recording: Recording | None = None
     doubt: Doubt | None = None
-    has_no_ops: bool = False
     attempts: int = 0
     recorded_by: int = 0
     """The process in which a thread is recording it now. A forked child need not wait for that thread."""
@@ -28,5 +27,4 @@ class Signature:
         return self.runs + self.replays
 
     def awaits_recording(self) -> bool:
-        is_settled = self.recording or self.doubt or self.has_no_ops
-        return not is_settled and not (self.recorded_by and self.recorded_by == os.getpid())
+        return not (self.recording or self.doubt or (self.recorded_by and self.recorded_by == os.getpid()))

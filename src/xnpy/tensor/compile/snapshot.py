@@ -8,7 +8,7 @@ import io
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -21,7 +21,7 @@ from xnpy.tensor.compile.doubt import DoubtError
 from xnpy.tensor.compile.hazards import ARRAY_VALUES, Hazard, hazard_of
 from xnpy.tensor.compile.steps import MISSING, Access, Step
 from xnpy.tensor.quantized import QuantizedTensor
-from xnpy.tensor.reflection import is_library, location, slots_of
+from xnpy.tensor.reflection import is_library, library_of, location, slots_of
 from xnpy.tensor.tensor import Tensor
 
 _MOST_STEPS: Final = 50_000
@@ -173,7 +173,9 @@ class Snapshot:
         elif issubclass(cls, set | frozenset):
             self.forms[self._step(value, steps.DATA)] = forms.data_form(value)
             self.work += 4 * len(value)
-        elif cls is BuiltinFunctionType and not issubclass(type(value.__self__), ModuleType | None):
+        elif cls in (BuiltinFunctionType, MethodWrapperType) and not issubclass(
+            type(value.__self__), ModuleType | None
+        ):
             self._part(self._step(value, steps.TYPE, cls), steps.ATTRIBUTE, "__self__", "")
             self._part(len(self.steps) - 1, steps.ATTRIBUTE, "__name__", ".__name__")
         elif issubclass(cls, ModuleType):
@@ -223,12 +225,12 @@ class Snapshot:
 
     def _class(self, cls: type) -> None:
         for base in cls.__mro__:
-            if id(base) not in self._classes and not is_library(base.__module__):
+            if id(base) not in self._classes and not library_of(base):
                 self._classes.add(id(base))
                 self._constant(vars(base), base.__name__, self._named_attributes)
 
     def _object(self, value: Any, cls: Any) -> None:
-        modules = {base.__module__ for base in cls.__mro__ if is_library(base.__module__)} - _BUILT_FROM
+        modules = {module for base in cls.__mro__ if (module := library_of(base))} - _BUILT_FROM
         is_transparent = any(module.startswith(_TRANSPARENT) for module in modules) and cls is not _CACHED_FUNCTION
         container = next((base for base in (*_MAPPINGS, *_SEQUENCES) if issubclass(cls, base)), None)
         slots, has_namespace = (
@@ -246,7 +248,7 @@ class Snapshot:
                     self._part(i, steps.CACHED, None, "()")
             elif cls.__module__ == "xnpy.tensor.capture.replay":
                 self.tables += value.outside_storages()
-            if is_library(cls.__module__) or Backend in cls.__mro__:
+            if library_of(cls) or Backend in cls.__mro__:
                 return
         self._class(cls)
         if container in _MAPPINGS:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from xnpy.tensor.compile.forms import data_form, plain_form
-from xnpy.tensor.reflection import is_library
+from xnpy.tensor.reflection import library_of
 from xnpy.tensor.tensor import Tensor
 
 MISSING: Final = object()
@@ -26,8 +26,8 @@ def cached_by(function: Any) -> Iterator[Any]:
 
 def objects_cached_by(function: Any) -> list[Any]:
     """Those that may have state, such as a model. They are sorted, as each hit changes the cache's order."""
-    classes = ((each, type(each).__module__) for each in cached_by(function))
-    return sorted((each for each, module in classes if not is_library(module) or module.startswith("xnpy.nn")), key=id)
+    libraries = ((each, library_of(type(each))) for each in cached_by(function))
+    return sorted((each for each, library in libraries if not library or library.startswith("xnpy.nn")), key=id)
 
 
 def _cell(function: Any, index: int) -> object:
