@@ -66,6 +66,12 @@ class Node:
         return [each for each in (*self.arguments, *self.keywords.values()) if type(each) is Value]
 
     @property
+    def name(self) -> str:
+        """The op's, with its kind if it has one, as in "unary silu"."""
+        kind = self.keywords.get("kind")
+        return f"{self.method.op.name} {kind}" if kind else self.method.op.name
+
+    @property
     def writes(self) -> list[Value]:
         return self.values[: self.method.op.written(self.keywords)]
 

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import dataclasses
+import functools
 import weakref
 from collections.abc import Container, Sequence
 from typing import Any, Final, TypeVar
@@ -35,12 +36,12 @@ class Arena:
     def __init__(self, backend: AnyBackend) -> None:
         self._backend = backend
         self._blocks: dict[DType, Storage] = {}
-        self._users = weakref.WeakValueDictionary[int, PerArena[Any]]()
+        self._users: dict[int, weakref.ref[PerArena[Any]]] = {}
         self.scratch: list[Storage] = []
         """What ops allocate for themselves."""
 
     def lend(self, user: PerArena[Held], built: Held) -> None:
-        self._users[id(user)] = user
+        self._users[id(user)] = weakref.ref(user, functools.partial(self._users.pop, id(user)))
         user[self] = built
 
     def carve(self, slots: Sequence[_Slot]) -> list[Storage]:
@@ -59,7 +60,7 @@ class Arena:
     def _grow(self, dtype: DType, count: int) -> None:
         if dtype in self._blocks:
             for user in list(self._users.values()):
-                user.pop(self, None)
+                (user() or PerArena()).pop(self, None)
             # By half at least, as all that was built on the old block has to be built again.
             count = max(count, self._blocks.pop(dtype).length * 3 // 2)
         self._blocks[dtype] = self._backend.alloc_uninit(dtype, count=count)

@@ -93,6 +93,34 @@ nn.linear(on_cpu, xnpy.quantize(on_cuda, "q4_0"))  # rejected
 nn.rms_norm(on_cpu, on_cuda)  # rejected
 nn.attention(on_cpu, on_cpu, on_cuda)  # rejected
 """,
+    "compiled": PRELUDE
+    + """
+S = TypeVar("S", bound=Storage)
+
+@xnpy.compile
+def scaled(x: Tensor[S], *, scale: float = 1.0) -> Tensor[S]:
+    return x * scale
+
+class Model:
+    @xnpy.compile
+    def forward(self, x: Tensor[CpuStorage], steps: int) -> list[Tensor[CpuStorage]]:
+        return [x] * steps
+
+    @xnpy.compile
+    def __call__(self, x: Tensor[S]) -> Tensor[S]:
+        return x
+
+assert_type(scaled(on_cuda, scale=2.0), Tensor[CudaStorage])
+assert_type(scaled.explain(), str)
+assert_type(Model().forward(on_cpu, steps=2), list[Tensor[CpuStorage]])
+assert_type(xnpy.compile(Model().forward)(on_cpu, 2), list[Tensor[CpuStorage]])
+assert_type(Model.forward(Model(), on_cpu, 2), list[Tensor[CpuStorage]])
+assert_type(Model()(on_cuda), Tensor[CudaStorage])
+assert_type(Model().forward.explain(), str)
+scaled(on_cpu, 2.0)  # rejected
+Model().forward(on_cuda, 2)  # rejected
+xnpy.compile(3)  # rejected
+""",
     "generic_code": PRELUDE
     + """
 S = TypeVar("S", bound=Storage)

@@ -58,9 +58,9 @@ def test_exit_while_a_daemon_thread_compiles(tuned, tmp_path):
     assert output_of(code, XNPY_CACHE_DIR=tmp_path) == ""
 
 
-def interrupted_everywhere(work):
+def interrupted_everywhere(work, every=1):
     """Run `work` once for each Python call and return in it, with Ctrl-C there. Yields whether it came through."""
-    for moment in itertools.count():
+    for moment in itertools.count(step=every):
         events = itertools.count()
 
         def strike(frame, event, argument):
@@ -121,6 +121,50 @@ def test_ctrl_c_in_a_capture_leaves_the_thread_computing_and_a_table_right(tuned
     work()
     for _ in interrupted_everywhere(work):
         assert (x + table()).tolist() == [4] * 4
+
+
+@pytest.mark.filterwarnings("error::xnpy.CompileWarning")
+@pytest.mark.parametrize("earlier_calls", [0, 1, 2])
+def test_ctrl_c_in_a_compiled_function_is_raised_and_spoils_nothing(earlier_calls):
+    x, trace, compiled = xnpy.ones(4, device="numpy"), sys.gettrace(), []
+
+    def prepare():
+        compiled[:] = [xnpy.compile(lambda y: y + y + x)]
+        for _ in range(earlier_calls):
+            compiled[0](x)
+
+    prepare(), compiled[0](x), prepare()
+    for came_through in interrupted_everywhere(lambda: compiled[0](x), every=1 if earlier_calls == 2 else 23):
+        assert came_through and sys.gettrace() is trace
+        assert [compiled[0](x).tolist() for _ in range(3)] == [[3] * 4] * 3
+        assert "replayed" in compiled[0].explain()
+        prepare()
+
+
+@needs_fork
+@pytest.mark.parametrize("work", ["step(x)", "[fast(x) for fast in [xnpy.compile(slow)] * 2]"])
+def test_a_fork_works_while_another_thread_is_in_a_compiled_function(work):
+    code = f"""
+        import os, signal, threading, time, xnpy
+        from xnpy import nn
+        x, done = xnpy.zeros((512, 2048)), threading.Event()
+        slow = lambda y: (time.sleep(0.01), nn.softmax(nn.softmax(y)))[1]
+        step = xnpy.compile(slow)
+        def work():
+            while not done.is_set():
+                {work}
+        step(x), step(x), step(x)
+        threading.Thread(target=work).start()
+        for _ in range(4):
+            if os.fork() == 0:
+                signal.alarm(60)
+                new = xnpy.compile(slow)
+                is_right = all(each(x)[0, 0].item() == 1 / 2048 for each in (step, new, new, new))
+                os._exit(not is_right or "1 replayed" not in new.explain())
+            print(os.wait()[1], end="", flush=True)
+        done.set()
+    """
+    assert output_of(code, "-Wignore::DeprecationWarning") == "0" * 4
 
 
 @needs_fork

@@ -144,5 +144,5 @@ def node_of(kernel: Kernel, backend: AnyBackend) -> Node:
         for each, layout in zip(operands, plan.layouts, strict=True)
     ]
     nodes = dict.fromkeys(kernel.parts)
-    parts = tuple([part for node in nodes for part in node.parts or [(node.method.op.name, node.line)]])
+    parts = tuple([part for node in nodes for part in node.parts or [(node.name, node.line)]])
     return Node(method_of(type(backend), op), tuple(values), {"plan": plan}, kernel.parts[-1].line, parts)

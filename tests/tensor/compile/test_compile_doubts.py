@@ -274,9 +274,8 @@ def test_a_result_that_cannot_be_made_again(device):
     refusal(work, says="returns a function")
 
 
-@pytest.mark.parametrize("count", [20_000, 100_000])
-def test_too_much_state(count):
-    vocabulary = list(range(count))
+def test_too_much_state():
+    vocabulary = list(range(100_000))
 
     def function(x):
         return x + vocabulary[5]  # here

@@ -273,11 +273,11 @@ def test_the_cache_is_bounded(monkeypatch):
     assert "87 calls, 85 replayed" in fast.explain()
 
 
-@pytest.mark.filterwarnings("ignore::xnpy.CompileWarning")
 def test_among_many_shapes_only_the_frequent_ones_are_recorded():
     fast, inputs = xnpy.compile(lambda x: x * 2 + 1), [xnpy.ones(n) for n in range(1, 200)]
-    for x in inputs * 2:
-        fast(x)
+    with pytest.warns(xnpy.CompileWarning, match="keeps changing"):
+        for x in inputs * 2:
+            fast(x)
     assert "replayed" not in fast.explain()
     for _ in range(20_000):
         fast(inputs[7])

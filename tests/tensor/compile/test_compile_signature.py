@@ -223,7 +223,8 @@ def test_attributes_of_instances_and_classes(device):
     model = Model()
     assignments = [
         (model, "_scale", 3), (model, "weight", ramp(device, 4, start=1)), (Base, "gain", 2.0), (Model, "gain", 3.0),
-        (model, "gain", 4.0), (model, "bias", ramp(device, 4)), (model, "bias", None), (Base, "shifted", lambda _, x: x - 1),
+        (model, "gain", 4.0), (model, "bias", ramp(device, 4)), (model, "bias", None),
+        (Base, "shifted", lambda _, x: x - 1),
     ]  # fmt: skip
     follows(model, [functools.partial(setattr, *each) for each in assignments], ramp(device, 4))
 

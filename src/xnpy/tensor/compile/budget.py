@@ -14,7 +14,11 @@ _SHARE: Final = 0.05
 _MOST_PER_OP: Final = 500e-6
 """A recording that takes longer has compiled kernels, which later ones will find ready."""
 
-STEPS_PER_SECOND: Final = 30e6
+_MOST_STEPS: Final = 50_000
+_STEPS_PER_OP: Final = 100
+"""A replay saves at least the Python of each op, which takes about as long as checking this many objects."""
+
+_STEPS_PER_SECOND: Final = 30e6
 _SECONDS_PER_READING: Final = 2e-6
 """About what a reader checks, and what a call without a replay costs besides."""
 
@@ -23,8 +27,14 @@ class Budget:
     def __init__(self) -> None:
         self.signatures = self._walks = 0
         """How many there have been."""
+        self.most_steps = 0
         self._credit = self._price = 0.0
         """In seconds. The price is what the last recording took."""
+
+    def note_work(self, ops: int, seconds: float) -> None:
+        """The more a call does, the more objects its signature may cover."""
+        steps = _STEPS_PER_OP * (ops + 2) + int(_SHARE * seconds * _STEPS_PER_SECOND)
+        self.most_steps = max(self.most_steps, min(steps, _MOST_STEPS))
 
     def earn(self, seconds: float) -> None:
         self._credit += _SHARE * seconds
@@ -34,7 +44,7 @@ class Budget:
 
     def allows_reading(self, steps: int, seconds_per_call: float) -> bool:
         """Whether the calls can bear a look at their signature even if no replay comes of it."""
-        return _SECONDS_PER_READING + steps / STEPS_PER_SECOND < _SHARE * seconds_per_call
+        return _SECONDS_PER_READING + steps / _STEPS_PER_SECOND < _SHARE * seconds_per_call
 
     def allows_walking(self) -> bool:
         return self._walks < 3 * FEW or self._credit > 0

@@ -12,6 +12,7 @@ from xnpy.core.errors import CompileWarning
 from xnpy.core.graph.memory_plan import Arena
 from xnpy.core.hooks import this_thread
 from xnpy.core.storage import AnyBackend
+from xnpy.core.watching.describing import printable
 from xnpy.tensor.compile import explain, steps
 from xnpy.tensor.compile.budget import Budget
 from xnpy.tensor.compile.coverage import Coverage
@@ -76,7 +77,12 @@ class Cache:
             signature = signature or family.signatures.get(key)
             if family.coverage is self._coverage:
                 current = current or (family, key)
-        if not signature and not current and self.families and (current := self._walk_to(args, kwargs)):
+        if (
+            not signature
+            and not current
+            and self.families
+            and (current := self._walk_to(args, kwargs, is_last_word=False))
+        ):
             family, key = current
             if (replay := family.replays.get(key)) and (reading := family.read(args, kwargs)) and reading[0] == key:
                 return (replay.run_checked if this_thread.hook else replay.run)(args, kwargs, reading[1])
@@ -106,23 +112,24 @@ class Cache:
         if self._runs >= _REVIEW_EVERY:
             self._review()
 
-    def _snapshot(self, args: Args, kwargs: Kwargs) -> Snapshot | None:
+    def _snapshot(self, args: Args, kwargs: Kwargs, *, is_last_word: bool = True) -> Snapshot | None:
+        """Before a call that has not been observed, a failure is not final: that call may do enough to be worth it."""
         try:
-            return Snapshot(self._function, args, kwargs, self._coverage)
-        except DoubtError as error:
-            doubt = error.doubt
+            return Snapshot(self._function, args, kwargs, self._coverage, self._budget.most_steps)
         except Exception as error:
-            doubt = failure(self._function, error)
-        self._doubt, self.rest = doubt, _REST
-        self._warn(doubt)
+            doubt = error.doubt if isinstance(error, DoubtError) else failure(self._function, error)
+        if is_last_word:
+            self._doubt, self.rest = doubt, _REST
+            self._warn(doubt)
         return None
 
-    def _walk_to(self, args: Args, kwargs: Kwargs) -> Place | None:
+    def _walk_to(self, args: Args, kwargs: Kwargs, *, is_last_word: bool) -> Place | None:
         """The slow way to a call's signature, for when no family can read it."""
         if not self._budget.allows_walking():
             return None
         start = time.perf_counter()
-        place = self._place_of(snapshot) if (snapshot := self._snapshot(args, kwargs)) else None
+        snapshot = self._snapshot(args, kwargs, is_last_word=is_last_word)
+        place = self._place_of(snapshot) if snapshot else None
         self._budget.pay_for_walking(time.perf_counter() - start)
         return place
 
@@ -146,10 +153,11 @@ class Cache:
         observer = Observer()
         result = observer.run(observer, self._function, args, kwargs)
         self._coverage = self._coverage.including(observer.code, observer.backends)
+        self._budget.note_work(observer.ops, observer.seconds)
         current = (family for family in self.families if family.coverage is self._coverage)
         read = ((family, reading[0]) for family in current if (reading := family.read(args, kwargs)))
-        place = next(read, None) or self._walk_to(args, kwargs)
-        # Its time says nothing, as it may have compiled kernels.
+        place = next(read, None) or self._walk_to(args, kwargs, is_last_word=True)
+        # Its time says little, as observing is slow.
         self._count(self._signature_at(*place) if place else Signature(), 0.0)
         return result
 
@@ -163,7 +171,8 @@ class Cache:
         self._move(signature, family, key)
         try:
             signature.recorded_by = os.getpid()
-            outcome = record(snapshot, args, kwargs, signature.seconds / max(signature.runs, 1), self._arenas)
+            outcome = record(snapshot, args, kwargs, self._arenas)
+            self._budget.note_work(outcome.observer.ops, outcome.observer.seconds)
             signature.attempts += 1
             signature.runs += 1
             if isinstance(outcome.verdict, Recording):
@@ -174,7 +183,7 @@ class Cache:
                 self._coverage = self._coverage.merged(outcome.coverage)
         finally:
             signature.recorded_by = 0
-        self._budget.pay_for_recording(signature.attempts, time.perf_counter() - start, outcome.ops)
+        self._budget.pay_for_recording(signature.attempts, time.perf_counter() - start, outcome.observer.ops)
         if signature.doubt and signature.doubt != NO_OPS:
             self._warn(signature.doubt)
         return outcome.result
@@ -245,4 +254,6 @@ class Cache:
             level, frame = 1, sys._getframe()
             while frame.f_back and frame.f_globals.get("__name__", "").startswith("xnpy."):
                 level, frame = level + 1, frame.f_back
-            warnings.warn(f"compile: {explain.name_of(self._function)} runs uncompiled: {doubt}", category, level)
+            warnings.warn(
+                f"compile: {explain.name_of(self._function)} runs uncompiled: {printable(str(doubt))}", category, level
+            )

@@ -1,7 +1,6 @@
 """The text that `explain()` gives."""
 
 import collections
-import itertools
 import reprlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +8,7 @@ from typing import Any, Final
 
 from xnpy.core.graph.graph import Node
 from xnpy.core.layout import dense
+from xnpy.core.watching.describing import printable
 from xnpy.tensor.compile import steps
 from xnpy.tensor.compile.doubt import Doubt
 from xnpy.tensor.compile.family import Family, Key
@@ -59,11 +59,11 @@ def _heading(family: Family, key: Key) -> str:
 def _kernel(node: Node) -> tuple[str, ...]:
     written = ", ".join(f"{value.buffer.dtype}{list(value.layout.shape)}" for value in node.writes)
     if not node.parts:
-        return (f"{node.method.op.name} -> {written} at {node.line}",)
-    lines = itertools.groupby(node.parts, key=lambda part: part[1])
-    return f"{node.method.op.name} -> {written}", *(
-        f"  {', '.join(op for op, _ in ops)} at {line}" for line, ops in lines
-    )
+        return (f"{node.name} -> {written} at {node.line}",)
+    ops_by_line = collections.defaultdict(list)
+    for op, line in node.parts:
+        ops_by_line[line].append(op)
+    return f"{node.name} -> {written}", *(f"  {', '.join(ops)} at {line}" for line, ops in ops_by_line.items())
 
 
 def _lines(family: Family, key: Key, signature: Signature) -> Iterator[str]:
@@ -90,4 +90,4 @@ def text(function: Callable[..., Any], families: Sequence[Family], doubt: Doubt 
         lines += ["", *_lines(*each)]
     if left := others[_MOST_UNRECORDED:]:
         lines += ["", f"{len(left):,} more, with {_counted(sum(each[2].calls for each in left), 'call')}, uncompiled"]
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

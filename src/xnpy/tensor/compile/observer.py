@@ -1,11 +1,12 @@
 """Running a function while noting which of the user's code runs, and on which backends."""
 
 import functools
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Final
 
-from xnpy.core import hooks
+from xnpy.core import hooks, setup_time
 from xnpy.core.hooks import Call, Hook, this_thread
 from xnpy.core.storage import AnyBackend
 from xnpy.tensor.compile.coverage import Code
@@ -36,15 +37,21 @@ class Observer:
     def __init__(self) -> None:
         self.code: Code = {}
         self.backends: dict[AnyBackend, None] = {}
+        self.ops, self.seconds = 0, 0.0
+        """The time leaves out that for compiling kernels."""
         self._outer, self.starts = this_thread.hook, Starts(functools.partial(_note, self.code))
 
     def run(self, hook: Hook, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`hook` is this object, or one that hands its calls on to it."""
-        return self.starts.during(lambda: hooks.with_hook(hook, lambda: function(*args, **kwargs)))
+        start = time.perf_counter() - setup_time.this_thread.seconds
+        result = self.starts.during(lambda: hooks.with_hook(hook, lambda: function(*args, **kwargs)))
+        self.seconds = time.perf_counter() - setup_time.this_thread.seconds - start
+        return result
 
     def __call__(self, call: Call) -> Any:
         return self.starts.paused(self.pass_on, call)
 
     def pass_on(self, call: Call) -> Any:
         self.backends[call.backend] = None
+        self.ops += call.writes > 0
         return hooks.with_hook(self._outer, functools.partial(self._outer or Call.run, call))

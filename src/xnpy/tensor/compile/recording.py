@@ -11,7 +11,6 @@ from xnpy.core.graph import passes
 from xnpy.core.graph.graph import Graph
 from xnpy.core.graph.memory_plan import Arena
 from xnpy.core.storage import AnyBackend, Storage
-from xnpy.tensor.compile.budget import STEPS_PER_SECOND
 from xnpy.tensor.compile.coverage import Coverage
 from xnpy.tensor.compile.doubt import NO_OPS, Doubt, DoubtError
 from xnpy.tensor.compile.hazards import ARRAY_VALUES, LOCK
@@ -23,9 +22,6 @@ from xnpy.tensor.reflection import location
 from xnpy.tensor.results import Builder
 
 _CATCHES_BAD_IDS: Final = frozenset({"IndexRangeError", "IndexError", "LookupError", "XnpyError", "Exception"})
-
-_STEPS_PER_OP: Final = 100
-"""A replay saves at least the Python of each op, which takes about as long as checking this many objects."""
 
 IN_PLACE: Final = "keep what changes in a tensor and write to it in place, or change it outside the compiled function"
 
@@ -53,7 +49,7 @@ class Recording:
 class Outcome(NamedTuple):
     result: Any
     coverage: Coverage
-    ops: int
+    observer: Observer
     verdict: Recording | Doubt | None
     """None if the next call may fare better: this one has widened the coverage, or has filled an `lru_cache`."""
 
@@ -73,16 +69,10 @@ def _check_hazards(snapshot: Snapshot, ran: Coverage, *, writes_outside: bool) -
     return ARRAY_VALUES in used.values()
 
 
-def _check_call(snapshot: Snapshot, recorder: Recorder, ran: Coverage, seconds: float) -> None:
-    function = location(snapshot.function)
+def _check_bad_ids(snapshot: Snapshot, recorder: Recorder, ran: Coverage) -> None:
     if (caught := ran.names & _CATCHES_BAD_IDS) and any(node.method.op.checks_on_device for node in recorder.nodes):
-        raise DoubtError("may catch the error for a bad id", ran.line_of(caught) or function, "catch it outside")
-    if snapshot.work > _STEPS_PER_OP * (1 + len(recorder.nodes)) + seconds * STEPS_PER_SECOND / 20:
-        last = len(snapshot.steps) - 1
         raise DoubtError(
-            f"can reach more objects than are worth checking in each call, such as {snapshot.name(last)},",
-            snapshot.line(last, ran),
-            "look up what it needs beforehand, or compile a larger function",
+            "may catch the error for a bad id", ran.line_of(caught) or location(snapshot.function), "catch it outside"
         )
 
 
@@ -95,7 +85,7 @@ def _check_nothing_kept(recorder: Recorder) -> None:
 
 
 def _checked_coverage(
-    before: Snapshot, after: Snapshot, recorder: Recorder, ran: Coverage, coverage: Coverage, seconds: float
+    before: Snapshot, after: Snapshot, recorder: Recorder, ran: Coverage, coverage: Coverage
 ) -> Coverage:
     """What a signature has to cover for a replay to stand in for this call. Raises if no signature can."""
     if recorder.doubt:
@@ -105,18 +95,14 @@ def _checked_coverage(
     _check_state(before, after, ran)
     writes_outside = not recorder.inputs.keys().isdisjoint(recorder.write_counts)
     reads_arrays = _check_hazards(before, ran, writes_outside=writes_outside)
-    _check_call(before, recorder, ran, seconds)
+    _check_bad_ids(before, recorder, ran)
     return coverage.including({}, (), has_array_values=reads_arrays)
 
 
 def record(
-    snapshot: Snapshot,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    seconds: float,
-    arenas: dict[AnyBackend, list[Arena]],
+    snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any], arenas: dict[AnyBackend, list[Arena]]
 ) -> Outcome:
-    """Call the function. Only its own errors are raised. `seconds` is about what a call takes."""
+    """Call the function. Only its own errors are raised."""
     observer = Observer()
     recorder = Recorder(snapshot, observer)
     try:
@@ -124,9 +110,9 @@ def record(
         ran, coverage = Coverage(observer.code), snapshot.coverage.including(observer.code, observer.backends)
         verdict: Recording | Doubt | None = None
         try:
-            after = Snapshot(snapshot.function, args, kwargs, snapshot.coverage)
+            after = Snapshot(snapshot.function, args, kwargs, snapshot.coverage, 2 * snapshot.most_work)
             if is_repeatable := set(after.tables) <= set(snapshot.tables):
-                coverage = _checked_coverage(snapshot, after, recorder, ran, coverage, seconds)
+                coverage = _checked_coverage(snapshot, after, recorder, ran, coverage)
             if is_repeatable and coverage is snapshot.coverage:
                 results = Results(snapshot, recorder)
                 build_result = results.builder_for(result)
@@ -138,7 +124,7 @@ def record(
             verdict = error.doubt
         except Exception as error:
             verdict = failure(snapshot.function, error)
-        return Outcome(result, coverage, len(recorder.nodes), verdict)
+        return Outcome(result, coverage, observer, verdict)
     finally:
         recorder.close()
 

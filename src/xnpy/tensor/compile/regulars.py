@@ -13,7 +13,7 @@ Party: TypeAlias = tuple[tuple[int, int, int], ...]
 
 _MOST_PARTIES: Final = 256
 _FEWEST_VISITS, _MOST_VISITS = 4, 64
-"""Pinning a party costs several calls, so it must have come this often. The more have been pinned, the more it takes."""
+"""Pinning a party costs several calls, so it must have come this often, and more often as more get pinned."""
 
 
 class Regulars:

@@ -24,10 +24,11 @@ from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.tensor.reflection import is_library, library_of, location, slots_of
 from xnpy.tensor.tensor import Tensor
 
-_MOST_STEPS: Final = 50_000
 _MOST_ARRAY_BYTES: Final = 64 << 10
-_BYTES_PER_STEP: Final = 128
+_BYTES_PER_STEP: Final = 256
 """Comparing this much of an array takes about as long as a step."""
+_STEPS_PER_MEMBER: Final = 4
+"""Of a set."""
 
 _CACHED_FUNCTION: Final = type(functools.cache(id))
 _MAPPINGS: Final = (collections.OrderedDict, dict, MappingProxyType)
@@ -48,9 +49,14 @@ class Snapshot:
     """The steps are the signature's structure. With the forms of their leaves and the overlaps, they are all of it."""
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], coverage: Coverage
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        coverage: Coverage,
+        most_work: int,
     ) -> None:
-        self.function, self.coverage = function, coverage
+        self.function, self.coverage, self.most_work = function, coverage, most_work
         self.steps: list[Step] = []
         self.values: list[Any] = []
         self.forms: dict[int, Hashable] = {}
@@ -91,12 +97,15 @@ class Snapshot:
 
     def _add(self, parent: int, access: Access, key: Any, label: str, value: Any, visit: _Visit) -> None:
         self._waiting.append(((parent, access, key, label), value, visit))
-        self.work += 1
-        if self.work > _MOST_STEPS:
+        self._count(1, parent, label)
+
+    def _count(self, work: int, step: int, label: str = "") -> None:
+        self.work += work
+        if self.work > self.most_work:
             raise DoubtError(
-                f"can reach over {_MOST_STEPS} objects, such as {self.name(parent)}{label}, too many to check",
-                self.line(parent, self.coverage),
-                "look up what it needs beforehand, or keep the data in a tensor",
+                f"can reach more objects than are worth checking in each call, such as {self.name(step)}{label},",
+                self.line(step, self.coverage),
+                "look up what it needs beforehand, or compile a larger function",
             )
 
     def _constant(self, value: Any, label: str, visit: _Visit) -> None:
@@ -171,8 +180,8 @@ class Snapshot:
         elif issubclass(cls, np.ndarray):
             self._array(value)
         elif issubclass(cls, set | frozenset):
-            self.forms[self._step(value, steps.DATA)] = forms.data_form(value)
-            self.work += 4 * len(value)
+            self._count(_STEPS_PER_MEMBER * len(value), i := self._step(value, steps.DATA))
+            self.forms[i] = forms.data_form(value)
         elif cls in (BuiltinFunctionType, MethodWrapperType) and not issubclass(
             type(value.__self__), ModuleType | None
         ):
@@ -208,8 +217,8 @@ class Snapshot:
     def _array(self, array: Any) -> None:
         is_small = array.nbytes <= _MOST_ARRAY_BYTES and not array.dtype.hasobject
         if is_small and self.coverage.has_array_values:
-            self.forms[self._step(array, steps.DATA)] = forms.data_form(array)
-            self.work += array.nbytes // _BYTES_PER_STEP
+            self._count(array.nbytes // _BYTES_PER_STEP, i := self._step(array, steps.DATA))
+            self.forms[i] = forms.data_form(array)
         else:
             i = self._step(array, steps.ARRAY, type(array), array.shape)
             self.hazards[i] = ARRAY_VALUES if is_small else Hazard("a large NumPy array", ARRAY_VALUES.remedy)

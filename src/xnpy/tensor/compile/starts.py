@@ -32,9 +32,13 @@ class _Tracing:
             self._put(self._hears)
             return work()
         finally:
-            # The function may have started a debugger meanwhile.
-            if self._get() == self._hears:
-                self._put(None)
+            # The function may have started a debugger meanwhile, and Ctrl-C may come with the answer.
+            is_ours = True
+            try:
+                is_ours = self._get() == self._hears
+            finally:
+                if is_ours:
+                    self._put(None)
 
     def _hears(self, frame: FrameType, event: str, _: object) -> None:
         if (library := self._is_library.get(module := frame.f_globals.get("__name__"))) is None:
