@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device

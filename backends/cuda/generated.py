@@ -112,6 +112,11 @@ class Launch(NamedTuple):
     fixed: bytes
     grid: Grid
 
+    def with_scalars(self, plan: ProgramPlan) -> "Launch":
+        """For a struct that ends in a program's scalars."""
+        slots = struct.pack(f"{len(plan.scalars)}q", *scalar_slots(plan)).ljust(8 * MOST_SCALARS, b"\0")
+        return Launch(self.kernel, self.fixed[: -len(slots)] + slots, self.grid)
+
     def __call__(self, stream: Stream, varying: Sequence[int]) -> None:
         """Slots past those given hold anything."""
         kernel, fixed, grid = self

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Final, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from typing_extensions import override
 
 from xnpy.backends.cuda import channels_last, cublas_lt
 from xnpy.backends.cuda.convolution import ConvolutionOps, uses_cudnn
-from xnpy.backends.cuda.gemm import allows_reduced_precision
 from xnpy.backends.cuda.generated import addresses_of, aligned_among
 from xnpy.backends.cuda.linear_epilogue import LinearEpilogue, as_linear
 from xnpy.backends.cuda.memory import CudaStorage

@@ -9,15 +9,7 @@ from typing_extensions import override
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.generated import (
-    MOST_SCALARS,
-    Launch,
-    ProgramTemplate,
-    addresses_of,
-    aligned_among,
-    divisor,
-    scalar_slots,
-)
+from xnpy.backends.cuda.generated import MOST_SCALARS, Launch, ProgramTemplate, addresses_of, aligned_among, divisor
 from xnpy.backends.cuda.launch import BLOCK, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.program_walk import Walk, size_of, walk_of
@@ -88,7 +80,7 @@ def fits(plan: ProgramPlan) -> bool:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _prepared(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, int, int]:
+def _laid_out(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, int, int]:
     """The launch, and where blocks share a row, the number of reductions and the bytes of their partial totals."""
     walk = walk_of(plan, aligned)
     template, arguments, grid, splits = route_of(walk, device.processors)
@@ -106,12 +98,19 @@ def _prepared(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, 
         least_lanes=min(least_lanes, walk.lanes.count),
         longer_until=longer_until,
         lane_stride=walk.along.every(walk.lane_step, 1).strides,
-        scalar=scalar_slots(plan),
+        scalar=(),
         splits=divisor(splits),
         axis=[_AXIS.of(extent=divisor(axis.extent), column=axis.column, stride=axis.strides) for axis in axes],
     )
     reductions = sum(step.kind in REDUCE_KINDS for step in plan.program.steps) if splits > 1 else 0
     return launch, reductions, 8 * reductions * size_of(walk.rows) * splits
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _prepared(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, int, int]:
+    """A program such as `x / t` may bring a new number in every call, which must not cost a new layout."""
+    launch, reductions, partial_bytes = _laid_out(device, plan.with_scalars([0] * len(plan.scalars)), aligned)
+    return launch.with_scalars(plan), reductions, partial_bytes
 
 
 class ProgramOps(CudaOps):

@@ -19,9 +19,10 @@ struct ProgramAxis {
 struct ProgramCall {
     uint8* address[16];
     void* partials;
-    int64 stage, rank, windows, rows, least_lanes, longer_until, lane_stride[16], scalar[24];
+    int64 stage, rank, windows, rows, least_lanes, longer_until, lane_stride[16];
     Divisor splits;
     ProgramAxis axis[8];
+    int64 scalar[24];
 };
 
 // Move the addresses to the entry with this number, among those of the axes from FIRST to before `stop`.
