@@ -1,22 +1,24 @@
 """Compiling every kernel without running it: to check a toolchain, or to fill the disk cache ahead of time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from xnpy.backends.cuda import compiler
+from xnpy.backends.cuda import compiler, programs
+from xnpy.backends.cuda.compiler import Kernel
 from xnpy.backends.cuda.launch import templates
+from xnpy.core.programs.plans import ProgramPlan
 
 
-def kernels() -> list[tuple[str, str]]:
-    """The file and the template instance of every kernel."""
-    return [(template.file, instance) for template in templates for instance in template.instances.values()]
+def kernels(plans: Iterable[ProgramPlan] = ()) -> list[Kernel]:
+    """Every kernel that is written out, and those that are generated for plans like these."""
+    generated = (template.text_of(instance) for plan in plans for template, instance in programs.instances_for(plan))
+    written = (Kernel(template.file, instance) for template in templates for instance in template.instances.values())
+    return [*written, *dict.fromkeys(generated)]
 
 
-def precompile(architecture: str, *, threads: int) -> Iterator[str]:
-    """Put every kernel for an architecture such as "sm_90" in the disk cache, yielding each name when it is done."""
-    wanted = kernels()
+def precompile(wanted: Sequence[Kernel], architecture: str, *, threads: int) -> Iterator[str]:
+    """Put kernels for an architecture such as "sm_90" in the disk cache, yielding each name when it is done."""
     with ThreadPoolExecutor(threads) as pool:
-        # NVRTC lets go of the GIL.
-        done = pool.map(lambda kernel: compiler.cached_instance(kernel[0], kernel[1], architecture), wanted)
-        for (_, instance), _ in zip(wanted, done, strict=True):
-            yield instance
+        done = pool.map(lambda kernel: compiler.cached_kernels([kernel], architecture), wanted)
+        for kernel, _ in zip(wanted, done, strict=True):
+            yield kernel.instance

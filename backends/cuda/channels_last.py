@@ -26,6 +26,7 @@ from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose
+from xnpy.core.programs.builder import Builder
 from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.programs.program import MOST_BUFFERS
 
@@ -53,6 +54,8 @@ def is_depthwise(plan: Conv | ConvTranspose) -> bool:
 def suits(device: Device, plan: Conv | ConvTranspose, dtype: DType) -> bool:
     """Whether one of the two kernels can do the convolution."""
     (_, channels, *_), (_, _, *taps) = plan.src.shape, plan.weight.shape
+    if not plan.src.size * plan.dst.size:
+        return False
     sizes = plan.src.size // channels * _whole_packs(channels), plan.src.stop, plan.dst.size, _PACK * plan.weight.size
     reach = max(d * t + s + p for d, t, s, p in zip(plan.dilation, taps, plan.stride, plan.padding, strict=True))
     if not dtype.is_half or plan._is_far_flung or max(*sizes, 8 * reach) > _MOST_ELEMENTS:
@@ -71,10 +74,13 @@ def holds(after: ProgramPlan) -> bool:
     return len(after.scalars) <= MOST_SCALARS
 
 
+def _phases_of(plan: Conv | ConvTranspose) -> int:
+    return math.prod(plan.stride) if isinstance(plan, ConvTranspose) else 1
+
+
 def depth_of(plan: Conv | ConvTranspose) -> int:
     """How many terms each result has."""
-    phases = math.prod(plan.stride) if isinstance(plan, ConvTranspose) else 1
-    return plan.src.shape[1] // plan.groups * math.prod(plan.weight.shape[2:]) // phases
+    return plan.src.shape[1] // plan.groups * math.prod(plan.weight.shape[2:]) // _phases_of(plan)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -83,13 +89,22 @@ def _lies_in_packs(layout: Layout) -> bool:
     return step == 1 and channels % _PACK == 0 and all(n == 1 or (x > 0 and x % _PACK == 0) for n, x in outer)
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _copying(dtype: DType, dst: Layout, src: Layout) -> ProgramPlan:
+    """A program, as its walk copes with axes that are too short for the tiles of a transposition."""
+    builder = Builder()
+    builder.load(dtype).store(dtype)
+    return ProgramPlan(builder.program(), dst.shape, (dst, src))
+
+
 def in_packs(x: View, is_dense: bool = False) -> View:
     """x with its last axis adjacent, aligned and filled up with zeros to whole packs."""
     if _lies_in_packs(x.layout) and x.address % PACK_BYTES == 0 and (x.layout.is_contiguous or not is_dense):
         return x
     *outer, channels = x.shape
     result = x.full((*outer, _whole_packs(channels)), 0) if channels % _PACK else x.new(x.shape)
-    result.narrow(-1, 0, channels).assign(x)
+    written = result.narrow(-1, 0, channels)
+    x.backend.run_program(result.storage, x.storage, plan=_copying(x.dtype, written.layout, x.layout))
     return result
 
 
@@ -148,12 +163,14 @@ def _epilogue(after: ProgramPlan, aligned: int, lanes: int) -> tuple[TemplateArg
     return arguments, _RESULT.of(**strides, scalar=scalar_slots(after))
 
 
-def _tile_width(device: Device, pixels: int, columns: int) -> int:
-    """The wider tile is faster, unless it wastes columns or leaves processors idle."""
-    is_wasteful = 0 < columns % 128 <= 64 and columns < 512
-    return TUNE["columns"] or (
-        64 if is_wasteful or -(-pixels // _PIXELS) * -(-columns // 128) < device.processors else 128
-    )
+def _tile_width(columns: int) -> int:
+    return TUNE["columns"] or (64 if columns <= 64 else 128)
+
+
+def tiles_of(plan: Conv | ConvTranspose) -> int:
+    """About how many blocks the tiled kernel has."""
+    columns = plan.dst.shape[1] * _phases_of(plan)
+    return -(-plan.dst.size // (columns * _PIXELS)) * -(-columns // _tile_width(columns))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -170,7 +187,7 @@ def _prepared(device: Device, plan: Conv | ConvTranspose, after: ProgramPlan, sr
     else:
         template, (instance, result) = _TILED, _epilogue(after, aligned, _PACK)
         pixels, weight_stride = images * down.positions * across.positions, depth
-        width = _tile_width(device, pixels, columns)
+        width = _tile_width(columns)
         instance, column_tiles = (*instance, width), -(-columns // width)
         ring = min(-(-depth // _DEPTH), _STAGES) * (_PIXELS + width) * _DEPTH * 2 + _TILE_ALIGNMENT
         grid = grid_of(-(-pixels // _PIXELS) * column_tiles, shared=max(ring, _PIXELS * (width + _PACK) * 2))

@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final, NamedTuple
 
 from xnpy.backends.cuda import clean_process, driver
@@ -15,6 +17,13 @@ from xnpy.core.errors import DriverError
 _WITH_OWN_FEATURES: Final = {"sm_90"}
 _gate: Final = Gate()
 _log: Final = logging.getLogger("xnpy.compile")
+
+
+class Kernel(NamedTuple):
+    file: str
+    instance: str
+    source: bytes | None = None
+    """Stands in for the file's text."""
 
 
 class Compiled(NamedTuple):
@@ -83,14 +92,30 @@ def _compile(
         _nvrtc("nvrtcDestroyProgram", program)
 
 
-def compile_instances(file: str, instances: Sequence[str], architecture: str, source: bytes | None = None) -> Compiled:
-    """Compile kernels such as "softmax<float32, true>" for an architecture such as "sm_90"."""
+def _compile_all(jobs: Sequence[tuple[Any, ...]]) -> list[Compiled]:
+    if len(jobs) == 1:
+        return [_compile(*jobs[0])]
+    # NVRTC lets go of the GIL.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda job: _compile(*job), jobs))
+
+
+def _compile_files(files: Sequence[tuple[str, Sequence[str], bytes | None]], architecture: str) -> list[Compiled]:
     started, options = time.perf_counter(), [option.encode() for option in _options(architecture)]
     headers = {name.encode(): text for name, text in sources().items() if name.endswith(".cuh")}
-    source = sources()[file] if source is None else source
-    compiled = clean_process.call(_compile, file, source, headers, instances, options, architecture)
-    _log.info("compiled the CUDA kernel %s in %.1f s", instances[0], time.perf_counter() - started)
+    jobs = [
+        (file, sources()[file] if source is None else source, headers, instances, options, architecture)
+        for file, instances, source in files
+    ]
+    compiled = clean_process.call(_compile_all, jobs)
+    for _, instances, _ in files:
+        _log.info("compiled the CUDA kernel %s in %.1f s", instances[0], time.perf_counter() - started)
     return compiled
+
+
+def compile_instances(file: str, instances: Sequence[str], architecture: str, source: bytes | None = None) -> Compiled:
+    """Compile kernels such as "softmax<float32, true>" for an architecture such as "sm_90"."""
+    return _compile_files([(file, instances, source)], architecture)[0]
 
 
 @functools.cache
@@ -107,13 +132,16 @@ def _build(file: str, architecture: str) -> str:
     return digest([*with_headers(file), *_options(architecture), str(nvrtc_version())])
 
 
+def cached_kernels(kernels: Sequence[Kernel], architecture: str) -> list[tuple[bytes, bytes]]:
+    """Each kernel's cubin and symbol. Those that are not in the disk cache are compiled side by side."""
+    keys = [digest([_build(file, architecture), instance, source or b""]) for file, instance, source in kernels]
+    entries = {key: entry for key in keys if (entry := _disk().read(key))}
+    if missing := {key: (x.file, [x.instance], x.source) for key, x in zip(keys, kernels, strict=True) if key not in entries}:
+        for key, compiled in zip(missing, _compile_files(list(missing.values()), architecture), strict=True):
+            entries[key] = compiled.symbols[0].encode() + b"\n" + compiled.cubin
+            _disk().write(key, entries[key])
+    return [(cubin, symbol) for symbol, _, cubin in (entries[key].partition(b"\n") for key in keys)]
+
+
 def cached_instance(file: str, instance: str, architecture: str, source: bytes | None = None) -> tuple[bytes, bytes]:
-    """One kernel's cubin and symbol, from the disk cache if it is there. `source` stands in for the file."""
-    key = digest([_build(file, architecture), instance, source or b""])
-    entry = _disk().read(key)
-    if entry is None:
-        compiled = compile_instances(file, [instance], architecture, source)
-        entry = compiled.symbols[0].encode() + b"\n" + compiled.cubin
-        _disk().write(key, entry)
-    symbol, _, cubin = entry.partition(b"\n")
-    return cubin, symbol
+    return cached_kernels([Kernel(file, instance, source)], architecture)[0]

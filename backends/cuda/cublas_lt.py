@@ -1,4 +1,4 @@
-"""cuBLASLt's products, of one-byte operands or with a bias and a residual, through ctypes."""
+"""cuBLASLt's products, of one-byte operands or with a bias or a residual, through ctypes."""
 
 import ctypes
 import enum
@@ -19,7 +19,7 @@ ALIGNMENT: Final = 16
 
 _COMPUTE_32I: Final = 72
 _EPILOGUE, _BIAS_POINTER = 7, 8
-_PLAIN, _RELU, _BIAS = 1, 2, 4
+_PLAIN, _BIAS = 1, 4
 _TRANSPOSE_A, _A_SCALES, _B_SCALES, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 32
 _MOST_WORKSPACE, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _REDUCE_IN_COMPUTE_TYPE: Final = 2
@@ -47,7 +47,6 @@ class Problem(NamedTuple):
     weight: DType
     scaling: Scaling
     has_bias: bool = False
-    has_relu: bool = False
     allows_tf32: bool = False
 
 
@@ -101,7 +100,7 @@ class Product:
     """A problem with its kernel chosen. Fast accumulation stays off, as its error grows with k."""
 
     def __init__(self, device: Device, problem: Problem) -> None:
-        m, n, k, dst, src, weight, self._scaling, self._has_bias, has_relu, allows_tf32 = problem
+        m, n, k, dst, src, weight, self._scaling, self._has_bias, allows_tf32 = problem
         compute, factor = (
             (_COMPUTE_32I, int32) if dst is int32 else (precision_for(src, dst, allows_tf32).compute, float32)
         )
@@ -112,7 +111,7 @@ class Product:
         self._operation.set(_TRANSPOSE_A, c_int32(1))
         for attribute, mode in zip((_A_SCALE_MODE, _B_SCALE_MODE), self._scaling.value, strict=False):
             self._operation.set(attribute, c_int32(mode))
-        self._operation.set(_EPILOGUE, c_uint32(_BIAS * self._has_bias | _RELU * has_relu or _PLAIN))
+        self._operation.set(_EPILOGUE, c_uint32(_BIAS if self._has_bias else _PLAIN))
         # The choice of a kernel looks at whether there are scales and a bias, but does not read them.
         self._point_to(ALIGNMENT, ALIGNMENT, ALIGNMENT)
         self._choice = self._choose()

@@ -79,7 +79,7 @@ class CudaKernel:
         compiler.cached_instance("kernel.cu", self.name, architecture, self.source.encode())
 
     def _load(self, device: Device) -> Any:
-        function = device.load_for(self, "kernel.cu", self.name, self.source.encode())
+        (function,) = device.load_for({self: compiler.Kernel("kernel.cu", self.name, self.source.encode())})
         declared = [each.itemsize if isinstance(each, DType) else 8 for each in self.parameters]
         if device.driver_version >= 12040 and (actual := _parameter_sizes(device, function)) != declared:
             raise ArgumentError(needs(self.name, "parameters", f"of {actual} bytes, as in the source", declared))

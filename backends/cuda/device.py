@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any, Final
 
 from xnpy.backends.cuda import compiler, driver
@@ -99,17 +101,18 @@ class Device:
         configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1
         return int(self.call("cuOccupancyMaxPotentialClusterSize", function, configuration))
 
-    def load(self, file: str, instance: str, source: bytes | None = None) -> tuple[Any, Any]:
+    def _load(self, cubin: bytes, symbol: bytes) -> tuple[Any, Any]:
         """A new module with one kernel, and that kernel's handle."""
-        cubin, symbol = compiler.cached_instance(file, instance, self.architecture, source)
         module = self.call("cuModuleLoadData", cubin)
         return module, self.call("cuModuleGetFunction", module, symbol)
 
-    def load_for(self, owner: object, file: str, instance: str, source: bytes) -> Any:
-        """The handle of a kernel that stays loaded for as long as `owner` lives."""
-        module, function = self.load(file, instance, source)
-        weakref.finalize(owner, self._unload, module).atexit = False
-        return function
+    def load_for(self, owners: Mapping[Any, compiler.Kernel]) -> list[Any]:
+        """The handles of kernels, each of which stays loaded for as long as its owner lives."""
+        compiled, functions = compiler.cached_kernels(list(owners.values()), self.architecture), []
+        for owner, (module, function) in zip(owners, itertools.starmap(self._load, compiled), strict=True):
+            weakref.finalize(owner, self._unload, module).atexit = False
+            functions.append(function)
+        return functions
 
     def _unload(self, module: object) -> None:
         with contextlib.suppress(DriverError):
@@ -122,7 +125,7 @@ class Device:
             raise driver.forked_error()
         with self._loading:
             if (file, instance) not in self._functions:
-                self._functions[file, instance] = self.load(file, instance)[1]
+                self._functions[file, instance] = self._load(*compiler.cached_instance(file, instance, self.architecture))[1]
             return self._functions[file, instance]
 
 

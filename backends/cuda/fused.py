@@ -5,32 +5,21 @@ from typing import Final
 
 from typing_extensions import override
 
+from xnpy.backends.as_programs import add_rms_norm_plan, gated_activation_plan
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda import programs
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.launch import (
-    BOTH,
-    FLOATS,
-    OR_WIDER,
-    PACK_BYTES,
-    Template,
-    each,
-    grid_for,
-    strides_of,
-    windows_per_row,
-)
+from xnpy.backends.cuda.launch import BOTH, OR_WIDER, PACK_BYTES, Template, each, grid_for, strides_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.rows import instance_and_grid, row_template
 from xnpy.backends.cuda.stream import Grid
 from xnpy.backends.integers import as_int64
 from xnpy.core.accepting import accepts
-from xnpy.core.kinds import GATE_KINDS, GateKind
+from xnpy.core.kinds import GateKind
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import RopeCache
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
-_ADD_RMS_NORM: Final = row_template("fused.cu", "add_rms_norm", OR_WIDER)
-_GATED: Final = Template("fused.cu", "gated_activation", each(GATE_KINDS, FLOATS), scope="Op")
 _ROPE_AND_CACHE: Final = Template("fused.cu", "rope_and_cache", each(BOTH, OR_WIDER))
 _ROPE_CACHE: Final = Struct("fused.cu", "RopeCache")
 
@@ -73,21 +62,8 @@ class FusedOps(CudaOps):
         cols: int,
         eps: float,
     ) -> None:
-        stream = self._stream
-        instance, grid = instance_and_grid(stream.device, _ADD_RMS_NORM, dst, rows, cols, weight.dtype)
-        _ADD_RMS_NORM.launch(
-            stream,
-            instance,
-            grid,
-            dst=dst.byte_offset,
-            total=total.byte_offset,
-            lhs=lhs.byte_offset,
-            rhs=rhs.byte_offset,
-            weight=weight.byte_offset,
-            rows=rows,
-            cols=cols,
-            eps=eps,
-        )
+        plan = add_rms_norm_plan(dst.dtype, weight.dtype, rows, cols, eps)
+        programs.run(self, (dst, total, lhs, rhs, weight), plan)
 
     @override
     def gated_activation(
@@ -103,20 +79,7 @@ class FusedOps(CudaOps):
         gate_stride: int,
         up_stride: int,
     ) -> None:
-        windows = windows_per_row(dst.byte_offset, dst.dtype.itemsize, cols, cols)
-        _GATED.launch(
-            self._stream,
-            (kind, NAMES[dst.dtype]),
-            grid_for(rows * windows),
-            dst=dst.byte_offset,
-            gate=gate.byte_offset,
-            up=up.byte_offset,
-            windows=windows,
-            total=rows * windows,
-            cols=cols,
-            gate_stride=gate_stride,
-            up_stride=up_stride,
-        )
+        programs.run(self, (dst, gate, up), gated_activation_plan(dst.dtype, kind, rows, cols, gate_stride, up_stride))
 
     @override
     @accepts(options=[FLOAT32_PARAMETERS])

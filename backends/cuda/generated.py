@@ -1,4 +1,4 @@
-"""Kernels that take programs as template arguments. There is no end to those, so they are unloaded when out of use."""
+"""Kernels that take programs as template arguments."""
 
 import functools
 import operator
@@ -8,7 +8,9 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 from xnpy.backends.cuda import arguments, declarations
 from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.compiler import Kernel
 from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.generated_kernel import GeneratedKernel
 from xnpy.backends.cuda.launch import PACK_BYTES, STATIC_SHARED_BYTES, spelled
 from xnpy.backends.cuda.program_source import source_of
 from xnpy.backends.cuda.sources import sources
@@ -78,37 +80,25 @@ class ProgramTemplate:
         (only,) = declarations.signature(self.file, self.name).parameters
         return struct.Struct(arguments.slot_codes(self.file, only)[self.varying :])
 
-    def text_of(self, instance: TemplateArguments) -> tuple[str, bytes]:
-        """The instance's name, and the source that it is compiled from."""
+    def text_of(self, instance: TemplateArguments) -> Kernel:
         names = [f"Program{i}" if isinstance(each, Program) else spelled(each) for i, each in enumerate(instance)]
         structs = [source_of(each, name) for each, name in zip(instance, names, strict=True) if type(each) is Program]
-        return f"{self.name}<{', '.join(names)}>", sources()[self.file] + "".join(structs).encode()
+        return Kernel(self.file, f"{self.name}<{', '.join(names)}>", sources()[self.file] + "".join(structs).encode())
 
     def prepare(self, device: Device, instance: TemplateArguments, grid: Grid, **members: Any) -> "Launch":
         """`members` are all of the struct's, with any values for those that vary."""
         fixed = self._fixed.pack(*self.parameter.of(**members)[self.varying :])
-        return Launch(_loaded(device, self, instance, grid[3] > 0), fixed, grid)
+        return Launch(_kernel_for(device, self, instance, grid[3] > 0), fixed, grid)
 
 
-class _Kernel:
-    """A graph keeps `pack_into`, and with it the code."""
-
-    def __init__(self, device: Device, template: ProgramTemplate, instance: TemplateArguments, is_shared: bool) -> None:
-        self.function = device.load_for(self, template.file, *template.text_of(instance))
-        device.allow_shared_memory(self.function, (device.shared_memory - STATIC_SHARED_BYTES) * is_shared)
-        self._varying, self._fixed = template.varying, struct.Struct(f"{template._fixed.size}s")
-
-    def pack_into(self, slots: Any, start: int, fixed: bytes, *varying: int) -> None:
-        _INTEGERS[len(varying)](slots, start, *varying)
-        self._fixed.pack_into(slots, start + 8 * self._varying, fixed)
-
-
-_INTEGERS: Final = [struct.Struct(f"{count}q").pack_into for count in range(arguments.SLOTS)]
-_loaded: Final = functools.lru_cache(_KEPT_LOADED)(_Kernel)
+@functools.lru_cache(_KEPT_LOADED)
+def _kernel_for(device: Device, template: ProgramTemplate, instance: TemplateArguments, has_shared: bool) -> GeneratedKernel:
+    shared_bytes = (device.shared_memory - STATIC_SHARED_BYTES) * has_shared
+    return GeneratedKernel(template.text_of(instance), template.varying, template._fixed.size, shared_bytes)
 
 
 class Launch(NamedTuple):
-    kernel: _Kernel
+    kernel: GeneratedKernel
     fixed: bytes
     grid: Grid
 
@@ -120,4 +110,4 @@ class Launch(NamedTuple):
     def __call__(self, stream: Stream, varying: Sequence[int]) -> None:
         """Slots past those given hold anything."""
         kernel, fixed, grid = self
-        stream.launch(kernel.function, kernel.pack_into, (fixed, *varying), grid)
+        stream.launch_generated(kernel, (fixed, *varying), grid)

@@ -15,6 +15,7 @@ from typing import Any, Final, TypeVar
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.faults import FAULT_FIELDS
+from xnpy.backends.cuda.generated_kernel import GeneratedKernel, load_together
 from xnpy.backends.cuda.launch import Template, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import NON_BLOCKING, Grid, PackInto, Stream
@@ -54,6 +55,8 @@ class RecordingStream(Stream):
         super().__init__(self.side.device, self.side.shared, self.side.number)
         self.cublas, self.cudnn = self.side.cublas, self.side.cudnn
         self.steps: list[Callable[[], None]] = []
+        self.generated: list[GeneratedKernel] = []
+        """They are loaded at the end, so that they can compile side by side."""
         self.fault: CudaStorage | None = None
         self._may_overlap, self._outer_hook = False, hooks.current_hook()
         self._written = Region()
@@ -75,13 +78,18 @@ class RecordingStream(Stream):
             self.fault = hooks.with_hook(Call.run, lambda: self._backend.cst(int64, value=0, count=FAULT_FIELDS))
         return self.fault.byte_offset
 
+    def _starts_early(self, grid: Grid) -> bool:
+        follows_a_kernel, self._may_overlap = self._may_overlap, grid[-1] > 0
+        return self.device.can_overlap and follows_a_kernel and self._may_overlap
+
     def launch(self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid) -> None:
-        is_ours = grid[-1] > 0
-        starts_early = self.device.can_overlap and self._may_overlap and is_ours
-        self.steps.append(
-            functools.partial(self.side.launch_with_options, function, pack_into, arguments, grid, starts_early)
-        )
-        self._may_overlap = is_ours
+        options = arguments, grid, self._starts_early(grid)
+        self.steps.append(functools.partial(self.side.launch_with_options, function, pack_into, *options))
+
+    def launch_generated(self, kernel: GeneratedKernel, arguments: tuple[object, ...], grid: Grid) -> None:
+        launch, options = self.side.launch_with_options, (arguments, grid, self._starts_early(grid))
+        self.steps.append(lambda: launch(kernel.function, kernel.pack_into, *options))
+        self.generated.append(kernel)
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         self.cublas.open_for(call)
@@ -127,4 +135,5 @@ def capture(backend: Ops, work: Callable[[Ops], None]) -> Callable[[], None]:
     twin = copy.copy(backend)
     twin._stream = recorded = RecordingStream(backend)
     hooks.with_hook(recorded.watch, lambda: work(twin))
+    load_together(recorded.device, recorded.generated)
     return _Graph(backend._stream, recorded) if recorded.steps else lambda: None

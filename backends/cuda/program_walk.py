@@ -34,8 +34,18 @@ class Walk(NamedTuple):
     windows: list[Axis]
     """Those that number the windows of a row, or all windows if there are no rows, fastest first."""
     rows: list[Axis]
-    are_rows_interleaved: bool
-    """Whether neighbouring rows lie closer than a row's own elements."""
+    lead: int
+    """The buffer in whose order the axes are."""
+
+    @property
+    def place(self) -> int:
+        """That of the lanes' axis among `windows`."""
+        return next(i for i, axis in enumerate(self.windows) if axis.column)
+
+    @property
+    def are_rows_interleaved(self) -> bool:
+        """Whether neighbouring rows lie closer than a row's own elements."""
+        return 0 < abs(self.rows[0].strides[self.lead]) < abs(self.along.strides[self.lead])
 
 
 def size_of(axes: Sequence[Axis]) -> int:
@@ -51,6 +61,12 @@ def _merged(plan: ProgramPlan, layouts: Sequence[Layout], axes: range, lead: int
     return found[::-1] or [Axis(1, (0,) * len(layouts))]
 
 
+def _axes_and_rows(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> tuple[list[Axis], list[Axis]]:
+    rank = len(plan.shape)
+    outer = rank - plan.row_axes if plan.row_axes else 0
+    return _merged(plan, layouts, range(outer, rank), lead), _merged(plan, layouts, range(outer), lead) if plan.row_axes else []
+
+
 def lanes_along(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], aligned: int, count: int) -> Lanes:
     """How `count` adjacent lanes would lie. `aligned` has a bit for each buffer whose first element is."""
     packed = bits(
@@ -61,46 +77,49 @@ def lanes_along(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], aligne
     return Lanes(count, packed & aligned if axis.extent % count == 0 else 0, shared)
 
 
-def _crossing(axes: Sequence[Axis], along: Axis, sizes: Sequence[int]) -> int | None:
+def _crossing(axes: Sequence[Axis], along: Axis, large: Sequence[int], sizes: Sequence[int]) -> int | None:
     """The axis on which a large buffer's elements are adjacent, if its lanes each lie in a sector of their own."""
-    for b, size in enumerate(sizes):
-        for i, axis in enumerate(axes):
-            if abs(along.strides[b]) >= _SECTOR_BYTES and abs(axis.strides[b]) == size:
-                return i
-    return None
+    apart = [b for b in large if abs(along.strides[b]) >= _SECTOR_BYTES]
+    return next((i for b in apart for i, axis in enumerate(axes) if abs(axis.strides[b]) == sizes[b]), None)
+
+
+def _in_packs(plan: ProgramPlan, layouts: Sequence[Layout], lead: int, aligned: int, count: int) -> Walk | None:
+    """The walk along the adjacent elements of the buffer `lead`, if those are whole aligned packs."""
+    (along, *axes), rows = _axes_and_rows(plan, layouts, lead)
+    lanes = lanes_along(along, [*axes, *rows], [dtype.itemsize for dtype in plan.dtypes], aligned, count)
+    along = along._replace(column=1)
+    return Walk(lanes, along, 1, [along.every(count, along.extent // count), *axes], rows, lead) if lanes.packed >> lead & 1 else None
+
+
+def _scattered(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> Walk:
+    """Each access of a warp is to neighbouring elements, and a thread's own lanes lie far apart."""
+    axes, rows = _axes_and_rows(plan, layouts, lead)
+    place = max(range(len(axes)), key=lambda i: min(axes[i].extent, _LONG_ENOUGH))
+    along, lane_step = axes[place]._replace(column=1), -(-axes[place].extent // _SCATTERED_LANES)
+    lane_step = min(lane_step + -lane_step % 4, along.extent)
+    axes[place] = along.every(1, lane_step)
+    return Walk(Lanes(_SCATTERED_LANES, 0, bits(not stride for stride in along.strides)), along, lane_step, axes, rows, lead)
+
+
+def _writes_whole_sectors(walk: Walk, writes: int) -> bool:
+    """Not if a thread would write near elements one by one, as each of its neighbours then writes other sectors."""
+    return all(walk.lanes.packed >> b & 1 or not 0 < abs(walk.along.strides[b]) < _SECTOR_BYTES for b in range(writes))
 
 
 def walk_of(plan: ProgramPlan, aligned: int) -> Walk:
     layouts, sizes = [each.broadcast_to(plan.shape) for each in plan.layouts], [each.itemsize for each in plan.dtypes]
     spans = [math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride) for x in layouts]
-    # A row is read more often than it is written, so there a source sets the order.
-    lead = max(range(plan.writes, len(layouts)), key=spans.__getitem__, default=0) if plan.row_axes else 0
-    outer = len(plan.shape) - plan.row_axes if plan.row_axes else 0
-    axes, rows = _merged(plan, layouts, range(outer, len(plan.shape)), lead), _merged(plan, layouts, range(outer), lead)
-    count = 8 if min(size for size, span in zip(sizes, spans, strict=True) if span == max(spans)) <= 2 else 4
-    lanes, place, lane_step = lanes_along(axes[0], [*axes[1:], *rows], sizes, aligned, count), 0, 1
-    if lanes.packed >> lead & 1:
-        along = axes.pop(0)._replace(column=1)
-        windows = along.every(count, along.extent // count)
-    else:
-        # Each access of a warp is then to neighbouring elements, and a thread's own lanes lie far apart.
-        place = max(range(len(axes)), key=lambda i: min(axes[i].extent, _LONG_ENOUGH))
-        along = axes.pop(place)._replace(column=1)
-        lanes = Lanes(_SCATTERED_LANES, 0, bits(stride == 0 for stride in along.strides))
-        lane_step = -(-along.extent // _SCATTERED_LANES)
-        lane_step = min(lane_step + -lane_step % 4, along.extent)
-        windows = along.every(1, lane_step)
-    is_full = [span == max(spans) for span in spans]
-    crossing = _crossing(axes[place:], along._replace(strides=tuple(map(int.__mul__, along.strides, is_full))), sizes)
-    if crossing is None:
-        axes.insert(place, windows)
-    else:
+    large = [b for b, span in enumerate(spans) if span == max(spans)]
+    count = 8 if min(sizes[b] for b in large) <= 2 else 4
+    # A row is read more often than it is written, so there a source comes first.
+    large.sort(key=lambda b: bool(plan.row_axes) and b < plan.writes)
+    packed = (_in_packs(plan, layouts, lead, aligned, count) for lead in large)
+    walk = next((each for each in packed if each and _writes_whole_sectors(each, plan.writes)), None) or _scattered(plan, layouts, large[0])
+    place = walk.place
+    windows, *axes = walk.windows[place:]
+    if (crossing := _crossing(axes, walk.along, large, sizes)) is not None:
         # A warp takes a tile that is whole sectors in both orders.
-        width = math.gcd(windows.extent, 2 if lanes.packed else 4)
-        tile = [windows.every(1, width), axes.pop(place + crossing), windows.every(width, windows.extent // width)]
-        axes[place:place] = tile
-    if not plan.row_axes:
-        # A destination is SHARED only along an axis of length 1.
-        return Walk(lanes, along, lane_step, axes, [], False)
-    are_interleaved = 0 < abs(rows[0].strides[lead]) < abs(along.strides[lead]) and rows[0].extent > 1
-    return Walk(lanes, along, lane_step, axes, rows, are_interleaved)
+        width = math.gcd(windows.extent, 2 if walk.lanes.packed else 4)
+        tile = [windows.every(1, width), axes.pop(crossing), windows.every(width, windows.extent // width)]
+        walk.windows[place:] = *tile, *axes
+    return walk

@@ -1,7 +1,8 @@
 """`run_program`: which kernel takes a plan, and on what grid."""
 
 import functools
-import operator
+import math
+from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from typing_extensions import override
@@ -9,7 +10,15 @@ from typing_extensions import override
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.generated import MOST_SCALARS, Launch, ProgramTemplate, addresses_of, aligned_among, divisor
+from xnpy.backends.cuda.generated import (
+    MOST_SCALARS,
+    Launch,
+    ProgramTemplate,
+    TemplateArguments,
+    addresses_of,
+    aligned_among,
+    divisor,
+)
 from xnpy.backends.cuda.launch import BLOCK, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.program_walk import Walk, size_of, walk_of
@@ -28,7 +37,10 @@ _ELEMENTS, _SHORT_ROWS, _LONG_ROWS = (
     for name in ("map_elements", "map_short_rows", "map_long_rows")
 )
 _AXIS: Final = Struct("programs.cu", "ProgramAxis")
-TUNE = dict(elements=2, rows=4, scattered_rows=2, long=2, long_threads=512, fill=4, few=1)
+_HELD_BY_ELEMENTS, _HELD_BY_LONG_ROWS = 2, 2
+"""A thread's windows at a time."""
+_BLOCKS_TO_FILL: Final = 4
+"""On each processor, of the most threads."""
 
 
 class Route(NamedTuple):
@@ -39,38 +51,54 @@ class Route(NamedTuple):
     splits: int = 1
 
 
-def route_of(walk: Walk, processors: int) -> Route:
+def _held_by_short_rows(walk: Walk, processors: int) -> int:
+    windows = size_of(walk.windows)
+    if windows <= _MOST_THREADS and size_of(walk.rows) * windows <= processors * _MOST_THREADS:
+        # The card is not full, so the time is that of one thread.
+        return 1
+    return 4 if walk.lanes.packed and windows > 16 else 2
+
+
+def _route_of(walk: Walk, itemsize: int, processors: int) -> Route:
     windows, rows, row_axes = size_of(walk.windows), size_of(walk.rows), len(walk.windows)
     if not walk.rows:
-        held = TUNE["elements"] if walk.lanes.packed else 1
+        held = _HELD_BY_ELEMENTS if walk.lanes.packed else 1
         return Route(_ELEMENTS, (held,), grid_of(-(-windows // (held * BLOCK))))
-    is_few = rows * windows <= processors * _MOST_THREADS * TUNE["few"] and windows <= _MOST_THREADS
-    held = 1 if is_few else TUNE["rows"] if walk.lanes.packed else TUNE["scattered_rows"]
+    held = _held_by_short_rows(walk, processors)
     if walk.are_rows_interleaved:
-        # A warp takes neighbouring rows, and of each only the elements that lie together.
-        together = size_of(walk.windows[: [axis.column for axis in walk.windows].index(1)])
-        width = min(1 << (max(together, 4) - 1).bit_length(), 32)
+        # A warp takes a sector of neighbouring rows, and of each row only the elements that lie together.
+        width = min(1 << (max(size_of(walk.windows[: walk.place]), itemsize) - 1).bit_length(), 32)
         height = min(BLOCK // width, rows + -rows % (32 // width))
     else:
         width, height = row_threads(min(-(-windows // held), _MOST_THREADS))
     blocks = -(-rows // height)
     if width * held >= windows:
         return Route(_SHORT_ROWS, (row_axes, held), grid_of(blocks, width, height))
-    # More launches pay only if the rows alone leave much of the card idle.
-    wanted = processors * TUNE["fill"] * _MOST_THREADS // (blocks * width * height)
-    splits = min(wanted, windows // (width * TUNE["long"] * 2), 16 * width)
-    splits = splits if splits >= 4 else 1
-    return Route(_LONG_ROWS, (row_axes, TUNE["long"]), grid_of(blocks * splits, width, height), splits)
+    wanted = processors * _BLOCKS_TO_FILL * _MOST_THREADS // (blocks * width * height)
+    splits = min(wanted, windows // (2 * width * _HELD_BY_LONG_ROWS), 16 * width)
+    # More launches pay only if the rows alone leave most of the card idle.
+    splits = splits if splits >= _BLOCKS_TO_FILL else 1
+    return Route(_LONG_ROWS, (row_axes, _HELD_BY_LONG_ROWS), grid_of(blocks * splits, width, height), splits)
+
+
+def instances_for(plan: ProgramPlan) -> Iterator[tuple[ProgramTemplate, TemplateArguments]]:
+    """The kernels for buffers that lie like the plan's, of any size and alignment."""
+    for walk in (walk_of(plan, -1), walk_of(plan, 0)):
+        start, row_axes = (plan.program, walk.lanes), len(walk.windows)
+        if not walk.rows:
+            yield _ELEMENTS, (*start, *_route_of(walk, 1, 1).arguments)
+            continue
+        yield _LONG_ROWS, (*start, row_axes, _HELD_BY_LONG_ROWS)
+        yield from ((_SHORT_ROWS, (*start, row_axes, held)) for held in (1, 2, 4)[: 3 if walk.lanes.packed else 2])
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def fits(plan: ProgramPlan) -> bool:
     """Whether the kernels' parameters hold the plan, however its buffers are aligned."""
-    size = functools.reduce(operator.mul, plan.shape, 1)
     if len(plan.scalars) > MOST_SCALARS:
         return False
     # Tiles add an axis, and so may a lack of rows.
-    if len(plan.shape) + 2 <= _MOST_AXES and size <= _MOST_WINDOWS:
+    if len(plan.shape) + 2 <= _MOST_AXES and math.prod(plan.shape) <= _MOST_WINDOWS:
         return True
     walks = walk_of(plan, 0), walk_of(plan, -1)
     return all(
@@ -83,7 +111,7 @@ def fits(plan: ProgramPlan) -> bool:
 def _laid_out(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, int, int]:
     """The launch, and where blocks share a row, the number of reductions and the bytes of their partial totals."""
     walk = walk_of(plan, aligned)
-    template, arguments, grid, splits = route_of(walk, device.processors)
+    template, arguments, grid, splits = _route_of(walk, plan.dtypes[walk.lead].itemsize, device.processors)
     axes, (least_lanes, longer_until) = [*walk.windows, *walk.rows], divmod(walk.along.extent, walk.lane_step)
     launch = template.prepare(
         device,
@@ -113,16 +141,21 @@ def _prepared(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, 
     return launch.with_scalars(plan), reductions, partial_bytes
 
 
+def run(backend: CudaOps, buffers: tuple[CudaStorage, ...], plan: ProgramPlan) -> None:
+    """For a plan that `fits`."""
+    stream, addresses = backend._stream, addresses_of(buffers, plan.layouts)
+    launch, reductions, partial_bytes = _prepared(stream.device, plan, aligned_among(addresses))
+    if not reductions:
+        launch(stream, addresses)
+        return
+    partials = backend.alloc_uninit(uint8, count=partial_bytes)
+    addresses += [0] * (MOST_BUFFERS - len(addresses))
+    for stage in range(reductions + 1):
+        launch(stream, (*addresses, partials.byte_offset, stage))
+
+
 class ProgramOps(CudaOps):
     @override
     @accepts(when=lambda plan: fits(plan))
     def run_program(self, /, *buffers: CudaStorage, plan: ProgramPlan) -> None:
-        stream, addresses = self._stream, addresses_of(buffers, plan.layouts)
-        launch, reductions, partial_bytes = _prepared(stream.device, plan, aligned_among(addresses))
-        if not reductions:
-            return launch(stream, addresses)
-        partials = self.alloc_uninit(uint8, count=partial_bytes)
-        addresses += [0] * (MOST_BUFFERS - len(addresses))
-        for stage in range(reductions + 1):
-            launch(stream, (*addresses, partials.byte_offset, stage))
-        return None
+        run(self, buffers, plan)

@@ -17,6 +17,7 @@ from xnpy.backends.cuda.cudnn import Cudnn
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.dropped import Quarantine
 from xnpy.backends.cuda.faults import Faults
+from xnpy.backends.cuda.generated_kernel import GeneratedKernel, load_together
 from xnpy.backends.cuda.order import LEGACY_STREAM
 from xnpy.backends.cuda.pool import Pool
 from xnpy.backends.cuda.staging import Staging
@@ -114,6 +115,11 @@ class Stream(Allocator):
         quick = self.knows_context and not self._process.forked
         if not quick or self._launch(function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)[0]:
             self.device.call("cuLaunchKernel", function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)
+
+    def launch_generated(self, kernel: GeneratedKernel, arguments: tuple[object, ...], grid: Grid) -> None:
+        if kernel.function is None:
+            load_together(self.device, [kernel])
+        self.launch(kernel.function, kernel.pack_into, arguments, grid)
 
     def launch_with_options(
         self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid, starts_early: bool

@@ -37,8 +37,7 @@ struct ChannelsLastCall {
 template <typename T, int COLUMNS> struct Unfolding {
     static constexpr int APART = BLOCK / 8, PIXELS = TILE_PIXELS / APART;
     const ChannelsLastCall& call;
-    int corner[PIXELS], top[PIXELS], left[PIXELS], columns_left;
-    const T* weight;
+    int corner[PIXELS], top[PIXELS], left[PIXELS], columns_left, weight;
 
     INLINE Unfolding(const ChannelsLastCall& call, uint32 first_pixel, uint32 first_column) : call(call) {
 #pragma unroll
@@ -48,10 +47,11 @@ template <typename T, int COLUMNS> struct Unfolding {
             top[i] = call.down.first_input(call.down.positions.split_off(rest));
             corner[i] = rest * uint32(call.src_image) + top[i] * uint32(call.down.src_stride) +
                         left[i] * uint32(call.across.src_stride);
+            left[i] = worked_out_once(left[i]), top[i] = worked_out_once(top[i]), corner[i] = worked_out_once(corner[i]);
         }
         const uint32 column = first_column + threadIdx.x / 8;
-        columns_left = int(call.columns) - int(column);
-        weight = static_cast<const T*>(call.weight) + column * call.weight_stride;
+        columns_left = worked_out_once(int(call.columns) - int(column));
+        weight = worked_out_once(column * uint32(call.weight_stride));
     }
 
     INLINE void fetch(uint32 stage, uint32 step) const {
@@ -71,7 +71,8 @@ template <typename T, int COLUMNS> struct Unfolding {
 #pragma unroll
         for (int row = 0; row < COLUMNS; row += APART) {
             const bool is_wanted = is_within & (row < columns_left);
-            copy_async(to + (TILE_PIXELS + row) * 128, is_wanted ? weight + row * call.weight_stride + k : src, is_wanted);
+            const uint32 from = is_wanted ? weight + row * uint32(call.weight_stride) + k : 0;
+            copy_async(to + (TILE_PIXELS + row) * 128, static_cast<const T*>(call.weight) + from, is_wanted);
         }
     }
 };

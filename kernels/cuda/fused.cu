@@ -1,34 +1,7 @@
-// The fused ops. P is the type of the weights and tables.
+// rope_and_cache. P is the type of the tables.
 #include "faults.cuh"
-#include "functions.cuh"
+#include "grid.cuh"
 #include "rope.cuh"
-#include "rows.cuh"
-
-template <Hold HOLD, typename T, typename P>
-__global__ void __launch_bounds__(MOST_ROW_THREADS)
-    add_rms_norm(T* dst, T* total, const T* lhs, const T* rhs, const P* weight, int64 rows, int64 cols, float64 eps) {
-    let_next_start();
-    prefetch_weights(weight, cols);
-    wait_for_previous();
-    Row<HOLD, T> row(dst, lhs, rows, cols);
-    const auto gains = row.ahead(weight);
-    row.add(total, rhs);
-    row.write_rms_norm(dst, gains, cols, eps);
-}
-
-// A thread for each of the `windows` windows in a row of dst.
-template <typename OP, typename T>
-__global__ void __launch_bounds__(BLOCK) gated_activation(
-    T* dst, const T* gate, const T* up, int64 windows, int64 total, int64 cols, int64 gate_stride, int64 up_stride) {
-    let_next_start();
-    int64 row = thread_number();
-    if (row >= total) return;
-    const int64 number = split_off(row, windows);
-    const auto window = Window<lanes_for<T>()>::of(dst + row * cols, number, cols);
-    wait_for_previous();
-    const Pack<T> x = window.load(gate + row * gate_stride), y = window.load(up + row * up_stride);
-    window.store(dst + row * cols, Pack<T>::from([&](int i) { return OP::of(x[i]) * y[i]; }));
-}
 
 struct RopeCache {
     int64 threads, total, heads, kv_heads, steps, dim, value_dim, capacity, table_stride, last_pos;

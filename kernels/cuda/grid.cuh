@@ -17,6 +17,11 @@ template <typename T> INLINE T* worked_out_once(T* pointer) {
     return pointer;
 }
 
+INLINE int worked_out_once(int offset) {
+    asm volatile("" : "+r"(offset));
+    return offset;
+}
+
 // `__syncthreads` for whole warps that are only some of the block's. That has barrier 0, and the last is 15.
 INLINE void meet_at_barrier(int number, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");

@@ -27,7 +27,10 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS)
     let_next_start();
     prefetch_weights(weight, cols);
     wait_for_previous();
-    Row<HOLD, T>(dst, src, rows, cols).write_rms_norm(dst, weight, cols, eps);
+    using C = Compute<T>;
+    Row<HOLD, T> row(dst, src, rows, cols);
+    const C scale = rsqrt(row.sum([](C x) { return x * x; }) / C(cols) + C(eps));
+    row.write(dst, [&](C x, C gain) { return x * scale * gain; }, weight);
 }
 
 // Once the squared mean is this many variances, the rounding of the mean would show in the result.

@@ -151,53 +151,15 @@ template <Hold HOLD, typename T> struct Row {
         return merge_row(peak, lowest<C>(), Largest{});
     }
 
-    // The row becomes its rounded sum with the same row of `other`, which is also written to `total`.
-    INLINE void add(T* total, const T* other) {
-        total += start, other += start;
-        for_each([&](Index column, Pack<T>& x) {
-            const Pack<T> y = load_whole(other + column);
-            x = Pack<T>::from([&](int i) { return x[i] + y[i]; });
-            if constexpr (!RESIDENT) Window<N>(0, N).store(total + column, x);
-        });
-        // Only now, or each load would have to wait for the store before it.
-        if constexpr (RESIDENT)
-            for_each([&](Index column, const Pack<T>& x) { Window<N>(0, N).store(total + column, x); });
-        if (stray >= 0) odd_one = total[stray] = convert<T>(widen(odd_one) + widen(other[stray]));
-        src = total;
-    }
-
-    // A vector whose first window has begun to load. With few rows a thread has no other, and need not wait in `write`.
-    template <typename P> struct Ahead {
-        const P* entries;
-        WidePack<P, N> first;
-    };
-    template <typename P> INLINE auto ahead(const P* vector) const {
-        if constexpr (HOLD != Hold::registers) return vector;
-        else return Ahead<P>{vector, first < stop ? load_wide<N>(vector + first) : WidePack<P, N>{}};
-    }
-    template <typename P> INLINE auto window_of(const P* vector, Index column) const {
-        return load_wide<N>(vector + column);
-    }
-    template <typename P> INLINE auto window_of(const Ahead<P>& vector, Index column) const {
-        return column == first ? vector.first : window_of(vector.entries, column);
-    }
-    template <typename P> INLINE auto stray_of(const P* vector) const { return widen(vector[stray]); }
-    template <typename P> INLINE auto stray_of(const Ahead<P>& vector) const { return stray_of(vector.entries); }
-
     // dst = value(x, vectors...), where each vector has an entry for each column.
-    template <typename F, typename... V> INLINE void write(T* dst, F value, const V&... vectors) {
+    template <typename F, typename... P> INLINE void write(T* dst, F value, const P*... vectors) {
         dst += start;
         for_each([&](Index column, const Pack<T>& x) {
             const auto result = [&](auto... others) {
                 return Pack<T>::from([&](int i) { return value(x[i], others[i]...); });
             };
-            store_aligned(dst + column, result(window_of(vectors, column)...));
+            store_aligned(dst + column, result(load_wide<N>(vectors + column)...));
         });
-        if (stray >= 0) dst[stray] = convert<T>(value(widen(odd_one), stray_of(vectors)...));
-    }
-
-    template <typename V> INLINE void write_rms_norm(T* dst, const V& weight, int64 cols, float64 eps) {
-        const C scale = rsqrt(sum([](C x) { return x * x; }) / C(cols) + C(eps));
-        write(dst, [&](C x, C gain) { return x * scale * gain; }, weight);
+        if (stray >= 0) dst[stray] = convert<T>(value(widen(odd_one), widen(vectors[stray])...));
     }
 };

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from xnpy.backends.cuda import CudaBackend
 from xnpy.backends.cuda.arguments import MOST_BYTES
+from xnpy.backends.cuda.stream import Stream
 from xnpy.conformance.case import Buffer, Call, Foreign, Within
 
 
@@ -23,14 +24,15 @@ class DryDevice:
     def function(self, file, instance):
         return instance
 
-    def load_for(self, owner, file, instance, source):
-        return file, instance, source
+    def load_for(self, owners):
+        return list(owners.values())
 
     def largest_cluster(self, function, threads):
         return 8
 
 
 class DryStream:
+    launch_generated = Stream.launch_generated
     spares, ready, submit, is_settled = (), nothing, nothing, bool
 
     def __init__(self):

@@ -101,7 +101,6 @@ def test_a_compile_error_carries_the_log(nvrtc):
     [
         ("elementwise.cu", "dense<Op::unheard_of, float32, float32>"),
         ("elementwise.cu", "strided<Op::unheard_of, bool, float32>"),
-        ("fused.cu", "gated_activation<Op::unheard_of, float32>"),
         ("quantized.cu", "dequantize<Format::unheard_of, float32>"),
     ],
 )
