@@ -27,12 +27,14 @@ def addend_of(after: ProgramPlan) -> Literal["bias", "residual"] | None:
     return "residual" if added.is_contiguous else "bias" if added.strides[1:] == (0, 1) else None
 
 
-def multiply(backend: CudaOps, buffers: Sequence[CudaStorage], plan: FusedProduct, gemm: Gemm, is_bias: bool) -> bool:
+def multiply(gemm: Gemm, is_bias: bool, backend: CudaOps, buffers: Sequence[CudaStorage], plan: FusedProduct) -> bool:
     """For dense rows and the transpose of a dense weight. False if the library has no kernel for them."""
     dtype, stream = plan.dtype, backend._stream
     dst, src, weight, added = addresses = addresses_of(buffers, plan.layouts)
     allows_tf32 = dtype is float32 and backend.reduced_precision_f32
-    problem = cublas_lt.Problem(gemm.m, gemm.n, gemm.k, dtype, dtype, dtype, cublas_lt.Scaling.none, is_bias, allows_tf32)
+    problem = cublas_lt.Problem(
+        gemm.m, gemm.n, gemm.k, dtype, dtype, dtype, cublas_lt.Scaling.none, is_bias, allows_tf32
+    )
     if aligned_among(addresses) != -1 or not (product := cublas_lt.product_for(stream.device, problem)):
         return False
     bias, residual = (added, 0) if is_bias else (0, added)

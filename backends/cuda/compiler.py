@@ -136,7 +136,9 @@ def cached_kernels(kernels: Sequence[Kernel], architecture: str) -> list[tuple[b
     """Each kernel's cubin and symbol. Those that are not in the disk cache are compiled side by side."""
     keys = [digest([_build(file, architecture), instance, source or b""]) for file, instance, source in kernels]
     entries = {key: entry for key in keys if (entry := _disk().read(key))}
-    if missing := {key: (x.file, [x.instance], x.source) for key, x in zip(keys, kernels, strict=True) if key not in entries}:
+    if missing := {
+        key: (x.file, [x.instance], x.source) for key, x in zip(keys, kernels, strict=True) if key not in entries
+    }:
         for key, compiled in zip(missing, _compile_files(list(missing.values()), architecture), strict=True):
             entries[key] = compiled.symbols[0].encode() + b"\n" + compiled.cubin
             _disk().write(key, entries[key])

@@ -125,7 +125,9 @@ class Device:
             raise driver.forked_error()
         with self._loading:
             if (file, instance) not in self._functions:
-                self._functions[file, instance] = self._load(*compiler.cached_instance(file, instance, self.architecture))[1]
+                self._functions[file, instance] = self._load(
+                    *compiler.cached_instance(file, instance, self.architecture)
+                )[1]
             return self._functions[file, instance]
 
 

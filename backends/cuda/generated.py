@@ -92,7 +92,9 @@ class ProgramTemplate:
 
 
 @functools.lru_cache(_KEPT_LOADED)
-def _kernel_for(device: Device, template: ProgramTemplate, instance: TemplateArguments, has_shared: bool) -> GeneratedKernel:
+def _kernel_for(
+    device: Device, template: ProgramTemplate, instance: TemplateArguments, has_shared: bool
+) -> GeneratedKernel:
     shared_bytes = (device.shared_memory - STATIC_SHARED_BYTES) * has_shared
     return GeneratedKernel(template.text_of(instance), template.varying, template._fixed.size, shared_bytes)
 

@@ -64,7 +64,9 @@ def _merged(plan: ProgramPlan, layouts: Sequence[Layout], axes: range, lead: int
 def _axes_and_rows(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> tuple[list[Axis], list[Axis]]:
     rank = len(plan.shape)
     outer = rank - plan.row_axes if plan.row_axes else 0
-    return _merged(plan, layouts, range(outer, rank), lead), _merged(plan, layouts, range(outer), lead) if plan.row_axes else []
+    return _merged(plan, layouts, range(outer, rank), lead), _merged(
+        plan, layouts, range(outer), lead
+    ) if plan.row_axes else []
 
 
 def lanes_along(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], aligned: int, count: int) -> Lanes:
@@ -88,7 +90,11 @@ def _in_packs(plan: ProgramPlan, layouts: Sequence[Layout], lead: int, aligned: 
     (along, *axes), rows = _axes_and_rows(plan, layouts, lead)
     lanes = lanes_along(along, [*axes, *rows], [dtype.itemsize for dtype in plan.dtypes], aligned, count)
     along = along._replace(column=1)
-    return Walk(lanes, along, 1, [along.every(count, along.extent // count), *axes], rows, lead) if lanes.packed >> lead & 1 else None
+    return (
+        Walk(lanes, along, 1, [along.every(count, along.extent // count), *axes], rows, lead)
+        if lanes.packed >> lead & 1
+        else None
+    )
 
 
 def _scattered(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> Walk:
@@ -98,7 +104,9 @@ def _scattered(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> Walk:
     along, lane_step = axes[place]._replace(column=1), -(-axes[place].extent // _SCATTERED_LANES)
     lane_step = min(lane_step + -lane_step % 4, along.extent)
     axes[place] = along.every(1, lane_step)
-    return Walk(Lanes(_SCATTERED_LANES, 0, bits(not stride for stride in along.strides)), along, lane_step, axes, rows, lead)
+    return Walk(
+        Lanes(_SCATTERED_LANES, 0, bits(not stride for stride in along.strides)), along, lane_step, axes, rows, lead
+    )
 
 
 def _writes_whole_sectors(walk: Walk, writes: int) -> bool:
@@ -114,7 +122,9 @@ def walk_of(plan: ProgramPlan, aligned: int) -> Walk:
     # A row is read more often than it is written, so there a source comes first.
     large.sort(key=lambda b: bool(plan.row_axes) and b < plan.writes)
     packed = (_in_packs(plan, layouts, lead, aligned, count) for lead in large)
-    walk = next((each for each in packed if each and _writes_whole_sectors(each, plan.writes)), None) or _scattered(plan, layouts, large[0])
+    walk = next((each for each in packed if each and _writes_whole_sectors(each, plan.writes)), None) or _scattered(
+        plan, layouts, large[0]
+    )
     place = walk.place
     windows, *axes = walk.windows[place:]
     if (crossing := _crossing(axes, walk.along, large, sizes)) is not None:

@@ -142,7 +142,10 @@ def _prepared(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, 
 
 
 def run(backend: CudaOps, buffers: tuple[CudaStorage, ...], plan: ProgramPlan) -> None:
-    """For a plan that `fits`."""
+    """`backend.run_program`, which for a plan that fits spares an op a second guard."""
+    if not fits(plan):
+        backend.run_program(*buffers, plan=plan)
+        return
     stream, addresses = backend._stream, addresses_of(buffers, plan.layouts)
     launch, reductions, partial_bytes = _prepared(stream.device, plan, aligned_among(addresses))
     if not reductions:

@@ -5,6 +5,7 @@ import os
 import re
 
 from xnpy.cli.progress import progress
+from xnpy.core.dtypes import FLOATS, int32, int64
 from xnpy.core.errors import ArgumentError, DriverError, needs
 
 
@@ -63,6 +64,7 @@ def _compile_for_cpu(names: list[str]) -> None:
 def run(options: argparse.Namespace) -> int:
     from xnpy.backends.cuda import catalog, compiler
     from xnpy.backends.cuda.device import open_device
+    from xnpy.cli.eager_programs import eager_plans
 
     if options.target and "cpu" not in options.architectures:
         raise ArgumentError(needs("compile", "ARCH", "cpu if --target is given", options.architectures or "none"))
@@ -76,8 +78,9 @@ def run(options: argparse.Namespace) -> int:
             _compile_for_cpu(options.target)
             continue
         compiler.require_writable_cache()
-        with progress(len(catalog.kernels())) as advance:
-            for kernel in catalog.precompile(architecture, threads=os.cpu_count() or 1):
+        kernels = catalog.kernels(eager_plans(FLOATS | {int32, int64}))
+        with progress(len(kernels)) as advance:
+            for kernel in catalog.precompile(kernels, architecture, threads=os.cpu_count() or 1):
                 advance(kernel)
-        print(f"{len(catalog.kernels())} kernels are ready for {architecture}")
+        print(f"{len(kernels)} kernels are ready for {architecture}")
     return 0

@@ -6,8 +6,10 @@ from typing import Any
 
 import xnpy
 from xnpy import Tensor, nn
+from xnpy.backends.as_programs import add_rms_norm_plan, gated_activation_plan
 from xnpy.core import hooks
 from xnpy.core.dtypes import DType, float32
+from xnpy.core.kinds import GATE_KINDS
 from xnpy.core.programs.plans import ProgramPlan
 
 _CHANNELS = 32
@@ -41,6 +43,12 @@ def _on_halves(x: Tensor[Any]) -> None:
     nn.linear(x, x[0, 0], xnpy.empty(x.shape[2], dtype=float32, device=x.device))
 
 
+def _of_fused_ops(dtype: DType) -> list[ProgramPlan]:
+    rows, cols = 32, 128
+    norms = [add_rms_norm_plan(dtype, parameters, rows, cols, 0.0) for parameters in (dtype, dtype.compute)]
+    return norms + [gated_activation_plan(dtype, kind, rows, cols, cols, cols) for kind in GATE_KINDS]
+
+
 def eager_plans(dtypes: Iterable[DType]) -> list[ProgramPlan]:
     """The plans of their usual calls on a dense tensor of each of these number types. Nothing is computed."""
     plans: dict[ProgramPlan, None] = {}
@@ -57,6 +65,8 @@ def eager_plans(dtypes: Iterable[DType]) -> list[ProgramPlan]:
             (_on_floats if dtype.is_float else _on_integers)(x)
             if dtype.is_half:
                 _on_halves(x)
+            if dtype.is_float:
+                plans.update(dict.fromkeys(_of_fused_ops(dtype)))
 
     hooks.with_hook(note, call_all)
     return list(plans)
