@@ -22,28 +22,29 @@ IMAGENET_NAMES = "microsoft/resnet-50"
 """timm's models do not carry the names of ImageNet's classes, and this model's configuration does."""
 
 
-def _folded(checkpoint: Checkpoint, convolution: str, norm: str, stride: int) -> nn.Conv2d:
-    """A convolution with the batch norm after it folded into its weight and bias."""
-    weight = checkpoint.tensor(f"{convolution}.weight", dtype=checkpoint.dtype.compute)
-    gain, shift, mean, variance = (
-        checkpoint.tensor(f"{norm}.{part}", len(weight), dtype=weight.dtype)
-        for part in ("weight", "bias", "running_mean", "running_var")
-    )
-    scale = gain * xnpy.rsqrt(variance + 1e-5)
-    weight, bias = (
-        xnpy.astype(x, checkpoint.dtype) for x in (weight * scale[:, None, None, None], shift - mean * scale)
-    )
-    return nn.Conv2d(weight, bias, stride=stride, padding=weight.shape[-1] // 2)
+class ConvNorm:
+    def __init__(self, checkpoint: Checkpoint, convolution: str, norm: str, stride: int) -> None:
+        weight = checkpoint.tensor(f"{convolution}.weight")
+        self.convolution = nn.Conv2d(weight, stride=stride, padding=weight.shape[-1] // 2)
+        self.norm = [
+            checkpoint.tensor(f"{norm}.{part}", len(weight), dtype=weight.dtype.compute)
+            for part in ("running_mean", "running_var", "weight", "bias")
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return nn.batch_norm(self.convolution(x), *self.norm)
 
 
 class Block:
     def __init__(self, checkpoint: Checkpoint, name: str, stride: int) -> None:
         # A basic block has two convolutions and a bottleneck three. In both, the first 3x3 one takes the stride.
         strides = (1, stride, 1) if f"{name}.conv3.weight" in checkpoint.left else (stride, 1)
-        self.path = [_folded(checkpoint, f"{name}.conv{i}", f"{name}.bn{i}", each) for i, each in enumerate(strides, 1)]
+        self.path = [
+            ConvNorm(checkpoint, f"{name}.conv{i}", f"{name}.bn{i}", each) for i, each in enumerate(strides, 1)
+        ]
         projects = f"{name}.downsample.0.weight" in checkpoint.left
         self.shortcut = (
-            _folded(checkpoint, f"{name}.downsample.0", f"{name}.downsample.1", stride) if projects else None
+            ConvNorm(checkpoint, f"{name}.downsample.0", f"{name}.downsample.1", stride) if projects else None
         )
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ class Block:
 
 class ResNet:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.stem, self.blocks = _folded(checkpoint, "conv1", "bn1", 2), []
+        self.stem, self.blocks = ConvNorm(checkpoint, "conv1", "bn1", 2), []
         for stage in range(1, 5):
             for index in itertools.count():
                 if f"layer{stage}.{index}.conv1.weight" not in checkpoint.left:
@@ -64,6 +65,7 @@ class ResNet:
         self.classifier = nn.Linear(checkpoint.tensor("fc.weight"), checkpoint.tensor("fc.bias"))
         checkpoint.finish("num_batches_tracked")
 
+    @xnpy.compile
     def __call__(self, images: Tensor) -> Tensor:
         """The logits of (batch, 3, height, width) images."""
         x = nn.max_pool2d(nn.relu(self.stem(images)), 3, stride=2, padding=1)

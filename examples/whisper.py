@@ -45,13 +45,13 @@ def transcribe(
 ) -> list[int]:
     """The tokens of one window of sound, chosen greedily. `settings` are those of generation_config.json."""
     generation = Generation(settings, len(model.table), language)
-    heard, caches = model.listen(audio.log_mel(samples, model.frames, model.bands, model.device)), model.start()
-    scores = on_host(model.logits([generation.start], caches, heard))
+    heard, text = model.listen(audio.log_mel(samples, model.frames, model.bands, model.device)), model.start()
+    scores = on_host(model.logits([generation.start], text, heard))
     ids, no_speech = generation.prompt(scores), math.exp(log_probability(scores, generation.no_speech))
     tokens: list[int] = []
     confidences: list[float] = []
-    while caches[0].length + len(ids) < model.context and len(tokens) < generation.most_tokens:
-        scores = on_host(model.logits(ids, caches, heard))
+    while text.length + len(ids) < model.context and len(tokens) < generation.most_tokens:
+        scores = on_host(model.logits(ids, text, heard))
         scores[generation.banned + ([] if tokens else generation.banned_first)] = -math.inf
         ids = [int(scores.argmax())]
         confidences.append(log_probability(scores, ids[0]))

@@ -1,11 +1,22 @@
 """Whisper's encoder and decoder."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import xnpy
 from parts.checkpoint import Checkpoint
 from parts.program import ExampleError, count, require, typed
 from xnpy import Tensor, nn
+
+KeysAndValues: TypeAlias = tuple[Tensor, Tensor]
+
+
+@dataclass
+class Text:
+    """What the decoder has read: a cache for each layer, with `length` steps in use."""
+
+    caches: list[KeysAndValues]
+    length: int = 0
 
 
 def _norm(checkpoint: Checkpoint, name: str, width: int) -> nn.LayerNorm:
@@ -22,19 +33,24 @@ class Attention:
     def _split(self, x: Tensor) -> Tensor:
         return xnpy.permute_dims(xnpy.reshape(x, (*x.shape[:2], self.heads, -1)), (0, 2, 1, 3))
 
-    def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def keys_and_values(self, x: Tensor) -> KeysAndValues:
         return self._split(self.k(x)), self._split(self.v(x))
 
-    def __call__(
-        self, x: Tensor, *, cache: nn.KVCache | None = None, memory: tuple[Tensor, Tensor] | None = None
-    ) -> Tensor:
-        """Attend to `memory`, else to x itself: causally if there is a cache."""
+    def _attend(self, normed: Tensor, k: Tensor, v: Tensor, length: Tensor | None = None) -> Tensor:
+        attended = nn.attention(self._split(self.q(normed)), k, v, causal=length is not None, kv_len=length)
+        return self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), normed.shape))
+
+    def __call__(self, x: Tensor, memory: KeysAndValues | None = None) -> Tensor:
+        """Attend to `memory`, else to x itself."""
         normed = self.norm(x)
-        k, v = memory or self.keys_and_values(normed)
-        if cache is not None:
-            k, v = cache.append(k, v)
-        attended = nn.attention(self._split(self.q(normed)), k, v, causal=cache is not None)
-        return x + self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), x.shape))
+        return x + self._attend(normed, *(memory or self.keys_and_values(normed)))
+
+    def causal(self, x: Tensor, cache: KeysAndValues, positions: Tensor, length: Tensor) -> Tensor:
+        """Add x to the cache, and attend to that."""
+        normed = self.norm(x)
+        for old, new in zip(cache, self.keys_and_values(normed), strict=True):
+            xnpy.scatter_set(old, positions[:, None], new, axis=2)
+        return x + self._attend(normed, *cache, length)
 
 
 class Layer:
@@ -92,7 +108,8 @@ class Whisper:
         self.device = self.table.device
         checkpoint.finish()
 
-    def listen(self, spectrogram: Tensor) -> list[tuple[Tensor, Tensor]]:
+    @xnpy.compile
+    def listen(self, spectrogram: Tensor) -> list[KeysAndValues]:
         """The keys and values that each decoder layer reads from a (bands, frames) spectrogram."""
         x = xnpy.astype(spectrogram[None], self.dtype, copy=False)
         for convolution in self.convolutions:
@@ -103,16 +120,23 @@ class Whisper:
         x = self.encoder_norm(x)
         return [layer.cross_attention.keys_and_values(x) for layer in self.decoder]
 
-    def start(self) -> list[nn.KVCache]:
-        return [nn.KVCache(self.context) for _ in self.decoder]
+    def start(self) -> Text:
+        heads = self.decoder[0].attention.heads
+        shape = (len(self.decoder), 2, 1, heads, self.context, self.table.shape[1] // heads)
+        return Text([(k, v) for k, v in xnpy.empty(shape, dtype=self.dtype, device=self.device)])
 
-    def logits(self, ids: list[int], caches: list[nn.KVCache], heard: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """Take more tokens into `caches`, and score the next one."""
-        position = caches[0].length
-        x = (
-            nn.embedding(xnpy.asarray([ids], device=self.device), self.table)
-            + self.text_positions[position : position + len(ids)]
-        )
+    def logits(self, ids: list[int], text: Text, heard: list[KeysAndValues]) -> Tensor:
+        """Take more tokens into `text`, and score the next one."""
+        # With the positions in a tensor, every step is the same call to `compile`.
+        tokens = xnpy.asarray([ids, list(range(text.length, text.length + len(ids)))], device=self.device)
+        text.length += len(ids)
+        return self._decode(tokens, text.caches, heard)
+
+    @xnpy.compile
+    def _decode(self, tokens: Tensor, caches: list[KeysAndValues], heard: list[KeysAndValues]) -> Tensor:
+        ids, positions = tokens
+        x = (nn.embedding(ids, self.table) + nn.embedding(positions, self.text_positions))[None]
+        length = positions[-1:] + 1
         for layer, cache, memory in zip(self.decoder, caches, heard, strict=True):
-            x = layer.feed_forward(layer.cross_attention(layer.attention(x, cache=cache), memory=memory))
+            x = layer.feed_forward(layer.cross_attention(layer.attention.causal(x, cache, positions, length), memory))
         return nn.linear(self.decoder_norm(x[0, -1]), self.head)
