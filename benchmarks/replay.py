@@ -1,4 +1,4 @@
-"""A captured function's time over that of the function itself, for short and long ones on small and large tensors.
+"""A captured and a compiled function's time over that of the function itself, for short and long ones, small and large.
 
 python benchmarks/replay.py --backend cuda
 """
@@ -19,6 +19,7 @@ from xnpy import Backend, Tensor, nn
 Workload: TypeAlias = tuple[str, Callable[..., object], Sequence[Tensor]]
 
 SECONDS_PER_TRIAL = 0.002
+CALLS_UNTIL_REPLAY = 3
 
 
 def chain(x: Tensor) -> Tensor:
@@ -48,6 +49,10 @@ def workloads(device: Backend[Any], sides: Sequence[int]) -> Iterator[Workload]:
     def normal(*shape: int) -> Tensor:
         return xnpy.randn(shape, device=device)
 
+    row = normal(576), normal(576)
+    yield "silu(a) * b, 576", lambda a, b: nn.silu(a) * b, row
+    yield "a * b + a, 576", lambda a, b: a * b + a, row
+    yield "softmax(a @ b.mT), 576", lambda a, b: nn.softmax(a @ b.mT), [x[None] for x in row]
     for side in sides:
         a, b = normal(side, side), normal(side, side)
         yield f"a + b, {side}²", lambda a, b: a + b, (a, b)
@@ -110,6 +115,23 @@ def beside_a_recording(device: Backend[Any]) -> tuple[float, float]:
     return alone, beside
 
 
+def compared(
+    device: Backend[Any], function: Callable[..., object], tensors: Sequence[Tensor], rounds: int
+) -> Iterator[str]:
+    call = functools.partial(function, *tensors)
+    for way, fast in ("captured", xnpy.capture(function, *tensors)), ("compiled", xnpy.compile(function)):
+        replay = functools.partial(fast, *tensors)
+        *_, result = (replay() for _ in range(CALLS_UNTIL_REPLAY))
+        # A capture keeps the bits, and fused kernels may round otherwise.
+        tolerance = 1e-4 if way == "compiled" else 0
+        if result is not None:
+            got, wanted = np.array(on_host(result)), np.array(on_host(call()))
+            if not np.allclose(got, wanted, 0, tolerance * np.abs(wanted).max(), equal_nan=True):
+                raise SystemExit(f"the {way} function gives other values, so nothing was timed")
+        eager, replayed = typical((seconds_each(device, call), seconds_each(device, replay)) for _ in range(rounds))
+        yield f"{way} {replayed * 1e6:8.1f} of {eager * 1e6:8.1f} us, ratio {replayed / eager:.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="cpu")
@@ -119,11 +141,7 @@ def main() -> None:
     device, rounds = xnpy.backend(options.backend), range(options.rounds)
     print(device.description)
     for name, function, tensors in workloads(device, options.sides):
-        call, replay = (functools.partial(each, *tensors) for each in (function, xnpy.capture(function, *tensors)))
-        if function is not increment and not np.array_equal(on_host(call()), on_host(replay()), equal_nan=True):
-            raise SystemExit(f"{name}: the replay gives other values, so nothing was timed")
-        eager, replayed = typical((seconds_each(device, call), seconds_each(device, replay)) for _ in rounds)
-        print(f"{name:36} {eager * 1e6:9.1f} us, captured {replayed * 1e6:9.1f} us, ratio {replayed / eager:.2f}")
+        print(f"{name:36} {'; '.join(compared(device, function, tensors, options.rounds))}")
     alone, beside = typical(beside_a_recording(device) for _ in rounds)
     print(f"x + y {alone * 1e6:.2f} us, beside a recording {beside * 1e6:.2f} us, ratio {beside / alone:.2f}")
 

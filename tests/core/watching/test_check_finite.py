@@ -175,3 +175,24 @@ def test_blocks_nest_and_may_end_in_any_order(tensor):
     (thread := threading.Thread(target=second.__exit__, args=(None, None, None))).start()
     thread.join()
     assert math.isnan(xnpy.sqrt(x).item()) and hooks.this_thread.hook is None
+
+
+def test_a_compiled_function_is_checked_op_by_op(tensor):
+    """Fused, the square would stay in float32."""
+    fast, x = xnpy.compile(lambda x: x * x / x), tensor([300.0], xnpy.float16)
+    for _ in range(3):
+        fast(x)
+    with finding("binary mul .* made infinity"):
+        fast(x)
+
+
+def test_a_block_within_a_compiled_function_is_never_skipped(tensor):
+    @xnpy.compile
+    def checked(x):
+        with xnpy.check_finite():
+            return xnpy.sqrt(x)
+
+    with pytest.warns(xnpy.CompileWarning):
+        assert [checked(tensor([4.0])).item() for _ in range(4)] == [2] * 4
+    with pytest.raises(xnpy.NonFiniteError):
+        checked(tensor([-4.0]))

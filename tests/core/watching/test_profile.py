@@ -163,3 +163,16 @@ def test_threads_have_profiles_of_their_own(device):
     work(xnpy.cos)
     thread.join()
     assert names == {xnpy.sin: ["unary sin"] * 50, xnpy.cos: ["unary cos"] * 50}
+
+
+def test_a_compiled_function_shows_its_kernels(tuned):
+    x = xnpy.ones(4, device=tuned)
+    line, fast = here(), xnpy.compile(lambda x: xnpy.sin(xnpy.cos(x)) * x)
+    with xnpy.profile() as warm_up:
+        fast(x), fast(x)
+    with xnpy.profile() as profile:
+        result = fast(x)
+    assert [call.name for call in warm_up.calls] == ["unary cos", "unary sin", "binary mul"] * 2
+    (kernel,) = profile.calls
+    assert (kernel.op, kernel.line, kernel.origin) == ("run_program", line, "own") and kernel.name.startswith("fused ")
+    assert [each for _, each in kernel.parts] == [line] * 3 and result.tolist() == [pytest.approx(0.514395)] * 4
