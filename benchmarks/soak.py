@@ -6,6 +6,7 @@ The exit status is 0 if every result was right and memory stayed flat after the 
 """
 
 import argparse
+import functools
 import gc
 import queue
 import random
@@ -62,6 +63,21 @@ def lookup(x: Tensor, y: Array) -> tuple[Tensor, Array]:
     return xnpy.take(x, xnpy.asarray(ids, device=x.device), axis=0), y[ids]
 
 
+def normed_in_place(x: Tensor) -> Tensor:
+    x *= xnpy.rsqrt(xnpy.mean(x * x, axis=1, keepdims=True) + 1)
+    return xnpy.tanh(x @ x.mT * 0.1)
+
+
+def on_a_corner(fast: Callable[[Tensor], Tensor], x: Tensor, y: Array) -> tuple[Tensor, Array]:
+    """`fast` is `normed_in_place`, compiled. It gets corners of a few sizes, so that it replays."""
+    side = next(side for side in (32, 8, 2) if side <= min(y.shape))
+    x, y, corner = x.copy(), y.copy(), (slice(side), slice(side))
+    written, normed = x[corner].copy(), y[corner] / np.sqrt((y[corner] ** 2).mean(axis=1, keepdims=True) + 1)
+    x[corner] = fast(written) - written
+    y[corner] = np.tanh(normed @ normed.T * 0.1) - normed
+    return x, y
+
+
 STEPS = [
     Step(2, lambda x, y: (xnpy.sin(x + 0.5), np.sin(y + 0.5))),
     Step(3, lambda x, y: (xnpy.cos(x) - x * 0.25, np.cos(y) - y * 0.25)),
@@ -84,7 +100,12 @@ def is_right(pair: Pair) -> bool:
 
 
 def work(
-    device: Backend, ops: int, seed: int, inbox: queue.SimpleQueue[Pair], outbox: queue.SimpleQueue[Pair]
+    device: Backend,
+    steps: list[Step],
+    ops: int,
+    seed: int,
+    inbox: queue.SimpleQueue[Pair],
+    outbox: queue.SimpleQueue[Pair],
 ) -> tuple[int, int]:
     """Start chains for the next thread, and finish, check and drop those of the last. Returns (ops, wrong results)."""
     choices, numbers = random.Random(seed), np.random.default_rng(seed)
@@ -92,7 +113,7 @@ def work(
 
     def extended(pair: Pair) -> Pair:
         nonlocal done
-        for step in choices.choices(STEPS, k=CHAIN_STEPS // 2):
+        for step in choices.choices(steps, k=CHAIN_STEPS // 2):
             pair, done = Pair(*step.run(*pair)), done + step.ops
         return pair
 
@@ -130,7 +151,13 @@ def soak(device: Backend, ops: int, threads: int) -> list[str]:
     with ThreadPoolExecutor(threads) as pool:
         for turn in range(ROUNDS):
             each = -(-ops // (ROUNDS * threads))
-            jobs = [pool.submit(work, device, each, turn * threads + i, boxes[i - 1], boxes[i]) for i in range(threads)]
+            # The threads share a compiled function for one round. Its memory must go when it is dropped.
+            steps = [*STEPS, Step(12, functools.partial(on_a_corner, xnpy.compile(normed_in_place)))]
+            jobs = [
+                pool.submit(work, device, steps, each, turn * threads + i, boxes[i - 1], boxes[i])
+                for i in range(threads)
+            ]
+            del steps
             for job_done, job_wrong in [job.result() for job in jobs]:
                 done, wrong = done + job_done, wrong + job_wrong
             for box in boxes:
