@@ -56,11 +56,15 @@ def main() -> None:
             raise SystemExit("the compiled function gives other values, so nothing was timed")
     del trial
 
-    fast, eager, compiled = xnpy.compile(model), 0.0, 0.0
+    fast = xnpy.compile(model)
+    seconds, order = {model: 0.0, fast: 0.0}, [model, fast]
     for done in range(REQUESTS_PER_TURN, len(requests) + 1, REQUESTS_PER_TURN):
-        turn = requests[done - REQUESTS_PER_TURN : done]
-        eager, compiled = eager + seconds_for(model, turn, device), compiled + seconds_for(fast, turn, device)
+        # Whichever meets a shape first fills the caches of plans and of memory for the other.
+        order.reverse()
+        for each in order:
+            seconds[each] += seconds_for(each, requests[done - REQUESTS_PER_TURN : done], device)
         if done * REPORTS % len(requests) < REQUESTS_PER_TURN * REPORTS:
+            eager, compiled = seconds.values()
             sizes = ", ".join(f"{name} {size / MEGABYTE:.0f} MB" for name, size in memory(device).items())
             print(f"{done:6}: eager {eager:.2f} s, compiled {compiled:.2f} s, ratio {compiled / eager:.2f}; {sizes}")
 

@@ -37,7 +37,7 @@ class Attention:
         return self._split(self.k(x)), self._split(self.v(x))
 
     def _attend(self, normed: Tensor, k: Tensor, v: Tensor, length: Tensor | None = None) -> Tensor:
-        attended = nn.attention(self._split(self.q(normed)), k, v, causal=length is not None, kv_len=length)
+        attended = nn.attention(self._split(self.q(normed)), k, v, kv_len=length)
         return self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), normed.shape))
 
     def __call__(self, x: Tensor, memory: KeysAndValues | None = None) -> Tensor:
@@ -45,12 +45,12 @@ class Attention:
         normed = self.norm(x)
         return x + self._attend(normed, *(memory or self.keys_and_values(normed)))
 
-    def causal(self, x: Tensor, cache: KeysAndValues, positions: Tensor, length: Tensor) -> Tensor:
-        """Add x to the cache, and attend to that."""
+    def step(self, x: Tensor, cache: KeysAndValues, position: Tensor) -> Tensor:
+        """Put one token into the cache, and attend to that."""
         normed = self.norm(x)
         for old, new in zip(cache, self.keys_and_values(normed), strict=True):
-            xnpy.scatter_set(old, positions[:, None], new, axis=2)
-        return x + self._attend(normed, *cache, length)
+            xnpy.scatter_set(old, position, new, axis=2)
+        return x + self._attend(normed, *cache, position + 1)
 
 
 class Layer:
@@ -108,7 +108,6 @@ class Whisper:
         self.device = self.table.device
         checkpoint.finish()
 
-    @xnpy.compile
     def listen(self, spectrogram: Tensor) -> list[KeysAndValues]:
         """The keys and values that each decoder layer reads from a (bands, frames) spectrogram."""
         x = xnpy.astype(spectrogram[None], self.dtype, copy=False)
@@ -127,16 +126,15 @@ class Whisper:
 
     def logits(self, ids: list[int], text: Text, heard: list[KeysAndValues]) -> Tensor:
         """Take more tokens into `text`, and score the next one."""
-        # With the positions in a tensor, every step is the same call to `compile`.
-        tokens = xnpy.asarray([ids, list(range(text.length, text.length + len(ids)))], device=self.device)
-        text.length += len(ids)
-        return self._decode(tokens, text.caches, heard)
+        for token in ids:
+            # With the position in a tensor, every step is the same call to `compile`.
+            logits = self._step(*xnpy.asarray([[token], [text.length]], device=self.device), text.caches, heard)
+            text.length += 1
+        return logits
 
     @xnpy.compile
-    def _decode(self, tokens: Tensor, caches: list[KeysAndValues], heard: list[KeysAndValues]) -> Tensor:
-        ids, positions = tokens
-        x = (nn.embedding(ids, self.table) + nn.embedding(positions, self.text_positions))[None]
-        length = positions[-1:] + 1
+    def _step(self, token: Tensor, position: Tensor, caches: list[KeysAndValues], heard: list[KeysAndValues]) -> Tensor:
+        x = (nn.embedding(token, self.table) + nn.embedding(position, self.text_positions))[None]
         for layer, cache, memory in zip(self.decoder, caches, heard, strict=True):
-            x = layer.feed_forward(layer.cross_attention(layer.attention.causal(x, cache, positions, length), memory))
-        return nn.linear(self.decoder_norm(x[0, -1]), self.head)
+            x = layer.feed_forward(layer.cross_attention(layer.attention.step(x, cache, position), memory))
+        return nn.linear(self.decoder_norm(x[0, 0]), self.head)
