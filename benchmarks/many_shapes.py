@@ -51,12 +51,13 @@ def main() -> None:
     # Another compiled function loads the kernels, and shows that the results are right.
     trial = xnpy.compile(model)
     for request in requests[:20]:
-        *_, got, wanted = (xnpy.astype(each(*request), xnpy.float32).numpy() for each in (*[trial] * 4, model))
+        *_, replayed = (trial(*request) for _ in range(4))
+        got, wanted = (xnpy.astype(x, xnpy.float32).numpy() for x in (replayed, model(*request)))
         if not np.linalg.norm(got - wanted) < 0.03 * np.linalg.norm(wanted):
             raise SystemExit("the compiled function gives other values, so nothing was timed")
     del trial
 
-    fast = xnpy.compile(model)
+    fast: Callable[..., Tensor] = xnpy.compile(model)
     seconds, order = {model: 0.0, fast: 0.0}, [model, fast]
     for done in range(REQUESTS_PER_TURN, len(requests) + 1, REQUESTS_PER_TURN):
         # Whichever meets a shape first fills the caches of plans and of memory for the other.

@@ -126,9 +126,10 @@ class Whisper:
 
     def logits(self, ids: list[int], text: Text, heard: list[KeysAndValues]) -> Tensor:
         """Take more tokens into `text`, and score the next one."""
-        for token in ids:
+        for each in ids:
             # With the position in a tensor, every step is the same call to `compile`.
-            logits = self._step(*xnpy.asarray([[token], [text.length]], device=self.device), text.caches, heard)
+            token, position = xnpy.asarray([[each], [text.length]], device=self.device)
+            logits = self._step(token, position, text.caches, heard)
             text.length += 1
         return logits
 
