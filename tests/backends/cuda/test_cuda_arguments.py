@@ -11,7 +11,7 @@ from dry_cuda import DryStream, dry_backend, dry_run
 import xnpy
 from xnpy import conformance
 from xnpy.backends import cuda
-from xnpy.backends.cuda import cublas_lt, declarations, launch
+from xnpy.backends.cuda import cublas_lt, declarations, launch, timing
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.launch import Template, grid_of
 from xnpy.backends.cuda.sources import sources
@@ -137,3 +137,13 @@ def test_the_conformance_cases_pack_the_arguments_of_every_kernel(monkeypatch):
     launched = {function.partition("<")[0] for function, _, _ in stream.launches}
     # Only a graph and a profile launch those.
     assert {template.name for template in launch.templates} - launched == {"forward_fault", "hold_stream"}
+
+
+def test_a_timed_launch_stands_between_two_events_behind_the_kernel_that_holds_the_stream(monkeypatch):
+    stream, seen = NotingStream(), []
+    stream.timers, stream.handle = {}, 0
+    stream.device.call = lambda name, *_: seen.append((name, len(stream.launches)))
+    monkeypatch.setattr(timing, "Event", lambda *_, **__: SimpleNamespace(handle=0, seconds_since=lambda _: 2.0))
+    seconds = timing.time_launches(stream, lambda: stream.timers.popitem()[1](lambda: seen.append("work")))
+    assert seen == [("cuEventRecord", 1), "work", ("cuEventRecord", 1)] and seconds() == 2 and not stream.timers
+    assert stream.launches == [("hold_stream<int64>", "q", (timing._HOLD_CYCLES,))]
