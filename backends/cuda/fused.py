@@ -118,5 +118,6 @@ class FusedOps(CudaOps):
             fault=fault,
             op=OP_CODES["rope_and_cache"],
             same_pos=first,
+            are_settled=all(isinstance(x, int) or stream.is_settled(x) for x in (pos, cos, sin)),
             plan=sizes,
         )

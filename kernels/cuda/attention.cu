@@ -111,37 +111,39 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
     constexpr int WARPS = BLOCK / 32, KEYS = 2048 / D;
     const Share<FEW_QUERIES> mine(a, first_block, parts);
     const int warp = threadIdx.x / 32, r = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-    int64 step;
+    // The parts' warps take turns, so a lane's first addresses do not depend on the length.
+    const int64 turn = parts * WARPS * KEYS;
+    int64 step, first = (mine.part * WARPS + warp) * KEYS;
     q += mine.row_in(a, a.q, r, step) + quarter * 8;
-    k += mine.entry * a.k.batch + mine.kv_head * a.k.head + quarter * 8;
-    v += mine.entry * a.v.batch + mine.kv_head * a.v.head + r * 8;
+    k += mine.entry * a.k.batch + mine.kv_head * a.k.head + (first + r) * a.k.row + quarter * 8;
+    v += mine.entry * a.v.batch + mine.kv_head * a.v.head + (first + quarter * 2) * a.v.row + r * 8;
     const int64 mask_row = mine.row_in(a, a.of_mask, r, step);
+    if (!a.are_lengths_settled) wait_for_previous();
+    const int64 used = a.keys_in_use(mine.entry), seen = a.seen(used, step);
     wait_for_previous();
-    const int64 used = a.keys_in_use(mine.entry);
     const auto load = [](bool wanted, const T* from) { return wanted ? load_aligned<8>(from) : Pack<T>{}; };
     Pack<T> query[D / 32];
 #pragma unroll
     for (int c = 0; c < D / 32; ++c) query[c] = load(c * 32 + quarter * 8 < a.dim, q + c * 32);
 
-    const int64 share = (used + parts - 1) / parts + KEYS - 1 & -KEYS, stop = min(used, (mine.part + 1) * share);
-    const int64 seen = min(a.seen(used, step), stop);
     float32 sums[D / 8][2] = {}, peak = lowest<float32>(), total = 0;
-    for (int64 first = mine.part * share + warp * KEYS; first < stop; first += WARPS * KEYS) {
+#pragma unroll 1
+    for (; first < used; first += turn, k += turn * a.k.row, v += turn * a.v.row) {
+        const int present = min(used - first, int64(KEYS)), visible = min(max(seen - first, 0ll), int64(KEYS));
         // A lane's scores, and the values that it loads, are of these keys.
-        const auto key = [&](int j) { return first + j / 2 * 8 + quarter * 2 + j % 2; };
+        const auto key = [&](int j) { return j / 2 * 8 + quarter * 2 + j % 2; };
         Pack<T> keys[KEYS / 8][D / 32], values[KEYS / 4][D / 64];
 #pragma unroll
         for (int n = 0; n < KEYS / 8; ++n)
 #pragma unroll
             for (int c = 0; c < D / 32; ++c)
-                keys[n][c] = load(
-                    first + n * 8 + r < stop && c * 32 + quarter * 8 < a.dim,
-                    k + (first + n * 8 + r) * a.k.row + c * 32);
+                keys[n][c] = load(n * 8 + r < present && c * 32 + quarter * 8 < a.dim, k + n * 8 * a.k.row + c * 32);
 #pragma unroll
         for (int j = 0; j < KEYS / 4; ++j)
 #pragma unroll
             for (int c = 0; c < D / 64; ++c)
-                values[j][c] = load(key(j) < stop && c * 64 + r * 8 < a.value_dim, v + key(j) * a.v.row + c * 64);
+                values[j][c] = load(
+                    key(j) < present && c * 64 + r * 8 < a.value_dim, v + (j / 2 * 8 + j % 2) * a.v.row + c * 64);
 
         float32 scores[KEYS / 8][2] = {}, grown = peak;
 #pragma unroll
@@ -153,11 +155,11 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
             }
         const auto score = [&](int j) -> float32& { return scores[j / 2][j % 2]; };
 #pragma unroll
-        for (int j = 0; j < KEYS / 4; ++j) score(j) = key(j) < seen ? score(j) * float32(a.scale) : lowest<float32>();
+        for (int j = 0; j < KEYS / 4; ++j) score(j) = key(j) < visible ? score(j) * float32(a.scale) : lowest<float32>();
         a.with_mask<T>([&](auto* mask) {
 #pragma unroll
             for (int j = 0; j < KEYS / 4; ++j)
-                if (key(j) < seen) score(j) = masked(score(j), mask[mask_row + key(j) * a.of_mask.column]);
+                if (key(j) < visible) score(j) = masked(score(j), mask[mask_row + (first + key(j)) * a.of_mask.column]);
         });
 #pragma unroll
         for (int j = 0; j < KEYS / 4; ++j) grown = fmaxf(grown, score(j));
@@ -183,17 +185,50 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
         }
     }
 
-    __shared__ float32 peaks[FEW_QUERIES * WARPS], totals[FEW_QUERIES * WARPS], columns[FEW_QUERIES * WARPS * D];
+    // A lane has runs of 16 columns. Each run is rotated by a multiple of four, which spreads a warp's over the banks.
+    __shared__ float32 peaks[FEW_QUERIES * WARPS], totals[FEW_QUERIES * WARPS];
+    __shared__ float4 columns[FEW_QUERIES * WARPS * D / 4];
     total = merge_lanes(total, 4, Add{});
     if (quarter == 0) peaks[r * WARPS + warp] = peak, totals[r * WARPS + warp] = total;
     if (mine.top + r < mine.rows) {
 #pragma unroll
-        for (int d = 0; d < D / 4; ++d)
-            columns[(r * WARPS + warp) * D + d / 16 * 64 + quarter * 16 + d % 16] =
-                sums[d / 16 * 8 + d % 8][d % 16 / 8];
+        for (int d = 0; d < D / 4; d += 4) {
+            const auto sum = [&](int i) { return sums[d / 16 * 8 + d % 8 + i][d % 16 / 8]; };
+            columns[(r * WARPS + warp) * (D / 4) + d / 16 * 16 + quarter * 4 + (d / 4 + quarter / 2 + r * 2) % 4] = {
+                sum(0), sum(1), sum(2), sum(3)};
+        }
     }
+    // A warp finishes a query.
+    const int64 row = mine.result_row(a, warp);
     __syncthreads();
-    mine.deliver(a, dst, partial, parts, WARPS, D, peaks, totals, columns);
+    if (mine.top + warp >= mine.rows) return;
+    const int lane = lane_number();
+    float32 shrinks[WARPS];
+    peak = lowest<float32>(), total = 0;
+#pragma unroll
+    for (int y = 0; y < WARPS; ++y) peak = fmaxf(peak, peaks[warp * WARPS + y]);
+#pragma unroll
+    for (int y = 0; y < WARPS; ++y)
+        shrinks[y] = fast_exp(peaks[warp * WARPS + y] - shift_for(peak)), total += shrinks[y] * totals[warp * WARPS + y];
+#pragma unroll
+    for (int c = 0; c < D / 64; ++c) {
+        const int column = c * 64 + lane * 2, place = (column & -16) + (column + lane / 16 * 4 + warp * 8) % 16;
+        float2 sum{};
+#pragma unroll
+        for (int y = 0; y < WARPS; ++y) {
+            const float2 term = reinterpret_cast<float2*>(columns)[((warp * WARPS + y) * D + place) / 2];
+            sum.x += shrinks[y] * term.x, sum.y += shrinks[y] * term.y;
+        }
+        if (column >= a.value_dim) return;
+        if (parts == 1) {
+            const float32 factor = total == 0 ? 0 : __frcp_rn(total);
+            *reinterpret_cast<uint32*>(dst + row * a.value_dim + column) = half_pair<T>(sum.x * factor, sum.y * factor);
+        } else {
+            float2* state = reinterpret_cast<float2*>(partial + (row * parts + mine.part) * (a.value_dim + 2));
+            state[1 + column / 2] = sum;
+            if (column == 0) state[0] = {peak, total};
+        }
+    }
 #endif
 }
 

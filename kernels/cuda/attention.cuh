@@ -13,7 +13,7 @@ struct Attention {
     const void* mask;
     const int64* lengths;
     Fault* fault;
-    int64 op, mask_itemsize, heads, ratio, queries, keys, dim, value_dim, causal;
+    int64 op, mask_itemsize, heads, ratio, queries, keys, dim, value_dim, causal, are_lengths_settled;
     Strides q, k, v, of_mask;
 
     INLINE int64 keys_in_use(int64 entry) const {
@@ -58,6 +58,11 @@ template <int ROWS> struct Share {
         return entry * of.batch + (kv_head * a.ratio + head) * of.head + step * of.row;
     }
 
+    // Query r's row in the dense result.
+    INLINE int64 result_row(const Attention& a, int r) const {
+        return (entry * a.heads + kv_head * a.ratio) * a.queries + top + r;
+    }
+
     // Merge what `groups` groups of threads found, and write the result, or with several parts this one's state.
     template <typename T, typename C>
     INLINE void deliver(
@@ -72,7 +77,7 @@ template <int ROWS> struct Share {
                 const C shrink = fast_exp(peaks[y] - shift_for(peak));
                 sum += shrink * sums[y * width + column], total += shrink * totals[y];
             }
-            const int64 row = (entry * a.heads + kv_head * a.ratio) * a.queries + top + r;
+            const int64 row = result_row(a, r);
             if (parts == 1) {
                 dst[row * a.value_dim + column] = convert<T>(normalised(sum, total));
             } else {

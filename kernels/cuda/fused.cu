@@ -9,27 +9,28 @@ struct RopeCache {
 };
 
 // Each row of q, k and v takes `threads` threads, and each of those two windows. Without `positions`, every entry
-// of the batch is at `same_pos`.
+// of the batch is at `same_pos`. If those and the tables `are_settled`, only one load is left to wait for.
 template <bool INTERLEAVED, typename T, typename P>
 __global__ void __launch_bounds__(BLOCK) rope_and_cache(
     T* dst, T* k_cache, T* v_cache, const T* q, const T* k, const T* v, const P* cos, const P* sin,
-    const int64* positions, Fault* fault, int64 op, int64 same_pos, RopeCache plan) {
+    const int64* positions, Fault* fault, int64 op, int64 same_pos, int64 are_settled, RopeCache plan) {
     let_next_start();
     constexpr int N = lanes_for<T>();
     int64 entry = thread_number();
     if (entry >= plan.total) return;
     const int64 first = split_off(entry, plan.threads) * N;
     const int64 head = split_off(entry, plan.heads + 2 * plan.kv_heads), step = split_off(entry, plan.steps);
-    wait_for_previous();
-    const int64 pos = positions ? positions[entry] : same_pos;
+    if (!are_settled) wait_for_previous();
+    const int64 pos = positions ? positions[entry] : same_pos, at = min(max(pos, 0ll), plan.last_pos) + step;
     const auto row = [&](const T* x, Strides of, int64 head) {
         return x + entry * of.batch + head * of.head + step * of.row;
     };
-    const auto slot = [&](int64 head) { return (entry * plan.kv_heads + head) * plan.capacity + pos + step; };
+    const auto slot = [&](int64 head) { return (entry * plan.kv_heads + head) * plan.capacity + at; };
 
     if (const int64 value_head = head - plan.heads - plan.kv_heads; value_head >= 0) {
         const Window<N> low(2 * first, plan.value_dim), high(2 * first + N, plan.value_dim);
         const T* x = row(v, plan.v, value_head);
+        wait_for_previous();
         const Pack<T> packs[2] = {low.load(x, plan.v.column), high.load(x, plan.v.column)};
         if (!in_range(pos, 0, plan.last_pos, fault, op)) return;
         v_cache += slot(value_head) * plan.value_dim;
@@ -38,10 +39,11 @@ __global__ void __launch_bounds__(BLOCK) rope_and_cache(
     }
     const bool is_key = head >= plan.heads;
     const T* x = is_key ? row(k, plan.k, head - plan.heads) : row(q, plan.q, head);
-    const Pairs<INTERLEAVED, T> pairs(x, is_key ? plan.k.column : plan.q.column, first, plan.dim / 2);
-    if (!in_range(pos, 0, plan.last_pos, fault, op)) return;
     T* y = is_key ? k_cache + slot(head - plan.heads) * plan.dim
                   : dst + ((entry * plan.heads + head) * plan.steps + step) * plan.dim;
-    const int64 angles = entry * plan.table_stride + (pos + step) * (plan.dim / 2);
-    pairs.write_rotated(y, cos + angles, sin + angles);
+    const int64 half = plan.dim / 2, in_table = entry * plan.table_stride + at * half;
+    const Angles<P, N> angles(cos + in_table, sin + in_table, first, half);
+    wait_for_previous();
+    const Pairs<INTERLEAVED, T> pairs(x, is_key ? plan.k.column : plan.q.column, first, half);
+    if (in_range(pos, 0, plan.last_pos, fault, op)) pairs.write_rotated(y, angles);
 }

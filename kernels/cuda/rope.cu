@@ -24,5 +24,5 @@ __global__ void __launch_bounds__(BLOCK)
     const int64 pos = positions ? int64(positions[rest]) : plan.pos;
     if (!in_range(pos, 0, plan.last_pos, plan.fault, plan.op)) return;
     const int64 angles = rest * plan.table_stride + (pos + step) * plan.half;
-    pairs.write_rotated(dst, cos + angles, sin + angles);
+    pairs.write_rotated(dst, Angles<P, N>(cos + angles, sin + angles, first, plan.half));
 }
