@@ -173,7 +173,6 @@ class AttentionOps(CudaOps):
             dim=dim,
             value_dim=value_dim,
             causal=plan.causal,
-            are_lengths_settled=not lengths or stream.is_settled(lengths),
             q=strides_of(query.layout),
             k=strides_of(key.layout),
             v=strides_of(value.layout),

@@ -69,7 +69,7 @@ _INT8: Final = Template(
     shared_varies=True,
 )
 _TOKEN: Final = Template("quantized_token.cu", "token_product", _ALIGNED_FORMATS, scope="Format", shared_varies=True)
-_SIZES: Final = Struct("formats.cuh", "Sizes")
+_SIZES, _PACE = Struct("formats.cuh", "Sizes"), Struct("ring.cuh", "Pace")
 _INT8_PLAN, _TOKEN_PLAN = Struct("quantized_int8.cu", "Int8Plan"), Struct("quantized_token.cu", "TokenPlan")
 _TILE: Final = Template("quantized_half.cu", "tile_activations", [("uint16",)])
 _HALF: Final = Template(
@@ -142,8 +142,7 @@ def _token_by_token(problem: _Problem) -> Product | None:
         chunk_rows=chunk_rows,
         stages=stages,
         stage_bytes=stage_bytes,
-        early_chunks=min(early, stages),
-        late_chunks=min(3 * early, stages),
+        pace=_PACE.of(early=min(early, stages), late=min(3 * early, stages)),
     )
     grid = grid_of(m * -(-n // block_rows), _READERS + 32, shared=stages * stage_bytes + rest)
     return Product(_TOKEN, (format, alignment), grid, plan)

@@ -6,7 +6,7 @@ from typing import Final, TypeAlias
 
 from typing_extensions import override
 
-from xnpy.backends.cuda import addend, channels_last
+from xnpy.backends.cuda import addend, channels_last, fused_matvec
 from xnpy.backends.cuda.convolution import ConvolutionOps, uses_cudnn
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
 from xnpy.backends.cuda.device import Device
@@ -101,6 +101,8 @@ def _way_of_convolution(
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _way(device: Device, algorithm: ConvAlgorithm, plan: FusedProduct) -> Way | None:
     product, after, dtype = plan.product, plan.after, plan.dtype
+    if matvec := fused_matvec.as_matvec(device, plan):
+        return functools.partial(fused_matvec.multiply, matvec)
     if plan.before:
         return None
     if not isinstance(product, Gemm):

@@ -118,18 +118,19 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
     k += mine.entry * a.k.batch + mine.kv_head * a.k.head + (first + r) * a.k.row + quarter * 8;
     v += mine.entry * a.v.batch + mine.kv_head * a.v.head + (first + quarter * 2) * a.v.row + r * 8;
     const int64 mask_row = mine.row_in(a, a.of_mask, r, step);
-    if (!a.are_lengths_settled) wait_for_previous();
-    const int64 used = a.keys_in_use(mine.entry), seen = a.seen(used, step);
+    // The first keys are loaded along with the length, and once more if that is not the likely one.
+    int64 loaded = a.likely_keys(mine.entry);
     wait_for_previous();
-    const auto load = [](bool wanted, const T* from) { return wanted ? load_aligned<8>(from) : Pack<T>{}; };
+    const int64 length = a.length(mine.entry);
     Pack<T> query[D / 32];
 #pragma unroll
-    for (int c = 0; c < D / 32; ++c) query[c] = load(c * 32 + quarter * 8 < a.dim, q + c * 32);
+    for (int c = 0; c < D / 32; ++c) query[c] = load_once(q + c * 32, c * 32 + quarter * 8 < a.dim);
 
     float32 sums[D / 8][2] = {}, peak = lowest<float32>(), total = 0;
 #pragma unroll 1
-    for (; first < used; first += turn, k += turn * a.k.row, v += turn * a.v.row) {
-        const int present = min(used - first, int64(KEYS)), visible = min(max(seen - first, 0ll), int64(KEYS));
+    while (true) {
+        const auto among = [&](int64 count) -> int { return min(max(count - first, 0ll), int64(KEYS)); };
+        const int present = among(loaded);
         // A lane's scores, and the values that it loads, are of these keys.
         const auto key = [&](int j) { return j / 2 * 8 + quarter * 2 + j % 2; };
         Pack<T> keys[KEYS / 8][D / 32], values[KEYS / 4][D / 64];
@@ -137,14 +138,20 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
         for (int n = 0; n < KEYS / 8; ++n)
 #pragma unroll
             for (int c = 0; c < D / 32; ++c)
-                keys[n][c] = load(n * 8 + r < present && c * 32 + quarter * 8 < a.dim, k + n * 8 * a.k.row + c * 32);
+                keys[n][c] = load_once(k + n * 8 * a.k.row + c * 32, n * 8 + r < present && c * 32 + quarter * 8 < a.dim);
 #pragma unroll
         for (int j = 0; j < KEYS / 4; ++j)
 #pragma unroll
             for (int c = 0; c < D / 64; ++c)
-                values[j][c] = load(
-                    key(j) < present && c * 64 + r * 8 < a.value_dim, v + (j / 2 * 8 + j % 2) * a.v.row + c * 64);
+                values[j][c] = load_once(
+                    v + (j / 2 * 8 + j % 2) * a.v.row + c * 64, key(j) < present && c * 64 + r * 8 < a.value_dim);
+        if (const int64 used = a.checked(length); loaded != used) {
+            loaded = used;
+            continue;
+        }
+        if (!present) break;
 
+        const int visible = among(a.seen(loaded, step));
         float32 scores[KEYS / 8][2] = {}, grown = peak;
 #pragma unroll
         for (int n = 0; n < KEYS / 8; ++n)
@@ -183,6 +190,8 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
             for (int n = 0; n < KEYS / 8; n += 2)
                 multiply_add_upper<T>(sums[d], weights[n], weights[n + 1], two_keys(2 * n), two_keys(2 * n + 2));
         }
+        if ((first += turn) >= loaded) break;
+        k += turn * a.k.row, v += turn * a.v.row;
     }
 
     // A lane has runs of 16 columns. Each run is rotated by a multiple of four, which spreads a warp's over the banks.

@@ -13,11 +13,16 @@ struct Attention {
     const void* mask;
     const int64* lengths;
     Fault* fault;
-    int64 op, mask_itemsize, heads, ratio, queries, keys, dim, value_dim, causal, are_lengths_settled;
+    int64 op, mask_itemsize, heads, ratio, queries, keys, dim, value_dim, causal;
     Strides q, k, v, of_mask;
 
-    INLINE int64 keys_in_use(int64 entry) const {
-        return !lengths ? keys : in_range(lengths[entry], 0, keys, fault, op) ? lengths[entry] : 0;
+    INLINE int64 length(int64 entry) const { return lengths ? lengths[entry] : keys; }
+    INLINE int64 checked(int64 length) const { return in_range(length, 0, keys, fault, op) ? length : 0; }
+    INLINE int64 keys_in_use(int64 entry) const { return checked(length(entry)); }
+
+    // What `keys_in_use` will be, unless a kernel that still runs changes it.
+    INLINE int64 likely_keys(int64 entry) const {
+        return lengths ? min(max(__ldcv(lengths + entry), 0ll), keys) : keys;
     }
 
     // How many keys a query sees.

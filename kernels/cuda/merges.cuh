@@ -48,6 +48,21 @@ struct Add {
     template <typename C> INLINE C operator()(C a, C b) const { return a + b; }
 };
 
+// The warp's sum of each of N values, a power of two, in far fewer shuffles than N merges take. Each run of 32 / N lanes
+// gets one of them.
+template <int N, typename C> INLINE C sum_each(C (&values)[N]) {
+#pragma unroll
+    for (int half = N / 2, distance = 16; half > 0; half /= 2, distance /= 2) {
+        const bool is_upper = threadIdx.x & distance;
+#pragma unroll
+        for (int i = 0; i < half; ++i) {
+            const C low = values[i], high = values[i + half];
+            values[i] = (is_upper ? high : low) + from_lane_xor(is_upper ? low : high, distance);
+        }
+    }
+    return merge_lanes(values[0], 32 / N, Add{});
+}
+
 // NaN is left out.
 struct Largest {
     template <typename C> INLINE C operator()(C a, C b) const { return fmax(a, b); }

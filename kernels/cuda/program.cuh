@@ -135,13 +135,20 @@ template <typename P, typename LANES> struct Elements {
         return terms[0];
     }
 
-    // Compute the results and write them. A SHARED destination has one element for a row, which `is_first` writes.
     INLINE void store(const int64* strides, const int64* scalars, const Totals<P>& totals = {}, bool is_first = true) {
+        compute(scalars, totals), write(strides, is_first);
+    }
+
+    INLINE void compute(const int64* scalars, const Totals<P>& totals) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             Io<LAST_STAGE> io{*this, scalars, totals, i};
             P::apply(io);
         }
+    }
+
+    // A SHARED destination has one element for a row, which `is_first` writes.
+    INLINE void write(const int64* strides, bool is_first) {
         for_each_index<0, P::WRITES>([&](auto index) {
             constexpr int B = decltype(index)::VALUE;
             if (is_first || !(LANES::SHARED >> B & 1)) store_one<B>(strides[B]);

@@ -10,25 +10,21 @@ struct TokenPlan {
     // A row's slabs, in fours.
     int64 quads;
     int64 block_rows, chunk_rows, stages, stage_bytes;
-    // How many chunks may be on their way before the token is there, and after.
-    int64 early_chunks, late_chunks;
+    Pace pace;
 };
 
 // There is a block for each SM. It takes one token, and adjacent rows, which one thread of a last warp fetches as whole
 // chunks. Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
 //
-// A weight that `is_settled` fills the ring while the kernels before this one still run. It does so gently, as their
-// few loads would have to queue behind a flood. The bounds leave registers for those kernels.
+// A weight that `is_settled` fills the ring while the kernels before this one still run. The bounds leave registers
+// for those kernels.
 template <typename FORMAT, int ALIGNMENT>
 __global__ void __launch_bounds__(2 * READERS, 1)
     token_product(void* dst, const void* src, const uint8* weight, int64 is_settled, TokenPlan plan) {
     let_next_start();
 #if __CUDA_ARCH__ >= 900
     extern __shared__ __align__(128) uint8 shared[];
-    __shared__ uint64 barrier;
-    const Barrier has_token{shared_address(&barrier)};
-    if (threadIdx.x == 0) has_token.open(1);
-    const Ring ring(shared_address(shared), plan.stage_bytes, plan.stages, READERS / 32);
+    const PacedRing ring(shared_address(shared), plan.stage_bytes, plan.stages, READERS / 32);
     const int64 n = plan.sizes.n, k = plan.sizes.k, precision = plan.sizes.precision;
     int64 rest = blockIdx.x;
     const int64 token = split_off(rest, plan.sizes.m), top = rest * plan.block_rows;
@@ -42,12 +38,11 @@ __global__ void __launch_bounds__(2 * READERS, 1)
     if (warp == READERS / 32) {
         if (lane_number() > 0) return;
         if (!is_settled) wait_for_previous();
-        for (int row = 0, chunk = 0, arrived = 0; row < rows; row += chunk_rows, ++chunk) {
-            while (chunk - arrived >= (has_token.has_ended(0) ? plan.late_chunks : plan.early_chunks))
-                ring.wait_for(arrived++);
+        ring.fetch_all((rows + chunk_rows - 1) / chunk_rows, plan.pace, [&](int chunk) {
+            const int row = chunk * chunk_rows;
             ring.fetch<true>(
                 chunk, source(row) - lead(row), lead(row) + min(chunk_rows, rows - row) * pitch + 15 & -16);
-        }
+        });
         return;
     }
 
@@ -61,7 +56,7 @@ __global__ void __launch_bounds__(2 * READERS, 1)
     as_floats(src, precision, [&](auto floats) {
         round_by_warps<FORMAT::VALUES>(x, floats + token * k, 1, k, warp, READERS / 32);
     });
-    if (threadIdx.x == 0) has_token.arrive();
+    if (threadIdx.x == 0) ring.hurry();
     meet_at_barrier(1, READERS);
 
     const int blocks_left = blocks - slab * (SLAB / FORMAT::VALUES);

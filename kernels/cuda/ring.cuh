@@ -4,6 +4,11 @@
 
 constexpr int MOST_STAGES = 16;
 
+// How many chunks may be on their way before the readers are ready, and after.
+struct Pace {
+    int64 early, late;
+};
+
 #if __CUDA_ARCH__ >= 900
 
 // A barrier in shared memory that is used round after round. A round ends when all have arrived, and the bytes that
@@ -74,6 +79,33 @@ struct Ring {
   private:
     INLINE Barrier filled(uint32 chunk) const { return {barriers + chunk % stages * 16}; }
     INLINE Barrier emptied(uint32 chunk) const { return {barriers + chunk % stages * 16 + 8}; }
+};
+
+// For a weight that starts to arrive while the kernels before still run. Until a reader says `hurry` it comes gently, as
+// their few loads would have to queue behind a flood.
+struct PacedRing : Ring {
+    // By the whole block.
+    INLINE PacedRing(uint32 start, uint32 stage_bytes, uint32 stages, int reading_warps)
+        : Ring(start, stage_bytes, stages, reading_warps) {
+        if (threadIdx.x == 0) are_ready().open(1);
+        __syncthreads();
+    }
+
+    INLINE void hurry() const { are_ready().arrive(); }
+
+    // Calls fetch_one(chunk) for each.
+    template <typename F> INLINE void fetch_all(int chunks, const Pace& pace, F fetch_one) const {
+        for (int chunk = 0, arrived = 0; chunk < chunks; ++chunk) {
+            while (chunk - arrived >= (are_ready().has_ended(0) ? pace.late : pace.early)) wait_for(arrived++);
+            fetch_one(chunk);
+        }
+    }
+
+  private:
+    static INLINE Barrier are_ready() {
+        __shared__ uint64 barrier;
+        return {shared_address(&barrier)};
+    }
 };
 
 #endif
