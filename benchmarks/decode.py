@@ -60,10 +60,13 @@ class Race:
         self._check()
 
     def _check(self) -> None:
-        """The last token goes through a captured step, as those that are timed do."""
+        """The last token goes through a replayed step, as those that are timed do."""
         model, ids, state = self.ours, xnpy.from_dlpack(self.ids), self.ours.start(len(PROMPT))
         model.hidden(ids[:, :-1], state)
-        ours = torch.from_dlpack(xnpy.capture(lambda: model.logits(model.hidden(ids[:, -1:], state)))()).float()
+        step = xnpy.compile(lambda: model.logits(model.hidden(ids[:, -1:], state)))
+        for _ in range(3):
+            state.lengths[...] = len(PROMPT) - 1
+            ours = torch.from_dlpack(step()).float()
         with torch.inference_mode():
             theirs = self.theirs(self.ids).logits[:, -1:].float()
         if not (error := float((ours - theirs).norm() / theirs.norm())) < 0.06:

@@ -2,7 +2,7 @@
 
 python benchmarks/decode_quantized.py
 
-A step is captured, and its tokens are read on the host before the next one.
+A step is compiled, and its tokens are read on the host before the next one.
 """
 
 import argparse
@@ -80,7 +80,7 @@ def decoder(model: Llama, batch: int) -> Callable[[], float]:
     if not np.isfinite(xnpy.sum(xnpy.astype(hidden, xnpy.float32)).item()):
         raise SystemExit("the model's values are not finite, so nothing was timed")
 
-    @xnpy.capture
+    @xnpy.compile
     def step() -> None:
         tokens[...] = xnpy.argmax(model.logits(model.hidden(tokens, state)), axis=-1)
 

@@ -27,7 +27,7 @@ PREFILL_STEPS = 512
 
 
 def generate(
-    model: Llama, prompt: list[int], max_tokens: int, sampler: Sampler, stop_ids: Container[int], capture: bool = True
+    model: Llama, prompt: list[int], max_tokens: int, sampler: Sampler, stop_ids: Container[int], compile: bool = True
 ) -> Iterator[int]:
     """Get ready, and return an iterator over the new tokens, up to and including one of `stop_ids`."""
     state, ids = model.start(len(prompt) + max_tokens), xnpy.asarray([prompt], device=model.device)
@@ -36,10 +36,15 @@ def generate(
     def choose(hidden: xnpy.Tensor) -> None:
         token[0] = sampler(model.logits(hidden[0, -1]), state.lengths)
 
-    def advance() -> None:
+    def step() -> None:
         choose(model.hidden(token, state))
 
-    step = xnpy.capture(advance) if capture and max_tokens > 1 else advance
+    if compile and max_tokens > 1:
+        step = xnpy.compile(step)
+        # Its first call just runs, and its second is recorded. Made here, they do not hold up the text.
+        for _ in range(2):
+            step()
+            token[...] = state.lengths[...] = 0
 
     def tokens() -> Iterator[int]:
         for start in range(0, len(prompt), PREFILL_STEPS):
@@ -97,12 +102,12 @@ def complete(
     text: "Text",
     prompt: list[int],
     sampling: type[Sampler] = Sampler,
-    capture: bool = True,
+    compile: bool = True,
 ) -> None:
     """Generate, and print the text and the rates."""
     sampler = sampling(options.temperature, options.top_k, options.top_p, options.seed)
     generated = generate(
-        model, prompt, options.max_tokens, sampler, () if options.ignore_eos else text.stop_ids, capture
+        model, prompt, options.max_tokens, sampler, () if options.ignore_eos else text.stop_ids, compile
     )
     tokens: list[int] = []
     times = [time.perf_counter()]

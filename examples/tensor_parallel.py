@@ -130,8 +130,8 @@ def main(options: argparse.Namespace) -> None:
         if WORLD.rank:
             silence.enter_context(contextlib.redirect_stdout(io.StringIO()))
             silence.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        # A capture cannot hold the collectives.
-        llama.complete(options, *prepared, FirstRankSampler, capture=False)
+        # A replay cannot hold the collectives.
+        llama.complete(options, *prepared, FirstRankSampler, compile=False)
 
 
 def main_or_abort(options: argparse.Namespace) -> None:

@@ -138,6 +138,20 @@ def _with_a_program_before(dtype: DType) -> Iterator[Case]:
         yield _fused(label("rms-norm", name), product, plain, before=before)
 
 
+def _one_row(dtype: DType) -> Iterator[Case]:
+    """Matrices of aligned rows, from narrow and tall to as long as a kernel can keep its vector at hand."""
+    residual, norm = formulas.bias_residual(dtype), formulas.add_rms_norm(dtype)
+    for n, k in ((3001, 8), (1500, 136), (530, 1544), (270, 2056), (19, 7176), (5, 16384)):
+        product = _gemm((1, 1, n, k))
+        yield _fused(label(norm.name, (1, n, k)), product, residual, "dense", "in-place", before=_before(norm, (1, k)))
+    shifted = _before(norm, (1, 264), ["dense", "offset", "offset", "dense", "one"])
+    yield _fused(label(norm.name, "offset"), _gemm((1, 1, 70, 264)), residual, "stepped", "flipped", before=shifted)
+    totals = _before(formulas.statistics(dtype), (1, 264), ["dense", "per-row", "per-row", "dense"])
+    yield _fused("statistics", _gemm((1, 1, 70, 264)), residual, before=totals)
+    yield _fused("column", _gemm((1, 300, 1, 264)), residual, parameters="dense")
+    yield _fused("stepped-row", _gemm((1, 1, 300, 264), "stepped"), residual)
+
+
 def _convolutions(dtype: DType) -> Iterator[Case]:
     norm, snake = formulas.batch_norm_residual_relu(dtype), formulas.bias_snake(dtype)
     relu, first, last = formulas.bias_activation(dtype, "relu"), "dense", "channels-last"
@@ -183,6 +197,7 @@ def cases() -> Iterator[Case]:
     for dtype in (float32, bfloat16):
         yield from _products(dtype)
         yield from _with_a_program_before(dtype)
+        yield from _one_row(dtype)
         yield from _convolutions(dtype)
     for dtype in ordered(FLOATS - {float32, bfloat16}):
         residual, last = formulas.bias_residual(dtype), "channels-last"

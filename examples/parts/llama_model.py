@@ -18,7 +18,7 @@ from xnpy import Backend, QuantFormat, QuantizedTensor, Tensor, nn
 
 @dataclass(frozen=True)
 class State:
-    """What a batch of sequences keeps between steps. All of it is on the device, so one capture serves every step."""
+    """What a batch of sequences keeps between steps. All of it is on the device, so one recording serves every step."""
 
     caches: list[Tensor]
     """Each layer's keys and values."""
@@ -72,21 +72,19 @@ class Layer:
         # The weights that were joined would stay in the cache of freed memory.
         self.mlp_gain.device.release_memory()
 
-    def __call__(self, x: Tensor, update: Tensor, cache: Tensor, state: State, ends: Tensor) -> tuple[Tensor, Tensor]:
-        """The stream is x + update, before and after: each norm adds the update that is pending."""
+    def __call__(self, x: Tensor, cache: Tensor, state: State, ends: Tensor) -> Tensor:
         config, (batch, steps, _), (keys, values) = self.config, x.shape, cache
-        normed, x = nn.add_rms_norm(x, update, self.attention_gain, eps=config.eps)
         q, k, v = (
             xnpy.permute_dims(xnpy.reshape(each, (batch, steps, -1, config.head_dim)), (0, 2, 1, 3))
-            for each in self.qkv(normed)
+            for each in self.qkv(nn.rms_norm(x, self.attention_gain, eps=config.eps))
         )
         q = nn.rope_and_cache(
             q, k, v, state.cos, state.sin, keys, values, pos=state.lengths, interleaved=config.interleaved
         )
         attended = nn.attention(q, keys, values, causal=True, kv_len=ends)
-        update = self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), (batch, steps, -1)))
-        normed, x = nn.add_rms_norm(x, update, self.mlp_gain, eps=config.eps)
-        return x, self.down(nn.gated_activation(*self.gate_and_up(normed)))
+        x = x + self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), (batch, steps, -1)))
+        gate, up = self.gate_and_up(nn.rms_norm(x, self.mlp_gain, eps=config.eps))
+        return x + self.down(nn.silu(gate) * up)
 
 
 class Llama:
@@ -115,11 +113,10 @@ class Llama:
     def hidden(self, ids: Tensor, state: State) -> Tensor:
         """Take (batch, steps) more tokens into `state`."""
         x, ends = self.embedding(ids), state.lengths + ids.shape[1]
-        update = xnpy.zeros_like(x)
         for layer, cache in zip(self.layers, state.caches, strict=True):
-            x, update = layer(x, update, cache, state, ends)
+            x = layer(x, cache, state, ends)
         state.lengths[...] = ends
-        return nn.add_rms_norm(x, update, self.final_gain, eps=self.config.eps)[0]
+        return nn.rms_norm(x, self.final_gain, eps=self.config.eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
