@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 PREFILL_STEPS = 512
 """A long prompt goes through the model in pieces, which bounds the memory for activations."""
+READ_BACK_SECONDS = 0.01
+"""A GPU idles from a read-back until the next step arrives. So compiled steps are queued for this long at a time."""
 
 
 def generate(
@@ -33,26 +35,37 @@ def generate(
     state, ids = model.start(len(prompt) + max_tokens), xnpy.asarray([prompt], device=model.device)
     token = xnpy.zeros((1, 1), dtype=xnpy.int64, device=model.device)
 
-    def choose(hidden: xnpy.Tensor) -> None:
-        token[0] = sampler(model.logits(hidden[0, -1]), state.lengths)
+    def choose(hidden: xnpy.Tensor) -> xnpy.Tensor:
+        choice = sampler(model.logits(hidden[0, -1]), state.lengths)
+        # A step may follow before the host has seen a NO_TOKEN.
+        token[0] = xnpy.maximum(choice, 0)
+        return choice
 
-    def step() -> None:
-        choose(model.hidden(token, state))
+    def step() -> xnpy.Tensor:
+        return choose(model.hidden(token, state))
 
     if compile and max_tokens > 1:
         step = xnpy.compile(step)
         # Its first call just runs, and its second is recorded. Made here, they do not hold up the text.
-        for _ in range(2):
-            step()
-            token[...] = state.lengths[...] = 0
+        step(), step()
+        state.lengths[...] = 0
 
-    def tokens() -> Iterator[int]:
+    def choices() -> Iterator[int]:
         for start in range(0, len(prompt), PREFILL_STEPS):
             hidden = model.hidden(ids[:, start : start + PREFILL_STEPS], state)
-        for count in range(max_tokens):
-            step() if count else choose(hidden)
-            if (chosen := token.item()) == NO_TOKEN:
-                raise not_finite(f"the logits of new token {count + 1}", model.dtype)
+        yield choose(hidden).item()
+        left, count = max_tokens - 1, 1
+        while left:
+            started = time.perf_counter()
+            chosen = xnpy.concat([step() for _ in range(count)]).tolist()
+            fitting = int(count * READ_BACK_SECONDS / (time.perf_counter() - started)) if compile else 1
+            left, count = left - count, max(min(fitting, left - count), 1)
+            yield from chosen
+
+    def tokens() -> Iterator[int]:
+        for count, chosen in zip(range(1, max_tokens + 1), choices(), strict=False):
+            if chosen == NO_TOKEN:
+                raise not_finite(f"the logits of new token {count}", model.dtype)
             yield chosen
             if chosen in stop_ids:
                 return

@@ -58,9 +58,15 @@ class _Kernel(NamedTuple):
     width: int
     height: int = 1
     shared: int = 0
-    least_keys: int = 0
-    """If the kernel splits the keys among blocks: a part with fewer is not worth the kernel that joins the parts."""
+    part_keys: int = 0
+    """If the kernel splits the keys among blocks, how many are worth a part of their own."""
     blocks_per_processor: int = 1
+    split_from: int = 2
+    """Fewer parts are not worth the kernel that joins them."""
+
+    def parts(self, keys: int, blocks: int, processors: int) -> int:
+        room = processors * self.blocks_per_processor // blocks
+        return 1 if keys < self.split_from * self.part_keys else max(min(room, -(-keys // self.part_keys)), 1)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -103,7 +109,8 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
             shared = (rows + 2 * stages * keys) * columns * size + constant("tiles.cuh", "TILE_ALIGNMENT")
             return _Kernel(_ATTEND_TILES, tiled, rows, groups * _THREADS, shared=shared)
         if instance in _ATTEND_FEW.instances and all(aligned):
-            return _Kernel(_ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, least_keys=512)
+            at_once = constant("attention.cu", "WARP_ELEMENTS") // columns * BLOCK // 32
+            return _Kernel(_ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, part_keys=at_once, split_from=3)
     # Two int64 for each query, then the queries and the keys, both padded, and the values.
     side = _of_prefill("SIDE")
     shared = side * (16 + 4 * (3 * columns + 2 * _of_prefill("ROW_PADDING")))
@@ -192,8 +199,7 @@ class AttentionOps(CudaOps):
             )
             return
         blocks, count = batch * kv_heads * -(-(heads // kv_heads * queries) // kernel.rows), plan.dst.size
-        room = stream.device.processors * kernel.blocks_per_processor
-        parts, partial = max(min(room // blocks, keys // kernel.least_keys), 1), dst
+        parts, partial = kernel.parts(keys, blocks, stream.device.processors), dst
         if parts > 1:
             partial = self.alloc_uninit(dst.dtype.compute, count=count // value_dim * parts * (value_dim + 2))
         for first, grid in grids_of(blocks * parts, kernel.width, kernel.height, shared=kernel.shared):
@@ -211,10 +217,11 @@ class AttentionOps(CudaOps):
                 a=sizes,
             )
         if parts > 1:
+            width = min(1 << (parts - 1).bit_length(), 32)
             _JOIN_PARTS.launch(
                 stream,
                 kernel.instance[:1],
-                grid_for(32 * count),
+                grid_of(-(-count * width // BLOCK), width, BLOCK // width),
                 dst=dst.byte_offset,
                 partial=partial.byte_offset,
                 count=count,

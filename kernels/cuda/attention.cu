@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(THREADS, 3) attend_rows(
     mine.deliver(a, dst, partial, parts, blockDim.y, blockDim.x * N, peaks, totals, columns);
 }
 
-constexpr int FEW_QUERIES = 8;
+constexpr int FEW_QUERIES = 8, WARP_ELEMENTS = 2048;
 
 // For decoding in a half type, with aligned rows of at most D columns. A warp multiplies FEW_QUERIES queries by a few
 // keys at a time, loading its fragments straight from memory. That permutes the columns, which only the last step must
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
     int64 first_block, T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
     let_next_start();
 #if __CUDA_ARCH__ >= 800
-    constexpr int WARPS = BLOCK / 32, KEYS = 2048 / D;
+    constexpr int WARPS = BLOCK / 32, KEYS = WARP_ELEMENTS / D;
     const Share<FEW_QUERIES> mine(a, first_block, parts);
     const int warp = threadIdx.x / 32, r = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     // The parts' warps take turns, so a lane's first addresses do not depend on the length.
@@ -118,8 +118,8 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
     k += mine.entry * a.k.batch + mine.kv_head * a.k.head + (first + r) * a.k.row + quarter * 8;
     v += mine.entry * a.v.batch + mine.kv_head * a.v.head + (first + quarter * 2) * a.v.row + r * 8;
     const int64 mask_row = mine.row_in(a, a.of_mask, r, step);
-    // The first keys are loaded along with the length, and once more if that is not the likely one.
-    int64 loaded = a.likely_keys(mine.entry);
+    // The first keys are read along with the length, and once more if that is not the likely one.
+    int64 assumed = a.likely_keys(mine.entry);
     wait_for_previous();
     const int64 length = a.length(mine.entry);
     Pack<T> query[D / 32];
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
 #pragma unroll 1
     while (true) {
         const auto among = [&](int64 count) -> int { return min(max(count - first, 0ll), int64(KEYS)); };
-        const int present = among(loaded);
+        const int present = among(assumed);
         // A lane's scores, and the values that it loads, are of these keys.
         const auto key = [&](int j) { return j / 2 * 8 + quarter * 2 + j % 2; };
         Pack<T> keys[KEYS / 8][D / 32], values[KEYS / 4][D / 64];
@@ -145,13 +145,13 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
             for (int c = 0; c < D / 64; ++c)
                 values[j][c] = load_once(
                     v + (j / 2 * 8 + j % 2) * a.v.row + c * 64, key(j) < present && c * 64 + r * 8 < a.value_dim);
-        if (const int64 used = a.checked(length); loaded != used) {
-            loaded = used;
+        if (const int64 used = a.checked(length); assumed != used) {
+            assumed = used;
             continue;
         }
         if (!present) break;
 
-        const int visible = among(a.seen(loaded, step));
+        const int visible = among(a.seen(assumed, step));
         float32 scores[KEYS / 8][2] = {}, grown = peak;
 #pragma unroll
         for (int n = 0; n < KEYS / 8; ++n)
@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
             for (int n = 0; n < KEYS / 8; n += 2)
                 multiply_add_upper<T>(sums[d], weights[n], weights[n + 1], two_keys(2 * n), two_keys(2 * n + 2));
         }
-        if ((first += turn) >= loaded) break;
+        if ((first += turn) >= assumed) break;
         k += turn * a.k.row, v += turn * a.v.row;
     }
 
@@ -241,23 +241,25 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
 #endif
 }
 
-// Joins the parts' (peak, total, sums). A warp for each element of dst.
+// Joins the parts' (peak, total, sums). The threads that share threadIdx.y, a warp at most, take one element of dst.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     join_parts(T* dst, const Compute<T>* partial, int64 count, int64 parts, int64 value_dim) {
-    follow_previous();
+    let_next_start();
     using C = Compute<T>;
-    int64 row = thread_number() / 32;
-    if (row >= count) return;
-    const int64 column = split_off(row, value_dim), pitch = value_dim + 2;
+    const int64 element = int64(blockIdx.x) * blockDim.y + threadIdx.y, pitch = value_dim + 2;
+    int64 row = min(element, count - 1);
+    const int64 column = split_off(row, value_dim);
     partial += row * parts * pitch;
+    wait_for_previous();
     C peak = lowest<C>(), sum = 0, total = 0;
-    for (int64 part = threadIdx.x % 32; part < parts; part += 32) peak = fmax(peak, partial[part * pitch]);
-    const C shift = shift_for(merge_lanes(peak, 32, Largest{}));
-    for (int64 part = threadIdx.x % 32; part < parts; part += 32) {
-        const C shrink = fast_exp(partial[part * pitch] - shift);
-        total += shrink * partial[part * pitch + 1], sum += shrink * partial[part * pitch + 2 + column];
+    for (int64 part = threadIdx.x; part < parts; part += blockDim.x) {
+        const C* state = partial + part * pitch;
+        const C grown = fmax(peak, state[0]), shift = shift_for(grown);
+        const C shrink = fast_exp(peak - shift), weight = fast_exp(state[0] - shift);
+        peak = grown, total = shrink * total + weight * state[1], sum = shrink * sum + weight * state[2 + column];
     }
-    sum = merge_lanes(sum, 32, Add{}), total = merge_lanes(total, 32, Add{});
-    if (threadIdx.x % 32 == 0) dst[thread_number() / 32] = convert<T>(normalised(sum, total));
+    const C shrink = fast_exp(peak - shift_for(merge_lanes(peak, blockDim.x, Largest{})));
+    sum = merge_lanes(shrink * sum, blockDim.x, Add{}), total = merge_lanes(shrink * total, blockDim.x, Add{});
+    if (threadIdx.x == 0 && element < count) dst[element] = convert<T>(normalised(sum, total));
 }

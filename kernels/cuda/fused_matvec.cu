@@ -99,7 +99,7 @@ template <typename P, typename LANES, int WINDOWS, bool IS_STORED> struct Vector
     }
 };
 
-// A block takes adjacent rows, which one thread of its last warp fetches in chunks of ROWS. The others are readers: each
+// The blocks take chunks of ROWS rows in turn, and one thread of the last warp fetches them. The others are readers: each
 // keeps its windows of the vector in registers, and in a round of as many rows as there are readers, finishes one.
 //
 // A matrix that `is_settled` fills the ring while the kernels before this one still run. The blocks of a kernel that
@@ -113,16 +113,16 @@ __global__ void __launch_bounds__(MOST_READERS + 32, WINDOWS <= 4 ? 2 : 1)
     if (!call.holds_next_back) let_next_start();
     extern __shared__ __align__(128) uint8 shared[];
     const int readers = blockDim.x - 32, warps = readers / 32, warp = in_all_lanes(threadIdx.x / 32);
-    const int pitch = call.k * sizeof(T), each = uint32(call.n) / gridDim.x, longer = uint32(call.n) % gridDim.x;
-    const int top = blockIdx.x * each + min(int(blockIdx.x), longer), rows = each + (blockIdx.x < longer);
+    const int n = call.n, pitch = call.k * sizeof(T), chunks = uint32((n - 1) / ROWS - blockIdx.x) / gridDim.x + 1;
+    const auto top_of = [](int chunk) -> int { return (chunk * gridDim.x + blockIdx.x) * ROWS; };
     const PacedRing ring(shared_address(shared), ROWS * pitch, call.stages, warps);
 
     if (warp == warps) {
         if (lane_number() > 0) return;
         if (!call.is_settled) wait_for_previous();
-        ring.fetch_all((rows + ROWS - 1) / ROWS, call.pace, [&](int chunk) {
-            const int row = chunk * ROWS;
-            ring.fetch<true>(chunk, call.matrix + int64(top + row) * pitch, min(ROWS, rows - row) * pitch);
+        ring.fetch_all(chunks, call.pace, [&](int chunk) {
+            const int top = top_of(chunk);
+            ring.fetch<true>(chunk, call.matrix + int64(top) * pitch, min(ROWS, n - top) * pitch);
         });
         return;
     }
@@ -130,23 +130,25 @@ __global__ void __launch_bounds__(MOST_READERS + 32, WINDOWS <= 4 ? 2 : 1)
     Vector<BEFORE, LANES, WINDOWS, IS_STORED> vector(call, readers);
     Elements<AFTER, Lanes<1, 0, 0>> result;
     // A round's other sources are loaded at its start, so that its end waits for nothing.
-    const auto load_sources = [&](int first) {
+    const auto start_round = [&](int chunk) {
+        const int row = top_of(chunk + threadIdx.x / ROWS) + threadIdx.x % ROWS;
 #pragma unroll
         for (int b = 0; b < result.BUFFERS; ++b)
-            result.address[b] = call.after_address[b] + (top + first + threadIdx.x) * call.after.stride[b];
-        if (first + threadIdx.x < rows) result.template load<~(1 << AFTER::WRITES)>(call.after.stride);
+            result.address[b] = call.after_address[b] + row * call.after.stride[b];
+        if (row < n) result.template load<~(1 << AFTER::WRITES)>(call.after.stride);
+        return row < n;
     };
     wait_for_previous();
-    vector.load(call.before), load_sources(0);
+    vector.load(call.before);
+    bool has_row = start_round(0);
     if (call.holds_next_back) let_next_start();
     vector.compute(call.before, readers);
     if (threadIdx.x == 0) ring.hurry();
 
     C* const of_warps = reinterpret_cast<C*>(shared + ring.stages * ring.stage_bytes);
-    for (int first = 0, chunk = 0;;) {
-        const int count = min(rows - first, readers);
+    for (int chunk = 0;;) {
 #pragma unroll 1
-        for (int row = 0; row < count; row += ROWS, ++chunk) {
+        for (int row = 0; row < readers && chunk < chunks; row += ROWS, ++chunk) {
             ring.wait_for(chunk);
             C shares[ROWS];
 #pragma unroll
@@ -156,14 +158,14 @@ __global__ void __launch_bounds__(MOST_READERS + 32, WINDOWS <= 4 ? 2 : 1)
             if (lane_number() % (32 / ROWS) == 0) of_warps[(row + lane_number() / (32 / ROWS)) * warps + warp] = sum;
         }
         meet_at_barrier(1, readers);
-        if (threadIdx.x < count) {
+        if (has_row) {
             const C sum = tree_sum<MOST_READERS / 32>(
                 [&](int i) { return i < warps ? of_warps[threadIdx.x * warps + i] : C(0); });
             result.loaded.template at<AFTER::WRITES>() = Pack<T, 1>::from([&](int) { return sum; });
             result.store(call.after.stride, call.after.scalar);
         }
-        if ((first += readers) >= rows) return;
-        load_sources(first);
+        if (chunk == chunks) return;
+        has_row = start_round(chunk);
         meet_at_barrier(1, readers);
     }
 #endif

@@ -33,13 +33,21 @@ def _with_prologue(timeline: Timeline, kernel: Kernel, before: Kernel) -> Kernel
 
 def join_prologues(timeline: Timeline) -> None:
     """Of several products that read one row, the first gets its program."""
+    with_one_row, has_joined = [], False
     for position, kernel in enumerate(timeline.kernels):
         product = kernel and kernel.product
         if not kernel or not product or not isinstance(product.plan, Gemm) or product.plan.batch * product.plan.m > 1:
             continue
+        with_one_row.append(position)
         source = timeline.latest([access_of(product.lhs)], position, writing=True)
         if source is None or not timeline.can_move(timeline[source], source, position):
             continue
         if joined := _with_prologue(timeline, kernel, timeline[source]):
             timeline.take(source)
             timeline.replace(position, joined)
+            has_joined = True
+    # Such a backend's fused products hand over to each other faster than a plain one does, so those join them.
+    for position in with_one_row if has_joined else ():
+        kernel = timeline[position]
+        if timeline.is_taken(fused := Kernel(kernel.parts, kernel.formula, kernel.buffers, kernel.product)):
+            timeline.replace(position, fused)
