@@ -19,7 +19,6 @@ from xnpy.backends.cuda.generated import (
 )
 from xnpy.backends.cuda.launch import PACK_BYTES, STATIC_SHARED_BYTES, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.core.defaults import programs as by_parts
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
@@ -136,12 +135,14 @@ def _prepared(device: Device, plan: FusedProduct, matvec: Matvec, aligned: int) 
     )
 
 
-def multiply(matvec: Matvec, backend: CudaOps, buffers: tuple[CudaStorage, ...], plan: FusedProduct) -> None:
+def multiply(matvec: Matvec, backend: CudaOps, buffers: tuple[CudaStorage, ...], plan: FusedProduct) -> bool:
+    """False if the matrix is not aligned."""
     stream, addresses = backend._stream, addresses_of(buffers, plan.layouts)
     if (matrix := addresses[matvec.matrix]) % PACK_BYTES:
-        return by_parts.fused_product(backend, buffers, plan)
+        return False
     before, lhs, rhs, destinations, sources = plan.split(addresses)
     before, after = before or (0, rhs if lhs == matrix else lhs), (*destinations, 0, *sources)
     padded = (*before, *[0] * (MOST_BUFFERS - len(before)), *after, *[0] * (MOST_BUFFERS - len(after)))
     launch = _prepared(stream.device, plan, matvec, aligned_among(list(before)))
-    return launch(stream, (*padded, matrix, stream.is_settled(buffers[matvec.matrix])))
+    launch(stream, (*padded, matrix, stream.is_settled(buffers[matvec.matrix])))
+    return True

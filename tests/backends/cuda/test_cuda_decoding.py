@@ -31,8 +31,8 @@ def test_cards_without_a_copy_engine_decline_the_fused_matvec(capability):
 def test_the_fused_matvec_needs_no_help_from_the_driver_on_cards_without_multicast(nvrtc):
     plan = next(case.options["plan"] for case in matvec_cases() if "add-rms-norm" in case.id)
     instance = fused_matvec.instance_for(plan, fused_matvec.as_matvec(DryDevice(), plan), -1)
-    name, source = fused_matvec._KERNEL.text_of(instance)
-    assert b"__cuda_syscall" not in compiler.compile_instances("fused_matvec.cu", [name], "sm_120", source).cubin
+    file, name, source = fused_matvec._KERNEL.text_of(instance)
+    assert b"__cuda_syscall" not in compiler.compile_instances(file, [name], "sm_120", source).cubin
 
 
 def test_the_fused_matvec_conforms_when_one_small_sm_takes_all_rows(cuda, monkeypatch):
