@@ -103,9 +103,11 @@ class _Tiles(NamedTuple):
 
 def _product_tiles(images: int, channels: Channels, down: Axis, across: Axis) -> _Tiles:
     area = down.taps * across.taps
-    pitch, *repeats = _sharing(down, across, across.outputs // 8, MOST_REACH, TILE_COLUMNS)
+    # Room costs a share of every output channel's products, and what it saves is the same for any number of them.
+    room = across.outputs // max(channels.outputs // 3, 8)
+    pitch, vertical, sideways = _sharing(down, across, room, MOST_REACH, TILE_COLUMNS)
     planes = _evenly(channels.inputs, max(TILE_DEPTH // area, 1))
-    unfolding = Unfolding(pitch, repeats[0], repeats[1], planes, _evenly(area, TILE_DEPTH))
+    unfolding = Unfolding(pitch, vertical, sideways, planes, _evenly(area, TILE_DEPTH))
     positions = (down.outputs - 1) * pitch + across.outputs
     height, width, count = tile_shape(images * channels.groups, channels.outputs, positions)
     cycles = height * width * channels.inputs * area / LANES

@@ -1,11 +1,13 @@
-"""The fused ops."""
+"""The fused ops. Two are programs, which are launched directly, as their arguments have been checked."""
 
 from typing_extensions import override
 
+from xnpy.backends.as_programs import add_rms_norm_plan, gated_activation_plan
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import this_thread
-from xnpy.backends.cpu.launch import kernel, kernel_for, raise_if_faulted
+from xnpy.backends.cpu.launch import kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.programs import prepared
 from xnpy.backends.integers import as_int64
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
@@ -30,17 +32,7 @@ class FusedOps(Backend[CpuStorage]):
         cols: int,
         eps: float,
     ) -> None:
-        kernel_for("fused.add_rms_norm", dst.dtype, weight.dtype).run(
-            rows,
-            60 + cols,
-            dst=dst.byte_offset,
-            total=total.byte_offset,
-            lhs=lhs.byte_offset,
-            rhs=rhs.byte_offset,
-            weight=weight.byte_offset,
-            cols=cols,
-            eps=eps,
-        )
+        prepared(add_rms_norm_plan(dst.dtype, weight.dtype, rows, cols, eps))((dst, total, lhs, rhs, weight))
 
     @override
     def gated_activation(
@@ -56,17 +48,7 @@ class FusedOps(Backend[CpuStorage]):
         gate_stride: int,
         up_stride: int,
     ) -> None:
-        gated = kernel("fused.gated_activation", kind=kind, dtype=NAMES[dst.dtype])
-        gated.run(
-            rows * cols,
-            gated.cycles,
-            dst=dst.byte_offset,
-            gate=gate.byte_offset,
-            up=up.byte_offset,
-            cols=cols,
-            gate_stride=gate_stride,
-            up_stride=up_stride,
-        )
+        prepared(gated_activation_plan(dst.dtype, kind, rows, cols, gate_stride, up_stride))((dst, gate, up))
 
     @override
     @accepts(options=[FLOAT32_PARAMETERS])

@@ -1,58 +1,10 @@
-"""The fused ops."""
+"""The rotation of q and k, fused with the writes to the caches."""
 
-from xnpy.kernels.cpu.functions import function_named
 from xnpy.kernels.cpu.geometry import Heads, RopeCache
-from xnpy.kernels.cpu.lanes import load, load_strided, store
-from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, costs, kernel
-from xnpy.kernels.cpu.norms import rms_norm_row
+from xnpy.kernels.cpu.lanes import load_strided, store
+from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, kernel
 from xnpy.kernels.cpu.rope import rotate_row
 from xnpy.kernels.cpu.target import LANES
-
-
-@kernel
-def add_rms_norm(
-    start: int,
-    stop: int,
-    scratch: Pointer,
-    dst: Data,
-    total: Data,
-    lhs: Data,
-    rhs: Data,
-    weight: Parameters,
-    cols: int,
-    eps: float,
-) -> None:
-    """A work item is one row."""
-    for row in range(start, stop):
-        first = row * cols
-        for i in range(0, cols, LANES):
-            store(total + (first + i), cols - i, load(lhs + (first + i), cols - i) + load(rhs + (first + i), cols - i))
-        rms_norm_row(dst + first, total + first, weight, cols, eps)
-
-
-@kernel
-def gated_activation(
-    start: int,
-    stop: int,
-    scratch: Pointer,
-    kind: str,
-    dst: Data,
-    gate: Data,
-    up: Data,
-    cols: int,
-    gate_stride: int,
-    up_stride: int,
-) -> None:
-    """A work item is one element."""
-    activation = function_named(kind)
-    costs(activation.cycles + function_named("mul").cycles)
-    row, column = start // cols, start % cols
-    while start < stop:
-        end, gates, factors = min(cols, column + stop - start), gate + row * gate_stride, up + row * up_stride
-        for i in range(column, end, LANES):
-            activated = activation.apply(load(gates + i, end - i))
-            store(dst + (row * cols + i), end - i, activated * load(factors + i, end - i))
-        start, row, column = start + end - column, row + 1, 0
 
 
 def _row_of(x: Pointer, layout: Heads, entry: int, head: int, step: int) -> tuple[Pointer, int]:

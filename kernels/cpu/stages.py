@@ -25,12 +25,12 @@ from xnpy.kernels.cpu.language import (
     select,
     target,
 )
-from xnpy.kernels.cpu.target import LANES
+from xnpy.kernels.cpu.target import LANES, LINE_BYTES
 
 Step = tuple[str, str, tuple[int, ...]]
-"""A program's step, with its dtype's name. Each load, scalar and store takes the next operand."""
+"""A program's step, or a "prefetch", with its dtype's name. Each of the kinds below takes the next operand."""
 
-_WITH_OPERAND = ("load", "scalar", "store")
+_WITH_OPERAND = ("load", "scalar", "store", "prefetch")
 _MOVE_CYCLES = 0.1
 
 
@@ -54,8 +54,8 @@ class _Stage:
     def __init__(self, steps: Sequence[Step], strides: Pointer, addresses: Pointer) -> None:
         self._steps = steps
         self._functions = {i: function_named(kind) for i, (kind, _, _) in enumerate(steps) if _is_function(kind)}
-        is_one_chain = any(each.is_one_chain and steps[i][1] == "float32" for i, each in self._functions.items())
-        self.lanes = 2 * LANES if is_one_chain and target().has("avx512f") else LANES
+        # Two registers, which halves the loop's own work and lets one chain of steps fill the other's waits.
+        self.lanes = 2 * LANES if target().has("avx512f") else LANES
         operands = list(enumerate(i for i, (kind, _, _) in enumerate(steps) if kind in _WITH_OPERAND))
         self._scalars = {i: _scalar(addresses + n, steps[i][1]) for n, i in operands if steps[i][0] == "scalar"}
         self._corners = {i: pointer_at(addresses[n], steps[i][1]) for n, i in operands if i not in self._scalars}
@@ -106,6 +106,9 @@ class _Stage:
                 slot.write(joined([(at[i] + first).load_part(count - first) for first in parts]))
 
         choose(is_whole, load_whole, load_part)
+        for i, place in at.items():
+            for first in range(0, self.lanes, LINE_BYTES // place.itemsize) if self._steps[i][0] == "prefetch" else ():
+                (place + first).prefetch()
         results = self._compute({i: slot.read(self.lanes) for i, slot in loaded.items()}, column)
 
         def store_whole() -> None:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from xnpy.kernels.cpu.lanes import fma
-from xnpy.kernels.cpu.language import Vec, any_lane, choose, libm, select
+from xnpy.kernels.cpu.language import Vec, any_lane, choose, libm, select, target
 
 # (e**r - 1 - r) / r**2, for |r| up to log(2) / 2
 _EXPM1 = (0.0013946424, 0.00836656988, 0.0416662842, 0.166665435, 0.5)
@@ -24,6 +24,10 @@ _LOG_TAIL = (
 # log(2) in two parts, the first so short that its product with an exponent is exact.
 _LOG2_HIGH = 0.693359375
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
+# Pi as a sum of parts.
+_PI_IN_FLOAT32 = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
+_PI_HIGH = round(math.pi * 2**30) / 2**30
+_PI_IN_FLOAT64 = (_PI_HIGH, math.pi - _PI_HIGH + math.sin(math.pi))
 # Adding this rounds a float32 to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2**23
 
@@ -119,20 +123,27 @@ def normal_cdf(x: Vec) -> Vec:
     return select(x < 0, tail, 1.0 - tail)
 
 
+def _less_half_turns(x: Vec, *, cosine: bool) -> tuple[Vec, Vec]:
+    """x less the nearest zero of the function, and an int32 whose last bit says whether that flips the sign."""
+    # With a fused product, float32 and three parts of pi lose nothing. Without one, it takes float64 and short parts.
+    is_fused = target().has("fma") or target().architecture == "arm64"
+    r, rounder, parts = (x, _ROUNDER, _PI_IN_FLOAT32) if is_fused else (x.to("float64"), 1.5 * 2**52, _PI_IN_FLOAT64)
+    shifted = fma(r, 1 / math.pi, 0.5) + rounder if cosine else fma(r, 1 / math.pi, rounder)
+    half_turns = shifted - rounder - (0.5 if cosine else 0.0)
+    for part in parts:
+        r = fma(half_turns, -part, r)
+    return r.to("float32"), shifted.bitcast(f"int{shifted.bits}").to("int32")
+
+
 def sine(x: Vec, *, cosine: bool) -> Vec:
     name = "cos" if cosine else "sin"
     if x.bits == 64:
         return libm(name, x)
 
-    def reduced_in_float64() -> Vec:
-        wide, rounder = x.to("float64"), 1.5 * 2**52
-        shifted = (fma(wide, 1 / math.pi, 0.5) if cosine else wide * (1 / math.pi)) + rounder
-        half_turns = shifted - rounder - (0.5 if cosine else 0.0)
-        pi_high = round(math.pi * 2**30) / 2**30
-        r = fma(half_turns, -(math.pi - pi_high + math.sin(math.pi)), fma(half_turns, -pi_high, wide)).to("float32")
+    def by_series() -> Vec:
+        r, turns = _less_half_turns(x, cosine=cosine)
         series = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(6, 0, -1)])
-        odd = shifted.bitcast("int64").to("int32") << 31
-        return (fma(r * r * r, series, r).bitcast("int32") ^ odd).bitcast("float32")
+        return (fma(r * r * r, series, r).bitcast("int32") ^ (turns << 31)).bitcast("float32")
 
-    result: Vec = choose(any_lane(abs(x) > 2.0**20).equals(0), reduced_in_float64, lambda: libm(name, x))
+    result: Vec = choose(any_lane(abs(x) > 2.0**20).equals(0), by_series, lambda: libm(name, x))
     return result

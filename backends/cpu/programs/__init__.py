@@ -47,7 +47,7 @@ def _takes(plan: ProgramPlan) -> bool:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _prepared(plan: ProgramPlan) -> Callable[[Sequence[CpuStorage]], None]:
+def prepared(plan: ProgramPlan) -> Callable[[Sequence[CpuStorage]], None]:
     run = launches(plan.program, plan.shape, plan.layouts, plan.row_axes)
     return functools.partial(run, packed_scalars(plan.scalars))
 
@@ -75,7 +75,7 @@ class ProgramOps(Backend[CpuStorage]):
     @override
     @accepts(when=_takes)
     def run_program(self, /, *buffers: CpuStorage, plan: ProgramPlan) -> None:
-        _prepared(plan)(buffers)
+        prepared(plan)(buffers)
 
     @override
     @accepts(when=_takes_product)

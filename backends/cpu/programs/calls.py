@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cpu.entry import int64s
 from xnpy.backends.cpu.launch import Kernel, kernel
-from xnpy.backends.cpu.programs.stages import Map, Reduction, Stage, Steps, Temporary
+from xnpy.backends.cpu.programs.stages import Ahead, Map, Reduction, Stage, Steps, Temporary
 from xnpy.backends.cpu.programs.tiling import Tiling, pitch_of
 from xnpy.core.dtypes import DType
 from xnpy.kernels.cpu.target import IN_SCRATCH, LINE_BYTES, Extent
@@ -116,6 +116,14 @@ class Table:
             self._move(block, self._gathered[name, block], place)
         return self._gathered[name, block]
 
+    def _ahead(self, name: int, ahead: Ahead) -> Place:
+        place, counts = self._places[name], self._tiling.counts
+        if ahead is Ahead.NEXT_TILE:
+            return place._replace(
+                offset=place.offset + place.moves[next((i for i, n in enumerate(counts) if n > 1), 0)]
+            )
+        return place._replace(offset=place.offset + ahead.value * place.down * place.dtype.itemsize)
+
     def _map(self, stage: Map) -> None:
         block, written = self._block(stage.is_per_row), list(map(self._place, stage.writes))
         sources = [self._source(name, block, may_repeat=True) for name in stage.reads]
@@ -124,7 +132,8 @@ class Table:
             place if is_single or block.strides(place)[1] == 1 else self._in_scratch(place.dtype, block)
             for place in written
         ]
-        self._call(stage_kernel(stage.steps), block, *sources, *adjacent)
+        wanted = [self._ahead(name, ahead) for name, ahead in stage.prefetches]
+        self._call(stage_kernel(stage.steps), block, *sources, *adjacent, *wanted)
         for dst, src in zip(written, adjacent, strict=True):
             if dst is not src:
                 self._move(block, dst, src)

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, cast
 
 from xnpy.backends.cpu.programs.calls import Place, Table
-from xnpy.backends.cpu.programs.launches import cut_of, packed_scalars, places_of
+from xnpy.backends.cpu.programs.launches import operands_of, packed_scalars, places_of
+from xnpy.backends.cpu.programs.stages import Ahead, Map, cut
 from xnpy.backends.cpu.programs.tiling import Axis, Tiling
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.programs.plans import ProgramPlan
@@ -51,11 +52,16 @@ def _on_sums(program: Program) -> Program:
 
 def table_after(after: ProgramPlan, layouts: Sequence[Layout], sums: Sums) -> bytes:
     """All but the addresses of the program's buffers, among which that of the sums is not read."""
-    parts = cut_of(_on_sums(after.program))
+    program = _on_sums(after.program)
+    staged, operands = cut(program.steps, ()), operands_of(program)
     axes = [Axis(layouts[0].shape[i], False, tuple([each.strides[i] for each in layouts])) for i in (2, 1, 0)]
     tiling = Tiling(axes, down=1, across=0, height=sums.height, width=sums.width)
-    places = places_of(parts, tiling, (1, 1, 1), [layout.offset for layout in layouts])
-    name, dtype = parts.operands[len(after.scalars) + after.writes]
+    places = places_of(operands, tiling, (1, 1, 1), [layout.offset for layout in layouts])
+    name, dtype = operands[len(after.scalars) + after.writes]
     places[name] = Place(IN_SCRATCH, sums.offset * dtype.itemsize, dtype, sums.pitch, 1, [0, 0, 0])
     table = Table(tiling, places, {}, used=2 * TILE_SUMS * dtype.itemsize)
-    return table.packed(parts.staged.stages) + packed_scalars(after.scalars)
+    # Each row of a tile is a short stream of its own, which the processor would not fetch in time.
+    names = [name for name, _ in operands[len(after.scalars) :]]
+    streams = [names[i] for i, each in enumerate(layouts) if i != after.writes and 0 not in each.strides[1:]]
+    stage = cast(Map, staged.stages[0]).prefetching(streams[:2], Ahead.LATER_ROW, program.steps)
+    return table.packed([stage]) + packed_scalars(after.scalars)

@@ -23,6 +23,8 @@ from xnpy.core.scalars import as_signed
 from xnpy.kernels.cpu.geometry import TiledAxis
 from xnpy.kernels.cpu.target import SCRATCH_BYTES
 
+Operands: TypeAlias = list[tuple[int, DType]]
+"""The name and dtype of each scalar and then of each buffer, which is the order of a table's bases."""
 Run: TypeAlias = Callable[[bytes, Sequence[CpuStorage]], None]
 """Takes the packed scalars and the buffers."""
 
@@ -34,45 +36,46 @@ _LONGEST_ROW: Final = 1 << 16
 """Past this, a row and its temporaries leave the second-level cache."""
 
 
-class Cut(NamedTuple):
+class _Cut(NamedTuple):
     """What all the launches of one program share."""
 
     staged: Staged
-    operands: list[tuple[int, DType]]
-    """The name and dtype of each scalar and then of each buffer, which is the order of a table's bases."""
+    operands: Operands
     usual: int
     most: int
     """The elements in a tile."""
 
 
+def operands_of(program: Program) -> Operands:
+    kinds = ("scalar", "store", "load")
+    return [(i, step.dtype) for kind in kinds for i, step in enumerate(program.steps) if step.kind == kind]
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def cut_of(program: Program, per_row: tuple[int, ...] = ()) -> Cut:
+def _cut_of(program: Program, per_row: tuple[int, ...]) -> _Cut:
     """`per_row` numbers the destinations that take one value for each row."""
-    steps = program.steps
-    scalars, stores, loads = (
-        [(i, step.dtype) for i, step in enumerate(steps) if step.kind == kind] for kind in ("scalar", "store", "load")
-    )
-    staged = cut(steps, [stores[i][0] for i in per_row])
+    operands = operands_of(program)
+    staged = cut(program.steps, [operands[len(program.scalars) + i][0] for i in per_row])
     cycles = sum(stage_kernel(each.steps).cycles for each in staged.stages if isinstance(each, Map))
     usual = int(_TILE_CYCLES / max(cycles, 0.3))
     if program.has_reductions:
         full = [dtype for dtype, is_per_row in staged.temporaries.values() if not is_per_row]
-        usual = _CACHED_BYTES // sum(dtype.itemsize for dtype in (*full, stores[0][1], *program.sources[:1]))
+        usual = _CACHED_BYTES // sum(dtype.itemsize for dtype in (*full, program.destinations[0], *program.sources[:1]))
     # Each operand may need a tile of scratch, and a copy for its first values or for a reduction.
-    dtypes = [dtype for _, dtype in stores + loads] + [dtype for dtype, _ in staged.temporaries.values()]
+    dtypes = [*program.destinations, *program.sources, *(dtype for dtype, _ in staged.temporaries.values())]
     most = min(_LONGEST_ROW, SCRATCH_BYTES * 15 // 16 // sum(2 * dtype.compute.itemsize for dtype in dtypes))
-    return Cut(staged, scalars + stores + loads, max(usual, 256), most)
+    return _Cut(staged, operands, max(usual, 256), most)
 
 
 def packed_scalars(scalars: Sequence[Scalar]) -> bytes:
     return b"".join([struct.pack("d", x) if isinstance(x, float) else int64s(as_signed(int(x))) for x in scalars])
 
 
-def places_of(parts: Cut, tiling: Tiling, sizes: Sequence[int], offsets: Sequence[int]) -> dict[int, Place]:
+def places_of(operands: Operands, tiling: Tiling, sizes: Sequence[int], offsets: Sequence[int]) -> dict[int, Place]:
     """Of the scalars and the buffers, where a step of the position along each axis is `sizes` elements."""
-    scalars, still = len(parts.operands) - len(offsets), [0] * len(sizes)
-    places = {name: Place(base, 0, dtype, 0, 0, still) for base, (name, dtype) in enumerate(parts.operands[:scalars])}
-    for buffer, (name, dtype) in enumerate(parts.operands[scalars:]):
+    scalars, still = len(operands) - len(offsets), [0] * len(sizes)
+    places = {name: Place(base, 0, dtype, 0, 0, still) for base, (name, dtype) in enumerate(operands[:scalars])}
+    for buffer, (name, dtype) in enumerate(operands[scalars:]):
         strides = [axis.strides[buffer] for axis in tiling.axes]
         places[name] = _place(tiling, sizes, scalars + buffer, offsets[buffer], dtype, strides)
     return places
@@ -99,13 +102,13 @@ def _walk(tiling: Tiling, table: Table, stages: Sequence[Stage]) -> Callable[[by
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def launches(program: Program, shape: Shape, layouts: tuple[Layout, ...], row_axes: int) -> Run:
     per_row = tuple([i for i in range(len(program.destinations)) if layouts[i].shape != shape])
-    parts, offsets = cut_of(program, per_row), [layout.offset for layout in layouts]
+    parts, offsets = _cut_of(program, per_row), [layout.offset for layout in layouts]
     strides = [(each.broadcast_to(shape) if i in per_row else each).strides for i, each in enumerate(layouts)]
     axes = padded(merged_axes(shape, strides, row_axes), len(layouts), reduces=row_axes > 0)
     tiling = tiling_of(axes, parts.usual, parts.most)
     if tiling.tiles_in_a_row > 1:
         return _InPasses(parts, tiling, offsets)
-    table = Table(tiling, places_of(parts, tiling, tiling.sizes, offsets), parts.staged.temporaries)
+    table = Table(tiling, places_of(parts.operands, tiling, tiling.sizes, offsets), parts.staged.temporaries)
     walk, pack = _walk(tiling, table, parts.staged.stages), struct.Struct(f"{len(layouts)}q").pack
     return lambda scalars, buffers: walk(scalars + pack(*[each.byte_offset for each in buffers]))
 
@@ -130,7 +133,7 @@ class _Pass(NamedTuple):
 class _InPasses:
     """The launches for rows that span several tiles."""
 
-    def __init__(self, parts: Cut, tiling: Tiling, offsets: Sequence[int]) -> None:
+    def __init__(self, parts: _Cut, tiling: Tiling, offsets: Sequence[int]) -> None:
         self._parts, self._tiling, self._offsets = parts, tiling, offsets
         self._row_extents = [1 if axis.is_reduced else axis.extent for axis in tiling.axes]
         self._rows, self._pieces = math.prod(self._row_extents), tiling.tiles_in_a_row
@@ -169,7 +172,7 @@ class _InPasses:
             axes = [Axis(n, False, axis.strides) for n, axis in zip(self._row_extents, tiling.axes, strict=True)]
             tiling = tiling_of(axes, parts.usual, parts.most)
         sizes, temporaries = tiling.sizes, parts.staged.temporaries
-        places = places_of(parts, tiling, sizes, self._offsets)
+        places = places_of(parts.operands, tiling, sizes, self._offsets)
         for name, (buffer, strides) in self._in_memory.items():
             places[name] = _place(tiling, sizes, first_base + buffer, 0, temporaries[name].dtype, strides)
         if isinstance(last, Map):

@@ -4,9 +4,9 @@ An operand is named by the position of its load, scalar or store step. A tempora
 later stage is named ~i.
 """
 
-from collections.abc import Collection
-from enum import IntEnum
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Sequence
+from enum import Enum, IntEnum
+from typing import Final, NamedTuple, TypeAlias
 
 from xnpy.backends.bits import NAMES
 from xnpy.core.dtypes import DType
@@ -14,6 +14,16 @@ from xnpy.core.kinds import REDUCE_KINDS
 from xnpy.core.programs.program import Step
 
 Steps: TypeAlias = tuple[tuple[str, str, tuple[int, ...]], ...]
+
+_MOST_PREFETCHED: Final = 2
+
+
+class Ahead(Enum):
+    """Which elements of an operand a stage prefetches, beside those that it works on. A number counts rows."""
+
+    THIS_TILE = 0
+    LATER_ROW = 2
+    NEXT_TILE = -1
 
 
 class Map(NamedTuple):
@@ -24,6 +34,12 @@ class Map(NamedTuple):
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     is_per_row: bool
+    prefetches: tuple[tuple[int, Ahead], ...] = ()
+
+    def prefetching(self, names: Sequence[int], ahead: Ahead, steps: Sequence[Step]) -> "Map":
+        added = [("prefetch", NAMES[steps[name].dtype], ()) for name in names]
+        prefetches = (*self.prefetches, *[(name, ahead) for name in names])
+        return self._replace(steps=(*self.steps, *added), prefetches=prefetches)
 
 
 class Reduction(NamedTuple):
@@ -125,6 +141,20 @@ class _Cutter:
         return Map(tuple(steps), tuple(reads), tuple(draft.stores), draft.is_per_row)
 
 
+def _overlapped(stages: list[Stage], steps: tuple[Step, ...]) -> tuple[Stage, ...]:
+    """Memory would idle between the first pass over a tile and the last, so each prefetches for the other."""
+    passes = {i: stage for i, stage in enumerate(stages) if isinstance(stage, Map) and not stage.is_per_row}
+    if passes and len(stages) > 1:
+        first, last = min(passes), max(passes)
+        read_first = (stages[0].source,) if isinstance(stages[0], Reduction) else stages[0].reads
+        sources = [name for name in read_first if name >= 0 and steps[name].kind == "load"]
+        stages[last] = passes[last].prefetching(sources[:_MOST_PREFETCHED], Ahead.NEXT_TILE, steps)
+        if first < last:
+            destinations = [name for name in passes[last].writes if name >= 0]
+            stages[first] = passes[first].prefetching(destinations[:_MOST_PREFETCHED], Ahead.THIS_TILE, steps)
+    return tuple(stages)
+
+
 def cut(steps: tuple[Step, ...], per_row: Collection[int]) -> Staged:
     """`per_row` holds the stores that take one value for each row.
 
@@ -138,6 +168,6 @@ def cut(steps: tuple[Step, ...], per_row: Collection[int]) -> Staged:
     for is_per_row in (True, False):
         if chosen := {i: value for i, value in stores.items() if (i in per_row) is is_per_row}:
             cutter.add(chosen, is_per_row=is_per_row)
-    stages = tuple([each if isinstance(each, Reduction) else cutter.finished(each) for each in cutter.stages])
+    stages = [each if isinstance(each, Reduction) else cutter.finished(each) for each in cutter.stages]
     temporaries = {~i: Temporary(steps[i].dtype.compute, cutter.varies[i] is _Varies.BY_ROW) for i in cutter.kept}
-    return Staged(stages, temporaries)
+    return Staged(_overlapped(stages, steps), temporaries)
