@@ -1,5 +1,8 @@
 """The fused ops. Two are programs, which are launched directly, as their arguments have been checked."""
 
+import functools
+from collections.abc import Callable, Sequence
+
 from typing_extensions import override
 
 from xnpy.backends.as_programs import add_rms_norm_plan, gated_activation_plan
@@ -12,8 +15,15 @@ from xnpy.backends.integers import as_int64
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.kinds import GateKind
+from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import RopeCache
+from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _launch(plan_of: Callable[..., ProgramPlan], *arguments: object) -> Callable[[Sequence[CpuStorage]], None]:
+    return prepared(plan_of(*arguments))
 
 
 class FusedOps(Backend[CpuStorage]):
@@ -32,7 +42,7 @@ class FusedOps(Backend[CpuStorage]):
         cols: int,
         eps: float,
     ) -> None:
-        prepared(add_rms_norm_plan(dst.dtype, weight.dtype, rows, cols, eps))((dst, total, lhs, rhs, weight))
+        _launch(add_rms_norm_plan, dst.dtype, weight.dtype, rows, cols, eps)((dst, total, lhs, rhs, weight))
 
     @override
     def gated_activation(
@@ -48,7 +58,7 @@ class FusedOps(Backend[CpuStorage]):
         gate_stride: int,
         up_stride: int,
     ) -> None:
-        prepared(gated_activation_plan(dst.dtype, kind, rows, cols, gate_stride, up_stride))((dst, gate, up))
+        _launch(gated_activation_plan, dst.dtype, kind, rows, cols, gate_stride, up_stride)((dst, gate, up))
 
     @override
     @accepts(options=[FLOAT32_PARAMETERS])

@@ -21,26 +21,34 @@ def move(rows: int, columns: int, scratch: Pointer, strides: Int64s, dst: Data, 
     copy_block(dst, strides[0], strides[1], src, strides[2], strides[3], rows, columns)
 
 
+def _is_sum(kind: str) -> bool:
+    return kind.startswith("sum")
+
+
 def _nothing(kind: str, src: Pointer) -> Any:
     """The result for no elements."""
-    return 0.0 if kind == "sum" else extreme(src.compute, highest=kind == "min")
+    return 0.0 if _is_sum(kind) else extreme(src.compute, highest=kind == "min")
 
 
 def _combine(kind: str, a: Vec, b: Vec) -> Vec:
-    return {"sum": Vec.__add__, "max": maximum, "min": minimum}[kind](a, b)
+    return a + b if _is_sum(kind) else maximum(a, b) if kind == "max" else minimum(a, b)
+
+
+def _term(kind: str, x: Vec) -> Vec:
+    return x * x if kind == "sum_of_squares" else x
 
 
 def _combine_four(kind: str, x: Pointer) -> Vec:
-    a, b, c, d = ((x + i * LANES).load() for i in range(_TOGETHER))
+    a, b, c, d = (_term(kind, (x + i * LANES).load()) for i in range(_TOGETHER))
     return _combine(kind, _combine(kind, a, b), _combine(kind, c, d))
 
 
 def _join(kind: str, total: Vec, carry: Vec, part: Vec) -> tuple[Vec, Vec]:
-    return add_exactly(total, carry, part) if kind == "sum" else (_combine(kind, total, part), carry)
+    return add_exactly(total, carry, part) if _is_sum(kind) else (_combine(kind, total, part), carry)
 
 
 def _result(kind: str, total: Vec, carry: Vec) -> Vec:
-    return settled(total, carry) if kind == "sum" else total
+    return settled(total, carry) if _is_sum(kind) else total
 
 
 def _of_lanes(kind: str, x: Vec) -> Any:
@@ -59,7 +67,7 @@ def reduce_rows(rows: int, columns: int, scratch: Pointer, kind: str, strides: I
             for i in range(run, whole, _TOGETHER * LANES):
                 part = _combine(kind, part, _combine_four(kind, x + i))
             for i in range(whole, end, LANES):
-                part = _combine(kind, part, load_or(x + i, end - i, nothing))
+                part = _combine(kind, part, _term(kind, load_or(x + i, end - i, nothing)))
             total, carry = _join(kind, total, carry, part) if run else (part, carry)
         dst[row * dst_row] = _of_lanes(kind, _result(kind, total, carry) if columns > RUN else total)
 
@@ -80,7 +88,7 @@ def reduce_columns(
         for j in range(0, columns, LANES):
             part = splat(src, nothing)
             for i in range(top, min(top + _TOGETHER, rows)):
-                part = _combine(kind, part, load_or(src + (i * src_row + j), columns - j, nothing))
+                part = _combine(kind, part, _term(kind, load_or(src + (i * src_row + j), columns - j, nothing)))
             total, carry = _join(kind, load_all(totals + j), load_all(carries + j), part)
             store_all(totals + j, total)
             store_all(carries + j, carry)

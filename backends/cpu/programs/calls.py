@@ -142,11 +142,12 @@ class Table:
         src, dst = self._source(stage.source, _TILE, may_repeat=False), self._place(stage.result)
         block, name = _TILE, "tiles.reduce_rows" if self._reduces_across else "tiles.reduce_columns"
 
-        def reduce(into: Place) -> None:
-            self._call(kernel(name, kind=stage.kind, result=NAMES[dst.dtype], dtype=NAMES[src.dtype]), block, into, src)
+        def reduce(into: Place, kind: str) -> None:
+            self._call(kernel(name, kind=kind, result=NAMES[dst.dtype], dtype=NAMES[src.dtype]), block, into, src)
 
+        first = "sum_of_squares" if stage.squares else stage.kind
         if self._reduces_down and self._reduces_across:
             lines = _Block(Extent.ONE, Extent.HEIGHT)
-            reduce(of_lines := self._in_scratch(dst.dtype, lines))
-            block, src = lines, of_lines
-        reduce(dst)
+            reduce(of_lines := self._in_scratch(dst.dtype, lines), first)
+            block, src, first = lines, of_lines, stage.kind
+        reduce(dst, first)

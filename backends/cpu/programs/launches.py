@@ -6,6 +6,7 @@ for each reduction, in which every tile leaves a partial result; so threads shar
 
 import functools
 import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -28,12 +29,15 @@ Operands: TypeAlias = list[tuple[int, DType]]
 Run: TypeAlias = Callable[[bytes, Sequence[CpuStorage]], None]
 """Takes the packed scalars and the buffers."""
 
-_TILE_CYCLES: Final = 3000
+_TILE_CYCLES: Final = 6000
 """Enough to hide the calls, and few enough that threads can share small work evenly."""
 _CACHED_BYTES: Final = 32 << 10
 """What the stages on one tile should touch, so that each finds its operands in the first-level cache."""
 _LONGEST_ROW: Final = 1 << 16
 """Past this, a row and its temporaries leave the second-level cache."""
+_MANY_TILES: Final = 128
+"""Elementwise work with more than this many tiles takes larger ones."""
+_address: Final = operator.attrgetter("byte_offset")
 
 
 class _Cut(NamedTuple):
@@ -105,12 +109,13 @@ def launches(program: Program, shape: Shape, layouts: tuple[Layout, ...], row_ax
     parts, offsets = _cut_of(program, per_row), [layout.offset for layout in layouts]
     strides = [(each.broadcast_to(shape) if i in per_row else each).strides for i, each in enumerate(layouts)]
     axes = padded(merged_axes(shape, strides, row_axes), len(layouts), reduces=row_axes > 0)
-    tiling = tiling_of(axes, parts.usual, parts.most)
+    usual = parts.usual if row_axes else max(parts.usual, min(math.prod(shape) // _MANY_TILES, _CACHED_BYTES // 4))
+    tiling = tiling_of(axes, usual, parts.most)
     if tiling.tiles_in_a_row > 1:
         return _InPasses(parts, tiling, offsets)
     table = Table(tiling, places_of(parts.operands, tiling, tiling.sizes, offsets), parts.staged.temporaries)
     walk, pack = _walk(tiling, table, parts.staged.stages), struct.Struct(f"{len(layouts)}q").pack
-    return lambda scalars, buffers: walk(scalars + pack(*[each.byte_offset for each in buffers]))
+    return lambda scalars, buffers: walk(scalars + pack(*map(_address, buffers)))
 
 
 def _dense_strides(extents: Sequence[int], first: int, stride: int = 1) -> list[int]:
@@ -189,7 +194,7 @@ class _InPasses:
     def __call__(self, scalars: bytes, buffers: Sequence[CpuStorage]) -> None:
         backend = buffers[0].owner
         own = [backend.alloc_uninit(dtype, count=count) for dtype, count in self._buffers]
-        bases = scalars + int64s(*[each.byte_offset for each in (*buffers, *own)])
+        bases = scalars + int64s(*map(_address, (*buffers, *own)))
         for walk, kind, partials, result in self._passes:
             walk(bases)
             if kind:

@@ -46,6 +46,8 @@ class Reduction(NamedTuple):
     kind: str
     source: int
     result: int
+    squares: bool
+    """Whether each element is squared first."""
 
 
 Stage: TypeAlias = Map | Reduction
@@ -91,10 +93,14 @@ class _Cutter:
 
     def reduce(self, position: int) -> None:
         kind, _, (source,) = self._steps[position]
+        inner, _, factors = self._steps[source]
+        # Every norm sums squares, which need no pass of their own.
+        squares = kind == "sum" and inner in ("sqr", "mul") and factors[0] == factors[-1]
+        source = factors[0] if squares else source
         if self._steps[source].kind != "load":
             self._keep([source], is_per_row=self.varies[source] is _Varies.BY_ROW)
             source = ~source
-        self.stages.append(Reduction(kind, source, ~position))
+        self.stages.append(Reduction(kind, source, ~position, squares))
         self.kept.add(position)
 
     def add(self, stores: dict[int, int], *, is_per_row: bool) -> None:
