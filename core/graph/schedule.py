@@ -5,7 +5,7 @@ directly, on the buffers of that run, and the stretches of nodes between those g
 would cost more than a short function saves, so they are written out as a function, in which `k` names a constant:
 
     def run_schedule(port0, port1):
-        port2 = allocate(k0, count=256)
+        port2 = allocate(k0, count=k12)
         k1(runner, k2, port0, kind=k3, count=k4, parameter=k5)
         k6()
         k7(runner, port2, k8, port1, kind=k9, count=k10)
@@ -106,7 +106,7 @@ class Schedule:
         for is_captured, nodes in stretches(graph.nodes, self._ports):
             replay = self._capture(nodes) if is_captured and can_capture(self._runner) else None
             steps += [f"{name(replay)}()"] if replay else map(self._direct_call, nodes)
-        allocations = [f"{self._ports[x]} = allocate({name(x.dtype)}, count={x.count})" for x in graph.results]
+        allocations = [f"{self._ports[x]} = allocate({name(x.dtype)}, count={name(x.count)})" for x in graph.results]
         outputs = "".join(f"finish({self._ports[value.buffer]}, {name(value.layout)}), " for value in graph.outputs)
         return [*allocations, *steps, f"return ({outputs})"]
 

@@ -67,6 +67,13 @@ def test_an_upload(device, size):
     refusal(agrees(lambda: function, arguments), says="uploads an array")
 
 
+def test_an_upload_of_an_argument_of_any_length():
+    def function(ids):
+        return xnpy.asarray(ids) + 1  # here
+
+    refusal(agrees(lambda: function, lambda i: [np.arange(i + 1)]), says="uploads an array")
+
+
 def test_a_counter(device):
     class Model:
         def __init__(self):

@@ -1,6 +1,7 @@
 """Whatever a function depends on may change between calls."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import enum
@@ -276,6 +277,25 @@ def looked_up():
     return lambda: get("value"), functools.partial(table.__setitem__, "value")
 
 
+def decorated_call():
+    kept = None
+
+    class Layer:
+        @contextlib.contextmanager
+        def __call__(self):
+            yield kept
+
+    def read(layer=Layer()):  # noqa: B008
+        with layer() as found:
+            return found
+
+    def write(new):
+        nonlocal kept
+        kept = new
+
+    return read, write
+
+
 def weakly():
     holder = types.new_class("Holder")()
     reference = weakref.ref(holder)
@@ -306,6 +326,7 @@ PLACES = {
     "import": imported,
     "bound builtin": looked_up,
     "weak": weakly,
+    "decorated __call__": decorated_call,
 }
 
 

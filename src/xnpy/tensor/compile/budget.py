@@ -1,4 +1,4 @@
-"""When a recording is worth its time. One costs as much as ten to a hundred calls."""
+"""When compiling is worth its time. A recording costs as much as twenty to a hundred calls."""
 
 from typing import Final
 
@@ -8,19 +8,15 @@ FEW: Final = 16
 _FREE_ATTEMPTS: Final = 4
 """For one signature, whose recording may be void or lose a table."""
 
-_SHARE: Final = 0.05
-"""Beyond that, recording may take this share of the time that the function has run, or would have without replays."""
+_SHARE: Final = 0.08
+"""Beyond that, compiling may take this share of the function's own time, and whatever its replays have saved."""
 
-_MOST_PER_OP: Final = 500e-6
-"""A recording that takes longer has compiled kernels, which later ones will find ready."""
+# Rough times, in seconds. Only their proportions matter, and those differ little between machines.
+_RECORDING, _RECORDING_AN_OP = 1e-3, 150e-6
+_SAVED_BY_AN_OP: Final = 3e-6
+_READING, _READING_A_STEP = 2e-6, 30e-9
 
 _MOST_STEPS: Final = 50_000
-_STEPS_PER_OP: Final = 100
-"""A replay saves at least the Python of each op, which takes about as long as checking this many objects."""
-
-_STEPS_PER_SECOND: Final = 30e6
-_SECONDS_PER_READING: Final = 2e-6
-"""About what a reader checks, and what a call without a replay costs besides."""
 
 
 class Budget:
@@ -28,23 +24,25 @@ class Budget:
         self.signatures = self._walks = 0
         """How many there have been."""
         self.most_steps = 0
+        """How many objects a signature may cover."""
         self._credit = self._price = 0.0
-        """In seconds. The price is what the last recording took."""
+        """In seconds. The price is that of a recording."""
 
     def note_work(self, ops: int, seconds: float) -> None:
-        """The more a call does, the more objects its signature may cover."""
-        steps = _STEPS_PER_OP * (ops + 2) + int(_SHARE * seconds * _STEPS_PER_SECOND)
-        self.most_steps = max(self.most_steps, min(steps, _MOST_STEPS))
+        """The more a call does, the more its recording costs, and the more it is worth checking for a replay."""
+        worth = _SAVED_BY_AN_OP * (ops + 2) + _SHARE * seconds
+        self.most_steps = max(self.most_steps, min(int(worth / _READING_A_STEP), _MOST_STEPS))
+        self._price = _RECORDING + _RECORDING_AN_OP * ops
 
-    def earn(self, seconds: float) -> None:
-        self._credit += _SHARE * seconds
+    def earn(self, seconds_run: float, ops_replayed: int) -> None:
+        self._credit += _SHARE * seconds_run + _SAVED_BY_AN_OP * ops_replayed
 
     def is_among_the_first(self) -> bool:
         return self.signatures < FEW and self.allows_walking()
 
     def allows_reading(self, steps: int, seconds_per_call: float) -> bool:
         """Whether the calls can bear a look at their signature even if no replay comes of it."""
-        return _SECONDS_PER_READING + steps / _STEPS_PER_SECOND < _SHARE * seconds_per_call
+        return _READING + _READING_A_STEP * steps < _SHARE * seconds_per_call / 2
 
     def allows_walking(self) -> bool:
         return self._walks < 3 * FEW or self._credit > 0
@@ -58,8 +56,7 @@ class Budget:
 
     def allows_recording(self, attempts: int, seconds_so_far: float) -> bool:
         """Among many signatures the frequent ones go first: those whose calls have taken as long as a recording."""
-        return self._is_free(attempts) or (self._credit > 0 and seconds_so_far >= self._price)
+        return self._is_free(attempts) or self._price <= min(self._credit, seconds_so_far)
 
-    def pay_for_recording(self, attempts: int, seconds: float, ops: int) -> None:
-        self._price = min(seconds, _MOST_PER_OP * (ops + 2))
-        self._credit -= 0 if self._is_free(attempts - 1) else self._price
+    def pay_for_recording(self, attempts: int) -> None:
+        self._credit -= 0 if self._is_free(attempts) else self._price

@@ -1,15 +1,17 @@
 """A compiled function's signatures, and what happens in a call that has no replay."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 import sys
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
 from xnpy.core.errors import CompileWarning
-from xnpy.core.graph.memory_plan import Arena
 from xnpy.core.hooks import this_thread
 from xnpy.core.storage import AnyBackend
 from xnpy.core.watching.describing import printable
@@ -19,9 +21,10 @@ from xnpy.tensor.compile.coverage import Coverage
 from xnpy.tensor.compile.doubt import NO_OPS, Doubt, DoubtError
 from xnpy.tensor.compile.family import Family, Key
 from xnpy.tensor.compile.observer import Observer, can_observe
-from xnpy.tensor.compile.recording import Recording, failure, record
+from xnpy.tensor.compile.recording import Arenas, Recording, failure, record
 from xnpy.tensor.compile.signature import Signature
 from xnpy.tensor.compile.snapshot import Snapshot
+from xnpy.tensor.compile.walk import take_snapshot
 from xnpy.tensor.reflection import location
 
 Args: TypeAlias = tuple[Any, ...]
@@ -47,13 +50,13 @@ class Cache:
         self.rest = 0
         """How many calls are to run without a look at their signature."""
         self._function, self._coverage, self._budget = function, Coverage({}), Budget()
-        self._arenas: dict[AnyBackend, list[Arena]] = {}
+        self._arenas: weakref.WeakValueDictionary[AnyBackend, Arenas] = weakref.WeakValueDictionary()
         self._doubt: Doubt | None = None
         """One that concerns no single signature."""
         self._unspent_warnings = [CompileWarning]
-        self._runs = self._repeats = self._replays = 0
+        self._runs = self._repeats = 0
         self._seconds = 0.0
-        """These four count up to the next review."""
+        """These three count up to the next review."""
 
     def explain(self) -> str:
         return explain.text(self._function, self.families, self._doubt)
@@ -72,30 +75,17 @@ class Cache:
 
     def call_without_replay(self, args: Args, kwargs: Kwargs, places: list[Place]) -> Any:
         """`places` are the families that could read the call, with its key in each."""
-        budget, current, signature = self._budget, None, None
-        for family, key in places:
-            signature = signature or family.signatures.get(key)
-            if family.coverage is self._coverage:
-                current = current or (family, key)
-        if (
-            not signature
-            and not current
-            and self.families
-            and (current := self._walk_to(args, kwargs, is_last_word=False))
-        ):
-            family, key = current
-            if (replay := family.replays.get(key)) and (reading := family.read(args, kwargs)) and reading[0] == key:
-                return (replay.run_checked if this_thread.hook else replay.run)(args, kwargs, reading[1])
-            signature = family.signatures.get(key)
+        current = next((place for place in places if place[0].coverage is self._coverage), None)
+        signature = next(filter(None, (family.signatures.get(key) for family, key in places)), None)
+        if not (signature or current) and self.families and (current := self._walk_to(args, kwargs, is_final=False)):
+            signature = current[0].signatures.get(current[1])
         if signature:
             self._repeats += 1
-            if (
-                signature.awaits_recording()
-                and budget.allows_recording(signature.attempts, signature.seconds)
-                and can_observe()
-            ):
+            if signature.recording and current and (replay := self._replay_at(*current, args, kwargs)):
+                return replay()
+            if self._is_time_to_record(signature):
                 return self._record(signature, args, kwargs)
-        elif budget.is_among_the_first() and not (current and current[0].has_run_like(current[1])) and can_observe():
+        elif self._may_run_new_code(current):
             return self._observe(args, kwargs)
         else:
             signature = self._signature_at(*current) if current else Signature()
@@ -103,6 +93,22 @@ class Cache:
         result = self._function(*args, **kwargs)
         self._count(signature, time.perf_counter() - start)
         return result
+
+    def _replay_at(self, family: Family, key: Key, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
+        """For a family that has just replaced another, to which a second thread may have added the recording since."""
+        if key not in family.replays and (signature := family.signatures.get(key)):
+            family.add(key, signature)
+        if (replay := family.replays.get(key)) and (reading := family.read(args, kwargs)) and reading[0] == key:
+            return functools.partial(replay.run_checked if this_thread.hook else replay.run, args, kwargs, reading[1])
+        return None
+
+    def _is_time_to_record(self, signature: Signature) -> bool:
+        is_affordable = self._budget.allows_recording(signature.attempts, signature.seconds)
+        return is_affordable and signature.awaits_recording() and can_observe()
+
+    def _may_run_new_code(self, place: Place | None) -> bool:
+        """Observing a first call costs some time, and saves a void recording if the call does run new code."""
+        return self._budget.is_among_the_first() and not (place and place[0].has_run_like(place[1])) and can_observe()
 
     def _count(self, signature: Signature, seconds: float) -> None:
         signature.runs += 1
@@ -112,23 +118,23 @@ class Cache:
         if self._runs >= _REVIEW_EVERY:
             self._review()
 
-    def _snapshot(self, args: Args, kwargs: Kwargs, *, is_last_word: bool = True) -> Snapshot | None:
+    def _snapshot(self, args: Args, kwargs: Kwargs, *, is_final: bool = True) -> Snapshot | None:
         """Before a call that has not been observed, a failure is not final: that call may do enough to be worth it."""
         try:
-            return Snapshot(self._function, args, kwargs, self._coverage, self._budget.most_steps)
+            return take_snapshot(self._function, args, kwargs, self._coverage, self._budget.most_steps)
         except Exception as error:
             doubt = error.doubt if isinstance(error, DoubtError) else failure(self._function, error)
-        if is_last_word:
+        if is_final:
             self._doubt, self.rest = doubt, _REST
             self._warn(doubt)
         return None
 
-    def _walk_to(self, args: Args, kwargs: Kwargs, *, is_last_word: bool) -> Place | None:
+    def _walk_to(self, args: Args, kwargs: Kwargs, *, is_final: bool) -> Place | None:
         """The slow way to a call's signature, for when no family can read it."""
         if not self._budget.allows_walking():
             return None
         start = time.perf_counter()
-        snapshot = self._snapshot(args, kwargs, is_last_word=is_last_word)
+        snapshot = self._snapshot(args, kwargs, is_final=is_final)
         place = self._place_of(snapshot) if snapshot else None
         self._budget.pay_for_walking(time.perf_counter() - start)
         return place
@@ -156,19 +162,19 @@ class Cache:
         self._budget.note_work(observer.ops, observer.seconds)
         current = (family for family in self.families if family.coverage is self._coverage)
         read = ((family, reading[0]) for family in current if (reading := family.read(args, kwargs)))
-        place = next(read, None) or self._walk_to(args, kwargs, is_last_word=True)
+        place = next(read, None) or self._walk_to(args, kwargs, is_final=True)
         # Its time says little, as observing is slow.
         self._count(self._signature_at(*place) if place else Signature(), 0.0)
         return result
 
     def _record(self, signature: Signature, args: Args, kwargs: Kwargs) -> Any:
-        start = time.perf_counter()
+        self._budget.pay_for_recording(signature.attempts)
         if not (snapshot := self._snapshot(args, kwargs)):
             return self._function(*args, **kwargs)
         family, key = self._place_of(snapshot)
         if not family.has_reader:
             family, key = self._place_of(snapshot)
-        self._move(signature, family, key)
+        signature = self._moved(signature, family, key)
         try:
             signature.recorded_by = os.getpid()
             outcome = record(snapshot, args, kwargs, self._arenas)
@@ -183,19 +189,21 @@ class Cache:
                 self._coverage = self._coverage.merged(outcome.coverage)
         finally:
             signature.recorded_by = 0
-        self._budget.pay_for_recording(signature.attempts, time.perf_counter() - start, outcome.observer.ops)
         if signature.doubt and signature.doubt != NO_OPS:
             self._warn(signature.doubt)
         return outcome.result
 
-    def _move(self, signature: Signature, family: Family, key: Key) -> None:
-        """A signature that was filed before the coverage grew is recorded under the wider one."""
-        if family.signatures.get(key) is not signature:
-            for other in self.families:
-                for old in [each for each, known in list(other.signatures.items()) if known is signature]:
-                    other.remove(old)
-            family.remove(key)
-            family.signatures[key] = signature
+    def _moved(self, signature: Signature, family: Family, key: Key) -> Signature:
+        """One that was filed before the coverage grew is recorded under the wider one.
+
+        It is copied, since a recording counts on its family's steps, and another thread may be making the old one's.
+        """
+        if family.signatures.get(key) is signature:
+            return signature
+        for other in self.families:
+            for old in [each for each, known in list(other.signatures.items()) if known is signature]:
+                other.remove(old)
+        return family.signatures.setdefault(key, dataclasses.replace(signature, recording=None, recorded_by=0))
 
     def _never_the_same(self) -> Doubt:
         remedy = "define the code beforehand, or let the cache hold more"
@@ -223,13 +231,14 @@ class Cache:
                 signature.earlier_replays = signature.replays
 
     def _review(self) -> None:
-        total = sum(replay.signature.replays for family in self.families for replay in list(family.replays.values()))
-        replays, repeats, each = max(total - self._replays, 0), self._repeats, self._seconds / max(self._runs, 1)
-        self._runs, self._repeats, self._replays, self._seconds = 0, 0, total, 0.0
+        recorded = [replay for family in self.families for replay in list(family.replays.values())]
+        counts = [(replay.signature.take_new_replays(), replay.recording.ops) for replay in recorded]
+        replays, repeats, each = sum(count for count, _ in counts), self._repeats, self._seconds / _REVIEW_EVERY
+        self._runs, self._repeats, self._seconds = 0, 0, 0.0
         work = max((family.work for family in self.families), default=0)
         if replays < _REVIEW_EVERY // 4 and not self._budget.allows_reading(work, each):
             self.rest = _REST
-        self._budget.earn(each * (_REVIEW_EVERY + replays + self.rest))
+        self._budget.earn(each * (_REVIEW_EVERY + max(self.rest, 0)), sum(count * ops for count, ops in counts))
         if not replays and not repeats:
             self._doubt = self._churn()
             self._warn(self._doubt)

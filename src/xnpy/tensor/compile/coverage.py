@@ -6,10 +6,14 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any, Final, NamedTuple, TypeAlias
 
+from xnpy.core.rules import OPS
 from xnpy.core.storage import AnyBackend
 
 Code: TypeAlias = dict[tuple[int, CodeType], dict[str, Any]]
 """The globals of each piece of code, by their id and that code."""
+
+Settings: TypeAlias = dict[AnyBackend, tuple[str, ...]]
+"""The names of each backend's settings."""
 
 _REFLECTION: Final = frozenset(
     {"getattr", "hasattr", "setattr", "delattr", "vars", "__dict__", "__getattribute__", "__match_args__"}
@@ -18,7 +22,7 @@ _REFLECTION: Final = frozenset(
 _REFLECTING_GLOBALS: Final = frozenset({"copy", "replace", "dataclasses"})
 """These are also common names of methods, which do not count."""
 
-_MOST_BACKENDS: Final = 8
+_MOST_BACKENDS: Final = 32
 
 
 class Names(NamedTuple):
@@ -50,11 +54,11 @@ def _within(code: CodeType) -> Iterator[CodeType]:
         yield from _within(constant) if type(constant) is CodeType else ()
 
 
-def settings_of(backend: AnyBackend) -> Iterator[str]:
+def _settings_of(backend: AnyBackend) -> Iterator[str]:
     """The names of a backend's flags and modes, such as `reduced_precision_f32`."""
-    for name in dir(backend):
+    for name in (each for each in dir(backend) if each.isidentifier() and each[0] != "_" and each not in OPS):
         declared = getattr(type(backend), name, None)
-        can_be_set = not name.startswith("_") and (not isinstance(declared, property) or declared.fset)
+        can_be_set = not isinstance(declared, property) or declared.fset
         if can_be_set and type(getattr(backend, name, None)) in (bool, str):
             yield name
 
@@ -62,11 +66,11 @@ def settings_of(backend: AnyBackend) -> Iterator[str]:
 class Coverage:
     """It never changes, as other threads may be using it: a wider one takes its place."""
 
-    def __init__(self, code: Code, backends: Iterable[AnyBackend] = (), *, has_array_values: bool = False) -> None:
+    def __init__(self, code: Code, settings: Settings | None = None, *, has_array_values: bool = False) -> None:
         # A branch that has not run yet may hold a comprehension or a lambda.
         self.code = code = {(key, inner): found for (key, outer), found in code.items() for inner in _within(outer)}
         self.has_array_values = has_array_values
-        self.settings = {backend: tuple(settings_of(backend)) for backend in list(backends)[-_MOST_BACKENDS:]}
+        self.settings = settings or {}
         self.ran = {each for _, each in code}
         self.names = frozenset[str]().union(*(names_in(each).all for each in self.ran))
         self.reflects = any(names_in(each).reflects for each in self.ran)
@@ -76,7 +80,8 @@ class Coverage:
         if code.keys() <= self.code.keys() and not new_backends and has_array_values <= self.has_array_values:
             return self
         has_array_values |= self.has_array_values
-        return Coverage(self.code | code, [*self.settings, *new_backends], has_array_values=has_array_values)
+        settings = [*self.settings.items(), *((backend, tuple(_settings_of(backend))) for backend in new_backends)]
+        return Coverage(self.code | code, dict(settings[-_MOST_BACKENDS:]), has_array_values=has_array_values)
 
     def merged(self, other: "Coverage") -> "Coverage":
         return self.including(other.code, other.settings, has_array_values=other.has_array_values)

@@ -40,6 +40,8 @@ Key: TypeAlias = tuple[Hashable, ...]
 Reading: TypeAlias = tuple[Key, tuple[Tensor[Any], ...]]
 """The key of a call, and its tensors that vary."""
 
+_LARGEST_LITERAL: Final = 1 << 16
+
 _MOST_IN_PAIRS: Final = 4
 """Up to this many tensors are compared pair by pair, which is quicker than sorting them."""
 
@@ -162,7 +164,8 @@ class _Writer:
         self._is_holder.update(step.expected[0] for step in snapshot.steps if step.test is steps.SAME)
 
     def _name_for(self, value: object) -> str:
-        if value is None or type(value) in (int, str, bool):
+        # An id stays out of the source, so that other objects of the same structure find it compiled.
+        if value is None or type(value) is str or (type(value) is int and 0 <= value < _LARGEST_LITERAL):
             return repr(value)
         name = self._named.setdefault(id(value), f"k{len(self._named)}")
         self._names[name] = value

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import operator
 import threading
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -26,6 +27,7 @@ _RANDOM: Final = Hazard(
 )
 _THREADS: Final = Hazard("a way to other threads", "compile the part that each thread runs")
 _MOVING: Final = Hazard("an object that changes as it is used", "take the value beforehand, and pass it in")
+_UNNAMED: Final = Hazard("which hides the name of an attribute", "spell the attribute out")
 _FOREIGN: Final = Hazard("an array that may change", ARRAY_VALUES.remedy)
 
 _LOCKS: Final = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore)
@@ -56,6 +58,8 @@ def hazard_of(value: Any) -> Hazard | None:
         return None
     if cls is FunctionType or cls is BuiltinFunctionType:
         return _of_module(str(value.__module__))
+    if cls in (operator.attrgetter, operator.methodcaller):
+        return _UNNAMED
     if cls in _LOCKS:
         return LOCK
     if issubclass(cls, ModuleType):

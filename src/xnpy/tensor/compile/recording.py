@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, Final, NamedTuple
 
 from xnpy.core import hooks
@@ -18,12 +18,17 @@ from xnpy.tensor.compile.observer import Observer
 from xnpy.tensor.compile.recorder import Recorder
 from xnpy.tensor.compile.results import Finder, Results
 from xnpy.tensor.compile.snapshot import Snapshot
+from xnpy.tensor.compile.walk import take_snapshot
 from xnpy.tensor.reflection import location
 from xnpy.tensor.results import Builder
 
 _CATCHES_BAD_IDS: Final = frozenset({"IndexRangeError", "IndexError", "LookupError", "XnpyError", "Exception"})
 
 IN_PLACE: Final = "keep what changes in a tensor and write to it in place, or change it outside the compiled function"
+
+
+class Arenas(list[Arena]):
+    """A function's idle arenas on one backend. A thread takes one for a replay, so that none waits for another."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,8 +45,7 @@ class Recording:
     tables: list[weakref.ref[Storage]]
     build_result: Builder
     finders: list[Finder]
-    arenas: list[Arena]
-    """The idle ones. A thread takes one for the time of a replay, so none waits for another."""
+    arenas: Arenas
     owners: list[AnyBackend]
     """The signature has their ids."""
 
@@ -100,7 +104,7 @@ def _checked_coverage(
 
 
 def record(
-    snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any], arenas: dict[AnyBackend, list[Arena]]
+    snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any], arenas: MutableMapping[AnyBackend, Arenas]
 ) -> Outcome:
     """Call the function. Only its own errors are raised."""
     observer = Observer()
@@ -110,7 +114,7 @@ def record(
         ran, coverage = Coverage(observer.code), snapshot.coverage.including(observer.code, observer.backends)
         verdict: Recording | Doubt | None = None
         try:
-            after = Snapshot(snapshot.function, args, kwargs, snapshot.coverage, 2 * snapshot.most_work)
+            after = take_snapshot(snapshot.function, args, kwargs, snapshot.coverage, 2 * snapshot.most_work)
             if is_repeatable := set(after.tables) <= set(snapshot.tables):
                 coverage = _checked_coverage(snapshot, after, recorder, ran, coverage)
             if is_repeatable and coverage is snapshot.coverage:
@@ -139,7 +143,7 @@ def _finish(
     recorder: Recorder,
     results: Results,
     build_result: Builder,
-    arenas: dict[AnyBackend, list[Arena]],
+    arenas: MutableMapping[AnyBackend, Arenas],
 ) -> Recording:
     backend, sources = recorder.backend, recorder.sources.values()
     assert backend, "there are nodes"
@@ -154,6 +158,6 @@ def _finish(
         tables=list(map(weakref.ref, tables)),
         build_result=build_result,
         finders=results.finders,
-        arenas=arenas.setdefault(backend, []),
+        arenas=arenas.setdefault(backend, Arenas()),
         owners=list({x.device for x in snapshot.tensors.values()}),
     )

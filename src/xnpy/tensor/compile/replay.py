@@ -58,7 +58,7 @@ class Replay:
         ports: Sequence[int],
     ) -> None:
         """`steady` and `ports` name the steps of the tensors that stay, and of those that `run` is given."""
-        self.signature, self._recording, self._steady = signature, recording, steady
+        self.signature, self.recording, self._steady = signature, recording, steady
         graph, positions = recording.graph, {step: position for position, step in enumerate(ports)}
         self._sources = dict(zip((value.buffer for value in graph.inputs), recording.sources, strict=True))
         steps = ((buffer, source) for buffer, source in self._sources.items() if isinstance(source, int))
@@ -92,7 +92,7 @@ class Replay:
     def _bind(self, party: Party, tensors: Tensors) -> _Binding | None:
         if (memory := self._memory(tensors)) is None:
             return None
-        graph, staying = self._recording.graph, {position for position, _, _ in party}
+        graph, staying = self.recording.graph, {position for position, _, _ in party}
         inputs = {buffer: position for buffer, position in self._positions.items() if position not in staying}
         pinned = {buffer: _own_view(*place, buffer) for buffer, place in memory.items() if buffer not in inputs}
         graph = graph.with_inputs([value for value in graph.inputs if value.buffer in inputs])
@@ -108,7 +108,7 @@ class Replay:
 
     def _unstageable(self, tensors: Tensors) -> set[Buffer]:
         """The written inputs for which a copy, and a copy back at the end, would not do."""
-        graph = self._recording.graph
+        graph = self.recording.graph
         sharers = collections.Counter(map(graph.memory_of, self._sources))
         written = {graph.memory_of(buffer) for buffer in graph.write_counts}
         # On the host a bad id ends the run at once, and the writes before it must have happened.
@@ -132,13 +132,13 @@ class Replay:
         return self._bindings.get(()) or self._bind((), tensors)
 
     def _schedule(self, binding: _Binding, arena: Arena) -> Schedule:
-        schedule = Schedule(binding.graph, self._recording.runner, wrap, binding.pinned, arena)
+        schedule = Schedule(binding.graph, self.recording.runner, wrap, binding.pinned, arena)
         arena.lend(binding.schedules, schedule)
         return schedule
 
     def _take_arena(self) -> Arena:
         try:
-            return self._recording.arenas.pop()
+            return self.recording.arenas.pop()
         except IndexError:
             return Arena(self._backend)
 
@@ -149,10 +149,10 @@ class Replay:
             try:
                 self._schedule(binding, arena)
             finally:
-                self._recording.arenas.append(arena)
+                self.recording.arenas.append(arena)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Tensors) -> Any:
-        recording, backend = self._recording, self._backend
+        recording, backend = self.recording, self._backend
         binding = None if self._regulars or self._tables else self._bindings.get(())
         if not binding and not (binding := self._binding_for(tensors)):
             return recording.function(*args, **kwargs)
@@ -177,7 +177,7 @@ class Replay:
 
     def run_checked(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Tensors) -> Any:
         """So that this thread's hook sees each kernel."""
-        recording, graph = self._recording, self._recording.graph
+        recording, graph = self.recording, self.recording.graph
         meets_a_table = self._tables and any(self._tables.meets(forms.span(x)) for x in tensors)
         if meets_a_table or (memory := self._memory(tensors)) is None:
             return recording.function(*args, **kwargs)

@@ -14,6 +14,8 @@ class Signature:
     replays: int = 0
     earlier_replays: int = 0
     """Those before the cache last had to make room."""
+    reviewed_replays: int = 0
+    """Those that the budget knows of."""
     seconds: float = 0.0
     """What the runs took, which a recording would have to beat."""
     recording: Recording | None = None
@@ -25,6 +27,10 @@ class Signature:
     @property
     def calls(self) -> int:
         return self.runs + self.replays
+
+    def take_new_replays(self) -> int:
+        count, self.reviewed_replays = self.replays - self.reviewed_replays, self.replays
+        return count
 
     def awaits_recording(self) -> bool:
         return not (self.recording or self.doubt or (self.recorded_by and self.recorded_by == os.getpid()))

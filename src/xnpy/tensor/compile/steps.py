@@ -88,7 +88,6 @@ CODE: Final = "{value}.__code__ is {0}"
 IDENTITY: Final = "id({value}) == {0}"
 SAME: Final = "{value} is v{0}"
 """The object that an earlier step has reached."""
-ARRAY: Final = "type({value}) is {0} and {value}.shape == {1}"
 
 
 class Step(NamedTuple):

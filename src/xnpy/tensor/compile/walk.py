@@ -1,0 +1,311 @@
+"""A walk over all that a call's signature covers: the arguments, and the state that the function's code names."""
+
+import collections
+import contextvars
+import functools
+import inspect
+import io
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+
+from xnpy.core.backend import Backend
+from xnpy.core.storage import Storage
+from xnpy.tensor.compile import forms, steps
+from xnpy.tensor.compile.coverage import Coverage, names_in
+from xnpy.tensor.compile.doubt import DoubtError
+from xnpy.tensor.compile.hazards import ARRAY_VALUES, Hazard, hazard_of
+from xnpy.tensor.compile.snapshot import Snapshot
+from xnpy.tensor.compile.steps import MISSING, Access, Step
+from xnpy.tensor.quantized import QuantizedTensor
+from xnpy.tensor.reflection import is_library, library_of, slots_of
+from xnpy.tensor.tensor import Tensor
+
+_MOST_ARRAY_BYTES: Final = 64 << 10
+_BYTES_PER_STEP: Final = 256
+"""Comparing this much of an array takes about as long as a step."""
+_STEPS_PER_MEMBER: Final = 4
+"""Of a set."""
+
+_CACHED_FUNCTION: Final = type(functools.cache(id))
+_MAPPINGS: Final = (collections.OrderedDict, dict, MappingProxyType)
+_SEQUENCES: Final = (tuple, list, collections.deque)
+_BUILT_FROM: Final = frozenset({"builtins", "abc", "typing", "types", "argparse", "_thread"})
+"""Modules whose classes add no state of their own to a user's, other than as the containers above."""
+_TRANSPARENT: Final = ("xnpy.nn", "xnpy.weights", "xnpy.tensor.quantized", "collections", "functools", "weakref")
+"""Modules whose classes keep their state in attributes that only their own code names."""
+
+
+_Arrival: TypeAlias = tuple[int, Access, Any, str]
+"""The first fields of a step."""
+
+_Visit: TypeAlias = Callable[[Any], None]
+
+
+def take_snapshot(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], coverage: Coverage, most_work: int
+) -> Snapshot:
+    """Raises a `DoubtError` as soon as the work exceeds `most_work`."""
+    snapshot = Snapshot(function, coverage, most_work)
+    _Walk(snapshot).start(args, kwargs)
+    snapshot.overlaps = forms.overlaps(snapshot.tensors, list(snapshot.tensors.values()))
+    return snapshot
+
+
+class _Walk:
+    """None of the user's code runs in it. Each method that takes a value notes one step, and queues that value's parts."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._found, self._coverage = snapshot, snapshot.coverage
+        self._classes: set[int] = set()
+        self._waiting: collections.deque[tuple[_Arrival, Any, _Visit]] = collections.deque()
+
+    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._add(-1, steps.ARGS, None, "", args, self._arguments)
+        self._add(-1, steps.KWARGS, None, "", kwargs, self._keywords)
+        self._constant(self._found.function, "", self._visit)
+        named: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
+        for (identity, code), namespace in self._coverage.code.items():
+            names = names_in(code)
+            named.setdefault(identity, (namespace, {}))[1].update(dict.fromkeys(names.globals))
+            for name in names.imports:
+                for imported in (name, name.partition(".")[0], f"{namespace.get('__package__')}.{name}".rstrip(".")):
+                    if module := sys.modules.get(imported):
+                        self._constant(module, imported, self._visit)
+        for namespace, globals_ in named.values():
+            self._constant(namespace, "", functools.partial(self._globals, globals_))
+        for backend in self._coverage.settings:
+            self._constant(backend, backend.name, self._settings)
+        # Breadth first, so that each object goes by its shortest name, and a long chain needs no deep recursion.
+        while self._waiting:
+            self._arrival, value, visit = self._waiting.popleft()
+            visit(value)
+
+    def _add(self, parent: int, access: Access, key: Any, label: str, value: Any, visit: _Visit) -> None:
+        self._waiting.append(((parent, access, key, label), value, visit))
+        self._count(1, parent, label)
+
+    def _count(self, work: int, step: int, label: str = "") -> None:
+        self._found.work += work
+        if self._found.work > self._found.most_work:
+            raise DoubtError(
+                f"can reach more objects than are worth checking in each call, such as {self._found.name(step)}{label},",
+                self._found.line(step, self._coverage),
+                "look up what it needs beforehand, or compile a larger function",
+            )
+
+    def _constant(self, value: Any, label: str, visit: _Visit) -> None:
+        self._add(-1, steps.CONSTANT, value, label, value, visit)
+
+    def _part(self, parent: int, access: Access, key: Any, label: str, visit: _Visit | None = None) -> None:
+        self._add(parent, access, key, label, access.get(self._found.values[parent], key), visit or self._visit)
+
+    def _step(self, value: Any, test: str, *expected: Any) -> int:
+        """Note how the walk has arrived at a value, and what a later call must find there."""
+        (parent, access, key, label), i = self._arrival, len(self._found.steps)
+        if access is steps.CONSTANT:
+            self._found.constants[i], key = key, label or id(key)
+        self._found.steps.append(Step(parent, access, key, label, test, expected))
+        self._found.values.append(value)
+        return i
+
+    def _arguments(self, args: tuple[Any, ...]) -> None:
+        i, names = self._step(args, steps.SIZE, len(args)), _parameters(self._found.function)
+        for position in range(len(args)):
+            self._part(i, steps.ITEM, position, names[position] if position < len(names) else f"args[{position}]")
+
+    def _keywords(self, kwargs: dict[str, Any]) -> None:
+        i = self._step(kwargs, steps.NAMED, tuple(kwargs)) if kwargs else self._step(kwargs, steps.SIZE, 0)
+        for name in kwargs:
+            self._part(i, steps.ITEM, name, name)
+
+    def _globals(self, names: dict[str, None], namespace: dict[str, Any]) -> None:
+        i = self._step(namespace, steps.ANY)
+        for name in names:
+            if name in namespace or name not in vars(sys.modules["builtins"]):
+                self._part(i, steps.ITEM if name in namespace else steps.ENTRY, name, name)
+
+    def _settings(self, backend: Any) -> None:
+        i = self._step(backend, steps.IDENTITY, id(backend))
+        for name in self._coverage.settings[backend]:
+            self._part(i, steps.ATTRIBUTE, name, f".{name}")
+
+    def _visit(self, value: Any) -> None:
+        cls = type(value)
+        if cls is Tensor:
+            i = self._step(value, steps.TENSOR)
+            self._found.forms[i], self._found.tensors[i] = forms.tensor_form(value), value
+            self._found.step_of.setdefault(id(value), i)
+        elif form := forms.plain_form(value):
+            self._found.forms[self._step(value, steps.PLAIN)] = form
+        elif value is MISSING:
+            self._step(value, steps.IDENTITY, id(value))
+        elif (earlier := self._found.step_of.get(id(value))) is not None:
+            self._step(value, steps.SAME, earlier)
+        else:
+            self._found.step_of[id(value)] = i = len(self._found.steps)
+            if hazard := hazard_of(value):
+                self._step(value, steps.TYPE, cls)
+                self._found.hazards[i] = hazard
+            else:
+                self._visit_holder(value, cls)
+
+    def _visit_holder(self, value: Any, cls: type) -> None:
+        if cls is FunctionType:
+            self._function(value)
+        elif cls in (tuple, list):
+            self._items(value)
+        elif cls is dict and all(type(key) is str for key in value):
+            i = self._step(value, steps.NAMED, tuple(value))
+            for key in self._found.steps[i].expected[0]:
+                self._part(i, steps.ITEM, key, f"[{key!r}]")
+        elif cls in _PARTS and not _is_builtin_function(value):
+            i = self._step(value, steps.TYPE, cls)
+            for access, key, label in _PARTS[cls]:
+                self._part(i, access, key, label)
+        elif issubclass(cls, np.ndarray):
+            self._array(value)
+        elif issubclass(cls, set | frozenset):
+            self._count(_STEPS_PER_MEMBER * len(value), i := self._step(value, steps.DATA))
+            self._found.forms[i] = forms.data_form(value)
+        elif issubclass(cls, ModuleType):
+            self._module(value)
+        elif issubclass(cls, type):
+            self._step(value, steps.IDENTITY, id(value))
+            self._class(value)
+        else:
+            self._object(value, cls)
+
+    def _items(self, items: tuple[Any, ...] | list[Any]) -> None:
+        i, items = self._step(items, steps.SIZED, type(items), len(items)), tuple(items)
+        for position, item in enumerate(items):
+            self._add(i, steps.ITEM, position, f"[{position}]", item, self._visit)
+
+    def _function(self, function: FunctionType) -> None:
+        code, is_ours = function.__code__, is_library(function.__globals__.get("__name__"))
+        i = self._step(function, steps.CODE, code, id(code))
+        if is_ours and "__wrapped__" in vars(function):
+            self._part(i, steps.ATTRIBUTE, "__wrapped__", "")
+        elif is_ours or code in self._coverage.ran:
+            for position, name in enumerate(code.co_freevars):
+                self._part(i, steps.CELL, position, name)
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(function, name) and not is_ours:
+                    self._part(i, steps.ATTRIBUTE, name, f".{name}")
+        if not is_ours and (vars(function) or code.co_name in self._coverage.names):
+            self._part(i, steps.NAMESPACE, None, "", self._named_attributes)
+
+    def _array(self, array: Any) -> None:
+        is_small = array.nbytes <= _MOST_ARRAY_BYTES and not array.dtype.hasobject
+        if is_small and self._coverage.has_array_values:
+            self._count(array.nbytes // _BYTES_PER_STEP, i := self._step(array, steps.DATA))
+            self._found.forms[i] = forms.data_form(array)
+        else:
+            i = self._step(array, steps.TYPE, type(array))
+            self._found.hazards[i] = ARRAY_VALUES if is_small else Hazard("a large NumPy array", ARRAY_VALUES.remedy)
+
+    def _module(self, module: ModuleType) -> None:
+        i, namespace = self._step(module, steps.IDENTITY, id(module)), vars(module)
+        if not is_library(namespace.get("__name__")):
+            self._part(i, steps.NAMESPACE, None, "", self._named_attributes)
+            return
+        for name in sorted(self._coverage.names & namespace.keys()):
+            if hazard_of(namespace[name]):
+                self._part(i, steps.ATTRIBUTE, name, f".{name}")
+
+    def _class(self, cls: type) -> None:
+        for base in cls.__mro__:
+            if id(base) not in self._classes and not library_of(base):
+                self._classes.add(id(base))
+                self._constant(vars(base), base.__name__, self._named_attributes)
+
+    def _object(self, value: Any, cls: Any) -> None:
+        modules = {module for base in cls.__mro__ if (module := library_of(base))} - _BUILT_FROM
+        is_transparent = any(module.startswith(_TRANSPARENT) for module in modules) and cls is not _CACHED_FUNCTION
+        container = next((base for base in (*_MAPPINGS, *_SEQUENCES) if issubclass(cls, base)), None)
+        slots, has_namespace = dict(slots_of(cls)), cls.__dictoffset__ or cls is threading.local
+        is_only_attributes = not modules and not issubclass(cls, int | float | str | bytes | io.IOBase)
+        if container or is_transparent or (is_only_attributes and (has_namespace or slots)):
+            i = self._step(value, steps.TYPE, cls)
+        else:
+            i = self._step(value, steps.IDENTITY, id(value))
+            if cls is _CACHED_FUNCTION:
+                self._found.tables += _storages_in(list(steps.cached_by(value)))
+                if steps.objects_cached_by(value):
+                    self._part(i, steps.CACHED, None, "()")
+            elif cls.__module__ == "xnpy.tensor.capture.replay":
+                self._found.tables += value.outside_storages()
+            if library_of(cls) or Backend in cls.__mro__:
+                return
+        self._class(cls)
+        if container in _MAPPINGS:
+            self._part(i, steps.KEYS, container, ".keys()", self._items)
+            self._part(i, steps.VALUES, container, ".values()", self._items)
+        elif container:
+            self._part(i, steps.ITEMS, container, "", self._items)
+        takes_all = is_transparent or self._coverage.reflects
+        for name, slot in slots.items():
+            if takes_all or name in self._coverage.names:
+                self._part(i, steps.SLOT, slot, f".{name}")
+        if has_namespace:
+            access = steps.HIDDEN_NAMESPACE if type(cls.__getattribute__) is FunctionType else steps.NAMESPACE
+            self._part(i, access, None, "", self._all_attributes if takes_all else self._named_attributes)
+
+    def _all_attributes(self, namespace: dict[str, Any]) -> None:
+        i = self._step(namespace, steps.SIZE, len(namespace))
+        for name in list(namespace):
+            self._part(i, steps.ITEM, name, f".{name}")
+
+    def _named_attributes(self, namespace: dict[str, Any]) -> None:
+        """The size shows a new attribute, which may be one that the code names."""
+        i, coverage = self._step(namespace, steps.SIZE, len(namespace)), self._coverage
+        for name, value in list(namespace.items()):
+            if str(name).startswith("__"):
+                # Python calls a special method without its name. The code of a decorated one is further within.
+                is_decorated = type(value) in _PARTS or (type(value) is FunctionType and "__wrapped__" in vars(value))
+                is_used = is_decorated or (type(value) is FunctionType and value.__code__ in coverage.ran)
+            else:
+                is_used = coverage.reflects or name in coverage.names
+            if is_used:
+                self._part(i, steps.ITEM, name, f".{name}")
+
+
+def _attributes(*names: str) -> list[tuple[Access, Any, str]]:
+    return [(steps.ATTRIBUTE, name, "" if name.startswith("__") else f".{name}") for name in names]
+
+
+_PARTS: Final[dict[type, list[tuple[Access, Any, str]]]] = {
+    MethodType: [(steps.ATTRIBUTE, "__self__", ".self"), *_attributes("__func__")],
+    functools.partial: [(steps.ATTRIBUTE, name, f".__{name}__") for name in ("func", "args", "keywords")],
+    BuiltinFunctionType: _attributes("__self__", "__name__"),
+    MethodWrapperType: _attributes("__self__", "__name__"),
+    property: [(steps.ATTRIBUTE, "fget", "")],
+    functools.cached_property: [(steps.ATTRIBUTE, "func", "")],
+    staticmethod: _attributes("__func__"),
+    classmethod: _attributes("__func__"),
+    weakref.ref: [(steps.REFERENT, None, "()")],
+    contextvars.ContextVar: [(steps.CONTEXT, None, ".get()")],
+}
+"""The builtin objects that only refer to others."""
+
+
+def _is_builtin_function(value: Any) -> bool:
+    """As opposed to a bound method, such as `table.get`, which is of the same type."""
+    return type(value) is BuiltinFunctionType and issubclass(type(value.__self__), ModuleType | None)
+
+
+def _storages_in(value: Any) -> Iterator[Storage]:
+    if type(value) is Tensor or type(value) is QuantizedTensor:
+        yield (value if type(value) is Tensor else value.packed).storage
+    for each in value if issubclass(type(value), tuple | list) else ():
+        yield from _storages_in(each)
+
+
+def _parameters(function: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(function) if type(function) is FunctionType else function, "__code__", None)
+    return code.co_varnames[type(function) is MethodType : code.co_argcount] if code else ()
