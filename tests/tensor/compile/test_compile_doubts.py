@@ -129,16 +129,16 @@ def test_a_list_that_grows(device):
 
 
 def test_a_kv_cache_from_outside(device):
-    def make():
-        cache = nn.KVCache(16)
+    def function(x, cache):
+        step = xnpy.reshape(x + cache.length, (1, 1, 1, 4))
+        return nn.attention(step, *cache.append(step, step))  # here
 
-        def function(x):
-            step = xnpy.reshape(x, (1, 1, 1, 4))
-            return nn.attention(step, *cache.append(step, step))  # here
+    def work():
+        fast, ours, theirs = xnpy.compile(function), nn.KVCache(16), nn.KVCache(16)
+        for i in range(6):
+            assert_same(fast(x := ramp(device, 4, start=i), ours), function(x, theirs))
 
-        return function
-
-    refusal(agrees(make, ramps(device)), says="changes cache._length")
+    refusal(work, says="changes cache._length")
 
 
 def test_a_tensor_that_is_kept_out_of_sight(device):

@@ -8,8 +8,11 @@ FEW: Final = 16
 _FREE_ATTEMPTS: Final = 4
 """For one signature, whose recording may be void or lose a table."""
 
+_MOST_FRUITLESS: Final = 4
+"""First calls are no longer observed once so many in a row have run no new code."""
+
 _SHARE: Final = 0.08
-"""Beyond that, compiling may take this share of the function's own time, and whatever its replays have saved."""
+"""Beyond all that, compiling may take this share of the function's own time, and whatever its replays have saved."""
 
 # Rough times, in seconds. Only their proportions matter, and those differ little between machines.
 _RECORDING, _RECORDING_AN_OP = 1e-3, 150e-6
@@ -21,8 +24,9 @@ _MOST_STEPS: Final = 50_000
 
 class Budget:
     def __init__(self) -> None:
-        self.signatures = self._walks = 0
+        self.signatures = 0
         """How many there have been."""
+        self._free_walks, self._fruitless = 3 * FEW, 0
         self.most_steps = 0
         """How many objects a signature may cover."""
         self._credit = self._price = 0.0
@@ -37,19 +41,26 @@ class Budget:
     def earn(self, seconds_run: float, ops_replayed: int) -> None:
         self._credit += _SHARE * seconds_run + _SAVED_BY_AN_OP * ops_replayed
 
-    def is_among_the_first(self) -> bool:
-        return self.signatures < FEW and self.allows_walking()
+    def allows_observing(self) -> bool:
+        return self.signatures < FEW and self._fruitless < _MOST_FRUITLESS and self.allows_walking()
+
+    def note_observation(self, *, found_new_code: bool) -> None:
+        self._fruitless = 0 if found_new_code else self._fruitless + 1
+
+    def note_doubt(self) -> None:
+        """A function that changes its state has a new signature in each call, and none of them is worth any work."""
+        self._fruitless, self._free_walks = _MOST_FRUITLESS, min(self._free_walks, _MOST_FRUITLESS)
 
     def allows_reading(self, steps: int, seconds_per_call: float) -> bool:
         """Whether the calls can bear a look at their signature even if no replay comes of it."""
         return _READING + _READING_A_STEP * steps < _SHARE * seconds_per_call / 2
 
     def allows_walking(self) -> bool:
-        return self._walks < 3 * FEW or self._credit > 0
+        return self._free_walks > 0 or self._credit > 0
 
     def pay_for_walking(self, seconds: float) -> None:
-        self._walks += 1
-        self._credit -= seconds if self._walks > 3 * FEW else 0
+        self._free_walks -= 1
+        self._credit -= seconds if self._free_walks < 0 else 0
 
     def _is_free(self, attempts: int) -> bool:
         return self.signatures <= FEW and attempts < _FREE_ATTEMPTS

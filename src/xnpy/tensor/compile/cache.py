@@ -108,7 +108,7 @@ class Cache:
 
     def _may_run_new_code(self, place: Place | None) -> bool:
         """Observing a first call costs some time, and saves a void recording if the call does run new code."""
-        return self._budget.is_among_the_first() and not (place and place[0].has_run_like(place[1])) and can_observe()
+        return self._budget.allows_observing() and not (place and place[0].has_run_like(place[1])) and can_observe()
 
     def _count(self, signature: Signature, seconds: float) -> None:
         signature.runs += 1
@@ -158,7 +158,9 @@ class Cache:
         """Run a first call, and file it under the signature that it leaves behind, with any table that it has made."""
         observer = Observer()
         result = observer.run(observer, self._function, args, kwargs)
-        self._coverage = self._coverage.including(observer.code, observer.backends)
+        known = self._coverage
+        self._coverage = known.including(observer.code, observer.backends)
+        self._budget.note_observation(found_new_code=self._coverage is not known)
         self._budget.note_work(observer.ops, observer.seconds)
         current = (family for family in self.families if family.coverage is self._coverage)
         read = ((family, reading[0]) for family in current if (reading := family.read(args, kwargs)))
@@ -190,6 +192,7 @@ class Cache:
         finally:
             signature.recorded_by = 0
         if signature.doubt and signature.doubt != NO_OPS:
+            self._budget.note_doubt()
             self._warn(signature.doubt)
         return outcome.result
 

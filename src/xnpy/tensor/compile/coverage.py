@@ -1,8 +1,9 @@
 """The user's code that a function has been seen to run. The names in that code are what its signature covers."""
 
+import collections
 import dis
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, Final, NamedTuple, TypeAlias
 
@@ -21,6 +22,11 @@ _REFLECTION: Final = frozenset(
 )
 _REFLECTING_GLOBALS: Final = frozenset({"copy", "replace", "dataclasses"})
 """These are also common names of methods, which do not count."""
+
+_MUTATORS: Final = frozenset(
+    {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "popleft", "remove"}
+    | {"reverse", "rotate", "setattr", "setdefault", "sort", "truncate", "update"}
+)
 
 _MOST_BACKENDS: Final = 32
 
@@ -46,6 +52,28 @@ def names_in(code: CodeType) -> Names:
     globals_, names = operands("_GLOBAL"), frozenset(code.co_names + code.co_freevars)
     reflects = bool(names & _REFLECTION or _REFLECTING_GLOBALS.intersection(globals_) or operands("MATCH_CLASS"))
     return Names(globals_, operands("IMPORT_NAME"), names, reflects)
+
+
+class _Line(NamedTuple):
+    place: str
+    names: set[object]
+    stored: set[object]
+    may_change: bool
+    """Whether it looks as if it changed a container."""
+
+
+def _lines_in(code: CodeType) -> Iterator[_Line]:
+    by_line = collections.defaultdict[int, list[dis.Instruction]](list)
+    for each in dis.get_instructions(code):
+        if each.positions and each.positions.lineno and each.opname.startswith(("LOAD", "STORE", "DELETE")):
+            by_line[each.positions.lineno] += [] if each.opname in ("LOAD_CONST", "LOAD_CLOSURE") else [each]
+    for number, instructions in by_line.items():
+        # From Python 3.13 on, one instruction may name two variables.
+        names = {name for x in instructions for name in (x.argval if type(x.argval) is tuple else [x.argval])}
+        writes = [each for each in instructions if not each.opname.startswith("LOAD") and "_FAST" not in each.opname]
+        yield _Line(
+            f"{code.co_filename}:{number}", names, {x.argval for x in writes}, bool(writes or names & _MUTATORS)
+        )
 
 
 def _within(code: CodeType) -> Iterator[CodeType]:
@@ -86,14 +114,10 @@ class Coverage:
     def merged(self, other: "Coverage") -> "Coverage":
         return self.including(other.code, other.settings, has_array_values=other.has_array_values)
 
-    def line_of(self, names: Iterable[str]) -> str | None:
-        """Where the code assigns to one of the names, or else where it mentions the first that it does."""
-        uses = [
-            (each, f"{code.co_filename}:{each.positions.lineno}")
-            for _, code in self.code
-            for each in dis.get_instructions(code)
-            if each.positions and each.opcode in (*dis.hasname, *dis.hasfree) and each.positions.lineno
-        ]
-        found = [(each, line) for name in names for each, line in uses if each.argval == name]
-        stores = (line for each, line in found if each.opname.startswith(("STORE", "DELETE")))
-        return next(stores, found[0][1] if found else None)
+    def line_of(self, names: Sequence[str], *, is_changed: bool = False) -> str | None:
+        """A line that mentions the first of the names that any does. For a change, one that looks like one."""
+        lines = [each for _, code in self.code for each in _lines_in(code)]
+        stores = [line for name in names for line in lines if name in line.stored]
+        uses = [line for name in names for line in lines if name in line.names]
+        likely = [*stores, *(line for line in uses if line.may_change)] if is_changed else []
+        return next((line.place for line in (*likely, *uses)), None)

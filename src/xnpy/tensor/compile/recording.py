@@ -61,7 +61,7 @@ class Outcome(NamedTuple):
 def _check_state(before: Snapshot, after: Snapshot, ran: Coverage) -> None:
     if change := before.first_change(after):
         snapshot, step = change
-        raise DoubtError(f"changes {snapshot.name(step)}", snapshot.line(step, ran), IN_PLACE)
+        raise DoubtError(f"changes {snapshot.name(step)}", snapshot.line(step, ran, is_changed=True), IN_PLACE)
 
 
 def _check_hazards(snapshot: Snapshot, ran: Coverage, *, writes_outside: bool) -> bool:
@@ -76,7 +76,9 @@ def _check_hazards(snapshot: Snapshot, ran: Coverage, *, writes_outside: bool) -
 def _check_bad_ids(snapshot: Snapshot, recorder: Recorder, ran: Coverage) -> None:
     if (caught := ran.names & _CATCHES_BAD_IDS) and any(node.method.op.checks_on_device for node in recorder.nodes):
         raise DoubtError(
-            "may catch the error for a bad id", ran.line_of(caught) or location(snapshot.function), "catch it outside"
+            "may catch the error for a bad id",
+            ran.line_of(sorted(caught)) or location(snapshot.function),
+            "catch it outside",
         )
 
 

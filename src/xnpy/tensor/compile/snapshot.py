@@ -45,9 +45,10 @@ class Snapshot:
     def words(self, i: int) -> list[str]:
         return steps.words(self.steps, i)
 
-    def line(self, i: int, coverage: Coverage) -> str:
+    def line(self, i: int, coverage: Coverage, *, is_changed: bool = False) -> str:
         """The line that most likely uses or changes what a step reaches."""
-        return coverage.line_of(self.words(i)) or location(self.function)
+        arguments = [self.steps[j].label for j in steps.route(self.steps, i) if self.steps[j].parent in (0, 1)]
+        return coverage.line_of([*self.words(i), *arguments], is_changed=is_changed) or location(self.function)
 
     def first_change(self, later: "Snapshot") -> "tuple[Snapshot, int] | None":
         """A step of either snapshot that shows a change of state."""

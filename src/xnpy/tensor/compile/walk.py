@@ -58,7 +58,7 @@ def take_snapshot(
 
 
 class _Walk:
-    """None of the user's code runs in it. Each method that takes a value notes one step, and queues that value's parts."""
+    """None of the user's code runs in it. A method that visits a value notes one step, and queues the value's parts."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._found, self._coverage = snapshot, snapshot.coverage
@@ -91,11 +91,12 @@ class _Walk:
         self._count(1, parent, label)
 
     def _count(self, work: int, step: int, label: str = "") -> None:
-        self._found.work += work
-        if self._found.work > self._found.most_work:
+        found = self._found
+        found.work += work
+        if found.work > found.most_work:
             raise DoubtError(
-                f"can reach more objects than are worth checking in each call, such as {self._found.name(step)}{label},",
-                self._found.line(step, self._coverage),
+                f"can reach more objects than are worth checking in each call, such as {found.name(step)}{label},",
+                found.line(step, self._coverage),
                 "look up what it needs beforehand, or compile a larger function",
             )
 
