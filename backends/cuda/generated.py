@@ -64,11 +64,15 @@ def scalar_slots(plan: ProgramPlan) -> list[int]:
 TemplateArguments: TypeAlias = tuple[Program | Lanes | str | int, ...]
 
 
+program_templates: Final[list["ProgramTemplate"]] = []
+
+
 class ProgramTemplate:
     """A kernel template whose one parameter is a struct. Its first `varying` slots are given at each launch."""
 
     def __init__(self, file: str, name: str, varying: int) -> None:
         self.file, self.name, self.varying = file, name, varying
+        program_templates.append(self)
 
     @functools.cached_property
     def parameter(self) -> Struct:

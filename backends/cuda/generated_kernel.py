@@ -17,7 +17,7 @@ class GeneratedKernel:
     def __init__(self, kernel: Kernel, varying: int, fixed_bytes: int, shared_bytes: int) -> None:
         self.function: Any = None
         """The handle, once it is loaded."""
-        self._kernel, self._shared_bytes = kernel, shared_bytes
+        self.kernel, self._shared_bytes = kernel, shared_bytes
         self._fixed_start, self._fixed = 8 * varying, struct.Struct(f"{fixed_bytes}s")
 
     def pack_into(self, slots: Any, start: int, fixed: bytes, *varying: int) -> None:
@@ -26,7 +26,7 @@ class GeneratedKernel:
 
 
 def load_together(device: Device, kernels: Iterable[GeneratedKernel]) -> None:
-    wanted = {each: each._kernel for each in kernels if each.function is None}
+    wanted = {each: each.kernel for each in kernels if each.function is None}
     for each, function in zip(wanted, device.load_for(wanted), strict=True):
         device.allow_shared_memory(function, each._shared_bytes)
         each.function = function

@@ -163,7 +163,7 @@ class ScaledOps(CudaOps):
     def _multiply_rounded(
         self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, scales: Slots, m: int, way: _InBytes
     ) -> None:
-        stream, (padded_m, n, k, sums_dtype, codes_dtype, _, scaling) = self._stream, way.problem
+        stream, (padded_m, n, k, sums_dtype, codes_dtype, _, scaling, *_) = self._stream, way.problem
         by_squares = scaling is Scaling.squares
         down, across = (-(-n // _SQUARE), -(-k // _SQUARE)) if by_squares else (n, 1)
         padded_across = across + -across % 4 if by_squares else 1

@@ -13,6 +13,7 @@ from xnpy import conformance
 from xnpy.backends import cuda
 from xnpy.backends.cuda import cublas_lt, declarations, launch, timing
 from xnpy.backends.cuda.arguments import Struct
+from xnpy.backends.cuda.generated import program_templates
 from xnpy.backends.cuda.launch import Template, grid_of
 from xnpy.backends.cuda.sources import sources
 
@@ -52,7 +53,7 @@ class NotingStream(DryStream):
 
     def launch(self, function, pack_into, arguments, grid):
         super().launch(function, pack_into, arguments, grid)
-        self.launches.append((function, pack_into.__self__.format, arguments))
+        self.launches.append((function, getattr(pack_into.__self__, "format", None), arguments))
 
 
 @pytest.fixture
@@ -134,9 +135,9 @@ def test_the_conformance_cases_pack_the_arguments_of_every_kernel(monkeypatch):
     backend = dry_backend(stream)
     for case in conformance.select_cases():
         dry_run(backend, case)
-    launched = {function.partition("<")[0] for function, _, _ in stream.launches}
+    launched = {getattr(function, "instance", function).partition("<")[0] for function, _, _ in stream.launches}
     # Only a graph and a profile launch those.
-    assert {template.name for template in launch.templates} - launched == {"forward_fault", "hold_stream"}
+    assert {x.name for x in (*launch.templates, *program_templates)} - launched == {"forward_fault", "hold_stream"}
 
 
 def test_a_timed_launch_stands_between_two_events_behind_the_kernel_that_holds_the_stream(monkeypatch):

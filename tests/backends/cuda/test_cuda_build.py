@@ -5,10 +5,13 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from dry_cuda import DryStream, dry_backend, dry_run, nothing
 from support import ROOT, output_of, package_with_dtypes, python
 
 import xnpy
-from xnpy.backends.cuda import CudaBackend, CudaKernel, arguments, compiler, declarations, im2col
+from xnpy import conformance
+from xnpy.backends.cuda import CudaBackend, CudaKernel, arguments, compiler, cublas_lt, declarations, im2col
+from xnpy.backends.cuda.generated import program_templates
 from xnpy.backends.cuda.launch import templates
 from xnpy.backends.cuda.sources import sources
 from xnpy.plugin import ConvTranspose, Layout
@@ -60,9 +63,24 @@ def layout_assertions(template):
         yield f"static_assert(is_same<decltype(codes_of(&{name})), Codes<{listed}>>);"
     if len(codes[-1]) > 1:
         last = declarations.signature(template.file, template.name).parameters[-1].type
-        for slot, (path, code) in enumerate(zip(slot_paths(template.file, last), codes[-1], strict=True)):
-            yield f"static_assert(__builtin_offsetof({last}, {path}) == {8 * slot});"
-            yield f"static_assert(code_of<decltype(copy_of({last}{{}}.{path}))> == '{code}');"
+        yield from member_assertions(template.file, last, codes[-1])
+
+
+def member_assertions(file, struct_name, codes):
+    for slot, (path, code) in enumerate(zip(slot_paths(file, struct_name), codes, strict=True)):
+        yield f"static_assert(__builtin_offsetof({struct_name}, {path}) == {8 * slot});"
+        yield f"static_assert(code_of<decltype(copy_of({struct_name}{{}}.{path}))> == '{code}');"
+
+
+def generated_kernels(monkeypatch):
+    """Those that the conformance cases reach."""
+    stream, kernels = DryStream(), {}
+    stream.launch = lambda kernel, *_: kernels.setdefault(kernel)
+    monkeypatch.setattr(cublas_lt, "product_for", nothing)
+    backend = dry_backend(stream)
+    for case in (*conformance.select_cases("run_program/"), *conformance.select_cases("fused_product/")):
+        dry_run(backend, case)
+    return [kernel for kernel in kernels if isinstance(kernel, compiler.Kernel)]
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
@@ -82,7 +100,33 @@ def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, 
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(build, templates))
-    assert {template.file for template in templates} == {name for name in sources() if name.endswith(".cu")}
+    files = {template.file for template in (*templates, *program_templates)}
+    assert files == {name for name in sources() if name.endswith(".cu")}
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_generated_kernels_compile_and_take_the_arguments_that_python_packs(nvrtc, architecture, monkeypatch):
+    """One kernel for each template and one for each program, as there are hundreds of pairs."""
+    chosen = {}
+    for kernel in generated_kernels(monkeypatch):
+        template = next(each for each in program_templates if kernel.instance.startswith(f"{each.name}<"))
+        chosen.setdefault(template, (template, kernel))
+        if architecture == "sm_75":
+            chosen.setdefault(kernel.source.removeprefix(sources()[kernel.file]), (template, kernel))
+    assert set(program_templates) <= chosen.keys()
+    if compiler.nvrtc_version() >= (12, 9):
+        options = [*compiler._options(architecture), "--Ofast-compile=mid"]
+        monkeypatch.setattr(compiler, "_options", lambda _: options)
+
+    def build(template, kernel):
+        (only,) = declarations.signature(template.file, template.name).parameters
+        codes = arguments.slot_codes(template.file, only)
+        source = kernel.source + "\n".join([SLOT_CODES, *member_assertions(template.file, only.type, codes)]).encode()
+        compiled = compiler.compile_instances(kernel.file, [kernel.instance], architecture, source)
+        assert parameter_bytes(compiled.cubin)[compiled.symbols[0]] == struct.calcsize(codes) <= arguments.MOST_BYTES
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda pair: build(*pair), dict.fromkeys(chosen.values())))
 
 
 def test_bulk_copies_need_no_help_from_the_driver_on_cards_without_multicast(nvrtc):

@@ -12,6 +12,8 @@ from support import ROOT
 
 from xnpy import conformance
 from xnpy.backends.cuda import CudaBackend
+from xnpy.backends.cuda.generated import program_templates
+from xnpy.backends.cuda.generated_kernel import GeneratedKernel
 from xnpy.backends.cuda.launch import templates
 from xnpy.backends.cuda.stream import Stream
 
@@ -47,9 +49,10 @@ def covering_cases(monkeypatch):
     backend.conv_algorithm = "own"
 
     def watched(stream, function, pack_into, arguments, grid):
-        (name,) = (
-            each.name for each in templates if pack_into in (pack for _, pack in each.loaded[stream.device].values())
-        )
+        if isinstance(generated := pack_into.__self__, GeneratedKernel):
+            name = generated.kernel.instance.partition("<")[0]
+        else:
+            (name,) = (x.name for x in templates if pack_into in (pack for _, pack in x.loaded[stream.device].values()))
         reached.update({(name, int(function)), (name, grid[0] > 1, *grid[1:])})
         launch(stream, function, pack_into, arguments, grid)
 
@@ -59,7 +62,7 @@ def covering_cases(monkeypatch):
         conformance.run_case(backend, case)
         chosen += [case.id] * (len(reached) > before)
     launched = {key[0] for key in reached}
-    assert [each.name for each in templates if each.name not in launched] == []
+    assert [each.name for each in (*templates, *program_templates) if each.name not in launched] == []
     return chosen
 
 
@@ -67,7 +70,7 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer comes with the CUDA toolkit")
     ids, shards = covering_cases(monkeypatch), max(os.cpu_count() // 3, 1)
-    ours = "|".join(template.name for template in templates)
+    ours = "|".join(template.name for template in (*templates, *program_templates))
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "XNPY_CUDA_POOL": "0", "XNPY_CUDNN": "0"}
 
     def check(job):
