@@ -13,10 +13,12 @@ import math
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -134,36 +136,47 @@ class Worker:
         return self.begin(method, way).result()
 
 
-def check(name: str, workers: dict[str, Worker], tolerance: float) -> float:
+def check(workers: dict[str, Worker], tolerance: float) -> float:
     """The largest error of any way to run the model, against the last of them."""
     *results, wanted = (worker.ask("result", way) for way, worker in workers.items())
     errors = [float(np.linalg.norm(result - wanted) / np.linalg.norm(wanted)) for result in results]
     for way, error in zip(workers, errors, strict=False):
         if not error < tolerance:
-            raise SystemExit(f"{name}, {way}: the results differ by {error:.1e}, so nothing was timed")
+            raise ArithmeticError(f"the {way} result differs by {error:.1e}")
     return max(errors)
+
+
+def timed(workers: dict[str, Worker], cold: dict[str, Future[float]], options: argparse.Namespace) -> dict[str, Any]:
+    for worker in workers.values():
+        worker.started.result()
+    first_calls = {way: each.result() for way, each in cold.items()}
+    error = check(workers, TOLERANCES[options.dtype])
+    trials = [functools.partial(worker.ask, "trial", way) for way, worker in workers.items()]
+    seconds = dict(zip(workers, medians(trials, options.rounds), strict=True))
+    return {"error": error, "seconds": seconds, "cold": first_calls}
 
 
 def measure(names: Sequence[str], options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """These models compile at once, first in one library and then in the other. They are timed one at a time."""
     with contextlib.ExitStack() as stack:
-        ours = {name: Worker(Ours, name, options, stack) for name in names}
-        workers = {"compiled": ours, "eager": ours}
-        if options.peer:
-            workers["peer"] = {name: Worker(Peer, name, options, stack) for name in names}
-        for side in workers.values():
-            for worker in side.values():
-                worker.started.result()
-        cold = {}
+        workers = {name: dict.fromkeys(("compiled", "eager"), Worker(Ours, name, options, stack)) for name in names}
+        for name in names if options.peer else ():
+            workers[name]["peer"] = Worker(Peer, name, options, stack)
+        wait([worker.started for ways in workers.values() for worker in ways.values()])
+        cold: dict[str, dict[str, Future[float]]] = {name: {} for name in names}
         for way in ("compiled", "peer") if options.peer and options.is_gpu else ("compiled",):
-            settling = {name: worker.begin("settle", way) for name, worker in workers[way].items()}
-            cold[way] = {name: each.result() for name, each in settling.items()}
+            for name in names:
+                cold[name][way] = workers[name][way].begin("settle", way)
+            wait([cold[name][way] for name in names])
         for name in names:
-            ways = {way: side[name] for way, side in workers.items()}
-            error = check(name, ways, TOLERANCES[options.dtype])
-            trials = [functools.partial(worker.ask, "trial", way) for way, worker in ways.items()]
-            seconds = dict(zip(ways, medians(trials, options.rounds), strict=True))
-            yield {"model": name, "error": error, "seconds": seconds, "cold": {way: cold[way][name] for way in cold}}
+            try:
+                yield {"model": name, **timed(workers[name], cold[name], options)}
+            except Exception as error:
+                # The other models have taken minutes to compile.
+                print(f"{name} was not timed:", *traceback.format_exception(error), file=sys.stderr, flush=True)
+        for ways in workers.values():
+            for worker in ways.values():
+                worker.process.shutdown(wait=False)
 
 
 def speedup(result: dict[str, Any]) -> float:
@@ -209,11 +222,13 @@ def main() -> None:
         for result in measure(names[first : first + options.jobs], options):
             print(line(result), flush=True)
             results.append(result)
-    mean, worst = statistics.geometric_mean(map(speedup, results)), min(results, key=speedup)
-    print(f"geometric mean {mean:.2f}x, worst {speedup(worst):.2f}x ({worst['model']})")
+    if results:
+        mean, worst = statistics.geometric_mean(map(speedup, results)), min(results, key=speedup)
+        print(f"geometric mean of {len(results)}: {mean:.2f}x; worst: {speedup(worst):.2f}x ({worst['model']})")
     if options.json:
         header = {key: getattr(options, key) for key in ("device", "dtype", "warm", "jobs")}
         options.json.write_text(json.dumps({**header, "results": results}, indent=1))
+    sys.exit(len(results) < len(names))
 
 
 if __name__ == "__main__":
