@@ -1,7 +1,8 @@
 """The passes that join kernels. Each goes from the last kernel to the first, and lets it take in earlier ones."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import Final
 
 from xnpy.core.graph.fusion.formula import Formula
 from xnpy.core.graph.fusion.kernels import Kernel
@@ -14,37 +15,61 @@ _MOST_PARTS: Final = 256
 """Copies add no steps, so nothing else would bound a chain of them."""
 
 
-class _Takes(NamedTuple):
-    """What a pass lets a program take in. By default it is the programs that write what it reads."""
+@dataclasses.dataclass
+class _Pass:
+    """What it lets a program take in. By default that is the programs that write what it reads."""
 
+    timeline: Timeline
     products: bool = False
     siblings: bool = False
     through_broadcasts: bool = False
+    declined: int = 0
+    """How many finished groups the backend has not taken."""
 
-    def candidate(self, timeline: Timeline, kernel: Kernel, before: int) -> int | None:
-        while (position := timeline.latest(kernel.reads, before, writing=not self.siblings)) is not None:
-            if timeline[position].formula and bool(timeline[position].product) == self.products:
+    def candidate(self, kernel: Kernel, before: int) -> int | None:
+        for _ in range(MOST_LOOKS):
+            if (position := self.timeline.latest(kernel.reads, before, writing=not self.siblings)) is None:
+                break
+            if (found := self.timeline[position]).formula and bool(found.product) == self.products:
                 return position
             before = position
         return None
+
+    def grow(self, position: int) -> None:
+        """Asking the backend needs a plan, so it is asked about each step only once it has declined the outcome."""
+        timeline, kernel = self.timeline, self.timeline[position]
+        if not kernel.program or (source := self.candidate(kernel, position)) is None:
+            return
+        for asks_each_time in [True] if self.products or self.declined > MOST_LOOKS else [False, True]:
+            alone = Kernel(kernel.parts, kernel.formula, kernel.buffers) if asks_each_time else None
+            if alone and not self.products and not timeline.is_taken(alone):
+                return
+            group = _Group(self, position, asks_each_time=asks_each_time)
+            group.grow(source)
+            if group.kernel is kernel or timeline.is_taken(group.kernel):
+                timeline.put(group.position, group.kernel)
+                return
+            self.declined += 1
+            for member in group.members.items():
+                timeline.put(*member)
 
 
 class _Group:
     """A kernel that is growing. It is out of the timeline, in which it would give the right results at `position`."""
 
-    def __init__(self, timeline: Timeline, position: int, takes: _Takes, *, asks_each_time: bool) -> None:
-        self._timeline, self._takes, self._asks_each_time = timeline, takes, asks_each_time
-        self.position, self.kernel = position, timeline.take(position)
+    def __init__(self, within: _Pass, position: int, *, asks_each_time: bool) -> None:
+        self._pass, self._timeline, self._asks_each_time = within, within.timeline, asks_each_time
+        self.position, self.kernel = position, self._timeline.take(position)
         self.members = {position: self.kernel}
         """What it has taken out of the timeline."""
 
     def grow(self, source: int | None) -> None:
         """Try the candidates from the latest on, so that a value's users have all come in before its maker does."""
-        timeline = self._timeline
-        while source is not None and not self.kernel.product and len(self.kernel.parts) < _MOST_PARTS:
-            if not timeline.writes_an_alias(timeline[source], self.kernel) and not self._absorb(source):
-                self._repeat(source)
-            source = self._takes.candidate(timeline, self.kernel, source)
+        timeline, misses = self._timeline, 0
+        while source is not None and misses < MOST_LOOKS and len(self.kernel.parts) < _MOST_PARTS:
+            is_safe = not timeline.writes_an_alias(timeline[source], self.kernel)
+            misses += not (is_safe and (self._absorb(source) or self._repeat(source)))
+            source = None if self.kernel.product else self._pass.candidate(self.kernel, source)
 
     def _absorb(self, source: int) -> bool:
         """Take in the earlier kernel, which comes down to the group, or else the group goes up to it."""
@@ -81,46 +106,33 @@ class _Group:
             if 1 < len(pieces) <= MOST_PIECES and (cut := by_pieces(other, whole, pieces)):
                 yield own, cut, tuple([store.slot in slots for store in cut.stores])
 
-    def _repeat(self, source: int) -> None:
+    def _repeat(self, source: int) -> bool:
         """Do a fill, a copy or a cast once more. It stays for its other users, until the last of them absorbs it."""
         timeline, earlier, own = self._timeline, self._timeline[source], self.kernel.formula
         formula, written = earlier.program, earlier.writes[0][0]
-        if self._takes.siblings or not own or not formula or not formula.is_free or len(formula.stores) > 1:
-            return
+        if self._pass.siblings or not own or not formula or not formula.is_free or len(formula.stores) > 1:
+            return False
         if formula.loads:
             # Its source must then stay in memory, which pays only if its result goes away and was no smaller.
             readers, (origin, _) = timeline.readers(written)[:MOST_LOOKS], earlier.reads[0]
             stays = timeline.is_visible(written) or not all(timeline[i].program for i in readers)
             if stays or origin is written or origin.dtype.itemsize > written.dtype.itemsize:
-                return
-        if timeline.stay_unwritten(earlier.reads + earlier.writes, source, self.position):
-            self.kernel = self._joined(own, earlier, formula, (False,)) or self.kernel
+                return False
+        is_current = timeline.stay_unwritten(earlier.reads + earlier.writes, source, self.position)
+        if joined := self._joined(own, earlier, formula, (False,)) if is_current else None:
+            self.kernel = joined
+        return bool(joined)
 
     def _joined(self, own: Formula, earlier: Kernel, other: Formula, kept: tuple[bool, ...]) -> Kernel | None:
         later, product = self.kernel, earlier.product
         buffers = later.buffers + tuple([buffer for buffer in earlier.buffers if buffer not in later.buffers])
         slots = tuple(map(buffers.index, earlier.buffers))
-        if not (merged := merge(own, other, slots, kept, self._takes.through_broadcasts)):
+        if not (merged := merge(own, other, slots, kept, self._pass.through_broadcasts)):
             return None
         joined = Kernel(earlier.parts + later.parts, merged, buffers, product)
         if product and not self._timeline.lie_apart(joined.writes, product.reads):
             return None
         return joined if not self._asks_each_time or self._timeline.is_taken(joined) else None
-
-
-def _grow(timeline: Timeline, position: int, takes: _Takes) -> None:
-    """The backend is asked about the finished group. If it declines, the group grows again, asking at each step."""
-    kernel = timeline[position]
-    if not kernel.program or (source := takes.candidate(timeline, kernel, position)) is None:
-        return
-    for asks_each_time in [True] if takes.products else [False, True]:
-        group = _Group(timeline, position, takes, asks_each_time=asks_each_time)
-        group.grow(source)
-        if group.kernel is kernel or timeline.is_taken(group.kernel):
-            timeline.put(group.position, group.kernel)
-            return
-        for member in group.members.items():
-            timeline.put(*member)
 
 
 def _is_dead(timeline: Timeline, position: int, kernel: Kernel) -> bool:
@@ -134,21 +146,23 @@ def _is_dead(timeline: Timeline, position: int, kernel: Kernel) -> bool:
 
 def join_producers(timeline: Timeline, *, through_broadcasts: bool) -> None:
     """Each program takes in those that make what it reads, and kernels whose results no one needs are dropped."""
-    takes = _Takes(through_broadcasts=through_broadcasts)
+    producers = _Pass(timeline, through_broadcasts=through_broadcasts)
     for position, kernel in timeline.backward():
         if _is_dead(timeline, position, kernel):
             timeline.take(position)
         else:
-            _grow(timeline, position, takes)
+            producers.grow(position)
 
 
 def join_products(timeline: Timeline) -> None:
     """A program that reads a product's result, element for element, becomes that product's end."""
+    products = _Pass(timeline, products=True)
     for position, _ in timeline.backward():
-        _grow(timeline, position, _Takes(products=True))
+        products.grow(position)
 
 
 def join_siblings(timeline: Timeline) -> None:
     """Programs that read the same elements read them once."""
+    siblings = _Pass(timeline, siblings=True)
     for position, _ in timeline.backward():
-        _grow(timeline, position, _Takes(siblings=True))
+        siblings.grow(position)
