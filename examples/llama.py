@@ -28,6 +28,17 @@ READ_BACK_SECONDS = 0.01
 """A GPU idles from a read-back until the next step arrives. So compiled steps are queued for this long at a time."""
 
 
+def replaying(step: Callable[[], xnpy.Tensor], device: xnpy.Backend) -> Callable[[], xnpy.Tensor]:
+    """A function that replays `step`, which may have been run meanwhile."""
+    if device.name == "cpu":
+        # There fusing a step saves less than it costs `compile` to check, in each call, that the model is unchanged.
+        return xnpy.capture(step)
+    fast = xnpy.compile(step)
+    # Its first call just runs, and its second is recorded. Made here, they do not hold up the text.
+    fast(), fast()
+    return fast
+
+
 def generate(
     model: Llama, prompt: list[int], max_tokens: int, sampler: Sampler, stop_ids: Container[int], compile: bool = True
 ) -> Iterator[int]:
@@ -45,9 +56,7 @@ def generate(
         return choose(model.hidden(token, state))
 
     if compile and max_tokens > 1:
-        step = xnpy.compile(step)
-        # Its first call just runs, and its second is recorded. Made here, they do not hold up the text.
-        step(), step()
+        step = replaying(step, model.device)
         state.lengths[...] = 0
 
     def choices() -> Iterator[int]:

@@ -43,7 +43,7 @@ class Projections:
     def __init__(self, *layers: nn.Linear) -> None:
         runs = [list(run) for _, run in itertools.groupby(layers, lambda layer: getattr(layer.weight, "format", None))]
         self.sizes, self.layers = [layer.weight.shape[0] for layer in layers], [_joined(run) for run in runs]
-        self.edges = [[0, *itertools.accumulate(layer.weight.shape[0] for layer in run)] for run in runs]
+        self.edges = tuple((0, *itertools.accumulate(layer.weight.shape[0] for layer in run)) for run in runs)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         outputs = zip([layer(x) for layer in self.layers], self.edges, strict=True)

@@ -157,10 +157,10 @@ def test_a_long_prompt_in_pieces_gives_the_same_tokens(tiny, monkeypatch):
     assert list(llama.generate(model, IDS[0].tolist(), 5, Sampler(), ())) == whole
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::xnpy.CompileWarning")
 @pytest.mark.parametrize("seconds", [0, 1e6], ids=["one-at-a-time", "all-at-once"])
-def test_compiled_steps_give_the_same_tokens_however_far_they_run_ahead(tiny, monkeypatch, seconds):
-    model, _ = llama_model.load(tiny()[1], xnpy.backend("cpu"), xnpy.float32)
+def test_replayed_steps_give_the_same_tokens_however_far_they_run_ahead(device, tiny, monkeypatch, seconds):
+    model, _ = llama_model.load(tiny()[1], device, xnpy.float32)
     prompt, sampler = IDS[0].tolist(), Sampler(temperature=1.0)
     plain = list(llama.generate(model, prompt, 9, sampler, (), compile=False))
     monkeypatch.setattr(llama, "READ_BACK_SECONDS", seconds)
