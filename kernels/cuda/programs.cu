@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(MOST_THREADS) map_short_rows(const __grid_cons
     let_next_start();
     RowOfProgram<P, LANES, ROW_AXES> row(call, blockIdx.x);
     const auto window = [&](int w) { return threadIdx.x + w * blockDim.x; };
-    // With one window there are registers to spare, and so few rows that the wait for a late load would show.
+    // With one window there are registers to spare, and so few rows that a second wait for memory would show.
     constexpr int EARLY = WINDOWS == 1 ? -1 : P::REDUCED;
     Elements<P, LANES> held[WINDOWS];
     wait_for_previous();
