@@ -156,10 +156,10 @@ def _epilogue(after: ProgramPlan, aligned: int, lanes: int) -> tuple[TemplateArg
         for i, n in enumerate(after.shape)
     )
     pixels, others = (image, down, across), ~(1 << after.writes)
-    count, packed, shared = kind = lanes_along(channel, pixels, sizes, aligned, lanes)
+    kind = lanes_along(channel, pixels, sizes, aligned, lanes)
     per_channel = bits(b > after.writes and not any(axis.strides[b] for axis in pixels) for b in range(len(sizes)))
     strides = {"image": image.strides, "down": down.strides, "across": across.strides, "channel": channel.strides}
-    arguments = after.program, kind._replace(packed=packed & others, shared=shared & others), per_channel
+    arguments = after.program, kind._replace(packed=kind.packed & others, shared=kind.shared & others), per_channel
     return arguments, _RESULT.of(**strides, scalar=scalar_slots(after))
 
 

@@ -31,7 +31,9 @@ _MOST_READERS, _MOST_STAGES = constant("fused_matvec.cu", "MOST_READERS"), const
 
 _MOST_WINDOWS: Final = 8
 """Of the vector in one thread's registers, and of the matrix that the thread reads from one chunk."""
-TUNE = dict(early=65536, late=65536, late_large=65536, large=1 << 26, narrow=1536, hold=None, per=8, budget=1.0, packs=8)
+TUNE = dict(
+    early=65536, late=65536, late_large=65536, large=1 << 26, narrow=1536, hold=None, per=8, budget=1.0, packs=8
+)
 
 
 class Matvec(NamedTuple):
@@ -128,7 +130,9 @@ def _prepared(device: Device, plan: FusedProduct, matvec: Matvec, aligned: int) 
         n=n,
         k=matvec.k,
         stages=stages,
-        holds_next_back=min(n, matvec.k) * plan.dtype.itemsize <= TUNE["narrow"] if TUNE["hold"] is None else TUNE["hold"],
+        holds_next_back=min(n, matvec.k) * plan.dtype.itemsize <= TUNE["narrow"]
+        if TUNE["hold"] is None
+        else TUNE["hold"],
         pace=_PACE.of(early=early, late=late),
         before=_operands(matvec.before),
         after=_operands(plan.after),

@@ -29,12 +29,18 @@ _DIVISOR: Final = Struct("program.cuh", "Divisor")
 class Lanes(NamedTuple):
     """As in program.cuh."""
 
-    count: int
+    length: int
     packed: int
     shared: int
+    even: int = 0
+    odd: int = 0
 
     def __str__(self) -> str:
-        return f"Lanes<{self.count}, {self.packed:#b}, {self.shared:#b}>"
+        return f"Lanes<{self.length}, {', '.join(map(bin, self[1:]))}>"
+
+    @property
+    def in_packs(self) -> int:
+        return self.packed | self.even | self.odd
 
 
 def bits(flags: Iterable[bool]) -> int:

@@ -62,39 +62,54 @@ def _merged(plan: ProgramPlan, layouts: Sequence[Layout], axes: range, lead: int
 
 
 def _axes_and_rows(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> tuple[list[Axis], list[Axis]]:
-    rank = len(plan.shape)
-    outer = rank - plan.row_axes if plan.row_axes else 0
-    return _merged(plan, layouts, range(outer, rank), lead), _merged(
-        plan, layouts, range(outer), lead
-    ) if plan.row_axes else []
+    axes = range(len(plan.shape))
+    if not plan.row_axes:
+        return _merged(plan, layouts, axes, lead), []
+    return _merged(plan, layouts, axes[-plan.row_axes :], lead), _merged(plan, layouts, axes[: -plan.row_axes], lead)
 
 
-def lanes_along(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], aligned: int, count: int) -> Lanes:
-    """How `count` adjacent lanes would lie. `aligned` has a bit for each buffer whose first element is."""
-    packed = bits(
-        axis.strides[b] == size and not any(other.strides[b] % min(PACK_BYTES, count * size) for other in others)
+def _stepping(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], length: int, step: int) -> int:
+    """The buffers in which windows of `length` lanes are `step` elements apart, and all lie like the first one."""
+    return bits(
+        axis.extent % length == 0
+        and axis.strides[b] == step * size
+        and not any(other.strides[b] % min(PACK_BYTES, length * step * size) for other in others)
         for b, size in enumerate(sizes)
     )
-    shared = bits(stride == 0 for stride in axis.strides)
-    return Lanes(count, packed & aligned if axis.extent % count == 0 else 0, shared)
 
 
-def _crossing(axes: Sequence[Axis], along: Axis, large: Sequence[int], sizes: Sequence[int]) -> int | None:
-    """The axis on which a large buffer's elements are adjacent, if its lanes each lie in a sector of their own."""
-    apart = [b for b in large if abs(along.strides[b]) >= _SECTOR_BYTES]
-    return next((i for b in apart for i, axis in enumerate(axes) if abs(axis.strides[b]) == sizes[b]), None)
+def lanes_along(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], aligned: int, length: int) -> Lanes:
+    """How adjacent lanes would lie. `aligned` has a bit for each buffer whose first element is."""
+    return Lanes(length, _stepping(axis, others, sizes, length, 1) & aligned, bits(not step for step in axis.strides))
 
 
-def _in_packs(plan: ProgramPlan, layouts: Sequence[Layout], lead: int, aligned: int, count: int) -> Walk | None:
-    """The walk along the adjacent elements of the buffer `lead`, if those are whole aligned packs."""
-    (along, *axes), rows = _axes_and_rows(plan, layouts, lead)
-    lanes = lanes_along(along, [*axes, *rows], [dtype.itemsize for dtype in plan.dtypes], aligned, count)
-    along = along._replace(column=1)
-    return (
-        Walk(lanes, along, 1, [along.every(count, along.extent // count), *axes], rows, lead)
-        if lanes.packed >> lead & 1
-        else None
+def odd_among(plan: ProgramPlan, addresses: Sequence[int]) -> int:
+    """The buffers that start an element past an aligned address: for a destination, that of its partner."""
+    before = [address - dtype.itemsize for address, dtype in zip(addresses, plan.dtypes, strict=True)]
+    return bits(
+        start % PACK_BYTES == 0 and (b >= plan.writes or (b ^ 1 < plan.writes and addresses[b ^ 1] == start))
+        for b, start in enumerate(before)
     )
+
+
+def _in_packs(plan: ProgramPlan, layouts: Sequence[Layout], lead: int, length: int, aligned: int, odd: int) -> Walk:
+    """Each thread takes neighbouring elements of the buffer `lead`."""
+    (along, *axes), rows = _axes_and_rows(plan, layouts, lead)
+    others, sizes, dtypes = [*axes, *rows], [dtype.itemsize for dtype in plan.dtypes], plan.dtypes
+    stepped = _stepping(along, others, sizes, length, 2)
+    for b in range(plan.writes):
+        is_twin = (odd >> b | odd >> (b ^ 1)) & 1 and b ^ 1 < plan.writes and dtypes[b] is dtypes[b ^ 1]
+        if not is_twin or any(axis.strides[b] != axis.strides[b ^ 1] for axis in (along, *others)):
+            stepped &= ~(1 << b)
+    lanes = lanes_along(along, others, sizes, aligned, length)._replace(even=stepped & aligned, odd=stepped & odd)
+    along = along._replace(column=1)
+    return Walk(lanes, along, 1, [along.every(length, along.extent // length), *axes], rows, lead)
+
+
+def _is_efficient(walk: Walk, writes: int) -> bool:
+    """Not if a thread would write near elements one by one, as each of its neighbours then writes other sectors."""
+    near = bits(0 < abs(stride) < _SECTOR_BYTES for stride in walk.along.strides[:writes])
+    return not (near | 1 << walk.lead) & ~walk.lanes.in_packs
 
 
 def _scattered(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> Walk:
@@ -103,33 +118,29 @@ def _scattered(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> Walk:
     place = max(range(len(axes)), key=lambda i: min(axes[i].extent, _LONG_ENOUGH))
     along, lane_step = axes[place]._replace(column=1), -(-axes[place].extent // _SCATTERED_LANES)
     lane_step = min(lane_step + -lane_step % 4, along.extent)
-    axes[place] = along.every(1, lane_step)
-    return Walk(
-        Lanes(_SCATTERED_LANES, 0, bits(not stride for stride in along.strides)), along, lane_step, axes, rows, lead
-    )
+    axes[place], lanes = along.every(1, lane_step), Lanes(_SCATTERED_LANES, 0, bits(not step for step in along.strides))
+    return Walk(lanes, along, lane_step, axes, rows, lead)
 
 
-def _writes_whole_sectors(walk: Walk, writes: int) -> bool:
-    """Not if a thread would write near elements one by one, as each of its neighbours then writes other sectors."""
-    return all(walk.lanes.packed >> b & 1 or not 0 < abs(walk.along.strides[b]) < _SECTOR_BYTES for b in range(writes))
+def _tiled(walk: Walk, large: Sequence[int], sizes: Sequence[int]) -> Walk:
+    """Where a large buffer lies in another order, a warp takes a tile that is whole sectors in both."""
+    before, (windows, *after) = walk.windows[: walk.place], walk.windows[walk.place :]
+    apart = [b for b in large if abs(walk.along.strides[b]) >= _SECTOR_BYTES]
+    crossing = next((i for b in apart for i, axis in enumerate(after) if abs(axis.strides[b]) == sizes[b]), None)
+    if crossing is None:
+        return walk
+    width = math.gcd(windows.extent, 2 if walk.lanes.in_packs else 4)
+    tile = windows.every(1, width), after.pop(crossing), windows.every(width, windows.extent // width)
+    return walk._replace(windows=[*before, *tile, *after])
 
 
-def walk_of(plan: ProgramPlan, aligned: int) -> Walk:
+def walk_of(plan: ProgramPlan, aligned: int, odd: int = 0) -> Walk:
     layouts, sizes = [each.broadcast_to(plan.shape) for each in plan.layouts], [each.itemsize for each in plan.dtypes]
     spans = [math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride) for x in layouts]
     large = [b for b, span in enumerate(spans) if span == max(spans)]
-    count = 8 if min(sizes[b] for b in large) <= 2 else 4
+    length = 8 if min(sizes[b] for b in large) <= 2 else 4
     # A row is read more often than it is written, so there a source comes first.
     large.sort(key=lambda b: bool(plan.row_axes) and b < plan.writes)
-    packed = (_in_packs(plan, layouts, lead, aligned, count) for lead in large)
-    walk = next((each for each in packed if each and _writes_whole_sectors(each, plan.writes)), None) or _scattered(
-        plan, layouts, large[0]
-    )
-    place = walk.place
-    windows, *axes = walk.windows[place:]
-    if (crossing := _crossing(axes, walk.along, large, sizes)) is not None:
-        # A warp takes a tile that is whole sectors in both orders.
-        width = math.gcd(windows.extent, 2 if walk.lanes.packed else 4)
-        tile = [windows.every(1, width), axes.pop(crossing), windows.every(width, windows.extent // width)]
-        walk.windows[place:] = *tile, *axes
-    return walk
+    packed = (_in_packs(plan, layouts, lead, length, aligned, odd) for lead in large)
+    walk = next((each for each in packed if _is_efficient(each, plan.writes)), None)
+    return _tiled(walk or _scattered(plan, layouts, large[0]), large, sizes)

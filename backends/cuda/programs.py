@@ -21,7 +21,7 @@ from xnpy.backends.cuda.generated import (
 )
 from xnpy.backends.cuda.launch import BLOCK, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.program_walk import Walk, size_of, walk_of
+from xnpy.backends.cuda.program_walk import Walk, odd_among, size_of, walk_of
 from xnpy.backends.cuda.stream import Grid
 from xnpy.core.accepting import accepts
 from xnpy.core.dtypes import uint8
@@ -56,13 +56,13 @@ def _held_by_short_rows(walk: Walk, processors: int) -> int:
     if windows <= _MOST_THREADS and size_of(walk.rows) * windows <= processors * _MOST_THREADS:
         # The card is not full, so the time is that of one thread.
         return 1
-    return 4 if walk.lanes.packed and windows > 16 else 2
+    return 4 if walk.lanes.in_packs and windows > 16 else 2
 
 
 def _route_of(walk: Walk, itemsize: int, processors: int) -> Route:
     windows, rows, row_axes = size_of(walk.windows), size_of(walk.rows), len(walk.windows)
     if not walk.rows:
-        held = _HELD_BY_ELEMENTS if walk.lanes.packed else 1
+        held = _HELD_BY_ELEMENTS if walk.lanes.in_packs else 1
         return Route(_ELEMENTS, (held,), grid_of(-(-windows // (held * BLOCK))))
     held = _held_by_short_rows(walk, processors)
     if walk.are_rows_interleaved:
@@ -89,7 +89,7 @@ def instances_for(plan: ProgramPlan) -> Iterator[tuple[ProgramTemplate, Template
             yield _ELEMENTS, (*start, *_route_of(walk, 1, 1).arguments)
             continue
         yield _LONG_ROWS, (*start, row_axes, _HELD_BY_LONG_ROWS)
-        yield from ((_SHORT_ROWS, (*start, row_axes, held)) for held in (1, 2, 4)[: 3 if walk.lanes.packed else 2])
+        yield from ((_SHORT_ROWS, (*start, row_axes, held)) for held in (1, 2, 4)[: 3 if walk.lanes.in_packs else 2])
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -108,9 +108,9 @@ def fits(plan: ProgramPlan) -> bool:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _laid_out(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, int, int]:
+def _laid_out(device: Device, plan: ProgramPlan, aligned: int, odd: int = 0) -> tuple[Launch, int, int]:
     """The launch, and where blocks share a row, the number of reductions and the bytes of their partial totals."""
-    walk = walk_of(plan, aligned)
+    walk = walk_of(plan, aligned, odd)
     template, arguments, grid, splits = _route_of(walk, plan.dtypes[walk.lead].itemsize, device.processors)
     axes, (least_lanes, longer_until) = [*walk.windows, *walk.rows], divmod(walk.along.extent, walk.lane_step)
     launch = template.prepare(
@@ -123,7 +123,7 @@ def _laid_out(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, 
         rank=len(axes),
         windows=size_of(walk.windows),
         rows=size_of(walk.rows),
-        least_lanes=min(least_lanes, walk.lanes.count),
+        least_lanes=min(least_lanes, walk.lanes.length),
         longer_until=longer_until,
         lane_stride=walk.along.every(walk.lane_step, 1).strides,
         scalar=(),
@@ -135,9 +135,9 @@ def _laid_out(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, 
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _prepared(device: Device, plan: ProgramPlan, aligned: int) -> tuple[Launch, int, int]:
+def _prepared(device: Device, plan: ProgramPlan, aligned: int, odd: int = 0) -> tuple[Launch, int, int]:
     """A program such as `x / t` may bring a new number in every call, which must not cost a new layout."""
-    launch, reductions, partial_bytes = _laid_out(device, plan.with_scalars([0] * len(plan.scalars)), aligned)
+    launch, reductions, partial_bytes = _laid_out(device, plan.with_scalars([0] * len(plan.scalars)), aligned, odd)
     return launch.with_scalars(plan), reductions, partial_bytes
 
 
@@ -147,7 +147,9 @@ def run(backend: CudaOps, buffers: tuple[CudaStorage, ...], plan: ProgramPlan) -
         backend.run_program(*buffers, plan=plan)
         return
     stream, addresses = backend._stream, addresses_of(buffers, plan.layouts)
-    launch, reductions, partial_bytes = _prepared(stream.device, plan, aligned_among(addresses))
+    aligned = aligned_among(addresses)
+    odd = 0 if aligned == -1 else odd_among(plan, addresses)
+    launch, reductions, partial_bytes = _prepared(stream.device, plan, aligned, odd)
     if not reductions:
         launch(stream, addresses)
         return

@@ -64,8 +64,11 @@ template <typename C> INLINE C scalar_in(int64 slot) { return bit_cast<C>(Word<C
 
 // How a thread's N lanes lie in the buffers, with a bit for each buffer. In a PACKED one they are adjacent and aligned,
 // in a SHARED one they are all one element, and in any other they are a stride apart.
-template <int N_, int PACKED_, int SHARED_> struct Lanes {
-    static constexpr int N = N_, PACKED = PACKED_, SHARED = SHARED_;
+//
+// EVEN and ODD ones are every second element of aligned packs, as in a rotation of pairs. Destinations of that kind come
+// in twos that fill the packs, at B and B ^ 1.
+template <int N_, int PACKED_, int SHARED_, int EVEN_ = 0, int ODD_ = 0> struct Lanes {
+    static constexpr int N = N_, PACKED = PACKED_, SHARED = SHARED_, EVEN = EVEN_, ODD = ODD_;
 };
 
 // The totals of a row. A program without reductions has none to give.
@@ -156,21 +159,36 @@ template <typename P, typename LANES> struct Elements {
     }
 
   private:
-    template <int B> static constexpr int LANES_AT_ONCE = lanes_for<BufferType<P, B>>() < N
-                                                              ? lanes_for<BufferType<P, B>>()
-                                                              : N;
+    template <typename T, int COUNT> static constexpr int AT_ONCE = lanes_for<T>() < COUNT ? lanes_for<T>() : COUNT;
+
+    template <int COUNT, typename T> static INLINE Pack<T, COUNT> load_packs(const T* src) {
+        constexpr int SOME = AT_ONCE<T, COUNT>, WORDS = Pack<T, SOME>::WORDS;
+        Pack<T, COUNT> all;
+#pragma unroll
+        for (int i = 0; i < COUNT / SOME; ++i) {
+            const auto part = load_aligned<SOME>(src + i * SOME);
+#pragma unroll
+            for (int word = 0; word < WORDS; ++word) all.word[i * WORDS + word] = part.word[word];
+        }
+        return all;
+    }
+
+    template <int COUNT, typename T, typename F> static INLINE void store_packs(T* dst, F value_of_lane) {
+        constexpr int SOME = AT_ONCE<T, COUNT>;
+#pragma unroll
+        for (int first = 0; first < COUNT; first += SOME)
+            store_aligned(dst + first, Pack<T, SOME>::from([&](int i) { return value_of_lane(first + i); }));
+    }
 
     template <int B> INLINE void load_one(int64 stride) {
         using T = BufferType<P, B>;
+        const T* const src = reinterpret_cast<T*>(address[B]);
         auto& pack = loaded.template at<B>();
         if constexpr (LANES::PACKED >> B & 1) {
-            constexpr int SOME = LANES_AT_ONCE<B>, WORDS = Pack<T, SOME>::WORDS;
-#pragma unroll
-            for (int i = 0; i < N / SOME; ++i) {
-                const auto part = load_aligned<SOME>(reinterpret_cast<T*>(address[B]) + i * SOME);
-#pragma unroll
-                for (int word = 0; word < WORDS; ++word) pack.word[i * WORDS + word] = part.word[word];
-            }
+            pack = load_packs<N>(src);
+        } else if constexpr (constexpr int IS_ODD = LANES::ODD >> B & 1; IS_ODD || LANES::EVEN >> B & 1) {
+            const auto pairs = load_packs<2 * N>(src - IS_ODD);
+            pack = Pack<T, N>::from_bits([&](int i) { return pairs.bits(2 * i + IS_ODD); });
         } else {
             pack = Pack<T, N>::from_bits([&](int i) {
                 const bool is_wanted = i == 0 || (i < count && !(LANES::SHARED >> B & 1));
@@ -181,14 +199,13 @@ template <typename P, typename LANES> struct Elements {
 
     template <int B> INLINE void store_one(int64 stride) {
         using T = BufferType<P, B>;
+        T* const dst = reinterpret_cast<T*>(address[B]);
         const auto& lane = computed.template at<B>().lane;
         if constexpr (LANES::PACKED >> B & 1) {
-            constexpr int SOME = LANES_AT_ONCE<B>;
-#pragma unroll
-            for (int first = 0; first < N; first += SOME)
-                store_aligned(
-                    reinterpret_cast<T*>(address[B]) + first, Pack<T, SOME>::from([&](int i) { return lane[first + i]; }));
-        } else {
+            store_packs<N>(dst, [&](int i) { return lane[i]; });
+        } else if constexpr (LANES::EVEN >> B & 1) {
+            store_packs<2 * N>(dst, [&](int i) { return (i % 2 ? computed.template at<B ^ 1>().lane : lane)[i / 2]; });
+        } else if constexpr (!(LANES::ODD >> B & 1)) {
 #pragma unroll
             for (int i = 0; i < (LANES::SHARED >> B & 1 ? 1 : N); ++i)
                 if (i == 0 || i < count) *reinterpret_cast<T*>(address[B] + i * stride) = convert<T>(lane[i]);

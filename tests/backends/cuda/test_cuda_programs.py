@@ -13,7 +13,7 @@ from dry_cuda import DryStream, dry_backend
 import xnpy
 from xnpy import conformance, nn
 from xnpy.backends.cuda import generated, programs
-from xnpy.backends.cuda.program_walk import size_of, walk_of
+from xnpy.backends.cuda.program_walk import odd_among, size_of, walk_of
 from xnpy.core.programs.builder import Builder
 from xnpy.core.programs.plans import ProgramPlan
 from xnpy.plugin import Layout
@@ -30,9 +30,9 @@ def offsets_along(axes, pick):
 def visited(walk, buffer):
     """The byte offsets that the kernels' lanes reach, as (rows, elements)."""
     columns = np.add.outer(
-        offsets_along(walk.windows, lambda x: x.column), np.arange(walk.lanes.count) * walk.lane_step
+        offsets_along(walk.windows, lambda x: x.column), np.arange(walk.lanes.length) * walk.lane_step
     )
-    lanes = np.arange(walk.lanes.count) * walk.lane_step * walk.along.strides[buffer]
+    lanes = np.arange(walk.lanes.length) * walk.lane_step * walk.along.strides[buffer]
     assert (columns[:, 0] < walk.along.extent).all()
     row = np.add.outer(offsets_along(walk.windows, lambda x: x.strides[buffer]), lanes)[columns < walk.along.extent]
     return np.add.outer(offsets_along(walk.rows, lambda x: x.strides[buffer]), row)
@@ -56,8 +56,8 @@ def test_a_walk_visits_each_element_once_and_in_step_in_all_buffers(aligned):
         assert as_sets[0] == as_sets[1], plan
         for b, dtype in enumerate(plan.dtypes):
             if walk.lanes.packed >> b & 1:
-                starts = visited(walk, b)[:, :: walk.lanes.count]
-                assert aligned >> b & 1 and not (starts % min(16, walk.lanes.count * dtype.itemsize)).any(), plan
+                starts = visited(walk, b)[:, :: walk.lanes.length]
+                assert aligned >> b & 1 and not (starts % min(16, walk.lanes.length * dtype.itemsize)).any(), plan
         assert size_of(walk.rows) == math.prod(plan.shape[:outer])
 
 
@@ -85,7 +85,7 @@ def test_code_that_nothing_uses_is_unloaded_but_a_graph_keeps_its_own(cuda):
     plan = ProgramPlan(builder.program(), layout.shape, [layout] * 2, builder.scalars)
     x = xnpy.full(64, 2.5, device=cuda)
     replay = xnpy.capture(lambda: cuda.run_program(x.storage, x.storage, plan=plan))
-    kernel = weakref.ref(programs._prepared(cuda._stream.device, plan, -1)[0].kernel)
+    kernel = weakref.ref(programs._prepared(cuda._stream.device, plan, -1, 0)[0].kernel)
     for cache in (programs._prepared, programs._laid_out, generated._kernel_for):
         cache.cache_clear()
     gc.collect()
@@ -167,3 +167,33 @@ def test_a_residual_is_added_to_the_exact_or_the_rounded_product(cuda, m, n, k, 
     exact, half = x @ weight.T, xnpy.bfloat16.numpy
     once, twice = (exact + residual).astype(half), (exact.astype(half).astype(np.float32) + residual).astype(half)
     assert ((got == once) | (got == twice)).all()
+
+
+def rotated(x, cos, sin, order):
+    x = x * xnpy.rsqrt(xnpy.mean(x * x, axis=-1, keepdims=True)) if "norm" in order else x
+    a, b = x[..., 0::2], x[..., 1::2]
+    pair = [a * cos - b * sin, a * sin + b * cos]
+    if "in place" in order:
+        x[..., 1::2], x[..., 0::2] = pair
+        return x
+    return xnpy.stack(pair, axis=-1) if "both" in order else xnpy.stack([pair[0], b, pair[1]], axis=-1)
+
+
+@pytest.mark.parametrize("dtype", [xnpy.bfloat16, xnpy.float32])
+@pytest.mark.parametrize("order", ["both", "norm, both", "in place", "three"])
+def test_pairs_are_rotated_through_whole_packs(cuda, dtype, order):
+    x, cos, sin = normal(cuda, dtype, 3, 50, 64), normal(cuda, dtype, 50, 32), normal(cuda, dtype, 1, 32)
+    assert_compiled_is_near_float32(lambda x, cos, sin: rotated(nn.relu(x) - 0.5, cos, sin, order), x, cos, sin)
+
+
+def test_destinations_are_written_as_pairs_only_if_they_interleave():
+    builder, stepped = Builder(), Layout((4, 32), (64, 2))
+    for _ in range(2):
+        builder.load(xnpy.float16).store(xnpy.float16)
+    plan = ProgramPlan(builder.program(), stepped.shape, [stepped] * 4)
+
+    def lanes(*addresses):
+        return walk_of(plan, generated.aligned_among(list(addresses)), odd_among(plan, addresses)).lanes[3:]
+
+    assert lanes(1024, 1026, 4096, 8194) == (0b0101, 0b1010) and lanes(1026, 1024, 4098, 4100) == (0b0010, 0b0101)
+    assert lanes(1024, 2050, 4096, 4098) == lanes(1026, 1028, 4096, 4098) == (0, 0)
