@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from xnpy.tensor.arguments import Ints
 from xnpy.tensor.casts import astype
 from xnpy.tensor.host_data import host_array
 from xnpy.tensor.tensor import Tensor, allocate, wrap
+
+_PLAIN_DATA: Final = (list, tuple, range, int, float, np.generic)
+"""What NumPy makes a new array of."""
 
 
 def resolve(device: Backend[S] | str | None) -> Backend[S]:
@@ -39,12 +42,13 @@ def _natural_dtype(*values: Scalar) -> DType:
     return int64 if all(isinstance(value, int | np.integer) for value in values) else float32
 
 
-def _mark_constant(array: Array) -> Array:
-    """Show a recording that an array of xnpy's own making follows from plain values, and will not change."""
-    owner = array if current_tracer() else None
+def _upload(array: Array, device: Backend[S] | str | None, *, is_ours: bool) -> Tensor[S]:
+    """A recording may keep an array that nothing can write, so one that was made here of plain values is marked so."""
+    owner = array if is_ours and current_tracer() else None
     while isinstance(owner, np.ndarray):
         owner.flags.writeable, owner = False, owner.base
-    return array
+    layout = dense(array.shape)
+    return wrap(resolve(device).from_numpy(array), layout)
 
 
 def asarray(
@@ -66,10 +70,7 @@ def asarray(
         raise ArgumentError(needs("asarray", "copy", "True or None for host data (xnpy.from_dlpack shares)", copy))
     array = host_array(obj, dtype if dtype is None else _checked_dtype("asarray", dtype, dtype))
     counterpart("asarray", array.dtype)
-    layout = dense(array.shape)
-    if isinstance(obj, list | tuple | range | int | float | np.generic):
-        _mark_constant(array)
-    return wrap(resolve(device).from_numpy(array), layout)
+    return _upload(array, device, is_ours=isinstance(obj, _PLAIN_DATA))
 
 
 def empty(shape: Ints, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
@@ -129,7 +130,7 @@ def _made_on_host(op: str, make: Callable[[], Array], dtype: DType, device: Back
         values = make()
     except (MemoryError, ValueError, OverflowError) as error:
         raise OutOfMemoryError(f"{op}: the host has no room for so many values: {error}") from None
-    return asarray(_mark_constant(host_array(values, dtype)), device=device)
+    return _upload(host_array(values, dtype), device, is_ours=True)
 
 
 def _as_array(values: range, dtype: DType) -> Array:

@@ -143,14 +143,14 @@ def test_a_kv_cache_from_outside(device):
 
 def test_a_tensor_that_is_kept_out_of_sight(device):
     def make():
-        module = sys.modules["kept_by_a_test"] = types.ModuleType("kept_by_a_test")
+        sys.modules["kept_by_a_test"] = types.ModuleType("kept_by_a_test")
 
         def function(x):
             y = x + 1  # here
             sys.modules["kept_by_a_test"].kept = y[1:]
             return y
 
-        return function if module else None
+        return function
 
     refusal(agrees(make, ramps(device)), says="keeps the tensor")
 

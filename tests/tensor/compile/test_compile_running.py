@@ -365,13 +365,13 @@ def test_explain_lists_equal_layers_once(tuned):
 
     def model(x, scale):
         for weight in weights:
-            x = xnpy.cumulative_sum(xnpy.tanh(x) * scale, axis=0) @ weight
+            x = xnpy.cumulative_sum(xnpy.cumulative_sum(xnpy.tanh(x) * scale, axis=0) @ weight, axis=0)
         return x
 
     fast = warmed(model, ramp(tuned, 2, 8), 0.5)
     fast(ramp(tuned, 3, 8), 0.5)
     text, line = fast.explain(), f"{__file__}:{model.__code__.co_firstlineno + 2}"
-    assert "(x: float32[2, 8], scale=0.5): 3 calls, 1 replayed; 48 ops in 36 kernels" in text
+    assert "(x: float32[2, 8], scale=0.5): 3 calls, 1 replayed; 60 ops in 48 kernels" in text
     assert "(x: float32[3, 8], scale=0.5): 1 call, uncompiled: seen once" in text
     assert f"12 x gemm -> float32[1, 2, 8] at {line}" in text
     assert "tanh" in text and len(text.splitlines()) < 12

@@ -373,7 +373,7 @@ def test_keywords_and_new_objects_with_the_same_structure(device):
 
 
 def test_a_backends_settings(device, monkeypatch):
-    fast = warmed(lambda x: x @ x * (2 if x.device.name else 0), x := ramp(device, 8, 8))
+    fast = warmed(lambda x: x @ x, x := ramp(device, 8, 8))
     monkeypatch.setattr(device, "reduced_precision_f32", True)
     for _ in range(3):
         fast(x)

@@ -38,8 +38,8 @@ _MOST_ATTEMPTS: Final = 8
 """A recording is void if it meets code that the signature did not cover yet, or fills an `lru_cache`."""
 
 _REVIEW_EVERY: Final = 64
-_REST: Final = 1024
-"""If reading the calls of a short function has not paid in so many runs, it is left off for so many."""
+_SHORTEST_REST, _LONGEST_REST = 1024, 8192
+"""If reading the calls of a short function has not paid in so many runs, it is left off, for longer each time."""
 
 
 class Cache:
@@ -47,7 +47,7 @@ class Cache:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.families: tuple[Family, ...] = ()
-        self.rest = 0
+        self._next_rest, self.rest = _SHORTEST_REST, 0
         """How many calls are to run without a look at their signature."""
         self._function, self._coverage, self._budget = function, Coverage({}), Budget()
         self._arenas: weakref.WeakValueDictionary[AnyBackend, Arenas] = weakref.WeakValueDictionary()
@@ -125,7 +125,7 @@ class Cache:
         except Exception as error:
             doubt = error.doubt if isinstance(error, DoubtError) else failure(self._function, error)
         if is_final:
-            self._doubt, self.rest = doubt, _REST
+            self._doubt, self.rest = doubt, _LONGEST_REST
             self._warn(doubt)
         return None
 
@@ -240,7 +240,9 @@ class Cache:
         self._runs, self._repeats, self._seconds = 0, 0, 0.0
         work = max((family.work for family in self.families), default=0)
         if replays < _REVIEW_EVERY // 4 and not self._budget.allows_reading(work, each):
-            self.rest = _REST
+            self.rest, self._next_rest = self._next_rest, min(2 * self._next_rest, _LONGEST_REST)
+        else:
+            self._next_rest = _SHORTEST_REST
         self._budget.earn(each * (_REVIEW_EVERY + max(self.rest, 0)), sum(count * ops for count, ops in counts))
         if not replays and not repeats:
             self._doubt = self._churn()
