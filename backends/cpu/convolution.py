@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 
 from typing_extensions import override
 
-from xnpy.backends.bits import NAMES, WORDS
+from xnpy.backends.bits import NAMES
 from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis, axes_of
 from xnpy.backends.cpu.gemm import tile_shape
 from xnpy.backends.cpu.launch import kernel
@@ -18,7 +18,7 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout, dense, overlaps_itself
 from xnpy.core.plans import Conv, ConvTranspose
-from xnpy.kernels.cpu.geometry import Channels, Repeats, Unfolding
+from xnpy.kernels.cpu.geometry import Channels, Filters, Repeats, Unfolding
 from xnpy.kernels.cpu.target import (
     DIRECT_COLUMNS,
     LANES,
@@ -41,9 +41,9 @@ _WORTH_TURNING: Final = 16
 
 
 class _Pass(NamedTuple):
-    """One plain convolution. `filters` is (groups, outputs, inputs, down, across) in the weight."""
+    """One plain convolution."""
 
-    filters: Layout
+    weight_offset: int
     dst_offset: int
     run: Callable[..., None]
     sums: tuple[int, int, int, int]
@@ -150,6 +150,7 @@ def _as_one_line(down: Axis, across: Axis) -> tuple[Axis, Axis]:
 
 
 def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: int, down: Axis, across: Axis) -> _Pass:
+    """`filters` is (groups, outputs, inputs, down, across) in the weight."""
     (groups, outputs, inputs, *_), (down, across) = filters.shape, _as_one_line(down, across)
     channels = Channels(groups, inputs, outputs, *plan.src.strides[:2], *plan.dst.strides[:2])
     is_direct = outputs <= FEW_OUTPUTS or not filters.size
@@ -162,6 +163,7 @@ def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: 
         vertical=down,
         horizontal=across,
         channels=channels,
+        filters=Filters._make((*filters.strides, filters.is_contiguous)),
         unfolding=tiles.unfolding,
         height=tiles.height,
         width=tiles.width,
@@ -169,7 +171,7 @@ def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: 
     )
     has_room = down.outputs > 1 and tiles.unfolding.pitch > across.outputs
     largest = (tiles.height, tiles.width) if is_direct else (TILE_ROWS, TILE_COLUMNS)
-    return _Pass(filters, dst_offset, run, (*largest, tiles.pitch, TILE_SUMS if has_room else 0))
+    return _Pass(filters.offset, dst_offset, run, (*largest, tiles.pitch, TILE_SUMS if has_room else 0))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -188,16 +190,36 @@ def _passes(plan: Conv | ConvTranspose, dtype: DType, threads: int) -> list[_Pas
 
 def tile_of_sums(plan: Conv | ConvTranspose, dtype: DType) -> tuple[int, int, int, int]:
     """What a program after it finds in scratch, with any threads: the most rows and columns, the pitch and offset."""
-    return _passes(_with_dense_input(plan) or plan, dtype, pool.size)[0].sums
+    return _passes(_rearranged(plan), dtype, pool.size)[0].sums
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _with_dense_input(plan: Conv | ConvTranspose) -> Conv | ConvTranspose | None:
-    """For an input with its channels innermost, which is transposed far faster than each tile could gather it."""
-    (_, channels, height, width), strides = plan.src.shape, plan.src.strides
-    if strides[1] != 1 or min(channels, height * width) < _WORTH_TURNING or overlaps_itself(plan.src):
-        return None
-    return plan._with_layouts(dense(plan.src.shape), plan.weight, plan.dst)
+def _rearranged(plan: Conv | ConvTranspose) -> Conv | ConvTranspose:
+    """With the layouts that the operands are first copied to, as one copy is far faster than a gather in each tile.
+
+    An input should not have its channels innermost. A tiled product's weight must, unless each pass finds it dense.
+    """
+    src, weight = plan.src, plan.weight
+    if (
+        src.strides[1] == 1
+        and min(src.shape[1], math.prod(src.shape[2:])) >= _WORTH_TURNING
+        and not overlaps_itself(src)
+    ):
+        src = dense(src.shape)
+    if isinstance(plan, Conv):
+        if weight.shape[0] // plan.groups > FEW_OUTPUTS and not weight.is_contiguous and weight.strides[1] != 1:
+            weight = dense(weight.shape)
+    elif weight.shape[1] > FEW_OUTPUTS and weight.strides[0] != 1:
+        weight = dense((*weight.shape[1:], weight.shape[0])).permute((3, 0, 1, 2))
+    return plan._with_layouts(src, weight, plan.dst)
+
+
+def _copied(backend: Backend[CpuStorage], storage: CpuStorage, given: Layout, wanted: Layout) -> CpuStorage:
+    if wanted == given:
+        return storage
+    copy = backend.alloc_uninit(storage.dtype, count=wanted.size)
+    backend.copy_strided(copy, storage, dst_layout=wanted, src_layout=given)
+    return copy
 
 
 def convolve(
@@ -210,28 +232,15 @@ def convolve(
 ) -> None:
     """Without a dst, the sums go to the table of calls `after`."""
     backend, dtype, size = (dst or src).owner, src.dtype, src.dtype.itemsize
-    if plan.src.strides[1] == 1 and (turned := _with_dense_input(plan)):
-        given, src = src, backend.alloc_uninit(dtype, count=plan.src.size)
-        backend.copy_strided(src, given, dst_layout=turned.src, src_layout=plan.src)
-        plan = turned
-    for filters, dst_offset, run, _ in _passes(plan, dtype, pool.size):
-        address = weight.byte_offset + filters.offset * size
-        if filters.size and not filters.is_contiguous:
-            gathered, (groups, outputs, inputs, *taps) = backend.alloc_uninit(dtype, count=filters.size), filters.shape
-            kernel("convolution.gather_filters", dtype=WORDS[dtype]).run(
-                groups * outputs,
-                20 + 3 * inputs * math.prod(taps),
-                dst=gathered.byte_offset,
-                src=address,
-                shape=filters.shape,
-                strides=filters.strides,
-            )
-            address = gathered.byte_offset
+    if plan.src.strides[1] == 1 or isinstance(plan, ConvTranspose) or not plan.weight.is_contiguous:
+        given, plan = plan, _rearranged(plan)
+        src, weight = _copied(backend, src, given.src, plan.src), _copied(backend, weight, given.weight, plan.weight)
+    for weight_offset, dst_offset, run, _ in _passes(plan, dtype, pool.size):
         run(
             after,
             dst=dst.byte_offset + dst_offset * size if dst else 0,
             src=src.byte_offset + plan.src.offset * size,
-            weight=address,
+            weight=weight.byte_offset + weight_offset * size,
             bias=bias.byte_offset if bias else 0,
         )
 

@@ -1,4 +1,4 @@
-"""Convolutions with a dense (out, depth) weight. A work item is a tile of output channels by positions.
+"""Convolutions. A work item is a tile of output channels by positions.
 
 An axis's origin may have either sign and dst is strided, so each phase of a transposed convolution is one of these too.
 Without a dst, the sums go to the table of calls `after`.
@@ -6,7 +6,7 @@ Without a dst, the sums go to the table of calls `after`.
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import LHS_PITCH, ahead_of, multiply_panel, pad_rows, panel_columns, tile_spaces
-from xnpy.kernels.cpu.geometry import Axis, Channels, Five, Unfolding
+from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
 from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all, store_strided
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, helper, kernel, stack_words
 from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPTH, TILE_SUMS
@@ -84,6 +84,15 @@ def _finish(
         run_after(after, entry, channel, first, rows, count, scratch)
 
 
+@helper
+def _find_taps(offsets: Pointer, filters: Filters, taps_across: int, tap: int, taps: int) -> None:
+    """Where `taps` taps from `tap` on lie in a filter."""
+    down, across = divmod(tap, taps_across)
+    for t in range(taps):
+        offsets[t] = down * filters.down + across * filters.across
+        down, across = (down + 1, 0) if across + 1 == taps_across else (down, across + 1)
+
+
 @kernel
 def tiled(
     start: int,
@@ -96,15 +105,20 @@ def tiled(
     vertical: Axis,
     horizontal: Axis,
     channels: Channels,
+    filters: Filters,
     unfolding: Unfolding,
     height: int,
     width: int,
     after: Rest,
 ) -> None:
-    """A product whose rhs has a row for each tap of each channel."""
+    """A product whose rhs has a row for each tap of each channel.
+
+    The rows go in the order in which the weight is adjacent: by channel if it is dense, and else by tap.
+    """
     sums, packed, copies = tile_spaces(scratch, dst)
     groups, inputs, outputs, src_batch, src_channel, _, _ = channels
-    geometry, starts, panel = (vertical, horizontal, channels, unfolding), stack_words(TILE_DEPTH), panel_columns(sums)
+    geometry, panel = (vertical, horizontal, channels, unfolding), panel_columns(sums)
+    starts, offsets = stack_words(TILE_DEPTH), stack_words(TILE_DEPTH)
     positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
     down, across, k = (outputs + height - 1) // height, (positions + width - 1) // width, inputs * area
     for item in range(start, stop):
@@ -117,48 +131,41 @@ def tiled(
         while p < k:
             plane, tap = divmod(p, area)
             planes, taps = min(unfolding.channels, inputs - plane), min(unfolding.taps, area - tap)
-            depth, filters = planes * taps, weight + (channel * k + p)
-            copy_block(packed, LHS_PITCH, 1, filters, k, 1, rows, depth)
+            depth, factors = (
+                planes * taps,
+                weight + (group * filters.group + i * filters.output + plane * filters.input),
+            )
             spacing = unfold(
                 copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, panels * panel
             )
-            for t in range(taps, depth):
-                starts[t] = starts[t - taps] + spacing
-            following = filters + depth if p + depth < k else weight + (channel + rows if i + rows < outputs else 0) * k
+            if filters.is_dense:
+                copy_block(packed, LHS_PITCH, 1, factors + tap, k, 1, rows, depth)
+                for t in range(taps, depth):
+                    starts[t] = starts[t - taps] + spacing
+            else:
+                _find_taps(offsets, filters, horizontal.taps, tap, taps)
+                for t in range(taps - 1, -1, -1):
+                    copy_block(packed + t * planes, LHS_PITCH, 1, factors + offsets[t], filters.output, 1, rows, planes)
+                    for c in range(planes - 1, -1, -1):
+                        starts[t * planes + c] = starts[t] + c * spacing
+            following = weight + (
+                channel * k + p + depth if p + depth < k else (channel + rows) % (groups * outputs) * k
+            )
             for j in range(panels):
-                ahead = ahead_of(following + j * share * k, k, depth, min(share, rows - j * share))
+                ahead = ahead_of(following + j * share * k, k, depth, min(share, rows - j * share) * filters.is_dense)
                 multiply_panel(sums + j * panel, packed, copies + j * panel, starts, rows, depth, p == 0, ahead)
             p += depth
         _finish(dst, bias, after, scratch, SUMS_PITCH, geometry, (entry, channel, first), rows, count)
 
 
-@kernel
-def gather_filters(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, shape: Five, strides: Five) -> None:
-    """A dense copy of (groups, outputs, inputs, down, across) filters. A work item is an output of a group.
-
-    The general copy is slow on so short a last axis.
-    """
-    _, outputs, inputs, taps_down, taps_across = shape
-    group_stride, output_stride, step, down_stride, across_stride = strides
-    taps = taps_down * taps_across
-    # A few channels at a time, whose cache lines serve every tap and the next outputs.
-    for first in range(0, inputs, 8):
-        for item in range(start, stop):
-            group, output = divmod(item, outputs)
-            to, source = dst + item * inputs * taps, src + (group * group_stride + output * output_stride)
-            for down in range(taps_down):
-                for across in range(taps_across):
-                    tap, offset = down * taps_across + across, down * down_stride + across * across_stride
-                    for channel in range(first, min(first + 8, inputs)):
-                        to[channel * taps + tap] = source[channel * step + offset]
-
-
 @helper
-def _add_taps(sums: Pointer, copy: Pointer, starts: Pointer, factors: Pointer, taps: int, count: int) -> None:
+def _add_taps(
+    sums: Pointer, copy: Pointer, starts: Pointer, factors: Pointer, offsets: Pointer, taps: int, count: int
+) -> None:
     for o in range(0, count, DIRECT_COLUMNS):
         totals = (sums + o).load(DIRECT_COLUMNS)
         for t in range(taps):
-            totals = fma((copy + (starts[t] + o)).load(DIRECT_COLUMNS), factors[t], totals)
+            totals = fma((copy + (starts[t] + o)).load(DIRECT_COLUMNS), factors[offsets[t]], totals)
         (sums + o).store(totals)
 
 
@@ -174,6 +181,7 @@ def direct(
     vertical: Axis,
     horizontal: Axis,
     channels: Channels,
+    filters: Filters,
     unfolding: Unfolding,
     height: int,
     width: int,
@@ -182,14 +190,16 @@ def direct(
     """For groups with few outputs, such as depthwise ones. A tile holds whole groups."""
     sums, _, copies = tile_spaces(scratch, dst)
     groups, inputs, outputs, src_batch, src_channel, _, _ = channels
-    geometry, starts, pitch = (vertical, horizontal, channels, unfolding), stack_words(TILE_DEPTH), width + LANES
+    geometry, pitch = (vertical, horizontal, channels, unfolding), width + LANES
+    starts, offsets = stack_words(TILE_DEPTH), stack_words(TILE_DEPTH)
     positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
     down, across = (groups * outputs + height - 1) // height, (positions + width - 1) // width
     for item in range(start, stop):
         entry, channel, first = item // (down * across), item // across % down * height, item % across * width
         rows, count = min(height, groups * outputs - channel), min(width, positions - first)
         whole, all_planes = count + -count % DIRECT_COLUMNS, rows // outputs * inputs
-        image = src + (entry * src_batch + channel // outputs * inputs * src_channel)
+        first_group = channel // outputs
+        image = src + (entry * src_batch + first_group * inputs * src_channel)
         for o in range(0, rows * pitch, LANES):
             store_all(sums + o, splat(sums, 0))
         for plane in range(0, all_planes, unfolding.channels):
@@ -197,10 +207,12 @@ def direct(
             for tap in range(0, area, unfolding.taps):
                 taps = min(unfolding.taps, area - tap)
                 spacing = unfold(copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, whole)
+                _find_taps(offsets, filters, horizontal.taps, tap, taps)
                 group, member = divmod(plane, inputs)
                 for c in range(planes):
+                    factors = weight + ((first_group + group) * filters.group + member * filters.input)
                     for row in range(group * outputs, (group + 1) * outputs):
-                        factors = weight + (((channel + row) * inputs + member) * area + tap)
-                        _add_taps(sums + row * pitch, copies + c * spacing, starts, factors, taps, count)
+                        _add_taps(sums + row * pitch, copies + c * spacing, starts, factors, offsets, taps, count)
+                        factors += filters.output
                     group, member = (group + 1, 0) if member + 1 == inputs else (group, member + 1)
         _finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, first), rows, count)

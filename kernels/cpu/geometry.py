@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeAlias
 Two: TypeAlias = tuple[int, int]
 Three: TypeAlias = tuple[int, int, int]
 Four: TypeAlias = tuple[int, int, int, int]
-Five: TypeAlias = tuple[int, int, int, int, int]
 
 
 class Matrices(NamedTuple):
@@ -108,6 +107,17 @@ class Channels(NamedTuple):
     src_channel: int
     dst_batch: int
     dst_channel: int
+
+
+class Filters(NamedTuple):
+    """The strides of a convolution's weight."""
+
+    group: int
+    output: int
+    input: int
+    down: int
+    across: int
+    is_dense: bool
 
 
 class Repeats(NamedTuple):

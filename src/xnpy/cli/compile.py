@@ -7,6 +7,7 @@ import re
 from xnpy.cli.progress import progress
 from xnpy.core.dtypes import FLOATS, int32, int64
 from xnpy.core.errors import ArgumentError, DriverError, needs
+from xnpy.core.programs.plans import ProgramPlan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="ARCH",
         help="a CUDA architecture such as sm_90, which needs no GPU (default: that of cuda:0), or cpu for the kernels "
-        "that the conformance suite reaches",
+        "that the conformance suite and the array functions reach",
     )
     parser.add_argument(
         "--target",
@@ -27,10 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _eager_plans() -> list[ProgramPlan]:
+    from xnpy.cli.eager_programs import eager_plans
+
+    return eager_plans(FLOATS | {int32, int64})
+
+
 def _run_every_cpu_kernel() -> None:
     """CPU kernels are specialised by their callers, so running the conformance cases is what lists them."""
     from xnpy import conformance
-    from xnpy.backends.cpu import CpuBackend
+    from xnpy.backends.cpu import CpuBackend, programs
+    from xnpy.cli.eager_programs import run_biased_products
 
     backend, cases = CpuBackend(), conformance.select_cases()
     # The thread pool's own code is needed even if the machine that builds has one core.
@@ -41,6 +49,9 @@ def _run_every_cpu_kernel() -> None:
             if result.outcome is conformance.Outcome.FAILED:
                 raise DriverError(f"a CPU kernel does not work; see `xnpy conformance cpu`. {case.id}: {result.detail}")
             advance(case.op)
+    for plan in _eager_plans():
+        programs.prepared(plan)
+    run_biased_products(backend)
 
 
 def _compile_for_cpu(names: list[str]) -> None:
@@ -64,7 +75,6 @@ def _compile_for_cpu(names: list[str]) -> None:
 def run(options: argparse.Namespace) -> int:
     from xnpy.backends.cuda import catalog, compiler
     from xnpy.backends.cuda.device import open_device
-    from xnpy.cli.eager_programs import eager_plans
 
     if options.target and "cpu" not in options.architectures:
         raise ArgumentError(needs("compile", "ARCH", "cpu if --target is given", options.architectures or "none"))
@@ -78,7 +88,7 @@ def run(options: argparse.Namespace) -> int:
             _compile_for_cpu(options.target)
             continue
         compiler.require_writable_cache()
-        kernels = catalog.kernels(eager_plans(FLOATS | {int32, int64}))
+        kernels = catalog.kernels(_eager_plans())
         with progress(len(kernels)) as advance:
             for kernel in catalog.precompile(kernels, architecture, threads=os.cpu_count() or 1):
                 advance(kernel)

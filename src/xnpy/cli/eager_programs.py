@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import xnpy
-from xnpy import Tensor, nn
+from xnpy import Backend, Tensor, nn
 from xnpy.backends.as_programs import add_rms_norm_plan, gated_activation_plan
 from xnpy.core import hooks
-from xnpy.core.dtypes import DType, float32
+from xnpy.core.dtypes import FLOATS, DType, float32
 from xnpy.core.kinds import GATE_KINDS
 from xnpy.core.programs.plans import ProgramPlan
 
@@ -70,3 +70,11 @@ def eager_plans(dtypes: Iterable[DType]) -> list[ProgramPlan]:
 
     hooks.with_hook(note, call_all)
     return list(plans)
+
+
+def run_biased_products(backend: Backend[Any]) -> None:
+    """`linear` adds its bias as a program within the product, where the backend takes that."""
+    for dtype in FLOATS:
+        x = xnpy.zeros((_CHANNELS, _CHANNELS), dtype=dtype, device=backend)
+        for bias in (x[0], xnpy.astype(x[0], dtype.compute)):
+            nn.linear(x, x, bias)

@@ -22,9 +22,14 @@ llvm.get_host_cpu_features = lambda: features
 """
 COMMAND = """
 import sys
-from xnpy import cli, conformance
-few = [case for op in ("softmax/float32", "add_rms_norm/float32") for case in conformance.select_cases(op)]
+from xnpy import cli, conformance, float32
+from xnpy.cli import eager_programs
+few = [case for op in ("softmax/float32", "rms_norm/float32") for case in conformance.select_cases(op)]
+few = [case for case in few if case.op in ("softmax", "rms_norm")]
 conformance.select_cases = lambda: few
+clipping = eager_programs.eager_plans([float32])[:1]
+eager_programs.eager_plans = lambda dtypes: clipping
+eager_programs.run_biased_products = lambda backend: None
 sys.exit(cli.main(sys.argv[1:]))
 """
 PROGRAM = """
@@ -48,7 +53,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def command(*arguments, hidden=(), **variables):
-    """`xnpy`, with a conformance suite of a few cases."""
+    """`xnpy`, with a conformance suite of a few cases, and `clip` as the only array function that is a program."""
     return python("-c", MACHINE.format(hidden=hidden) + COMMAND, *arguments, **variables)
 
 
@@ -71,7 +76,7 @@ def test_one_image_starts_warm_on_every_machine(cache):
         path.chmod(0o555)
     best = "x86-64-v4" if targets.native().has("avx512bw") else "x86-64-v3"
     for hidden, name in {(): best, WITHOUT_AVX512: "x86-64-v3", WITHOUT_AVX: "generic"}.items():
-        assert start(hidden, XNPY_NUM_THREADS=2) == f"{name} (prebuilt in the kernel cache) 0"
+        assert start(hidden, f"{SOFTMAX} and xnpy.clip(x, 1, 2).numpy().all()", XNPY_NUM_THREADS=2) == f"{name} (prebuilt in the kernel cache) 0"
     assert sorted(cache.rglob("*")) == files
     assert f"available: {best} (prebuilt in the kernel cache)" in command("info").stdout
 
