@@ -33,7 +33,7 @@ MOST_STAGES: Final = 4096
 _taken: Final[set[Program]] = set()
 
 
-def has_room_for(program: Program) -> bool:
+def _has_room_for(program: Program) -> bool:
     if program in _taken:
         return True
     if max(len(_taken), stage_kernel.cache_info().currsize) >= MOST_STAGES:
@@ -43,11 +43,12 @@ def has_room_for(program: Program) -> bool:
 
 
 def _takes(plan: ProgramPlan) -> bool:
-    return plan.program in _taken or has_room_for(plan.program)
+    return _has_room_for(plan.program)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def prepared(plan: ProgramPlan) -> Callable[[Sequence[CpuStorage]], None]:
+    """A launch that needs only the buffers. Its kernels are compiled or loaded here."""
     run = launches(plan.program, plan.shape, plan.layouts, plan.row_axes)
     return functools.partial(run, packed_scalars(plan.scalars))
 
@@ -61,7 +62,7 @@ def _has_tiles(plan: FusedProduct) -> bool:
 
 
 def _takes_product(plan: FusedProduct) -> bool:
-    return _has_tiles(plan) and has_room_for(plan.after.program)
+    return _has_tiles(plan) and _has_room_for(plan.after.program)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple, cast
 
 from xnpy.backends.cpu.programs.calls import Place, Table
-from xnpy.backends.cpu.programs.launches import operands_of, packed_scalars, places_of
+from xnpy.backends.cpu.programs.launches import Operands, operands_of, packed_scalars, places_of
 from xnpy.backends.cpu.programs.stages import Ahead, Map, cut
 from xnpy.backends.cpu.programs.tiling import Axis, Tiling
 from xnpy.core.layout import CACHE_SIZE, Layout
@@ -42,18 +42,18 @@ def as_matrices(after: ProgramPlan) -> list[Layout] | None:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _on_sums(program: Program) -> Program:
-    """Sums are not rounded to a half type first."""
+def _on_sums(program: Program) -> tuple[Map, Operands]:
+    """The program's one stage, which reads the sums as they are, not rounded to a half type."""
     steps = list(program.steps)
     first = next(i for i, step in enumerate(steps) if step.kind == "load")
     steps[first] = steps[first]._replace(dtype=steps[first].dtype.compute)
-    return Program(steps)
+    program = Program(steps)
+    return cast(Map, cut(program.steps, ()).stages[0]), operands_of(program)
 
 
 def table_after(after: ProgramPlan, layouts: Sequence[Layout], sums: Sums) -> bytes:
     """All but the addresses of the program's buffers, among which that of the sums is not read."""
-    program = _on_sums(after.program)
-    staged, operands = cut(program.steps, ()), operands_of(program)
+    stage, operands = _on_sums(after.program)
     axes = [Axis(layouts[0].shape[i], False, tuple([each.strides[i] for each in layouts])) for i in (2, 1, 0)]
     tiling = Tiling(axes, down=1, across=0, height=sums.height, width=sums.width)
     places = places_of(operands, tiling, (1, 1, 1), [layout.offset for layout in layouts])
@@ -63,5 +63,5 @@ def table_after(after: ProgramPlan, layouts: Sequence[Layout], sums: Sums) -> by
     # Each row of a tile is a short stream of its own, which the processor would not fetch in time.
     names = [name for name, _ in operands[len(after.scalars) :]]
     streams = [names[i] for i, each in enumerate(layouts) if i != after.writes and 0 not in each.strides[1:]]
-    stage = cast(Map, staged.stages[0]).prefetching(streams[:2], Ahead.LATER_ROW, program.steps)
+    stage = stage.prefetching(streams[:2], Ahead.LATER_ROW, after.program.steps)
     return table.packed([stage]) + packed_scalars(after.scalars)

@@ -76,7 +76,10 @@ def test_one_image_starts_warm_on_every_machine(cache):
         path.chmod(0o555)
     best = "x86-64-v4" if targets.native().has("avx512bw") else "x86-64-v3"
     for hidden, name in {(): best, WITHOUT_AVX512: "x86-64-v3", WITHOUT_AVX: "generic"}.items():
-        assert start(hidden, f"{SOFTMAX} and xnpy.clip(x, 1, 2).numpy().all()", XNPY_NUM_THREADS=2) == f"{name} (prebuilt in the kernel cache) 0"
+        assert (
+            start(hidden, f"{SOFTMAX} and xnpy.clip(x, 1, 2).numpy().all()", XNPY_NUM_THREADS=2)
+            == f"{name} (prebuilt in the kernel cache) 0"
+        )
     assert sorted(cache.rglob("*")) == files
     assert f"available: {best} (prebuilt in the kernel cache)" in command("info").stdout
 
