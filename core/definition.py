@@ -70,16 +70,19 @@ def method_of(cls: type, op: str) -> Method:
     return _method_behind(member, op) or Method(OPS[op], member)
 
 
-def takes(backend: AnyBackend, op: str, plan: object) -> bool:
-    """Whether a call of `run_program` or `fused_product` would reach the backend's own code, and not the default."""
+def takes(backend: AnyBackend, op: str, plan: object, **typed: object) -> bool:
+    """Whether a call with this plan would surely reach the backend's own code, and not the default.
+
+    `typed` has something with a dtype for each buffer on which one of the op's options depends.
+    """
     method, offered = method_of(type(backend), op), {"backend": backend, "plan": plan}
 
-    def holds(test: Callable[..., bool] | None) -> bool:
-        return not test or test(*[offered[name] for name in wanted_by(test)])
+    def holds(test: Callable[..., bool] | None, known: dict[str, object] = offered) -> bool:
+        return not test or (known.keys() >= {*(names := wanted_by(test))} and test(*[known[name] for name in names]))
 
     if not method.route or not holds(method.op.is_declared):
         return False
-    options = {name for name, is_used in method.op.options.items() if holds(is_used)}
+    options = {name for name, is_used in method.op.options.items() if holds(is_used, offered | typed)}
     while route := method.route:
         if options <= route.options and holds(route.when):
             return True

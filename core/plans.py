@@ -204,6 +204,7 @@ class RopeCache(_Plan):
 class Attention(_Plan):
     """Strided q, k and v of shape (batch, heads, steps, dim), and a dense result.
 
+    With `merge_heads` the result lies as (batch, queries, heads, value_dim), which is the option "merged_heads".
     k and v may have fewer heads than q. `mask` is stored broadcast to (batch, heads, queries, keys).
     """
 
@@ -224,6 +225,7 @@ class Attention(_Plan):
         *,
         causal: bool = False,
         scale: float | None = None,
+        merge_heads: bool = False,
     ) -> None:
         op = "attention"
         batch, heads, queries, dim = _shape_of(op, "q", q, "batch", "heads", "queries", "dim")
@@ -243,7 +245,10 @@ class Attention(_Plan):
         if not math.isfinite(scale):
             raise ArgumentError(needs(op, "scale", "finite", scale))
         _assign(self, q=q, k=k, v=v, mask=mask, causal=as_flag(op, "causal", causal), scale=scale)
-        _assign(self, dst=dense((batch, heads, queries, value_dim)))
+        dst = dense((batch, heads, queries, value_dim))
+        if as_flag(op, "merge_heads", merge_heads) and heads > 1 < queries:
+            dst = dense((batch, queries, heads, value_dim)).permute((0, 2, 1, 3))
+        _assign(self, dst=dst)
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)

@@ -14,6 +14,7 @@ from xnpy.core import defaults
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.plans import Attention
+from xnpy.core.rules.attention import MERGED_HEADS
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 from xnpy.kernels.cpu.target import QUERY_TILE, TILE_DEPTH
 
@@ -27,7 +28,7 @@ class AttentionOps(Backend[CpuStorage]):
         mask.run(batch * queries, 30 + keys / 8, dst=dst.byte_offset, queries=queries, keys=keys, offset=offset)
 
     @override
-    @accepts(options=[FLOAT32_PARAMETERS])
+    @accepts(options=[FLOAT32_PARAMETERS, MERGED_HEADS])
     def attention(
         self,
         dst: CpuStorage,

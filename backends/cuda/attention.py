@@ -31,6 +31,7 @@ from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Attention
+from xnpy.core.rules.attention import MERGED_HEADS
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
 _HALVES: Final = ("float16", "bfloat16")
@@ -141,7 +142,7 @@ class AttentionOps(CudaOps):
         )
 
     @override
-    @accepts(options=[FLOAT32_PARAMETERS])
+    @accepts(options=[FLOAT32_PARAMETERS, MERGED_HEADS])
     def attention(
         self,
         dst: CudaStorage,
@@ -180,6 +181,7 @@ class AttentionOps(CudaOps):
             dim=dim,
             value_dim=value_dim,
             causal=plan.causal,
+            merges_heads=not plan.dst.is_contiguous,
             q=strides_of(query.layout),
             k=strides_of(key.layout),
             v=strides_of(value.layout),

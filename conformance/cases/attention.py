@@ -24,6 +24,7 @@ _MODELS = (
     (1, 1, 1, 3, 70, 300, 260), (1, 2, 1, 1, 70_001, 2, 2), (1, 12, 1, 2, 90, 256, 256),
     (1, 2, 1, 70, 150, 256, 256), (1, 2, 2, 20, 70, 136, 200), (1, 3, 1, 50, 300, 100, 90),
 )  # fmt: skip
+_MERGED = ((2, 3, 3, 5, 7, 6, 10), (2, 4, 2, 67, 131, 64, 64), (2, 4, 2, 2, 40, 64, 64), (1, 4, 2, 3, 1500, 64, 64))
 _EMPTY = ((0, 2, 1, 3, 4, 8, 8), (2, 2, 1, 0, 4, 8, 8), (2, 2, 1, 3, 0, 8, 8))
 _MASKS = ("none", "bool", "additive", "bool-keys", "additive-shared")
 
@@ -53,17 +54,19 @@ def attend(
     views: str = "dense",
     scale: float | None = None,
     positive: bool = False,
+    merge_heads: bool = False,
 ) -> Call:
     batch, heads, kv_heads, queries, keys, dim, value_dim = sizes
     shapes = (batch, heads, queries, dim), (batch, kv_heads, keys, dim), (batch, kv_heads, keys, value_dim)
     q, k, v = (_heads(shape, views) for shape in shapes)
     mask_buffer, mask_layout = _mask(dtype, mask, (batch, heads, queries, keys))
-    plan = Attention(q, k, v, mask_layout, causal=causal, scale=scale)
+    plan = Attention(q, k, v, mask_layout, causal=causal, scale=scale, merge_heads=merge_heads)
     lengths = kv_len and Buffer(
         kv_len, batch, data.values(*(min(n, kv_len.integer_range[-1]) for n in (keys * 2 // 3, keys, 0)))
     )
     name = label(sizes, causal=causal, mask=mask, kv_len=kv_len, views=views, scale=scale)
     operands = [holding(dtype, layout, data.normal()) for layout in (q, k, v)]
+    name = f"merged-heads,{name}" if merge_heads else name
     if positive:
         name, operands[2] = f"positive,{name}", holding(dtype, v, data.uniform(0.5, 1))
     return call("attention", dtype, name, out(dtype, plan.dst.size), *operands, mask_buffer, lengths, plan=plan)
@@ -112,6 +115,8 @@ def cases() -> Iterator[Case]:
             yield attend(dtype, sizes, causal=True, views="cache")
             yield attend(dtype, sizes, kv_len=int64)
         yield attend(dtype, (1, 2, 2, 70, 200, 64, 64), scale=30.0)
+        for sizes in _MERGED:
+            yield attend(dtype, sizes, causal=True, views="by-step", merge_heads=True)
         for queries in (1, 20):
             # A repeated element must not also fill the lanes past the end of a row.
             yield attend(dtype, (2, 2, 1, queries, 9, 5, 3), views="repeat-last")

@@ -12,6 +12,7 @@ from xnpy.core.rules.parameters import FLOAT32_PARAMETERS, PARAMETER_DTYPES
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import AnyBackend, Storage
 
+MERGED_HEADS: Final = "merged_heads"
 MASK_DTYPES: Final = {dtype: additive | {bool_} for dtype, additive in PARAMETER_DTYPES.items()}
 
 
@@ -65,7 +66,10 @@ OPS = (
         "attention",
         _attention,
         lambda plan: [plan.dst, plan.q, plan.k, plan.v, plan.mask, dense(plan.dst.shape[:1])],
-        options={FLOAT32_PARAMETERS: lambda dst, mask: mask is not None and mask.dtype.itemsize > dst.dtype.itemsize},
+        options={
+            FLOAT32_PARAMETERS: lambda dst, mask: mask is not None and mask.dtype.itemsize > dst.dtype.itemsize,
+            MERGED_HEADS: lambda plan: not plan.dst.is_contiguous,
+        },
         checks_on_device="kv_len",
     ),
 )

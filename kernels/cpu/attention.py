@@ -177,7 +177,7 @@ def by_query(
     (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
     ratio, scale, causal, has_mask = heads // kv_heads, plan.scale, plan.causal, mask.is_given()
     q, k, v, mask = q + plan.q.offset, k + plan.k.offset, v + plan.v.offset, mask + mask_layout.offset
-    qs, ks, vs, ms = plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
+    ds, qs, ks, vs, ms = plan.dst.strides, plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
     start, stop = start * length, min(stop * length, batch * heads * queries)
     sums, packed, scores = tile_spaces(scratch, dst)
     states, sharing = scores + _KEY_BLOCK, ratio * queries
@@ -214,7 +214,9 @@ def by_query(
                 )
                 _gather(sums + own, scores, value, vs[2], count, value_dim, key + _KEY_BLOCK * ks[2])
         for member in range(members):
-            _finish(dst + (start + member) * value_dim, sums + member * SUMS_PITCH, value_dim, states + 2 * member)
+            head, row = divmod(top + member, queries)
+            result = dst + (entry * ds[0] + head * ds[1] + row * ds[2])
+            _finish(result, sums + member * SUMS_PITCH, value_dim, states + 2 * member)
         start += members
 
 
@@ -238,7 +240,7 @@ def tiled(
     (_, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
     ratio, scale, causal, has_mask = heads // kv_heads, plan.scale, plan.causal, mask.is_given()
     q, k, v, mask = q + plan.q.offset, k + plan.k.offset, v + plan.v.offset, mask + mask_layout.offset
-    qs, ks, vs, ms = plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
+    ds, qs, ks, vs, ms = plan.dst.strides, plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
     scores, packed, panel = tile_spaces(scratch, dst)
     sums, weights, states = (
         scores + QUERY_TILE * SUMS_PITCH,
@@ -277,9 +279,5 @@ def tiled(
             value = v + (entry * vs[0] + head // ratio * vs[1] + first * vs[2])
             multiply_tile(sums, weights, panel, value, vs[2], vs[3], rows, value_dim, count, False)
         for row in range(rows):
-            _finish(
-                dst + ((entry * heads + head) * queries + top + row) * value_dim,
-                sums + row * SUMS_PITCH,
-                value_dim,
-                states + 2 * row,
-            )
+            result = dst + (entry * ds[0] + head * ds[1] + (top + row) * ds[2])
+            _finish(result, sums + row * SUMS_PITCH, value_dim, states + 2 * row)

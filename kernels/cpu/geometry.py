@@ -56,6 +56,7 @@ class Dense(NamedTuple):
 
 
 class Attention(NamedTuple):
+    dst: Heads
     q: Heads
     k: Heads
     v: Heads

@@ -13,7 +13,7 @@ struct Attention {
     const void* mask;
     const int64* lengths;
     Fault* fault;
-    int64 op, mask_itemsize, heads, ratio, queries, keys, dim, value_dim, causal;
+    int64 op, mask_itemsize, heads, ratio, queries, keys, dim, value_dim, causal, merges_heads;
     Strides q, k, v, of_mask;
 
     INLINE int64 length(int64 entry) const { return lengths ? lengths[entry] : keys; }
@@ -23,6 +23,11 @@ struct Attention {
     // What `keys_in_use` will be, unless a kernel that still runs changes it.
     INLINE int64 likely_keys(int64 entry) const {
         return lengths ? min(max(__ldcv(lengths + entry), 0ll), keys) : keys;
+    }
+
+    // Which of the result's rows a query writes.
+    INLINE int64 result_row(int64 entry, int64 head, int64 query) const {
+        return merges_heads ? (entry * queries + query) * heads + head : (entry * heads + head) * queries + query;
     }
 
     // How many keys a query sees.
@@ -63,9 +68,12 @@ template <int ROWS> struct Share {
         return entry * of.batch + (kv_head * a.ratio + head) * of.head + step * of.row;
     }
 
-    // Query r's row in the dense result.
+    // Query r's row in the result. Unless the heads are merged, a head's rows run on into the next one's.
     INLINE int64 result_row(const Attention& a, int r) const {
-        return (entry * a.heads + kv_head * a.ratio) * a.queries + top + r;
+        int64 head = top + r;
+        if (!a.merges_heads) return a.result_row(entry, kv_head * a.ratio, head);
+        const int64 query = split_off(head, a.queries);
+        return a.result_row(entry, kv_head * a.ratio + head, query);
     }
 
     // Merge what `groups` groups of threads found, and write the result, or with several parts this one's state.

@@ -109,8 +109,7 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
         for (int half = 0; half < 2; ++half) {
             const float32 factor = normalised(1.0f, merge_lanes(total[m][half], 4, Add{}));
             const int64 row = query(m, half);
-            uint32* pairs =
-                reinterpret_cast<uint32*>(dst + ((entry * a.heads + head) * a.queries + row) * a.value_dim) + lane % 4;
+            uint32* pairs = reinterpret_cast<uint32*>(dst + a.result_row(entry, head, row) * a.value_dim) + lane % 4;
 #pragma unroll
             for (int n = 0; n < D / 8; ++n)
                 if (row < a.queries && n * 8 < a.value_dim)

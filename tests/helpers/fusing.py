@@ -25,6 +25,11 @@ def backend(takes=lambda plan: True, *, channels_last=lambda plan: False):
             OPS["fused_product"].rule("fused_product", self, buffers, plan)
             defaults.programs.fused_product(self, buffers, plan)
 
+        @accepts(options=["merged_heads", "float32_parameters"])
+        def attention(self, dst, q, k, v, mask=None, kv_len=None, /, *, plan):
+            OPS["attention"].rule("attention", self, dst, q, k, v, mask, kv_len, plan)
+            defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
+
         def prefers_channels_last(self, plan, dtype, /):
             return channels_last(plan)
 

@@ -7,10 +7,11 @@ the other files                             the passes
 """
 
 from xnpy.core.definition import method_of
+from xnpy.core.graph.fusion.attention import join_attention
 from xnpy.core.graph.fusion.channels_last import prefers_channels_last, put_channels_last
 from xnpy.core.graph.fusion.grouping import join_producers, join_products, join_siblings
 from xnpy.core.graph.fusion.kernels import kernel_of, node_of
-from xnpy.core.graph.fusion.operands import read_through_copies
+from xnpy.core.graph.fusion.operands import merge_heads, read_through_copies
 from xnpy.core.graph.fusion.pools import expand_pools
 from xnpy.core.graph.fusion.prologues import join_prologues
 from xnpy.core.graph.fusion.timeline import Timeline
@@ -29,6 +30,10 @@ def fuse(graph: Graph) -> Graph:
     # Twice, so that `rsqrt(variance + eps)` joins its reduction before the program that broadcasts it can take it.
     join_producers(timeline, through_broadcasts=False)
     join_producers(timeline, through_broadcasts=True)
+    if join_attention(timeline):
+        read_through_copies(timeline)
+        join_producers(timeline, through_broadcasts=False)
+    merge_heads(timeline)
     if wants_channels_last:
         put_channels_last(timeline)
         read_through_copies(timeline)

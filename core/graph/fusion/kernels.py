@@ -132,6 +132,10 @@ def call_of(kernel: Kernel) -> Call | None:
     return Call("fused_product", fused, fused.join(operands))
 
 
+def parts_of(nodes: Sequence[Node]) -> tuple[tuple[str, str], ...]:
+    return tuple([part for node in dict.fromkeys(nodes) for part in node.parts or [(node.method.op.name, node.line)]])
+
+
 def node_of(kernel: Kernel, backend: AnyBackend) -> Node:
     """For a kernel that is taken."""
     if kernel.node:
@@ -143,6 +147,6 @@ def node_of(kernel: Kernel, backend: AnyBackend) -> Node:
         Value(each, layout) if isinstance(each, Buffer) else Value(each.buffer, layout, each.offset)
         for each, layout in zip(operands, plan.layouts, strict=True)
     ]
-    nodes = dict.fromkeys(kernel.parts)
-    parts = tuple([part for node in nodes for part in node.parts or [(node.name, node.line)]])
-    return Node(method_of(type(backend), op), tuple(values), {"plan": plan}, kernel.parts[-1].line, parts)
+    return Node(
+        method_of(type(backend), op), tuple(values), {"plan": plan}, kernel.parts[-1].line, parts_of(kernel.parts)
+    )

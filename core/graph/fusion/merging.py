@@ -8,11 +8,12 @@ from typing import Final, NamedTuple
 from xnpy.core.footprints import Footprint, may_share
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Draft, Formula, Step
 from xnpy.core.graph.fusion.walks import Walk, distinct_count, in_shape_of, locate, packed
+from xnpy.core.kinds import BINARY_KINDS, COMPARE_KINDS
 
 _SMALL: Final = 1 << 16
 """A producer of more elements is no table of parameters, and its own kernel costs little beside its work."""
 _CHEAP_KINDS: Final = frozenset(
-    {"add", "sub", "mul", "div", "maximum", "minimum", "sqr", "sqrt", "rsqrt", "recip", "abs", "neg", "relu"}
+    {*BINARY_KINDS, *COMPARE_KINDS, "where", "sqr", "sqrt", "rsqrt", "recip", "abs", "neg", "relu"}
 )
 _MOST_CHEAP_STEPS: Final = 6
 

@@ -1,10 +1,11 @@
-"""Letting a product or attention read an operand where it lies, if a copy only gathered it."""
+"""Letting a product or attention use a tensor where it lies, if a copy only rearranged it."""
 
 import functools
 import math
 from typing import Final
 
-from xnpy.core.footprints import Footprint
+from xnpy.core.footprints import Footprint, footprint_of
+from xnpy.core.graph.fusion.attention import takes_attention
 from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, kernel_of
 from xnpy.core.graph.fusion.lowering import layout_of
 from xnpy.core.graph.fusion.timeline import Timeline
@@ -20,33 +21,29 @@ def _long_strides(footprint: Footprint) -> list[int]:
     return [stride for extent, stride in zip(footprint.shape, footprint.strides, strict=True) if extent > 1]
 
 
-def _is_as_fast(new: Footprint, old: Footprint) -> bool:
+def _is_as_fast(new: Footprint, old: Footprint, *, wants_rows: bool) -> bool:
     """Whether the same axis has adjacent elements, none is repeated or flipped, and the rows are as well aligned."""
     pairs = list(zip(_long_strides(new), _long_strides(old), strict=True))
-    if any(stride <= 0 or (stride == 1) != (was == 1) for stride, was in pairs):
-        return False
+    is_alike = all((stride == 1) == (was == 1) for stride, was in pairs) or (wants_rows and new.strides[-1] == 1)
     now, before = (math.gcd(_PACK, x.offset, *(step for step in _long_strides(x) if step > 1)) for x in (new, old))
-    return now >= before
+    return is_alike and now >= before and all(stride > 0 for stride, _ in pairs)
+
+
+def _is_copy(kernel: Kernel) -> bool:
+    if not (formula := kernel.program) or len(formula.steps) > 1 or len(formula.stores) > 1 or not formula.loads:
+        return False
+    return formula.loads[0].dtype is formula.stores[0].dtype
 
 
 def _original(timeline: Timeline, position: int, value: Value) -> Value | None:
     """The same numbers where they were copied from, if the copy serves only the kernel at this position."""
-    buffer, writers = value.buffer, timeline.writers(value.buffer)
-    if len(writers) != 1 or len(timeline.readers(buffer)) != 1 or timeline.is_visible(buffer):
-        return None
-    copy = timeline[writers[0]]
-    if (
-        not (formula := copy.program)
-        or len(formula.steps + formula.stores) > 2
-        or not formula.loads
-        or writers[0] > position
-    ):
+    if not (link := timeline.sole_link(value.buffer)) or link[0] > position or not _is_copy(copy := timeline[link[0]]):
         return None
     (source, copied), (_, footprint) = copy.reads[0], access_of(value)
-    walk = in_shape_of(footprint, copy.writes[0][1])
-    if not walk or source.dtype is not buffer.dtype or not _is_as_fast(found := walk.of(copied), footprint):
+    walk, wants_rows = in_shape_of(footprint, copy.writes[0][1]), not timeline[position].product
+    if not walk or not _is_as_fast(found := walk.of(copied), footprint, wants_rows=wants_rows):
         return None
-    is_safe = timeline.stay_unwritten(copy.reads, writers[0], position)
+    is_safe = timeline.stay_unwritten(copy.reads, link[0], position)
     if not is_safe or not timeline.lie_apart(timeline[position].writes, copy.reads):
         return None
     # An axis of length 1 takes no step, but a library may check its stride all the same.
@@ -56,8 +53,11 @@ def _original(timeline: Timeline, position: int, value: Value) -> Value | None:
 
 def _attention_on(node: Node, q: Value, k: Value, v: Value) -> Kernel:
     old = node.keywords["plan"]
-    plan = Attention(q.layout, k.layout, v.layout, old.mask, causal=old.causal, scale=old.scale)
-    return kernel_of(Node(node.method, (node.arguments[0], q, k, v, *node.arguments[4:]), {"plan": plan}, node.line))
+    settings = {"causal": old.causal, "scale": old.scale, "merge_heads": not old.dst.is_contiguous}
+    plan = Attention(q.layout, k.layout, v.layout, old.mask, **settings)
+    return kernel_of(
+        Node(node.method, (node.arguments[0], q, k, v, *node.arguments[4:]), {"plan": plan}, node.line, node.parts)
+    )
 
 
 def _product_on(kernel: Kernel, product: Product, lhs: Value, rhs: Value) -> Kernel:
@@ -88,3 +88,33 @@ def read_through_copies(timeline: Timeline) -> None:
             timeline.replace(position, direct)
             for buffer in {old.buffer for old, new in zip(given, sources, strict=True) if old is not new}:
                 timeline.take(timeline.writers(buffer)[0])
+
+
+def merge_heads(timeline: Timeline) -> None:
+    """Attention writes the heads of each query side by side, if a copy would put them so."""
+    for position, kernel in timeline.backward():
+        if not (node := kernel.node) or node.method.op.name != "attention":
+            continue
+        buffer, written = kernel.writes[0]
+        # Such a node counts as a reader of what it writes.
+        readers = [i for i in timeline.readers(buffer) if i != position]
+        if timeline.is_visible(buffer) or len(readers) != 1 or readers[0] < position:
+            continue
+        copy, old = timeline[readers[0]], node.keywords["plan"]
+        if not _is_copy(copy) or len(timeline.writers(buffer)) > 1 or math.prod(copy.reads[0][1].shape) != old.dst.size:
+            continue
+        plan = Attention(old.q, old.k, old.v, old.mask, causal=old.causal, scale=old.scale, merge_heads=True)
+        (dst, place), walk = copy.writes[0], in_shape_of(written, copy.reads[0][1])
+        if not walk or _long_strides(found := walk.of(place)) != _long_strides(footprint_of(plan.dst)):
+            continue
+        merged = Node(
+            node.method,
+            (Value(dst, plan.dst, found.offset), *node.arguments[1:]),
+            {"plan": plan},
+            node.line,
+            node.parts,
+        )
+        is_safe = timeline.can_move(copy, position, readers[0]) and timeline.lie_apart(copy.writes, kernel.reads)
+        if is_safe and not timeline.is_outside(dst) and takes_attention(timeline.backend, merged):
+            timeline.take(readers[0])
+            timeline.replace(position, kernel_of(merged))

@@ -79,6 +79,15 @@ class Timeline:
         """Whether the caller can see it."""
         return self._memories.get(buffer, buffer) in self._visible
 
+    def is_outside(self, buffer: Buffer) -> bool:
+        """Whether the caller has it even if the call fails."""
+        return self._memories.get(buffer, buffer) in self._outside
+
+    def sole_link(self, buffer: Buffer) -> tuple[int, int] | None:
+        """The positions of its writer and its reader, if it is a temporary with one of each."""
+        writers, readers = self.writers(buffer), self.readers(buffer)
+        return (writers[0], readers[0]) if len(writers) == len(readers) == 1 and not self.is_visible(buffer) else None
+
     def readers(self, buffer: Buffer) -> Sequence[int]:
         """A position for each read of its memory, in order."""
         return self._readers.get(self._memories.get(buffer, buffer), ())
@@ -88,9 +97,7 @@ class Timeline:
 
     def _may_be_seen(self, buffer: Buffer, start: int, stop: int) -> bool:
         """Whether a bad id could end the run between two positions, and leave the caller with this memory."""
-        if self._memories.get(buffer, buffer) not in self._outside:
-            return False
-        return bisect.bisect(self._checks, start) != bisect.bisect(self._checks, stop)
+        return self.is_outside(buffer) and bisect.bisect(self._checks, start) != bisect.bisect(self._checks, stop)
 
     def _meets(self, accesses: list[Access], access: Access) -> bool:
         buffer, footprint = access

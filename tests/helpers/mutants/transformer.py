@@ -125,6 +125,12 @@ def attention_scores_use_tf32(self, dst, q, k, *rest, plan):
     Base.attention(self, dst, as_tf32(self, q), k, *rest, plan=plan)
 
 
+@mutant("attention/float32/merged-heads")
+@plugin.accepts(options=["merged_heads"])
+def attention_leaves_its_heads_apart(self, *buffers, plan):
+    Base.attention(self, *buffers, plan=changed(plan, dst=plugin.Layout(plan.dst.shape)))
+
+
 def _attention(backend, dst, q, k, v, mask, kv_len, plan, fault):
     """Attention in NumPy with one fault. Calls with a mask go to the base."""
     if mask is not None:

@@ -218,6 +218,63 @@ def test_a_fused_node_names_its_ops_and_their_lines():
     assert node.parts == (("broadcast_binary", f"{__file__}:{first + 1}"), ("scale_add", f"{__file__}:{first + 2}"))
 
 
+# Attention
+
+
+def attended(x, weigh):
+    """For x of shape (batch, steps, 3, heads, dim)."""
+    q, k, v = (xnpy.permute_dims(x[:, :, i], (0, 2, 1, 3)) for i in range(3))
+    return xnpy.reshape(xnpy.permute_dims(weigh(q @ k.mT) @ v, (0, 2, 1, 3)), (*x.shape[:2], -1))
+
+
+QKV, KEYS = (2, 5, 3, 4, 8), (2, 1, 1, 5)
+MASKED, APART = "rows:2 attention program", "copy_strided copy_strided gemm rows copy_strided gemm copy_strided"
+WEIGHINGS = {
+    "plain": (lambda s, m: nn.softmax(s), "attention"),
+    "scaled": (lambda s, m: nn.softmax(0.5 * s / 3), "attention"),
+    "by hand, in float32": (lambda s, m: xnpy.astype(softmax(xnpy.astype(s, float32) * 0.3), s.dtype), "attention"),
+    "added mask": (lambda s, m: nn.softmax(m * 2 + s * 0.3), MASKED),
+    "keeping mask": (lambda s, m: nn.softmax(xnpy.where(m > -1, s * 0.3, -math.inf)), MASKED),
+    "hiding mask": (lambda s, m: nn.softmax(xnpy.where(m < -1, -math.inf, s * 0.3)), MASKED),
+    "no key at all": (lambda s, m: nn.softmax(xnpy.where(m > 9, s, -math.inf)), MASKED),
+    "no key in one entry": (
+        lambda s, m: nn.softmax(s + xnpy.where(m[..., :1] == m[:1, ..., :1], m, -math.inf)),
+        MASKED,
+    ),
+    "a finite filling": (lambda s, m: nn.softmax(xnpy.where(m > 9, s * 0.3, -1e4)), APART),
+    "a mask before the scale": (lambda s, m: nn.softmax((s + m) * 0.3), APART),
+    "a reciprocal": (lambda s, m: nn.softmax(1 / (xnpy.abs(s) + 1)), APART),
+    "the other axis": (lambda s, m: nn.softmax(s * 0.3, axis=2), APART),
+    "transposed scores": (lambda s, m: nn.softmax(s.mT * 0.3), APART),
+}
+
+
+@pytest.mark.parametrize("dtype", [float32, float16])
+@pytest.mark.parametrize("name", WEIGHINGS)
+def test_hand_written_attention(name, dtype):
+    weigh, expected = WEIGHINGS[name]
+    assert kernels(lambda x, m: attended(x, lambda s: weigh(s, m)), QKV, KEYS, dtype=dtype) == expected
+
+
+@pytest.mark.parametrize("name", ["scaled", "no key in one entry"])
+def test_hand_written_attention_on_each_backend(device, name):
+    weigh = WEIGHINGS[name][0]
+    fused(
+        lambda x, m: attended(x, lambda s: weigh(s, m)), (2, 21, 3, 4, 64), (2, 1, 1, 21), dtype=float16, device=device
+    )
+
+
+def test_weights_that_are_returned_are_still_made():
+    def function(x):
+        return (weights := nn.softmax(x @ x.mT)), weights @ x
+
+    assert kernels(function, HEADS) == "gemm softmax gemm"
+
+
+def test_attention_merges_its_heads_itself():
+    assert kernels(lambda x: xnpy.permute_dims(nn.attention(x, x, x), (0, 2, 1, 3)).copy(), HEADS) == "attention"
+
+
 # What a backend declines
 
 
