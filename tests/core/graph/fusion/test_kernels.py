@@ -186,7 +186,7 @@ def test_a_decoding_step_is_mostly_products():
         return nn.linear(nn.gated_activation(both[:, :4], both[:, 4:]), down), residual
 
     shapes = (1, 8), (1, 8), ROW, (8, 8), (8, 8), (8, 4)
-    assert kernels(layer, *shapes) == "before+gemm+:3 attention gemm before+gemm+:3 before+gemm+:2"
+    assert kernels(layer, *shapes) == "before+gemm+:3 attention gemm+ before+gemm+:3 before+gemm+:2"
 
 
 def test_a_program_holds_only_the_steps_that_do_something():
