@@ -98,3 +98,15 @@ def rms_norm(x: Term, weight: Term | None, count: Term, eps: Term) -> Term:
 
 def layer_norm(x: Term, first: Term, weight: Term | None, bias: Term | None, count: Term, eps: Term) -> Term:
     return _affine(rms_norm(_centred(x, first, count), None, count, eps), weight, bias)
+
+
+def standardised(x: Term, count: int, eps: float) -> Term:
+    """`layer_norm` without weights, for an x that is not in memory, so that its row's first value cannot be loaded.
+
+    A rough mean is taken off instead, whose sum cannot overflow. What is left has too small a mean to cancel much of its
+    mean square, so the two need only one more pass together.
+    """
+    near = x - (x * (1 / count)).apply("sum")
+    mean, square = near.apply("sum") / count, near.apply("sqr").apply("sum") / count
+    variance = (square - mean * mean).keep(square > mean * mean, 0)
+    return (near - mean) * (variance + eps).apply("rsqrt")

@@ -272,6 +272,11 @@ class Function(random.Random):
             f"{x} * xnpy.rsqrt(xnpy.mean({x} * {x}, axis={axis}, keepdims=True) + 1)",
             f"xnpy.tanh({x}) / ({gain} * {gain} + 1)",
         ]
+        if len(shape) > 1 and np.isfinite(host(self.tensor(x))).all():
+            signs, mask = f"xnpy.sign({x})", self.constant((*(self.choice([1, n]) for n in shape[:-1]), shape[-2]), x)
+            scores = f"{signs} @ {signs}.mT * 0.25"
+            masked = [scores, f"{scores} + {mask}", f"xnpy.where({mask} > 0, {scores}, float('-inf'))"]
+            expressions += [f"nn.softmax({each}) @ {signs}" for each in masked]
         with contextlib.suppress(xnpy.XnpyError):
             eval(expression := self.choice(expressions), self.scope)
             return expression

@@ -6,7 +6,8 @@ from typing import Final
 
 from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.graph.fusion.attention import takes_attention
-from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, kernel_of
+from xnpy.core.graph.fusion.formula import CACHED_FORMULAS, Formula
+from xnpy.core.graph.fusion.kernels import Kernel, Product, access_of, kernel_of, parts_of
 from xnpy.core.graph.fusion.lowering import layout_of
 from xnpy.core.graph.fusion.timeline import Timeline
 from xnpy.core.graph.fusion.walks import in_shape_of
@@ -90,31 +91,32 @@ def read_through_copies(timeline: Timeline) -> None:
                 timeline.take(timeline.writers(buffer)[0])
 
 
+@functools.lru_cache(maxsize=CACHED_FORMULAS)
+def _merging(plan: Attention, written: Footprint, copy: Formula) -> tuple[Attention, int] | None:
+    """The plan that writes what this copy of its result would, and from which element on."""
+    merged = Attention(plan.q, plan.k, plan.v, plan.mask, causal=plan.causal, scale=plan.scale, merge_heads=True)
+    if copy.size != plan.dst.size or not (walk := in_shape_of(written, copy.loads[0].footprint)):
+        return None
+    found = walk.of(copy.stores[0].footprint)
+    return (merged, found.offset) if _long_strides(found) == _long_strides(footprint_of(merged.dst)) else None
+
+
 def merge_heads(timeline: Timeline) -> None:
     """Attention writes the heads of each query side by side, if a copy would put them so."""
     for position, kernel in timeline.backward():
         if not (node := kernel.node) or node.method.op.name != "attention":
             continue
-        buffer, written = kernel.writes[0]
         # Such a node counts as a reader of what it writes.
-        readers = [i for i in timeline.readers(buffer) if i != position]
-        if timeline.is_visible(buffer) or len(readers) != 1 or readers[0] < position:
+        (buffer, written), readers = kernel.writes[0], timeline.readers(kernel.writes[0][0])
+        is_private = len(timeline.writers(buffer)) == 1 and not timeline.is_visible(buffer)
+        if not is_private or len(readers) != 2 or readers[0] != position or not _is_copy(copy := timeline[readers[1]]):
             continue
-        copy, old = timeline[readers[0]], node.keywords["plan"]
-        if not _is_copy(copy) or len(timeline.writers(buffer)) > 1 or math.prod(copy.reads[0][1].shape) != old.dst.size:
+        if not (found := _merging(node.keywords["plan"], written, copy.formula)):
             continue
-        plan = Attention(old.q, old.k, old.v, old.mask, causal=old.causal, scale=old.scale, merge_heads=True)
-        (dst, place), walk = copy.writes[0], in_shape_of(written, copy.reads[0][1])
-        if not walk or _long_strides(found := walk.of(place)) != _long_strides(footprint_of(plan.dst)):
-            continue
-        merged = Node(
-            node.method,
-            (Value(dst, plan.dst, found.offset), *node.arguments[1:]),
-            {"plan": plan},
-            node.line,
-            node.parts,
-        )
-        is_safe = timeline.can_move(copy, position, readers[0]) and timeline.lie_apart(copy.writes, kernel.reads)
+        dst, (plan, offset) = copy.writes[0][0], found
+        arguments = (Value(dst, plan.dst, offset), *node.arguments[1:])
+        merged = Node(node.method, arguments, {"plan": plan}, node.line, parts_of([node, *copy.parts]))
+        is_safe = timeline.can_move(copy, position, readers[1]) and timeline.lie_apart(copy.writes, kernel.reads)
         if is_safe and not timeline.is_outside(dst) and takes_attention(timeline.backend, merged):
-            timeline.take(readers[0])
+            timeline.take(readers[1])
             timeline.replace(position, kernel_of(merged))

@@ -1,6 +1,7 @@
 """Giving a product with one row the program that makes that row. A launch would cost more than the program."""
 
 import functools
+from collections.abc import Iterator
 
 from xnpy.core.footprints import Footprint
 from xnpy.core.graph.fusion.formula import CACHED_FORMULAS
@@ -16,11 +17,9 @@ def _reading(plan: Gemm, lhs: Footprint) -> Gemm:
     return Gemm(layout_of(*lhs), plan.rhs, plan.dst)
 
 
-def _with_prologue(timeline: Timeline, kernel: Kernel, before: Kernel) -> Kernel | None:
-    if not (product := kernel.product) or not isinstance(product.plan, Gemm) or not before.program:
-        return None
+def _with_prologue(timeline: Timeline, kernel: Kernel, product: Product, before: Kernel) -> Kernel | None:
     buffer, row = lhs = access_of(product.lhs)
-    if [each for each, _ in before.writes].count(buffer) != 1 or not covers(before.writes, lhs):
+    if not before.program or [each for each, _ in before.writes].count(buffer) != 1 or not covers(before.writes, lhs):
         return None
     # The row is now found in the program's destination, whose storage is the whole buffer.
     plan = _reading(product.plan, row)
@@ -31,23 +30,24 @@ def _with_prologue(timeline: Timeline, kernel: Kernel, before: Kernel) -> Kernel
     return joined if are_apart and timeline.is_taken(joined) else None
 
 
+def _with_one_row(timeline: Timeline) -> Iterator[tuple[int, Kernel, Product]]:
+    for position, kernel in enumerate(timeline.kernels):
+        product = kernel.product if kernel else None
+        if kernel and product and isinstance(product.plan, Gemm) and product.plan.batch * product.plan.m == 1:
+            yield position, kernel, product
+
+
 def join_prologues(timeline: Timeline) -> None:
     """Of several products that read one row, the first gets its program."""
-    with_one_row, has_joined = [], False
-    for position, kernel in enumerate(timeline.kernels):
-        product = kernel and kernel.product
-        if not kernel or not product or not isinstance(product.plan, Gemm) or product.plan.batch * product.plan.m > 1:
-            continue
-        with_one_row.append(position)
+    for position, kernel, product in _with_one_row(timeline):
         source = timeline.latest([access_of(product.lhs)], position, writing=True)
         if source is None or not timeline.can_move(timeline[source], source, position):
             continue
-        if joined := _with_prologue(timeline, kernel, timeline[source]):
+        if joined := _with_prologue(timeline, kernel, product, timeline[source]):
             timeline.take(source)
             timeline.replace(position, joined)
-            has_joined = True
-    # Such a backend's fused products hand over to each other faster than a plain one does, so those join them.
-    for position in with_one_row if has_joined else ():
-        kernel = timeline[position]
-        if timeline.is_taken(fused := Kernel(kernel.parts, kernel.formula, kernel.buffers, kernel.product)):
-            timeline.replace(position, fused)
+    # A backend that takes those hands over between fused products faster than to a plain one, so the others follow.
+    if any(product.before for *_, product in _with_one_row(timeline)):
+        for position, kernel, product in _with_one_row(timeline):
+            if timeline.is_taken(fused := Kernel(kernel.parts, kernel.formula, kernel.buffers, product)):
+                timeline.replace(position, fused)

@@ -169,9 +169,7 @@ def _layer_norm(f: Writer, *operands: Operand, cols: int, eps: float, remove_mea
     if not remove_mean:
         return None
     x, gain, shift = f.load(src), *(_per_column(f, vector, dst) for vector in vectors)
-    # x may be made in the same kernel, so a rough mean stands in for the row's first value. Its sum cannot overflow.
-    rough = (x * (1 / cols)).apply("sum")
-    return f.finish(dst, formulas.layer_norm(x, rough, gain, shift, *f.numbers(x, cols, eps)), rows=[1])
+    return f.finish(dst, formulas.standardised(x, cols, eps) * gain + shift, rows=[1])
 
 
 def _program(_: Writer, *operands: Operand, plan: ProgramPlan) -> Formula | None:

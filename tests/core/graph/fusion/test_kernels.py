@@ -271,6 +271,15 @@ def test_weights_that_are_returned_are_still_made():
     assert kernels(function, HEADS) == "gemm softmax gemm"
 
 
+def test_queries_that_are_overwritten_are_used_before_that():
+    def function(q, k):
+        scores = q @ k.mT
+        q[...] = xnpy.cumulative_sum(k, axis=0)
+        return nn.softmax(scores) @ k
+
+    assert "attention" not in kernels(function, HEADS, HEADS)
+
+
 def test_attention_merges_its_heads_itself():
     assert kernels(lambda x: xnpy.permute_dims(nn.attention(x, x, x), (0, 2, 1, 3)).copy(), HEADS) == "attention"
 
