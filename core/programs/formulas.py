@@ -103,8 +103,8 @@ def layer_norm(x: Term, first: Term, weight: Term | None, bias: Term | None, cou
 def standardised(x: Term, count: int, eps: float) -> Term:
     """`layer_norm` without weights, for an x that is not in memory, so that its row's first value cannot be loaded.
 
-    A rough mean is taken off instead, whose sum cannot overflow. What is left has too small a mean to cancel much of its
-    mean square, so the two need only one more pass together.
+    A rough mean is taken off instead, whose sum cannot overflow. What is left has too small a mean to cancel much of
+    its mean square, so the two need only one more pass together.
     """
     near = x - (x * (1 / count)).apply("sum")
     mean, square = near.apply("sum") / count, near.apply("sqr").apply("sum") / count
