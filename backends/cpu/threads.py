@@ -35,15 +35,26 @@ class Pool:
         self.state = self.memory.address
         ctypes.memset(self.state, 0, _STATE_BYTES)
         self.workers = self.asleep = 0
+        self.is_busy = False
         self.alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.resizing = threading.Lock()
 
     def run(self, kernel: Entry, block: bytes, items: int, chunk: int) -> None:
-        self.rouse(-(-items // chunk))
         share = _native()[0]
-        share.call(share.pack(pool=self.state, entry=kernel.address, block=block), chunk, items, this_thread.scratch)
+        self.call(
+            share, share.pack(pool=self.state, entry=kernel.address, block=block), chunk, items, -(-items // chunk)
+        )
 
-    def rouse(self, chunks: int) -> None:
+    def call(self, routine: Routine, block: bytes, start: int, stop: int, chunks: int) -> None:
+        """Call a routine that hands out up to `chunks` at a time."""
+        try:
+            self.is_busy = True
+            self._rouse(chunks)
+            routine.call(block, start, stop, this_thread.scratch)
+        finally:
+            self.is_busy = False
+
+    def _rouse(self, chunks: int) -> None:
         """Have enough workers awake for a job of `chunks`."""
         if self.workers < self.size - 1 and chunks > 1:
             self._hire(_native()[1])
@@ -63,8 +74,10 @@ class Pool:
         block = serve.pack(pool=self.state)
         while True:
             serve.call(block, 0, 0, this_thread.scratch)
-            self.asleep += 1
-            self.alarms.get()
+            # A job may have begun while this thread waited for the GIL, and its caller took it to be awake.
+            if not self.is_busy:
+                self.asleep += 1
+                self.alarms.get()
 
 
 pool: Final = Pool()

@@ -234,3 +234,23 @@ def test_a_launch_takes_its_arguments_by_name_only():
         softmax.prepare(0, 0)
     with pytest.raises(TypeError, match=r"norms.softmax\(\) missing 1 required keyword-only argument: 'src'"):
         softmax.prepare(0, 0, cols=0)(dst=0)
+
+
+def test_a_worker_that_was_about_to_sleep_stays_for_a_replay():
+    script = """
+import sys, time, xnpy
+from xnpy.backends.cpu.threads import pool
+backend = xnpy.backend("cpu")
+x = xnpy.zeros(1 << 22, device=backend).storage
+replay = backend.capture(lambda b: [b.unary(x, x, kind="tanh", count=x.length) for _ in range(20)])
+replay()
+sys.setswitchinterval(100)
+replay()
+# The worker stops spinning meanwhile, but needs the GIL to count itself as asleep.
+end = time.perf_counter() + 0.1
+while time.perf_counter() < end:
+    pass
+replay()
+print(pool.asleep)
+"""
+    assert output_of(script, XNPY_NUM_THREADS=2) == "0"
