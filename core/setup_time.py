@@ -15,6 +15,11 @@ class _ThisThread(threading.local):
 this_thread: Final = _ThisThread()
 
 
+def clock() -> float:
+    """Seconds on a clock that stands still while this thread compiles or loads a kernel."""
+    return time.perf_counter() - this_thread.seconds
+
+
 def counted(setup: Callable[[], Result]) -> Result:
     before, start = this_thread.seconds, time.perf_counter()
     try:

@@ -11,15 +11,23 @@ _FREE_ATTEMPTS: Final = 4
 _MOST_FRUITLESS: Final = 4
 """First calls are no longer observed once so many in a row have run no new code."""
 
-_SHARE: Final = 0.08
+_SHARE: Final = 0.05
 """Beyond all that, compiling may take this share of the function's own time, and whatever its replays have saved."""
 
+_LIKELY_GAIN: Final = 0.5
+"""The share of a call's time that a replay saves."""
+
 # Rough times, in seconds. Only their proportions matter, and those differ little between machines.
-_RECORDING, _RECORDING_AN_OP = 1e-3, 150e-6
+_RECORDING, _RECORDING_AN_OP = 1.5e-3, 300e-6
 _SAVED_BY_AN_OP: Final = 3e-6
 _READING, _READING_A_STEP = 2e-6, 30e-9
 
+_MOST_OVER_USUAL: Final = 4
 _MOST_STEPS: Final = 50_000
+
+
+def _usual_price(ops: int) -> float:
+    return _RECORDING + _RECORDING_AN_OP * ops
 
 
 class Budget:
@@ -36,7 +44,7 @@ class Budget:
         """The more a call does, the more its recording costs, and the more it is worth checking for a replay."""
         worth = _SAVED_BY_AN_OP * (ops + 2) + _SHARE * seconds
         self.most_steps = max(self.most_steps, min(int(worth / _READING_A_STEP), _MOST_STEPS))
-        self._price = _RECORDING + _RECORDING_AN_OP * ops
+        self._price = self._price or _usual_price(ops)
 
     def earn(self, seconds_run: float, ops_replayed: int) -> None:
         self._credit += _SHARE * seconds_run + _SAVED_BY_AN_OP * ops_replayed
@@ -53,7 +61,7 @@ class Budget:
 
     def allows_reading(self, steps: int, seconds_per_call: float) -> bool:
         """Whether the calls can bear a look at their signature even if no replay comes of it."""
-        return _READING + _READING_A_STEP * steps < _SHARE * seconds_per_call / 2
+        return _READING + _READING_A_STEP * steps < _SHARE * seconds_per_call
 
     def allows_walking(self) -> bool:
         return self._free_walks > 0 or self._credit > 0
@@ -62,12 +70,13 @@ class Budget:
         self._free_walks -= 1
         self._credit -= seconds if self._free_walks < 0 else 0
 
-    def _is_free(self, attempts: int) -> bool:
-        return self.signatures <= FEW and attempts < _FREE_ATTEMPTS
-
     def allows_recording(self, attempts: int, seconds_so_far: float) -> bool:
-        """Among many signatures the frequent ones go first: those whose calls have taken as long as a recording."""
-        return self._is_free(attempts) or self._price <= min(self._credit, seconds_so_far)
+        """Among many signatures the frequent ones go first: those that are likely to win a recording's time back."""
+        if self.signatures <= FEW and attempts < _FREE_ATTEMPTS:
+            return True
+        return self._price <= min(self._credit, _LIKELY_GAIN * seconds_so_far)
 
-    def pay_for_recording(self, attempts: int) -> None:
-        self._credit -= 0 if self._is_free(attempts) else self._price
+    def pay_for_recording(self, ops: int, seconds: float) -> None:
+        """One that takes far longer than usual has loaded code, which later ones will find ready."""
+        self._price = min(seconds, _MOST_OVER_USUAL * _usual_price(ops))
+        self._credit -= self._price

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
+from xnpy.core import setup_time
 from xnpy.core.errors import CompileWarning
 from xnpy.core.hooks import this_thread
 from xnpy.core.storage import AnyBackend
@@ -170,7 +171,7 @@ class Cache:
         return result
 
     def _record(self, signature: Signature, args: Args, kwargs: Kwargs) -> Any:
-        self._budget.pay_for_recording(signature.attempts)
+        start = setup_time.clock()
         if not (snapshot := self._snapshot(args, kwargs)):
             return self._function(*args, **kwargs)
         family, key = self._place_of(snapshot)
@@ -191,6 +192,7 @@ class Cache:
                 self._coverage = self._coverage.merged(outcome.coverage)
         finally:
             signature.recorded_by = 0
+        self._budget.pay_for_recording(outcome.observer.ops, setup_time.clock() - start)
         if signature.doubt and signature.doubt != NO_OPS:
             self._budget.note_doubt()
             self._warn(signature.doubt)

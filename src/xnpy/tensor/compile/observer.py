@@ -1,7 +1,6 @@
 """Running a function while noting which of the user's code runs, and on which backends."""
 
 import functools
-import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Final
@@ -43,9 +42,9 @@ class Observer:
 
     def run(self, hook: Hook, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`hook` is this object, or one that hands its calls on to it."""
-        start = time.perf_counter() - setup_time.this_thread.seconds
+        start = setup_time.clock()
         result = self.starts.during(lambda: hooks.with_hook(hook, lambda: function(*args, **kwargs)))
-        self.seconds = time.perf_counter() - setup_time.this_thread.seconds - start
+        self.seconds = setup_time.clock() - start
         return result
 
     def __call__(self, call: Call) -> Any:
