@@ -58,6 +58,8 @@ class Cache:
         self._runs = self._repeats = 0
         self._seconds = 0.0
         """These three count up to the next review."""
+        self._weight = 1.0
+        """After a rest, each call that is counted stands for this many."""
 
     def explain(self) -> str:
         return explain.text(self._function, self.families, self._doubt)
@@ -113,7 +115,7 @@ class Cache:
 
     def _count(self, signature: Signature, seconds: float) -> None:
         signature.runs += 1
-        signature.seconds += seconds
+        signature.seconds += seconds * self._weight
         self._seconds += seconds
         self._runs += 1
         if self._runs >= _REVIEW_EVERY:
@@ -245,7 +247,8 @@ class Cache:
             self.rest, self._next_rest = self._next_rest, min(2 * self._next_rest, _LONGEST_REST)
         else:
             self._next_rest = _SHORTEST_REST
-        self._budget.earn(each * (_REVIEW_EVERY + max(self.rest, 0)), sum(count * ops for count, ops in counts))
+        self._weight = 1 + max(self.rest, 0) / _REVIEW_EVERY
+        self._budget.earn(each * _REVIEW_EVERY * self._weight, sum(count * ops for count, ops in counts))
         if not replays and not repeats:
             self._doubt = self._churn()
             self._warn(self._doubt)
