@@ -133,7 +133,7 @@ def call_of(kernel: Kernel) -> Call | None:
 
 
 def parts_of(nodes: Sequence[Node]) -> tuple[tuple[str, str], ...]:
-    return tuple([part for node in dict.fromkeys(nodes) for part in node.parts or [(node.method.op.name, node.line)]])
+    return tuple([part for node in dict.fromkeys(nodes) for part in node.parts or [(node.name, node.line)]])
 
 
 def node_of(kernel: Kernel, backend: AnyBackend) -> Node:

@@ -215,7 +215,7 @@ def test_a_long_chain_is_cut_where_a_program_is_full():
 def test_a_fused_node_names_its_ops_and_their_lines():
     (node,) = fused(updated, M, ROW)
     first = updated.__code__.co_firstlineno
-    assert node.parts == (("broadcast_binary", f"{__file__}:{first + 1}"), ("scale_add", f"{__file__}:{first + 2}"))
+    assert node.parts == (("broadcast_binary mul", f"{__file__}:{first + 1}"), ("scale_add", f"{__file__}:{first + 2}"))
 
 
 # Attention
