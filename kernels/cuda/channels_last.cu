@@ -47,7 +47,8 @@ template <typename T, int COLUMNS> struct Unfolding {
             top[i] = call.down.first_input(call.down.positions.split_off(rest));
             corner[i] = rest * uint32(call.src_image) + top[i] * uint32(call.down.src_stride) +
                         left[i] * uint32(call.across.src_stride);
-            left[i] = worked_out_once(left[i]), top[i] = worked_out_once(top[i]), corner[i] = worked_out_once(corner[i]);
+            left[i] = worked_out_once(left[i]), top[i] = worked_out_once(top[i]),
+            corner[i] = worked_out_once(corner[i]);
         }
         const uint32 column = first_column + threadIdx.x / 8;
         columns_left = worked_out_once(int(call.columns) - int(column));
@@ -91,7 +92,8 @@ struct Column {
         uint32 image = pixel;
         const uint32 x = call.across.output(call.across.positions.split_off(image), phase_across);
         const uint32 y = call.down.output(call.down.positions.split_off(image), phase_down);
-        const bool exists = (pixel < uint32(call.pixels)) & (x < uint32(call.across.outputs)) & (y < uint32(call.down.outputs));
+        const bool exists =
+            (pixel < uint32(call.pixels)) & (x < uint32(call.across.outputs)) & (y < uint32(call.down.outputs));
         window = epilogue.at(exists ? image : 0, exists ? y : 0, exists ? x : 0);
         return exists;
     }
@@ -124,7 +126,8 @@ __global__ void __launch_bounds__(BLOCK, COLUMNS > 64 ? 2 : 3)
     wait_for_previous();
 #pragma unroll 1
     for (int step = 0; step < TILE_STAGES - 1; ++step) fetch(step);
-    if (const uint32 column = first_column + threadIdx.x / TILE_PIXELS * 64; After::PER_PIXEL && column < call.columns) {
+    if (const uint32 column = first_column + threadIdx.x / TILE_PIXELS * 64;
+        After::PER_PIXEL && column < call.columns) {
         const Column place(call, column);
         const After after(call.address, call.result, place.filter, 0);
         typename After::Window window;
@@ -163,8 +166,8 @@ __global__ void __launch_bounds__(BLOCK, COLUMNS > 64 ? 2 : 3)
     after.load_channels();
     __syncthreads();
 #pragma unroll 1
-    for (uint32 pixel = LANES::PACKED & 1 ? threadIdx.x / ACROSS : threadIdx.x % DOWN; has_column && pixel < TILE_PIXELS;
-         pixel += AT_ONCE * DOWN) {
+    for (uint32 pixel = LANES::PACKED & 1 ? threadIdx.x / ACROSS : threadIdx.x % DOWN;
+         has_column && pixel < TILE_PIXELS; pixel += AT_ONCE * DOWN) {
         typename After::Window windows[AT_ONCE];
         bool exists[AT_ONCE];
 #pragma unroll

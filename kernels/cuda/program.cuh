@@ -65,8 +65,8 @@ template <typename C> INLINE C scalar_in(int64 slot) { return bit_cast<C>(Word<C
 // How a thread's N lanes lie in the buffers, with a bit for each buffer. In a PACKED one they are adjacent and aligned,
 // in a SHARED one they are all one element, and in any other they are a stride apart.
 //
-// EVEN and ODD ones are every second element of aligned packs, as in a rotation of pairs. Destinations of that kind come
-// in twos that fill the packs, at B and B ^ 1.
+// EVEN and ODD ones are every second element of aligned packs, as in a rotation of pairs. Destinations of that kind
+// come in twos that fill the packs, at B and B ^ 1.
 template <int N_, int PACKED_, int SHARED_, int EVEN_ = 0, int ODD_ = 0> struct Lanes {
     static constexpr int N = N_, PACKED = PACKED_, SHARED = SHARED_, EVEN = EVEN_, ODD = ODD_;
 };

@@ -131,7 +131,8 @@ __global__ void __launch_bounds__(MOST_THREADS) map_short_rows(const __grid_cons
     });
 #pragma unroll
     for (int w = 0; w < WINDOWS; ++w)
-        if (window(w) < row.windows_to_store()) row.template load<~EARLY>(held[w], window(w)), row.store(held[w], window(w));
+        if (window(w) < row.windows_to_store())
+            row.template load<~EARLY>(held[w], window(w)), row.store(held[w], window(w));
 }
 
 // Rows that are read again for each reduction. Where `splits` blocks share a row, each launch does one `stage`, and

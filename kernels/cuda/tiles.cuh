@@ -57,15 +57,18 @@ template <int PENDING = 0> INLINE void wait_for_tiles() {
 
 // c = 64 rows of a from `top` on, times the transpose of b, plus c if `adds`. `wait_for_products` ends it.
 template <typename T, int M, int N, int K>
-INLINE void start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b, bool adds = false) {
+INLINE void
+start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b, bool adds = false) {
     if constexpr (HAS_WARP_GROUPS) {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-        for (int k = 0; k < K; k += 16) group_multiply_transposed<T, N>(c, a.address(top, k), b.address(0, k), adds || k > 0);
+        for (int k = 0; k < K; k += 16)
+            group_multiply_transposed<T, N>(c, a.address(top, k), b.address(0, k), adds || k > 0);
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     } else {
 #pragma unroll
-        for (auto& piece : c) if (!adds) piece[0] = piece[1] = piece[2] = piece[3] = 0;
+        for (auto& piece : c)
+            if (!adds) piece[0] = piece[1] = piece[2] = piece[3] = 0;
 #pragma unroll
         for (int k = 0; k < K; k += 16) {
             const Fragments left = a.as_left(top + threadIdx.x % 128 / 32 * 16, k);
