@@ -40,7 +40,6 @@ _PACK: Final = PACK_BYTES // 2
 _MOST_ELEMENTS: Final = 2**30
 _LONGEST_SPAN: Final = 40
 """Of the inputs of a depthwise thread's pixels, which it holds in registers."""
-TUNE = dict(columns=0)
 
 
 def _whole_packs(channels: int) -> int:
@@ -164,7 +163,7 @@ def _epilogue(after: ProgramPlan, aligned: int, lanes: int) -> tuple[TemplateArg
 
 
 def _tile_width(columns: int) -> int:
-    return TUNE["columns"] or (64 if columns <= 64 else 128)
+    return 64 if columns <= 64 else 128
 
 
 def tiles_of(plan: Conv | ConvTranspose) -> int:

@@ -19,7 +19,10 @@ from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
-TUNE = dict(short=512, long=2048)
+_FEW_TERMS, _MANY_TERMS = 640, 2048
+"""For each result. The libraries' main loops are faster than ours, which past these outweighs a second pass for the
+program. The larger holds for a convolution with tiles enough to fill the card."""
+
 Buffers: TypeAlias = tuple[CudaStorage, ...]
 Way: TypeAlias = Callable[["ProductOps", Buffers, FusedProduct], bool]
 """Does the work, or returns False if a library has no kernel for it after all."""
@@ -60,9 +63,10 @@ def _with_cudnn(convolution: Conv | ConvTranspose, backend: "ProductOps", buffer
         for each in zip((src, weight), plan.operands, strict=True)
     )
     images, channels, height, width = convolution.dst.shape
-    y = x.new((images, height, width, channels)).permute(0, 3, 1, 2)
+    result = backend.alloc_uninit(plan.dtype, count=convolution.dst.size)
+    y = View.dense(backend, result, images, height, width, channels).permute(0, 3, 1, 2)
     if is_done := backend._through_cudnn("cudnn", y, x, w, convolution):
-        backend.run_program(*destinations, y.storage, *sources, plan=_reading_first(plan.after, y.layout))
+        backend.run_program(*destinations, result, *sources, plan=_reading_first(plan.after, y.layout))
     return is_done
 
 
@@ -76,13 +80,18 @@ def _is_for_own_kernel(device: Device, algorithm: ConvAlgorithm, plan: Conv | Co
     return algorithm in ("auto", "own") and channels_last.suits(device, plan, dtype)
 
 
+def _fills(device: Device, plan: Conv | ConvTranspose) -> bool:
+    """A processor holds two blocks, and needs both, as they hide each other's waits."""
+    return channels_last.tiles_of(plan) >= 1.4 * device.processors
+
+
 def _way_of_linear(device: Device, gemm: Gemm, after: ProgramPlan, dtype: DType) -> Way | None:
     if added := addend.addend_of(after):
         return functools.partial(addend.multiply, gemm, added == "bias")
     convolution, after = _as_convolution(gemm, after)
     if not channels_last.suits(device, convolution, dtype) or not channels_last.holds(after):
         return None
-    pays = gemm.k <= TUNE["short"] and channels_last.tiles_of(convolution) >= device.processors // 2
+    pays = gemm.k <= _FEW_TERMS and _fills(device, convolution)
     return functools.partial(_with_own_kernel, convolution, after) if pays else None
 
 
@@ -92,8 +101,7 @@ def _way_of_convolution(
     library = functools.partial(_with_cudnn, plan) if _is_for_cudnn(algorithm, plan, dtype) else None
     if not _is_for_own_kernel(device, algorithm, plan, dtype) or not channels_last.holds(after):
         return library
-    fills_the_card = channels_last.tiles_of(plan) >= 1.4 * device.processors
-    if library and channels_last.depth_of(plan) > (TUNE["long"] if fills_the_card else TUNE["short"]):
+    if library and channels_last.depth_of(plan) > (_MANY_TERMS if _fills(device, plan) else _FEW_TERMS):
         return library
     return functools.partial(_with_own_kernel, plan, after)
 

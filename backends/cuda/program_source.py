@@ -15,7 +15,7 @@ def _statements(program: Program) -> Iterator[str]:
     destination, source = itertools.count(), itertools.count(len(program.destinations))
     scalar, total = itertools.count(), itertools.count()
     for position, (kind, dtype, operands) in enumerate(program.steps):
-        values = ", ".join(f"v{i}" for i in (operands[::-1] if kind in MIRRORED else operands))
+        values = ", ".join(f"v{i}" for i in operands)
         if kind == "store":
             yield f"io.template store<{next(destination)}>({values});"
             continue
@@ -27,8 +27,10 @@ def _statements(program: Program) -> Iterator[str]:
             value = f"widen(convert<{dtype}>({values}))"
         elif kind in _MERGES:
             value = f"io.template total<{next(total)}>({values})"
+        elif kind in MIRRORED:
+            value = f"Op::{MIRRORED[kind]}::of(v{operands[1]}, v{operands[0]})"
         else:
-            value = f"Op::{MIRRORED[kind] if kind in MIRRORED else kind}::of({values})"
+            value = f"Op::{kind}::of({values})"
         yield f"const Compute<{dtype}> v{position} = {value};"
 
 

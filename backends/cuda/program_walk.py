@@ -144,3 +144,9 @@ def walk_of(plan: ProgramPlan, aligned: int, odd: int = 0) -> Walk:
     packed = (_in_packs(plan, layouts, lead, length, aligned, odd) for lead in large)
     walk = next((each for each in packed if _is_efficient(each, plan.writes)), None)
     return _tiled(walk or _scattered(plan, layouts, large[0]), large, sizes)
+
+
+def most_axes(plan: ProgramPlan) -> int:
+    """Of any walk, whichever buffer leads and with the one that a tile adds."""
+    layouts = [each.broadcast_to(plan.shape) for each in plan.layouts]
+    return 1 + max(sum(map(len, _axes_and_rows(plan, layouts, lead))) for lead in range(len(layouts)))

@@ -21,7 +21,7 @@ from xnpy.backends.cuda.generated import (
 )
 from xnpy.backends.cuda.launch import BLOCK, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.program_walk import Walk, odd_among, size_of, walk_of
+from xnpy.backends.cuda.program_walk import Walk, most_axes, odd_among, size_of, walk_of
 from xnpy.backends.cuda.stream import Grid
 from xnpy.core.accepting import accepts
 from xnpy.core.dtypes import uint8
@@ -101,14 +101,12 @@ def fits(plan: ProgramPlan) -> bool:
     if len(plan.shape) + 2 <= _MOST_AXES and math.prod(plan.shape) <= _MOST_WINDOWS:
         return True
     walks = walk_of(plan, 0), walk_of(plan, -1)
-    return all(
-        len(x.windows) + len(x.rows) <= _MOST_AXES and max(size_of(x.windows), size_of(x.rows)) <= _MOST_WINDOWS
-        for x in walks
-    )
+    counts = (size_of(axes) for walk in walks for axes in (walk.windows, walk.rows))
+    return most_axes(plan) <= _MOST_AXES and max(counts) <= _MOST_WINDOWS
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _laid_out(device: Device, plan: ProgramPlan, aligned: int, odd: int = 0) -> tuple[Launch, int, int]:
+def _laid_out(device: Device, plan: ProgramPlan, aligned: int, odd: int) -> tuple[Launch, int, int]:
     """The launch, and where blocks share a row, the number of reductions and the bytes of their partial totals."""
     walk = walk_of(plan, aligned, odd)
     template, arguments, grid, splits = _route_of(walk, plan.dtypes[walk.lead].itemsize, device.processors)
@@ -135,7 +133,7 @@ def _laid_out(device: Device, plan: ProgramPlan, aligned: int, odd: int = 0) -> 
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _prepared(device: Device, plan: ProgramPlan, aligned: int, odd: int = 0) -> tuple[Launch, int, int]:
+def _prepared(device: Device, plan: ProgramPlan, aligned: int, odd: int) -> tuple[Launch, int, int]:
     """A program such as `x / t` may bring a new number in every call, which must not cost a new layout."""
     launch, reductions, partial_bytes = _laid_out(device, plan.with_scalars([0] * len(plan.scalars)), aligned, odd)
     return launch.with_scalars(plan), reductions, partial_bytes
