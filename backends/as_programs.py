@@ -8,22 +8,34 @@ from xnpy.core.layout import CACHE_SIZE, Layout, dense
 from xnpy.core.programs import formulas
 from xnpy.core.programs.builder import Builder
 from xnpy.core.programs.plans import ProgramPlan
+from xnpy.core.programs.program import Program
+
+
+@functools.cache
+def _add_rms_norm(dtype: DType, parameters: DType) -> Program:
+    """Its scalars are the length of a row, and eps."""
+    builder = Builder()
+    lhs, rhs, weight = builder.load(dtype), builder.load(dtype), builder.load(parameters)
+    total = (lhs + rhs).cast(dtype)
+    formulas.rms_norm(total, weight, builder.scalar(0, dtype), builder.scalar(0, dtype)).store(dtype)
+    total.store(dtype)
+    return builder.program()
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def add_rms_norm_plan(dtype: DType, parameters: DType, rows: int, cols: int, eps: float) -> ProgramPlan:
-    builder = Builder()
-    lhs, rhs, weight = builder.load(dtype), builder.load(dtype), builder.load(parameters)
-    total = (lhs + rhs).cast(dtype)
-    formulas.rms_norm(total, weight, builder.scalar(cols, dtype), builder.scalar(eps, dtype)).store(dtype)
-    total.store(dtype)
     layouts = [*[dense((rows, cols))] * 4, dense((cols,))]
-    return ProgramPlan(builder.program(), (rows, cols), layouts, builder.scalars, row_axes=1)
+    return ProgramPlan(_add_rms_norm(dtype, parameters), (rows, cols), layouts, (cols, eps), row_axes=1)
+
+
+@functools.cache
+def _gated_activation(dtype: DType, kind: GateKind) -> Program:
+    builder = Builder()
+    formulas.gated_activation(builder.load(dtype), builder.load(dtype), kind).store(dtype)
+    return builder.program()
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def gated_activation_plan(dtype: DType, kind: GateKind, rows: int, cols: int, *strides: int) -> ProgramPlan:
-    builder = Builder()
-    formulas.gated_activation(builder.load(dtype), builder.load(dtype), kind).store(dtype)
     layouts = [Layout((rows, cols), (stride, 1)) for stride in (cols, *strides)]
-    return ProgramPlan(builder.program(), (rows, cols), layouts)
+    return ProgramPlan(_gated_activation(dtype, kind), (rows, cols), layouts)

@@ -21,7 +21,7 @@ from xnpy.backends.cuda.generated import (
 )
 from xnpy.backends.cuda.launch import BLOCK, PACK_BYTES, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.program_walk import Axis, lanes_along
+from xnpy.backends.cuda.program_walk import axes_of, lanes_along
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
@@ -150,10 +150,7 @@ def _pixel_axis(plan: Conv | ConvTranspose, axis: int, src_stride: int) -> _Pixe
 def _epilogue(after: ProgramPlan, aligned: int, lanes: int) -> tuple[TemplateArguments, Slots]:
     """The first three template arguments, and the `ResultStrides`."""
     sizes = [dtype.itemsize for dtype in after.dtypes]
-    image, channel, down, across = (
-        Axis(n, tuple(x.strides[i] * size * (n > 1) for x, size in zip(after.layouts, sizes, strict=True)))
-        for i, n in enumerate(after.shape)
-    )
+    image, channel, down, across = axes_of(after)
     pixels, others = (image, down, across), ~(1 << after.writes)
     kind = lanes_along(channel, pixels, sizes, aligned, lanes)
     per_channel = bits(b > after.writes and not any(axis.strides[b] for axis in pixels) for b in range(len(sizes)))

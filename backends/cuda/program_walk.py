@@ -6,7 +6,6 @@ from typing import Final, NamedTuple
 
 from xnpy.backends.cuda.generated import Lanes, bits
 from xnpy.backends.cuda.launch import PACK_BYTES
-from xnpy.core.layout import Layout, coalesce
 from xnpy.core.programs.plans import ProgramPlan
 
 _SCATTERED_LANES: Final = 8
@@ -52,20 +51,31 @@ def size_of(axes: Sequence[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
-def _merged(plan: ProgramPlan, layouts: Sequence[Layout], axes: range, lead: int) -> list[Axis]:
-    """Some of the plan's axes, as few as can be, from the innermost in the buffer `lead` on."""
-    order = sorted(axes, key=lambda axis: -abs(layouts[lead].strides[axis]) or -math.inf)
-    parts = coalesce(*(Layout([plan.shape[i] for i in order], [each.strides[i] for i in order]) for each in layouts))
-    scaled = [[stride * dtype.itemsize for stride in x.strides] for x, dtype in zip(parts, plan.dtypes, strict=True)]
-    found = [Axis(n, tuple(strides)) for n, *strides in zip(parts[0].shape, *scaled, strict=True) if n > 1]
-    return found[::-1] or [Axis(1, (0,) * len(layouts))]
+def axes_of(plan: ProgramPlan) -> list[Axis]:
+    """A destination with one element for each row does not move along the row."""
+    buffers = [(x.shape, x.strides, dtype.itemsize) for x, dtype in zip(plan.layouts, plan.dtypes, strict=True)]
+    return [
+        Axis(extent, tuple([strides[i] * size * (shape[i] > 1) for shape, strides, size in buffers]))
+        for i, extent in enumerate(plan.shape)
+    ]
 
 
-def _axes_and_rows(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> tuple[list[Axis], list[Axis]]:
-    axes = range(len(plan.shape))
+def _merged(axes: Sequence[Axis], lead: int, buffers: int) -> list[Axis]:
+    """As few axes as can be, from the innermost in the buffer `lead` on."""
+    merged: list[Axis] = []
+    for axis in sorted(axes[::-1], key=lambda axis: abs(axis.strides[lead]) or math.inf):
+        if merged and merged[-1].every(merged[-1].extent, axis.extent) == axis:
+            merged[-1] = merged[-1].every(1, merged[-1].extent * axis.extent)
+        elif axis.extent > 1:
+            merged.append(axis)
+    return merged or [Axis(1, (0,) * buffers)]
+
+
+def _axes_and_rows(plan: ProgramPlan, axes: Sequence[Axis], lead: int) -> tuple[list[Axis], list[Axis]]:
+    buffers = len(plan.layouts)
     if not plan.row_axes:
-        return _merged(plan, layouts, axes, lead), []
-    return _merged(plan, layouts, axes[-plan.row_axes :], lead), _merged(plan, layouts, axes[: -plan.row_axes], lead)
+        return _merged(axes, lead, buffers), []
+    return _merged(axes[-plan.row_axes :], lead, buffers), _merged(axes[: -plan.row_axes], lead, buffers)
 
 
 def _stepping(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], length: int, step: int) -> int:
@@ -92,9 +102,9 @@ def odd_among(plan: ProgramPlan, addresses: Sequence[int]) -> int:
     )
 
 
-def _in_packs(plan: ProgramPlan, layouts: Sequence[Layout], lead: int, length: int, aligned: int, odd: int) -> Walk:
+def _in_packs(plan: ProgramPlan, unmerged: Sequence[Axis], lead: int, length: int, aligned: int, odd: int) -> Walk:
     """Each thread takes neighbouring elements of the buffer `lead`."""
-    (along, *axes), rows = _axes_and_rows(plan, layouts, lead)
+    (along, *axes), rows = _axes_and_rows(plan, unmerged, lead)
     others, sizes, dtypes = [*axes, *rows], [dtype.itemsize for dtype in plan.dtypes], plan.dtypes
     stepped = _stepping(along, others, sizes, length, 2)
     for b in range(plan.writes):
@@ -112,9 +122,9 @@ def _is_efficient(walk: Walk, writes: int) -> bool:
     return not (near | 1 << walk.lead) & ~walk.lanes.in_packs
 
 
-def _scattered(plan: ProgramPlan, layouts: Sequence[Layout], lead: int) -> Walk:
+def _scattered(plan: ProgramPlan, unmerged: Sequence[Axis], lead: int) -> Walk:
     """Each access of a warp is to neighbouring elements, and a thread's own lanes lie far apart."""
-    axes, rows = _axes_and_rows(plan, layouts, lead)
+    axes, rows = _axes_and_rows(plan, unmerged, lead)
     place = max(range(len(axes)), key=lambda i: min(axes[i].extent, _LONG_ENOUGH))
     along, lane_step = axes[place]._replace(column=1), -(-axes[place].extent // _SCATTERED_LANES)
     lane_step = min(lane_step + -lane_step % 4, along.extent)
@@ -135,18 +145,18 @@ def _tiled(walk: Walk, large: Sequence[int], sizes: Sequence[int]) -> Walk:
 
 
 def walk_of(plan: ProgramPlan, aligned: int, odd: int = 0) -> Walk:
-    layouts, sizes = [each.broadcast_to(plan.shape) for each in plan.layouts], [each.itemsize for each in plan.dtypes]
-    spans = [math.prod(n for n, stride in zip(x.shape, x.strides, strict=True) if stride) for x in layouts]
+    axes, sizes = axes_of(plan), [each.itemsize for each in plan.dtypes]
+    spans = [math.prod([axis.extent for axis in axes if axis.strides[b]]) for b in range(len(sizes))]
     large = [b for b, span in enumerate(spans) if span == max(spans)]
     length = 8 if min(sizes[b] for b in large) <= 2 else 4
     # A row is read more often than it is written, so there a source comes first.
     large.sort(key=lambda b: bool(plan.row_axes) and b < plan.writes)
-    packed = (_in_packs(plan, layouts, lead, length, aligned, odd) for lead in large)
+    packed = (_in_packs(plan, axes, lead, length, aligned, odd) for lead in large)
     walk = next((each for each in packed if _is_efficient(each, plan.writes)), None)
-    return _tiled(walk or _scattered(plan, layouts, large[0]), large, sizes)
+    return _tiled(walk or _scattered(plan, axes, large[0]), large, sizes)
 
 
 def most_axes(plan: ProgramPlan) -> int:
     """Of any walk, whichever buffer leads and with the one that a tile adds."""
-    layouts = [each.broadcast_to(plan.shape) for each in plan.layouts]
-    return 1 + max(sum(map(len, _axes_and_rows(plan, layouts, lead))) for lead in range(len(layouts)))
+    axes = axes_of(plan)
+    return 1 + max(sum(map(len, _axes_and_rows(plan, axes, lead))) for lead in range(len(plan.layouts)))
