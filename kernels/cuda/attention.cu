@@ -138,7 +138,8 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
         for (int n = 0; n < KEYS / 8; ++n)
 #pragma unroll
             for (int c = 0; c < D / 32; ++c)
-                keys[n][c] = load_once(k + n * 8 * a.k.row + c * 32, n * 8 + r < present && c * 32 + quarter * 8 < a.dim);
+                keys[n][c] =
+                    load_once(k + n * 8 * a.k.row + c * 32, n * 8 + r < present && c * 32 + quarter * 8 < a.dim);
 #pragma unroll
         for (int j = 0; j < KEYS / 4; ++j)
 #pragma unroll
@@ -162,7 +163,8 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
             }
         const auto score = [&](int j) -> float32& { return scores[j / 2][j % 2]; };
 #pragma unroll
-        for (int j = 0; j < KEYS / 4; ++j) score(j) = key(j) < visible ? score(j) * float32(a.scale) : lowest<float32>();
+        for (int j = 0; j < KEYS / 4; ++j)
+            score(j) = key(j) < visible ? score(j) * float32(a.scale) : lowest<float32>();
         a.with_mask<T>([&](auto* mask) {
 #pragma unroll
             for (int j = 0; j < KEYS / 4; ++j)
@@ -218,7 +220,8 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
     for (int y = 0; y < WARPS; ++y) peak = fmaxf(peak, peaks[warp * WARPS + y]);
 #pragma unroll
     for (int y = 0; y < WARPS; ++y)
-        shrinks[y] = fast_exp(peaks[warp * WARPS + y] - shift_for(peak)), total += shrinks[y] * totals[warp * WARPS + y];
+        shrinks[y] = fast_exp(peaks[warp * WARPS + y] - shift_for(peak)),
+        total += shrinks[y] * totals[warp * WARPS + y];
 #pragma unroll
     for (int c = 0; c < D / 64; ++c) {
         const int column = c * 64 + lane * 2, place = (column & -16) + (column + lane / 16 * 4 + warp * 8) % 16;

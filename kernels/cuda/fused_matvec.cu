@@ -99,8 +99,8 @@ template <typename P, typename LANES, int WINDOWS, bool IS_STORED> struct Vector
     }
 };
 
-// The blocks take chunks of ROWS rows in turn, and one thread of the last warp fetches them. The others are readers: each
-// keeps its windows of the vector in registers, and in a round of as many rows as there are readers, finishes one.
+// The blocks take chunks of ROWS rows in turn, and one thread of the last warp fetches them. The others are readers:
+// each keeps its windows of the vector in registers, and in a round of as many rows as there are readers, finishes one.
 //
 // A matrix that `is_settled` fills the ring while the kernels before this one still run. The blocks of a kernel that
 // starts very early pile up on the first SMs that have room, which `holds_next_back` prevents.
@@ -133,8 +133,7 @@ __global__ void __launch_bounds__(MOST_READERS + 32, WINDOWS <= 4 ? 2 : 1)
     const auto start_round = [&](int chunk) {
         const int row = top_of(chunk + threadIdx.x / ROWS) + threadIdx.x % ROWS;
 #pragma unroll
-        for (int b = 0; b < result.BUFFERS; ++b)
-            result.address[b] = call.after_address[b] + row * call.after.stride[b];
+        for (int b = 0; b < result.BUFFERS; ++b) result.address[b] = call.after_address[b] + row * call.after.stride[b];
         if (row < n) result.template load<~(1 << AFTER::WRITES)>(call.after.stride);
         return row < n;
     };

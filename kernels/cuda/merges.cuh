@@ -48,8 +48,8 @@ struct Add {
     template <typename C> INLINE C operator()(C a, C b) const { return a + b; }
 };
 
-// The warp's sum of each of N values, a power of two, in far fewer shuffles than N merges take. Each run of 32 / N lanes
-// gets one of them.
+// The warp's sum of each of N values, a power of two, in far fewer shuffles than N merges take. Each run of 32 / N
+// lanes gets one of them.
 template <int N, typename C> INLINE C sum_each(C (&values)[N]) {
 #pragma unroll
     for (int half = N / 2, distance = 16; half > 0; half /= 2, distance /= 2) {

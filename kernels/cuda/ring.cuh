@@ -81,8 +81,8 @@ struct Ring {
     INLINE Barrier emptied(uint32 chunk) const { return {barriers + chunk % stages * 16 + 8}; }
 };
 
-// For a weight that starts to arrive while the kernels before still run. Until a reader says `hurry` it comes gently, as
-// their few loads would have to queue behind a flood.
+// For a weight that starts to arrive while the kernels before still run. Until a reader says `hurry` it comes gently,
+// as their few loads would have to queue behind a flood.
 struct PacedRing : Ring {
     // By the whole block.
     INLINE PacedRing(uint32 start, uint32 stage_bytes, uint32 stages, int reading_warps)
