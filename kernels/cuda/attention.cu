@@ -100,6 +100,60 @@ __global__ void __launch_bounds__(THREADS, 3) attend_rows(
 
 constexpr int FEW_QUERIES = 8, WARP_ELEMENTS = 2048;
 
+// `Share::deliver` for the lanes of `attend_few`. Each warp merges what all found for one query.
+template <int D, typename T>
+INLINE void deliver_few(
+    const Attention& a, const Share<FEW_QUERIES>& mine, T* dst, float32* partial, int64 parts, float32 peak,
+    float32 total, const float32 (&sums)[D / 8][2]) {
+    constexpr int WARPS = BLOCK / 32;
+    static_assert(WARPS == FEW_QUERIES);
+    const int warp = threadIdx.x / 32, lane = lane_number(), r = lane / 4, quarter = lane % 4;
+    // A lane has runs of 16 columns. Each run is rotated by a multiple of four, which spreads a warp's over the banks.
+    __shared__ float32 peaks[FEW_QUERIES * WARPS], totals[FEW_QUERIES * WARPS];
+    __shared__ float4 columns[FEW_QUERIES * WARPS * D / 4];
+    total = merge_lanes(total, 4, Add{});
+    if (quarter == 0) peaks[r * WARPS + warp] = peak, totals[r * WARPS + warp] = total;
+    if (mine.top + r < mine.rows) {
+#pragma unroll
+        for (int d = 0; d < D / 4; d += 4) {
+            const auto sum = [&](int i) { return sums[d / 16 * 8 + d % 8 + i][d % 16 / 8]; };
+            columns[(r * WARPS + warp) * (D / 4) + d / 16 * 16 + quarter * 4 + (d / 4 + quarter / 2 + r * 2) % 4] = {
+                sum(0), sum(1), sum(2), sum(3)};
+        }
+    }
+    const int64 row = mine.result_row(a, warp);
+    __syncthreads();
+    if (mine.top + warp >= mine.rows) return;
+    float32 shrinks[WARPS];
+    peak = lowest<float32>(), total = 0;
+#pragma unroll
+    for (int y = 0; y < WARPS; ++y) peak = fmaxf(peak, peaks[warp * WARPS + y]);
+#pragma unroll
+    for (int y = 0; y < WARPS; ++y) {
+        shrinks[y] = fast_exp(peaks[warp * WARPS + y] - shift_for(peak));
+        total += shrinks[y] * totals[warp * WARPS + y];
+    }
+#pragma unroll
+    for (int c = 0; c < D / 64; ++c) {
+        const int column = c * 64 + lane * 2, place = (column & -16) + (column + lane / 16 * 4 + warp * 8) % 16;
+        float2 sum{};
+#pragma unroll
+        for (int y = 0; y < WARPS; ++y) {
+            const float2 term = reinterpret_cast<float2*>(columns)[((warp * WARPS + y) * D + place) / 2];
+            sum.x += shrinks[y] * term.x, sum.y += shrinks[y] * term.y;
+        }
+        if (column >= a.value_dim) return;
+        if (parts == 1) {
+            const float32 factor = total == 0 ? 0 : __frcp_rn(total);
+            *reinterpret_cast<uint32*>(dst + row * a.value_dim + column) = half_pair<T>(sum.x * factor, sum.y * factor);
+        } else {
+            float2* state = reinterpret_cast<float2*>(partial + (row * parts + mine.part) * (a.value_dim + 2));
+            state[1 + column / 2] = sum;
+            if (column == 0) state[0] = {peak, total};
+        }
+    }
+}
+
 // For decoding in a half type, with aligned rows of at most D columns. A warp multiplies FEW_QUERIES queries by a few
 // keys at a time, loading its fragments straight from memory. That permutes the columns, which only the last step must
 // undo.
@@ -196,51 +250,7 @@ __global__ void __launch_bounds__(BLOCK, 1) attend_few(
         k += turn * a.k.row, v += turn * a.v.row;
     }
 
-    // A lane has runs of 16 columns. Each run is rotated by a multiple of four, which spreads a warp's over the banks.
-    __shared__ float32 peaks[FEW_QUERIES * WARPS], totals[FEW_QUERIES * WARPS];
-    __shared__ float4 columns[FEW_QUERIES * WARPS * D / 4];
-    total = merge_lanes(total, 4, Add{});
-    if (quarter == 0) peaks[r * WARPS + warp] = peak, totals[r * WARPS + warp] = total;
-    if (mine.top + r < mine.rows) {
-#pragma unroll
-        for (int d = 0; d < D / 4; d += 4) {
-            const auto sum = [&](int i) { return sums[d / 16 * 8 + d % 8 + i][d % 16 / 8]; };
-            columns[(r * WARPS + warp) * (D / 4) + d / 16 * 16 + quarter * 4 + (d / 4 + quarter / 2 + r * 2) % 4] = {
-                sum(0), sum(1), sum(2), sum(3)};
-        }
-    }
-    // A warp finishes a query.
-    const int64 row = mine.result_row(a, warp);
-    __syncthreads();
-    if (mine.top + warp >= mine.rows) return;
-    const int lane = lane_number();
-    float32 shrinks[WARPS];
-    peak = lowest<float32>(), total = 0;
-#pragma unroll
-    for (int y = 0; y < WARPS; ++y) peak = fmaxf(peak, peaks[warp * WARPS + y]);
-#pragma unroll
-    for (int y = 0; y < WARPS; ++y)
-        shrinks[y] = fast_exp(peaks[warp * WARPS + y] - shift_for(peak)),
-        total += shrinks[y] * totals[warp * WARPS + y];
-#pragma unroll
-    for (int c = 0; c < D / 64; ++c) {
-        const int column = c * 64 + lane * 2, place = (column & -16) + (column + lane / 16 * 4 + warp * 8) % 16;
-        float2 sum{};
-#pragma unroll
-        for (int y = 0; y < WARPS; ++y) {
-            const float2 term = reinterpret_cast<float2*>(columns)[((warp * WARPS + y) * D + place) / 2];
-            sum.x += shrinks[y] * term.x, sum.y += shrinks[y] * term.y;
-        }
-        if (column >= a.value_dim) return;
-        if (parts == 1) {
-            const float32 factor = total == 0 ? 0 : __frcp_rn(total);
-            *reinterpret_cast<uint32*>(dst + row * a.value_dim + column) = half_pair<T>(sum.x * factor, sum.y * factor);
-        } else {
-            float2* state = reinterpret_cast<float2*>(partial + (row * parts + mine.part) * (a.value_dim + 2));
-            state[1 + column / 2] = sum;
-            if (column == 0) state[0] = {peak, total};
-        }
-    }
+    deliver_few<D>(a, mine, dst, partial, parts, peak, total, sums);
 #endif
 }
 
