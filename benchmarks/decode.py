@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
@@ -54,6 +55,7 @@ class Race:
         self.ids = torch.tensor([PROMPT], device="cuda")
         self.runners: dict[str, Callable[[], float]] = {
             "xnpy": self._our_rate,
+            "xnpy, token by token": mock.patch.object(llama, "READ_BACK_SECONDS", 1e-9)(self._our_rate),
             "eager": self._their_rate,
             "compiled": functools.partial(self._their_rate, cache_implementation="static"),
         }
@@ -80,7 +82,7 @@ class Race:
         times: list[float] = []
 
         class Clock:
-            """As a streamer it gets the prompt, then each token on the host, as our loop does."""
+            """As a streamer it gets the prompt, then each token on the host."""
 
             def put(self, _: object) -> None:
                 times.append(time.perf_counter())

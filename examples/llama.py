@@ -4,7 +4,9 @@ python examples/llama.py --chat --prompt "Why is the sky blue?"
 """
 
 import argparse
+import itertools
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Container, Iterator
@@ -24,60 +26,57 @@ if TYPE_CHECKING:
 
 PREFILL_STEPS = 512
 """A long prompt goes through the model in pieces, which bounds the memory for activations."""
+WARM_UP_STEPS = 4
 READ_BACK_SECONDS = 0.01
 """A GPU idles from a read-back until the next step arrives. So compiled steps are queued for this long at a time."""
 
 
-def replaying(step: Callable[[], xnpy.Tensor], device: xnpy.Backend) -> Callable[[], xnpy.Tensor]:
-    """A function that replays `step`, which may have been run meanwhile."""
+def replaying(step: Callable[[], None], device: xnpy.Backend) -> tuple[Callable[[], None], int]:
+    """A function that replays `step`, which may run meanwhile, and how many calls to queue for each read-back."""
     if device.name == "cpu":
         # There fusing a step saves less than it costs `compile` to check, in each call, that the model is unchanged.
-        return xnpy.capture(step)
+        return xnpy.capture(step), 1
     fast = xnpy.compile(step)
-    # Its first call just runs, and its second is recorded. Made here, they do not hold up the text.
-    fast(), fast()
-    return fast
+    # The first call just runs, the second is recorded, and the third loads the replay. The fourth is like all others.
+    for _ in range(WARM_UP_STEPS):
+        started = time.perf_counter()
+        fast(), device.synchronize()
+    return fast, math.ceil(READ_BACK_SECONDS / (time.perf_counter() - started))
 
 
 def generate(
     model: Llama, prompt: list[int], max_tokens: int, sampler: Sampler, stop_ids: Container[int], compile: bool = True
 ) -> Iterator[int]:
     """Get ready, and return an iterator over the new tokens, up to and including one of `stop_ids`."""
-    state, ids = model.start(len(prompt) + max_tokens), xnpy.asarray([prompt], device=model.device)
-    token = xnpy.zeros((1, 1), dtype=xnpy.int64, device=model.device)
+    end = len(prompt) + max_tokens
+    state, ids = model.start(end), xnpy.asarray([prompt], device=model.device)
+    places = xnpy.arange(end, device=model.device)
+    chosen, token = xnpy.zeros_like(places), xnpy.zeros((1, 1), dtype=xnpy.int64, device=model.device)
 
-    def choose(hidden: xnpy.Tensor) -> xnpy.Tensor:
+    def choose(hidden: xnpy.Tensor) -> None:
         choice = sampler(model.logits(hidden[0, -1]), state.lengths)
+        chosen[...] = xnpy.where(places == state.lengths, choice, chosen)
         # A step may follow before the host has seen a NO_TOKEN.
         token[0] = xnpy.maximum(choice, 0)
-        return choice
 
-    def step() -> xnpy.Tensor:
-        return choose(model.hidden(token, state))
+    def advance() -> None:
+        choose(model.hidden(token, state))
 
-    if compile and max_tokens > 1:
-        step = replaying(step, model.device)
-        state.lengths[...] = 0
-
-    def choices() -> Iterator[int]:
-        for start in range(0, len(prompt), PREFILL_STEPS):
-            hidden = model.hidden(ids[:, start : start + PREFILL_STEPS], state)
-        yield choose(hidden).item()
-        left, count = max_tokens - 1, 1
-        while left:
-            started = time.perf_counter()
-            chosen = xnpy.concat([step() for _ in range(count)]).tolist()
-            fitting = int(count * READ_BACK_SECONDS / (time.perf_counter() - started)) if compile else 1
-            left, count = left - count, max(min(fitting, left - count), 1)
-            yield from chosen
+    step, queued = replaying(advance, model.device) if compile and max_tokens > WARM_UP_STEPS else (advance, 1)
+    state.lengths[...] = 0
 
     def tokens() -> Iterator[int]:
-        for count, chosen in zip(range(1, max_tokens + 1), choices(), strict=False):
-            if chosen == NO_TOKEN:
-                raise not_finite(f"the logits of new token {count}", model.dtype)
-            yield chosen
-            if chosen in stop_ids:
-                return
+        for start in range(0, len(prompt), PREFILL_STEPS):
+            hidden = model.hidden(ids[:, start : start + PREFILL_STEPS], state)
+        for start, stop in itertools.pairwise([len(prompt), *range(len(prompt) + 1, end, queued), end]):
+            for at in range(start, stop):
+                step() if at > len(prompt) else choose(hidden)
+            for count, each in enumerate(chosen[start:stop].tolist(), start - len(prompt) + 1):
+                if each == NO_TOKEN:
+                    raise not_finite(f"the logits of new token {count}", model.dtype)
+                yield each
+                if each in stop_ids:
+                    return
 
     return tokens()
 

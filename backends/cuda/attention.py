@@ -111,7 +111,9 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
             return _Kernel(_ATTEND_TILES, tiled, rows, groups * _THREADS, shared=shared)
         if instance in _ATTEND_FEW.instances and all(aligned):
             at_once = constant("attention.cu", "WARP_ELEMENTS") // columns * BLOCK // 32
-            return _Kernel(_ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, part_keys=at_once, split_from=3)
+            return _Kernel(
+                _ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, part_keys=at_once, split_from=4 if columns == 64 else 3
+            )
     # Two int64 for each query, then the queries and the keys, both padded, and the values.
     side = _of_prefill("SIDE")
     shared = side * (16 + 4 * (3 * columns + 2 * _of_prefill("ROW_PADDING")))

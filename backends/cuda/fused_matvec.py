@@ -31,9 +31,10 @@ _MOST_READERS, _MOST_STAGES = constant("fused_matvec.cu", "MOST_READERS"), const
 
 _MOST_WINDOWS: Final = 8
 """Of the vector in one thread's registers, and of the matrix that the thread reads from one chunk."""
-TUNE = dict(
-    early=65536, late=65536, late_large=65536, large=1 << 26, narrow=1536, hold=None, per=8, budget=1.0, packs=8
-)
+_EARLY_BYTES, _LATE_BYTES = 32 << 10, 64 << 10
+"""On their way to each SM, before the vector is there and after. More only queues ahead of other kernels' loads."""
+_NARROW_BYTES: Final = 1536
+"""A model's width is the shorter side of its matrices. Up to this width none is large enough to need a head start."""
 
 
 class Matvec(NamedTuple):
@@ -103,7 +104,7 @@ def instance_for(plan: FusedProduct, matvec: Matvec, aligned: int) -> TemplateAr
 
 def _rows_for(windows: int) -> int:
     """In a chunk."""
-    return 1 << max(TUNE["packs"] // windows, 1).bit_length() - 1
+    return 1 << (_MOST_WINDOWS // windows).bit_length() - 1
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -111,14 +112,13 @@ def _prepared(device: Device, plan: FusedProduct, matvec: Matvec, aligned: int) 
     n, pitch, windows = matvec.n, matvec.k * plan.dtype.itemsize, _windows_for(matvec, plan.dtype)
     warps, rows = -(-pitch // (PACK_BYTES * 32 * windows)), _rows_for(windows)
     # Short rows need few readers, so several blocks share an SM.
-    together = max(TUNE["per"] // warps, 1)
+    together = _MOST_READERS // 32 // warps
     blocks = min(device.processors * together, -(-n // rows))
     chunks, stage_bytes = -(-n // (blocks * rows)), rows * pitch
     sums = min(chunks * rows, 32 * warps) * warps * plan.dtype.compute.itemsize
-    room = int(device.shared_memory * TUNE["budget"]) // together - 2 * STATIC_SHARED_BYTES
+    room = device.shared_memory // together - 2 * STATIC_SHARED_BYTES
     stages = min((room - sums) // stage_bytes, chunks, _MOST_STAGES)
-    late = TUNE["late_large"] if n * pitch > TUNE["large"] else TUNE["late"]
-    early, late = (min(max(round(each / together / stage_bytes), 1), stages) for each in (TUNE["early"], late))
+    early, late = (min(max(round(each / together / stage_bytes), 1), stages) for each in (_EARLY_BYTES, _LATE_BYTES))
     return _KERNEL.prepare(
         device,
         instance_for(plan, matvec, aligned),
@@ -130,9 +130,7 @@ def _prepared(device: Device, plan: FusedProduct, matvec: Matvec, aligned: int) 
         n=n,
         k=matvec.k,
         stages=stages,
-        holds_next_back=min(n, matvec.k) * plan.dtype.itemsize <= TUNE["narrow"]
-        if TUNE["hold"] is None
-        else TUNE["hold"],
+        holds_next_back=min(n, matvec.k) * plan.dtype.itemsize <= _NARROW_BYTES,
         pace=_PACE.of(early=early, late=late),
         before=_operands(matvec.before),
         after=_operands(plan.after),

@@ -84,7 +84,7 @@ class Layer:
         attended = nn.attention(q, keys, values, causal=True, kv_len=ends)
         x = x + self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), (batch, steps, -1)))
         gate, up = self.gate_and_up(nn.rms_norm(x, self.mlp_gain, eps=config.eps))
-        return x + self.down(nn.silu(gate) * up)
+        return x + self.down(nn.gated_activation(gate, up))
 
 
 class Llama:

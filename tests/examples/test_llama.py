@@ -158,7 +158,7 @@ def test_a_long_prompt_in_pieces_gives_the_same_tokens(tiny, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::xnpy.CompileWarning")
-@pytest.mark.parametrize("seconds", [0, 1e6], ids=["one-at-a-time", "all-at-once"])
+@pytest.mark.parametrize("seconds", [1e-9, 1e6], ids=["one-at-a-time", "all-at-once"])
 def test_replayed_steps_give_the_same_tokens_however_far_they_run_ahead(device, tiny, monkeypatch, seconds):
     model, _ = llama_model.load(tiny()[1], device, xnpy.float32)
     prompt, sampler = IDS[0].tolist(), Sampler(temperature=1.0)
