@@ -38,7 +38,7 @@ _NARROW_BYTES: Final = 1536
 
 
 class Matvec(NamedTuple):
-    """A plan in the kernel's terms. Without a program before the product, a copy that is not stored makes the vector."""
+    """A plan in the kernel's terms. If it has no `before`, a copy that is not stored stands in."""
 
     before: ProgramPlan
     matrix: int
