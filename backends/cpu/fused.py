@@ -1,29 +1,29 @@
-"""The fused ops. Two are programs, which are launched directly, as their arguments have been checked."""
+"""The fused ops. As a program, `add_rms_norm` would store its total twice, and take a quarter longer."""
 
 import functools
 from collections.abc import Callable, Sequence
 
 from typing_extensions import override
 
-from xnpy.backends.as_programs import add_rms_norm_plan, gated_activation_plan
+from xnpy.backends.as_programs import gated_activation_plan
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import this_thread
-from xnpy.backends.cpu.launch import kernel, raise_if_faulted
+from xnpy.backends.cpu.launch import kernel, kernel_for, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.cpu.programs import prepared
 from xnpy.backends.integers import as_int64
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType
 from xnpy.core.kinds import GateKind
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import RopeCache
-from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _launch(plan_of: Callable[..., ProgramPlan], *arguments: object) -> Callable[[Sequence[CpuStorage]], None]:
-    return prepared(plan_of(*arguments))
+def _gated(dtype: DType, kind: GateKind, *sizes: int) -> Callable[[Sequence[CpuStorage]], None]:
+    return prepared(gated_activation_plan(dtype, kind, *sizes))
 
 
 class FusedOps(Backend[CpuStorage]):
@@ -42,7 +42,17 @@ class FusedOps(Backend[CpuStorage]):
         cols: int,
         eps: float,
     ) -> None:
-        _launch(add_rms_norm_plan, dst.dtype, weight.dtype, rows, cols, eps)((dst, total, lhs, rhs, weight))
+        kernel_for("fused.add_rms_norm", dst.dtype, weight.dtype).run(
+            rows,
+            60 + cols,
+            dst=dst.byte_offset,
+            total=total.byte_offset,
+            lhs=lhs.byte_offset,
+            rhs=rhs.byte_offset,
+            weight=weight.byte_offset,
+            cols=cols,
+            eps=eps,
+        )
 
     @override
     def gated_activation(
@@ -58,7 +68,7 @@ class FusedOps(Backend[CpuStorage]):
         gate_stride: int,
         up_stride: int,
     ) -> None:
-        _launch(gated_activation_plan, dst.dtype, kind, rows, cols, gate_stride, up_stride)((dst, gate, up))
+        _gated(dst.dtype, kind, rows, cols, gate_stride, up_stride)((dst, gate, up))
 
     @override
     @accepts(options=[FLOAT32_PARAMETERS])

@@ -8,7 +8,7 @@ from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import LHS_PITCH, ahead_of, multiply_panel, pad_rows, panel_columns, tile_spaces
 from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
 from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all, store_strided
-from xnpy.kernels.cpu.language import Data, Pointer, Rest, helper, kernel, stack_words
+from xnpy.kernels.cpu.language import Data, Pointer, Rest, constant, helper, kernel, stack_words
 from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPTH, TILE_SUMS
 from xnpy.kernels.cpu.unfolding import Geometry, unfold
 from xnpy.kernels.cpu.walks import run_after
@@ -160,10 +160,17 @@ def tiled(
 
 @helper
 def _add_taps(
-    sums: Pointer, copy: Pointer, starts: Pointer, factors: Pointer, offsets: Pointer, taps: int, count: int
+    sums: Pointer,
+    copy: Pointer,
+    starts: Pointer,
+    factors: Pointer,
+    offsets: Pointer,
+    taps: int,
+    count: int,
+    fresh: bool,
 ) -> None:
     for o in range(0, count, DIRECT_COLUMNS):
-        totals = (sums + o).load(DIRECT_COLUMNS)
+        totals = constant(0, sums.dtype, DIRECT_COLUMNS) if fresh else (sums + o).load(DIRECT_COLUMNS)
         for t in range(taps):
             totals = fma((copy + (starts[t] + o)).load(DIRECT_COLUMNS), factors[offsets[t]], totals)
         (sums + o).store(totals)
@@ -200,7 +207,7 @@ def direct(
         whole, all_planes = count + -count % DIRECT_COLUMNS, rows // outputs * inputs
         first_group = channel // outputs
         image = src + (entry * src_batch + first_group * inputs * src_channel)
-        for o in range(0, rows * pitch, LANES):
+        for o in range(0, 0 if all_planes else rows * pitch, LANES):
             store_all(sums + o, splat(sums, 0))
         for plane in range(0, all_planes, unfolding.channels):
             planes = min(unfolding.channels, all_planes - plane)
@@ -212,7 +219,16 @@ def direct(
                 for c in range(planes):
                     factors = weight + ((first_group + group) * filters.group + member * filters.input)
                     for row in range(group * outputs, (group + 1) * outputs):
-                        _add_taps(sums + row * pitch, copies + c * spacing, starts, factors, offsets, taps, count)
+                        _add_taps(
+                            sums + row * pitch,
+                            copies + c * spacing,
+                            starts,
+                            factors,
+                            offsets,
+                            taps,
+                            count,
+                            member + tap == 0,
+                        )
                         factors += filters.output
                     group, member = (group + 1, 0) if member + 1 == inputs else (group, member + 1)
         _finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, first), rows, count)

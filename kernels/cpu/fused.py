@@ -1,10 +1,32 @@
-"""The rotation of q and k, fused with the writes to the caches."""
+"""The fused ops."""
 
 from xnpy.kernels.cpu.geometry import Heads, RopeCache
-from xnpy.kernels.cpu.lanes import load_strided, store
+from xnpy.kernels.cpu.lanes import load, load_strided, store
 from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, kernel
+from xnpy.kernels.cpu.norms import rms_norm_row
 from xnpy.kernels.cpu.rope import rotate_row
 from xnpy.kernels.cpu.target import LANES
+
+
+@kernel
+def add_rms_norm(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Data,
+    total: Data,
+    lhs: Data,
+    rhs: Data,
+    weight: Parameters,
+    cols: int,
+    eps: float,
+) -> None:
+    """A work item is one row."""
+    for row in range(start, stop):
+        first = row * cols
+        for i in range(0, cols, LANES):
+            store(total + (first + i), cols - i, load(lhs + (first + i), cols - i) + load(rhs + (first + i), cols - i))
+        rms_norm_row(dst + first, total + first, weight, cols, eps)
 
 
 def _row_of(x: Pointer, layout: Heads, entry: int, head: int, step: int) -> tuple[Pointer, int]:

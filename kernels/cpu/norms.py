@@ -82,15 +82,19 @@ def _mean_square(x: Pointer, cols: int, centre: float) -> float:
     return squares / cols
 
 
+@helper
+def rms_norm_row(y: Pointer, x: Pointer, weight: Pointer, cols: int, eps: float) -> None:
+    scale = 1 / math.sqrt(_mean_square(x, cols, 0.0) + eps)
+    for i in range(0, cols, LANES):
+        store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
+
+
 @kernel
 def rms_norm(
     start: int, stop: int, scratch: Pointer, dst: Data, src: Data, weight: Parameters, cols: int, eps: float
 ) -> None:
     for row in range(start, stop):
-        x, y = src + row * cols, dst + row * cols
-        scale = 1 / math.sqrt(_mean_square(x, cols, 0.0) + eps)
-        for i in range(0, cols, LANES):
-            store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
+        rms_norm_row(dst + row * cols, src + row * cols, weight, cols, eps)
 
 
 @helper
