@@ -100,10 +100,14 @@ class _Inspection:
         first = np.unravel_index(np.argmax(wrong), wrong.shape)
         causes = {name: float(np.broadcast_to(old, wrong.shape)[first]) for name, old in reaching}
         held = [f"{name} held {_spelled(value)}" for name, value in causes.items() if not math.isfinite(value)]
+        if "format" in self._call.keywords and not held:
+            # The scales within a block are not read here.
+            verdict = "its inputs were finite, unless the packed weight was not"
+        else:
+            verdict = " and ".join(held) + " already" if held else "its inputs were finite"
         return (
             f"made {_spelled(values[first])} in {wrong.sum()} of the {wrong.size} values of its "
-            f"{result.view.dtype} result, first at {[int(i) for i in first]}; "
-            + (" and ".join(held) + " already" if held else "its inputs were finite")
+            f"{result.view.dtype} result, first at {[int(i) for i in first]}; {verdict}"
         )
 
 

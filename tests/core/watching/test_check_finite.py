@@ -131,7 +131,7 @@ def test_a_defaults_own_temporaries_are_not_judged():
 
 def test_a_packed_weight_shows_where_it_is_used(tensor):
     weight, x = xnpy.quantize(tensor([[1e9] * 32]), "q8_0"), tensor([[1.0] * 32])
-    with finding("linear: quantized_gemm q8_0"):
+    with finding("linear: quantized_gemm q8_0 .* unless the packed weight"):
         nn.linear(x, weight)
 
 
