@@ -15,7 +15,7 @@ OP_CODES: Final = {op: code for code, op in enumerate(_ARGUMENTS, 1)}
 
 FAULT_FIELDS: Final = 5
 _Record: Final = ctypes.c_int64 * FAULT_FIELDS
-_MAPPED: Final = 2
+MAPPED: Final = 2
 
 
 class _Claim:
@@ -41,7 +41,7 @@ class Faults:
                 address = self._abandoned.pop()
                 self._device.wait_for_all_streams()
             except IndexError:
-                address = int(self._device.call("cuMemHostAlloc", ctypes.sizeof(_Record), _MAPPED))
+                address = int(self._device.call("cuMemHostAlloc", ctypes.sizeof(_Record), MAPPED))
             claim = self._local.claim = _Claim(address)
             weakref.finalize(claim, self._abandoned.append, address)
         return claim.address

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -19,6 +20,7 @@ from xnpy.core.watching.watcher import Block, Origin
 _MOST_PENDING: Final = 4096
 """Each holds a device's events. By the time that so many have followed it, a call has long ended."""
 _SHAPES_SHOWN: Final = 3
+_WIDEST_NAME: Final = 64
 
 
 class Timing(NamedTuple):
@@ -134,7 +136,8 @@ def _words(call: Timing) -> list[str]:
     ]
     operands = " ".join(shapes) + " ..." * (len(distinct) > _SHAPES_SHOWN)
     origin = "" if call.origin == "own" else call.origin
-    return [printable(call.name), origin, operands, printable(os.path.basename(call.line))]
+    name = textwrap.shorten(printable(call.name), _WIDEST_NAME, placeholder=" ...")
+    return [name, origin, operands, printable(os.path.basename(call.line))]
 
 
 def _aligned(cells: list[list[str]]) -> str:

@@ -1,8 +1,10 @@
-// One thread keeps its stream busy, so that the host can queue what is to be timed before the GPU reaches it.
+// One thread keeps its stream busy until the host has queued what is to be timed, and says so in mapped memory.
 #include "grid.cuh"
 
-template <typename T> __global__ void hold_stream(Scalar<T> cycles) {
+// It gives up after so many cycles, in case the host is itself waiting for the stream.
+template <int MOST_CYCLES> __global__ void hold_stream(int64* released, int64 ticket) {
     follow_previous();
-    for (const int64 start = clock64(); clock64() - start < cycles;) {
+    const int64 start = clock64();
+    while (*static_cast<volatile int64*>(released) < ticket && clock64() - start < MOST_CYCLES) {
     }
 }

@@ -1,6 +1,7 @@
 """Kernel arguments by name. None of this needs a GPU or a compiler."""
 
 import ast
+import ctypes
 import inspect
 import pkgutil
 from types import SimpleNamespace
@@ -140,11 +141,11 @@ def test_the_conformance_cases_pack_the_arguments_of_every_kernel(monkeypatch):
     assert {x.name for x in (*launch.templates, *program_templates)} - launched == {"forward_fault", "hold_stream"}
 
 
-def test_a_timed_launch_stands_between_two_events_behind_the_kernel_that_holds_the_stream(monkeypatch):
-    stream, seen = NotingStream(), []
+def test_the_stream_is_held_until_a_timed_launch_and_its_events_are_queued(monkeypatch):
+    stream, word, seen = NotingStream(), ctypes.c_int64(7), []
     stream.timers, stream.handle = {}, 0
-    stream.device.call = lambda name, *_: seen.append((name, len(stream.launches)))
+    stream.device.call = lambda name, *_: seen.append((name, word.value)) or ctypes.addressof(word)
     monkeypatch.setattr(timing, "Event", lambda *_, **__: SimpleNamespace(handle=0, seconds_since=lambda _: 2.0))
     seconds = timing.time_launches(stream, lambda: stream.timers.popitem()[1](lambda: seen.append("work")))
-    assert seen == [("cuEventRecord", 1), "work", ("cuEventRecord", 1)] and seconds() == 2 and not stream.timers
-    assert stream.launches == [("hold_stream<int64>", "q", (timing._HOLD_CYCLES,))]
+    assert seen[1:] == [("cuEventRecord", 0), "work", ("cuEventRecord", 0)] and seconds() == 2 and not stream.timers
+    assert stream.launches == [("hold_stream<4000000>", "qq", (ctypes.addressof(word), word.value))] and word.value

@@ -2,6 +2,7 @@ import itertools
 import json
 import sys
 import threading
+import time
 
 import pytest
 
@@ -176,3 +177,18 @@ def test_a_compiled_function_shows_its_kernels(tuned):
     (kernel,) = profile.calls
     assert (kernel.op, kernel.line, kernel.origin) == ("run_program", line, "own") and kernel.name.startswith("fused ")
     assert [each for _, each in kernel.parts] == [line] * 3 and result.tolist() == [pytest.approx(0.514395)] * 4
+
+
+def test_the_gpu_waits_for_a_slow_library_call_but_not_for_ever(cuda):
+    has_passed = []
+
+    def slow_call():
+        event = cuda.record_event()
+        time.sleep(0.0003)
+        has_passed.append(event.is_done())
+
+    # A busy host may outlast the hold now and then.
+    for _ in range(20):
+        cuda._time_launches(lambda: cuda._stream.submit(slow_call))()
+    assert not all(has_passed)
+    assert cuda._time_launches(lambda: cuda._stream.submit(cuda.synchronize))() >= 0
