@@ -55,7 +55,7 @@ class Race:
         self.ids = torch.tensor([PROMPT], device="cuda")
         self.runners: dict[str, Callable[[], float]] = {
             "xnpy": self._our_rate,
-            "xnpy, token by token": mock.patch.object(llama, "READ_BACK_SECONDS", 1e-9)(self._our_rate),
+            "xnpy, token by token": mock.patch.object(llama, "STEPS_PER_READ", 1)(self._our_rate),
             "eager": self._their_rate,
             "compiled": functools.partial(self._their_rate, cache_implementation="static"),
         }

@@ -6,7 +6,6 @@ python examples/llama.py --chat --prompt "Why is the sky blue?"
 import argparse
 import itertools
 import json
-import math
 import sys
 import time
 from collections.abc import Callable, Container, Iterator
@@ -26,22 +25,20 @@ if TYPE_CHECKING:
 
 PREFILL_STEPS = 512
 """A long prompt goes through the model in pieces, which bounds the memory for activations."""
-WARM_UP_STEPS = 4
-READ_BACK_SECONDS = 0.01
-"""A GPU idles from a read-back until the next step arrives. So compiled steps are queued for this long at a time."""
+WARM_UP_STEPS = 3
+STEPS_PER_READ = 16
+"""A GPU idles from a read-back until the next step arrives, so it is given several steps at a time."""
 
 
-def replaying(step: Callable[[], None], device: xnpy.Backend) -> tuple[Callable[[], None], int]:
-    """A function that replays `step`, which may run meanwhile, and how many calls to queue for each read-back."""
+def replaying(step: Callable[[], None], device: xnpy.Backend) -> Callable[[], None]:
+    """A function that replays `step`, which may run meanwhile."""
     if device.name == "cpu":
         # There fusing a step saves less than it costs `compile` to check, in each call, that the model is unchanged.
-        return xnpy.capture(step), 1
+        return xnpy.capture(step)
     fast = xnpy.compile(step)
-    # The first call just runs, the second is recorded, and the third loads the replay. The fourth is like all others.
     for _ in range(WARM_UP_STEPS):
-        started = time.perf_counter()
-        fast(), device.synchronize()
-    return fast, math.ceil(READ_BACK_SECONDS / (time.perf_counter() - started))
+        fast()
+    return fast
 
 
 def generate(
@@ -62,7 +59,8 @@ def generate(
     def advance() -> None:
         choose(model.hidden(token, state))
 
-    step, queued = replaying(advance, model.device) if compile and max_tokens > WARM_UP_STEPS else (advance, 1)
+    step = replaying(advance, model.device) if compile and max_tokens > WARM_UP_STEPS else advance
+    queued = STEPS_PER_READ if model.device.name.startswith("cuda") else 1
     state.lengths[...] = 0
 
     def tokens() -> Iterator[int]:

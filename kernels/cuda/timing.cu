@@ -5,6 +5,5 @@
 template <int MOST_CYCLES> __global__ void hold_stream(int64* released, int64 ticket) {
     follow_previous();
     const int64 start = clock64();
-    while (*static_cast<volatile int64*>(released) < ticket && clock64() - start < MOST_CYCLES) {
-    }
+    while (*static_cast<volatile int64*>(released) < ticket && clock64() - start < MOST_CYCLES) {}
 }

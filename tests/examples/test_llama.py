@@ -158,12 +158,12 @@ def test_a_long_prompt_in_pieces_gives_the_same_tokens(tiny, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::xnpy.CompileWarning")
-@pytest.mark.parametrize("seconds", [1e-9, 1e6], ids=["one-at-a-time", "all-at-once"])
-def test_replayed_steps_give_the_same_tokens_however_far_they_run_ahead(device, tiny, monkeypatch, seconds):
+@pytest.mark.parametrize("steps", [1, 3, 16])
+def test_replayed_steps_give_the_same_tokens_however_far_they_run_ahead(device, tiny, monkeypatch, steps):
     model, _ = llama_model.load(tiny()[1], device, xnpy.float32)
     prompt, sampler = IDS[0].tolist(), Sampler(temperature=1.0)
     plain = list(llama.generate(model, prompt, 9, sampler, (), compile=False))
-    monkeypatch.setattr(llama, "READ_BACK_SECONDS", seconds)
+    monkeypatch.setattr(llama, "STEPS_PER_READ", steps)
     assert len(plain) == 9 and list(llama.generate(model, prompt, 9, sampler, ())) == plain
     assert list(llama.generate(model, prompt, 9, sampler, {plain[4]})) == plain[: plain.index(plain[4]) + 1]
 
