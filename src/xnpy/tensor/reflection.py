@@ -23,6 +23,11 @@ def library_of(cls: type) -> str | None:
     return module if is_library(module) else None
 
 
+def is_model_class(cls: type) -> bool:
+    """Whether the class is the user's, or one of xnpy's layers."""
+    return not (library := library_of(cls)) or library.startswith("xnpy.nn")
+
+
 def slots_of(cls: type) -> Iterator[tuple[str, MemberDescriptorType]]:
     for base in cls.__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():

@@ -2,11 +2,14 @@
 
 import concurrent.futures
 import copy
+import importlib
 import itertools
+import logging
 import random
 import sys
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -143,11 +146,9 @@ def test_a_kv_cache_from_outside(device):
 
 def test_a_tensor_that_is_kept_out_of_sight(device):
     def make():
-        sys.modules["kept_by_a_test"] = types.ModuleType("kept_by_a_test")
-
         def function(x):
             y = x + 1  # here
-            sys.modules["kept_by_a_test"].kept = y[1:]
+            logging.getLogger("kept_by_a_test").kept = y[1:]
             return y
 
         return function
@@ -156,14 +157,14 @@ def test_a_tensor_that_is_kept_out_of_sight(device):
 
 
 def test_a_tensor_from_out_of_sight(device):
-    module = sys.modules["found_by_a_test"] = types.ModuleType("found_by_a_test")
+    holder = logging.getLogger("found_by_a_test")
 
     def arguments(i):
-        module.weight = ramp(device, 4, start=i)
+        holder.weight = ramp(device, 4, start=i)
         return [ramp(device, 4)]
 
     def function(x):
-        return x * sys.modules["found_by_a_test"].weight  # here
+        return x * logging.getLogger("found_by_a_test").weight  # here
 
     refusal(agrees(lambda: function, arguments), says="pass that tensor in")
 
@@ -194,6 +195,38 @@ def test_a_source_of_numbers(source):
         return lambda x: x * draw()  # here
 
     refusal(agrees(make, ramps("cpu")), says="uses draw")
+
+
+SCALE, VIEW, EVENT, MOCK = 2.0, {"scale": 2.0}.values(), threading.Event(), mock.Mock(return_value=2.0)
+HIDDEN = {
+    "globals": lambda: globals()["SCALE"],
+    "eval": lambda: eval("SCALE"),
+    "sys.modules": lambda: sys.modules[__name__].SCALE,
+    "importlib.import_module": lambda: importlib.import_module(__name__).SCALE,
+    "VIEW": lambda: sum(VIEW),
+    "EVENT": lambda: float(EVENT.is_set()),
+    "MOCK": lambda: MOCK(),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_value_that_could_change_unseen(name):
+    read = HIDDEN[name]
+    with pytest.warns(xnpy.CompileWarning, match=f"uses {name},"):
+        agrees(lambda: lambda x: x * read() + 1, ramps("cpu"))()
+
+
+def test_a_swap_of_storages(device):
+    def make():
+        a, b = ramp(device, 4), ramp(device, 4, start=1)
+
+        def function(x):
+            a.storage, b.storage = b.storage, a.storage  # here
+            return x * a + 1
+
+        return function
+
+    refusal(agrees(make, ramps(device)), says="changes a")
 
 
 def test_the_random_module():

@@ -302,6 +302,43 @@ def weakly():
     return lambda: reference().value, functools.partial(setattr, holder, "value")
 
 
+def cached_dict(decorator):
+    settings = decorator(lambda: {"value": None})
+    return lambda: settings()["value"], lambda value: settings().update(value=value)
+
+
+def within(container):
+    holder = types.new_class("Holder")()
+    members = container([holder])
+    return lambda: next(iter(members)).value, functools.partial(setattr, holder, "value")
+
+
+def of_a_metaclass():
+    meta = type("Meta", (type,), {})
+    cls = meta("Settings", (), {})
+    return lambda: cls.value, functools.partial(setattr, meta, "value")
+
+
+def of_another_base():
+    cls = type("Settings", (type("Base", (), {}),), {})
+    return lambda: cls.value, lambda value: setattr(cls, "__bases__", (type("Base", (), {"value": value}),))
+
+
+def of_a_member():
+    member = enum.Enum("Kind", {"A": [None]}).A
+    return lambda: member.value[0], functools.partial(member.value.__setitem__, 0)
+
+
+def special():
+    holder = types.SimpleNamespace()
+    return lambda: holder.__value__, functools.partial(setattr, holder, "__value__")
+
+
+def dispatched():
+    function = functools.singledispatch(lambda _: None)
+    return lambda: function(1), lambda value: function.register(int, lambda _: value)
+
+
 PLACES = {
     "namespace": lambda: by_attribute(types.SimpleNamespace()),
     "slots": lambda: by_attribute(Slotted(None)),
@@ -323,6 +360,15 @@ PLACES = {
     "proxy": lambda: replaced(lambda value: types.MappingProxyType({"a": value}), lambda mapping: mapping["a"]),
     "context": lambda: (lambda: VARIABLE.get(), VARIABLE.set),
     "cached": cached_object,
+    "cached dict": lambda: cached_dict(functools.cache),
+    "cached dict, bounded": lambda: cached_dict(functools.lru_cache),
+    "set": lambda: within(set),
+    "frozenset": lambda: within(frozenset),
+    "enum": of_a_member,
+    "metaclass": of_a_metaclass,
+    "bases": of_another_base,
+    "special name": special,
+    "singledispatch": dispatched,
     "import": imported,
     "bound builtin": looked_up,
     "weak": weakly,
@@ -336,6 +382,48 @@ def test_each_place_for_a_value_or_a_tensor(place):
     write(2.0)
     values = [3.0, ramp("cpu", 4), ramp("cpu", 4, start=1), 5.0]
     follows(lambda x: x * read() + 1, [functools.partial(write, value) for value in values], xnpy.ones(4))
+
+
+def test_a_number_behind_a_cache_that_is_cleared():
+    source = Slotted(2.0)
+    cached = functools.cache(lambda: source.value)
+
+    def change():
+        source.value = 3.0
+        cached.cache_clear()
+
+    follows(lambda x: x * cached() + 1, [change], xnpy.ones(2))
+
+
+def test_instances_with_as_many_attributes_but_other_ones():
+    class Model:
+        gain = 1.0
+
+        def __call__(self, x):
+            return x * self.gain + 1
+
+    named, tuned = Model(), Model()
+    named.name, tuned.gain = "plain", 3.0
+    fast, x = warmed(Model.__call__, named, xnpy.ones(2)), xnpy.ones(2)
+    assert_same(fast(tuned, x), tuned(x))
+
+
+def test_a_weight_whose_storage_or_layout_is_assigned_to(device):
+    first, second = ramp(device, 8), ramp(device, 8, start=2)
+    weight = first[:4]
+    assignments = [("layout", first[4:].layout), ("storage", second.storage), ("layout", first[::2].layout)]
+    follows(lambda x: x * weight + 1, [functools.partial(setattr, weight, *each) for each in assignments], first[1:5])
+
+
+def test_functions_of_xnpy_and_builtins_that_are_patched(monkeypatch):
+    layer = nn.Linear(ramp("cpu", 4, 4))
+    changes = [
+        lambda: monkeypatch.setattr(nn, "silu", nn.relu),
+        lambda: monkeypatch.setattr(xnpy, "sin", xnpy.cos),
+        lambda: monkeypatch.setattr(nn.Linear, "__call__", lambda _, x: x),
+        lambda: monkeypatch.setitem(globals(), "pow", max),
+    ]
+    follows(lambda x: layer(xnpy.nn.silu(xnpy.sin(x))) * pow(2, 3), changes, ramp("cpu", 4))
 
 
 def test_numbers_in_a_small_array(device):

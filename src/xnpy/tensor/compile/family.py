@@ -11,7 +11,7 @@ global `weight`, and with `k` naming a constant, the reader comes to this:
             if type(v2) is not Tensor: return
             s2, l2 = v2.storage, v2.layout
             ...
-            if k1['weight'] is not k2(): return
+            if (x := k1['weight']) is not k2() or x.storage is not k3() or x.layout is not k4: return
             if not died: return ((s2.dtype, id(s2.owner), l2.shape, l2.strides, a2 % 16, s2.readonly), shared), (v2,)
         except Exception: return
 """
@@ -61,6 +61,8 @@ class Family:
         self.ports = [i for i in varying if i in snapshot.tensors]
         steady = snapshot.tensors.keys() - varying
         self.steady = {i: weakref.ref(snapshot.tensors[i], self.died.append) for i in sorted(steady)}
+        self.views = {i: (weakref.ref(snapshot.tensors[i].storage), snapshot.tensors[i].layout) for i in steady}
+        """A steady tensor whose storage or layout has been assigned to counts as another."""
         self._tables: list[object] = []
         self._identities = [
             self._held(snapshot, i) for i, step in enumerate(snapshot.steps) if step.test is steps.IDENTITY
@@ -102,7 +104,7 @@ class Family:
     def adapted_to(self, snapshot: Snapshot) -> "Family":
         """A family that can read the call of a snapshot with this structure, with the signatures that this one has."""
         changed = {i for i, form in snapshot.forms.items() if i not in self.steady and form != self.forms[i]}
-        rebound = {i for i, tensor in self.steady.items() if tensor() is not snapshot.tensors[i]}
+        rebound = {i for i in self.steady if not self._is_still(i, snapshot.tensors[i])}
         if self.has_reader and not rebound and not self.died and changed <= set(self.varying):
             return self
         # Weights that are replaced after many calls are likely to stay, and each time it takes more calls to say so.
@@ -116,6 +118,10 @@ class Family:
         family._calls_at_first = family._calls()
         family.read, family.has_reader = _Writer(family, snapshot).reader(), True
         return family
+
+    def _is_still(self, i: int, x: Tensor[Any]) -> bool:
+        storage, layout = self.views[i]
+        return x is self.steady[i]() and x.storage is storage() and x.layout is layout
 
     def add(self, key: Key, signature: Signature) -> None:
         self.signatures[key] = signature
@@ -206,7 +212,9 @@ class _Writer:
             value = step.access.source.format(holder=f"v{step.parent}", key=key)
         if step.test is steps.TENSOR:
             if i not in self._varying:
-                return [f"if {value} is not {self._name_for(self._family.steady[i])}(): return"]
+                tensor, storage, layout = map(self._name_for, (self._family.steady[i], *self._family.views[i]))
+                has_moved = f"x.storage is not {storage}() or x.layout is not {layout}"
+                return [f"if (x := {value}) is not {tensor}() or {has_moved}: return"]
             return [
                 f"if type({v} := {value}) is not Tensor: return",
                 f"s{i} = {v}.storage; l{i} = {v}.layout; n = s{i}.dtype.itemsize",
@@ -223,7 +231,8 @@ class _Writer:
                 return [f"if {value} is not {known}: return"]
             self._names[f"p{i}"] = known
             return [f"if {value} is not p{i} and {differs}: return"]
-        if step.test is steps.ANY or (step.access is steps.CONSTANT and step.test not in (steps.SIZE, steps.CODE)):
+        is_settled = step.access is steps.CONSTANT and step.test not in (steps.SIZE, steps.SPELT, steps.CODE)
+        if step.test is steps.ANY or is_settled:
             return [f"{v} = {value}"] if self._is_holder[i] else []
         test = step.test.format(*map(self._name_for, step.expected), value=v)
         return [f"if not ({test.replace(v, f'({v} := {value})', 1)}): return"]

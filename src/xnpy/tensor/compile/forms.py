@@ -10,6 +10,7 @@ import numpy as np
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.spans import Span, clusters, span_of
+from xnpy.tensor.reflection import library_of
 from xnpy.tensor.tensor import Tensor
 
 ALIGNMENT: Final = 16
@@ -47,7 +48,8 @@ def plain_form(value: Any) -> tuple[Any, ...] | None:
         return (bounds := plain_form((value.start, value.stop, value.step))) and (cls, bounds)
     if cls is complex:
         return cls, _bits(value.real), _bits(value.imag)
-    if issubclass(cls, enum.Enum | np.dtype):
+    # A member of the user's enum may have attributes and methods, as any other object.
+    if issubclass(cls, enum.Enum | np.dtype) and library_of(cls):
         return cls, value
     if issubclass(cls, np.generic) and cls is not np.void:
         return cls, value.tobytes()
@@ -57,11 +59,11 @@ def plain_form(value: Any) -> tuple[Any, ...] | None:
 
 
 def data_form(value: Any) -> tuple[Any, ...] | None:
-    """The contents of a set or a NumPy array, as they are now."""
+    """The contents of a NumPy array or of a set of plain values, as they are now."""
     if issubclass(type(value), np.ndarray):
         return type(value), value.dtype, value.shape, value.tobytes()
     is_set = issubclass(type(value), set | frozenset)
-    return (type(value), *(plain_form(each) or id(each) for each in value)) if is_set else None
+    return (type(value), members) if is_set and (members := plain_form(tuple(value))) else None
 
 
 def span(x: Tensor[Any]) -> Span:

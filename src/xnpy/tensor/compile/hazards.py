@@ -1,10 +1,12 @@
 """Objects whose use no signature can describe: they change unseen, or do the function's work on another thread."""
 
 import functools
+import importlib
 import io
 import operator
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, MappingView
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Final, NamedTuple
 
@@ -27,14 +29,18 @@ _RANDOM: Final = Hazard(
 )
 _THREADS: Final = Hazard("a way to other threads", "compile the part that each thread runs")
 _MOVING: Final = Hazard("an object that changes as it is used", "take the value beforehand, and pass it in")
-_UNNAMED: Final = Hazard("which hides the name of an attribute", "spell the attribute out")
+_OPAQUE: Final = Hazard("an object that may change unseen", _MOVING.remedy)
+_UNNAMED: Final = Hazard("which hides the name of what it reads", "spell the attribute or variable out")
 _FOREIGN: Final = Hazard("an array that may change", ARRAY_VALUES.remedy)
 
 _LOCKS: Final = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore)
 
+_BY_STRING: Final = (globals, eval, exec, __import__, importlib.import_module, sys.modules)
+
 _BY_MODULE: Final = {
     "random": _RANDOM, "_random": _RANDOM, "secrets": _RANDOM, "numpy.random": _RANDOM,
     "concurrent.futures": _THREADS, "multiprocessing": _THREADS, "queue": _THREADS, "_queue": _THREADS,
+    "unittest.mock": _OPAQUE,
 }  # fmt: skip
 
 
@@ -54,6 +60,8 @@ def _of_class(cls: type) -> Hazard | None:
 
 def hazard_of(value: Any) -> Hazard | None:
     cls = type(value)
+    if any(value is each for each in _BY_STRING):
+        return _UNNAMED
     if cls in (dict, list, tuple):
         return None
     if cls is FunctionType or cls is BuiltinFunctionType:
@@ -69,6 +77,8 @@ def hazard_of(value: Any) -> Hazard | None:
     if library_of(cls) and not issubclass(cls, io.IOBase | np.ndarray):
         if issubclass(cls, Iterator) or (cls.__name__.endswith("ProxyType") and cls.__module__ == "weakref"):
             return _MOVING
+        if issubclass(cls, MappingView | threading.Event):
+            return _OPAQUE
         if hasattr(cls, "__array__") or cls in (bytearray, memoryview) or cls.__module__ in ("array", "mmap"):
             return _FOREIGN
     return _of_class(cls)

@@ -1,6 +1,7 @@
 """Building what the function returns: new tensors, views of older ones, and the objects around them."""
 
 import collections
+import enum
 import operator
 import weakref
 from collections.abc import Callable
@@ -77,11 +78,11 @@ class Results:
             return self._builders.setdefault(id(result), self._found_by(_finder(self._snapshot, step)))
         if type(result) is Tensor:
             return self._builders.setdefault(id(result), self._tensor(result))
+        if isinstance(result, type | enum.Enum) or Backend in type(result).__mro__:
+            return lambda parts: result
         if id(result) in self._containers and not isinstance(result, tuple):
             raise self._doubt(f"one {type(result).__name__} twice")
         self._containers.add(id(result))
-        if isinstance(result, type) or Backend in type(result).__mro__:
-            return lambda parts: result
         is_container = library_of(type(result)) or (not hasattr(result, "__dict__") and hasattr(result, "_make"))
         return (is_container and container_builder(result, self.builder_for)) or self._object(result)
 

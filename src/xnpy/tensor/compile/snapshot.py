@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import field
 from typing import Any
 
+from xnpy.core.layout import Layout
 from xnpy.core.storage import Storage
 from xnpy.tensor.compile import steps
 from xnpy.tensor.compile.coverage import Coverage
@@ -31,6 +32,8 @@ class Snapshot:
     values: list[Any] = field(default_factory=list)
     forms: dict[int, Hashable] = field(default_factory=dict)
     tensors: dict[int, Tensor[Any]] = field(default_factory=dict)
+    views: dict[int, tuple[int, Layout]] = field(default_factory=dict)
+    """The id of each tensor's storage, and its layout. Either can be assigned to."""
     constants: dict[int, Any] = field(default_factory=dict)
     hazards: dict[int, Hazard] = field(default_factory=dict)
     overlaps: Overlaps = frozenset()
@@ -66,8 +69,9 @@ class Snapshot:
         for i, step in enumerate(self.steps):
             routes.append(hash((routes[step.parent] if step.parent >= 0 else None, step.access, step.key)))
             # A namespace also grows by what the code does not name, such as the caches that Python keeps in a class.
-            expected = None if step.test in (steps.SIZE, steps.SAME) else step.expected
+            expected = None if step.test in (steps.SIZE, steps.SPELT, steps.SAME) else step.expected
             is_remade = step.access in (steps.KEYS, steps.VALUES, steps.ITEMS) or step.test == steps.PLAIN
             is_remade = is_remade or step.access in (steps.ATTRIBUTE, steps.CONSTANT, steps.CACHED)
-            states[routes[i]] = i, (expected, self.forms.get(i), None if is_remade else id(self.values[i]))
+            identity = None if is_remade else id(self.values[i])
+            states[routes[i]] = i, (expected, self.forms.get(i), self.views.get(i), identity)
         return states

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from xnpy.tensor.compile.forms import data_form, plain_form
-from xnpy.tensor.reflection import library_of
+from xnpy.tensor.reflection import is_model_class
 from xnpy.tensor.tensor import Tensor
 
 MISSING: Final = object()
@@ -17,17 +17,22 @@ MISSING: Final = object()
 
 def cached_by(function: Any) -> Iterator[Any]:
     """What an `lru_cache` holds, among other things. It shows that only to the garbage collector."""
+    is_bounded = function.cache_info().maxsize is not None
     for each in gc.get_referents(function):
-        if type(each) is dict and each is not vars(function):
-            yield from list(each.values())
-        else:
+        if type(each) is not dict:
             yield each
+        elif each is not vars(function):
+            # An unbounded cache has its results in its dict. A bounded one has links there, and the results beside it.
+            values = list(each.values())
+            if not is_bounded:
+                yield from values
+            elif values and type(values[0]).__name__ != "_lru_list_elem":
+                yield each
 
 
 def objects_cached_by(function: Any) -> list[Any]:
     """Those that may have state, such as a model. They are sorted, as each hit changes the cache's order."""
-    libraries = ((each, library_of(type(each))) for each in cached_by(function))
-    return sorted((each for each, library in libraries if not library or library.startswith("xnpy.nn")), key=id)
+    return sorted((each for each in cached_by(function) if type(each) is dict or is_model_class(type(each))), key=id)
 
 
 def _cell(function: Any, index: int) -> object:
@@ -84,6 +89,7 @@ TYPE: Final = "type({value}) is {0}"
 SIZED: Final = "type({value}) is {0} and len({value}) == {1}"
 NAMED: Final = "type({value}) is dict and tuple({value}) == {0}"
 SIZE: Final = "len({value}) == {0}"
+SPELT: Final = "tuple({value}) == {0}"
 CODE: Final = "{value}.__code__ is {0}"
 IDENTITY: Final = "id({value}) == {0}"
 SAME: Final = "{value} is v{0}"

@@ -1,5 +1,6 @@
 """A walk over all that a call's signature covers: the arguments, and the state that the function's code names."""
 
+import builtins
 import collections
 import contextvars
 import functools
@@ -8,7 +9,7 @@ import io
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, Final, TypeAlias
 
@@ -23,7 +24,7 @@ from xnpy.tensor.compile.hazards import ARRAY_VALUES, Hazard, hazard_of
 from xnpy.tensor.compile.snapshot import Snapshot
 from xnpy.tensor.compile.steps import MISSING, Access, Step
 from xnpy.tensor.quantized import QuantizedTensor
-from xnpy.tensor.reflection import is_library, library_of, slots_of
+from xnpy.tensor.reflection import is_library, is_model_class, library_of, slots_of
 from xnpy.tensor.tensor import Tensor
 
 _MOST_ARRAY_BYTES: Final = 64 << 10
@@ -34,7 +35,7 @@ _STEPS_PER_MEMBER: Final = 4
 
 _CACHED_FUNCTION: Final = type(functools.cache(id))
 _MAPPINGS: Final = (collections.OrderedDict, dict, MappingProxyType)
-_SEQUENCES: Final = (tuple, list, collections.deque)
+_SEQUENCES: Final = (tuple, list, collections.deque, set, frozenset)
 _BUILT_FROM: Final = frozenset({"builtins", "abc", "typing", "types", "argparse", "_thread"})
 """Modules whose classes add no state of their own to a user's, other than as the containers above."""
 _TRANSPARENT: Final = ("xnpy.nn", "xnpy.weights", "xnpy.tensor.quantized", "collections", "functools", "weakref")
@@ -44,7 +45,7 @@ _TRANSPARENT: Final = ("xnpy.nn", "xnpy.weights", "xnpy.tensor.quantized", "coll
 _Arrival: TypeAlias = tuple[int, Access, Any, str]
 """The first fields of a step."""
 
-_Visit: TypeAlias = Callable[[Any], None]
+_Visit: TypeAlias = Callable[[Any], object]
 
 
 def take_snapshot(
@@ -115,6 +116,9 @@ class _Walk:
         self._found.values.append(value)
         return i
 
+    def _identity(self, value: Any) -> int:
+        return self._step(value, steps.IDENTITY, id(value))
+
     def _arguments(self, args: tuple[Any, ...]) -> None:
         i, names = self._step(args, steps.SIZE, len(args)), _parameters(self._found.function)
         for position in range(len(args)):
@@ -125,14 +129,15 @@ class _Walk:
         for name in kwargs:
             self._part(i, steps.ITEM, name, name)
 
-    def _globals(self, names: dict[str, None], namespace: dict[str, Any]) -> None:
+    def _globals(self, names: Collection[str], namespace: dict[str, Any]) -> None:
         i = self._step(namespace, steps.ANY)
         for name in names:
-            if name in namespace or name not in vars(sys.modules["builtins"]):
-                self._part(i, steps.ITEM if name in namespace else steps.ENTRY, name, name)
+            self._part(i, steps.ITEM if name in namespace else steps.ENTRY, name, name)
+        if inherited := [name for name in names if name not in namespace and name in vars(builtins)]:
+            self._constant(vars(builtins), "", functools.partial(self._globals, inherited))
 
     def _settings(self, backend: Any) -> None:
-        i = self._step(backend, steps.IDENTITY, id(backend))
+        i = self._identity(backend)
         for name in self._coverage.settings[backend]:
             self._part(i, steps.ATTRIBUTE, name, f".{name}")
 
@@ -141,11 +146,12 @@ class _Walk:
         if cls is Tensor:
             i = self._step(value, steps.TENSOR)
             self._found.forms[i], self._found.tensors[i] = forms.tensor_form(value), value
+            self._found.views[i] = id(value.storage), value.layout
             self._found.step_of.setdefault(id(value), i)
         elif form := forms.plain_form(value):
             self._found.forms[self._step(value, steps.PLAIN)] = form
         elif value is MISSING:
-            self._step(value, steps.IDENTITY, id(value))
+            self._identity(value)
         elif (earlier := self._found.step_of.get(id(value))) is not None:
             self._step(value, steps.SAME, earlier)
         else:
@@ -171,13 +177,13 @@ class _Walk:
                 self._part(i, access, key, label)
         elif issubclass(cls, np.ndarray):
             self._array(value)
-        elif issubclass(cls, set | frozenset):
+        elif issubclass(cls, set | frozenset) and (form := forms.data_form(value)):
             self._count(_STEPS_PER_MEMBER * len(value), i := self._step(value, steps.DATA))
-            self._found.forms[i] = forms.data_form(value)
+            self._found.forms[i] = form
         elif issubclass(cls, ModuleType):
             self._module(value)
         elif issubclass(cls, type):
-            self._step(value, steps.IDENTITY, id(value))
+            self._identity(value)
             self._class(value)
         else:
             self._object(value, cls)
@@ -192,6 +198,9 @@ class _Walk:
         i = self._step(function, steps.CODE, code, id(code))
         if is_ours and "__wrapped__" in vars(function):
             self._part(i, steps.ATTRIBUTE, "__wrapped__", "")
+            if "registry" in vars(function):
+                # That of `functools.singledispatch`.
+                self._part(i, steps.ATTRIBUTE, "registry", "")
         elif is_ours or code in self._coverage.ran:
             for position, name in enumerate(code.co_freevars):
                 self._part(i, steps.CELL, position, name)
@@ -211,19 +220,27 @@ class _Walk:
             self._found.hazards[i] = ARRAY_VALUES if is_small else Hazard("a large NumPy array", ARRAY_VALUES.remedy)
 
     def _module(self, module: ModuleType) -> None:
-        i, namespace = self._step(module, steps.IDENTITY, id(module)), vars(module)
-        if not is_library(namespace.get("__name__")):
-            self._part(i, steps.NAMESPACE, None, "", self._named_attributes)
+        i, namespace = self._identity(module), vars(module)
+        if not is_library(module_name := str(namespace.get("__name__"))):
+            self._part(i, steps.NAMESPACE, None, "", self._module_attributes)
             return
+        # xnpy's own functions count, as a user may put others in their place.
+        exported = namespace.get("__all__", ()) if module_name in ("xnpy", "xnpy.nn") else ()
         for name in sorted(self._coverage.names & namespace.keys()):
-            if hazard_of(namespace[name]):
+            if name in exported or hazard_of(namespace[name]):
                 self._part(i, steps.ATTRIBUTE, name, f".{name}")
 
     def _class(self, cls: type) -> None:
-        for base in cls.__mro__:
-            if id(base) not in self._classes and not library_of(base):
+        for base in (*cls.__mro__, *type(cls).__mro__):
+            if id(base) not in self._classes and is_model_class(base):
                 self._classes.add(id(base))
                 self._constant(vars(base), base.__name__, self._named_attributes)
+                # Python lets only a class with a base of its own change its bases.
+                if base.__bases__ != (object,):
+                    self._constant(base, base.__name__, self._bases)
+
+    def _bases(self, cls: type) -> None:
+        self._part(self._step(cls, steps.ANY), steps.ATTRIBUTE, "__bases__", ".__bases__", self._identity)
 
     def _object(self, value: Any, cls: Any) -> None:
         modules = {module for base in cls.__mro__ if (module := library_of(base))} - _BUILT_FROM
@@ -234,8 +251,9 @@ class _Walk:
         if container or is_transparent or (is_only_attributes and (has_namespace or slots)):
             i = self._step(value, steps.TYPE, cls)
         else:
-            i = self._step(value, steps.IDENTITY, id(value))
+            i = self._identity(value)
             if cls is _CACHED_FUNCTION:
+                self._part(i, steps.ATTRIBUTE, "__wrapped__", "")
                 self._found.tables += _storages_in(list(steps.cached_by(value)))
                 if steps.objects_cached_by(value):
                     self._part(i, steps.CACHED, None, "()")
@@ -249,7 +267,7 @@ class _Walk:
             self._part(i, steps.VALUES, container, ".values()", self._items)
         elif container:
             self._part(i, steps.ITEMS, container, "", self._items)
-        takes_all = is_transparent or self._coverage.reflects
+        takes_all = is_transparent or "enum" in modules or self._coverage.reflects
         for name, slot in slots.items():
             if takes_all or name in self._coverage.names:
                 self._part(i, steps.SLOT, slot, f".{name}")
@@ -263,13 +281,21 @@ class _Walk:
             self._part(i, steps.ITEM, name, f".{name}")
 
     def _named_attributes(self, namespace: dict[str, Any]) -> None:
-        """The size shows a new attribute, which may be one that the code names."""
-        i, coverage = self._step(namespace, steps.SIZE, len(namespace)), self._coverage
+        """All the names count, since a new one may hide an attribute of the class or of a base."""
+        self._used_parts(self._step(namespace, steps.SPELT, tuple(namespace)), namespace)
+
+    def _module_attributes(self, namespace: dict[str, Any]) -> None:
+        self._used_parts(self._step(namespace, steps.SIZE, len(namespace)), namespace)
+
+    def _used_parts(self, i: int, namespace: dict[str, Any]) -> None:
+        coverage = self._coverage
         for name, value in list(namespace.items()):
             if str(name).startswith("__"):
                 # Python calls a special method without its name. The code of a decorated one is further within.
-                is_decorated = type(value) in _PARTS or (type(value) is FunctionType and "__wrapped__" in vars(value))
-                is_used = is_decorated or (type(value) is FunctionType and value.__code__ in coverage.ran)
+                is_function = type(value) is FunctionType
+                is_decorated = type(value) in _PARTS or (is_function and "__wrapped__" in vars(value))
+                has_run = is_function and value.__code__ in coverage.ran
+                is_used = is_decorated or has_run or name == "__call__" or name in coverage.names
             else:
                 is_used = coverage.reflects or name in coverage.names
             if is_used:
