@@ -250,6 +250,27 @@ def unlimited(monkeypatch):
     monkeypatch.setattr(budget, "FEW", 10_000)
 
 
+def test_threads_write_their_own_rows_of_one_argument(tuned, short_turns):
+    @xnpy.compile
+    def fill(out, row, x):
+        for k in range(6):
+            out[row, k] += xnpy.cumulative_sum(x + k, axis=0)
+
+    x, barrier = xnpy.ones(4, device=tuned), threading.Barrier(2, timeout=60)
+    outs = [xnpy.zeros((2, 6, 4), device=tuned) for _ in range(1000)]
+
+    def work(row):
+        for out in outs:
+            barrier.wait()
+            fill(out, row, x)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+    expected = np.outer(np.arange(1, 7), np.arange(1, 5))
+    assert (xnpy.stack(outs).numpy() == expected).all()
+    assert replays(fill) > 1000
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.usefixtures("unlimited", "short_turns")
 def test_seeded_series_of_calls_and_changes(device, seed):

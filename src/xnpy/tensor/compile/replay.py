@@ -96,7 +96,7 @@ class Replay:
         inputs = {buffer: position for buffer, position in self._positions.items() if position not in staying}
         pinned = {buffer: _own_view(*place, buffer) for buffer, place in memory.items() if buffer not in inputs}
         graph = graph.with_inputs([value for value in graph.inputs if value.buffer in inputs])
-        graph = stage_small_ports(graph, self._unstageable(tensors))
+        graph = stage_small_ports(graph, self._unstageable())
         if not party and not self._regulars and can_capture(self._backend):
             users = sum(any(value.buffer in inputs for value in node.values) for node in graph.nodes)
             self._regulars = Regulars(list(inputs.values())) if users > _MOST_DIRECT_CALLS else None
@@ -106,18 +106,21 @@ class Replay:
         binding = self._bindings[party] = _Binding(graph, pinned, list(inputs.values()), PerArena())
         return binding
 
-    def _unstageable(self, tensors: Tensors) -> set[Buffer]:
+    def _unstageable(self) -> set[Buffer]:
         """The written inputs for which a copy, and a copy back at the end, would not do."""
         graph = self.recording.graph
         sharers = collections.Counter(map(graph.memory_of, self._sources))
         written = {graph.memory_of(buffer) for buffer in graph.write_counts}
         # On the host a bad id ends the run at once, and the writes before it must have happened.
         may_stop = is_host(self._backend) and any(node.method.op.checks_on_device for node in graph.nodes)
+        # Another thread may be writing the elements that the function leaves alone. An op with ids picks its own.
+        writes = (value for node in graph.nodes if not node.method.op.checks_on_device for value in node.writes)
+        overwritten = {value.buffer for value in writes if value.layout.size == value.buffer.count}
         return {
             buffer
-            for buffer, position in self._positions.items()
+            for buffer in self._positions
             if (memory := graph.memory_of(buffer)) in written
-            if may_stop or sharers[memory] > 1 or not tensors[position].layout.is_contiguous
+            if may_stop or sharers[memory] > 1 or buffer not in overwritten
         }
 
     def _binding_for(self, tensors: Tensors) -> _Binding | None:
