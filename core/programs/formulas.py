@@ -108,5 +108,6 @@ def standardised(x: Term, count: int, eps: float) -> Term:
     """
     near = x - (x * (1 / count)).apply("sum")
     mean, square = near.apply("sum") / count, near.apply("sqr").apply("sum") / count
-    variance = (square - mean * mean).keep(square > mean * mean, 0)
+    # Rounding must not make the variance negative, and one that has overflowed must stay infinite.
+    variance = square - (mean * mean).keep(square > mean * mean, 0)
     return (near - mean) * (variance + eps).apply("rsqrt")

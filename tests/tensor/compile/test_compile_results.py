@@ -9,6 +9,7 @@ import pytest
 from compiled import assert_same, no_warnings, ramp, replays, warmed
 
 import xnpy
+from xnpy import nn
 
 pytestmark = no_warnings
 
@@ -134,3 +135,14 @@ def test_writes_reach_strided_arguments_and_leave_their_gaps(device):
         function(theirs[:, :2], theirs[:, 4:6])
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
     assert replays(fast) == 3
+
+
+@pytest.mark.parametrize("value", [1e18, 1e20, 1e30, -3e38])
+def test_a_fused_layer_norm_of_a_constant_row_and_of_rows_with_one_huge_value(tuned, value):
+    def function(x):
+        return nn.layer_norm(x + 1, weight, weight) * 2
+
+    rows = np.where(np.eye(19), value, np.arange(19))
+    x = xnpy.asarray(np.vstack([rows, np.full(19, 1e10)]).astype(np.float32), device=tuned)
+    weight = xnpy.ones(19, device=tuned)
+    assert_same(warmed(function, x)(x), function(x))
