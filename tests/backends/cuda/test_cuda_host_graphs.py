@@ -9,7 +9,7 @@ import pytest
 
 import xnpy
 from xnpy import nn
-from xnpy.backends.cuda import CudaBackend, CudaKernel
+from xnpy.backends.cuda import CudaBackend, CudaKernel, channels_last, generated, programs
 
 
 @contextlib.contextmanager
@@ -41,6 +41,17 @@ def launched_kernel(cuda):
     return kernel
 
 
+def compiled_function(cuda):
+    """It alone keeps its generated kernels loaded."""
+    x, weight = (xnpy.ones(shape, dtype=xnpy.bfloat16, device=cuda) for shape in ((2, 128, 9, 9), (128, 128, 3, 3)))
+    fast = xnpy.compile(lambda: nn.softmax(nn.conv2d(nn.relu(nn.conv2d(x, weight[..., :1, :1])), weight) * 0.5))
+    for _ in range(3):
+        fast()
+    for cache in (programs._prepared, programs._laid_out, channels_last._prepared, generated._kernel_for):
+        cache.cache_clear()
+    return fast
+
+
 THINGS = {
     "a tensor": lambda torch, cuda: xnpy.ones(1 << 20, device=cuda),
     "an export": lambda torch, cuda: exported(torch, xnpy.ones(1 << 27, device=cuda)),
@@ -49,12 +60,15 @@ THINGS = {
     "a backend": lambda torch, cuda: used_backend(torch),
     "an event": lambda torch, cuda: cuda.record_event(),
     "a kernel": lambda torch, cuda: launched_kernel(cuda),
+    "a compiled function": lambda torch, cuda: compiled_function(cuda),
 }
 
 
 @pytest.mark.parametrize("name", THINGS)
 def test_anything_may_be_dropped(cuda, torch, name):
     held = [THINGS[name](torch, cuda)]
+    # One of PyTorch's own graphs may be among the garbage of earlier tests, and dropping that ends a capture.
+    gc.collect()
     with host_capture(torch):
         held.clear()
         gc.collect()

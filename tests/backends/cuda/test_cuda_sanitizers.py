@@ -62,7 +62,8 @@ def covering_cases(monkeypatch):
         conformance.run_case(backend, case)
         chosen += [case.id] * (len(reached) > before)
     launched = {key[0] for key in reached}
-    assert [each.name for each in (*templates, *program_templates) if each.name not in launched] == []
+    # Only a profile launches that one.
+    assert [each.name for each in (*templates, *program_templates) if each.name not in launched] == ["hold_stream"]
     return chosen
 
 
