@@ -4,8 +4,9 @@ Each operand is adjacent along the tile's rows, or a source that has one value f
 `tiles.move`, so a stage is a single loop and compiles quickly.
 """
 
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 from xnpy.kernels.cpu.functions import function_named
 from xnpy.kernels.cpu.language import (
@@ -42,10 +43,12 @@ def apply(rows: int, columns: int, scratch: Pointer, steps: Sequence[Step], stri
 
 def _emit(steps: Sequence[Step], rows: int, columns: int, strides: Pointer, addresses: Pointer) -> None:
     stage = _Stage(steps, strides, addresses)
-    with counting(0, rows) as row:
+    is_one_row = stage.has_no_gaps(columns)
+    height, width = select(is_one_row, constant(1, "int64"), rows), select(is_one_row, rows * columns, columns)
+    with counting(0, height) as row:
         stage.begin_row(row)
-        with counting(0, columns, stage.lanes) as column:
-            stage.do_vector(column, columns - column)
+        with counting(0, width, stage.lanes) as column:
+            stage.do_vector(column, width - column)
 
 
 class _Stage:
@@ -79,6 +82,10 @@ class _Stage:
             if i in self._functions and self._functions[i].is_costly and len(sources[i]) < len(self._loads):
                 found[i] = sum((self._strides[each][1] for each in sorted(sources[i])), constant(0, "int64")).equals(0)
         return found
+
+    def has_no_gaps(self, columns: int) -> Vec:
+        """Whether each row of every operand goes on where the last one ended."""
+        return reduce(operator.and_, [down.equals(across * columns) for down, across in self._strides.values()])
 
     def begin_row(self, row: Vec) -> None:
         """A source with one value for the row is spread over a vector in memory, so one load serves either kind."""

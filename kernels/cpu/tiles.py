@@ -13,12 +13,21 @@ from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
 _TOGETHER = 4
 """How many vectors or rows are combined before they join a running result."""
+_FEW_ROWS = 8
+"""Too few to transpose in registers. Single elements then move faster than by gathers and scatters."""
 
 
 @kernel
 def move(rows: int, columns: int, scratch: Pointer, strides: Int64s, dst: Data, src: Data) -> None:
     costs(0.5)
-    copy_block(dst, strides[0], strides[1], src, strides[2], strides[3], rows, columns)
+    dst_row, dst_column, src_row, src_column = strides[0], strides[1], strides[2], strides[3]
+    if rows < _FEW_ROWS and (dst_column != 1 or src_column > 2):
+        for i in range(rows):
+            to, source = dst + i * dst_row, src + i * src_row
+            for j in range(columns):
+                to[j * dst_column] = source[j * src_column]
+    else:
+        copy_block(dst, dst_row, dst_column, src, src_row, src_column, rows, columns)
 
 
 def _is_sum(kind: str) -> bool:
@@ -81,16 +90,26 @@ def reduce_columns(
     nothing, src_row = _nothing(kind, src), strides[2]
     totals = scratch.viewed(dst.dtype) + (SCRATCH_BYTES // dst.itemsize - 2 * STRIP_COLUMNS)
     carries = totals + STRIP_COLUMNS
-    for j in range(0, columns, LANES):
+    # Short rows without gaps go several to a line, which fills the lanes and keeps many sums under way.
+    is_short = src_row == columns and columns * LANES <= STRIP_COLUMNS and rows >= _TOGETHER * LANES
+    group = LANES if is_short else 1
+    width, lines = group * columns, (rows + group - 1) // group
+    for j in range(0, width, LANES):
         store_all(totals + j, splat(src, nothing))
         store_all(carries + j, splat(src, 0))
-    for top in range(0, rows, _TOGETHER):
-        for j in range(0, columns, LANES):
+    for top in range(0, lines, _TOGETHER):
+        for j in range(0, width, LANES):
             part = splat(src, nothing)
-            for i in range(top, min(top + _TOGETHER, rows)):
-                part = _combine(kind, part, _term(kind, load_or(src + (i * src_row + j), columns - j, nothing)))
+            for i in range(top, min(top + _TOGETHER, lines)):
+                count = min(width, (rows - i * group) * columns) - j
+                part = _combine(kind, part, _term(kind, load_or(src + (i * group * src_row + j), count, nothing)))
             total, carry = _join(kind, load_all(totals + j), load_all(carries + j), part)
             store_all(totals + j, total)
             store_all(carries + j, carry)
     for j in range(0, columns, LANES):
-        store(dst + j, columns - j, _result(kind, load_all(totals + j), load_all(carries + j)))
+        total, carry = splat(src, nothing), splat(src, 0)
+        for row in range(group):
+            i = row * columns + j
+            part = _result(kind, load_or(totals + i, columns - j, nothing), load_or(carries + i, columns - j, 0))
+            total, carry = _join(kind, total, carry, part)
+        store(dst + j, columns - j, _result(kind, total, carry))

@@ -12,6 +12,8 @@ from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
 
 _SHORT: Final = 6
 """Along a shorter axis, gathering elements from a long one is faster than filling so few lanes."""
+_SHORT_BESIDE_ROWS: Final = 4
+"""The same for an axis that reductions keep, as they fill the lanes from several of its lines."""
 _WORTH_A_CALL: Final = 512
 """In elements."""
 _TURNED_SIDE: Final = 64
@@ -79,8 +81,8 @@ class Tiling(NamedTuple):
 
 
 def pitch_of(width: int) -> int:
-    """Between the rows of a tile in scratch."""
-    return width + -width % LANES
+    """Between the rows of a tile in scratch. Short ones have no gaps, so that a stage can take them as one."""
+    return width if width < 4 * LANES else width + -width % LANES
 
 
 def _even(extent: int, most: int, multiple: int = 1) -> int:
@@ -96,12 +98,15 @@ def _first_long(axes: list[Axis], candidates: list[int], long: float) -> int:
 def tiling_of(axes: list[Axis], usual: int, most: int) -> Tiling:
     """Tiles of about `usual` elements, or of up to `most` with their pitch if they then hold whole rows."""
     everything = list(range(len(axes)))
-    across = 0 if axes[0].extent >= _SHORT else _first_long(axes, everything, LANES)
+    is_kept = not axes[0].is_reduced and any(axis.is_reduced for axis in axes)
+    across = 0 if axes[0].extent >= (_SHORT_BESIDE_ROWS if is_kept else _SHORT) else _first_long(axes, everything, LANES)
     columns, others = axes[across], [i for i in everything if i != across]
     strided = [buffer for buffer, stride in enumerate(columns.strides) if stride not in (0, 1, 2)]
     turned = [i for i in others if axes[i].extent >= 8 and any(axes[i].strides[each] == 1 for each in strided)]
     reduced = [i for i in others if axes[i].is_reduced]
-    down = _first_long(axes, reduced or turned or others, _WORTH_A_CALL / columns.extent)
+    # The elements along a short innermost axis share cache lines, so one tile takes them all.
+    short = [0] if across else []
+    down = _first_long(axes, reduced or short or turned or others, _WORTH_A_CALL / columns.extent)
     rows, usual = axes[down], min(usual, most)
     if columns.is_reduced and pitch_of(columns.extent) * (rows.extent if reduced else 1) <= most:
         height = rows.extent if reduced else _even(rows.extent, usual // pitch_of(columns.extent))
@@ -111,10 +116,13 @@ def tiling_of(axes: list[Axis], usual: int, most: int) -> Tiling:
             widest = min(max(usual // rows.extent // LANES * LANES, _ROWS_AT_ONCE), STRIP_COLUMNS)
             return Tiling(axes, down, across, rows.extent, _even(columns.extent, widest, LANES))
         # Each tile leaves a line of partial results, so it should have many lines itself.
-        widest, usual = STRIP_COLUMNS, min(most, _TURNED_SIDE * STRIP_COLUMNS)
+        widest, usual = STRIP_COLUMNS, min(most, _TURNED_SIDE * min(max(columns.extent, _ROWS_AT_ONCE), STRIP_COLUMNS))
+    elif down in short:
+        widest = max(usual // rows.extent, LANES)
     elif down in turned:
         widest, usual = _TURNED_SIDE, min(most, _TURNED_SIDE**2)
     else:
         widest = usual
     width = _even(columns.extent, min(widest, usual) // LANES * LANES, LANES)
-    return Tiling(axes, down, across, _even(rows.extent, usual // pitch_of(width)), width)
+    height = rows.extent if down in short else _even(rows.extent, usual // pitch_of(width))
+    return Tiling(axes, down, across, height, width)

@@ -3,6 +3,7 @@
 kernels.py, translating.py, lowering.py     from nodes to kernels with formulas, and back
 formula.py, merging.py, pieces.py, walks.py            the algebra of formulas, which is pure and cached
 timeline.py                                 what may move past what, and what is still needed
+rows.py                                     which ops along rows a host leaves as they are
 the other files                             the passes
 """
 

@@ -8,6 +8,7 @@ from xnpy.core.graph.fusion.formula import Formula
 from xnpy.core.graph.fusion.kernels import Kernel
 from xnpy.core.graph.fusion.merging import merge
 from xnpy.core.graph.fusion.pieces import MOST_PIECES, by_pieces
+from xnpy.core.graph.fusion.rows import pays
 from xnpy.core.graph.fusion.timeline import MOST_LOOKS, Timeline, covers
 from xnpy.core.rules import OPS
 
@@ -46,10 +47,11 @@ class _Pass:
                 return
             group = _Group(self, position, asks_each_time=asks_each_time)
             group.grow(source)
-            if group.kernel is kernel or timeline.is_taken(group.kernel):
+            is_worthwhile = group.kernel is kernel or pays(timeline, group.kernel)
+            if is_worthwhile and (group.kernel is kernel or timeline.is_taken(group.kernel)):
                 timeline.put(group.position, group.kernel)
                 return
-            self.declined += 1
+            self.declined += is_worthwhile
             for member in group.members.items():
                 timeline.put(*member)
 
@@ -132,7 +134,9 @@ class _Group:
         joined = Kernel(earlier.parts + later.parts, merged, buffers, product)
         if product and not self._timeline.lie_apart(joined.writes, product.reads):
             return None
-        return joined if not self._asks_each_time or self._timeline.is_taken(joined) else None
+        if self._asks_each_time and not (pays(self._timeline, joined) and self._timeline.is_taken(joined)):
+            return None
+        return joined
 
 
 def _is_dead(timeline: Timeline, position: int, kernel: Kernel) -> bool:
