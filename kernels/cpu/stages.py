@@ -93,8 +93,11 @@ class _Stage:
             between_rows, step = self._strides[i]
             self._rows[i] = first = corner + row * between_rows
             if i in self._loads:
-                spread = on_stack(first.read(1).splat(self.lanes))
-                self._rows[i] = pointer_at(select(step.equals(0), spread.address(), first.address()), first.dtype)
+                address = choose(step.equals(0), partial(self._spread, first), first.address, likely=False)
+                self._rows[i] = pointer_at(address, first.dtype)
+
+    def _spread(self, value: Pointer) -> Vec:
+        return on_stack(value.read(1).splat(self.lanes)).address()
 
     def do_vector(self, column: Vec, count: Vec) -> None:
         at = {i: row + (column * self._strides[i][1] if i in self._loads else column) for i, row in self._rows.items()}
