@@ -5,7 +5,7 @@ Each operand is adjacent along the tile's rows, or a source that has one value f
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from xnpy.kernels.cpu.functions import function_named
@@ -101,21 +101,18 @@ class _Stage:
 
     def do_vector(self, column: Vec, count: Vec) -> None:
         at = {i: row + (column * self._strides[i][1] if i in self._loads else column) for i, row in self._rows.items()}
-        loaded, is_whole, parts = (
-            {i: self._slot(at[i].compute) for i in self._loads},
-            count >= self.lanes,
-            self._parts(),
-        )
+        loaded = {i: self._slot(at[i].compute) for i in self._loads}
 
         def load_whole() -> None:
             for i, slot in loaded.items():
                 slot.write(at[i].load(self.lanes))
 
-        def load_part() -> None:
+        def load_part(registers: int) -> None:
             for i, slot in loaded.items():
-                slot.write(joined([(at[i] + first).load_part(count - first) for first in parts]))
+                parts = [(at[i] + n * LANES).load_part(count - n * LANES) for n in range(registers)]
+                slot.write(joined(parts * (self.lanes // LANES // registers)))
 
-        choose(is_whole, load_whole, load_part)
+        self._by_count(count, load_whole, load_part)
         for i, place in at.items():
             for first in range(0, self.lanes, LINE_BYTES // place.itemsize) if self._steps[i][0] == "prefetch" else ():
                 (place + first).prefetch()
@@ -125,15 +122,17 @@ class _Stage:
             for i, result in results.items():
                 at[i].store(result)
 
-        def store_part() -> None:
+        def store_part(registers: int) -> None:
             for i, result in results.items():
-                for first in parts:
+                for first in range(0, registers * LANES, LANES):
                     (at[i] + first).store_part(result.shuffle(range(first, first + LANES)), count - first)
 
-        choose(is_whole, store_whole, store_part)
+        self._by_count(count, store_whole, store_part)
 
-    def _parts(self) -> range:
-        return range(0, self.lanes, LANES)
+    def _by_count(self, count: Vec, whole: Callable[[], None], part: Callable[[int], None]) -> None:
+        """`part` is told how many registers hold any of the `count` elements."""
+        fits_one = self.lanes == LANES or count <= LANES
+        choose(count >= self.lanes, whole, lambda: choose(fits_one, partial(part, 1), partial(part, 2)))
 
     def _compute(self, values: dict[int, Vec], column: Vec) -> dict[int, Vec]:
         """From the loads' values to the stores'."""
