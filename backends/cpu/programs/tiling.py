@@ -99,7 +99,9 @@ def tiling_of(axes: list[Axis], usual: int, most: int) -> Tiling:
     """Tiles of about `usual` elements, or of up to `most` with their pitch if they then hold whole rows."""
     everything = list(range(len(axes)))
     is_kept = not axes[0].is_reduced and any(axis.is_reduced for axis in axes)
-    across = 0 if axes[0].extent >= (_SHORT_BESIDE_ROWS if is_kept else _SHORT) else _first_long(axes, everything, LANES)
+    across = (
+        0 if axes[0].extent >= (_SHORT_BESIDE_ROWS if is_kept else _SHORT) else _first_long(axes, everything, LANES)
+    )
     columns, others = axes[across], [i for i in everything if i != across]
     strided = [buffer for buffer, stride in enumerate(columns.strides) if stride not in (0, 1, 2)]
     turned = [i for i in others if axes[i].extent >= 8 and any(axes[i].strides[each] == 1 for each in strided)]

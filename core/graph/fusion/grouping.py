@@ -47,8 +47,8 @@ class _Pass:
                 return
             group = _Group(self, position, asks_each_time=asks_each_time)
             group.grow(source)
-            is_worthwhile = group.kernel is kernel or pays(timeline, group.kernel)
-            if is_worthwhile and (group.kernel is kernel or timeline.is_taken(group.kernel)):
+            is_worthwhile = pays(timeline, group.kernel)
+            if group.kernel is kernel or (is_worthwhile and timeline.is_taken(group.kernel)):
                 timeline.put(group.position, group.kernel)
                 return
             self.declined += is_worthwhile

@@ -80,6 +80,16 @@ def test_any_layouts_give_what_the_default_gives(formula, shape, row_axes):
         np.testing.assert_allclose(results(backend, plan, own), expected, rtol=2e-6, atol=2e-6, err_msg=repr(plan))
 
 
+@pytest.mark.parametrize("shape", [(4, 64), (5, 79), (10, 3001), (17, 500), (64, 65), (65, 70)], ids=str)
+def test_few_columns_are_reduced_several_lines_at_a_time(shape):
+    def by_columns(shape, **_):
+        return Layout(shape, (1, shape[0]))
+
+    backend, plan = CpuBackend(), plan_of(normalised, shape, 1, by_columns)
+    expected = results(backend, plan, defaults.programs.run_program)
+    np.testing.assert_allclose(results(backend, plan, own), expected, rtol=2e-6, atol=2e-6)
+
+
 @pytest.mark.parametrize("shape", [(1, 300000), (64, 3000)], ids=str)
 def test_sums_do_not_depend_on_the_threads(shape, monkeypatch):
     backend, plan = CpuBackend(), plan_of(normalised, shape, 1, lambda s, **_: dense(s))

@@ -284,6 +284,33 @@ def test_attention_merges_its_heads_itself():
     assert kernels(lambda x: xnpy.permute_dims(nn.attention(x, x, x), (0, 2, 1, 3)).copy(), HEADS) == "attention"
 
 
+# What a host's own code does as fast
+
+ON_THE_CPU = {
+    "softmax": (lambda x, y: nn.softmax(x * 0.3 + y) * y + 1, [M, M], "program softmax program"),
+    "rms_norm": (lambda x, w: nn.silu(nn.rms_norm(x, w)), [M, ROW], "rms_norm unary"),
+    "a residual": (lambda x, w, b: nn.layer_norm(x @ w + b + x, b, b), [(16, 8), (8, 8), ROW], "gemm+ layer_norm"),
+    "a mean down columns": (lambda x: (x - xnpy.mean(x, axis=0)) * 2, [M], "reduce_mean program"),
+    "a mean along rows": (lambda x: (x - xnpy.mean(x, axis=1, keepdims=True)) * 2, [M], "rows"),
+    "products down columns": (lambda x, y: xnpy.sum(x * y, axis=0), [M, M], "rows"),
+    "a hand-written softmax": (softmax, [M], "rows"),
+}
+
+
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_a_host_keeps_its_own_ops_along_rows(name):
+    function, shapes, expected = ON_THE_CPU[name]
+    assert kernels(function, *shapes, device=xnpy.backend("cpu")) == expected
+
+
+@pytest.mark.parametrize("name", [name for name, (_, expected) in WEIGHINGS.items() if expected != APART])
+def test_a_hosts_own_softmax_still_becomes_attention(name):
+    weigh, expected = WEIGHINGS[name]
+    arguments = operands([QKV, KEYS], float32, xnpy.backend("cpu"))
+    nodes = nodes_of(lambda x, m: attended(x, lambda s: weigh(s, m)), *arguments)
+    assert " ".join(map(name_of, nodes)) == expected
+
+
 # What a backend declines
 
 
