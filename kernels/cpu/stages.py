@@ -4,7 +4,6 @@ Each operand is adjacent along the tile's rows, or a source that has one value f
 `tiles.move`, so a stage is a single loop and compiles quickly.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
@@ -85,7 +84,8 @@ class _Stage:
 
     def has_no_gaps(self, columns: int) -> Vec:
         """Whether each row of every operand goes on where the last one ended."""
-        return reduce(operator.and_, [down.equals(across * columns) for down, across in self._strides.values()])
+        goes_on: list[Vec] = [down.equals(across * columns) for down, across in self._strides.values()]
+        return reduce(lambda a, b: a & b, goes_on)
 
     def begin_row(self, row: Vec) -> None:
         """A source with one value for the row is spread over a vector in memory, so one load serves either kind."""
@@ -97,7 +97,8 @@ class _Stage:
                 self._rows[i] = pointer_at(address, first.dtype)
 
     def _spread(self, value: Pointer) -> Vec:
-        return on_stack(value.read(1).splat(self.lanes)).address()
+        address: Vec = on_stack(value.read(1).splat(self.lanes)).address()
+        return address
 
     def do_vector(self, column: Vec, count: Vec) -> None:
         at = {i: row + (column * self._strides[i][1] if i in self._loads else column) for i, row in self._rows.items()}

@@ -289,7 +289,7 @@ def test_attention_merges_its_heads_itself():
 ON_THE_CPU = {
     "softmax": (lambda x, y: nn.softmax(x * 0.3 + y) * y + 1, [M, M], "program softmax program"),
     "rms_norm": (lambda x, w: nn.silu(nn.rms_norm(x, w)), [M, ROW], "rms_norm unary"),
-    "a residual": (lambda x, w, b: nn.layer_norm(x @ w + b + x, b, b), [(16, 8), (8, 8), ROW], "gemm+ layer_norm"),
+    "a residual": (lambda x, w, b: nn.layer_norm(x @ w + b + x, b, b), [(64, 64), (64, 64), (64,)], "gemm+ layer_norm"),
     "a mean down columns": (lambda x: (x - xnpy.mean(x, axis=0)) * 2, [M], "reduce_mean program"),
     "a mean along rows": (lambda x: (x - xnpy.mean(x, axis=1, keepdims=True)) * 2, [M], "rows"),
     "products down columns": (lambda x, y: xnpy.sum(x * y, axis=0), [M, M], "rows"),
