@@ -18,7 +18,7 @@ class DryDevice:
     """An H100 whose kernel handles are the names of the instances."""
 
     name, capability, processors, shared_memory, has_clusters = "cuda:0", (9, 0), 132, 227 << 10, True
-    architecture = "sm_90"
+    architecture, ordinal = "sm_90", 0
     current, allow_shared_memory = contextlib.nullcontext, nothing
 
     def function(self, file, instance):
