@@ -63,7 +63,8 @@ def axes_of(plan: ProgramPlan) -> list[Axis]:
 def _merged(axes: Sequence[Axis], lead: int, buffers: int) -> list[Axis]:
     """As few axes as can be, from the innermost in the buffer `lead` on."""
     merged: list[Axis] = []
-    for axis in sorted(axes[::-1], key=lambda axis: abs(axis.strides[lead]) or math.inf):
+    last_first = axes[::-1]
+    for axis in sorted(last_first, key=lambda axis: abs(axis.strides[lead]) or math.inf):
         if merged and merged[-1].every(merged[-1].extent, axis.extent) == axis:
             merged[-1] = merged[-1].every(1, merged[-1].extent * axis.extent)
         elif axis.extent > 1:
