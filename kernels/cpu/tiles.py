@@ -8,8 +8,8 @@ from typing import Any
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.lanes import add_exactly, load_all, load_or, maximum, minimum, settled, splat, store, store_all
 from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Result, Vec, costs, extreme, kernel
-from xnpy.kernels.cpu.reductions import RUN
-from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
+from xnpy.kernels.cpu.reductions import AHEAD_BYTES, RUN
+from xnpy.kernels.cpu.target import LANES, LINE_BYTES, SCRATCH_BYTES, STRIP_COLUMNS
 
 _TOGETHER = 4
 """How many vectors or rows are combined before they join a running result."""
@@ -47,8 +47,13 @@ def _term(kind: str, x: Vec) -> Vec:
     return x * x if kind == "sum_of_squares" else x
 
 
-def _combine_four(kind: str, x: Pointer) -> Vec:
-    a, b, c, d = (_term(kind, (x + i * LANES).load()) for i in range(_TOGETHER))
+def _fetch_ahead(x: Pointer) -> None:
+    for line in range(0, _TOGETHER * LANES * x.itemsize, LINE_BYTES):
+        (x.viewed("uint8") + (AHEAD_BYTES + line)).prefetch()
+
+
+def _combine_four(kind: str, x: Pointer, stride: int) -> Vec:
+    a, b, c, d = (_term(kind, (x + i * stride).load()) for i in range(_TOGETHER))
     return _combine(kind, _combine(kind, a, b), _combine(kind, c, d))
 
 
@@ -74,7 +79,8 @@ def reduce_rows(rows: int, columns: int, scratch: Pointer, kind: str, strides: I
             part, end = splat(src, nothing), min(run + RUN, columns)
             whole = end - end % (_TOGETHER * LANES)
             for i in range(run, whole, _TOGETHER * LANES):
-                part = _combine(kind, part, _combine_four(kind, x + i))
+                _fetch_ahead(x + i)
+                part = _combine(kind, part, _combine_four(kind, x + i, LANES))
             for i in range(whole, end, LANES):
                 part = _combine(kind, part, _term(kind, load_or(x + i, end - i, nothing)))
             total, carry = _join(kind, total, carry, part) if run else (part, carry)
@@ -93,16 +99,17 @@ def reduce_columns(
     # Short rows without gaps go several to a line, which fills the lanes and keeps many sums under way.
     is_short = src_row == columns and columns * LANES <= STRIP_COLUMNS and rows >= _TOGETHER * LANES
     group = LANES if is_short else 1
-    width, lines = group * columns, (rows + group - 1) // group
+    width, pitch, lines = group * columns, group * src_row, (rows + group - 1) // group
     for j in range(0, width, LANES):
         store_all(totals + j, splat(src, nothing))
         store_all(carries + j, splat(src, 0))
     for top in range(0, lines, _TOGETHER):
+        whole = width - width % LANES if (top + _TOGETHER) * group <= rows else 0
         for j in range(0, width, LANES):
-            part = splat(src, nothing)
-            for i in range(top, min(top + _TOGETHER, lines)):
+            part = _combine_four(kind, src + (top * pitch + j), pitch) if j < whole else splat(src, nothing)
+            for i in range(top, top if j < whole else min(top + _TOGETHER, lines)):
                 count = min(width, (rows - i * group) * columns) - j
-                part = _combine(kind, part, _term(kind, load_or(src + (i * group * src_row + j), count, nothing)))
+                part = _combine(kind, part, _term(kind, load_or(src + (i * pitch + j), count, nothing)))
             total, carry = _join(kind, load_all(totals + j), load_all(carries + j), part)
             store_all(totals + j, total)
             store_all(carries + j, carry)
