@@ -9,14 +9,15 @@ from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.generated import (
-    MOST_SCALARS,
     Launch,
     ProgramTemplate,
     TemplateArguments,
     addresses_of,
     aligned_among,
     bits,
+    copying,
     divisor,
+    for_all_buffers,
     scalar_slots,
 )
 from xnpy.backends.cuda.launch import BLOCK, PACK_BYTES, grid_of
@@ -26,7 +27,6 @@ from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose
-from xnpy.core.programs.builder import Builder
 from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.programs.program import MOST_BUFFERS
 
@@ -69,10 +69,6 @@ def suits(device: Device, plan: Conv | ConvTranspose, dtype: DType) -> bool:
     return isinstance(plan, Conv) or are_phases_even
 
 
-def holds(after: ProgramPlan) -> bool:
-    return len(after.scalars) <= MOST_SCALARS
-
-
 def _phases_of(plan: Conv | ConvTranspose) -> int:
     return math.prod(plan.stride) if isinstance(plan, ConvTranspose) else 1
 
@@ -88,14 +84,6 @@ def _lies_in_packs(layout: Layout) -> bool:
     return step == 1 and channels % _PACK == 0 and all(n == 1 or (x > 0 and x % _PACK == 0) for n, x in outer)
 
 
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _copying(dtype: DType, dst: Layout, src: Layout) -> ProgramPlan:
-    """A program, as its walk copes with axes that are too short for the tiles of a transposition."""
-    builder = Builder()
-    builder.load(dtype).store(dtype)
-    return ProgramPlan(builder.program(), dst.shape, (dst, src))
-
-
 def in_packs(x: View, is_dense: bool = False) -> View:
     """x with its last axis adjacent, aligned and filled up with zeros to whole packs."""
     if _lies_in_packs(x.layout) and x.address % PACK_BYTES == 0 and (x.layout.is_contiguous or not is_dense):
@@ -103,7 +91,8 @@ def in_packs(x: View, is_dense: bool = False) -> View:
     *outer, channels = x.shape
     result = x.full((*outer, _whole_packs(channels)), 0) if channels % _PACK else x.new(x.shape)
     written = result.narrow(-1, 0, channels)
-    x.backend.run_program(result.storage, x.storage, plan=_copying(x.dtype, written.layout, x.layout))
+    # A program's walk copes with axes that are too short for the tiles of a transposition.
+    x.backend.run_program(result.storage, x.storage, plan=copying(x.dtype, written.layout, x.layout))
     return result
 
 
@@ -221,4 +210,4 @@ def convolve(
     filters = _filters_of(View(backend, weight, plan.weight), plan)
     image, addresses = in_packs(View(backend, src, plan.src).permute(0, 2, 3, 1)), addresses_of(buffers, after.layouts)
     launch = _prepared(backend._stream.device, plan, after, image.layout, aligned_among(addresses))
-    launch(backend._stream, (*addresses, *[0] * (MOST_BUFFERS - len(addresses)), image.address, filters.address))
+    launch(backend._stream, (*for_all_buffers(addresses), image.address, filters.address))

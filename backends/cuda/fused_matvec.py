@@ -7,7 +7,6 @@ from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.generated import (
-    MOST_SCALARS,
     Lanes,
     Launch,
     ProgramTemplate,
@@ -15,6 +14,9 @@ from xnpy.backends.cuda.generated import (
     addresses_of,
     aligned_among,
     bits,
+    copying,
+    for_all_buffers,
+    has_room_for_scalars,
     scalar_slots,
 )
 from xnpy.backends.cuda.launch import PACK_BYTES, STATIC_SHARED_BYTES, grid_of
@@ -23,7 +25,7 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
-from xnpy.core.programs.program import MOST_BUFFERS, Program, Step
+from xnpy.core.programs.program import MOST_BUFFERS
 
 _KERNEL: Final = ProgramTemplate("fused_matvec.cu", "fused_matvec", 2 * MOST_BUFFERS + 2)
 _OPERANDS, _PACE = Struct("fused_matvec.cu", "Operands"), Struct("ring.cuh", "Pace")
@@ -59,11 +61,6 @@ def _makes_just(before: ProgramPlan, vector: Layout) -> bool:
     return is_one_row and (made.offset, _step(made)) == (vector.offset, _step(vector))
 
 
-def _copy_of(vector: Layout, dtype: DType) -> ProgramPlan:
-    program = Program([Step("load", dtype), Step("store", dtype, (0,))])
-    return ProgramPlan(program, vector.shape, [Layout(vector.shape), vector])
-
-
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def as_matvec(device: Device, plan: FusedProduct) -> Matvec | None:
     """None unless the card has a copy engine, and the matrix is dense rows of whole packs that are not too long."""
@@ -79,8 +76,8 @@ def as_matvec(device: Device, plan: FusedProduct) -> Matvec | None:
         return None
     if before and not _makes_just(before, gemm.lhs):
         return None
-    before = before or _copy_of(gemm.lhs, plan.dtype)
-    if max(len(before.scalars), len(plan.after.scalars)) > MOST_SCALARS:
+    before = before or copying(plan.dtype, Layout(gemm.lhs.shape), gemm.lhs)
+    if not has_room_for_scalars(before) or not has_room_for_scalars(plan.after):
         return None
     return Matvec(before, len(plan.layouts) - len(plan.after.program.sources) - is_swapped, gemm.n, gemm.k)
 
@@ -144,7 +141,7 @@ def multiply(matvec: Matvec, backend: CudaOps, buffers: tuple[CudaStorage, ...],
         return False
     before, lhs, rhs, destinations, sources = plan.split(addresses)
     before, after = before or (0, rhs if lhs == matrix else lhs), (*destinations, 0, *sources)
-    padded = (*before, *[0] * (MOST_BUFFERS - len(before)), *after, *[0] * (MOST_BUFFERS - len(after)))
+    padded = for_all_buffers(before) + for_all_buffers(after)
     launch = _prepared(stream.device, plan, matvec, aligned_among(list(before)))
     launch(stream, (*padded, matrix, stream.is_settled(buffers[matvec.matrix])))
     return True

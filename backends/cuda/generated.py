@@ -15,13 +15,14 @@ from xnpy.backends.cuda.launch import PACK_BYTES, STATIC_SHARED_BYTES, spelled
 from xnpy.backends.cuda.program_source import source_of
 from xnpy.backends.cuda.sources import sources
 from xnpy.backends.cuda.stream import Grid, Stream
-from xnpy.core.layout import Layout
+from xnpy.core.dtypes import DType
+from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.programs.plans import ProgramPlan
-from xnpy.core.programs.program import Program
+from xnpy.core.programs.program import MOST_BUFFERS, Program, Step
 from xnpy.core.scalars import bit_pattern
 from xnpy.core.storage import Storage
 
-MOST_SCALARS: Final = declarations.constant("program.cuh", "MOST_SCALARS")
+_MOST_SCALARS: Final = declarations.constant("program.cuh", "MOST_SCALARS")
 _KEPT_LOADED: Final = 512
 _DIVISOR: Final = Struct("program.cuh", "Divisor")
 
@@ -51,6 +52,11 @@ def addresses_of(buffers: Sequence[Storage], layouts: Sequence[Layout]) -> list[
     return [x.byte_offset + layout.offset * x.dtype.itemsize for x, layout in zip(buffers, layouts, strict=True)]
 
 
+def for_all_buffers(addresses: Sequence[int]) -> tuple[int, ...]:
+    """The slots of a kernel's array of addresses."""
+    return *addresses, *[0] * (MOST_BUFFERS - len(addresses))
+
+
 def aligned_among(addresses: list[int]) -> int:
     """A bit for each address that is aligned."""
     if functools.reduce(operator.or_, addresses) % PACK_BYTES == 0:
@@ -61,6 +67,15 @@ def aligned_among(addresses: list[int]) -> int:
 def divisor(value: int) -> Slots:
     shift = 31 + (value - 1).bit_length()
     return _DIVISOR.of(value=value, factor=-(-(1 << shift) // value), shift=shift)
+
+
+def has_room_for_scalars(plan: ProgramPlan) -> bool:
+    return len(plan.scalars) <= _MOST_SCALARS
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def copying(dtype: DType, dst: Layout, src: Layout) -> ProgramPlan:
+    return ProgramPlan(Program([Step("load", dtype), Step("store", dtype, (0,))]), dst.shape, (dst, src))
 
 
 def scalar_slots(plan: ProgramPlan) -> list[int]:
@@ -116,7 +131,7 @@ class Launch(NamedTuple):
 
     def with_scalars(self, plan: ProgramPlan) -> "Launch":
         """For a struct that ends in a program's scalars."""
-        slots = struct.pack(f"{len(plan.scalars)}q", *scalar_slots(plan)).ljust(8 * MOST_SCALARS, b"\0")
+        slots = struct.pack(f"{len(plan.scalars)}q", *scalar_slots(plan)).ljust(8 * _MOST_SCALARS, b"\0")
         return Launch(self.kernel, self.fixed[: -len(slots)] + slots, self.grid)
 
     def __call__(self, stream: Stream, varying: Sequence[int]) -> None:

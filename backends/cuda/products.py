@@ -10,6 +10,7 @@ from xnpy.backends.cuda import addend, channels_last, fused_matvec
 from xnpy.backends.cuda.convolution import ConvolutionOps, uses_cudnn
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
 from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.generated import has_room_for_scalars
 from xnpy.backends.cuda.memory import CudaStorage
 from xnpy.core.accepting import accepts
 from xnpy.core.defaults import programs as by_parts
@@ -89,7 +90,7 @@ def _way_of_linear(device: Device, gemm: Gemm, after: ProgramPlan, dtype: DType)
     if added := addend.addend_of(after):
         return functools.partial(addend.multiply, gemm, added == "bias")
     convolution, after = _as_convolution(gemm, after)
-    if not channels_last.suits(device, convolution, dtype) or not channels_last.holds(after):
+    if not channels_last.suits(device, convolution, dtype) or not has_room_for_scalars(after):
         return None
     pays = gemm.k <= _FEW_TERMS and _fills(device, convolution)
     return functools.partial(_with_own_kernel, convolution, after) if pays else None
@@ -99,7 +100,7 @@ def _way_of_convolution(
     device: Device, algorithm: ConvAlgorithm, plan: Conv | ConvTranspose, after: ProgramPlan, dtype: DType
 ) -> Way | None:
     library = functools.partial(_with_cudnn, plan) if _is_for_cudnn(algorithm, plan, dtype) else None
-    if not _is_for_own_kernel(device, algorithm, plan, dtype) or not channels_last.holds(after):
+    if not _is_for_own_kernel(device, algorithm, plan, dtype) or not has_room_for_scalars(after):
         return library
     if library and channels_last.depth_of(plan) > (_MANY_TERMS if _fills(device, plan) else _FEW_TERMS):
         return library

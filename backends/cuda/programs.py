@@ -11,13 +11,14 @@ from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.generated import (
-    MOST_SCALARS,
     Launch,
     ProgramTemplate,
     TemplateArguments,
     addresses_of,
     aligned_among,
     divisor,
+    for_all_buffers,
+    has_room_for_scalars,
 )
 from xnpy.backends.cuda.launch import BLOCK, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
@@ -95,7 +96,7 @@ def instances_for(plan: ProgramPlan) -> Iterator[tuple[ProgramTemplate, Template
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def fits(plan: ProgramPlan) -> bool:
     """Whether the kernels' parameters hold the plan, however its buffers are aligned."""
-    if len(plan.scalars) > MOST_SCALARS:
+    if not has_room_for_scalars(plan):
         return False
     # Tiles add an axis, and so may a lack of rows.
     if len(plan.shape) + 2 <= _MOST_AXES and math.prod(plan.shape) <= _MOST_WINDOWS:
@@ -152,9 +153,8 @@ def run(backend: CudaOps, buffers: tuple[CudaStorage, ...], plan: ProgramPlan) -
         launch(stream, addresses)
         return
     partials = backend.alloc_uninit(uint8, count=partial_bytes)
-    addresses += [0] * (MOST_BUFFERS - len(addresses))
     for stage in range(reductions + 1):
-        launch(stream, (*addresses, partials.byte_offset, stage))
+        launch(stream, (*for_all_buffers(addresses), partials.byte_offset, stage))
 
 
 class ProgramOps(CudaOps):
