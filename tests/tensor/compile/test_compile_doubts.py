@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import gc
 import importlib
 import itertools
 import logging
@@ -369,3 +370,26 @@ def test_a_copy_of_a_model_has_state_of_its_own():
     second = copy.deepcopy(first)
     second.weight += 1
     assert (second(xnpy.ones(1)).item(), first(xnpy.ones(1)).item()) == (2, 1)
+
+
+@pytest.mark.filterwarnings("error::xnpy.CompileWarning")
+def test_the_garbage_collectors_callbacks_are_no_part_of_the_function():
+    phases = []
+
+    def note(phase):
+        phases.append(phase)
+
+    def callback(phase, info):
+        note(phase)
+
+    def double(x):
+        gc.collect(0)
+        return x * 2
+
+    fast = xnpy.compile(double)
+    gc.callbacks.append(callback)
+    try:
+        results = [fast(xnpy.ones(2)).tolist() for _ in range(3)]
+    finally:
+        gc.callbacks.remove(callback)
+    assert results == [[2, 2]] * 3 and phases and replays(fast) == 1

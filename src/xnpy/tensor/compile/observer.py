@@ -1,6 +1,7 @@
 """Running a function while noting which of the user's code runs, and on which backends."""
 
 import functools
+import gc
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Final
@@ -18,12 +19,18 @@ can_observe: Final = Starts.is_available
 
 
 def _note(code: Code, frame: FrameType) -> None:
-    """Only code that the function has called counts. xnpy calls a plugin's, and an import runs a module's."""
+    """Only code that the function has called counts.
+
+    xnpy calls a plugin's, an import runs a module's, and the garbage collector runs its callbacks at any moment.
+    """
     if (key := (id(frame.f_globals), frame.f_code)) in code:
         return
     caller: FrameType | None = frame
+    of_collector = [getattr(each, "__code__", None) for each in gc.callbacks]
     while caller and (module := str(caller.f_globals.get("__name__"))) != __name__:
         if module.startswith(("xnpy.", "importlib.")) and not module.startswith(_WRAPPERS_MODULE):
+            return
+        if caller.f_code in of_collector:
             return
         caller = caller.f_back
     if caller:
