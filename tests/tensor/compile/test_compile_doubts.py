@@ -372,15 +372,14 @@ def test_a_copy_of_a_model_has_state_of_its_own():
     assert (second(xnpy.ones(1)).item(), first(xnpy.ones(1)).item()) == (2, 1)
 
 
+PHASES_SEEN = 0
+
+
 @pytest.mark.filterwarnings("error::xnpy.CompileWarning")
 def test_the_garbage_collectors_callbacks_are_no_part_of_the_function():
-    phases = []
-
-    def note(phase):
-        phases.append(phase)
-
     def callback(phase, info):
-        note(phase)
+        global PHASES_SEEN
+        PHASES_SEEN += 1
 
     def double(x):
         gc.collect(0)
@@ -392,4 +391,4 @@ def test_the_garbage_collectors_callbacks_are_no_part_of_the_function():
         results = [fast(xnpy.ones(2)).tolist() for _ in range(3)]
     finally:
         gc.callbacks.remove(callback)
-    assert results == [[2, 2]] * 3 and phases and replays(fast) == 1
+    assert results == [[2, 2]] * 3 and PHASES_SEEN and replays(fast) == 1
