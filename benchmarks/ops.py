@@ -114,8 +114,8 @@ def to_torch(x: Tensor, device: str) -> torch.Tensor:
     return wide.to(device).to(getattr(torch, x.dtype.name))
 
 
-def seconds_each(calls: Sequence[Function], wait: Function, rounds: int) -> list[float]:
-    """The median time of each call."""
+def seconds_each(calls: Sequence[Function], wait: Function, rounds: int, trial: float = 0.03) -> list[float]:
+    """The median time of each call, which in each round is repeated for about `trial` seconds."""
 
     def timed(call: Function, repeats: int) -> float:
         call()
@@ -126,7 +126,7 @@ def seconds_each(calls: Sequence[Function], wait: Function, rounds: int) -> list
         wait()
         return (time.perf_counter() - start) / repeats
 
-    repeats = [max(1, min(200, round(0.03 / timed(call, 1)))) for call in calls]
+    repeats = [max(1, min(200, round(trial / timed(call, 1)))) for call in calls]
     return medians([functools.partial(timed, *each) for each in zip(calls, repeats, strict=True)], rounds)
 
 
@@ -137,21 +137,28 @@ def copy_rate(device: str, rounds: int) -> float:
     return float(2 * source.nbytes / seconds_each([lambda: target.copy_(source)], wait, rounds)[0])
 
 
-class Bench:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.device, self.dtype = options, xnpy.backend(options.backend), xnpy.DType[options.dtype]
+class Peers:
+    """A device, and PyTorch set up to run on it with the same threads and precision."""
+
+    def __init__(self, backend: str, dtype: str) -> None:
+        self.device, self.dtype = xnpy.backend(backend), xnpy.DType[dtype]
         self.gpu = self.device.name.startswith("cuda")
         self.peer = self.device.name if self.gpu else "cpu"
         torch.backends.cudnn.allow_tf32 = False
-        # Rows share code objects, and past this limit torch.compile would run eagerly without a word.
-        torch._dynamo.config.recompile_limit = 1000
         torch.set_num_threads(getattr(self.device, "threads", torch.get_num_threads()))
-        self.copy_rate = copy_rate(self.peer, options.rounds)
 
     def wait(self) -> None:
         self.device.synchronize()
         if self.gpu:
             torch.cuda.synchronize(self.peer)
+
+
+class Bench(Peers):
+    def __init__(self, options: argparse.Namespace) -> None:
+        super().__init__(options.backend, options.dtype)
+        # Rows share code objects, and past this limit torch.compile would run eagerly without a word.
+        torch._dynamo.config.recompile_limit = 1000
+        self.options, self.copy_rate = options, copy_rate(self.peer, options.rounds)
 
     def measure(self, row: Row) -> dict[str, Any]:
         ours = [

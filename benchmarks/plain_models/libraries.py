@@ -40,9 +40,18 @@ def xnpy_library(device: Backend[Any], dtype: DType) -> Library:
 
 def torch_library(device: Backend[Any], dtype: DType) -> Library:
     import torch
-    import torch.nn.functional as F
 
     ours = xnpy_library(device, dtype)
+    return torch_functions(
+        is_gpu=ours.is_gpu,
+        normal=lambda *shape, **moments: torch.from_dlpack(ours.normal(*shape, **moments)).clone(),
+        asarray=lambda array: torch.from_dlpack(ours.asarray(array)).clone(),
+    )
+
+
+def torch_functions(**of_the_device: object) -> Library:
+    import torch
+    import torch.nn.functional as F
 
     def attention(q: Array, k: Array, v: Array, mask: Array = None, *, causal: bool = False) -> Array:
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
@@ -58,7 +67,5 @@ def torch_library(device: Backend[Any], dtype: DType) -> Library:
         layer_norm=lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
         softmax=lambda x, axis: F.softmax(x, axis),
         upsample_nearest=F.interpolate,
-        is_gpu=ours.is_gpu,
-        normal=lambda *shape, **moments: torch.from_dlpack(ours.normal(*shape, **moments)).clone(),
-        asarray=lambda array: torch.from_dlpack(ours.asarray(array)).clone(),
+        **of_the_device,
     )

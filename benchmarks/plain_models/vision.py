@@ -8,9 +8,9 @@ RELU_GAIN = 1.4
 """Makes up for the half of the values that a relu drops."""
 
 
-def classifier(lib: Library, batch: int, layers: list[Layer], width: int) -> Example:
+def classifier(lib: Library, batch: int, layers: list[Layer], width: int, side: int = SIDE) -> Example:
     features, head = sequence(*layers), linear(lib, width, CLASSES)
-    return lambda images: head(lib.mean(features(images), axis=(2, 3))), (lib.normal(batch, 3, SIDE, SIDE),)
+    return lambda images: head(lib.mean(features(images), axis=(2, 3))), (lib.normal(batch, 3, side, side),)
 
 
 def conv_norm(lib: Library, inputs: int, outputs: int, size: int, gain: float = RELU_GAIN, **options: int) -> Layer:
@@ -21,10 +21,11 @@ def conv_norm(lib: Library, inputs: int, outputs: int, size: int, gain: float = 
 
 
 class Bottleneck:
-    def __init__(self, lib: Library, inputs: int, width: int, stride: int) -> None:
-        self.lib = lib
-        self.reduce, self.spatial = conv_norm(lib, inputs, width, 1), conv_norm(lib, width, width, 3, stride=stride)
-        self.expand = conv_norm(lib, width, 4 * width, 1, gain=0.3)
+    def __init__(self, lib: Library, inputs: int, width: int, stride: int, groups: int) -> None:
+        self.lib, inner = lib, width if groups == 1 else 2 * width
+        self.reduce = conv_norm(lib, inputs, inner, 1)
+        self.spatial = conv_norm(lib, inner, inner, 3, stride=stride, groups=groups)
+        self.expand = conv_norm(lib, inner, 4 * width, 1, gain=0.3)
         self.shortcut = conv_norm(lib, inputs, 4 * width, 1, stride=stride) if inputs != 4 * width else None
 
     def __call__(self, x: Array) -> Array:
@@ -33,14 +34,15 @@ class Bottleneck:
         return relu(h + (x if self.shortcut is None else self.shortcut(x)))
 
 
-def resnet50(lib: Library, batch: int) -> Example:
+def resnet50(lib: Library, batch: int, side: int = SIDE, groups: int = 1) -> Example:
+    """With 32 groups it is ResNeXt-50."""
     stem, channels = conv_norm(lib, 3, 64, 7, stride=2), 64
     layers: list[Layer] = [lambda x: lib.max_pool2d(lib.relu(stem(x)), 3, stride=2, padding=1)]
     for width, blocks, stride in (64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2):
         for i in range(blocks):
-            layers.append(Bottleneck(lib, channels, width, 1 if i else stride))
+            layers.append(Bottleneck(lib, channels, width, 1 if i else stride, groups))
             channels = 4 * width
-    return classifier(lib, batch, layers, channels)
+    return classifier(lib, batch, layers, channels, side)
 
 
 def conv_norm_relu6(lib: Library, inputs: int, outputs: int, size: int, **options: int) -> Layer:
