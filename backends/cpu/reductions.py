@@ -7,10 +7,11 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.launch import Kernel, kernel, kernel_for, piece_size
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.threads import pool
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import DType
+from xnpy.core.dtypes import DType, int64
 from xnpy.core.kinds import ArgReduceKind, ReduceKind
-from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
+from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
 
 def _run_strips(chosen: Kernel, dst: CpuStorage, src: CpuStorage, outer: int, dim: int, inner: int) -> None:
@@ -61,13 +62,21 @@ class ReductionOps(Backend[CpuStorage]):
     def top_k(
         self, values: CpuStorage, indices: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int, k: int
     ) -> None:
-        kernel_for("reductions.top_k", src.dtype).run(
-            outer * inner,
-            2 * dim + 200 * k,
+        room, length = min(dim, 3 * k + 2 * LANES), -(-outer * inner // (2 * pool.size))
+        # An item has two buffers of `room` entries, each of two int64s.
+        items, words = -(-outer * inner // length), 4 * room
+        memory = self.alloc_uninit(int64, count=items * words) if words * int64.itemsize > SCRATCH_BYTES else None
+        kernel_for("sorting.top_k", src.dtype).run(
+            items,
+            length * (dim / 2 + 40 * room),
             values=values.byte_offset,
             indices=indices.byte_offset,
             src=src.byte_offset,
+            memory=memory.byte_offset if memory else 0,
+            outer=outer,
             dim=dim,
             inner=inner,
             k=k,
+            room=room,
+            length=length,
         )

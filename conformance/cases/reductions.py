@@ -94,6 +94,11 @@ def _top_k(dtype: DType) -> Iterator[Case]:
     for sizes in ((3, 37, 2), (1, 5000, 1)):
         for name, values in _contents(dtype, sizes[1], ordering=True).items():
             yield along_axis("top_k", dtype, label(sizes, name), sizes, values, k=20)
+    # A sort may count digits past some length, and select before it sorts below some share of the line.
+    for sizes, k in (((3, 64, 2), 64), ((3, 65, 2), 65), ((2, 700, 1), 222), ((2, 700, 1), 223)):
+        for name, values in _contents(dtype, sizes[1], ordering=True).items():
+            if name not in ("lowest", "highest"):
+                yield along_axis("top_k", dtype, label(sizes, name, k=k), sizes, values, k=k)
     if dtype.is_float:
         yield along_axis("top_k", dtype, "zeros-tie", (1, 8, 1), data.values(-0.0, 0.0, -math.nan), k=6)
     yield along_axis("top_k", dtype, "k-past-dim", (2, 3, 1), data.TYPICAL, k=4, raises=ValueError)
@@ -106,3 +111,5 @@ def cases() -> Iterator[Case]:
     for dtype in ordered(COMPUTABLE):
         yield from _top_k(dtype)
     yield along_axis("top_k", DType.float32, "many-rows", (70_001, 2, 1), data.TYPICAL, k=1)
+    for sizes in ((1, 65_536, 1), (2, 65_537, 1)):
+        yield along_axis("top_k", DType.float32, label(sizes, "vocabulary"), sizes, data.TYPICAL, k=sizes[1])

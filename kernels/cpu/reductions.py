@@ -23,7 +23,6 @@ from xnpy.kernels.cpu.lanes import (
 )
 from xnpy.kernels.cpu.language import (
     Data,
-    Int64s,
     Pointer,
     Result,
     Vec,
@@ -237,45 +236,3 @@ def cumulative_sum(
                 running = load_all(totals + j) + load(src + (i + j), count - j)
                 store_all(totals + j, running)
                 store(dst + (i + j), count - j, running)
-
-
-def _ranks_below(x: Pointer, step: int, first: int, second: int) -> Any:
-    a, b = x[first * step], x[second * step]
-    tied = a.equals(b) | (a.differs(a) & b.differs(b))
-    return select(tied, as_vec(first) > second, (a < b) | b.differs(b))
-
-
-@helper
-def _sift_down(x: Pointer, heap: Pointer, step: int, size: int, node: int, position: int) -> None:
-    """Put `position` at `node` of a heap whose root ranks lowest, and let it sink to its place."""
-    while 2 * node + 1 < size:
-        child = 2 * node + 1
-        if child + 1 < size and _ranks_below(x, step, heap[(child + 1) * step], heap[child * step]):
-            child += 1
-        if not _ranks_below(x, step, heap[child * step], position):
-            break
-        heap[node * step] = heap[child * step]
-        node = child
-    heap[node * step] = position
-
-
-@kernel
-def top_k(
-    start: int, stop: int, scratch: Pointer, values: Data, indices: Int64s, src: Data, dim: int, inner: int, k: int
-) -> None:
-    """A work item is one line. Its k indices are the heap of the best so far, which is then sorted in place."""
-    for item in range(start, stop):
-        outer, column = item // inner, item % inner
-        x, heap = src + (outer * dim * inner + column), indices + (outer * k * inner + column)
-        for i in range(k - 1, -1, -1):
-            _sift_down(x, heap, inner, k, i, i)
-        lowest = x[heap[0] * inner]
-        for i in range(k, dim):
-            if not x[i * inner] <= lowest and lowest == lowest:
-                _sift_down(x, heap, inner, k, 0, i)
-                lowest = x[heap[0] * inner]
-        for size in range(k - 1, -1, -1):
-            last, position = heap[size * inner], heap[0]
-            _sift_down(x, heap, inner, size, 0, last)
-            heap[size * inner] = position
-            values[(outer * k + size) * inner + column] = x[position * inner]

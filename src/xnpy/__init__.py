@@ -129,7 +129,8 @@ from xnpy.tensor.manipulation import (
 )
 from xnpy.tensor.quantized import QuantizedTensor, quantize
 from xnpy.tensor.random import rand_uniform, randn
-from xnpy.tensor.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, top_k, var
+from xnpy.tensor.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, var
+from xnpy.tensor.sorting import argsort, sort, top_k
 
 if TYPE_CHECKING:
     from xnpy import nn
@@ -162,16 +163,16 @@ __all__ = [
     "DType", "DTypeError", "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError", "FileWriteError",
     "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "NonFiniteError",
     "OutOfMemoryError", "Profile", "QuantFormat", "QuantizedTensor", "Storage", "Tensor", "UnsupportedError", "Weights",
-    "XnpyError", "__version__", "abs", "add", "all", "any", "arange", "argmax", "argmin", "as_strided", "asarray",
-    "astype", "backend", "backend_names", "bfloat16", "bool", "broadcast_arrays", "broadcast_to", "capture", "ceil",
-    "check_finite", "clip", "compile", "concat", "contiguous", "cos", "cumulative_sum", "divide", "empty", "empty_like",
-    "equal", "erf", "exp", "expand_dims", "eye", "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32",
-    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater", "greater_equal", "index_add",
-    "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace", "load", "log",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean",
-    "min", "minimum", "moveaxis", "multiply", "negative", "nn", "not_equal", "ones", "ones_like", "permute_dims",
-    "positive", "pow", "profile", "quantize", "rand_uniform", "randn", "reciprocal", "remainder", "repeat", "reshape",
-    "round", "rsqrt", "save", "scatter_add", "scatter_set", "sign", "sin", "sqrt", "square", "squeeze", "stack", "std",
-    "subtract", "sum", "take", "take_along_axis", "tanh", "tile", "top_k", "tril", "triu", "uint8", "uint16", "uint32",
-    "uint64", "unstack", "var", "where", "zeros", "zeros_like",
+    "XnpyError", "__version__", "abs", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "as_strided",
+    "asarray", "astype", "backend", "backend_names", "bfloat16", "bool", "broadcast_arrays", "broadcast_to", "capture",
+    "ceil", "check_finite", "clip", "compile", "concat", "contiguous", "cos", "cumulative_sum", "divide", "empty",
+    "empty_like", "equal", "erf", "exp", "expand_dims", "eye", "flip", "float8_e4m3fn", "float8_e5m2", "float16",
+    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater", "greater_equal",
+    "index_add", "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace",
+    "load", "log", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max",
+    "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nn", "not_equal", "ones", "ones_like",
+    "permute_dims", "positive", "pow", "profile", "quantize", "rand_uniform", "randn", "reciprocal", "remainder",
+    "repeat", "reshape", "round", "rsqrt", "save", "scatter_add", "scatter_set", "sign", "sin", "sort", "sqrt",
+    "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tanh", "tile", "top_k", "tril",
+    "triu", "uint8", "uint16", "uint32", "uint64", "unstack", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -147,14 +147,3 @@ def cumulative_sum(
         return result
     initial = zeros((*x.shape[:along], 1, *x.shape[along + 1 :]), dtype=result.dtype, device=x.device)
     return concat([initial, result], axis=along)
-
-
-def top_k(x: Tensor[S], k: int, /, *, axis: int = -1) -> tuple[Tensor[S], Tensor[S]]:
-    """The k largest along an axis and their int64 positions: NaN first, then descending, the earlier of a tie first."""
-    arguments.tensor("top_k", "x", x, COMPUTABLE)
-    axis = arguments.axis_of("top_k", axis, x.ndim)
-    outer, dim, inner = split_at(x.shape, axis)
-    layout = dense((*x.shape[:axis], as_int("top_k", "k", k, 0, dim), *x.shape[axis + 1 :]))
-    values, indices = allocate(x.device, x.dtype, layout), allocate(x.device, int64, layout)
-    x.device.top_k(values.storage, indices.storage, flat(x), outer=outer, dim=dim, inner=inner, k=k)
-    return values, indices

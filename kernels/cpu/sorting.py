@@ -1,0 +1,128 @@
+"""The largest values of each line along the middle axis of (outer, dim, inner), by a stable sort.
+
+An entry is two words: a key that rises as the value falls, and the value's position.
+"""
+
+from typing import Any
+
+from xnpy.kernels.cpu.lanes import load_between, splat, store_all
+from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, any_lane, extreme, helper, kernel, select, stack_words
+from xnpy.kernels.cpu.target import LANES
+
+_FEW_ENTRIES = 64
+"""Up to this many, inserting each is faster than counting digits."""
+_DIGIT_BITS = 8
+_DIGITS = 1 << _DIGIT_BITS
+
+
+def _key(x: Vec) -> Any:
+    """All NaNs get one key, as do both zeros. The low bits of a widened half stay 0, so their passes are skipped."""
+    word, sign = f"uint{x.bits}", 1 << x.bits - 1
+    if x.is_float:
+        magnitude = select(x.equals(x), abs(x).bitcast(word), sign - (sign >> 15))
+        return (sign - select(x < 0, -magnitude, magnitude)).to("uint64")
+    return (extreme(x.dtype, highest=True) - x).bitcast(word).to("uint64")
+
+
+def _key_bits(src: Pointer) -> int:
+    return 32 if src.compute == "float32" else 8 * src.itemsize
+
+
+def _digit(entry: Pointer, shift: Vec) -> Any:
+    return ((entry[0] >> shift.to("uint64")) & _DIGITS - 1).to("int64")
+
+
+def _put(entry: Pointer, x: Vec, position: Vec) -> None:
+    entry[0], entry[1] = _key(x), position
+
+
+def _position(entry: Pointer) -> Any:
+    return entry.viewed("int64")[1]
+
+
+def _outranks(x: Vec, lowest: Vec) -> Any:
+    """For a `lowest` that is no NaN."""
+    return (x > lowest) | x.differs(x)
+
+
+def _move(dst: Pointer, src: Pointer) -> None:
+    dst.write(src.read(2))
+
+
+@helper
+def _sort(entries: Pointer, spare: Pointer, count: int, bits: int) -> tuple[Pointer, Pointer]:
+    """Gives the buffer that then holds the entries, and the other one."""
+    if count <= _FEW_ENTRIES:
+        for i in range(2, 2 * count, 2):
+            _move(spare, entries + i)
+            place = i
+            while place > 0 and entries[place - 2] > spare[0]:
+                _move(entries + place, entries + (place - 2))
+                place -= 2
+            _move(entries + place, spare)
+        return entries, spare
+    places = stack_words(_DIGITS)
+    for shift in range(0, bits, _DIGIT_BITS):
+        for digit in range(0, _DIGITS, LANES):
+            store_all(places + digit, splat(places, 0))
+        for i in range(0, 2 * count, 2):
+            places[_digit(entries + i, shift)] += 2
+        if places[_digit(entries, shift)] == 2 * count:
+            continue
+        place = 0
+        for digit in range(_DIGITS):
+            place, places[digit] = place + places[digit], place
+        for i in range(0, 2 * count, 2):
+            digit = _digit(entries + i, shift)
+            place = places[digit]
+            _move(spare + place, entries + i)
+            places[digit] = place + 2
+        entries, spare = spare, entries
+    return entries, spare
+
+
+@kernel
+def top_k(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    values: Data,
+    indices: Int64s,
+    src: Data,
+    memory: Int64s,
+    outer: int,
+    dim: int,
+    inner: int,
+    k: int,
+    room: int,
+    length: int,
+) -> None:
+    """A work item is `length` lines.
+
+    Values that outrank the k-th so far are collected, and sorted in whenever `room` entries are nearly full. So the
+    time is linear in any order of values. `room` is the whole line, or at least k and two vectors. Twice that many
+    entries lie in scratch, or for each item in `memory` if that is given.
+    """
+    entries = (memory + start * 4 * room).viewed("uint64") if memory.is_given() else scratch.viewed("uint64")
+    spare = entries + 2 * room
+    for line in range(start * length, min(stop * length, outer * inner)):
+        block, column = divmod(line, inner)
+        x, first = src + (block * dim * inner + column), block * k * inner + column
+        seen = count = dim if room == dim else room - 2 * LANES
+        for i in range(count):
+            _put(entries + 2 * i, x[i * inner], i)
+        entries, spare = _sort(entries, spare, count, _key_bits(src))
+        lowest = x[_position(entries + 2 * (k - 1)) * inner]
+        while seen < dim and lowest == lowest:
+            count = k
+            while seen < dim and count + LANES <= room:
+                if any_lane(_outranks(load_between(x + seen * inner, 0, dim - seen, inner, lowest), lowest)):
+                    for i in range(seen, min(seen + LANES, dim)):
+                        _put(entries + 2 * count, x[i * inner], i)
+                        count += _outranks(x[i * inner], lowest)
+                seen += LANES
+            entries, spare = _sort(entries, spare, count, _key_bits(src))
+            lowest = x[_position(entries + 2 * (k - 1)) * inner]
+        for i in range(k):
+            position = _position(entries + 2 * i)
+            values[first + i * inner], indices[first + i * inner] = x[position * inner], position
