@@ -1,6 +1,7 @@
 """The indexing ops."""
 
 import functools
+from typing import Final
 
 from typing_extensions import override
 
@@ -10,8 +11,11 @@ from xnpy.backends.cpu.entry import this_thread
 from xnpy.backends.cpu.launch import Kernel, kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import DType
+from xnpy.core.dtypes import DType, int64
 from xnpy.kernels.cpu.target import STRIP_COLUMNS
+
+_CHAINED_ID: Final = 100
+"""Finding the duplicates of an id costs as much as widening and rounding this many elements."""
 
 
 @functools.cache
@@ -44,6 +48,36 @@ def _run(
     raise_if_faulted(op, "ids", ids.dtype, -dim, dim - 1)
 
 
+def _add(
+    op: str, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, outer: int, dim: int, inner: int, id_count: int
+) -> None:
+    """The terms for an element of a half type are rounded once. Only many ids repay widening all of dst."""
+    backend, shares_ids = dst.owner, op == "index_add"
+    width = min(inner, STRIP_COLUMNS) if shares_ids else 1
+    if not dst.dtype.is_half or id_count * (_CHAINED_ID + width) >= dim * width:
+        kind = {} if shares_ids else {"kind": "add"}
+        add = _adding("indexing.index_add" if shares_ids else "indexing.scatter", src.dtype, ids.dtype, **kind)
+        with widened(backend, dst, outer * dim * inner) as totals:
+            _run(op, add, (totals, src, ids), outer, dim, inner, id_count)
+        return
+    items = outer * -(-inner // width)
+    memory = backend.alloc_uninit(int64, count=items * 3 * id_count)
+    kernel("indexing.add_to_halves", dtype=NAMES[dst.dtype], ids=NAMES[ids.dtype]).run(
+        items,
+        id_count * (_CHAINED_ID + width),
+        dst=dst.byte_offset,
+        src=src.byte_offset,
+        ids=ids.byte_offset,
+        fault=this_thread.fault.address,
+        memory=memory.byte_offset,
+        dim=dim,
+        inner=inner,
+        id_count=id_count,
+        shares_ids=shares_ids,
+    )
+    raise_if_faulted(op, "ids", ids.dtype, -dim, dim - 1)
+
+
 class IndexingOps(Backend[CpuStorage]):
     @override
     def gather(
@@ -70,14 +104,10 @@ class IndexingOps(Backend[CpuStorage]):
     def scatter_add(
         self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
     ) -> None:
-        scatter = _adding("indexing.scatter", src.dtype, ids.dtype, kind="add")
-        with widened(self, dst, outer * dim * inner) as totals:
-            _run("scatter_add", scatter, (totals, src, ids), outer, dim, inner, id_count)
+        _add("scatter_add", dst, src, ids, outer, dim, inner, id_count)
 
     @override
     def index_add(
         self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
     ) -> None:
-        add = _adding("indexing.index_add", src.dtype, ids.dtype)
-        with widened(self, dst, outer * dim * inner) as totals:
-            _run("index_add", add, (totals, src, ids), outer, dim, inner, id_count)
+        _add("index_add", dst, src, ids, outer, dim, inner, id_count)

@@ -4,9 +4,24 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Call, Case, call, label, out
+from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
 from xnpy.conformance.cases.choices import dtypes_among, pairs
-from xnpy.core.dtypes import ALL, INTEGERS, NUMBERS, DType, float32, int8, int32, int64, uint8, uint16, uint32, uint64
+from xnpy.core.dtypes import (
+    ALL,
+    INTEGERS,
+    NUMBERS,
+    DType,
+    bfloat16,
+    float16,
+    float32,
+    int8,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 
 OPS: Final = ("gather", "index_select", "scatter_set", "scatter_add", "index_add")
 
@@ -46,6 +61,19 @@ def indexed(
     return call(op, dtype, name, *buffers, id_buffer, outer=outer, dim=dim, inner=inner, id_count=id_count, **verdict)
 
 
+def _few_rows_of_a_half_table(op: str) -> Iterator[Case]:
+    """A backend may widen only the rows that are named. Their many small terms must still be rounded once."""
+    for dtype in (float16, bfloat16):
+        for id_dtype in ordered(INTEGERS):
+            yield indexed(op, dtype, label("few-rows", id_dtype), (2, 5000, 3, 40), id_dtype, data.integers(-30, 30))
+        for sizes in ((1, 30_300, 1, 300), (1, 30_301, 1, 300), (2, 120, 1030, 100)):
+            ids, terms = data.values(7, -1, 7 - sizes[1], sizes[1] - 1, 0), data.values(0.01)
+            yield indexed(
+                op, dtype, label(sizes, "small-terms"), sizes, int64, ids, values=terms, start=data.values(32)
+            )
+        yield indexed(op, dtype, "bad-id,few-rows", (1, 900, 2, 3), int64, data.values(1, 900, 1), raises=IndexError)
+
+
 def cases() -> Iterator[Case]:
     for op in OPS:
         adds = op.endswith("_add")
@@ -61,3 +89,5 @@ def cases() -> Iterator[Case]:
         last_is_bad = data.computed("0, then a last 9", lambda i: 9 * (i == i[-1]))
         yield indexed(op, float32, "bad-id,last-of-many", (1, 9, 2, 70_001), int64, last_is_bad, raises=IndexError)
         yield indexed(op, float32, "bad-id,empty-axis", (2, 0, 3, 1), int64, data.values(0), raises=IndexError)
+        if adds:
+            yield from _few_rows_of_a_half_table(op)

@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any, TypeAlias
 
-from xnpy.kernels.cpu.lanes import load, store, wrapping_add
-from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Result, Vec, as_vec, choose, kernel, select
+from xnpy.kernels.cpu.lanes import load, load_all, store, store_all, workspace, wrapping_add
+from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Result, Vec, as_vec, choose, helper, kernel, select
 from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
 
 _Ids: TypeAlias = Annotated[Pointer, Chosen("ids")]
@@ -124,3 +124,63 @@ def index_add(
             elif row >= 0:
                 for j in range(left, min(left + STRIP_COLUMNS, inner), LANES):
                     store(to + j, inner - j, load(to + j, inner - j) + load(terms + j, inner - j))
+
+
+@helper
+def _chain(rows: Pointer, following: Pointer, firsts: Pointer, count: int) -> None:
+    """Link each row to the next that has its hash, which every duplicate has. `firsts` has room for `count` chains."""
+    for i in range(count):
+        firsts[i] = count
+    for i in range(count - 1, -1, -1):
+        bucket = _scrambled(rows[i]) % count
+        following[i], firsts[bucket] = firsts[bucket], i
+
+
+def _scrambled(row: Vec) -> Any:
+    """So that evenly spaced rows do not share a chain."""
+    return (row.to("uint64") * 0x9E3779B97F4A7C15 >> 32).to("int64")
+
+
+@kernel
+def add_to_halves(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Data,
+    src: Data,
+    ids: _Ids,
+    fault: Int64s,
+    memory: Int64s,
+    dim: int,
+    inner: int,
+    id_count: int,
+    shares_ids: bool,
+) -> None:
+    """Sum all the terms of a row before rounding it, and touch no other row.
+
+    A work item is a strip of columns that share their ids, or else one column. It has 3 words of `memory` for each id.
+    """
+    width = STRIP_COLUMNS if shares_ids else 1
+    strips, totals, rows = (inner + width - 1) // width, workspace(scratch, dst), memory + start * 3 * id_count
+    following = rows + id_count
+    for item in range(start, stop):
+        outer, left = item // strips, item % strips * width
+        count, first = min(width, inner - left), outer * id_count * inner + left
+        for i in range(id_count):
+            rows[i] = _row(ids + (i if shares_ids else first + i * inner), dim, fault)
+        _chain(rows, following, following + id_count, id_count)
+        for i in range(id_count):
+            row, term = rows[i], i
+            if row < 0:
+                continue
+            to = dst + ((outer * dim + row) * inner + left)
+            for j in range(0, count, LANES):
+                store_all(totals + j, load(to + j, count - j))
+            while term < id_count:
+                if rows[term] == row:
+                    rows[term] = -1
+                    for j in range(0, count, LANES):
+                        store_all(totals + j, load_all(totals + j) + load(src + (first + term * inner + j), count - j))
+                term = following[term]
+            for j in range(0, count, LANES):
+                store(to + j, count - j, load_all(totals + j))
