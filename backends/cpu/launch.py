@@ -12,14 +12,12 @@ from xnpy.backends.cpu.threads import pool
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import out_of_range
 from xnpy.core.scalars import wrap
+from xnpy.kernels.cpu.target import CHUNKS_PER_THREAD
 
 _ZERO: Final = as_argument(0)
 
 _WORTH_SHARING: Final = 16_000
 """In cycles. Handing out work costs a few thousand."""
-
-_CHUNKS_PER_THREAD: Final = 4
-"""More than one, so that the others can make up for a thread that is held up."""
 
 
 class Kernel(Entry):
@@ -44,7 +42,7 @@ class Kernel(Entry):
         if items * cycles < _WORTH_SHARING or items == 1 or pool.size == 1:
             chunk = items
         else:
-            chunks = min(pool.size * _CHUNKS_PER_THREAD, int(2 * items * cycles) // _WORTH_SHARING)
+            chunks = min(pool.size * CHUNKS_PER_THREAD, int(2 * items * cycles) // _WORTH_SHARING)
             chunk = -(-items // (chunks if chunks < pool.size else chunks - chunks % pool.size))
             # Where items are elements, chunks should end on cache lines.
             chunk += -chunk % 64 if chunk > 1024 else 0

@@ -41,7 +41,7 @@ class _Stretch:
     def __call__(self) -> None:
         player, pool = _player(), threads.pool
         block = player.pack(pool=pool.state, fault=self._fault.address, launches=self._table)
-        pool.call(player, block, pool.size > 1, len(self._launches), self._most_chunks)
+        pool.call(player, block, pool.size, len(self._launches), self._most_chunks)
         if (report := self._fault.take()) and (explain := self._launches[report[0] - 1].explain):
             raise explain(report[1])
 

@@ -12,9 +12,10 @@ from xnpy.backends.cpu.cores import usable_cores
 from xnpy.backends.cpu.entry import Entry, Routine, this_thread
 from xnpy.backends.cpu.memory import Block
 from xnpy.backends.settings import whole_number
+from xnpy.kernels.cpu.target import CHUNKS_PER_THREAD, CLAIM_WORDS, FIRST_CLAIM
 
 MOST_THREADS: Final = 1024
-_STATE_BYTES: Final = 512
+_STATE_BYTES: Final = 8 * (FIRST_CLAIM + MOST_THREADS * CHUNKS_PER_THREAD * CLAIM_WORDS)
 
 
 @functools.cache
@@ -41,9 +42,8 @@ class Pool:
 
     def run(self, kernel: Entry, block: bytes, items: int, chunk: int) -> None:
         share = _native()[0]
-        self.call(
-            share, share.pack(pool=self.state, entry=kernel.address, block=block), chunk, items, -(-items // chunk)
-        )
+        job = share.pack(pool=self.state, threads=self.size, entry=kernel.address, block=block)
+        self.call(share, job, chunk, items, -(-items // chunk))
 
     def call(self, routine: Routine, block: bytes, start: int, stop: int, chunks: int) -> None:
         """Call a routine that hands out up to `chunks` at a time."""
@@ -66,14 +66,15 @@ class Pool:
         # If no more threads can be started, the callers do the work themselves.
         with self.resizing, contextlib.suppress(RuntimeError):
             while self.workers < self.size - 1:
-                threading.Thread(target=self._work, args=(serve, self.memory), name="xnpy-cpu", daemon=True).start()
+                arguments = serve, self.workers + 1, self.memory
+                threading.Thread(target=self._work, args=arguments, name="xnpy-cpu", daemon=True).start()
                 self.workers += 1
 
-    def _work(self, serve: Routine, _keeps_state_alive: object) -> None:
+    def _work(self, serve: Routine, number: int, _keeps_state_alive: object) -> None:
         """A worker's life. It holds the pool's memory itself, since it may still be spinning on that at exit."""
         block = serve.pack(pool=self.state)
         while True:
-            serve.call(block, 0, 0, this_thread.scratch)
+            serve.call(block, number, 0, this_thread.scratch)
             # A job may have begun while this thread waited for the GIL, and its caller took it to be awake.
             if not self.is_busy:
                 self.asleep += 1

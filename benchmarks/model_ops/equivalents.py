@@ -29,6 +29,17 @@ def _reduction(function: Function, **options: Any) -> Function:
     return lambda x, dim=None, keepdim=False: function(x, axis=dim, keepdims=keepdim, **options)
 
 
+def _promoting(function: Function) -> Function:
+    """PyTorch takes masks and integers beside floats."""
+
+    def combine(x1: Any, x2: Any) -> Any:
+        if isinstance(x2, Tensor) and x1.dtype is not x2.dtype:
+            x1, x2 = (xnpy.astype(x, x1.dtype if x1.dtype.is_float else x2.dtype, copy=False) for x in (x1, x2))
+        return function(x1, x2)
+
+    return combine
+
+
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, is_causal: bool = False, **options: Any
 ) -> Tensor:
@@ -75,7 +86,7 @@ EQUIVALENTS: dict[str, Function] = {
     "masked_fill": lambda x, mask, value: xnpy.where(mask, value, x),
     "max_pool2d": lambda x, size, stride, padding, **_: nn.max_pool2d(x, size, stride=stride, padding=padding),
     "mean": _reduction(xnpy.mean),
-    "mul": xnpy.multiply,
+    "mul": _promoting(xnpy.multiply),
     "neg": xnpy.negative,
     "pad": lambda x, pad, mode, value: nn.pad(x, pad, mode=mode, value=value or 0),
     "scaled_dot_product_attention": _attention,

@@ -13,6 +13,13 @@ AHEAD_BYTES: Final = 512
 SCRATCH_BYTES: Final = 2 << 20
 """Each thread's own memory, which a kernel may use as it likes."""
 
+CHUNKS_PER_THREAD: Final = 4
+"""The most that a job is cut into. More than one, so that the others can make up for a thread that is held up."""
+
+# The thread pool's int64 state ends with a claim for each chunk. Those of one thread fill a cache line.
+FIRST_CLAIM: Final = 64
+CLAIM_WORDS: Final = LINE_BYTES // 8 // CHUNKS_PER_THREAD
+
 # A product is cut into tiles whose float32 operands fit in a core's L2 cache together.
 TILE_ROWS: Final = 192
 TILE_COLUMNS: Final = 256
