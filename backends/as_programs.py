@@ -1,14 +1,30 @@
-"""The fused steps of a transformer layer as programs, for a backend that generates kernels for those."""
+"""Ops as programs, for a backend that generates kernels for those."""
 
 import functools
 
-from xnpy.core.dtypes import DType
-from xnpy.core.kinds import GateKind
+from xnpy.backends.bits import WORDS
+from xnpy.core.dtypes import DType, bool_
+from xnpy.core.kinds import COMPARE_KINDS, GateKind
 from xnpy.core.layout import CACHE_SIZE, Layout, dense
 from xnpy.core.programs import formulas
 from xnpy.core.programs.builder import Builder
 from xnpy.core.programs.plans import ProgramPlan
-from xnpy.core.programs.program import Program
+from xnpy.core.programs.program import Program, StepKind
+
+
+@functools.cache
+def one_step(kind: StepKind | None, dtype: DType) -> Program:
+    """A binary function, a comparison, `where`, or for None a copy. The last two move the bits of any dtype."""
+    builder = Builder()
+    if kind in (None, "where"):
+        dtype = DType[WORDS[dtype]]
+    result = builder.load(bool_ if kind == "where" else dtype)
+    if kind == "where":
+        result = builder.load(dtype).keep(result, builder.load(dtype))
+    elif kind:
+        result = result.apply(kind, builder.load(dtype))
+    result.store(bool_ if kind in COMPARE_KINDS else dtype)
+    return builder.program()
 
 
 @functools.cache

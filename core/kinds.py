@@ -28,3 +28,6 @@ PRIMITIVE_UNARY_KINDS: Final[frozenset[UnaryKind]] = frozenset(
 
 INTEGER_UNARY_KINDS: Final[tuple[UnaryKind, ...]] = ("abs", "neg", "sign", "sqr")
 BOOL_BINARY_KINDS: Final[tuple[BinaryKind, ...]] = ("maximum", "minimum")
+
+MIRRORED: Final[dict[CompareKind, CompareKind]] = {"gt": "lt", "ge": "le"}
+"""The comparisons that need no kernel, and the one that gives the same answer once the operands are swapped."""

@@ -6,7 +6,7 @@ from typing import Final
 from typing_extensions import override
 
 from xnpy.backends.bits import WORDS
-from xnpy.backends.cpu.elementwise import map_strided
+from xnpy.backends.cpu.elementwise import strided
 from xnpy.backends.cpu.entry import int64s
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
@@ -20,16 +20,15 @@ _TILE_SIDE: Final = 128
 class CopyOps(Backend[CpuStorage]):
     @override
     def copy_strided(self, dst: CpuStorage, src: CpuStorage, /, *, dst_layout: Layout, src_layout: Layout) -> None:
-        word, size = WORDS[dst.dtype], dst.dtype.itemsize
         transposition = as_transposition(dst_layout, src_layout)
         if transposition is None:
-            map_strided("copy", (word, word, word), (dst, src, src, src), dst_layout, src_layout)
+            strided(None, dst.dtype, dst_layout, src_layout)(b"", (dst, src))
             return
-        to, source = transposition
+        (to, source), size = transposition, dst.dtype.itemsize
         columns, rows, *outer = to.shape
         tiles = -(-columns // _TILE_SIDE) * -(-rows // _TILE_SIDE) * math.prod(outer)
         axes = int64s(*(number for axis in zip(to.shape, to.strides, source.strides, strict=True) for number in axis))
-        kernel("copies.transpose", dtype=word).run(
+        kernel("copies.transpose", dtype=WORDS[dst.dtype]).run(
             tiles,
             to.size / tiles,
             dst=dst.byte_offset + to.offset * size,

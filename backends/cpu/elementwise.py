@@ -1,26 +1,20 @@
 """The elementwise ops."""
 
 import functools
-import itertools
-from typing import Final
 
 from typing_extensions import override
 
-from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cpu.entry import int64s
+from xnpy.backends.as_programs import one_step
+from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.launch import Kernel
 from xnpy.backends.cpu.memory import CpuStorage
-from xnpy.backends.strided_walk import MIRRORED, Walk, walk_of
+from xnpy.backends.cpu.programs.launches import Run, launches
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
-from xnpy.core.kinds import BinaryKind, CompareKind, UnaryKind
+from xnpy.core.kinds import MIRRORED, BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.programs.program import StepKind
 from xnpy.core.scalars import as_signed
-
-_GATHER_CYCLES: Final = 2.7
-"""What an element costs extra if it cannot be read or written as part of a vector."""
-
-_ROW_CYCLES: Final = 50
 
 
 @functools.cache
@@ -34,30 +28,10 @@ def _function(kind: str, dtype: DType) -> Kernel:
     return dense_kernel(kind, dtype.name, dtype.name)
 
 
-@functools.cache
-def _strided_kernel(kind: str, result: str, first: str, dtype: str) -> Kernel:
-    return Kernel("elementwise.strided", kind=kind, result=result, first=first, dtype=dtype)
-
-
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _packed_walk(*layouts: Layout) -> tuple[Walk, bytes, float]:
-    """The walk, its axes as the kernel reads them, and the cycles that it adds to each element."""
-    walk = walk_of(*layouts)
-    width, *steps = walk.axes[0]
-    is_vectorised = all(step in (0, 1) for step in steps)
-    cycles = _ROW_CYCLES / width + (0 if is_vectorised else _GATHER_CYCLES)
-    return walk, int64s(*itertools.chain(*walk.axes)), cycles
-
-
-def map_strided(kind: str, dtypes: tuple[str, str, str], buffers: tuple[CpuStorage, ...], *layouts: Layout) -> None:
-    """`dtypes` are those of the result, of the first source and of the others, as the kernel sees them.
-
-    `buffers` has four entries, of which a kind ignores those that it has no layout for.
-    """
-    strided = _strided_kernel(kind, *dtypes)
-    walk, axes, cycles = _packed_walk(*layouts)
-    dst, a, b, c = walk.addresses(buffers)
-    strided.run(layouts[0].size, strided.cycles + cycles, dst=dst, a=a, b=b, c=c, rank=len(walk.axes), axes=axes)
+def strided(kind: StepKind | None, dtype: DType, *layouts: Layout) -> Run:
+    """The launch of one step, or without one of a copy. Strided operands are a program's work."""
+    return launches(one_step(kind, dtype), layouts[0].shape, layouts, 0)
 
 
 class ElementwiseOps(Backend[CpuStorage]):
@@ -94,8 +68,7 @@ class ElementwiseOps(Backend[CpuStorage]):
         lhs_layout: Layout,
         rhs_layout: Layout,
     ) -> None:
-        dtype = NAMES[dst.dtype]
-        map_strided(kind, (dtype, dtype, dtype), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout)
+        strided(kind, dst.dtype, dst_layout, lhs_layout, rhs_layout)(b"", (dst, lhs, rhs))
 
     @override
     def compare(
@@ -112,8 +85,7 @@ class ElementwiseOps(Backend[CpuStorage]):
     ) -> None:
         if kind in MIRRORED:
             kind, lhs, rhs, lhs_layout, rhs_layout = MIRRORED[kind], rhs, lhs, rhs_layout, lhs_layout
-        dtype = NAMES[lhs.dtype]
-        map_strided(kind, ("bool", dtype, dtype), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout)
+        strided(kind, lhs.dtype, dst_layout, lhs_layout, rhs_layout)(b"", (dst, lhs, rhs))
 
     @override
     def where(
@@ -129,5 +101,5 @@ class ElementwiseOps(Backend[CpuStorage]):
         true_layout: Layout,
         false_layout: Layout,
     ) -> None:
-        word, buffers = WORDS[dst.dtype], (dst, condition, on_true, on_false)
-        map_strided("where", (word, "bool", word), buffers, dst_layout, condition_layout, true_layout, false_layout)
+        run = strided("where", dst.dtype, dst_layout, condition_layout, true_layout, false_layout)
+        run(b"", (dst, condition, on_true, on_false))

@@ -29,12 +29,13 @@ from xnpy.backends.cuda.launch import (
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Stream
-from xnpy.backends.strided_walk import MIRRORED, Walk, walk_of
+from xnpy.backends.cuda.strided_walk import Walk, walk_of
 from xnpy.core.kinds import (
     BINARY_KINDS,
     BOOL_BINARY_KINDS,
     COMPARE_KINDS,
     INTEGER_UNARY_KINDS,
+    MIRRORED,
     UNARY_KINDS,
     BinaryKind,
     CompareKind,

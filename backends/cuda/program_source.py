@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Final
 
-from xnpy.backends.strided_walk import MIRRORED
 from xnpy.core.dtypes import float64
+from xnpy.core.kinds import MIRRORED
 from xnpy.core.programs.program import Program
 
 _MERGES: Final = {"sum": "add", "max": "maximum", "min": "minimum"}

@@ -71,16 +71,16 @@ def reciprocal(scale: Vec) -> Vec:
 
 def maximum(a: Vec, b: Vec) -> Vec:
     """NaN wins."""
-    return select((a > b) | a.differs(a), a, b)
+    return select(a.differs(a), a, larger(a, b))
 
 
 def minimum(a: Vec, b: Vec) -> Vec:
     """NaN wins."""
-    return select((a < b) | a.differs(a), a, b)
+    return select(a.differs(a), a, select(a < b, a, b))
 
 
 def larger(a: Vec, b: Operand) -> Vec:
-    """One instruction, where `maximum` takes four: `b` wins if either is NaN."""
+    """One instruction, where `maximum` takes three: `b` wins if either is NaN."""
     return select(a > b, a, b)
 
 

@@ -1,13 +1,14 @@
 """The elementwise part of a program, on one tile. `walks` says how it is called.
 
 Each operand is adjacent along the tile's rows, or a source that has one value for each row. Other strides are left to
-`tiles.move`, so a stage is a single loop and compiles quickly.
+`tiles.move`, so a stage is little more than one loop, and compiles quickly.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
 from xnpy.kernels.cpu.functions import function_named
+from xnpy.kernels.cpu.lanes import minimum
 from xnpy.kernels.cpu.language import (
     Int64s,
     Pointer,
@@ -18,7 +19,6 @@ from xnpy.kernels.cpu.language import (
     converted,
     costs,
     counting,
-    joined,
     kernel,
     on_stack,
     pointer_at,
@@ -44,10 +44,15 @@ def _emit(steps: Sequence[Step], rows: int, columns: int, strides: Pointer, addr
     stage = _Stage(steps, strides, addresses)
     is_one_row = stage.has_no_gaps(columns)
     height, width = select(is_one_row, constant(1, "int64"), rows), select(is_one_row, rows * columns, columns)
+    # A last vector that steps back over the one before it is faster than a partial one.
+    steps_back = stage.may_repeat & (width >= stage.lanes)
     with counting(0, height) as row:
         stage.begin_row(row)
-        with counting(0, width, stage.lanes) as column:
-            stage.do_vector(column, width - column)
+        first = stage.unaligned_columns(width)
+        last = select(steps_back, width, width - ((width - first) & stage.lanes - 1))
+        with counting(first, last, stage.lanes) as column:
+            stage.do_whole(minimum(column, width - stage.lanes), column > first)
+        choose(steps_back, lambda: None, partial(stage.do_ends, first, last, width), likely=False)
 
 
 class _Stage:
@@ -63,11 +68,32 @@ class _Stage:
         self._corners = {i: pointer_at(addresses[n], steps[i][1]) for n, i in operands if i not in self._scalars}
         self._strides = {i: (strides[2 * n], strides[2 * n + 1]) for n, i in operands if i in self._corners}
         self._loads = [i for i in self._corners if steps[i][0] == "load"]
+        self._stores = [i for i in self._corners if steps[i][0] == "store"]
+        are_apart = self._are_apart()
+        self._streams = are_apart & self._may_stream(strides[2 * len(operands)].differs(0))
+        self.may_repeat = select(self._streams, constant(False, "mask"), are_apart)
+        """Whether an element may be done twice."""
         self._rows: dict[int, Pointer] = {}
         self._is_uniform = self._costly_steps()
         self._uniform = {i: self._slot(steps[i][1]) for i in self._is_uniform}
         costs(sum(each.cycles for each in self._functions.values() if each.is_costly))
         costs(_MOVE_CYCLES * len(self._corners))
+
+    def _are_apart(self) -> Vec:
+        """Whether no destination is also a source."""
+        pairs = [(self._corners[i].address(), self._corners[j].address()) for i in self._stores for j in self._loads]
+        return reduce(Vec.__and__, [dst.differs(src) for dst, src in pairs], constant(True, "mask"))
+
+    def _may_stream(self, is_wanted: Vec) -> Vec:
+        """Only aligned vectors can, which several destinations may not have at once, and borrowed memory at all."""
+        dst, *others = (self._corners[i] for i in self._stores)
+        return constant(False, "mask") if others else is_wanted & (dst.address() & dst.itemsize - 1).equals(0)
+
+    def unaligned_columns(self, width: Vec) -> Vec:
+        """Those before the row's first aligned vector, if it streams."""
+        dst = self._rows[self._stores[0]]
+        count = -(dst.address() >> dst.itemsize.bit_length() - 1) & self.lanes - 1
+        return select(self._streams, minimum(count, width), 0)
 
     def _slot(self, dtype: str) -> Pointer:
         return on_stack(constant(0, dtype, self.lanes))
@@ -100,53 +126,41 @@ class _Stage:
         address: Vec = on_stack(value.read(1).splat(self.lanes)).address()
         return address
 
-    def do_vector(self, column: Vec, count: Vec) -> None:
-        at = {i: row + (column * self._strides[i][1] if i in self._loads else column) for i, row in self._rows.items()}
-        loaded = {i: self._slot(at[i].compute) for i in self._loads}
+    def _at(self, column: Vec) -> dict[int, Pointer]:
+        """A source's step is 1 or 0, so a mask spares the multiplication."""
+        masks = {i: -self._strides[i][1] for i in self._loads}
+        return {i: row + (column & masks[i] if i in masks else column) for i, row in self._rows.items()}
 
-        def load_whole() -> None:
-            for i, slot in loaded.items():
-                slot.write(at[i].load(self.lanes))
-
-        def load_part(registers: int) -> None:
-            for i, slot in loaded.items():
-                parts = [(at[i] + n * LANES).load_part(count - n * LANES) for n in range(registers)]
-                slot.write(joined(parts * (self.lanes // LANES // registers)))
-
-        self._by_count(count, load_whole, load_part)
+    def do_whole(self, column: Vec, follows: Vec) -> None:
+        """If it `follows` another vector of its row, it reuses the costly values that do not vary along that."""
+        at = self._at(column)
         for i, place in at.items():
             for first in range(0, self.lanes, LINE_BYTES // place.itemsize) if self._steps[i][0] == "prefetch" else ():
                 (place + first).prefetch()
-        results = self._compute({i: slot.read(self.lanes) for i, slot in loaded.items()}, column)
+        for i, result in self._compute({i: at[i].load(self.lanes) for i in self._loads}, self.lanes, follows).items():
+            at[i].store_or_stream(result, self._streams)
 
-        def store_whole() -> None:
-            for i, result in results.items():
-                at[i].store(result)
+    def do_ends(self, first: Vec, last: Vec, width: Vec) -> None:
+        """The columns before `first` and from `last` on, which fill no vector."""
+        with counting(0, 2) as side:
+            begin, end = select(side > 0, last, 0), select(side > 0, width, first)
+            with counting(begin, end, LANES) as column:
+                at, count = self._at(column), end - column
+                for i, result in self._compute({i: at[i].load_part(count) for i in self._loads}, LANES, None).items():
+                    at[i].store_part(result, count)
 
-        def store_part(registers: int) -> None:
-            for i, result in results.items():
-                for first in range(0, registers * LANES, LANES):
-                    (at[i] + first).store_part(result.shuffle(range(first, first + LANES)), count - first)
-
-        self._by_count(count, store_whole, store_part)
-
-    def _by_count(self, count: Vec, whole: Callable[[], None], part: Callable[[int], None]) -> None:
-        """`part` is told how many registers hold any of the `count` elements."""
-        fits_one = self.lanes == LANES or count <= LANES
-        choose(count >= self.lanes, whole, lambda: choose(fits_one, partial(part, 1), partial(part, 2)))
-
-    def _compute(self, values: dict[int, Vec], column: Vec) -> dict[int, Vec]:
+    def _compute(self, values: dict[int, Vec], lanes: int, follows: Vec | None) -> dict[int, Vec]:
         """From the loads' values to the stores'."""
-        values |= {i: scalar.splat(self.lanes) for i, scalar in self._scalars.items()}
+        values |= {i: scalar.splat(lanes) for i, scalar in self._scalars.items()}
         results = {}
         for i, (kind, dtype, operands) in enumerate(self._steps):
             if kind == "store":
                 results[i] = values[operands[0]]
             elif kind == "cast":
                 values[i] = converted(values[operands[0]], dtype)
-            elif i in self._is_uniform:
-                known, slot = self._is_uniform[i] & (column > 0), self._uniform[i]
-                values[i] = choose(known, partial(slot.read, self.lanes), partial(self._apply, i, values), likely=False)
+            elif i in self._is_uniform and follows is not None:
+                known, slot = self._is_uniform[i] & follows, self._uniform[i]
+                values[i] = choose(known, partial(slot.read, lanes), partial(self._apply, i, values), likely=False)
                 slot.write(values[i])
             elif i in self._functions:
                 values[i] = self._apply(i, values)

@@ -17,11 +17,20 @@ _FEW_ROWS = 8
 """Too few to transpose in registers. Single elements then move faster than by gathers and scatters."""
 
 
+def _backward_from(src: Pointer) -> Vec:
+    return (src + (1 - LANES)).load().shuffle(range(LANES - 1, -1, -1))
+
+
 @kernel
 def move(rows: int, columns: int, scratch: Pointer, strides: Int64s, dst: Data, src: Data) -> None:
     costs(0.5)
     dst_row, dst_column, src_row, src_column = strides[0], strides[1], strides[2], strides[3]
-    if rows < _FEW_ROWS and (dst_column != 1 or src_column > 2):
+    if dst_column == 1 and src_column == -1 and columns >= LANES:
+        for i in range(rows):
+            for left in range(0, columns, LANES):
+                j = min(left, columns - LANES)
+                store_all(dst + (i * dst_row + j), _backward_from(src + (i * src_row - j)))
+    elif rows < _FEW_ROWS and (dst_column != 1 or src_column > 2):
         for i in range(rows):
             to, source = dst + i * dst_row, src + i * src_row
             for j in range(columns):

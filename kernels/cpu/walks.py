@@ -7,12 +7,13 @@ operand. A table of int64s says what to call:
     for each call
         its entry point, its rows and its columns as `Extent`s, and the number of its operands
         each operand's strides between rows and between columns, in elements
+        whether it may write past the cache
         each operand's base, its offset from that, and the bytes that it moves by along each axis
     the bases: the addresses of the buffers, and the bits of the scalars
 """
 
 from xnpy.kernels.cpu.geometry import TiledAxis
-from xnpy.kernels.cpu.language import Pointer, Rest, call_entry, helper, kernel, stack_words
+from xnpy.kernels.cpu.language import Pointer, Rest, call_entry, end_streaming, helper, kernel, stack_words
 from xnpy.kernels.cpu.target import IN_SCRATCH, Extent
 
 _MOST_AXES = 66
@@ -25,7 +26,7 @@ def run_calls(table: Pointer, position: Pointer, height: int, width: int, scratc
     """Do the table's calls on the tile at `position`, which has an index for each axis."""
     rank, bases, call, block = table[1], table + table[2], table + 3, stack_words(1 + _MOST_OPERANDS)
     for _ in range(table[0]):
-        block[0], place = (call + 4).address(), call + (4 + 2 * call[3])
+        block[0], place = (call + 4).address(), call + (5 + 2 * call[3])
         for operand in range(call[3]):
             address = place[1] + (scratch.address() if place[0] == IN_SCRATCH else bases[place[0]])
             for axis in range(rank):
@@ -65,3 +66,4 @@ def walk(start: int, stop: int, scratch: Pointer, down: TiledAxis, across: Tiled
             if position[axis] < counts[axis]:
                 break
             position[axis] = 0
+    end_streaming()

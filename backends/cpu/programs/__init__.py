@@ -1,4 +1,4 @@
-"""Programs.
+"""Programs, which also serve the elementwise ops on strided operands.
 
 stages     cuts a program at its reductions, into elementwise stages that each compile to a small kernel
 tiling     chooses the tiles in which the operands are walked

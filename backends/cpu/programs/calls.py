@@ -47,12 +47,26 @@ class _Block(NamedTuple):
 _TILE = _Block(Extent.HEIGHT, Extent.WIDTH)
 
 
+def _is_copy(stage: Map) -> bool:
+    return [kind for kind, _, _ in stage.steps] == ["load", "store"] and stage.steps[0][1] == stage.steps[1][1]
+
+
 class Table:
-    """An operand without a place in `places` gets one in scratch, from byte `used` on."""
+    """An operand without a place in `places` gets one in scratch, from byte `used` on.
+
+    If the table `streams`, its stages may write their results past the cache.
+    """
 
     def __init__(
-        self, tiling: Tiling, places: Mapping[int, Place], temporaries: Mapping[int, Temporary], used: int = 0
+        self,
+        tiling: Tiling,
+        places: Mapping[int, Place],
+        temporaries: Mapping[int, Temporary],
+        used: int = 0,
+        *,
+        streams: bool = False,
     ) -> None:
+        self._streams = streams
         self._tiling, self._places, self._temporaries, self._used = tiling, dict(places), temporaries, used
         self._reduces_down = tiling.axes[tiling.down].is_reduced
         self._reduces_across = tiling.axes[tiling.across].is_reduced
@@ -93,11 +107,12 @@ class Table:
             self._places[name] = self._in_scratch(dtype, self._block(is_per_row))
         return self._places[name]
 
-    def _call(self, callee: Kernel, block: _Block, *places: Place) -> None:
+    def _call(self, callee: Kernel, block: _Block, *places: Place, streams: bool = False) -> None:
         words = self._words
         words += callee.address, *block, len(places)
         for place in places:
             words += block.strides(place)
+        words.append(streams)
         for place in places:
             words += place.base, place.offset, *place.moves
         self._calls += 1
@@ -126,6 +141,9 @@ class Table:
 
     def _map(self, stage: Map) -> None:
         block, written = self._block(stage.is_per_row), list(map(self._place, stage.writes))
+        if _is_copy(stage) and block.strides(src := self._place(stage.reads[0]))[1] not in (0, 1):
+            self._move(block, written[0], src)
+            return
         sources = [self._source(name, block, may_repeat=True) for name in stage.reads]
         is_single = self._length(block.columns) == 1
         adjacent = [
@@ -133,7 +151,14 @@ class Table:
             for place in written
         ]
         wanted = [self._ahead(name, ahead) for name, ahead in stage.prefetches]
-        self._call(stage_kernel(stage.steps), block, *sources, *adjacent, *wanted)
+        self._call(
+            stage_kernel(stage.steps),
+            block,
+            *sources,
+            *adjacent,
+            *wanted,
+            streams=self._streams and adjacent == written,
+        )
         for dst, src in zip(written, adjacent, strict=True):
             if dst is not src:
                 self._move(block, dst, src)

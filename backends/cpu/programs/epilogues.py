@@ -56,7 +56,9 @@ def table_after(after: ProgramPlan, layouts: Sequence[Layout], sums: Sums) -> by
     stage, operands = _on_sums(after.program)
     axes = [Axis(layouts[0].shape[i], False, tuple([each.strides[i] for each in layouts])) for i in (2, 1, 0)]
     tiling = Tiling(axes, down=1, across=0, height=sums.height, width=sums.width)
-    places = places_of(operands, tiling, (1, 1, 1), [layout.offset for layout in layouts])
+    places = places_of(operands, tiling, (1, 1, 1))
+    for (name, dtype), layout in zip(operands[len(after.scalars) :], layouts, strict=True):
+        places[name] = places[name]._replace(offset=layout.offset * dtype.itemsize)
     name, dtype = operands[len(after.scalars) + after.writes]
     places[name] = Place(IN_SCRATCH, sums.offset * dtype.itemsize, dtype, sums.pitch, 1, [0, 0, 0])
     table = Table(tiling, places, {}, used=2 * TILE_SUMS * dtype.itemsize)

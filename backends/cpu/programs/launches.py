@@ -37,6 +37,10 @@ _LONGEST_ROW: Final = 1 << 16
 """Past this, a row and its temporaries leave the second-level cache."""
 _MANY_TILES: Final = 128
 """Elementwise work with more than this many tiles takes larger ones."""
+_STREAMED_BYTES: Final = 16 << 20
+"""A result this large would not stay in the cache, so it is written past it."""
+_STREAMED_WIDTH: Final = 256
+"""Narrower rows have too many cache lines that they fill only in part."""
 _address: Final = operator.attrgetter("byte_offset")
 
 
@@ -75,19 +79,18 @@ def packed_scalars(scalars: Sequence[Scalar]) -> bytes:
     return b"".join([struct.pack("d", x) if isinstance(x, float) else int64s(as_signed(int(x))) for x in scalars])
 
 
-def places_of(operands: Operands, tiling: Tiling, sizes: Sequence[int], offsets: Sequence[int]) -> dict[int, Place]:
+def places_of(operands: Operands, tiling: Tiling, sizes: Sequence[int]) -> dict[int, Place]:
     """Of the scalars and the buffers, where a step of the position along each axis is `sizes` elements."""
-    scalars, still = len(operands) - len(offsets), [0] * len(sizes)
+    scalars, still = len(operands) - len(tiling.axes[0].strides), [0] * len(sizes)
     places = {name: Place(base, 0, dtype, 0, 0, still) for base, (name, dtype) in enumerate(operands[:scalars])}
     for buffer, (name, dtype) in enumerate(operands[scalars:]):
-        strides = [axis.strides[buffer] for axis in tiling.axes]
-        places[name] = _place(tiling, sizes, scalars + buffer, offsets[buffer], dtype, strides)
+        places[name] = _place(tiling, sizes, scalars + buffer, dtype, [axis.strides[buffer] for axis in tiling.axes])
     return places
 
 
-def _place(tiling: Tiling, sizes: Sequence[int], base: int, offset: int, dtype: DType, strides: Sequence[int]) -> Place:
+def _place(tiling: Tiling, sizes: Sequence[int], base: int, dtype: DType, strides: Sequence[int]) -> Place:
     moves = [stride * size * dtype.itemsize for stride, size in zip(strides, sizes, strict=True)]
-    return Place(base, offset * dtype.itemsize, dtype, strides[tiling.down], strides[tiling.across], moves)
+    return Place(base, 0, dtype, strides[tiling.down], strides[tiling.across], moves)
 
 
 def _walk(tiling: Tiling, table: Table, stages: Sequence[Stage]) -> Callable[[bytes], None]:
@@ -106,16 +109,31 @@ def _walk(tiling: Tiling, table: Table, stages: Sequence[Stage]) -> Callable[[by
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def launches(program: Program, shape: Shape, layouts: tuple[Layout, ...], row_axes: int) -> Run:
     per_row = tuple([i for i in range(len(program.destinations)) if layouts[i].shape != shape])
-    parts, offsets = _cut_of(program, per_row), [layout.offset for layout in layouts]
-    strides = [(each.broadcast_to(shape) if i in per_row else each).strides for i, each in enumerate(layouts)]
-    axes = padded(merged_axes(shape, strides, row_axes), len(layouts), reduces=row_axes > 0)
-    usual = parts.usual if row_axes else max(parts.usual, min(math.prod(shape) // _MANY_TILES, _CACHED_BYTES // 4))
+    strides = tuple([(each.broadcast_to(shape) if i in per_row else each).strides for i, each in enumerate(layouts)])
+    start, pack = _planned(program, shape, strides, per_row, row_axes), struct.Struct(f"{len(layouts)}q").pack
+    dtypes = (*program.destinations, *program.sources)
+    offsets = [layout.offset * dtype.itemsize for layout, dtype in zip(layouts, dtypes, strict=True)]
+    return lambda scalars, buffers: start(scalars + pack(*map(operator.add, map(_address, buffers), offsets)), buffers)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _planned(program: Program, shape: Shape, strides: tuple[Shape, ...], per_row: Shape, row_axes: int) -> Run:
+    """It takes the table's bases in place of the scalars. Offsets are among those, so a moving window plans once."""
+    parts, size = _cut_of(program, per_row), math.prod(shape)
+    axes = padded(merged_axes(shape, strides, row_axes), len(strides), reduces=row_axes > 0)
+    usual = parts.usual if row_axes else max(parts.usual, min(size // _MANY_TILES, _CACHED_BYTES // 4))
     tiling = tiling_of(axes, usual, parts.most)
     if tiling.tiles_in_a_row > 1:
-        return _InPasses(parts, tiling, offsets)
-    table = Table(tiling, places_of(parts.operands, tiling, tiling.sizes, offsets), parts.staged.temporaries)
-    walk, pack = _walk(tiling, table, parts.staged.stages), struct.Struct(f"{len(layouts)}q").pack
-    return lambda scalars, buffers: walk(scalars + pack(*map(_address, buffers)))
+        return _InPasses(parts, tiling)
+    is_large = size * program.destinations[0].itemsize >= _STREAMED_BYTES and tiling.width >= _STREAMED_WIDTH
+    table = Table(
+        tiling,
+        places_of(parts.operands, tiling, tiling.sizes),
+        parts.staged.temporaries,
+        streams=is_large and not row_axes,
+    )
+    walk = _walk(tiling, table, parts.staged.stages)
+    return lambda bases, _: walk(bases)
 
 
 def _dense_strides(extents: Sequence[int], first: int, stride: int = 1) -> list[int]:
@@ -138,8 +156,8 @@ class _Pass(NamedTuple):
 class _InPasses:
     """The launches for rows that span several tiles."""
 
-    def __init__(self, parts: _Cut, tiling: Tiling, offsets: Sequence[int]) -> None:
-        self._parts, self._tiling, self._offsets = parts, tiling, offsets
+    def __init__(self, parts: _Cut, tiling: Tiling) -> None:
+        self._parts, self._tiling = parts, tiling
         self._row_extents = [1 if axis.is_reduced else axis.extent for axis in tiling.axes]
         self._rows, self._pieces = math.prod(self._row_extents), tiling.tiles_in_a_row
         self._buffers: list[tuple[DType, int]] = []
@@ -177,9 +195,9 @@ class _InPasses:
             axes = [Axis(n, False, axis.strides) for n, axis in zip(self._row_extents, tiling.axes, strict=True)]
             tiling = tiling_of(axes, parts.usual, parts.most)
         sizes, temporaries = tiling.sizes, parts.staged.temporaries
-        places = places_of(parts.operands, tiling, sizes, self._offsets)
+        places = places_of(parts.operands, tiling, sizes)
         for name, (buffer, strides) in self._in_memory.items():
-            places[name] = _place(tiling, sizes, first_base + buffer, 0, temporaries[name].dtype, strides)
+            places[name] = _place(tiling, sizes, first_base + buffer, temporaries[name].dtype, strides)
         if isinstance(last, Map):
             return _Pass(_walk(tiling, Table(tiling, places, temporaries), stages), None, 0, 0)
         # The partial results are (pieces, rows), and a tile's position along a row picks the piece.
@@ -188,13 +206,13 @@ class _InPasses:
         strides = [a + b for a, b in zip(of_rows, _dense_strides(pieces, 0, self._rows), strict=True)]
         sizes = [1 if axis.is_reduced else size for axis, size in zip(tiling.axes, sizes, strict=True)]
         partials = self._new_buffer(dtype, self._pieces * self._rows)
-        places[last.result] = _place(tiling, sizes, first_base + partials, 0, dtype, strides)
+        places[last.result] = _place(tiling, sizes, first_base + partials, dtype, strides)
         return _Pass(_walk(tiling, Table(tiling, places, temporaries), stages), last.kind, partials, result)
 
-    def __call__(self, scalars: bytes, buffers: Sequence[CpuStorage]) -> None:
+    def __call__(self, bases: bytes, buffers: Sequence[CpuStorage]) -> None:
         backend = buffers[0].owner
         own = [backend.alloc_uninit(dtype, count=count) for dtype, count in self._buffers]
-        bases = scalars + int64s(*map(_address, (*buffers, *own)))
+        bases += int64s(*map(_address, own))
         for walk, kind, partials, result in self._passes:
             walk(bases)
             if kind:

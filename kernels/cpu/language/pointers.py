@@ -93,10 +93,11 @@ class Pointer:
 
         choose(_both(stop >= LANES, is_adjacent), lambda: self.write(bits), part)
 
-    def stream(self, x: Vec) -> None:
-        """Store whole cache lines past the cache, which saves reading them first. `end_streaming` must follow."""
+    def store_or_stream(self, x: Vec, streams: Vec) -> None:
+        """Streaming writes whole cache lines past the cache, which saves reading them. `end_streaming` must follow."""
         bits, alignment = self._encoding.encode(x), min(x.lanes * self.itemsize, LINE_BYTES)
-        ir.emit(f"store {bits.typed}, {self.typed}, align {alignment}, {ir.PAST_THE_CACHE}")
+        streamed = f"store {bits.typed}, {self.typed}, align {alignment}, {ir.PAST_THE_CACHE}"
+        choose(streams, lambda: ir.emit(streamed), lambda: self.write(bits), likely=False)
 
     def prefetch(self) -> None:
         for_reading, into_every_cache, as_data = (constant(flag, "int32") for flag in (0, 3, 1))

@@ -1,16 +1,12 @@
-"""What the strided elementwise kernels of the CPU and CUDA backends share: the order in which they visit elements."""
+"""The order in which the strided elementwise kernel visits elements."""
 
 from typing import Final, NamedTuple
 
-from xnpy.core.kinds import CompareKind
 from xnpy.core.layout import Layout, in_write_order
 from xnpy.core.storage import Storage
 
 OPERANDS: Final = 4
 """A strided kernel always takes a destination and three sources. A kind with fewer sources ignores the last ones."""
-
-MIRRORED: Final[dict[CompareKind, CompareKind]] = {"gt": "lt", "ge": "le"}
-"""The comparisons that need no kernel, and the one that gives the same answer once the operands are swapped."""
 
 
 class Walk(NamedTuple):
