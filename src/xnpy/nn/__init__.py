@@ -6,8 +6,9 @@ from xnpy.nn.fused import add_rms_norm, gated_activation, rope_and_cache
 from xnpy.nn.kv_cache import KVCache
 from xnpy.nn.layers import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Embedding, LayerNorm, Linear, RMSNorm
 from xnpy.nn.norms import batch_norm, group_norm, layer_norm, log_softmax, rms_norm, softmax
+from xnpy.nn.padding import pad
 from xnpy.nn.products import Weight, embedding, linear
-from xnpy.nn.resampling import avg_pool2d, max_pool2d, pad, upsample_nearest
+from xnpy.nn.resampling import avg_pool2d, max_pool2d, upsample_nearest
 from xnpy.nn.transformer import apply_causality_mask, attention, rope
 
 __all__ = [

@@ -1,18 +1,14 @@
-"""Pooling, upsampling and padding."""
+"""Pooling and upsampling."""
 
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable
 
 from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import dense
 from xnpy.core.plans import Pool, per_axis
-from xnpy.core.rules.checks import one_of
-from xnpy.core.scalars import as_element
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.arguments import Ints
-from xnpy.tensor.manipulation import narrow
 from xnpy.tensor.tensor import allocate, flat
 
 
@@ -53,48 +49,4 @@ def upsample_nearest(x: Tensor[S], /, size: Ints) -> Tensor[S]:
         x.device.upsample_nearest2d(
             result.storage, flat(x), planes=planes, height=old[0], width=old[1], dst_height=new[0], dst_width=new[1]
         )
-    return result
-
-
-def pad(
-    x: Tensor[S],
-    /,
-    pad: Sequence[int],
-    *,
-    mode: Literal["constant", "replicate", "reflect"] = "constant",
-    value: float = 0,
-) -> Tensor[S]:
-    """Pad by (before, after) for the last axis, then the one before it, and so on. A negative amount cuts.
-
-    "constant" pads with `value`, "replicate" with the outermost entry, and "reflect" mirrors about it.
-    """
-    arguments.tensor("pad", "x", x)
-    one_of("pad", "mode", mode, ("constant", "replicate", "reflect"))
-    value, amounts = as_element("pad", "value", value, x.dtype), arguments.ints("pad", "pad", pad)
-    if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
-        raise ArgumentError(needs("pad", "pad", f"a pair for each of up to {x.ndim} axes", pad))
-    result = x
-    for axis, before, after in zip(range(x.ndim - 1, -1, -1), amounts[0::2], amounts[1::2], strict=False):
-        if before or after:
-            result = _pad_axis(result, axis, before, after, mode, value)
-    return x.copy() if result is x else result
-
-
-def _pad_axis(x: Tensor[S], axis: int, before: int, after: int, mode: str, value: float) -> Tensor[S]:
-    extent, most = x.shape[axis], max(before, after)
-    kept = extent + min(before, 0) + min(after, 0)
-    if kept < 0 or (most > 0 and mode != "constant" and extent <= (most if mode == "reflect" else 0)):
-        raise ArgumentError(needs("pad", f"axis {axis}", f"long enough for {mode} padding by {before, after}", extent))
-    result = allocate(x.device, x.dtype, dense((*x.shape[:axis], extent + before + after, *x.shape[axis + 1 :])))
-    narrow(result, axis, max(before, 0), kept)[...] = narrow(x, axis, max(-before, 0), kept)
-    for start, count, edge, mirrored in (
-        (0, before, 0, before),
-        (max(before, 0) + kept, after, extent - 1, extent - 2),
-    ):
-        if count > 0:
-            side = narrow(result, axis, start, count)
-            if mode == "constant":
-                side[...] = value
-            else:
-                side[...] = narrow(x, axis, mirrored, count, -1) if mode == "reflect" else narrow(x, axis, edge, 1)
     return result

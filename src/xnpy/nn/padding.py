@@ -1,0 +1,87 @@
+"""Padding. Each part of the result is copied from x once, however many axes grow."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
+from xnpy.core.rules.checks import one_of
+from xnpy.core.scalars import as_element
+from xnpy.core.storage import S
+from xnpy.tensor import Tensor, arguments
+from xnpy.tensor.tensor import wrap
+
+
+class _Stretch(NamedTuple):
+    """`length` entries of the result's axis from `start` on, which are x's from `source` on in steps of `step`."""
+
+    start: int
+    length: int
+    source: int
+    step: int
+
+
+def _stretches(axis: int, extent: int, before: int, after: int, mode: str) -> list[_Stretch]:
+    """The middle, and then the sides that have entries."""
+    most, kept = max(before, after), extent + min(before, 0) + min(after, 0)
+    if kept < 0 or (most > 0 and mode != "constant" and extent <= (most if mode == "reflect" else 0)):
+        raise ArgumentError(needs("pad", f"axis {axis}", f"long enough for {mode} padding by {before, after}", extent))
+    (first, last), step = ((before, extent - 2), -1) if mode == "reflect" else ((0, extent - 1), 0)
+    sides = _Stretch(0, before, first, step), _Stretch(max(before, 0) + kept, after, last, step)
+    return [_Stretch(max(before, 0), kept, max(-before, 0), 1), *(side for side in sides if side.length > 0)]
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _copies(x: Layout, amounts: Shape, mode: str) -> tuple[Layout, list[tuple[Layout, Layout]], list[Layout]]:
+    """The result's layout, the parts of it and of x to copy, and the parts to fill before that."""
+    axes = range(len(x.shape) - 1, len(x.shape) - 1 - len(amounts) // 2, -1)
+    by_axis = [
+        _stretches(axis, x.shape[axis], before, after, mode)
+        for axis, before, after in zip(axes, amounts[0::2], amounts[1::2], strict=True)
+    ]
+    grown = [sum(each.length for each in stretches) for stretches in reversed(by_axis)]
+    result, copies, fills = dense((*x.shape[: len(x.shape) - len(grown)], *grown)), [], []
+    if mode == "constant":
+        sides = {axis: stretches[1:] for axis, stretches in zip(axes, by_axis, strict=True) if stretches[1:]}
+        fills = [result.narrow(axis, side.start, side.length) for axis in sides for side in sides[axis]]
+        # A frame is many short pieces, so filling everything is faster.
+        fills, by_axis = fills if len(sides) < 2 else [result], [stretches[:1] for stretches in by_axis]
+    for corner in itertools.product(*by_axis):
+        dst, src = result, x
+        for axis, (start, length, source, step) in zip(axes, corner, strict=True):
+            dst, src = dst.narrow(axis, start, length), src.narrow(axis, source, length, step)
+        copies.append((dst, src))
+    return result, copies, fills
+
+
+def pad(
+    x: Tensor[S],
+    /,
+    pad: Sequence[int],
+    *,
+    mode: Literal["constant", "replicate", "reflect"] = "constant",
+    value: float = 0,
+) -> Tensor[S]:
+    """Pad by (before, after) for the last axis, then the one before it, and so on. A negative amount cuts.
+
+    "constant" pads with `value`, "replicate" with the outermost entry, and "reflect" mirrors about it.
+    """
+    arguments.tensor("pad", "x", x)
+    one_of("pad", "mode", mode, ("constant", "replicate", "reflect"))
+    backend, dtype = x.storage.owner, x.storage.dtype
+    value, amounts = as_element("pad", "value", value, dtype), arguments.ints("pad", "pad", pad)
+    if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
+        raise ArgumentError(needs("pad", "pad", f"a pair for each of up to {x.ndim} axes", pad))
+    layout, copies, fills = _copies(x.layout, amounts, mode)
+    dst = backend.alloc_uninit(dtype, count=layout.size)
+    if fills == [layout]:
+        backend.fill(dst, value=value, count=layout.size)
+    elif fills:
+        constant = backend.cst(dtype, value=value, count=1)
+        for side in fills:
+            backend.copy_strided(dst, constant, dst_layout=side, src_layout=Layout(side.shape, (0,) * x.ndim))
+    for part, source in copies:
+        backend.copy_strided(dst, x.storage, dst_layout=part, src_layout=source)
+    return wrap(dst, layout)
