@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.graph.current import current_tracer
@@ -18,10 +18,12 @@ from xnpy.core.storage import S, Storage
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.promotion import promote
-from xnpy.tensor.tensor import Tensor, allocate, wrap, write
+from xnpy.tensor.tensor import Tensor, wrap
 
 # With S, whose default is Any, mypy would accept a list that mixes two backends.
 Shared = TypeVar("Shared", bound=Storage)
+
+_MOST_CACHED_PARTS: Final = 16
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -172,22 +174,32 @@ def _parts(op: str, arrays: Sequence[Tensor[S]]) -> Sequence[Tensor[S]]:
     return arrays
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _joined(axis: int, *shapes: Shape) -> tuple[Layout, list[Layout]]:
+    """The result's layout, and the part of it for each shape."""
+    first = shapes[0]
+    before, after = first[:axis], first[axis + 1 :]
+    for shape in shapes:
+        if len(shape) != len(first) or (shape[:axis], shape[axis + 1 :]) != (before, after):
+            raise ArgumentError(needs("concat", "each array", f"of shape {first} but for axis {axis}", shape))
+    starts = [0, *itertools.accumulate(shape[axis] for shape in shapes)]
+    result = dense((*before, starts[-1], *after))
+    return result, [result.narrow(axis, start, stop - start) for start, stop in itertools.pairwise(starts)]
+
+
 def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tensor[Shared]:
     """Join along an axis; with None, join the flattened tensors."""
     arrays = _parts("concat", arrays)
     if axis is None:
         return concat([reshape(x, -1) for x in arrays])
-    first = arrays[0]
-    axis = arguments.axis_of("concat", axis, first.ndim)
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
-    for x in arrays:
-        if x.ndim != first.ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
-            raise ArgumentError(needs("concat", "each array", f"of shape {first.shape} but for axis {axis}", x.shape))
-    result, start = allocate(first.device, first.dtype, dense((*before, sum(x.shape[axis] for x in arrays), *after))), 0
-    for x in arrays:
-        write(narrow(result, axis, start, x.shape[axis]), x)
-        start += x.shape[axis]
-    return result
+    first, shapes = arrays[0].storage, [x.layout.shape for x in arrays]
+    # Only short lists are cached, so that the cache stays small.
+    place = _joined if len(shapes) <= _MOST_CACHED_PARTS else _joined.__wrapped__
+    layout, parts = place(arguments.axis_of("concat", axis, len(shapes[0])), *shapes)
+    dst = first.owner.alloc_uninit(first.dtype, count=layout.size)
+    for x, part in zip(arrays, parts, strict=True):
+        first.owner.copy_strided(dst, x.storage, dst_layout=part, src_layout=x.layout)
+    return wrap(dst, layout)
 
 
 def stack(arrays: Sequence[Tensor[Shared]], /, *, axis: int = 0) -> Tensor[Shared]:
