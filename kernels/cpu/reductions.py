@@ -35,6 +35,7 @@ from xnpy.kernels.cpu.language import (
     lane_numbers,
     select,
 )
+from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, STRIP_COLUMNS
 
 _TERMS = 16
@@ -180,12 +181,20 @@ def _positions(scratch: Pointer) -> Pointer:
     return scratch.viewed("int64") + STRIP_COLUMNS
 
 
-def _challenge(kind: str, bests: Pointer, positions: Pointer, x: Vec, i: int) -> None:
+def _challenge(kind: str, bests: Pointer, positions: Pointer, rows: tuple[Pointer, ...], count: int, top: int) -> None:
+    """A row that is repeated at the end never wins again."""
     best = bests.load()
-    wins = (x > best if kind.endswith("max") else x < best) | (x.differs(x) & best.equals(best))
-    bests.store(select(wins, x, best))
-    if _finds_position(kind):
-        positions.store(select(wins, as_vec(i), positions.load()))
+    if not _finds_position(kind):
+        a, b, c, d = (row.load_part(count) for row in rows)
+        bests.store(_better(kind, best, _better(kind, _better(kind, a, b), _better(kind, c, d))))
+        return
+    position = positions.load()
+    for i, row in enumerate(rows):
+        x = row.load_part(count)
+        wins = (x > best if kind.endswith("max") else x < best) | (x.differs(x) & best.equals(best))
+        best, position = select(wins, x, best), select(wins, as_vec(top + i), position)
+    bests.store(best)
+    positions.store(position)
 
 
 def _winners(kind: str, bests: Pointer, positions: Pointer) -> Vec:
@@ -203,9 +212,10 @@ def extreme_columns(
         for j in range(0, count, LANES):
             store_all(bests + j, _worst(kind, src).splat())
             store_all(positions + j, splat(positions, 0))
-        for i in range(dim):
+        for top in range(0, dim, 4):
+            rows = four_apart(top, 1, dim - 1)
             for j in range(0, count, LANES):
-                _challenge(kind, bests + j, positions + j, load(x + (i * inner + j), count - j), i)
+                _challenge(kind, bests + j, positions + j, at_each(x + j, rows, inner), count - j, top)
         for j in range(0, count, LANES):
             store(dst + (outer * inner + left + j), count - j, _winners(kind, bests + j, positions + j))
 

@@ -34,6 +34,16 @@ def _route(shape: Shape, axes: Shape, keepdims: bool) -> tuple[Layout, Shape | N
     return result, (*kept, *axes), result.size, dim, 1
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _in_memory_order(layout: Layout, axes: Shape) -> tuple[Shape, Shape, Shape] | None:
+    """The order in which x's axes are contiguous, the reduced ones' places in it, and the order that undoes it."""
+    order = tuple(sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis]))
+    if not layout.permute(order).is_contiguous:
+        return None
+    back = tuple(map(order.index, range(len(order))))
+    return order, tuple([back[axis] for axis in axes]), back
+
+
 def _dtype_of_sum(terms: S) -> DType:
     return uint64 if terms.dtype in UNSIGNED and uint64 in terms.owner.dtypes else terms.dtype.summed
 
@@ -41,7 +51,14 @@ def _dtype_of_sum(terms: S) -> DType:
 def _reduce(op: str, x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[S]:
     arguments.tensor(op, "x", x, FLOATS if op == "mean" else COMPUTABLE)
     backend, shape = x.storage.owner, x.layout.shape
-    layout, order, outer, dim, inner = _route(shape, arguments.axes_of(op, axis, len(shape)), bool(keepdims))
+    axes = arguments.axes_of(op, axis, len(shape))
+    layout, order, outer, dim, inner = _route(shape, axes, bool(keepdims))
+    # A position among several axes depends on their order.
+    may_turn = not x.layout.is_contiguous and (len(axes) == 1 or not op.startswith("arg"))
+    if may_turn and (turned := _in_memory_order(x.layout, axes)):
+        # Turning the result back costs less than turning x.
+        result = _reduce(op, permute_dims(x, turned[0]), turned[1], keepdims=True)
+        return wrap(flat(permute_dims(result, turned[2])), layout)
     if dim == 0 and op not in ("sum", "mean"):
         raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {shape}"))
     dtype = _dtype_of_sum(x.storage) if op == "sum" else int64 if op.startswith("arg") else x.storage.dtype
