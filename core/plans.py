@@ -63,9 +63,8 @@ def per_axis(op: str, name: str, value: int | Sequence[int], rank: int, low: int
     """One integer for all spatial axes, or one for each, as a tuple."""
     if type(value) is int and low <= value <= MOST_PADDING:
         return (value,) * rank
-    values = as_ints(
-        op, name, value if isinstance(value, Sequence) and not isinstance(value, str) else (value,) * rank, low
-    )
+    is_sequence = type(value) is tuple or (isinstance(value, Sequence) and not isinstance(value, str))
+    values = as_ints(op, name, value if is_sequence else (value,) * rank, low)
     if len(values) != rank:
         raise ArgumentError(needs(op, name, f"one integer, or a sequence of {rank}", value))
     return values

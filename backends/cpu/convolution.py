@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis, axes_of
-from xnpy.backends.cpu.gemm import tile_shape
+from xnpy.backends.cpu.convolution_tiles import tiles_of
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.cpu.threads import pool
@@ -18,24 +18,9 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout, dense, overlaps_itself
 from xnpy.core.plans import Conv, ConvTranspose
-from xnpy.kernels.cpu.geometry import Channels, Filters, Repeats, Unfolding
-from xnpy.kernels.cpu.target import (
-    DIRECT_COLUMNS,
-    LANES,
-    MOST_REACH,
-    SUMS_PITCH,
-    TILE_COLUMNS,
-    TILE_DEPTH,
-    TILE_ROWS,
-    TILE_SUMS,
-)
+from xnpy.kernels.cpu.geometry import Channels, Filters
+from xnpy.kernels.cpu.target import TILE_SUMS
 
-_DIRECT_WIDTH: Final = 2048
-_DIRECT_PRODUCTS: Final = 1 << 19
-_DIRECT_ELEMENTS: Final = 4096
-"""A direct tile's sums are about this many, and so are its copies of the input: both fit in the first-level cache."""
-_MOST_COPIED: Final = 1 << 17
-"""The elements that scratch has room for, after the sums."""
 _WORTH_TURNING: Final = 16
 """From this many channels and columns on, an input whose channels are innermost is first copied to a dense one."""
 
@@ -68,75 +53,6 @@ def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, in
         )
 
 
-def _repeats(axis: Axis, unit: int, most: int, width: int) -> Repeats:
-    """Where one output is `unit` positions. No tap repeats another beyond a reach of `most`, or a tile's `width`."""
-    common = math.gcd(axis.stride, axis.dilation)
-    period, shift = axis.stride // common, axis.dilation // common * unit
-    reach = (axis.taps - 1) // period * shift
-    return Repeats(period, shift, reach) if 0 < reach <= most and shift < width else Repeats(axis.taps, 0, 0)
-
-
-def _sharing(down: Axis, across: Axis, room: int, reach: int, width: int) -> tuple[int, Repeats, Repeats]:
-    """The pitch, and the repeats down and across.
-
-    Taps that share a copy need room after each line of the output, whose results are computed and thrown away.
-    """
-    sideways = _repeats(across, 1, min(reach, room) if down.outputs > 1 else reach, width)
-    pitch = across.outputs + sideways.reach
-    return pitch, _repeats(down, pitch, reach - sideways.reach, width), sideways
-
-
-def _evenly(total: int, most: int) -> int:
-    return -(-total // -(-total // most)) if total else 1
-
-
-class _Tiles(NamedTuple):
-    kernel: str
-    unfolding: Unfolding
-    height: int
-    width: int
-    pitch: int
-    """Of the sums."""
-    items: int
-    cycles: float
-
-
-def _product_tiles(images: int, channels: Channels, down: Axis, across: Axis) -> _Tiles:
-    area = down.taps * across.taps
-    # Room costs a share of every output channel's products, and what it saves is the same for any number of them.
-    room = across.outputs // max(channels.outputs // 3, 8)
-    pitch, vertical, sideways = _sharing(down, across, room, MOST_REACH, TILE_COLUMNS)
-    planes = _evenly(channels.inputs, max(TILE_DEPTH // area, 1))
-    unfolding = Unfolding(pitch, vertical, sideways, planes, _evenly(area, TILE_DEPTH))
-    positions = (down.outputs - 1) * pitch + across.outputs
-    height, width, count = tile_shape(images * channels.groups, channels.outputs, positions)
-    cycles = height * width * channels.inputs * area / LANES
-    return _Tiles("convolution.tiled", unfolding, height, width, SUMS_PITCH, count, cycles)
-
-
-def _direct_tiles(images: int, channels: Channels, down: Axis, across: Axis) -> _Tiles:
-    """Their size does not depend on the threads."""
-    area, (groups, inputs, outputs, *_) = down.taps * across.taps, channels
-    pitch, vertical, sideways = _sharing(down, across, across.outputs, _DIRECT_WIDTH, _DIRECT_WIDTH)
-    positions = (down.outputs - 1) * pitch + across.outputs
-    # Narrower where a group has many inputs, so that even one small image has tiles for several threads.
-    width = _evenly(
-        positions, min(max(_DIRECT_PRODUCTS // max(outputs * inputs * area, 1), TILE_COLUMNS), _DIRECT_WIDTH)
-    )
-    width += -width % DIRECT_COLUMNS
-    length = width + vertical.reach + sideways.reach + 3 * LANES
-    copied = max(min(vertical.period, down.taps) * min(sideways.period, across.taps), 1) * length
-    if area <= TILE_DEPTH and copied <= _MOST_COPIED:
-        planes, taps = max(_DIRECT_ELEMENTS // copied, 1), max(area, 1)
-    else:
-        planes, taps = 1, min(_MOST_COPIED // length, TILE_DEPTH)
-    together = _evenly(groups, max(_DIRECT_ELEMENTS // (width * outputs * max(inputs, 1)), 1))
-    count = images * -(-groups // together) * -(-positions // width)
-    cycles = 200 + together * outputs * width * (inputs * area + 8) / LANES
-    unfolding = Unfolding(pitch, vertical, sideways, planes, taps)
-    return _Tiles("convolution.direct", unfolding, together * outputs, width, width + LANES, count, cycles)
-
-
 def _as_one_line(down: Axis, across: Axis) -> tuple[Axis, Axis]:
     """A 1x1 convolution's plane as one line where it can be, so that no vector ends with a line."""
     is_pointwise = all(
@@ -153,25 +69,23 @@ def _plain(plan: Conv | ConvTranspose, dtype: str, filters: Layout, dst_offset: 
     """`filters` is (groups, outputs, inputs, down, across) in the weight."""
     (groups, outputs, inputs, *_), (down, across) = filters.shape, _as_one_line(down, across)
     channels = Channels(groups, inputs, outputs, *plan.src.strides[:2], *plan.dst.strides[:2])
-    is_direct = outputs <= FEW_OUTPUTS or not filters.size
     if not filters.size:
         channels = channels._replace(groups=groups * outputs, inputs=0, outputs=1)
-    tiles = (_direct_tiles if is_direct else _product_tiles)(plan.src.shape[0], channels, down, across)
+    tiles = tiles_of(
+        plan.src.shape[0], channels, Filters._make((*filters.strides, filters.is_contiguous)), down, across
+    )
     run = kernel(tiles.kernel, dtype=dtype).prepare(
         tiles.items,
         tiles.cycles,
         vertical=down,
         horizontal=across,
         channels=channels,
-        filters=Filters._make((*filters.strides, filters.is_contiguous)),
         unfolding=tiles.unfolding,
-        height=tiles.height,
-        width=tiles.width,
         after=b"",
+        **tiles.sizes,
     )
     has_room = down.outputs > 1 and tiles.unfolding.pitch > across.outputs
-    largest = (tiles.height, tiles.width) if is_direct else (TILE_ROWS, TILE_COLUMNS)
-    return _Pass(filters.offset, dst_offset, run, (*largest, tiles.pitch, TILE_SUMS if has_room else 0))
+    return _Pass(filters.offset, dst_offset, run, (*tiles.largest, tiles.pitch, TILE_SUMS if has_room else 0))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -4,14 +4,30 @@ An axis's origin may have either sign and dst is strided, so each phase of a tra
 Without a dst, the sums go to the table of calls `after`.
 """
 
+from typing import Any
+
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import LHS_PITCH, ahead_of, multiply_panel, pad_rows, panel_columns, tile_spaces
+from xnpy.kernels.cpu.gemm import (
+    LHS_PITCH,
+    Sums,
+    add_dots,
+    add_last_dots,
+    ahead_of,
+    multiply_panel,
+    pad_rows,
+    panel_columns,
+    tile_spaces,
+)
 from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
-from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all, store_strided
-from xnpy.kernels.cpu.language import Data, Pointer, Rest, constant, helper, kernel, stack_words
+from xnpy.kernels.cpu.lanes import fma, lane_sums, load_all, splat, store_all, store_strided
+from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, constant, helper, kernel, select, stack_words
+from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPTH, TILE_SUMS
 from xnpy.kernels.cpu.unfolding import Geometry, unfold
 from xnpy.kernels.cpu.walks import run_after
+
+_FEW_COLUMNS = 6
+"""With no more than this, reading the weight where it lies is faster than packing it for a panel."""
 
 
 @helper
@@ -49,7 +65,7 @@ def _drop_room(
 
 
 @helper
-def _finish(
+def finish(
     dst: Pointer,
     bias: Pointer,
     after: Pointer,
@@ -93,6 +109,46 @@ def _find_taps(offsets: Pointer, filters: Filters, taps_across: int, tap: int, t
         down, across = (down + 1, 0) if across + 1 == taps_across else (down, across + 1)
 
 
+@helper
+def _add_dots(
+    sums: Pointer,
+    turned: Pointer,
+    weights: Pointer,
+    k: int,
+    copies: Pointer,
+    starts: Pointer,
+    rows: int,
+    columns: int,
+    depth: int,
+    fresh: bool,
+) -> None:
+    """`multiply_panel` for few columns, each of which is turned to lie along the weight's rows."""
+    zero, whole = splat(sums, 0), depth - depth % LANES
+    for j in range(columns):
+        for t in range(depth):
+            turned[j * LHS_PITCH + t] = copies[starts[t] + j]
+    for i in range(0, rows, 4):
+        filters = at_each(weights, four_apart(i, 1, rows - 1), k)
+        for j in range(columns):
+            totals: Sums = (zero, zero, zero, zero)
+            for t in range(0, whole, LANES):
+                totals = add_dots(totals, turned + j * LHS_PITCH, filters, t)
+                _fetch_each(filters, depth + t)
+            if whole < depth:
+                totals = add_last_dots(totals, turned + j * LHS_PITCH, filters, whole, depth - whole)
+            _add_down(sums + (i * SUMS_PITCH + j), lane_sums(totals), fresh)
+
+
+def _fetch_each(rows: tuple[Pointer, ...], offset: int) -> None:
+    for row in rows:
+        (row + offset).prefetch()
+
+
+def _add_down(sums: Pointer, terms: Vec, fresh: Any) -> None:
+    for lane in range(terms.lanes):
+        sums[lane * SUMS_PITCH] = terms.shuffle([lane]) + select(fresh, 0.0, sums[lane * SUMS_PITCH])
+
+
 @kernel
 def tiled(
     start: int,
@@ -109,9 +165,11 @@ def tiled(
     unfolding: Unfolding,
     height: int,
     width: int,
+    images: int,
+    together: int,
     after: Rest,
 ) -> None:
-    """A product whose rhs has a row for each tap of each channel.
+    """A product whose rhs has a row for each tap of each channel. A tile holds `together` images if they are small.
 
     The rows go in the order in which the weight is adjacent: by channel if it is dense, and else by tap.
     """
@@ -122,10 +180,11 @@ def tiled(
     positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
     down, across, k = (outputs + height - 1) // height, (positions + width - 1) // width, inputs * area
     for item in range(start, stop):
-        entry, group = divmod(item // (down * across), groups)
-        i, first = item % down * height, item // down % across * width
+        entry, group = item // (down * across * groups) * together, item // (down * across) % groups
+        i, first, members = item % down * height, item // down % across * width, min(together, images - entry)
         rows, count, channel = min(height, outputs - i), min(width, positions - first), group * outputs + i
-        image, panels = src + (entry * src_batch + group * inputs * src_channel), (count + panel - 1) // panel
+        image, columns = src + (entry * src_batch + group * inputs * src_channel), members * count
+        panels, goes_by_dots = (columns + panel - 1) // panel, filters.is_dense and columns <= _FEW_COLUMNS
         pad_rows(packed, rows)
         share, p = (rows + panels - 1) // panels, 0
         while p < k:
@@ -136,10 +195,10 @@ def tiled(
                 weight + (group * filters.group + i * filters.output + plane * filters.input),
             )
             spacing = unfold(
-                copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, panels * panel
+                copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, panels * panel, members
             )
             if filters.is_dense:
-                copy_block(packed, LHS_PITCH, 1, factors + tap, k, 1, rows, depth)
+                copy_block(packed, LHS_PITCH, 1, factors + tap, k, 1, 0 if goes_by_dots else rows, depth)
                 for t in range(taps, depth):
                     starts[t] = starts[t - taps] + spacing
             else:
@@ -151,11 +210,16 @@ def tiled(
             following = weight + (
                 channel * k + p + depth if p + depth < k else (channel + rows) % (groups * outputs) * k
             )
-            for j in range(panels):
+            if goes_by_dots:
+                _add_dots(sums, packed, factors + tap, k, copies, starts, rows, columns, depth, p == 0)
+            for j in range(0 if goes_by_dots else panels):
                 ahead = ahead_of(following + j * share * k, k, depth, min(share, rows - j * share) * filters.is_dense)
                 multiply_panel(sums + j * panel, packed, copies + j * panel, starts, rows, depth, p == 0, ahead)
             p += depth
-        _finish(dst, bias, after, scratch, SUMS_PITCH, geometry, (entry, channel, first), rows, count)
+        for member in range(members):
+            # The calls `after` look for the sums where scratch begins.
+            own = (sums + member * count).viewed(scratch.dtype)
+            finish(dst, bias, after, own, SUMS_PITCH, geometry, (entry + member, channel, first), rows, count)
 
 
 @helper
@@ -213,7 +277,9 @@ def direct(
             planes = min(unfolding.channels, all_planes - plane)
             for tap in range(0, area, unfolding.taps):
                 taps = min(unfolding.taps, area - tap)
-                spacing = unfold(copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, whole)
+                spacing = unfold(
+                    copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, whole, 1
+                )
                 _find_taps(offsets, filters, horizontal.taps, tap, taps)
                 group, member = divmod(plane, inputs)
                 for c in range(planes):
@@ -231,4 +297,4 @@ def direct(
                         )
                         factors += filters.output
                     group, member = (group + 1, 0) if member + 1 == inputs else (group, member + 1)
-        _finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, first), rows, count)
+        finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, first), rows, count)

@@ -42,6 +42,9 @@ MOST_REACH: Final = 304
 DIRECT_COLUMNS: Final = 4 * LANES
 """How many positions a convolution with few outputs sums at a time."""
 
+MOST_PADDED: Final = 2816
+"""The most positions in a padded plane whose channels a depthwise convolution takes side by side."""
+
 STRIP_COLUMNS: Final = 1024
 """The most columns whose running results a kernel keeps in scratch while it walks down the rows."""
 

@@ -102,12 +102,15 @@ def unfold(
     taps: int,
     first: int,
     count: int,
+    images: int,
 ) -> int:
     """What `taps` taps from `tap` on read of each plane, for `count` positions from `first` on.
 
-    Tap t of plane c begins at copies + starts[t] + c * the result.
+    Tap t of plane c begins at copies + starts[t] + c * the result. Several `images` follow each other whole, so their
+    taps must not share copies.
     """
-    _, horizontal, channels, unfolding = geometry
+    vertical, horizontal, channels, unfolding = geometry
+    positions = vertical.outputs * horizontal.outputs
     (period_down, shift_down, reach_down), (period, shift, reach) = unfolding.down, unfolding.across
     down, across = divmod(tap, horizontal.taps)
     length, used = count + reach_down + reach, 0
@@ -120,7 +123,10 @@ def unfold(
             starts[t] = starts[t - period_down * horizontal.taps] + shift_down
         else:
             each = _repeat(planes, spacing, channels.src_channel)
-            _copy_inputs(copies + used, plane, each, geometry, down, across, first, length)
+            for image in range(images):
+                to, source = copies + (used + image * positions), plane + image * channels.src_batch
+                part = positions if image < images - 1 else length - image * positions
+                _copy_inputs(to, source, each, geometry, down, across, first, part)
             starts[t], used = used, used + planes * spacing
         across += 1
         if across == horizontal.taps:

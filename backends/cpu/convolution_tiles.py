@@ -1,0 +1,142 @@
+"""Choosing a convolution's kernel, and the tiles that it works in."""
+
+import math
+from typing import Final, NamedTuple
+
+from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis
+from xnpy.backends.cpu.gemm import tile_shape
+from xnpy.backends.cpu.launch import piece_size
+from xnpy.kernels.cpu.geometry import Channels, Filters, Repeats, Unfolding
+from xnpy.kernels.cpu.target import (
+    DIRECT_COLUMNS,
+    LANES,
+    MOST_PADDED,
+    MOST_REACH,
+    SUMS_PITCH,
+    TILE_COLUMNS,
+    TILE_DEPTH,
+    TILE_ROWS,
+)
+
+_DIRECT_WIDTH: Final = 2048
+_DIRECT_PRODUCTS: Final = 1 << 19
+_DIRECT_ELEMENTS: Final = 4096
+"""A direct tile's sums are about this many, and so are its copies of the input: both fit in the first-level cache."""
+_MOST_COPIED: Final = 1 << 17
+"""The elements that scratch has room for, after the sums."""
+_MANY_OUTPUTS: Final = 16
+"""From this many in a group on, unfolding costs little beside the product."""
+_SMALL_PLANE: Final = 64
+_SHORT_LINE: Final = 24
+_FEW_TAPS: Final = 9
+
+
+class Tiles(NamedTuple):
+    kernel: str
+    unfolding: Unfolding
+    sizes: dict[str, object]
+    """The kernel's other arguments."""
+    largest: tuple[int, int]
+    pitch: int
+    """Both of the sums."""
+    items: int
+    cycles: float
+
+
+def _repeats(axis: Axis, unit: int, most: int, width: int) -> Repeats:
+    """Where one output is `unit` positions. No tap repeats another beyond a reach of `most`, or a tile's `width`."""
+    common = math.gcd(axis.stride, axis.dilation)
+    period, shift = axis.stride // common, axis.dilation // common * unit
+    reach = (axis.taps - 1) // period * shift
+    return Repeats(period, shift, reach) if 0 < reach <= most and shift < width else Repeats(axis.taps, 0, 0)
+
+
+def _sharing(down: Axis, across: Axis, room: int, reach: int, width: int) -> tuple[int, Repeats, Repeats]:
+    """The pitch, and the repeats down and across.
+
+    Taps that share a copy need room after each line of the output, whose results are computed and thrown away.
+    """
+    sideways = _repeats(across, 1, min(reach, room) if down.outputs > 1 else reach, width)
+    pitch = across.outputs + sideways.reach
+    return pitch, _repeats(down, pitch, reach - sideways.reach, width), sideways
+
+
+def _evenly(total: int, most: int) -> int:
+    return -(-total // -(-total // most)) if total else 1
+
+
+def _unshared(down: Axis, across: Axis) -> tuple[int, Repeats, Repeats]:
+    return across.outputs, Repeats(down.taps, 0, 0), Repeats(across.taps, 0, 0)
+
+
+def _product_tiles(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles:
+    area, plane = down.taps * across.taps, down.outputs * across.outputs
+    # Small images share a tile, which fills its panels and packs the weight once for them all.
+    is_small = plane < _SMALL_PLANE and (area == 1 or channels.outputs >= _MANY_OUTPUTS)
+    together = _evenly(images, TILE_COLUMNS // plane) if is_small else 1
+    others = -(-images // together) * channels.groups
+    if together > 1:
+        pitch, vertical, sideways = _unshared(down, across)
+        height, width = piece_size(channels.outputs, TILE_ROWS, 12, others), plane
+        count = others * -(-channels.outputs // height)
+    else:
+        # Room costs a share of every output channel's products, and what it saves is the same for any number of them.
+        room = across.outputs // max(channels.outputs // 3, 8)
+        pitch, vertical, sideways = _sharing(down, across, room, MOST_REACH, TILE_COLUMNS)
+        height, width, count = tile_shape(others, channels.outputs, (down.outputs - 1) * pitch + across.outputs)
+    planes = _evenly(channels.inputs, max(TILE_DEPTH // area, 1))
+    unfolding = Unfolding(pitch, vertical, sideways, planes, _evenly(area, TILE_DEPTH))
+    sizes = {"filters": filters, "height": height, "width": width, "images": images, "together": together}
+    cycles = height * max(width * together, LANES) * channels.inputs * area / LANES
+    return Tiles("convolution.tiled", unfolding, sizes, (TILE_ROWS, TILE_COLUMNS), SUMS_PITCH, count, cycles)
+
+
+def _channel_tiles(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles | None:
+    """For a depthwise convolution of small planes, if its layouts allow."""
+    height, width = (
+        max(axis.inputs - axis.origin, (axis.outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1)
+        for axis in (down, across)
+    )
+    area, plane = down.taps * across.taps, down.outputs * across.outputs
+    is_depthwise = channels.inputs == channels.outputs == 1 and channels.groups >= LANES // 2 and filters.is_dense
+    has_no_gaps = down.inputs == 1 or down.src_stride == across.inputs * across.src_stride
+    fits = height * width <= MOST_PADDED and area <= TILE_DEPTH and max(down.origin, across.origin) <= 0
+    # Transposing costs more than a few taps lose on long, adjacent lines.
+    gains = across.outputs <= _SHORT_LINE or area > _FEW_TAPS or across.stride > 1
+    if not (is_depthwise and has_no_gaps and fits and gains):
+        return None
+    unfolding, pitch = Unfolding(*_unshared(down, across), 1, area), plane + -plane % LANES | LANES
+    sizes: dict[str, object] = {"padded_height": height, "padded_width": width, "pitch": pitch}
+    count, cycles = images * -(-channels.groups // LANES), 200 + height * width * LANES + plane * (area + 2 * LANES)
+    return Tiles("depthwise.by_channel", unfolding, sizes, (LANES, plane), pitch, count, cycles)
+
+
+def _direct_tiles(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles:
+    """Their size does not depend on the threads."""
+    area, (groups, inputs, outputs, *_) = down.taps * across.taps, channels
+    pitch, vertical, sideways = _sharing(down, across, across.outputs, _DIRECT_WIDTH, _DIRECT_WIDTH)
+    positions = (down.outputs - 1) * pitch + across.outputs
+    # Narrower where a group has many inputs, so that even one small image has tiles for several threads.
+    width = _evenly(
+        positions, min(max(_DIRECT_PRODUCTS // max(outputs * inputs * area, 1), TILE_COLUMNS), _DIRECT_WIDTH)
+    )
+    width += -width % DIRECT_COLUMNS
+    length = width + vertical.reach + sideways.reach + 3 * LANES
+    copied = max(min(vertical.period, down.taps) * min(sideways.period, across.taps), 1) * length
+    if area <= TILE_DEPTH and copied <= _MOST_COPIED:
+        planes, taps = max(_DIRECT_ELEMENTS // copied, 1), max(area, 1)
+    else:
+        planes, taps = 1, min(_MOST_COPIED // length, TILE_DEPTH)
+    together = _evenly(groups, max(_DIRECT_ELEMENTS // (width * outputs * max(inputs, 1)), 1))
+    count = images * -(-groups // together) * -(-positions // width)
+    cycles = 200 + together * outputs * width * (inputs * area + 8) / LANES
+    unfolding = Unfolding(pitch, vertical, sideways, planes, taps)
+    sizes = {"filters": filters, "height": together * outputs, "width": width}
+    return Tiles("convolution.direct", unfolding, sizes, (together * outputs, width), width + LANES, count, cycles)
+
+
+def tiles_of(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles:
+    job = images, channels, filters, down, across
+    if channels.outputs > FEW_OUTPUTS:
+        return _product_tiles(*job)
+    return _channel_tiles(*job) or _direct_tiles(*job)
