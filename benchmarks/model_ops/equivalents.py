@@ -67,7 +67,7 @@ EQUIVALENTS: dict[str, Function] = {
     "argmax": _reduction(xnpy.argmax),
     "avg_pool2d": lambda x, size, *_: nn.avg_pool2d(x, [min(size, side) for side in x.shape[2:]]),
     "batch_norm": lambda x, mean, var, weight, bias, eps, **_: nn.batch_norm(x, mean, var, weight, bias, eps=eps),
-    "cat": lambda parts, dim=0: xnpy.concat(parts, axis=dim),
+    "cat": lambda parts, dim=0: xnpy.concat([part for part in parts if part.size], axis=dim),
     "clamp": xnpy.clip,
     "conv1d": _convolution(nn.conv1d, "stride", "padding", "dilation", "groups"),
     "conv2d": _convolution(nn.conv2d, "stride", "padding", "dilation", "groups"),

@@ -4,7 +4,7 @@ Each operand is adjacent along the tile's rows, or a source that has one value f
 `tiles.move`, so a stage is little more than one loop, and compiles quickly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 
 from xnpy.kernels.cpu.functions import function_named
@@ -46,13 +46,23 @@ def _emit(steps: Sequence[Step], rows: int, columns: int, strides: Pointer, addr
     height, width = select(is_one_row, constant(1, "int64"), rows), select(is_one_row, rows * columns, columns)
     # A last vector that steps back over the one before it is faster than a partial one.
     steps_back = stage.may_repeat & (width >= stage.lanes)
-    with counting(0, height) as row:
-        stage.begin_row(row)
-        first = stage.unaligned_columns(width)
-        last = select(steps_back, width, width - ((width - first) & stage.lanes - 1))
-        with counting(first, last, stage.lanes) as column:
-            stage.do_whole(minimum(column, width - stage.lanes), column > first)
-        choose(steps_back, lambda: None, partial(stage.do_ends, first, last, width), likely=False)
+
+    def with_fixed_parameters() -> None:
+        with counting(0, height) as row:
+            stage.do_row_of_one_stream(row, width)
+
+    def in_general() -> None:
+        with counting(0, height) as row:
+            stage.begin_row(row)
+            first = stage.unaligned_columns(width)
+            last = select(steps_back, width, width - ((width - first) & stage.lanes - 1))
+            with counting(first, last, stage.lanes) as column:
+                stage.do_whole(minimum(column, width - stage.lanes), column > first)
+            choose(steps_back, lambda: None, partial(stage.do_ends, first, last, width), likely=False)
+
+    choose(
+        stage.has_parameters and steps_back & stage.has_one_stream(), with_fixed_parameters, in_general, likely=False
+    )
 
 
 class _Stage:
@@ -74,6 +84,12 @@ class _Stage:
         self.may_repeat = select(self._streams, constant(False, "mask"), are_apart)
         """Whether an element may be done twice."""
         self._rows: dict[int, Pointer] = {}
+        self._sources: list[set[int]] = []
+        """The loads that each step depends on."""
+        for i, (kind, _, inputs) in enumerate(steps):
+            self._sources.append({i} if kind == "load" else set().union(*(self._sources[each] for each in inputs)))
+        self.has_parameters = len(self._loads) > 2
+        """Whether a loop of its own is worth compiling, for rows along which only the first load moves."""
         self._is_uniform = self._costly_steps()
         self._uniform = {i: self._slot(steps[i][1]) for i in self._is_uniform}
         costs(sum(each.cycles for each in self._functions.values() if each.is_costly))
@@ -100,13 +116,17 @@ class _Stage:
 
     def _costly_steps(self) -> dict[int, Vec]:
         """Those that may have one value along a row, as a batch norm's root has, and whether they do in this call."""
-        sources: list[set[int]] = []
-        found = {}
-        for i, (kind, _, operands) in enumerate(self._steps):
-            sources.append({i} if kind == "load" else set().union(*(sources[each] for each in operands)))
-            if i in self._functions and self._functions[i].is_costly and len(sources[i]) < len(self._loads):
-                found[i] = sum((self._strides[each][1] for each in sorted(sources[i])), constant(0, "int64")).equals(0)
-        return found
+        return {
+            i: self._are_fixed(self._sources[i])
+            for i, function in self._functions.items()
+            if function.is_costly and len(self._sources[i]) < len(self._loads)
+        }
+
+    def _are_fixed(self, loads: Iterable[int]) -> Vec:
+        return sum((self._strides[each][1] for each in sorted(loads)), constant(0, "int64")).equals(0)
+
+    def has_one_stream(self) -> Vec:
+        return self._strides[self._loads[0]][1].equals(1) & self._are_fixed(self._loads[1:])
 
     def has_no_gaps(self, columns: int) -> Vec:
         """Whether each row of every operand goes on where the last one ended."""
@@ -131,12 +151,27 @@ class _Stage:
         masks = {i: -self._strides[i][1] for i in self._loads}
         return {i: row + (column & masks[i] if i in masks else column) for i, row in self._rows.items()}
 
-    def do_whole(self, column: Vec, follows: Vec) -> None:
-        """If it `follows` another vector of its row, it reuses the costly values that do not vary along that."""
-        at = self._at(column)
+    def _prefetch(self, at: dict[int, Pointer]) -> None:
         for i, place in at.items():
             for first in range(0, self.lanes, LINE_BYTES // place.itemsize) if self._steps[i][0] == "prefetch" else ():
                 (place + first).prefetch()
+
+    def do_row_of_one_stream(self, row: Vec, width: Vec) -> None:
+        """All that depends only on the other loads, such as a norm's parameters, is computed once."""
+        stream, *others = self._loads
+        starts = {i: corner + row * self._strides[i][0] for i, corner in self._corners.items()}
+        fixed = {i: starts[i].load(1).splat(self.lanes) for i in others}
+        self._compute(fixed, self.lanes, None, without=stream)
+        with counting(0, width, self.lanes) as column:
+            at = {i: start + minimum(column, width - self.lanes) for i, start in starts.items()}
+            self._prefetch(at)
+            for i, result in self._compute(fixed | {stream: at[stream].load(self.lanes)}, self.lanes, None).items():
+                at[i].store(result)
+
+    def do_whole(self, column: Vec, follows: Vec) -> None:
+        """If it `follows` another vector of its row, it reuses the costly values that do not vary along that."""
+        at = self._at(column)
+        self._prefetch(at)
         for i, result in self._compute({i: at[i].load(self.lanes) for i in self._loads}, self.lanes, follows).items():
             at[i].store_or_stream(result, self._streams)
 
@@ -149,11 +184,15 @@ class _Stage:
                 for i, result in self._compute({i: at[i].load_part(count) for i in self._loads}, LANES, None).items():
                     at[i].store_part(result, count)
 
-    def _compute(self, values: dict[int, Vec], lanes: int, follows: Vec | None) -> dict[int, Vec]:
-        """From the loads' values to the stores'."""
+    def _compute(
+        self, values: dict[int, Vec], lanes: int, follows: Vec | None, without: int | None = None
+    ) -> dict[int, Vec]:
+        """Add to `values` the steps that they lack, but for those that need the load `without`. Gives the stores'."""
         values |= {i: scalar.splat(lanes) for i, scalar in self._scalars.items()}
         results = {}
         for i, (kind, dtype, operands) in enumerate(self._steps):
+            if i in values or without in self._sources[i]:
+                continue
             if kind == "store":
                 results[i] = values[operands[0]]
             elif kind == "cast":

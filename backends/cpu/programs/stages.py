@@ -133,7 +133,9 @@ class _Cutter:
         self.kept.update(positions)
 
     def finished(self, draft: _Draft) -> Map:
-        order = sorted(draft.fetched | draft.computed)
+        # A stage is fastest if its first load is the one that moves along the rows, as a whole temporary does.
+        whole = [i for i in sorted(draft.fetched) if self.varies[i] is _Varies.BY_ELEMENT]
+        order = [*whole, *sorted((draft.fetched | draft.computed) - {*whole})]
         new_position, steps, reads = {old: new for new, old in enumerate(order)}, [], []
         for i in order:
             kind, dtype, operands = self._steps[i]
