@@ -64,7 +64,7 @@ def operands(peers: Peers, call: Call) -> Iterator[Any]:
     """The call's arguments and keywords with random tensors, for xnpy and then for PyTorch."""
     described: list[Operand] = []
     call.bound(described.append)
-    table_rows = next(each.shape[:1] for each in described if each.kind == "float")
+    table = next(each for each in described if each.kind == "float")
     buffers, random = [], np.random.default_rng(0)
     for seed, (shape, strides, kind) in enumerate(described):
         count = xnpy.Layout(shape, strides).stop
@@ -72,7 +72,11 @@ def operands(peers: Peers, call: Call) -> Iterator[Any]:
             values = xnpy.randn(count, seed=seed, dtype=peers.dtype, device=peers.device)
             buffers.append(abs(values) + 0.5 if call.name in NEED_POSITIVE_VALUES else values)
         else:
-            drawn = random.random(count) < 0.9 if kind == "bool" else random.integers(*table_rows, size=count)
+            drawn = (
+                random.random(count) < 0.9
+                if kind == "bool"
+                else random.integers(max(table.shape[:1], default=1), size=count)
+            )
             buffers.append(xnpy.asarray(drawn, device=peers.device))
     ours, theirs = iter(buffers), (to_torch(each, peers.peer).clone() for each in buffers)
     yield call.bound(lambda operand: xnpy.as_strided(next(ours), operand.shape, operand.strides))

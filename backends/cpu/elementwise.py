@@ -8,7 +8,7 @@ from xnpy.backends.as_programs import one_step
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.launch import Kernel
 from xnpy.backends.cpu.memory import CpuStorage
-from xnpy.backends.cpu.programs.launches import Run, launches
+from xnpy.backends.cpu.programs.launches import Run, launcher
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.kinds import MIRRORED, BinaryKind, CompareKind, UnaryKind
@@ -31,7 +31,7 @@ def _function(kind: str, dtype: DType) -> Kernel:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def strided(kind: StepKind | None, dtype: DType, *layouts: Layout) -> Run:
     """The launch of one step, or without one of a copy. Strided operands are a program's work."""
-    return launches(one_step(kind, dtype), layouts[0].shape, layouts, 0)
+    return launcher(one_step(kind, dtype), layouts[0].shape, layouts, 0)
 
 
 class ElementwiseOps(Backend[CpuStorage]):

@@ -179,12 +179,14 @@ def tiled(
     starts, offsets = stack_words(TILE_DEPTH), stack_words(TILE_DEPTH)
     positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
     down, across, k = (outputs + height - 1) // height, (positions + width - 1) // width, inputs * area
+    # Not decided for each tile: their widths depend on the threads, and the order of a sum must not.
+    goes_by_dots = filters.is_dense and together * positions <= _FEW_COLUMNS
     for item in range(start, stop):
         entry, group = item // (down * across * groups) * together, item // (down * across) % groups
         i, first, members = item % down * height, item // down % across * width, min(together, images - entry)
         rows, count, channel = min(height, outputs - i), min(width, positions - first), group * outputs + i
         image, columns = src + (entry * src_batch + group * inputs * src_channel), members * count
-        panels, goes_by_dots = (columns + panel - 1) // panel, filters.is_dense and columns <= _FEW_COLUMNS
+        panels = (columns + panel - 1) // panel
         pad_rows(packed, rows)
         share, p = (rows + panels - 1) // panels, 0
         while p < k:

@@ -6,7 +6,19 @@ An entry is two words: a key that rises as the value falls, and the value's posi
 from typing import Any
 
 from xnpy.kernels.cpu.lanes import load_between, splat, store_all
-from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, any_lane, extreme, helper, kernel, select, stack_words
+from xnpy.kernels.cpu.language import (
+    Data,
+    Int64s,
+    Pointer,
+    Vec,
+    any_lane,
+    as_vec,
+    extreme,
+    helper,
+    kernel,
+    select,
+    stack_words,
+)
 from xnpy.kernels.cpu.target import LANES
 
 _FEW_ENTRIES = 64
@@ -28,11 +40,11 @@ def _key_bits(src: Pointer) -> int:
     return 32 if src.compute == "float32" else 8 * src.itemsize
 
 
-def _digit(entry: Pointer, shift: Vec) -> Any:
-    return ((entry[0] >> shift.to("uint64")) & _DIGITS - 1).to("int64")
+def _digit(entry: Pointer, shift: int) -> Any:
+    return ((entry[0] >> as_vec(shift).to("uint64")) & _DIGITS - 1).to("int64")
 
 
-def _put(entry: Pointer, x: Vec, position: Vec) -> None:
+def _put(entry: Pointer, x: Vec, position: int) -> None:
     entry[0], entry[1] = _key(x), position
 
 

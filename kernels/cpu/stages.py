@@ -126,7 +126,8 @@ class _Stage:
         return sum((self._strides[each][1] for each in sorted(loads)), constant(0, "int64")).equals(0)
 
     def has_one_stream(self) -> Vec:
-        return self._strides[self._loads[0]][1].equals(1) & self._are_fixed(self._loads[1:])
+        moves: Vec = self._strides[self._loads[0]][1].equals(1)
+        return moves & self._are_fixed(self._loads[1:])
 
     def has_no_gaps(self, columns: int) -> Vec:
         """Whether each row of every operand goes on where the last one ended."""

@@ -279,6 +279,19 @@ def test_a_half_sum_over_separate_axes_is_rounded_once(device):
     assert xnpy.sum(xnpy.ones((3, 1, 257), dtype=xnpy.bfloat16, device=device), axis=(0, 2)).tolist() == [772]
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 2, 0), (2, 0, 1), (2, 1, 0)])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_a_permuted_operand_is_reduced_where_it_lies(x, order, keepdims):
+    view, data = xnpy.permute_dims(x, order), DATA.transpose(order)
+    for name, axis in (("max", 0), ("min", (2, 0)), ("mean", (1, 2)), ("sum", None), ("argmax", 1), ("argmin", None)):
+        result = getattr(xnpy, name)(view, axis=axis, keepdims=keepdims)
+        same(result, getattr(np, name)(data, axis=axis, keepdims=keepdims), 1e-5)
+        assert result.layout.is_contiguous
+    with xnpy.profile() as profile:
+        xnpy.sum(view)
+    assert "copy" not in str(profile)
+
+
 def test_positions_scans_and_top_k(x):
     same(xnpy.argmax(x.mT), DATA.swapaxes(1, 2).argmax())
     same(xnpy.argmin(x, axis=1, keepdims=True), DATA.argmin(axis=1, keepdims=True))

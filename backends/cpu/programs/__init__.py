@@ -18,7 +18,7 @@ from xnpy.backends.cpu.entry import int64s
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.cpu.programs.calls import stage_kernel
 from xnpy.backends.cpu.programs.epilogues import Sums, as_matrices, table_after
-from xnpy.backends.cpu.programs.launches import launches, packed_scalars
+from xnpy.backends.cpu.programs.launches import launcher, packed_scalars
 from xnpy.backends.cpu.threads import pool
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
@@ -49,7 +49,7 @@ def _takes(plan: ProgramPlan) -> bool:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def prepared(plan: ProgramPlan) -> Callable[[Sequence[CpuStorage]], None]:
     """A launch that needs only the buffers. Its kernels are compiled or loaded here."""
-    run = launches(plan.program, plan.shape, plan.layouts, plan.row_axes)
+    run = launcher(plan.program, plan.shape, plan.layouts, plan.row_axes)
     return functools.partial(run, packed_scalars(plan.scalars))
 
 

@@ -107,7 +107,7 @@ def _walk(tiling: Tiling, table: Table, stages: Sequence[Stage]) -> Callable[[by
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def launches(program: Program, shape: Shape, layouts: tuple[Layout, ...], row_axes: int) -> Run:
+def launcher(program: Program, shape: Shape, layouts: tuple[Layout, ...], row_axes: int) -> Run:
     per_row = tuple([i for i in range(len(program.destinations)) if layouts[i].shape != shape])
     strides = tuple([(each.broadcast_to(shape) if i in per_row else each).strides for i, each in enumerate(layouts)])
     start, pack = _planned(program, shape, strides, per_row, row_axes), struct.Struct(f"{len(layouts)}q").pack

@@ -39,12 +39,24 @@ def test_results_do_not_depend_on_the_thread_count(cpu):
             x[0] @ x[0].T,
             x[0, :1] @ x[0].T,
             nn.conv1d(x, w),
+            nn.conv1d(x[..., :99], w),
             xnpy.contiguous(x.mT),
         )
         results.add(b"".join(each.numpy().tobytes() for each in outputs))
     assert len(results) == 1
     with pytest.raises(ValueError, match="threads must be at least 1"):
         cpu.threads = 0
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7, 64])
+def test_each_chunk_of_a_job_is_done_once(cpu, threads):
+    cpu.threads = threads
+    # From fewer chunks than threads to the most there can be.
+    counts = [xnpy.zeros(size) for size in (60_000, 150_000, 400_000, 7_000_000)]
+    for _ in range(30):
+        for each in counts:
+            each += 1
+    assert all((each.numpy() == 30).all() for each in counts)
 
 
 def test_callers_on_many_threads_share_the_pool(cpu):

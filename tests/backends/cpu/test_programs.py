@@ -5,6 +5,7 @@ import pytest
 
 import xnpy
 from xnpy.backends.cpu import CpuBackend, compiler, programs
+from xnpy.backends.cpu.programs import launches
 from xnpy.core import defaults
 from xnpy.core.layout import Layout, dense
 from xnpy.core.programs.builder import Builder
@@ -119,3 +120,42 @@ def test_past_the_limit_new_programs_run_op_by_op(monkeypatch):
     expected = results(backend, plan, defaults.programs.run_program)
     np.testing.assert_array_equal(results(backend, plan, own), expected)
     assert programs.stage_kernel.cache_info().currsize == stages
+
+
+@pytest.mark.parametrize("dtype", [xnpy.uint8, xnpy.float16, F32, xnpy.int64])
+@pytest.mark.parametrize("width", [256, 301])
+def test_results_that_are_written_past_the_cache_at_any_alignment(monkeypatch, dtype, width):
+    monkeypatch.setattr(launches, "_STREAMED_BYTES", 0)
+    data = np.random.default_rng(0).integers(0, 100, (37, width + 5)).astype(dtype.numpy)
+    x, target = xnpy.asarray(data), xnpy.zeros(data.shape, dtype=dtype)
+    for left in range(3):
+        part = np.s_[:, left : left + width]
+        target[...] = 0
+        target[part] = x[:, 5:]
+        target[part] += x[0, 5:]
+        expected = np.zeros_like(data)
+        expected[part] = data[:, 5:] + data[0, 5:]
+        np.testing.assert_array_equal(target.numpy(), expected)
+        np.testing.assert_array_equal((x[part] + x[:, :1]).numpy(), data[part] + data[:, :1])
+
+
+@pytest.mark.parametrize("width", [15, 16, 17, 33, 49])
+def test_a_rows_last_elements_are_done_once_in_place(width):
+    def moved(b):
+        (b.load(F32) * b.load(F32) + b.load(F32)).store(F32)
+
+    backend, (program, _) = CpuBackend(), written(moved)
+    rows, per_row = dense((5, width)), dense((5, 1))
+    x, step = backend.cst(F32, value=1, count=rows.size), backend.cst(F32, value=3, count=5)
+    backend.run_program(x, x, step, step, plan=ProgramPlan(program, rows.shape, [rows, rows, per_row, per_row]))
+    assert backend.to_numpy(x).tolist() == [6] * rows.size
+
+
+def test_a_window_that_moves_is_planned_once():
+    cache, row = xnpy.zeros((4, 50, 24)), xnpy.ones((4, 24))
+    cache[:, 0] = row
+    plans = launches._planned.cache_info().misses
+    for position in range(1, 50):
+        cache[:, position] = row
+    assert launches._planned.cache_info().misses == plans
+    assert (cache.numpy() == 1).all()
