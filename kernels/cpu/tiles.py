@@ -3,11 +3,40 @@
 The first operand is the destination. A reduction's source is adjacent along the tile's rows.
 """
 
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.lanes import add_exactly, load_all, load_or, maximum, minimum, settled, splat, store, store_all
-from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Result, Vec, costs, extreme, kernel
+from xnpy.kernels.cpu.lanes import (
+    add_exactly,
+    first_lanes,
+    load,
+    load_all,
+    load_or,
+    maximum,
+    minimum,
+    settled,
+    splat,
+    store,
+    store_all,
+)
+from xnpy.kernels.cpu.language import (
+    Data,
+    Int64s,
+    Pointer,
+    Rest,
+    Result,
+    Vec,
+    as_vec,
+    costs,
+    counting,
+    extreme,
+    kernel,
+    lane_numbers,
+    pointer_at,
+    select,
+)
 from xnpy.kernels.cpu.reductions import AHEAD_BYTES, RUN
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, SCRATCH_BYTES, STRIP_COLUMNS
 
@@ -21,11 +50,22 @@ def _backward_from(src: Pointer) -> Vec:
     return (src + (1 - LANES)).load().shuffle(range(LANES - 1, -1, -1))
 
 
+def _copy_rows(dst: Pointer, dst_row: int, src: Pointer, src_row: int, rows: int, columns: int, lanes: int) -> None:
+    """A row's last vector steps back over the one before it."""
+    with counting(0, rows) as i, counting(0, columns, lanes) as left:
+        j = minimum(left, as_vec(columns) - lanes)
+        (dst + (i * dst_row + j)).write((src + (i * src_row + j)).read(lanes))
+
+
 @kernel
 def move(rows: int, columns: int, scratch: Pointer, strides: Int64s, dst: Data, src: Data) -> None:
     costs(0.5)
     dst_row, dst_column, src_row, src_column = strides[0], strides[1], strides[2], strides[3]
-    if dst_column == 1 and src_column == -1 and columns >= LANES:
+    if dst_column == 1 and src_column == 1 and columns * dst.itemsize >= 32:
+        _copy_rows(dst, dst_row, src, src_row, rows, columns, 32 // dst.itemsize)
+    elif dst_column == 1 and src_column == 1 and columns * dst.itemsize >= 8:
+        _copy_rows(dst, dst_row, src, src_row, rows, columns, 8 // dst.itemsize)
+    elif dst_column == 1 and src_column == -1 and columns >= LANES:
         for i in range(rows):
             for left in range(0, columns, LANES):
                 j = min(left, columns - LANES)
@@ -52,8 +92,13 @@ def _combine(kind: str, a: Vec, b: Vec) -> Vec:
     return a + b if _is_sum(kind) else maximum(a, b) if kind == "max" else minimum(a, b)
 
 
-def _term(kind: str, x: Vec) -> Vec:
+def _term(kind: str, x: Vec, centres: Sequence[Vec] = ()) -> Vec:
+    x = reduce(Vec.__sub__, centres, x)
     return x * x if kind == "sum_of_squares" else x
+
+
+def _centres_of_row(dtypes: Sequence[str], strides: Pointer, addresses: Pointer, row: int) -> tuple[Vec, ...]:
+    return tuple(pointer_at(addresses[i], dtype)[row * strides[2 * i]].splat() for i, dtype in enumerate(dtypes))
 
 
 def _fetch_ahead(x: Pointer) -> None:
@@ -61,8 +106,8 @@ def _fetch_ahead(x: Pointer) -> None:
         (x.viewed("uint8") + (AHEAD_BYTES + line)).prefetch()
 
 
-def _combine_four(kind: str, x: Pointer, stride: int) -> Vec:
-    a, b, c, d = (_term(kind, (x + i * stride).load()) for i in range(_TOGETHER))
+def _combine_four(kind: str, x: Pointer, stride: int, centres: Sequence[Vec] = ()) -> Vec:
+    a, b, c, d = (_term(kind, (x + i * stride).load(), centres) for i in range(_TOGETHER))
     return _combine(kind, _combine(kind, a, b), _combine(kind, c, d))
 
 
@@ -74,24 +119,43 @@ def _result(kind: str, total: Vec, carry: Vec) -> Vec:
     return settled(total, carry) if _is_sum(kind) else total
 
 
+def _only_lanes(x: Vec, start: int, stop: int, fill: Any) -> Vec:
+    return select(lane_numbers("int32") >= start, first_lanes(x, stop, fill), fill)
+
+
 def _of_lanes(kind: str, x: Vec) -> Any:
     return x.fold(lambda a, b: _combine(kind, a, b))
 
 
 @kernel
-def reduce_rows(rows: int, columns: int, scratch: Pointer, kind: str, strides: Int64s, dst: Result, src: Data) -> None:
+def reduce_rows(
+    rows: int,
+    columns: int,
+    scratch: Pointer,
+    kind: str,
+    centres: Sequence[str],
+    strides: Int64s,
+    dst: Result,
+    src: Data,
+    addresses: Rest,
+) -> None:
+    """`centres` are the dtypes of further operands, with one value for each row, which is taken from each element."""
     costs(0.15)
     nothing, dst_row, src_row = _nothing(kind, src), strides[0], strides[2]
     for row in range(rows):
         x, total, carry = src + row * src_row, splat(src, nothing), splat(src, 0)
+        middles = _centres_of_row(centres, strides + 4, addresses, row)
         for run in range(0, columns, RUN):
             part, end = splat(src, nothing), min(run + RUN, columns)
             whole = end - end % (_TOGETHER * LANES)
             for i in range(run, whole, _TOGETHER * LANES):
                 _fetch_ahead(x + i)
-                part = _combine(kind, part, _combine_four(kind, x + i, LANES))
+                part = _combine(kind, part, _combine_four(kind, x + i, LANES, middles))
             for i in range(whole, end, LANES):
-                part = _combine(kind, part, _term(kind, load_or(x + i, end - i, nothing)))
+                # A last vector that steps back is faster to read than a partial one.
+                first = max(min(i, end - LANES), 0)
+                terms = _term(kind, load(x + first, end - first), middles)
+                part = _combine(kind, part, _only_lanes(terms, i - first, end - first, nothing))
             total, carry = _join(kind, total, carry, part) if run else (part, carry)
         dst[row * dst_row] = _of_lanes(kind, _result(kind, total, carry) if columns > RUN else total)
 

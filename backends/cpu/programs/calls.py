@@ -141,7 +141,7 @@ class Table:
 
     def _map(self, stage: Map) -> None:
         block, written = self._block(stage.is_per_row), list(map(self._place, stage.writes))
-        if _is_copy(stage) and block.strides(src := self._place(stage.reads[0]))[1] not in (0, 1):
+        if _is_copy(stage) and block.strides(src := self._place(stage.reads[0]))[1] and not self._streams:
             self._move(block, written[0], src)
             return
         sources = [self._source(name, block, may_repeat=True) for name in stage.reads]
@@ -163,16 +163,29 @@ class Table:
             if dst is not src:
                 self._move(block, dst, src)
 
-    def _reduce(self, stage: Reduction) -> None:
-        src, dst = self._source(stage.source, _TILE, may_repeat=False), self._place(stage.result)
-        block, name = _TILE, "tiles.reduce_rows" if self._reduces_across else "tiles.reduce_columns"
+    def _terms(self, stage: Reduction) -> tuple[Place, list[Place]]:
+        """The tile to reduce, and the centres that the reduction subtracts itself: those with one value for a line."""
+        if stage.centring:
+            terms, *centres = stage.reads
+            if self._reduces_across and not any(self._place(each).across for each in centres):
+                return self._source(terms, _TILE, may_repeat=False), list(map(self._place, centres))
+            self._map(stage.centring)
+        return self._source(stage.source, _TILE, may_repeat=False), []
 
-        def reduce(into: Place, kind: str) -> None:
-            self._call(kernel(name, kind=kind, result=NAMES[dst.dtype], dtype=NAMES[src.dtype]), block, into, src)
+    def _reduce(self, stage: Reduction) -> None:
+        (src, centres), dst = self._terms(stage), self._place(stage.result)
+
+        def reduce(block: _Block, kind: str, into: Place, src: Place, *centres: Place) -> None:
+            choices: dict[str, object] = {"kind": kind, "result": NAMES[dst.dtype], "dtype": NAMES[src.dtype]}
+            if self._reduces_across:
+                choices["centres"] = tuple([NAMES[each.dtype] for each in centres])
+            name = "tiles.reduce_rows" if self._reduces_across else "tiles.reduce_columns"
+            self._call(kernel(name, **choices), block, into, src, *centres)
 
         first = "sum_of_squares" if stage.squares else stage.kind
         if self._reduces_down and self._reduces_across:
             lines = _Block(Extent.ONE, Extent.HEIGHT)
-            reduce(of_lines := self._in_scratch(dst.dtype, lines), first)
-            block, src, first = lines, of_lines, stage.kind
-        reduce(dst, first)
+            reduce(_TILE, first, of_lines := self._in_scratch(dst.dtype, lines), src, *centres)
+            reduce(lines, stage.kind, dst, of_lines)
+        else:
+            reduce(_TILE, first, dst, src, *centres)

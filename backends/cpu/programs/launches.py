@@ -173,7 +173,7 @@ class _InPasses:
         for group in groups:
             made_here = group[0].writes if isinstance(group[0], Map) else ()
             for stage in group:
-                for name in stage.reads if isinstance(stage, Map) else (stage.source, stage.result):
+                for name in stage.reads if isinstance(stage, Map) else (*stage.reads, stage.result):
                     if name not in made_here:
                         self._keep(name)
         self._passes = list(map(self._pass, groups))

@@ -16,6 +16,7 @@ from xnpy.core.programs.program import Step
 Steps: TypeAlias = tuple[tuple[str, str, tuple[int, ...]], ...]
 
 _MOST_PREFETCHED: Final = 2
+_MOST_CENTRES: Final = 2
 
 
 class Ahead(Enum):
@@ -48,6 +49,12 @@ class Reduction(NamedTuple):
     result: int
     squares: bool
     """Whether each element is squared first."""
+    centring: Map | None = None
+    """It takes its other reads from the first, which gives the source. No other stage needs that source."""
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.centring.reads if self.centring else (self.source,)
 
 
 Stage: TypeAlias = Map | Reduction
@@ -89,6 +96,7 @@ class _Cutter:
             self.varies.append(_Varies.BY_ELEMENT if kind == "load" else _Varies.BY_ROW if is_reduction else inherited)
         self.stages: list[_Draft | Reduction] = []
         self.kept: set[int] = set()
+        self.centred: dict[int, DType] = {}
         self._computed_in: dict[int, _Draft] = {}
 
     def reduce(self, position: int) -> None:
@@ -97,11 +105,38 @@ class _Cutter:
         # Every norm sums squares, which need no pass of their own.
         squares = kind == "sum" and inner in ("sqr", "mul") and factors[0] == factors[-1]
         source = factors[0] if squares else source
-        if self._steps[source].kind != "load":
-            self._keep([source], is_per_row=self.varies[source] is _Varies.BY_ROW)
-            source = ~source
-        self.stages.append(Reduction(kind, source, ~position, squares))
+        terms, *centres = self._centred(source) if kind == "sum" else [source]
+        for each in (terms, *centres):
+            if self._steps[each].kind != "load":
+                self._keep([each], is_per_row=self.varies[each] is _Varies.BY_ROW)
+        reads = tuple([each if self._steps[each].kind == "load" else ~each for each in (terms, *centres)])
+        if centres:
+            # Past the last position, so that it is no value's name.
+            self.centred[name := ~(len(self._steps) + position)] = self._steps[source].dtype
+            self.stages.append(Reduction(kind, name, ~position, squares, self._centring(reads, name)))
+        else:
+            self.stages.append(Reduction(kind, reads[0], ~position, squares))
         self.kept.add(position)
+
+    def _centred(self, position: int) -> list[int]:
+        """A value as another, and then what is subtracted from that. A norm's sums need no pass for the difference."""
+        found = [position]
+        while self._steps[found[0]].kind == "sub" and len(found) <= _MOST_CENTRES and found[0] not in self._computed_in:
+            terms, centre = self._steps[found[0]].operands
+            may_be_one_value = self._steps[centre].kind == "load" or self.varies[centre] is _Varies.BY_ROW
+            if self.varies[terms] is not _Varies.BY_ELEMENT or not may_be_one_value:
+                break
+            found[:1] = terms, centre
+        return found
+
+    def _centring(self, reads: tuple[int, ...], name: int) -> Map:
+        dtypes = [self._steps[each].dtype if each >= 0 else self._steps[~each].dtype.compute for each in reads]
+        steps: list[tuple[str, str, tuple[int, ...]]] = [("load", NAMES[dtype], ()) for dtype in dtypes]
+        compute, last = NAMES[dtypes[0].compute], 0
+        for centre in range(1, len(reads)):
+            steps.append(("sub", compute, (last, centre)))
+            last = len(steps) - 1
+        return Map((*steps, ("store", compute, (last,))), reads, (name,), is_per_row=False)
 
     def add(self, stores: dict[int, int], *, is_per_row: bool) -> None:
         """A stage that computes what no earlier one has."""
@@ -154,8 +189,7 @@ def _overlapped(stages: list[Stage], steps: tuple[Step, ...]) -> tuple[Stage, ..
     passes = {i: stage for i, stage in enumerate(stages) if isinstance(stage, Map) and not stage.is_per_row}
     if passes and len(stages) > 1:
         first, last = min(passes), max(passes)
-        read_first = (stages[0].source,) if isinstance(stages[0], Reduction) else stages[0].reads
-        sources = [name for name in read_first if name >= 0 and steps[name].kind == "load"]
+        sources = [name for name in stages[0].reads if name >= 0 and steps[name].kind == "load"]
         stages[last] = passes[last].prefetching(sources[:_MOST_PREFETCHED], Ahead.NEXT_TILE, steps)
         if first < last:
             destinations = [name for name in passes[last].writes if name >= 0]
@@ -178,4 +212,5 @@ def cut(steps: tuple[Step, ...], per_row: Collection[int]) -> Staged:
             cutter.add(chosen, is_per_row=is_per_row)
     stages = [each if isinstance(each, Reduction) else cutter.finished(each) for each in cutter.stages]
     temporaries = {~i: Temporary(steps[i].dtype.compute, cutter.varies[i] is _Varies.BY_ROW) for i in cutter.kept}
+    temporaries |= {name: Temporary(dtype, False) for name, dtype in cutter.centred.items()}
     return Staged(_overlapped(stages, steps), temporaries)

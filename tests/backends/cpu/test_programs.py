@@ -27,6 +27,14 @@ def normalised(b):
     (total + z).store(F32)
 
 
+def centred(b):
+    x, y, z = b.load(F32), b.load(F32), b.load(F32)
+    near = x - y
+    deviations = near - near.apply("sum") / 1e5
+    (deviations / (deviations.apply("sqr").apply("sum") + 1).apply("sqrt") * z).store(F32)
+    (((x * z - y - z - x.apply("max")) * 1e-6).apply("sum") + (x * z - y).apply("sum") * 1e-6).store(F32)
+
+
 def written(formula):
     builder = Builder()
     formula(builder)
@@ -72,11 +80,11 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("shape", "row_axes"), SHAPES, ids=str)
-@pytest.mark.parametrize("formula", [scaled, normalised])
+@pytest.mark.parametrize("formula", [scaled, normalised, centred])
 def test_any_layouts_give_what_the_default_gives(formula, shape, row_axes):
     backend, rng = CpuBackend(), np.random.default_rng(shape)
     for _ in range(8):
-        plan = plan_of(formula, shape, row_axes * (formula is normalised), lambda s, **k: layout_like(s, rng, **k))
+        plan = plan_of(formula, shape, row_axes * (formula is not scaled), lambda s, **k: layout_like(s, rng, **k))
         expected = results(backend, plan, defaults.programs.run_program)
         np.testing.assert_allclose(results(backend, plan, own), expected, rtol=2e-6, atol=2e-6, err_msg=repr(plan))
 
