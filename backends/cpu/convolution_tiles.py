@@ -24,11 +24,11 @@ _DIRECT_ELEMENTS: Final = 4096
 """A direct tile's sums are about this many, and so are its copies of the input: both fit in the first-level cache."""
 _MOST_COPIED: Final = 1 << 17
 """The elements that scratch has room for, after the sums."""
-_MANY_OUTPUTS: Final = 16
+_MANY_OUTPUTS: Final = 32
 """From this many in a group on, unfolding costs little beside the product."""
 _SMALL_PLANE: Final = 64
 _SHORT_LINE: Final = 24
-_FEW_TAPS: Final = 9
+_MANY_TAPS: Final = 25
 
 
 class Tiles(NamedTuple):
@@ -101,8 +101,8 @@ def _channel_tiles(images: int, channels: Channels, filters: Filters, down: Axis
     is_depthwise = channels.inputs == channels.outputs == 1 and channels.groups >= LANES // 2 and filters.is_dense
     has_no_gaps = down.inputs == 1 or down.src_stride == across.inputs * across.src_stride
     fits = height * width <= MOST_PADDED and area <= TILE_DEPTH and max(down.origin, across.origin) <= 0
-    # Transposing costs more than a few taps lose on long, adjacent lines.
-    gains = across.outputs <= _SHORT_LINE or area > _FEW_TAPS or across.stride > 1
+    # Transposing costs more than a few taps lose on long lines.
+    gains = across.outputs <= _SHORT_LINE or area >= _MANY_TAPS
     if not (is_depthwise and has_no_gaps and fits and gains):
         return None
     unfolding, pitch = Unfolding(*_unshared(down, across), 1, area), plane + -plane % LANES | LANES

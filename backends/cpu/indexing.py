@@ -54,7 +54,7 @@ def _add(
     """The terms for an element of a half type are rounded once. Only many ids repay widening all of dst."""
     backend, shares_ids = dst.owner, op == "index_add"
     width = min(inner, STRIP_COLUMNS) if shares_ids else 1
-    if not dst.dtype.is_half or id_count * (_CHAINED_ID + width) >= dim * width:
+    if not dst.dtype.is_half or id_count * _CHAINED_ID >= dim * width:
         kind = {} if shares_ids else {"kind": "add"}
         add = _adding("indexing.index_add" if shares_ids else "indexing.scatter", src.dtype, ids.dtype, **kind)
         with widened(backend, dst, outer * dim * inner) as totals:

@@ -37,10 +37,10 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
         {"channels": (130, 5, 1), "size": (2000,), "kernel": (3,), "stride": 2, "dilation": 319},
         {"channels": (90, 5, 1), "size": (900,), "kernel": (3,), "dilation": 160, "padding": 100},
         # The few frames of a stream, which a backend may multiply without tiles.
-        {"channels": (90, 21, 1), "size": (6,), "kernel": (7,), "padding": 3, "batch": 1},
-        {"channels": (90, 21, 1), "size": (7,), "kernel": (7,), "padding": 3, "batch": 1},
+        {"channels": (90, 21, 1), "size": (8,), "kernel": (7,), "padding": 3, "batch": 1},
+        {"channels": (90, 21, 1), "size": (9,), "kernel": (7,), "padding": 3, "batch": 1},
         {"channels": (4, 10, 2), "size": (302,), "kernel": (300,)},
-        {"channels": (37, 37, 37), "size": (50,), "kernel": (15,), "dilation": 2, "padding": 14},
+        {"channels": (37, 37, 37), "size": (50,), "kernel": (25,), "dilation": 2, "padding": 24},
     ],
     "conv2d": [
         {"channels": (3, 64, 1), "size": (64, 64), "kernel": (7, 7), "stride": 2, "padding": 3},
@@ -53,9 +53,9 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
         {"channels": (31, 7, 1), "size": (4, 300), "kernel": (3, 3), "padding": 1},
         # Small planes, which may share a tile with those of other images.
         {"channels": (290, 13, 1), "size": (1, 1), "kernel": (1, 1), "batch": 3},
-        {"channels": (40, 32, 2), "size": (7, 9), "kernel": (3, 3), "padding": 1, "batch": 7},
-        {"channels": (40, 32, 2), "size": (8, 8), "kernel": (3, 3), "padding": 1, "batch": 7},
-        {"channels": (40, 30, 2), "size": (5, 5), "kernel": (3, 3), "stride": 2, "padding": 1, "batch": 30},
+        {"channels": (40, 64, 2), "size": (7, 9), "kernel": (3, 3), "padding": 1, "batch": 7},
+        {"channels": (40, 64, 2), "size": (8, 8), "kernel": (3, 3), "padding": 1, "batch": 7},
+        {"channels": (40, 62, 2), "size": (5, 5), "kernel": (3, 3), "stride": 2, "padding": 1, "batch": 30},
         # Depthwise ones, whose channels may go side by side if the planes are small or the lines short.
         {"channels": (35, 35, 35), "size": (7, 5), "kernel": (7, 7), "padding": 3},
         {"channels": (8, 8, 8), "size": (14, 15), "kernel": (3, 2), "stride": (2, 3), "dilation": (2, 1)},

@@ -37,7 +37,7 @@ _CONVOLUTIONS: dict[str, dict[str, Any]] = {
         "output_padding": (0, 1),
     },
     "up-grouped": {"channels": (6, 10, 2), "size": (5, 6), "kernel": (2, 3), "stride": (3, 2), "output_padding": 1},
-    "small-planes": {"channels": (8, 24, 1), "size": (7, 7), "kernel": (3, 3), "padding": 1, "batch": 7},
+    "small-planes": {"channels": (8, 32, 1), "size": (7, 7), "kernel": (3, 3), "padding": 1, "batch": 7},
     "squeezed": {"channels": (264, 16, 1), "size": (1, 1), "kernel": (1, 1), "batch": 3},
 }  # fmt: skip
 _NANS = data.sprinkled(data.TYPICAL, 0.002, math.nan)

@@ -66,7 +66,7 @@ def _few_rows_of_a_half_table(op: str) -> Iterator[Case]:
     for dtype in (float16, bfloat16):
         for id_dtype in ordered(INTEGERS):
             yield indexed(op, dtype, label("few-rows", id_dtype), (2, 5000, 3, 40), id_dtype, data.integers(-30, 30))
-        for sizes in ((1, 30_300, 1, 300), (1, 30_301, 1, 300), (2, 120, 1030, 100)):
+        for sizes in ((1, 30_000, 1, 300), (1, 30_001, 1, 300), (2, 120, 1030, 100)):
             ids, terms = data.values(7, -1, 7 - sizes[1], sizes[1] - 1, 0), data.values(0.01)
             yield indexed(
                 op, dtype, label(sizes, "small-terms"), sizes, int64, ids, values=terms, start=data.values(32)

@@ -95,7 +95,7 @@ def _top_k(dtype: DType) -> Iterator[Case]:
         for name, values in _contents(dtype, sizes[1], ordering=True).items():
             yield along_axis("top_k", dtype, label(sizes, name), sizes, values, k=20)
     # A sort may count digits past some length, and select before it sorts below some share of the line.
-    for sizes, k in (((3, 64, 2), 64), ((3, 65, 2), 65), ((2, 700, 1), 222), ((2, 700, 1), 223)):
+    for sizes, k in (((3, 64, 2), 64), ((3, 65, 2), 65), ((2, 700, 1), 25), ((2, 700, 1), 222), ((2, 700, 1), 223)):
         for name, values in _contents(dtype, sizes[1], ordering=True).items():
             if name not in ("lowest", "highest"):
                 yield along_axis("top_k", dtype, label(sizes, name, k=k), sizes, values, k=k)

@@ -26,7 +26,7 @@ from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPT
 from xnpy.kernels.cpu.unfolding import Geometry, unfold
 from xnpy.kernels.cpu.walks import run_after
 
-_FEW_COLUMNS = 6
+_FEW_COLUMNS = 8
 """With no more than this, reading the weight where it lies is faster than packing it for a panel."""
 
 

@@ -6,23 +6,11 @@ An entry is two words: a key that rises as the value falls, and the value's posi
 from typing import Any
 
 from xnpy.kernels.cpu.lanes import load_between, splat, store_all
-from xnpy.kernels.cpu.language import (
-    Data,
-    Int64s,
-    Pointer,
-    Vec,
-    any_lane,
-    as_vec,
-    extreme,
-    helper,
-    kernel,
-    select,
-    stack_words,
-)
+from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, as_vec, extreme, helper, kernel, select, stack_words
 from xnpy.kernels.cpu.target import LANES
 
-_FEW_ENTRIES = 64
-"""Up to this many, inserting each is faster than counting digits."""
+_FEW_ENTRIES, _FEW_KEPT = 64, 24
+"""Up to so many in all, or to keep, inserting each is faster than counting digits."""
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 
@@ -57,21 +45,35 @@ def _outranks(x: Vec, lowest: Vec) -> Any:
     return (x > lowest) | x.differs(x)
 
 
+def _bit_for_each(lanes: Vec) -> Any:
+    return lanes.bitcast(f"uint{LANES}").to("int64")
+
+
+def _lowest_bit(bits: Vec) -> Any:
+    return ((bits & -bits) - 1).intrinsic("ctpop")
+
+
 def _move(dst: Pointer, src: Pointer) -> None:
     dst.write(src.read(2))
 
 
 @helper
-def _sort(entries: Pointer, spare: Pointer, count: int, bits: int) -> tuple[Pointer, Pointer]:
-    """Gives the buffer that then holds the entries, and the other one."""
-    if count <= _FEW_ENTRIES:
-        for i in range(2, 2 * count, 2):
-            _move(spare, entries + i)
-            place = i
-            while place > 0 and entries[place - 2] > spare[0]:
-                _move(entries + place, entries + (place - 2))
-                place -= 2
-            _move(entries + place, spare)
+def _insert_each(entries: Pointer, count: int, k: int, held: Pointer) -> None:
+    """An entry that would come after the first k is dropped."""
+    for i in range(2, 2 * count, 2):
+        place = min(i, 2 * k)
+        _move(held, entries + i)
+        while place > 0 and entries[place - 2] > held[0]:
+            _move(entries + place, entries + (place - 2))
+            place -= 2
+        _move(entries + place, held)
+
+
+@helper
+def _sort(entries: Pointer, spare: Pointer, count: int, k: int, bits: int) -> tuple[Pointer, Pointer]:
+    """Gives the buffer that then begins with the first k entries, and the other one."""
+    if count <= _FEW_ENTRIES or k <= _FEW_KEPT:
+        _insert_each(entries, count, k, spare)
         return entries, spare
     places = stack_words(_DIGITS)
     for shift in range(0, bits, _DIGIT_BITS):
@@ -123,17 +125,18 @@ def top_k(
         seen = count = dim if room == dim else room - 2 * LANES
         for i in range(count):
             _put(entries + 2 * i, x[i * inner], i)
-        entries, spare = _sort(entries, spare, count, _key_bits(src))
+        entries, spare = _sort(entries, spare, count, k, _key_bits(src))
         lowest = x[_position(entries + 2 * (k - 1)) * inner]
         while seen < dim and lowest == lowest:
             count = k
             while seen < dim and count + LANES <= room:
-                if any_lane(_outranks(load_between(x + seen * inner, 0, dim - seen, inner, lowest), lowest)):
-                    for i in range(seen, min(seen + LANES, dim)):
-                        _put(entries + 2 * count, x[i * inner], i)
-                        count += _outranks(x[i * inner], lowest)
+                found = _bit_for_each(_outranks(load_between(x + seen * inner, 0, dim - seen, inner, lowest), lowest))
+                while found:
+                    i = seen + _lowest_bit(found)
+                    _put(entries + 2 * count, x[i * inner], i)
+                    count, found = count + 1, found & found - 1
                 seen += LANES
-            entries, spare = _sort(entries, spare, count, _key_bits(src))
+            entries, spare = _sort(entries, spare, count, k, _key_bits(src))
             lowest = x[_position(entries + 2 * (k - 1)) * inner]
         for i in range(k):
             position = _position(entries + 2 * i)

@@ -79,3 +79,11 @@ class ScatterPicksAnotherDuplicateEachTime(Base):
         shape = sizes["outer"], sizes["id_count"], sizes["inner"]
         operands = (self.from_numpy(x.dense(*shape)[:, :: -1 if self._backward else 1]) for x in (src, ids))
         super().scatter_set(dst, *operands, **sizes)
+
+
+@mutant("scatter_add/bfloat16")
+def scatter_add_accumulates_in_half_in_a_long_table(self, dst, src, ids, **sizes):
+    outer, dim, inner, id_count = (sizes[name] for name in ("outer", "dim", "inner", "id_count"))
+    if dim < 10_000:
+        return Base.scatter_add(self, dst, src, ids, **sizes)
+    np.add.at(dst.dense(outer, dim, inner), _targets(ids, **sizes), src.dense(outer, id_count, inner))

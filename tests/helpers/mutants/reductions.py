@@ -122,3 +122,11 @@ def top_k_puts_the_later_tie_first(self, values, indices, src, *, outer, dim, in
 def top_k_puts_nan_last(self, values, indices, src, *, outer, dim, inner, k):
     x = load(src, outer, dim, inner)
     _top_k(values, indices, x, np.argsort(-x, axis=1, kind="stable")[:, :k])
+
+
+@mutant("top_k/bfloat16")
+def top_k_sorts_ties_unstably_for_a_large_k(self, values, indices, src, *, outer, dim, inner, k):
+    x = load(src, outer, dim, inner)
+    if not 100 < k < 1000:
+        return Base.top_k(self, values, indices, src, outer=outer, dim=dim, inner=inner, k=k)
+    _top_k(values, indices, x, np.argsort(x, axis=1, kind="stable")[:, ::-1][:, :k])
