@@ -50,7 +50,8 @@ def test_exit_while_a_daemon_thread_compiles(tuned, tmp_path):
     code = f"""
         import threading, time, xnpy
         x = xnpy.asarray([1.0], device="{tuned.name}")
-        work = lambda: [xnpy.sin(xnpy.astype(x, each)) for each in xnpy.DType if each.is_float]
+        floats = xnpy.float16, xnpy.bfloat16, xnpy.float32, xnpy.float64
+        work = lambda: [f(xnpy.astype(x, each)) for each in floats for f in (xnpy.sin, xnpy.exp, xnpy.erf, xnpy.tanh)]
         x + x
         threading.Thread(target=work, daemon=True).start()
         time.sleep(0.2)
