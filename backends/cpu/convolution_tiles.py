@@ -4,7 +4,7 @@ import math
 from typing import Final, NamedTuple
 
 from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis
-from xnpy.backends.cpu.gemm import tile_shape
+from xnpy.backends.cpu.gemm import ROW_MULTIPLE, tile_shape
 from xnpy.backends.cpu.launch import piece_size
 from xnpy.kernels.cpu.geometry import Channels, Filters, Repeats, Unfolding
 from xnpy.kernels.cpu.target import (
@@ -27,8 +27,10 @@ _MOST_COPIED: Final = 1 << 17
 _MANY_OUTPUTS: Final = 32
 """From this many in a group on, unfolding costs little beside the product."""
 _SMALL_PLANE: Final = 64
+"""With fewer positions, an image alone leaves too much of its last panel empty."""
 _SHORT_LINE: Final = 24
 _MANY_TAPS: Final = 25
+"""Either repays transposing a depthwise convolution's planes."""
 
 
 class Tiles(NamedTuple):
@@ -37,8 +39,9 @@ class Tiles(NamedTuple):
     sizes: dict[str, object]
     """The kernel's other arguments."""
     largest: tuple[int, int]
+    """The most rows and columns of a tile's sums."""
     pitch: int
-    """Both of the sums."""
+    """Between those rows."""
     items: int
     cycles: float
 
@@ -77,7 +80,7 @@ def _product_tiles(images: int, channels: Channels, filters: Filters, down: Axis
     others = -(-images // together) * channels.groups
     if together > 1:
         pitch, vertical, sideways = _unshared(down, across)
-        height, width = piece_size(channels.outputs, TILE_ROWS, 12, others), plane
+        height, width = piece_size(channels.outputs, TILE_ROWS, ROW_MULTIPLE, others), plane
         count = others * -(-channels.outputs // height)
     else:
         # Room costs a share of every output channel's products, and what it saves is the same for any number of them.
@@ -101,7 +104,6 @@ def _channel_tiles(images: int, channels: Channels, filters: Filters, down: Axis
     is_depthwise = channels.inputs == channels.outputs == 1 and channels.groups >= LANES // 2 and filters.is_dense
     has_no_gaps = down.inputs == 1 or down.src_stride == across.inputs * across.src_stride
     fits = height * width <= MOST_PADDED and area <= TILE_DEPTH and max(down.origin, across.origin) <= 0
-    # Transposing costs more than a few taps lose on long lines.
     gains = across.outputs <= _SHORT_LINE or area >= _MANY_TAPS
     if not (is_depthwise and has_no_gaps and fits and gains):
         return None

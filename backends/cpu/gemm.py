@@ -22,6 +22,9 @@ from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROW
 _FEW_ROWS: Final = 8
 """With no more rows than this, reading the other operand where it lies is faster than packing it into tiles."""
 
+ROW_MULTIPLE: Final = 12
+"""A tile of such a height has only whole panels, on any target."""
+
 _STRETCH_BYTES: Final = 1 << 19
 
 _BLAS_FROM: Final = {float32: 1 << 33, float64: 1 << 21}
@@ -35,7 +38,7 @@ def tile_shape(others: int, m: int, n: int) -> tuple[int, int, int]:
     """The height and width of the tiles of `others` (m, n) results, and how many tiles there are."""
     panel_columns = selected().target.panel_columns
     width = piece_size(n, TILE_COLUMNS, panel_columns, others * -(-m // TILE_ROWS) if n > m else pool.size)
-    height = piece_size(m, TILE_ROWS, 12, others * -(-n // width))
+    height = piece_size(m, TILE_ROWS, ROW_MULTIPLE, others * -(-n // width))
     return height, width, others * -(-m // height) * -(-n // width)
 
 

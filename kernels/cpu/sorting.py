@@ -19,7 +19,8 @@ def _key(x: Vec) -> Any:
     """All NaNs get one key, as do both zeros. The low bits of a widened half stay 0, so their passes are skipped."""
     word, sign = f"uint{x.bits}", 1 << x.bits - 1
     if x.is_float:
-        magnitude = select(x.equals(x), abs(x).bitcast(word), sign - (sign >> 15))
+        above_infinity = sign - (sign >> 15)
+        magnitude = select(x.equals(x), abs(x).bitcast(word), above_infinity)
         return (sign - select(x < 0, -magnitude, magnitude)).to("uint64")
     return (extreme(x.dtype, highest=True) - x).bitcast(word).to("uint64")
 

@@ -101,7 +101,7 @@ class _Stage:
         return reduce(Vec.__and__, [dst.differs(src) for dst, src in pairs], constant(True, "mask"))
 
     def _may_stream(self, is_wanted: Vec) -> Vec:
-        """Only aligned vectors can, which several destinations may not have at once, and borrowed memory at all."""
+        """Streaming needs aligned vectors. So there must be one destination, aligned to its elements."""
         dst, *others = (self._corners[i] for i in self._stores)
         return constant(False, "mask") if others else is_wanted & (dst.address() & dst.itemsize - 1).equals(0)
 

@@ -14,7 +14,7 @@ SCRATCH_BYTES: Final = 2 << 20
 """Each thread's own memory, which a kernel may use as it likes."""
 
 CHUNKS_PER_THREAD: Final = 4
-"""The most that a job is cut into. More than one, so that the others can make up for a thread that is held up."""
+"""No job has more. There are several, so that the others can make up for a thread that is held up."""
 
 # The thread pool's int64 state ends with a claim for each chunk. Those of one thread fill a cache line.
 FIRST_CLAIM: Final = 64

@@ -18,7 +18,7 @@ _IDLE_YIELDS = 64
 
 @helper
 def _claim(pool: Pointer, thread: int) -> int:
-    """A free chunk, which a thread that has counted one off must find. It goes up its stretch, then down the rest."""
+    """One is free for each thread that has lowered `_UNCLAIMED`. It looks up its own stretch, then down the rest."""
     chunks, threads, job = pool[_CHUNKS], pool[_THREADS], pool[_JOB]
     first, end = thread % threads * chunks // threads, (thread % threads + 1) * chunks // threads
     chunk: int = first

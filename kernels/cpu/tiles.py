@@ -139,7 +139,7 @@ def reduce_rows(
     src: Data,
     addresses: Rest,
 ) -> None:
-    """`centres` are the dtypes of further operands, with one value for each row, which is taken from each element."""
+    """`centres` are the dtypes of further operands, whose one value for a row is subtracted from its elements."""
     costs(0.15)
     nothing, dst_row, src_row = _nothing(kind, src), strides[0], strides[2]
     for row in range(rows):

@@ -64,6 +64,6 @@ def table_after(after: ProgramPlan, layouts: Sequence[Layout], sums: Sums) -> by
     table = Table(tiling, places, {}, used=2 * TILE_SUMS * dtype.itemsize)
     # Each row of a tile is a short stream of its own, which the processor would not fetch in time.
     names = [name for name, _ in operands[len(after.scalars) :]]
-    streams = [names[i] for i, each in enumerate(layouts) if i != after.writes and 0 not in each.strides[1:]]
-    stage = stage.prefetching(streams[:2], Ahead.LATER_ROW, after.program.steps)
+    fetched = [names[i] for i, each in enumerate(layouts) if i != after.writes and 0 not in each.strides[1:]]
+    stage = stage.prefetching(fetched[:2], Ahead.LATER_ROW, after.program.steps)
     return table.packed([stage]) + packed_scalars(after.scalars)

@@ -28,6 +28,8 @@ Operands: TypeAlias = list[tuple[int, DType]]
 """The name and dtype of each scalar and then of each buffer, which is the order of a table's bases."""
 Run: TypeAlias = Callable[[bytes, Sequence[CpuStorage]], None]
 """Takes the packed scalars and the buffers."""
+_Start: TypeAlias = Callable[[bytes, Sequence[CpuStorage]], None]
+"""Takes a table's bases, and the buffers."""
 
 _TILE_CYCLES: Final = 6000
 """Enough to hide the calls, and few enough that threads can share small work evenly."""
@@ -117,8 +119,8 @@ def launcher(program: Program, shape: Shape, layouts: tuple[Layout, ...], row_ax
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _planned(program: Program, shape: Shape, strides: tuple[Shape, ...], per_row: Shape, row_axes: int) -> Run:
-    """It takes the table's bases in place of the scalars. Offsets are among those, so a moving window plans once."""
+def _planned(program: Program, shape: Shape, strides: tuple[Shape, ...], per_row: Shape, row_axes: int) -> _Start:
+    """Offsets go into the table's bases, so a window that moves is planned once."""
     parts, size = _cut_of(program, per_row), math.prod(shape)
     axes = padded(merged_axes(shape, strides, row_axes), len(strides), reduces=row_axes > 0)
     usual = parts.usual if row_axes else max(parts.usual, min(size // _MANY_TILES, _CACHED_BYTES // 4))

@@ -50,7 +50,7 @@ class Reduction(NamedTuple):
     squares: bool
     """Whether each element is squared first."""
     centring: Map | None = None
-    """It takes its other reads from the first, which gives the source. No other stage needs that source."""
+    """The stage that makes the source, by subtracting its other reads from its first. Nothing else needs it."""
 
     @property
     def reads(self) -> tuple[int, ...]:

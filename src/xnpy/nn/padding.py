@@ -33,27 +33,38 @@ def _stretches(axis: int, extent: int, before: int, after: int, mode: str) -> li
     return [_Stretch(max(before, 0), kept, max(-before, 0), 1), *(side for side in sides if side.length > 0)]
 
 
+class _Parts(NamedTuple):
+    result: Layout
+    copies: list[tuple[Layout, Layout]]
+    """Each is a part of the result, and the part of x that it gets."""
+    fills: list[tuple[Layout, Layout]]
+    """Each is a side that gets the constant, and the layout that repeats that."""
+    is_framed: bool
+    """Whether several axes get the constant. That is many short pieces, so filling everything first is faster."""
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _copies(x: Layout, amounts: Shape, mode: str) -> tuple[Layout, list[tuple[Layout, Layout]], list[Layout]]:
-    """The result's layout, the parts of it and of x to copy, and the parts to fill before that."""
+def _parts(x: Layout, amounts: Shape, mode: str) -> _Parts:
     axes = range(len(x.shape) - 1, len(x.shape) - 1 - len(amounts) // 2, -1)
     by_axis = [
         _stretches(axis, x.shape[axis], before, after, mode)
         for axis, before, after in zip(axes, amounts[0::2], amounts[1::2], strict=True)
     ]
     grown = [sum(each.length for each in stretches) for stretches in reversed(by_axis)]
-    result, copies, fills = dense((*x.shape[: len(x.shape) - len(grown)], *grown)), [], []
+    result = dense((*x.shape[: len(x.shape) - len(grown)], *grown))
+    copies, sides = [], {}
     if mode == "constant":
         sides = {axis: stretches[1:] for axis, stretches in zip(axes, by_axis, strict=True) if stretches[1:]}
-        fills = [result.narrow(axis, side.start, side.length) for axis in sides for side in sides[axis]]
-        # A frame is many short pieces, so filling everything is faster.
-        fills, by_axis = fills if len(sides) < 2 else [result], [stretches[:1] for stretches in by_axis]
+        by_axis = [stretches[:1] for stretches in by_axis]
     for corner in itertools.product(*by_axis):
         dst, src = result, x
         for axis, (start, length, source, step) in zip(axes, corner, strict=True):
             dst, src = dst.narrow(axis, start, length), src.narrow(axis, source, length, step)
         copies.append((dst, src))
-    return result, copies, fills
+    if len(sides) > 1:
+        return _Parts(result, copies, [], is_framed=True)
+    filled = [result.narrow(axis, side.start, side.length) for axis in sides for side in sides[axis]]
+    return _Parts(result, copies, [(side, dense(()).broadcast_to(side.shape)) for side in filled], is_framed=False)
 
 
 def pad(
@@ -74,14 +85,12 @@ def pad(
     value, amounts = as_element("pad", "value", value, dtype), arguments.ints("pad", "pad", pad)
     if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
         raise ArgumentError(needs("pad", "pad", f"a pair for each of up to {x.ndim} axes", pad))
-    layout, copies, fills = _copies(x.layout, amounts, mode)
+    layout, copies, fills, is_framed = _parts(x.layout, amounts, mode)
     dst = backend.alloc_uninit(dtype, count=layout.size)
-    if fills == [layout]:
+    if is_framed:
         backend.fill(dst, value=value, count=layout.size)
-    elif fills:
-        constant = backend.cst(dtype, value=value, count=1)
-        for side in fills:
-            backend.copy_strided(dst, constant, dst_layout=side, src_layout=Layout(side.shape, (0,) * x.ndim))
     for part, source in copies:
         backend.copy_strided(dst, x.storage, dst_layout=part, src_layout=source)
+    for side, repeated in fills:
+        backend.copy_strided(dst, backend.cst(dtype, value=value, count=1), dst_layout=side, src_layout=repeated)
     return wrap(dst, layout)
