@@ -19,6 +19,7 @@ from xnpy.kernels.cpu.lanes import (
     splat,
     store,
     store_all,
+    store_each,
 )
 from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Vec, helper, kernel, select, target
 from xnpy.kernels.cpu.streams import at_each, four_apart
@@ -140,17 +141,12 @@ def _gather(sums: Pointer, weights: Pointer, value: Pointer, step: int, count: i
         for i in range(count):
             totals = _add_values(totals, value + (i * step + j), weights[i])
             _prefetch(ahead + (i * step + j))
-        _store_each(to, totals)
+        store_each(to, totals)
     for j in range(whole, dim, LANES):
         total = load_all(sums + j)
         for i in range(count):
             total = fma(load(value + (i * step + j), dim - j), weights[i], total)
         store_all(sums + j, total)
-
-
-def _store_each(dst: Pointer, totals: Sums) -> None:
-    for i, total in enumerate(totals):
-        (dst + i * LANES).store(total)
 
 
 @kernel

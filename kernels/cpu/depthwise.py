@@ -7,7 +7,7 @@ from xnpy.kernels.cpu.convolution import finish
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import Sums
 from xnpy.kernels.cpu.geometry import Axis, Channels, Unfolding
-from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all, workspace
+from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all, store_each, workspace
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, helper, kernel, stack_words
 from xnpy.kernels.cpu.target import LANES, MOST_PADDED, TILE_DEPTH, TILE_SUMS
 
@@ -25,11 +25,6 @@ def _no_sums(like: Pointer) -> Sums:
 
 def _add_tap(totals: Sums, windows: tuple[Pointer, ...], offset: int, factors: Vec) -> Sums:
     return tuple(fma((window + offset).load(), factors, total) for window, total in zip(windows, totals, strict=True))
-
-
-def _store_sums(dst: Pointer, totals: Sums) -> None:
-    for i, total in enumerate(totals):
-        (dst + i * LANES).store(total)
 
 
 @helper
@@ -93,7 +88,7 @@ def by_channel(
             windows, totals = _windows(padded, corners + o), _no_sums(sums)
             for tap in range(area):
                 totals = _add_tap(totals, windows, offsets[tap], load_all(filters + tap * LANES))
-            _store_sums(turned + o * LANES, totals)
+            store_each(turned + o * LANES, totals)
         copy_block(sums, pitch, 1, turned, 1, LANES, count, outputs)
         geometry = vertical, horizontal, channels, unfolding
         finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, 0), count, outputs)

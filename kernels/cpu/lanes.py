@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xnpy.kernels.cpu.language import Operand, Pointer, Vec, as_vec, lane_numbers, select
+from xnpy.kernels.cpu.target import LANES
 
 
 def load(src: Pointer, count: int) -> Vec:
@@ -33,6 +34,12 @@ def store(dst: Pointer, count: int, x: Vec) -> None:
 
 def store_all(dst: Pointer, x: Vec) -> None:
     dst.store(x)
+
+
+def store_each(dst: Pointer, vectors: Sequence[Vec]) -> None:
+    """End to end."""
+    for i, x in enumerate(vectors):
+        (dst + i * LANES).store(x)
 
 
 def store_strided(dst: Pointer, count: int, stride: int, x: Vec) -> None:

@@ -42,7 +42,7 @@ _TERMS = 16
 """How many terms are added in order before they join the compensated total."""
 
 RUN = _TERMS * LANES
-AHEAD_BYTES = 2048
+_AHEAD_BYTES = 2048
 
 
 def _sum_type(src: Pointer) -> str:
@@ -72,10 +72,15 @@ def row_sum(x: Pointer, count: int) -> Any:
     return lane_sum(settled(total, carry))
 
 
+def fetch_ahead(x: Pointer, count: int) -> None:
+    """For a loop that reduces `count` elements at a time."""
+    for line in range(0, count * x.itemsize, LINE_BYTES):
+        (x.viewed("uint8") + (_AHEAD_BYTES + line)).prefetch()
+
+
 def _run_sum(x: Pointer) -> Vec:
     """A whole run, as a tree, so that no addition waits for the last."""
-    for line in range(0, RUN * x.itemsize, LINE_BYTES):
-        (x.viewed("uint8") + (AHEAD_BYTES + line)).prefetch()
+    fetch_ahead(x, RUN)
     terms = [(x + i).load().to(_sum_type(x)) for i in range(0, RUN, LANES)]
     while len(terms) > 1:
         terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]

@@ -37,8 +37,8 @@ from xnpy.kernels.cpu.language import (
     pointer_at,
     select,
 )
-from xnpy.kernels.cpu.reductions import AHEAD_BYTES, RUN
-from xnpy.kernels.cpu.target import LANES, LINE_BYTES, SCRATCH_BYTES, STRIP_COLUMNS
+from xnpy.kernels.cpu.reductions import RUN, fetch_ahead
+from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
 _TOGETHER = 4
 """How many vectors or rows are combined before they join a running result."""
@@ -50,7 +50,9 @@ def _backward_from(src: Pointer) -> Vec:
     return (src + (1 - LANES)).load().shuffle(range(LANES - 1, -1, -1))
 
 
-def _copy_rows(dst: Pointer, dst_row: int, src: Pointer, src_row: int, rows: int, columns: int, lanes: int) -> None:
+def _copy_in_vectors(
+    dst: Pointer, dst_row: int, src: Pointer, src_row: int, rows: int, columns: int, lanes: int
+) -> None:
     """A row's last vector steps back over the one before it."""
     with counting(0, rows) as i, counting(0, columns, lanes) as left:
         j = minimum(left, as_vec(columns) - lanes)
@@ -62,9 +64,9 @@ def move(rows: int, columns: int, scratch: Pointer, strides: Int64s, dst: Data, 
     costs(0.5)
     dst_row, dst_column, src_row, src_column = strides[0], strides[1], strides[2], strides[3]
     if dst_column == 1 and src_column == 1 and columns * dst.itemsize >= 32:
-        _copy_rows(dst, dst_row, src, src_row, rows, columns, 32 // dst.itemsize)
+        _copy_in_vectors(dst, dst_row, src, src_row, rows, columns, 32 // dst.itemsize)
     elif dst_column == 1 and src_column == 1 and columns * dst.itemsize >= 8:
-        _copy_rows(dst, dst_row, src, src_row, rows, columns, 8 // dst.itemsize)
+        _copy_in_vectors(dst, dst_row, src, src_row, rows, columns, 8 // dst.itemsize)
     elif dst_column == 1 and src_column == -1 and columns >= LANES:
         for i in range(rows):
             for left in range(0, columns, LANES):
@@ -99,11 +101,6 @@ def _term(kind: str, x: Vec, centres: Sequence[Vec] = ()) -> Vec:
 
 def _centres_of_row(dtypes: Sequence[str], strides: Pointer, addresses: Pointer, row: int) -> tuple[Vec, ...]:
     return tuple(pointer_at(addresses[i], dtype)[row * strides[2 * i]].splat() for i, dtype in enumerate(dtypes))
-
-
-def _fetch_ahead(x: Pointer) -> None:
-    for line in range(0, _TOGETHER * LANES * x.itemsize, LINE_BYTES):
-        (x.viewed("uint8") + (AHEAD_BYTES + line)).prefetch()
 
 
 def _combine_four(kind: str, x: Pointer, stride: int, centres: Sequence[Vec] = ()) -> Vec:
@@ -149,7 +146,7 @@ def reduce_rows(
             part, end = splat(src, nothing), min(run + RUN, columns)
             whole = end - end % (_TOGETHER * LANES)
             for i in range(run, whole, _TOGETHER * LANES):
-                _fetch_ahead(x + i)
+                fetch_ahead(x + i, _TOGETHER * LANES)
                 part = _combine(kind, part, _combine_four(kind, x + i, LANES, middles))
             for i in range(whole, end, LANES):
                 # A last vector that steps back is faster to read than a partial one.
