@@ -14,6 +14,8 @@ from xnpy.core.lifetime import Lease, calling
 _SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
 _RECENT_BLOCKS, _RECENT_BYTES = 4, 8 << 20
 """The last few dropped blocks up to this size are kept for reuse. The driver's calls would dominate a small op."""
+_BYTES_BEHIND: Final = 1 << 30
+"""Dropped memory cannot be freed while launches are put off. Past this much, an allocation waits for them."""
 _SMALL_SIZES: Final = [1 << bits for bits in range(9, 19)]
 """Small requests are rounded up to these sizes, so that a dropped block of one (a "spare") fits the next request."""
 
@@ -81,6 +83,8 @@ class Allocator(Queue):
             raise driver.forked_error()
         if self.may_be_captured:
             self.refuse_capture()
+        if self.backlog and self._is_quick and size <= self.device.memory and (memory := self._without_freeing(size)):
+            return memory
         self._allocations += 1
         if self._allocations % _ALLOCATIONS_PER_TRIM == 0:
             self._trim()
@@ -88,13 +92,22 @@ class Allocator(Queue):
             self._release(self.quarantine.release_if_over(self.pool.cache_limit))
         if not self._is_quick:
             self._release(self._dropped.blocks)
-        elif size <= self.device.memory and (memory := self._reused(size) or self._from_pool(size)):
+        elif size <= self.device.memory and (memory := self._reused(size, _RECENT_BLOCKS) or self._from_pool(size)):
             return memory
         return self._allocate_with_care(size), size, None
 
-    def _reused(self, size: int) -> Memory | None:
+    def _without_freeing(self, size: int) -> Memory | None:
+        blocks = list(self._dropped.blocks)
+        if memory := self._reused(size, len(blocks)):
+            return memory
+        if sum(each[1] for each in blocks) <= _BYTES_BEHIND:
+            with contextlib.suppress(OutOfMemoryError):
+                return int(self.device.call("cuMemAllocFromPoolAsync", size, self.pool.handle, self.handle)), size, None
+        return None
+
+    def _reused(self, size: int, among_last: int) -> Memory | None:
         blocks = self._dropped.blocks
-        for memory in blocks[: -_RECENT_BLOCKS - 1 : -1]:
+        for memory in blocks[: -among_last - 1 : -1]:
             if memory[1] == size and _claim(blocks, memory):
                 return memory
         return None
@@ -107,6 +120,8 @@ class Allocator(Queue):
             for memory in list(blocks):
                 is_recent = len(blocks) < _RECENT_BLOCKS and memory[1] <= _RECENT_BYTES
                 if not is_recent and _claim(blocks, memory):
+                    if self.backlog:
+                        self.backlog.flush()
                     self._free(memory[0], self.handle)
             status, address = self._allocate(size, self.pool.handle, self.handle)
         finally:
@@ -132,6 +147,8 @@ class Allocator(Queue):
     def _release(self, memories: list[Memory], keep: int = 0) -> None:
         """Free all but `keep` blocks in this stream's order. A loan goes back just by leaving the list."""
         for address, _, _ in drain(memories, keep):
+            if self.backlog:
+                self.backlog.flush()
             if address and self.pool.in_use:
                 self.device.call("cuMemFreeAsync", address, self.handle)
             elif address:

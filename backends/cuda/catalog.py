@@ -19,6 +19,6 @@ def kernels(plans: Iterable[ProgramPlan] = ()) -> list[Kernel]:
 def precompile(wanted: Sequence[Kernel], architecture: str, *, threads: int) -> Iterator[str]:
     """Put kernels for an architecture such as "sm_90" in the disk cache, yielding each name when it is done."""
     with ThreadPoolExecutor(threads) as pool:
-        done = pool.map(lambda kernel: compiler.cached_kernels([kernel], architecture), wanted)
+        done = pool.map(lambda kernel: compiler.cached(kernel, architecture, among_many=True), wanted)
         for kernel, _ in zip(wanted, done, strict=True):
             yield kernel.instance

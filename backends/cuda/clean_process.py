@@ -1,7 +1,8 @@
-"""A child process for compiles that this one cannot be trusted with.
+"""Child processes, for compiles that this one would spoil or slow down.
 
 NVRTC keeps some optimizer options from one compile to all later ones, and cuDNN sets such options for its own kernels.
-Ours then come out differently, some at half the speed, and would stay so in the disk cache.
+Ours then come out differently, some at half the speed, and would stay so in the disk cache. And the threads of one
+process take turns in part of NVRTC.
 """
 
 import atexit
@@ -11,7 +12,6 @@ import os
 import pickle
 import subprocess
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final, TypeVar
@@ -22,11 +22,14 @@ from xnpy.core.errors import DriverError
 _T = TypeVar("_T")
 _log: Final = logging.getLogger("xnpy.compile")
 
-# The child takes the parent's import path and NVRTC, and ends with its standard input.
+# The child takes the parent's import path and NVRTC, and ends with its standard input. It leaves out two packages'
+# __init__ files, which would take longer to import than a kernel takes to compile.
 _SERVE: Final = """
-import ctypes, pickle, sys
+import ctypes, importlib.util, pickle, sys
 sys.path[:], nvrtc = pickle.load(sys.stdin.buffer)
 ctypes.CDLL(nvrtc)
+for package in ("xnpy", "xnpy.backends.cuda"):
+    sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
 replies, sys.stdout = sys.stdout.buffer, sys.stderr
 from xnpy.core.errors import DriverError
 while True:
@@ -54,10 +57,6 @@ def _has_interpreter() -> bool:
 
 class _Child:
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self.lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def stop(self) -> None:
@@ -89,22 +88,51 @@ class _Child:
             raise
 
 
-_child: Final = _Child()
-atexit.register(_child.stop)
+class _Children:
+    """One for each call in progress. One stays after the last call."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._idle: list[_Child] = []
+        self._busy: set[_Child] = set()
+
+    def stop(self, kept: int = 0) -> None:
+        with contextlib.suppress(IndexError):
+            while len(self._idle) > kept:
+                self._idle.pop().stop()
+
+    def ask(self, request: object) -> Any:
+        try:
+            child = self._idle.pop()
+        except IndexError:
+            child = _Child()
+        try:
+            self._busy.add(child)
+            return child.ask(request)
+        finally:
+            self._busy.discard(child)
+            self._idle.append(child)
+            if not self._busy:
+                self.stop(kept=1)
+
+
+_children: Final = _Children()
+atexit.register(_children.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_child.forget)
+    os.register_at_fork(after_in_child=_children.forget)
 
 
-def call(function: Callable[..., _T], *arguments: object) -> _T:
-    """Run a module's function in the child if cuDNN is loaded here. Where no child can run, it runs here after all."""
-    if not _has_cudnn() or not _has_interpreter():
+def call(function: Callable[..., _T], *arguments: object, always: bool = False) -> _T:
+    """Run a module's function in a child if cuDNN is loaded here, or `always`. Where no child can run, it runs here."""
+    if not (always or _has_cudnn()) or not _has_interpreter():
         return function(*arguments)
     result: _T
     try:
-        with _child.lock:
-            result, refusal = _child.ask((function, arguments))
+        result, refusal = _children.ask((function, arguments))
     except (OSError, EOFError, pickle.UnpicklingError) as error:
-        _log.info("compiling beside cuDNN, as the child process failed: %r", error)
+        _log.info("compiling in this process, as a child failed: %r", error)
         return function(*arguments)
     if refusal is not None:
         raise DriverError(refusal)

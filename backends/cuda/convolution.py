@@ -110,6 +110,9 @@ class ConvolutionOps(CudaOps):
             laid_out = plan._with_layouts(image.layout, w.layout, y.layout)
             if problem := stream.cudnn.prepare(laid_out, y.dtype, reduced, choice):
                 workspace = self.alloc_uninit(uint8, count=problem.workspace_bytes)
+                if choice != "cudnn":
+                    # A named algorithm refuses some calls only when they are made, so those cannot be put off.
+                    stream.backlog.flush()
                 try:
                     stream.submit(
                         stream.cudnn.run, problem, result.address, image.address, w.address, workspace.byte_offset

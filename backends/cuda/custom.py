@@ -9,6 +9,7 @@ from typing import Any, Final, Protocol, cast, final
 from xnpy.backends.cuda import compiler
 from xnpy.backends.cuda.arguments import SLOTS
 from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.function import Function
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core import hooks
 from xnpy.core.backend import Backend
@@ -71,17 +72,21 @@ class CudaKernel:
         self._pack_into = struct.Struct(
             "<" + "".join(_FORMATS[each] if isinstance(each, DType) else "Q" for each in self.parameters)
         ).pack_into
-        self._functions: dict[Device, Any] = {}
+        self._functions: dict[Device, Function] = {}
         self._shared_allowed: dict[Device, int] = {}
 
     def compile(self, architecture: str) -> None:
         """Build the kernel into the disk cache, without a GPU. An error is a `DriverError` with NVRTC's log."""
-        compiler.cached_instance("kernel.cu", self.name, architecture, self.source.encode())
+        compiler.cached(self._kernel(), architecture)
 
-    def _load(self, device: Device) -> Any:
-        (function,) = device.load_for({self: compiler.Kernel("kernel.cu", self.name, self.source.encode())})
+    def _kernel(self) -> compiler.Kernel:
+        return compiler.Kernel("kernel.cu", self.name, self.source.encode())
+
+    def _load(self, device: Device) -> Function:
+        function = Function(device, self._kernel(), self._pack_into)
+        handle = function.load()
         declared = [each.itemsize if isinstance(each, DType) else 8 for each in self.parameters]
-        if device.driver_version >= 12040 and (actual := _parameter_sizes(device, function)) != declared:
+        if device.driver_version >= 12040 and (actual := _parameter_sizes(device, handle)) != declared:
             raise ArgumentError(needs(self.name, "parameters", f"of {actual} bytes, as in the source", declared))
         return function
 
@@ -108,8 +113,8 @@ class CudaKernel:
         )
         function = self._functions.get(device) or self._functions.setdefault(device, self._load(device))
         if shared_bytes > self._shared_allowed.get(device, 0):
-            room = device.shared_memory - device.kernel_attribute(function, "SHARED_SIZE_BYTES")
-            device.allow_shared_memory(function, as_int(op, "shared_bytes", shared_bytes, 0, room))
+            room = device.shared_memory - device.kernel_attribute(function.handle, "SHARED_SIZE_BYTES")
+            device.allow_shared_memory(function.handle, as_int(op, "shared_bytes", shared_bytes, 0, room))
             self._shared_allowed[device] = shared_bytes
         # A capture takes an op's destinations first.
         order = sorted(range(len(values)), key=lambda index: not isinstance(self.parameters[index], Writes))
@@ -117,7 +122,7 @@ class CudaKernel:
         def run(backend: CudaOps, /, *reordered: CudaStorage | float) -> None:
             given = (each for _, each in sorted(zip(order, reordered, strict=True), key=lambda pair: pair[0]))
             packed = tuple(each.byte_offset if isinstance(each, CudaStorage) else each for each in given)
-            backend._stream.launch(function, self._pack_into, packed, (blocks, threads, 1, shared_bytes, 0))
+            backend._stream.launch(function, packed, (blocks, threads, 1, shared_bytes, 0))
 
         if blocks:
             written = sum(isinstance(each, Writes) for each in self.parameters)
@@ -134,10 +139,10 @@ class CudaKernel:
         return backend.slice(storage, offset=layout.start, count=layout.size) if layout else cast(CudaStorage, storage)
 
 
-def _parameter_sizes(device: Device, function: Any) -> list[int]:
+def _parameter_sizes(device: Device, handle: Any) -> list[int]:
     sizes: list[int] = []
     try:
         while True:
-            sizes.append(device.call("cuFuncGetParamInfo", function, len(sizes))[1])
+            sizes.append(device.call("cuFuncGetParamInfo", handle, len(sizes))[1])
     except DriverError:
         return sizes

@@ -1,14 +1,13 @@
-"""One GPU: its primary context and the kernels that are loaded on it."""
+"""One GPU: its primary context, and what it can do."""
 
 import contextlib
 import functools
-import itertools
 import threading
-import weakref
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, Final
 
 from xnpy.backends.cuda import compiler, driver
+from xnpy.backends.cuda.backlog import Backlog
 from xnpy.core.errors import BackendUnavailableError, DriverError, OutOfMemoryError
 
 
@@ -64,8 +63,7 @@ class Device:
         self.relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self.has_clusters = self.capability >= (9, 0) and bool(attribute("CLUSTER_LAUNCH"))
         self.can_overlap = self.capability >= (9, 0) and self.driver_version >= 12030
-        self._functions: dict[tuple[str, str], Any] = {}
-        self._loading, self._raising_limit = threading.Lock(), threading.Lock()
+        self.backlog, self._raising_limit = Backlog(), threading.Lock()
 
     def current(self) -> _Scope:
         """For `with`, around calls to the driver or to a library."""
@@ -94,41 +92,17 @@ class Device:
             if size and size > self.call("cuFuncGetAttribute", limit, function):
                 self.call("cuFuncSetAttribute", function, limit, size)
 
-    def largest_cluster(self, function: Any, threads: int) -> int:
+    def largest_cluster(self, load: Callable[[], object], threads: int) -> int:
         """How many blocks of a kernel can form a cluster. Small GPUs and MIG slices allow fewer than the usual 8."""
         configuration = driver.module("bindings.driver").CUlaunchConfig()
         configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = 8, 1, 1
         configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1
-        return int(self.call("cuOccupancyMaxPotentialClusterSize", function, configuration))
+        return int(self.call("cuOccupancyMaxPotentialClusterSize", load(), configuration))
 
-    def _load(self, cubin: bytes, symbol: bytes) -> tuple[Any, Any]:
-        """A new module with one kernel, and that kernel's handle."""
-        module = self.call("cuModuleLoadData", cubin)
-        return module, self.call("cuModuleGetFunction", module, symbol)
-
-    def load_for(self, owners: Mapping[Any, compiler.Kernel]) -> list[Any]:
-        """The handles of kernels, each of which stays loaded for as long as its owner lives."""
-        compiled, functions = compiler.cached_kernels(list(owners.values()), self.architecture), []
-        for owner, (module, function) in zip(owners, itertools.starmap(self._load, compiled), strict=True):
-            weakref.finalize(owner, self._unload, module).atexit = False
-            functions.append(function)
-        return functions
-
-    def _unload(self, module: object) -> None:
+    def unload(self, module: object) -> None:
         with contextlib.suppress(DriverError):
             self.wait_for_all_streams()
             self.call("cuModuleUnload", module)
-
-    def function(self, file: str, instance: str) -> Any:
-        """The handle of one of the backend's kernels, compiled and loaded on first use."""
-        if driver.process.forked:
-            raise driver.forked_error()
-        with self._loading:
-            if (file, instance) not in self._functions:
-                self._functions[file, instance] = self._load(
-                    *compiler.cached_instance(file, instance, self.architecture)
-                )[1]
-            return self._functions[file, instance]
 
 
 _devices: Final[dict[int, Device]] = {}

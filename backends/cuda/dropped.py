@@ -85,6 +85,7 @@ class Quarantine(Generic[Owner]):
                 self._held.append(memory)
             if self._held_bytes <= min(limit, _MOST_BYTES_HELD):
                 return []
+            self._device.backlog.flush()
             self._device.wait_for_all_streams()
             released, self._held, self._held_bytes = self._held, [], 0
             return released

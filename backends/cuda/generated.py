@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from xnpy.backends.cuda import arguments, declarations
-from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.arguments import SLOTS, Slots, Struct
 from xnpy.backends.cuda.compiler import Kernel
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.generated_kernel import GeneratedKernel
+from xnpy.backends.cuda.function import Function, PackInto
 from xnpy.backends.cuda.launch import PACK_BYTES, STATIC_SHARED_BYTES, spelled
 from xnpy.backends.cuda.program_source import source_of
 from xnpy.backends.cuda.sources import sources
@@ -24,6 +24,7 @@ from xnpy.core.storage import Storage
 
 _MOST_SCALARS: Final = declarations.constant("program.cuh", "MOST_SCALARS")
 _KEPT_LOADED: Final = 512
+_INTEGERS: Final = [struct.Struct(f"{count}q") for count in range(SLOTS)]
 _DIVISOR: Final = Struct("program.cuh", "Divisor")
 
 
@@ -113,28 +114,37 @@ class ProgramTemplate:
     def prepare(self, device: Device, instance: TemplateArguments, grid: Grid, **members: Any) -> "Launch":
         """`members` are all of the struct's, with any values for those that vary."""
         fixed = self._fixed.pack(*self.parameter.of(**members)[self.varying :])
-        return Launch(_kernel_for(device, self, instance, grid[3] > 0), fixed, grid)
+        return Launch(_function_for(device, self, instance, grid[3] > 0), fixed, grid)
+
+    @functools.cached_property
+    def pack_into(self) -> PackInto:
+        """Takes the bytes that were packed beforehand, and then the slots that vary."""
+        fixed_start, pack_fixed = 8 * self.varying, struct.Struct(f"{self._fixed.size}s").pack_into
+
+        def pack_into(slots: Any, start: int, fixed: bytes, *varying: int) -> None:
+            _INTEGERS[len(varying)].pack_into(slots, start, *varying)
+            pack_fixed(slots, start + fixed_start, fixed)
+
+        return pack_into
 
 
 @functools.lru_cache(_KEPT_LOADED)
-def _kernel_for(
-    device: Device, template: ProgramTemplate, instance: TemplateArguments, has_shared: bool
-) -> GeneratedKernel:
+def _function_for(device: Device, template: ProgramTemplate, instance: TemplateArguments, has_shared: bool) -> Function:
     shared_bytes = (device.shared_memory - STATIC_SHARED_BYTES) * has_shared
-    return GeneratedKernel(template.text_of(instance), template.varying, template._fixed.size, shared_bytes)
+    return Function(device, template.text_of(instance), template.pack_into, shared_bytes)
 
 
 class Launch(NamedTuple):
-    kernel: GeneratedKernel
+    function: Function
     fixed: bytes
     grid: Grid
 
     def with_scalars(self, plan: ProgramPlan) -> "Launch":
         """For a struct that ends in a program's scalars."""
         slots = struct.pack(f"{len(plan.scalars)}q", *scalar_slots(plan)).ljust(8 * _MOST_SCALARS, b"\0")
-        return Launch(self.kernel, self.fixed[: -len(slots)] + slots, self.grid)
+        return Launch(self.function, self.fixed[: -len(slots)] + slots, self.grid)
 
     def __call__(self, stream: Stream, varying: Sequence[int]) -> None:
         """Slots past those given hold anything."""
-        kernel, fixed, grid = self
-        stream.launch_generated(kernel, (fixed, *varying), grid)
+        function, fixed, grid = self
+        stream.launch(function, (fixed, *varying), grid)

@@ -15,10 +15,10 @@ from typing import Any, Final, TypeVar
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.faults import FAULT_FIELDS
-from xnpy.backends.cuda.generated_kernel import GeneratedKernel, load_together
+from xnpy.backends.cuda.function import Function
 from xnpy.backends.cuda.launch import Template, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.stream import NON_BLOCKING, Grid, PackInto, Stream
+from xnpy.backends.cuda.stream import NON_BLOCKING, Grid, Stream
 from xnpy.core import hooks
 from xnpy.core.dtypes import int64
 from xnpy.core.errors import DriverError
@@ -55,7 +55,7 @@ class RecordingStream(Stream):
         super().__init__(self.side.device, self.side.shared, self.side.number)
         self.cublas, self.cudnn = self.side.cublas, self.side.cudnn
         self.steps: list[Callable[[], None]] = []
-        self.generated: list[GeneratedKernel] = []
+        self.functions: set[Function] = set()
         """They are loaded at the end, so that they can compile side by side."""
         self.fault: CudaStorage | None = None
         self._may_overlap, self._outer_hook = False, hooks.current_hook()
@@ -82,14 +82,11 @@ class RecordingStream(Stream):
         follows_a_kernel, self._may_overlap = self._may_overlap, grid[-1] > 0
         return self.device.can_overlap and follows_a_kernel and self._may_overlap
 
-    def launch(self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid) -> None:
-        options = arguments, grid, self._starts_early(grid)
-        self.steps.append(functools.partial(self.side.launch_with_options, function, pack_into, *options))
-
-    def launch_generated(self, kernel: GeneratedKernel, arguments: tuple[object, ...], grid: Grid) -> None:
-        launch, options = self.side.launch_with_options, (arguments, grid, self._starts_early(grid))
-        self.steps.append(lambda: launch(kernel.function, kernel.pack_into, *options))
-        self.generated.append(kernel)
+    def launch(self, function: Function, arguments: tuple[object, ...], grid: Grid) -> None:
+        function.start_compiling()
+        self.functions.add(function)
+        starts_early = self._starts_early(grid)
+        self.steps.append(functools.partial(self.side.launch_with_options, function, arguments, grid, starts_early))
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         self.cublas.open_for(call)
@@ -135,5 +132,6 @@ def capture(backend: Ops, work: Callable[[Ops], None]) -> Callable[[], None]:
     twin = copy.copy(backend)
     twin._stream = recorded = RecordingStream(backend)
     hooks.with_hook(recorded.watch, lambda: work(twin))
-    load_together(recorded.device, recorded.generated)
+    for function in recorded.functions:
+        function.load()
     return _Graph(backend._stream, recorded) if recorded.steps else lambda: None

@@ -5,11 +5,13 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Final, TypeAlias
+from typing import Final, TypeAlias
 
 from xnpy.backends.cuda import arguments, declarations
+from xnpy.backends.cuda.compiler import Kernel
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.stream import Grid, PackInto
+from xnpy.backends.cuda.function import Function
+from xnpy.backends.cuda.stream import Grid
 from xnpy.core import dtypes
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import DriverError
@@ -51,8 +53,8 @@ def spelled(argument: object) -> str:
 
 _LAUNCHER: Final = """
 def {name}(_stream, _instance, _grid, /, *, {keywords}):
-    _function, _pack_into = _loaded[_stream.device].get(_instance) or _load(_stream.device, _instance, _grid[3])
-    _stream.launch(_function, _pack_into, {slots}, _grid)
+    _function = _known[_stream.device].get(_instance) or _function_for(_stream.device, _instance, _grid[3])
+    _stream.launch(_function, {slots}, _grid)
 """
 
 
@@ -69,7 +71,7 @@ class Template:
         self.file, self.name, self.shared_varies = file, name, shared_varies
         prefix = scope and f"{scope}::"
         self.instances = {each: f"{name}<{prefix}{', '.join(map(spelled, each))}>" for each in instances}
-        self.loaded: dict[Device, dict[Instance, tuple[Any, PackInto]]] = collections.defaultdict(dict)
+        self._functions: dict[Device, dict[Instance, Function]] = collections.defaultdict(dict)
         templates.append(self)
 
     @functools.cached_property
@@ -79,19 +81,16 @@ class Template:
         A pointer is an address, and a struct comes from `Struct.of`.
         """
         parameters = declarations.signature(self.file, self.name).parameters
-        return arguments.define(_LAUNCHER, self.file, self.name, parameters, _loaded=self.loaded, _load=self.load)
+        names = {"_known": self._functions, "_function_for": self.function}
+        return arguments.define(_LAUNCHER, self.file, self.name, parameters, **names)
 
-    def load(self, device: Device, instance: Instance, shared: int = 0) -> tuple[Any, PackInto]:
-        """The kernel's handle, and the function that writes its arguments into the slots."""
+    def function(self, device: Device, instance: Instance, shared: int = 0) -> Function:
         if instance not in self.instances:
             raise DriverError(f"{self.file}: {self.name} has no instance for {instance}")
         layout = struct.Struct("".join(arguments.parameter_codes(self.file, self.name, instance)))
-        function = device.function(self.file, self.instances[instance])
-        device.allow_shared_memory(
-            function, device.shared_memory - STATIC_SHARED_BYTES if self.shared_varies else shared
-        )
-        loaded = self.loaded[device][instance] = function, layout.pack_into
-        return loaded
+        shared = device.shared_memory - STATIC_SHARED_BYTES if self.shared_varies else shared
+        function = Function(device, Kernel(self.file, self.instances[instance]), layout.pack_into, shared)
+        return self._functions[device].setdefault(instance, function)
 
 
 _STRIDES: Final = arguments.Struct("grid.cuh", "Strides")

@@ -31,6 +31,7 @@ class Queue:
     def __init__(self, device: Device, handle: int) -> None:
         api = driver.module("bindings.driver")
         self.device, self.number, self.handle = device, handle, api.CUstream(handle)
+        self.backlog = device.backlog
         self._capture_status = api.cuStreamIsCapturing
         self.knows_context = handle != LEGACY_STREAM
         """Whether the driver can tell the context from the handle, so that a call need not make it current first.
@@ -69,6 +70,8 @@ class Queue:
 
     def ready(self) -> Any:
         """The handle, after the check and the waits that must come before new work."""
+        if self.backlog:
+            self.backlog.flush()
         if self.may_be_captured:
             self.refuse_capture()
         if self.leaders:
@@ -95,6 +98,8 @@ class Queue:
 
     def take_turn(self, other: "Queue") -> None:
         """The calling thread is about to queue an op here that uses a buffer of `other`: order the two."""
+        if self.backlog:
+            self.backlog.flush()
         other.catch_up()
         self._wait_for(other)
         self._followers.add(other)

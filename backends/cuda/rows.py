@@ -48,7 +48,7 @@ def _shape(
 
 @functools.cache
 def _largest_cluster(device: Device, template: Template, instance: Instance) -> int:
-    return device.largest_cluster(template.load(device, instance)[0], _MOST_THREADS)
+    return device.largest_cluster(template.function(device, instance).load, _MOST_THREADS)
 
 
 def instance_and_grid(

@@ -32,6 +32,7 @@ class SharingOps(CudaOps):
 
     @override
     def lend(self, storage: CudaStorage, /, *, stream: int | None) -> int:
+        self._stream.backlog.flush()
         if storage._keeper:
             storage._keeper.share()
         if stream != NO_WAIT:

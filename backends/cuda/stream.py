@@ -17,10 +17,11 @@ from xnpy.backends.cuda.cudnn import Cudnn
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.dropped import Quarantine
 from xnpy.backends.cuda.faults import Faults
-from xnpy.backends.cuda.generated_kernel import GeneratedKernel, load_together
+from xnpy.backends.cuda.function import Function
 from xnpy.backends.cuda.order import LEGACY_STREAM
 from xnpy.backends.cuda.pool import Pool
 from xnpy.backends.cuda.staging import Staging
+from xnpy.core import postponing
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.storage import Storage
 
@@ -29,7 +30,6 @@ NON_BLOCKING: Final = 1
 _OVERLAP_FROM: Final = 256
 """A kernel of this many blocks may start while the one before it ends. For fewer, the slower launch costs more."""
 
-PackInto: TypeAlias = Callable[..., None]
 Grid: TypeAlias = tuple[int, int, int, int, int]
 """The blocks, their width and height, their shared bytes, and the blocks in a cluster.
 
@@ -100,35 +100,41 @@ class Stream(Allocator):
         """Whether the next kernel may read this while earlier ones still run. Only a graph knows what those write."""
         return False
 
-    def launch(self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid) -> None:
+    def _may_postpone(self) -> bool:
+        """Not on a stream whose handle the host program has, as it may queue work of its own at any moment."""
+        is_private = self.knows_context and not self.may_be_captured
+        return postponing.this_thread.endings is not None and is_private and not (self.leaders or self.timers)
+
+    def launch(self, function: Function, arguments: tuple[object, ...], grid: Grid) -> None:
+        if function.handle is None or self.backlog:
+            if self._may_postpone():
+                step = functools.partial(self.launch_with_options, function, arguments, grid, False)
+                self.backlog.add(step, function.start_compiling)
+                return
+            self.backlog.flush()
+            function.load()
         if self.timers and (timer := self.timers.pop(threading.get_ident(), None)):
-            timer(functools.partial(self.launch, function, pack_into, arguments, grid))
+            timer(functools.partial(self.launch, function, arguments, grid))
             return
-        handle = self.ready() if self.leaders or self.may_be_captured else self.handle
+        stream = self.ready() if self.leaders or self.may_be_captured else self.handle
         values, table = _parameters.both
         blocks, width, height, shared, cluster = grid
         if cluster > 1 or (blocks >= _OVERLAP_FROM and cluster):
-            starts_early = self.device.can_overlap and blocks >= _OVERLAP_FROM
-            self.launch_with_options(function, pack_into, arguments, grid, starts_early)
+            self.launch_with_options(function, arguments, grid, self.device.can_overlap and blocks >= _OVERLAP_FROM)
             return
-        pack_into(values, 0, *arguments)
-        quick = self.knows_context and not self._process.forked
-        if not quick or self._launch(function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)[0]:
-            self.device.call("cuLaunchKernel", function, blocks, 1, 1, width, height, 1, shared, handle, table, 0)
-
-    def launch_generated(self, kernel: GeneratedKernel, arguments: tuple[object, ...], grid: Grid) -> None:
-        if kernel.function is None:
-            load_together(self.device, [kernel])
-        self.launch(kernel.function, kernel.pack_into, arguments, grid)
+        function.pack_into(values, 0, *arguments)
+        handle, quick = function.handle, self.knows_context and not self._process.forked
+        if not quick or self._launch(handle, blocks, 1, 1, width, height, 1, shared, stream, table, 0)[0]:
+            self.device.call("cuLaunchKernel", handle, blocks, 1, 1, width, height, 1, shared, stream, table, 0)
 
     def launch_with_options(
-        self, function: Any, pack_into: PackInto, arguments: tuple[object, ...], grid: Grid, starts_early: bool
+        self, function: Function, arguments: tuple[object, ...], grid: Grid, starts_early: bool
     ) -> None:
-        values, table = _parameters.both
-        pack_into(values, 0, *arguments)
+        handle, (values, table) = function.load() if function.handle is None else function.handle, _parameters.both
+        function.pack_into(values, 0, *arguments)
         configuration = _configuration(self.number, grid, starts_early)
-        if not self.knows_context or self._process.forked or self._launch_ex(configuration, function, table, 0)[0]:
-            self.device.call("cuLaunchKernelEx", configuration, function, table, 0)
+        if not self.knows_context or self._process.forked or self._launch_ex(configuration, handle, table, 0)[0]:
+            self.device.call("cuLaunchKernelEx", configuration, handle, table, 0)
 
     def launch_graph(self, graph: Any) -> None:
         handle = self.ready()
@@ -137,6 +143,9 @@ class Stream(Allocator):
 
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         """Queue the work of a library that holds this stream's handle."""
+        if self.backlog and self._may_postpone():
+            self.backlog.add(functools.partial(call, *arguments))
+            return
         self.ready()
         if self.timers and (timer := self.timers.pop(threading.get_ident(), None)):
             self.cublas.open_for(call)

@@ -41,7 +41,7 @@ def time_launches(stream: Stream, work: Callable[[], object]) -> Callable[[], fl
         released, ticket = _released(stream.device), next(_tickets)
         try:
             _HOLD.launch(stream, (_MOST_CYCLES,), grid_of(1, 1), released=ctypes.addressof(released), ticket=ticket)
-            stream.device.call("cuEventRecord", start.handle, stream.handle)
+            stream.device.call("cuEventRecord", start.handle, stream.ready())
             launch()
             stream.device.call("cuEventRecord", stop.handle, stream.handle)
         finally:

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 from xnpy.backends.cuda import CudaBackend
 from xnpy.backends.cuda.arguments import MOST_BYTES
-from xnpy.backends.cuda.stream import Stream
 from xnpy.conformance.case import Buffer, Call, Foreign, Within
 
 
@@ -15,25 +14,19 @@ def nothing(*_):
 
 
 class DryDevice:
-    """An H100 whose kernel handles are the names of the instances."""
+    """An H100 that loads nothing."""
 
     name, capability, processors, shared_memory, has_clusters = "cuda:0", (9, 0), 132, 227 << 10, True
     architecture, ordinal = "sm_90", 0
     current, allow_shared_memory = contextlib.nullcontext, nothing
 
-    def function(self, file, instance):
-        return instance
-
-    def load_for(self, owners):
-        return list(owners.values())
-
-    def largest_cluster(self, function, threads):
+    def largest_cluster(self, load, threads):
         return 8
 
 
 class DryStream:
-    launch_generated = Stream.launch_generated
     spares, ready, submit, is_settled = (), nothing, nothing, bool
+    backlog = SimpleNamespace(flush=nothing)
 
     def __init__(self):
         self.device, self.end = DryDevice(), 1 << 20
@@ -49,8 +42,8 @@ class DryStream:
     def fault_address(self):
         return 256
 
-    def launch(self, function, pack_into, arguments, grid):
-        pack_into(ctypes.create_string_buffer(MOST_BYTES), 0, *arguments)
+    def launch(self, function, arguments, grid):
+        function.pack_into(ctypes.create_string_buffer(MOST_BYTES), 0, *arguments)
 
 
 def dry_backend(stream):

@@ -52,9 +52,10 @@ class NotingStream(DryStream):
         super().__init__()
         self.launches = []
 
-    def launch(self, function, pack_into, arguments, grid):
-        super().launch(function, pack_into, arguments, grid)
-        self.launches.append((function, getattr(pack_into.__self__, "format", None), arguments))
+    def launch(self, function, arguments, grid):
+        super().launch(function, arguments, grid)
+        layout = getattr(function.pack_into, "__self__", None)
+        self.launches.append((function.kernel.instance, layout and layout.format, arguments))
 
 
 @pytest.fixture
@@ -101,7 +102,7 @@ def test_a_wrong_name_or_instance_is_an_error(made_up):
 )
 def test_a_declaration_that_cannot_be_laid_out_is_an_error(made_up, kernel, complaint):
     with pytest.raises(xnpy.DriverError, match=f"made_up.cu: .*{complaint}"):
-        made_up(kernel).load(DryStream().device, ("int32",))
+        made_up(kernel).function(DryStream().device, ("int32",))
 
 
 def test_only_a_literal_constant_can_be_read(made_up):
@@ -136,7 +137,7 @@ def test_the_conformance_cases_pack_the_arguments_of_every_kernel(monkeypatch):
     backend = dry_backend(stream)
     for case in conformance.select_cases():
         dry_run(backend, case)
-    launched = {getattr(function, "instance", function).partition("<")[0] for function, _, _ in stream.launches}
+    launched = {instance.partition("<")[0] for instance, _, _ in stream.launches}
     # Only a graph and a profile launch those.
     assert {x.name for x in (*launch.templates, *program_templates)} - launched == {"forward_fault", "hold_stream"}
 

@@ -75,12 +75,12 @@ def member_assertions(file, struct_name, codes):
 def generated_kernels(monkeypatch):
     """Those that the conformance cases reach."""
     stream, kernels = DryStream(), {}
-    stream.launch = lambda kernel, *_: kernels.setdefault(kernel)
+    stream.launch = lambda function, *_: kernels.setdefault(function.kernel)
     monkeypatch.setattr(cublas_lt, "product_for", nothing)
     backend = dry_backend(stream)
     for case in (*conformance.select_cases("run_program/"), *conformance.select_cases("fused_product/")):
         dry_run(backend, case)
-    return [kernel for kernel in kernels if isinstance(kernel, compiler.Kernel)]
+    return [kernel for kernel in kernels if kernel.source]
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
@@ -158,7 +158,7 @@ def test_kernels_are_cached_on_disk_for_each_architecture(nvrtc, tmp_path):
         import logging, sys
         from xnpy.backends.cuda import compiler
         logging.basicConfig(level=logging.INFO, stream=sys.stdout)
-        compiler.cached_instance("resampling.cu", "upsample<uint8>", "{}")
+        compiler.cached(compiler.Kernel("resampling.cu", "upsample<uint8>"), "{}")
     """
     compiled = [
         "compiled" in output_of(code.format(name), XNPY_CACHE_DIR=tmp_path) for name in ("sm_90", "sm_90", "sm_80")
@@ -170,10 +170,10 @@ def test_a_kernel_is_compiled_from_the_text_that_its_key_was_made_from(nvrtc, tm
     code = """
         import pathlib, xnpy
         from xnpy.backends.cuda import compiler
-        compiler.cached_instance("resampling.cu", "upsample<uint8>", "sm_90")
+        compiler.cached(compiler.Kernel("resampling.cu", "upsample<uint8>"), "sm_90")
         for file in pathlib.Path(xnpy.__file__).parent.glob("kernels/cuda/*.cu*"):
             file.write_text("#error changed")
-        compiler.cached_instance("resampling.cu", "upsample<uint16>", "sm_90")
+        compiler.cached(compiler.Kernel("resampling.cu", "upsample<uint16>"), "sm_90")
     """
     assert output_of(code, PYTHONPATH=package_with_dtypes(tmp_path), XNPY_CACHE_DIR=tmp_path / "cache") == ""
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import output_of
@@ -17,21 +18,21 @@ pytestmark = [pytest.mark.usefixtures("nvrtc"), pytest.mark.skipif(sys.platform 
 def beside_cudnn(monkeypatch):
     monkeypatch.setattr(clean_process, "_has_cudnn", lambda: True)
     yield
-    clean_process._child.stop()
+    clean_process._children.stop()
 
 
 def test_options_that_cudnn_left_in_nvrtc_do_not_reach_a_kernel(tmp_path):
     (tmp_path / "libcudnn.so.9").write_bytes(b"0")
     code = f"""
         import mmap
-        from xnpy.backends.cuda import compiler
+        from xnpy.backends.cuda import compiler, nvrtc
 
         def build():
             return compiler.compile_instances("attention_prefill.cu", ["attend_tiles<bfloat16, 256, true>"], "sm_90")
 
         clean = build()
         options = b"-arch=sm_90 -Xnvvm -Xopt -Xnvvm -alias-set-saturation-threshold=0".split()
-        compiler._compile("theirs.cu", b"__global__ void k() {{}}", {{}}, ["k"], options, "sm_90")
+        nvrtc.compile("theirs.cu", b"__global__ void k() {{}}", {{}}, ["k"], options, "sm_90")
         unprotected = build()
         with open({str(tmp_path / "libcudnn.so.9")!r}, "r+b") as file, mmap.mmap(file.fileno(), 1):
             print(unprotected == clean, build() == clean)
@@ -47,6 +48,23 @@ def test_one_child_serves_every_call_and_passes_errors_on(beside_cudnn):
     with pytest.raises(xnpy.DriverError, match=r"(?s)norms\.cu did not compile.*no_such_kernel"):
         compiler.compile_instances("norms.cu", ["no_such_kernel<float32>"], "sm_90")
     assert clean_process.call(os.getpid) == child != os.getpid()
+
+
+def test_calls_at_once_have_a_child_each_and_one_of_those_stays(beside_cudnn, tmp_path):
+    meet = f"""
+import os, pathlib, time
+(folder := pathlib.Path({str(tmp_path)!r})).joinpath(str(os.getpid())).touch()
+while len(os.listdir(folder)) < 3: time.sleep(0.01)
+"""
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: clean_process.call(exec, meet, {}), range(3)))
+    alive = [int(each.name) for each in tmp_path.iterdir() if os.path.exists(f"/proc/{each.name}")]
+    assert alive == [clean_process.call(os.getpid)]
+
+
+def test_a_child_compiles_without_importing_numpy(beside_cudnn):
+    compiler.compile_instances("resampling.cu", ["upsample<uint8>"], "sm_90")
+    assert clean_process.call(eval, "'numpy' in __import__('sys').modules") is False
 
 
 def test_a_lost_child_loses_no_call_and_is_replaced(beside_cudnn):

@@ -47,7 +47,7 @@ def compiled_function(cuda):
     fast = xnpy.compile(lambda: nn.softmax(nn.conv2d(nn.relu(nn.conv2d(x, weight[..., :1, :1])), weight) * 0.5))
     for _ in range(3):
         fast()
-    for cache in (programs._prepared, programs._laid_out, channels_last._prepared, generated._kernel_for):
+    for cache in (programs._prepared, programs._laid_out, channels_last._prepared, generated._function_for):
         cache.cache_clear()
     return fast
 

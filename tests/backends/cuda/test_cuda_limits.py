@@ -59,9 +59,9 @@ def test_more_blocks_than_a_grid_holds(cuda):
 def test_rows_on_a_card_with_smaller_clusters(cuda, monkeypatch, largest):
     clusters, launch_with_options = set(), type(cuda._stream).launch_with_options
 
-    def noting(stream, function, pack_into, arguments, grid, starts_early):
+    def noting(stream, function, arguments, grid, starts_early):
         clusters.add(grid[-1])
-        launch_with_options(stream, function, pack_into, arguments, grid, starts_early)
+        launch_with_options(stream, function, arguments, grid, starts_early)
 
     monkeypatch.setattr(type(cuda._stream), "launch_with_options", noting)
     monkeypatch.setattr(rows, "_largest_cluster", lambda *_: largest)

@@ -96,12 +96,9 @@ def test_the_code_for_older_cards_conforms(cuda, capability, shared_memory):
     code = f"""
         import xnpy
         from xnpy import conformance
-        from xnpy.backends.cuda import compiler
-        cuda, options, fetch = xnpy.backend("cuda"), compiler._options, compiler._fetch
-        compiler._options = lambda target: options(target.replace("sm_", "compute_"))
-        compiler._fetch = lambda program, what: fetch(program, what.replace("CUBIN", "PTX"))
+        cuda = xnpy.backend("cuda")
         device = cuda._stream.device
-        device.capability, device.architecture = {capability}, "sm_{capability[0]}{capability[1]}"
+        device.capability, device.architecture = {capability}, "compute_{capability[0]}{capability[1]}"
         device.shared_memory, device.has_clusters, device.can_overlap = {shared_memory}, False, False
         names = [f"quantized_gemm/float32/{{format}}" for format in ("q4_1", "q6_k", "mxfp4")]
         cases = [case for name in (*names, "scaled_gemm/bfloat16/exact") for case in conformance.select_cases(name)]

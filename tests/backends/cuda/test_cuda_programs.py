@@ -85,8 +85,8 @@ def test_code_that_nothing_uses_is_unloaded_but_a_graph_keeps_its_own(cuda):
     plan = ProgramPlan(builder.program(), layout.shape, [layout] * 2, builder.scalars)
     x = xnpy.full(64, 2.5, device=cuda)
     replay = xnpy.capture(lambda: cuda.run_program(x.storage, x.storage, plan=plan))
-    kernel = weakref.ref(programs._prepared(cuda._stream.device, plan, -1, 0)[0].kernel)
-    for cache in (programs._prepared, programs._laid_out, generated._kernel_for):
+    kernel = weakref.ref(programs._prepared(cuda._stream.device, plan, -1, 0)[0].function)
+    for cache in (programs._prepared, programs._laid_out, generated._function_for):
         cache.cache_clear()
     gc.collect()
     replay()

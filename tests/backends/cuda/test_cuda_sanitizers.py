@@ -13,7 +13,6 @@ from support import ROOT
 from xnpy import conformance
 from xnpy.backends.cuda import CudaBackend
 from xnpy.backends.cuda.generated import program_templates
-from xnpy.backends.cuda.generated_kernel import GeneratedKernel
 from xnpy.backends.cuda.launch import templates
 from xnpy.backends.cuda.stream import Stream
 
@@ -48,13 +47,10 @@ def covering_cases(monkeypatch):
     backend, launch, reached, chosen = CudaBackend(), Stream.launch, set(), []
     backend.conv_algorithm = "own"
 
-    def watched(stream, function, pack_into, arguments, grid):
-        if isinstance(generated := pack_into.__self__, GeneratedKernel):
-            name = generated.kernel.instance.partition("<")[0]
-        else:
-            (name,) = (x.name for x in templates if pack_into in (pack for _, pack in x.loaded[stream.device].values()))
-        reached.update({(name, int(function)), (name, grid[0] > 1, *grid[1:])})
-        launch(stream, function, pack_into, arguments, grid)
+    def watched(stream, function, arguments, grid):
+        name = function.kernel.instance.partition("<")[0]
+        reached.update({(name, function.kernel), (name, grid[0] > 1, *grid[1:])})
+        launch(stream, function, arguments, grid)
 
     monkeypatch.setattr(Stream, "launch", watched)
     for case in sorted(conformance.select_cases(), key=size_of):

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
-from xnpy.core import setup_time
+from xnpy.core import postponing, setup_time
 from xnpy.core.errors import CompileWarning
 from xnpy.core.hooks import this_thread
 from xnpy.core.storage import AnyBackend
@@ -87,9 +87,9 @@ class Cache:
             if signature.recording and current and (replay := self._replay_at(*current, args, kwargs)):
                 return replay()
             if self._is_time_to_record(signature):
-                return self._record(signature, args, kwargs)
+                return postponing.allowed(self._record, signature, args, kwargs)
         elif self._may_run_new_code(current):
-            return self._observe(args, kwargs)
+            return postponing.allowed(self._observe, args, kwargs)
         else:
             signature = self._signature_at(*current) if current else Signature()
         start = time.perf_counter()

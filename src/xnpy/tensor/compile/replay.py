@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
-from xnpy.core import hooks
+from xnpy.core import hooks, postponing
 from xnpy.core.definition import method_of
 from xnpy.core.graph import running
 from xnpy.core.graph.graph import Buffer, Graph
@@ -171,7 +171,9 @@ class Replay:
         self.signature.replays += 1
         arena = self._take_arena()
         try:
-            parts = (binding.schedules.get(arena) or self._schedule(binding, arena)).run(*storages)
+            run = (binding.schedules.get(arena) or self._schedule(binding, arena)).run
+            # The ops on arguments and results find their kernels only now.
+            parts = run(*storages) if self.signature.replays > 1 else postponing.allowed(run, *storages)
         finally:
             recording.arenas.append(arena)
         if recording.finders:
