@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any, Final, TypeVar
 
 from xnpy.backends.cuda import driver
-from xnpy.core.errors import DriverError
 
 _T = TypeVar("_T")
 _log: Final = logging.getLogger("xnpy.compile")
@@ -26,18 +25,17 @@ _log: Final = logging.getLogger("xnpy.compile")
 # __init__ files, which would take longer to import than a kernel takes to compile.
 _SERVE: Final = """
 import ctypes, importlib.util, pickle, sys
-sys.path[:], nvrtc = pickle.load(sys.stdin.buffer)
-ctypes.CDLL(nvrtc)
+sys.path[:], libraries = pickle.load(sys.stdin.buffer)
+loaded = [ctypes.CDLL(each) for each in libraries]
 for package in ("xnpy", "xnpy.backends.cuda"):
     sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
 replies, sys.stdout = sys.stdout.buffer, sys.stderr
-from xnpy.core.errors import DriverError
 while True:
     function, arguments = pickle.load(sys.stdin.buffer)
     try:
         reply = function(*arguments), None
-    except DriverError as error:
-        reply = None, str(error)
+    except Exception as error:
+        reply = None, repr(error)
     pickle.dump(reply, replies)
     replies.flush()
 """
@@ -55,6 +53,12 @@ def _has_interpreter() -> bool:
     return Path(sys.executable or "").name.startswith("python") and not getattr(sys, "frozen", False)
 
 
+def _nvrtc_files() -> list[str]:
+    """With its builtins, which the NVRTC of some wheels finds only if they are loaded already."""
+    nvrtc = Path(driver.library("nvrtc")._name)
+    return [str(each) for each in (*nvrtc.parent.glob("libnvrtc-builtins.so.*"), nvrtc)]
+
+
 class _Child:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -69,7 +73,7 @@ class _Child:
         message, pipe = pickle.dumps(request), subprocess.PIPE
         try:
             if self._process is None:
-                message = pickle.dumps((sys.path, driver.library("nvrtc")._name)) + message
+                message = pickle.dumps((sys.path, _nvrtc_files())) + message
                 # In a session of its own, Ctrl-C does not reach it.
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _SERVE],
@@ -125,15 +129,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def call(function: Callable[..., _T], *arguments: object, always: bool = False) -> _T:
-    """Run a module's function in a child if cuDNN is loaded here, or `always`. Where no child can run, it runs here."""
-    if not (always or _has_cudnn()) or not _has_interpreter():
-        return function(*arguments)
-    result: _T
-    try:
-        result, refusal = _children.ask((function, arguments))
-    except (OSError, EOFError, pickle.UnpicklingError) as error:
-        _log.info("compiling in this process, as a child failed: %r", error)
-        return function(*arguments)
-    if refusal is not None:
-        raise DriverError(refusal)
-    return result
+    """Run a module's function in a child if cuDNN is loaded here, or `always`. If that fails, it runs here."""
+    if (always or _has_cudnn()) and _has_interpreter():
+        result: _T
+        try:
+            result, failure = _children.ask((function, arguments))
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            failure = repr(error)
+        if failure is None:
+            return result
+        _log.info("compiling in this process, as a child failed: %s", failure)
+    return function(*arguments)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import output_of
@@ -43,7 +44,7 @@ def test_options_that_cudnn_left_in_nvrtc_do_not_reach_a_kernel(tmp_path):
         pytest.skip("this NVRTC forgets the option")
 
 
-def test_one_child_serves_every_call_and_passes_errors_on(beside_cudnn):
+def test_one_child_serves_every_call_and_outlives_an_error(beside_cudnn):
     child = clean_process.call(os.getpid)
     with pytest.raises(xnpy.DriverError, match=r"(?s)norms\.cu did not compile.*no_such_kernel"):
         compiler.compile_instances("norms.cu", ["no_such_kernel<float32>"], "sm_90")
@@ -65,6 +66,15 @@ while len(os.listdir(folder)) < 3: time.sleep(0.01)
 def test_a_child_compiles_without_importing_numpy(beside_cudnn):
     compiler.compile_instances("resampling.cu", ["upsample<uint8>"], "sm_90")
     assert clean_process.call(eval, "'numpy' in __import__('sys').modules") is False
+
+
+def test_a_child_has_nvrtcs_builtins_before_it_compiles(beside_cudnn):
+    """The wheel of CUDA 13.0 does not look for them in its own folder."""
+    assert "/libnvrtc-builtins.so" in clean_process.call(Path.read_text, Path("/proc/self/maps"))
+
+
+def test_what_fails_only_in_a_child_runs_here(beside_cudnn):
+    assert clean_process.call(eval, f"1 // (__import__('os').getpid() == {os.getpid()})") == 1
 
 
 def test_a_lost_child_loses_no_call_and_is_replaced(beside_cudnn):
