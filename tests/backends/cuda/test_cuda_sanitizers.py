@@ -19,14 +19,15 @@ from xnpy.backends.cuda.stream import Stream
 RUN_CASES = """
 import sys, xnpy
 from xnpy import conformance
-from xnpy.backends.cuda import cublas_lt
+from xnpy.backends.cuda import cublas, cublas_lt
 # Without guard zones each buffer ends where its allocation does.
 conformance.judge.GUARD = conformance.judge._SPARE = 0
 wanted, cuda = set(sys.stdin.read().split()), xnpy.backend("cuda")
 skipped_products, outcomes = [], set()
 if sys.argv[1] == "racecheck":
-    # cuBLASLt's float8 kernels crash under this tool. Ours around them still run, and memcheck sees their results.
-    cublas_lt.Product.run = lambda *arguments: skipped_products.append(arguments)
+    # On Hopper, cuBLAS's own kernels for narrow dtypes crash under this tool.
+    # Ours around them still run, and memcheck sees their results.
+    cublas.Cublas.gemm = cublas_lt.Product.run = lambda *arguments: skipped_products.append(arguments)
 for case in conformance.select_cases():
     if case.id in wanted:
         skipped_products.clear()
