@@ -1,12 +1,14 @@
 """The CUDA backend beside other libraries and streams. All but the compile tests need a GPU."""
 
 import gc
+import importlib.util
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import custom_kernel
 import numpy as np
 import pytest
-from support import output_of
+from support import output_of, python
 
 import xnpy
 from xnpy.backends.cuda import CudaBackend, CudaKernel, Reads, Writes, driver
@@ -112,15 +114,21 @@ def test_cupy_shares_through_both_interfaces(warm):
     warm.synchronize()
 
 
-def test_jax_shares_both_ways(cuda, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jnp = pytest.importorskip("jax.numpy")
-    x = xnpy.reshape(xnpy.arange(6, dtype=xnpy.bfloat16, device=cuda), (2, 3))
-    assert jnp.from_dlpack(x).unsafe_buffer_pointer() == x.storage.byte_offset
-    theirs = jnp.from_dlpack(x.T) * 2
-    back = xnpy.from_dlpack(theirs)
-    assert (back.tolist(), back.dtype) == ((x.T * 2).tolist(), xnpy.bfloat16)
-    assert back.storage.byte_offset == theirs.unsafe_buffer_pointer()
+def test_jax_shares_both_ways(cuda):
+    """In a process of its own, as JAX's threads would now and then end the graph captures of later tests."""
+    if not importlib.util.find_spec("jax"):
+        pytest.skip("JAX is not installed")
+    code = """
+        import jax.numpy as jnp, xnpy
+        x = xnpy.reshape(xnpy.arange(6, dtype=xnpy.bfloat16, device="cuda"), (2, 3))
+        assert jnp.from_dlpack(x).unsafe_buffer_pointer() == x.storage.byte_offset
+        theirs = jnp.from_dlpack(x.T) * 2
+        back = xnpy.from_dlpack(theirs)
+        assert (back.tolist(), back.dtype) == ((x.T * 2).tolist(), xnpy.bfloat16)
+        assert back.storage.byte_offset == theirs.unsafe_buffer_pointer()
+    """
+    done = python("-c", textwrap.dedent(code), XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("default", [False, True])

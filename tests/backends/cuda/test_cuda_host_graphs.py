@@ -30,6 +30,12 @@ def used_backend(torch):
     return x @ x, nn.conv2d(x, x[..., :3, :3] * xnpy.ones(1, device="cuda")), xnpy.capture(lambda y: y @ y, x)
 
 
+def convolved(backend):
+    """With enough channels for cuDNN."""
+    x = xnpy.ones((64, 64, 9, 9), dtype=xnpy.bfloat16, device=backend)
+    return nn.conv2d(x, x[..., :3, :3])
+
+
 def exported(torch, x):
     torch.from_dlpack(x)
     return x
@@ -58,6 +64,7 @@ THINGS = {
     "an import": lambda torch, cuda: xnpy.from_dlpack(torch.ones(9, device="cuda")),
     "an exported import": lambda torch, cuda: exported(torch, xnpy.from_dlpack(torch.ones(9, device="cuda"))),
     "a backend": lambda torch, cuda: used_backend(torch),
+    "cuDNN's handle and plans": lambda torch, cuda: convolved(CudaBackend(stream=torch.cuda.Stream())),
     "an event": lambda torch, cuda: cuda.record_event(),
     "a kernel": lambda torch, cuda: launched_kernel(cuda),
     "a compiled function": lambda torch, cuda: compiled_function(cuda),
