@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -47,6 +48,15 @@ def package_with_dtypes(folder, **rows):
     added = "".join(f"    {name} = {row}\n" for name, row in rows.items())
     module.write_text(before + added + first_row + after, encoding="utf-8")
     return folder
+
+
+def live_bytes(backend):
+    """Without garbage. Freeing that can drop more: in a finalizer, or when a GPU returns memory that was lent to it."""
+    live = None
+    while True:
+        collected, earlier, live = gc.collect(), live, backend.memory_stats().live
+        if not collected and live == earlier:
+            return live
 
 
 def sample(dtype):

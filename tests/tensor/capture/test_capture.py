@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support import live_bytes
 
 import xnpy
 from xnpy import nn
@@ -136,13 +137,6 @@ def test_a_tensor_that_each_call_keeps_has_memory_of_its_own(device):
     assert kept[0].tolist() == [4] * 2
     weight += 1
     assert (step(x).tolist(), kept[0].tolist()) == ([8] * 3, [6] * 2)
-
-
-def live_bytes(backend):
-    """Without what earlier tests left. A finalizer in their garbage may leave more."""
-    while gc.collect():
-        pass
-    return backend.memory_stats().live
 
 
 @pytest.mark.parametrize("fails", [False, True])

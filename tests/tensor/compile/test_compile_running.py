@@ -15,7 +15,7 @@ import weakref
 import numpy as np
 import pytest
 from compiled import assert_same, no_warnings, ramp, replays, signatures, warmed
-from support import output_of
+from support import live_bytes, output_of
 
 import xnpy
 from xnpy import nn
@@ -303,11 +303,6 @@ def test_among_many_shapes_only_the_frequent_ones_are_recorded():
     for _ in range(20_000):
         fast(inputs[7])
     assert fast.explain().count("replayed") == 1
-
-
-def live_bytes(device):
-    gc.collect()
-    return device.memory_stats().live
 
 
 def test_signatures_share_their_temporaries(tuned):
