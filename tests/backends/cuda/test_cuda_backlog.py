@@ -55,8 +55,11 @@ def test_an_error_goes_to_the_thread_whose_step_failed_and_ends_only_its_steps()
     assert done == ["theirs", "later"]
 
 
-def test_ctrl_c_or_a_flush_within_a_step_loses_and_repeats_none():
+def test_ctrl_c_or_a_flush_within_a_step_loses_and_repeats_none(request):
     backlog, done = Backlog(), []
+    # A process that was started in the background ignores Ctrl-C.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
 
     def work():
         for each in (functools.partial(signal.raise_signal, signal.SIGINT), backlog.flush, nothing):
