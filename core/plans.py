@@ -63,6 +63,12 @@ def per_axis(op: str, name: str, value: int | Sequence[int], rank: int, low: int
     """One integer for all spatial axes, or one for each, as a tuple."""
     if type(value) is int and low <= value <= MOST_PADDING:
         return (value,) * rank
+    if type(value) is tuple and len(value) == rank:
+        for each in value:
+            if type(each) is not int or not low <= each <= MOST_PADDING:
+                break
+        else:
+            return value
     is_sequence = type(value) is tuple or (isinstance(value, Sequence) and not isinstance(value, str))
     values = as_ints(op, name, value if is_sequence else (value,) * rank, low)
     if len(values) != rank:

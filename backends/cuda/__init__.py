@@ -28,7 +28,9 @@ from xnpy.backends.cuda.reductions import ReductionOps
 from xnpy.backends.cuda.resampling import ResamplingOps
 from xnpy.backends.cuda.rope import RopeOps
 from xnpy.backends.cuda.scaled import ScaledOps
+from xnpy.backends.cuda.scans import ScanOps
 from xnpy.backends.cuda.sharing import SharingOps
+from xnpy.backends.cuda.sorting import SortingOps
 from xnpy.backends.cuda.storage import StorageOps
 from xnpy.backends.cuda.stream import stream_for
 from xnpy.backends.cuda.timing import time_launches
@@ -64,6 +66,8 @@ class CudaBackend(
     RopeOps,
     AttentionOps,
     ReductionOps,
+    ScanOps,
+    SortingOps,
     ProductOps,
     ResamplingOps,
     FusedOps,

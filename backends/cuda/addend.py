@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from xnpy.backends.cuda import cublas_lt
-from xnpy.backends.cuda.generated import addresses_of, aligned_among
+from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.generated import addresses_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.core.dtypes import float32
+from xnpy.core.dtypes import DType, float32
 from xnpy.core.plans import Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
@@ -27,16 +28,25 @@ def addend_of(after: ProgramPlan) -> Literal["bias", "residual"] | None:
     return "residual" if added.is_contiguous else "bias" if added.strides[1:] == (0, 1) else None
 
 
-def multiply(gemm: Gemm, is_bias: bool, backend: CudaOps, buffers: Sequence[CudaStorage], plan: FusedProduct) -> bool:
-    """For dense rows and the transpose of a dense weight. False if the library has no kernel for them."""
-    dtype, stream = plan.dtype, backend._stream
-    dst, src, weight, added = addresses = addresses_of(buffers, plan.layouts)
-    allows_tf32 = dtype is float32 and backend.reduced_precision_f32
-    problem = cublas_lt.Problem(
-        gemm.m, gemm.n, gemm.k, dtype, dtype, dtype, cublas_lt.Scaling.none, is_bias, allows_tf32
-    )
-    if aligned_among(addresses) != -1 or not (product := cublas_lt.product_for(stream.device, problem)):
-        return False
-    bias, residual = (added, 0) if is_bias else (0, added)
-    stream.submit(stream.cublas.with_workspace, product.run, dst, src, weight, 0, 0, bias, residual)
-    return True
+class Addend:
+    """For dense rows and a dense weight, which may be transposed."""
+
+    def __init__(self, device: Device, gemm: Gemm, dtype: DType, is_bias: bool) -> None:
+        problem = cublas_lt.Problem(gemm.m, gemm.n, gemm.k, dtype, dtype, dtype, cublas_lt.Scaling.none, is_bias)
+        self._problem = problem._replace(is_weight_transposed=not gemm.rhs.permute((0, 2, 1)).is_contiguous)
+        self._device, self._products = device, dict[bool, cublas_lt.Product | None]()
+
+    def __call__(self, backend: CudaOps, buffers: Sequence[CudaStorage], plan: FusedProduct) -> bool:
+        """False if the library has no kernel for these buffers."""
+        dst, src, weight, added = addresses_of(buffers, plan.layouts)
+        if (dst | src | weight | added) % cublas_lt.ALIGNMENT:
+            return False
+        allows_tf32, stream = plan.dtype is float32 and backend.reduced_precision_f32, backend._stream
+        if allows_tf32 not in self._products:
+            problem = self._problem._replace(allows_tf32=allows_tf32)
+            self._products[allows_tf32] = cublas_lt.product_for(self._device, problem)
+        if not (product := self._products[allows_tf32]):
+            return False
+        bias, residual = (added, 0) if self._problem.has_bias else (0, added)
+        stream.submit(stream.cublas.with_workspace, product.run, dst, src, weight, 0, 0, bias, residual)
+        return True

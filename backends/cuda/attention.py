@@ -6,10 +6,12 @@ from typing import Final, NamedTuple
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda import hopper_attention
 from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.faults import OP_CODES
+from xnpy.backends.cuda.hopper_attention import can_map
 from xnpy.backends.cuda.launch import (
     BLOCK,
     BOTH,
@@ -39,16 +41,16 @@ _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", each(FLOATS)
 _ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", each(FLOATS))
 _ATTEND_FEW: Final = Template("attention.cu", "attend_few", each(_HALVES, ["64", "128"]))
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", each(FLOATS))
-_ATTEND_TILES: Final = Template("attention_prefill.cu", "attend_tiles", each(_HALVES, ["64", "128", "256"], BOTH))
+_ATTEND_TILES: Final = Template("attention_tiles.cu", "attend_tiles", each(_HALVES, ["64", "128", "256"], BOTH))
 _ATTEND_SQUARES: Final = Template(
-    "attention_prefill.cu", "attend_squares", [*each([*_HALVES, "float32"], ["64", "128"]), ("float32", "256")]
+    "attention_squares.cu", "attend_squares", [*each([*_HALVES, "float32"], ["64", "128"]), ("float32", "256")]
 )
 _ATTENTION: Final = Struct("attention.cuh", "Attention")
 
 _THREADS: Final = constant("attention.cuh", "THREADS")
 _ROWS, _KEYS_IN_FLIGHT = constant("attention.cu", "ROWS"), constant("attention.cu", "KEYS_IN_FLIGHT")
 _FEW_QUERIES: Final = constant("attention.cu", "FEW_QUERIES")
-_of_prefill: Final = functools.partial(constant, "attention_prefill.cu")
+_of_tiles, _of_squares = (functools.partial(constant, f"attention_{name}.cu") for name in ("tiles", "squares"))
 
 
 class _Kernel(NamedTuple):
@@ -70,6 +72,10 @@ class _Kernel(NamedTuple):
         return 1 if keys < self.split_from * self.part_keys else max(min(room, -(-keys // self.part_keys)), 1)
 
 
+_IN_TURNS: Final = _Kernel(hopper_attention.TEMPLATE, (), 0, 0)
+"""It works out its own instance and grid."""
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _is_aligned(layout: Layout) -> bool:
     """Whether every row of a half type is whole aligned packs, if the first element is aligned."""
@@ -81,12 +87,10 @@ def _has_aligned_rows(x: View) -> bool:
     return x.address % PACK_BYTES == 0 and _is_aligned(x.layout)
 
 
-def _with_aligned_rows(x: View) -> View:
-    """x or a copy, which costs little beside the products. Repeated rows are copied once."""
-    if _has_aligned_rows(x):
-        return x
+def _dense_copy(x: View, axes: int) -> View:
+    """It costs little beside the products. What repeats along one of the first `axes` is copied once."""
     distinct = x
-    for axis, stride in enumerate(x.layout.strides[:3]):
+    for axis, stride in enumerate(x.layout.strides[:axes]):
         distinct = distinct if stride else distinct.narrow(axis, 0, 1)
     return distinct.copy().broadcast_to(x.shape)
 
@@ -101,11 +105,10 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
     tiled = *instance, plan.mask is not None
     if tiled in _ATTEND_TILES.instances and device.capability >= (8, 0) and aligned[0]:
         if queries > _FEW_QUERIES and dim * size % PACK_BYTES == 0:
-            groups, rows = 2 if columns > _of_prefill("WIDEST_FOR_ONE_GROUP") else 1, _of_prefill("TILE_QUERIES")
-            if device.capability == (9, 0):
-                keys, stages = _of_prefill("HOPPER_TILE_KEYS"), _of_prefill("MOST_STAGES")
-            else:
-                keys, stages = _of_prefill("OTHER_TILE_KEYS"), _of_prefill("MOST_STAGES") // groups
+            if hopper_attention.suits(device, plan):
+                return _IN_TURNS
+            groups, rows = 2 if columns > _of_tiles("WIDEST_FOR_ONE_GROUP") else 1, _of_tiles("TILE_QUERIES")
+            keys, stages = _of_tiles("TILE_KEYS"), _of_tiles("MOST_STAGES") // groups
             # The queries, each stage of keys and of values, and room to align them.
             shared = (rows + 2 * stages * keys) * columns * size + constant("tiles.cuh", "TILE_ALIGNMENT")
             return _Kernel(_ATTEND_TILES, tiled, rows, groups * _THREADS, shared=shared)
@@ -115,8 +118,8 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
                 _ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, part_keys=at_once, split_from=4 if columns == 64 else 3
             )
     # Two int64 for each query, then the queries and the keys, both padded, and the values.
-    side = _of_prefill("SIDE")
-    shared = side * (16 + 4 * (3 * columns + 2 * _of_prefill("ROW_PADDING")))
+    side = _of_squares("SIDE")
+    shared = side * (16 + 4 * (3 * columns + 2 * _of_squares("ROW_PADDING")))
     if queries > _FEW_QUERIES and instance in _ATTEND_SQUARES.instances and shared <= device.shared_memory:
         return _Kernel(_ATTEND_SQUARES, instance, side, _THREADS, 1, shared, 2 * side, 2)
     width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
@@ -165,13 +168,16 @@ class AttentionOps(CudaOps):
         if kernel is None:
             defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
             return
-        if kernel.template is _ATTEND_TILES:
-            operands = list(map(_with_aligned_rows, operands))
-        lengths, mask_layout = kv_len and as_int64(self, kv_len, batch), plan.mask or plan.q
+        bias, lengths = mask and plan.mask and View(self, mask, plan.mask), kv_len and as_int64(self, kv_len, batch)
+        if kernel is _IN_TURNS:
+            operands = [x if _has_aligned_rows(x) and can_map(x.layout) else _dense_copy(x, 2) for x in operands]
+            bias = _dense_copy(bias, 3) if bias and not hopper_attention.takes_mask(bias.layout) else bias
+        elif kernel.template is _ATTEND_TILES:
+            operands = [x if _has_aligned_rows(x) else _dense_copy(x, 3) for x in operands]
         query, key, value = operands
         sizes = _ATTENTION.of(
             scale=plan.scale,
-            mask=View(self, mask, mask_layout).address if mask else 0,
+            mask=bias.address if bias else 0,
             lengths=lengths.byte_offset if lengths else 0,
             fault=stream.fault_address() if lengths else 0,
             op=OP_CODES["attention"],
@@ -187,8 +193,11 @@ class AttentionOps(CudaOps):
             q=strides_of(query.layout),
             k=strides_of(key.layout),
             v=strides_of(value.layout),
-            of_mask=strides_of(mask_layout),
+            of_mask=strides_of((bias or query).layout),
         )
+        if kernel is _IN_TURNS:
+            hopper_attention.launch(self, dst, operands, sizes, plan, has_lengths=lengths is not None)
+            return
         if kernel.template is _ATTEND_TILES:
             grid = grid_of(batch * heads * -(-queries // kernel.rows), kernel.width, shared=kernel.shared)
             _ATTEND_TILES.launch(

@@ -16,11 +16,10 @@ from xnpy.backends.cuda.generated import (
     aligned_among,
     bits,
     copying,
-    divisor,
     for_all_buffers,
     scalar_slots,
 )
-from xnpy.backends.cuda.launch import BLOCK, PACK_BYTES, grid_of
+from xnpy.backends.cuda.launch import BLOCK, PACK_BYTES, divisor, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.program_walk import axes_of, lanes_along
 from xnpy.core.defaults.view import View

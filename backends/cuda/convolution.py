@@ -7,16 +7,19 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.conv_axes import FEW_OUTPUTS, axes_of
-from xnpy.backends.cuda import cudnn, im2col
+from xnpy.backends.cuda import cudnn, gathered, im2col
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
 from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.elementwise import map_strided
 from xnpy.backends.cuda.gemm import allows_reduced_precision
 from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, each, grid_for, grid_of, windows_per_row
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.settings import whole_number
 from xnpy.core.defaults.view import View
-from xnpy.core.dtypes import uint8
+from xnpy.core.dtypes import DType, uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, UnsupportedError, needs
+from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose
 
 _DIRECT: Final = Template("convolution.cu", "direct", each(BOTH, FLOATS))
@@ -28,6 +31,22 @@ _LONGEST_ROW: Final = 1 << 30
 def _aligned(x: View) -> View:
     """cuDNN picks kernels that assume 16-byte alignment."""
     return x.copy() if x.address % PACK_BYTES else x
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _by_channel(result: Layout) -> Layout:
+    return Layout(result.shape, (0, 1, 0, 0))
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _own_ways(device: Device, plan: Conv | ConvTranspose, dtype: DType) -> tuple[bool, gathered.Gathered | None]:
+    """Whether a direct loop beats a product, and the gathering kernel if that beats both."""
+    inputs, outputs = plan.src.shape[1] // plan.groups, plan.dst.shape[1] // plan.groups
+    # With many inputs for each output, even one output channel is better served by a product.
+    direct = outputs <= FEW_OUTPUTS and inputs <= 32
+    if isinstance(plan, ConvTranspose) or (direct and inputs == 1):
+        return direct, None
+    return direct, gathered.best_for(device, plan, dtype)
 
 
 class ConvolutionOps(CudaOps):
@@ -55,10 +74,29 @@ class ConvolutionOps(CudaOps):
         self._conv_algorithm = name
 
     @override
+    def conv1d(
+        self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, bias: CudaStorage | None = None, /, *, plan: Conv
+    ) -> None:
+        self._convolve(dst, src, weight, bias, plan.as_2d())
+
+    @override
     def conv2d(
         self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, bias: CudaStorage | None = None, /, *, plan: Conv
     ) -> None:
         self._convolve(dst, src, weight, bias, plan)
+
+    @override
+    def conv_transpose1d(
+        self,
+        dst: CudaStorage,
+        src: CudaStorage,
+        weight: CudaStorage,
+        bias: CudaStorage | None = None,
+        /,
+        *,
+        plan: ConvTranspose,
+    ) -> None:
+        self._convolve(dst, src, weight, bias, plan.as_2d())
 
     @override
     def conv_transpose2d(
@@ -83,9 +121,13 @@ class ConvolutionOps(CudaOps):
     ) -> None:
         y, x, w = View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight)
         w = w if plan.weight.is_contiguous else w.contiguous()
-        # With many inputs for each output, even one output channel is better served by a product.
-        direct = y.shape[1] // plan.groups <= FEW_OUTPUTS and x.shape[1] // plan.groups <= 32
-        choice = self._conv_algorithm
+        choice, stream = self._conv_algorithm, self._stream
+        direct, in_one_launch = _own_ways(stream.device, plan, dst.dtype)
+        if in_one_launch and choice in ("auto", "own"):
+            template, instance, grid, sizes = in_one_launch
+            added = bias.byte_offset if bias else 0
+            template.launch(stream, instance, grid, dst=y.address, src=x.address, weight=w.address, bias=added, g=sizes)
+            return None
         if choice == "auto":
             # Off the tensor cores, cuDNN's repeatable transposed engines are up to 60 times slower than a product.
             is_slow = isinstance(plan, ConvTranspose) and not (
@@ -99,7 +141,8 @@ class ConvolutionOps(CudaOps):
                 return im2col.convolve_transposed(self, y, x, w, bias, plan)
             im2col.convolve(self, y, x, w, plan)
         if bias is not None:
-            y.binary("add", View.dense(self, bias, y.shape[1], 1, 1), into=y)
+            name = NAMES[dst.dtype]
+            map_strided(stream, ("add", name, name), (dst, dst, bias, bias), y.layout, y.layout, _by_channel(y.layout))
         return None
 
     def _through_cudnn(self, choice: str, y: View, x: View, w: View, plan: Conv | ConvTranspose) -> bool:

@@ -48,6 +48,8 @@ class Problem(NamedTuple):
     scaling: Scaling
     has_bias: bool = False
     allows_tf32: bool = False
+    is_weight_transposed: bool = False
+    """Whether it lies as (k, n)."""
 
 
 class _Choice(ctypes.Structure):
@@ -62,15 +64,20 @@ class _DeclinedError(Exception):
 def _library() -> ctypes.CDLL:
     library = driver.library("cublasLt")
     library.cublasLtGetStatusString.restype = c_char_p
+    library.cublasLtMatmul.argtypes = [*[c_void_p] * 14, c_size_t, c_void_p]
     return library
+
+
+def _error(function: str, status: int) -> Exception:
+    return error_for(f"cublasLt{function}", status, _library().cublasLtGetStatusString(status))
 
 
 def _call(function: str, *arguments: object) -> None:
     """Pointers and 64-bit numbers must come as ctypes' types, as a bare int would be cut to 32 bits."""
     if status := getattr(_library(), f"cublasLt{function}")(*arguments):
-        if status in (_INVALID_VALUE, _ARCH_MISMATCH, _NOT_SUPPORTED) and function != "Matmul":
+        if status in (_INVALID_VALUE, _ARCH_MISMATCH, _NOT_SUPPORTED):
             raise _DeclinedError
-        raise error_for(f"cublasLt{function}", status, _library().cublasLtGetStatusString(status))
+        raise _error(function, status)
 
 
 @functools.cache
@@ -100,25 +107,33 @@ class Product:
     """A problem with its kernel chosen. Fast accumulation stays off, as its error grows with k."""
 
     def __init__(self, device: Device, problem: Problem) -> None:
-        m, n, k, dst, src, weight, self._scaling, self._has_bias, allows_tf32 = problem
+        m, n, k, dst, src, weight, self._scaling, self._has_bias, allows_tf32, is_transposed = problem
         compute, factor = (
             (_COMPUTE_32I, int32) if dst is int32 else (precision_for(src, dst, allows_tf32).compute, float32)
         )
         self._one, self._zero = (byref(c_int32(x) if dst is int32 else c_float(x)) for x in (1, 0))
         self._handle, self._lock = _handle(device), threading.Lock()
-        self._matrices = _matrix(weight, n, k), _matrix(src, m, k), _matrix(dst, m, n)
+        of_weight = _matrix(weight, k, n) if is_transposed else _matrix(weight, n, k)
+        self._matrices = of_weight, _matrix(src, m, k), _matrix(dst, m, n)
         self._operation = _Descriptor("MatmulDesc", compute, DATA_TYPES[factor])
-        self._operation.set(_TRANSPOSE_A, c_int32(1))
+        self._operation.set(_TRANSPOSE_A, c_int32(not is_transposed))
         for attribute, mode in zip((_A_SCALE_MODE, _B_SCALE_MODE), self._scaling.value, strict=False):
             self._operation.set(attribute, c_int32(mode))
         self._operation.set(_EPILOGUE, c_uint32(_BIAS if self._has_bias else _PLAIN))
+        # A small product's time is the host's, so these two calls are made ready.
+        self._bias, self._matrix_addresses = c_void_p(), [each._as_parameter_.value for each in self._matrices]
+        operation, bias = self._operation._as_parameter_, (byref(self._bias), c_size_t(ctypes.sizeof(c_void_p)))
+        self._set_bias = functools.partial(_library().cublasLtMatmulDescSetAttribute, operation, _BIAS_POINTER, *bias)
+        self._multiply = functools.partial(_library().cublasLtMatmul, self._handle, operation, self._one)
         # The choice of a kernel looks at whether there are scales and a bias, but does not read them.
         self._point_to(ALIGNMENT, ALIGNMENT, ALIGNMENT)
         self._choice = self._choose()
 
     def _point_to(self, weight_scales: int, src_scales: int, bias: int) -> None:
         if self._has_bias:
-            self._operation.set(_BIAS_POINTER, c_void_p(bias))
+            self._bias.value = bias
+            if status := self._set_bias():
+                raise _error("MatmulDescSetAttribute", status)
         if self._scaling is not Scaling.none:
             self._operation.set(_A_SCALES, c_void_p(weight_scales))
             self._operation.set(_B_SCALES, c_void_p(src_scales))
@@ -148,13 +163,14 @@ class Product:
         residual: int = 0,
     ) -> None:
         """All but the stream are addresses. A residual lies as dst does, and may be dst."""
-        of_weight, of_src, of_dst = self._matrices
-        factors, result = (c_void_p(weight), of_weight, c_void_p(src), of_src), (c_void_p(dst), of_dst)
-        added = self._one if residual else self._zero, c_void_p(residual or dst), of_dst
-        means = byref(self._choice), c_void_p(workspace), c_size_t(WORKSPACE_BYTES), c_void_p(stream)
+        (of_weight, of_src, of_dst), factor = self._matrix_addresses, self._one if residual else self._zero
         with self._lock:
             self._point_to(weight_scales, src_scales, bias)
-            _call("Matmul", self._handle, self._operation, self._one, *factors, *added, *result, *means)
+            if status := self._multiply(
+                weight, of_weight, src, of_src, factor, residual or dst, of_dst, dst, of_dst,
+                ctypes.addressof(self._choice), workspace, WORKSPACE_BYTES, stream,
+            ):  # fmt: skip
+                raise _error("Matmul", status)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

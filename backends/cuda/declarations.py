@@ -18,7 +18,7 @@ _KERNEL: Final = (
     r"^template <(?P<template>[^<>]*)>\s+__global__ void\s+(?:__launch_bounds__\([^{;]*?\)\s+)?"
     r"(?P<name>\w+)\((?P<parameters>[^()]*)\)\s*\{"
 )
-_STRUCT: Final = r"^struct (?P<name>\w+) \{(?P<body>(?:.*\n)*?)\};"
+_STRUCT: Final = r"^struct (?:alignas\(\d+\) )?(?P<name>\w+) \{(?P<body>(?:.*\n)*?)\};"
 _CONSTANTS: Final = r"^constexpr int ([^;]*);"
 
 

@@ -1,6 +1,7 @@
 """One GPU: its primary context, and what it can do."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, Final
 from xnpy.backends.cuda import compiler, driver
 from xnpy.backends.cuda.backlog import Backlog
 from xnpy.core.errors import BackendUnavailableError, DriverError, OutOfMemoryError
+from xnpy.core.layout import Shape
 
 
 class _Scope:
@@ -98,6 +100,25 @@ class Device:
         configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = 8, 1, 1
         configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = threads, 1, 1
         return int(self.call("cuOccupancyMaxPotentialClusterSize", load(), configuration))
+
+    def tensor_map(self, address: int, extents: Shape, strides: Shape, box: Shape) -> bytes:
+        """For the copy engine to swizzle boxes of 2-byte elements. Axes come innermost first, with strides in bytes."""
+        api = driver.module("bindings.driver")
+        encoded = self.call(
+            "cuTensorMapEncodeTiled",
+            api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(extents),
+            address,
+            [*map(api.cuuint64_t, extents)],
+            [*map(api.cuuint64_t, strides[1:])],
+            [*map(api.cuuint32_t, box)],
+            [api.cuuint32_t(1)] * len(box),
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(encoded.getPtr(), 128)
 
     def unload(self, module: object) -> None:
         with contextlib.suppress(DriverError):

@@ -7,7 +7,9 @@ from typing import Final
 
 from typing_extensions import override
 
+from xnpy.backends.as_programs import one_step
 from xnpy.backends.bits import NAMES, WORDS
+from xnpy.backends.cuda import programs
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.launch import (
@@ -30,6 +32,8 @@ from xnpy.backends.cuda.launch import (
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Stream
 from xnpy.backends.cuda.strided_walk import Walk, walk_of
+from xnpy.backends.transposition import as_transposition
+from xnpy.core.dtypes import DType
 from xnpy.core.kinds import (
     BINARY_KINDS,
     BOOL_BINARY_KINDS,
@@ -42,6 +46,8 @@ from xnpy.core.kinds import (
     UnaryKind,
 )
 from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.programs.plans import ProgramPlan
+from xnpy.core.programs.program import StepKind
 from xnpy.core.scalars import as_signed
 
 _WINDOWS_PER_BLOCK: Final = constant("elementwise.cu", "WINDOWS") * BLOCK
@@ -67,6 +73,8 @@ _STRIDED: Final = Template(
     [*_same_type(["copy", "where"], WIDTHS), *_BINARY, *each(_COMPARISONS, ["bool"], COMPUTABLE)],
     scope="Op",
 )
+_TILED_FROM: Final = 1 << 16
+"""Elements. Fewer take only a launch's time in any order, so they are not worth compiling a program."""
 _WALK, _WALK_AXIS = Struct("elementwise.cu", "Walk"), Struct("elementwise.cu", "WalkAxis")
 
 
@@ -122,6 +130,15 @@ def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, 
     )
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _in_tiles(kind: StepKind, dtype: DType, dst: Layout, *sources: Layout) -> ProgramPlan | None:
+    """If a source lies across dst. A program then takes tiles, where `strided` would use a part of each sector."""
+    if not any(as_transposition(dst, each) for each in sources):
+        return None
+    plan = ProgramPlan(one_step(kind, dtype), dst.shape, (dst, *sources))
+    return plan if programs.fits(plan) else None
+
+
 class ElementwiseOps(CudaOps):
     @override
     def unary(
@@ -155,6 +172,9 @@ class ElementwiseOps(CudaOps):
         lhs_layout: Layout,
         rhs_layout: Layout,
     ) -> None:
+        if dst_layout.size >= _TILED_FROM and (plan := _in_tiles(kind, dst.dtype, dst_layout, lhs_layout, rhs_layout)):
+            programs.run(self, (dst, lhs, rhs), plan)
+            return
         dtype = NAMES[dst.dtype]
         map_strided(self._stream, (kind, dtype, dtype), (dst, lhs, rhs, rhs), dst_layout, lhs_layout, rhs_layout)
 
@@ -171,6 +191,9 @@ class ElementwiseOps(CudaOps):
         lhs_layout: Layout,
         rhs_layout: Layout,
     ) -> None:
+        if dst_layout.size >= _TILED_FROM and (plan := _in_tiles(kind, lhs.dtype, dst_layout, lhs_layout, rhs_layout)):
+            programs.run(self, (dst, lhs, rhs), plan)
+            return
         if kind in MIRRORED:
             kind, lhs, rhs, lhs_layout, rhs_layout = MIRRORED[kind], rhs, lhs, rhs_layout, lhs_layout
         map_strided(
@@ -192,6 +215,8 @@ class ElementwiseOps(CudaOps):
         false_layout: Layout,
     ) -> None:
         word, buffers = WORDS[dst.dtype], (dst, condition, on_true, on_false)
-        map_strided(
-            self._stream, ("where", word, word), buffers, dst_layout, condition_layout, true_layout, false_layout
-        )
+        layouts = dst_layout, condition_layout, true_layout, false_layout
+        if dst_layout.size >= _TILED_FROM and (plan := _in_tiles("where", dst.dtype, *layouts)):
+            programs.run(self, buffers, plan)
+            return
+        map_strided(self._stream, ("where", word, word), buffers, *layouts)

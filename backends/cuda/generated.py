@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from xnpy.backends.cuda import arguments, declarations
-from xnpy.backends.cuda.arguments import SLOTS, Slots, Struct
+from xnpy.backends.cuda.arguments import SLOTS, Struct
 from xnpy.backends.cuda.compiler import Kernel
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.function import Function, PackInto
@@ -25,7 +25,6 @@ from xnpy.core.storage import Storage
 _MOST_SCALARS: Final = declarations.constant("program.cuh", "MOST_SCALARS")
 _KEPT_LOADED: Final = 512
 _INTEGERS: Final = [struct.Struct(f"{count}q") for count in range(SLOTS)]
-_DIVISOR: Final = Struct("program.cuh", "Divisor")
 
 
 class Lanes(NamedTuple):
@@ -63,11 +62,6 @@ def aligned_among(addresses: list[int]) -> int:
     if functools.reduce(operator.or_, addresses) % PACK_BYTES == 0:
         return -1
     return bits(address % PACK_BYTES == 0 for address in addresses)
-
-
-def divisor(value: int) -> Slots:
-    shift = 31 + (value - 1).bit_length()
-    return _DIVISOR.of(value=value, factor=-(-(1 << shift) // value), shift=shift)
 
 
 def has_room_for_scalars(plan: ProgramPlan) -> bool:

@@ -93,7 +93,7 @@ class Template:
         return self._functions[device].setdefault(instance, function)
 
 
-_STRIDES: Final = arguments.Struct("grid.cuh", "Strides")
+_STRIDES, _DIVISOR = arguments.Struct("grid.cuh", "Strides"), arguments.Struct("grid.cuh", "Divisor")
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -101,6 +101,12 @@ def strides_of(layout: Layout) -> arguments.Slots:
     """The kernels' `Strides`, of an operand of shape (batch, heads, rows, columns)."""
     batch, head, row, column = layout.strides
     return _STRIDES.of(batch=batch, head=head, row=row, column=column)
+
+
+def divisor(value: int) -> arguments.Slots:
+    """The kernels' `Divisor`."""
+    shift = 31 + (value - 1).bit_length()
+    return _DIVISOR.of(value=value, factor=-(-(1 << shift) // value), shift=shift)
 
 
 def grid_of(blocks: int, width: int = BLOCK, height: int = 1, *, shared: int = 0, cluster: int = 1) -> Grid:

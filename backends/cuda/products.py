@@ -29,9 +29,13 @@ Way: TypeAlias = Callable[["ProductOps", Buffers, FusedProduct], bool]
 """Does the work, or returns False if a library has no kernel for it after all."""
 
 
+def _is_transposed(matrices: Layout) -> bool:
+    return matrices.permute((0, 2, 1)).is_contiguous
+
+
 def _is_linear(plan: Gemm) -> bool:
-    """Whether it is dense rows times the transpose of a dense weight, in whole packs."""
-    is_dense = plan.batch == 1 and plan.lhs.is_contiguous and plan.rhs.permute((0, 2, 1)).is_contiguous
+    """Whether it is dense rows times a dense weight or its transpose, in whole packs."""
+    is_dense = plan.batch == 1 and plan.lhs.is_contiguous and (plan.rhs.is_contiguous or _is_transposed(plan.rhs))
     return is_dense and plan.k % 8 == plan.n % 8 == 0
 
 
@@ -88,11 +92,11 @@ def _fills(device: Device, plan: Conv | ConvTranspose) -> bool:
 
 def _way_of_linear(device: Device, gemm: Gemm, after: ProgramPlan, dtype: DType) -> Way | None:
     if added := addend.addend_of(after):
-        return functools.partial(addend.multiply, gemm, added == "bias")
+        return addend.Addend(device, gemm, dtype, added == "bias")
     convolution, after = _as_convolution(gemm, after)
     if not channels_last.suits(device, convolution, dtype) or not has_room_for_scalars(after):
         return None
-    pays = gemm.k <= _FEW_TERMS and _fills(device, convolution)
+    pays = _is_transposed(gemm.rhs) and gemm.k <= _FEW_TERMS and _fills(device, convolution)
     return functools.partial(_with_own_kernel, convolution, after) if pays else None
 
 

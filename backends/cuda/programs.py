@@ -16,11 +16,10 @@ from xnpy.backends.cuda.generated import (
     TemplateArguments,
     addresses_of,
     aligned_among,
-    divisor,
     for_all_buffers,
     has_room_for_scalars,
 )
-from xnpy.backends.cuda.launch import BLOCK, grid_of, row_threads
+from xnpy.backends.cuda.launch import BLOCK, divisor, grid_of, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.program_walk import Walk, most_axes, odd_among, size_of, walk_of
 from xnpy.backends.cuda.stream import Grid

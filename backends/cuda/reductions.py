@@ -1,4 +1,4 @@
-"""The ops along one axis."""
+"""Reductions along one axis."""
 
 from typing import Final
 
@@ -27,9 +27,6 @@ _REDUCERS: Final = [*each(["sum", "max", "min", "argmax", "argmin"], COMPUTABLE)
 _ROWS: Final = Template("reductions.cu", "reduce_rows", _REDUCERS, scope="Kind")
 _COLUMNS: Final = Template("reductions.cu", "reduce_columns", _REDUCERS, scope="Kind")
 _MERGE_PARTS: Final = Template("reductions.cu", "merge_parts", _REDUCERS, scope="Kind")
-_SCAN_BY_THREAD: Final = Template("reductions.cu", "scan_by_thread", each(COMPUTABLE))
-_SCAN_BY_BLOCK: Final = Template("reductions.cu", "scan_by_block", each(COMPUTABLE))
-_TOP_K: Final = Template("reductions.cu", "top_k", each(COMPUTABLE))
 _PLAN: Final = Struct("reductions.cu", "Reduction")
 
 _IN_FLIGHT: Final = constant("reductions.cu", "IN_FLIGHT")
@@ -70,10 +67,6 @@ def _reduce(backend: CudaOps, kind: str, dst: CudaStorage, src: CudaStorage, out
         _MERGE_PARTS.launch(stream, instance, grid, dst=dst.byte_offset, parts=states.byte_offset, plan=plan)
 
 
-def _line_threads(dim: int) -> int:
-    return max(_power_of_two(-(-dim // 4), 1024), 32)
-
-
 class ReductionOps(CudaOps):
     @override
     def reduce(
@@ -90,47 +83,3 @@ class ReductionOps(CudaOps):
     @override
     def reduce_mean(self, dst: CudaStorage, src: CudaStorage, /, *, outer: int, dim: int, inner: int) -> None:
         _reduce(self, "mean", dst, src, outer, dim, inner)
-
-    @override
-    def cumulative_sum(self, dst: CudaStorage, src: CudaStorage, /, *, outer: int, dim: int, inner: int) -> None:
-        if dim <= 32 or (inner >= 8 and outer * inner >= 1024):
-            scan, grid = _SCAN_BY_THREAD, grid_for(outer * inner)
-        else:
-            scan, grid = _SCAN_BY_BLOCK, grid_of(outer * inner, _line_threads(dim))
-        scan.launch(
-            self._stream,
-            (NAMES[src.dtype],),
-            grid,
-            dst=dst.byte_offset,
-            src=src.byte_offset,
-            outer=outer,
-            dim=dim,
-            inner=inner,
-        )
-
-    @override
-    def top_k(
-        self,
-        values: CudaStorage,
-        indices: CudaStorage,
-        src: CudaStorage,
-        /,
-        *,
-        outer: int,
-        dim: int,
-        inner: int,
-        k: int,
-    ) -> None:
-        for first, grid in grids_of(outer * inner, _line_threads(dim)):
-            _TOP_K.launch(
-                self._stream,
-                (NAMES[src.dtype],),
-                grid,
-                first_block=first,
-                values=values.byte_offset,
-                indices=indices.byte_offset,
-                src=src.byte_offset,
-                dim=dim,
-                inner=inner,
-                k=k,
-            )

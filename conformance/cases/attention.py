@@ -9,10 +9,24 @@ import numpy as np
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
 from xnpy.conformance.cases.choices import Grown, pairs
-from xnpy.conformance.cases.layouts import holding, view
-from xnpy.core.dtypes import FLOATS, INTEGERS, Array, DType, bool_, float32, int32, int64, uint8, uint32
+from xnpy.conformance.cases.layouts import VIEWS, holding, view
+from xnpy.core.dtypes import (
+    FLOATS,
+    INTEGERS,
+    Array,
+    DType,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    int32,
+    int64,
+    uint8,
+    uint32,
+)
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.plans import Attention
+from xnpy.core.scalars import largest
 
 # batch, heads, kv_heads, queries, keys, dim, value_dim
 _SIZES = (
@@ -39,9 +53,17 @@ def _heads(shape: Shape, kind: str) -> Layout:
 def _mask(dtype: DType, kind: str, shape: Shape) -> tuple[Buffer | None, Layout | None]:
     if kind == "none":
         return None, None
-    layout = Layout({"bool-keys": (shape[0], 1, 1, shape[3]), "additive-shared": shape[2:]}.get(kind, shape))
-    additive = data.sprinkled(data.TYPICAL, 0.4, -math.inf)
-    return holding(bool_, layout) if kind.startswith("bool") else holding(dtype, layout, additive), layout
+    values, _, form = kind.partition("-")
+    by_key = shape[0], 1, 1, shape[3]
+    extents = {"keys": by_key, "padding": by_key, "shared": shape[2:], "queries": (shape[2], 1)}.get(form, shape)
+    layout = view(extents, form if form in VIEWS else "dense")
+    if form == "padding":
+        kept, hidden = (True, False) if values == "bool" else (0, -largest(dtype))
+        # Entry b keeps b halves of its keys, so the first has none.
+        entries = data.computed(kind, lambda i: np.where(2 * (i % shape[3]) < i // shape[3] * shape[3], kept, hidden))
+    else:
+        entries = data.TYPICAL if values == "bool" else data.sprinkled(data.TYPICAL, 0.4, -math.inf)
+    return holding({"bool": bool_, "float32": float32}.get(values, dtype), layout, entries), layout
 
 
 def attend(
@@ -85,6 +107,26 @@ def _with_nan_past(case: Call, used: int) -> Call:
     return dataclasses.replace(case, id=f"{case.id},nan-past-{used}", arguments=(dst, q, cache, cache, mask, lengths))
 
 
+def _tiled(dtype: DType) -> Iterator[Case]:
+    """Kernels for many queries have tiles for a few widths of a head, and a way of their own for each kind of mask."""
+    for turn, dim in enumerate((8, 72, 96, 104, 136, 192, 200)):
+        for mask in ("none", "additive-keys", "bool"):
+            yield attend(dtype, (2, 2, 1, 129, 257 + turn, dim, dim), causal=turn % 2 == 0, mask=mask, views="by-step")
+    yield attend(dtype, (1, 2, 2, 140, 140, 192, 128), causal=True)
+    for turn, values in enumerate(("bool", "additive", "float32")):
+        for form in ("keys", "padding", "queries", "offset", "transposed"):
+            for keys, dim in ((256, 64), (301, 128 + 128 * (turn % 2))):
+                yield attend(dtype, (3, 1, 1, 70, keys, dim, dim), mask=f"{values}-{form}")
+    for views in ("repeat-first", "padded"):
+        yield attend(dtype, (2, 2, 2, 30, 128, 64, 64), views=views)
+    # Scores so large that rounding their peak matters.
+    yield attend(dtype, (1, 2, 2, 70, 300, 64, 64), scale=1e9)
+    # More tiles of queries than a card has processors, for one round more or for many.
+    for heads, keys in ((23, 300), (50, 256), (50, 257)):
+        yield attend(dtype, (3, heads, 1, 129, keys, 8, 8), causal=True, kv_len=int32)
+    yield _with_nan_past(attend(dtype, (1, 2, 2, 140, 400, 64, 64)), 300)
+
+
 def cases() -> Iterator[Case]:
     for dtype in ordered(FLOATS):
         for each in pairs(
@@ -126,6 +168,10 @@ def cases() -> Iterator[Case]:
         for queries in (1, 70):
             for used in (0, 37, 128):
                 yield _with_nan_past(attend(dtype, (2, 4, 2, queries, 200, 64, 64), causal=True), used)
+    for dtype in (float16, bfloat16):
+        yield from _tiled(dtype)
+    # More keys and values than a cache holds, so that a backend may take the heads in sections.
+    yield attend(bfloat16, (7, 1, 1, 17, 11_000, 128, 128), causal=True, views="repeat-first")
     yield attend(float32, (1, 1, 1, 70_001, 3, 2, 2))
     many = Buffer(float32, 70_001 * 4)
     yield call("apply_causality_mask", float32, "many-batches", many, batch=70_001, queries=2, keys=2)

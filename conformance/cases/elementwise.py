@@ -99,6 +99,12 @@ def _strided() -> Iterator[Case]:
         for dtype in (DType.uint8, DType.bfloat16, DType.float32)
         for shape, lhs, rhs in (((70_001, 3), "dense", "repeat-first"), ((65, 4097), "transposed", "repeat-last"))
     ]
+    # From some size on, a backend may take operands that lie across dst in tiles.
+    settings += [
+        {"dtype": dtype, "shape": shape, "dst": "dense", "lhs": "transposed", "rhs": "transposed"}
+        for dtype in (bool_, DType.int16, DType.float16, DType.float64)
+        for shape in ((255, 257), (2, 128, 256))
+    ]
     # `turn` picks among the kinds that these cases started with. A later setting has no fixed place in the list, so
     # its turn comes from its values.
     for turn, each in [*enumerate(settings), *((stable_hash(each), each) for each in later_pairs(**choices))]:

@@ -99,6 +99,12 @@ def _top_k(dtype: DType) -> Iterator[Case]:
         for name, values in _contents(dtype, sizes[1], ordering=True).items():
             if name not in ("lowest", "highest"):
                 yield along_axis("top_k", dtype, label(sizes, name, k=k), sizes, values, k=k)
+    # Or sort a line of up to a tile at once, and keep a share of each tile of a longer one, in one round or several.
+    for sizes, k in (
+        ((2, 4096, 1), 4096), ((2, 4097, 2), 1024), ((2, 4097, 2), 1025), ((1, 17_000, 1), 1000), ((300, 257, 1), 9),
+    ):  # fmt: skip
+        for name, values in (("ties", data.integers(-2, 2)), ("edges", data.MIXED)):
+            yield along_axis("top_k", dtype, label(sizes, name, k=k), sizes, values, k=k)
     if dtype.is_float:
         yield along_axis("top_k", dtype, "zeros-tie", (1, 8, 1), data.values(-0.0, 0.0, -math.nan), k=6)
     yield along_axis("top_k", dtype, "k-past-dim", (2, 3, 1), data.TYPICAL, k=4, raises=ValueError)
@@ -113,3 +119,9 @@ def cases() -> Iterator[Case]:
     yield along_axis("top_k", DType.float32, "many-rows", (70_001, 2, 1), data.TYPICAL, k=1)
     for sizes in ((1, 65_536, 1), (2, 65_537, 1)):
         yield along_axis("top_k", DType.float32, label(sizes, "vocabulary"), sizes, data.TYPICAL, k=sizes[1])
+    # With many long lines, a part of one has several tiles.
+    yield along_axis("top_k", DType.bfloat16, "many-long-rows", (90, 9000, 1), data.TYPICAL, k=8000)
+    # A scan may split a line from some length on.
+    for dtype in (DType.int32, DType.float32):
+        for sizes in ((2, 12_288, 1), (2, 12_289, 1), (100, 17_000, 1)):
+            yield along_axis("cumulative_sum", dtype, label(sizes), sizes, data.TYPICAL)

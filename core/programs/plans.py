@@ -138,6 +138,10 @@ class FusedProduct(_Plan):
     before: ProgramPlan | None
     dtype: DType
     """Of the product's operands."""
+    operands: tuple[Layout, Layout]
+    """The layouts of lhs and rhs."""
+    layouts: tuple[Layout, ...]
+    """Of the buffers."""
     writes: int
     _spans: Spans
 
@@ -158,17 +162,14 @@ class FusedProduct(_Plan):
             raise DTypeError(needs(op, "the product's operands", f"all {describe(FLOATS)}", sources[0]))
         _assign(self, product=product, after=after, before=before, dtype=sources[0])
         _assign(self, writes=after.writes + (before.writes if before else 0))
-        layouts = self.layouts
+        operands = (product.lhs, product.rhs) if isinstance(product, Gemm) else (product.src, product.weight)
+        destinations, others = after.layouts[: after.writes], after.layouts[after.writes + 1 :]
+        layouts = self.join(ProductBuffers(before.layouts if before else (), *operands, destinations, others))
+        _assign(self, operands=operands, layouts=layouts)
         _assign(self, _spans=_spans_of(self.dtypes, layouts, (result, *layouts[: self.writes]), self.writes))
 
     def __repr__(self) -> str:
         return f"FusedProduct({self.product}, {self.after}, {self.before})"
-
-    @property
-    def operands(self) -> tuple[Layout, Layout]:
-        """The layouts of lhs and rhs."""
-        product = self.product
-        return (product.lhs, product.rhs) if isinstance(product, Gemm) else (product.src, product.weight)
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -192,12 +193,3 @@ class FusedProduct(_Plan):
         """Of the buffers."""
         after, before = self.after.program, self.before.dtypes if self.before else ()
         return self.join(ProductBuffers(before, self.dtype, self.dtype, after.destinations, after.sources[1:]))
-
-    @property
-    def layouts(self) -> tuple[Layout, ...]:
-        """Of the buffers."""
-        after, before = self.after, self.before.layouts if self.before else ()
-        lhs, rhs = self.operands
-        return self.join(
-            ProductBuffers(before, lhs, rhs, after.layouts[: after.writes], after.layouts[after.writes + 1 :])
-        )

@@ -61,6 +61,19 @@ INLINE int64 split_off(int64& rest, int64 extent) {
     return remainder;
 }
 
+// A division by a number that the host knows, as a product and a shift. The dividend is below 2**31.
+struct Divisor {
+    int64 value, factor, shift;
+
+    // Returns rest % value and leaves rest / value.
+    INLINE uint32 split_off(uint32& rest) const {
+        const uint32 quotient = uint64(rest) * uint32(factor) >> uint32(shift);
+        const uint32 remainder = rest - quotient * uint32(value);
+        rest = quotient;
+        return remainder;
+    }
+};
+
 // Of an operand of shape (batch, heads, rows, columns).
 struct Strides {
     int64 batch, head, row, column;

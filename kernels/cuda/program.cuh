@@ -17,6 +17,7 @@
 // an `io` that keeps only what that stage is for. The compiler drops the steps that the stage does not need.
 #pragma once
 #include "functions.cuh"
+#include "grid.cuh"
 #include "packs.cuh"
 
 constexpr int MOST_BUFFERS = 16, MOST_SCALARS = 24;
@@ -210,18 +211,5 @@ template <typename P, typename LANES> struct Elements {
             for (int i = 0; i < (LANES::SHARED >> B & 1 ? 1 : N); ++i)
                 if (i == 0 || i < count) *reinterpret_cast<T*>(address[B] + i * stride) = convert<T>(lane[i]);
         }
-    }
-};
-
-// A division by a number that the host knows, as a product and a shift. The dividend is below 2**31.
-struct Divisor {
-    int64 value, factor, shift;
-
-    // Returns rest % value and leaves rest / value.
-    INLINE uint32 split_off(uint32& rest) const {
-        const uint32 quotient = uint64(rest) * uint32(factor) >> uint32(shift);
-        const uint32 remainder = rest - quotient * uint32(value);
-        rest = quotient;
-        return remainder;
     }
 };

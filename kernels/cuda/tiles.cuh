@@ -11,7 +11,7 @@ constexpr int TILE_ALIGNMENT = 1024;
 // Stored as slabs of 64 columns. Within a slab's row the 16-byte pieces are swizzled, as a warp group's products
 // expect, which also puts eight rows of one column in different banks.
 template <typename T, int ROWS, int COLUMNS> struct Tile {
-    static constexpr int BYTES = ROWS * COLUMNS * 2;
+    static constexpr int SLABS = (COLUMNS + 63) / 64, SLAB_BYTES = ROWS * 128, BYTES = SLABS * SLAB_BYTES;
     uint32 start;
 
     // The swizzle repeats every 1,024 bytes, so tiles start at a multiple of that.
@@ -21,6 +21,11 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
     INLINE uint32 end() const { return start + BYTES; }
     INLINE uint32 address(uint32 row, uint32 column) const {
         return start + (column / 64 * ROWS + row) * 128 + (column % 64 / 8 ^ row % 8) * 16;
+    }
+
+    // For a warp group's product, from a row that is a multiple of 8.
+    INLINE uint64 descriptor(int row, int column) const {
+        return descriptor_of(start, SLAB_BYTES) + Tile{0}.address(row, column) / 16;
     }
 
     // Start to copy, by one group of warps, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
@@ -51,60 +56,62 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
 template <int PENDING = 0> INLINE void wait_for_tiles() {
     if constexpr (PENDING) wait_for_copies<PENDING>();
     else asm volatile("cp.async.wait_all;" ::: "memory");
-    if constexpr (HAS_WARP_GROUPS) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
     __syncthreads();
 }
 
-// c = 64 rows of a from `top` on, times the transpose of b, plus c if `adds`. `wait_for_products` ends it.
+// c = 64 rows of a from `top` on, times the transpose of b.
 template <typename T, int M, int N, int K>
-INLINE void
-start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b, bool adds = false) {
-    if constexpr (HAS_WARP_GROUPS) {
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+INLINE void product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b) {
 #pragma unroll
-        for (int k = 0; k < K; k += 16)
-            group_multiply_transposed<T, N>(c, a.address(top, k), b.address(0, k), adds || k > 0);
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-    } else {
+    for (auto& piece : c) piece[0] = piece[1] = piece[2] = piece[3] = 0;
 #pragma unroll
-        for (auto& piece : c)
-            if (!adds) piece[0] = piece[1] = piece[2] = piece[3] = 0;
+    for (int k = 0; k < K; k += 16) {
+        const Fragments left = a.as_left(top + threadIdx.x % 128 / 32 * 16, k);
 #pragma unroll
-        for (int k = 0; k < K; k += 16) {
-            const Fragments left = a.as_left(top + threadIdx.x % 128 / 32 * 16, k);
-#pragma unroll
-            for (int n = 0; n < N; n += 16) multiply_add<T>(c + n / 8, left, b.as_right_transposed(n, k));
-        }
+        for (int n = 0; n < N; n += 16) multiply_add<T>(c + n / 8, left, b.as_right_transposed(n, k));
     }
 }
 
-// c += a, rounded, times b.
+// c += a b
 template <typename T, int N, int K>
-INLINE void start_adding_product(float32 (&c)[N / 8][4], const float32 (&a)[K / 8][4], Tile<T, K, N> b) {
-    Fragments left[K / 16];
-#pragma unroll
-    for (int k = 0; k < K; k += 16) left[k / 16] = rounded_left<T>(a[k / 8], a[k / 8 + 1]);
-    if constexpr (HAS_WARP_GROUPS) {
-        pin(c), pin(left);
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    }
+INLINE void add_product(float32 (&c)[N / 8][4], const Fragments (&a)[K / 16], Tile<T, K, N> b) {
 #pragma unroll
     for (int k = 0; k < K; k += 16)
 #pragma unroll
-        for (int n = 0; n < N; n += HAS_WARP_GROUPS ? 64 : 16) {
-            if constexpr (HAS_WARP_GROUPS)
-                group_multiply<T, 64, false>(c + n / 8, left[k / 16], descriptor_of(b.address(k, n)), true);
-            else multiply_add<T>(c + n / 8, left[k / 16], b.as_right(k, n));
-        }
-    if constexpr (HAS_WARP_GROUPS) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        for (int n = 0; n < N; n += 16) multiply_add<T>(c + n / 8, a[k / 16], b.as_right(k, n));
+}
+
+#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// The same two by a warp group, whose threads go on until `wait_for_products`. This one adds to c if `adds`.
+template <typename T, int M, int N, int K>
+INLINE void
+start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b, bool adds = false) {
+    const Tile<T, M, K> rows{a.start + top * 128};
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int k = 0; k < K; k += 16)
+        group_multiply_transposed<T, N>(c, rows.descriptor(0, k), b.descriptor(0, k), adds || k > 0);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <typename T, int N, int K>
+INLINE void start_adding_product(float32 (&c)[N / 8][4], Fragments (&a)[K / 16], Tile<T, K, N> b) {
+    pin(c), pin(a);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int k = 0; k < K; k += 16) group_multiply<T, N, false>(c, a[k / 16], b.descriptor(k, 0), true);
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Wait until no more than the last PENDING products are running, of which `result` is none.
 template <int PENDING, int N> INLINE void wait_for_products(float32 (&result)[N][4]) {
-    if constexpr (HAS_WARP_GROUPS) {
-        asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-        pin(result);
-    }
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    pin(result);
 }
 
 #endif

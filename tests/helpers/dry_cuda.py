@@ -23,6 +23,11 @@ class DryDevice:
     def largest_cluster(self, load, threads):
         return 8
 
+    def tensor_map(self, address, extents, strides, box):
+        assert address % 16 == 0 and all(0 < stride < 2**40 and stride % 16 == 0 for stride in strides[1:])
+        assert all(0 < extent <= 2**32 for extent in extents)
+        return bytes(128)
+
 
 class DryStream:
     spares, ready, submit, is_settled = (), nothing, nothing, bool

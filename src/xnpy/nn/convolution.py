@@ -16,28 +16,47 @@ from xnpy.tensor.tensor import allocate, flat
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _plan(
-    transposed: bool, x: Layout, weight: Layout, groups: int, steps: tuple[tuple[str, Shape], ...]
+    x: Layout, weight: Layout, groups: int, stride: Shape, padding: Shape, dilation: Shape, output_padding: Shape | None
 ) -> Conv | ConvTranspose:
-    return (ConvTranspose if transposed else Conv)(x, weight, groups=groups, **dict(steps))
+    if output_padding is None:
+        return Conv(x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    return ConvTranspose(
+        x, weight, stride=stride, padding=padding, output_padding=output_padding, dilation=dilation, groups=groups
+    )
 
 
 def _convolve(
-    op: str, x: Tensor[S], weight: Tensor[S], bias: Tensor[S] | None, groups: int, **geometry: Ints
+    op: str,
+    x: Tensor[S],
+    weight: Tensor[S],
+    bias: Tensor[S] | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+    output_padding: Ints = 0,
 ) -> Tensor[S]:
     arguments.tensor(op, "x", x, FLOATS)
     arguments.beside(op, "weight", weight, x)
-    rank = 3 if op.endswith("1d") else 4
-    if x.ndim == rank - 1:
-        return _convolve(op, x[None], weight, bias, groups, **geometry)[0]
-    if x.ndim != rank:
-        raise ArgumentError(needs(op, "x", f"of rank {rank}, or {rank - 1} without a batch", f"shape {x.shape}"))
-    steps = tuple((name, per_axis(op, name, value, rank - 2, 0)) for name, value in geometry.items())
-    plan = _plan("transpose" in op, x.layout, weight.layout, as_int(op, "groups", groups), steps)
+    backend, axes, rank = x.storage.owner, 1 if op.endswith("1d") else 2, len(x.layout.shape)
+    if rank == axes + 1:
+        return _convolve(op, x[None], weight, bias, stride, padding, dilation, groups, output_padding)[0]
+    if rank != axes + 2:
+        raise ArgumentError(needs(op, "x", f"of rank {axes + 2}, or {axes + 1} without a batch", f"shape {x.shape}"))
+    plan = _plan(
+        x.layout,
+        weight.layout,
+        as_int(op, "groups", groups),
+        per_axis(op, "stride", stride, axes, 0),
+        per_axis(op, "padding", padding, axes, 0),
+        per_axis(op, "dilation", dilation, axes, 0),
+        per_axis(op, "output_padding", output_padding, axes, 0) if "transpose" in op else None,
+    )
     if bias is not None:
         arguments.beside(op, "bias", bias, x)
         arguments.shaped(op, "bias", bias, plan.dst.shape[1:2])
-    result = allocate(x.device, x.dtype, plan.dst)
-    method: Callable[..., None] = getattr(x.device, op)
+    result = allocate(backend, x.storage.dtype, plan.dst)
+    method: Callable[..., None] = getattr(backend, op)
     method(result.storage, x.storage, weight.storage, None if bias is None else flat(bias), plan=plan)
     return result
 
@@ -54,7 +73,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor[S]:
     """x is (batch, in, length) and the weight (out, in / groups, taps)."""
-    return _convolve("conv1d", x, weight, bias, groups, stride=stride, padding=padding, dilation=dilation)
+    return _convolve("conv1d", x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose1d(
@@ -70,8 +89,7 @@ def conv_transpose1d(
     dilation: Ints = 1,
 ) -> Tensor[S]:
     """x is (batch, in, length) and the weight (in, out / groups, taps)."""
-    geometry = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
-    return _convolve("conv_transpose1d", x, weight, bias, groups, **geometry)
+    return _convolve("conv_transpose1d", x, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
 def conv2d(
@@ -86,7 +104,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor[S]:
     """x is (batch, in, height, width) and the weight (out, in / groups, height, width)."""
-    return _convolve("conv2d", x, weight, bias, groups, stride=stride, padding=padding, dilation=dilation)
+    return _convolve("conv2d", x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose2d(
@@ -102,5 +120,4 @@ def conv_transpose2d(
     dilation: Ints = 1,
 ) -> Tensor[S]:
     """x is (batch, in, height, width) and the weight (in, out / groups, height, width)."""
-    geometry = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
-    return _convolve("conv_transpose2d", x, weight, bias, groups, **geometry)
+    return _convolve("conv_transpose2d", x, weight, bias, stride, padding, dilation, groups, output_padding)

@@ -1,22 +1,27 @@
 """Pooling and upsampling."""
 
+import functools
 from collections.abc import Callable
 
 from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import dense
+from xnpy.core.layout import CACHE_SIZE, dense
 from xnpy.core.plans import Pool, per_axis
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.tensor import allocate, flat
 
+_pool_plan = functools.lru_cache(maxsize=CACHE_SIZE)(Pool)
+
 
 def _pool(op: str, x: Tensor[S], kernel_size: Ints, stride: Ints | None, padding: Ints) -> Tensor[S]:
     arguments.tensor(op, "x", x, FLOATS)
     if x.ndim == 3:
         return _pool(op, x[None], kernel_size, stride, padding)[0]
-    plan = Pool(x.shape, kernel_size, stride=stride, padding=padding)
+    window = per_axis("pool2d", "window", kernel_size, 2, 1)
+    steps = window if stride is None else per_axis("pool2d", "stride", stride, 2, 1)
+    plan = _pool_plan(x.shape, window, stride=steps, padding=per_axis("pool2d", "padding", padding, 2, 0))
     result = allocate(x.device, x.dtype, plan.dst)
     method: Callable[..., None] = getattr(x.device, op)
     method(result.storage, flat(x), plan=plan)

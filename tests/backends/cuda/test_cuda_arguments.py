@@ -37,7 +37,7 @@ template <typename T> __global__ void reserved(T* from) {}
 template <typename T> __global__ void struct_first(Pair pair, T* dst) {}
 template <typename T> __global__ void no_struct(T* dst, Missing plan) {}
 struct Long {
-    int64 sizes[64];
+    int64 sizes[96];
 };
 template <typename T> __global__ void too_long(T* dst, Long plan) {}
 struct Mixed {
@@ -96,7 +96,7 @@ def test_a_wrong_name_or_instance_is_an_error(made_up):
         ("reserved", "'from' is a keyword"),
         ("struct_first", "only as its last parameter"),
         ("no_struct", "the struct Missing is not declared"),
-        ("too_long", "take 65 slots"),
+        ("too_long", "take 97 slots"),
         ("mixed", r"cannot read the declaration 'int64\* pointer, number'"),
     ],
 )
@@ -137,6 +137,10 @@ def test_the_conformance_cases_pack_the_arguments_of_every_kernel(monkeypatch):
     backend = dry_backend(stream)
     for case in conformance.select_cases():
         dry_run(backend, case)
+    older = dry_backend(stream := NotingStream())
+    stream.device.capability, stream.device.architecture, stream.launches = (8, 0), "sm_80", backend._stream.launches
+    for case in conformance.select_cases("attention/bfloat16"):
+        dry_run(older, case)
     launched = {instance.partition("<")[0] for instance, _, _ in stream.launches}
     # Only a graph and a profile launch those.
     assert {x.name for x in (*launch.templates, *program_templates)} - launched == {"forward_fault", "hold_stream"}

@@ -1,17 +1,18 @@
 """What the conformance suite cannot see of the CUDA backend. These need a GPU."""
 
 import ctypes
+import itertools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import output_of
+from support import ROOT, output_of
 
 import xnpy
 from xnpy import conformance, nn
-from xnpy.backends.cuda import CudaBackend, cublas_lt, cudnn, driver, graphs, im2col, scaled
+from xnpy.backends.cuda import CudaBackend, convolution, cublas_lt, cudnn, driver, gathered, graphs, im2col, scaled
 from xnpy.backends.cuda.cudnn import binding, engines
 
 
@@ -79,8 +80,32 @@ def test_the_switches_change_results(own):
     assert (fine @ ones)[0, 0].item() == 512 and (terms @ columns)[0, 0].item() < 2112
 
 
-def test_own_convolutions_conform_when_cut_into_many_pieces(own, monkeypatch):
+@pytest.fixture
+def choose_tiling(own, monkeypatch):
+    """Takes a function from the possible tilings of the gathering kernels to one of them, or to None."""
     own.conv_algorithm = "own"
+    monkeypatch.setattr(convolution, "_own_ways", convolution._own_ways.__wrapped__)
+
+    def choose(pick):
+        def best_for(device, plan, dtype):
+            tiling = pick(gathered.tilings(device, dtype)) if gathered.fits(plan, dtype) else None
+            return tiling and gathered.prepare(plan, tiling)
+
+        monkeypatch.setattr(gathered, "best_for", best_for)
+
+    return choose
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_convolutions_conform_with_every_tiling(own, choose_tiling, dtype):
+    for turn in range(3):
+        turns = itertools.count(turn)
+        choose_tiling(lambda tilings, turns=turns: tilings[3 * next(turns) % len(tilings)])
+        assert failures(own, f"conv1d/{dtype}") + failures(own, f"conv2d/{dtype}") == []
+
+
+def test_own_convolutions_conform_when_cut_into_many_pieces(own, choose_tiling, monkeypatch):
+    choose_tiling(lambda tilings: None)
     monkeypatch.setattr(im2col, "SCRATCH_BYTES", 40_000)
     for op in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"):
         assert failures(own, f"{op}/bfloat16") == []
@@ -119,16 +144,18 @@ def test_rounded_products_conform_where_the_library_lacks(own, monkeypatch, lack
     assert failures(own, "scaled_gemm/float16") == []
 
 
-def test_attention_conforms_on_the_tensor_cores_of_other_cards(cuda):
-    code = """
-        import xnpy
+@pytest.mark.parametrize("card", [75, 89])
+@pytest.mark.parametrize("keyword", ["attention/bfloat16", "attention/float16", "conv2d/float16", "top_k/float32"])
+def test_the_kernels_for_older_cards_conform(cuda, card, keyword):
+    code = f"""
+        import older_cards, xnpy
         from xnpy import conformance
-        from xnpy.backends.cuda import compiler
-        compiler._WITH_OWN_FEATURES.clear()
-        cases = conformance.select_cases("attention/bfloat16")
-        print({str(conformance.run_case(xnpy.backend("cuda"), case).outcome) for case in cases})
+        older_cards.pose_as({card})
+        cuda = xnpy.backend("cuda")
+        cuda.conv_algorithm = "own"
+        print({{str(conformance.run_case(cuda, case).outcome) for case in conformance.select_cases({keyword!r})}})
     """
-    assert output_of(code) == "{'passed'}"
+    assert output_of(code, cwd=ROOT / "tests/helpers") == "{'passed'}"
 
 
 def test_cudnn_conforms_on_few_channels_too(with_cudnn):
@@ -137,7 +164,7 @@ def test_cudnn_conforms_on_few_channels_too(with_cudnn):
 
 
 def test_cudnn_takes_strided_input_and_keeps_its_choice_and_a_handle_for_each_thread(with_cudnn, monkeypatch):
-    calls, call = [], binding.call
+    calls, call, with_cudnn.conv_algorithm = [], binding.call, "cudnn"
     for module in (binding, engines):
         monkeypatch.setattr(module, "call", lambda *arguments: calls.append(arguments) or call(*arguments))
     x, w = xnpy.ones((1, 8, 13, 20), device=with_cudnn)[..., :11], xnpy.ones((9, 8, 3, 3), device=with_cudnn)

@@ -12,7 +12,7 @@ from dry_cuda import DryStream, dry_backend
 
 import xnpy
 from xnpy import conformance, nn
-from xnpy.backends.cuda import generated, programs
+from xnpy.backends.cuda import generated, launch, programs
 from xnpy.backends.cuda.program_walk import odd_among, size_of, walk_of
 from xnpy.core.programs.builder import Builder
 from xnpy.core.programs.plans import ProgramPlan
@@ -63,7 +63,7 @@ def test_a_walk_visits_each_element_once_and_in_step_in_all_buffers(aligned):
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 641, 65_535, 2**20 + 1, 2**30, 2**30 + 1, 2**31 - 1])
 def test_a_divisor_is_exact_up_to_its_limit(value):
-    _, factor, shift = generated.divisor(value)
+    _, factor, shift = launch.divisor(value)
     last = 2**31 - 1
     dividends = [0, value - 1, value, last, last - last % value, last - last % value - 1]
     assert factor < 2**32 and [n * factor >> shift for n in dividends] == [n // value for n in dividends]

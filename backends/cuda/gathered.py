@@ -1,0 +1,118 @@
+"""Convolutions in one launch, whose warps gather their inputs: where that is best, and with which tiles."""
+
+import math
+from typing import Final, NamedTuple
+
+from xnpy.backends.bits import NAMES
+from xnpy.backends.conv_axes import Axis, axes_of
+from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.launch import BLOCK, Instance, Template, divisor, each, grid_of
+from xnpy.backends.cuda.stream import Grid
+from xnpy.core.dtypes import DType, float64
+from xnpy.core.plans import Conv
+
+_FILE: Final = "gathered_convolution.cu"
+_HALVES: Final = ("float16", "bfloat16")
+_FOR_TENSOR_CORES: Final = Template(_FILE, "gather_for_tensor_cores", each(_HALVES, [16, 32, 64]))
+_FOR_LANES: Final = Template(_FILE, "gather_for_lanes", each([*_HALVES, "float32"], [(4, 4), (16, 4), (16, 1), (8, 1)]))
+_PLAN, _AXIS = Struct(_FILE, "Gathering"), Struct(_FILE, "GatheredAxis")
+_STEP, _MOST_PADDED_TAPS = constant(_FILE, "STEP"), constant(_FILE, "MOST_PADDED_TAPS")
+_WARPS: Final = BLOCK // 32
+_MOST_ELEMENTS: Final = 1 << 30
+
+
+class Tiling(NamedTuple):
+    template: Template
+    instance: Instance
+    filters: int
+    pixels: int
+    """Both of a warp."""
+    rows: int
+    """Of a block: the warps that share a tile's terms."""
+
+
+class Gathered(NamedTuple):
+    template: Template
+    instance: Instance
+    grid: Grid
+    sizes: Slots
+
+
+def _padded_taps(axis: Axis) -> int:
+    return axis.taps if axis.origin else 0
+
+
+def fits(plan: Conv, dtype: DType) -> bool:
+    axes = axes_of(plan)
+    reach = sum((x.stride + x.dilation - 2 * x.origin) * max(abs(x.src_stride), 1) + x.inputs for x in axes)
+    sizes = plan.src.stop - plan.src.start + reach, plan.dst.size, plan.weight.size
+    return dtype is not float64 and max(sizes) < _MOST_ELEMENTS and sum(map(_padded_taps, axes)) <= _MOST_PADDED_TAPS
+
+
+def sizes_of(plan: Conv) -> tuple[int, int, int]:
+    """The pixels of all images, the filters of a group, and the terms of a sum."""
+    channels = plan.dst.shape[1]
+    return plan.dst.size // channels, channels // plan.groups, math.prod(plan.weight.shape[1:])
+
+
+def tilings(device: Device, dtype: DType) -> list[Tiling]:
+    name, splits = NAMES[dtype], [1 << i for i in range(_WARPS.bit_length())]
+    tiles = [(_FOR_LANES, x, int(x[1]), 32 * int(x[2])) for x in _FOR_LANES.instances if x[0] == name]
+    if device.capability >= (8, 0):
+        tiles += [(_FOR_TENSOR_CORES, x, int(x[1]), 32) for x in _FOR_TENSOR_CORES.instances if x[0] == name]
+    return [Tiling(*tile, rows) for tile in tiles for rows in splits]
+
+
+def _blocks(plan: Conv, tiling: Tiling) -> int:
+    pixels, filters, _ = sizes_of(plan)
+    return plan.groups * -(-filters // tiling.filters) * -(-pixels * tiling.rows // (tiling.pixels * _WARPS))
+
+
+def seconds(device: Device, plan: Conv, tiling: Tiling) -> float:
+    steps = -(-sizes_of(plan)[2] // (_STEP * tiling.rows))
+    step = 150 + tiling.filters if tiling.template is _FOR_TENSOR_CORES else tiling.pixels * (tiling.filters + 6)
+    return (steps * step + 300) * max(2 * _blocks(plan, tiling) / device.processors, 4) * 1e-9
+
+
+def prepare(plan: Conv, tiling: Tiling) -> Gathered:
+    (down, across), (pixels, filters, depth) = axes_of(plan), sizes_of(plan)
+    (images, channels, *_), (image, channel, *_) = plan.src.shape, plan.src.strides
+
+    def slots(axis: Axis, first_bit: int) -> Slots:
+        return _AXIS.of(
+            outputs=divisor(axis.outputs),
+            taps=divisor(axis.taps),
+            inputs=axis.inputs,
+            stride=axis.stride,
+            dilation=axis.dilation,
+            origin=axis.origin,
+            src_stride=axis.src_stride,
+            first_bit=first_bit if axis.origin else 0,
+        )
+
+    sizes = _PLAN.of(
+        down=slots(down, 1 << _padded_taps(across)),
+        across=slots(across, 1),
+        plane=divisor(pixels // images),
+        filter_tiles=divisor(-(-filters // tiling.filters)),
+        groups=divisor(plan.groups),
+        pixels=pixels,
+        filters=filters,
+        depth=depth,
+        src_batch=image,
+        src_group=channels // plan.groups * channel if plan.groups > 1 else 0,
+        src_channel=channel,
+    )
+    grid = grid_of(_blocks(plan, tiling), BLOCK // tiling.rows, tiling.rows)
+    return Gathered(tiling.template, tiling.instance, grid, sizes)
+
+
+def best_for(device: Device, plan: Conv, dtype: DType) -> Gathered | None:
+    """None if a library is faster."""
+    if not fits(plan, dtype):
+        return None
+    tiling = min(tilings(device, dtype), key=lambda each: seconds(device, plan, each))
+    has_small_groups = plan.groups > 1 and sizes_of(plan)[1] <= 64
+    return prepare(plan, tiling) if has_small_groups or seconds(device, plan, tiling) < 30e-6 else None

@@ -1,0 +1,93 @@
+// Attention of a half type for many queries, by Hopper's warp-group products.
+#include "attention_loads.cuh"
+#include "attention_masks.cuh"
+
+constexpr int TILE_QUERIES = 128, GROUPS = 3, SHARED_BYTES = 231424;
+// Wider rows than this leave registers and shared memory for only half as many keys.
+constexpr int TILE_KEYS = 128, WIDEST_FOR_ALL_KEYS = 128;
+
+// Two warp groups start their products in turn, so one's softmax runs beside the other's products.
+struct Turns {
+    int group;
+
+    INLINE Turns(int group) : group(group) {
+        if (group == 1) pass();
+    }
+    INLINE void wait() const { meet_at_barrier(1 + group, 2 * THREADS); }
+    INLINE void pass() const { asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * THREADS) : "memory"); }
+};
+
+// The maps' alignment rounds its size up, which `unused` tells Python.
+struct HopperAttention {
+    TensorMap q, k, v;
+    void* dst;
+    Attention a;
+    Schedule schedule;
+    int64 unused[3];
+};
+
+// For aligned rows of at most D columns. Each processor has one block, which takes one tile of queries after another.
+// One thread of the first warp group loads. The other two groups have 64 of the queries each, with their scores and
+// sums in registers. A group works out one tile's softmax while the weights of the tile before meet their values.
+template <Masking MASKING, typename T, int D>
+__global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __grid_constant__ HopperAttention call) {
+    follow_previous();
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    constexpr int KEYS = D > WIDEST_FOR_ALL_KEYS ? TILE_KEYS / 2 : TILE_KEYS, WARPS = TILE_QUERIES / 16;
+    using ItsMask = Mask<MASKING, T, KEYS>;
+    constexpr int TILE_BYTES = SHARED_BYTES - WARPS * ItsMask::WARP_BYTES;
+    extern __shared__ __align__(TILE_ALIGNMENT) uint8 shared[];
+    const Attention& a = call.a;
+    Loads<T, TILE_QUERIES, KEYS, D, TILE_BYTES> loads(shared_address(shared), WARPS);
+    const int warp = in_all_lanes(threadIdx.x / 32) - 4;
+    if (warp < 0) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+        if (threadIdx.x == 0) loads.fetch_all(a, call.schedule, call.q, call.k, call.v);
+        return;
+    }
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    const Turns turns(warp / 4);
+    const int row = 16 * warp + lane_number() / 4;
+    const float32 scale = __int_as_float(in_all_lanes(__float_as_int(a.scale)));
+    for (Work work; (work = loads.next_work()).top >= 0;) {
+        const KeyTiles<TILE_QUERIES, KEYS> tiles(a, work);
+        ItsMask mask(a, work.entry, work.head, work.top + row, shared + TILE_BYTES + warp * ItsMask::WARP_BYTES);
+        float32 scores[KEYS / 8][4], sums[D / 8][4] = {};
+        Fragments weights[KEYS / 16];
+        Softmax softmax;
+        const auto start_scores = [&] {
+            start_product_transposed(scores, loads.queries.tile(), 64 * turns.group, loads.keys.tile());
+        };
+        const auto weigh = [&](int tile) {
+            loads.keys.release();
+            if (tile + 1 == tiles.count) loads.queries.release();
+            const float32 factor = mask.apply(scores, scale_or_postpone(scores, scale));
+            if (tile + 1 < tiles.count) mask.fetch(tiles.start(tile + 1));
+            if (!tiles.is_all_seen(tile)) {
+                const int seen = tiles.seen_by_first - tiles.start(tile), step = a.causal;
+                keep_between(scores, tiles.repeated(tile), {seen + step * row, seen + step * (row + 8)});
+            }
+            softmax.weigh(scores, factor);
+        };
+
+        mask.fetch(tiles.start(0));
+        loads.keys.arrived(), start_scores();
+        wait_for_products<0>(scores), weigh(0);
+        round_to_left<T>(weights, scores);
+        if (tiles.count > 1) loads.keys.arrived();
+#pragma unroll 1
+        for (int tile = 1; tile < tiles.count; ++tile) {
+            turns.wait(), start_scores();
+            start_adding_product(sums, weights, loads.values.arrived()), turns.pass();
+            wait_for_products<1>(scores), weigh(tile);
+            // Standing here, this wait keeps the assembler from moving the next one before the exponentials.
+            if (pin(scores); tile + 1 < tiles.count) loads.keys.arrived();
+            wait_for_products<0>(sums), loads.values.release();
+            round_to_left<T>(weights, scores), softmax.rescale(sums);
+        }
+        start_adding_product(sums, weights, loads.values.arrived());
+        wait_for_products<0>(sums), loads.values.release();
+        softmax.deliver(a, static_cast<T*>(call.dst), work.entry, work.head, work.top + row, sums);
+    }
+#endif
+}

@@ -1,0 +1,98 @@
+// The running softmax of a warp's 16 queries, on scores that lie as the tensor cores leave them.
+#pragma once
+#include "attention.cuh"
+
+// A lane has two queries, 8 apart, and of every 8 keys two, from this one on.
+INLINE int first_key_of_lane() { return threadIdx.x % 4 * 2; }
+
+// visit(score, half, key), where `half` tells the queries apart and `key` counts from `first_key_of_lane`.
+template <int N, typename F> INLINE void for_each_score(float32 (&scores)[N][4], F visit) {
+#pragma unroll
+    for (int n = 0; n < N; ++n)
+#pragma unroll
+        for (int i = 0; i < 4; ++i) visit(scores[n][i], i / 2, 8 * n + i % 2);
+}
+
+// A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway. This applies any
+// other, and returns the factor that the scores still lack.
+template <int N> INLINE float32 scale_or_postpone(float32 (&scores)[N][4], float32 scale) {
+    if (scale > 1e-30f && scale < 1e30f) return scale;
+    for_each_score(scores, [&](float32& score, int, int) { score *= scale; });
+    return 1;
+}
+
+// Hide all of the tile's keys but those from `low` to before high[half].
+template <int N> INLINE void keep_between(float32 (&scores)[N][4], int low, const int (&high)[2]) {
+    const uint32 count[2] = {uint32(max(high[0] - low, 0)), uint32(max(high[1] - low, 0))};
+    const int first = first_key_of_lane() - low;
+    for_each_score(scores, [&](float32& score, int half, int key) {
+        if (uint32(first + key) >= count[half]) score = lowest<float32>();
+    });
+}
+
+// Lane c of each four gets word c of them all.
+INLINE void transpose_among_four(uint32 (&words)[4]) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit *= 2)
+#pragma unroll
+        for (int low = 0; low < 4; ++low) {
+            if (low & bit) continue;
+            const bool is_upper = threadIdx.x & bit;
+            const uint32 other = from_lane_xor(is_upper ? words[low] : words[low + bit], bit);
+            words[low] = is_upper ? other : words[low], words[low + bit] = is_upper ? words[low + bit] : other;
+        }
+}
+
+struct Softmax {
+    float32 peak[2] = {lowest<float32>(), lowest<float32>()}, total[2] = {}, shrink[2];
+
+    // Turn a tile's scores, which lack a positive factor, into weights. `rescale` must follow.
+    template <int N> INLINE void weigh(float32 (&scores)[N][4], float32 factor) {
+        constexpr float32 LOG2_E = 1.4426950408889634f, LARGEST_FUSED_SHIFT = 512;
+        float32 shift[2];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            float32 even = scores[0][2 * half], odd = scores[0][2 * half + 1];
+#pragma unroll
+            for (int n = 1; n < N; ++n)
+                even = fmaxf(even, scores[n][2 * half]), odd = fmaxf(odd, scores[n][2 * half + 1]);
+            const float32 grown = fmaxf(peak[half], __fmul_rn(merge_lanes(fmaxf(even, odd), 4, Largest{}), factor));
+            shift[half] = shift_for(grown), shrink[half] = fast_exp(peak[half] - shift[half]), peak[half] = grown;
+        }
+        // One fused step scales and shifts a score, but the rounding of a huge shift would not cancel in it.
+        if (__any_sync(WHOLE_WARP, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > LARGEST_FUSED_SHIFT)) {
+            for_each_score(scores, [&](float32& x, int half, int) { x = __fmul_rn(x, factor) - shift[half]; });
+            factor = 1, shift[0] = shift[1] = 0;
+        }
+        total[0] *= shrink[0], total[1] *= shrink[1];
+        for_each_score(scores, [&](float32& score, int half, int) {
+            total[half] += score = fast_exp2(fmaf(score, factor * LOG2_E, shift[half] * -LOG2_E));
+        });
+    }
+
+    // Bring the sums of the earlier tiles to the new peak.
+    template <int N> INLINE void rescale(float32 (&sums)[N][4]) const {
+        for_each_score(sums, [&](float32& sum, int half, int) { sum *= shrink[half]; });
+    }
+
+    // Write the result of the queries `query` and `query + 8`, if they exist. Rows are aligned.
+    template <typename T, int N>
+    INLINE void
+    deliver(const Attention& a, T* dst, int64 entry, int64 head, int64 query, const float32 (&sums)[N][4]) const {
+#pragma unroll
+        for (int half = 0; half < 2; ++half, query += 8) {
+            const float32 factor = normalised(1.0f, merge_lanes(total[half], 4, Add{}));
+            const int first = threadIdx.x % 4 * 8, columns = query < a.queries ? int(a.value_dim) - first : 0;
+            T* const row = dst + a.result_row(entry, head, query) * a.value_dim + first;
+#pragma unroll
+            for (int n = 0; n < N; n += 4) {
+                Pack<T> pack;
+#pragma unroll
+                for (int i = 0; i < 4; ++i)
+                    pack.word[i] = half_pair<T>(sums[n + i][2 * half] * factor, sums[n + i][2 * half + 1] * factor);
+                transpose_among_four(pack.word);
+                if (8 * n < columns) store_aligned(row + 8 * n, pack);
+            }
+        }
+    }
+};

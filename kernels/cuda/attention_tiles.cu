@@ -1,0 +1,80 @@
+// Attention of a half type for many queries, by single warps' products, from sm_80 on.
+#include "attention_softmax.cuh"
+#include "tiles.cuh"
+
+constexpr int TILE_QUERIES = 128, TILE_KEYS = 32, MOST_STAGES = 2;
+
+// Wider rows than this fill a thread's registers with one strip, so a second group of warps takes the other.
+constexpr int WIDEST_FOR_ONE_GROUP = 128;
+template <int D> constexpr int GROUPS = D > WIDEST_FOR_ONE_GROUP ? 2 : 1;
+
+// For aligned rows of at most D columns. A block has two strips of 64 queries of one head, whose scores and sums stay
+// in registers while the next keys and values load. The code for a mask would slow the loop down even where there is
+// none.
+template <typename T, int D, bool HAS_MASK>
+__global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
+    attend_tiles(T* dst, const T* q, const T* k, const T* v, Attention a) {
+    follow_previous();
+#if __CUDA_ARCH__ >= 800
+    constexpr int KEYS = TILE_KEYS, STAGES = MOST_STAGES / GROUPS<D>, STRIPS = 2 / GROUPS<D>;
+    using Keys = Tile<T, KEYS, D>;
+    extern __shared__ uint4 shared[];
+    const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
+    const auto stage = [&](int64 first, int of_values) {
+        return Keys{queries.end() + (uint32(first) / KEYS % STAGES * 2 + of_values) * Keys::BYTES};
+    };
+    const int64 tiles = (a.queries + TILE_QUERIES - 1) / TILE_QUERIES;
+    int64 entry = blockIdx.x;
+    // A causal head's last tiles have the most keys, so they start first.
+    const int64 top = (tiles - 1 - split_off(entry, tiles)) * TILE_QUERIES, head = split_off(entry, a.heads);
+    const int64 used = a.keys_in_use(entry), end = a.seen(used, min(top + TILE_QUERIES, a.queries) - 1);
+    const int group = GROUPS<D> > 1 ? in_all_lanes(threadIdx.x / THREADS) : 0;
+    const auto query = [&](int m) { return top + m * 64 + threadIdx.x / 32 * 16 + lane_number() / 4; };
+    k += entry * a.k.batch + head / a.ratio * a.k.head, v += entry * a.v.batch + head / a.ratio * a.v.head;
+    // Starting the copies stalls a warp. Of two groups only the second does, and so they take turns at the products.
+    const auto fetch = [&](int64 first) {
+        if (group < GROUPS<D> - 1) return;
+        stage(first, 0).fetch(k + first * a.k.row, a.k.row, end - first, a.dim);
+        stage(first, 1).fetch(v + first * a.v.row, a.v.row, end - first, a.value_dim);
+    };
+    q += entry * a.q.batch + head * a.q.head + top * a.q.row;
+    if (group == 0) queries.fetch(q, a.q.row, a.queries - top, a.dim);
+    fetch(0);
+
+    float32 sums[STRIPS][D / 8][4] = {};
+    Softmax softmax[STRIPS];
+    for (int64 first = 0; first < end; first += KEYS) {
+        wait_for_tiles();
+        float32 scores[STRIPS][KEYS / 8][4];
+#pragma unroll
+        for (int m = 0; m < STRIPS; ++m) product_transposed(scores[m], queries, (m + group) * 64, stage(first, 0));
+        if (STAGES > 1 && first + KEYS < end) fetch(first + KEYS);
+#pragma unroll
+        for (int m = 0; m < STRIPS; ++m) {
+            float32 factor = scale_or_postpone(scores[m], a.scale);
+            if (HAS_MASK || first + KEYS > a.seen(used, top)) {
+                const int64 rows[2] = {min(query(m), a.queries - 1), min(query(m) + 8, a.queries - 1)};
+                const auto visible = [&](int64 row) { return int(min(max(a.seen(used, row) - first, 0ll), 64ll)); };
+                const int high[2] = {visible(rows[0]), visible(rows[1])}, mine = first_key_of_lane();
+                if constexpr (HAS_MASK)
+                    a.with_mask<T>([&](auto* mask) {
+                        mask += entry * a.of_mask.batch + head * a.of_mask.head + (first + mine) * a.of_mask.column;
+                        for_each_score(scores[m], [&](float32& score, int half, int key) {
+                            if (mine + key < high[half])
+                                score = masked(score * factor, mask[rows[half] * a.of_mask.row + key * a.of_mask.column]);
+                        });
+                        factor = 1;
+                    });
+                keep_between(scores[m], 0, high);
+            }
+            softmax[m].weigh(scores[m], factor), softmax[m].rescale(sums[m]);
+            Fragments weights[KEYS / 16];
+            round_to_left<T>(weights, scores[m]), add_product(sums[m], weights, stage(first, 1));
+        }
+        if (STAGES == 1 && first + KEYS < end) __syncthreads(), fetch(first + KEYS);
+    }
+    wait_for_tiles();
+#pragma unroll
+    for (int m = 0; m < STRIPS; ++m) softmax[m].deliver(a, dst, entry, head, query(m), sums[m]);
+#endif
+}

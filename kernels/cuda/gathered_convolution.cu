@@ -1,0 +1,214 @@
+// A whole convolution in one launch, for small ones and for those with small groups. It is a product whose one operand
+// each warp gathers straight from the input, so nothing is unfolded or transposed in memory. The weight is dense, and
+// everything counts in 32 bits.
+//
+// A warp takes a tile of pixels and filters, and goes through the terms of their sums 32 at a time. The rows of a
+// block take turns at those steps, and add up their sums at the end.
+#include "packs.cuh"
+#include "tensor_cores.cuh"
+
+constexpr int STEP = 32, MOST_PADDED_TAPS = 31;
+
+// Output o and tap t read input o * stride + t * dilation + origin. If that can be padding, the axis has a bit for each
+// tap, from `first_bit` on. Else that is 0.
+struct GatheredAxis {
+    Divisor outputs, taps;
+    int64 inputs, stride, dilation, origin, src_stride, first_bit;
+
+    // Splits this axis off a pixel's number. Its taps that read padding are added to `hidden`.
+    INLINE int offset_of_pixel(uint32& pixel, uint32& hidden) const {
+        const int first = outputs.split_off(pixel) * int(stride) + int(origin);
+#pragma unroll 1
+        for (int tap = 0; tap < (first_bit ? int(taps.value) : 0); ++tap)
+            hidden |= uint32(first + tap * int(dilation)) < uint32(inputs) ? 0 : uint32(first_bit) << tap;
+        return first * int(src_stride);
+    }
+
+    INLINE int offset_of_term(uint32& term, uint32& bits) const {
+        const uint32 tap = taps.split_off(term);
+        bits |= uint32(first_bit) << tap % 32;
+        return tap * int(dilation) * int(src_stride);
+    }
+};
+
+// `filters` and `depth`, the terms of a sum, count within a group.
+struct Gathering {
+    GatheredAxis down, across;
+    Divisor plane, filter_tiles, groups;
+    int64 pixels, filters, depth, src_batch, src_group, src_channel;
+};
+
+// The bit of a term past the last one, which every pixel hides.
+constexpr uint32 NO_TERM = 1u << MOST_PADDED_TAPS;
+
+struct alignas(8) Term {
+    int offset;
+    uint32 bits;
+};
+
+INLINE Term term_of(const Gathering& g, uint32 number) {
+    uint32 bits = number < uint32(g.depth) ? 0 : NO_TERM;
+    const int across = g.across.offset_of_term(number, bits), down = g.down.offset_of_term(number, bits);
+    return {int(number * uint32(g.src_channel)) + down + across, bits};
+}
+
+template <typename T> struct Pixel {
+    const T* corner;
+    uint32 hidden;
+
+    // Pixels past the last repeat it.
+    INLINE void find(const Gathering& g, const T* src, uint32 number) {
+        number = min(number, uint32(g.pixels) - 1), hidden = NO_TERM;
+        const int across = g.across.offset_of_pixel(number, hidden), down = g.down.offset_of_pixel(number, hidden);
+        corner = worked_out_once(src + (int(number * uint32(g.src_batch)) + down + across));
+    }
+
+    INLINE Word<T> operator[](Term term) const {
+        return hidden & term.bits ? 0 : __ldca(reinterpret_cast<const Word<T>*>(corner) + term.offset);
+    }
+};
+
+template <int PIXELS, int FILTERS> struct WarpTile {
+    uint32 group, filter, pixel;
+
+    INLINE WarpTile(const Gathering& g) : pixel(blockIdx.x) {
+        filter = g.filter_tiles.split_off(pixel) * FILTERS, group = g.groups.split_off(pixel);
+        pixel = (pixel * (blockDim.x / 32) + threadIdx.x / 32) * PIXELS;
+    }
+
+    // Filters past the last repeat it.
+    template <typename T> INLINE const T* weights(const Gathering& g, const T* weight, int f) const {
+        return weight + (group * uint32(g.filters) + min(filter + f, uint32(g.filters) - 1)) * uint32(g.depth);
+    }
+
+    // Add up the rows' sums for ROWS filters and 32 pixels from (f, p) on, and write them. put(sums) stores this warp's.
+    template <int ROWS, typename T, typename F>
+    INLINE void deliver(const Gathering& g, T* dst, const T* bias, int f, int p, F put) const {
+        auto& sums = partial_sums();
+        const int column = threadIdx.x / 32 * blockDim.y;
+        __syncthreads(), put(sums[column + threadIdx.y]), __syncthreads();
+        uint32 image = pixel + p + lane_number();
+        if (image >= uint32(g.pixels)) return;
+        const uint32 within = g.plane.split_off(image), first = group * uint32(g.filters) + filter + f;
+        dst += (image * uint32(g.groups.value * g.filters) + first) * uint32(g.plane.value) + within;
+        for (int row = threadIdx.y; row < min(ROWS, int(g.filters) - int(filter + f)); row += blockDim.y) {
+            float32 sum = 0;
+            for (int y = 0; y < blockDim.y; ++y) sum += sums[column + y][row][lane_number()];
+            dst[row * uint32(g.plane.value)] = convert<T>(bias ? sum + widen(bias[first + row]) : sum);
+        }
+    }
+
+    // For each warp. The padding spreads a tensor core's result over the banks.
+    static INLINE auto& partial_sums() {
+        __shared__ __align__(16) float32 sums[BLOCK / 32][FILTERS < 16 ? FILTERS : 16][36];
+        return sums;
+    }
+};
+
+// For a half type, with 32 pixels. The order of a sum's terms is free, so a lane takes 8 adjacent ones, which are one
+// pack of each filter.
+template <typename T, int FILTERS>
+__global__ void __launch_bounds__(BLOCK, FILTERS < 64 ? 2 : 1)
+    gather_for_tensor_cores(T* dst, const T* src, const T* weight, const T* bias, Gathering g) {
+    follow_previous();
+#if __CUDA_ARCH__ >= 800
+    const WarpTile<32, FILTERS> tile(g);
+    const int row = lane_number() / 4, mine = threadIdx.x % 4 * 8, depth = g.depth;
+    Pixel<T> pixels[4];
+#pragma unroll
+    for (int p = 0; p < 4; ++p) pixels[p].find(g, src + tile.group * g.src_group, tile.pixel + 8 * p + row);
+    const bool is_aligned = (uint64(weight) / 2 | depth) % 8 == 0;
+    float32 totals[2][FILTERS / 8][4] = {};
+    for (int first = STEP * threadIdx.y; first < depth; first += STEP * blockDim.y) {
+        const Term of_lane = term_of(g, first + lane_number());
+        uint32 inputs[8][4];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const Term term{__shfl_sync(~0u, of_lane.offset, mine + i), __shfl_sync(~0u, of_lane.bits, mine + i)};
+#pragma unroll
+            for (int p = 0; p < 4; ++p) inputs[i][p] = pixels[p][term];
+        }
+        const auto multiply = [&](auto load) {
+            Pack<T> factors[FILTERS / 8];
+#pragma unroll
+            for (int n = 0; n < FILTERS / 8; ++n) factors[n] = load(tile.weights(g, weight, 8 * n + row));
+            const auto pair = [&](int i, int p) { return __byte_perm(inputs[i][p], inputs[i + 1][p], 0x5410); };
+#pragma unroll
+            for (int i = 0; i < 8; i += 4)
+#pragma unroll
+                for (int p = 0; p < 4; p += 2) {
+                    const Fragments left{{pair(i, p), pair(i, p + 1), pair(i + 2, p), pair(i + 2, p + 1)}};
+#pragma unroll
+                    for (int n = 0; n < FILTERS / 8; ++n)
+                        multiply_add<T>(totals[p / 2][n], left, factors[n].word[i / 2], factors[n].word[i / 2 + 1]);
+                }
+        };
+        const int at = first + mine;
+        if (is_aligned) multiply([&](const T* filter) { return at < depth ? load_aligned<8>(filter + at) : Pack<T>{}; });
+        else
+            multiply([&](const T* filter) {
+                return Pack<T>::from_bits([&](int i) { return at + i < depth ? filter[at + i].bits : 0; });
+            });
+    }
+#pragma unroll
+    for (int f = 0; f < FILTERS; f += 16)
+        tile.template deliver<16>(g, dst, bias, f, 0, [&](auto& sums) {
+#pragma unroll
+            for (int i = 0; i < 16; ++i) {
+                const int m = i / 8, n = i / 4 % 2, c = i % 4;
+                sums[8 * n + threadIdx.x % 4 * 2 + c % 2][16 * m + c / 2 * 8 + row] = totals[m][f / 8 + n][c];
+            }
+        });
+#endif
+}
+
+// A lane has every 32nd pixel. A step's terms and weights pass through shared memory, from which all lanes read alike.
+template <typename T, int FILTERS, int PIXELS>
+__global__ void __launch_bounds__(BLOCK, 2)
+    gather_for_lanes(T* dst, const T* src, const T* weight, const T* bias, Gathering g) {
+    follow_previous();
+    constexpr int AT_ONCE = 16 / PIXELS;
+    __shared__ Term all_terms[BLOCK / 32][STEP];
+    const WarpTile<32 * PIXELS, FILTERS> tile(g);
+    const int warp = threadIdx.x / 32 * blockDim.y + threadIdx.y, depth = g.depth;
+    Term* const terms = all_terms[warp];
+    auto& weights = tile.partial_sums()[warp];
+    Pixel<T> pixels[PIXELS];
+#pragma unroll
+    for (int p = 0; p < PIXELS; ++p)
+        pixels[p].find(g, src + tile.group * g.src_group, tile.pixel + 32 * p + lane_number());
+    float32 totals[PIXELS][FILTERS] = {};
+    for (int first = STEP * threadIdx.y; first < depth; first += STEP * blockDim.y) {
+        const int mine = first + lane_number();
+        __syncwarp();
+        terms[lane_number()] = term_of(g, mine);
+#pragma unroll
+        for (int f = 0; f < FILTERS; ++f)
+            weights[f][lane_number()] = widen(mine < depth ? tile.weights(g, weight, f)[mine] : T{});
+        __syncwarp();
+#pragma unroll 1
+        for (int at = 0; at < min(STEP, depth - first); at += AT_ONCE) {
+            float32 inputs[AT_ONCE][PIXELS];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i)
+#pragma unroll
+                for (int p = 0; p < PIXELS; ++p) inputs[i][p] = widen(bit_cast<T>(pixels[p][terms[at + i]]));
+#pragma unroll
+            for (int four = 0; four < AT_ONCE; four += 4)
+#pragma unroll
+                for (int f = 0; f < FILTERS; ++f) {
+                    const Pack<float32> factors = load_aligned<4>(&weights[f][at + four]);
+#pragma unroll
+                    for (int i = 0; i < 4; ++i)
+#pragma unroll
+                        for (int p = 0; p < PIXELS; ++p) totals[p][f] += inputs[four + i][p] * factors[i];
+                }
+        }
+    }
+#pragma unroll
+    for (int p = 0; p < PIXELS; ++p)
+        tile.template deliver<FILTERS>(g, dst, bias, 0, 32 * p, [&](auto& sums) {
+#pragma unroll
+            for (int f = 0; f < FILTERS; ++f) sums[f][lane_number()] = totals[p][f];
+        });
+}

@@ -1,0 +1,259 @@
+// A stable radix sort along the middle axis of (outer, length, inner), and a selection that shortens a line before it.
+// Every step turns lines of values with their positions into other such lines. Equal values never change their order.
+#include "grid.cuh"
+#include "merges.cuh"
+
+constexpr int SORT_THREADS = 512, TURNS = 8, DIGITS = 256;
+constexpr int TILE = SORT_THREADS * TURNS;
+
+// Without `positions`, each value is where it began.
+struct Lines {
+    void* values;
+    int64* positions;
+    int64 length;
+};
+
+// A block takes one of a line's `parts`. `counts` has the number of each digit in each part.
+struct Sorting {
+    Lines src, dst;
+    uint32* counts;
+    int64 inner, parts, part_size;
+};
+
+// Ascending keys are in the order of top_k: NaN first, then from the largest down, with both zeros alike.
+template <typename T> INLINE Word<T> key_of(T x) {
+    constexpr Word<T> SIGN = Word<T>(1ull << (8 * sizeof(T) - 1));
+    const Word<T> bits = bit_cast<Word<T>>(x);
+    if constexpr (is_float<T>) return widen(x) != widen(x) ? 0 : widen(x) < 0 ? bits : Word<T>(~(bits | SIGN));
+    else return ~(is_signed<T> ? bits ^ SIGN : bits);
+}
+
+// The places past a line's end get this key, and so stay behind everything.
+template <typename T> constexpr Word<T> LAST_KEY = Word<T>(~0ull);
+
+template <typename T> struct Part {
+    const Sorting& plan;
+    int64 number, start, stop, from, to;
+
+    INLINE Part(const Sorting& plan, int64 block) : plan(plan), number(split_off(block, plan.parts)) {
+        const int64 column = split_off(block, plan.inner);
+        from = block * plan.src.length * plan.inner + column, to = block * plan.dst.length * plan.inner + column;
+        start = number * plan.part_size, stop = min(start + plan.part_size, plan.src.length);
+    }
+
+    INLINE T value(int64 i) const { return static_cast<const T*>(plan.src.values)[from + i * plan.inner]; }
+    INLINE Word<T> key(int64 i) const { return i < stop ? key_of(value(i)) : LAST_KEY<T>; }
+    INLINE int64 position(int64 i) const { return plan.src.positions ? plan.src.positions[from + i * plan.inner] : i; }
+    INLINE T& value_at(int64 place) const { return static_cast<T*>(plan.dst.values)[to + place * plan.inner]; }
+    INLINE int64& position_at(int64 place) const { return plan.dst.positions[to + place * plan.inner]; }
+    INLINE void move(int64 place, int64 i) const { value_at(place) = value(i), position_at(place) = position(i); }
+};
+
+// Each warp has a stretch of the tile, of which it takes 32 entries in a turn.
+INLINE int entry_in_turn(int turn, int turns = TURNS) { return (threadIdx.x / 32 * turns + turn) * 32 + lane_number(); }
+
+INLINE int earlier_lanes_in(uint32 lanes) { return __popc(lanes & (1u << lane_number()) - 1); }
+
+// A vote on each bit is faster than `match.any`, which takes a step for each distinct value.
+INLINE uint32 lanes_with(uint32 digit) {
+    uint32 alike = WHOLE_WARP;
+#pragma unroll
+    for (int bit = 1; bit < DIGITS; bit *= 2) {
+        const uint32 set = __ballot_sync(WHOLE_WARP, digit & bit);
+        alike &= digit & bit ? set : ~set;
+    }
+    return alike;
+}
+
+// Finds where each entry goes if the tile is put in the order of digit(turn), and where each digit starts then.
+// `counters` is shared memory, with a row for each warp.
+template <typename F>
+INLINE void rank_by(F digit, int turns, int (&places)[TURNS], uint16 (*counters)[DIGITS], uint16* starts) {
+    uint16* const mine = counters[threadIdx.x / 32];
+    reinterpret_cast<uint4*>(mine)[lane_number()] = {};
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+        if (turn >= turns) break;
+        const uint32 alike = lanes_with(digit(turn));
+        __syncwarp();
+        places[turn] = mine[digit(turn)] + earlier_lanes_in(alike);
+        __syncwarp();
+        if (alike >> lane_number() == 1) mine[digit(turn)] = places[turn] + 1;
+    }
+    __syncthreads();
+    for (int d = threadIdx.x; d < DIGITS; d += blockDim.x) {
+        int before = 0;
+        for (int warp = 0; warp < blockDim.x / 32; ++warp) {
+            const int count = counters[warp][d];
+            counters[warp][d] = before, before += count;
+        }
+        starts[d] = before;
+    }
+    __syncthreads();
+    if (threadIdx.x < 32) {
+        constexpr int N = DIGITS / 32;
+        int before[N], sum = 0, all;
+#pragma unroll
+        for (int i = 0; i < N; ++i) before[i] = sum, sum += starts[N * threadIdx.x + i];
+        sum = sum_of_earlier_lanes(sum, all);
+#pragma unroll
+        for (int i = 0; i < N; ++i) starts[N * threadIdx.x + i] = sum + before[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn)
+        if (turn < turns) places[turn] += starts[digit(turn)] + mine[digit(turn)];
+}
+
+// A block sorts a line of at most TURNS entries for each thread in shared memory, and writes its first ones.
+template <typename T> __global__ void __launch_bounds__(SORT_THREADS) sort_tile(int64 first_block, Sorting plan) {
+    follow_previous();
+    extern __shared__ uint4 shared[];
+    __shared__ uint16 starts[DIGITS];
+    const Part<T> line(plan, first_block + blockIdx.x);
+    const int turns = (uint32(line.stop) + blockDim.x - 1) / blockDim.x;
+    const auto counters = reinterpret_cast<uint16(*)[DIGITS]>(shared);
+    Word<T>* const sorted_keys = reinterpret_cast<Word<T>*>(counters + blockDim.x / 32);
+    uint16* const sorted_entries = reinterpret_cast<uint16*>(sorted_keys + turns * blockDim.x);
+    Word<T> keys[TURNS];
+    int entries[TURNS], places[TURNS];
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn)
+        if (turn < turns) keys[turn] = line.key(entries[turn] = entry_in_turn(turn, turns));
+#pragma unroll 1
+    for (int shift = 0; shift < 8 * sizeof(T); shift += 8) {
+        rank_by([&](int turn) { return uint32(keys[turn] >> shift) % DIGITS; }, turns, places, counters, starts);
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn)
+            if (turn < turns) sorted_keys[places[turn]] = keys[turn], sorted_entries[places[turn]] = entries[turn];
+        __syncthreads();
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn)
+            if (const int at = entry_in_turn(turn, turns); turn < turns)
+                keys[turn] = sorted_keys[at], entries[turn] = sorted_entries[at];
+    }
+    for (int place = threadIdx.x; place < plan.dst.length; place += blockDim.x) line.move(place, sorted_entries[place]);
+}
+
+// Keeps the best k of each tile. The key that parts them from the rest is found a bit at a time.
+template <typename T> __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) < 8 ? 3 : 2) select_in_tiles(int64 k, Sorting plan) {
+    follow_previous();
+    constexpr int BITS = 8 * sizeof(T);
+    __shared__ int below_guess[BITS];
+    const Part<T> tile(plan, blockIdx.x);
+    const int wanted = min(k, tile.stop - tile.start);
+    Word<T> keys[TURNS], limit = 0;
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) keys[turn] = tile.key(tile.start + entry_in_turn(turn));
+    const auto in_my_warp = [&](auto is_counted) {
+        int count = 0;
+#pragma unroll
+        for (Word<T> key : keys) count += is_counted(key);
+#if __CUDA_ARCH__ >= 800
+        return __reduce_add_sync(WHOLE_WARP, count);
+#else
+        return merge_lanes(count, 32, Add{});
+#endif
+    };
+    if (threadIdx.x < BITS) below_guess[threadIdx.x] = 0;
+    __syncthreads();
+    int below = 0;
+    for (int bit = BITS - 1; bit >= 0 && below < wanted; --bit) {
+        const Word<T> guess = limit | Word<T>(1) << bit;
+        const int count = in_my_warp([&](Word<T> key) { return key < guess; });
+        if (lane_number() == 0) atomicAdd(below_guess + bit, count);
+        __syncthreads();
+        if (below_guess[bit] <= wanted) limit = guess, below = below_guess[bit];
+    }
+
+    // The keys below the limit come first, and then as many as fit of those at it. One sum counts both kinds.
+    int all, before = in_my_warp([&](Word<T> key) { return (key < limit) | (key == limit) << 16; });
+    before = in_all_lanes(sum_of_earlier_threads(lane_number() ? 0 : before, all));
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+        const uint32 less = __ballot_sync(WHOLE_WARP, keys[turn] < limit);
+        const uint32 tied = __ballot_sync(WHOLE_WARP, keys[turn] == limit);
+        const int place = keys[turn] < limit ? before % 65536 + earlier_lanes_in(less)
+                                             : below + before / 65536 + earlier_lanes_in(tied);
+        if (keys[turn] <= limit && place < wanted) tile.move(tile.number * k + place, tile.start + entry_in_turn(turn));
+        before += __popc(less) | __popc(tied) << 16;
+    }
+}
+
+// A longer line takes these two kernels for each byte of its keys, from the lowest on.
+template <typename T> __global__ void __launch_bounds__(SORT_THREADS) count_digits(int64 shift, Sorting plan) {
+    follow_previous();
+    __shared__ uint32 counts[DIGITS];
+    const Part<T> part(plan, blockIdx.x);
+    if (threadIdx.x < DIGITS) counts[threadIdx.x] = 0;
+    __syncthreads();
+    for (int64 first = part.start + threadIdx.x; first < part.stop; first += TILE) {
+        Word<T> keys[TURNS];
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) keys[turn] = part.key(first + turn * SORT_THREADS);
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn)
+            if (first + turn * SORT_THREADS < part.stop) atomicAdd(counts + uint32(keys[turn] >> shift) % DIGITS, 1);
+    }
+    __syncthreads();
+    if (threadIdx.x < DIGITS) plan.counts[int64(blockIdx.x) * DIGITS + threadIdx.x] = counts[threadIdx.x];
+}
+
+// Each tile is first put in order in shared memory, so that a warp's stores lie together.
+template <typename T> __global__ void __launch_bounds__(SORT_THREADS, 2) move_by_digit(int64 shift, Sorting plan) {
+    follow_previous();
+    __shared__ __align__(16) uint16 counters[SORT_THREADS / 32][DIGITS];
+    __shared__ uint16 starts[DIGITS + 1];
+    __shared__ int64 next_place[DIGITS], staged[TILE];
+    const Part<T> part(plan, blockIdx.x);
+    const auto digit_of = [&](T value) { return uint32(key_of(value) >> shift) % DIGITS; };
+
+    int64 in_line = 0, in_earlier_parts = 0, all;
+    const uint32* const counts = plan.counts + (blockIdx.x - part.number) * DIGITS + threadIdx.x;
+#pragma unroll 16
+    for (int other = 0; other < (threadIdx.x < DIGITS ? int(plan.parts) : 0); ++other) {
+        const uint32 count = counts[other * DIGITS];
+        in_line += count, in_earlier_parts += other < int(part.number) ? count : 0;
+    }
+    const int64 of_lower_digits = sum_of_earlier_threads(in_line, all);
+    if (threadIdx.x < DIGITS) next_place[threadIdx.x] = of_lower_digits + in_earlier_parts;
+    if (threadIdx.x == 0) starts[DIGITS] = TILE;
+
+    for (int64 first = part.start; first < part.stop; first += TILE) {
+        const int count = min(part.stop - first, int64(TILE));
+        T values[TURNS];
+        int places[TURNS], digits[TURNS];
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) values[turn] = part.value(first + min(entry_in_turn(turn), count - 1));
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn)
+            digits[turn] = entry_in_turn(turn) < count ? digit_of(values[turn]) : DIGITS - 1;
+        rank_by([&](int turn) { return digits[turn]; }, TURNS, places, counters, starts);
+        const auto for_each_slot = [&](auto visit) {
+            __syncthreads();
+#pragma unroll
+            for (int turn = 0; turn < TURNS; ++turn)
+                if (const int slot = turn * SORT_THREADS + threadIdx.x; slot < count) visit(slot, digits[turn]);
+            __syncthreads();
+        };
+        const auto place_of = [&](int slot, int digit) { return next_place[digit] + (slot - starts[digit]); };
+
+        T* const staged_values = reinterpret_cast<T*>(staged);
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) staged_values[places[turn]] = values[turn];
+        int64 positions[TURNS];
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn)
+            positions[turn] = part.position(first + min(entry_in_turn(turn), count - 1));
+        for_each_slot([&](int slot, int& digit) {
+            const int64 place = place_of(slot, digit = digit_of(staged_values[slot]));
+            if (place < plan.dst.length) part.value_at(place) = staged_values[slot];
+        });
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) staged[places[turn]] = positions[turn];
+        for_each_slot([&](int slot, int digit) {
+            if (const int64 place = place_of(slot, digit); place < plan.dst.length) part.position_at(place) = staged[slot];
+        });
+        if (const int d = threadIdx.x; d < DIGITS) next_place[d] += starts[d + 1] - starts[d];
+    }
+}
