@@ -15,7 +15,7 @@ _BY_THREAD: Final = Template("scans.cu", "scan_by_thread", each(COMPUTABLE))
 _BY_BLOCK: Final = Template("scans.cu", "scan_by_block", each(COMPUTABLE))
 _TOTAL_PARTS: Final = Template("scans.cu", "total_parts", each(COMPUTABLE))
 _PLAN, _RUN = Struct("scans.cu", "Scan"), constant("scans.cu", "RUN")
-_MOST_THREADS: Final = 1024
+_MOST_THREADS: Final = constant("scans.cu", "MOST_THREADS")
 _SPLIT_FROM: Final = 4
 """A line of fewer tiles is not worth the kernel that totals its parts."""
 
@@ -37,7 +37,7 @@ class ScanOps(CudaOps):
             )
             return
         threads = min(-(-dim // (32 * _RUN)) * 32, _MOST_THREADS)
-        tiles, room = -(-dim // (threads * _RUN)), max(2 * stream.device.processors // lines, 1)
+        tiles, room = -(-dim // (threads * _RUN)), max(4 * stream.device.processors // lines, 1)
         part_size = threads * _RUN * (tiles if tiles < _SPLIT_FROM else -(-tiles // room))
         parts = -(-dim // part_size)
         totals = self.alloc_uninit(int64, count=lines * parts) if parts > 1 else dst

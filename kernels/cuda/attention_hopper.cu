@@ -74,15 +74,12 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
         loads.keys.arrived(), start_scores();
         wait_for_products<0>(scores), weigh(0);
         round_to_left<T>(weights, scores);
-        if (tiles.count > 1) loads.keys.arrived();
 #pragma unroll 1
         for (int tile = 1; tile < tiles.count; ++tile) {
-            turns.wait(), start_scores();
+            loads.keys.arrived(), turns.wait(), start_scores();
             start_adding_product(sums, weights, loads.values.arrived()), turns.pass();
             wait_for_products<1>(scores), weigh(tile);
-            // Standing here, this wait keeps the assembler from moving the next one before the exponentials.
-            if (pin(scores); tile + 1 < tiles.count) loads.keys.arrived();
-            wait_for_products<0>(sums), loads.values.release();
+            pin(scores), wait_for_products<0>(sums), loads.values.release();
             round_to_left<T>(weights, scores), softmax.rescale(sums);
         }
         start_adding_product(sums, weights, loads.values.arrived());

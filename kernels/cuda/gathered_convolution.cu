@@ -63,8 +63,17 @@ template <typename T> struct Pixel {
         corner = worked_out_once(src + (int(number * uint32(g.src_batch)) + down + across));
     }
 
-    INLINE Word<T> operator[](Term term) const {
-        return hidden & term.bits ? 0 : __ldca(reinterpret_cast<const Word<T>*>(corner) + term.offset);
+    // The input's bits, or 0. Left to itself, the compiler hoards the conditions, and waits for each load in turn.
+    INLINE uint32 operator[](Term term) const {
+        uint32 bits = 0;
+#define LOAD_UNLESS_HIDDEN(BYTES, TYPE)                                                                                \
+    asm volatile("{.reg .pred p; .reg .b32 both; .reg .b64 at; and.b32 both, %1, %2; setp.eq.u32 p, both, 0;"          \
+                 "mad.wide.s32 at, %3, " #BYTES ", %4; @p ld.global." #TYPE " %0, [at];}"                              \
+                 : "+r"(bits)                                                                                          \
+                 : "r"(hidden), "r"(term.bits), "r"(term.offset), "l"(corner))
+        if constexpr (is_half<T>) LOAD_UNLESS_HIDDEN(2, u16);
+        else LOAD_UNLESS_HIDDEN(4, u32);
+        return bits;
     }
 };
 
@@ -77,24 +86,35 @@ template <int PIXELS, int FILTERS> struct WarpTile {
     }
 
     // Filters past the last repeat it.
-    template <typename T> INLINE const T* weights(const Gathering& g, const T* weight, int f) const {
-        return weight + (group * uint32(g.filters) + min(filter + f, uint32(g.filters) - 1)) * uint32(g.depth);
+    INLINE uint32 filter_of_all(const Gathering& g, int f) const {
+        return group * uint32(g.filters) + min(filter + f, uint32(g.filters) - 1);
     }
 
-    // Add up the rows' sums for ROWS filters and 32 pixels from (f, p) on, and write them. put(sums) stores this warp's.
+    template <typename T> INLINE const T* weights(const Gathering& g, const T* weight, int f) const {
+        return weight + filter_of_all(g, f) * uint32(g.depth);
+    }
+
+    // What a sum starts with.
+    template <typename T> INLINE float32 start_of(const Gathering& g, const T* bias, int f) const {
+        return bias && threadIdx.y == 0 ? widen(bias[filter_of_all(g, f)]) : 0;
+    }
+
+    // Add up the block's sums for ROWS filters and 32 pixels from (f, p) on, and write them. put(sums) stores this
+    // warp's. Each warp then reads about ROWS sums: with more warps to a tile, those of fewer filters.
     template <int ROWS, typename T, typename F>
-    INLINE void deliver(const Gathering& g, T* dst, const T* bias, int f, int p, F put) const {
-        auto& sums = partial_sums();
-        const int column = threadIdx.x / 32 * blockDim.y;
-        __syncthreads(), put(sums[column + threadIdx.y]), __syncthreads();
+    INLINE void deliver(const Gathering& g, T* dst, int f, int p, F put) const {
+        const auto sums = partial_sums() + threadIdx.x / 32 * blockDim.y;
+        __syncthreads(), put(sums[threadIdx.y]), __syncthreads();
         uint32 image = pixel + p + lane_number();
-        if (image >= uint32(g.pixels)) return;
-        const uint32 within = g.plane.split_off(image), first = group * uint32(g.filters) + filter + f;
-        dst += (image * uint32(g.groups.value * g.filters) + first) * uint32(g.plane.value) + within;
-        for (int row = threadIdx.y; row < min(ROWS, int(g.filters) - int(filter + f)); row += blockDim.y) {
-            float32 sum = 0;
-            for (int y = 0; y < blockDim.y; ++y) sum += sums[column + y][row][lane_number()];
-            dst[row * uint32(g.plane.value)] = convert<T>(bias ? sum + widen(bias[first + row]) : sum);
+        const int rows = image < uint32(g.pixels) ? min(ROWS, int(g.filters) - int(filter + f)) : 0;
+        const uint32 within = g.plane.split_off(image), plane = g.plane.value, last = blockDim.y - 1;
+        dst += (image * uint32(g.groups.value * g.filters) + filter_of_all(g, f)) * plane + within;
+        float32 sum = 0;
+#pragma unroll
+        for (int i = 0; i < (ROWS > BLOCK / 32 ? ROWS : BLOCK / 32); ++i) {
+            const int row = threadIdx.y + (i & ~last);
+            sum = (i & last ? sum : 0) + sums[i & last][row % ROWS][lane_number()];
+            if (((i & last) == last) & (row < rows)) dst[row * plane] = convert<T>(sum);
         }
     }
 
@@ -118,7 +138,12 @@ __global__ void __launch_bounds__(BLOCK, FILTERS < 64 ? 2 : 1)
 #pragma unroll
     for (int p = 0; p < 4; ++p) pixels[p].find(g, src + tile.group * g.src_group, tile.pixel + 8 * p + row);
     const bool is_aligned = (uint64(weight) / 2 | depth) % 8 == 0;
-    float32 totals[2][FILTERS / 8][4] = {};
+    float32 totals[2][FILTERS / 8][4];
+#pragma unroll
+    for (int i = 0; i < FILTERS / 2; ++i) {
+        const int n = i / 4, c = i % 4;
+        totals[0][n][c] = totals[1][n][c] = tile.start_of(g, bias, 8 * n + threadIdx.x % 4 * 2 + c % 2);
+    }
     for (int first = STEP * threadIdx.y; first < depth; first += STEP * blockDim.y) {
         const Term of_lane = term_of(g, first + lane_number());
         uint32 inputs[8][4];
@@ -152,7 +177,7 @@ __global__ void __launch_bounds__(BLOCK, FILTERS < 64 ? 2 : 1)
     }
 #pragma unroll
     for (int f = 0; f < FILTERS; f += 16)
-        tile.template deliver<16>(g, dst, bias, f, 0, [&](auto& sums) {
+        tile.template deliver<16>(g, dst, f, 0, [&](auto& sums) {
 #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 const int m = i / 8, n = i / 4 % 2, c = i % 4;
@@ -177,14 +202,18 @@ __global__ void __launch_bounds__(BLOCK, 2)
 #pragma unroll
     for (int p = 0; p < PIXELS; ++p)
         pixels[p].find(g, src + tile.group * g.src_group, tile.pixel + 32 * p + lane_number());
-    float32 totals[PIXELS][FILTERS] = {};
+    float32 totals[PIXELS][FILTERS];
+#pragma unroll
+    for (int i = 0; i < PIXELS * FILTERS; ++i) totals[i / FILTERS][i % FILTERS] = tile.start_of(g, bias, i % FILTERS);
     for (int first = STEP * threadIdx.y; first < depth; first += STEP * blockDim.y) {
         const int mine = first + lane_number();
         __syncwarp();
         terms[lane_number()] = term_of(g, mine);
 #pragma unroll
-        for (int f = 0; f < FILTERS; ++f)
-            weights[f][lane_number()] = widen(mine < depth ? tile.weights(g, weight, f)[mine] : T{});
+        for (int f = 0; f < FILTERS; ++f) {
+            const float32 factor = widen(tile.weights(g, weight, f)[min(mine, depth - 1)]);
+            weights[f][lane_number()] = mine < depth ? factor : 0;
+        }
         __syncwarp();
 #pragma unroll 1
         for (int at = 0; at < min(STEP, depth - first); at += AT_ONCE) {
@@ -192,7 +221,7 @@ __global__ void __launch_bounds__(BLOCK, 2)
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i)
 #pragma unroll
-                for (int p = 0; p < PIXELS; ++p) inputs[i][p] = widen(bit_cast<T>(pixels[p][terms[at + i]]));
+                for (int p = 0; p < PIXELS; ++p) inputs[i][p] = Pack<T, 4 / sizeof(T)>{{pixels[p][terms[at + i]]}}[0];
 #pragma unroll
             for (int four = 0; four < AT_ONCE; four += 4)
 #pragma unroll
@@ -207,7 +236,7 @@ __global__ void __launch_bounds__(BLOCK, 2)
     }
 #pragma unroll
     for (int p = 0; p < PIXELS; ++p)
-        tile.template deliver<FILTERS>(g, dst, bias, 0, 32 * p, [&](auto& sums) {
+        tile.template deliver<FILTERS>(g, dst, 0, 32 * p, [&](auto& sums) {
 #pragma unroll
             for (int f = 0; f < FILTERS; ++f) sums[f][lane_number()] = totals[p][f];
         });

@@ -1,6 +1,7 @@
 // Cumulative sums along the middle axis of (outer, dim, inner).
 #include "grid.cuh"
 #include "merges.cuh"
+#include "packs.cuh"
 
 // Scans run in float64, which is as good as pairwise for the narrower floats.
 template <typename T> using Running = Either<is_float<T>, float64, uint64>;
@@ -26,7 +27,7 @@ __global__ void __launch_bounds__(BLOCK)
     }
 }
 
-constexpr int RUN = 4;
+constexpr int RUN = 8, MOST_THREADS = 512;
 
 // A block takes one part of one line. If there are several, `total_parts` first puts each one's sum in `totals`.
 struct Scan {
@@ -45,19 +46,35 @@ struct Part {
     }
 };
 
-template <typename T> __global__ void __launch_bounds__(1024) total_parts(const T* src, Scan plan) {
+// A thread's adjacent elements of a tile, with zeros past the part's end.
+template <typename T> struct Run {
+    static constexpr int N = lanes_for<T, Summed<T>>();
+    Pack<T, N> packs[RUN / N];
+
+    static INLINE Window<N> window(const Part& part, int64 tile, int i) {
+        return Window<N>(tile + RUN * threadIdx.x + i * N, part.stop);
+    }
+
+    INLINE Run(const T* src, const Scan& plan, const Part& part, int64 tile) {
+#pragma unroll
+        for (int i = 0; i < RUN / N; ++i) packs[i] = window(part, tile, i).load(src + part.line, plan.inner);
+    }
+
+    INLINE Running<T> operator()(int i) const { return Running<T>(packs[i / N][i % N]); }
+};
+
+template <typename T> __global__ void __launch_bounds__(MOST_THREADS) total_parts(const T* src, Scan plan) {
     follow_previous();
     const Part part(plan);
     Running<T> total = 0;
-#pragma unroll RUN
-    for (int64 i = part.start + threadIdx.x; i < part.stop; i += blockDim.x)
-        total += Running<T>(widen(src[part.line + i * plan.inner]));
+    for (int64 tile = part.start; tile < part.stop; tile += RUN * blockDim.x)
+        total += tree_sum<RUN>(Run<T>(src, plan, part, tile));
     total = merge_row(total, Running<T>(0), Add{});
     if (threadIdx.x == 0) static_cast<Running<T>*>(plan.totals)[blockIdx.x] = total;
 }
 
 // A tile at a time: first within each thread's run, then across the threads.
-template <typename T> __global__ void __launch_bounds__(1024) scan_by_block(Summed<T>* dst, const T* src, Scan plan) {
+template <typename T> __global__ void __launch_bounds__(MOST_THREADS, 2) scan_by_block(Summed<T>* dst, const T* src, Scan plan) {
     follow_previous();
     const Part part(plan);
     Running<T> before_tile = 0;
@@ -66,16 +83,18 @@ template <typename T> __global__ void __launch_bounds__(1024) scan_by_block(Summ
         for (int i = threadIdx.x; i < part.number; i += blockDim.x) before_tile += totals[i];
         before_tile = merge_row(before_tile, Running<T>(0), Add{});
     }
+    Run<T> next(src, plan, part, part.start);
     for (int64 tile = part.start; tile < part.stop; tile += RUN * blockDim.x) {
-        const int64 first = tile + RUN * threadIdx.x, at = part.line + first * plan.inner;
-        Running<T> run[RUN], mine = 0, all;
+        Running<T> sums[RUN], mine = 0, all;
 #pragma unroll
-        for (int i = 0; i < RUN; ++i)
-            run[i] = mine += first + i < part.stop ? Running<T>(widen(src[at + i * plan.inner])) : 0;
+        for (int i = 0; i < RUN; ++i) sums[i] = mine += next(i);
+        next = Run<T>(src, plan, part, tile + RUN * blockDim.x);
         const Running<T> before_me = before_tile + sum_of_earlier_threads(mine, all);
         before_tile += all;
 #pragma unroll
-        for (int i = 0; i < RUN; ++i)
-            if (first + i < part.stop) dst[at + i * plan.inner] = rounded<T>(before_me + run[i]);
+        for (int w = 0; w < RUN / Run<T>::N; ++w) {
+            const auto pack = Pack<Summed<T>, Run<T>::N>::from([&](int i) { return before_me + sums[w * Run<T>::N + i]; });
+            next.window(part, tile, w).store(dst + part.line, pack, plan.inner);
+        }
     }
 }

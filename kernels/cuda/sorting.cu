@@ -24,8 +24,12 @@ struct Sorting {
 template <typename T> INLINE Word<T> key_of(T x) {
     constexpr Word<T> SIGN = Word<T>(1ull << (8 * sizeof(T) - 1));
     const Word<T> bits = bit_cast<Word<T>>(x);
-    if constexpr (is_float<T>) return widen(x) != widen(x) ? 0 : widen(x) < 0 ? bits : Word<T>(~(bits | SIGN));
-    else return ~(is_signed<T> ? bits ^ SIGN : bits);
+    if constexpr (is_float<T>) {
+        const Word<T> key = bits > SIGN ? bits : Word<T>(~(bits | SIGN));
+        return widen(x) == widen(x) ? key : 0;
+    } else {
+        return ~(is_signed<T> ? bits ^ SIGN : bits);
+    }
 }
 
 // The places past a line's end get this key, and so stay behind everything.
@@ -41,16 +45,46 @@ template <typename T> struct Part {
         start = number * plan.part_size, stop = min(start + plan.part_size, plan.src.length);
     }
 
-    INLINE T value(int64 i) const { return static_cast<const T*>(plan.src.values)[from + i * plan.inner]; }
-    INLINE Word<T> key(int64 i) const { return i < stop ? key_of(value(i)) : LAST_KEY<T>; }
-    INLINE int64 position(int64 i) const { return plan.src.positions ? plan.src.positions[from + i * plan.inner] : i; }
+    // Those at entry(turn) of the tile from `first` on. Past the end it is the last one, so that a thread's loads need
+    // no branch, and are all on their way before it uses one.
+    template <typename U, typename E> INLINE void load(U (&into)[TURNS], const U* lines, int64 first, E entry) const {
+        const uint32 last = min(stop - first, int64(TILE)) - 1;
+        const U* const tile = lines + from + first * plan.inner;
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) into[turn] = tile[min(uint32(entry(turn)), last) * plan.inner];
+    }
+    template <typename E> INLINE void load_values(T (&values)[TURNS], int64 first, E entry) const {
+        load(values, static_cast<const T*>(plan.src.values), first, entry);
+    }
+    template <typename E> INLINE void load_positions(int64 (&positions)[TURNS], int64 first, E entry) const {
+        if (plan.src.positions) return load(positions, plan.src.positions, first, entry);
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) positions[turn] = first + entry(turn);
+    }
+    template <typename E> INLINE void load_keys(Word<T> (&keys)[TURNS], int64 first, E entry) const {
+        T values[TURNS];
+        load_values(values, first, entry);
+        const int count = min(stop - first, int64(TILE));
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) keys[turn] = key_of(values[turn]) | (entry(turn) < count ? 0 : LAST_KEY<T>);
+    }
+
     INLINE T& value_at(int64 place) const { return static_cast<T*>(plan.dst.values)[to + place * plan.inner]; }
     INLINE int64& position_at(int64 place) const { return plan.dst.positions[to + place * plan.inner]; }
-    INLINE void move(int64 place, int64 i) const { value_at(place) = value(i), position_at(place) = position(i); }
+    INLINE void move(int64 place, int64 i) const {
+        const int64 position = plan.src.positions ? plan.src.positions[from + i * plan.inner] : i;
+        value_at(place) = static_cast<const T*>(plan.src.values)[from + i * plan.inner], position_at(place) = position;
+    }
 };
 
 // Each warp has a stretch of the tile, of which it takes 32 entries in a turn.
-INLINE int entry_in_turn(int turn, int turns = TURNS) { return (threadIdx.x / 32 * turns + turn) * 32 + lane_number(); }
+struct InTurns {
+    int first;
+
+    // Worked out afresh for each tile, as keeping all that follows from it would take more registers than there are.
+    INLINE InTurns(int turns = TURNS) : first(worked_out_once(threadIdx.x / 32 * turns * 32 + lane_number())) {}
+    INLINE int operator()(int turn) const { return first + 32 * turn; }
+};
 
 INLINE int earlier_lanes_in(uint32 lanes) { return __popc(lanes & (1u << lane_number()) - 1); }
 
@@ -59,8 +93,12 @@ INLINE uint32 lanes_with(uint32 digit) {
     uint32 alike = WHOLE_WARP;
 #pragma unroll
     for (int bit = 1; bit < DIGITS; bit *= 2) {
-        const uint32 set = __ballot_sync(WHOLE_WARP, digit & bit);
-        alike &= digit & bit ? set : ~set;
+        uint32 agree;
+        asm volatile("{.reg .pred p; and.b32 %0, %1, %2; setp.ne.u32 p, %0, 0; vote.sync.ballot.b32 %0, p, 0xFFFFFFFF;"
+                     "@!p not.b32 %0, %0;}"
+                     : "=r"(agree)
+                     : "r"(digit), "r"(bit));
+        alike &= agree;
     }
     return alike;
 }
@@ -115,11 +153,12 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS) sort_tile(
     const auto counters = reinterpret_cast<uint16(*)[DIGITS]>(shared);
     Word<T>* const sorted_keys = reinterpret_cast<Word<T>*>(counters + blockDim.x / 32);
     uint16* const sorted_entries = reinterpret_cast<uint16*>(sorted_keys + turns * blockDim.x);
+    const InTurns entry(turns);
     Word<T> keys[TURNS];
     int entries[TURNS], places[TURNS];
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn)
-        if (turn < turns) keys[turn] = line.key(entries[turn] = entry_in_turn(turn, turns));
+    for (int turn = 0; turn < TURNS; ++turn) entries[turn] = entry(turn);
+    line.load_keys(keys, 0, entry);
 #pragma unroll 1
     for (int shift = 0; shift < 8 * sizeof(T); shift += 8) {
         rank_by([&](int turn) { return uint32(keys[turn] >> shift) % DIGITS; }, turns, places, counters, starts);
@@ -129,10 +168,19 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS) sort_tile(
         __syncthreads();
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn)
-            if (const int at = entry_in_turn(turn, turns); turn < turns)
+            if (const int at = entry(turn); turn < turns)
                 keys[turn] = sorted_keys[at], entries[turn] = sorted_entries[at];
     }
-    for (int place = threadIdx.x; place < plan.dst.length; place += blockDim.x) line.move(place, sorted_entries[place]);
+    const InTurns place(turns);
+    if (place(0) >= int(plan.dst.length)) return;
+    const auto is_kept = [&](int turn) { return turn < turns && place(turn) < int(plan.dst.length); };
+    const auto kept = [&](int turn) { return is_kept(turn) ? entries[turn] : 0; };
+    T values[TURNS];
+    int64 positions[TURNS];
+    line.load_values(values, 0, kept), line.load_positions(positions, 0, kept);
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn)
+        if (is_kept(turn)) line.value_at(place(turn)) = values[turn], line.position_at(place(turn)) = positions[turn];
 }
 
 // Keeps the best k of each tile. The key that parts them from the rest is found a bit at a time.
@@ -142,9 +190,9 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) 
     __shared__ int below_guess[BITS];
     const Part<T> tile(plan, blockIdx.x);
     const int wanted = min(k, tile.stop - tile.start);
+    const InTurns entry;
     Word<T> keys[TURNS], limit = 0;
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) keys[turn] = tile.key(tile.start + entry_in_turn(turn));
+    tile.load_keys(keys, tile.start, entry);
     const auto in_my_warp = [&](auto is_counted) {
         int count = 0;
 #pragma unroll
@@ -167,6 +215,7 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) 
     }
 
     // The keys below the limit come first, and then as many as fit of those at it. One sum counts both kinds.
+    __shared__ uint16 chosen[TILE];
     int all, before = in_my_warp([&](Word<T> key) { return (key < limit) | (key == limit) << 16; });
     before = in_all_lanes(sum_of_earlier_threads(lane_number() ? 0 : before, all));
 #pragma unroll
@@ -175,9 +224,11 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) 
         const uint32 tied = __ballot_sync(WHOLE_WARP, keys[turn] == limit);
         const int place = keys[turn] < limit ? before % 65536 + earlier_lanes_in(less)
                                              : below + before / 65536 + earlier_lanes_in(tied);
-        if (keys[turn] <= limit && place < wanted) tile.move(tile.number * k + place, tile.start + entry_in_turn(turn));
+        if (keys[turn] <= limit && place < wanted) chosen[place] = entry(turn);
         before += __popc(less) | __popc(tied) << 16;
     }
+    __syncthreads();
+    for (int place = threadIdx.x; place < wanted; place += SORT_THREADS) tile.move(tile.number * k + place, tile.start + chosen[place]);
 }
 
 // A longer line takes these two kernels for each byte of its keys, from the lowest on.
@@ -187,13 +238,13 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS) count_digi
     const Part<T> part(plan, blockIdx.x);
     if (threadIdx.x < DIGITS) counts[threadIdx.x] = 0;
     __syncthreads();
-    for (int64 first = part.start + threadIdx.x; first < part.stop; first += TILE) {
+    for (int64 first = part.start; first < part.stop; first += TILE) {
+        const InTurns entry;
         Word<T> keys[TURNS];
-#pragma unroll
-        for (int turn = 0; turn < TURNS; ++turn) keys[turn] = part.key(first + turn * SORT_THREADS);
+        part.load_keys(keys, first, entry);
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn)
-            if (first + turn * SORT_THREADS < part.stop) atomicAdd(counts + uint32(keys[turn] >> shift) % DIGITS, 1);
+            if (first + entry(turn) < part.stop) atomicAdd(counts + uint32(keys[turn] >> shift) % DIGITS, 1);
     }
     __syncthreads();
     if (threadIdx.x < DIGITS) plan.counts[int64(blockIdx.x) * DIGITS + threadIdx.x] = counts[threadIdx.x];
@@ -221,19 +272,19 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, 2) move_by
 
     for (int64 first = part.start; first < part.stop; first += TILE) {
         const int count = min(part.stop - first, int64(TILE));
+        const InTurns entry;
         T values[TURNS];
         int places[TURNS], digits[TURNS];
-#pragma unroll
-        for (int turn = 0; turn < TURNS; ++turn) values[turn] = part.value(first + min(entry_in_turn(turn), count - 1));
+        part.load_values(values, first, entry);
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn)
-            digits[turn] = entry_in_turn(turn) < count ? digit_of(values[turn]) : DIGITS - 1;
+            digits[turn] = digit_of(values[turn]) | (entry(turn) < count ? 0 : DIGITS - 1);
         rank_by([&](int turn) { return digits[turn]; }, TURNS, places, counters, starts);
         const auto for_each_slot = [&](auto visit) {
             __syncthreads();
 #pragma unroll
             for (int turn = 0; turn < TURNS; ++turn)
-                if (const int slot = turn * SORT_THREADS + threadIdx.x; slot < count) visit(slot, digits[turn]);
+                if (const int slot = entry(turn); slot < count) visit(slot, digits[turn]);
             __syncthreads();
         };
         const auto place_of = [&](int slot, int digit) { return next_place[digit] + (slot - starts[digit]); };
@@ -242,9 +293,7 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, 2) move_by
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) staged_values[places[turn]] = values[turn];
         int64 positions[TURNS];
-#pragma unroll
-        for (int turn = 0; turn < TURNS; ++turn)
-            positions[turn] = part.position(first + min(entry_in_turn(turn), count - 1));
+        part.load_positions(positions, first, entry);
         for_each_slot([&](int slot, int& digit) {
             const int64 place = place_of(slot, digit = digit_of(staged_values[slot]));
             if (place < plan.dst.length) part.value_at(place) = staged_values[slot];
