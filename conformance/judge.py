@@ -197,7 +197,8 @@ def _judge_call(backend: Backend[Any], case: Call, random: Random) -> bool:
             _require_close(got, literal, dtype, "against the literal result: ")
         if not np.array_equal(_bits(got)[written[index]], _bits(again)[written[index]]):
             _require_close(again, each, dtype, "in the second run, with other poison and longer storages: ")
-            require(dtype.is_float and case.op in ("scatter_add", "index_add"), "a second run gave other bits")
+            adds_by_id = case.op in ("scatter_add", "index_add") or case.options.get("add") is True
+            require(dtype.is_float and adds_by_id, "a second run gave other bits")
     return first.read_back
 
 

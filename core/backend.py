@@ -22,7 +22,7 @@ from xnpy.core.kinds import (
 )
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.memory import MemoryStats
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import StepKind
 from xnpy.core.storage import S
@@ -353,6 +353,17 @@ class Backend(Protocol[S]):
     def index_add(self, dst: S, src: S, ids: S, /, *, outer: int, dim: int, inner: int, id_count: int) -> None:
         """dst[l, ids[i], r] += src[l, i, r]. The default is `scatter_add`."""
         defaults.indexing.index_add(self, dst, src, ids, outer, dim, inner, id_count)
+
+    def gather_strided(self, dst: S, src: S, ids: S, /, *, plan: Indexing) -> None:
+        """`gather` along `plan.axis`, through layouts: src is the table, and dst what is picked.
+
+        The default calls the dense ops, on a copy of any operand that is not contiguous.
+        """
+        defaults.indexing.gather_strided(self, dst, src, ids, plan)
+
+    def scatter_strided(self, dst: S, src: S, ids: S, /, *, plan: Indexing, add: bool = False) -> None:
+        """`scatter_set`, or with `add` `scatter_add`, in the same way: dst is the table, and src what is picked."""
+        defaults.indexing.scatter_strided(self, dst, src, ids, plan, add)
 
     # Gemm
 

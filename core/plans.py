@@ -71,6 +71,29 @@ def per_axis(op: str, name: str, value: int | Sequence[int], rank: int, low: int
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
+class Indexing(_Plan):
+    """Elements of a table that ids pick along `axis`. On every other axis, `picked` is as long as the table.
+
+    `ids` is stored broadcast to the shape of `picked`.
+    """
+
+    table: Layout
+    picked: Layout
+    ids: Layout
+    axis: int
+
+    def __init__(self, table: Layout, picked: Layout, ids: Layout, *, axis: int) -> None:
+        op = "Indexing"
+        for name, layout in ("table", table), ("picked", picked), ("ids", ids):
+            if not isinstance(layout, Layout):
+                raise DTypeError(needs(op, name, "a Layout", type(layout).__name__))
+        shape, other, axis = table.shape, picked.shape, as_int(op, "axis", axis, 0, len(table.shape) - 1)
+        if len(other) != len(shape) or (other[:axis], other[axis + 1 :]) != (shape[:axis], shape[axis + 1 :]):
+            raise ArgumentError(needs(op, "picked", f"of shape {shape} but for axis {axis}", other))
+        _assign(self, table=table, picked=picked, ids=broadcast_argument(op, "ids", ids, other), axis=axis)
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Gemm(_Plan):
     """A batched product (batch, m, k) @ (batch, k, n). `dst` is dense unless given."""
 

@@ -1,113 +1,116 @@
 """The indexing ops."""
 
 import functools
-from typing import Final
+import math
+from collections.abc import Callable
+from typing import Final, NamedTuple
 
 from typing_extensions import override
 
-from xnpy.backends.accumulate import widened
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cpu.entry import this_thread
-from xnpy.backends.cpu.launch import Kernel, kernel, raise_if_faulted
+from xnpy.backends.cpu.entry import int64s, this_thread
+from xnpy.backends.cpu.launch import kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
-from xnpy.core.backend import Backend
+from xnpy.backends.index_walk import IndexedAxis, walk_of
+from xnpy.backends.indexing_by_plan import IndexingByPlan
 from xnpy.core.dtypes import DType, int64
-from xnpy.kernels.cpu.target import STRIP_COLUMNS
+from xnpy.core.layout import CACHE_SIZE
+from xnpy.core.plans import Indexing
+from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
+_FEW_IDS: Final = 8
+"""Fewer do not repay finding their block, so a block takes several lines of them as its columns."""
 _CHAINED_ID: Final = 100
 """Finding the duplicates of an id costs as much as widening and rounding this many elements."""
+_ROWS_FOR_AN_ID: Final = 8
+"""The most rows of totals that each id may have allocated for it."""
 
 
-@functools.cache
-def _moving(name: str, dtype: DType, ids: DType, **kind: str) -> Kernel:
-    return kernel(name, result=WORDS[dtype], dtype=WORDS[dtype], ids=NAMES[ids], **kind)
+class _Blocks(NamedTuple):
+    """The kernels' `IndexedBlocks`, and the axes that number them."""
+
+    dim: int
+    step: int
+    along: IndexedAxis
+    columns: IndexedAxis
+    width: int
+    outer: list[IndexedAxis]
+
+    @property
+    def rank(self) -> int:
+        return len(self.outer)
+
+    @property
+    def strips(self) -> int:
+        return -(-self.columns.extent // self.width)
+
+    @property
+    def number(self) -> int:
+        return self.strips * math.prod(axis.extent for axis in self.outer)
 
 
-@functools.cache
-def _adding(name: str, dtype: DType, ids: DType, **kind: str) -> Kernel:
-    return kernel(name, result=NAMES[dtype.compute], dtype=NAMES[dtype], ids=NAMES[ids], **kind)
+def _blocks_of(plan: Indexing, widest: int) -> _Blocks:
+    dim, step, along, inner, outer = walk_of(plan)
+    has_columns = inner or (outer and along.extent < _FEW_IDS)
+    columns, *others = (*inner, *outer) if has_columns else (IndexedAxis(1, 1, 1, 0), *outer)
+    # Where each column has its own cache lines, a narrow strip finds them still cached for the next id.
+    is_spread = abs(columns.table) > abs(step) or not inner
+    width = LANES if is_spread and along.extent > 1 else widest
+    return _Blocks(dim, step, along, columns, min(width, columns.extent), others)
 
 
-def _run(
-    op: str, chosen: Kernel, buffers: tuple[CpuStorage, ...], outer: int, dim: int, inner: int, id_count: int
-) -> None:
-    items = outer * (id_count if op in ("gather", "index_select") else -(-inner // STRIP_COLUMNS))
-    cycles = outer * id_count * (10 + inner * (0.3 if op.startswith("index") else 4))
-    dst, src, ids = buffers
-    chosen.run(
-        items,
-        cycles / items,
-        dst=dst.byte_offset,
-        src=src.byte_offset,
-        ids=ids.byte_offset,
+def _for_halves(blocks: _Blocks) -> tuple[str, _Blocks, int]:
+    """The kernel that adds into a half type, its blocks, and the int64s of memory that it needs."""
+    dim, count, shares_ids = blocks.dim, blocks.along.extent, not blocks.columns.ids
+    is_wide = shares_ids and blocks.width >= LANES
+    if not is_wide or count * _CHAINED_ID >= dim * (blocks.width + _CHAINED_ID):
+        narrow = blocks._replace(width=min(blocks.width, 4 * LANES if is_wide else LANES))
+        if 4 * dim * narrow.width <= SCRATCH_BYTES:
+            return "add_through_totals", narrow, 0
+        if dim <= _ROWS_FOR_AN_ID * count:
+            return "add_through_totals", narrow, -(-narrow.number * dim * narrow.width // 2)
+    blocks = blocks if shares_ids else blocks._replace(width=1)
+    return "add_by_chains", blocks, 3 * count * blocks.number
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _prepared(kind: str, plan: Indexing, dtype: DType, ids: DType) -> tuple[Callable[..., None], int | None]:
+    """The launch for "gather", "set" or "add", and the int64s of its `memory` if it takes that."""
+    blocks, memory = _blocks_of(plan, 8 * STRIP_COLUMNS if kind == "gather" else STRIP_COLUMNS), None
+    choices = {"dtype": (NAMES if kind == "add" else WORDS)[dtype], "ids": NAMES[ids]}
+    if kind == "add" and dtype.is_half:
+        name, blocks, memory = _for_halves(blocks)
+    else:
+        name, choices = ("gather", choices) if kind == "gather" else ("scatter", choices | {"kind": kind})
+    _, table_stride, picked_stride, ids_stride = blocks.columns
+    cycles = 10 + blocks.width * (0.3 if (table_stride, picked_stride, ids_stride) == (1, 1, 0) else 4)
+    cycles += _CHAINED_ID * (name == "add_by_chains")
+    items, count = blocks.number, blocks.along.extent
+    items, cycles = (items * count, cycles) if kind == "gather" else (items, cycles * count)
+    outer = int64s(*(number for axis in blocks.outer for number in axis))
+    return kernel(f"indexing.{name}", **choices).prepare(items, cycles, walk=blocks, outer=outer), memory
+
+
+def _run(op: str, kind: str, table: CpuStorage, picked: CpuStorage, ids: CpuStorage, plan: Indexing) -> None:
+    (run, words), size = _prepared(kind, plan, table.dtype, ids.dtype), table.dtype.itemsize
+    memory = table.owner.alloc_uninit(int64, count=words) if words else None
+    if words is not None:
+        run = functools.partial(run, memory=memory.byte_offset if memory else 0)
+    run(
+        table=table.byte_offset + plan.table.offset * size,
+        picked=picked.byte_offset + plan.picked.offset * size,
+        ids=ids.byte_offset + plan.ids.offset * ids.dtype.itemsize,
         fault=this_thread.fault.address,
-        dim=dim,
-        inner=inner,
-        id_count=id_count,
     )
+    dim = plan.table.shape[plan.axis]
     raise_if_faulted(op, "ids", ids.dtype, -dim, dim - 1)
 
 
-def _add(
-    op: str, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, outer: int, dim: int, inner: int, id_count: int
-) -> None:
-    """The terms for an element of a half type are rounded once. Only many ids repay widening all of dst."""
-    backend, shares_ids = dst.owner, op == "index_add"
-    width = min(inner, STRIP_COLUMNS) if shares_ids else 1
-    if not dst.dtype.is_half or id_count * _CHAINED_ID >= dim * width:
-        kind = {} if shares_ids else {"kind": "add"}
-        add = _adding("indexing.index_add" if shares_ids else "indexing.scatter", src.dtype, ids.dtype, **kind)
-        with widened(backend, dst, outer * dim * inner) as totals:
-            _run(op, add, (totals, src, ids), outer, dim, inner, id_count)
-        return
-    items = outer * -(-inner // width)
-    memory = backend.alloc_uninit(int64, count=items * 3 * id_count)
-    kernel("indexing.add_to_halves", dtype=NAMES[dst.dtype], ids=NAMES[ids.dtype]).run(
-        items,
-        id_count * (_CHAINED_ID + width),
-        dst=dst.byte_offset,
-        src=src.byte_offset,
-        ids=ids.byte_offset,
-        fault=this_thread.fault.address,
-        memory=memory.byte_offset,
-        dim=dim,
-        inner=inner,
-        id_count=id_count,
-        shares_ids=shares_ids,
-    )
-    raise_if_faulted(op, "ids", ids.dtype, -dim, dim - 1)
-
-
-class IndexingOps(Backend[CpuStorage]):
+class IndexingOps(IndexingByPlan[CpuStorage]):
     @override
-    def gather(
-        self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
-    ) -> None:
-        gather = _moving("indexing.gather", src.dtype, ids.dtype)
-        _run("gather", gather, (dst, src, ids), outer, dim, inner, id_count)
+    def _gather(self, op: str, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, plan: Indexing) -> None:
+        _run(op, "gather", src, dst, ids, plan)
 
     @override
-    def index_select(
-        self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
-    ) -> None:
-        select = _moving("indexing.index_select", src.dtype, ids.dtype)
-        _run("index_select", select, (dst, src, ids), outer, dim, inner, id_count)
-
-    @override
-    def scatter_set(
-        self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
-    ) -> None:
-        scatter = _moving("indexing.scatter", src.dtype, ids.dtype, kind="set")
-        _run("scatter_set", scatter, (dst, src, ids), outer, dim, inner, id_count)
-
-    @override
-    def scatter_add(
-        self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
-    ) -> None:
-        _add("scatter_add", dst, src, ids, outer, dim, inner, id_count)
-
-    @override
-    def index_add(
-        self, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, /, *, outer: int, dim: int, inner: int, id_count: int
-    ) -> None:
-        _add("index_add", dst, src, ids, outer, dim, inner, id_count)
+    def _scatter(self, op: str, dst: CpuStorage, src: CpuStorage, ids: CpuStorage, plan: Indexing, add: bool) -> None:
+        _run(op, "add" if add else "set", dst, src, ids, plan)

@@ -1,18 +1,20 @@
 """The indexing ops."""
 
-from typing import Final
+import functools
+import math
+from typing import Final, NamedTuple
 
 from typing_extensions import override
 
-from xnpy.backends.accumulate import widened
 from xnpy.backends.bits import NAMES, WORDS
-from xnpy.backends.cuda.arguments import Struct
+from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import (
     INTEGERS,
     NUMBERS,
     PACK_BYTES,
     WIDTHS,
+    Instance,
     Template,
     each,
     grid_for,
@@ -20,145 +22,138 @@ from xnpy.backends.cuda.launch import (
     windows_per_row,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.stream import Stream
+from xnpy.backends.cuda.stream import Grid
+from xnpy.backends.index_walk import IndexWalk, walk_of
+from xnpy.backends.indexing_by_plan import IndexingByPlan
+from xnpy.core.dtypes import DType, float32, int64
+from xnpy.core.layout import CACHE_SIZE
+from xnpy.core.plans import Indexing
 
-_INDEX_SELECT: Final = Template("indexing.cu", "index_select", each(WIDTHS, INTEGERS))
+_HALVES: Final = ("float16", "bfloat16")
+_GATHER_ROWS: Final = Template("indexing.cu", "gather_rows", each(WIDTHS, INTEGERS))
 _GATHER: Final = Template("indexing.cu", "gather", each(WIDTHS, INTEGERS))
+_SET_FEW: Final = Template("indexing.cu", "set_few", each(WIDTHS, INTEGERS))
 _SCATTER_SET: Final = Template("indexing.cu", "scatter_set", each(WIDTHS, INTEGERS))
 _SETTLE_DUPLICATES: Final = Template("indexing.cu", "settle_duplicates", each(WIDTHS, INTEGERS))
 _SCATTER_ADD: Final = Template("indexing.cu", "scatter_add", each(NUMBERS, INTEGERS))
-_PLAN: Final = Struct("indexing.cu", "Indexing")
+_ADD_FEW: Final = Template("indexing.cu", "add_few", each(_HALVES, INTEGERS))
+_SUM_DUPLICATES: Final = Template("indexing.cu", "sum_duplicates", each(_HALVES, INTEGERS))
+_ADD_TOTALS: Final = Template("indexing.cu", "add_totals", each(_HALVES, INTEGERS))
+_PLAN, _AXIS = Struct("indexing.cu", "Indexing"), Struct("indexing.cu", "IndexedAxis")
+
+_ALWAYS_FEW: Final = 4
+"""Comparing each of so many ids with the others costs less than a second pass over memory."""
+_MOST_FEW: Final = 256
+_MOST_COMPARISONS: Final = 1 << 23
+"""Up to these, it costs less than a second launch."""
 
 
-def _by_element(
-    stream: Stream,
-    op: str,
-    template: Template,
-    dst: CudaStorage,
-    src: CudaStorage,
-    ids: CudaStorage,
-    outer: int,
-    dim: int,
-    inner: int,
-    id_count: int,
-) -> None:
-    total = outer * id_count * inner
-    instance = (NAMES if template is _SCATTER_ADD else WORDS)[src.dtype], NAMES[ids.dtype]
-    plan = _PLAN.of(
-        fault=stream.fault_address(),
+class _Launch(NamedTuple):
+    templates: tuple[Template, ...]
+    """The kernels to launch in turn. For a sum of many terms into a half type there are none."""
+    instance: Instance
+    grid: Grid
+    plan: Slots
+
+
+def _slots(op: str, walk: IndexWalk, total: int) -> Slots:
+    axes = *walk.inner, walk.along, *walk.outer
+    return _PLAN.of(
         op=OP_CODES[op],
         total=total,
-        dim=dim,
-        inner=inner,
-        id_count=id_count,
-        shares_ids=op.startswith("index"),
+        dim=walk.dim,
+        step=walk.step,
+        count=walk.along.extent,
+        id_step=walk.along.ids,
+        picked_step=walk.along.picked,
+        along=len(walk.inner),
+        rank=len(axes),
+        axis=[_AXIS.of(extent=x.extent, table=x.table, picked=x.picked, ids=x.ids) for x in axes],
     )
-    template.launch(
-        stream, instance, grid_for(total), dst=dst.byte_offset, src=src.byte_offset, ids=ids.byte_offset, plan=plan
-    )
 
 
-class IndexingOps(CudaOps):
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _gathering(op: str, plan: Indexing, dtype: DType, ids: DType, misalignment: int) -> tuple[_Launch, dict[str, int]]:
+    """The launch, and the kernel's further arguments. `misalignment` is that of the first picked element."""
+    walk, total, instance = walk_of(plan), plan.picked.size, (WORDS[dtype], NAMES[ids])
+    row = walk.inner[0] if walk.inner else None
+    if not row or (row.table, row.picked, row.ids) != (1, 1, 0) or row.extent * dtype.itemsize < PACK_BYTES:
+        return _Launch((_GATHER,), instance, grid_for(total), _slots(op, walk, total)), {}
+    walk = walk._replace(inner=walk.inner[1:])
+    row_step = math.gcd(*(axis.picked for axis in (*walk.inner, walk.along, *walk.outer) if axis.extent > 1))
+    threads, turns = threads_and_turns(windows_per_row(misalignment, dtype.itemsize, row.extent, row_step))
+    total = total // row.extent * threads
+    launch = _Launch((_GATHER_ROWS,), instance, grid_for(total), _slots(op, walk, total))
+    return launch, {"columns": row.extent, "threads": threads, "turns": turns}
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _scattering(op: str, plan: Indexing, dtype: DType, ids: DType, add: bool) -> _Launch:
+    total, count = plan.picked.size, plan.picked.shape[plan.axis]
+    are_few = count <= _ALWAYS_FEW or (count <= _MOST_FEW and total * count <= _MOST_COMPARISONS)
+    templates: tuple[Template, ...]
+    if not add:
+        templates = (_SET_FEW,) if are_few else (_SCATTER_SET, _SETTLE_DUPLICATES)
+    else:
+        templates = (_SCATTER_ADD,) if not dtype.is_half else (_ADD_FEW,) if are_few else ()
+    instance = (NAMES if add else WORDS)[dtype], NAMES[ids]
+    return _Launch(templates, instance, grid_for(total), _slots(op, walk_of(plan), total))
+
+
+class IndexingOps(CudaOps, IndexingByPlan[CudaStorage]):
     @override
-    def gather(
-        self,
-        dst: CudaStorage,
-        src: CudaStorage,
-        ids: CudaStorage,
-        /,
-        *,
-        outer: int,
-        dim: int,
-        inner: int,
-        id_count: int,
-    ) -> None:
-        _by_element(self._stream, "gather", _GATHER, dst, src, ids, outer, dim, inner, id_count)
+    def _gather(self, op: str, dst: CudaStorage, src: CudaStorage, ids: CudaStorage, plan: Indexing) -> None:
+        stream, size = self._stream, dst.dtype.itemsize
+        picked = dst.byte_offset + plan.picked.offset * size
+        ((template,), instance, grid, slots), more = _gathering(op, plan, dst.dtype, ids.dtype, picked % PACK_BYTES)
+        template.launch(
+            stream,
+            instance,
+            grid,
+            table=src.byte_offset + plan.table.offset * size,
+            picked=picked,
+            ids=ids.byte_offset + plan.ids.offset * ids.dtype.itemsize,
+            fault=stream.fault_address(),
+            plan=slots,
+            **more,
+        )
 
     @override
-    def index_select(
-        self,
-        dst: CudaStorage,
-        src: CudaStorage,
-        ids: CudaStorage,
-        /,
-        *,
-        outer: int,
-        dim: int,
-        inner: int,
-        id_count: int,
+    def _scatter(
+        self, op: str, dst: CudaStorage, src: CudaStorage, ids: CudaStorage, plan: Indexing, add: bool
     ) -> None:
         stream, size = self._stream, dst.dtype.itemsize
-        if inner * size < PACK_BYTES:
-            _by_element(stream, "index_select", _GATHER, dst, src, ids, outer, dim, inner, id_count)
+        templates, instance, grid, slots = launch = _scattering(op, plan, dst.dtype, ids.dtype, add)
+        table, picked = dst.byte_offset + plan.table.offset * size, src.byte_offset + plan.picked.offset * size
+        first_id, fault = ids.byte_offset + plan.ids.offset * ids.dtype.itemsize, stream.fault_address()
+        for template in templates:
+            template.launch(stream, instance, grid, table=table, picked=picked, ids=first_id, fault=fault, plan=slots)
+        if templates:
             return
-        threads, turns = threads_and_turns(windows_per_row(dst.byte_offset, size, inner, inner))
-        total = outer * id_count * threads
-        plan = _PLAN.of(
-            fault=stream.fault_address(),
-            op=OP_CODES["index_select"],
-            total=total,
-            dim=dim,
-            inner=inner,
-            id_count=id_count,
-            shares_ids=True,
+        if plan.table.is_contiguous and plan.picked.size >= plan.table.size:
+            whole = self.slice(dst, offset=plan.table.offset, count=plan.table.size)
+            self._add_to_widened(launch, whole, picked, first_id, fault)
+        else:
+            self._add_by_leaders(launch, plan, table, picked, first_id, fault)
+
+    def _add_to_widened(self, launch: _Launch, table: CudaStorage, picked: int, ids: int, fault: int) -> None:
+        """With a term for each element of the table, widening all of it costs less than finding the duplicates."""
+        (_, instance, grid, slots), totals = launch, self.alloc_uninit(float32, count=table.length)
+        self.to_dtype(totals, table, count=table.length)
+        _SCATTER_ADD.launch(
+            self._stream, instance, grid, table=totals.byte_offset, picked=picked, ids=ids, fault=fault, plan=slots
         )
-        _INDEX_SELECT.launch(
-            stream,
-            (WORDS[dst.dtype], NAMES[ids.dtype]),
-            grid_for(total),
-            dst=dst.byte_offset,
-            src=src.byte_offset,
-            ids=ids.byte_offset,
-            threads=threads,
-            turns=turns,
-            plan=plan,
+        self.to_dtype(table, totals, count=table.length)
+
+    def _add_by_leaders(self, launch: _Launch, plan: Indexing, table: int, picked: int, ids: int, fault: int) -> None:
+        (_, instance, grid, slots), stream = launch, self._stream
+        axes = enumerate(zip(plan.ids.shape, plan.ids.strides, strict=True))
+        slot_count = 2 * math.prod([extent for axis, (extent, stride) in axes if stride or axis == plan.axis])
+        zeros = self.cst(int64, value=0, count=slot_count + -(-plan.picked.size // 2))
+        hashed, totals = zeros.byte_offset, zeros.byte_offset + slot_count * int64.itemsize
+        _SUM_DUPLICATES.launch(
+            stream, instance, grid, picked=picked, ids=ids, fault=fault, slots=hashed, totals=totals, plan=slots
         )
-
-    @override
-    def scatter_set(
-        self,
-        dst: CudaStorage,
-        src: CudaStorage,
-        ids: CudaStorage,
-        /,
-        *,
-        outer: int,
-        dim: int,
-        inner: int,
-        id_count: int,
-    ) -> None:
-        _by_element(self._stream, "scatter_set", _SCATTER_SET, dst, src, ids, outer, dim, inner, id_count)
-        if id_count > 1:
-            _by_element(self._stream, "scatter_set", _SETTLE_DUPLICATES, dst, src, ids, outer, dim, inner, id_count)
-
-    @override
-    def scatter_add(
-        self,
-        dst: CudaStorage,
-        src: CudaStorage,
-        ids: CudaStorage,
-        /,
-        *,
-        outer: int,
-        dim: int,
-        inner: int,
-        id_count: int,
-    ) -> None:
-        with widened(self, dst, outer * dim * inner) as totals:
-            _by_element(self._stream, "scatter_add", _SCATTER_ADD, totals, src, ids, outer, dim, inner, id_count)
-
-    @override
-    def index_add(
-        self,
-        dst: CudaStorage,
-        src: CudaStorage,
-        ids: CudaStorage,
-        /,
-        *,
-        outer: int,
-        dim: int,
-        inner: int,
-        id_count: int,
-    ) -> None:
-        with widened(self, dst, outer * dim * inner) as totals:
-            _by_element(self._stream, "index_add", _SCATTER_ADD, totals, src, ids, outer, dim, inner, id_count)
+        _ADD_TOTALS.launch(
+            stream, instance, grid, table=table, ids=ids, fault=fault, slots=hashed, totals=totals, plan=slots
+        )

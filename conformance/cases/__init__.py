@@ -26,6 +26,7 @@ from xnpy.conformance.cases import (
     rope,
     scaled,
     storage,
+    strided_indexing,
 )
 from xnpy.core.rules import OPS
 
@@ -35,7 +36,7 @@ def all_cases() -> tuple[Case, ...]:
     """Every case, grouped by op."""
     families = (
         storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-        convolution, resampling, fused, programs, fused_products,
+        convolution, resampling, fused, programs, fused_products, strided_indexing,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
     derived = [*parameters.cases(ordinary), *refusals.cases(ordinary)]

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from xnpy.conformance.reference.arrays import first
+from xnpy.conformance.reference.arrays import first, positions, read
 from xnpy.conformance.tolerance import Expected, any_order_roundings, unit
 from xnpy.core.dtypes import Array, DType
+from xnpy.core.plans import Indexing
 
-__all__ = ["gather", "index_add", "index_select", "scatter_add", "scatter_set"]
+__all__ = ["gather", "gather_strided", "index_add", "index_select", "scatter_add", "scatter_set", "scatter_strided"]
 
 
 def _targets(ids: Array, shared: bool, *, outer: int, dim: int, inner: int, id_count: int) -> Array:
@@ -43,3 +44,19 @@ def scatter_add(dtype: DType, dst: Array, src: Array, ids: Array, **sizes: int) 
 
 def index_add(dtype: DType, dst: Array, src: Array, ids: Array, **sizes: int) -> Expected:
     return _added(dtype, dst, src, _targets(ids, True, **sizes))
+
+
+def _strided_targets(ids: Array, plan: Indexing) -> Array:
+    index, rows = list(np.indices(plan.picked.shape)), read(ids, plan.ids)
+    index[plan.axis] = np.where(rows < 0, rows + plan.table.shape[plan.axis], rows)
+    steps = (each * stride for each, stride in zip(index, plan.table.strides, strict=True))
+    return np.ravel(sum(steps, plan.table.offset))
+
+
+def gather_strided(dtype: DType, dst: Array, src: Array, ids: Array, *, plan: Indexing) -> Expected:
+    return Expected(src[_strided_targets(ids, plan)], None, positions(plan.picked).ravel())
+
+
+def scatter_strided(dtype: DType, dst: Array, src: Array, ids: Array, *, plan: Indexing, add: bool = False) -> Expected:
+    values, targets = read(src, plan.picked).ravel(), _strided_targets(ids, plan)
+    return _added(dtype, dst, values, targets) if add else Expected(values, None, targets)

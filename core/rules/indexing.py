@@ -1,4 +1,4 @@
-"""The five indexing ops, which share a rule."""
+"""The indexing ops. The five dense ones share a rule."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ from xnpy.core.dtypes import ALL, INTEGERS, NUMBERS
 from xnpy.core.errors import IndexRangeError, needs
 from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
-from xnpy.core.rules.checks import DTypes, separate, target
+from xnpy.core.plans import Indexing
+from xnpy.core.rules.checks import DTypes, separate, strided_separate, strided_target, target
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -29,10 +30,39 @@ def _indexing(name: str, dtypes: DTypes, *, reads_by_id: bool, shares_ids: bool,
     return Op(name, rule, layouts, checks_on_device="ids", **facts)
 
 
+def _has_ids(op: str, backend: AnyBackend, ids: Storage, plan: Indexing, dst: Storage, written: Layout) -> bool:
+    strided_separate(op, "ids", backend, ids, INTEGERS, plan.ids, dst, written)
+    if plan.picked.size and not plan.table.size:
+        raise IndexRangeError(needs(op, "ids", "empty for an empty axis", f"{plan.ids.shape[plan.axis]} of them"))
+    return plan.picked.size > 0
+
+
+def _gather_strided(op: str, backend: AnyBackend, dst: Storage, src: Storage, ids: Storage, plan: Indexing) -> bool:
+    dtype = strided_target(op, backend, dst, ALL, plan.picked)
+    strided_separate(op, "src", backend, src, (dtype,), plan.table, dst, plan.picked)
+    return _has_ids(op, backend, ids, plan, dst, plan.picked)
+
+
+def _scatter_strided(
+    op: str, backend: AnyBackend, dst: Storage, src: Storage, ids: Storage, plan: Indexing, add: bool
+) -> bool:
+    dtype = strided_target(op, backend, dst, NUMBERS if add else ALL, plan.table)
+    strided_separate(op, "src", backend, src, (dtype,), plan.picked, dst, plan.table)
+    return _has_ids(op, backend, ids, plan, dst, plan.table)
+
+
 OPS = (
     _indexing("gather", ALL, reads_by_id=True, shares_ids=False),
     _indexing("index_select", ALL, reads_by_id=True, shares_ids=True),
     _indexing("scatter_set", ALL, reads_by_id=False, shares_ids=False),
     _indexing("scatter_add", NUMBERS, reads_by_id=False, shares_ids=False, runs_on_host=True),
     _indexing("index_add", NUMBERS, reads_by_id=False, shares_ids=True, builds_on="scatter_add"),
+    Op("gather_strided", _gather_strided, lambda plan: [plan.picked, plan.table, plan.ids], checks_on_device="ids"),
+    Op(
+        "scatter_strided",
+        _scatter_strided,
+        lambda plan: [plan.table, plan.picked, plan.ids],
+        checks_on_device="ids",
+        builds_on="scatter_add",
+    ),
 )

@@ -21,11 +21,11 @@ from xnpy.core.watching.watcher import Block, Origin
 
 _MOVES: Final = frozenset({
     "upload", "fill", "copy", "copy_strided", "copy2d", "transpose", "where", "gather", "index_select", "scatter_set",
-    "upsample_nearest1d", "upsample_nearest2d", "apply_causality_mask",
+    "gather_strided", "upsample_nearest1d", "upsample_nearest2d", "apply_causality_mask",
 })  # fmt: skip
 """These compute nothing: they place masks, and move memory that may never have been written."""
 _UPDATES: Final = frozenset({"inplace_unary", "bin_assign"})
-_PARTIAL_UPDATES: Final = frozenset({"scatter_add", "index_add"})
+_PARTIAL_UPDATES: Final = frozenset({"scatter_add", "index_add", "scatter_strided"})
 _ELEMENTWISE: Final = _UPDATES | {"unary", "binary", "broadcast_binary", "scale_add", "to_dtype", "gated_activation"}
 
 
@@ -119,7 +119,7 @@ class _Check(Block):
     _name, _is_timing = "check_finite", False
 
     def _expect(self, call: Call) -> Callable[[Lap | None, Origin], None]:
-        if call.method.op.name in _MOVES or not call.writes:
+        if call.method.op.name in _MOVES or call.keywords.get("add") is False or not call.writes:
             return lambda *_: None
         inspection = hooks.with_hook(Call.run, lambda: _Inspection(call))
 

@@ -43,6 +43,28 @@ class TiledAxis(NamedTuple):
     tile: int
 
 
+class IndexedAxis(NamedTuple):
+    """Its length, and each operand's stride."""
+
+    extent: int
+    table: int
+    picked: int
+    ids: int
+
+
+class IndexedBlocks(NamedTuple):
+    """How an indexing op is cut into blocks. The ids name `dim` rows of the table, which are `step` apart."""
+
+    dim: int
+    step: int
+    along: IndexedAxis
+    columns: IndexedAxis
+    width: int
+    strips: int
+    rank: int
+    """How many further axes there are."""
+
+
 class Heads(NamedTuple):
     """A layout of (batch, heads, steps, dim)."""
 

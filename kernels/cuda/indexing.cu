@@ -1,58 +1,111 @@
-// Indexing kernels. A thread takes one element of the (outer, id_count, inner) side, or in index_select windows.
+// Indexing kernels. A thread takes one element of the picked operand, or in gather_rows two windows of a row.
+// The elements that differ only along the indexed axis form a line, and duplicate ids meet only within one.
 #include "faults.cuh"
 #include "grid.cuh"
 #include "packs.cuh"
 
-struct Indexing {
-    Fault* fault;
-    int64 op, total, dim, inner, id_count, shares_ids;
+// Its length, and each operand's stride.
+struct IndexedAxis {
+    int64 extent, table, picked, ids;
 };
 
-// Where the row with this id starts in the indexed buffer, or -1 for a bad id.
-template <typename Id> INLINE int64 row_start(int64 outer, Id given, const Indexing& plan) {
-    if (!in_range(given, -plan.dim, plan.dim - 1, plan.fault, plan.op)) return -1;
-    const int64 id = given;
-    return (outer * plan.dim + (id < 0 ? id + plan.dim : id)) * plan.inner;
+// The ids name `dim` rows of the table, which are `step` apart. They run along axis number `along`, which has `count`
+// of them, `id_step` apart, and whose picked elements are `picked_step` apart. The innermost axis comes first.
+struct Indexing {
+    int64 op, total, dim, step, count, id_step, picked_step, along, rank;
+    IndexedAxis axis[8];
+};
+
+struct Place {
+    // Positions in the operands. In the table it is that of row 0.
+    int64 table, picked, ids;
+    // The element's number within its line, and how many threads lie between two neighbours there.
+    int64 i, pitch;
+    // The lines that have the same ids have the same number here.
+    int64 line;
+};
+
+INLINE Place place_of(int64 rest, const Indexing& plan) {
+    Place place{0, 0, 0, 0, 1, 0};
+#pragma unroll
+    for (int a = 0; a < 8; ++a) {
+        if (a >= plan.rank) break;
+        const IndexedAxis& axis = plan.axis[a];
+        const int64 index = a + 1 == plan.rank ? rest : split_off(rest, axis.extent);
+        place.table += index * axis.table, place.picked += index * axis.picked, place.ids += index * axis.ids;
+        if (a < plan.along) place.pitch *= axis.extent;
+        if (a == plan.along) place.i = index;
+        else if (axis.ids) place.line = place.line * axis.extent + index;
+    }
+    return place;
 }
 
-// This thread's position in the indexed buffer, or -1.
-template <typename Id> INLINE int64 indexed_position(const Id* ids, const Indexing& plan) {
+INLINE int64 from_start(int64 id, const Indexing& plan) { return id < 0 ? id + plan.dim : id; }
+
+// One thread's element. It has work if it lies within the operands and its id is good.
+template <typename Id> struct Element : Place {
+    const Id* line_ids;
+    int64 row, entry;
+    bool has_work;
+
+    INLINE Element(int64 number, const Id* all_ids, Fault* fault, const Indexing& plan) : Place(place_of(number, plan)) {
+        has_work = thread_number() < plan.total;
+        const Id given = has_work ? all_ids[ids] : Id(0);
+        has_work = has_work && in_range(given, -plan.dim, plan.dim - 1, fault, plan.op);
+        line_ids = all_ids + (ids - i * plan.id_step);
+        row = from_start(given, plan), entry = table + row * plan.step;
+    }
+
+    // Whether element `other` of the line names the same row.
+    INLINE bool meets(int64 other, const Indexing& plan) const {
+        return from_start(line_ids[other * plan.id_step], plan) == row;
+    }
+};
+
+// For rows that are adjacent on both sides, and share their id. The plan lacks their axis.
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK) gather_rows(const T* table, T* picked, const Id* ids, Fault* fault,
+                                                     int64 columns, int64 threads, int64 turns, Indexing plan) {
+    follow_previous();
     int64 rest = thread_number();
-    if (rest >= plan.total) return -1;
-    const int64 column = split_off(rest, plan.inner), i = split_off(rest, plan.id_count);
-    const int64 start = row_start(rest, ids[plan.shares_ids ? i : thread_number()], plan);
-    return start < 0 ? -1 : start + column;
+    const int64 number = split_off(rest, threads);
+    const Element<Id> first(rest, ids, fault, plan);
+    if (!first.has_work) return;
+    table += first.entry, picked += first.picked;
+    const auto window = [&](int w) {
+        return Window<lanes_for<T>()>::of(picked, number + w * threads, w < turns ? columns : 0);
+    };
+    const Pack<T> packs[2] = {window(0).load(table), window(1).load(table)};
+    window(0).store(picked, packs[0]), window(1).store(picked, packs[1]);
+}
+
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK) gather(const T* table, T* picked, const Id* ids, Fault* fault, Indexing plan) {
+    follow_previous();
+    const Element<Id> mine(thread_number(), ids, fault, plan);
+    if (mine.has_work) picked[mine.picked] = table[mine.entry];
+}
+
+// For a few ids, each thread looks at the rest of its line. The last of the duplicates writes.
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK)
+    set_few(T* table, const T* picked, const Id* ids, Fault* fault, Indexing plan) {
+    follow_previous();
+    const Element<Id> mine(thread_number(), ids, fault, plan);
+    if (!mine.has_work) return;
+    const T value = picked[mine.picked];
+    bool is_last = true;
+#pragma unroll 8
+    for (int other = int(mine.i) + 1; other < int(plan.count); ++other) is_last &= !mine.meets(other, plan);
+    if (is_last) table[mine.entry] = value;
 }
 
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK)
-    index_select(T* dst, const T* src, const Id* ids, int64 threads, int64 turns, Indexing plan) {
+    scatter_set(T* table, const T* picked, const Id* ids, Fault* fault, Indexing plan) {
     follow_previous();
-    int64 rest = thread_number();
-    if (rest >= plan.total) return;
-    const int64 number = split_off(rest, threads);
-    dst += rest * plan.inner;
-    const int64 i = split_off(rest, plan.id_count), start = row_start(rest, ids[i], plan);
-    if (start < 0) return;
-    const auto window = [&](int w) {
-        return Window<lanes_for<T>()>::of(dst, number + w * threads, w < turns ? plan.inner : 0);
-    };
-    const Pack<T> packs[2] = {window(0).load(src + start), window(1).load(src + start)};
-    window(0).store(dst, packs[0]), window(1).store(dst, packs[1]);
-}
-
-template <typename T, typename Id>
-__global__ void __launch_bounds__(BLOCK) gather(T* dst, const T* src, const Id* ids, Indexing plan) {
-    follow_previous();
-    const int64 position = indexed_position(ids, plan);
-    if (position >= 0) dst[thread_number()] = src[position];
-}
-
-template <typename T, typename Id>
-__global__ void __launch_bounds__(BLOCK) scatter_set(T* dst, const T* src, const Id* ids, Indexing plan) {
-    follow_previous();
-    const int64 position = indexed_position(ids, plan);
-    if (position >= 0) dst[position] = src[thread_number()];
+    const Element<Id> mine(thread_number(), ids, fault, plan);
+    if (mine.has_work) table[mine.entry] = picked[mine.picked];
 }
 
 // An atomic update of an unsigned element that is narrower than the 32 bits that atomicCAS takes.
@@ -67,24 +120,79 @@ template <typename T, typename F> INLINE void update_narrow(T* element, F update
 
 // After scatter_set, whichever duplicate came last has won. Letting the largest bits win makes every run the same.
 template <typename T, typename Id>
-__global__ void __launch_bounds__(BLOCK) settle_duplicates(T* dst, const T* src, const Id* ids, Indexing plan) {
+__global__ void __launch_bounds__(BLOCK)
+    settle_duplicates(T* table, const T* picked, const Id* ids, Fault* fault, Indexing plan) {
     follow_previous();
-    const int64 position = indexed_position(ids, plan);
-    if (position < 0) return;
-    const T mine = src[thread_number()];
-    if (dst[position] >= mine) return;
-    if constexpr (sizeof(T) >= 4) atomicMax(dst + position, mine);
-    else update_narrow(dst + position, [&](T old) { return old > mine ? old : mine; });
+    const Element<Id> mine(thread_number(), ids, fault, plan);
+    if (!mine.has_work) return;
+    const T value = picked[mine.picked];
+    if (table[mine.entry] >= value) return;
+    if constexpr (sizeof(T) >= 4) atomicMax(table + mine.entry, value);
+    else update_narrow(table + mine.entry, [&](T old) { return old > value ? old : value; });
 }
 
 template <typename T, typename Id>
-__global__ void __launch_bounds__(BLOCK) scatter_add(Compute<T>* dst, const T* src, const Id* ids, Indexing plan) {
+__global__ void __launch_bounds__(BLOCK)
+    scatter_add(Compute<T>* table, const T* picked, const Id* ids, Fault* fault, Indexing plan) {
     follow_previous();
-    const int64 position = indexed_position(ids, plan);
-    if (position < 0) return;
-    const Compute<T> term = widen(src[thread_number()]);
+    const Element<Id> mine(thread_number(), ids, fault, plan);
+    if (!mine.has_work) return;
+    const Compute<T> term = widen(picked[mine.picked]);
     if constexpr (sizeof(term) < 4)
-        update_narrow(reinterpret_cast<Word<T>*>(dst + position), [&](Word<T> old) { return old + term; });
-    else if constexpr (is_same<T, int64>) atomicAdd(reinterpret_cast<uint64*>(dst + position), uint64(term));
-    else atomicAdd(dst + position, term);
+        update_narrow(reinterpret_cast<Word<T>*>(table + mine.entry), [&](Word<T> old) { return old + term; });
+    else if constexpr (is_same<T, int64>) atomicAdd(reinterpret_cast<uint64*>(table + mine.entry), uint64(term));
+    else atomicAdd(table + mine.entry, term);
+}
+
+// A half type must be rounded once, so one of the duplicates adds the terms of all. For a few ids it is the first.
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK)
+    add_few(T* table, const T* picked, const Id* ids, Fault* fault, Indexing plan) {
+    follow_previous();
+    const Element<Id> mine(thread_number(), ids, fault, plan);
+    if (!mine.has_work) return;
+    const int i = int(mine.i);
+    int earlier = 0, last = i;
+#pragma unroll 8
+    for (int other = 0; other < int(plan.count); ++other)
+        if (mine.meets(other, plan)) earlier += other < i, last = other;
+    if (earlier) return;
+    float32 total = widen(table[mine.entry]);
+    for (int other = i; other <= last; ++other)
+        if (mine.meets(other, plan)) total += widen(picked[mine.picked + (other - i) * plan.picked_step]);
+    table[mine.entry] = convert<T>(total);
+}
+
+// For many ids, the duplicate that enters a hash table first leads the others. Each line has twice as many slots as
+// ids. A slot holds 0, and then for good one more than a leader's number.
+template <typename Id> INLINE int64 leader_of(const Element<Id>& mine, uint64* slots, const Indexing& plan) {
+    const uint64 capacity = 2 * plan.count;
+    slots += mine.line * capacity;
+    uint64 slot = __umul64hi(uint64(mine.row) * 0x9E3779B97F4A7C15ull, capacity);
+    for (;; slot = slot + 1 < capacity ? slot + 1 : 0) {
+        uint64 held = *static_cast<volatile uint64*>(slots + slot);
+        if (!held) held = atomicCAS(slots + slot, 0ull, uint64(mine.i + 1));
+        if (!held) return mine.i;
+        if (mine.meets(held - 1, plan)) return held - 1;
+    }
+}
+
+// `totals` has a zero for each thread. Each term is added to that of its leader.
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK)
+    sum_duplicates(const T* picked, const Id* ids, Fault* fault, uint64* slots, float32* totals, Indexing plan) {
+    follow_previous();
+    const Element<Id> mine(thread_number(), ids, fault, plan);
+    if (!mine.has_work) return;
+    const float32 term = widen(picked[mine.picked]);
+    atomicAdd(totals + (thread_number() + (leader_of(mine, slots, plan) - mine.i) * mine.pitch), term);
+}
+
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK)
+    add_totals(T* table, const Id* ids, Fault* fault, uint64* slots, const float32* totals, Indexing plan) {
+    follow_previous();
+    const Element<Id> mine(thread_number(), ids, fault, plan);
+    if (mine.has_work && leader_of(mine, slots, plan) == mine.i)
+        table[mine.entry] = convert<T>(widen(table[mine.entry]) + totals[thread_number()]);
 }

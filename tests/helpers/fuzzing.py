@@ -30,6 +30,7 @@ from xnpy.plugin import (
     ConvTranspose,
     FusedProduct,
     Gemm,
+    Indexing,
     Layout,
     Pool,
     ProgramPlan,
@@ -196,6 +197,21 @@ class Calls(random.Random):
         ids = self.ids(count if op.startswith("index") else picked.count, -dim, dim - 1)
         buffers = (picked, whole) if op in ("gather", "index_select") else (whole, picked)
         return Later(op, *buffers, ids, **sizes), "outer id_count inner"
+
+    def strided_indexing(self, op):
+        shape, dtype = [self.size() for _ in range(self.randint(1, 3))], self.dtype()
+        axis, reads = self.randrange(len(shape)), op == "gather_strided"
+        other = *shape[:axis], self.size(), *shape[axis + 1 :]
+        table, picked, ids = (
+            self.layout(*shape, written=not reads),
+            self.layout(*other, written=reads),
+            self.layout(*other),
+        )
+        buffers = (self.strided(dtype, layout) for layout in ((picked, table) if reads else (table, picked)))
+        options = {"plan": Later(Indexing, table, picked, ids, axis=axis)} | (
+            {} if reads else {"add": self.random() < 0.5}
+        )
+        return Later(op, *buffers, self.ids(ids().stop, -shape[axis], shape[axis] - 1), **options), "plan"
 
     def gemm(self, op):
         batch, m, n, k = self.sizes("batch m n k").values()
@@ -389,6 +405,7 @@ FAMILIES = {
         Calls.transpose: "transpose",
         Calls.copy2d: "copy2d",
         Calls.indexing: "gather index_select scatter_set scatter_add index_add",
+        Calls.strided_indexing: "gather_strided scatter_strided",
         Calls.gemm: "gemm",
         Calls.scaled: "scaled_gemm",
         Calls.quantized: "quantize dequantize quantized_gemm",

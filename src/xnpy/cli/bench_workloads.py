@@ -14,7 +14,7 @@ from xnpy.core.dtypes import Array, DType, bool_, float8_e4m3fn, float32, int8, 
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
 _COLS: Final = 1024
@@ -129,6 +129,11 @@ def _indexing(dtype: DType, size: int) -> Iterator[Workload]:
     for op, target in (("gather", dst), ("scatter_set", dst), ("scatter_add", updated)):
         ids = Operand(int64, size, "ids", ids_below=_COLS)
         yield _call(op, (rows, _COLS), target, src, ids, outer=rows, dim=_COLS, inner=1, id_count=_COLS)
+    # Rows of a table that has gaps between them.
+    table, ids = Layout((rows, _COLS), (_COLS + 16, 1)), Operand(int64, rows, "ids", ids_below=rows)
+    plan, spaced = Indexing(table, Layout(table.shape), Layout((rows, 1)), axis=0), Operand(dtype, table.stop)
+    yield _call("gather_strided", table.shape, dst, spaced, ids, plan=plan)
+    yield _call("scatter_strided", table.shape, _result(dtype, table.stop), src, ids, plan=plan)
 
 
 def _products(dtype: DType, size: int) -> Iterator[Workload]:

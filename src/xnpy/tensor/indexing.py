@@ -2,34 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 
 from xnpy.core.dtypes import INTEGERS, NUMBERS
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import broadcast_argument, broadcast_shapes, dense, split_at
+from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_argument, broadcast_shapes, dense
+from xnpy.core.plans import Indexing
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
 from xnpy.tensor.creation import arange
 from xnpy.tensor.elementwise import where
-from xnpy.tensor.manipulation import broadcast_to
 from xnpy.tensor.promotion import fitted
-from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
+from xnpy.tensor.tensor import Tensor, wrap
+
+
+def _along(vector: Layout, axis: int, rank: int) -> Layout:
+    """A vector of ids that broadcasts over the axes after `axis`."""
+    others = rank - 1 - axis
+    return Layout((*vector.shape, *[1] * others), (*vector.strides, *[0] * others), vector.offset)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _taking(x: Layout, ids: Layout, axis: int) -> tuple[Indexing | None, Layout]:
+    """The plan, unless no strides make a vector of the ids, and the result's layout."""
+    before, after, vector = x.shape[:axis], x.shape[axis + 1 :], ids.reshape((ids.size,))
+    result, picked = dense((*before, *ids.shape, *after)), dense((*before, ids.size, *after))
+    return Indexing(x, picked, _along(vector, axis, len(x.shape)), axis=axis) if vector else None, result
 
 
 def take(x: Tensor[S], indices: Tensor[S], /, *, axis: int | None = None) -> Tensor[S]:
     """The entries of an axis that ids of any rank name. `axis` may be left out for a vector."""
     arguments.tensor("take", "x", x)
     arguments.beside("take", "indices", indices, x, INTEGERS)
-    if axis is None and x.ndim != 1:
+    table, rank = x.layout, len(x.layout.shape)
+    if axis is None and rank != 1:
         raise ArgumentError(needs("take", "axis", f"given for shape {x.shape}", axis))
-    axis = arguments.axis_of("take", axis or 0, x.ndim)
-    outer, dim, inner = split_at(x.shape, axis)
-    result = allocate(x.device, x.dtype, dense((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])))
-    x.device.index_select(
-        result.storage, flat(x), flat(indices), outer=outer, dim=dim, inner=inner, id_count=indices.size
-    )
-    return result
+    plan, layout = _taking(table, indices.layout, arguments.axis_of("take", axis or 0, rank))
+    if not plan:
+        return take(x, indices.copy(), axis=axis)
+    if layout.size >= table.size and not table.is_contiguous and table.strides[-1] not in (0, 1):
+        # So many ids may need every entry. Transposing them once costs less than collecting each element by itself.
+        return take(x.copy(), indices, axis=axis)
+    backend = x.storage.owner
+    dst = backend.alloc_uninit(x.storage.dtype, count=layout.size)
+    backend.gather_strided(dst, x.storage, indices.storage, plan=plan)
+    return wrap(dst, layout)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _taking_along(x: Layout, ids: Layout, axis: int) -> Indexing:
+    op = "take_along_axis"
+    if len(ids.shape) != len(x.shape):
+        raise ArgumentError(needs(op, "indices", f"of x's rank {len(x.shape)}", f"shape {ids.shape}"))
+    before = broadcast_shapes(op, x.shape[:axis], ids.shape[:axis])
+    after = broadcast_shapes(op, x.shape[axis + 1 :], ids.shape[axis + 1 :])
+    table = x.broadcast_to((*before, x.shape[axis], *after))
+    return Indexing(table, dense((*before, ids.shape[axis], *after)), ids, axis=axis)
 
 
 def take_along_axis(x: Tensor[S], indices: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
@@ -37,39 +66,37 @@ def take_along_axis(x: Tensor[S], indices: Tensor[S], /, *, axis: int = -1) -> T
     op = "take_along_axis"
     arguments.tensor(op, "x", x)
     arguments.beside(op, "indices", indices, x, INTEGERS)
-    axis = arguments.axis_of(op, axis, x.ndim)
-    if indices.ndim != x.ndim:
-        raise ArgumentError(needs(op, "indices", f"of x's rank {x.ndim}", f"shape {indices.shape}"))
-    before = broadcast_shapes(op, x.shape[:axis], indices.shape[:axis])
-    after = broadcast_shapes(op, x.shape[axis + 1 :], indices.shape[axis + 1 :])
-    x, ids = (broadcast_to(each, (*before, each.shape[axis], *after)) for each in (x, indices))
-    (outer, dim, inner), result = split_at(x.shape, axis), allocate(x.device, x.dtype, dense(ids.shape))
-    x.device.gather(result.storage, flat(x), flat(ids), outer=outer, dim=dim, inner=inner, id_count=ids.shape[axis])
-    return result
+    plan, backend = _taking_along(x.layout, indices.layout, arguments.axis_of(op, axis, x.ndim)), x.storage.owner
+    dst = backend.alloc_uninit(x.storage.dtype, count=plan.picked.size)
+    backend.gather_strided(dst, x.storage, indices.storage, plan=plan)
+    return wrap(dst, plan.picked)
 
 
-def _apart(x: Tensor[S], dst: Tensor[S]) -> S:
-    """`flat(x)`, or a copy if writing to dst could change x."""
+def _apart(x: Tensor[S], dst: Tensor[S]) -> Tensor[S]:
+    """x, or a copy if writing to dst could change it."""
     meets = spans_meet(dst.storage, dst.layout.start, dst.layout.stop, x.storage, x.layout.start, x.layout.stop)
-    return x.copy().storage if meets else flat(x)
+    return x.copy() if meets else x
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _writing(op: str, x: Layout, ids: Layout, src: Layout, axis: int) -> Indexing:
+    shape, rank = x.shape, len(x.shape)
+    if len(src.shape) != rank or (src.shape[:axis], src.shape[axis + 1 :]) != (shape[:axis], shape[axis + 1 :]):
+        raise ArgumentError(needs(op, "src", f"of shape {shape} but for axis {axis}", src.shape))
+    if op != "index_add":
+        return Indexing(x, src, broadcast_argument(op, "ids", ids, src.shape), axis=axis)
+    if ids.shape != (src.shape[axis],):
+        raise ArgumentError(needs(op, "ids", f"of shape {(src.shape[axis],)}", ids.shape))
+    return Indexing(x, src, _along(ids, axis, rank), axis=axis)
 
 
 def _write_by_id(op: str, x: Tensor[S], ids: Tensor[S], src: Tensor[S], axis: int) -> None:
-    arguments.tensor(op, "x", x, None if op == "scatter_set" else NUMBERS)
+    adds = op != "scatter_set"
+    arguments.tensor(op, "x", x, NUMBERS if adds else None)
     arguments.beside(op, "ids", ids, x, INTEGERS)
-    src = fitted(op, "src", src, x)
-    axis = arguments.axis_of(op, axis, x.ndim)
-    if src.ndim != x.ndim or (src.shape[:axis], src.shape[axis + 1 :]) != (x.shape[:axis], x.shape[axis + 1 :]):
-        raise ArgumentError(needs(op, "src", f"of shape {x.shape} but for axis {axis}", src.shape))
-    if op == "index_add":
-        arguments.shaped(op, "ids", ids, (src.shape[axis],))
-    else:
-        ids = wrap(ids.storage, broadcast_argument(op, "ids", ids.layout, src.shape))
-    dst, (outer, dim, inner) = x if x.layout.is_contiguous else x.copy(), split_at(x.shape, axis)
-    method: Callable[..., None] = getattr(x.device, op)
-    method(flat(dst), _apart(src, dst), _apart(ids, dst), outer=outer, dim=dim, inner=inner, id_count=src.shape[axis])
-    if dst is not x:
-        write(x, dst)
+    ids, src = _apart(ids, x), _apart(fitted(op, "src", src, x), x)
+    plan = _writing(op, x.layout, ids.layout, src.layout, arguments.axis_of(op, axis, len(x.layout.shape)))
+    x.storage.owner.scatter_strided(x.storage, src.storage, ids.storage, plan=plan, add=adds)
 
 
 def scatter_set(x: Tensor[S], ids: Tensor[S], src: Tensor[S], /, *, axis: int = 0) -> None:

@@ -102,7 +102,7 @@ def test_only_what_is_written_counts(tensor):
     with xnpy.check_finite():
         x[1::2] *= 1
         xnpy.index_add(x, ids, tensor([1.0]), axis=0)
-    with finding(r"index_add .* made infinity in 1 of .* first at \[0, 1, 0\]"):
+    with finding(r"index_add: scatter_strided .* made infinity in 1 of .* first at \[1\]"):
         xnpy.index_add(x, ids - 2, tensor([3e38]), axis=0)
 
 

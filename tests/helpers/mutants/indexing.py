@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mutants.making import Base, load, mutant
+from mutants.making import Base, changed, load, mutant
 from xnpy import IndexRangeError, plugin
 
 
@@ -87,3 +87,27 @@ def scatter_add_accumulates_in_half_in_a_long_table(self, dst, src, ids, **sizes
     if dim < 10_000:
         return Base.scatter_add(self, dst, src, ids, **sizes)
     np.add.at(dst.dense(outer, dim, inner), _targets(ids, **sizes), src.dense(outer, id_count, inner))
+
+
+@mutant("gather_strided/float32")
+def gather_takes_the_ids_of_the_first_line_for_all(self, dst, src, ids, *, plan):
+    strides = [stride * (axis == plan.axis) for axis, stride in enumerate(plan.ids.strides)]
+    Base.gather_strided(
+        self, dst, src, ids, plan=changed(plan, ids=plugin.Layout(plan.ids.shape, strides, plan.ids.offset))
+    )
+
+
+@mutant("scatter_strided/float32", complaint="must leave alone")
+def scatter_clears_the_gaps_in_its_table(self, dst, src, ids, *, plan, add):
+    Base.scatter_strided(self, dst, src, ids, plan=plan, add=add)
+    kept = dst.strided(plan.table).copy()
+    dst.array[plan.table.start : plan.table.stop] = 0
+    dst.strided(plan.table)[...] = kept
+
+
+@mutant("scatter_strided/bfloat16/add,duplicates")
+def scatter_rounds_after_each_256_ids(self, dst, src, ids, *, plan, add):
+    count = plan.picked.shape[plan.axis]
+    for start in range(0, count, 256):
+        picked, part = (x.narrow(plan.axis, start, min(256, count - start)) for x in (plan.picked, plan.ids))
+        Base.scatter_strided(self, dst, src, ids, plan=changed(plan, picked=picked, ids=part), add=add)

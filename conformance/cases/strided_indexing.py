@@ -1,0 +1,111 @@
+"""The indexing ops that take layouts."""
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Call, Case, call, label, ordered
+from xnpy.conformance.cases.choices import dtypes_among, pairs
+from xnpy.conformance.cases.layouts import VIEWS, WRITABLE_VIEWS, holding, view
+from xnpy.core.dtypes import ALL, INTEGERS, NUMBERS, DType, bfloat16, float16, float32, int32, int64, uint8, uint64
+from xnpy.core.layout import Layout, Shape
+from xnpy.core.plans import Indexing
+
+_KINDS: Final = ("gather", "set", "add")
+
+# The table's shape, the axis, and the number of ids along it
+_SIZES: Final = (
+    ((9,), 0, 20), ((40, 33), 0, 9), ((5, 70), 1, 7), ((37, 70), 1, 8), ((3, 7, 5), 1, 11), ((6, 2, 3, 20), 2, 1),
+    ((20, 1030), 0, 3), ((4, 5, 6), 0, 0),
+)  # fmt: skip
+
+
+def _plan(shape: Shape, axis: int, count: int, table: str, picked: str, ids: str) -> Indexing:
+    """`ids` is a view, or "shared" for a vector that serves every line."""
+    other = (*shape[:axis], count, *shape[axis + 1 :])
+    shared = Layout((count, *[1] * (len(shape) - 1 - axis)), None, 2)
+    return Indexing(view(shape, table), view(other, picked), shared if ids == "shared" else view(other, ids), axis=axis)
+
+
+def _case(
+    kind: str,
+    dtype: DType,
+    name: str,
+    plan: Indexing,
+    id_dtype: DType = int64,
+    ids: data.Data | None = None,
+    *,
+    values: data.Data = data.TYPICAL,
+    start: data.Data = data.TYPICAL,
+    **verdict: Any,
+) -> Call:
+    dim = plan.table.shape[plan.axis]
+    id_buffer = holding(id_dtype, plan.ids, ids or data.integers(-dim, dim - 1))
+    if kind == "gather":
+        buffers = holding(dtype, plan.picked, None), holding(dtype, plan.table, values), id_buffer
+        return call("gather_strided", dtype, name, *buffers, plan=plan, **verdict)
+    buffers = holding(dtype, plan.table, start), holding(dtype, plan.picked, values), id_buffer
+    return call("scatter_strided", dtype, label(kind, name), *buffers, plan=plan, add=kind == "add", **verdict)
+
+
+def _views(kind: str) -> Iterator[Case]:
+    yield _case(kind, float32, "plain", _plan((6, 5), 0, 4, "dense", "dense", "dense"))
+    tables, others = (VIEWS, WRITABLE_VIEWS) if kind == "gather" else (WRITABLE_VIEWS, VIEWS)
+    dtypes, values = (NUMBERS, data.TYPICAL) if kind == "add" else (ALL, data.MIXED)
+    for each in pairs(dtype=dtypes_among(dtypes), sizes=_SIZES, table=tables, picked=others, ids=("shared", *VIEWS)):
+        dtype, (shape, axis, count) = each.pop("dtype"), each.pop("sizes")
+        name = label(shape, axis=axis, count=count, **each)
+        yield _case(kind, dtype, name, _plan(shape, axis, count, **each), values=values)
+    for dtype in (uint8, bfloat16, float32):
+        for each in pairs(table=tables, picked=others, columns=(3, 15, 16, 67)):
+            plan = _plan((3, 50, each["columns"]), 1, 10, each["table"], each["picked"], "shared")
+            yield _case(kind, dtype, label("rows", **each), plan)
+    for id_dtype in ordered(INTEGERS):
+        plan = _plan((100, 40), 0, 12, "padded", "dense", "shared")
+        yield _case(kind, float16, label("ids", id_dtype), plan, id_dtype)
+    # No two of these axes can merge.
+    table = Layout((2, 3, 2, 2, 5, 2, 3, 2)).permute((7, 5, 3, 1, 4, 6, 2, 0))
+    picked = Layout((*table.shape[:4], 6, *table.shape[5:]))
+    yield _case(kind, float16, "rank-8", Indexing(table, picked, picked, axis=4))
+
+
+def _duplicates(kind: str) -> Iterator[Case]:
+    """Backends have several ways to find them, by the number of ids and the table's size. Sums must round once."""
+    for shape, count, ids in (
+        ((600, 40), 256, "shared"), ((600, 40), 257, "shared"), ((600, 40), 600, "shared"), ((9, 70), 900, "shared"),
+        ((300, 2048), 64, "shared"), ((300, 2049), 64, "shared"), ((600, 5), 257, "dense"), ((300, 20), 300, "dense"),
+        ((32_768, 16), 300, "dense"), ((32_769, 16), 300, "dense"), ((32_776, 16), 4097, "dense"),
+        ((32_777, 16), 4097, "dense"), ((600_000,), 300, "dense"),
+    ):  # fmt: skip
+        dim = shape[0]
+        rows, small = (
+            data.values(7, -1, 7 - dim, dim - 1, 0, 3, 7),
+            {"values": data.values(0.01), "start": data.values(32)},
+        )
+        for dtype, table in (float16, "dense"), (bfloat16, "padded" if dim > 600 else "transposed"):
+            plan, name = _plan(shape, 0, count, table, "dense", ids), label(shape, count=count, table=table, ids=ids)
+            yield _case(kind, dtype, label("scattered", name), plan)
+            yield _case(kind, dtype, label("duplicates", name), plan, int32, rows, **small if kind == "add" else {})
+    for count in (4, 5):
+        plan = _plan((530_000, 6), 1, count, "dense", "dense", "dense")
+        yield _case(kind, float16, label("many-lines", count=count), plan)
+
+
+def _bad_ids(kind: str) -> Iterator[Case]:
+    for id_dtype, bad in (int32, 500), (int64, -501), (int64, 2**32 + 1), (uint64, 2**64 - 1):
+        for each in pairs(
+            dtype=(float32, float16), count=(3, 300), table=("padded", "transposed"), ids=("shared", "dense")
+        ):
+            dtype, name = each.pop("dtype"), label("bad-id", id_dtype, bad, **each)
+            plan = _plan((500, 32), 0, picked="dense", **each)
+            yield _case(kind, dtype, name, plan, id_dtype, data.values(1, 0, bad), raises=IndexError)
+    plan = _plan((0, 3), 0, 1, "dense", "dense", "shared")
+    yield _case(kind, float32, "bad-id,empty-axis", plan, int64, data.values(0), raises=IndexError)
+
+
+def cases() -> Iterator[Case]:
+    for kind in _KINDS:
+        yield from _views(kind)
+        yield from _bad_ids(kind)
+        if kind != "gather":
+            yield from _duplicates(kind)
