@@ -22,7 +22,7 @@ from xnpy.core.kinds import (
 )
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.memory import MemoryStats
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.plans import Assembly, Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import StepKind
 from xnpy.core.storage import S
@@ -330,6 +330,13 @@ class Backend(Protocol[S]):
         """dst[dst_offset + r * dst_stride + c] = src[src_offset + r * src_stride + c]"""
         dst_layout = Layout((rows, cols), (dst_stride, 1), dst_offset)
         self.copy_strided(dst, src, dst_layout=dst_layout, src_layout=Layout((rows, cols), (src_stride, 1), src_offset))
+
+    def assemble(self, /, *buffers: S, plan: Assembly) -> None:
+        """dst[corner : corner + shape] = source, for each part. The buffers are dst, then a source for each.
+
+        The rest of dst stays. The default calls `copy_strided` for each part.
+        """
+        defaults.copies.assemble(self, buffers, plan)
 
     # Indexing. The indexed buffer is (outer, dim, inner) and the other is (outer, id_count, inner). Ids of any integer
     # dtype run from -dim to dim - 1. Any other raises `IndexRangeError`, at the latest when the thread next waits.

@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from xnpy.backends import settings
 from xnpy.backends.cpu import tape, targets, threads
+from xnpy.backends.cpu.assembly import AssemblyOps
 from xnpy.backends.cpu.attention import AttentionOps
 from xnpy.backends.cpu.convolution import ConvolutionOps
 from xnpy.backends.cpu.copies import CopyOps
@@ -41,6 +42,7 @@ class CpuBackend(
     RandomOps,
     ElementwiseOps,
     CopyOps,
+    AssemblyOps,
     IndexingOps,
     GemmOps,
     ScaledOps,

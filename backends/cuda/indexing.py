@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.assembly import AssemblyOps
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import (
     INTEGERS,
@@ -21,7 +22,7 @@ from xnpy.backends.cuda.launch import (
     threads_and_turns,
     windows_per_row,
 )
-from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.memory import CudaStorage
 from xnpy.backends.cuda.stream import Grid
 from xnpy.backends.index_walk import IndexWalk, walk_of
 from xnpy.backends.indexing_by_plan import IndexingByPlan
@@ -100,7 +101,7 @@ def _scattering(op: str, plan: Indexing, dtype: DType, ids: DType, add: bool) ->
     return _Launch(templates, instance, grid_for(total), _slots(op, walk_of(plan), total))
 
 
-class IndexingOps(CudaOps, IndexingByPlan[CudaStorage]):
+class IndexingOps(AssemblyOps, IndexingByPlan[CudaStorage]):
     @override
     def _gather(self, op: str, dst: CudaStorage, src: CudaStorage, ids: CudaStorage, plan: Indexing) -> None:
         stream, size = self._stream, dst.dtype.itemsize

@@ -4,6 +4,7 @@ import functools
 
 from xnpy.conformance.case import Case
 from xnpy.conformance.cases import (
+    assembly,
     attention,
     convolution,
     copies,
@@ -36,7 +37,7 @@ def all_cases() -> tuple[Case, ...]:
     """Every case, grouped by op."""
     families = (
         storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-        convolution, resampling, fused, programs, fused_products, strided_indexing,
+        convolution, resampling, fused, programs, fused_products, strided_indexing, assembly,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
     derived = [*parameters.cases(ordinary), *refusals.cases(ordinary)]

@@ -2,6 +2,7 @@
 
 from xnpy.core.defaults.view import View
 from xnpy.core.layout import Shape
+from xnpy.core.plans import Assembly
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -10,3 +11,8 @@ def transpose(backend: AnyBackend, dst: Storage, src: Storage, shape: Shape, fir
     axes[first_axis], axes[second_axis] = second_axis, first_axis
     swapped = View.dense(backend, src, *shape).permute(*axes)
     View.dense(backend, dst, *swapped.shape).assign(swapped)
+
+
+def assemble(backend: AnyBackend, buffers: tuple[Storage, ...], plan: Assembly) -> None:
+    for src, (dst_layout, src_layout) in zip(buffers[1:], plan.copies(), strict=True):
+        backend.copy_strided(buffers[0], src, dst_layout=dst_layout, src_layout=src_layout)

@@ -1,9 +1,10 @@
 """The strided copies."""
 
 from xnpy.core.dtypes import ALL
-from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.op import Op
+from xnpy.core.plans import Assembly
 from xnpy.core.rules.checks import separate, strided_separate, strided_target, target
 from xnpy.core.scalars import as_int, as_ints
 from xnpy.core.storage import AnyBackend, Storage
@@ -59,8 +60,32 @@ def _copy2d(
     return (written.strides[0], read.strides[0]) if _copy_strided(op, backend, dst, src, written, read) else None
 
 
+def _assemble(op: str, backend: AnyBackend, buffers: tuple[Storage, ...], plan: Assembly) -> bool:
+    layouts = plan.layouts
+    if len(buffers) != len(layouts):
+        raise DTypeError(needs(op, "the buffers", f"{len(layouts)} in number, as in the plan", len(buffers)))
+    dst, written, has_work = buffers[0], layouts[0], False
+    dtype = strided_target(op, backend, dst, ALL, written)
+    size, kind = dtype.itemsize, type(dst)
+    for i in range(1, len(buffers)):
+        src, layout = buffers[i], layouts[i]
+        # The commonest source in one step: one of this backend's own, that lies well apart from dst.
+        if not (
+            type(src) is kind
+            and src.owner is backend
+            and src.dtype is dtype
+            and layout.start >= 0
+            and layout.stop <= src.length
+            and not -layout.stop * size < src.byte_offset - dst.byte_offset < written.stop * size
+        ):
+            strided_separate(op, f"buffer {i}", backend, src, (dtype,), layout, dst, written)
+        has_work = has_work or layout.size > 0
+    return has_work
+
+
 OPS = (
     Op("copy_strided", _copy_strided, lambda dst_layout, src_layout: [dst_layout, src_layout]),
     Op("transpose", _transpose, _transpose_layouts, converts=("shape",), hands_to="copy_strided"),
     Op("copy2d", _copy2d, _copy2d_layouts, converts=("dst_stride", "src_stride"), hands_to="copy_strided"),
+    Op("assemble", _assemble, lambda plan: plan.layouts, writes=None, hands_to="copy_strided"),
 )

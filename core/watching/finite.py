@@ -21,7 +21,7 @@ from xnpy.core.watching.watcher import Block, Origin
 
 _MOVES: Final = frozenset({
     "upload", "fill", "copy", "copy_strided", "copy2d", "transpose", "where", "gather", "index_select", "scatter_set",
-    "gather_strided", "upsample_nearest1d", "upsample_nearest2d", "apply_causality_mask",
+    "gather_strided", "assemble", "upsample_nearest1d", "upsample_nearest2d", "apply_causality_mask",
 })  # fmt: skip
 """These compute nothing: they place masks, and move memory that may never have been written."""
 _UPDATES: Final = frozenset({"inplace_unary", "bin_assign"})

@@ -1,10 +1,12 @@
 """Copies of 2-D blocks, which also pack the operands of products."""
 
-from xnpy.kernels.cpu.lanes import load, load_all, load_strided, store, store_all, store_strided
-from xnpy.kernels.cpu.language import Data, Pointer, Rest, helper, kernel
+from xnpy.kernels.cpu.lanes import load, load_all, load_strided, minimum, store, store_all, store_strided
+from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, as_vec, counting, helper, kernel
 from xnpy.kernels.cpu.target import LANES
 
 _SIDE = 8
+_FEW_ROWS = 8
+"""Too few to transpose in registers. Single elements then move faster than by gathers and scatters."""
 
 
 def _row_starts(first: Pointer, stride: int) -> list[Pointer]:
@@ -94,3 +96,39 @@ def transpose(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, sid
         height, width = min(side, rows - i), min(side, columns - j)
         copy_block(tile, pitch, 1, source, 1, src_column, height, width)
         _copy_rows(to, dst_row, tile, pitch, height, width)
+
+
+def _backward_from(src: Pointer) -> Vec:
+    return (src + (1 - LANES)).load().shuffle(range(LANES - 1, -1, -1))
+
+
+def _copy_in_vectors(
+    dst: Pointer, dst_row: int, src: Pointer, src_row: int, rows: int, columns: int, lanes: int
+) -> None:
+    """A row's last vector steps back over the one before it."""
+    with counting(0, rows) as i, counting(0, columns, lanes) as left:
+        j = minimum(left, as_vec(columns) - lanes)
+        (dst + (i * dst_row + j)).write((src + (i * src_row + j)).read(lanes))
+
+
+@helper
+def move_block(
+    dst: Pointer, dst_row: int, dst_column: int, src: Pointer, src_row: int, src_column: int, rows: int, columns: int
+) -> None:
+    """`copy_block` within one dtype, with faster ways for short and for reversed rows."""
+    if dst_column == 1 and src_column == 1 and columns * dst.itemsize >= 32:
+        _copy_in_vectors(dst, dst_row, src, src_row, rows, columns, 32 // dst.itemsize)
+    elif dst_column == 1 and src_column == 1 and columns * dst.itemsize >= 8:
+        _copy_in_vectors(dst, dst_row, src, src_row, rows, columns, 8 // dst.itemsize)
+    elif dst_column == 1 and src_column == -1 and columns >= LANES:
+        for i in range(rows):
+            for left in range(0, columns, LANES):
+                j = min(left, columns - LANES)
+                store_all(dst + (i * dst_row + j), _backward_from(src + (i * src_row - j)))
+    elif rows < _FEW_ROWS and (dst_column != 1 or src_column > 2):
+        for i in range(rows):
+            to, source = dst + i * dst_row, src + i * src_row
+            for j in range(columns):
+                to[j * dst_column] = source[j * src_column]
+    else:
+        copy_block(dst, dst_row, dst_column, src, src_row, src_column, rows, columns)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from xnpy.kernels.cpu.copies import copy_block
+from xnpy.kernels.cpu.copies import move_block
 from xnpy.kernels.cpu.lanes import (
     add_exactly,
     first_lanes,
@@ -28,9 +28,7 @@ from xnpy.kernels.cpu.language import (
     Rest,
     Result,
     Vec,
-    as_vec,
     costs,
-    counting,
     extreme,
     kernel,
     lane_numbers,
@@ -42,43 +40,12 @@ from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
 _TOGETHER = 4
 """How many vectors or rows are combined before they join a running result."""
-_FEW_ROWS = 8
-"""Too few to transpose in registers. Single elements then move faster than by gathers and scatters."""
-
-
-def _backward_from(src: Pointer) -> Vec:
-    return (src + (1 - LANES)).load().shuffle(range(LANES - 1, -1, -1))
-
-
-def _copy_in_vectors(
-    dst: Pointer, dst_row: int, src: Pointer, src_row: int, rows: int, columns: int, lanes: int
-) -> None:
-    """A row's last vector steps back over the one before it."""
-    with counting(0, rows) as i, counting(0, columns, lanes) as left:
-        j = minimum(left, as_vec(columns) - lanes)
-        (dst + (i * dst_row + j)).write((src + (i * src_row + j)).read(lanes))
 
 
 @kernel
 def move(rows: int, columns: int, scratch: Pointer, strides: Int64s, dst: Data, src: Data) -> None:
     costs(0.5)
-    dst_row, dst_column, src_row, src_column = strides[0], strides[1], strides[2], strides[3]
-    if dst_column == 1 and src_column == 1 and columns * dst.itemsize >= 32:
-        _copy_in_vectors(dst, dst_row, src, src_row, rows, columns, 32 // dst.itemsize)
-    elif dst_column == 1 and src_column == 1 and columns * dst.itemsize >= 8:
-        _copy_in_vectors(dst, dst_row, src, src_row, rows, columns, 8 // dst.itemsize)
-    elif dst_column == 1 and src_column == -1 and columns >= LANES:
-        for i in range(rows):
-            for left in range(0, columns, LANES):
-                j = min(left, columns - LANES)
-                store_all(dst + (i * dst_row + j), _backward_from(src + (i * src_row - j)))
-    elif rows < _FEW_ROWS and (dst_column != 1 or src_column > 2):
-        for i in range(rows):
-            to, source = dst + i * dst_row, src + i * src_row
-            for j in range(columns):
-                to[j * dst_column] = source[j * src_column]
-    else:
-        copy_block(dst, dst_row, dst_column, src, src_row, src_column, rows, columns)
+    move_block(dst, strides[0], strides[1], src, strides[2], strides[3], rows, columns)
 
 
 def _is_sum(kind: str) -> bool:

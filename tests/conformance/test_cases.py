@@ -52,7 +52,7 @@ NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
 MOVING_OPS = {
     "alloc_uninit", "slice", "upload", "from_numpy", "cst", "to_numpy", "storage_len", "storage_is_empty", "fill",
     "copy", "to_dtype", "where", "copy_strided", "transpose", "copy2d", "gather", "index_select", "scatter_set",
-    "upsample_nearest1d", "upsample_nearest2d", "run_program", "gather_strided", "scatter_strided",
+    "upsample_nearest1d", "upsample_nearest2d", "run_program", "gather_strided", "scatter_strided", "assemble",
 }  # fmt: skip
 
 

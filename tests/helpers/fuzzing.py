@@ -25,6 +25,7 @@ from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
 from xnpy.core.formats import BLOCK_FORMATS, PACKABLE_FORMATS, QUANT_FORMATS, packed_bytes
 from xnpy.core.rules import OPS as RECORDS
 from xnpy.plugin import (
+    Assembly,
     Attention,
     Conv,
     ConvTranspose,
@@ -101,6 +102,10 @@ def apply(function, parts):
 def program_plan(*layouts, program, scalars, row_axes):
     """The shape is the first destination's, as a larger one would be a valid call that takes years."""
     return ProgramPlan(program, getattr(layouts[0], "shape", ()), layouts, scalars, row_axes=row_axes)
+
+
+def assembly_plan(dst, first, second, *, corner):
+    return Assembly(dst, [((0, 0), first), (corner, second)])
 
 
 class Calls(random.Random):
@@ -189,6 +194,12 @@ class Calls(random.Random):
             options |= {f"{name}_stride": stride, f"{name}_offset": 72 if stride < 0 else 1}
             buffers.append(Buffer(dtype, 100))
         return Later(op, *buffers, **options), "rows cols"
+
+    def assembly(self, op):
+        rows, first, second, dtype = self.size(), self.size(), self.size(), self.dtype()
+        layouts = self.layout(rows, first + second, written=True), self.layout(rows, first), self.layout(rows, second)
+        plan = Later(assembly_plan, *layouts, corner=(0, first))
+        return Later(op, *(self.strided(dtype, layout) for layout in layouts), plan=plan), "plan"
 
     def indexing(self, op):
         sizes, dtype = self.sizes("outer dim inner id_count"), self.dtype()
@@ -404,6 +415,7 @@ FAMILIES = {
         Calls.elementwise: "copy_strided broadcast_binary compare where",
         Calls.transpose: "transpose",
         Calls.copy2d: "copy2d",
+        Calls.assembly: "assemble",
         Calls.indexing: "gather index_select scatter_set scatter_add index_add",
         Calls.strided_indexing: "gather_strided scatter_strided",
         Calls.gemm: "gemm",

@@ -4,6 +4,7 @@ from numpy.testing import assert_array_equal
 
 import xnpy
 from xnpy import nn
+from xnpy.core import hooks
 
 DATA = np.arange(2 * 4 * 5 * 6, dtype=np.int32).reshape(2, 4, 5, 6)
 
@@ -26,3 +27,21 @@ def test_any_axes_of_a_view_grow_or_shrink_at_once(device, mode, in_numpy, amoun
 def test_an_empty_axis_gets_only_the_constant(device):
     assert nn.pad(xnpy.zeros((2, 0), device=device), (1, 1), value=3).tolist() == [[3, 3], [3, 3]]
     assert nn.pad(xnpy.zeros((0, 0), device=device), (1, 0, 0, 1), value=3).tolist() == [[3]]
+
+
+def test_a_recording_gets_plain_copies_and_an_eager_call_is_one_op():
+    x = xnpy.asarray(DATA, dtype=xnpy.float32, device="cpu")
+
+    def framed(x):
+        return xnpy.concat([nn.pad(x, (1, 1, 2, 2), mode="reflect")] * 5, axis=1)
+
+    def ops_of(work):
+        ops = []
+        hooks.with_hook(lambda call: ops.append(call.method.op.name) or call.run(), work)
+        return ops
+
+    assert ops_of(lambda: framed(x)).count("assemble") == 2
+    compiled = xnpy.compile(framed)
+    for _ in range(3):
+        assert_array_equal(compiled(x).numpy(), framed(x).numpy())
+    assert "copy_strided" in compiled.explain() and "assemble" not in compiled.explain()

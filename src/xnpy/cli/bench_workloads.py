@@ -14,7 +14,7 @@ from xnpy.core.dtypes import Array, DType, bool_, float8_e4m3fn, float32, int8, 
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.plans import Assembly, Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
 _COLS: Final = 1024
@@ -99,6 +99,9 @@ def _copies(dtype: DType, size: int) -> Iterator[Workload]:
     yield _call("transpose", matrix, dst, src, shape=matrix, first_axis=0, second_axis=1)
     spaced = _result(dtype, rows * (_COLS + 16))
     yield _call("copy2d", matrix, spaced, src, rows=rows, cols=_COLS, dst_stride=_COLS + 16, src_stride=_COLS)
+    part = Layout((rows, _COLS // 4))
+    joined = Assembly(Layout(matrix), [((0, left), part) for left in range(0, _COLS, _COLS // 4)])
+    yield _call("assemble", matrix, dst, *[Operand(dtype, part.size)] * 4, plan=joined)
     yield _call("rand_uniform", flat, dst, count=size, lo=0.0, up=1.0, seed=0)
     yield _call("randn", flat, dst, count=size, mean=0.0, std=1.0, seed=0)
 

@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
+from xnpy.core.plans import Assembly
 from xnpy.core.rules.checks import one_of
 from xnpy.core.scalars import as_element
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
+from xnpy.tensor.assembling import assemble, plans_for
 from xnpy.tensor.tensor import wrap
 
 
@@ -35,10 +37,10 @@ def _stretches(axis: int, extent: int, before: int, after: int, mode: str) -> li
 
 class _Parts(NamedTuple):
     result: Layout
-    copies: list[tuple[Layout, Layout]]
-    """Each is a part of the result, and the part of x that it gets."""
-    fills: list[tuple[Layout, Layout]]
-    """Each is a side that gets the constant, and the layout that repeats that."""
+    plans: list[Assembly]
+    copies: int
+    fills: int
+    """So many of the plans' parts come from x, and then so many repeat the constant."""
     is_framed: bool
     """Whether several axes get the constant. That is many short pieces, so filling everything first is faster."""
 
@@ -52,19 +54,24 @@ def _parts(x: Layout, amounts: Shape, mode: str) -> _Parts:
     ]
     grown = [sum(each.length for each in stretches) for stretches in reversed(by_axis)]
     result = dense((*x.shape[: len(x.shape) - len(grown)], *grown))
-    copies, sides = [], {}
+    copies, sides, rank = [], {}, len(x.shape)
     if mode == "constant":
         sides = {axis: stretches[1:] for axis, stretches in zip(axes, by_axis, strict=True) if stretches[1:]}
         by_axis = [stretches[:1] for stretches in by_axis]
-    for corner in itertools.product(*by_axis):
-        dst, src = result, x
-        for axis, (start, length, source, step) in zip(axes, corner, strict=True):
-            dst, src = dst.narrow(axis, start, length), src.narrow(axis, source, length, step)
-        copies.append((dst, src))
-    if len(sides) > 1:
-        return _Parts(result, copies, [], is_framed=True)
-    filled = [result.narrow(axis, side.start, side.length) for axis in sides for side in sides[axis]]
-    return _Parts(result, copies, [(side, dense(()).broadcast_to(side.shape)) for side in filled], is_framed=False)
+    for chosen in itertools.product(*by_axis):
+        src = x
+        for axis, (_, length, source, step) in zip(axes, chosen, strict=True):
+            src = src.narrow(axis, source, length, step)
+        copies.append(((*[0] * (rank - len(chosen)), *(each.start for each in reversed(chosen))), src))
+    fills = [
+        (
+            tuple([side.start * (each == axis) for each in range(rank)]),
+            dense(()).broadcast_to(result.narrow(axis, side.start, side.length).shape),
+        )
+        for axis in (sides if len(sides) == 1 else ())
+        for side in sides[axis]
+    ]
+    return _Parts(result, plans_for(result, copies + fills), len(copies), len(fills), is_framed=len(sides) > 1)
 
 
 def pad(
@@ -85,12 +92,10 @@ def pad(
     value, amounts = as_element("pad", "value", value, dtype), arguments.ints("pad", "pad", pad)
     if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
         raise ArgumentError(needs("pad", "pad", f"a pair for each of up to {x.ndim} axes", pad))
-    layout, copies, fills, is_framed = _parts(x.layout, amounts, mode)
+    layout, plans, copies, fills, is_framed = _parts(x.layout, amounts, mode)
     dst = backend.alloc_uninit(dtype, count=layout.size)
     if is_framed:
         backend.fill(dst, value=value, count=layout.size)
-    for part, source in copies:
-        backend.copy_strided(dst, x.storage, dst_layout=part, src_layout=source)
-    for side, repeated in fills:
-        backend.copy_strided(dst, backend.cst(dtype, value=value, count=1), dst_layout=side, src_layout=repeated)
+    constants = [backend.cst(dtype, value=value, count=1)] * fills if fills else []
+    assemble(dst, [x.storage] * copies + constants, plans)
     return wrap(dst, layout)

@@ -7,23 +7,23 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Final, TypeVar
+from typing import TypeVar
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.hooks import this_thread
 from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout, Shape, broadcast_shapes, dense, permuted_layout, split_at
+from xnpy.core.plans import MOST_PARTS, Assembly
 from xnpy.core.scalars import as_int, as_size
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
+from xnpy.tensor.assembling import assemble, plans_for
 from xnpy.tensor.promotion import promote
 from xnpy.tensor.tensor import Tensor, wrap
 
 # With S, whose default is Any, mypy would accept a list that mixes two backends.
 Shared = TypeVar("Shared", bound=Storage)
-
-_MOST_CACHED_PARTS: Final = 16
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -170,21 +170,24 @@ def _parts(op: str, arrays: Sequence[Tensor[S]]) -> Sequence[Tensor[S]]:
     for x in arrays:
         if type(x) is not Tensor or x.storage.dtype is not arrays[0].storage.dtype:
             return promote(op, "each array", arrays)
-        arguments.beside(op, "each array", x, arrays[0])
+        if x.storage.owner is not arrays[0].storage.owner:
+            arguments.beside(op, "each array", x, arrays[0])
     return arrays
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _joined(axis: int, *shapes: Shape) -> tuple[Layout, list[Layout]]:
-    """The result's layout, and the part of it for each shape."""
-    first = shapes[0]
-    before, after = first[:axis], first[axis + 1 :]
-    for shape in shapes:
+def _joined(axis: int, *layouts: Layout) -> tuple[Layout, list[Assembly]]:
+    """The result's layout, and the plans that fill it."""
+    first = layouts[0].shape
+    before, after, length, parts = first[:axis], first[axis + 1 :], 0, []
+    for layout in layouts:
+        shape = layout.shape
         if len(shape) != len(first) or (shape[:axis], shape[axis + 1 :]) != (before, after):
             raise ArgumentError(needs("concat", "each array", f"of shape {first} but for axis {axis}", shape))
-    starts = [0, *itertools.accumulate(shape[axis] for shape in shapes)]
-    result = dense((*before, starts[-1], *after))
-    return result, [result.narrow(axis, start, stop - start) for start, stop in itertools.pairwise(starts)]
+        parts.append(((0,) * axis + (length,) + (0,) * len(after), layout))
+        length += shape[axis]
+    result = dense((*before, length, *after))
+    return result, plans_for(result, parts)
 
 
 def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tensor[Shared]:
@@ -192,13 +195,12 @@ def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tens
     arrays = _parts("concat", arrays)
     if axis is None:
         return concat([reshape(x, -1) for x in arrays])
-    first, shapes = arrays[0].storage, [x.layout.shape for x in arrays]
+    first, layouts = arrays[0].storage, [x.layout for x in arrays]
     # Only short lists are cached, so that the cache stays small.
-    place = _joined if len(shapes) <= _MOST_CACHED_PARTS else _joined.__wrapped__
-    layout, parts = place(arguments.axis_of("concat", axis, len(shapes[0])), *shapes)
+    place = _joined if len(layouts) <= MOST_PARTS else _joined.__wrapped__
+    layout, plans = place(arguments.axis_of("concat", axis, len(layouts[0].shape)), *layouts)
     dst = first.owner.alloc_uninit(first.dtype, count=layout.size)
-    for x, part in zip(arrays, parts, strict=True):
-        first.owner.copy_strided(dst, x.storage, dst_layout=part, src_layout=x.layout)
+    assemble(dst, [x.storage for x in arrays], plans)
     return wrap(dst, layout)
 
 

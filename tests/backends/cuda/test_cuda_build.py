@@ -78,8 +78,9 @@ def generated_kernels(monkeypatch):
     stream.launch = lambda function, *_: kernels.setdefault(function.kernel)
     monkeypatch.setattr(cublas_lt, "product_for", nothing)
     backend = dry_backend(stream)
-    for case in (*conformance.select_cases("run_program/"), *conformance.select_cases("fused_product/")):
-        dry_run(backend, case)
+    for op in ("run_program", "fused_product", "assemble"):
+        for case in conformance.select_cases(f"{op}/"):
+            dry_run(backend, case)
     return [kernel for kernel in kernels if kernel.source]
 
 

@@ -137,3 +137,15 @@ def uniform_fuses_multiply_and_add(self, dst, *, count, lo, up, **stream):
 @mutant("randn")
 def randn_has_a_32_bit_counter(self, dst, *, offset, **options):
     Base.randn(self, dst, offset=offset % 2**34 if isinstance(offset, int) else offset, **options)
+
+
+@mutant("assemble/float32", complaint="must leave alone")
+def assemble_clears_what_no_part_covers(self, *buffers, plan):
+    buffers[0].strided(plan.layouts[0])[...] = 0
+    Base.assemble(self, *buffers, plan=plan)
+
+
+@mutant("assemble/uint8")
+def assemble_takes_only_15_parts(self, dst, *sources, plan):
+    for src, (dst_layout, src_layout) in zip(sources[:15], plan.copies(), strict=False):
+        self.copy_strided(dst, src, dst_layout=dst_layout, src_layout=src_layout)
