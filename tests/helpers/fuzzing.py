@@ -25,11 +25,13 @@ from xnpy.conformance.tolerance import narrow, widen, worst_mismatch
 from xnpy.core.formats import BLOCK_FORMATS, PACKABLE_FORMATS, QUANT_FORMATS, packed_bytes
 from xnpy.core.rules import OPS as RECORDS
 from xnpy.plugin import (
+    Assembly,
     Attention,
     Conv,
     ConvTranspose,
     FusedProduct,
     Gemm,
+    Indexing,
     Layout,
     Pool,
     ProgramPlan,
@@ -100,6 +102,10 @@ def apply(function, parts):
 def program_plan(*layouts, program, scalars, row_axes):
     """The shape is the first destination's, as a larger one would be a valid call that takes years."""
     return ProgramPlan(program, getattr(layouts[0], "shape", ()), layouts, scalars, row_axes=row_axes)
+
+
+def assembly_plan(dst, first, second, *, corner):
+    return Assembly(dst, [((0, 0), first), (corner, second)])
 
 
 class Calls(random.Random):
@@ -189,6 +195,12 @@ class Calls(random.Random):
             buffers.append(Buffer(dtype, 100))
         return Later(op, *buffers, **options), "rows cols"
 
+    def assembly(self, op):
+        rows, first, second, dtype = self.size(), self.size(), self.size(), self.dtype()
+        layouts = self.layout(rows, first + second, written=True), self.layout(rows, first), self.layout(rows, second)
+        plan = Later(assembly_plan, *layouts, corner=(0, first))
+        return Later(op, *(self.strided(dtype, layout) for layout in layouts), plan=plan), "plan"
+
     def indexing(self, op):
         sizes, dtype = self.sizes("outer dim inner id_count"), self.dtype()
         outer, dim, inner, count = sizes.values()
@@ -196,6 +208,21 @@ class Calls(random.Random):
         ids = self.ids(count if op.startswith("index") else picked.count, -dim, dim - 1)
         buffers = (picked, whole) if op in ("gather", "index_select") else (whole, picked)
         return Later(op, *buffers, ids, **sizes), "outer id_count inner"
+
+    def strided_indexing(self, op):
+        shape, dtype = [self.size() for _ in range(self.randint(1, 3))], self.dtype()
+        axis, reads = self.randrange(len(shape)), op == "gather_strided"
+        other = *shape[:axis], self.size(), *shape[axis + 1 :]
+        table, picked, ids = (
+            self.layout(*shape, written=not reads),
+            self.layout(*other, written=reads),
+            self.layout(*other),
+        )
+        buffers = (self.strided(dtype, layout) for layout in ((picked, table) if reads else (table, picked)))
+        options = {"plan": Later(Indexing, table, picked, ids, axis=axis)} | (
+            {} if reads else {"add": self.random() < 0.5}
+        )
+        return Later(op, *buffers, self.ids(ids().stop, -shape[axis], shape[axis] - 1), **options), "plan"
 
     def gemm(self, op):
         batch, m, n, k = self.sizes("batch m n k").values()
@@ -388,7 +415,9 @@ FAMILIES = {
         Calls.elementwise: "copy_strided broadcast_binary compare where",
         Calls.transpose: "transpose",
         Calls.copy2d: "copy2d",
+        Calls.assembly: "assemble",
         Calls.indexing: "gather index_select scatter_set scatter_add index_add",
+        Calls.strided_indexing: "gather_strided scatter_strided",
         Calls.gemm: "gemm",
         Calls.scaled: "scaled_gemm",
         Calls.quantized: "quantize dequantize quantized_gemm",

@@ -14,7 +14,7 @@ from xnpy.core.dtypes import Array, DType, bool_, float8_e4m3fn, float32, int8, 
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Attention, Conv, ConvTranspose, Gemm, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.plans import Assembly, Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
 _COLS: Final = 1024
@@ -99,6 +99,9 @@ def _copies(dtype: DType, size: int) -> Iterator[Workload]:
     yield _call("transpose", matrix, dst, src, shape=matrix, first_axis=0, second_axis=1)
     spaced = _result(dtype, rows * (_COLS + 16))
     yield _call("copy2d", matrix, spaced, src, rows=rows, cols=_COLS, dst_stride=_COLS + 16, src_stride=_COLS)
+    part = Layout((rows, _COLS // 4))
+    joined = Assembly(Layout(matrix), [((0, left), part) for left in range(0, _COLS, _COLS // 4)])
+    yield _call("assemble", matrix, dst, *[Operand(dtype, part.size)] * 4, plan=joined)
     yield _call("rand_uniform", flat, dst, count=size, lo=0.0, up=1.0, seed=0)
     yield _call("randn", flat, dst, count=size, mean=0.0, std=1.0, seed=0)
 
@@ -129,6 +132,11 @@ def _indexing(dtype: DType, size: int) -> Iterator[Workload]:
     for op, target in (("gather", dst), ("scatter_set", dst), ("scatter_add", updated)):
         ids = Operand(int64, size, "ids", ids_below=_COLS)
         yield _call(op, (rows, _COLS), target, src, ids, outer=rows, dim=_COLS, inner=1, id_count=_COLS)
+    # Rows of a table that has gaps between them.
+    table, ids = Layout((rows, _COLS), (_COLS + 16, 1)), Operand(int64, rows, "ids", ids_below=rows)
+    plan, spaced = Indexing(table, Layout(table.shape), Layout((rows, 1)), axis=0), Operand(dtype, table.stop)
+    yield _call("gather_strided", table.shape, dst, spaced, ids, plan=plan)
+    yield _call("scatter_strided", table.shape, _result(dtype, table.stop), src, ids, plan=plan)
 
 
 def _products(dtype: DType, size: int) -> Iterator[Workload]:
