@@ -1,4 +1,4 @@
-"""Convolutions: which way each one runs, and the direct kernels."""
+"""Convolutions: cuDNN or the backend's own ways, and the direct kernels."""
 
 import functools
 from typing import Final, get_args
@@ -6,18 +6,18 @@ from typing import Final, get_args
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.conv_axes import FEW_OUTPUTS, axes_of
-from xnpy.backends.cuda import cudnn, gathered, im2col
+from xnpy.backends.conv_axes import axes_of
+from xnpy.backends.cuda import cudnn, im2col
+from xnpy.backends.cuda.convolution_ways import ways_of
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.elementwise import map_strided
-from xnpy.backends.cuda.gemm import allows_reduced_precision
+from xnpy.backends.cuda.gemm import allows_reduced_precision, multiply
 from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, each, grid_for, grid_of, windows_per_row
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.settings import whole_number
 from xnpy.core.defaults.view import View
-from xnpy.core.dtypes import DType, uint8
+from xnpy.core.dtypes import uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, UnsupportedError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose
@@ -38,17 +38,6 @@ def _by_channel(result: Layout) -> Layout:
     return Layout(result.shape, (0, 1, 0, 0))
 
 
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _own_ways(device: Device, plan: Conv | ConvTranspose, dtype: DType) -> tuple[bool, gathered.Gathered | None]:
-    """Whether a direct loop beats a product, and the gathering kernel if that beats both."""
-    inputs, outputs = plan.src.shape[1] // plan.groups, plan.dst.shape[1] // plan.groups
-    # With many inputs for each output, even one output channel is better served by a product.
-    direct = outputs <= FEW_OUTPUTS and inputs <= 32
-    if isinstance(plan, ConvTranspose) or (direct and inputs == 1):
-        return direct, None
-    return direct, gathered.best_for(device, plan, dtype)
-
-
 class ConvolutionOps(CudaOps):
     _conv_algorithm: ConvAlgorithm = "auto"
 
@@ -57,9 +46,9 @@ class ConvolutionOps(CudaOps):
         """How convolutions run.
 
         "own" is the backend's kernels with cuBLAS. "cudnn" is cuDNN's fastest engine that keeps the contract, if it has
-        one. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for very few channels and for
-        transposed ones in full float32 or float64. Any other name forces that algorithm of cuDNN's, whose results the
-        contract does not cover.
+        one. "auto" is "cudnn" if that is installed and XNPY_CUDNN is not 0, but for small ones, very few channels,
+        pointwise ones of a half type, and transposed ones in full float32 or float64. Any other name forces that
+        algorithm of cuDNN's, whose results the contract does not cover.
         """
         return self._conv_algorithm
 
@@ -121,25 +110,23 @@ class ConvolutionOps(CudaOps):
     ) -> None:
         y, x, w = View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight)
         w = w if plan.weight.is_contiguous else w.contiguous()
-        choice, stream = self._conv_algorithm, self._stream
-        direct, in_one_launch = _own_ways(stream.device, plan, dst.dtype)
-        if in_one_launch and choice in ("auto", "own"):
-            template, instance, grid, sizes = in_one_launch
-            added = bias.byte_offset if bias else 0
-            template.launch(stream, instance, grid, dst=y.address, src=x.address, weight=w.address, bias=added, g=sizes)
-            return None
+        choice, stream, reduced = self._conv_algorithm, self._stream, allows_reduced_precision(self, dst.dtype)
+        direct, in_one_launch, as_product = ways_of(stream.device, plan, dst.dtype, reduced)
         if choice == "auto":
             # Off the tensor cores, cuDNN's repeatable transposed engines are up to 60 times slower than a product.
-            is_slow = isinstance(plan, ConvTranspose) and not (
-                y.dtype.is_half or allows_reduced_precision(self, y.dtype)
-            )
-            choice = "own" if direct or is_slow or not uses_cudnn(choice) else "cudnn"
+            is_slow = isinstance(plan, ConvTranspose) and not (dst.dtype.is_half or reduced)
+            choice = "own" if direct or in_one_launch or as_product or is_slow or not uses_cudnn(choice) else "cudnn"
         if choice == "own" or not self._through_cudnn(choice, y, x, w, plan):
+            if in_one_launch:
+                return in_one_launch.launch(stream, y.address, x.address, w.address, bias.byte_offset if bias else 0)
             if direct:
                 return self._directly(y, x, w, bias, plan)
             if isinstance(plan, ConvTranspose):
                 return im2col.convolve_transposed(self, y, x, w, bias, plan)
-            im2col.convolve(self, y, x, w, plan)
+            if as_product:
+                multiply(self, y.through(as_product.dst), w.through(as_product.lhs), x.through(as_product.rhs))
+            else:
+                im2col.convolve(self, y, x, w, plan)
         if bias is not None:
             name = NAMES[dst.dtype]
             map_strided(stream, ("add", name, name), (dst, dst, bias, bias), y.layout, y.layout, _by_channel(y.layout))

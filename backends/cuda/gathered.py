@@ -1,4 +1,4 @@
-"""Convolutions in one launch, whose warps gather their inputs: where that is best, and with which tiles."""
+"""Convolutions in one launch, whose warps gather their inputs: which tiles suit one best, and how long it takes."""
 
 import math
 from typing import Final, NamedTuple
@@ -9,14 +9,22 @@ from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import BLOCK, Instance, Template, divisor, each, grid_of
-from xnpy.backends.cuda.stream import Grid
+from xnpy.backends.cuda.stream import Grid, Stream
 from xnpy.core.dtypes import DType, float64
 from xnpy.core.plans import Conv
 
 _FILE: Final = "gathered_convolution.cu"
 _HALVES: Final = ("float16", "bfloat16")
-_FOR_TENSOR_CORES: Final = Template(_FILE, "gather_for_tensor_cores", each(_HALVES, [16, 32, 64]))
-_FOR_LANES: Final = Template(_FILE, "gather_for_lanes", each([*_HALVES, "float32"], [(4, 4), (16, 4), (16, 1), (8, 1)]))
+_FOR_TENSOR_CORES: Final = Template(_FILE, "gather_for_tensor_cores", each(_HALVES, [16, 32]))
+_FOR_LANES: Final = Template(
+    _FILE, "gather_for_lanes", [*each([*_HALVES, "float32"], [(4, 4), (8, 1)]), *each(["float32"], [16], [1, 4])]
+)
+_MICROSECONDS: Final[dict[Instance, tuple[float, float]]] = {
+    (16,): (1.2, 0.86), (32,): (1.9, 0.92),
+    (4, 4): (1.2, 2.3), (8, 1): (0.4, 1.2), (16, 1): (0.5, 1.85), (16, 4): (2.1, 5.6),
+}  # fmt: skip
+"""For each tile, what a block takes of its processor's time at its two ends, and for each step. Fitted on an H200 to
+400 layers of real models."""
 _PLAN, _AXIS = Struct(_FILE, "Gathering"), Struct(_FILE, "GatheredAxis")
 _STEP, _MOST_PADDED_TAPS = constant(_FILE, "STEP"), constant(_FILE, "MOST_PADDED_TAPS")
 _WARPS: Final = BLOCK // 32
@@ -38,6 +46,10 @@ class Gathered(NamedTuple):
     instance: Instance
     grid: Grid
     sizes: Slots
+
+    def launch(self, stream: Stream, dst: int, src: int, weight: int, bias: int) -> None:
+        """The weight is dense. A bias at address 0 is none."""
+        self.template.launch(stream, self.instance, self.grid, dst=dst, src=src, weight=weight, bias=bias, g=self.sizes)
 
 
 def _padded_taps(axis: Axis) -> int:
@@ -70,10 +82,11 @@ def _blocks(plan: Conv, tiling: Tiling) -> int:
     return plan.groups * -(-filters // tiling.filters) * -(-pixels * tiling.rows // (tiling.pixels * _WARPS))
 
 
-def seconds(device: Device, plan: Conv, tiling: Tiling) -> float:
-    steps = -(-sizes_of(plan)[2] // (_STEP * tiling.rows))
-    step = 150 + tiling.filters if tiling.template is _FOR_TENSOR_CORES else tiling.pixels * (tiling.filters + 6)
-    return (steps * step + 300) * max(2 * _blocks(plan, tiling) / device.processors, 4) * 1e-9
+def _microseconds(device: Device, plan: Conv, tiling: Tiling) -> float:
+    depth, (ends, step) = sizes_of(plan)[2], _MICROSECONDS[tiling.instance[1:]]
+    steps = max(depth / tiling.rows, min(depth, _STEP)) / _STEP
+    # A block that has a processor to itself waits for memory a third of the time.
+    return (ends + steps * step) * max(-(-_blocks(plan, tiling) // device.processors), 1.5)
 
 
 def prepare(plan: Conv, tiling: Tiling) -> Gathered:
@@ -109,10 +122,9 @@ def prepare(plan: Conv, tiling: Tiling) -> Gathered:
     return Gathered(tiling.template, tiling.instance, grid, sizes)
 
 
-def best_for(device: Device, plan: Conv, dtype: DType) -> Gathered | None:
-    """None if a library is faster."""
+def best_for(device: Device, plan: Conv, dtype: DType, *, most_microseconds: float) -> Gathered | None:
+    """None if the kernels cannot do it, or would take longer."""
     if not fits(plan, dtype):
         return None
-    tiling = min(tilings(device, dtype), key=lambda each: seconds(device, plan, each))
-    has_small_groups = plan.groups > 1 and sizes_of(plan)[1] <= 64
-    return prepare(plan, tiling) if has_small_groups or seconds(device, plan, tiling) < 30e-6 else None
+    tiling = min(tilings(device, dtype), key=lambda each: _microseconds(device, plan, each))
+    return prepare(plan, tiling) if _microseconds(device, plan, tiling) <= most_microseconds else None

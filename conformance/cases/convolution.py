@@ -79,6 +79,25 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
 }
 
 
+# A backend may do a small one in a single launch, with tiles that suit the size of its groups, and leave a large one
+# to a library.
+_BY_SIZE: list[dict[str, Any]] = [
+    {"channels": (64, 70, 1), "size": (8, 9), "kernel": (1, 1), "src": "offset", "weight": "offset"},
+    {"channels": (64, 130, 1), "size": (56, 56), "kernel": (1, 1), "batch": 3, "src": "offset", "weight": "offset"},
+    {"channels": (256, 130, 1), "size": (28, 28), "kernel": (1, 1), "batch": 6},
+    {"channels": (96, 100, 1), "size": (29, 31), "kernel": (3, 3), "padding": 1},
+    {"channels": (1600, 8, 1), "size": (3, 3), "kernel": (3, 3), "padding": 1},
+    {"channels": (64, 64, 16), "size": (60, 61), "kernel": (3, 3), "padding": 1},
+    {"channels": (3200, 96, 2), "size": (3, 3), "kernel": (3, 3), "padding": 1},
+    {"channels": (3200, 98, 2), "size": (3, 3), "kernel": (3, 3), "padding": 1},
+    # It may also keep a bit for each tap that can read padding.
+    {"channels": (2, 5, 1), "size": (17, 18), "kernel": (15, 16), "padding": 7},
+    {"channels": (2, 5, 1), "size": (17, 18), "kernel": (16, 16), "padding": 7},
+    {"channels": (2, 3, 1), "size": (17, 40), "kernel": (3, 33), "padding": (1, 0)},
+    {"channels": (2, 3, 1), "size": (17, 40), "kernel": (3, 33), "padding": 1},
+]
+
+
 def convolve(
     op: str,
     dtype: DType,
@@ -132,7 +151,7 @@ def cases() -> Iterator[Case]:
                 {"channels": (2, 3, 1), "batch": 0, **small},
                 {"channels": (0, 3, 1), **small},
             ]
-            for layer in (*layers, *empty):
+            for layer in (*layers, *empty, *(_BY_SIZE if op == "conv2d" and dtype.itemsize < 8 else ())):
                 yield convolve(op, dtype, label(**layer), **layer)
             # A NaN must reach only the outputs whose window holds it, which rules out FFT and Winograd.
             specials = data.sprinkled(data.TYPICAL, 0.01, math.nan)

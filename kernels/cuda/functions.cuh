@@ -92,7 +92,7 @@ UNARY(floor, ::floor(x));
 UNARY(ceil, ::ceil(x));
 UNARY(round, rint(x));
 UNARY(elu, x > 0 ? x : first * expm1(x));
-UNARY(pow, first == 2 ? x * x : ::pow(x, first));
+UNARY(pow, first == 2 ? x * x : first == 3 ? x * x * x : ::pow(x, first));
 
 BINARY(add, plus(a, b));
 BINARY(sub, plus(a, negated(b)));

@@ -128,7 +128,7 @@ template <int PIXELS, int FILTERS> struct WarpTile {
 // For a half type, with 32 pixels. The order of a sum's terms is free, so a lane takes 8 adjacent ones, which are one
 // pack of each filter.
 template <typename T, int FILTERS>
-__global__ void __launch_bounds__(BLOCK, FILTERS < 64 ? 2 : 1)
+__global__ void __launch_bounds__(BLOCK, 2)
     gather_for_tensor_cores(T* dst, const T* src, const T* weight, const T* bias, Gathering g) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800

@@ -84,10 +84,10 @@ def test_the_switches_change_results(own):
 def choose_tiling(own, monkeypatch):
     """Takes a function from the possible tilings of the gathering kernels to one of them, or to None."""
     own.conv_algorithm = "own"
-    monkeypatch.setattr(convolution, "_own_ways", convolution._own_ways.__wrapped__)
+    monkeypatch.setattr(convolution, "ways_of", convolution.ways_of.__wrapped__)
 
     def choose(pick):
-        def best_for(device, plan, dtype):
+        def best_for(device, plan, dtype, most_microseconds):
             tiling = pick(gathered.tilings(device, dtype)) if gathered.fits(plan, dtype) else None
             return tiling and gathered.prepare(plan, tiling)
 

@@ -1,0 +1,57 @@
+"""Which of the backend's own ways suit a convolution."""
+
+import functools
+import math
+from typing import Final, NamedTuple
+
+from xnpy.backends.conv_axes import FEW_OUTPUTS
+from xnpy.backends.cuda import gathered
+from xnpy.backends.cuda.device import Device
+from xnpy.core.dtypes import DType
+from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.plans import Conv, ConvTranspose, Gemm
+
+_BEATS_CUDNN: Final = 25
+"""In microseconds of the gathering kernel. cuDNN's tensor cores are faster, but its call and its transposes take this
+long."""
+_BEATS_CUDNN_WITHOUT_TENSOR_CORES: Final = 50
+_BEATS_ONE_PRODUCT: Final = 7
+_SMALL_GROUP: Final = 48
+"""With no more filters in a group, unfolding the input takes longer than gathering it, at any size."""
+
+
+class Ways(NamedTuple):
+    """If none suits, the input is unfolded for a product."""
+
+    direct: bool
+    in_one_launch: gathered.Gathered | None = None
+    as_product: Gemm | None = None
+    """The weight times each image."""
+
+
+def _as_product(plan: Conv) -> Gemm | None:
+    """For a pointwise convolution of dense operands whose planes are whole packs."""
+    (images, channels, *sides), (filters, _, *taps) = plan.src.shape, plan.weight.shape
+    is_pointwise = (*taps, *plan.stride, plan.groups) == (1,) * 5 and not any(plan.padding)
+    if not (is_pointwise and plan.src.is_contiguous and plan.weight.is_contiguous) or math.prod(sides) % 8:
+        return None
+    weights = Layout((images, filters, channels), (0, channels, 1), plan.weight.offset)
+    return Gemm(weights, Layout((images, channels, math.prod(sides)), None, plan.src.offset))
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def ways_of(device: Device, plan: Conv | ConvTranspose, dtype: DType, allows_reduced_precision: bool) -> Ways:
+    (images, channels, *_), groups = plan.src.shape, plan.groups
+    inputs, outputs = channels // groups, plan.dst.shape[1] // groups
+    # With many inputs for each output, even one output channel is better served by a product.
+    direct = outputs <= FEW_OUTPUTS and inputs <= 32
+    if isinstance(plan, ConvTranspose) or (direct and inputs == 1):
+        return Ways(direct)
+    product, limit = _as_product(plan) if dtype.is_half and not direct else None, math.inf
+    if product:
+        limit = _BEATS_ONE_PRODUCT
+    elif not direct and (groups == 1 or outputs > _SMALL_GROUP):
+        limit = _BEATS_CUDNN if dtype.is_half or allows_reduced_precision else _BEATS_CUDNN_WITHOUT_TENSOR_CORES
+        # cuBLAS has one batch axis, so it takes a call for each of the other.
+        limit += _BEATS_ONE_PRODUCT * (min(images, groups) - 1)
+    return Ways(direct, gathered.best_for(device, plan, dtype, most_microseconds=limit), product)
