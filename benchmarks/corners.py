@@ -8,7 +8,6 @@ In a row, * marks an operand that is not contiguous. Results are checked first.
 import argparse
 import collections
 import functools
-import itertools
 import json
 import statistics
 import sys
@@ -30,6 +29,8 @@ PYTHON_SECONDS = 15e-6
 """What a tiny op may lose to PyTorch's dispatch in C++ before it counts as slower."""
 TRIAL_SECONDS = 0.01
 SLOW = 0.8
+LONG_SECONDS = 50e-6
+"""A call that takes either side this long is more than the time to make it."""
 
 
 class Row(NamedTuple):
@@ -99,7 +100,7 @@ def measure(peers: Peers, call: Call, model: str, rounds: int) -> Row:
     # PyTorch's half kernels may round at every step.
     if not (got - wanted).norm() <= max(2.0 ** (4 - peers.dtype.precision), 1e-4) * wanted.norm():
         raise SystemExit(f"{call}: the results differ, so nothing was timed")
-    return Row(model, call.name, str(call), *seconds_each(runs, peers.wait, rounds, TRIAL_SECONDS))
+    return Row(model, call.name, str(call), *seconds_each(runs, peers.wait, rounds, TRIAL_SECONDS, rests=not peers.gpu))
 
 
 def summary(name: str, rows: list[Row]) -> str:
@@ -114,7 +115,9 @@ def report(rows: list[Row], most: int) -> None:
     by_op = collections.defaultdict(list)
     for row in rows:
         by_op[row.op].append(row)
-    print(*itertools.starmap(summary, [*by_op.items(), ("all", rows)]), sep="\n")
+    long = [row for row in rows if max(row.ours, row.theirs) >= LONG_SECONDS]
+    groups = [*by_op.items(), ("all", rows), (f"all from {LONG_SECONDS * 1e6:.0f} us on", long)]
+    print(*(summary(name, group) for name, group in groups if group), sep="\n")
 
 
 def main() -> None:

@@ -114,7 +114,9 @@ def to_torch(x: Tensor, device: str) -> torch.Tensor:
     return wide.to(device).to(getattr(torch, x.dtype.name))
 
 
-def seconds_each(calls: Sequence[Function], wait: Function, rounds: int, trial: float = 0.03) -> list[float]:
+def seconds_each(
+    calls: Sequence[Function], wait: Function, rounds: int, trial: float = 0.03, *, rests: bool = True
+) -> list[float]:
     """The median time of each call, which in each round is repeated for about `trial` seconds."""
 
     def timed(call: Function, repeats: int) -> float:
@@ -127,7 +129,7 @@ def seconds_each(calls: Sequence[Function], wait: Function, rounds: int, trial: 
         return (time.perf_counter() - start) / repeats
 
     repeats = [max(1, min(200, round(trial / timed(call, 1)))) for call in calls]
-    return medians([functools.partial(timed, *each) for each in zip(calls, repeats, strict=True)], rounds)
+    return medians([functools.partial(timed, *each) for each in zip(calls, repeats, strict=True)], rounds, rests=rests)
 
 
 def copy_rate(device: str, rounds: int) -> float:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 
 
-def medians(trials: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+def medians(trials: Sequence[Callable[[], float]], rounds: int, *, rests: bool = True) -> list[float]:
     """The median of each trial's figure, after a round that warms up. They take turns."""
 
     def rested(trial: Callable[[], float]) -> float:
         # A library's threads spin for a while after its last call, and would slow the next library down.
-        time.sleep(0.02)
+        time.sleep(0.02 * rests)
         return trial()
 
     figures = [[rested(trial) for trial in trials] for _ in range(rounds + 1)]

@@ -200,10 +200,12 @@ class Allocator(Queue):
 
     def settle_fully(self, cached: int) -> None:
         """`settle`, once all the memory that was dropped on any stream has been freed."""
-        self.ready()
-        for stream in self.quarantine.streams():
-            if stream._dropped.holds_any() and not stream.is_captured():
-                stream._free_dropped(0)
-                stream._return_loans()
-        self._release(self.quarantine.release_if_over(0))
-        self.settle(cached)
+        # Returning a loan may drop a tensor of our own, which the other library had only passed on.
+        for _ in range(2 if self._dropped.loans or self._returning else 1):
+            self.ready()
+            for stream in self.quarantine.streams():
+                if stream._dropped.holds_any() and not stream.is_captured():
+                    stream._free_dropped(0)
+                    stream._return_loans()
+            self._release(self.quarantine.release_if_over(0))
+            self.settle(cached)

@@ -29,7 +29,7 @@ def test_options_that_cudnn_left_in_nvrtc_do_not_reach_a_kernel(tmp_path):
         from xnpy.backends.cuda import compiler, nvrtc
 
         def build():
-            return compiler.compile_instances("attention_prefill.cu", ["attend_tiles<bfloat16, 256, true>"], "sm_90")
+            return compiler.compile_instances("attention_tiles.cu", ["attend_tiles<bfloat16, 256, true>"], "sm_90")
 
         clean = build()
         options = b"-arch=sm_90 -Xnvvm -Xopt -Xnvvm -alias-set-saturation-threshold=0".split()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import custom_kernel
 import numpy as np
 import pytest
-from support import output_of, python
+from support import live_bytes, output_of, python
 
 import xnpy
 from xnpy.backends.cuda import CudaBackend, CudaKernel, Reads, Writes, driver
@@ -250,6 +250,14 @@ def test_memory_that_is_passed_on_goes_back_only_after_the_last_user(warm, torch
     assert not side.query()
     side.synchronize()
     assert (total.item(), later[0][0].item()) == (256, 9)
+
+
+def test_memory_that_came_back_through_another_library_is_not_counted_once_dropped(warm, torch):
+    before = live_bytes(warm)
+    x = xnpy.from_dlpack(torch.from_dlpack(xnpy.ones(1 << 20, device=warm)))
+    delay(warm)
+    del x
+    assert warm.memory_stats().live == before
 
 
 def test_another_thread_cannot_use_up_the_order_between_streams(warm, side):

@@ -6,7 +6,7 @@ from support import output_of
 
 import xnpy
 from xnpy import conformance
-from xnpy.backends.cuda import CudaKernel, Writes, copies, gemm, launch, rows
+from xnpy.backends.cuda import CudaKernel, Writes, attention, copies, gemm, hopper_attention, launch, rows
 
 BOTH_KINDS_OF_SHARED = """
 __global__ void both(float* out, int last) {
@@ -45,6 +45,12 @@ def test_work_that_needs_several_grids(cuda, monkeypatch):
     monkeypatch.setattr(gemm, "_as_matvec", gemm._as_matvec.__wrapped__)
     assert_conforms(cuda, *(f"{op}/float32" for op in ("reduce_max", "top_k", "attention", "gemm", "transpose")))
     assert_conforms(cuda, "attention/float16")
+
+
+def test_attention_that_is_too_long_to_count_in_32_bits(cuda, monkeypatch):
+    monkeypatch.setattr(hopper_attention, "_LONGEST", 200)
+    monkeypatch.setattr(attention, "_kernel_for", attention._kernel_for.__wrapped__)
+    assert_conforms(cuda, "attention/bfloat16")
 
 
 @pytest.mark.whole_gpu

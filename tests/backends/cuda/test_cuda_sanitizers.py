@@ -17,17 +17,21 @@ from xnpy.backends.cuda.launch import templates
 from xnpy.backends.cuda.stream import Stream
 
 RUN_CASES = """
-import sys, xnpy
+import sys, xnpy, older_cards
 from xnpy import conformance
 from xnpy.backends.cuda import cublas, cublas_lt
 # Without guard zones each buffer ends where its allocation does.
 conformance.judge.GUARD = conformance.judge._SPARE = 0
+if sys.argv[2:]:
+    older_cards.pose_as(int(sys.argv[2]))
 wanted, cuda = set(sys.stdin.read().split()), xnpy.backend("cuda")
 skipped_products, outcomes = [], set()
 if sys.argv[1] == "racecheck":
     # On Hopper, cuBLAS's own kernels for narrow dtypes crash under this tool.
     # Ours around them still run, and memcheck sees their results.
-    cublas.Cublas.gemm = cublas_lt.Product.run = lambda *arguments: skipped_products.append(arguments)
+    gemm, skip = cublas.Cublas.gemm, lambda *arguments: skipped_products.append(arguments)
+    cublas.Cublas.gemm = lambda *arguments: (skip if xnpy.bfloat16 in arguments else gemm)(*arguments)
+    cublas_lt.Product.run = skip
 for case in conformance.select_cases():
     if case.id in wanted:
         skipped_products.clear()
@@ -59,8 +63,12 @@ def covering_cases(monkeypatch):
         conformance.run_case(backend, case)
         chosen += [case.id] * (len(reached) > before)
     launched = {key[0] for key in reached}
-    # Only a profile launches that one.
-    assert [each.name for each in (*templates, *program_templates) if each.name not in launched] == ["hold_stream"]
+    # Only a profile launches the one, and each card has one of the two others.
+    missing = {each.name for each in (*templates, *program_templates)} - launched
+    assert missing == {
+        "hold_stream",
+        "attend_tiles" if backend._stream.device.capability == (9, 0) else "attend_in_turns",
+    }
     return chosen
 
 
@@ -69,19 +77,26 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
         pytest.skip("compute-sanitizer comes with the CUDA toolkit")
     ids, shards = covering_cases(monkeypatch), max(os.cpu_count() // 3, 1)
     ours = "|".join(template.name for template in (*templates, *program_templates))
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "XNPY_CUDA_POOL": "0", "XNPY_CUDNN": "0"}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": f"{ROOT}/src:{ROOT}/tests/helpers",
+        "XNPY_CUDA_POOL": "0",
+        "XNPY_CUDNN": "0",
+    }
 
-    def check(job):
-        options = ["--tool", job[0], "--error-exitcode", "9", "--kernel-name", f"regex=^_Z[0-9]+({ours})I"]
+    def check(tool, chosen, *card):
+        options = ["--tool", tool, "--error-exitcode", "9", "--kernel-name", f"regex=^_Z[0-9]+({ours})I"]
         # Running out of memory is one of the cases.
-        options += ["--report-api-errors", "no"] * (job[0] == "memcheck")
-        command = ["compute-sanitizer", *options, sys.executable, "-c", RUN_CASES, job[0]]
-        return subprocess.run(
-            command, input="\n".join(ids[job[1] :: shards]), env=environment, capture_output=True, text=True
-        )
+        options += ["--report-api-errors", "no"] * (tool == "memcheck")
+        command = ["compute-sanitizer", *options, sys.executable, "-c", RUN_CASES, tool, *card]
+        return subprocess.run(command, input="\n".join(chosen), env=environment, capture_output=True, text=True)
 
-    with ThreadPoolExecutor(2 * shards) as pool:
-        for done in pool.map(check, [(tool, shard) for tool in ("memcheck", "racecheck") for shard in range(shards)]):
+    batches = [(ids[shard::shards],) for shard in range(shards)]
+    if cuda._stream.device.capability >= (9, 0):
+        batches.append(([id for id in ids if id.startswith("attention/bfloat16")], "89"))
+    jobs = [(tool, *batch) for tool in ("memcheck", "racecheck") for batch in batches]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        for done in pool.map(lambda job: check(*job), jobs):
             print(len(ids), "cases:", *done.stdout.splitlines()[-1:])
             assert done.returncode == 0 and "outcomes: {'passed'}" in done.stdout, (
                 done.stdout[:3000] + done.stderr[:1000]
