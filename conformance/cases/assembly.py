@@ -40,8 +40,8 @@ def _reflected(dtype: DType, kind: str) -> Call:
     stretches = [((0, 2, 2, -1), (2, 0, n, 1), (2 + n, n - 2, 2, -1)) for n in src.shape[2:]]
     for (top, *rows), (left, *columns) in itertools.product(*stretches):
         parts.append(((0, 0, top, left), src.narrow(2, *rows).narrow(3, *columns)))
-    buffers = holding(dtype, dst, None), holding(dtype, src, data.MIXED), *[Within(1)] * 8
-    return call("assemble", dtype, label("reflected", kind), *buffers, plan=Assembly(dst, parts))
+    buffers, again = (holding(dtype, dst, None), holding(dtype, src, data.MIXED)), [Within(1)] * 8
+    return call("assemble", dtype, label("reflected", kind), *buffers, *again, plan=Assembly(dst, parts))
 
 
 def cases() -> Iterator[Case]:

@@ -14,5 +14,5 @@ def transpose(backend: AnyBackend, dst: Storage, src: Storage, shape: Shape, fir
 
 
 def assemble(backend: AnyBackend, buffers: tuple[Storage, ...], plan: Assembly) -> None:
-    for src, (dst_layout, src_layout) in zip(buffers[1:], plan.copies(), strict=True):
-        backend.copy_strided(buffers[0], src, dst_layout=dst_layout, src_layout=src_layout)
+    for i, (dst_layout, src_layout) in enumerate(plan.copies(), 1):
+        backend.copy_strided(buffers[0], buffers[i], dst_layout=dst_layout, src_layout=src_layout)

@@ -68,6 +68,8 @@ def test_layouts_end_where_the_rule_needs_each_buffer_to(name):
 
             for i, layout in placed:
                 assert with_length(i, layout.stop), case.id
+                if not layout.size:
+                    continue
                 with pytest.raises(xnpy.ArgumentError, match="elements long"):
                     with_length(i, layout.stop - 1)
                 compared += 1

@@ -26,8 +26,8 @@ def assemble(dst: S, sources: Sequence[S], plans: Sequence[Assembly]) -> None:
     backend, first = dst.owner, 0
     for plan in plans:
         buffers = dst, *sources[first : first + MOST_PARTS]
-        if this_thread.hook and current_tracer():
-            # A replay makes calls cheap, and fusion can join a plain copy to the ops around it.
+        # A replay makes calls cheap, and fusion can join a plain copy to the ops around it.
+        if len(buffers) == 2 or (this_thread.hook and current_tracer()):
             copies.assemble(backend, buffers, plan)
         else:
             backend.assemble(*buffers, plan=plan)
