@@ -35,13 +35,15 @@ def _route(shape: Shape, axes: Shape, keepdims: bool) -> tuple[Layout, Shape | N
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _in_memory_order(layout: Layout, axes: Shape) -> tuple[Shape, Shape, Shape] | None:
-    """The order in which x's axes are contiguous, the reduced ones' places in it, and the order that undoes it."""
-    order = tuple(sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis]))
-    if not layout.permute(order).is_contiguous:
-        return None
-    back = tuple(map(order.index, range(len(order))))
-    return order, tuple([back[axis] for axis in axes]), back
+def _in_memory_order(layout: Layout, axes: Shape) -> tuple[Layout, Layout, int, int, int] | None:
+    """For a permuted x: x with its axes in the order of memory, where the results then lie, and outer, dim and inner.
+
+    None if that is not contiguous, or the reduced axes are not adjacent in it.
+    """
+    order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+    turned, back = layout.permute(order), list(map(order.index, range(len(order))))
+    result, reordering, outer, dim, inner = _route(turned.shape, tuple([back[axis] for axis in axes]), True)
+    return (turned, result.permute(back), outer, dim, inner) if turned.is_contiguous and not reordering else None
 
 
 def _dtype_of_sum(terms: S) -> DType:
@@ -53,19 +55,22 @@ def _reduce(op: str, x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[
     backend, shape = x.storage.owner, x.layout.shape
     axes = arguments.axes_of(op, axis, len(shape))
     layout, order, outer, dim, inner = _route(shape, axes, bool(keepdims))
+    if dim == 0 and op not in ("sum", "mean"):
+        raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {shape}"))
+    results = layout
     # A position among several axes depends on their order.
     may_turn = not x.layout.is_contiguous and (len(axes) == 1 or not op.startswith("arg"))
     if may_turn and (turned := _in_memory_order(x.layout, axes)):
         # Turning the result back costs less than turning x.
-        result = _reduce(op, permute_dims(x, turned[0]), turned[1], keepdims=True)
-        return wrap(flat(permute_dims(result, turned[2])), layout)
-    if dim == 0 and op not in ("sum", "mean"):
-        raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {shape}"))
+        terms, results, outer, dim, inner = turned
+        x = wrap(x.storage, terms)
+    elif order is not None:
+        x = permute_dims(x, order)
     dtype = _dtype_of_sum(x.storage) if op == "sum" else int64 if op.startswith("arg") else x.storage.dtype
-    result = allocate(backend, dtype, layout)
+    dst = backend.alloc_uninit(dtype, count=layout.size)
     method: Callable[..., None] = getattr(backend, f"reduce_{op}")
-    method(result.storage, flat(x if order is None else permute_dims(x, order)), outer=outer, dim=dim, inner=inner)
-    return result
+    method(dst, flat(x), outer=outer, dim=dim, inner=inner)
+    return wrap(dst if results.is_contiguous else wrap(dst, results).copy().storage, layout)
 
 
 def _in_dtype(total: Callable[[Tensor[S]], Tensor[S]], x: Tensor[S], dtype: DType | None) -> Tensor[S]:
