@@ -11,18 +11,21 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis, axes_of
 from xnpy.backends.cpu.convolution_tiles import tiles_of
+from xnpy.backends.cpu.elementwise import strided
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.cpu.threads import pool
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout, dense, overlaps_itself
-from xnpy.core.plans import Conv, ConvTranspose
+from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.kernels.cpu.geometry import Channels, Filters
 from xnpy.kernels.cpu.target import TILE_SUMS
 
 _WORTH_TURNING: Final = 16
 """From this many channels and columns on, an input whose channels are innermost is first copied to a dense one."""
+_WORTH_A_PRODUCT: Final = 128
+"""Unfolding so many inputs, each as a plane of its own, costs more than a second launch for the bias."""
 
 
 class _Pass(NamedTuple):
@@ -159,12 +162,31 @@ def convolve(
         )
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def as_product(plan: Conv) -> tuple[Gemm, Layout] | None:
+    """For a convolution whose one window is a whole image: the same product, and the bias's layout in its result."""
+    (batch, _, *image), (outputs, _, *window) = plan.src.shape, plan.weight.shape
+    if image != window or plan.groups > 1 or any(plan.padding) or plan.dst.size != batch * outputs:
+        return None
+    depth = plan.src.size // batch
+    rows, filters = plan.src.reshape((1, batch, depth)), plan.weight.reshape((1, outputs, depth))
+    if not (rows and filters and plan.dst.is_contiguous) or plan.src.size < _WORTH_A_PRODUCT:
+        return None
+    return Gemm(rows, filters.permute((0, 2, 1))), dense((outputs,)).broadcast_to((1, batch, outputs))
+
+
 class ConvolutionOps(Backend[CpuStorage]):
     @override
     def conv2d(
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, bias: CpuStorage | None = None, /, *, plan: Conv
     ) -> None:
-        convolve(dst, src, weight, bias, plan)
+        if plan.src.shape[2:] != plan.weight.shape[2:] or not (found := as_product(plan)):
+            convolve(dst, src, weight, bias, plan)
+            return
+        product, biases = found
+        self.gemm(dst, src, weight, plan=product)
+        if bias:
+            strided("add", dst.dtype, product.dst, product.dst, biases)(b"", (dst, dst, bias))
 
     @override
     def conv_transpose2d(

@@ -57,7 +57,10 @@ def prepared(plan: ProgramPlan) -> Callable[[Sequence[CpuStorage]], None]:
 def _has_tiles(plan: FusedProduct) -> bool:
     """Other products gain nothing: their results are small beside their operands, or do not come in tiles."""
     product = plan.product
-    is_tiled = gemm.is_tiled(product, plan.dtype) if isinstance(product, Gemm) else isinstance(product, Conv)
+    if isinstance(product, Conv):
+        is_tiled = not (found := convolution.as_product(product)) or gemm.is_tiled(found[0], plan.dtype)
+    else:
+        is_tiled = isinstance(product, Gemm) and gemm.is_tiled(product, plan.dtype)
     return is_tiled and not plan.before and as_matrices(plan.after) is not None
 
 

@@ -5,6 +5,8 @@ import pytest
 
 import xnpy
 from xnpy import nn
+from xnpy.backends.cpu.convolution import as_product
+from xnpy.plugin import Conv
 
 # Each is the input's plane and the kernel: small planes, lines longer than a tile, and more taps than a tile is deep.
 PLANES = [
@@ -53,3 +55,23 @@ def check(plane, kernel, groups, inputs, outputs, seed):
 @pytest.mark.parametrize(("plane", "kernel"), PLANES, ids=str)
 def test_tiles_cover_the_result(plane, kernel, channels):
     check(plane, kernel, *channels, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("image", "is_product"),
+    [
+        ((1, 127, 1, 1), False),
+        ((1, 128, 1, 1), True),
+        ((3, 20, 2, 3), True),
+        ((8, 40, 1, 1), True),
+        ((9, 40, 1, 1), True),
+    ],
+)
+def test_a_window_that_covers_its_image_is_a_product(image, is_product):
+    x, weight, bias = (xnpy.randn(shape, seed=i) for i, shape in enumerate((image, (12, *image[1:]), (12,))))
+    assert bool(as_product(Conv(x.layout, weight.layout))) == is_product
+    sums = np.einsum("bchw,ochw->bo", x.numpy().astype(np.float64), weight.numpy())[:, :, None, None]
+    compiled = xnpy.compile(lambda x: nn.relu(nn.conv2d(x, weight, bias)))
+    for _ in range(3):
+        np.testing.assert_allclose(compiled(x).numpy(), np.maximum(sums + bias.numpy()[:, None, None], 0), atol=1e-4)
+    np.testing.assert_allclose(nn.conv2d(x, weight).numpy(), sums, atol=1e-4)
