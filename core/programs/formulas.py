@@ -10,6 +10,14 @@ def applied(x1: Term, x2: Term, kind: StepKind) -> Term:
     return x1.apply(kind, x2)
 
 
+def function(x: Term, kind: StepKind, parameter: Term | None) -> Term:
+    return x.apply(kind) if parameter is None else x.apply(kind, parameter)
+
+
+def scale_add(x: Term, scale: Term, add: Term) -> Term:
+    return x * scale + add
+
+
 def clip(x: Term, least: Term, most: Term) -> Term:
     return x.apply("maximum", least).apply("minimum", most)
 

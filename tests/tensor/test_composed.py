@@ -1,6 +1,7 @@
 """Each composed function is one program, whose cached plan fits the call."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -82,3 +83,16 @@ def test_norms_read_views_of_their_parameters(device):
 def test_a_constant_group_gives_its_bias(device):
     x, bias = xnpy.full((2, 4, 7), 1e6 + 0.1, device=device), xnpy.full(4, 3.0, device=device)
     assert np.all(nn.group_norm(x, 2, bias, bias).numpy() == 3)
+
+
+@pytest.mark.parametrize("dtype", [xnpy.float32, xnpy.bfloat16])
+@pytest.mark.parametrize(("rows", "columns", "copies"), [(1024, 32, 0), (1023, 32, 1), (2048, 31, 1)])
+def test_a_function_reads_many_long_rows_where_they_lie(device, dtype, rows, columns, copies):
+    x = xnpy.randn((rows, 70), seed=0, dtype=dtype, device=device)[:, 3 : 3 + columns]
+    x[0, 0], x[0, 1] = 0.0, -0.0
+    functions = [xnpy.negative, xnpy.exp, nn.gelu, nn.elu, lambda x: x**3, lambda x: x * 0.1, lambda x: 1 - x]
+    for function in functions:
+        ops = []
+        got = hooks.with_hook(lambda call, ops=ops: ops.append(call.method.op.name) or call.run(), partial(function, x))
+        assert ("copy_strided" in ops) == bool(copies or not device.step_kinds)
+        assert got.layout.is_contiguous and got.numpy().tobytes() == function(x.copy()).numpy().tobytes()

@@ -9,8 +9,11 @@ from xnpy import Backend, Tensor, nn
 from xnpy.backends.as_programs import add_rms_norm_plan, gated_activation_plan
 from xnpy.core import hooks
 from xnpy.core.dtypes import FLOATS, DType, float32
-from xnpy.core.kinds import GATE_KINDS
+from xnpy.core.kinds import GATE_KINDS, UNARY_KINDS
+from xnpy.core.programs import formulas
 from xnpy.core.programs.plans import ProgramPlan
+from xnpy.core.programs.program import WITH_PARAMETER
+from xnpy.tensor.composed import evaluate
 
 _CHANNELS = 32
 
@@ -25,6 +28,10 @@ def _on_integers(x: Tensor[Any]) -> None:
 def _on_floats(x: Tensor[Any]) -> None:
     for function in (xnpy.isinf, xnpy.isfinite, nn.leaky_relu):
         function(x)
+    # What a large x with gaps between its rows gets in place of the dense ops.
+    evaluate("scale_add", formulas.scale_add, x, 2.0, 1.0)
+    for kind in UNARY_KINDS:
+        evaluate(kind, formulas.function, x, kind, 1.5 if kind in WITH_PARAMETER else None)
     for axis in (1, -1):
         for along in (nn.softmax, nn.log_softmax, xnpy.var, xnpy.std):
             along(x, axis=axis)

@@ -6,15 +6,17 @@ a half type first. Throughout, `op` is the function's name for error messages, a
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
 from xnpy.core.dtypes import COMPUTABLE, FLOATS, INTEGERS, NUMBERS, DType, bool_
 from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.graph.current import current_tracer
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import broadcast_argument, dense
 from xnpy.core.programs import formulas
+from xnpy.core.programs.program import WITH_PARAMETER, StepKind
 from xnpy.core.rules.checks import clashes
 from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
@@ -25,11 +27,28 @@ from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
 
 BOOL = frozenset({bool_})
 
+_WORTH_A_PROGRAM: Final = 1 << 15
+"""Fewer elements are copied in less time than Python needs to call a program."""
+_SHORTEST_ROW: Final = 32
+"""Shorter rows leave a program's lanes idle, which a dense copy of them fills."""
+
+
+def _suits_a_program(x: Tensor[S], *kinds: StepKind) -> bool:
+    """Whether a program should read x's rows where they lie. A dense op needs a copy, which only a recording fuses."""
+    layout = x.layout
+    if layout.is_contiguous or layout.size < _WORTH_A_PROGRAM:
+        return False
+    if layout.strides[-1] != 1 or layout.shape[-1] < _SHORTEST_ROW or current_tracer():
+        return False
+    return x.storage.dtype in FLOATS and x.storage.owner.step_kinds >= {"load", "scalar", "store", *kinds}
+
 
 def apply(op: str, kind: UnaryKind, x: Tensor[S], parameter: float = 0.0) -> Tensor[S]:
     """A unary function of x, as a new tensor."""
     arguments.tensor(op, "x", x, NUMBERS if kind in INTEGER_UNARY_KINDS else FLOATS)
     backend, layout = x.storage.owner, dense(x.layout.shape)
+    if x.layout is not layout and _suits_a_program(x, kind):
+        return evaluate(op, formulas.function, x, kind, parameter if kind in WITH_PARAMETER else None)
     dst = backend.alloc_uninit(x.storage.dtype, count=layout.size)
     backend.unary(dst, x.storage if x.layout is layout else flat(x), kind=kind, count=layout.size, parameter=parameter)
     return wrap(dst, layout)
@@ -67,6 +86,8 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         _check_kind(op, kind, x)
     if type(x1) is not type(x2) and kind in ("add", "sub", "mul"):
         scale, add = _as_scale_add(op, kind, x2 if x is x1 else x1, x is not x1, dtype)
+        if not x.layout.is_contiguous and _suits_a_program(x, "mul", "add"):
+            return evaluate(op, formulas.scale_add, x, scale, add)
         dst = backend.alloc_uninit(dtype, count=x.layout.size)
         backend.scale_add(dst, flat(x), scale=scale, add=add, count=x.layout.size)
         return wrap(dst, dense(x.layout.shape))
