@@ -6,9 +6,11 @@ import functools
 
 from xnpy.core.dtypes import COMPUTABLE, int64
 from xnpy.core.layout import CACHE_SIZE, Layout, dense, split_at
+from xnpy.core.programs import formulas
 from xnpy.core.scalars import as_flag, as_int
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
+from xnpy.tensor.composed import evaluate
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
 
 
@@ -50,4 +52,6 @@ def sort(x: Tensor[S], /, *, axis: int = -1, descending: bool = False, stable: b
 def argsort(x: Tensor[S], /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor[S]:
     """The int64 positions that `sort` takes its values from."""
     _, positions = _ranked("argsort", x, axis, descending, stable)
-    return positions if descending else max(x.shape[axis] - 1, 0) - _reversed(positions, axis)
+    if descending:
+        return positions
+    return evaluate("argsort", formulas.applied, max(x.shape[axis] - 1, 0), _reversed(positions, axis), "sub")
