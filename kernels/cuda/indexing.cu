@@ -48,7 +48,8 @@ template <typename Id> struct Element : Place {
     int64 row, entry;
     bool has_work;
 
-    INLINE Element(int64 number, const Id* all_ids, Fault* fault, const Indexing& plan) : Place(place_of(number, plan)) {
+    INLINE Element(int64 number, const Id* all_ids, Fault* fault, const Indexing& plan)
+        : Place(place_of(number, plan)) {
         has_work = thread_number() < plan.total;
         const Id given = has_work ? all_ids[ids] : Id(0);
         has_work = has_work && in_range(given, -plan.dim, plan.dim - 1, fault, plan.op);
