@@ -534,6 +534,10 @@ class Backend(Protocol[S]):
         """
         defaults.reductions.top_k(self, values, indices, src, outer, dim, inner, k)
 
+    def sort(self, values: S, indices: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """All values in ascending order, and their int64 positions: NaN last, and the earlier of a tie first."""
+        defaults.reductions.sort(self, values, indices, src, outer, dim, inner)
+
     # Convolutions of floats, with zero padding, no flip, a dense dst and an optional bias for each output channel
 
     def conv1d(self, dst: S, src: S, weight: S, bias: S | None = None, /, *, plan: Conv) -> None:

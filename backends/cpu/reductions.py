@@ -62,6 +62,25 @@ class ReductionOps(Backend[CpuStorage]):
     def top_k(
         self, values: CpuStorage, indices: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int, k: int
     ) -> None:
+        self._rank(values, indices, src, outer, dim, inner, k, is_ascending=False)
+
+    @override
+    def sort(
+        self, values: CpuStorage, indices: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int
+    ) -> None:
+        self._rank(values, indices, src, outer, dim, inner, dim, is_ascending=True)
+
+    def _rank(
+        self,
+        values: CpuStorage,
+        indices: CpuStorage,
+        src: CpuStorage,
+        outer: int,
+        dim: int,
+        inner: int,
+        k: int,
+        is_ascending: bool,
+    ) -> None:
         room, length = min(dim, 3 * k + 2 * LANES), -(-outer * inner // (2 * pool.size))
         # An item has two buffers of `room` entries, each of two int64s.
         items, words = -(-outer * inner // length), 4 * room
@@ -79,4 +98,5 @@ class ReductionOps(Backend[CpuStorage]):
             k=k,
             room=room,
             length=length,
+            is_ascending=is_ascending,
         )

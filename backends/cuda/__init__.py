@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from xnpy.backends import settings
 from xnpy.backends.cuda import availability, graphs
+from xnpy.backends.cuda.assembly import AssemblyOps
 from xnpy.backends.cuda.attention import AttentionOps
 from xnpy.backends.cuda.copies import CopyOps
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
@@ -58,6 +59,7 @@ class CudaBackend(
     RandomOps,
     ElementwiseOps,
     CopyOps,
+    AssemblyOps,
     IndexingOps,
     GemmOps,
     ScaledOps,

@@ -17,7 +17,7 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import MOST_PARTS, Assembly
 
-_ASSEMBLE: Final = ProgramTemplate("assembly.cu", "assemble", 1 + MOST_PARTS)
+TEMPLATE: Final = ProgramTemplate("assembly.cu", "assemble", 1 + MOST_PARTS)
 _PART, _AXIS = Struct("assembly.cu", "Part"), Struct("assembly.cu", "PartAxis")
 _MOST_AXES: Final = constant("assembly.cu", "PART_AXES")
 
@@ -52,7 +52,7 @@ def _prepared(device: Device, plan: Assembly, dtype: DType) -> tuple[Launch | No
             )
         )
         blocks += -(-threads // BLOCK)
-    return _ASSEMBLE.prepare(device, (WORDS[dtype],), grid_of(blocks), address=(), parts=len(parts), part=parts), large
+    return TEMPLATE.prepare(device, (WORDS[dtype],), grid_of(blocks), address=(), parts=len(parts), part=parts), large
 
 
 class AssemblyOps(CudaOps):

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from xnpy.backends.cuda import compiler, programs
+from xnpy.backends.cuda import assembly, compiler, programs
 from xnpy.backends.cuda.compiler import Kernel
-from xnpy.backends.cuda.launch import templates
+from xnpy.backends.cuda.launch import WIDTHS, templates
 from xnpy.core.programs.plans import ProgramPlan
 
 
@@ -13,7 +13,7 @@ def kernels(plans: Iterable[ProgramPlan] = ()) -> list[Kernel]:
     """Every kernel that is written out, and those that are generated for plans like these."""
     generated = (template.text_of(instance) for plan in plans for template, instance in programs.instances_for(plan))
     written = (Kernel(template.file, instance) for template in templates for instance in template.instances.values())
-    return [*written, *dict.fromkeys(generated)]
+    return [*written, *(assembly.TEMPLATE.text_of((word,)) for word in WIDTHS), *dict.fromkeys(generated)]
 
 
 def precompile(wanted: Sequence[Kernel], architecture: str, *, threads: int) -> Iterator[str]:

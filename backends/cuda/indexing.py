@@ -8,7 +8,6 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cuda.arguments import Slots, Struct
-from xnpy.backends.cuda.assembly import AssemblyOps
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import (
     INTEGERS,
@@ -22,7 +21,7 @@ from xnpy.backends.cuda.launch import (
     threads_and_turns,
     windows_per_row,
 )
-from xnpy.backends.cuda.memory import CudaStorage
+from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Grid
 from xnpy.backends.index_walk import IndexWalk, walk_of
 from xnpy.backends.indexing_by_plan import IndexingByPlan
@@ -45,8 +44,8 @@ _PLAN, _AXIS = Struct("indexing.cu", "Indexing"), Struct("indexing.cu", "Indexed
 _ALWAYS_FEW: Final = 4
 """Comparing each of so many ids with the others costs less than a second pass over memory."""
 _MOST_FEW: Final = 256
-_MOST_COMPARISONS: Final = 1 << 23
-"""Up to these, it costs less than a second launch."""
+_MOST_COMPARISONS: Final = 1 << 26
+"""Up to these, it costs less than the further launches."""
 
 
 class _Launch(NamedTuple):
@@ -101,7 +100,7 @@ def _scattering(op: str, plan: Indexing, dtype: DType, ids: DType, add: bool) ->
     return _Launch(templates, instance, grid_for(total), _slots(op, walk_of(plan), total))
 
 
-class IndexingOps(AssemblyOps, IndexingByPlan[CudaStorage]):
+class IndexingOps(CudaOps, IndexingByPlan[CudaStorage]):
     @override
     def _gather(self, op: str, dst: CudaStorage, src: CudaStorage, ids: CudaStorage, plan: Indexing) -> None:
         stream, size = self._stream, dst.dtype.itemsize

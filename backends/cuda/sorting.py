@@ -1,15 +1,20 @@
-"""`top_k`, which also sorts: long lines are cut down to their best candidates if k is small, and then put in order."""
+"""`top_k` and `sort`. Long lines are cut down to their best candidates if k is small, and then put in order."""
 
-from typing import Final
+import functools
+from collections.abc import Iterator
+from typing import Final, NamedTuple
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import COMPUTABLE, Template, each, grid_of, grids_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.core.dtypes import DType, int64, uint32
+from xnpy.backends.cuda.stream import Grid
+from xnpy.core.dtypes import int64
+from xnpy.core.layout import CACHE_SIZE
 
 _FILE: Final = "sorting.cu"
 _SORT_TILE: Final = Template(_FILE, "sort_tile", each(COMPUTABLE), shared_varies=True)
@@ -23,53 +28,47 @@ _MOST_SELECTED: Final = _TILE // 4
 """A selection that keeps more of each tile shortens a line too little."""
 
 
-class _Sorter:
-    """The steps for `count` lines. It keeps their scratch memory alive."""
+class _Step(NamedTuple):
+    """Turns lines into others of `length`. A step before the last puts those at `offset` in the scratch memory."""
 
-    def __init__(self, backend: CudaOps, dtype: DType, count: int, inner: int) -> None:
-        self._backend, self._dtype, self._count, self._inner = backend, dtype, count, inner
-        self._stream, self._instance, self._scratch = backend._stream, (NAMES[dtype],), list[CudaStorage]()
+    launches: list[tuple[Template, Grid, dict[str, int]]]
+    parts: int
+    part_size: int
+    length: int
+    offset: int = 0
 
-    def _new_lines(self, length: int) -> Slots:
-        entries = self._count * length
-        both = self._backend.alloc_uninit(int64, count=entries + -(-entries * self._dtype.itemsize // 8))
-        self._scratch.append(both)
-        return _LINES.of(positions=both.byte_offset, values=both.byte_offset + 8 * entries, length=length)
 
-    def select(self, src: Slots, length: int, k: int) -> tuple[Slots, int]:
-        """The best k of each tile, and how many those are."""
+def _in_one_tile(device: Device, lines: int, length: int, itemsize: int, k: int) -> _Step:
+    # With lines enough to fill the card, fewer warps have fewer counters to add up.
+    turns = _TURNS if lines > 2 * device.processors else 2
+    warps = min(-(-length // (32 * turns)), _THREADS // 32)
+    grids = grids_of(lines, 32 * warps, shared=warps * (2 * _DIGITS + 32 * _TURNS * (itemsize + 2)))
+    return _Step([(_SORT_TILE, grid, {"first_block": first}) for first, grid in grids], 1, length, k)
+
+
+def _by_bytes(device: Device, lines: int, length: int, itemsize: int, k: int) -> Iterator[_Step]:
+    # Each block reads the counts of all its line's parts, so there are no more than fill the card once.
+    part_size = _TILE * -(-length // (_TILE * max(2 * device.processors // lines, 1)))
+    parts = -(-length // part_size)
+    for byte in range(itemsize):
+        launches = [(each, grid_of(lines * parts, _THREADS), {"shift": 8 * byte}) for each in (_COUNT, _MOVE)]
+        yield _Step(launches, parts, part_size, length if byte < itemsize - 1 else k)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _steps(device: Device, lines: int, length: int, itemsize: int, k: int) -> tuple[list[_Step], int]:
+    """And the int64s of scratch memory: the counts of digits, then two places that the steps use in turn."""
+    steps = []
+    while length > _TILE and k <= _MOST_SELECTED:
         tiles = -(-length // _TILE)
-        kept = (tiles - 1) * k + min(length - (tiles - 1) * _TILE, k)
-        dst = self._new_lines(kept)
-        plan = _PLAN.of(src=src, dst=dst, counts=0, inner=self._inner, parts=tiles, part_size=_TILE)
-        _SELECT.launch(self._stream, self._instance, grid_of(self._count * tiles, _THREADS), k=k, plan=plan)
-        return dst, kept
-
-    def sort_short(self, dst: Slots, src: Slots, length: int) -> None:
-        # With lines enough to fill the card, fewer warps have fewer counters to add up.
-        turns = _TURNS if self._count > 2 * self._stream.device.processors else 2
-        warps = min(-(-length // (32 * turns)), _THREADS // 32)
-        shared = warps * (2 * _DIGITS + 32 * _TURNS * (self._dtype.itemsize + 2))
-        plan = _PLAN.of(src=src, dst=dst, counts=0, inner=self._inner, parts=1, part_size=length)
-        for first, grid in grids_of(self._count, 32 * warps, shared=shared):
-            _SORT_TILE.launch(self._stream, self._instance, grid, first_block=first, plan=plan)
-
-    def sort_long(self, dst: Slots, src: Slots, length: int) -> None:
-        # Each block reads the counts of all its line's parts, so there are no more than fill the card once.
-        room, passes = max(2 * self._stream.device.processors // self._count, 1), self._dtype.itemsize
-        part_size = _TILE * -(-length // (_TILE * room))
-        parts = -(-length // part_size)
-        counts = self._backend.alloc_uninit(uint32, count=self._count * parts * _DIGITS)
-        between = [self._new_lines(length) for _ in range(min(passes - 1, 2))]
-        grid = grid_of(self._count * parts, _THREADS)
-        for byte in range(passes):
-            moved = dst if byte == passes - 1 else between[byte % 2]
-            plan = _PLAN.of(
-                src=src, dst=moved, counts=counts.byte_offset, inner=self._inner, parts=parts, part_size=part_size
-            )
-            _COUNT.launch(self._stream, self._instance, grid, shift=8 * byte, plan=plan)
-            _MOVE.launch(self._stream, self._instance, grid, shift=8 * byte, plan=plan)
-            src = moved
+        length = (tiles - 1) * k + min(length - (tiles - 1) * _TILE, k)
+        steps.append(_Step([(_SELECT, grid_of(lines * tiles, _THREADS), {"k": k})], tiles, _TILE, length))
+    sizes = device, lines, length, itemsize, k
+    steps += _by_bytes(*sizes) if length > _TILE else [_in_one_tile(*sizes)]
+    counts = lines * steps[-1].parts * _DIGITS // 2 if length > _TILE else 0
+    places = [-(-lines * step.length * (8 + itemsize) // 8) for step in steps[:-1][:2]]
+    offsets = counts, counts + sum(places[:1])
+    return [step._replace(offset=8 * offsets[i % 2]) for i, step in enumerate(steps)], counts + sum(places)
 
 
 class SortingOps(CudaOps):
@@ -86,9 +85,45 @@ class SortingOps(CudaOps):
         inner: int,
         k: int,
     ) -> None:
-        sorter, length = _Sorter(self, src.dtype, outer * inner, inner), dim
-        lines = _LINES.of(values=src.byte_offset, positions=0, length=length)
-        while length > _TILE and k <= _MOST_SELECTED:
-            lines, length = sorter.select(lines, length, k)
-        result = _LINES.of(values=values.byte_offset, positions=indices.byte_offset, length=k)
-        (sorter.sort_long if length > _TILE else sorter.sort_short)(result, lines, length)
+        self._rank(values, indices, src, outer, dim, inner, k, is_ascending=False)
+
+    @override
+    def sort(
+        self, values: CudaStorage, indices: CudaStorage, src: CudaStorage, /, *, outer: int, dim: int, inner: int
+    ) -> None:
+        self._rank(values, indices, src, outer, dim, inner, dim, is_ascending=True)
+
+    def _rank(
+        self,
+        values: CudaStorage,
+        indices: CudaStorage,
+        src: CudaStorage,
+        outer: int,
+        dim: int,
+        inner: int,
+        k: int,
+        is_ascending: bool,
+    ) -> None:
+        stream, instance = self._stream, (NAMES[src.dtype],)
+        steps, words = _steps(stream.device, outer * inner, dim, src.dtype.itemsize, k)
+        scratch = self.alloc_uninit(int64, count=words) if words else indices
+        read = _LINES.of(values=src.byte_offset, positions=0, length=dim)
+        for step in steps:
+            launches, parts, part_size, length, offset = step
+            if step is steps[-1]:
+                written = _LINES.of(values=values.byte_offset, positions=indices.byte_offset, length=length)
+            else:
+                start = scratch.byte_offset + offset
+                written = _LINES.of(positions=start, values=start + 8 * outer * inner * length, length=length)
+            plan = _PLAN.of(
+                src=read,
+                dst=written,
+                counts=scratch.byte_offset,
+                inner=inner,
+                parts=parts,
+                part_size=part_size,
+                is_ascending=is_ascending,
+            )
+            for template, grid, more in launches:
+                template.launch(stream, instance, grid, plan=plan, **more)
+            read = written

@@ -30,9 +30,9 @@ def along_axis(
     """A call of any op in this family."""
     outer, dim, inner = sizes
     sums = "sum" in op or options.get("kind") == "sum"
-    kept = dim if op == "cumulative_sum" else options.get("k", 1)
+    kept = dim if op in ("cumulative_sum", "sort") else options.get("k", 1)
     results = [out(result or (int64 if "arg" in op else dtype.summed if sums else dtype), outer * kept * inner)]
-    if op == "top_k":
+    if op in ("top_k", "sort"):
         results.append(out(int64, outer * kept * inner))
     src = Buffer(dtype, outer * dim * inner, values, shift)
     return call(op, dtype, name, *results, src, outer=outer, dim=dim, inner=inner, **options)
@@ -110,12 +110,23 @@ def _top_k(dtype: DType) -> Iterator[Case]:
     yield along_axis("top_k", dtype, "k-past-dim", (2, 3, 1), data.TYPICAL, k=4, raises=ValueError)
 
 
+def _sorts(dtype: DType) -> Iterator[Case]:
+    for turn, sizes in enumerate(
+        ((2, 0, 3), (1, 1, 1), (5, 7, 1), (3, 64, 2), (300, 65, 1), (1, 4096, 1), (2, 4097, 2))
+    ):
+        yield along_axis("sort", dtype, label(sizes), sizes, data.TYPICAL, shift=turn % 2)
+    for sizes in ((3, 37, 2), (2, 700, 1), (1, 5000, 1)):
+        for name, values in _contents(dtype, sizes[1], ordering=True).items():
+            yield along_axis("sort", dtype, label(sizes, name), sizes, values)
+
+
 def cases() -> Iterator[Case]:
     yield from _reductions()
     for dtype in ordered(UNSIGNED):
         yield from _unsigned_sums(dtype)
     for dtype in ordered(COMPUTABLE):
         yield from _top_k(dtype)
+        yield from _sorts(dtype)
     yield along_axis("top_k", DType.float32, "many-rows", (70_001, 2, 1), data.TYPICAL, k=1)
     for sizes in ((1, 65_536, 1), (2, 65_537, 1)):
         yield along_axis("top_k", DType.float32, label(sizes, "vocabulary"), sizes, data.TYPICAL, k=sizes[1])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from xnpy.core.dtypes import Array, DType, float64
 
 __all__ = [
     "arg_reduce", "cumulative_sum", "reduce", "reduce_argmax", "reduce_argmin", "reduce_max", "reduce_mean",
-    "reduce_min", "reduce_sum", "top_k",
+    "reduce_min", "reduce_sum", "sort", "top_k",
 ]  # fmt: skip
 
 
@@ -60,12 +61,24 @@ def cumulative_sum(dtype: DType, dst: Array, src: Array, *, outer: int, dim: int
     return Expected(x.cumsum(axis=1), unit(dtype) * roundings * np.abs(x).cumsum(axis=1))
 
 
-def top_k(
-    dtype: DType, values: Array, indices: Array, src: Array, *, outer: int, dim: int, inner: int, k: int
+def _in_order(
+    src: Array, outer: int, dim: int, inner: int, k: int, key: Callable[[float], tuple[int, float]]
 ) -> tuple[Expected, Expected]:
     def ranked(line: list[float]) -> list[int]:
-        return sorted(range(dim), key=lambda i: (0, 0) if math.isnan(line[i]) else (1, -line[i]))[:k]
+        return sorted(range(dim), key=lambda i: key(line[i]))[:k]
 
     order = np.array([ranked(line) for line in _lines(src, outer=outer, dim=dim, inner=inner).tolist()], np.int64)
     order = order.reshape(outer, inner, k).swapaxes(1, 2)
     return Expected(np.take_along_axis(first(src, outer, dim, inner), order, axis=1), 0.0), Expected(order)
+
+
+def top_k(
+    dtype: DType, values: Array, indices: Array, src: Array, *, outer: int, dim: int, inner: int, k: int
+) -> tuple[Expected, Expected]:
+    return _in_order(src, outer, dim, inner, k, lambda x: (0, 0) if math.isnan(x) else (1, -x))
+
+
+def sort(
+    dtype: DType, values: Array, indices: Array, src: Array, *, outer: int, dim: int, inner: int
+) -> tuple[Expected, Expected]:
+    return _in_order(src, outer, dim, inner, dim, lambda x: (1, 0) if math.isnan(x) else (0, x))

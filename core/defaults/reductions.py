@@ -28,3 +28,20 @@ def top_k(
     order = dim - 1 - np.argsort(x[:, ::-1], axis=1, kind="stable")[:, ::-1][:, :k]
     send(backend, values, np.take_along_axis(x, order, axis=1))
     send(backend, indices, order)
+
+
+def sort(
+    backend: AnyBackend, values: Storage, indices: Storage, src: Storage, outer: int, dim: int, inner: int
+) -> None:
+    """`top_k` of the reversed lines, read backward, has the ties in order."""
+
+    def backward(x: View) -> View:
+        return x.narrow(1, dim - 1, dim, -1)
+
+    result, positions, x = (View.dense(backend, each, outer, dim, inner) for each in (values, indices, src))
+    ranked, from_the_end = result.new(x.shape), positions.new(x.shape)
+    lines = backward(x).copy().storage
+    backend.top_k(ranked.storage, from_the_end.storage, lines, outer=outer, dim=dim, inner=inner, k=dim)
+    result.assign(backward(ranked))
+    positions.assign(backward(from_the_end))
+    backend.scale_add(indices, indices, scale=-1, add=dim - 1, count=x.layout.size)

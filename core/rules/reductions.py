@@ -66,8 +66,14 @@ def _top_k(
     for written in (values, indices):
         separate(op, "src", backend, src, (dtype,), outer * dim * inner, written, results)
     if spans_meet(values, 0, results, indices, 0, results):
-        raise ArgumentError("top_k: indices must lie apart from values, got buffers that overlap")
+        raise ArgumentError(f"{op}: indices must lie apart from values, got buffers that overlap")
     return results > 0
+
+
+def _sort(
+    op: str, backend: AnyBackend, values: Storage, indices: Storage, src: Storage, outer: int, dim: int, inner: int
+) -> bool:
+    return _top_k(op, backend, values, indices, src, outer, dim, inner, dim)
 
 
 def _top_k_layouts(outer: int, dim: int, inner: int, k: int) -> list[Layout]:
@@ -84,4 +90,5 @@ OPS = (
         "cumulative_sum", _cumulative_sum, lambda outer, dim, inner: [dense((outer, dim, inner))] * 2, runs_on_host=True
     ),
     Op("top_k", _top_k, _top_k_layouts, writes=2, runs_on_host=True),
+    Op("sort", _sort, lambda outer, dim, inner: [dense((outer, dim, inner))] * 3, writes=2, builds_on="top_k"),
 )

@@ -1,6 +1,6 @@
-"""The largest values of each line along the middle axis of (outer, dim, inner), by a stable sort.
+"""The largest values, or all in ascending order, of each line along the middle axis of (outer, dim, inner).
 
-An entry is two words: a key that rises as the value falls, and the value's position.
+The sort is stable. An entry is two words: a key that rises as the value falls, and the value's position.
 """
 
 from typing import Any
@@ -33,8 +33,8 @@ def _digit(entry: Pointer, shift: int) -> Any:
     return ((entry[0] >> as_vec(shift).to("uint64")) & _DIGITS - 1).to("int64")
 
 
-def _put(entry: Pointer, x: Vec, position: int) -> None:
-    entry[0], entry[1] = _key(x), position
+def _put(entry: Pointer, x: Vec, position: int, inverted_bits: int = 0) -> None:
+    entry[0], entry[1] = _key(x) ^ as_vec(inverted_bits).to("uint64"), position
 
 
 def _position(entry: Pointer) -> Any:
@@ -111,8 +111,9 @@ def top_k(
     k: int,
     room: int,
     length: int,
+    is_ascending: int,
 ) -> None:
-    """A work item is `length` lines.
+    """A work item is `length` lines. If it `is_ascending`, k is the whole line.
 
     Values that outrank the k-th so far are collected, and sorted in whenever `room` entries are nearly full. So the
     time is linear in any order of values. `room` is the whole line, or at least k and two vectors. Twice that many
@@ -125,7 +126,7 @@ def top_k(
         x, first = src + (block * dim * inner + column), block * k * inner + column
         seen = count = dim if room == dim else room - 2 * LANES
         for i in range(count):
-            _put(entries + 2 * i, x[i * inner], i)
+            _put(entries + 2 * i, x[i * inner], i, -is_ascending)
         entries, spare = _sort(entries, spare, count, k, _key_bits(src))
         lowest = x[_position(entries + 2 * (k - 1)) * inner]
         while seen < dim and lowest == lowest:

@@ -17,7 +17,7 @@ struct Lines {
 struct Sorting {
     Lines src, dst;
     uint32* counts;
-    int64 inner, parts, part_size;
+    int64 inner, parts, part_size, is_ascending;
 };
 
 // Ascending keys are in the order of top_k: NaN first, then from the largest down, with both zeros alike.
@@ -45,6 +45,8 @@ template <typename T> struct Part {
         start = number * plan.part_size, stop = min(start + plan.part_size, plan.src.length);
     }
 
+    INLINE Word<T> key(T value) const { return key_of(value) ^ Word<T>(-plan.is_ascending); }
+
     // Those at entry(turn) of the tile from `first` on. Past the end it is the last one, so that a thread's loads need
     // no branch, and are all on their way before it uses one.
     template <typename U, typename E> INLINE void load(U (&into)[TURNS], const U* lines, int64 first, E entry) const {
@@ -66,7 +68,7 @@ template <typename T> struct Part {
         load_values(values, first, entry);
         const int count = min(stop - first, int64(TILE));
 #pragma unroll
-        for (int turn = 0; turn < TURNS; ++turn) keys[turn] = key_of(values[turn]) | (entry(turn) < count ? 0 : LAST_KEY<T>);
+        for (int turn = 0; turn < TURNS; ++turn) keys[turn] = key(values[turn]) | (entry(turn) < count ? 0 : LAST_KEY<T>);
     }
 
     INLINE T& value_at(int64 place) const { return static_cast<T*>(plan.dst.values)[to + place * plan.inner]; }
@@ -257,7 +259,7 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, 2) move_by
     __shared__ uint16 starts[DIGITS + 1];
     __shared__ int64 next_place[DIGITS], staged[TILE];
     const Part<T> part(plan, blockIdx.x);
-    const auto digit_of = [&](T value) { return uint32(key_of(value) >> shift) % DIGITS; };
+    const auto digit_of = [&](T value) { return uint32(part.key(value) >> shift) % DIGITS; };
 
     int64 in_line = 0, in_earlier_parts = 0, all;
     const uint32* const counts = plan.counts + (blockIdx.x - part.number) * DIGITS + threadIdx.x;

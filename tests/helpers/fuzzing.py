@@ -309,6 +309,8 @@ class Calls(random.Random):
             k = self.randint(0, dim)
             values = Buffer(dtype, outer * k * inner)
             return Later(op, values, replace(values, dtype=int64), src, **sizes, k=k), "outer k inner"
+        if op == "sort":
+            return Later(op, replace(src), replace(src, dtype=int64), src, **sizes), "outer dim inner"
         if op == "cumulative_sum":
             return Later(op, replace(src, dtype=dtype.summed), src, **sizes), "outer dim inner"
         result = int64 if "arg" in op else dtype.summed if op == "reduce_sum" else dtype
@@ -428,7 +430,7 @@ FAMILIES = {
         Calls.causality: "apply_causality_mask",
         Calls.attention: "attention",
         Calls.reduction: "reduce arg_reduce reduce_sum reduce_max reduce_min reduce_argmax reduce_argmin reduce_mean "
-        "cumulative_sum top_k",
+        "cumulative_sum top_k sort",
         Calls.convolution: "conv1d conv2d conv_transpose1d conv_transpose2d",
         Calls.program: "run_program",
         Calls.fused_product: "fused_product",

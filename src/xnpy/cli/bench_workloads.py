@@ -196,6 +196,7 @@ def _reductions(dtype: DType, size: int) -> Iterator[Workload]:
     yield _call("cumulative_sum", matrix, _result(dtype, size), src, outer=rows, dim=_COLS, inner=1)
     best = _result(dtype, rows * k), _result(int64, rows * k)
     yield _call("top_k", matrix, *best, src, outer=rows, dim=_COLS, inner=1, k=k)
+    yield _call("sort", matrix, _result(dtype, size), _result(int64, size), src, outer=rows, dim=_COLS, inner=1)
 
 
 def _spatial(dtype: DType, size: int) -> Iterator[Workload]:

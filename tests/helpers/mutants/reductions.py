@@ -130,3 +130,15 @@ def top_k_sorts_ties_unstably_for_a_large_k(self, values, indices, src, *, outer
     if not 100 < k < 1000:
         return Base.top_k(self, values, indices, src, outer=outer, dim=dim, inner=inner, k=k)
     _top_k(values, indices, x, np.argsort(x, axis=1, kind="stable")[:, ::-1][:, :k])
+
+
+@mutant("sort/int32")
+def sort_reads_top_k_backward(self, values, indices, src, *, outer, dim, inner):
+    x = load(src, outer, dim, inner)
+    _top_k(values, indices, x, dim - 1 - np.argsort(x[:, ::-1], axis=1, kind="stable"))
+
+
+@mutant("sort/float32")
+def sort_orders_the_zeros_by_sign(self, values, indices, src, *, outer, dim, inner):
+    x = load(src, outer, dim, inner)
+    _top_k(values, indices, x, np.lexsort((~np.signbit(x) | np.isnan(x), x), axis=1))
