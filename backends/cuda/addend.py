@@ -29,11 +29,12 @@ def addend_of(after: ProgramPlan) -> Literal["bias", "residual"] | None:
 
 
 class Addend:
-    """For dense rows and a dense weight, which may be transposed."""
+    """For rows of whole packs and a dense weight, which may be transposed."""
 
     def __init__(self, device: Device, gemm: Gemm, dtype: DType, is_bias: bool) -> None:
         problem = cublas_lt.Problem(gemm.m, gemm.n, gemm.k, dtype, dtype, dtype, cublas_lt.Scaling.none, is_bias)
-        self._problem = problem._replace(is_weight_transposed=not gemm.rhs.permute((0, 2, 1)).is_contiguous)
+        is_transposed, pitch = not gemm.rhs.permute((0, 2, 1)).is_contiguous, gemm.lhs.strides[1] * (gemm.m > 1)
+        self._problem = problem._replace(is_weight_transposed=is_transposed, src_pitch=pitch)
         self._device, self._products = device, dict[bool, cublas_lt.Product | None]()
 
     def __call__(self, backend: CudaOps, buffers: Sequence[CudaStorage], plan: FusedProduct) -> bool:

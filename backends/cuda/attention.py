@@ -11,7 +11,6 @@ from xnpy.backends.cuda.arguments import Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.faults import OP_CODES
-from xnpy.backends.cuda.hopper_attention import can_map
 from xnpy.backends.cuda.launch import (
     BLOCK,
     BOTH,
@@ -45,6 +44,7 @@ _ATTEND_TILES: Final = Template("attention_tiles.cu", "attend_tiles", each(_HALV
 _ATTEND_SQUARES: Final = Template(
     "attention_squares.cu", "attend_squares", [*each([*_HALVES, "float32"], ["64", "128"]), ("float32", "256")]
 )
+_IN_TURNS: Final = hopper_attention.TEMPLATE
 _ATTENTION: Final = Struct("attention.cuh", "Attention")
 
 _THREADS: Final = constant("attention.cuh", "THREADS")
@@ -66,14 +66,12 @@ class _Kernel(NamedTuple):
     blocks_per_processor: int = 1
     split_from: int = 2
     """Fewer parts are not worth the kernel that joins them."""
+    copied: tuple[int, ...] = ()
+    """Which of q, k and v it cannot take as they lie."""
 
     def parts(self, keys: int, blocks: int, processors: int) -> int:
         room = processors * self.blocks_per_processor // blocks
         return 1 if keys < self.split_from * self.part_keys else max(min(room, -(-keys // self.part_keys)), 1)
-
-
-_IN_TURNS: Final = _Kernel(hopper_attention.TEMPLATE, (), 0, 0)
-"""It works out its own instance and grid."""
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -105,13 +103,16 @@ def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool)
     tiled = *instance, plan.mask is not None
     if tiled in _ATTEND_TILES.instances and device.capability >= (8, 0) and aligned[0]:
         if queries > _FEW_QUERIES and dim * size % PACK_BYTES == 0:
+            copied = tuple(i for i in range(3) if not aligned[1 + i])
             if hopper_attention.suits(device, plan):
-                return _IN_TURNS
+                unmapped = (i for i, x in enumerate((plan.q, plan.k, plan.v)) if not hopper_attention.can_map(x))
+                # It works out its own instance and grid.
+                return _Kernel(_IN_TURNS, (), 0, 0, copied=tuple({*copied, *unmapped}))
             groups, rows = 2 if columns > _of_tiles("WIDEST_FOR_ONE_GROUP") else 1, _of_tiles("TILE_QUERIES")
             keys, stages = _of_tiles("TILE_KEYS"), _of_tiles("MOST_STAGES") // groups
             # The queries, each stage of keys and of values, and room to align them.
             shared = (rows + 2 * stages * keys) * columns * size + constant("tiles.cuh", "TILE_ALIGNMENT")
-            return _Kernel(_ATTEND_TILES, tiled, rows, groups * _THREADS, shared=shared)
+            return _Kernel(_ATTEND_TILES, tiled, rows, groups * _THREADS, shared=shared, copied=copied)
         if instance in _ATTEND_FEW.instances and all(aligned):
             at_once = constant("attention.cu", "WARP_ELEMENTS") // columns * BLOCK // 32
             return _Kernel(
@@ -162,18 +163,16 @@ class AttentionOps(CudaOps):
     ) -> None:
         (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
         stream, operands = self._stream, [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
-        kernel = _kernel_for(
-            stream.device, plan, dst.dtype, *map(_has_aligned_rows, (View(self, dst, plan.dst), *operands))
-        )
+        is_aligned, *are_aligned = map(_has_aligned_rows, (View(self, dst, plan.dst), *operands))
+        kernel = _kernel_for(stream.device, plan, dst.dtype, is_aligned, *are_aligned)
         if kernel is None:
             defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
             return
         bias, lengths = mask and plan.mask and View(self, mask, plan.mask), kv_len and as_int64(self, kv_len, batch)
-        if kernel is _IN_TURNS:
-            operands = [x if _has_aligned_rows(x) and can_map(x.layout) else _dense_copy(x, 2) for x in operands]
-            bias = _dense_copy(bias, 3) if bias and not hopper_attention.takes_mask(bias.layout) else bias
-        elif kernel.template is _ATTEND_TILES:
-            operands = [x if _has_aligned_rows(x) else _dense_copy(x, 3) for x in operands]
+        for i in kernel.copied:
+            operands[i] = _dense_copy(operands[i], 2 if kernel.template is _IN_TURNS else 3)
+        if bias and kernel.template is _IN_TURNS and not hopper_attention.takes_mask(bias.layout):
+            bias = _dense_copy(bias, 3)
         query, key, value = operands
         sizes = _ATTENTION.of(
             scale=plan.scale,
@@ -195,7 +194,7 @@ class AttentionOps(CudaOps):
             v=strides_of(value.layout),
             of_mask=strides_of((bias or query).layout),
         )
-        if kernel is _IN_TURNS:
+        if kernel.template is _IN_TURNS:
             hopper_attention.launch(self, dst, operands, sizes, plan, has_lengths=lengths is not None)
             return
         if kernel.template is _ATTEND_TILES:

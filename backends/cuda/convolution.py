@@ -25,7 +25,6 @@ from xnpy.core.plans import Conv, ConvTranspose
 _DIRECT: Final = Template("convolution.cu", "direct", each(BOTH, FLOATS))
 _DEPTHWISE: Final = Template("convolution.cu", "depthwise", each(FLOATS))
 _TURNS, _DEPTHWISE_THREADS = constant("convolution.cu", "TURNS"), constant("convolution.cu", "DEPTHWISE_THREADS")
-_LONGEST_ROW: Final = 1 << 30
 
 
 def _aligned(x: View) -> View:
@@ -36,6 +35,11 @@ def _aligned(x: View) -> View:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _by_channel(result: Layout) -> Layout:
     return Layout(result.shape, (0, 1, 0, 0))
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _reading(plan: Conv | ConvTranspose, src: Layout) -> Conv | ConvTranspose:
+    return plan._with_layouts(src, plan.weight, plan.dst)
 
 
 class ConvolutionOps(CudaOps):
@@ -111,7 +115,7 @@ class ConvolutionOps(CudaOps):
         y, x, w = View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight)
         w = w if plan.weight.is_contiguous else w.contiguous()
         choice, stream, reduced = self._conv_algorithm, self._stream, allows_reduced_precision(self, dst.dtype)
-        direct, in_one_launch, as_product = ways_of(stream.device, plan, dst.dtype, reduced)
+        direct, in_one_launch, as_product, in_rows = ways_of(stream.device, plan, dst.dtype, reduced)
         if choice == "auto":
             # Off the tensor cores, cuDNN's repeatable transposed engines are up to 60 times slower than a product.
             is_slow = isinstance(plan, ConvTranspose) and not (dst.dtype.is_half or reduced)
@@ -120,8 +124,10 @@ class ConvolutionOps(CudaOps):
             if in_one_launch:
                 return in_one_launch.launch(stream, y.address, x.address, w.address, bias.byte_offset if bias else 0)
             if direct:
-                return self._directly(y, x, w, bias, plan)
+                return self._directly(y, x, w, bias, plan, in_rows)
             if isinstance(plan, ConvTranspose):
+                if as_product:
+                    return im2col.multiply_and_fold(self, y, x, w, bias, plan, as_product)
                 return im2col.convolve_transposed(self, y, x, w, bias, plan)
             if as_product:
                 multiply(self, y.through(as_product.dst), w.through(as_product.lhs), x.through(as_product.rhs))
@@ -156,11 +162,16 @@ class ConvolutionOps(CudaOps):
             raise UnsupportedError(f"cuDNN's {choice} algorithm cannot run {plan} in {y.dtype}")
         return False
 
-    def _directly(self, y: View, x: View, w: View, bias: CudaStorage | None, plan: Conv | ConvTranspose) -> None:
+    def _directly(
+        self, y: View, x: View, w: View, bias: CudaStorage | None, plan: Conv | ConvTranspose, in_rows: bool
+    ) -> None:
+        if in_rows and x.layout.strides[3] != 1:
+            # Each input is read for many taps, which repays a copy.
+            x = x.copy()
+            plan = _reading(plan, x.layout)
         (down, across), dtype, transposed = axes_of(plan), NAMES[y.dtype], isinstance(plan, ConvTranspose)
         bias_address, geometry = bias.byte_offset if bias else 0, im2col.geometry(plan, down, across)
-        is_plain = across.stride == across.src_stride == 1 and across.inputs - 2 * across.origin <= _LONGEST_ROW
-        if is_plain and not transposed and x.shape[1] == y.shape[1] == plan.groups:
+        if in_rows:
             windows = windows_per_row(y.address, y.dtype.itemsize, across.outputs, across.outputs)
             threads = -(-windows // _TURNS)
             total = y.layout.size // across.outputs * threads

@@ -11,22 +11,26 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 
-_BEATS_CUDNN: Final = 25
-"""In microseconds of the gathering kernel. cuDNN's tensor cores are faster, but its call and its transposes take this
-long."""
-_BEATS_CUDNN_WITHOUT_TENSOR_CORES: Final = 50
-_BEATS_ONE_PRODUCT: Final = 7
+_BEATS_CUDNN: Final = 38
+"""In microseconds of the gathering kernel. cuDNN's tensor cores are faster, but its call alone takes longer."""
+_BEATS_CUDNN_WITHOUT_TENSOR_CORES: Final = 60
+_BEATS_ONE_PRODUCT: Final = 10
+_FEW_TERMS: Final = 1 << 22
+"""Of a transposed one, before they are added up. Writing and reading these takes less time than a call of cuDNN."""
+_LONGEST_ROW: Final = 1 << 30
 _SMALL_GROUP: Final = 48
 """With no more filters in a group, unfolding the input takes longer than gathering it, at any size."""
 
 
 class Ways(NamedTuple):
-    """If none suits, the input is unfolded for a product."""
+    """If none suits, the input is unfolded or the result folded, a piece at a time."""
 
     direct: bool
     in_one_launch: gathered.Gathered | None = None
     as_product: Gemm | None = None
-    """The weight times each image."""
+    """The weight times each image. For a transposed one, that gives the terms to fold."""
+    in_rows: bool = False
+    """Whether the depthwise kernel takes it, given adjacent columns."""
 
 
 def _as_product(plan: Conv) -> Gemm | None:
@@ -39,14 +43,27 @@ def _as_product(plan: Conv) -> Gemm | None:
     return Gemm(weights, Layout((images, channels, math.prod(sides)), None, plan.src.offset))
 
 
+def _as_terms(plan: ConvTranspose) -> Gemm | None:
+    (images, channels, *sides), rows = plan.src.shape, math.prod(plan.weight.shape[1:])
+    pixels = math.prod(sides)
+    if plan.groups > 1 or not (plan.src.is_contiguous and plan.weight.is_contiguous):
+        return None
+    terms = Layout((images, rows, pixels + -pixels % 8))
+    weights = Layout((images, rows, channels), (0, 1, rows), plan.weight.offset)
+    image = Layout((images, channels, pixels), None, plan.src.offset)
+    return Gemm(weights, image, terms.narrow(2, 0, pixels)) if terms.size <= _FEW_TERMS else None
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def ways_of(device: Device, plan: Conv | ConvTranspose, dtype: DType, allows_reduced_precision: bool) -> Ways:
     (images, channels, *_), groups = plan.src.shape, plan.groups
     inputs, outputs = channels // groups, plan.dst.shape[1] // groups
     # With many inputs for each output, even one output channel is better served by a product.
     direct = outputs <= FEW_OUTPUTS and inputs <= 32
-    if isinstance(plan, ConvTranspose) or (direct and inputs == 1):
-        return Ways(direct)
+    if isinstance(plan, ConvTranspose):
+        return Ways(direct, as_product=None if direct else _as_terms(plan))
+    if inputs == outputs == plan.stride[1] == 1 and plan.src.shape[3] + 2 * plan.padding[1] <= _LONGEST_ROW:
+        return Ways(direct, in_rows=True)
     product, limit = _as_product(plan) if dtype.is_half and not direct else None, math.inf
     if product:
         limit = _BEATS_ONE_PRODUCT

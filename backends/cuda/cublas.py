@@ -6,8 +6,8 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
-from typing import Any, Final, NamedTuple
+from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from typing import Final, NamedTuple
 
 from xnpy.backends.cuda import driver
 from xnpy.backends.cuda.device import Device
@@ -71,6 +71,34 @@ class Matrix(NamedTuple):
     batch_stride: int
 
 
+class Problem(NamedTuple):
+    """A product's arguments around its three addresses, in C's types: converting them takes longer than a launch."""
+
+    operands: DType
+    math: int
+    before_a: tuple[object, ...]
+    before_b: tuple[object, ...]
+    before_c: tuple[object, ...]
+    last: tuple[object, ...]
+
+
+def problem_of(
+    sizes: tuple[int, ...], matrices: tuple[Matrix, ...], operands: DType, result: DType, reduced: bool
+) -> Problem:
+    """For sizes (batch, m, n, k), and `matrices` in the order a, b, c."""
+    (batch, m, n, k), (a, b, c) = map(c_int64, sizes), matrices
+    compute, math, one, zero = precision_for(operands, result, reduced)
+
+    def described(matrix: Matrix, dtype: DType) -> tuple[object, ...]:
+        return DATA_TYPES[dtype], c_int64(matrix.leading), c_int64(matrix.batch_stride)
+
+    first, last = (
+        (a.transposed, b.transposed, m, n, k, one),
+        (*described(c, result), batch, compute, _DEFAULT_ALGORITHM),
+    )
+    return Problem(operands, math, first, described(a, operands), (*described(b, operands), zero), last)
+
+
 def error_for(what: str, status: int, text: bytes) -> Exception:
     return (OutOfMemoryError if status == _ALLOC_FAILED else DriverError)(f"{what} failed: {text.decode()}")
 
@@ -90,7 +118,7 @@ class Cublas:
     """One handle for a stream. A lock keeps one product's kernels together, as they share the workspace."""
 
     def __init__(self, device: Device, stream: int) -> None:
-        self._device, self._stream = device, stream
+        self._device, self._stream = device, c_void_p(stream)
         self._lock = threading.Lock()
         self._handle, self._math = c_void_p(), -1
 
@@ -108,26 +136,19 @@ class Cublas:
     def _open(self) -> None:
         self._library = driver.library("cublas")
         self._library.cublasGetStatusString.restype = c_char_p
-        operand: list[Any] = [c_void_p, c_int, c_int64, c_int64]
-        # ctypes would silently cut an undeclared integer to 32 bits.
         self._gemm = self._library.cublasGemmStridedBatchedEx_64
-        self._gemm.argtypes = [
-            c_void_p, c_int, c_int, c_int64, c_int64, c_int64, c_char_p, *operand, *operand, c_char_p, *operand,
-            c_int64,
-            c_int, c_int,
-        ]  # fmt: skip
         handle, workspace = c_void_p(), int(driver.call("cuMemAlloc", WORKSPACE_BYTES))
         try:
             handle = _idle_handles.get(self._device, []).pop()
         except IndexError:
             self._check("cublasCreate", self._library.cublasCreate_v2(ctypes.byref(handle)))
         # In this order, because setting the stream drops the workspace.
-        self._check("cublasSetStream", self._library.cublasSetStream_v2(handle, c_void_p(self._stream)))
+        self._check("cublasSetStream", self._library.cublasSetStream_v2(handle, self._stream))
         self._check(
             "cublasSetWorkspace",
             self._library.cublasSetWorkspace_v2(handle, c_void_p(workspace), c_size_t(WORKSPACE_BYTES)),
         )
-        self._workspace, self._handle = workspace, handle
+        self._workspace, self._handle = c_void_p(workspace), handle
         weakref.finalize(self, _close, self._device, handle, workspace).atexit = False
 
     def _check(self, what: str, status: int) -> None:
@@ -141,46 +162,16 @@ class Cublas:
                 self._open()
             product(self._stream, self._workspace, *arguments)
 
-    def gemm(
-        self,
-        sizes: tuple[int, ...],
-        matrices: tuple[Matrix, ...],
-        addresses: tuple[int, ...],
-        operands: DType,
-        result: DType,
-        precision: Precision,
-    ) -> None:
-        """c = a @ b for sizes (batch, m, n, k), with `matrices` and `addresses` in the order a, b, c."""
-        (batch, m, n, k), (a, b, c), kind = sizes, matrices, DATA_TYPES[operands]
+    def gemm(self, problem: Problem, a: int, b: int, c: int) -> None:
+        """c = a @ b at these addresses."""
+        _, math, before_a, before_b, before_c, last = problem
         with self._device.current(), self._lock:
             if not self._handle:
                 self._open()
-            if precision.math != self._math:
-                self._check("cublasSetMathMode", self._library.cublasSetMathMode(self._handle, precision.math))
-                self._math = precision.math
+            if math != self._math:
+                self._check("cublasSetMathMode", self._library.cublasSetMathMode(self._handle, math))
+                self._math = math
             status = self._gemm(
-                self._handle,
-                a.transposed,
-                b.transposed,
-                m,
-                n,
-                k,
-                precision.one,
-                addresses[0],
-                kind,
-                a.leading,
-                a.batch_stride,
-                addresses[1],
-                kind,
-                b.leading,
-                b.batch_stride,
-                precision.zero,
-                addresses[2],
-                DATA_TYPES[result],
-                c.leading,
-                c.batch_stride,
-                batch,
-                precision.compute,
-                _DEFAULT_ALGORITHM,
+                self._handle, *before_a, c_void_p(a), *before_b, c_void_p(b), *before_c, c_void_p(c), *last
             )
         self._check("gemm in cuBLAS", status)

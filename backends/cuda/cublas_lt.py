@@ -17,7 +17,7 @@ from xnpy.core.layout import CACHE_SIZE
 ALIGNMENT: Final = 16
 """In bytes, of every operand, of their rows and of the scales."""
 
-_COMPUTE_32I: Final = 72
+_COMPUTE_32I, _WORKSPACE_SIZE = 72, c_size_t(WORKSPACE_BYTES)
 _EPILOGUE, _BIAS_POINTER = 7, 8
 _PLAIN, _BIAS = 1, 4
 _TRANSPOSE_A, _A_SCALES, _B_SCALES, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 32
@@ -50,6 +50,8 @@ class Problem(NamedTuple):
     allows_tf32: bool = False
     is_weight_transposed: bool = False
     """Whether it lies as (k, n)."""
+    src_pitch: int = 0
+    """If there are gaps between src's rows."""
 
 
 class _Choice(ctypes.Structure):
@@ -64,7 +66,6 @@ class _DeclinedError(Exception):
 def _library() -> ctypes.CDLL:
     library = driver.library("cublasLt")
     library.cublasLtGetStatusString.restype = c_char_p
-    library.cublasLtMatmul.argtypes = [*[c_void_p] * 14, c_size_t, c_void_p]
     return library
 
 
@@ -98,36 +99,36 @@ class _Descriptor:
         _call(f"{self._kind}SetAttribute", self, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
 
 
-def _matrix(dtype: DType, rows: int, columns: int) -> _Descriptor:
+def _matrix(dtype: DType, rows: int, columns: int, pitch: int = 0) -> _Descriptor:
     """The library's matrices are column-major, so it sees this one transposed."""
-    return _Descriptor("MatrixLayout", DATA_TYPES[dtype], c_uint64(columns), c_uint64(rows), c_int64(columns))
+    return _Descriptor("MatrixLayout", DATA_TYPES[dtype], c_uint64(columns), c_uint64(rows), c_int64(pitch or columns))
 
 
 class Product:
     """A problem with its kernel chosen. Fast accumulation stays off, as its error grows with k."""
 
     def __init__(self, device: Device, problem: Problem) -> None:
-        m, n, k, dst, src, weight, self._scaling, self._has_bias, allows_tf32, is_transposed = problem
+        m, n, k, dst, src, weight, self._scaling, self._has_bias, allows_tf32, is_transposed, pitch = problem
         compute, factor = (
             (_COMPUTE_32I, int32) if dst is int32 else (precision_for(src, dst, allows_tf32).compute, float32)
         )
         self._one, self._zero = (byref(c_int32(x) if dst is int32 else c_float(x)) for x in (1, 0))
         self._handle, self._lock = _handle(device), threading.Lock()
         of_weight = _matrix(weight, k, n) if is_transposed else _matrix(weight, n, k)
-        self._matrices = of_weight, _matrix(src, m, k), _matrix(dst, m, n)
+        self._matrices = of_weight, _matrix(src, m, k, pitch), _matrix(dst, m, n)
         self._operation = _Descriptor("MatmulDesc", compute, DATA_TYPES[factor])
         self._operation.set(_TRANSPOSE_A, c_int32(not is_transposed))
         for attribute, mode in zip((_A_SCALE_MODE, _B_SCALE_MODE), self._scaling.value, strict=False):
             self._operation.set(attribute, c_int32(mode))
         self._operation.set(_EPILOGUE, c_uint32(_BIAS if self._has_bias else _PLAIN))
         # A small product's time is the host's, so these two calls are made ready.
-        self._bias, self._matrix_addresses = c_void_p(), [each._as_parameter_.value for each in self._matrices]
+        self._bias, self._layouts = c_void_p(), [each._as_parameter_ for each in self._matrices]
         operation, bias = self._operation._as_parameter_, (byref(self._bias), c_size_t(ctypes.sizeof(c_void_p)))
         self._set_bias = functools.partial(_library().cublasLtMatmulDescSetAttribute, operation, _BIAS_POINTER, *bias)
         self._multiply = functools.partial(_library().cublasLtMatmul, self._handle, operation, self._one)
         # The choice of a kernel looks at whether there are scales and a bias, but does not read them.
         self._point_to(ALIGNMENT, ALIGNMENT, ALIGNMENT)
-        self._choice = self._choose()
+        self._choice = byref(self._choose())
 
     def _point_to(self, weight_scales: int, src_scales: int, bias: int) -> None:
         if self._has_bias:
@@ -152,8 +153,8 @@ class Product:
 
     def run(
         self,
-        stream: int,
-        workspace: int,
+        stream: c_void_p,
+        workspace: c_void_p,
         dst: int,
         src: int,
         weight: int,
@@ -162,13 +163,14 @@ class Product:
         bias: int = 0,
         residual: int = 0,
     ) -> None:
-        """All but the stream are addresses. A residual lies as dst does, and may be dst."""
-        (of_weight, of_src, of_dst), factor = self._matrix_addresses, self._one if residual else self._zero
+        """The numbers are addresses. A residual lies as dst does, and may be dst."""
+        (of_weight, of_src, of_dst), result = self._layouts, c_void_p(dst)
+        factor, added = (self._one, c_void_p(residual)) if residual else (self._zero, result)
         with self._lock:
             self._point_to(weight_scales, src_scales, bias)
             if status := self._multiply(
-                weight, of_weight, src, of_src, factor, residual or dst, of_dst, dst, of_dst,
-                ctypes.addressof(self._choice), workspace, WORKSPACE_BYTES, stream,
+                c_void_p(weight), of_weight, c_void_p(src), of_src, factor, added, of_dst, result, of_dst,
+                self._choice, workspace, _WORKSPACE_SIZE, stream,
             ):  # fmt: skip
                 raise _error("Matmul", status)
 

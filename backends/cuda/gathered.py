@@ -17,11 +17,13 @@ _FILE: Final = "gathered_convolution.cu"
 _HALVES: Final = ("float16", "bfloat16")
 _FOR_TENSOR_CORES: Final = Template(_FILE, "gather_for_tensor_cores", each(_HALVES, [16, 32]))
 _FOR_LANES: Final = Template(
-    _FILE, "gather_for_lanes", [*each([*_HALVES, "float32"], [(4, 4), (8, 1)]), *each(["float32"], [16], [1, 4])]
+    _FILE,
+    "gather_for_lanes",
+    [*each([*_HALVES, "float32"], [(1, 4), (4, 4), (8, 1)]), *each(["float32"], [16], [1, 4])],
 )
 _MICROSECONDS: Final[dict[Instance, tuple[float, float]]] = {
     (16,): (1.2, 0.86), (32,): (1.9, 0.92),
-    (4, 4): (1.2, 2.3), (8, 1): (0.4, 1.2), (16, 1): (0.5, 1.85), (16, 4): (2.1, 5.6),
+    (1, 4): (1.0, 1.9), (4, 4): (1.2, 2.3), (8, 1): (0.4, 1.2), (16, 1): (0.5, 1.85), (16, 4): (2.1, 5.6),
 }  # fmt: skip
 """For each tile, what a block takes of its processor's time at its two ends, and for each step. Fitted on an H200 to
 400 layers of real models."""

@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cuda.cublas import Matrix, precision_for
+from xnpy.backends.cuda.cublas import Matrix, Problem, problem_of
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.launch import (
     BLOCK,
@@ -20,7 +20,7 @@ from xnpy.backends.cuda.launch import (
     row_threads,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.stream import Grid
+from xnpy.backends.cuda.stream import Grid, Stream
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType, float16, float32
 from xnpy.core.layout import CACHE_SIZE, Layout, dense
@@ -55,25 +55,21 @@ class _Call(NamedTuple):
     """A plan in cuBLAS's terms. It computes dst's transpose from swapped operands, unless dst is column-major."""
 
     swapped: bool
-    sizes: tuple[int, int, int, int]
-    matrices: tuple[Matrix, Matrix, Matrix]
+    problem: Problem
+
+    def run(self, stream: Stream, dst: int, lhs: int, rhs: int) -> None:
+        stream.submit(stream.cublas.gemm, self.problem, *((rhs, lhs) if self.swapped else (lhs, rhs)), dst)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _as_call(dst: Layout, lhs: Layout, rhs: Layout) -> _Call | None:
+def _as_call(dst: Layout, lhs: Layout, rhs: Layout, operands: DType, sums: DType, reduced: bool) -> _Call | None:
     (batch, m, n), k, (result, left, right) = dst.shape, lhs.shape[2], map(_as_matrix, (dst, lhs, rhs))
     if result is None or left is None or right is None:
         return None
     if not result.transposed:
-        return _Call(True, (batch, n, m, k), (right, left, result))
+        return _Call(True, problem_of((batch, n, m, k), (right, left, result), operands, sums, reduced))
     left, right = (each._replace(transposed=not each.transposed) for each in (left, right))
-    return _Call(False, (batch, m, n, k), (left, right, result))
-
-
-def _run(backend: CudaOps, call: _Call, dst: int, lhs: int, rhs: int, operands: DType, result: DType) -> None:
-    precision = precision_for(operands, result, allows_reduced_precision(backend, operands))
-    stream, addresses = backend._stream, (rhs, lhs, dst) if call.swapped else (lhs, rhs, dst)
-    stream.submit(stream.cublas.gemm, call.sizes, call.matrices, addresses, operands, result, precision)
+    return _Call(False, problem_of((batch, m, n, k), (left, right, result), operands, sums, reduced))
 
 
 def _usable(x: View) -> View:
@@ -84,8 +80,10 @@ def _usable(x: View) -> View:
 
 def multiply(backend: CudaOps, dst: View, lhs: View, rhs: View) -> None:
     """dst = lhs @ rhs on (batch, rows, columns) views. With half operands dst may also be float32."""
-    if call := _as_call(dst.layout, lhs.layout, rhs.layout):
-        _run(backend, call, dst.address, lhs.address, rhs.address, lhs.dtype, dst.dtype)
+    dtype = lhs.storage.dtype
+    reduced = allows_reduced_precision(backend, dtype)
+    if call := _as_call(dst.layout, lhs.layout, rhs.layout, dtype, dst.storage.dtype, reduced):
+        call.run(backend._stream, dst.address, lhs.address, rhs.address)
         return
     result = dst if _as_matrix(dst.layout) else dst.new(dst.shape)
     multiply(backend, result, _usable(lhs), _usable(rhs))
@@ -153,10 +151,10 @@ def multiply_rows(
 class GemmOps(CudaOps):
     @override
     def gemm(self, dst: CudaStorage, lhs: CudaStorage, rhs: CudaStorage, /, *, plan: Gemm) -> None:
-        size = dst.dtype.itemsize
+        dtype, size = dst.dtype, dst.dtype.itemsize
         left, right = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
         result = dst.byte_offset + plan.dst.offset * size
-        if min(plan.m, plan.n) == 1 and (matvec := _as_matvec(plan, size)):
+        if (plan.m == 1 or plan.n == 1) and (matvec := _as_matvec(plan, size)):
             matrix_is_lhs, is_aligned, grid, n, k, row_stride, dst_stride = matvec
             instance = is_aligned and (left | right) % PACK_BYTES == 0, NAMES[dst.dtype], NAMES[dst.dtype]
             matrix, vector = (left, right) if matrix_is_lhs else (right, left)
@@ -173,7 +171,7 @@ class GemmOps(CudaOps):
                 dst_stride=dst_stride,
                 is_settled=self._stream.is_settled(lhs if matrix_is_lhs else rhs),
             )
-        elif call := _as_call(plan.dst, plan.lhs, plan.rhs):
-            _run(self, call, result, left, right, dst.dtype, dst.dtype)
+        elif call := _as_call(plan.dst, plan.lhs, plan.rhs, dtype, dtype, allows_reduced_precision(self, dtype)):
+            call.run(self._stream, result, left, right)
         else:
             multiply(self, View(self, dst, plan.dst), View(self, lhs, plan.lhs), View(self, rhs, plan.rhs))

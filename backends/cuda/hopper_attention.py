@@ -40,7 +40,6 @@ def suits(device: Device, plan: Attention) -> bool:
     return device.architecture == "sm_90" and max(items, queries, plan.k.shape[2]) < _LONGEST
 
 
-@functools.lru_cache(maxsize=CACHE_SIZE)
 def can_map(layout: Layout) -> bool:
     """Whether a tensor map can describe aligned rows. Batch entries and heads may repeat."""
     return (layout.strides[2] > 0 or layout.shape[2] == 1) and all(0 <= n < _LONGEST_STRIDE for n in layout.strides)

@@ -15,7 +15,7 @@ from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE
-from xnpy.core.plans import Conv, ConvTranspose
+from xnpy.core.plans import Conv, ConvTranspose, Gemm
 
 _UNFOLD: Final = Template("convolution.cu", "unfold", each(WIDTHS[1:]))
 _FOLD: Final = Template("convolution.cu", "fold", each(FLOATS))
@@ -169,18 +169,32 @@ def convolve_transposed(
     scratch = groups * (rows * compute.itemsize + (depth * dst.dtype.itemsize if down * across > 1 else 0))
     for piece in _pieces(_Piece(dst, src, *axes_of(plan)), scratch, True, (down - 1, across - 1)):
         unfolding, folding = zip(*map(_in_two_steps, (piece.down, piece.across), overlaps), strict=True)
-        x, (entries, channels, *sides) = _unfolded(backend, piece.src, plan, *unfolding), piece.dst.shape
-        pitch, total = x.shape[3] + 7 & -8, entries * -(-channels // _FOLDED) * math.prod(sides)
-        columns = dst.new((entries, groups, rows, pitch), compute)
-        _multiply_groups(backend, columns.narrow(3, 0, x.shape[3]), filters, x)
-        _FOLD.launch(
-            backend._stream,
-            (NAMES[dst.dtype],),
-            grid_for(total),
-            dst=piece.dst.address,
-            columns=columns.address,
-            bias=bias.byte_offset if bias else 0,
-            pitch=pitch,
-            total=total,
-            g=geometry(plan, *folding),
-        )
+        x = _unfolded(backend, piece.src, plan, *unfolding)
+        terms = dst.new((x.shape[0], groups, rows, x.shape[3] + 7 & -8), compute)
+        _multiply_groups(backend, terms.narrow(3, 0, x.shape[3]), filters, x)
+        _fold(backend, piece.dst, terms, bias, geometry(plan, *folding))
+
+
+def multiply_and_fold(
+    backend: CudaOps, dst: View, src: View, weight: View, bias: CudaStorage | None, plan: ConvTranspose, product: Gemm
+) -> None:
+    """`convolve_transposed` for a small one, whose terms are one product with rows of whole packs."""
+    terms = dst.new((product.batch, product.m, product.n + 7 & -8), dst.dtype.compute)
+    multiply(backend, terms.through(product.dst), weight.through(product.lhs), src.through(product.rhs))
+    _fold(backend, dst, terms, bias, geometry(plan, *axes_of(plan)))
+
+
+def _fold(backend: CudaOps, dst: View, terms: View, bias: CudaStorage | None, sizes: Slots) -> None:
+    entries, channels, height, width = dst.shape
+    total = entries * -(-channels // _FOLDED) * height * width
+    _FOLD.launch(
+        backend._stream,
+        (NAMES[dst.dtype],),
+        grid_for(total),
+        dst=dst.address,
+        columns=terms.address,
+        bias=bias.byte_offset if bias else 0,
+        pitch=terms.shape[-1],
+        total=total,
+        g=sizes,
+    )

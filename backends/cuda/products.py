@@ -16,7 +16,7 @@ from xnpy.core.accepting import accepts
 from xnpy.core.defaults import programs as by_parts
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType
-from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.layout import CACHE_SIZE, FAR, Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
@@ -34,9 +34,10 @@ def _is_transposed(matrices: Layout) -> bool:
 
 
 def _is_linear(plan: Gemm) -> bool:
-    """Whether it is dense rows times a dense weight or its transpose, in whole packs."""
-    is_dense = plan.batch == 1 and plan.lhs.is_contiguous and (plan.rhs.is_contiguous or _is_transposed(plan.rhs))
-    return is_dense and plan.k % 8 == plan.n % 8 == 0
+    """Whether it is rows times a dense weight or its transpose, in whole packs, unless the mat-vec kernel is better."""
+    (_, pitch, step), is_transposed = plan.lhs.strides, _is_transposed(plan.rhs)
+    has_rows = step == 1 and (not is_transposed if plan.m == 1 else plan.k <= pitch < FAR and pitch % 8 == 0)
+    return plan.batch == 1 and has_rows and (is_transposed or plan.rhs.is_contiguous) and plan.k % 8 == plan.n % 8 == 0
 
 
 def _with_own_kernel(
@@ -120,7 +121,7 @@ def _way(device: Device, algorithm: ConvAlgorithm, plan: FusedProduct) -> Way | 
         return None
     if not isinstance(product, Gemm):
         return _way_of_convolution(device, algorithm, product, after, dtype)
-    return _way_of_linear(device, product, after, dtype) if product.m > 1 and _is_linear(product) else None
+    return _way_of_linear(device, product, after, dtype) if _is_linear(product) else None
 
 
 class ProductOps(ConvolutionOps):

@@ -1,12 +1,14 @@
 """Reductions along one axis."""
 
+import functools
 from typing import Final
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cuda.arguments import Struct
+from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import (
     BLOCK,
     COMPUTABLE,
@@ -20,8 +22,10 @@ from xnpy.backends.cuda.launch import (
     row_threads,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.cuda.stream import Grid
 from xnpy.core.dtypes import int64
 from xnpy.core.kinds import ArgReduceKind, ReduceKind
+from xnpy.core.layout import CACHE_SIZE
 
 _REDUCERS: Final = [*each(["sum", "max", "min", "argmax", "argmin"], COMPUTABLE), *each(["mean"], FLOATS)]
 _ROWS: Final = Template("reductions.cu", "reduce_rows", _REDUCERS, scope="Kind")
@@ -37,11 +41,12 @@ def _power_of_two(at_least: int, at_most: int) -> int:
     return min(1 << (at_least - 1).bit_length(), at_most)
 
 
-def _reduce(backend: CudaOps, kind: str, dst: CudaStorage, src: CudaStorage, outer: int, dim: int, inner: int) -> None:
-    stream, instance, lanes = backend._stream, (kind, NAMES[src.dtype]), PACK_BYTES // src.dtype.itemsize
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _grids(device: Device, lanes: int, outer: int, dim: int, inner: int) -> tuple[list[tuple[int, Grid]], int, Slots]:
+    """Each with its first block. Then the parts of a line, and the kernels' `Reduction`."""
     if inner == 1:
         # With rows enough to fill the GPU, one warp for each spares the barriers.
-        widest = 32 if outer >= 32 * stream.device.processors else BLOCK
+        widest = 32 if outer >= 32 * device.processors else BLOCK
         width, height = row_threads(min(-(-dim // (lanes * _IN_FLIGHT)), widest))
         blocks, turn = -(-outer // height), width * lanes * _IN_FLIGHT
     else:
@@ -50,15 +55,21 @@ def _reduce(backend: CudaOps, kind: str, dst: CudaStorage, src: CudaStorage, out
         height = _power_of_two(-(-dim // _IN_FLIGHT), BLOCK // width)
         blocks, turn = outer * -(-windows // width), height * _IN_FLIGHT
     # A part is worth a second kernel only if it has several turns of the loop.
-    turns = max(-(-dim // turn // max(stream.device.processors * _BLOCKS_PER_PROCESSOR // blocks, 1)), 4)
+    turns = max(-(-dim // turn // max(device.processors * _BLOCKS_PER_PROCESSOR // blocks, 1)), 4)
     parts = -(-dim // (turns * turn))
     plan = _PLAN.of(outer=outer, dim=dim, inner=inner, parts=parts, part_size=turns * turn)
+    grids = [(0, grid_of(blocks * parts, width, height))] if inner == 1 else grids_of(blocks * parts, width, height)
+    return list(grids), parts, plan
+
+
+def _reduce(backend: CudaOps, kind: str, dst: CudaStorage, src: CudaStorage, outer: int, dim: int, inner: int) -> None:
+    stream, instance = backend._stream, (kind, NAMES[src.dtype])
+    grids, parts, plan = _grids(stream.device, PACK_BYTES // src.dtype.itemsize, outer, dim, inner)
     states = backend.alloc_uninit(int64, count=2 * outer * inner * parts) if parts > 1 else dst
-    if inner == 1:
-        grid = grid_of(blocks * parts, width, height)
-        _ROWS.launch(stream, instance, grid, dst=states.byte_offset, src=src.byte_offset, plan=plan)
-    else:
-        for first, grid in grids_of(blocks * parts, width, height):
+    for first, grid in grids:
+        if inner == 1:
+            _ROWS.launch(stream, instance, grid, dst=states.byte_offset, src=src.byte_offset, plan=plan)
+        else:
             _COLUMNS.launch(
                 stream, instance, grid, first_block=first, dst=states.byte_offset, src=src.byte_offset, plan=plan
             )

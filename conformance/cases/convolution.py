@@ -72,6 +72,9 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
         {"channels": (2, 3, 1), "size": (2,), "kernel": (2,), "batch": 70_001},
     ],
     "conv_transpose2d": [
+        # A backend may hold all of a small one's terms at once.
+        {"channels": (8, 64, 1), "size": (64, 32), "kernel": (4, 4), "stride": 4},
+        {"channels": (8, 64, 1), "size": (64, 33), "kernel": (4, 4), "stride": 4},
         {"channels": (64, 32, 1), "size": (16, 17), "kernel": (4, 4), "stride": 2, "padding": 1},
         {"channels": (70, 10, 2), "size": (9, 40), "kernel": (5, 7), "stride": (2, 3), "dilation": (1, 2)},
         {"channels": (4, 18, 2), "size": (23, 9), "kernel": (6, 4), "stride": (2, 3), "output_padding": (1, 2)},
@@ -90,6 +93,7 @@ _BY_SIZE: list[dict[str, Any]] = [
     {"channels": (64, 64, 16), "size": (60, 61), "kernel": (3, 3), "padding": 1},
     {"channels": (3200, 96, 2), "size": (3, 3), "kernel": (3, 3), "padding": 1},
     {"channels": (3200, 98, 2), "size": (3, 3), "kernel": (3, 3), "padding": 1},
+    {"channels": (40, 40, 40), "size": (70, 71), "kernel": (3, 3), "stride": 2, "padding": 1},
     # It may also keep a bit for each tap that can read padding.
     {"channels": (2, 5, 1), "size": (17, 18), "kernel": (15, 16), "padding": 7},
     {"channels": (2, 5, 1), "size": (17, 18), "kernel": (16, 16), "padding": 7},

@@ -96,6 +96,7 @@ def _products(dtype: DType) -> Iterator[Case]:
         yield _fused(label(sizes, "in-place"), _gemm(sizes), residual, residual="in-place")
         yield _fused(label(sizes, rhs="dense"), _gemm(sizes, rhs="dense"), residual)
         yield _fused(label(sizes, rhs="dense"), _gemm(sizes, rhs="dense"), bias)
+        yield _fused(label(sizes, lhs="padded"), _gemm(sizes, lhs="padded"), bias)
     for sizes in ((1, 1, 72, 96), (2, 72, 80, 96)):
         for lhs, rhs, result, dst, added in (
             ("transposed", "repeat-first", "dense", "transposed", "dense"),

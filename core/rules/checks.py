@@ -94,6 +94,17 @@ def strided_target(op: str, backend: AnyBackend, dst: Storage, dtypes: DTypes, l
     return dtype
 
 
+def _lies_apart(
+    backend: AnyBackend, storage: Storage, dtypes: DTypes, layout: Layout, dst: Storage, dst_layout: Layout
+) -> bool:
+    """Whether a strided source is fine, and this backend's own, with no part of dst's span in its own."""
+    if not isinstance(storage, Storage) or storage.owner is not backend or storage.dtype not in dtypes:
+        return False
+    gap, size = storage.byte_offset - dst.byte_offset, storage.dtype.itemsize
+    is_apart = gap >= dst_layout.stop * dst.dtype.itemsize or gap + layout.stop * size <= 0
+    return is_apart and layout.start >= 0 and layout.stop <= storage.length
+
+
 def strided_separate(
     op: str,
     name: str,
@@ -105,6 +116,8 @@ def strided_separate(
     dst_layout: Layout,
 ) -> DType:
     """Check a strided source whose span must not meet dst's."""
+    if _lies_apart(backend, storage, dtypes, layout, dst, dst_layout):
+        return storage.dtype
     if layout.start < 0:
         raise _before_the_buffer(op, name, layout)
     dtype = source(op, name, backend, storage, dtypes, layout.stop)
@@ -124,6 +137,8 @@ def strided_separate_or_same(
     dst_layout: Layout,
 ) -> DType:
     """Check a strided source of an elementwise op: it has dst's shape, and may be dst itself."""
+    if layout.shape == dst_layout.shape and _lies_apart(backend, storage, dtypes, layout, dst, dst_layout):
+        return storage.dtype
     if layout.start < 0:
         raise _before_the_buffer(op, name, layout)
     if layout.shape != dst_layout.shape:

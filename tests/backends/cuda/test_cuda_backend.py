@@ -12,7 +12,18 @@ from support import ROOT, output_of
 
 import xnpy
 from xnpy import conformance, nn
-from xnpy.backends.cuda import CudaBackend, convolution, cublas_lt, cudnn, driver, gathered, graphs, im2col, scaled
+from xnpy.backends.cuda import (
+    CudaBackend,
+    convolution,
+    convolution_ways,
+    cublas_lt,
+    cudnn,
+    driver,
+    gathered,
+    graphs,
+    im2col,
+    scaled,
+)
 from xnpy.backends.cuda.cudnn import binding, engines
 
 
@@ -106,14 +117,15 @@ def test_convolutions_conform_with_every_tiling(own, choose_tiling, dtype):
 
 def test_own_convolutions_conform_when_cut_into_many_pieces(own, choose_tiling, monkeypatch):
     choose_tiling(lambda tilings: None)
+    monkeypatch.setattr(convolution_ways, "_FEW_TERMS", 0)
     monkeypatch.setattr(im2col, "SCRATCH_BYTES", 40_000)
     for op in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"):
         assert failures(own, f"{op}/bfloat16") == []
 
 
 @pytest.mark.parametrize(("dtype", "scratch"), [("bfloat16", 40_000), ("float32", im2col.SCRATCH_BYTES)])
-def test_transposed_convolutions_conform_when_their_input_is_unfolded(own, monkeypatch, dtype, scratch):
-    own.conv_algorithm = "own"
+def test_transposed_convolutions_conform_when_their_input_is_unfolded(own, choose_tiling, monkeypatch, dtype, scratch):
+    monkeypatch.setattr(convolution_ways, "_FEW_TERMS", 0)
     monkeypatch.setattr(im2col, "SCRATCH_BYTES", scratch)
     monkeypatch.setattr(im2col, "LEAST_SAVING", -math.inf)
     assert failures(own, f"conv_transpose1d/{dtype}") + failures(own, f"conv_transpose2d/{dtype}") == []

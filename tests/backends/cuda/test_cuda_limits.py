@@ -6,7 +6,18 @@ from support import output_of
 
 import xnpy
 from xnpy import conformance
-from xnpy.backends.cuda import CudaKernel, Writes, attention, copies, gemm, hopper_attention, launch, rows, sorting
+from xnpy.backends.cuda import (
+    CudaKernel,
+    Writes,
+    attention,
+    copies,
+    gemm,
+    hopper_attention,
+    launch,
+    reductions,
+    rows,
+    sorting,
+)
 
 BOTH_KINDS_OF_SHARED = """
 __global__ void both(float* out, int last) {
@@ -43,6 +54,7 @@ def test_work_that_needs_several_grids(cuda, monkeypatch):
     for module in (launch, gemm, copies):
         monkeypatch.setattr(module, "MOST_BLOCKS", 3)
     monkeypatch.setattr(gemm, "_as_matvec", gemm._as_matvec.__wrapped__)
+    monkeypatch.setattr(reductions, "_grids", reductions._grids.__wrapped__)
     monkeypatch.setattr(sorting, "_steps", sorting._steps.__wrapped__)
     assert_conforms(cuda, *(f"{op}/float32" for op in ("reduce_max", "top_k", "attention", "gemm", "transpose")))
     assert_conforms(cuda, "attention/float16")

@@ -30,7 +30,7 @@ if sys.argv[1] == "racecheck":
     # On Hopper, cuBLAS's own kernels for narrow dtypes crash under this tool.
     # Ours around them still run, and memcheck sees their results.
     gemm, skip = cublas.Cublas.gemm, lambda *arguments: skipped_products.append(arguments)
-    cublas.Cublas.gemm = lambda *arguments: (skip if xnpy.bfloat16 in arguments else gemm)(*arguments)
+    cublas.Cublas.gemm = lambda *given: (skip if given[1].operands is xnpy.bfloat16 else gemm)(*given)
     cublas_lt.Product.run = skip
 for case in conformance.select_cases():
     if case.id in wanted:
