@@ -6,10 +6,10 @@ from typing import Any, overload
 
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
-from xnpy.core.layout import dense
 from xnpy.core.storage import S, U
 from xnpy.tensor import arguments
-from xnpy.tensor.tensor import Tensor, allocate, flat
+from xnpy.tensor.memory_order import lone_operand, unchanged
+from xnpy.tensor.tensor import Tensor, allocate
 
 
 @overload
@@ -25,9 +25,10 @@ def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[
     if device is not None:
         return astype(x, dtype, copy=copy).to_device(device)
     if dtype is x.storage.dtype:
-        return x.copy() if copy else x
-    result = allocate(x.storage.owner, dtype, dense(x.layout.shape))
-    x.storage.owner.to_dtype(result.storage, flat(x), count=x.layout.size)
+        return unchanged("astype", x) if copy else x
+    src, layout = lone_operand("astype", x)
+    result = allocate(src.owner, dtype, layout)
+    src.owner.to_dtype(result.storage, src, count=layout.size)
     return result
 
 

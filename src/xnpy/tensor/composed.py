@@ -13,6 +13,7 @@ from xnpy.core.programs.builder import Builder, Term
 from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.programs.program import Program
 from xnpy.core.storage import S
+from xnpy.tensor.memory_order import broadcast
 from xnpy.tensor.tensor import Tensor, wrap
 
 Formula: TypeAlias = Callable[..., Term]
@@ -74,15 +75,19 @@ def _placed(
     op: str, program: Program, layouts: tuple[Layout, ...], along: Shape, per_row: bool
 ) -> tuple[ProgramPlan | None, Layout]:
     """A plan with scalars of 0, so that a number that changes in every call costs little."""
+    result, *placed = _in_rows(op, layouts, along, per_row) if along else broadcast(op, *layouts)
+    if not placed[1].size:
+        return None, result
+    return ProgramPlan(program, placed[1].shape, placed, [0] * len(program.scalars), row_axes=len(along)), result
+
+
+def _in_rows(op: str, layouts: tuple[Layout, ...], along: Shape, per_row: bool) -> tuple[Layout, ...]:
+    """As `broadcast`, but the result is contiguous, and the backend's layouts have the axes `along` last."""
     shape = broadcast_shapes(op, *(layout.shape for layout in layouts))
     result = dense(tuple([1 if per_row and axis in along else extent for axis, extent in enumerate(shape)]))
-    if 0 in shape:
-        return None, result
     order = [*(axis for axis in range(len(shape)) if axis not in along), *sorted(along)]
-    layouts = (result, *(layout.broadcast_to(shape) for layout in layouts))
-    if order != sorted(order):
-        layouts = tuple([layout.permute(order) for layout in layouts])
-    return ProgramPlan(program, layouts[1].shape, layouts, [0] * len(program.scalars), row_axes=len(along)), result
+    placed = (result, *(layout.broadcast_to(shape) for layout in layouts))
+    return result, *(placed if order == sorted(order) else [layout.permute(order) for layout in placed])
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -21,9 +21,10 @@ from xnpy.core.rules.checks import clashes
 from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
 from xnpy.tensor.composed import Formula, evaluate
-from xnpy.tensor.operands import Operand, broadcast, constant, number, pair, the_tensor, with_number
+from xnpy.tensor.memory_order import broadcast, lone_operand, unchanged
+from xnpy.tensor.operands import Operand, constant, number, pair, the_tensor, with_number
 from xnpy.tensor.promotion import fitted, promote
-from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
+from xnpy.tensor.tensor import Tensor, allocate, wrap, write
 
 BOOL = frozenset({bool_})
 
@@ -33,12 +34,14 @@ _SHORTEST_ROW: Final = 32
 """Shorter rows leave a program's lanes idle, which a dense copy of them fills."""
 
 
-def _suits_a_program(x: Tensor[S], *kinds: StepKind) -> bool:
+def _suits_a_program(op: str, x: Tensor[S], *kinds: StepKind) -> bool:
     """Whether a program should read x's rows where they lie. A dense op needs a copy, which only a recording fuses."""
     layout = x.layout
     if layout.is_contiguous or layout.size < _WORTH_A_PROGRAM:
         return False
     if layout.strides[-1] != 1 or layout.shape[-1] < _SHORTEST_ROW or current_tracer():
+        return False
+    if broadcast(op, layout)[-1].is_contiguous:
         return False
     return x.storage.dtype in FLOATS and x.storage.owner.step_kinds >= {"load", "scalar", "store", *kinds}
 
@@ -46,11 +49,13 @@ def _suits_a_program(x: Tensor[S], *kinds: StepKind) -> bool:
 def apply(op: str, kind: UnaryKind, x: Tensor[S], parameter: float = 0.0) -> Tensor[S]:
     """A unary function of x, as a new tensor."""
     arguments.tensor(op, "x", x, NUMBERS if kind in INTEGER_UNARY_KINDS else FLOATS)
-    backend, layout = x.storage.owner, dense(x.layout.shape)
-    if x.layout is not layout and _suits_a_program(x, kind):
-        return evaluate(op, formulas.function, x, kind, parameter if kind in WITH_PARAMETER else None)
-    dst = backend.alloc_uninit(x.storage.dtype, count=layout.size)
-    backend.unary(dst, x.storage if x.layout is layout else flat(x), kind=kind, count=layout.size, parameter=parameter)
+    src, layout = x.storage, x.layout
+    if layout is not dense(layout.shape):
+        if _suits_a_program(op, x, kind):
+            return evaluate(op, formulas.function, x, kind, parameter if kind in WITH_PARAMETER else None)
+        src, layout = lone_operand(op, x)
+    dst = src.owner.alloc_uninit(src.dtype, count=layout.size)
+    src.owner.unary(dst, src, kind=kind, count=layout.size, parameter=parameter)
     return wrap(dst, layout)
 
 
@@ -86,21 +91,22 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         _check_kind(op, kind, x)
     if type(x1) is not type(x2) and kind in ("add", "sub", "mul"):
         scale, add = _as_scale_add(op, kind, x2 if x is x1 else x1, x is not x1, dtype)
-        if not x.layout.is_contiguous and _suits_a_program(x, "mul", "add"):
+        if not x.layout.is_contiguous and _suits_a_program(op, x, "mul", "add"):
             return evaluate(op, formulas.scale_add, x, scale, add)
-        dst = backend.alloc_uninit(dtype, count=x.layout.size)
-        backend.scale_add(dst, flat(x), scale=scale, add=add, count=x.layout.size)
-        return wrap(dst, dense(x.layout.shape))
+        src, layout = lone_operand(op, x)
+        dst = backend.alloc_uninit(dtype, count=layout.size)
+        backend.scale_add(dst, src, scale=scale, add=add, count=layout.size)
+        return wrap(dst, layout)
     if type(x1) is not type(x2) and dtype.is_half:
         return evaluate(op, formulas.applied, *with_number(op, x1, x2), kind)
     lhs, rhs = pair(op, x1, x2)
-    layout, left, right = broadcast(op, lhs.layout, rhs.layout)
+    layout, written, left, right = broadcast(op, lhs.layout, rhs.layout)
     dst = backend.alloc_uninit(lhs.storage.dtype, count=layout.size)
     if left.is_contiguous and right.is_contiguous and not (left.start or right.start):
         backend.binary(dst, lhs.storage, rhs.storage, kind=kind, count=layout.size)
     else:
         backend.broadcast_binary(
-            dst, lhs.storage, rhs.storage, kind=kind, dst_layout=layout, lhs_layout=left, rhs_layout=right
+            dst, lhs.storage, rhs.storage, kind=kind, dst_layout=written, lhs_layout=left, rhs_layout=right
         )
     return wrap(dst, layout)
 
@@ -120,8 +126,8 @@ def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor
         x.storage.owner.broadcast_binary(
             *buffers, kind=kind, dst_layout=x.layout, lhs_layout=x.layout, rhs_layout=layout
         )
-    elif kind != "div" and x.layout.is_contiguous:
-        (scale, add), storage = _as_scale_add(op, kind, other, False, x.dtype), flat(x)
+    elif kind != "div" and broadcast(op, x.layout)[-1].is_contiguous:
+        (scale, add), (storage, _) = _as_scale_add(op, kind, other, False, x.dtype), lone_operand(op, x)
         x.storage.owner.scale_add(storage, storage, scale=scale, add=add, count=x.layout.size)
     else:
         write(x, combine(op, kind, x, other))
@@ -152,14 +158,14 @@ def _compare(op: str, kind: CompareKind, x1: Operand[S], x2: Operand[S]) -> Tens
     if isinstance(scalar, int | np.integer) and not x.dtype.is_float and int(scalar) not in x.dtype.integer_range:
         # The scalar lies outside the dtype's range, so the comparison comes out the same for every element.
         holds = kind == "ne" or (kind != "eq" and (kind in ("lt", "le")) == ((scalar > 0) == (x is x1)))
-        return wrap(x.device.cst(bool_, value=holds, count=x.size), dense(x.shape))
+        return wrap(x.device.cst(bool_, value=holds, count=x.size), broadcast(op, x.layout)[0])
     if type(x1) is not type(x2) and x.storage.dtype.is_half:
         return evaluate(op, formulas.applied, *with_number(op, x1, x2), kind)
     lhs, rhs = pair(op, x1, x2)
-    layout, left, right = broadcast(op, lhs.layout, rhs.layout)
+    layout, written, left, right = broadcast(op, lhs.layout, rhs.layout)
     result = allocate(x.device, bool_, layout)
     x.device.compare(
-        result.storage, lhs.storage, rhs.storage, kind=kind, dst_layout=layout, lhs_layout=left, rhs_layout=right
+        result.storage, lhs.storage, rhs.storage, kind=kind, dst_layout=written, lhs_layout=left, rhs_layout=right
     )
     return result
 
@@ -173,14 +179,14 @@ def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
         arguments.beside("where", "x2", second, first)
     else:
         first, second = promote("where", "x2", (first, second))
-    layout, chooser, left, right = broadcast("where", condition.layout, first.layout, second.layout)
+    layout, written, chooser, left, right = broadcast("where", condition.layout, first.layout, second.layout)
     result = allocate(x.device, first.storage.dtype, layout)
     x.device.where(
         result.storage,
         condition.storage,
         first.storage,
         second.storage,
-        dst_layout=layout,
+        dst_layout=written,
         condition_layout=chooser,
         true_layout=left,
         false_layout=right,
@@ -198,7 +204,7 @@ def clip(x: Tensor[S], /, min: Operand[S] | None = None, max: Operand[S] | None 
     ]
     if len(bounds) == 2:
         return evaluate("clip", formulas.clip, x, *bounds)
-    return combine("clip", "minimum" if min is None else "maximum", x, *bounds) if bounds else x.copy()
+    return combine("clip", "minimum" if min is None else "maximum", x, *bounds) if bounds else unchanged("clip", x)
 
 
 def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
@@ -211,8 +217,10 @@ def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
     exponent = int(number("pow", x2, DType.int64))
     if exponent < 0:
         raise ArgumentError(needs("pow", "x2", "at least 0 for integers", x2))
-    if exponent < 2:
-        return x1.copy() if exponent else wrap(x1.device.cst(x1.dtype, value=1, count=x1.size), dense(x1.shape))
+    if exponent == 0:
+        return wrap(x1.device.cst(x1.dtype, value=1, count=x1.size), broadcast("pow", x1.layout)[0])
+    if exponent == 1:
+        return unchanged("pow", x1)
     result = x1
     for bit in f"{exponent:b}"[1:]:
         result = evaluate("pow", formulas.square_times, result, x1) if bit == "1" else square(result)
@@ -279,7 +287,7 @@ def isfinite(x: Tensor[S], /) -> Tensor[S]:
 def positive(x: Tensor[S], /) -> Tensor[S]:
     """+x, which is a copy."""
     arguments.tensor("positive", "x", x, NUMBERS)
-    return x.copy()
+    return unchanged("positive", x)
 
 
 def add(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
@@ -409,7 +417,7 @@ def erf(x: Tensor[S], /) -> Tensor[S]:
 
 def _to_whole(kind: UnaryKind, x: Tensor[S]) -> Tensor[S]:
     arguments.tensor(kind, "x", x, NUMBERS)
-    return apply(kind, kind, x) if x.dtype.is_float else x.copy()
+    return apply(kind, kind, x) if x.dtype.is_float else unchanged(kind, x)
 
 
 def floor(x: Tensor[S], /) -> Tensor[S]:

@@ -15,7 +15,7 @@ from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.composed import evaluate, program_of
-from xnpy.tensor.operands import broadcast
+from xnpy.tensor.memory_order import broadcast
 from xnpy.tensor.promotion import promote
 from xnpy.tensor.tensor import Tensor, wrap
 
@@ -59,7 +59,7 @@ def with_bias(result: Tensor[S], bias: Tensor[S]) -> Tensor[S]:
     if bias.storage.dtype is not sums.dtype:
         return evaluate("linear", formulas.applied, result, bias, "add")
     # This spares the checks of `+=`, which cost as much as a small product.
-    _, whole, rows = broadcast("linear", result.layout, bias.layout)
+    _, whole, _, rows = broadcast("linear", result.layout, bias.layout)
     sums.owner.broadcast_binary(
         sums, sums, bias.storage, kind="add", dst_layout=whole, lhs_layout=whole, rhs_layout=rows
     )

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import DTypeError, needs
-from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
+from xnpy.core.layout import dense
 from xnpy.core.scalars import as_element, as_float, is_float_scalar
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
@@ -22,13 +21,6 @@ Operand: TypeAlias = "Tensor[S] | float"
 def is_numeric(value: object) -> bool:
     """Whether `x == value` is meant elementwise. For any other value, such as None, it is plain False."""
     return isinstance(value, Tensor | int | float | np.number | np.bool_ | np.ndarray | list) or is_float_scalar(value)
-
-
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
-    """The dense layout of the result, and then each operand's layout, broadcast to the result's shape."""
-    shape = broadcast_shapes(op, *(layout.shape for layout in layouts))
-    return dense(shape), *(layout.broadcast_to(shape) for layout in layouts)
 
 
 def number(op: str, value: Any, dtype: DType) -> float:

@@ -205,7 +205,7 @@ def wrap(storage: S, layout: Layout) -> Tensor[S]:
 
 
 def allocate(backend: Backend[S], dtype: DType, layout: Layout) -> Tensor[S]:
-    """An uninitialised tensor with a dense layout."""
+    """An uninitialised tensor with a dense layout, or a permutation of one."""
     tensor: Tensor[S] = _new(Tensor)
     tensor.storage, tensor.layout = backend.alloc_uninit(dtype, count=layout.size), layout
     return tensor
