@@ -93,5 +93,5 @@ def launch(
     q, k, v = [_tensor_map(stream.device, x.address, x.layout, count) for x, count in zip(operands, rows, strict=True)]
     taken = backend.cst(int32, value=0, count=1) if is_long and (plan.causal or has_lengths) else None
     order = _SCHEDULE.of(taken=taken.byte_offset if taken else 0, **schedule)
-    call = _CALL.of(q=q, k=k, v=v, dst=dst.byte_offset, a=sizes, schedule=order, unused=())
+    call = _CALL.of(q=q, k=k, v=v, dst=dst.byte_offset, a=sizes, schedule=order)
     TEMPLATE.launch(stream, instance, grid, call=call)

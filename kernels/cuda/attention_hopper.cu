@@ -17,13 +17,11 @@ struct Turns {
     INLINE void pass() const { asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * THREADS) : "memory"); }
 };
 
-// The maps' alignment rounds its size up, which `unused` tells Python.
 struct HopperAttention {
     TensorMap q, k, v;
     void* dst;
     Attention a;
     Schedule schedule;
-    int64 unused[3];
 };
 
 // For aligned rows of at most D columns. Each processor has one block, which takes one tile of queries after another.

@@ -71,7 +71,8 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
     }
 
     // By one thread, in the order in which the places become free.
-    INLINE void fetch_all(const Attention& a, const Schedule& schedule, const TensorMap& q, const TensorMap& k, const TensorMap& v) {
+    INLINE void fetch_all(
+        const Attention& a, const Schedule& schedule, const TensorMap& q, const TensorMap& k, const TensorMap& v) {
         for (uint32 item = blockIdx.x;;) {
             const Work work = schedule.work_of<QUERIES>(a, item);
             const KeyTiles<QUERIES, KEYS> tiles(a, work);
@@ -83,8 +84,7 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
             queries.wait_for_room(), works[queries.stage()] = work;
             if (work.top < 0) return queries.filled().arrive();
             queries.fetch(q, a.q, work.entry, work.head, work.top);
-            for (int tile = 1; tile < tiles.count; ++tile)
-                fetch(keys, k, a.k, tile), fetch(values, v, a.v, tile - 1);
+            for (int tile = 1; tile < tiles.count; ++tile) fetch(keys, k, a.k, tile), fetch(values, v, a.v, tile - 1);
             fetch(values, v, a.v, tiles.count - 1);
             item = schedule.item_after(item);
         }

@@ -1,7 +1,8 @@
 // Bringing a mask to a warp's 16 x KEYS scores without making it wait.
 //
 // `fetch(first)` starts to read the entries of the keys from `first` on, which may be negative. `apply` masks scores
-// that lack a factor, and returns the factor that they lack afterwards. It may leave anything at keys that do not exist.
+// that lack a factor, and returns the factor that they lack afterwards. It may leave anything at keys that do not
+// exist.
 #pragma once
 #include "async_copies.cuh"
 #include "attention_softmax.cuh"

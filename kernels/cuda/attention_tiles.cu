@@ -61,7 +61,8 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
                         mask += entry * a.of_mask.batch + head * a.of_mask.head + (first + mine) * a.of_mask.column;
                         for_each_score(scores[m], [&](float32& score, int half, int key) {
                             if (mine + key < high[half])
-                                score = masked(score * factor, mask[rows[half] * a.of_mask.row + key * a.of_mask.column]);
+                                score =
+                                    masked(score * factor, mask[rows[half] * a.of_mask.row + key * a.of_mask.column]);
                         });
                         factor = 1;
                     });

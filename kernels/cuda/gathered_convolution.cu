@@ -169,7 +169,8 @@ __global__ void __launch_bounds__(BLOCK, 2)
                 }
         };
         const int at = first + mine;
-        if (is_aligned) multiply([&](const T* filter) { return at < depth ? load_aligned<8>(filter + at) : Pack<T>{}; });
+        if (is_aligned)
+            multiply([&](const T* filter) { return at < depth ? load_aligned<8>(filter + at) : Pack<T>{}; });
         else
             multiply([&](const T* filter) {
                 return Pack<T>::from_bits([&](int i) { return at + i < depth ? filter[at + i].bits : 0; });

@@ -8,6 +8,8 @@ INLINE int64 thread_number() { return int64(blockIdx.x) * blockDim.x + threadIdx
 
 INLINE uint32 lane_number() { return threadIdx.x % 32; }
 
+INLINE int earlier_lanes_in(uint32 lanes) { return __popc(lanes & (1u << lane_number()) - 1); }
+
 // Tells the compiler that all lanes have the same value, so it works out what follows from that once for the warp.
 INLINE int in_all_lanes(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 

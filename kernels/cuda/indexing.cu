@@ -61,12 +61,22 @@ template <typename Id> struct Element : Place {
     INLINE bool meets(int64 other, const Indexing& plan) const {
         return from_start(line_ids[other * plan.id_step], plan) == row;
     }
+
+    // Whether any from `first` to before `stop` does. The lanes that have the same id share the search.
+    INLINE bool meets_any(int first, int stop, const Indexing& plan) const {
+        const uint32 lanes = __activemask(), alike = __match_any_sync(lanes, ids) & __match_any_sync(lanes, int(i));
+        bool is_found = false;
+#pragma unroll 4
+        for (int other = first + earlier_lanes_in(alike); other < stop; other += __popc(alike))
+            is_found |= meets(other, plan);
+        return __any_sync(alike, is_found);
+    }
 };
 
 // For rows that are adjacent on both sides, and share their id. The plan lacks their axis.
 template <typename T, typename Id>
-__global__ void __launch_bounds__(BLOCK) gather_rows(const T* table, T* picked, const Id* ids, Fault* fault,
-                                                     int64 columns, int64 threads, int64 turns, Indexing plan) {
+__global__ void __launch_bounds__(BLOCK) gather_rows(
+    const T* table, T* picked, const Id* ids, Fault* fault, int64 columns, int64 threads, int64 turns, Indexing plan) {
     follow_previous();
     int64 rest = thread_number();
     const int64 number = split_off(rest, threads);
@@ -95,10 +105,7 @@ __global__ void __launch_bounds__(BLOCK)
     const Element<Id> mine(thread_number(), ids, fault, plan);
     if (!mine.has_work) return;
     const T value = picked[mine.picked];
-    bool is_last = true;
-#pragma unroll 8
-    for (int other = int(mine.i) + 1; other < int(plan.count); ++other) is_last &= !mine.meets(other, plan);
-    if (is_last) table[mine.entry] = value;
+    if (!mine.meets_any(mine.i + 1, plan.count, plan)) table[mine.entry] = value;
 }
 
 template <typename T, typename Id>
@@ -152,15 +159,12 @@ __global__ void __launch_bounds__(BLOCK)
     follow_previous();
     const Element<Id> mine(thread_number(), ids, fault, plan);
     if (!mine.has_work) return;
-    const int i = int(mine.i);
-    int earlier = 0, last = i;
-#pragma unroll 8
-    for (int other = 0; other < int(plan.count); ++other)
-        if (mine.meets(other, plan)) earlier += other < i, last = other;
-    if (earlier) return;
-    float32 total = widen(table[mine.entry]);
-    for (int other = i; other <= last; ++other)
-        if (mine.meets(other, plan)) total += widen(picked[mine.picked + (other - i) * plan.picked_step]);
+    float32 total = widen(table[mine.entry]) + widen(picked[mine.picked]);
+    const int i = mine.i, count = plan.count;
+    if (mine.meets_any(0, i, plan)) return;
+    if (mine.meets_any(i + 1, count, plan))
+        for (int other = i + 1; other < count; ++other)
+            if (mine.meets(other, plan)) total += widen(picked[mine.picked + (other - i) * plan.picked_step]);
     table[mine.entry] = convert<T>(total);
 }
 

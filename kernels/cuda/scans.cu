@@ -74,7 +74,8 @@ template <typename T> __global__ void __launch_bounds__(MOST_THREADS) total_part
 }
 
 // A tile at a time: first within each thread's run, then across the threads.
-template <typename T> __global__ void __launch_bounds__(MOST_THREADS, 2) scan_by_block(Summed<T>* dst, const T* src, Scan plan) {
+template <typename T>
+__global__ void __launch_bounds__(MOST_THREADS, 2) scan_by_block(Summed<T>* dst, const T* src, Scan plan) {
     follow_previous();
     const Part part(plan);
     Running<T> before_tile = 0;
@@ -93,7 +94,8 @@ template <typename T> __global__ void __launch_bounds__(MOST_THREADS, 2) scan_by
         before_tile += all;
 #pragma unroll
         for (int w = 0; w < RUN / Run<T>::N; ++w) {
-            const auto pack = Pack<Summed<T>, Run<T>::N>::from([&](int i) { return before_me + sums[w * Run<T>::N + i]; });
+            const auto pack =
+                Pack<Summed<T>, Run<T>::N>::from([&](int i) { return before_me + sums[w * Run<T>::N + i]; });
             next.window(part, tile, w).store(dst + part.line, pack, plan.inner);
         }
     }

@@ -68,7 +68,8 @@ template <typename T> struct Part {
         load_values(values, first, entry);
         const int count = min(stop - first, int64(TILE));
 #pragma unroll
-        for (int turn = 0; turn < TURNS; ++turn) keys[turn] = key(values[turn]) | (entry(turn) < count ? 0 : LAST_KEY<T>);
+        for (int turn = 0; turn < TURNS; ++turn)
+            keys[turn] = key(values[turn]) | (entry(turn) < count ? 0 : LAST_KEY<T>);
     }
 
     INLINE T& value_at(int64 place) const { return static_cast<T*>(plan.dst.values)[to + place * plan.inner]; }
@@ -87,8 +88,6 @@ struct InTurns {
     INLINE InTurns(int turns = TURNS) : first(worked_out_once(threadIdx.x / 32 * turns * 32 + lane_number())) {}
     INLINE int operator()(int turn) const { return first + 32 * turn; }
 };
-
-INLINE int earlier_lanes_in(uint32 lanes) { return __popc(lanes & (1u << lane_number()) - 1); }
 
 // A vote on each bit is faster than `match.any`, which takes a step for each distinct value.
 INLINE uint32 lanes_with(uint32 digit) {
@@ -186,7 +185,8 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS) sort_tile(
 }
 
 // Keeps the best k of each tile. The key that parts them from the rest is found a bit at a time.
-template <typename T> __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) < 8 ? 3 : 2) select_in_tiles(int64 k, Sorting plan) {
+template <typename T>
+__global__ void __launch_bounds__(SORT_THREADS, sizeof(T) < 8 ? 3 : 2) select_in_tiles(int64 k, Sorting plan) {
     follow_previous();
     constexpr int BITS = 8 * sizeof(T);
     __shared__ int below_guess[BITS];
@@ -230,7 +230,8 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) 
         before += __popc(less) | __popc(tied) << 16;
     }
     __syncthreads();
-    for (int place = threadIdx.x; place < wanted; place += SORT_THREADS) tile.move(tile.number * k + place, tile.start + chosen[place]);
+    for (int place = threadIdx.x; place < wanted; place += SORT_THREADS)
+        tile.move(tile.number * k + place, tile.start + chosen[place]);
 }
 
 // A longer line takes these two kernels for each byte of its keys, from the lowest on.
@@ -303,7 +304,8 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, 2) move_by
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) staged[places[turn]] = positions[turn];
         for_each_slot([&](int slot, int digit) {
-            if (const int64 place = place_of(slot, digit); place < plan.dst.length) part.position_at(place) = staged[slot];
+            if (const int64 place = place_of(slot, digit); place < plan.dst.length)
+                part.position_at(place) = staged[slot];
         });
         if (const int d = threadIdx.x; d < DIGITS) next_place[d] += starts[d + 1] - starts[d];
     }

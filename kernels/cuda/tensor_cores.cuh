@@ -135,9 +135,7 @@ INLINE uint64 descriptor_of(uint32 address, uint32 slab_bytes = 1024) {
 // c = a times the transpose of N rows of b, plus c if `adds`.
 template <typename T, int N> INLINE void group_multiply_transposed(float32 (*c)[4], uint64 a, uint64 b, bool adds) {
 #define OF_SHARED(N, TYPES, ADDS, OPERANDS)                                                                            \
-    asm volatile(WGMMA(N, TYPES, ADDS) OPERANDS ", p, 1, 1, 0, 0;}"                                                    \
-                 : PIECES_##N(c)                                                                                       \
-                 : "l"(a), "l"(b), "r"(int(adds)))
+    asm volatile(WGMMA(N, TYPES, ADDS) OPERANDS ", p, 1, 1, 0, 0;}" : PIECES_##N(c) : "l"(a), "l"(b), "r"(int(adds)))
 #define SHARED_64(TYPES) OF_SHARED(64, TYPES, 34, "%32, %33")
 #define SHARED_128(TYPES) OF_SHARED(128, TYPES, 66, "%64, %65")
     static_assert(N == 64 || N == 128);

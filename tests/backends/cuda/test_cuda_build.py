@@ -97,7 +97,10 @@ def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, 
         compiled = compiler.compile_instances(file, list(instances.values()), architecture, source)
         sizes = parameter_bytes(compiled.cubin)
         packed = [struct.calcsize("".join(arguments.parameter_codes(file, template.name, each))) for each in instances]
-        assert [sizes[symbol] for symbol in compiled.symbols] == packed, template.name
+        # Tensor maps are aligned to 64 bytes, so their struct may have padding before and after it.
+        most_padding = 2 * 56 * (b"TensorMap" in source)
+        padding = [sizes[symbol] - size for symbol, size in zip(compiled.symbols, packed, strict=True)]
+        assert 0 <= min(padding) and max(padding) <= most_padding, template.name
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(build, templates))
