@@ -1,14 +1,17 @@
 """Changing where a node finds the elements of one operand, in whichever keyword or plan its op says so."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from xnpy.core.definition import layouts_of
+from xnpy.core.errors import ArgumentError
 from xnpy.core.graph.graph import Node, Value
 from xnpy.core.layout import Layout
 from xnpy.core.plans import _Plan
+from xnpy.core.programs.plans import FusedProduct
 
 
 def _variants(holder: Any, old: Layout, new: Layout) -> Iterator[Any]:
@@ -21,6 +24,12 @@ def _variants(holder: Any, old: Layout, new: Layout) -> Iterator[Any]:
     elif type(holder) is dict:
         for name, item in holder.items():
             yield from (holder | {name: variant} for variant in _variants(item, old, new))
+    elif type(holder) is FusedProduct:
+        # Its own layouts only repeat those of its parts, which are what a backend reads.
+        for parts in _variants((holder.product, holder.after, holder.before), old, new):
+            # The sums are no operand, and the plan refuses to have them in two places.
+            with contextlib.suppress(ArgumentError):
+                yield FusedProduct(*parts)
     elif isinstance(holder, _Plan):
         for fields in _variants(vars(holder), old, new):
             vars(plan := copy.copy(holder)).update(fields)

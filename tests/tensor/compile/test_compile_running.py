@@ -37,6 +37,15 @@ def network(x, weight):
     return x
 
 
+def test_a_product_with_a_bias_replays_on_views_that_start_within_their_storage(device):
+    whole = xnpy.randn((120, 32), seed=1, device=device)
+    compiled = xnpy.compile(lambda x, weight, bias: nn.linear(x, weight, bias))
+    for first in (8, 8, 8, 16, 0):
+        operands = whole[first : first + 32], whole[first + 40 : first + 72], whole[first + 80]
+        np.testing.assert_allclose(compiled(*operands).numpy(), nn.linear(*operands).numpy(), atol=1e-4)
+    assert replays(compiled)
+
+
 def test_it_looks_and_pickles_like_the_function():
     assert (doubled.__name__, doubled.__doc__, str(inspect.signature(doubled))) == (
         "doubled",

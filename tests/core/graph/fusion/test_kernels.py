@@ -125,7 +125,11 @@ PATTERNS = {
     "a chain": (lambda x, y: nn.silu(x) * y / 3 + 1, [M, ROW], "program"),
     "a choice": (lambda x: xnpy.where(x > 0, x, xnpy.zeros_like(x)), [M], "program"),
     "views": (lambda x: xnpy.reshape(xnpy.exp(x).mT, (2, 4, 6))[::-1, 1:3] + 1, [M], "program"),
-    "a reshape with a carry": (lambda x, y: xnpy.reshape((x + y).mT + 1, (6, 8)) + y, [M, ROW], "program program"),
+    "a reshape with a carry": (
+        lambda x, y: xnpy.reshape((x + y).mT + 1, (6, 8)) + y,
+        [M, ROW],
+        "program broadcast_binary",
+    ),
     "two results": (lambda x: ((y := xnpy.exp(x)), y + 1), [M], "program:2"),
     "siblings": (lambda x: (xnpy.exp(x), x.mT + 1), [M], "program:2"),
     "a dead value": (lambda x: [xnpy.exp(x) @ x.mT, x + 1][1], [M], "scale_add"),
