@@ -49,14 +49,14 @@ class Row(NamedTuple):
         return f"{self.speedup:6.2f}x {self.ours * 1e6:9.0f} us  {self.model:13}{self.call}"
 
 
-def recorded(names: Iterable[str], *, sweep: bool) -> dict[Call, str]:
+def recorded(names: Iterable[str], *, sweep: bool, batches: int = 1) -> dict[Call, str]:
     """Each distinct call, with the first model that makes it."""
     calls: dict[Call, str] = {}
     for name in names:
         make, sizes = ARCHITECTURES[name]
         for batch, size in sizes if sweep else sizes[:1]:
             with torch.device("meta"):
-                run = make(batch, size)
+                run = make(batch * batches, size)
             calls = dict.fromkeys(calls_of(run), name) | calls
     return calls
 
@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("--model", choices=ARCHITECTURES, nargs="+", action="extend", help="(default: all)")
     parser.add_argument("--op", choices=EQUIVALENTS, nargs="+", action="extend", metavar="OP", help="(default: all)")
     parser.add_argument("--sweep", action="store_true", help="also other batches and sizes of each model's input")
+    parser.add_argument("--batches", type=int, default=1, help="make each batch so many times as large")
     parser.add_argument("--worst", type=int, default=40, help="how many rows to list")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -135,7 +136,7 @@ def main() -> None:
         peers = Peers(options.backend, options.dtype)
     except xnpy.XnpyError as error:
         sys.exit(str(error))
-    calls = recorded(options.model or ARCHITECTURES, sweep=options.sweep)
+    calls = recorded(options.model or ARCHITECTURES, sweep=options.sweep, batches=options.batches)
     print(f"{peers.device.description}; {options.dtype}; torch {torch.__version__}")
     print("not compared:", *sorted({call.name for call in calls} - {*EQUIVALENTS}), flush=True)
     with torch.inference_mode():

@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cuda.arguments import Slots, Struct
-from xnpy.backends.cuda.launch import BOTH, FLOATS, WIDTHS, Template, each, grid_for
+from xnpy.backends.cuda.launch import BOTH, FLOATS, WIDTHS, Template, each, grid_for, windows_per_row
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Pool
@@ -71,7 +71,8 @@ class ResamplingOps(CudaOps):
         dst_height: int,
         dst_width: int,
     ) -> None:
-        total = planes * dst_height * dst_width
+        windows = windows_per_row(dst.byte_offset, dst.dtype.itemsize, dst_width, dst_width)
+        total = planes * dst_height * windows
         _UPSAMPLE.launch(
             self._stream,
             (WORDS[dst.dtype],),
@@ -79,6 +80,7 @@ class ResamplingOps(CudaOps):
             dst=dst.byte_offset,
             src=src.byte_offset,
             total=total,
+            windows=windows,
             height=height,
             width=width,
             dst_height=dst_height,

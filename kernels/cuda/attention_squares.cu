@@ -83,20 +83,22 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
 
         // Score j is that of key across + 16 j.
         float32 scores[8][4] = {};
-#pragma unroll 4
-        for (int d = 0; d < D; d += 4) {
-            Pack<float32> key[4];
+#pragma unroll 1
+        for (int first_column = 0; first_column < int(a.dim); first_column += 16)
 #pragma unroll
-            for (int j = 0; j < 4; ++j) key[j] = load_aligned<4>(keys + (across + 16 * j) * PITCH + d);
+            for (int d = first_column; d < first_column + 16; d += 4) {
+                Pack<float32> key[4];
 #pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                const Pack<float32> query = load_aligned<4>(queries + row(i) * PITCH + d);
+                for (int j = 0; j < 4; ++j) key[j] = load_aligned<4>(keys + (across + 16 * j) * PITCH + d);
 #pragma unroll
-                for (int c = 0; c < 4; ++c)
+                for (int i = 0; i < 8; ++i) {
+                    const Pack<float32> query = load_aligned<4>(queries + row(i) * PITCH + d);
 #pragma unroll
-                    for (int j = 0; j < 4; ++j) scores[i][j] += query[c] * key[j][c];
+                    for (int c = 0; c < 4; ++c)
+#pragma unroll
+                        for (int j = 0; j < 4; ++j) scores[i][j] += query[c] * key[j][c];
+                }
             }
-        }
         wait_for_rows<0>();
 
 #pragma unroll
@@ -142,9 +144,10 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
 #pragma unroll
             for (int i = 0; i < 8; ++i) weight[i] = load_aligned<4>(weights + row(i) * WEIGHTS_PITCH + from * 4);
 #pragma unroll
-            for (int j = 0; j < 4; ++j)
+            for (int c = 0; c < D / 64; ++c)
 #pragma unroll
-                for (int c = 0; c < D / 64; ++c) {
+                for (int j = 0; j < 4; ++j) {
+                    if (c == 3 && a.value_dim <= 3 * 64) break;
                     const Pack<float32> value = load_aligned<4>(values + (from + 16 * j) * D + c * 64 + across * 4);
 #pragma unroll
                     for (int i = 0; i < 8; ++i)

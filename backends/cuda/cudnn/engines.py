@@ -34,6 +34,8 @@ _QUICK_GUESS, _FALLBACK = 3, 2
 _IDS: Final = 1, 2, 3
 """Of dst, src and the weight."""
 _ID_ARRAY, _ONE, _THREE = (c_int64 * 3)(*_IDS), c_int64(1), c_int64(3)
+_Addresses: Final = c_void_p * 3
+_PACKS_KEPT: Final = 32
 
 
 class _Descriptor:
@@ -104,6 +106,7 @@ def _suggestions(graph: _Descriptor) -> Iterator[tuple[_Descriptor, set[int]]]:
 class Engine:
     def __init__(self, handle: Object, plan: Conv | ConvTranspose, dtype: DType, reduced: bool) -> None:
         self._graph, unwanted = _graph(handle, plan, dtype), {_NARROWS_INPUTS, _FFT, _NOT_REPEATABLE, _WINOGRAD}
+        self._packs: dict[tuple[int, ...], _Descriptor] = {}
         if not reduced:
             unwanted |= {_REDUCED_SUMS, _TENSOR_CORES} if dtype is float32 else {_REDUCED_SUMS}
         # The notes do not tell that a transposed engine without tensor cores adds into its half-type result.
@@ -117,14 +120,15 @@ class Engine:
         raise RefusedError("no engine fits")
 
     def run(self, handle: Object, dst: int, src: int, weight: int, workspace: int) -> None:
-        # This runs in every call, so it takes the shortest way.
-        pack, pointers = c_void_p(), (c_void_p * 3)(dst, src, weight)
-        call("cudnnBackendCreateDescriptor", _PACK, byref(pack))
-        try:
+        # Describing the addresses takes as long as a small convolution, and a model comes back to the same ones.
+        addresses = dst, src, weight, workspace
+        if not (pack := self._packs.get(addresses)):
+            if len(self._packs) >= _PACKS_KEPT:
+                del self._packs[next(iter(self._packs))]
+            pack = _Descriptor(_PACK)
             call("cudnnBackendSetAttribute", pack, 1000, _INT64[0], _THREE, _ID_ARRAY)
-            call("cudnnBackendSetAttribute", pack, 1001, _POINTER[0], _THREE, pointers)
+            call("cudnnBackendSetAttribute", pack, 1001, _POINTER[0], _THREE, _Addresses(dst, src, weight))
             call("cudnnBackendSetAttribute", pack, 1003, _POINTER[0], _ONE, byref(c_void_p(workspace)))
             call("cudnnBackendFinalize", pack)
-            call("cudnnBackendExecute", handle, self._plan, pack)
-        finally:
-            call("cudnnBackendDestroyDescriptor", pack)
+            self._packs[addresses] = pack
+        call("cudnnBackendExecute", handle, self._plan, pack)
