@@ -13,8 +13,9 @@ from xnpy.backends.cpu.launch import kernel, raise_if_faulted
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.backends.index_walk import IndexedAxis, walk_of
 from xnpy.backends.indexing_by_plan import IndexingByPlan
+from xnpy.backends.transposition import as_transposition
 from xnpy.core.dtypes import DType, int64
-from xnpy.core.layout import CACHE_SIZE
+from xnpy.core.layout import CACHE_SIZE, dense
 from xnpy.core.plans import Indexing
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
@@ -24,6 +25,11 @@ _CHAINED_ID: Final = 100
 """Finding the duplicates of an id costs as much as widening and rounding this many elements."""
 _ROWS_FOR_AN_ID: Final = 8
 """The most rows of totals that each id may have allocated for it."""
+_CACHED_TOTALS: Final = 1 << 17
+"""So many float32 stay in a core's own cache."""
+_ROWS_WORTH_TURNING: Final = {"gather": 3, "set": 1.5, "add": 1.5, "add to halves": 6}
+"""With an id for so many rows, a table that lies across the picked operand is transposed. The ids would reach most of
+its cache lines anyway, and move one element at a time."""
 
 
 class _Blocks(NamedTuple):
@@ -64,7 +70,9 @@ def _for_halves(blocks: _Blocks) -> tuple[str, _Blocks, int]:
     dim, count, shares_ids = blocks.dim, blocks.along.extent, not blocks.columns.ids
     is_wide = shares_ids and blocks.width >= LANES
     if not is_wide or count * _CHAINED_ID >= dim * (blocks.width + _CHAINED_ID):
-        narrow = blocks._replace(width=min(blocks.width, 4 * LANES if is_wide else LANES))
+        # Ids of their own are most of a block's traffic, and stream best in long lines.
+        widest = 4 * LANES if shares_ids else max(LANES, _CACHED_TOTALS // max(dim, 1) // LANES * LANES)
+        narrow = blocks._replace(width=min(blocks.width, widest))
         if 4 * dim * narrow.width <= SCRATCH_BYTES:
             return "add_through_totals", narrow, 0
         if dim <= _ROWS_FOR_AN_ID * count:
@@ -91,7 +99,20 @@ def _prepared(kind: str, plan: Indexing, dtype: DType, ids: DType) -> tuple[Call
     return kernel(f"indexing.{name}", **choices).prepare(items, cycles, walk=blocks, outer=outer), memory
 
 
-def _run(op: str, kind: str, table: CpuStorage, picked: CpuStorage, ids: CpuStorage, plan: Indexing) -> None:
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _turned(kind: str, plan: Indexing, dtype: DType) -> Indexing | None:
+    """The plan for a copy of the table whose axes lie as those of the picked operand do, if that copy pays."""
+    dim, step, along, inner, _ = walk_of(plan)
+    rows = _ROWS_WORTH_TURNING["add to halves" if kind == "add" and dtype.is_half else kind]
+    if not inner or abs(inner[0].table) <= abs(step) or not 0 < dim <= along.extent * rows:
+        return None
+    shape = plan.table.shape
+    order = sorted(range(len(shape)), key=lambda axis: -abs(plan.picked.strides[axis]))
+    table = dense(tuple([shape[axis] for axis in order])).permute([order.index(axis) for axis in range(len(order))])
+    return Indexing(table, plan.picked, plan.ids, axis=plan.axis) if as_transposition(table, plan.table) else None
+
+
+def _launch(kind: str, table: CpuStorage, picked: CpuStorage, ids: CpuStorage, plan: Indexing) -> None:
     (run, words), size = _prepared(kind, plan, table.dtype, ids.dtype), table.dtype.itemsize
     memory = table.owner.alloc_uninit(int64, count=words) if words else None
     if words is not None:
@@ -102,6 +123,18 @@ def _run(op: str, kind: str, table: CpuStorage, picked: CpuStorage, ids: CpuStor
         ids=ids.byte_offset + plan.ids.offset * ids.dtype.itemsize,
         fault=this_thread.fault.address,
     )
+
+
+def _run(op: str, kind: str, table: CpuStorage, picked: CpuStorage, ids: CpuStorage, plan: Indexing) -> None:
+    if turned := _turned(kind, plan, table.dtype):
+        backend = table.owner
+        copy = backend.alloc_uninit(table.dtype, count=turned.table.size)
+        backend.copy_strided(copy, table, dst_layout=turned.table, src_layout=plan.table)
+        _launch(kind, copy, picked, ids, turned)
+        if kind != "gather":
+            backend.copy_strided(table, copy, dst_layout=plan.table, src_layout=turned.table)
+    else:
+        _launch(kind, table, picked, ids, plan)
     dim = plan.table.shape[plan.axis]
     raise_if_faulted(op, "ids", ids.dtype, -dim, dim - 1)
 

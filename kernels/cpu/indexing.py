@@ -27,6 +27,9 @@ from xnpy.kernels.cpu.target import LANES
 
 _Ids: TypeAlias = Annotated[Pointer, Chosen("ids")]
 
+_NAMED_ELEMENT = 24
+"""Converting an element that an id names costs as much as converting this many in vectors."""
+
 
 def _row(ids: Pointer, dim: int, fault: Pointer) -> Any:
     """The row that the first id names, or -1."""
@@ -185,12 +188,13 @@ def _convert_named(
     walk: IndexedBlocks,
     width: int,
 ) -> None:
-    """Copy the elements that a block's ids name. With as many ids as rows, it costs less to copy all."""
-    if walk.along.extent >= walk.dim and width == 1:
+    """Copy the elements that a block's ids name. With many ids, it costs less to copy all in vectors."""
+    copies_all = walk.along.extent * _NAMED_ELEMENT >= walk.dim
+    if copies_all and width == 1:
         copy_block(dst, 0, dst_step, src, 0, src_step, 1, walk.dim)
-    elif walk.along.extent >= walk.dim and dst_step == width * dst_stride and src_step == width * src_stride:
+    elif copies_all and dst_step == width * dst_stride and src_step == width * src_stride:
         copy_block(dst, 0, dst_stride, src, 0, src_stride, 1, walk.dim * width)
-    elif walk.along.extent >= walk.dim:
+    elif copies_all:
         copy_block(dst, dst_step, dst_stride, src, src_step, src_stride, walk.dim, width)
     else:
         for i in range(walk.along.extent):

@@ -48,6 +48,42 @@ def test_ids_of_any_strides_take_from_a_transposed_table(device, count):
     assert np.array_equal(xnpy.take(x, given, axis=0).numpy(), table.T[ids.T])
 
 
+@pytest.mark.parametrize("dtype", [xnpy.float32, xnpy.bfloat16])
+@pytest.mark.parametrize("view", ["dense", "columns", "transposed"])
+@pytest.mark.parametrize("count", [9, 10, 39, 40, 79, 80, 159, 160, 500])
+def test_any_share_of_the_rows_is_read_and_written(device, view, dtype, count):
+    """On both sides of where the CPU transposes a table of 240 rows, or widens all of it."""
+    random = np.random.default_rng(count)
+    whole = random.integers(-9, 9, (44, 240) if view == "transposed" else (240, 44)).astype(np.float32)
+    ours = xnpy.asarray(whole, dtype=dtype, device=device)
+    x, table = TABLES[view](ours), TABLES[view](whole)
+    shape = count, table.shape[1]
+    shared, own, terms = (
+        random.integers(-240, 240, count),
+        random.integers(0, 240, shape),
+        random.integers(-2, 3, shape),
+    )
+    ids, src = xnpy.asarray(shared, device=device), xnpy.asarray(terms, dtype=dtype, device=device)
+    assert xnpy.take(x, ids, axis=0).tolist() == table[shared].tolist()
+    xnpy.index_add(x, ids, src)
+    np.add.at(table, shared, terms)
+    xnpy.scatter_add(x, xnpy.asarray(own, device=device), src)
+    np.add.at(table, (own, np.arange(shape[1])), terms)
+    assert ours.tolist() == whole.tolist()
+    xnpy.scatter_set(x, ids[:, None], -xnpy.take(x, ids, axis=0))
+    table[shared] = -table[shared]
+    assert ours.tolist() == whole.tolist()
+
+
+@pytest.mark.parametrize("columns", [128, 150])
+def test_ids_of_their_own_add_into_one_strip_of_halves_or_several(device, columns):
+    ids = np.random.default_rng(0).integers(0, 1024, (600, columns))
+    x, table = xnpy.zeros((1024, columns), dtype=xnpy.float16, device=device), np.zeros((1024, columns))
+    xnpy.scatter_add(x, xnpy.asarray(ids, device=device), xnpy.ones(ids.shape, dtype=x.dtype, device=device))
+    np.add.at(table, (ids, np.arange(columns)), 1)
+    assert np.array_equal(x.numpy(), table)
+
+
 def sizes_used_by(work):
     """The length of each allocation, and the count of each op that has one."""
     sizes = []
