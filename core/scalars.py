@@ -129,6 +129,8 @@ def largest(dtype: DType) -> float:
 
 def nearest(value: float, dtype: DType) -> float:
     """`value` rounded to a float dtype, as `to_dtype` does it."""
+    if not value:
+        return value
     if dtype is float64 or not math.isfinite(value):
         return math.nan if dtype is float8_e4m3fn else value
     if dtype in FLOAT8S:
@@ -146,5 +148,5 @@ def bit_pattern(value: Scalar, dtype: DType) -> int:
         return as_signed(int(value))
     if dtype in FLOAT8S:
         return int(np.array(value, dtype.numpy).view(np.uint8))
-    packed = struct.pack({float16: "<e", float64: "<d"}.get(dtype, "<f"), value)
+    packed = struct.pack("<e" if dtype is float16 else "<d" if dtype is float64 else "<f", value)
     return int.from_bytes(packed[-dtype.itemsize :], "little", signed=True)

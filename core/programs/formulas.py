@@ -26,6 +26,14 @@ def leaky_relu(x: Term, slope: Term) -> Term:
     return x.keep(x > 0, x * slope)
 
 
+def kept_where(x: Term, condition: Term, otherwise: Term) -> Term:
+    return x.keep(condition, otherwise)
+
+
+def replaced_where(x: Term, condition: Term, replacement: Term) -> Term:
+    return replacement.keep(condition, x)
+
+
 def isinf(x: Term) -> Term:
     return x.apply("eq", math.inf) | x.apply("eq", -math.inf)
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from dry_cuda import DryStream, dry_backend
 
 import xnpy
 from xnpy import bfloat16, float16, float32, int8, nn
@@ -32,6 +33,47 @@ def test_one_call_of_a_program_that_can_be_compiled_ahead(function):
     x, vector = xnpy.ones((2, 4, 3), dtype=bfloat16, device="numpy"), xnpy.ones(4, device="numpy")
     (call,) = calls_of(lambda: function(x, vector))
     assert call.keywords["plan"].program in {plan.program for plan in eager_plans([bfloat16])}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "op"),
+    [
+        (bfloat16, 2**15 - 1, "run_program"),
+        (bfloat16, 2**15, "where"),
+        (float32, 2**15, "run_program"),
+        (int8, 4, "where"),
+    ],
+)
+def test_where_with_a_scalar_is_one_program_if_that_pays(dtype, size, op):
+    x, mask = xnpy.ones(size, dtype=dtype), xnpy.ones(size, dtype=xnpy.bool)
+    for operands in ((x, 3), (3, x)):
+        calls = calls_of(partial(xnpy.where, mask, *operands))
+        assert calls[-1].method.op.name == op
+        ahead = {plan.program for plan in eager_plans([dtype])}
+        assert all(call.keywords["plan"].program in ahead for call in calls if "plan" in call.keywords)
+
+
+def test_where_with_a_scalar_is_one_launch_on_a_gpu():
+    stream, launches = DryStream(), []
+    stream.launch = lambda *launch: launches.append(launch)
+    backend = dry_backend(stream)
+    x, mask = (xnpy.empty(2**20, dtype=dtype, device=backend) for dtype in (bfloat16, xnpy.bool))
+    xnpy.where(mask, 0.5, x)
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16, float32, xnpy.float64])
+@pytest.mark.parametrize("size", [6, 6 << 13])
+@pytest.mark.parametrize("scalar", [-0.0, 0, 0.1, 1 + 2**-11 + 2**-40, -1e9, -math.inf, math.nan])
+def test_where_rounds_its_scalar_as_full_does(device, dtype, size, scalar):
+    values = np.resize([-0.0, 1.5, math.inf, math.nan, 6e-8, -3], size).astype(dtype.numpy)
+    chosen = np.arange(size) % 7 < 3
+    x, mask = xnpy.asarray(values, device=device), xnpy.asarray(chosen, device=device)
+    element = xnpy.full(1, scalar, dtype=dtype, device=device).numpy()
+    for ours, theirs in (((x, scalar), (values, element)), ((scalar, x), (element, values))):
+        result, wanted = xnpy.where(mask, *ours).numpy().astype(float), np.where(chosen, *theirs).astype(float)
+        np.testing.assert_array_equal(result, wanted)
+        assert np.array_equal(np.signbit(result[wanted == 0]), np.signbit(wanted[wanted == 0]))
 
 
 def test_each_call_has_its_own_numbers(device):

@@ -28,6 +28,9 @@ def _on_integers(x: Tensor[Any]) -> None:
 def _on_floats(x: Tensor[Any]) -> None:
     for function in (xnpy.isinf, xnpy.isfinite, nn.leaky_relu):
         function(x)
+    mask = xnpy.empty(x.shape, dtype=xnpy.bool, device=x.device)
+    for formula in (formulas.kept_where, formulas.replaced_where):
+        evaluate("where", formula, x, mask, 0.0)
     # What a large x with gaps between its rows gets in place of the dense ops.
     evaluate("scale_add", formulas.scale_add, x, 2.0, 1.0)
     for kind in UNARY_KINDS:

@@ -57,7 +57,8 @@ def softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
 def log_softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
     """log(softmax(x)), without underflow."""
     arguments.tensor("log_softmax", "x", x, FLOATS)
-    return evaluate("log_softmax", formulas.log_softmax, x, along=(arguments.axis_of("log_softmax", axis, x.ndim),))
+    axis = arguments.axis_of("log_softmax", axis, len(x.layout.shape))
+    return evaluate("log_softmax", formulas.log_softmax, x, along=(axis,))
 
 
 def rms_norm(x: Tensor[S], /, weight: Tensor[S] | None = None, *, eps: float = 1e-5) -> Tensor[S]:
@@ -99,8 +100,11 @@ def _unflattened(vector: Layout, shape: Shape) -> Layout:
 
 def _per_channel(op: str, name: str, vector: Tensor[S], x: Tensor[S], shape: Shape) -> Tensor[S]:
     """A vector with an entry for each of x's channels, as a view of `shape`."""
-    arguments.beside(op, name, vector, x, PARAMETER_DTYPES[x.storage.dtype])
-    arguments.shaped(op, name, vector, x.layout.shape[1:2])
+    like = x.storage
+    if type(vector) is not Tensor or vector.storage.owner is not like.owner or vector.storage.dtype is not like.dtype:
+        arguments.beside(op, name, vector, x, PARAMETER_DTYPES[like.dtype])
+    if vector.layout.shape != x.layout.shape[1:2]:
+        arguments.shaped(op, name, vector, x.layout.shape[1:2])
     return wrap(vector.storage, _unflattened(vector.layout, shape))
 
 
@@ -125,7 +129,7 @@ def batch_norm(
     op = "batch_norm"
     arguments.tensor(op, "x", x, FLOATS)
     arguments.least_rank(op, "x", x, 2)
-    shape = (x.shape[1], *[1] * (x.ndim - 2))
+    shape = x.layout.shape[1:2] + (1,) * (len(x.layout.shape) - 2)
     mean = _per_channel(op, "running_mean", running_mean, x, shape)
     variance = _per_channel(op, "running_var", running_var, x, shape)
     affine = _affine(op, weight, bias, x, shape)

@@ -27,11 +27,12 @@ def evaluate(
     Tensors broadcast, and numbers get the first tensor's compute type. The formula sees both as terms, and a name or
     None as it is. It reduces `along` those axes, which have length 1 in a result that is `per_row`.
     """
-    buffers, key = [], list[Any]()
+    buffers = []
+    key: list[Any] = []
     for each in operands:
         if type(each) is Tensor:
-            buffers.append(each.storage)
-            key.append((each.storage.dtype, each.layout))
+            buffers.append(storage := each.storage)
+            key.append((storage.dtype, each.layout))
         else:
             # The sign keeps 0.0 and -0.0 apart.
             key.append(each if each is None or type(each) is str else (math.copysign(1, each), each))  # type: ignore[arg-type]

@@ -13,17 +13,19 @@ import numpy as np
 from xnpy.core.dtypes import COMPUTABLE, FLOATS, INTEGERS, NUMBERS, DType, bool_
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.graph.current import current_tracer
+from xnpy.core.graph.passes.staging import is_host
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import broadcast_argument, dense
 from xnpy.core.programs import formulas
 from xnpy.core.programs.program import WITH_PARAMETER, StepKind
 from xnpy.core.rules.checks import clashes
+from xnpy.core.scalars import nearest
 from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
 from xnpy.tensor.composed import Formula, evaluate
 from xnpy.tensor.memory_order import broadcast, lone_operand, unchanged
 from xnpy.tensor.operands import Operand, constant, number, pair, the_tensor, with_number
-from xnpy.tensor.promotion import fitted, promote
+from xnpy.tensor.promotion import fitted
 from xnpy.tensor.tensor import Tensor, allocate, wrap, write
 
 BOOL = frozenset({bool_})
@@ -32,6 +34,7 @@ _WORTH_A_PROGRAM: Final = 1 << 15
 """Fewer elements are copied in less time than Python needs to call a program."""
 _SHORTEST_ROW: Final = 32
 """Shorter rows leave a program's lanes idle, which a dense copy of them fills."""
+_STEPS_OF_WHERE: Final = frozenset({"load", "scalar", "where", "store"})
 
 
 def _suits_a_program(op: str, x: Tensor[S], *kinds: StepKind) -> bool:
@@ -75,16 +78,29 @@ def _check_kind(op: str, kind: BinaryKind, x: Tensor[S]) -> None:
         arguments.tensor(op, "x", x, FLOATS if op == "divide" else NUMBERS)
 
 
+def _of_tensors(op: str, kind: BinaryKind, x1: Tensor[S], x2: Tensor[S]) -> Tensor[S]:
+    """A binary function of two tensors that have one dtype and one device."""
+    lhs, rhs, layout = x1.storage, x2.storage, x1.layout
+    # `dense` caches its layouts, so `is` finds most dense tensors of one shape.
+    if not (is_dense := layout is x2.layout and layout is dense(layout.shape)):
+        layout, written, left, right = broadcast(op, layout, x2.layout)
+        is_dense = left.is_contiguous and right.is_contiguous and not (left.start or right.start)
+    backend = lhs.owner
+    dst = backend.alloc_uninit(lhs.dtype, count=layout.size)
+    if is_dense:
+        backend.binary(dst, lhs, rhs, kind=kind, count=layout.size)
+    else:
+        backend.broadcast_binary(dst, lhs, rhs, kind=kind, dst_layout=written, lhs_layout=left, rhs_layout=right)
+    return wrap(dst, layout)
+
+
 def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
     """A binary function of x1 and x2, as a new tensor."""
-    if type(x1) is Tensor and type(x2) is Tensor and x1.layout is x2.layout:
-        # A short cut for two dense float tensors of one shape. `dense` caches its layouts, so `is` finds most of them.
-        layout, first, second = x1.layout, x1.storage, x2.storage
-        backend, dtype = first.owner, first.dtype
-        if layout is dense(layout.shape) and second.owner is backend and second.dtype is dtype and dtype in FLOATS:
-            dst = backend.alloc_uninit(dtype, count=layout.size)
-            backend.binary(dst, first, second, kind=kind, count=layout.size)
-            return wrap(dst, layout)
+    if type(x1) is Tensor and type(x2) is Tensor:
+        # A short cut for two float tensors that need no more checks.
+        first, second = x1.storage, x2.storage
+        if second.owner is first.owner and second.dtype is first.dtype and first.dtype in FLOATS:
+            return _of_tensors(op, kind, x1, x2)
     x = the_tensor(op, x1, x2)
     backend, dtype = x.storage.owner, x.storage.dtype
     if dtype not in FLOATS:
@@ -99,16 +115,7 @@ def combine(op: str, kind: BinaryKind, x1: Operand[S], x2: Operand[S]) -> Tensor
         return wrap(dst, layout)
     if type(x1) is not type(x2) and dtype.is_half:
         return evaluate(op, formulas.applied, *with_number(op, x1, x2), kind)
-    lhs, rhs = pair(op, x1, x2)
-    layout, written, left, right = broadcast(op, lhs.layout, rhs.layout)
-    dst = backend.alloc_uninit(lhs.storage.dtype, count=layout.size)
-    if left.is_contiguous and right.is_contiguous and not (left.start or right.start):
-        backend.binary(dst, lhs.storage, rhs.storage, kind=kind, count=layout.size)
-    else:
-        backend.broadcast_binary(
-            dst, lhs.storage, rhs.storage, kind=kind, dst_layout=written, lhs_layout=left, rhs_layout=right
-        )
-    return wrap(dst, layout)
+    return _of_tensors(op, kind, *pair(op, x1, x2))
 
 
 def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor[S]:
@@ -170,18 +177,29 @@ def _compare(op: str, kind: CompareKind, x1: Operand[S], x2: Operand[S]) -> Tens
     return result
 
 
+def _chooses_by_program(condition: Tensor[S], x: Tensor[S]) -> bool:
+    """For `where` with a scalar, which a program takes as an argument, and the op from memory that one more call fills.
+
+    But a program widens a half type, and on a host that costs a large x more than the call.
+    """
+    backend, dtype = x.storage.owner, x.storage.dtype
+    if dtype not in FLOATS or not backend.step_kinds >= _STEPS_OF_WHERE:
+        return False
+    return not (dtype.is_half and is_host(backend) and max(x.layout.size, condition.layout.size) >= _WORTH_A_PROGRAM)
+
+
 def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
     """x1 where the bool condition holds, else x2. At least one of the two is a tensor."""
     x = the_tensor("where", x1, x2)
     arguments.beside("where", "condition", condition, x, BOOL)
-    first, second = (each if isinstance(each, Tensor) else constant("where", each, x) for each in (x1, x2))
-    if first.storage.dtype is second.storage.dtype:
-        arguments.beside("where", "x2", second, first)
-    else:
-        first, second = promote("where", "x2", (first, second))
+    backend, dtype = x.storage.owner, x.storage.dtype
+    if type(x1) is not type(x2) and _chooses_by_program(condition, x):
+        formula, scalar = (formulas.kept_where, x2) if x is x1 else (formulas.replaced_where, x1)
+        return evaluate("where", formula, x, condition, nearest(number("where", scalar, dtype), dtype))
+    first, second = pair("where", x1, x2)
     layout, written, chooser, left, right = broadcast("where", condition.layout, first.layout, second.layout)
-    result = allocate(x.device, first.storage.dtype, layout)
-    x.device.where(
+    result = allocate(backend, first.storage.dtype, layout)
+    backend.where(
         result.storage,
         condition.storage,
         first.storage,
@@ -194,17 +212,18 @@ def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
     return result
 
 
+def _bound(name: str, value: Operand[S], x: Tensor[S]) -> Operand[S]:
+    return fitted("clip", name, value, x) if isinstance(value, Tensor) else number("clip", value, x.storage.dtype)
+
+
 def clip(x: Tensor[S], /, min: Operand[S] | None = None, max: Operand[S] | None = None) -> Tensor[S]:
     """x within [min, max], in x's dtype. NaN stays."""
     arguments.tensor("clip", "x", x, NUMBERS)
-    bounds = [
-        fitted("clip", name, each, x) if isinstance(each, Tensor) else number("clip", each, x.storage.dtype)
-        for name, each in (("min", min), ("max", max))
-        if each is not None
-    ]
-    if len(bounds) == 2:
-        return evaluate("clip", formulas.clip, x, *bounds)
-    return combine("clip", "minimum" if min is None else "maximum", x, *bounds) if bounds else unchanged("clip", x)
+    if min is None:
+        return unchanged("clip", x) if max is None else combine("clip", "minimum", x, _bound("max", max, x))
+    if max is None:
+        return combine("clip", "maximum", x, _bound("min", min, x))
+    return evaluate("clip", formulas.clip, x, _bound("min", min, x), _bound("max", max, x))
 
 
 def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:

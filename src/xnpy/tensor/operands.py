@@ -27,6 +27,8 @@ def number(op: str, value: Any, dtype: DType) -> float:
     """A scalar that is checked to suit a tensor of `dtype`, as a Python number. A float is not rounded to `dtype`."""
     if type(value) is float and dtype.is_float:
         return value
+    if type(value) is int and dtype.is_float:
+        return as_float(op, "the scalar", value)
     if not (isinstance(value, int | float | np.integer | np.bool_) or is_float_scalar(value)):
         raise DTypeError(needs(op, "an operand", "a Tensor (xnpy.asarray makes one) or a number", type(value).__name__))
     if dtype.is_float:
