@@ -2,7 +2,7 @@
 
 import bisect
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,9 +134,8 @@ class Recorder(Tracer):
         span = span_of(storage, layout.start, layout.stop)
         group = bisect.bisect_right(self._starts, span[:2]) - 1
         sources = self._groups[group] if group >= 0 else []
-        if len({source.step is None for source in sources}) == 1:
-            for source in _holding(sources, storage, span):
-                return group, source
+        if len({source.step is None for source in sources}) == 1 and (source := _holding(sources, storage, span)):
+            return group, source
         raise DoubtError(
             "uses a tensor that is not within its arguments, attributes, closures or globals",
             users_line(),
@@ -148,13 +147,14 @@ class Recorder(Tracer):
             self._give_up("views memory beyond a tensor's own", "pass the larger tensor in")
 
 
-def _holding(sources: list[Source], storage: Storage, span: Span) -> Iterator[Source]:
+def _holding(sources: list[Source], storage: Storage, span: Span) -> Source | None:
     for source in sources:
         (space, start, stop), known = source.span, source.storage
         is_alike = known.dtype is storage.dtype and known.readonly == storage.readonly
         is_within = space == span[0] and start <= span[1] and span[2] <= stop
         if is_alike and is_within and (span[1] - start) % storage.dtype.itemsize == 0:
-            yield source
+            return source
+    return None
 
 
 def _within_buffers(node: Node) -> Node:
