@@ -52,7 +52,7 @@ def stretches(nodes: Sequence[Node], ports: Collection[Buffer]) -> Iterator[tupl
     """The nodes in groups, and for each whether it can be captured and is worth it."""
 
     def is_fixed(node: Node) -> bool:
-        return node.method.run is not write_fresh_offset and not any(value.buffer in ports for value in node.values)
+        return node.method.run is not write_fresh_offset and not [each for each in node.values if each.buffer in ports]
 
     for are_fixed, grouped in itertools.groupby(nodes, is_fixed):
         group = list(grouped)

@@ -41,6 +41,8 @@ def broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
 
 def lone_operand(op: str, x: Tensor[S]) -> tuple[S, Layout]:
     """x as a dense op reads it, which is a copy only if it has to be, and the layout that the op's result then has."""
+    if x.layout is dense(x.layout.shape):
+        return x.storage, x.layout
     result, _, read = broadcast(op, x.layout)
     return flat(x if read is x.layout else wrap(x.storage, read)), result
 
