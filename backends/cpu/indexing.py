@@ -27,9 +27,11 @@ _ROWS_FOR_AN_ID: Final = 8
 """The most rows of totals that each id may have allocated for it."""
 _CACHED_TOTALS: Final = 1 << 17
 """So many float32 stay in a core's own cache."""
-_ROWS_WORTH_TURNING: Final = {"gather": 3, "set": 1.5, "add": 1.5, "add to halves": 6}
+_ROWS_WORTH_TURNING: Final = 3
 """With an id for so many rows, a table that lies across the picked operand is transposed. The ids would reach most of
 its cache lines anyway, and move one element at a time."""
+_HALF_ROWS_WORTH_TURNING: Final = {"gather": 6, "set": 3, "add": 10}
+"""Halves are cheaper to transpose, and dearer to add one at a time."""
 
 
 class _Blocks(NamedTuple):
@@ -103,7 +105,7 @@ def _prepared(kind: str, plan: Indexing, dtype: DType, ids: DType) -> tuple[Call
 def _turned(kind: str, plan: Indexing, dtype: DType) -> Indexing | None:
     """The plan for a copy of the table whose axes lie as those of the picked operand do, if that copy pays."""
     dim, step, along, inner, _ = walk_of(plan)
-    rows = _ROWS_WORTH_TURNING["add to halves" if kind == "add" and dtype.is_half else kind]
+    rows = _HALF_ROWS_WORTH_TURNING[kind] if dtype.is_half else _ROWS_WORTH_TURNING
     if not inner or abs(inner[0].table) <= abs(step) or not 0 < dim <= along.extent * rows:
         return None
     shape = plan.table.shape

@@ -50,7 +50,7 @@ def test_ids_of_any_strides_take_from_a_transposed_table(device, count):
 
 @pytest.mark.parametrize("dtype", [xnpy.float32, xnpy.bfloat16])
 @pytest.mark.parametrize("view", ["dense", "columns", "transposed"])
-@pytest.mark.parametrize("count", [9, 10, 39, 40, 79, 80, 159, 160, 500])
+@pytest.mark.parametrize("count", [9, 10, 23, 24, 39, 40, 79, 80, 500])
 def test_any_share_of_the_rows_is_read_and_written(device, view, dtype, count):
     """On both sides of where the CPU transposes a table of 240 rows, or widens all of it."""
     random = np.random.default_rng(count)
