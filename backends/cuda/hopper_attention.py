@@ -40,7 +40,6 @@ def suits(device: Device, plan: Attention) -> bool:
     return device.architecture == "sm_90" and max(items, queries, plan.k.shape[2]) < _LONGEST
 
 
-@functools.lru_cache(maxsize=CACHE_SIZE)
 def can_map(layout: Layout) -> bool:
     """Whether a tensor map can describe aligned rows. Batch entries and heads may repeat."""
     return (layout.strides[2] > 0 or layout.shape[2] == 1) and all(0 <= n < _LONGEST_STRIDE for n in layout.strides)
@@ -94,5 +93,5 @@ def launch(
     q, k, v = [_tensor_map(stream.device, x.address, x.layout, count) for x, count in zip(operands, rows, strict=True)]
     taken = backend.cst(int32, value=0, count=1) if is_long and (plan.causal or has_lengths) else None
     order = _SCHEDULE.of(taken=taken.byte_offset if taken else 0, **schedule)
-    call = _CALL.of(q=q, k=k, v=v, dst=dst.byte_offset, a=sizes, schedule=order, unused=())
+    call = _CALL.of(q=q, k=k, v=v, dst=dst.byte_offset, a=sizes, schedule=order)
     TEMPLATE.launch(stream, instance, grid, call=call)
