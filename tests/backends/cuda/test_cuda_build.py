@@ -100,7 +100,7 @@ def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, 
         # Tensor maps are aligned to 64 bytes, so their struct may have padding before and after it.
         most_padding = 2 * 56 * (b"TensorMap" in source)
         padding = [sizes[symbol] - size for symbol, size in zip(compiled.symbols, packed, strict=True)]
-        assert 0 <= min(padding) and max(padding) <= most_padding, template.name
+        assert min(padding) >= 0 and max(padding) <= most_padding, template.name
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(build, templates))
