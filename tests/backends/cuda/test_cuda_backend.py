@@ -1,14 +1,14 @@
 """What the conformance suite cannot see of the CUDA backend. These need a GPU."""
 
 import ctypes
-import itertools
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import older_cards
 import pytest
-from support import ROOT, output_of
+from support import output_of
 
 import xnpy
 from xnpy import conformance, nn
@@ -93,13 +93,13 @@ def test_the_switches_change_results(own):
 
 @pytest.fixture
 def choose_tiling(own, monkeypatch):
-    """Takes a function from the possible tilings of the gathering kernels to one of them, or to None."""
+    """Takes a function from a plan and the gathering kernels' tilings to one of those, or to None."""
     own.conv_algorithm = "own"
     monkeypatch.setattr(convolution, "ways_of", convolution.ways_of.__wrapped__)
 
     def choose(pick):
         def best_for(device, plan, dtype, most_microseconds):
-            tiling = pick(gathered.tilings(device, dtype)) if gathered.fits(plan, dtype) else None
+            tiling = pick(plan, gathered.tilings(device, dtype)) if gathered.fits(plan, dtype) else None
             return tiling and gathered.prepare(plan, tiling)
 
         monkeypatch.setattr(gathered, "best_for", best_for)
@@ -109,14 +109,20 @@ def choose_tiling(own, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_convolutions_conform_with_every_tiling(own, choose_tiling, dtype):
-    for turn in range(3):
-        turns = itertools.count(turn)
-        choose_tiling(lambda tilings, turns=turns: tilings[3 * next(turns) % len(tilings)])
+    numbers, tried = {}, set()
+
+    def in_turn(plan, tilings):
+        tried.add(tiling := tilings[(numbers.setdefault(plan, len(numbers)) + shift) % len(tilings)])
+        return tiling
+
+    choose_tiling(in_turn)
+    for shift in (0, 7, 13):  # noqa: B007 (in_turn reads it)
         assert failures(own, f"conv1d/{dtype}") + failures(own, f"conv2d/{dtype}") == []
+    assert tried == set(gathered.tilings(own._stream.device, xnpy.DType[dtype]))
 
 
 def test_own_convolutions_conform_when_cut_into_many_pieces(own, choose_tiling, monkeypatch):
-    choose_tiling(lambda tilings: None)
+    choose_tiling(lambda plan, tilings: None)
     monkeypatch.setattr(convolution_ways, "_FEW_TERMS", 0)
     monkeypatch.setattr(im2col, "SCRATCH_BYTES", 40_000)
     for op in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"):
@@ -159,15 +165,7 @@ def test_rounded_products_conform_where_the_library_lacks(own, monkeypatch, lack
 @pytest.mark.parametrize("card", [75, 89])
 @pytest.mark.parametrize("keyword", ["attention/bfloat16", "attention/float16", "conv2d/float16", "top_k/float32"])
 def test_the_kernels_for_older_cards_conform(cuda, card, keyword):
-    code = f"""
-        import older_cards, xnpy
-        from xnpy import conformance
-        older_cards.pose_as({card})
-        cuda = xnpy.backend("cuda")
-        cuda.conv_algorithm = "own"
-        print({{str(conformance.run_case(cuda, case).outcome) for case in conformance.select_cases({keyword!r})}})
-    """
-    assert output_of(code, cwd=ROOT / "tests/helpers") == "{'passed'}"
+    assert older_cards.outcomes(cuda, card, keyword) == "{'passed'}"
 
 
 def test_cudnn_conforms_on_few_channels_too(with_cudnn):

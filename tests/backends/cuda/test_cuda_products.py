@@ -4,13 +4,13 @@ import copy
 import itertools
 
 import numpy as np
+import older_cards
 import pytest
 from dry_cuda import DryDevice
-from support import output_of
 
 import xnpy
 from xnpy import conformance, nn
-from xnpy.backends.cuda import compiler, packed_products, quantized
+from xnpy.backends.cuda import packed_products, quantized
 from xnpy.conformance import data
 from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, packed_bytes
 
@@ -84,27 +84,10 @@ def test_the_largest_weights_of_mxfp4_stay_finite(cuda, each_route):
     assert result.tolist() == [[2.0**108] * 5] * 40
 
 
-@pytest.mark.parametrize(("capability", "shared_memory"), [((7, 5), 64 << 10), ((8, 6), 99 << 10)])
-def test_the_code_for_older_cards_conforms(cuda, capability, shared_memory):
-    """The driver finishes their PTX for the card at hand."""
-    device = cuda._stream.device
-    if (
-        device.capability < capability
-        or device.driver_version < 1000 * compiler.nvrtc_version()[0] + 10 * compiler.nvrtc_version()[1]
-    ):
-        pytest.skip("this card or its driver cannot run that code")
-    code = f"""
-        import xnpy
-        from xnpy import conformance
-        cuda = xnpy.backend("cuda")
-        device = cuda._stream.device
-        device.capability, device.architecture = {capability}, "compute_{capability[0]}{capability[1]}"
-        device.shared_memory, device.has_clusters, device.can_overlap = {shared_memory}, False, False
-        names = [f"quantized_gemm/float32/{{format}}" for format in ("q4_1", "q6_k", "mxfp4")]
-        cases = [case for name in (*names, "scaled_gemm/bfloat16/exact") for case in conformance.select_cases(name)]
-        print({{str(conformance.run_case(cuda, case).outcome) for case in cases}})
-    """
-    assert output_of(code) == "{'passed'}"
+@pytest.mark.parametrize("card", [75, 86])
+def test_the_code_for_older_cards_conforms(cuda, card):
+    names = [f"quantized_gemm/float32/{format}" for format in ("q4_1", "q6_k", "mxfp4")]
+    assert older_cards.outcomes(cuda, card, *names, "scaled_gemm/bfloat16/exact") == "{'passed'}"
 
 
 @pytest.mark.parametrize(

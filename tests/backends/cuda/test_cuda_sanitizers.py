@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import older_cards
 import pytest
 from support import ROOT
 
@@ -25,21 +26,22 @@ conformance.judge.GUARD = conformance.judge._SPARE = 0
 if sys.argv[2:]:
     older_cards.pose_as(int(sys.argv[2]))
 wanted, cuda = set(sys.stdin.read().split()), xnpy.backend("cuda")
-skipped_products, outcomes = [], set()
+skipped_products, outcomes = [], {}
 if sys.argv[1] == "racecheck":
     # On Hopper, cuBLAS's own kernels for narrow dtypes crash under this tool.
     # Ours around them still run, and memcheck sees their results.
     gemm, skip = cublas.Cublas.gemm, lambda *arguments: skipped_products.append(arguments)
-    cublas.Cublas.gemm = lambda *given: (skip if given[1].operands is xnpy.bfloat16 else gemm)(*given)
+    cublas.Cublas.gemm = lambda *given: (skip if given[1].operands.is_half else gemm)(*given)
     cublas_lt.Product.run = skip
 for case in conformance.select_cases():
     if case.id in wanted:
         skipped_products.clear()
         result = conformance.run_case(cuda, case)
         if not skipped_products:
-            outcomes.add("passed" if result.outcome == "passed" else case.id)
+            outcomes["passed" if result.outcome == "passed" else case.id] = None
+# After a crash every case fails, and the first names the cause.
+print("outcomes:", [*outcomes][:4], flush=True)
 cuda.synchronize()
-print("outcomes:", outcomes)
 """
 
 
@@ -92,13 +94,13 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
         return subprocess.run(command, input="\n".join(chosen), env=environment, capture_output=True, text=True)
 
     batches = [(ids[shard::shards],) for shard in range(shards)]
-    if cuda._stream.device.capability >= (9, 0):
+    if older_cards.can_pose_as(cuda, 89):
         batches.append(([id for id in ids if id.startswith("attention/bfloat16")], "89"))
     jobs = [(tool, *batch) for tool in ("memcheck", "racecheck") for batch in batches]
     with ThreadPoolExecutor(len(jobs)) as pool:
         for done in pool.map(lambda job: check(*job), jobs):
             print(len(ids), "cases:", *done.stdout.splitlines()[-1:])
-            assert done.returncode == 0 and "outcomes: {'passed'}" in done.stdout, (
+            assert done.returncode == 0 and "outcomes: ['passed']" in done.stdout, (
                 done.stdout[:3000] + done.stderr[:1000]
             )
             assert "ERROR SUMMARY: 0 errors" in done.stdout or "SUMMARY: 0 hazards" in done.stdout
