@@ -113,6 +113,14 @@ def sum_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result, sr
         dst[row], dst[other] = _finish(kind, first, dim), _finish(kind, second, dim)
 
 
+def _sum_of_four_rows(x: Pointer, pitch: int) -> Vec:
+    """It also fetches the next four, as a strip of a row is too short for the hardware to run ahead in."""
+    for i in range(4, 8):
+        (x + i * pitch).prefetch()
+    a, b, c, d = ((x + i * pitch).load().to(_sum_type(x)) for i in range(4))
+    return (a + b) + (c + d)
+
+
 @kernel
 def sum_columns(
     start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int, inner: int, width: int
@@ -125,12 +133,15 @@ def sum_columns(
         for j in range(0, count, LANES):
             store_all(totals + j, _no_terms(src))
             store_all(carries + j, _no_terms(src))
-        # Four rows at a time: the hardware prefetcher loses track of many more.
+        # Four rows at a time: the prefetchers lose track of many more.
         for top in range(0, dim, 4):
             for j in range(0, count, LANES):
                 partial = _no_terms(src)
-                for i in range(top, min(top + 4, dim)):
-                    partial += load(x + (i * inner + j), count - j)
+                if top + 4 <= dim and j + LANES <= count:
+                    partial = _sum_of_four_rows(x + (top * inner + j), inner)
+                else:
+                    for i in range(top, min(top + 4, dim)):
+                        partial += load(x + (i * inner + j), count - j)
                 total, carry = add_exactly(load_all(totals + j), load_all(carries + j), partial)
                 store_all(totals + j, total)
                 store_all(carries + j, carry)
@@ -151,6 +162,13 @@ def _best_lane(kind: str, x: Vec) -> Any:
     return x.fold(lambda a, b: _better(kind, a, b))
 
 
+def _best_of_four(kind: str, x: Pointer) -> Vec:
+    """Of adjacent vectors, as a tree: each comparison that keeps NaN takes several cycles."""
+    fetch_ahead(x, 4 * LANES)
+    a, b, c, d = ((x + i * LANES).load() for i in range(4))
+    return _better(kind, _better(kind, a, b), _better(kind, c, d))
+
+
 def _finds_position(kind: str) -> bool:
     return kind.startswith("arg")
 
@@ -168,8 +186,10 @@ def extreme_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result
     """max, min, argmax or argmin. The position takes a second pass, which stops at the first match."""
     worst = _worst(kind, src)
     for row in range(start, stop):
-        x, bests = src + row * dim, worst.splat()
-        for i in range(0, dim, LANES):
+        x, bests, in_fours = src + row * dim, worst.splat(), dim - dim % (4 * LANES)
+        for i in range(0, in_fours, 4 * LANES):
+            bests = _better(kind, _best_of_four(kind, x + i), bests)
+        for i in range(in_fours, dim, LANES):
             bests = _better(kind, load_or(x + i, dim - i, worst), bests)
         best = _best_lane(kind, bests)
         if not _finds_position(kind):

@@ -24,6 +24,15 @@ def test_any_axes_of_a_view_grow_or_shrink_at_once(device, mode, in_numpy, amoun
     assert_array_equal(nn.pad(x, amounts, mode=mode, value=7).numpy(), expected, strict=True)
 
 
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+@pytest.mark.parametrize("amounts", [(2, 1), (1, 2, 3, 0)])
+def test_channels_that_are_innermost_stay_so(device, mode, amounts):
+    x = xnpy.permute_dims(xnpy.asarray(DATA, device=device), (0, 3, 1, 2))
+    padded = nn.pad(x, amounts, mode=mode, value=7)
+    assert xnpy.permute_dims(padded, (0, 2, 3, 1)).layout.is_contiguous
+    assert_array_equal(padded.numpy(), nn.pad(x.copy(), amounts, mode=mode, value=7).numpy())
+
+
 def test_an_empty_axis_gets_only_the_constant(device):
     assert nn.pad(xnpy.zeros((2, 0), device=device), (1, 1), value=3).tolist() == [[3, 3], [3, 3]]
     assert nn.pad(xnpy.zeros((0, 0), device=device), (1, 0, 0, 1), value=3).tolist() == [[3]]

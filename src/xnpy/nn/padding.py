@@ -13,6 +13,7 @@ from xnpy.core.scalars import as_element
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.assembling import assemble, plans_for
+from xnpy.tensor.memory_order import laid_out_like
 from xnpy.tensor.tensor import wrap
 
 
@@ -53,7 +54,7 @@ def _parts(x: Layout, amounts: Shape, mode: str) -> _Parts:
         for axis, before, after in zip(axes, amounts[0::2], amounts[1::2], strict=True)
     ]
     grown = [sum(each.length for each in stretches) for stretches in reversed(by_axis)]
-    result = dense((*x.shape[: len(x.shape) - len(grown)], *grown))
+    result = laid_out_like(x, (*x.shape[: len(x.shape) - len(grown)], *grown))
     copies, sides, rank = [], {}, len(x.shape)
     if mode == "constant":
         sides = {axis: stretches[1:] for axis, stretches in zip(axes, by_axis, strict=True) if stretches[1:]}

@@ -23,6 +23,16 @@ def _permutation(layout: Layout) -> Shape | None:
     return order if layout.permute(order).is_contiguous else None
 
 
+def _dense_in(order: Shape, shape: Shape) -> Layout:
+    return dense(tuple([shape[axis] for axis in order])).permute([order.index(axis) for axis in range(len(order))])
+
+
+def laid_out_like(layout: Layout, shape: Shape) -> Layout:
+    """For a result of the same rank: with the operand's permutation if it has one, and else contiguous."""
+    order = None if _repeats(layout) else _permutation(layout)
+    return dense(shape) if order is None else _dense_in(order, shape)
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
     """The result's layout, and then the layouts for the backend: the result's, and each operand's in the same shape.
@@ -34,9 +44,8 @@ def broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
     orders = {_permutation(layout) for layout in operands if not _repeats(layout)}
     if len(orders) != 1 or (order := orders.pop()) is None:
         return dense(shape), dense(shape), *operands
-    written = dense(tuple([shape[axis] for axis in order]))
-    result = written.permute([order.index(axis) for axis in range(len(order))])
-    return result, written, *(layout.permute(order) for layout in operands)
+    result = _dense_in(order, shape)
+    return result, dense(result.permute(order).shape), *(layout.permute(order) for layout in operands)
 
 
 def lone_operand(op: str, x: Tensor[S]) -> tuple[S, Layout]:
