@@ -15,6 +15,8 @@ _BEATS_CUDNN: Final = 38
 """In microseconds of the gathering kernel. cuDNN's tensor cores are faster, but its call alone takes longer."""
 _BEATS_CUDNN_WITHOUT_TENSOR_CORES: Final = 60
 _BEATS_ONE_PRODUCT: Final = 10
+_COST_OF_SPREAD_PIXELS: Final = 4
+"""Without the tensor cores a warp loads 32 pixels at once, and the estimate counts on those being adjacent."""
 _FEW_TERMS: Final = 1 << 22
 """Of a transposed one, before they are added up. Writing and reading these takes less time than a call of cuDNN."""
 _LONGEST_ROW: Final = 1 << 30
@@ -71,4 +73,6 @@ def ways_of(device: Device, plan: Conv | ConvTranspose, dtype: DType, allows_red
         limit = _BEATS_CUDNN if dtype.is_half or allows_reduced_precision else _BEATS_CUDNN_WITHOUT_TENSOR_CORES
         # cuBLAS has one batch axis, so it takes a call for each of the other.
         limit += _BEATS_ONE_PRODUCT * (min(images, groups) - 1)
+        if plan.src.shape[3] > 1 and abs(plan.src.strides[3]) > 1 and not dtype.is_half:
+            limit /= _COST_OF_SPREAD_PIXELS
     return Ways(direct, gathered.best_for(device, plan, dtype, most_microseconds=limit), product)
