@@ -75,8 +75,9 @@ def measure(peers: Peers, row: Row, rounds: int) -> list[float]:
     operands = [xnpy.randn(row[:4], seed=seed, dtype=peers.dtype, device=peers.device) for seed in range(3)]
     mask, causal = mask_of(peers, row), row.mask == "causal"
     ours = functools.partial(nn.attention, *operands, mask, causal=causal)
-    peer_operands = [None if x is None else to_torch(x, peers.peer) for x in (*operands, mask)]
-    theirs = functools.partial(F.scaled_dot_product_attention, *peer_operands, is_causal=causal)
+    q, k, v = (to_torch(x, peers.peer) for x in operands)
+    peer_mask = None if mask is None else to_torch(mask, peers.peer)
+    theirs = functools.partial(F.scaled_dot_product_attention, q, k, v, peer_mask, is_causal=causal)
     got, wanted = to_torch(ours(), peers.peer).float(), theirs().float()
     if not (got - wanted).norm() <= max(2.0 ** (1 - peers.dtype.precision), 1e-4) * wanted.norm():
         raise SystemExit(f"{row}: the results differ, so nothing was timed")

@@ -20,6 +20,7 @@ _COST_OF_SPREAD_PIXELS: Final = 4
 _FEW_TERMS: Final = 1 << 22
 """Of a transposed one, before they are added up. Writing and reading these takes less time than a call of cuDNN."""
 _LONGEST_ROW: Final = 1 << 30
+"""The depthwise kernel counts columns in 32 bits."""
 _SMALL_GROUP: Final = 48
 """With no more filters in a group, unfolding the input takes longer than gathering it, at any size."""
 
