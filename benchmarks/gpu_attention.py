@@ -74,7 +74,7 @@ def measure(peers: Peers, row: Row, rounds: int) -> list[float]:
     """xnpy's seconds and PyTorch's."""
     operands = [xnpy.randn(row[:4], seed=seed, dtype=peers.dtype, device=peers.device) for seed in range(3)]
     mask, causal = mask_of(peers, row), row.mask == "causal"
-    ours = functools.partial(nn.attention, *operands, mask, causal=causal)
+    ours = functools.partial(nn.attention, operands[0], operands[1], operands[2], mask, causal=causal)
     q, k, v = (to_torch(x, peers.peer) for x in operands)
     peer_mask = None if mask is None else to_torch(mask, peers.peer)
     theirs = functools.partial(F.scaled_dot_product_attention, q, k, v, peer_mask, is_causal=causal)
