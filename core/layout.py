@@ -232,3 +232,8 @@ def split_at(shape: Shape, axis: int) -> tuple[int, int, int]:
 
 
 permuted_layout: Final = functools.lru_cache(maxsize=CACHE_SIZE)(Layout.permute)
+
+
+def dense_in(order: Sequence[int], shape: Shape) -> Layout:
+    """A layout of `shape` without gaps, whose axes lie in memory in this order, the outermost first."""
+    return dense(tuple([shape[axis] for axis in order])).permute([order.index(axis) for axis in range(len(order))])

@@ -15,7 +15,7 @@ from xnpy.backends.index_walk import IndexedAxis, walk_of
 from xnpy.backends.indexing_by_plan import IndexingByPlan
 from xnpy.backends.transposition import as_transposition
 from xnpy.core.dtypes import DType, int64
-from xnpy.core.layout import CACHE_SIZE, dense
+from xnpy.core.layout import CACHE_SIZE, dense_in
 from xnpy.core.plans import Indexing
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
@@ -110,7 +110,7 @@ def _turned(kind: str, plan: Indexing, dtype: DType) -> Indexing | None:
         return None
     shape = plan.table.shape
     order = sorted(range(len(shape)), key=lambda axis: -abs(plan.picked.strides[axis]))
-    table = dense(tuple([shape[axis] for axis in order])).permute([order.index(axis) for axis in range(len(order))])
+    table = dense_in(order, shape)
     return Indexing(table, plan.picked, plan.ids, axis=plan.axis) if as_transposition(table, plan.table) else None
 
 

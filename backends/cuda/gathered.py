@@ -26,7 +26,7 @@ _MICROSECONDS: Final[dict[Instance, tuple[float, float]]] = {
     (1, 4): (1.0, 1.9), (4, 4): (1.2, 2.3), (8, 1): (0.4, 1.2), (16, 1): (0.5, 1.85), (16, 4): (2.1, 5.6),
 }  # fmt: skip
 """For each tile, what a block takes of its processor's time at its two ends, and for each step. Fitted on an H200 to
-400 layers of real models."""
+400 layers of real models, but for (1, 4), which is a guess from (4, 4)."""
 _PLAN, _AXIS = Struct(_FILE, "Gathering"), Struct(_FILE, "GatheredAxis")
 _STEP, _MOST_PADDED_TAPS = constant(_FILE, "STEP"), constant(_FILE, "MOST_PADDED_TAPS")
 _WARPS: Final = BLOCK // 32

@@ -66,20 +66,9 @@ def _assemble(op: str, backend: AnyBackend, buffers: tuple[Storage, ...], plan: 
         raise DTypeError(needs(op, "the buffers", f"{len(layouts)} in number, as in the plan", len(buffers)))
     dst, written, has_work = buffers[0], layouts[0], False
     dtype = strided_target(op, backend, dst, ALL, written)
-    size, kind = dtype.itemsize, type(dst)
     for i in range(1, len(buffers)):
-        src, layout = buffers[i], layouts[i]
-        # The commonest source in one step: one of this backend's own, that lies well apart from dst.
-        if not (
-            type(src) is kind
-            and src.owner is backend
-            and src.dtype is dtype
-            and layout.start >= 0
-            and layout.stop <= src.length
-            and not -layout.stop * size < src.byte_offset - dst.byte_offset < written.stop * size
-        ):
-            strided_separate(op, f"buffer {i}", backend, src, (dtype,), layout, dst, written)
-        has_work = has_work or layout.size > 0
+        strided_separate(op, f"buffer {i}", backend, buffers[i], (dtype,), layouts[i], dst, written)
+        has_work = has_work or layouts[i].size > 0
     return has_work
 
 

@@ -120,7 +120,7 @@ class Engine:
         raise RefusedError("no engine fits")
 
     def run(self, handle: Object, dst: int, src: int, weight: int, workspace: int) -> None:
-        # Describing the addresses takes as long as a small convolution, and a model comes back to the same ones.
+        # Describing the addresses takes five calls, and a model comes back to the same ones.
         addresses = dst, src, weight, workspace
         if not (pack := self._packs.get(addresses)):
             if len(self._packs) >= _PACKS_KEPT:

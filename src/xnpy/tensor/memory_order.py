@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense, dense_in
 from xnpy.core.storage import S
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap, write
 
@@ -23,14 +23,10 @@ def _permutation(layout: Layout) -> Shape | None:
     return order if layout.permute(order).is_contiguous else None
 
 
-def _dense_in(order: Shape, shape: Shape) -> Layout:
-    return dense(tuple([shape[axis] for axis in order])).permute([order.index(axis) for axis in range(len(order))])
-
-
 def laid_out_like(layout: Layout, shape: Shape) -> Layout:
     """For a result of the same rank: with the operand's permutation if it has one, and else contiguous."""
     order = None if _repeats(layout) else _permutation(layout)
-    return dense(shape) if order is None else _dense_in(order, shape)
+    return dense(shape) if order is None else dense_in(order, shape)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -44,7 +40,7 @@ def broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
     orders = {_permutation(layout) for layout in operands if not _repeats(layout)}
     if len(orders) != 1 or (order := orders.pop()) is None:
         return dense(shape), dense(shape), *operands
-    result = _dense_in(order, shape)
+    result = dense_in(order, shape)
     return result, dense(result.permute(order).shape), *(layout.permute(order) for layout in operands)
 
 
