@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.conv_axes import FEW_OUTPUTS, Axis, axes_of
-from xnpy.backends.cpu.convolution_tiles import tiles_of
+from xnpy.backends.cpu.convolution_tiles import lines_in_a_band, tiles_of
 from xnpy.backends.cpu.elementwise import strided
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
@@ -25,7 +25,7 @@ from xnpy.kernels.cpu.target import TILE_SUMS
 _WORTH_TURNING: Final = 16
 """From this many channels and columns on, an input whose channels are innermost is first copied to a dense one."""
 _WORTH_A_PRODUCT: Final = 128
-"""Unfolding so many inputs, each as a plane of its own, costs more than a second launch for the bias."""
+"""Handling so many inputs and outputs, each as a plane of its own, costs more than a second launch for the bias."""
 
 
 class _Pass(NamedTuple):
@@ -110,17 +110,24 @@ def tile_of_sums(plan: Conv | ConvTranspose, dtype: DType) -> tuple[int, int, in
     return _passes(_rearranged(plan), dtype, pool.size)[0].sums
 
 
+def _goes_by_channel(plan: Conv | ConvTranspose) -> bool:
+    is_depthwise = plan.src.shape[1] == plan.dst.shape[1] == plan.groups and plan.weight.is_contiguous
+    return isinstance(plan, Conv) and is_depthwise and lines_in_a_band(plan.groups, 1, *axes_of(plan)) > 0
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _rearranged(plan: Conv | ConvTranspose) -> Conv | ConvTranspose:
     """With the layouts that the operands are first copied to, as one copy is far faster than a gather in each tile.
 
-    An input should not have its channels innermost. A tiled product's weight must, unless each pass finds it dense.
+    An input should not have its channels innermost, unless each goes to a lane. A tiled product's weight must, unless
+    each pass finds it dense.
     """
     src, weight = plan.src, plan.weight
     if (
         src.strides[1] == 1
         and min(src.shape[1], math.prod(src.shape[2:])) >= _WORTH_TURNING
         and not overlaps_itself(src)
+        and not _goes_by_channel(plan)
     ):
         src = dense(src.shape)
     if isinstance(plan, Conv):
@@ -170,7 +177,7 @@ def as_product(plan: Conv) -> tuple[Gemm, Layout] | None:
         return None
     depth = plan.src.size // batch
     rows, filters = plan.src.reshape((1, batch, depth)), plan.weight.reshape((1, outputs, depth))
-    if not (rows and filters and plan.dst.is_contiguous) or plan.src.size < _WORTH_A_PRODUCT:
+    if not (rows and filters and plan.dst.is_contiguous) or plan.src.size + outputs < _WORTH_A_PRODUCT:
         return None
     return Gemm(rows, filters.permute((0, 2, 1))), dense((outputs,)).broadcast_to((1, batch, outputs))
 

@@ -94,23 +94,41 @@ def _product_tiles(images: int, channels: Channels, filters: Filters, down: Axis
     return Tiles("convolution.tiled", unfolding, sizes, (TILE_ROWS, TILE_COLUMNS), SUMS_PITCH, count, cycles)
 
 
-def _channel_tiles(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles | None:
-    """For a depthwise convolution of small planes, if its layouts allow."""
-    height, width = (
-        max(axis.inputs - axis.origin, (axis.outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1)
-        for axis in (down, across)
-    )
-    area, plane = down.taps * across.taps, down.outputs * across.outputs
-    is_depthwise = channels.inputs == channels.outputs == 1 and channels.groups >= LANES // 2 and filters.is_dense
+def _span(axis: Axis, outputs: int) -> int:
+    """The positions of the padded input from the first that so many outputs read to the last."""
+    return (outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+
+
+def _padded_width(across: Axis) -> int:
+    return max(across.inputs - across.origin, _span(across, across.outputs))
+
+
+def lines_in_a_band(groups: int, channel_stride: int, down: Axis, across: Axis) -> int:
+    """For a depthwise convolution with a dense weight whose channels should go side by side, and else 0."""
+    area, width = down.taps * across.taps, _padded_width(across)
     has_no_gaps = down.inputs == 1 or down.src_stride == across.inputs * across.src_stride
-    fits = height * width <= MOST_PADDED and area <= TILE_DEPTH and max(down.origin, across.origin) <= 0
-    gains = across.outputs <= _SHORT_LINE or area >= _MANY_TAPS
-    if not (is_depthwise and has_no_gaps and fits and gains):
+    fits = 0 < area <= TILE_DEPTH and max(down.origin, across.origin) <= 0
+    gains = across.outputs <= _SHORT_LINE or area >= _MANY_TAPS or (channel_stride == 1 and area > 1)
+    if not (groups >= LANES // 2 and has_no_gaps and fits and gains):
+        return 0
+    most = (MOST_PADDED // width - _span(down, 1)) // down.stride + 1
+    if most >= down.outputs:
+        return down.outputs
+    # Bands overlap, and each copies its own input.
+    return _evenly(down.outputs, most) if most * down.stride >= _span(down, 1) else 0
+
+
+def _channel_tiles(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles | None:
+    is_depthwise = channels.inputs == channels.outputs == 1 and filters.is_dense
+    if not (band := is_depthwise and lines_in_a_band(channels.groups, channels.src_channel, down, across)):
         return None
-    unfolding, pitch = Unfolding(*_unshared(down, across), 1, area), plane + -plane % LANES | LANES
-    sizes: dict[str, object] = {"padded_height": height, "padded_width": width, "pitch": pitch}
-    count, cycles = images * -(-channels.groups // LANES), 200 + height * width * LANES + plane * (area + 2 * LANES)
-    return Tiles("depthwise.by_channel", unfolding, sizes, (LANES, plane), pitch, count, cycles)
+    height, width = _span(down, band), _padded_width(across)
+    area, outputs = down.taps * across.taps, band * across.outputs
+    unfolding, pitch = Unfolding(*_unshared(down, across), 1, area), outputs + -outputs % LANES | LANES
+    sizes: dict[str, object] = {"band": band, "padded_height": height, "padded_width": width, "pitch": pitch}
+    count = images * -(-channels.groups // LANES) * -(-down.outputs // band)
+    cycles = 200 + height * width * LANES + outputs * (area + 2 * LANES)
+    return Tiles("depthwise.by_channel", unfolding, sizes, (LANES, outputs), pitch, count, cycles)
 
 
 def _direct_tiles(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles:

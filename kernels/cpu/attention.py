@@ -4,7 +4,7 @@ import math
 from typing import Annotated, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import LHS_PITCH, Sums, add_dots, add_last_dots, multiply_tile, pad_rows, tile_spaces
+from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import Attention, Heads
 from xnpy.kernels.cpu.lanes import (
     first_lanes,
@@ -22,6 +22,7 @@ from xnpy.kernels.cpu.lanes import (
     store_each,
 )
 from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Vec, helper, kernel, select, target
+from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_tile, pad_rows, tile_spaces
 from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, SUMS_PITCH, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 from xnpy.kernels.cpu.transcendental import exp_of_negative

@@ -7,20 +7,20 @@ Without a dst, the sums go to the table of calls `after`.
 from typing import Any
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import (
-    LHS_PITCH,
-    Sums,
-    add_dots,
-    add_last_dots,
-    ahead_of,
-    multiply_panel,
-    pad_rows,
-    panel_columns,
-    tile_spaces,
-)
+from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
 from xnpy.kernels.cpu.lanes import fma, lane_sums, load_all, splat, store_all, store_strided
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, constant, helper, kernel, select, stack_words
+from xnpy.kernels.cpu.pairs import (
+    NO_EXPONENT,
+    PackedRows,
+    could_underflow,
+    goes_in_pairs,
+    join_halves,
+    multiply_pairs,
+    packed_rows,
+)
+from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, ahead_of, multiply_panel, pad_rows, panel_columns, tile_spaces
 from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPTH, TILE_SUMS
 from xnpy.kernels.cpu.unfolding import Geometry, unfold
@@ -149,6 +149,57 @@ def _add_down(sums: Pointer, terms: Vec, fresh: Any) -> None:
         sums[lane * SUMS_PITCH] = terms.shuffle([lane]) + select(fresh, 0.0, sums[lane * SUMS_PITCH])
 
 
+@helper
+def _pack_filters(
+    packed: Pointer, factors: Pointer, filters: Filters, taps_across: int, tap: int, taps: int, rows: int, planes: int
+) -> None:
+    """The terms go in the order in which the weight is adjacent: by plane if it is dense, and else by tap."""
+    if filters.is_dense:
+        copy_block(packed, LHS_PITCH, 1, factors + tap, filters.output, 1, rows, planes * taps)
+        return
+    offsets = stack_words(TILE_DEPTH)
+    _find_taps(offsets, filters, taps_across, tap, taps)
+    for t in range(taps):
+        copy_block(packed + t * planes, LHS_PITCH, 1, factors + offsets[t], filters.output, 1, rows, planes)
+
+
+@helper
+def _list_terms(starts: Pointer, is_by_plane: int, taps: int, planes: int, spacing: int) -> None:
+    """From where each tap's copy of the first plane starts, to where each term's does."""
+    if is_by_plane:
+        for t in range(taps, planes * taps):
+            starts[t] = starts[t - taps] + spacing
+        return
+    for t in range(taps - 1, -1, -1):
+        for c in range(planes - 1, -1, -1):
+            starts[t * planes + c] = starts[t] + c * spacing
+
+
+@helper
+def _pair_filters(packed: Pointer, is_by_plane: int, taps: int, rows: int, planes: int) -> PackedRows:
+    """The first half of the planes is paired with the second, so that whole runs of terms are."""
+    pairs, least_exponent, each = packed.viewed("uint32"), NO_EXPONENT, taps if is_by_plane else 1
+    count, partners = (planes + 1) // 2 * each, planes // 2 * each
+    for run in range(taps // each):
+        to, source = pairs + run * count, packed + run * planes
+        found = join_halves(to, LHS_PITCH, source, LHS_PITCH, (rows, count), count, (rows, partners))
+        least_exponent = min(least_exponent, found)
+    return packed_rows(pairs, rows, least_exponent)
+
+
+@helper
+def _pair_inputs(copies: Pointer, starts: Pointer, taps: int, planes: int, spacing: int, length: int) -> int:
+    """Likewise for `length` positions of each copy. Gives the least exponent."""
+    half, last, least_exponent = (planes + 1) // 2, 0, NO_EXPONENT
+    for t in range(taps):
+        last = max(last, starts[t])
+    for first in range(0, last + 1, planes * spacing):
+        to, source = (copies + first).viewed("uint32"), copies + first
+        found = join_halves(to, spacing, source, spacing, (half, length), half * spacing, (planes // 2, length))
+        least_exponent = min(least_exponent, found)
+    return least_exponent
+
+
 @kernel
 def tiled(
     start: int,
@@ -169,14 +220,11 @@ def tiled(
     together: int,
     after: Rest,
 ) -> None:
-    """A product whose rhs has a row for each tap of each channel. A tile holds `together` images if they are small.
-
-    The rows go in the order in which the weight is adjacent: by channel if it is dense, and else by tap.
-    """
+    """A product whose rhs has a row for each tap of each channel. A tile holds `together` images if they are small."""
     sums, packed, copies = tile_spaces(scratch, dst)
     groups, inputs, outputs, src_batch, src_channel, _, _ = channels
     geometry, panel = (vertical, horizontal, channels, unfolding), panel_columns(sums)
-    starts, offsets = stack_words(TILE_DEPTH), stack_words(TILE_DEPTH)
+    starts, reach = stack_words(TILE_DEPTH), unfolding.down.reach + unfolding.across.reach
     positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
     down, across, k = (outputs + height - 1) // height, (positions + width - 1) // width, inputs * area
     # Not decided for each tile: their widths depend on the threads, and the order of a sum must not.
@@ -188,7 +236,7 @@ def tiled(
         image, columns = src + (entry * src_batch + group * inputs * src_channel), members * count
         panels = (columns + panel - 1) // panel
         pad_rows(packed, rows)
-        share, p = (rows + panels - 1) // panels, 0
+        share, p, may_underflow = (rows + panels - 1) // panels, 0, False
         while p < k:
             plane, tap = divmod(p, area)
             planes, taps = min(unfolding.channels, inputs - plane), min(unfolding.taps, area - tap)
@@ -199,24 +247,28 @@ def tiled(
             spacing = unfold(
                 copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, panels * panel, members
             )
-            if filters.is_dense:
-                copy_block(packed, LHS_PITCH, 1, factors + tap, k, 1, 0 if goes_by_dots else rows, depth)
-                for t in range(taps, depth):
-                    starts[t] = starts[t - taps] + spacing
-            else:
-                _find_taps(offsets, filters, horizontal.taps, tap, taps)
-                for t in range(taps - 1, -1, -1):
-                    copy_block(packed + t * planes, LHS_PITCH, 1, factors + offsets[t], filters.output, 1, rows, planes)
-                    for c in range(planes - 1, -1, -1):
-                        starts[t * planes + c] = starts[t] + c * spacing
+            if goes_by_dots:
+                _list_terms(starts, filters.is_dense, taps, planes, spacing)
+                _add_dots(sums, packed, factors + tap, k, copies, starts, rows, columns, depth, p == 0)
+                p += depth
+                continue
+            _pack_filters(packed, factors, filters, horizontal.taps, tap, taps, rows, planes)
+            if goes_in_pairs(src):
+                pairs = _pair_filters(packed, filters.is_dense, taps, rows, planes)
+                least_exponent = _pair_inputs(copies, starts, taps, planes, spacing, panels * panel + reach)
+                may_underflow = may_underflow or could_underflow(pairs.least_exponent, least_exponent)
+                planes = (planes + 1) // 2
+            _list_terms(starts, filters.is_dense, taps, planes, spacing)
             following = weight + (
                 channel * k + p + depth if p + depth < k else (channel + rows) % (groups * outputs) * k
             )
-            if goes_by_dots:
-                _add_dots(sums, packed, factors + tap, k, copies, starts, rows, columns, depth, p == 0)
-            for j in range(0 if goes_by_dots else panels):
+            for j in range(panels):
                 ahead = ahead_of(following + j * share * k, k, depth, min(share, rows - j * share) * filters.is_dense)
-                multiply_panel(sums + j * panel, packed, copies + j * panel, starts, rows, depth, p == 0, ahead)
+                to, rhs = sums + j * panel, copies + j * panel
+                if goes_in_pairs(src):
+                    multiply_pairs(to, pairs, rhs.viewed("uint32"), starts, planes * taps, p == 0, ahead, may_underflow)
+                else:
+                    multiply_panel(to, packed, rhs, starts, rows, depth, p == 0, ahead)
             p += depth
         for member in range(members):
             # The calls `after` look for the sums where scratch begins.

@@ -1,14 +1,15 @@
-"""Depthwise convolutions of small planes, whose lines would leave most of a vector empty.
+"""Depthwise convolutions in which each lane takes a channel.
 
-Each lane takes a channel instead. A work item is `LANES` whole planes, which are transposed into scratch and back.
+That suits short lines, which would leave most of a vector empty, many taps, and an input with its channels innermost. A
+work item is a band of lines of `LANES` planes, which are transposed into scratch and back.
 """
 
 from xnpy.kernels.cpu.convolution import finish
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import Sums
 from xnpy.kernels.cpu.geometry import Axis, Channels, Unfolding
 from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all, store_each, workspace
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, helper, kernel, stack_words
+from xnpy.kernels.cpu.panels import Sums
 from xnpy.kernels.cpu.target import LANES, MOST_PADDED, TILE_DEPTH, TILE_SUMS
 
 _TOGETHER = 6
@@ -53,37 +54,47 @@ def by_channel(
     horizontal: Axis,
     channels: Channels,
     unfolding: Unfolding,
+    band: int,
     padded_height: int,
     padded_width: int,
     pitch: int,
     after: Rest,
 ) -> None:
-    """The weight is dense, and a plane's lines follow each other. `pitch` is that of the channels' sums."""
+    """The weight is dense, and a plane's lines follow each other.
+
+    A band has that many lines of the result, and its input that padded size. `pitch` is that of the channels' sums.
+    """
     sums, area = workspace(scratch, dst), vertical.taps * horizontal.taps
     # The calls `after` use scratch from twice `TILE_SUMS` on, so what all items share lies before that.
     padded, turned = sums + TILE_SUMS, sums + 2 * TILE_SUMS
     corners, filters = (padded + MOST_PADDED * LANES).viewed("int64"), turned + (MOST_PADDED + _TOGETHER) * LANES
     offsets = stack_words(TILE_DEPTH)
-    inputs, outputs = vertical.inputs * horizontal.inputs, vertical.outputs * horizontal.outputs
     line, blocks = padded_width * LANES, (channels.groups + LANES - 1) // LANES
+    width, bands = horizontal.inputs, (vertical.outputs + band - 1) // band
     _list_grid(offsets, vertical.taps, horizontal.taps, vertical.dilation * line, horizontal.dilation * LANES)
-    _list_grid(corners, vertical.outputs, horizontal.outputs, vertical.stride * line, horizontal.stride * LANES)
-    _list_grid(corners + outputs, 1, _TOGETHER, 0, 0)
+    _list_grid(corners, band, horizontal.outputs, vertical.stride * line, horizontal.stride * LANES)
+    _list_grid(corners + band * horizontal.outputs, 1, _TOGETHER, 0, 0)
     _clear(padded, padded_height * line)
     for item in range(start, stop):
-        entry, channel = item // blocks, item % blocks * LANES
-        count = min(LANES, channels.groups - channel)
+        entry, channel, top = item // (bands * blocks), item % blocks * LANES, item // blocks % bands * band
+        count, outputs = min(LANES, channels.groups - channel), min(band, vertical.outputs - top) * horizontal.outputs
+        highest = top * vertical.stride + vertical.origin
+        first, last = max(highest, 0), min(highest + padded_height, vertical.inputs)
+        inputs = max(last - first, 0) * width
         if count < LANES:
             # Leftovers in the idle lanes could be subnormal, and those are slow.
             _clear(filters, area * LANES)
             _clear(turned, inputs * LANES)
         copy_block(filters, LANES, 1, weight + channel * area, 1, area, area, count)
-        planes = src + (entry * channels.src_batch + channel * channels.src_channel)
+        planes = src + (entry * channels.src_batch + channel * channels.src_channel + first * vertical.src_stride)
         copy_block(turned, LANES, 1, planes, horizontal.src_stride, channels.src_channel, inputs, count)
-        for y in range(vertical.inputs):
-            to = padded + ((y - vertical.origin) * line - horizontal.origin * LANES)
-            for x in range(0, horizontal.inputs * LANES, LANES):
-                store_all(to + x, load_all(turned + (y * horizontal.inputs * LANES + x)))
+        for y in range(highest, highest + padded_height):
+            to = padded + ((y - highest) * line - horizontal.origin * LANES)
+            if first <= y < last:
+                for x in range(0, width * LANES, LANES):
+                    store_all(to + x, load_all(turned + ((y - first) * width * LANES + x)))
+            elif bands > 1:
+                _clear(to, width * LANES)
         for o in range(0, outputs, _TOGETHER):
             windows, totals = _windows(padded, corners + o), _no_sums(sums)
             for tap in range(area):
@@ -91,4 +102,4 @@ def by_channel(
             store_each(turned + o * LANES, totals)
         copy_block(sums, pitch, 1, turned, 1, LANES, count, outputs)
         geometry = vertical, horizontal, channels, unfolding
-        finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, 0), count, outputs)
+        finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, top * horizontal.outputs), count, outputs)

@@ -60,9 +60,8 @@ def _emit(steps: Sequence[Step], rows: int, columns: int, strides: Pointer, addr
                 stage.do_whole(minimum(column, width - stage.lanes), column > first)
             choose(steps_back, lambda: None, partial(stage.do_ends, first, last, width), likely=False)
 
-    choose(
-        stage.has_parameters and steps_back & stage.has_one_stream(), with_fixed_parameters, in_general, likely=False
-    )
+    is_one_stream = stage.has_parameters and (steps_back | (width < stage.lanes)) & stage.has_one_stream()
+    choose(is_one_stream, with_fixed_parameters, in_general, likely=False)
 
 
 class _Stage:
@@ -161,13 +160,27 @@ class _Stage:
         """All that depends only on the other loads, such as a norm's parameters, is computed once."""
         stream, *others = self._loads
         starts = {i: corner + row * self._strides[i][0] for i, corner in self._corners.items()}
-        fixed = {i: starts[i].load(1).splat(self.lanes) for i in others}
-        self._compute(fixed, self.lanes, None, without=stream)
-        with counting(0, width, self.lanes) as column:
-            at = {i: start + minimum(column, width - self.lanes) for i, start in starts.items()}
-            self._prefetch(at)
-            for i, result in self._compute(fixed | {stream: at[stream].load(self.lanes)}, self.lanes, None).items():
-                at[i].store(result)
+        fixed = {i: starts[i].load(1).splat() for i in others}
+        self._compute(fixed, LANES, None, without=stream)
+
+        def results(values: Vec) -> dict[int, Vec]:
+            # With only one lane in use, LLVM makes scalars of the fixed steps.
+            known = {i: each.shuffle([0]).splat(values.lanes) for i, each in fixed.items()}
+            return self._compute(known | {stream: values}, values.lanes, None)
+
+        def in_whole_vectors() -> None:
+            with counting(0, width, self.lanes) as column:
+                at = {i: start + minimum(column, width - self.lanes) for i, start in starts.items()}
+                self._prefetch(at)
+                for i, result in results(at[stream].load(self.lanes)).items():
+                    at[i].store(result)
+
+        def in_parts() -> None:
+            with counting(0, width, LANES) as column:
+                for i, result in results((starts[stream] + column).load_part(width - column)).items():
+                    (starts[i] + column).store_part(result, width - column)
+
+        choose(width >= self.lanes, in_whole_vectors, in_parts)
 
     def do_whole(self, column: Vec, follows: Vec) -> None:
         """If it `follows` another vector of its row, it reuses the costly values that do not vary along that."""

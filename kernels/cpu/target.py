@@ -43,7 +43,7 @@ DIRECT_COLUMNS: Final = 4 * LANES
 """How many positions a convolution with few outputs sums at a time."""
 
 MOST_PADDED: Final = 2816
-"""The most positions in a padded plane whose channels a depthwise convolution takes side by side."""
+"""The most positions in a padded band of lines whose channels a depthwise convolution takes side by side."""
 
 STRIP_COLUMNS: Final = 1024
 """The most columns whose running results a kernel keeps in scratch while it walks down the rows."""
@@ -98,6 +98,11 @@ class Target:
     def has_byte_dots(self) -> bool:
         """The same, on any architecture."""
         return self.has_vnni or self.has("dotprod")
+
+    @property
+    def has_fast_pair_products(self) -> bool:
+        """Whether one instruction adds two bfloat16 products in the time of one float32's. Intel's takes longer."""
+        return self.has("avx512bf16") and self.cpu.startswith("znver")
 
     @property
     def dot_streams(self) -> int:

@@ -10,7 +10,15 @@ from xnpy.kernels.cpu.language.byte_vectors import ByteDots, look_up, wants_sign
 from xnpy.kernels.cpu.language.control import choose, counting
 from xnpy.kernels.cpu.language.declarations import Chosen, Data, Int64s, Parameters, Rest, Result, costs, helper, kernel
 from xnpy.kernels.cpu.language.encodings import converted
-from xnpy.kernels.cpu.language.instructions import call_entry, end_streaming, keep_order, libm, spin_hint, yield_thread
+from xnpy.kernels.cpu.language.instructions import (
+    add_pair_products,
+    call_entry,
+    end_streaming,
+    keep_order,
+    libm,
+    spin_hint,
+    yield_thread,
+)
 from xnpy.kernels.cpu.language.ir import target
 from xnpy.kernels.cpu.language.pointers import Pointer, on_stack, pointer_at, stack_words
 from xnpy.kernels.cpu.language.vectors import (
@@ -27,8 +35,8 @@ from xnpy.kernels.cpu.language.vectors import (
 )
 
 __all__ = [
-    "ByteDots", "Chosen", "Data", "Int64s", "Operand", "Parameters", "Pointer", "Rest", "Result", "Vec", "any_lane",
-    "as_vec", "call_entry", "choose", "constant", "converted", "costs", "counting", "end_streaming", "extreme",
-    "helper", "joined", "keep_order", "kernel", "lane_numbers", "libm", "listed", "look_up", "on_stack", "pointer_at",
-    "select", "spin_hint", "stack_words", "target", "wants_signed_codes", "yield_thread",
+    "ByteDots", "Chosen", "Data", "Int64s", "Operand", "Parameters", "Pointer", "Rest", "Result", "Vec",
+    "add_pair_products", "any_lane", "as_vec", "call_entry", "choose", "constant", "converted", "costs", "counting",
+    "end_streaming", "extreme", "helper", "joined", "keep_order", "kernel", "lane_numbers", "libm", "listed", "look_up",
+    "on_stack", "pointer_at", "select", "spin_hint", "stack_words", "target", "wants_signed_codes", "yield_thread",
 ]  # fmt: skip

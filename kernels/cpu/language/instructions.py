@@ -1,12 +1,13 @@
 """Steps that need a particular instruction of the processor, or a function from outside the kernel."""
 
 import sys
+from types import SimpleNamespace
 from typing import Final
 
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.control import counting
 from xnpy.kernels.cpu.language.pointers import Pointer, on_stack, pointer_at
-from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant
+from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant, joined
 
 _LIBM_OPERANDS: Final = {"cos": 1, "erf": 1, "erfc": 1, "exp": 1, "expm1": 1, "log": 1, "pow": 2, "sin": 1}
 """The functions that kernels may call. The loader would bind a name that it cannot find to address 0."""
@@ -24,6 +25,16 @@ def libm(name: str, x: Vec, *more: Operand) -> Vec:
         lane = lanes[index]
         lanes[index] = lane.like(ir.call_external(lane.type, function, lane, *others))
     return lanes.read(x.lanes)
+
+
+def add_pair_products(pairs: Vec, factors: Vec, total: Vec) -> Vec:
+    """Each uint32 holds two bfloat16. Adds the product of the high ones, then of the low ones, flushing subnormals."""
+    factors = factors.splat(pairs.lanes)
+    if total.lanes > 16:
+        return joined(list(map(add_pair_products, pairs.halves(), factors.halves(), total.halves())))
+    names = (ir.compute(f"bitcast {each.typed} to <32 x bfloat>") for each in (pairs, factors))
+    operands = (SimpleNamespace(typed=f"<32 x bfloat> {name}") for name in names)
+    return total.like(ir.call_external(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *operands))
 
 
 def call_entry(entry: Operand, block: Operand, start: Operand, stop: Operand, scratch: Pointer) -> None:
