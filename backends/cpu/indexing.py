@@ -27,7 +27,7 @@ _ROWS_FOR_AN_ID: Final = 8
 """The most rows of totals that each id may have allocated for it."""
 _CACHED_TOTALS: Final = 1 << 17
 """So many float32 stay in a core's own cache."""
-_ROWS_WORTH_TURNING: Final = 3
+_ROWS_WORTH_TURNING: Final = 2
 """With an id for so many rows, a table that lies across the picked operand is transposed. The ids would reach most of
 its cache lines anyway, and move one element at a time."""
 _HALF_ROWS_WORTH_TURNING: Final = {"gather": 6, "set": 3, "add": 10}

@@ -4,7 +4,7 @@ from typing import Annotated, TypeAlias
 
 from xnpy.kernels.cpu.functions import Function, function_named
 from xnpy.kernels.cpu.lanes import splat, store
-from xnpy.kernels.cpu.language import Chosen, Data, Pointer, Result, Vec, costs, kernel
+from xnpy.kernels.cpu.language import Chosen, Data, Pointer, Result, Vec, costs, kernel, target
 from xnpy.kernels.cpu.target import LANES
 
 _Scalar: TypeAlias = Annotated[float, Chosen("scalar")]
@@ -22,9 +22,13 @@ def _dense_result(function: Function, operands: tuple[Pointer, ...], count: int,
     return function.apply(*vectors, *scalars[: function.scalars])
 
 
-def _map_two_vectors(function: Function, dst: Pointer, src: Pointer) -> None:
-    for i, half in enumerate(function.apply(src.load(2 * LANES)).halves()):
-        (dst + i * LANES).store(half)
+def _side_by_side() -> int:
+    """The lanes whose chains of steps fill each other's waits, and fit in the registers."""
+    return (4 if target().has("avx512f") else 2) * LANES
+
+
+def _map_side_by_side(function: Function, dst: Pointer, src: Pointer) -> None:
+    dst.store(function.apply(src.load(_side_by_side())))
 
 
 @kernel
@@ -43,9 +47,9 @@ def dense(
     function = function_named(kind)
     costs(function.cycles)
     if function.is_one_chain and lhs.compute == "float32":
-        paired = stop - (stop - start) % (2 * LANES)
-        for i in range(start, paired, 2 * LANES):
-            _map_two_vectors(function, dst + i, lhs + i)
-        start = paired
+        whole = stop - (stop - start) % _side_by_side()
+        for i in range(start, whole, _side_by_side()):
+            _map_side_by_side(function, dst + i, lhs + i)
+        start = whole
     for i in range(start, stop, LANES):
         store(dst + i, stop - i, _dense_result(function, (lhs + i, rhs + i), stop - i, (first, second)))

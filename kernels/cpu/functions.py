@@ -24,7 +24,7 @@ class Function:
     cycles: float = _CHEAP
     """For one element. It decides from which size on threads share the work."""
     is_one_chain: bool = False
-    """Whether each step waits so long for the one before that two vectors take little more time than one."""
+    """Whether each step waits so long for the one before that several vectors take little more time than one."""
 
     @property
     def is_costly(self) -> bool:

@@ -4,6 +4,7 @@ With inner = 1 a work item is a row. Otherwise it is a strip of `width` columns,
 while the rows stream past.
 """
 
+import math
 from typing import Any
 
 from xnpy.kernels.cpu.lanes import (
@@ -158,15 +159,28 @@ def _better(kind: str, a: Vec, b: Vec) -> Vec:
     return maximum(a, b) if kind.endswith("max") else minimum(a, b)
 
 
-def _best_lane(kind: str, x: Vec) -> Any:
-    return x.fold(lambda a, b: _better(kind, a, b))
+def _ignoring_nan(kind: str, a: Vec, b: Vec) -> Vec:
+    """One instruction, where `_better` takes three."""
+    return select(a > b if kind.endswith("max") else a < b, a, b)
 
 
-def _best_of_four(kind: str, x: Pointer) -> Vec:
-    """Of adjacent vectors, as a tree: each comparison that keeps NaN takes several cycles."""
+def _challenged(kind: str, bests: Vec, nans: Vec, vectors: tuple[Vec, ...]) -> tuple[Vec, Vec]:
+    """The bests without regard to NaN, and the lanes in which one was seen."""
+    for x in vectors:
+        nans |= x.differs(x)
+    while len(vectors) > 1:
+        vectors = tuple(_ignoring_nan(kind, a, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True))
+    return _ignoring_nan(kind, vectors[0], bests), nans
+
+
+def _four_vectors(x: Pointer) -> tuple[Vec, ...]:
     fetch_ahead(x, 4 * LANES)
-    a, b, c, d = ((x + i * LANES).load() for i in range(4))
-    return _better(kind, _better(kind, a, b), _better(kind, c, d))
+    return tuple((x + i * LANES).load() for i in range(4))
+
+
+def _best_lane(kind: str, bests: Vec, nans: Vec) -> Any:
+    best = bests.fold(lambda a, b: _ignoring_nan(kind, a, b))
+    return select(any_lane(nans), math.nan, best) if best.is_float else best
 
 
 def _finds_position(kind: str) -> bool:
@@ -184,14 +198,16 @@ def _first_lane(x: Vec, best: Vec) -> Any:
 @kernel
 def extreme_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int) -> None:
     """max, min, argmax or argmin. The position takes a second pass, which stops at the first match."""
-    worst = _worst(kind, src)
+    worst, in_fours = _worst(kind, src), dim - dim % (4 * LANES)
     for row in range(start, stop):
-        x, bests, in_fours = src + row * dim, worst.splat(), dim - dim % (4 * LANES)
+        x, bests, nans = src + row * dim, worst.splat(), constant(False, "mask", LANES)
         for i in range(0, in_fours, 4 * LANES):
-            bests = _better(kind, _best_of_four(kind, x + i), bests)
+            bests, nans = _challenged(kind, bests, nans, _four_vectors(x + i))
         for i in range(in_fours, dim, LANES):
-            bests = _better(kind, load_or(x + i, dim - i, worst), bests)
-        best = _best_lane(kind, bests)
+            # A last vector that steps back is faster to read than a partial one.
+            first = max(min(i, dim - LANES), 0)
+            bests, nans = _challenged(kind, bests, nans, (load_or(x + first, dim - first, worst),))
+        best = _best_lane(kind, bests, nans)
         if not _finds_position(kind):
             dst[row] = best
             continue
@@ -259,9 +275,14 @@ def cumulative_sum(
         first, count = item // strips * dim * inner + item % strips * width, min(width, inner - item % strips * width)
         if inner == 1:
             total = constant(0, totals.dtype)
-            for i in range(first, first + dim):
-                total = wrapping_add(total, src[i])
-                dst[i] = total
+            # Rounding is far cheaper for a vector, so the sums wait in scratch.
+            for run in range(first, first + dim, RUN):
+                length = min(RUN, first + dim - run)
+                for i in range(length):
+                    total = wrapping_add(total, src[run + i])
+                    totals[i] = total
+                for i in range(0, length, LANES):
+                    store(dst + (run + i), length - i, load(totals + i, length - i))
             continue
         for j in range(0, count, LANES):
             store_all(totals + j, splat(totals, 0))

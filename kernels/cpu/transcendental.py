@@ -11,6 +11,8 @@ from xnpy.kernels.cpu.language import Vec, any_lane, choose, libm, select, targe
 
 # (e**r - 1 - r) / r**2, for |r| up to log(2) / 2
 _EXPM1 = (0.0013946424, 0.00836656988, 0.0416662842, 0.166665435, 0.5)
+# 2**r, for |r| up to 1/2
+_EXP2 = (0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1.0)
 # erf(x) / x in powers of x**2, up to x = 0.875
 _ERF = (-0.000620328938, 0.00503218872, -0.0267914683, 0.112824552, -0.376125515, 1.12837911)
 # log(erfc(x)), from 0.875 to 4
@@ -115,11 +117,19 @@ def erf(x: Vec) -> Vec:
     return select(abs(x) < 0.875, x * _polynomial(x * x, _ERF), far.intrinsic("copysign", x))
 
 
+def _moderate_exp2(x: Vec) -> Vec:
+    """2**x for |x| up to 125, in two thirds of the steps of `exp`."""
+    shifted = x + _ROUNDER
+    fraction = _polynomial(x - (shifted - _ROUNDER), _EXP2)
+    return (fraction.bitcast("int32") + (shifted.bitcast("int32") << 23)).bitcast("float32")
+
+
 def normal_cdf(x: Vec) -> Vec:
     """Accurate in absolute terms."""
     if x.bits == 64:
         return libm("erfc", x * -math.sqrt(0.5)) * 0.5
-    tail = select(abs(x) > 6.5, 0.0, exp_of_negative(_polynomial(abs(x), _LOG_TAIL)))
+    exponent = _polynomial(abs(x), [each / math.log(2) for each in _LOG_TAIL])
+    tail = select(abs(x) > 6.5, 0.0, _moderate_exp2(exponent))
     return select(x < 0, tail, 1.0 - tail)
 
 

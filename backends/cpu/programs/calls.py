@@ -67,7 +67,8 @@ class Table:
         streams: bool = False,
     ) -> None:
         self._streams = streams
-        self._tiling, self._places, self._temporaries, self._used = tiling, dict(places), temporaries, used
+        self._tiling, self._places, self._temporaries = tiling, dict(places), temporaries
+        self.scratch_bytes = used
         self._reduces_down = tiling.axes[tiling.down].is_reduced
         self._reduces_across = tiling.axes[tiling.across].is_reduced
         self._gathered: dict[tuple[int, _Block], Place] = {}
@@ -96,8 +97,8 @@ class Table:
 
     def _in_scratch(self, dtype: DType, block: _Block) -> Place:
         pitch = pitch_of(self._length(block.columns))
-        offset, strides = self._used, {block.rows: pitch, block.columns: 1}
-        self._used += -(-self._length(block.rows) * pitch * dtype.itemsize // LINE_BYTES) * LINE_BYTES
+        offset, strides = self.scratch_bytes, {block.rows: pitch, block.columns: 1}
+        self.scratch_bytes += -(-self._length(block.rows) * pitch * dtype.itemsize // LINE_BYTES) * LINE_BYTES
         down, across = strides.get(Extent.HEIGHT, 0), strides.get(Extent.WIDTH, 0)
         return Place(IN_SCRATCH, offset, dtype, down, across, [0] * len(self._tiling.axes))
 

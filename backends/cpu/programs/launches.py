@@ -37,6 +37,10 @@ _CACHED_BYTES: Final = 32 << 10
 """What the stages on one tile should touch, so that each finds its operands in the first-level cache."""
 _LONGEST_ROW: Final = 1 << 16
 """Past this, a row and its temporaries leave the second-level cache."""
+_ROWS_TO_SHARE: Final = 32
+"""So many long rows keep the threads busy without being split."""
+_SCRATCH_FOR_TILES: Final = SCRATCH_BYTES * 15 // 16
+"""The rest is for the reductions' running results."""
 _MANY_TILES: Final = 128
 """Elementwise work with more than this many tiles takes larger ones."""
 _STREAMED_BYTES: Final = 16 << 20
@@ -73,7 +77,7 @@ def _cut_of(program: Program, per_row: tuple[int, ...]) -> _Cut:
         usual = _CACHED_BYTES // sum(dtype.itemsize for dtype in (*full, program.destinations[0], *program.sources[:1]))
     # Each operand may need a tile of scratch, and a copy for its first values or for a reduction.
     dtypes = [*program.destinations, *program.sources, *(dtype for dtype, _ in staged.temporaries.values())]
-    most = min(_LONGEST_ROW, SCRATCH_BYTES * 15 // 16 // sum(2 * dtype.compute.itemsize for dtype in dtypes))
+    most = min(_LONGEST_ROW, _SCRATCH_FOR_TILES // sum(2 * dtype.compute.itemsize for dtype in dtypes))
     return _Cut(staged, operands, max(usual, 256), most)
 
 
@@ -118,6 +122,16 @@ def launcher(program: Program, shape: Shape, layouts: tuple[Layout, ...], row_ax
     return lambda scalars, buffers: start(scalars + pack(*map(operator.add, map(_address, buffers), offsets)), buffers)
 
 
+def _in_long_rows(parts: _Cut, axes: list[Axis]) -> Tiling | None:
+    """Tiles of whole rows that are longer than `parts.most`, if these layouts need little enough scratch for that."""
+    tiling = tiling_of(axes, min(parts.usual, parts.most), _LONGEST_ROW)
+    if tiling.tiles_in_a_row > 1 or math.prod(tiling.counts) < _ROWS_TO_SHARE:
+        return None
+    table = Table(tiling, places_of(parts.operands, tiling, tiling.sizes), parts.staged.temporaries)
+    table.packed(parts.staged.stages)
+    return tiling if table.scratch_bytes <= _SCRATCH_FOR_TILES else None
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _planned(program: Program, shape: Shape, strides: tuple[Shape, ...], per_row: Shape, row_axes: int) -> _Start:
     """Offsets go into the table's bases, so a window that moves is planned once."""
@@ -126,7 +140,9 @@ def _planned(program: Program, shape: Shape, strides: tuple[Shape, ...], per_row
     usual = parts.usual if row_axes else max(parts.usual, min(size // _MANY_TILES, _CACHED_BYTES // 4))
     tiling = tiling_of(axes, usual, parts.most)
     if tiling.tiles_in_a_row > 1:
-        return _InPasses(parts, tiling)
+        if not (roomy := _in_long_rows(parts, axes)):
+            return _InPasses(parts, tiling)
+        tiling = roomy
     is_large = size * program.destinations[0].itemsize >= _STREAMED_BYTES and tiling.width >= _STREAMED_WIDTH
     table = Table(
         tiling,

@@ -6,7 +6,11 @@ from functools import partial
 from typing import Final, NamedTuple
 
 from xnpy.kernels.cpu.language import dtypes, ir
-from xnpy.kernels.cpu.language.vectors import Vec, select
+from xnpy.kernels.cpu.language.control import choose
+from xnpy.kernels.cpu.language.vectors import Vec, any_lane, constant, joined, select
+
+_NAN_OR_SUBNORMAL: Final = 0xA1
+"""As x86's test for classes of floats numbers them."""
 
 
 class Encoding(NamedTuple):
@@ -46,6 +50,23 @@ def _from_bfloat16(bits: Vec) -> Vec:
 
 def _to_bfloat16(x: Vec) -> Vec:
     x = _to_odd_float32(x)
+    if not ir.target().has("avx512bf16") or x.lanes % 16:
+        return _rounded_to_bfloat16(x)
+    if x.lanes > 16:
+        return joined(list(map(_to_bfloat16, x.halves())))
+
+    def by_instruction() -> Vec:
+        rounded = ir.call_external("<16 x bfloat>", "llvm.x86.avx512bf16.cvtneps2bf16.512", x)
+        return Vec(ir.compute(f"bitcast <16 x bfloat> {rounded} to <16 x i16>"), "uint16", 16)
+
+    # The instruction would flush a subnormal, and keep a NaN's own bits.
+    classes = ir.call_external("<16 x i1>", "llvm.x86.avx512.fpclass.ps.512", x, constant(_NAN_OR_SUBNORMAL, "int32"))
+    is_usual = any_lane(Vec(classes, "mask", 16)).equals(0)
+    bits: Vec = choose(is_usual, by_instruction, partial(_rounded_to_bfloat16, x))
+    return bits
+
+
+def _rounded_to_bfloat16(x: Vec) -> Vec:
     word = x.bitcast("uint32")
     rounded = word + 0x7FFF + ((word >> 16) & 1)
     return _low_halves(select(x.differs(x), 0x7FC00000, rounded) >> 16)

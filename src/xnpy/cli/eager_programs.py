@@ -31,7 +31,7 @@ def _on_floats(x: Tensor[Any]) -> None:
     mask = xnpy.empty(x.shape, dtype=xnpy.bool, device=x.device)
     for formula in (formulas.kept_where, formulas.replaced_where):
         evaluate("where", formula, x, mask, 0.0)
-    # What a large x with gaps between its rows gets in place of the dense ops.
+    # What an x with gaps between its rows gets in place of the dense ops.
     evaluate("scale_add", formulas.scale_add, x, 2.0, 1.0)
     for kind in UNARY_KINDS:
         evaluate(kind, formulas.function, x, kind, 1.5 if kind in WITH_PARAMETER else None)

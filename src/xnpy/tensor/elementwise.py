@@ -30,19 +30,19 @@ from xnpy.tensor.tensor import Tensor, allocate, wrap, write
 
 BOOL = frozenset({bool_})
 
-_WORTH_A_PROGRAM: Final = 1 << 15
-"""Fewer elements are copied in less time than Python needs to call a program."""
+_WORTH_A_CALL: Final = 1 << 15
+"""On a host, widening so many elements takes as long as one more call."""
 _SHORTEST_ROW: Final = 32
-"""Shorter rows leave a program's lanes idle, which a dense copy of them fills."""
+"""On a host, shorter rows leave a program's lanes idle, which a dense copy of them fills."""
 _STEPS_OF_WHERE: Final = frozenset({"load", "scalar", "where", "store"})
 
 
 def _suits_a_program(op: str, x: Tensor[S], *kinds: StepKind) -> bool:
     """Whether a program should read x's rows where they lie. A dense op needs a copy, which only a recording fuses."""
     layout = x.layout
-    if layout.is_contiguous or layout.size < _WORTH_A_PROGRAM:
+    if layout.is_contiguous or layout.strides[-1] != 1 or current_tracer():
         return False
-    if layout.strides[-1] != 1 or layout.shape[-1] < _SHORTEST_ROW or current_tracer():
+    if layout.shape[-1] < _SHORTEST_ROW and is_host(x.storage.owner):
         return False
     if broadcast(op, layout)[-1].is_contiguous:
         return False
@@ -185,7 +185,7 @@ def _chooses_by_program(condition: Tensor[S], x: Tensor[S]) -> bool:
     backend, dtype = x.storage.owner, x.storage.dtype
     if dtype not in FLOATS or not backend.step_kinds >= _STEPS_OF_WHERE:
         return False
-    return not (dtype.is_half and is_host(backend) and max(x.layout.size, condition.layout.size) >= _WORTH_A_PROGRAM)
+    return not (dtype.is_half and is_host(backend) and max(x.layout.size, condition.layout.size) >= _WORTH_A_CALL)
 
 
 def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
