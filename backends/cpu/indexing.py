@@ -72,8 +72,8 @@ def _for_halves(blocks: _Blocks) -> tuple[str, _Blocks, int]:
     dim, count, shares_ids = blocks.dim, blocks.along.extent, not blocks.columns.ids
     is_wide = shares_ids and blocks.width >= LANES
     if not is_wide or count * _CHAINED_ID >= dim * (blocks.width + _CHAINED_ID):
-        # Ids of their own are most of a block's traffic, and stream best in long lines.
-        widest = 4 * LANES if shares_ids else max(LANES, _CACHED_TOTALS // max(dim, 1) // LANES * LANES)
+        # The terms stream best in long lines, as long as the totals stay cached.
+        widest = max(_CACHED_TOTALS // max(dim, 1) // LANES, 4 if shares_ids else 1) * LANES
         narrow = blocks._replace(width=min(blocks.width, widest))
         if 4 * dim * narrow.width <= SCRATCH_BYTES:
             return "add_through_totals", narrow, 0
