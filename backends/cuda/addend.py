@@ -3,16 +3,18 @@
 The library offers more, but with both it rounds between them, and its activations make no promise about NaN.
 """
 
+import operator
 from collections.abc import Sequence
-from typing import Literal
+from typing import Final, Literal
 
 from xnpy.backends.cuda import cublas_lt
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.generated import addresses_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.core.dtypes import DType, float32
+from xnpy.core.dtypes import float32
 from xnpy.core.plans import Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
+
+_address: Final = operator.attrgetter("byte_offset")
 
 
 def addend_of(after: ProgramPlan) -> Literal["bias", "residual"] | None:
@@ -31,15 +33,18 @@ def addend_of(after: ProgramPlan) -> Literal["bias", "residual"] | None:
 class Addend:
     """For rows of whole packs and a dense weight, which may be transposed."""
 
-    def __init__(self, device: Device, gemm: Gemm, dtype: DType, is_bias: bool) -> None:
+    def __init__(self, device: Device, plan: FusedProduct, gemm: Gemm, *, is_bias: bool, is_transposed: bool) -> None:
+        """`is_transposed` says that the product's rhs is the transpose of a dense weight."""
+        dtype, pitch = plan.dtype, gemm.lhs.strides[1] * (gemm.m > 1)
         problem = cublas_lt.Problem(gemm.m, gemm.n, gemm.k, dtype, dtype, dtype, cublas_lt.Scaling.none, is_bias)
-        is_transposed, pitch = not gemm.rhs.permute((0, 2, 1)).is_contiguous, gemm.lhs.strides[1] * (gemm.m > 1)
-        self._problem = problem._replace(is_weight_transposed=is_transposed, src_pitch=pitch)
-        self._device, self._products = device, dict[bool, cublas_lt.Product | None]()
+        self._problem = problem._replace(is_weight_transposed=not is_transposed, src_pitch=pitch)
+        self._device, self._offsets = device, [layout.offset * dtype.itemsize for layout in plan.layouts]
+        self._products: dict[bool, cublas_lt.Product | None] = {}
+        """By whether TF32 is allowed. Hashing a whole problem would slow down every `linear`."""
 
     def __call__(self, backend: CudaOps, buffers: Sequence[CudaStorage], plan: FusedProduct) -> bool:
         """False if the library has no kernel for these buffers."""
-        dst, src, weight, added = addresses_of(buffers, plan.layouts)
+        dst, src, weight, added = map(operator.add, map(_address, buffers), self._offsets)
         if (dst | src | weight | added) % cublas_lt.ALIGNMENT:
             return False
         allows_tf32, stream = plan.dtype is float32 and backend.reduced_precision_f32, backend._stream

@@ -15,6 +15,7 @@ from xnpy.backends.cuda.launch import (
     BLOCK,
     BOTH,
     FLOATS,
+    HALVES,
     PACK_BYTES,
     Instance,
     Template,
@@ -35,14 +36,13 @@ from xnpy.core.plans import Attention
 from xnpy.core.rules.attention import MERGED_HEADS
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
-_HALVES: Final = ("float16", "bfloat16")
 _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", each(FLOATS))
 _ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", each(FLOATS))
-_ATTEND_FEW: Final = Template("attention.cu", "attend_few", each(_HALVES, ["64", "128"]))
+_ATTEND_FEW: Final = Template("attention.cu", "attend_few", each(HALVES, ["64", "128"]))
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", each(FLOATS))
-_ATTEND_TILES: Final = Template("attention_tiles.cu", "attend_tiles", each(_HALVES, ["64", "128", "256"], BOTH))
+_ATTEND_TILES: Final = Template("attention_tiles.cu", "attend_tiles", each(HALVES, ["64", "128", "256"], BOTH))
 _ATTEND_SQUARES: Final = Template(
-    "attention_squares.cu", "attend_squares", [*each([*_HALVES, "float32"], ["64", "128"]), ("float32", "256")]
+    "attention_squares.cu", "attend_squares", [*each([*HALVES, "float32"], ["64", "128"]), ("float32", "256")]
 )
 _IN_TURNS: Final = hopper_attention.TEMPLATE
 _ATTENTION: Final = Struct("attention.cuh", "Attention")

@@ -1,19 +1,17 @@
-"""Convolutions: cuDNN or the backend's own ways, and the direct kernels."""
+"""Convolutions, through cuDNN or one of the backend's own ways."""
 
 import functools
-from typing import Final, get_args
+from typing import get_args
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.conv_axes import axes_of
-from xnpy.backends.cuda import cudnn, im2col
+from xnpy.backends.cuda import cudnn, direct_convolution, im2col
 from xnpy.backends.cuda.convolution_ways import ways_of
 from xnpy.backends.cuda.cudnn import ConvAlgorithm
-from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.elementwise import map_strided
-from xnpy.backends.cuda.gemm import allows_reduced_precision, multiply
-from xnpy.backends.cuda.launch import BOTH, FLOATS, PACK_BYTES, Template, each, grid_for, grid_of, windows_per_row
+from xnpy.backends.cuda.gemm import allows_reduced_precision, multiply_by_plan
+from xnpy.backends.cuda.launch import PACK_BYTES
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.settings import whole_number
 from xnpy.core.defaults.view import View
@@ -21,10 +19,6 @@ from xnpy.core.dtypes import uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, UnsupportedError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose
-
-_DIRECT: Final = Template("convolution.cu", "direct", each(BOTH, FLOATS))
-_DEPTHWISE: Final = Template("convolution.cu", "depthwise", each(FLOATS))
-_TURNS, _DEPTHWISE_THREADS = constant("convolution.cu", "TURNS"), constant("convolution.cu", "DEPTHWISE_THREADS")
 
 
 def _aligned(x: View) -> View:
@@ -35,11 +29,6 @@ def _aligned(x: View) -> View:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _by_channel(result: Layout) -> Layout:
     return Layout(result.shape, (0, 1, 0, 0))
-
-
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _reading(plan: Conv | ConvTranspose, src: Layout) -> Conv | ConvTranspose:
-    return plan._with_layouts(src, plan.weight, plan.dst)
 
 
 class ConvolutionOps(CudaOps):
@@ -124,13 +113,13 @@ class ConvolutionOps(CudaOps):
             if in_one_launch:
                 return in_one_launch.launch(stream, y.address, x.address, w.address, bias.byte_offset if bias else 0)
             if direct:
-                return self._directly(y, x, w, bias, plan, in_rows)
+                return direct_convolution.convolve(stream, y, x, w, bias, plan, in_rows)
             if isinstance(plan, ConvTranspose):
                 if as_product:
                     return im2col.multiply_and_fold(self, y, x, w, bias, plan, as_product)
                 return im2col.convolve_transposed(self, y, x, w, bias, plan)
             if as_product:
-                multiply(self, y.through(as_product.dst), w.through(as_product.lhs), x.through(as_product.rhs))
+                multiply_by_plan(self, dst, weight, src, as_product)
             else:
                 im2col.convolve(self, y, x, w, plan)
         if bias is not None:
@@ -161,44 +150,6 @@ class ConvolutionOps(CudaOps):
         if choice != "cudnn":
             raise UnsupportedError(f"cuDNN's {choice} algorithm cannot run {plan} in {y.dtype}")
         return False
-
-    def _directly(
-        self, y: View, x: View, w: View, bias: CudaStorage | None, plan: Conv | ConvTranspose, in_rows: bool
-    ) -> None:
-        if in_rows and x.layout.strides[3] != 1:
-            # Each input is read for many taps, which repays a copy.
-            x = x.copy()
-            plan = _reading(plan, x.layout)
-        (down, across), dtype, transposed = axes_of(plan), NAMES[y.dtype], isinstance(plan, ConvTranspose)
-        bias_address, geometry = bias.byte_offset if bias else 0, im2col.geometry(plan, down, across)
-        if in_rows:
-            windows = windows_per_row(y.address, y.dtype.itemsize, across.outputs, across.outputs)
-            threads = -(-windows // _TURNS)
-            total = y.layout.size // across.outputs * threads
-            _DEPTHWISE.launch(
-                self._stream,
-                (dtype,),
-                grid_of(-(-total // _DEPTHWISE_THREADS), _DEPTHWISE_THREADS),
-                dst=y.address,
-                src=x.address,
-                weight=w.address,
-                bias=bias_address,
-                threads=threads,
-                total=total,
-                g=geometry,
-            )
-        else:
-            _DIRECT.launch(
-                self._stream,
-                (transposed, dtype),
-                grid_for(y.layout.size),
-                dst=y.address,
-                src=x.address,
-                weight=w.address,
-                bias=bias_address,
-                total=y.layout.size,
-                g=geometry,
-            )
 
 
 @functools.cache

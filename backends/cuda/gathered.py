@@ -8,18 +8,15 @@ from xnpy.backends.conv_axes import Axis, axes_of
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.launch import BLOCK, Instance, Template, divisor, each, grid_of
+from xnpy.backends.cuda.launch import BLOCK, HALVES, Instance, Template, divisor, each, grid_of
 from xnpy.backends.cuda.stream import Grid, Stream
 from xnpy.core.dtypes import DType, float64
 from xnpy.core.plans import Conv
 
 _FILE: Final = "gathered_convolution.cu"
-_HALVES: Final = ("float16", "bfloat16")
-_FOR_TENSOR_CORES: Final = Template(_FILE, "gather_for_tensor_cores", each(_HALVES, [16, 32]))
+_FOR_TENSOR_CORES: Final = Template(_FILE, "gather_for_tensor_cores", each(HALVES, [16, 32]))
 _FOR_LANES: Final = Template(
-    _FILE,
-    "gather_for_lanes",
-    [*each([*_HALVES, "float32"], [(1, 4), (4, 4), (8, 1)]), *each(["float32"], [16], [1, 4])],
+    _FILE, "gather_for_lanes", [*each([*HALVES, "float32"], [(1, 4), (4, 4), (8, 1)]), *each(["float32"], [16], [1, 4])]
 )
 _MICROSECONDS: Final[dict[Instance, tuple[float, float]]] = {
     (16,): (1.2, 0.86), (32,): (1.9, 0.92),

@@ -148,30 +148,35 @@ def multiply_rows(
     return True
 
 
+def multiply_by_plan(backend: CudaOps, dst: CudaStorage, lhs: CudaStorage, rhs: CudaStorage, plan: Gemm) -> None:
+    """`backend.gemm`, which spares an op a second guard."""
+    dtype, size = dst.dtype, dst.dtype.itemsize
+    left, right = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
+    result = dst.byte_offset + plan.dst.offset * size
+    if (plan.m == 1 or plan.n == 1) and (matvec := _as_matvec(plan, size)):
+        matrix_is_lhs, is_aligned, grid, n, k, row_stride, dst_stride = matvec
+        instance = is_aligned and (left | right) % PACK_BYTES == 0, NAMES[dst.dtype], NAMES[dst.dtype]
+        matrix, vector = (left, right) if matrix_is_lhs else (right, left)
+        _MATVEC.launch(
+            backend._stream,
+            instance,
+            grid,
+            dst=result,
+            matrix=matrix,
+            vector=vector,
+            n=n,
+            k=k,
+            row_stride=row_stride,
+            dst_stride=dst_stride,
+            is_settled=backend._stream.is_settled(lhs if matrix_is_lhs else rhs),
+        )
+    elif call := _as_call(plan.dst, plan.lhs, plan.rhs, dtype, dtype, allows_reduced_precision(backend, dtype)):
+        call.run(backend._stream, result, left, right)
+    else:
+        multiply(backend, View(backend, dst, plan.dst), View(backend, lhs, plan.lhs), View(backend, rhs, plan.rhs))
+
+
 class GemmOps(CudaOps):
     @override
     def gemm(self, dst: CudaStorage, lhs: CudaStorage, rhs: CudaStorage, /, *, plan: Gemm) -> None:
-        dtype, size = dst.dtype, dst.dtype.itemsize
-        left, right = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
-        result = dst.byte_offset + plan.dst.offset * size
-        if (plan.m == 1 or plan.n == 1) and (matvec := _as_matvec(plan, size)):
-            matrix_is_lhs, is_aligned, grid, n, k, row_stride, dst_stride = matvec
-            instance = is_aligned and (left | right) % PACK_BYTES == 0, NAMES[dst.dtype], NAMES[dst.dtype]
-            matrix, vector = (left, right) if matrix_is_lhs else (right, left)
-            _MATVEC.launch(
-                self._stream,
-                instance,
-                grid,
-                dst=result,
-                matrix=matrix,
-                vector=vector,
-                n=n,
-                k=k,
-                row_stride=row_stride,
-                dst_stride=dst_stride,
-                is_settled=self._stream.is_settled(lhs if matrix_is_lhs else rhs),
-            )
-        elif call := _as_call(plan.dst, plan.lhs, plan.rhs, dtype, dtype, allows_reduced_precision(self, dtype)):
-            call.run(self._stream, result, left, right)
-        else:
-            multiply(self, View(self, dst, plan.dst), View(self, lhs, plan.lhs), View(self, rhs, plan.rhs))
+        multiply_by_plan(self, dst, lhs, rhs, plan)

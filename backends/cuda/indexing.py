@@ -10,6 +10,7 @@ from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import (
+    HALVES,
     INTEGERS,
     NUMBERS,
     PACK_BYTES,
@@ -29,16 +30,15 @@ from xnpy.core.dtypes import DType, float32, int64
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Indexing
 
-_HALVES: Final = ("float16", "bfloat16")
 _GATHER_ROWS: Final = Template("indexing.cu", "gather_rows", each(WIDTHS, INTEGERS))
 _GATHER: Final = Template("indexing.cu", "gather", each(WIDTHS, INTEGERS))
 _SET_FEW: Final = Template("indexing.cu", "set_few", each(WIDTHS, INTEGERS))
 _SCATTER_SET: Final = Template("indexing.cu", "scatter_set", each(WIDTHS, INTEGERS))
 _SETTLE_DUPLICATES: Final = Template("indexing.cu", "settle_duplicates", each(WIDTHS, INTEGERS))
 _SCATTER_ADD: Final = Template("indexing.cu", "scatter_add", each(NUMBERS, INTEGERS))
-_ADD_FEW: Final = Template("indexing.cu", "add_few", each(_HALVES, INTEGERS))
-_SUM_DUPLICATES: Final = Template("indexing.cu", "sum_duplicates", each(_HALVES, INTEGERS))
-_ADD_TOTALS: Final = Template("indexing.cu", "add_totals", each(_HALVES, INTEGERS))
+_ADD_FEW: Final = Template("indexing.cu", "add_few", each(HALVES, INTEGERS))
+_SUM_DUPLICATES: Final = Template("indexing.cu", "sum_duplicates", each(HALVES, INTEGERS))
+_ADD_TOTALS: Final = Template("indexing.cu", "add_totals", each(HALVES, INTEGERS))
 _PLAN, _AXIS = Struct("indexing.cu", "Indexing"), Struct("indexing.cu", "IndexedAxis")
 
 _ALWAYS_FEW: Final = 4

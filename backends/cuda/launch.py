@@ -28,6 +28,7 @@ Instance: TypeAlias = tuple[str | int, ...]
 
 ALL: Final = tuple(dtype.name for dtype in DType)
 FLOATS: Final = tuple(dtype.name for dtype in DType if dtype in dtypes.FLOATS)
+HALVES: Final = tuple(dtype.name for dtype in DType if dtype.is_half)
 INTEGERS: Final = tuple(dtype.name for dtype in DType if dtype in dtypes.INTEGERS)
 NUMBERS: Final = (*INTEGERS, *FLOATS)
 COMPUTABLE: Final = ("bool", *NUMBERS)

@@ -91,11 +91,11 @@ def _fills(device: Device, plan: Conv | ConvTranspose) -> bool:
     return channels_last.tiles_of(plan) >= 1.4 * device.processors
 
 
-def _way_of_linear(device: Device, gemm: Gemm, after: ProgramPlan, dtype: DType) -> Way | None:
-    if added := addend.addend_of(after):
-        return addend.Addend(device, gemm, dtype, added == "bias")
-    convolution, after = _as_convolution(gemm, after)
-    if not channels_last.suits(device, convolution, dtype) or not has_room_for_scalars(after):
+def _way_of_linear(device: Device, plan: FusedProduct, gemm: Gemm) -> Way | None:
+    if added := addend.addend_of(plan.after):
+        return addend.Addend(device, plan, gemm, is_bias=added == "bias", is_transposed=_is_transposed(gemm.rhs))
+    convolution, after = _as_convolution(gemm, plan.after)
+    if not channels_last.suits(device, convolution, plan.dtype) or not has_room_for_scalars(after):
         return None
     pays = _is_transposed(gemm.rhs) and gemm.k <= _FEW_TERMS and _fills(device, convolution)
     return functools.partial(_with_own_kernel, convolution, after) if pays else None
@@ -121,14 +121,14 @@ def _way(device: Device, algorithm: ConvAlgorithm, plan: FusedProduct) -> Way | 
         return None
     if not isinstance(product, Gemm):
         return _way_of_convolution(device, algorithm, product, after, dtype)
-    return _way_of_linear(device, product, after, dtype) if _is_linear(product) else None
+    return _way_of_linear(device, plan, product) if _is_linear(product) else None
 
 
 class ProductOps(ConvolutionOps):
     @override
-    @accepts(when=lambda backend, plan: _way(backend._stream.device, backend.conv_algorithm, plan) is not None)
+    @accepts(when=lambda backend, plan: _way(backend._stream.device, backend._conv_algorithm, plan) is not None)
     def fused_product(self, /, *buffers: CudaStorage, plan: FusedProduct) -> None:
-        way = _way(self._stream.device, self.conv_algorithm, plan)
+        way = _way(self._stream.device, self._conv_algorithm, plan)
         if not (way and way(self, buffers, plan)):
             by_parts.fused_product(self, buffers, plan)
 
