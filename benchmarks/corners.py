@@ -2,7 +2,8 @@
 
 python benchmarks/corners.py --backend cpu --dtype float32 --sweep
 
-In a row, * marks an operand that is not contiguous. Results are checked first.
+In a row, * marks an operand that is not contiguous. Results are checked first. Among so many rows some are slow by
+chance, so each slow one is timed again at the end, in three times as many rounds, and that figure stands.
 """
 
 import argparse
@@ -140,8 +141,11 @@ def main() -> None:
     print(f"{peers.device.description}; {options.dtype}; torch {torch.__version__}")
     print("not compared:", *sorted({call.name for call in calls} - {*EQUIVALENTS}), flush=True)
     with torch.inference_mode():
-        chosen = options.op or EQUIVALENTS
-        rows = [measure(peers, call, model, options.rounds) for call, model in calls.items() if call.name in chosen]
+        chosen = [call for call in calls if call.name in (options.op or EQUIVALENTS)]
+        first = {call: measure(peers, call, calls[call], options.rounds) for call in chosen}
+        slow = [call for call, row in first.items() if row.speedup < SLOW]
+        print(f"timed again: {len(slow)}", flush=True)
+        rows = [*(first | {call: measure(peers, call, calls[call], 3 * options.rounds) for call in slow}).values()]
     if not rows:
         sys.exit("these models call none of these ops")
     report(rows, options.worst)

@@ -104,7 +104,7 @@ class ConvolutionOps(CudaOps):
         y, x, w = View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight)
         w = w if plan.weight.is_contiguous else w.contiguous()
         choice, stream, reduced = self._conv_algorithm, self._stream, allows_reduced_precision(self, dst.dtype)
-        direct, in_one_launch, as_product, in_rows = ways_of(stream.device, plan, dst.dtype, reduced)
+        direct, in_one_launch, as_product, in_rows = ways_of(stream.device, plan, dst.dtype, reduced, bias is not None)
         if choice == "auto":
             # Off the tensor cores, cuDNN's repeatable transposed engines are up to 60 times slower than a product.
             is_slow = isinstance(plan, ConvTranspose) and not (dst.dtype.is_half or reduced)

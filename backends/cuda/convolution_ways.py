@@ -11,13 +11,16 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 
-_BEATS_CUDNN: Final = 38
-"""In microseconds of the gathering kernel. cuDNN's tensor cores are faster, but its call alone takes longer."""
-_BEATS_CUDNN_WITHOUT_TENSOR_CORES: Final = 60
-_BEATS_ONE_PRODUCT: Final = 10
-_COST_OF_SPREAD_PIXELS: Final = 4
-"""Without the tensor cores a warp loads 32 pixels at once, and the estimate counts on those being adjacent."""
-_FEW_TERMS: Final = 1 << 22
+# What the libraries take on an H100, as the gathering kernel's estimate counts it, in microseconds. That kernel always
+# saves host time, but a capture must give the same bits, and there only the GPU's time counts.
+_CUDNN_POINTWISE, _CUDNN = 8, 20
+_CUDNN_POINTWISE_WITHOUT_TENSOR_CORES, _CUDNN_WITHOUT_TENSOR_CORES = 20, 60
+_BIAS_LAUNCH, _FURTHER_PRODUCT = 5, 10
+_WEIGHTS_TURNED: Final = 300_000
+"""In a microsecond. cuDNN's tensor cores want the channels innermost, and in packs."""
+_COST_OF_SPREAD_PIXELS, _COST_OF_SPREAD_HALVES = 6, 2
+"""The estimate counts on the pixels that a warp loads being adjacent."""
+_FEW_TERMS: Final = 1 << 23
 """Of a transposed one, before they are added up. Writing and reading these takes less time than a call of cuDNN."""
 _LONGEST_ROW: Final = 1 << 30
 """The depthwise kernel counts columns in 32 bits."""
@@ -57,10 +60,23 @@ def _as_terms(plan: ConvTranspose) -> Gemm | None:
     return Gemm(weights, image, terms.narrow(2, 0, pixels)) if terms.size <= _FEW_TERMS else None
 
 
+def _library_microseconds(plan: Conv, has_tensor_cores: bool) -> float:
+    """Without the bias. For groups this is the time of cuBLAS, as cuDNN's engines do not keep the contract."""
+    (images, channels, *_), is_pointwise = plan.src.shape, plan.weight.shape[2:] == (1, 1) and plan.groups == 1
+    if has_tensor_cores:
+        time = (_CUDNN_POINTWISE if is_pointwise else _CUDNN) + plan.weight.size / _WEIGHTS_TURNED
+        time *= 2 if channels < 8 else 1
+    else:
+        time = _CUDNN_POINTWISE_WITHOUT_TENSOR_CORES if is_pointwise else _CUDNN_WITHOUT_TENSOR_CORES
+    # cuBLAS has one batch axis, so it takes a call for each of the other.
+    return time + _FURTHER_PRODUCT * (min(images, plan.groups) - 1)
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def ways_of(device: Device, plan: Conv | ConvTranspose, dtype: DType, allows_reduced_precision: bool) -> Ways:
-    (images, channels, *_), groups = plan.src.shape, plan.groups
-    inputs, outputs = channels // groups, plan.dst.shape[1] // groups
+def ways_of(
+    device: Device, plan: Conv | ConvTranspose, dtype: DType, allows_reduced_precision: bool, has_bias: bool
+) -> Ways:
+    inputs, outputs = plan.src.shape[1] // plan.groups, plan.dst.shape[1] // plan.groups
     # With many inputs for each output, even one output channel is better served by a product.
     direct = outputs <= FEW_OUTPUTS and inputs <= 32
     if isinstance(plan, ConvTranspose):
@@ -69,11 +85,9 @@ def ways_of(device: Device, plan: Conv | ConvTranspose, dtype: DType, allows_red
         return Ways(direct, in_rows=True)
     product, limit = _as_product(plan) if dtype.is_half and not direct else None, math.inf
     if product:
-        limit = _BEATS_ONE_PRODUCT
-    elif not direct and (groups == 1 or outputs > _SMALL_GROUP):
-        limit = _BEATS_CUDNN if dtype.is_half or allows_reduced_precision else _BEATS_CUDNN_WITHOUT_TENSOR_CORES
-        # cuBLAS has one batch axis, so it takes a call for each of the other.
-        limit += _BEATS_ONE_PRODUCT * (min(images, groups) - 1)
-        if plan.src.shape[3] > 1 and abs(plan.src.strides[3]) > 1 and not dtype.is_half:
-            limit /= _COST_OF_SPREAD_PIXELS
+        limit = _BIAS_LAUNCH * has_bias
+    elif not direct and (plan.groups == 1 or outputs > _SMALL_GROUP):
+        limit = _library_microseconds(plan, dtype.is_half or allows_reduced_precision) + _BIAS_LAUNCH * has_bias
+        if plan.src.shape[3] > 1 and abs(plan.src.strides[3]) > 1:
+            limit /= _COST_OF_SPREAD_HALVES if dtype.is_half else _COST_OF_SPREAD_PIXELS
     return Ways(direct, gathered.best_for(device, plan, dtype, most_microseconds=limit), product)

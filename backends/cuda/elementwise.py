@@ -30,7 +30,7 @@ from xnpy.backends.cuda.launch import (
     windows_per_row,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.stream import Stream
+from xnpy.backends.cuda.stream import Grid, Stream
 from xnpy.backends.cuda.strided_walk import Walk, walk_of
 from xnpy.backends.transposition import as_transposition
 from xnpy.core.dtypes import DType
@@ -110,23 +110,25 @@ def map_dense(
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _rows(*layouts: Layout) -> tuple[Walk, int, int, Slots]:
-    """The walk, the width of a row, the step between dst's rows, and the kernel's `Walk`."""
+def _rows(misalignment: int, size: int, operand_size: int, *layouts: Layout) -> tuple[Walk, Grid, int, int, int, Slots]:
+    """The walk and the grid, then the kernel's `threads`, `turns`, `total` and `walk`. The sizes are in bytes."""
     walk = walk_of(*layouts)
     (width, *_), *outer = walk.axes
+    first, row_step = misalignment + walk.offsets[0] * size, math.gcd(*(axis[1] for axis in outer))
+    threads, turns = threads_and_turns(windows_per_row(first, size, width, row_step, PACK_BYTES // operand_size))
+    total = layouts[0].size // width * threads
     axes = [_WALK_AXIS.of(extent=extent, stride=strides) for extent, *strides in walk.axes]
-    return walk, width, math.gcd(*(axis[1] for axis in outer)), _WALK.of(rank=len(axes), axis=axes)
+    return walk, grid_for(total), threads, turns, total, _WALK.of(rank=len(axes), axis=axes)
 
 
 def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, ...], *layouts: Layout) -> None:
     """`buffers` has four entries, of which a kind ignores those that it has no layout for."""
-    walk, width, row_step, axes = _rows(*layouts)
+    result, operand_size = buffers[0], buffers[2].dtype.itemsize
+    misalignment = result.byte_offset % PACK_BYTES
+    walk, grid, threads, turns, total, axes = _rows(misalignment, result.dtype.itemsize, operand_size, *layouts)
     dst, a, b, c = walk.addresses(buffers)
-    windows = windows_per_row(dst, buffers[0].dtype.itemsize, width, row_step, PACK_BYTES // buffers[2].dtype.itemsize)
-    threads, turns = threads_and_turns(windows)
-    total = layouts[0].size // width * threads
     _STRIDED.launch(
-        stream, instance, grid_for(total), dst=dst, a=a, b=b, c=c, threads=threads, turns=turns, total=total, walk=axes
+        stream, instance, grid, dst=dst, a=a, b=b, c=c, threads=threads, turns=turns, total=total, walk=axes
     )
 
 

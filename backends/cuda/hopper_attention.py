@@ -30,7 +30,7 @@ _LONGEST_STRIDE: Final = 1 << 39
 _SLAB_COLUMNS: Final = 64
 _CACHED_BYTES: Final = 16 << 20
 """Of keys and values that stay in L2 while the tiles of their queries run."""
-_DEALT_ROUNDS: Final = 2
+_DEALT_ROUNDS: Final = 3
 """Up to this many items for each block, counting them is not worth the kernel that clears the counter."""
 
 

@@ -43,8 +43,8 @@ _PLAN, _AXIS = Struct("indexing.cu", "Indexing"), Struct("indexing.cu", "Indexed
 
 _ALWAYS_FEW: Final = 4
 """Comparing each of so many ids with the others costs less than a second pass over memory."""
-_MOST_FEW: Final = 256
-_MOST_COMPARISONS: Final = 1 << 26
+_MOST_FEW: Final = 512
+_MOST_COMPARISONS: Final = 1 << 28
 """Up to these, it costs less than the further launches."""
 
 

@@ -121,8 +121,8 @@ def _tiled(dtype: DType) -> Iterator[Case]:
         yield attend(dtype, (2, 2, 2, 30, 128, 64, 64), views=views)
     # Scores so large that rounding their peak matters.
     yield attend(dtype, (1, 2, 2, 70, 300, 64, 64), scale=1e9)
-    # More tiles of queries than a card has processors, for one round more or for many.
-    for heads, keys in ((23, 300), (50, 256), (50, 257)):
+    # More tiles of queries than a card has processors, for a few rounds or for many.
+    for heads, keys in ((23, 300), (50, 256), (50, 257), (67, 256), (67, 257)):
         yield attend(dtype, (3, heads, 1, 129, keys, 8, 8), causal=True, kv_len=int32)
     yield _with_nan_past(attend(dtype, (1, 2, 2, 140, 400, 64, 64)), 300)
 

@@ -63,6 +63,10 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
         {"channels": (17, 17, 17), "size": (9, 25), "kernel": (3, 3), "padding": 1},
         {"channels": (16, 16, 16), "size": (40, 60), "kernel": (5, 5), "padding": 2},
         {"channels": (16, 16, 16), "size": (41, 60), "kernel": (5, 5), "padding": 2},
+        # Larger planes may go in bands of lines, unless the lines are too long for that.
+        {"channels": (9, 9, 9), "size": (47, 90), "kernel": (5, 5), "stride": (2, 1), "padding": (7, 2), "batch": 1},
+        {"channels": (8, 8, 8), "size": (12, 308), "kernel": (5, 5), "padding": 2, "batch": 1},
+        {"channels": (8, 8, 8), "size": (12, 309), "kernel": (5, 5), "padding": 2, "batch": 1},
     ],
     "conv_transpose1d": [
         {"channels": (128, 64, 1), "size": (70,), "kernel": (16,), "stride": 8},
@@ -72,7 +76,7 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
         {"channels": (2, 3, 1), "size": (2,), "kernel": (2,), "batch": 70_001},
     ],
     "conv_transpose2d": [
-        # A backend may hold all of a small one's terms at once.
+        # Windows that do not overlap.
         {"channels": (8, 64, 1), "size": (64, 32), "kernel": (4, 4), "stride": 4},
         {"channels": (8, 64, 1), "size": (64, 33), "kernel": (4, 4), "stride": 4},
         {"channels": (64, 32, 1), "size": (16, 17), "kernel": (4, 4), "stride": 2, "padding": 1},
@@ -132,6 +136,10 @@ def _most_output_padding(rank: int, *steps: int | Shape) -> Shape:
 
 
 def cases() -> Iterator[Case]:
+    for width in (64, 65):
+        # Just few enough terms to hold at once, and too many.
+        wide: dict[str, Any] = {"channels": (8, 64, 1), "size": (64, width), "kernel": (4, 4), "stride": 4}
+        yield convolve("conv_transpose2d", DType.bfloat16, label(**wide), **wide)
     for op, layers in _LAYERS.items():
         rank = int(op[-2])
         extra = {"output_padding": (False, True)} if "transpose" in op else {}

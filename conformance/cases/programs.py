@@ -157,6 +157,9 @@ def _rows() -> Iterator[Case]:
     yield _run(norms[0], "first-of-each-row", (7, 37), "per-row", "dense", "row")
     yield _run(norms[0], "groups", (2, 4, 8, 30, 30), "dense", "dense", Layout((4, 8, 1, 1)), row_axes=3)
     yield _run(norms[0], "far-from-zero", (4, 300), "dense", "dense", "row", values=(data.normal(1, 300), data.TYPICAL))
+    for rows in (31, 32):
+        # Enough long rows may each stay with one thread.
+        yield _run(norms[0], "long-rows", (rows, 33_000), "dense", "dense", "row")
     for shifts in ((1,), (0, 3, 1)):
         yield _misaligned(_run(norms[1], "", (5, 256), "dense", "dense", "row"), *shifts)
     for dtype in (float32, bfloat16):

@@ -60,8 +60,8 @@ def test_tiles_cover_the_result(plane, kernel, channels):
 @pytest.mark.parametrize(
     ("image", "is_product"),
     [
-        ((1, 127, 1, 1), False),
-        ((1, 128, 1, 1), True),
+        ((1, 115, 1, 1), False),
+        ((1, 116, 1, 1), True),
         ((3, 20, 2, 3), True),
         ((8, 40, 1, 1), True),
         ((9, 40, 1, 1), True),

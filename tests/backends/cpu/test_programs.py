@@ -76,6 +76,7 @@ SHAPES = [
     ((1,), 1), ((1, 1), 1), ((37, 1), 1), ((5, 3), 1), ((300, 2), 1), ((40, 49), 1), ((130, 70), 1), ((3, 9000), 1),
     ((2, 70001), 1), ((140000,), 1), ((700, 150), 1), ((150, 700), 1), ((3, 5, 7), 2), ((4, 10, 300), 2),
     ((2, 90, 800), 2), ((90, 2, 2), 2), ((3, 20, 9, 17), 1), ((3, 20, 9, 17), 3), ((6, 7, 8), 3),
+    ((32, 3, 11000), 2),
 ]  # fmt: skip
 
 
@@ -99,7 +100,7 @@ def test_few_columns_are_reduced_several_lines_at_a_time(shape):
     np.testing.assert_allclose(results(backend, plan, own), expected, rtol=2e-6, atol=2e-6)
 
 
-@pytest.mark.parametrize("shape", [(1, 300000), (64, 3000)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 300000), (64, 3000), (32, 33000)], ids=str)
 def test_sums_do_not_depend_on_the_threads(shape, monkeypatch):
     backend, plan = CpuBackend(), plan_of(normalised, shape, 1, lambda s, **_: dense(s))
     seen = set()
@@ -147,7 +148,7 @@ def test_results_that_are_written_past_the_cache_at_any_alignment(monkeypatch, d
         np.testing.assert_array_equal((x[part] + x[:, :1]).numpy(), data[part] + data[:, :1])
 
 
-@pytest.mark.parametrize("width", [15, 16, 17, 33, 49])
+@pytest.mark.parametrize("width", [1, 15, 16, 17, 31, 32, 33, 49])
 def test_a_rows_last_elements_are_done_once_in_place(width):
     def moved(b):
         (b.load(F32) * b.load(F32) + b.load(F32)).store(F32)
