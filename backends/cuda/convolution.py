@@ -15,20 +15,31 @@ from xnpy.backends.cuda.launch import PACK_BYTES
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.settings import whole_number
 from xnpy.core.defaults.view import View
-from xnpy.core.dtypes import uint8
+from xnpy.core.dtypes import DType, uint8
 from xnpy.core.errors import ArgumentError, BackendUnavailableError, UnsupportedError, needs
-from xnpy.core.layout import CACHE_SIZE, Layout
+from xnpy.core.layout import CACHE_SIZE, Layout, dense
 from xnpy.core.plans import Conv, ConvTranspose
 
 
 def _aligned(x: View) -> View:
-    """cuDNN picks kernels that assume 16-byte alignment."""
     return x.copy() if x.address % PACK_BYTES else x
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _by_channel(result: Layout) -> Layout:
     return Layout(result.shape, (0, 1, 0, 0))
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _with_dense_weight(plan: Conv | ConvTranspose) -> Conv | ConvTranspose:
+    return plan._with_layouts(plan.src, dense(plan.weight.shape), plan.dst)
+
+
+def _addresses(
+    dst: CudaStorage, src: CudaStorage, weight: CudaStorage, plan: Conv | ConvTranspose
+) -> tuple[int, int, int]:
+    size = dst.dtype.itemsize
+    return dst.byte_offset, src.byte_offset + plan.src.offset * size, weight.byte_offset + plan.weight.offset * size
 
 
 class ConvolutionOps(CudaOps):
@@ -101,55 +112,78 @@ class ConvolutionOps(CudaOps):
         bias: CudaStorage | None,
         plan: Conv | ConvTranspose,
     ) -> None:
-        y, x, w = View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight)
-        w = w if plan.weight.is_contiguous else w.contiguous()
-        choice, stream, reduced = self._conv_algorithm, self._stream, allows_reduced_precision(self, dst.dtype)
-        direct, in_one_launch, as_product, in_rows = ways_of(stream.device, plan, dst.dtype, reduced, bias is not None)
+        if not plan.weight.is_contiguous:
+            copy = self.alloc_uninit(weight.dtype, count=plan.weight.size)
+            self.copy_strided(copy, weight, dst_layout=dense(plan.weight.shape), src_layout=plan.weight)
+            weight, plan = copy, _with_dense_weight(plan)
+        stream, dtype, choice = self._stream, dst.dtype, self._conv_algorithm
+        ways = ways_of(stream.device, plan, dtype, allows_reduced_precision(self, dtype), bias is not None)
         if choice == "auto":
-            # Off the tensor cores, cuDNN's repeatable transposed engines are up to 60 times slower than a product.
-            is_slow = isinstance(plan, ConvTranspose) and not (dst.dtype.is_half or reduced)
-            choice = "own" if direct or in_one_launch or as_product or is_slow or not uses_cudnn(choice) else "cudnn"
-        if choice == "own" or not self._through_cudnn(choice, y, x, w, plan):
-            if in_one_launch:
-                return in_one_launch.launch(stream, y.address, x.address, w.address, bias.byte_offset if bias else 0)
-            if direct:
-                return direct_convolution.convolve(stream, y, x, w, bias, plan, in_rows)
+            choice = "own" if ways.beat_cudnn or not _cudnn_by_default() else "cudnn"
+        if choice == "own" or not self._through_cudnn(choice, dst, src, weight, plan):
+            if ways.in_one_launch:
+                addresses = _addresses(dst, src, weight, plan)
+                return ways.in_one_launch.launch(stream, *addresses, bias.byte_offset if bias else 0)
+            if ways.direct:
+                return direct_convolution.convolve(
+                    stream, *self._views(dst, src, weight, plan), bias, plan, ways.in_rows
+                )
             if isinstance(plan, ConvTranspose):
-                if as_product:
-                    return im2col.multiply_and_fold(self, y, x, w, bias, plan, as_product)
+                y, x, w = self._views(dst, src, weight, plan)
+                if ways.as_product:
+                    return im2col.multiply_and_fold(self, y, x, w, bias, plan, ways.as_product)
                 return im2col.convolve_transposed(self, y, x, w, bias, plan)
-            if as_product:
-                multiply_by_plan(self, dst, weight, src, as_product)
+            if ways.as_product:
+                multiply_by_plan(self, dst, weight, src, ways.as_product)
             else:
-                im2col.convolve(self, y, x, w, plan)
+                im2col.convolve(self, *self._views(dst, src, weight, plan), plan)
         if bias is not None:
-            name = NAMES[dst.dtype]
-            map_strided(stream, ("add", name, name), (dst, dst, bias, bias), y.layout, y.layout, _by_channel(y.layout))
+            name, result = NAMES[dtype], plan.dst
+            map_strided(stream, ("add", name, name), (dst, dst, bias, bias), result, result, _by_channel(result))
         return None
 
-    def _through_cudnn(self, choice: str, y: View, x: View, w: View, plan: Conv | ConvTranspose) -> bool:
-        stream, reduced = self._stream, allows_reduced_precision(self, y.dtype)
-        result, w = y if y.address % PACK_BYTES == 0 else y.new(y.shape), _aligned(w)
-        for dense in (False, True)[: 1 if x.layout.is_contiguous else 2]:
-            image = _aligned(x.contiguous() if dense else x)
+    def _views(
+        self, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, plan: Conv | ConvTranspose
+    ) -> tuple[View, View, View]:
+        return View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight)
+
+    def _through_cudnn(
+        self, choice: str, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, plan: Conv | ConvTranspose
+    ) -> bool:
+        """False if cuDNN has no engine for it, even for copies of the operands."""
+        if self._call_cudnn(choice, plan, dst.dtype, *_addresses(dst, src, weight, plan)):
+            return True
+        y, x, w = self._views(dst, src, weight, plan)
+        result, w = y.new(y.shape) if y.address % PACK_BYTES else y, _aligned(w)
+        for is_dense in (False, True)[: 1 if x.layout.is_contiguous else 2]:
+            image = _aligned(x.contiguous() if is_dense else x)
             laid_out = plan._with_layouts(image.layout, w.layout, y.layout)
-            if problem := stream.cudnn.prepare(laid_out, y.dtype, reduced, choice):
-                workspace = self.alloc_uninit(uint8, count=problem.workspace_bytes)
-                if choice != "cudnn":
-                    # A named algorithm refuses some calls only when they are made, so those cannot be put off.
-                    stream.backlog.flush()
-                try:
-                    stream.submit(
-                        stream.cudnn.run, problem, result.address, image.address, w.address, workspace.byte_offset
-                    )
-                except cudnn.RefusedError:
-                    continue
+            if self._call_cudnn(choice, laid_out, y.dtype, result.address, image.address, w.address):
                 if result is not y:
                     y.assign(result)
                 return True
         if choice != "cudnn":
             raise UnsupportedError(f"cuDNN's {choice} algorithm cannot run {plan} in {y.dtype}")
         return False
+
+    def _call_cudnn(
+        self, choice: str, plan: Conv | ConvTranspose, dtype: DType, dst: int, src: int, weight: int
+    ) -> bool:
+        """False if it cannot take the operands at these addresses. Its kernels assume that they are aligned."""
+        stream = self._stream
+        if (dst | src | weight) % PACK_BYTES:
+            return False
+        if not (problem := stream.cudnn.prepare(plan, dtype, allows_reduced_precision(self, dtype), choice)):
+            return False
+        workspace = self.alloc_uninit(uint8, count=problem.workspace_bytes) if problem.workspace_bytes else None
+        if choice != "cudnn":
+            # A named algorithm refuses some calls only when they are made, so those cannot be put off.
+            stream.backlog.flush()
+        try:
+            stream.submit(stream.cudnn.run, problem, dst, src, weight, workspace.byte_offset if workspace else 0)
+        except cudnn.RefusedError:
+            return False
+        return True
 
 
 @functools.cache

@@ -31,6 +31,7 @@ _SMALL_GROUP: Final = 48
 class Ways(NamedTuple):
     """If none suits, the input is unfolded or the result folded, a piece at a time."""
 
+    beat_cudnn: bool
     direct: bool
     in_one_launch: gathered.Gathered | None = None
     as_product: Gemm | None = None
@@ -79,15 +80,19 @@ def ways_of(
     inputs, outputs = plan.src.shape[1] // plan.groups, plan.dst.shape[1] // plan.groups
     # With many inputs for each output, even one output channel is better served by a product.
     direct = outputs <= FEW_OUTPUTS and inputs <= 32
+    has_tensor_cores = dtype.is_half or allows_reduced_precision
     if isinstance(plan, ConvTranspose):
-        return Ways(direct, as_product=None if direct else _as_terms(plan))
+        terms = None if direct else _as_terms(plan)
+        # Off the tensor cores, cuDNN's repeatable transposed engines are up to 60 times slower than a product.
+        return Ways(direct or terms is not None or not has_tensor_cores, direct, as_product=terms)
     if inputs == outputs == plan.stride[1] == 1 and plan.src.shape[3] + 2 * plan.padding[1] <= _LONGEST_ROW:
-        return Ways(direct, in_rows=True)
+        return Ways(True, True, in_rows=True)
     product, limit = _as_product(plan) if dtype.is_half and not direct else None, math.inf
     if product:
         limit = _BIAS_LAUNCH * has_bias
     elif not direct and (plan.groups == 1 or outputs > _SMALL_GROUP):
-        limit = _library_microseconds(plan, dtype.is_half or allows_reduced_precision) + _BIAS_LAUNCH * has_bias
+        limit = _library_microseconds(plan, has_tensor_cores) + _BIAS_LAUNCH * has_bias
         if plan.src.shape[3] > 1 and abs(plan.src.strides[3]) > 1:
             limit /= _COST_OF_SPREAD_HALVES if dtype.is_half else _COST_OF_SPREAD_PIXELS
-    return Ways(direct, gathered.best_for(device, plan, dtype, most_microseconds=limit), product)
+    in_one_launch = gathered.best_for(device, plan, dtype, most_microseconds=limit)
+    return Ways(bool(direct or in_one_launch or product), direct, in_one_launch, product)

@@ -71,7 +71,8 @@ def _with_cudnn(convolution: Conv | ConvTranspose, backend: "ProductOps", buffer
     images, channels, height, width = convolution.dst.shape
     result = backend.alloc_uninit(plan.dtype, count=convolution.dst.size)
     y = View.dense(backend, result, images, height, width, channels).permute(0, 3, 1, 2)
-    if is_done := backend._through_cudnn("cudnn", y, x, w, convolution):
+    laid_out = convolution._with_layouts(x.layout, w.layout, y.layout)
+    if is_done := backend._call_cudnn("cudnn", laid_out, plan.dtype, y.address, x.address, w.address):
         backend.run_program(*destinations, result, *sources, plan=_reading_first(plan.after, y.layout))
     return is_done
 
