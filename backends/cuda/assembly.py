@@ -21,8 +21,8 @@ TEMPLATE: Final = ProgramTemplate("assembly.cu", "assemble", 1 + MOST_PARTS)
 _PART, _AXIS = Struct("assembly.cu", "Part"), Struct("assembly.cu", "PartAxis")
 _MOST_AXES: Final = constant("assembly.cu", "PART_AXES")
 
-_MOST_BYTES: Final = 16 << 20
-_MOST_TRANSPOSED_BYTES: Final = 4 << 20
+_MOST_BYTES: Final = 8 << 20
+_MOST_TRANSPOSED_BYTES: Final = 1 << 20
 """A larger part takes long enough to hide a launch of `copy_strided`, whose kernels are faster."""
 
 

@@ -16,7 +16,7 @@ _BY_BLOCK: Final = Template("scans.cu", "scan_by_block", each(COMPUTABLE))
 _TOTAL_PARTS: Final = Template("scans.cu", "total_parts", each(COMPUTABLE))
 _PLAN, _RUN = Struct("scans.cu", "Scan"), constant("scans.cu", "RUN")
 _MOST_THREADS: Final = constant("scans.cu", "MOST_THREADS")
-_SPLIT_FROM: Final = 6
+_SPLIT_FROM: Final = 4
 """A line of fewer tiles is not worth the kernel that totals its parts."""
 
 

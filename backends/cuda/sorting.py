@@ -26,8 +26,8 @@ _THREADS, _TURNS, _DIGITS = (constant(_FILE, name) for name in ("SORT_THREADS", 
 _TILE: Final = _THREADS * _TURNS
 _MOST_SELECTED: Final = _TILE // 4
 """A selection that keeps more of each tile shortens a line too little."""
-_MOST_SELECTED_OF_MANY, _MANY_VALUES = _TILE // 2, 1 << 19
-"""Unless the values are so many that moving them all takes longer than further launches."""
+_MOST_SELECTED_OF_MANY, _MANY_LINES = _TILE // 2, 32
+"""Unless the lines are so many that sorting them whole takes longer than further launches."""
 
 
 class _Step(NamedTuple):
@@ -60,7 +60,7 @@ def _by_bytes(device: Device, lines: int, length: int, itemsize: int, k: int) ->
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _steps(device: Device, lines: int, length: int, itemsize: int, k: int) -> tuple[list[_Step], int]:
     """And the int64s of scratch memory: the counts of digits, then two places that the steps use in turn."""
-    steps, most = [], _MOST_SELECTED_OF_MANY if lines * length >= _MANY_VALUES else _MOST_SELECTED
+    steps, most = [], _MOST_SELECTED_OF_MANY if lines >= _MANY_LINES else _MOST_SELECTED
     while length > _TILE and k <= most:
         tiles = -(-length // _TILE)
         length = (tiles - 1) * k + min(length - (tiles - 1) * _TILE, k)

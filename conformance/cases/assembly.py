@@ -59,8 +59,6 @@ def cases() -> Iterator[Case]:
         (128, 1024, "transposed"),
         (512, 1024, "padded"),
         (1024, 1024, "dense"),
-        (512, 1024, "transposed"),
-        (2048, 1024, "dense"),
     ):
         dst = Layout((rows, 2 * columns + 9))
         yield _case(

@@ -132,10 +132,10 @@ def cases() -> Iterator[Case]:
         yield along_axis("top_k", DType.float32, label(sizes, "vocabulary"), sizes, data.TYPICAL, k=sizes[1])
     # With many long lines, a part of one has several tiles.
     yield along_axis("top_k", DType.bfloat16, "many-long-rows", (90, 9000, 1), data.TYPICAL, k=8000)
-    # Among that many values, a selection may pay for a larger k.
-    for lines, k in ((99, 2048), (100, 2048), (100, 2049)):
-        yield along_axis("top_k", DType.bfloat16, label("many-values", lines, k=k), (lines, 5243, 1), data.TYPICAL, k=k)
+    # Among many lines, a selection may pay for a larger k.
+    for lines, k in ((31, 2048), (32, 2048), (32, 2049)):
+        yield along_axis("top_k", DType.bfloat16, label("many-lines", lines, k=k), (lines, 5243, 1), data.TYPICAL, k=k)
     # A scan may split a line from some length on.
     for dtype in (DType.int32, DType.float32):
-        for sizes in ((2, 12_288, 1), (2, 12_289, 1), (2, 20_480, 1), (2, 20_481, 1), (100, 17_000, 1)):
+        for sizes in ((2, 12_288, 1), (2, 12_289, 1), (100, 17_000, 1)):
             yield along_axis("cumulative_sum", dtype, label(sizes), sizes, data.TYPICAL)

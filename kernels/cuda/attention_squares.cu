@@ -160,13 +160,26 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
 
     // With no keys, the queries are still on their way.
     wait_for_rows<0>();
+#pragma unroll
+    for (float32& each : total) each = merge_lanes(each, 32, Add{}, 2);
+    const auto column = [&](int c) { return c / 4 * 64 + across * 4 + c % 4; };
+    if (parts == 1) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            if (mine.top + row(i) >= mine.rows) break;
+            T* const result = dst + mine.result_row(a, row(i)) * a.value_dim;
+#pragma unroll
+            for (int c = 0; c < D / 16; ++c)
+                if (column(c) < int(a.value_dim)) result[column(c)] = convert<T>(normalised(sums[i][c], total[i]));
+        }
+        return;
+    }
     float32 *peaks = keys, *totals = keys + SIDE;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        total[i] = merge_lanes(total[i], 32, Add{}, 2);
         if (across == 0) peaks[row(i)] = peak[i], totals[row(i)] = total[i];
 #pragma unroll
-        for (int c = 0; c < D / 16; ++c) values[row(i) * D + c / 4 * 64 + across * 4 + c % 4] = sums[i][c];
+        for (int c = 0; c < D / 16; ++c) values[row(i) * D + column(c)] = sums[i][c];
     }
     __syncthreads();
     mine.deliver(a, dst, partial, parts, 1, D, peaks, totals, values);
