@@ -45,6 +45,15 @@ def _copy_vectors(
         (source + 2 * planes.src).prefetch()
 
 
+def _copy_half_vectors(
+    dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, step: int, lanes: tuple[int, int]
+) -> None:
+    """For short lines. A whole vector would nearly always be stored across two cache lines, which is slow."""
+    with counting(0, planes.times) as c, counting(0, lines.times) as y:
+        source = src + (c * planes.src + y * lines.src)
+        (dst + (c * planes.dst + y * lines.dst)).store(load_between(source, *lanes, step, 0).halves()[0])
+
+
 @helper
 def _copy_columns(
     dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, count: int, step: int, low: int, high: int
@@ -53,6 +62,12 @@ def _copy_columns(
 
     Whole vectors are stored, from right to left, so that the next line overwrites the excess of each.
     """
+    if count <= LANES // 2 and step == 1:
+        _copy_half_vectors(dst, src, planes, lines, 1, (low, min(high, LANES // 2)))
+        return
+    if count <= LANES // 2 and step == 2:
+        _copy_half_vectors(dst, src, planes, lines, 2, (low, min(high, LANES // 2)))
+        return
     x = (count - 1) & -LANES
     while x >= 0:
         is_whole = low <= x and x + LANES <= high
