@@ -92,6 +92,7 @@ _BY_SIZE: list[dict[str, Any]] = [
     {"channels": (64, 70, 1), "size": (8, 9), "kernel": (1, 1), "src": "offset", "weight": "offset"},
     {"channels": (64, 130, 1), "size": (56, 56), "kernel": (1, 1), "batch": 3, "src": "offset", "weight": "offset"},
     {"channels": (256, 130, 1), "size": (28, 28), "kernel": (1, 1), "batch": 6},
+    {"channels": (256, 260, 1), "size": (29, 29), "kernel": (1, 1), "batch": 6},
     {"channels": (96, 100, 1), "size": (29, 31), "kernel": (3, 3), "padding": 1},
     {"channels": (96, 100, 1), "size": (29, 31), "kernel": (3, 3), "padding": 1, "src": "transposed"},
     {"channels": (1600, 8, 1), "size": (3, 3), "kernel": (3, 3), "padding": 1},

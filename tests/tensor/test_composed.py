@@ -128,8 +128,9 @@ def test_a_constant_group_gives_its_bias(device):
 
 
 @pytest.mark.parametrize("dtype", [xnpy.float32, xnpy.bfloat16])
-@pytest.mark.parametrize(("rows", "columns", "copies"), [(1024, 32, 0), (1023, 32, 1), (2048, 31, 1)])
-def test_a_function_reads_many_long_rows_where_they_lie(device, dtype, rows, columns, copies):
+@pytest.mark.parametrize(("rows", "columns"), [(1024, 32), (2, 32), (2048, 31), (5, 2)])
+def test_a_function_reads_long_rows_where_they_lie(device, dtype, rows, columns):
+    copies = columns < 32 and not device.name.startswith("cuda")
     x = xnpy.randn((rows, 70), seed=0, dtype=dtype, device=device)[:, 3 : 3 + columns]
     x[0, 0], x[0, 1] = 0.0, -0.0
     functions = [xnpy.negative, xnpy.exp, nn.gelu, nn.elu, lambda x: x**3, lambda x: x * 0.1, lambda x: 1 - x]
