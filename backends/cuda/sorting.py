@@ -26,7 +26,7 @@ _THREADS, _TURNS, _DIGITS = (constant(_FILE, name) for name in ("SORT_THREADS", 
 _TILE: Final = _THREADS * _TURNS
 _MOST_SELECTED: Final = _TILE // 4
 """A selection that keeps more of each tile shortens a line too little."""
-_MOST_SELECTED_OF_MANY, _MANY_LINES = _TILE // 2, 32
+_MOST_SELECTED_OF_MANY, _MANY_LINES = _TILE // 2, 16
 """Unless the lines are so many that sorting them whole takes longer than further launches."""
 
 

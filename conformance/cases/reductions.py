@@ -133,7 +133,7 @@ def cases() -> Iterator[Case]:
     # With many long lines, a part of one has several tiles.
     yield along_axis("top_k", DType.bfloat16, "many-long-rows", (90, 9000, 1), data.TYPICAL, k=8000)
     # Among many lines, a selection may pay for a larger k.
-    for lines, k in ((31, 2048), (32, 2048), (32, 2049)):
+    for lines, k in ((15, 2048), (16, 2048), (16, 2049)):
         yield along_axis("top_k", DType.bfloat16, label("many-lines", lines, k=k), (lines, 5243, 1), data.TYPICAL, k=k)
     # A scan may split a line from some length on.
     for dtype in (DType.int32, DType.float32):

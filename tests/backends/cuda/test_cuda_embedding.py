@@ -121,8 +121,10 @@ def test_jax_shares_both_ways(cuda):
     code = """
         import jax.numpy as jnp, xnpy
         x = xnpy.reshape(xnpy.arange(6, dtype=xnpy.bfloat16, device="cuda"), (2, 3))
-        assert jnp.from_dlpack(x).unsafe_buffer_pointer() == x.storage.byte_offset
-        theirs = jnp.from_dlpack(x.T) * 2
+        # JAX gives a dropped array back on a thread of its own, which aborts if Python is exiting by then.
+        shared, turned = jnp.from_dlpack(x), jnp.from_dlpack(x.T)
+        assert shared.unsafe_buffer_pointer() == x.storage.byte_offset
+        theirs = turned * 2
         back = xnpy.from_dlpack(theirs)
         assert (back.tolist(), back.dtype) == ((x.T * 2).tolist(), xnpy.bfloat16)
         assert back.storage.byte_offset == theirs.unsafe_buffer_pointer()
