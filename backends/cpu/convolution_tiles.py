@@ -108,14 +108,16 @@ def lines_in_a_band(groups: int, channel_stride: int, down: Axis, across: Axis) 
     area, width = down.taps * across.taps, _padded_width(across)
     has_no_gaps = down.inputs == 1 or down.src_stride == across.inputs * across.src_stride
     fits = 0 < area <= TILE_DEPTH and max(down.origin, across.origin) <= 0
-    gains = across.outputs <= _SHORT_LINE or area >= _MANY_TAPS or (channel_stride == 1 and area > 1)
-    if not (groups >= LANES // 2 and has_no_gaps and fits and gains):
+    suits_lanes = across.outputs <= _SHORT_LINE or area >= _MANY_TAPS
+    if not (groups >= LANES // 2 and has_no_gaps and fits):
         return 0
     most = (MOST_PADDED // width - _span(down, 1)) // down.stride + 1
-    if most >= down.outputs:
+    if suits_lanes and most >= down.outputs:
         return down.outputs
-    # Bands overlap, and each copies its own input.
-    return _evenly(down.outputs, most) if most * down.stride >= _span(down, 1) else 0
+    # Otherwise the gain is slight. Idle lanes would undo it, as would bands that are mostly overlap.
+    fills_lanes, is_tall = 7 * (-groups % LANES) <= groups, most * down.stride >= _span(down, 1)
+    gains = suits_lanes or (channel_stride == 1 and area > 1)
+    return _evenly(down.outputs, most) if gains and fills_lanes and is_tall else 0
 
 
 def _channel_tiles(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles | None:

@@ -63,10 +63,11 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
         {"channels": (17, 17, 17), "size": (9, 25), "kernel": (3, 3), "padding": 1},
         {"channels": (16, 16, 16), "size": (40, 60), "kernel": (5, 5), "padding": 2},
         {"channels": (16, 16, 16), "size": (41, 60), "kernel": (5, 5), "padding": 2},
-        # Larger planes may go in bands of lines, unless the lines are too long for that.
-        {"channels": (9, 9, 9), "size": (47, 90), "kernel": (5, 5), "stride": (2, 1), "padding": (7, 2), "batch": 1},
-        {"channels": (8, 8, 8), "size": (12, 308), "kernel": (5, 5), "padding": 2, "batch": 1},
-        {"channels": (8, 8, 8), "size": (12, 309), "kernel": (5, 5), "padding": 2, "batch": 1},
+        # Larger planes may go in bands of lines, unless the lines are too long or the channels too few.
+        {"channels": (13, 13, 13), "size": (47, 90), "kernel": (5, 5), "padding": 2, "batch": 1},
+        {"channels": (14, 14, 14), "size": (47, 90), "kernel": (5, 5), "stride": (2, 1), "padding": (7, 2), "batch": 1},
+        {"channels": (16, 16, 16), "size": (12, 308), "kernel": (5, 5), "padding": 2, "batch": 1},
+        {"channels": (16, 16, 16), "size": (12, 309), "kernel": (5, 5), "padding": 2, "batch": 1},
     ],
     "conv_transpose1d": [
         {"channels": (128, 64, 1), "size": (70,), "kernel": (16,), "stride": 8},

@@ -127,15 +127,15 @@ def dots(start: int, stop: int, scratch: Pointer, dst: Data, lhs: Data, rhs: Dat
         start += last + 1 - first
 
 
-def _first_of_each(pointers: tuple[Pointer, ...]) -> tuple[Vec, ...]:
-    return tuple(each[0] for each in pointers)
+def _four_from(x: Pointer, stride: int) -> tuple[Vec, ...]:
+    return tuple(x[i * stride] for i in range(4))
 
 
-def _add_scaled(total: Vec, rows: tuple[Pointer, ...], factors: tuple[Vec, ...], column: int, ahead: int) -> Vec:
+def _add_scaled(total: Vec, rows: Pointer, pitch: int, factors: tuple[Vec, ...]) -> Vec:
     """It also fetches the next rows, as a strip of a row is too short for the hardware to run ahead in."""
-    for row, factor in zip(rows, factors, strict=True):
-        (row + (column + ahead)).prefetch()
-        total = fma((row + column).load(), factor, total)
+    for i, factor in enumerate(factors):
+        (rows + (i + len(factors)) * pitch).prefetch()
+        total = fma((rows + i * pitch).load(), factor, total)
     return total
 
 
@@ -153,17 +153,17 @@ def scaled_rows(
     for item in range(start, stop):
         batch, left = item // strips, item % strips * width
         count, weights = min(width, n - left), rhs + (batch * rhs_batch + left)
-        whole = count & -LANES
         for top in range(0, k, 4):
-            rows = at_each(weights, four_apart(top, 1, k - 1), rhs_row)
+            # A narrow strip does not repay keeping the factors in registers.
+            whole = count & -LANES if top + 4 <= k and count > 2 * LANES else 0
             for i in range(m):
                 x, totals = lhs + (batch * lhs_batch + i * lhs_row), sums + i * STRIP_COLUMNS
-                first = whole if top + 4 <= k else 0
-                factors = _first_of_each(at_each(x, four_apart(top, 1, k - 1), lhs_column))
-                for j in range(0, first, LANES):
-                    total = load_all(totals + j) if top else splat(dst, 0)
-                    store_all(totals + j, _add_scaled(total, rows, factors, j, 4 * rhs_row))
-                for j in range(first, count, LANES):
+                if whole:
+                    factors = _four_from(x + top * lhs_column, lhs_column)
+                    for j in range(0, whole, LANES):
+                        total = load_all(totals + j) if top else splat(dst, 0)
+                        store_all(totals + j, _add_scaled(total, weights + (top * rhs_row + j), rhs_row, factors))
+                for j in range(whole, count, LANES):
                     total = load_all(totals + j) if top else splat(dst, 0)
                     for p in range(top, min(top + 4, k)):
                         total = fma(load(weights + (p * rhs_row + j), count - j), x[p * lhs_column], total)

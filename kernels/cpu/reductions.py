@@ -265,6 +265,22 @@ def _running(scratch: Pointer, src: Pointer) -> Pointer:
     return scratch.viewed("float64" if "float" in src.dtype else "int64")
 
 
+@helper
+def _scan_row(dst: Pointer, src: Pointer, totals: Pointer, dim: int) -> None:
+    # Rounding to a half type is far cheaper for a vector, so those sums wait in scratch.
+    total, whole = constant(0, totals.dtype), dim & -LANES if dst.itemsize == 2 else 0
+    for run in range(0, whole, RUN):
+        length = min(RUN, whole - run)
+        for i in range(length):
+            total = wrapping_add(total, src[run + i])
+            totals[i] = total
+        for i in range(0, length, LANES):
+            store_all(dst + (run + i), load_all(totals + i))
+    for i in range(whole, dim):
+        total = wrapping_add(total, src[i])
+        dst[i] = total
+
+
 @kernel
 def cumulative_sum(
     start: int, stop: int, scratch: Pointer, dst: Result, src: Data, dim: int, inner: int, width: int
@@ -274,15 +290,7 @@ def cumulative_sum(
     for item in range(start, stop):
         first, count = item // strips * dim * inner + item % strips * width, min(width, inner - item % strips * width)
         if inner == 1:
-            total = constant(0, totals.dtype)
-            # Rounding is far cheaper for a vector, so the sums wait in scratch.
-            for run in range(first, first + dim, RUN):
-                length = min(RUN, first + dim - run)
-                for i in range(length):
-                    total = wrapping_add(total, src[run + i])
-                    totals[i] = total
-                for i in range(0, length, LANES):
-                    store(dst + (run + i), length - i, load(totals + i, length - i))
+            _scan_row(dst + first, src + first, totals, dim)
             continue
         for j in range(0, count, LANES):
             store_all(totals + j, splat(totals, 0))
