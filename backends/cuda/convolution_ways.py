@@ -11,10 +11,11 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 
-# What the libraries take on an H100, as the gathering kernel's estimate counts it, in microseconds. That kernel always
+# What the other ways take on an H100, as the gathering kernel's estimate counts it, in microseconds. That kernel always
 # saves host time, but a capture must give the same bits, and there only the GPU's time counts.
 _CUDNN_POINTWISE, _CUDNN = 8, 20
 _CUDNN_POINTWISE_WITHOUT_TENSOR_CORES, _CUDNN_WITHOUT_TENSOR_CORES = 20, 60
+_UNFOLDING, _UNFOLDING_WITHOUT_TENSOR_CORES = 38, 60
 _BIAS_LAUNCH, _FURTHER_PRODUCT = 5, 10
 _WEIGHTS_TURNED: Final = 300_000
 """In a microsecond. cuDNN's tensor cores want the channels innermost, and in packs."""
@@ -61,16 +62,18 @@ def _as_terms(plan: ConvTranspose) -> Gemm | None:
     return Gemm(weights, image, terms.narrow(2, 0, pixels)) if terms.size <= _FEW_TERMS else None
 
 
-def _library_microseconds(plan: Conv, has_tensor_cores: bool) -> float:
-    """Without the bias. For groups this is the time of cuBLAS, as cuDNN's engines do not keep the contract."""
-    (images, channels, *_), is_pointwise = plan.src.shape, plan.weight.shape[2:] == (1, 1) and plan.groups == 1
-    if has_tensor_cores:
-        time = (_CUDNN_POINTWISE if is_pointwise else _CUDNN) + plan.weight.size / _WEIGHTS_TURNED
-        time *= 2 if channels < 8 else 1
-    else:
-        time = _CUDNN_POINTWISE_WITHOUT_TENSOR_CORES if is_pointwise else _CUDNN_WITHOUT_TENSOR_CORES
+def _cudnn_microseconds(plan: Conv, has_tensor_cores: bool) -> float:
+    is_pointwise = plan.weight.shape[2:] == (1, 1)
+    if not has_tensor_cores:
+        return _CUDNN_POINTWISE_WITHOUT_TENSOR_CORES if is_pointwise else _CUDNN_WITHOUT_TENSOR_CORES
+    time = (_CUDNN_POINTWISE if is_pointwise else _CUDNN) + plan.weight.size / _WEIGHTS_TURNED
+    return 2 * time if plan.src.shape[1] < 8 else time
+
+
+def _unfolding_microseconds(plan: Conv, has_tensor_cores: bool) -> float:
     # cuBLAS has one batch axis, so it takes a call for each of the other.
-    return time + _FURTHER_PRODUCT * (min(images, plan.groups) - 1)
+    further = _FURTHER_PRODUCT * (min(plan.src.shape[0], plan.groups) - 1)
+    return further + (_UNFOLDING if has_tensor_cores else _UNFOLDING_WITHOUT_TENSOR_CORES)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -87,12 +90,18 @@ def ways_of(
         return Ways(direct or terms is not None or not has_tensor_cores, direct, as_product=terms)
     if inputs == outputs == plan.stride[1] == 1 and plan.src.shape[3] + 2 * plan.padding[1] <= _LONGEST_ROW:
         return Ways(True, True, in_rows=True)
-    product, limit = _as_product(plan) if dtype.is_half and not direct else None, math.inf
-    if product:
-        limit = _BIAS_LAUNCH * has_bias
-    elif not direct and (plan.groups == 1 or outputs > _SMALL_GROUP):
-        limit = _library_microseconds(plan, has_tensor_cores) + _BIAS_LAUNCH * has_bias
-        if plan.src.shape[3] > 1 and abs(plan.src.strides[3]) > 1:
-            limit /= _COST_OF_SPREAD_HALVES if dtype.is_half else _COST_OF_SPREAD_PIXELS
-    in_one_launch = gathered.best_for(device, plan, dtype, most_microseconds=limit)
-    return Ways(bool(direct or in_one_launch or product), direct, in_one_launch, product)
+
+    def gathered_within(microseconds: float) -> gathered.Gathered | None:
+        return gathered.best_for(device, plan, dtype, most_microseconds=microseconds)
+
+    if direct or (plan.groups > 1 and outputs <= _SMALL_GROUP):
+        return Ways(True, direct, gathered_within(math.inf))
+    if dtype.is_half and (product := _as_product(plan)):
+        return Ways(True, False, gathered_within(_BIAS_LAUNCH * has_bias), product)
+    is_spread = plan.src.shape[3] > 1 and abs(plan.src.strides[3]) > 1
+    cost = 1 if not is_spread else _COST_OF_SPREAD_HALVES if dtype.is_half else _COST_OF_SPREAD_PIXELS
+    # cuDNN's engines for groups do not keep the contract.
+    cudnn = _cudnn_microseconds(plan, has_tensor_cores) + _BIAS_LAUNCH * has_bias if plan.groups == 1 else 0
+    if in_one_launch := gathered_within(cudnn / cost):
+        return Ways(True, False, in_one_launch)
+    return Ways(plan.groups > 1, False, gathered_within(_unfolding_microseconds(plan, has_tensor_cores) / cost))

@@ -12,7 +12,7 @@ DEVICE = DryDevice()
 
 def way(plan, dtype, has_bias):
     ways = ways_of(DEVICE, plan, dtype, False, has_bias)
-    return "gathered" if ways.in_one_launch else "own" if ways.beat_cudnn else "cudnn"
+    return "cudnn" if not ways.beat_cudnn else "gathered" if ways.in_one_launch else "own"
 
 
 @pytest.mark.parametrize(
@@ -30,6 +30,11 @@ def way(plan, dtype, has_bias):
 )
 def test_a_library_keeps_the_layers_that_it_does_in_less_of_the_gpus_time(image, weight, groups, has_bias, expected):
     assert way(Conv(Layout(image), Layout(weight), groups=groups), bfloat16, has_bias) == expected
+
+
+def test_without_cudnn_larger_layers_are_gathered():
+    ways = ways_of(DEVICE, Conv(Layout((1, 256, 64, 64)), Layout((128, 256, 3, 3))), bfloat16, False, True)
+    assert ways.in_one_launch and not ways.beat_cudnn
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, float32])
