@@ -253,7 +253,9 @@ def tiled(
                 p += depth
                 continue
             _pack_filters(packed, factors, filters, horizontal.taps, tap, taps, rows, planes)
-            if goes_in_pairs(src):
+            # A lone plane has no partner. No pairs follow it, so it cannot leave them a subnormal sum.
+            in_pairs, pairs = planes > 1, packed_rows(packed.viewed("uint32"), rows, NO_EXPONENT)
+            if goes_in_pairs(src) and in_pairs:
                 pairs = _pair_filters(packed, filters.is_dense, taps, rows, planes)
                 least_exponent = _pair_inputs(copies, starts, taps, planes, spacing, panels * panel + reach)
                 may_underflow = may_underflow or could_underflow(pairs.least_exponent, least_exponent)
@@ -265,7 +267,7 @@ def tiled(
             for j in range(panels):
                 ahead = ahead_of(following + j * share * k, k, depth, min(share, rows - j * share) * filters.is_dense)
                 to, rhs = sums + j * panel, copies + j * panel
-                if goes_in_pairs(src):
+                if goes_in_pairs(src) and in_pairs:
                     multiply_pairs(to, pairs, rhs.viewed("uint32"), starts, planes * taps, p == 0, ahead, may_underflow)
                 else:
                     multiply_panel(to, packed, rhs, starts, rows, depth, p == 0, ahead)

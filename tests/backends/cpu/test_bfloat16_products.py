@@ -11,6 +11,7 @@ PRODUCTS = {
     "odd depth": (nn.linear, (21, 515), (33, 515)),
     "matmul": (xnpy.matmul, (21, 515), (515, 45)),
     "convolution": (lambda x, w: nn.conv2d(x, w, padding=1), (1, 61, 9, 20), (13, 61, 3, 3)),
+    "a last lone plane": (nn.conv2d, (1, 3, 12, 20), (13, 3, 10, 10)),
     "small images": (nn.conv2d, (5, 301, 3, 3), (40, 301, 1, 1)),
     "transposed": (lambda x, w: nn.conv_transpose1d(x, w, stride=2), (1, 131, 50), (131, 13, 5)),
 }
