@@ -1,8 +1,9 @@
-"""Run cases in a child process, so that a backend that crashes or hangs is reported with the case that did it."""
+"""Run cases in child processes, so that a backend that crashes or hangs is reported with the case that did it."""
 
 import collections
 import contextlib
-import dataclasses
+import itertools
+import math
 import os
 import pickle
 import queue
@@ -10,18 +11,15 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from typing import IO, Any, Final
+import time
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Final, TypeAlias
 
+from xnpy.conformance import child
 from xnpy.conformance.case import Case
-from xnpy.conformance.cases import all_cases
 from xnpy.conformance.expectations import ExpectedFailures
-from xnpy.conformance.judge import run_case
-from xnpy.conformance.origins import Origin, origin
+from xnpy.conformance.origins import Origin
 from xnpy.conformance.result import Outcome, Result, result_of
-from xnpy.core import registry
-from xnpy.core.backend import Backend
-from xnpy.core.dtypes import float32
 from xnpy.core.errors import BackendUnavailableError
 
 _STRIKES: Final = 3
@@ -29,128 +27,159 @@ _STRIKES: Final = 3
 
 _LEAST_START_SECONDS: Final = 120.0
 
-_CHILD: Final = f"import sys, pickle; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as m; m.serve()"
+_START: Final = "import sys, pickle; sys.path[:] = pickle.load(sys.stdin.buffer)"
+_SERVE: Final = f"import {child.__name__} as child; child.serve()"
+
+_Inbox: TypeAlias = "queue.SimpleQueue[tuple[_Job, Any]]"
 
 
 class _LostError(Exception):
     """The child died or stopped answering."""
 
 
-class _Child:
-    def __init__(self, backend: str, ids: list[str], seed: int) -> None:
+class _Job:
+    """A child process, and the cases that it was given. Its messages arrive in `inbox`, and None after the last."""
+
+    def __init__(self, inbox: _Inbox, environment: dict[str, str]) -> None:
         if getattr(sys, "frozen", False):
             raise BackendUnavailableError("conformance: a frozen application has no Python to start; use run_case")
-        command = [sys.executable, *["-O"] * sys.flags.optimize, "-X", "faulthandler", "-c", _CHILD]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
-        if self.process.stdin:
-            with contextlib.suppress(BrokenPipeError), self.process.stdin as pipe:
-                pipe.write(pickle.dumps(sys.path) + pickle.dumps((backend, ids, seed)))
+        command = [sys.executable, *["-O"] * sys.flags.optimize, "-X", "faulthandler", "-c", f"{_START}; {_SERVE}"]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        self.cases = collections.deque[Case]()
+        self.has_started, self.deadline = False, math.inf
+        threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
 
-    def _listen(self) -> None:
-        if self.process.stdout:
-            with contextlib.suppress(EOFError, pickle.UnpicklingError), self.process.stdout as pipe:
+    def _listen(self, inbox: _Inbox) -> None:
+        if self._process.stdout:
+            with contextlib.suppress(EOFError, pickle.UnpicklingError), self._process.stdout as pipe:
                 while True:
-                    self.messages.put(pickle.load(pipe))
-        self.messages.put(None)
+                    inbox.put((self, pickle.load(pipe)))
+        inbox.put((self, None))
 
-    def receive(self, timeout: float) -> Any:
-        try:
-            message = self.messages.get(timeout=timeout)
-        except queue.Empty:
-            raise _LostError(f"the backend hung: no answer within {timeout:g} s") from None
-        if message is None:
-            status = self.process.wait()
-            raise _LostError(
-                f"the backend crashed: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}"
-            )
-        return message
+    def send(self, message: object) -> None:
+        # A child that has died is reported by the end of its messages.
+        with contextlib.suppress(OSError):
+            if self._process.stdin:
+                child.send(self._process.stdin, message)
+
+    def cause_of_death(self) -> str:
+        status = self._process.wait()
+        return signal.strsignal(-status) or f"signal {-status}" if status < 0 else f"exit status {status}"
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self._process.kill()
+        self._process.wait()
+        with contextlib.suppress(OSError):
+            if self._process.stdin:
+                self._process.stdin.close()
+
+
+def _batches(cases: Sequence[Case]) -> list[list[Case]]:
+    """An op's cases in one dtype share their kernels. The large cases are one batch, as two at once may not fit."""
+    groups = itertools.groupby((case for case in cases if not case.large), lambda case: (case.op, case.dtype))
+    large = [case for case in cases if case.large]
+    return [list(group) for _, group in groups] + [large] * bool(large)
 
 
 class IsolatedRun:
-    """The results of `cases`, in order, as they come. `origins` is filled in once the backend has started."""
+    """Deals `cases` out to up to `jobs` processes. `origins` is filled in once the backend has started."""
 
     def __init__(
-        self, backend: str, cases: Sequence[Case], expectations: ExpectedFailures, *, seed: int, timeout: float
+        self,
+        backend: str,
+        cases: Sequence[Case],
+        expectations: ExpectedFailures,
+        *,
+        seed: int,
+        timeout: float,
+        jobs: int,
     ) -> None:
-        self.backend, self.cases, self.expectations = backend, cases, expectations
-        self.seed, self.timeout = seed, timeout
+        self._backend, self._expectations, self._seed, self._timeout = backend, expectations, seed, timeout
+        self._waiting = collections.deque(_batches(cases))
+        self._ops = {case.op for case in cases}
+        self._most_jobs = min(jobs, len(self._waiting))
+        self._jobs: list[_Job] = []
+        self._inbox: _Inbox = queue.SimpleQueue()
+        self._strikes = collections.Counter[str]()
         self.origins: dict[str, Origin] = {}
 
-    def __iter__(self) -> Iterator[Result]:
-        pending, strikes = collections.deque(self.cases), collections.Counter[str]()
-        while pending:
-            ids = [case.id for case in pending if strikes[case.op] < _STRIKES]
-            with contextlib.closing(_Child(self.backend, ids, self.seed)) as child:
-                try:
-                    self._start(child)
-                except BackendUnavailableError as error:
-                    if len(pending) == len(self.cases):
-                        raise
-                    # The results so far name the case that took the device down, so they must not be lost.
-                    yield from (result_of(case, Outcome.FAILED, f"not run: {error}") for case in pending)
-                    return
-                healthy = True
-                while pending and healthy:
-                    case = pending.popleft()
-                    if strikes[case.op] >= _STRIKES:
-                        yield result_of(
-                            case, Outcome.FAILED, f"not run: {case.op} brought the backend down {_STRIKES} times"
-                        )
-                        continue
-                    try:
-                        result, healthy = child.receive(self.timeout)
-                    except _LostError as error:
-                        result, healthy = result_of(case, Outcome.FAILED, f"{case.describe()}\n{error}"), False
-                    result = self.expectations.apply(result)
-                    strikes[case.op] += not healthy and result.outcome is Outcome.FAILED
-                    yield result
-
-    def _start(self, child: _Child) -> None:
+    def results(self) -> Generator[Result, None, None]:
+        """As they come. Closing the generator ends the jobs."""
         try:
-            greeting = child.receive(max(self.timeout, _LEAST_START_SECONDS))
-        except _LostError as error:
-            raise BackendUnavailableError(f"backend {self.backend!r} did not start: {error}") from None
-        if isinstance(greeting, BackendUnavailableError):
+            while self._waiting or any(job.cases for job in self._jobs):
+                while self._waiting and len(self._jobs) < self._most_jobs:
+                    self._start_job()
+                job, message = self._next_message()
+                yield from self._finish_case(job, message) if job.has_started else self._welcome(job, message)
+                for idle in self._jobs:
+                    yield from self._give_work(idle)
+        finally:
+            for job in self._jobs:
+                job.close()
+
+    def _start_job(self) -> None:
+        # The reference's products would otherwise start a thread for each core in each job.
+        environment = {"OPENBLAS_NUM_THREADS": "1"} if self._most_jobs > 1 else {}
+        self._jobs.append(job := _Job(self._inbox, environment | dict(os.environ)))
+        job.send(sys.path)
+        job.send((self._backend, self._ops, self._seed))
+        job.deadline = time.monotonic() + max(self._timeout, _LEAST_START_SECONDS)
+
+    def _end_job(self, job: _Job) -> None:
+        job.close()
+        self._jobs.remove(job)
+        if job.cases:
+            self._waiting.appendleft(list(job.cases))
+
+    def _next_message(self) -> tuple[_Job, Any]:
+        while True:
+            slowest = min(self._jobs, key=lambda job: job.deadline)
+            try:
+                job, message = self._inbox.get(timeout=max(slowest.deadline - time.monotonic(), 0))
+            except queue.Empty:
+                waited = self._timeout if slowest.has_started else max(self._timeout, _LEAST_START_SECONDS)
+                return slowest, _LostError(f"the backend hung: no answer within {waited:g} s")
+            if job in self._jobs:
+                return job, _LostError(f"the backend crashed: {job.cause_of_death()}") if message is None else message
+
+    def _welcome(self, job: _Job, greeting: Any) -> Iterator[Result]:
+        if isinstance(greeting, _LostError):
+            greeting = BackendUnavailableError(f"backend {self._backend!r} did not start: {greeting}")
+        if not isinstance(greeting, BackendUnavailableError):
+            self.origins.update(greeting)
+            job.has_started = True
+            return
+        # A device may serve only one process at a time, so the others go on without this job.
+        self._end_job(job)
+        self._most_jobs -= 1
+        if not self._most_jobs and not self.origins:
             raise greeting
-        self.origins.update(greeting)
+        # The results so far name the case that took the device down, so they must not be lost.
+        while self._waiting and not self._most_jobs:
+            yield from (result_of(case, Outcome.FAILED, f"not run: {greeting}") for case in self._waiting.popleft())
 
+    def _finish_case(self, job: _Job, message: Any) -> Iterator[Result]:
+        is_healthy = False
+        if job.cases:
+            case, job.deadline = job.cases.popleft(), time.monotonic() + self._timeout
+            if isinstance(message, _LostError):
+                message = result_of(case, Outcome.FAILED, f"{case.describe()}\n{message}"), False
+            result, is_healthy = self._expectations.apply(message[0]), message[1]
+            self._strikes[case.op] += not is_healthy and result.outcome is Outcome.FAILED
+            yield result
+        if not is_healthy:
+            self._end_job(job)
 
-def _works(backend: Backend[Any]) -> bool:
-    try:
-        return len(backend.to_numpy(backend.alloc_uninit(float32, count=1))) == 1
-    except Exception:
-        return False
-
-
-def _send(pipe: IO[bytes], message: object) -> None:
-    pipe.write(pickle.dumps(message))
-    pipe.flush()
-
-
-def serve() -> None:
-    """The child's side."""
-    name, ids, seed = pickle.load(sys.stdin.buffer)
-    # What the backend prints goes to stderr, and stays out of the results.
-    pipe = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    try:
-        backend = registry.backend(name)
-    except BackendUnavailableError as error:
-        _send(pipe, error)
-        return
-    cases = {case.id: case for case in all_cases()}
-    _send(pipe, {op: origin(backend, op) for op in {cases[id].op for id in ids}})
-    worked = _works(backend)
-    for id in ids:
-        result = run_case(backend, cases[id], seed=seed)
-        # Some faults, such as a wild access on a GPU, ruin every later call in the process.
-        healthy = result.outcome is not Outcome.FAILED or not worked or _works(backend)
-        if not healthy:
-            result = dataclasses.replace(result, detail=f"{result.detail}\nthe backend stopped working after this case")
-        _send(pipe, (result, healthy))
+    def _give_work(self, job: _Job) -> Iterator[Result]:
+        while job.has_started and not job.cases:
+            if not self._waiting:
+                job.deadline = math.inf
+                return
+            for case in self._waiting.popleft():
+                if self._strikes[case.op] < _STRIKES:
+                    job.cases.append(case)
+                else:
+                    reason = f"not run: {case.op} brought the backend down {_STRIKES} times"
+                    yield result_of(case, Outcome.FAILED, reason)
+            job.send([case.id for case in job.cases])
+            job.deadline = time.monotonic() + self._timeout

@@ -45,6 +45,8 @@ class Report:
     """Every result of one run on one backend."""
 
     backend: str
+    release: str
+    """Whose cases were run."""
     seed: int
     large: bool
     results: Sequence[Result]
@@ -86,7 +88,7 @@ class Report:
     def _counted(self, duration: str = "") -> str:
         counts = ", ".join(f"{count} {_in_words(outcome, count)}" for outcome, count in self.counts.items())
         warning = "" if self.counts[Outcome.PASSED] else ". Nothing passed, so this is not a pass"
-        return f"{self.backend}: {counts}{duration}{warning}"
+        return f"{self.backend}: {counts}{duration}, with the cases of release {self.release}{warning}"
 
     def _rows(self) -> list[list[str]]:
         cells: dict[str, dict[DType, collections.Counter[Outcome]]] = {}
@@ -113,8 +115,9 @@ class Report:
     def to_json(self) -> str:
         """Everything."""
         document = {
-            "format": 1, "backend": self.backend, "seed": self.seed, "large": self.large, "passed": self.passed,
-            "seconds": self.seconds, "counts": self.counts, "origins": dict(sorted(self.origins.items())),
+            "format": 1, "backend": self.backend, "release": self.release, "seed": self.seed, "large": self.large,
+            "passed": self.passed, "seconds": self.seconds, "counts": self.counts,
+            "origins": dict(sorted(self.origins.items())),
             "results": [vars(result) | {"dtype": result.dtype.name} for result in self.results],
         }  # fmt: skip
         return json.dumps(document, indent=1) + "\n"

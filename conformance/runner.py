@@ -1,25 +1,41 @@
 """The two ways to run the suite: as a whole with a report, and as a pytest test."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 from xnpy.conformance.case import Case
 from xnpy.conformance.cases import all_cases
 from xnpy.conformance.expectations import ExpectedFailures
 from xnpy.conformance.isolation import IsolatedRun
 from xnpy.conformance.judge import run_case
+from xnpy.conformance.releases import RELEASES, checked_release, ids_of
 from xnpy.conformance.report import DEFAULT_TIMEOUT, Report, replay_command
 from xnpy.conformance.result import Outcome, Result
 from xnpy.core.backend import Backend
+from xnpy.core.cores import usable_cores
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.scalars import as_size
+from xnpy.core.scalars import as_int, as_size
+
+_MOST_JOBS: Final = 256
+_MOST_JOBS_BY_DEFAULT: Final = 8
 
 
-def select_cases(keyword: str = "", *, large: bool = False) -> list[Case]:
-    """The cases whose id contains `keyword`, with the large ones only on request."""
-    return [case for case in all_cases() if keyword in case.id and (large or not case.large)]
+def select_cases(keyword: str = "", *, large: bool = False, release: str | None = None) -> list[Case]:
+    """The cases whose id contains `keyword`, with the large ones only on request. With `release`, only its cases."""
+    cases = [case for case in all_cases() if keyword in case.id and (large or not case.large)]
+    if (release := checked_release(release)) == RELEASES[-1]:
+        return cases
+    return [case for case in cases if case.id in ids_of(release)]
+
+
+def _checked_jobs(jobs: int | None, backend: str) -> int:
+    if jobs is None:
+        # Another device may serve one process at a time, or have no memory for more.
+        return min(usable_cores(), _MOST_JOBS_BY_DEFAULT) if backend in ("cpu", "numpy") else 1
+    return as_int("conformance", "jobs", jobs, 1, _MOST_JOBS)
 
 
 def run(
@@ -31,31 +47,35 @@ def run(
     expected_failures: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     on_result: Callable[[Result], None] | None = None,
+    release: str | None = None,
+    jobs: int | None = None,
 ) -> Report:
-    """Run the suite on the backend with this name or "module:Class", in a child process.
+    """Run the suite on the backend with this name or "module:Class", in `jobs` child processes.
 
-    A case that takes longer than `timeout` seconds fails as a hang. `on_result` is called as each case ends.
+    A case that takes longer than `timeout` seconds fails as a hang. `on_result` is called as each case ends. With
+    `release`, only the cases of that release run. By default "cpu" and "numpy" get a job for each core, up to 8, and
+    any other backend gets one.
     """
     if not isinstance(backend, str):
         raise ArgumentError(needs("conformance", "backend", 'a name or "module:Class"', repr(backend)))
     if not 0 < timeout <= 1e6:
         raise ArgumentError(needs("conformance", "timeout", "more than 0 and at most 1e6 seconds", timeout))
-    seed, cases = as_size("conformance", "seed", seed), select_cases(keyword, large=large)
-    if not cases:
-        raise ArgumentError(
-            needs("conformance", "keyword", "part of a case's id, such as softmax/float32", repr(keyword))
-        )
+    seed, jobs, release = as_size("conformance", "seed", seed), _checked_jobs(jobs, backend), checked_release(release)
+    if not (cases := select_cases(keyword, large=large, release=release)):
+        wanted = f"part of the id of a case of release {release}, such as softmax/float32"
+        raise ArgumentError(needs("conformance", "keyword", wanted, repr(keyword)))
     expectations = ExpectedFailures.read(expected_failures, (case.id for case in all_cases()))
-    started, results = time.perf_counter(), []
-    isolated = IsolatedRun(backend, cases, expectations, seed=seed, timeout=timeout)
-    for result in isolated:
-        results.append(result)
-        if on_result:
-            on_result(result)
-    seconds = time.perf_counter() - started
+    started, by_id = time.perf_counter(), {}
+    isolated = IsolatedRun(backend, cases, expectations, seed=seed, timeout=timeout, jobs=jobs)
+    with contextlib.closing(isolated.results()) as arriving:
+        for result in arriving:
+            by_id[result.id] = result
+            if on_result:
+                on_result(result)
+    seconds, results = time.perf_counter() - started, [by_id[case.id] for case in cases]
     read_back = {result.op for result in results if result.read_back}
     origins = {op: "host" if op in read_back else origin for op, origin in isolated.origins.items()}
-    return Report(backend, seed, large, results, origins, seconds, expected_failures, timeout)
+    return Report(backend, release, seed, large, results, origins, seconds, expected_failures, timeout)
 
 
 def pytest_suite(
@@ -64,11 +84,12 @@ def pytest_suite(
     seed: int = 0,
     large: bool = False,
     expected_failures: str | os.PathLike[str] | None = None,
+    release: str | None = None,
 ) -> Callable[..., None]:
     """A pytest test with one parameter for each case. Assign it to a name that starts with `test_`."""
     import pytest
 
-    seed, cases = as_size("conformance", "seed", seed), select_cases(large=large)
+    seed, cases = as_size("conformance", "seed", seed), select_cases(large=large, release=release)
     expectations = ExpectedFailures.read(expected_failures, (case.id for case in all_cases()))
     name = backend if isinstance(backend, str) else f"{type(backend).__module__}:{type(backend).__name__}"
 

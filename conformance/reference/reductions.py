@@ -1,8 +1,6 @@
 """The ops along one axis."""
 
 import functools
-import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -61,24 +59,22 @@ def cumulative_sum(dtype: DType, dst: Array, src: Array, *, outer: int, dim: int
     return Expected(x.cumsum(axis=1), unit(dtype) * roundings * np.abs(x).cumsum(axis=1))
 
 
-def _in_order(
-    src: Array, outer: int, dim: int, inner: int, k: int, key: Callable[[float], tuple[int, float]]
-) -> tuple[Expected, Expected]:
-    def ranked(line: list[float]) -> list[int]:
-        return sorted(range(dim), key=lambda i: key(line[i]))[:k]
-
-    order = np.array([ranked(line) for line in _lines(src, outer=outer, dim=dim, inner=inner).tolist()], np.int64)
-    order = order.reshape(outer, inner, k).swapaxes(1, 2)
-    return Expected(np.take_along_axis(first(src, outer, dim, inner), order, axis=1), 0.0), Expected(order)
+def _in_order(x: Array, keys: Array, goes_last: Array, k: int) -> tuple[Expected, Expected]:
+    """lexsort is stable, and its last key counts most."""
+    order = np.lexsort((np.where(np.isnan(x), keys.dtype.type(0), keys), goes_last), axis=1)[:, :k]
+    return Expected(np.take_along_axis(x, order, axis=1), 0.0), Expected(order)
 
 
 def top_k(
     dtype: DType, values: Array, indices: Array, src: Array, *, outer: int, dim: int, inner: int, k: int
 ) -> tuple[Expected, Expected]:
-    return _in_order(src, outer, dim, inner, k, lambda x: (0, 0) if math.isnan(x) else (1, -x))
+    x = first(src, outer, dim, inner)
+    # Negating would wrap the least integer, and every unsigned one.
+    return _in_order(x, -x if dtype.is_float else ~x, ~np.isnan(x), k)
 
 
 def sort(
     dtype: DType, values: Array, indices: Array, src: Array, *, outer: int, dim: int, inner: int
 ) -> tuple[Expected, Expected]:
-    return _in_order(src, outer, dim, inner, dim, lambda x: (1, 0) if math.isnan(x) else (0, x))
+    x = first(src, outer, dim, inner)
+    return _in_order(x, x, np.isnan(x), dim)

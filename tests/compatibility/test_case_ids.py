@@ -1,6 +1,10 @@
 """Plugins name conformance ids in their expected failures, so an id is never removed or renamed."""
 
+import hashlib
+
 import case_ids
+
+from xnpy.conformance.releases import ids_of, parse_ids
 
 
 def test_no_recorded_id_is_gone():
@@ -16,6 +20,16 @@ def test_every_id_is_recorded():
 def test_recording_keeps_an_id_whose_case_is_gone(tmp_path):
     record = tmp_path / "case_ids.txt"
     record.write_text("fill: bool int64\n  old kept\n")
-    assert case_ids.append_new(["fill/bool/kept", "fill/bool/new", "copy/int64/count=7"], record) == 2
+    assert (
+        case_ids.append_new(
+            ["fill/bool/kept", "fill/bool/new", "copy/int64/count=7"], parse_ids(record.read_text()), record
+        )
+        == 2
+    )
     old = {"fill/bool/old", "fill/bool/kept", "fill/int64/old", "fill/int64/kept"}
-    assert case_ids.recorded(record) == old | {"fill/bool/new", "copy/int64/count=7"}
+    assert parse_ids(record.read_text()) == old | {"fill/bool/new", "copy/int64/count=7"}
+
+
+def test_a_release_s_cases_never_change():
+    ids = sorted(ids_of("0.1"))
+    assert (len(ids), hashlib.sha256("\n".join(ids).encode()).hexdigest()[:16]) == (8606, "40644ca7967c7456")

@@ -15,6 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "backend", nargs="?", default="cpu", metavar="BACKEND", help="a name or module:Class (default: cpu)"
     )
     parser.add_argument("-k", dest="keyword", default="", metavar="TEXT", help="only the cases whose id contains TEXT")
+    parser.add_argument("--release", help="only the cases of this release of xnpy, such as 0.1 (default: all)")
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="run N processes at once (default: the cores for cpu and numpy, else 1)"
+    )
     parser.add_argument("--seed", type=int, default=0, help="draw other data (default: 0)")
     parser.add_argument("--large", action="store_true", help="add the cases past 2**31 and 2**32 elements")
     parser.add_argument(
@@ -31,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from xnpy import conformance
 
-    cases = conformance.select_cases(options.keyword, large=options.large)
+    cases = conformance.select_cases(options.keyword, large=options.large, release=options.release)
     if options.list and cases:
         print("\n".join(case.id for case in cases))
         return 0
@@ -42,6 +46,8 @@ def run(options: argparse.Namespace) -> int:
             keyword=options.keyword,
             seed=options.seed,
             large=options.large,
+            release=options.release,
+            jobs=options.jobs,
             timeout=options.timeout,
             expected_failures=options.expected_failures,
             on_result=lambda result: advance(result.op),

@@ -11,7 +11,8 @@ from support import output_of, package_with_dtypes, python
 import xnpy
 from xnpy import nn
 from xnpy.backends import disk_cache
-from xnpy.backends.cpu import cores, gemm, launch, memory
+from xnpy.backends.cpu import gemm, launch, memory
+from xnpy.core import cores
 
 ADD = """
     import sys, xnpy
