@@ -1,8 +1,8 @@
 """What a case is: one call of one op described as data, or a short scenario."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from xnpy.conformance.data import TYPICAL, Data, Random
@@ -12,6 +12,7 @@ from xnpy.core.errors import XnpyError
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import Program
+from xnpy.core.rules import OPS
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Within:
 
     argument: int
     offset: int = 0
+
+
+class Same(Within):
+    """The very storage of an earlier argument, and not a view of it."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,22 @@ class Call:
         )
 
     @property
+    def writes(self) -> int:
+        """How many of the first arguments are destinations."""
+        return OPS[self.op].written(self.options)
+
+    @property
+    def size(self) -> int:
+        """The elements in all of its buffers."""
+        return sum(each.count for each in self.arguments if isinstance(each, Buffer))
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether each run must give the same bits. Floats may be added by id in any order."""
+        adds_by_id = self.op in ("scatter_add", "index_add") or self.options.get("add") is True
+        return not (adds_by_id and self.dtype.is_float)
+
+    @property
     def programs(self) -> tuple[Program, ...]:
         plan = self.options.get("plan")
         return plan.programs if isinstance(plan, ProgramPlan | FusedProduct) else ()
@@ -93,6 +114,10 @@ class Call:
     def unary_kinds(self) -> set[str]:
         kinds = {self.options.get("kind")}.union(*(program.kinds for program in self.programs))
         return {kind for kind in UNARY_KINDS if kind in kinds}
+
+    def prefixed(self, word: str) -> "Call":
+        """The same call with a label that starts with `word`."""
+        return replace(self, id=f"{self.op}/{self.dtype}/{word},{self.id.split('/', 2)[2]}")
 
     def describe(self) -> str:
         parts = [*map(str, self.arguments), *(f"{name}={value}" for name, value in self.options.items())]
@@ -108,13 +133,17 @@ class Scenario:
     dtype: DType
     run: Callable[[Backend[Any], DType, Random], None] = field(repr=False)
     large: bool = False
+    about: Call | None = None
+    """The call that the scenario makes again and again, if there is one."""
+    unary_kinds: Set[str] = frozenset()
+    """Those that it uses."""
 
     @property
     def dtypes(self) -> set[DType]:
-        return {self.dtype}
+        return self.about.dtypes if self.about else {self.dtype}
 
     def describe(self) -> str:
-        return self.run.__doc__ or self.id
+        return "\n".join([self.run.__doc__ or self.id, *([self.about.describe()] if self.about else [])])
 
 
 Case: TypeAlias = Call | Scenario
@@ -122,6 +151,10 @@ Case: TypeAlias = Call | Scenario
 
 class MismatchError(AssertionError):
     """The backend did something that the contract rules out."""
+
+
+class NotOfferedError(Exception):
+    """The case is for an optional member that the backend does not have."""
 
 
 def require(condition: object, complaint: str) -> None:
@@ -151,7 +184,21 @@ def scenario(
     op: str, dtype: DType, run: Callable[[Backend[Any], DType, Random], None], *, large: bool = False
 ) -> Scenario:
     """A `Scenario` named after its function."""
-    return Scenario(f"{op}/{dtype}/{run.__name__.strip('_').replace('_', '-')}", op, dtype, run, large)
+    return Scenario(f"{op}/{dtype}/{_name_of(run)}", op, dtype, run, large)
+
+
+def story(tell: Callable[..., None], about: Call, *details: Any) -> Scenario:
+    """A scenario in which `tell(backend, about, random, *details)` makes a call many times. Its name ends the id."""
+
+    def run(backend: Backend[Any], dtype: DType, random: Random) -> None:
+        tell(backend, about, random, *details)
+
+    run.__doc__, id = tell.__doc__, f"{about.id},{_name_of(tell)}"
+    return Scenario(id, about.op, about.dtype, run, about=about, unary_kinds=about.unary_kinds)
+
+
+def _name_of(function: Callable[..., None]) -> str:
+    return function.__name__.strip("_").replace("_", "-")
 
 
 def ordered(dtypes: frozenset[DType]) -> list[DType]:

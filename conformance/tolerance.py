@@ -65,6 +65,15 @@ def any_order_roundings(terms: int) -> float:
     return 2 * math.sqrt(terms) + 4
 
 
+def model_error(dtype: DType, *, is_quantized: bool = False) -> float:
+    """The root mean square of the errors that a small model may make, as a share of that of its result.
+
+    Errors come through too many steps to be bounded, so this is about three times the most that built-in backends make.
+    """
+    share = 24 * 2.0**-dtype.precision if dtype.is_half else 128 * unit(dtype)
+    return share + 0.1 * is_quantized
+
+
 def round_to(values: Array, dtype: DType) -> Array:
     """float64 values rounded to a float dtype, halves to even, or integers wrapped to an integer dtype."""
     if dtype is bool_:

@@ -1,9 +1,11 @@
 """Every case, one file for each op family. An id is op/dtype/label, and seeds its case's data."""
 
 import functools
+from typing import Final
 
 from xnpy.conformance.case import Case
 from xnpy.conformance.cases import (
+    aliasing,
     assembly,
     attention,
     convolution,
@@ -16,20 +18,31 @@ from xnpy.conformance.cases import (
     indexing,
     large,
     life_cycle,
+    memory,
+    models,
     norms,
     parameters,
     programs,
     quantized,
     random,
+    real_sizes,
     reductions,
     refusals,
     resampling,
     rope,
     scaled,
+    sharing,
+    state,
     storage,
     strided_indexing,
+    three_options,
+    typical,
 )
 from xnpy.core.rules import OPS
+
+_OTHER_MEMBERS: Final = (
+    "name", "is_available", "synchronize", "capture", "memory_stats", "release_memory", "lend", "borrow", "adopt"
+)  # fmt: skip
 
 
 @functools.cache
@@ -40,7 +53,12 @@ def all_cases() -> tuple[Case, ...]:
         convolution, resampling, fused, programs, fused_products, strided_indexing, assembly,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
-    derived = [*parameters.cases(ordinary), *refusals.cases(ordinary)]
-    cases = [*ordinary, *derived, *hazards.cases(), *life_cycle.cases(), *large.cases()]
-    order = {op: index for index, op in enumerate(("name", "is_available", "synchronize", "capture", *OPS))}
+    with_variants = list(typical.calls())
+    usual = [each.call for each in with_variants]
+    cases = [
+        *ordinary, *parameters.cases(ordinary), *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(),
+        *real_sizes.cases(), *three_options.cases(), *aliasing.cases(usual, ordinary),
+        *state.cases(with_variants, ordinary), *memory.cases(usual), *sharing.cases(), *models.cases(), *large.cases(),
+    ]  # fmt: skip
+    order = {op: index for index, op in enumerate((*_OTHER_MEMBERS, *OPS, "model"))}
     return tuple(sorted(cases, key=lambda case: order[case.op]))

@@ -94,6 +94,12 @@ def attend(
     return call("attention", dtype, name, out(dtype, plan.dst.size), *operands, mask_buffer, lengths, plan=plan)
 
 
+def with_lengths(case: Call, lengths: data.Data) -> Call:
+    """The case with these values for its kv_len."""
+    kv_len = Buffer(int64, case.options["plan"].q.shape[0], lengths)
+    return dataclasses.replace(case, arguments=(*case.arguments[:5], kv_len))
+
+
 def _with_nan_past(case: Call, used: int) -> Call:
     """Dense k and v with NaN in every key from `used` on, which is also every entry's kv_len."""
     _, _, keys, dim = case.options["plan"].k.shape

@@ -7,15 +7,20 @@ given as `Grown`: they get settings of their own, which do not depend on what el
 
 import functools
 import itertools
+import math
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
+
+import numpy as np
 
 from xnpy.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, uint8, uint32
 
 Setting: TypeAlias = dict[str, Any]
 
 _FIRST_DTYPES: Final = (bool_, uint8, int32, uint32, int64, float16, bfloat16, float32, float64)
+_MOST_CANDIDATES: Final = 2000
+_LARGE_PRIME: Final = 2_654_435_761
 
 
 class Grown(NamedTuple):
@@ -64,6 +69,12 @@ def later_pairs(**choices: Sequence[Any] | Grown) -> Iterator[Setting]:
             yield completed(dict((one, other)), 0)
 
 
+def triples(**choices: Sequence[Any]) -> Iterator[Setting]:
+    """A few settings, among which every three values of three options occur together. The values must never change."""
+    for row in _rows_with_every_triple(tuple(map(len, choices.values()))):
+        yield {name: values[i] for i, (name, values) in zip(row, choices.items(), strict=True)}
+
+
 def stable_hash(*values: object) -> int:
     """A number for plain values that is the same in every process, as `hash` is not."""
     return zlib.crc32(repr(values).encode())
@@ -97,3 +108,21 @@ def _covering_rows(sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
         missing -= set(itertools.combinations(sorted(picked.items()), 2))
         rows.append(tuple(picked[option] for option in range(len(sizes))))
     return rows
+
+
+@functools.cache
+def _rows_with_every_triple(sizes: tuple[int, ...]) -> list[list[int]]:
+    """Takes the row that holds the most missing triples until none is missing. Any change to this renames cases."""
+    # A sample of all rows holds every triple many times over, and is far quicker to search.
+    total = math.prod(sizes)
+    rows = np.transpose(np.unravel_index(np.arange(min(total, _MOST_CANDIDATES)) * _LARGE_PRIME % total, sizes))
+    options, base = np.array(list(itertools.combinations(range(len(sizes)), 3))), max(sizes)
+    # Each row's triples, numbered by their three options and then by the values of those.
+    held = rows[:, options] @ (base ** np.arange(3)) + base**3 * np.arange(len(options))
+    gains, is_missing, chosen = np.full(len(rows), len(options)), np.ones(base**3 * len(options), bool), []
+    while gains.any():
+        chosen.append(best := gains.argmax())
+        found = is_missing[held[best]]
+        gains -= (held[:, found] == held[best, found]).sum(axis=1)
+        is_missing[held[best]] = False
+    return [rows[each].tolist() for each in chosen]

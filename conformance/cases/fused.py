@@ -24,7 +24,7 @@ _GATES = Grown(("silu", "gelu_erf", "gelu_tanh", "relu", "sigmoid"), GATE_KINDS)
 _SPECIALS = data.sprinkled(data.normal(4.0), 0.02, math.nan, math.inf, -math.inf, 0.0)
 
 
-def _add_rms_norm(dtype: DType, shape: Shape, total: str, shifts: Shape, values: data.Data = data.TYPICAL) -> Call:
+def add_rms_norm(dtype: DType, shape: Shape, total: str, shifts: Shape, values: data.Data = data.TYPICAL) -> Call:
     rows, cols = shape
     x = Buffer(dtype, rows * cols, values, shifts[2])
     buffers: dict[str, tuple[Buffer | Within, ...]] = {
@@ -35,7 +35,7 @@ def _add_rms_norm(dtype: DType, shape: Shape, total: str, shifts: Shape, values:
     return call("add_rms_norm", dtype, name, *operands, rows=rows, cols=cols, eps=1e-5)
 
 
-def _gated(dtype: DType, kind: str, shape: Shape, lie: str, values: data.Data = data.TYPICAL) -> Call:
+def gated(dtype: DType, kind: str, shape: Shape, lie: str, values: data.Data = data.TYPICAL) -> Call:
     rows, cols = shape
     strides = {"dense": (cols, cols), "halves": (2 * cols, 2 * cols), "odd": (cols + 3, 0)}[lie]
     sources = [Buffer(dtype, Layout(shape, (stride, 1)).stop, values, int(lie == "odd")) for stride in strides]
@@ -54,14 +54,23 @@ def _heads(shape: Shape, views: str) -> Layout:
     return view(shape, views)
 
 
-def _rope_and_cache(
-    dtype: DType, name: str, sizes: Shape, start: Any, views: str, interleaved: bool, tables: str, **options: Any
+def rope_and_cache(
+    dtype: DType,
+    name: str,
+    sizes: Shape,
+    start: Any,
+    views: str,
+    interleaved: bool,
+    tables: str,
+    room: int = 5,
+    **options: Any,
 ) -> Call:
+    """`room` is the last position from which the steps fit the caches."""
     batch, heads, kv_heads, steps, dim, value_dim = sizes
     shapes = (batch, heads, steps, dim), (batch, kv_heads, steps, dim), (batch, kv_heads, steps, value_dim)
-    layouts, rows, shift = [_heads(shape, views) for shape in shapes], steps + 7, int(views == "offset")
+    layouts, rows, shift = [_heads(shape, views) for shape in shapes], steps + room + 2, int(views == "offset")
     stride = 0 if tables == "shared" else rows * dim // 2
-    plan = RopeCache(*layouts, capacity=steps + 5, table_rows=rows, table_stride=stride, interleaved=interleaved)
+    plan = RopeCache(*layouts, capacity=steps + room, table_rows=rows, table_stride=stride, interleaved=interleaved)
     table = Buffer(dtype, plan.rope.table_size, data.uniform(-1, 1), shift)
     written = (out(dtype, layout.size, shift) for layout in (plan.q, plan.k_cache, plan.v_cache))
     pos = Buffer(start, batch, data.values(5, 0, 2)) if isinstance(start, DType) else start
@@ -71,17 +80,17 @@ def _rope_and_cache(
 
 def cases() -> Iterator[Case]:
     for dtype in ordered(FLOATS):
-        yield _add_rms_norm(dtype, (1, 2**19 + 9), "lhs", (0, 0, 0))
+        yield add_rms_norm(dtype, (1, 2**19 + 9), "lhs", (0, 0, 0))
     floats = dtypes_among(FLOATS)
     shifts = (0, 0, 0), (1, 0, 0), (0, 1, 0), (3, 3, 3)
     for each in pairs(dtype=floats, shape=_ROWS, total=("apart", "lhs", "rhs"), shifts=shifts):
-        yield _add_rms_norm(**each)
+        yield add_rms_norm(**each)
     for each in pairs(dtype=floats, kind=_GATES, shape=_ROWS, lie=("dense", "halves", "odd")):
-        yield _gated(**each)
+        yield gated(**each)
     for dtype in ordered(FLOATS):
-        yield _add_rms_norm(dtype, (20, 24), "apart", (0, 0, 0), _SPECIALS)
+        yield add_rms_norm(dtype, (20, 24), "apart", (0, 0, 0), _SPECIALS)
         for kind in GATE_KINDS:
-            yield _gated(dtype, kind, (9, 70), "halves", _SPECIALS)
+            yield gated(dtype, kind, (9, 70), "halves", _SPECIALS)
     for each in pairs(
         dtype=floats,
         sizes=_HEADS,
@@ -92,11 +101,11 @@ def cases() -> Iterator[Case]:
     ):
         dtype, sizes = each.pop("dtype"), each.pop("sizes")
         name = label(sizes, **each)
-        yield _rope_and_cache(dtype, name, sizes, POSITIONS[each.pop("pos")], **each)
+        yield rope_and_cache(dtype, name, sizes, POSITIONS[each.pop("pos")], **each)
     small, plain = (2, 2, 1, 3, 8, 8), ("dense", False, "shared")
     many = Buffer(int64, 70_001, data.integers(0, 5))
-    yield _rope_and_cache(float32, "many-batches", (70_001, 1, 1, 1, 2, 1), many, *plain)
-    yield _rope_and_cache(float32, "pos-past-the-cache", small, 6, *plain, raises=ValueError)
+    yield rope_and_cache(float32, "many-batches", (70_001, 1, 1, 1, 2, 1), many, *plain)
+    yield rope_and_cache(float32, "pos-past-the-cache", small, 6, *plain, raises=ValueError)
     for bad in (6, -1, 2**32, 2**63 - 1):
         on_device = Buffer(int64, 2, data.values(0, bad))
-        yield _rope_and_cache(float32, label("bad-pos", bad), small, on_device, *plain, raises=IndexError)
+        yield rope_and_cache(float32, label("bad-pos", bad), small, on_device, *plain, raises=IndexError)

@@ -43,12 +43,12 @@ _CONVOLUTIONS: dict[str, dict[str, Any]] = {
 _NANS = data.sprinkled(data.TYPICAL, 0.002, math.nan)
 
 
-def _gemm(sizes: Shape, lhs: str = "dense", rhs: str = "transposed", dst: str = "dense") -> Gemm:
+def gemm_plan(sizes: Shape, lhs: str = "dense", rhs: str = "transposed", dst: str = "dense") -> Gemm:
     batch, m, n, k = sizes
     return Gemm(view((batch, m, k), lhs), view((batch, k, n), rhs), view((batch, m, n), dst))
 
 
-def _convolution(
+def conv_plan(
     src: str, weight: str, *, channels: Shape, size: Shape, kernel: Shape, batch: int = 2, **geometry: Any
 ) -> Conv | ConvTranspose:
     (inputs, outputs, groups), is_transposed = channels, "output_padding" in geometry
@@ -57,7 +57,7 @@ def _convolution(
     return (ConvTranspose if is_transposed else Conv)(*layouts, groups=groups, **geometry)
 
 
-def _fused(
+def fused(
     name: str,
     product: Gemm | Conv | ConvTranspose,
     after: Formula,
@@ -91,12 +91,12 @@ def _products(dtype: DType) -> Iterator[Case]:
     activations = {kind: formulas.bias_activation(dtype, kind) for kind in ("relu", "gelu_tanh", "gelu_erf")}
     for turn, sizes in enumerate(_PRODUCTS):
         kind = list(activations)[turn % 3]
-        yield _fused(label(sizes), _gemm(sizes), bias)
-        yield _fused(label(kind, sizes), _gemm(sizes), activations[kind])
-        yield _fused(label(sizes, "in-place"), _gemm(sizes), residual, residual="in-place")
-        yield _fused(label(sizes, rhs="dense"), _gemm(sizes, rhs="dense"), residual)
-        yield _fused(label(sizes, rhs="dense"), _gemm(sizes, rhs="dense"), bias)
-        yield _fused(label(sizes, lhs="padded"), _gemm(sizes, lhs="padded"), bias)
+        yield fused(label(sizes), gemm_plan(sizes), bias)
+        yield fused(label(kind, sizes), gemm_plan(sizes), activations[kind])
+        yield fused(label(sizes, "in-place"), gemm_plan(sizes), residual, residual="in-place")
+        yield fused(label(sizes, rhs="dense"), gemm_plan(sizes, rhs="dense"), residual)
+        yield fused(label(sizes, rhs="dense"), gemm_plan(sizes, rhs="dense"), bias)
+        yield fused(label(sizes, lhs="padded"), gemm_plan(sizes, lhs="padded"), bias)
     for sizes in ((1, 1, 72, 96), (2, 72, 80, 96)):
         for lhs, rhs, result, dst, added in (
             ("transposed", "repeat-first", "dense", "transposed", "dense"),
@@ -106,17 +106,17 @@ def _products(dtype: DType) -> Iterator[Case]:
             ("dense", "transposed", "flipped", "stepped", "in-place"),
         ):
             name = label(sizes, lhs, rhs, result, dst, added)
-            yield _fused(name, _gemm(sizes, lhs, rhs, result), residual, dst, added)
+            yield fused(name, gemm_plan(sizes, lhs, rhs, result), residual, dst, added)
         for parameters in ("per-row", "one", "dense", "repeat-first"):
-            yield _fused(label(sizes, bias=parameters), _gemm(sizes), bias, parameters=parameters)
-        yield _fused(label(sizes), _gemm(sizes), formulas.bias_snake(dtype), parameters="row")
+            yield fused(label(sizes, bias=parameters), gemm_plan(sizes), bias, parameters=parameters)
+        yield fused(label(sizes), gemm_plan(sizes), formulas.bias_snake(dtype), parameters="row")
     for sizes in ((1, 1, 64, 1024), (1, 136, 64, 128)):
-        yield _fused(label("relu", "nan", sizes), _gemm(sizes), activations["relu"], values=_NANS)
+        yield fused(label("relu", "nan", sizes), gemm_plan(sizes), activations["relu"], values=_NANS)
     for sizes in ((0, 2, 3, 4), (2, 0, 3, 4), (2, 3, 0, 4), (2, 3, 4, 0)):
-        yield _fused(label(sizes), _gemm(sizes), residual, "padded", "in-place")
+        yield fused(label(sizes), gemm_plan(sizes), residual, "padded", "in-place")
 
 
-def _before(formula: Formula, shape: Shape, views: Sequence[str | Layout] = ()) -> ProgramPlan:
+def before_plan(formula: Formula, shape: Shape, views: Sequence[str | Layout] = ()) -> ProgramPlan:
     usual = {"gated": ["dense"], "add-rms-norm": [*["dense"] * 4, "row"]}.get(formula.name, ["dense", "dense", "row"])
     return planned(formula, shape, views or usual)
 
@@ -126,34 +126,38 @@ def _with_a_program_before(dtype: DType) -> Iterator[Case]:
     rms_norm, gated = formulas.rms_norm(dtype), formulas.gated(dtype)
     for first in (rms_norm, formulas.add_rms_norm(dtype), formulas.layer_norm(dtype), gated):
         for m, n, k in ((1, 200, 2048), (1, 37, 1001), (4, 96, 512), (70, 40, 64)):
-            after, before = residual if first is gated else plain, _before(first, (m, k))
-            yield _fused(label(first.name, (m, n, k)), _gemm((1, m, n, k)), after, "dense", "in-place", before=before)
-    one = _gemm((1, 1, 48, 512))
-    halves = _before(gated, (1, 1, 512), ["dense", Layout((512,)), Layout((512,), None, 512)])
-    yield _fused("gated,halves", one, residual, before=halves)
-    yield _fused("gated,long", _gemm((1, 1, 9, 40_000)), residual, before=_before(gated, (40_000,)))
+            after, before = residual if first is gated else plain, before_plan(first, (m, k))
+            yield fused(
+                label(first.name, (m, n, k)), gemm_plan((1, m, n, k)), after, "dense", "in-place", before=before
+            )
+    one = gemm_plan((1, 1, 48, 512))
+    halves = before_plan(gated, (1, 1, 512), ["dense", Layout((512,)), Layout((512,), None, 512)])
+    yield fused("gated,halves", one, residual, before=halves)
+    yield fused("gated,long", gemm_plan((1, 1, 9, 40_000)), residual, before=before_plan(gated, (40_000,)))
     for name, product, before in (
-        ("rows-of-heads", one, _before(rms_norm, (8, 64))),
-        ("strided", one, _before(rms_norm, (1, 512), ["dense", "stepped", "flipped"])),
-        ("last-row", Gemm(Layout((1, 1, 512), None, 1024), one.rhs), _before(rms_norm, (3, 512))),
-        ("no-columns", _gemm((1, 1, 0, 512)), _before(rms_norm, (1, 512))),
-        ("convolution", _convolution("dense", "dense", **_CONVOLUTIONS["grouped"]), _before(rms_norm, (64, 72))),
+        ("rows-of-heads", one, before_plan(rms_norm, (8, 64))),
+        ("strided", one, before_plan(rms_norm, (1, 512), ["dense", "stepped", "flipped"])),
+        ("last-row", Gemm(Layout((1, 1, 512), None, 1024), one.rhs), before_plan(rms_norm, (3, 512))),
+        ("no-columns", gemm_plan((1, 1, 0, 512)), before_plan(rms_norm, (1, 512))),
+        ("convolution", conv_plan("dense", "dense", **_CONVOLUTIONS["grouped"]), before_plan(rms_norm, (64, 72))),
     ):
-        yield _fused(label("rms-norm", name), product, plain, before=before)
+        yield fused(label("rms-norm", name), product, plain, before=before)
 
 
 def _one_row(dtype: DType) -> Iterator[Case]:
     """Matrices of aligned rows, from narrow and tall to as long as a kernel can keep its vector at hand."""
     residual, norm = formulas.bias_residual(dtype), formulas.add_rms_norm(dtype)
     for n, k in ((3001, 8), (1500, 136), (530, 1544), (270, 2056), (19, 7176), (5, 16384)):
-        product = _gemm((1, 1, n, k))
-        yield _fused(label(norm.name, (1, n, k)), product, residual, "dense", "in-place", before=_before(norm, (1, k)))
-    shifted = _before(norm, (1, 264), ["dense", "offset", "offset", "dense", "one"])
-    yield _fused(label(norm.name, "offset"), _gemm((1, 1, 70, 264)), residual, "stepped", "flipped", before=shifted)
-    totals = _before(formulas.statistics(dtype), (1, 264), ["dense", "per-row", "per-row", "dense"])
-    yield _fused("statistics", _gemm((1, 1, 70, 264)), residual, before=totals)
-    yield _fused("column", _gemm((1, 300, 1, 264)), residual, parameters="dense")
-    yield _fused("stepped-row", _gemm((1, 1, 300, 264), "stepped"), residual)
+        product = gemm_plan((1, 1, n, k))
+        yield fused(
+            label(norm.name, (1, n, k)), product, residual, "dense", "in-place", before=before_plan(norm, (1, k))
+        )
+    shifted = before_plan(norm, (1, 264), ["dense", "offset", "offset", "dense", "one"])
+    yield fused(label(norm.name, "offset"), gemm_plan((1, 1, 70, 264)), residual, "stepped", "flipped", before=shifted)
+    totals = before_plan(formulas.statistics(dtype), (1, 264), ["dense", "per-row", "per-row", "dense"])
+    yield fused("statistics", gemm_plan((1, 1, 70, 264)), residual, before=totals)
+    yield fused("column", gemm_plan((1, 300, 1, 264)), residual, parameters="dense")
+    yield fused("stepped-row", gemm_plan((1, 1, 300, 264), "stepped"), residual)
 
 
 def _convolutions(dtype: DType) -> Iterator[Case]:
@@ -168,32 +172,32 @@ def _convolutions(dtype: DType) -> Iterator[Case]:
             # Backends have the most kernels for half types.
             *(others if dtype.is_half else [others[turn % 3]]),
         ):  # fmt: skip
-            product = _convolution(src, src if turn % 3 == 0 else first, **layer)
-            yield _fused(label(name, src, dst, residual), product, after, dst, residual)
+            product = conv_plan(src, src if turn % 3 == 0 else first, **layer)
+            yield fused(label(name, src, dst, residual), product, after, dst, residual)
     layer = _CONVOLUTIONS["3x3"]
     for kind in (first, last):
-        yield _fused(label("nan", kind), _convolution(kind, first, **layer), norm, kind, kind, values=_NANS)
+        yield fused(label("nan", kind), conv_plan(kind, first, **layer), norm, kind, kind, values=_NANS)
     for kind in ("offset", "padded", "flipped"):
-        yield _fused(label("3x3", kind), _convolution(kind, kind, **layer), norm, kind, kind)
+        yield fused(label("3x3", kind), conv_plan(kind, kind, **layer), norm, kind, kind)
     for name, changed in (
         ("no-batch", {"batch": 0}), ("no-channels", {"channels": (0, 8, 1)}),
         ("far-flung", {"stride": 2**40, "padding": 2**40}),
     ):  # fmt: skip
-        yield _fused(name, _convolution(first, first, **layer | changed), norm)
+        yield fused(name, conv_plan(first, first, **layer | changed), norm)
 
 
 def _refusals() -> Iterator[Case]:
-    square, residual = _gemm((1, 6, 6, 6), rhs="dense"), formulas.bias_residual(float32)
-    norm = _before(formulas.rms_norm(float32), (6, 6), ["dense"])
+    square, residual = gemm_plan((1, 6, 6, 6), rhs="dense"), formulas.bias_residual(float32)
+    norm = before_plan(formulas.rms_norm(float32), (6, 6), ["dense"])
     # With `norm` the buffers are lhs, dst, x, weight, rhs, bias and residual.
     for name, product, before, in_place in (
         ("dst-that-is-lhs", square, None, {1: 0}), ("dst-that-is-rhs", square, None, {2: 0}),
         ("program-before-in-place", square, norm, {2: 0}), ("dst-that-is-read-before", square, norm, {2: 1}),
         ("residual-that-is-written-before", square, norm, {6: 0}),
         ("lhs-past-what-is-written-before", Gemm(Layout((1, 6, 6), None, 1), square.rhs), norm, {}),
-        ("result-that-overlaps-itself", _gemm((1, 6, 6, 6), dst="repeat-last"), None, {}),
+        ("result-that-overlaps-itself", gemm_plan((1, 6, 6, 6), dst="repeat-last"), None, {}),
     ):  # fmt: skip
-        case = _fused("", product, residual, before=before, in_place=in_place)
+        case = fused("", product, residual, before=before, in_place=in_place)
         yield call("fused_product", float32, f"refuses-{name}", *case.arguments, **case.options, raises=ValueError)
 
 
@@ -206,9 +210,9 @@ def cases() -> Iterator[Case]:
     for dtype in ordered(FLOATS - {float32, bfloat16}):
         residual, last = formulas.bias_residual(dtype), "channels-last"
         for sizes in _PRODUCTS[1::2]:
-            yield _fused(label(sizes, "in-place"), _gemm(sizes), residual, residual="in-place")
+            yield fused(label(sizes, "in-place"), gemm_plan(sizes), residual, residual="in-place")
         for name in ("3x3", "up"):
-            yield _fused(label(name, last), _convolution(last, "dense", **_CONVOLUTIONS[name]), residual, last, last)
-    norm = _before(formulas.layer_norm(float16), (1, 768))
-    yield _fused("layer-norm", _gemm((1, 1, 100, 768)), formulas.bias_residual(float16), before=norm)
+            yield fused(label(name, last), conv_plan(last, "dense", **_CONVOLUTIONS[name]), residual, last, last)
+    norm = before_plan(formulas.layer_norm(float16), (1, 768))
+    yield fused("layer-norm", gemm_plan((1, 1, 100, 768)), formulas.bias_residual(float16), before=norm)
     yield from _refusals()

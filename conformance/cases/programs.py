@@ -65,7 +65,7 @@ def buffers_for(
     return buffers
 
 
-def _run(
+def program_call(
     formula: Formula,
     name: str,
     shape: Shape,
@@ -90,22 +90,22 @@ def _misaligned(case: Call, *shifts: int) -> Call:
 
 def _steps() -> Iterator[Case]:
     for dtype in DType:
-        yield _run(formulas.arithmetic(dtype), "edges", (1000,), values=(data.EDGES, data.EDGES_SLOWLY))
-        yield _run(formulas.arithmetic(dtype), "typical", (2049,))
+        yield program_call(formulas.arithmetic(dtype), "edges", (1000,), values=(data.EDGES, data.EDGES_SLOWLY))
+        yield program_call(formulas.arithmetic(dtype), "typical", (2049,))
     everything = {"bits": data.BITS, "edges": data.EDGES, "typical": data.TYPICAL}
     for name, values in everything.items():
         for dtype, group in itertools.product((float32, float64), formulas.FUNCTIONS):
-            yield _run(formulas.functions(dtype, group), label(group, name), (2049,), values=(values,))
+            yield program_call(formulas.functions(dtype, group), label(group, name), (2049,), values=(values,))
         for formula in (formulas.stores(float64), formulas.stores(int64), formulas.round_trips(float32)):
-            yield _run(formula, name, (2049,), values=(values,))
-    yield _run(formulas.functions(bfloat16, "activations"), "activations,bits", (65536,), values=(data.BITS,))
+            yield program_call(formula, name, (2049,), values=(values,))
+    yield program_call(formulas.functions(bfloat16, "activations"), "activations,bits", (65536,), values=(data.BITS,))
     near_ties = data.computed("beside the ties of narrow floats", lambda i: 1 + i // 3 / 2048 + (i % 3 - 1) * 2.0**-40)
-    yield _run(formulas.stores(float64), "near-ties", (2049,), values=(near_ties,))
+    yield program_call(formulas.stores(float64), "near-ties", (2049,), values=(near_ties,))
     for seed, dtype in enumerate((float32, bfloat16, float16)):
         for name, values in (("typical", data.TYPICAL), ("specials", _SPECIALS)):
-            yield _run(formulas.seeded(dtype, seed), label(seed, name), (37, 65), values=(values,))
+            yield program_call(formulas.seeded(dtype, seed), label(seed, name), (37, 65), values=(values,))
     for kind in ("dense", "padded"):
-        yield _run(formulas.constant(float32), kind, (5, 33), kind)
+        yield program_call(formulas.constant(float32), kind, (5, 33), kind)
 
 
 def _layouts(formula: Formula) -> Iterator[Case]:
@@ -115,63 +115,65 @@ def _layouts(formula: Formula) -> Iterator[Case]:
         if turn % 2 == formula.dtype.is_half:
             shape, dst, x = each.values()
             y = sources[turn // 2 % len(sources)]
-            yield _run(formula, label(dst=dst, x=x, y=y), shape, dst, dst, x, y, x, dst, values=(data.MIXED,))
+            yield program_call(formula, label(dst=dst, x=x, y=y), shape, dst, dst, x, y, x, dst, values=(data.MIXED,))
     for count in (*COUNTS, LONG):
-        yield _run(formula, "dense", (count,))
+        yield program_call(formula, "dense", (count,))
     for shifts in ((1,), (0, 0, 3), (1, 2, 3, 0)):
-        yield _misaligned(_run(formula, "dense", (1025,)), *shifts)
-        yield _misaligned(_run(formula, "row", (9, 64), "dense", "dense", "dense", "row", "dense"), *shifts)
+        yield _misaligned(program_call(formula, "dense", (1025,)), *shifts)
+        yield _misaligned(program_call(formula, "row", (9, 64), "dense", "dense", "dense", "row", "dense"), *shifts)
     for shape, dst, x, y in (
         ((70_001, 3), "dense", "dense", "row"), ((65, 1027), "dense", "transposed", "per-row"),
         ((130, 512), "transposed", "dense", "row"), ((3, 40, 28, 28), "dense", "dense", "per-channel"),
         ((3, 40, 28, 28), "channels-last", "channels-last", "per-channel"),
         ((3, 40, 27, 29), "channels-last", "dense", "per-channel"), ((3, 3, 96, 97), "dense", "channels-last", "one"),
     ):  # fmt: skip
-        yield _run(formula, label("large", dst=dst, x=x, y=y), shape, dst, dst, x, y, x)
+        yield program_call(formula, label("large", dst=dst, x=x, y=y), shape, dst, dst, x, y, x)
     for kind in ("dense", "padded", "flipped", "transposed"):
         # The first store overwrites z before the program loads it.
-        yield _run(formula, label("in-place", kind), (37, 65), kind, in_place={5: 0, 3: 1})
+        yield program_call(formula, label("in-place", kind), (37, 65), kind, in_place={5: 0, 3: 1})
 
 
 def _rows() -> Iterator[Case]:
     shape: Shape
     norms = [formulas.layer_norm(dtype) for dtype in (float32, float16, float64)]
     for turn, shape in enumerate(_ROWS):
-        yield _run(norms[turn % 3], "", shape, "dense", "dense", "row")
-        yield _run(formulas.masked_softmax((float32, bfloat16)[turn % 2]), "", shape)
-        yield _run(formulas.statistics(float32), "", shape, "per-row", "per-row", "per-row", "dense")
-        yield _run(formulas.add_rms_norm(bfloat16), "in-place", shape, *["dense"] * 4, "row", in_place={2: 1})
+        yield program_call(norms[turn % 3], "", shape, "dense", "dense", "row")
+        yield program_call(formulas.masked_softmax((float32, bfloat16)[turn % 2]), "", shape)
+        yield program_call(formulas.statistics(float32), "", shape, "per-row", "per-row", "per-row", "dense")
+        yield program_call(formulas.add_rms_norm(bfloat16), "in-place", shape, *["dense"] * 4, "row", in_place={2: 1})
     for shape, row_axes in (((7, 37), 1), ((3, 4, 520), 1), ((2, 3, 5, 24), 2), ((3, 4, 9, 7), 3), ((6, 50), 2)):
         for turn, kind in enumerate((*VIEWS[1:], "columns", "channels-last")):
             dst, name = kind if "repeat" not in kind else "dense", label(kind, row_axes=row_axes)
             if (turn + len(shape) + row_axes) % 2:
-                yield _run(norms[0], name, shape, dst, kind, "per-channel", "row", row_axes=row_axes)
+                yield program_call(norms[0], name, shape, dst, kind, "per-channel", "row", row_axes=row_axes)
             else:
                 small = view(placed(shape, "per-row", row_axes).shape, dst if dst in VIEWS else "dense")
-                yield _run(formulas.statistics(float32), name, shape, *[small] * 3, kind, row_axes=row_axes)
+                yield program_call(formulas.statistics(float32), name, shape, *[small] * 3, kind, row_axes=row_axes)
     softmax = formulas.masked_softmax(float32)
     for shape in ((300, 70), (3, 9001), (5000, 3)):
-        yield _run(softmax, "columns", shape, "columns")
-        yield _run(softmax, "in-place", shape, in_place={1: 0})
-    yield _run(formulas.statistics(float32), "whole", (7, 37), "dense", "per-row", "transposed", "dense")
-    yield _run(norms[0], "first-of-each-row", (7, 37), "per-row", "dense", "row")
-    yield _run(norms[0], "groups", (2, 4, 8, 30, 30), "dense", "dense", Layout((4, 8, 1, 1)), row_axes=3)
-    yield _run(norms[0], "far-from-zero", (4, 300), "dense", "dense", "row", values=(data.normal(1, 300), data.TYPICAL))
+        yield program_call(softmax, "columns", shape, "columns")
+        yield program_call(softmax, "in-place", shape, in_place={1: 0})
+    yield program_call(formulas.statistics(float32), "whole", (7, 37), "dense", "per-row", "transposed", "dense")
+    yield program_call(norms[0], "first-of-each-row", (7, 37), "per-row", "dense", "row")
+    yield program_call(norms[0], "groups", (2, 4, 8, 30, 30), "dense", "dense", Layout((4, 8, 1, 1)), row_axes=3)
+    yield program_call(
+        norms[0], "far-from-zero", (4, 300), "dense", "dense", "row", values=(data.normal(1, 300), data.TYPICAL)
+    )
     for rows in (31, 32):
         # Enough long rows may each stay with one thread.
-        yield _run(norms[0], "long-rows", (rows, 33_000), "dense", "dense", "row")
+        yield program_call(norms[0], "long-rows", (rows, 33_000), "dense", "dense", "row")
     for shifts in ((1,), (0, 3, 1)):
-        yield _misaligned(_run(norms[1], "", (5, 256), "dense", "dense", "row"), *shifts)
+        yield _misaligned(program_call(norms[1], "", (5, 256), "dense", "dense", "row"), *shifts)
     for dtype in (float32, bfloat16):
-        yield _run(formulas.masked_softmax(dtype), "hidden", (8, 40), values=(data.normal(30.0), _HIDING))
+        yield program_call(formulas.masked_softmax(dtype), "hidden", (8, 40), values=(data.normal(30.0), _HIDING))
     reduced = "per-row", "per-row", "per-row", "dense"
     for name, shape, values in (
         ("specials", (60, 70), _SPECIALS), ("negative", (5, 37), data.uniform(-9, -1)),
         ("positive", (2, 200_000), data.values(0.1)),
     ):  # fmt: skip
-        yield _run(formulas.statistics(float32), name, shape, *reduced, values=(values,))
+        yield program_call(formulas.statistics(float32), name, shape, *reduced, values=(values,))
     for shape in ((5, 33), (2, 3000)):
-        yield _run(formulas.at_the_limits(float32), "", shape)
+        yield program_call(formulas.at_the_limits(float32), "", shape)
 
 
 def _interleaved_destinations(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
@@ -195,15 +197,17 @@ def _refusals() -> Iterator[Case]:
         )
 
     chain, shape = formulas.chain(float32), (6, 6)
-    good = _run(chain, "", shape)
+    good = program_call(chain, "", shape)
     yield refused("too-few-buffers", good, *good.arguments[:-1], raises=TypeError)
     yield refused("too-many-buffers", good, *good.arguments, good.arguments[-1], raises=TypeError)
     yield refused("one-destination-twice", good, good.arguments[0], Within(0), *good.arguments[2:])
-    yield refused("dst-that-overlaps-itself", _run(chain, "", shape, "dense", "repeat-first", "dense"))
-    yield refused("layout-before-the-buffer", _run(chain, "", shape, "dense", "dense", Layout(shape, (-6, 1), 7)))
-    transposed = _run(chain, "", shape, "dense", "dense", "transposed", "dense", in_place={2: 0})
+    yield refused("dst-that-overlaps-itself", program_call(chain, "", shape, "dense", "repeat-first", "dense"))
+    yield refused(
+        "layout-before-the-buffer", program_call(chain, "", shape, "dense", "dense", Layout(shape, (-6, 1), 7))
+    )
+    transposed = program_call(chain, "", shape, "dense", "dense", "transposed", "dense", in_place={2: 0})
     yield refused("in-place-with-another-layout", transposed)
-    per_row = _run(formulas.statistics(float32), "", shape, "per-row", in_place={3: 0})
+    per_row = program_call(formulas.statistics(float32), "", shape, "per-row", in_place={3: 0})
     yield refused("per-row-dst-that-is-a-source", per_row)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, call, label, ordered, out, require, scenario
+from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out, require, scenario
 from xnpy.conformance.tolerance import narrow
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOATS, Array, DType, bfloat16, float16, float32, uint8
@@ -39,7 +39,7 @@ def _whole_blocks(format: QuantFormat, count: int) -> int:
     return count + -count % BLOCK_FORMATS[format].block_values
 
 
-def _blocks(format: QuantFormat, count: int, scales: data.Data, shift: int = 0) -> Buffer:
+def packed_blocks(format: QuantFormat, count: int, scales: data.Data, shift: int = 0) -> Buffer:
     return Buffer(uint8, packed_bytes(format, count), data.blocks(format, scales), shift)
 
 
@@ -66,7 +66,7 @@ def _on_the_steps(k: int) -> data.Data:
     return data.Data("nearly whole int8 steps", draw)
 
 
-def _product(
+def packed_product(
     format: QuantFormat,
     dtype: DType,
     name: str,
@@ -75,10 +75,13 @@ def _product(
     *,
     scales: data.Data = _SMALL_SCALES,
     shifts: tuple[int, int] = (0, 0),
-) -> Case:
+) -> Call:
     """k is rounded up to whole blocks, and the sizes fill the name's {}. By default the values lie on int8 steps."""
     m, n, k = sizes[0], sizes[1], _whole_blocks(format, sizes[2])
-    operands = Buffer(dtype, m * k, values or _on_the_steps(k), shifts[0]), _blocks(format, n * k, scales, shifts[1])
+    operands = (
+        Buffer(dtype, m * k, values or _on_the_steps(k), shifts[0]),
+        packed_blocks(format, n * k, scales, shifts[1]),
+    )
     name = name.format(label((m, n, k)))
     return call(
         "quantized_gemm", dtype, label(format, name), out(dtype, m * n), *operands, format=format, m=m, n=n, k=k
@@ -116,46 +119,48 @@ def _packing(format: QuantFormat, dtype: DType) -> Iterator[Case]:
 def _unpacking(format: QuantFormat, dtype: DType) -> Iterator[Case]:
     block = BLOCK_FORMATS[format].block_values
     for turn, count in enumerate((0, block, block * 65, block + 2**17)):
-        buffers = out(dtype, count + 1, turn // 2), _blocks(format, count, data.MIXED, turn % 2)
+        buffers = out(dtype, count + 1, turn // 2), packed_blocks(format, count, data.MIXED, turn % 2)
         yield call("dequantize", dtype, label(format, count=count), *buffers, format=format, count=count)
     if format == "mxfp4":
         count, scales = block * 256, data.computed("2**-128 to 2**127", lambda i: 2.0 ** (i - 128))
-        buffers = out(dtype, count), _blocks(format, count, scales)
+        buffers = out(dtype, count), packed_blocks(format, count, scales)
         yield call("dequantize", dtype, label(format, "every-exponent"), *buffers, format=format, count=count)
 
 
 def _odd_values(format: QuantFormat, dtype: DType) -> Iterator[Case]:
     sizes = 2, 5, 2 * BLOCK_FORMATS[format].block_values
-    yield _product(format, dtype, "zeros", sizes, data.values(0.0))
-    yield _product(
+    yield packed_product(format, dtype, "zeros", sizes, data.values(0.0))
+    yield packed_product(
         format, dtype, "nan", sizes, data.computed("a NaN among ones", lambda i: np.where(i == 70, np.nan, 1.0))
     )
 
 
 def _row_ranges(format: QuantFormat, dtype: DType) -> Iterator[Case]:
     for sizes in _ALIGNED:
-        yield _product(format, dtype, "aligned,{}", sizes)
+        yield packed_product(format, dtype, "aligned,{}", sizes)
     for turn, (m, n, blocks) in enumerate(_RAGGED):
         sizes = m, n, blocks * BLOCK_FORMATS[format].block_values
-        yield _product(format, dtype, "ragged,{}", sizes, shifts=(turn % 2, 1 + turn % 3))
+        yield packed_product(format, dtype, "ragged,{}", sizes, shifts=(turn % 2, 1 + turn % 3))
     # On the steps, eight blocks in a row share one. Here each has its own.
     swelling = data.Data("uneven blocks", lambda random, _, count: random.normal(0, 1 + np.arange(count) // 32 % 7))
     for m in (1, 6, 40):
-        yield _product(format, dtype, "uneven,{}", (m, 35, 512), swelling)
-    yield _product(format, dtype, "long,{}", (3, 19, 14336))
+        yield packed_product(format, dtype, "uneven,{}", (m, 35, 512), swelling)
+    yield packed_product(format, dtype, "long,{}", (3, 19, 14336))
 
 
 def _tile_loops(format: QuantFormat, dtype: DType) -> Iterator[Case]:
     """More sizes for the loops that all formats share."""
     for turn, sizes in enumerate(_PRODUCTS):
-        yield _product(format, dtype, "{}", sizes, data.sprinkled(data.TYPICAL, 0.3, 0.0), shifts=(turn % 2, turn % 4))
+        yield packed_product(
+            format, dtype, "{}", sizes, data.sprinkled(data.TYPICAL, 0.3, 0.0), shifts=(turn % 2, turn % 4)
+        )
     for sizes in ((1, 35, 4128), (3, 33, 1056), (40, 35, 1056)):
-        yield _product(format, dtype, "whole-steps,{}", sizes)
+        yield packed_product(format, dtype, "whole-steps,{}", sizes)
     # A half type holds these weights exactly, so rounding them cannot hide a sum that is kept in that type.
     for sizes in ((2, 67, 4128), (40, 35, 4128), (40, 67, 4128)):
-        yield _product(format, dtype, "whole-weights,{}", sizes, scales=data.values(2.0**-7, -(2.0**-6), 2.0**-8))
+        yield packed_product(format, dtype, "whole-weights,{}", sizes, scales=data.values(2.0**-7, -(2.0**-6), 2.0**-8))
     if dtype is float32:
-        yield _product(format, dtype, "whole-steps,{}", (1, 70_001, 32))
+        yield packed_product(format, dtype, "whole-steps,{}", (1, 70_001, 32))
 
 
 def cases() -> Iterator[Case]:
@@ -172,8 +177,8 @@ def cases() -> Iterator[Case]:
             if dtype in (float32, (bfloat16, float16)[turn % 2]) or (dtype.is_half and format in ("q4_0", "q4_k")):
                 yield from _row_ranges(format, dtype)
             elif dtype.is_half:
-                yield from (_product(format, dtype, "aligned,{}", (m, 35, 512)) for m in (1, 40))
-                yield _product(format, dtype, "aligned,{}", (40, 67, 512))
+                yield from (packed_product(format, dtype, "aligned,{}", (m, 35, 512)) for m in (1, 40))
+                yield packed_product(format, dtype, "aligned,{}", (40, 67, 512))
     # Prompts with enough results to fill a GPU with tiles.
-    yield _product("q4_1", bfloat16, "prompt,{}", (125, 10_701, 256))
-    yield _product("q4_k", float16, "prompt,{}", (250, 13_002, 256))
+    yield packed_product("q4_1", bfloat16, "prompt,{}", (125, 10_701, 256))
+    yield packed_product("q4_k", float16, "prompt,{}", (250, 13_002, 256))

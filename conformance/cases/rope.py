@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Final
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out
+from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, ordered, out
 from xnpy.conformance.cases.choices import Grown, dtypes_among, pairs
 from xnpy.core.dtypes import FLOATS, INTEGERS, DType, float32, int64
+from xnpy.core.layout import Shape
 from xnpy.core.plans import Rope
 
 _SHAPES = (
@@ -21,6 +22,17 @@ POSITIONS: Final = {"zero": 0, "five": 5, **{dtype.name: dtype for dtype in orde
 POSITION_CHOICES: Final = Grown(("zero", "five", "uint8", "int32", "uint32", "int64"), list(POSITIONS))
 
 
+def rotation(op: str, dtype: DType, shape: Shape, *, pos: str, tables: str, place: str) -> Call:
+    rows, shift, position = shape[2] + 5, place == "misaligned", POSITIONS[pos]
+    stride = {"shared": 0, "per-batch": rows * shape[3] // 2, "spaced": rows * shape[3] + 1}[tables]
+    plan = Rope(shape, table_rows=rows, table_stride=stride)
+    x, table = Buffer(dtype, plan.size, shift=shift), Buffer(dtype, plan.table_size, _ANGLES, shift)
+    buffers = (x, Within(0)) if place == "in-place" else (out(dtype, plan.size), x)
+    start = Buffer(position, shape[0], data.values(5, 0, 2)) if isinstance(position, DType) else position
+    name = label(shape, pos=pos, tables=tables, place=place)
+    return call(op, dtype, name, *buffers, table, table, plan=plan, pos=start)
+
+
 def cases() -> Iterator[Case]:
     for op in ("rope", "rope_i"):
         for each in pairs(
@@ -30,14 +42,7 @@ def cases() -> Iterator[Case]:
             tables=("shared", "per-batch", "spaced"),
             place=("aligned", "misaligned", "in-place"),
         ):
-            dtype, shape = each.pop("dtype"), each.pop("shape")
-            rows, shift, pos = shape[2] + 5, each["place"] == "misaligned", POSITIONS[each["pos"]]
-            stride = {"shared": 0, "per-batch": rows * shape[3] // 2, "spaced": rows * shape[3] + 1}[each["tables"]]
-            plan = Rope(shape, table_rows=rows, table_stride=stride)
-            x, table = Buffer(dtype, plan.size, shift=shift), Buffer(dtype, plan.table_size, _ANGLES, shift)
-            buffers = (x, Within(0)) if each["place"] == "in-place" else (out(dtype, plan.size), x)
-            start = Buffer(pos, shape[0], data.values(5, 0, 2)) if isinstance(pos, DType) else pos
-            yield call(op, dtype, label(shape, **each), *buffers, table, table, plan=plan, pos=start)
+            yield rotation(op, **each)
         plan = Rope((2, 2, 3, 16), table_rows=8)
         table = Buffer(float32, plan.table_size, _ANGLES)
         operands = out(float32, plan.size), Buffer(float32, plan.size), table, table

@@ -38,7 +38,7 @@ def _on_the_steps(codes: DType, k: int) -> data.Data:
     return data.Data("whole steps", draw)
 
 
-def _product(
+def scaled_product(
     dtype: DType,
     weight: DType,
     sizes: Shape,
@@ -63,10 +63,10 @@ def _product(
     return call("scaled_gemm", dtype, name, out(dtype, m * n, shift), *operands, factors, plan=plan)
 
 
-def _rounded(dtype: DType, weight: DType, sizes: Shape, block: str, scale: DType, shift: int = 0) -> Call:
+def rounded_product(dtype: DType, weight: DType, sizes: Shape, block: str, scale: DType, shift: int = 0) -> Call:
     values = _on_the_steps(weight, sizes[2])
     options = {"scale": scale, "shift": shift, "values": values, "scales": _POWERS if dtype.is_half else _SCALES}
-    return _product(dtype, weight, sizes, block, name="whole-steps", round_input=True, **options)  # type: ignore[arg-type]
+    return scaled_product(dtype, weight, sizes, block, name="whole-steps", round_input=True, **options)  # type: ignore[arg-type]
 
 
 def _extremes(m: int, block: str) -> Iterator[Call]:
@@ -75,7 +75,7 @@ def _extremes(m: int, block: str) -> Iterator[Call]:
         for rounds in (False, True):
             # The codes' product is far past float16's range, and code * scale far below it.
             large, tiny = data.uniform(2e4, 6e4), data.uniform(1e-10, 2e-10)
-            yield _product(
+            yield scaled_product(
                 float16,
                 weight,
                 sizes,
@@ -87,12 +87,12 @@ def _extremes(m: int, block: str) -> Iterator[Call]:
                 scales=tiny,
             )
         small, huge = data.normal(1e-4), data.uniform(1e3, 2e3)
-        yield _product(float16, weight, sizes, block, name="huge-scales", values=small, scales=huge)
+        yield scaled_product(float16, weight, sizes, block, name="huge-scales", values=small, scales=huge)
         nans = data.sprinkled(data.TYPICAL, 0.002, math.nan)
-        yield _product(bfloat16, weight, sizes, block, name="nan", round_input=True, values=nans)
-        yield _product(bfloat16, weight, sizes, block, name="zeros", round_input=True, values=data.values(0.0))
+        yield scaled_product(bfloat16, weight, sizes, block, name="nan", round_input=True, values=nans)
+        yield scaled_product(bfloat16, weight, sizes, block, name="zeros", round_input=True, values=data.values(0.0))
     # Positive terms, whose sum stalls if it is kept in few bits.
-    yield _product(
+    yield scaled_product(
         bfloat16,
         float8_e4m3fn,
         (m, 16, 8192),
@@ -106,35 +106,35 @@ def _extremes(m: int, block: str) -> Iterator[Call]:
 
 
 def cases() -> Iterator[Case]:
-    yield _product(float32, float32, (3, 7, 40), "rows")
+    yield scaled_product(float32, float32, (3, 7, 40), "rows")
     for each in pairs(
         dtype=_FLOATS, weight=(*_CODES, None), sizes=_SIZES, block=list(_BLOCKS), scale=_FLOATS, shift=(0, 1)
     ):
-        yield _product(**each | {"weight": each["weight"] or each["dtype"]})
+        yield scaled_product(**each | {"weight": each["weight"] or each["dtype"]})
     for each in pairs(weight=(float16, bfloat16), sizes=_SIZES, block=("none", "rows", "squares"), shift=(0, 1)):
-        yield _product(float32, name="half-weight", **each)
+        yield scaled_product(float32, name="half-weight", **each)
     for each in pairs(dtype=(float16, bfloat16), weight=_CODES, sizes=_SIZES, block=("one", "rows", "squares")):
-        yield _product(name="exact", scales=_POWERS, **each)
+        yield scaled_product(name="exact", scales=_POWERS, **each)
     aligned = ((1, 264, 576), (20, 136, 384), (37, 256, 512), (64, 384, 640), (200, 272, 4112))
     for each in pairs(dtype=_FLOATS, weight=_CODES, sizes=aligned, block=list(_BLOCKS)[:4], scale=_FLOATS):
-        yield _rounded(**each)
+        yield rounded_product(**each)
     for block in ("rows", "squares"):
-        yield _rounded(bfloat16, float8_e4m3fn, (36, 16, 20_112), block, float32)
+        yield rounded_product(bfloat16, float8_e4m3fn, (36, 16, 20_112), block, float32)
     # Results large enough to fill a GPU with tiles.
-    yield _rounded(float16, float8_e4m3fn, (515, 2824, 144), "rows", bfloat16)
-    yield _rounded(float32, float8_e5m2, (130, 11_000, 48), "one", float32)
+    yield rounded_product(float16, float8_e4m3fn, (515, 2824, 144), "rows", bfloat16)
+    yield rounded_product(float32, float8_e5m2, (130, 11_000, 48), "one", float32)
     for weight in _CODES:
-        yield _rounded(bfloat16, weight, (40, 136, 256), "rows", float32, shift=1)
-        yield _rounded(bfloat16, weight, (40, 131, 250), "squares", float32)
+        yield rounded_product(bfloat16, weight, (40, 136, 256), "rows", float32, shift=1)
+        yield rounded_product(bfloat16, weight, (40, 131, 250), "squares", float32)
         for m in (1, 40):
-            yield _product(float32, weight, (m, 136, 384), "rows", round_input=True)
+            yield scaled_product(float32, weight, (m, 136, 384), "rows", round_input=True)
             # One term in each sum, so that no code's value can hide.
-            yield _product(float32, weight, (m, 256, 1), "one", name="every-code", codes=data.BITS)
+            yield scaled_product(float32, weight, (m, 256, 1), "one", name="every-code", codes=data.BITS)
             specials = data.sprinkled(data.normal(60.0), 0.004, *[math.nan] * weight.is_float, 0.0)
-            yield _product(float32, weight, (m, 24, 160), "rows", name="specials", codes=specials)
+            yield scaled_product(float32, weight, (m, 24, 160), "rows", name="specials", codes=specials)
     for m, block in ((1, "rows"), (1, "squares"), (40, "rows"), (40, "squares")):
         yield from _extremes(m, block)
     for sizes in ((0, 3, 4), (2, 0, 4), (2, 3, 0)):
-        yield _product(float32, int8, sizes, "rows")
+        yield scaled_product(float32, int8, sizes, "rows")
     # More rows than one piece of an expanded weight has.
-    yield _product(bfloat16, int8, (33, 66_001, 144), "squares", scales=_POWERS)
+    yield scaled_product(bfloat16, int8, (33, 66_001, 144), "squares", scales=_POWERS)

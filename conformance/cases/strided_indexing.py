@@ -20,14 +20,14 @@ _SIZES: Final = (
 )  # fmt: skip
 
 
-def _plan(shape: Shape, axis: int, count: int, table: str, picked: str, ids: str) -> Indexing:
+def indexing_plan(shape: Shape, axis: int, count: int, table: str, picked: str, ids: str) -> Indexing:
     """`ids` is a view, or "shared" for a vector that serves every line."""
     other = (*shape[:axis], count, *shape[axis + 1 :])
     shared = Layout((count, *[1] * (len(shape) - 1 - axis)), None, 2)
     return Indexing(view(shape, table), view(other, picked), shared if ids == "shared" else view(other, ids), axis=axis)
 
 
-def _case(
+def strided_call(
     kind: str,
     dtype: DType,
     name: str,
@@ -49,24 +49,24 @@ def _case(
 
 
 def _views(kind: str) -> Iterator[Case]:
-    yield _case(kind, float32, "plain", _plan((6, 5), 0, 4, "dense", "dense", "dense"))
+    yield strided_call(kind, float32, "plain", indexing_plan((6, 5), 0, 4, "dense", "dense", "dense"))
     tables, others = (VIEWS, WRITABLE_VIEWS) if kind == "gather" else (WRITABLE_VIEWS, VIEWS)
     dtypes, values = (NUMBERS, data.TYPICAL) if kind == "add" else (ALL, data.MIXED)
     for each in pairs(dtype=dtypes_among(dtypes), sizes=_SIZES, table=tables, picked=others, ids=("shared", *VIEWS)):
         dtype, (shape, axis, count) = each.pop("dtype"), each.pop("sizes")
         name = label(shape, axis=axis, count=count, **each)
-        yield _case(kind, dtype, name, _plan(shape, axis, count, **each), values=values)
+        yield strided_call(kind, dtype, name, indexing_plan(shape, axis, count, **each), values=values)
     for dtype in (uint8, bfloat16, float32):
         for each in pairs(table=tables, picked=others, columns=(3, 15, 16, 67)):
-            plan = _plan((3, 50, each["columns"]), 1, 10, each["table"], each["picked"], "shared")
-            yield _case(kind, dtype, label("rows", **each), plan)
+            plan = indexing_plan((3, 50, each["columns"]), 1, 10, each["table"], each["picked"], "shared")
+            yield strided_call(kind, dtype, label("rows", **each), plan)
     for id_dtype in ordered(INTEGERS):
-        plan = _plan((100, 40), 0, 12, "padded", "dense", "shared")
-        yield _case(kind, float16, label("ids", id_dtype), plan, id_dtype)
+        plan = indexing_plan((100, 40), 0, 12, "padded", "dense", "shared")
+        yield strided_call(kind, float16, label("ids", id_dtype), plan, id_dtype)
     # No two of these axes can merge.
     table = Layout((2, 3, 2, 2, 5, 2, 3, 2)).permute((7, 5, 3, 1, 4, 6, 2, 0))
     picked = Layout((*table.shape[:4], 6, *table.shape[5:]))
-    yield _case(kind, float16, "rank-8", Indexing(table, picked, picked, axis=4))
+    yield strided_call(kind, float16, "rank-8", Indexing(table, picked, picked, axis=4))
 
 
 def _duplicates(kind: str) -> Iterator[Case]:
@@ -85,12 +85,17 @@ def _duplicates(kind: str) -> Iterator[Case]:
             {"values": data.values(0.01), "start": data.values(32)},
         )
         for dtype, table in (float16, "dense"), (bfloat16, "padded" if dim > 600 else "transposed"):
-            plan, name = _plan(shape, 0, count, table, "dense", ids), label(shape, count=count, table=table, ids=ids)
-            yield _case(kind, dtype, label("scattered", name), plan)
-            yield _case(kind, dtype, label("duplicates", name), plan, int32, rows, **small if kind == "add" else {})
+            plan, name = (
+                indexing_plan(shape, 0, count, table, "dense", ids),
+                label(shape, count=count, table=table, ids=ids),
+            )
+            yield strided_call(kind, dtype, label("scattered", name), plan)
+            yield strided_call(
+                kind, dtype, label("duplicates", name), plan, int32, rows, **small if kind == "add" else {}
+            )
     for count in (4, 5):
-        plan = _plan((530_000, 6), 1, count, "dense", "dense", "dense")
-        yield _case(kind, float16, label("many-lines", count=count), plan)
+        plan = indexing_plan((530_000, 6), 1, count, "dense", "dense", "dense")
+        yield strided_call(kind, float16, label("many-lines", count=count), plan)
 
 
 def _bad_ids(kind: str) -> Iterator[Case]:
@@ -99,10 +104,10 @@ def _bad_ids(kind: str) -> Iterator[Case]:
             dtype=(float32, float16), count=(3, 300), table=("padded", "transposed"), ids=("shared", "dense")
         ):
             dtype, name = each.pop("dtype"), label("bad-id", id_dtype, bad, **each)
-            plan = _plan((500, 32), 0, picked="dense", **each)
-            yield _case(kind, dtype, name, plan, id_dtype, data.values(1, 0, bad), raises=IndexError)
-    plan = _plan((0, 3), 0, 1, "dense", "dense", "shared")
-    yield _case(kind, float32, "bad-id,empty-axis", plan, int64, data.values(0), raises=IndexError)
+            plan = indexing_plan((500, 32), 0, picked="dense", **each)
+            yield strided_call(kind, dtype, name, plan, id_dtype, data.values(1, 0, bad), raises=IndexError)
+    plan = indexing_plan((0, 3), 0, 1, "dense", "dense", "shared")
+    yield strided_call(kind, float32, "bad-id,empty-axis", plan, int64, data.values(0), raises=IndexError)
 
 
 def cases() -> Iterator[Case]:

@@ -22,7 +22,7 @@ import sys, xnpy, older_cards
 from xnpy import conformance
 from xnpy.backends.cuda import cublas, cublas_lt
 # Without guard zones each buffer ends where its allocation does.
-conformance.judge.GUARD = conformance.judge._SPARE = 0
+conformance.operands.GUARD = conformance.operands.SPARE = 0
 if sys.argv[2:]:
     older_cards.pose_as(int(sys.argv[2]))
 wanted, cuda = set(sys.stdin.read().split()), xnpy.backend("cuda")

@@ -1,0 +1,165 @@
+"""Arguments that share memory. Most cases are an op's own, with some buffers made into one."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from xnpy.conformance import data
+from xnpy.conformance.case import Buffer, Call, Case, Same, Within, call, label, ordered, out
+from xnpy.conformance.cases.choices import stable_hash
+from xnpy.conformance.cases.layouts import holding, view
+from xnpy.core.dtypes import FLOATS, Array, DType, bfloat16, bool_, float16, float32, int64
+from xnpy.core.kinds import BINARY_KINDS, COMPARE_KINDS
+from xnpy.core.layout import Layout
+from xnpy.core.plans import Attention, Gemm
+
+
+def _with(case: Call, suffix: str, changed: dict[int, Buffer | Within]) -> Call:
+    arguments = tuple(changed.get(index, each) for index, each in enumerate(case.arguments))
+    return dataclasses.replace(case, id=f"{case.id},{suffix}", arguments=arguments, literal=None)
+
+
+def _float_sources(case: Call) -> dict[int, Buffer]:
+    """Any finite values suit each of these, so one can stand in for another."""
+    sources = enumerate(case.arguments[case.writes :], case.writes)
+    return {index: each for index, each in sources if isinstance(each, Buffer) and each.dtype is case.dtype}
+
+
+def _shared(case: Call, suffix: str, sources: dict[int, Buffer], gap: int = 0) -> Call:
+    """The sources are one storage, or views of it that each start `gap` elements after the last."""
+    (holder, first), *others = sources.items()
+    count = max(each.count for each in sources.values()) + gap * len(others)
+    views = {index: Within(holder, gap * turn) if gap else Same(holder) for turn, (index, _) in enumerate(others, 1)}
+    return _with(case, suffix, {holder: Buffer(first.dtype, count, data.normal(), first.shift), **views})
+
+
+def _side_by_side(case: Call, dst: Buffer, sources: dict[int, Buffer]) -> Call:
+    """dst and then the sources fill one allocation, as the temporaries of a compiled function do."""
+    parts = [dst, *sources.values()]
+
+    def draw(random: data.Random, dtype: DType, count: int) -> Array:
+        return np.concatenate([(each.data or data.TYPICAL).draw(random, dtype, each.count) for each in parts])
+
+    *starts, total = itertools.accumulate(each.count for each in parts)
+    views = {index: Within(0, start) for index, start in zip(sources, starts, strict=True)}
+    return _with(case, "side-by-side", {0: Buffer(dst.dtype, total, data.Data("dst and the sources", draw)), **views})
+
+
+def _in_place(case: Call) -> Iterator[Call]:
+    """A backend may ask whether dst `is` src, and a slice never is."""
+    same = {i: Same(each.argument) for i, each in enumerate(case.arguments) if type(each) is Within and not each.offset}
+    if same:
+        yield _with(case, "same-object", dict(same))
+
+
+def _of_typical(case: Call) -> Iterator[Call]:
+    sources, dst = _float_sources(case), case.arguments[0]
+    for pair in itertools.combinations(sources, 2):
+        yield _shared(case, label("shared", pair), {index: sources[index] for index in pair})
+    if len(sources) > 2:
+        yield _shared(case, "shared", sources)
+    if len(sources) > 1:
+        yield _shared(case, "overlapping", sources, gap=16)
+    if sources and isinstance(dst, Buffer) and dst.dtype is case.dtype:
+        yield _side_by_side(case, dst, sources)
+    yield from _in_place(case)
+
+
+def _of_ordinary(case: Call) -> Iterator[Call]:
+    """A sample of the small calls, for their odd layouts and options."""
+    if case.dtype in (float32, float16, bfloat16) and not case.raises and 0 < case.size < 30_000:
+        sources = _float_sources(case)
+        if len(sources) > 1 and stable_hash(case.id) % 5 == 0:
+            yield _shared(case, "shared", sources)
+        if case.dtype is float32 or stable_hash(case.id) % 3 == 0:
+            yield from _in_place(case)
+
+
+def _views_of_a_square(side: int) -> dict[str, Layout]:
+    kinds = ("dense", "transposed", "flipped", "offset", "repeat-first")
+    return {kind: view((side, side), kind) for kind in kinds}
+
+
+def _elementwise(dtype: DType) -> Iterator[Case]:
+    """x - x is not 0, nor is x == x true, where x is NaN or the layouts differ."""
+    views = _views_of_a_square(33)
+    square, x = views["dense"], Buffer(dtype, 33 * 33 + 1, data.MIXED)
+    kind: str
+    for kind in BINARY_KINDS:
+        yield call("binary", dtype, f"{kind},shared", out(dtype, 1025), x, Same(1), kind=kind, count=1025)
+        yield call("binary", dtype, f"{kind},all-one", x, Same(0), Same(0), kind=kind, count=1025)
+    for name, other in views.items():
+        layouts = {"dst_layout": square, "lhs_layout": square, "rhs_layout": other}
+        for op, kinds, result in (("broadcast_binary", BINARY_KINDS, dtype), ("compare", COMPARE_KINDS, bool_)):
+            for kind in kinds:
+                yield call(
+                    op, dtype, label(kind, "shared", name), out(result, square.size), x, Same(1), kind=kind, **layouts
+                )
+        layouts = {"dst_layout": square, "condition_layout": square, "true_layout": square, "false_layout": other}
+        buffers = out(dtype, square.size), holding(bool_, square), x, Same(2)
+        yield call("where", dtype, label("shared", name), *buffers, **layouts)
+
+
+def _products(dtype: DType) -> Iterator[Case]:
+    """Only some products of a matrix with itself are symmetric."""
+    for side, batch in ((7, 3), (72, 1)):
+        views = {kind: view((batch, side, side), kind) for kind in _views_of_a_square(side)}
+        x = Buffer(dtype, batch * side * side + 1)
+        for (left, lhs), (right, rhs) in itertools.product(views.items(), repeat=2):
+            if {left, right} & {"dense", "transposed"}:
+                plan, name = Gemm(lhs, rhs), label("shared", (batch, side, side), lhs=left, rhs=right)
+                yield call("gemm", dtype, name, out(dtype, plan.dst.size), x, Same(1), plan=plan)
+    for m, n, k in ((1, 1, 300), (40, 40, 96), (130, 130, 33), (1, 40, 96), (24, 40, 96)):
+        for start in (0, 5):
+            # The first m rows of a matrix times n of its rows, transposed.
+            rows = Layout((1, max(m, n) + 5, k))
+            plan = Gemm(rows.narrow(1, 0, m), rows.narrow(1, start, n).permute((0, 2, 1)))
+            name = label("shared-rows", (m, n, k), start=start)
+            yield call("gemm", dtype, name, out(dtype, m * n), holding(dtype, rows), Same(1), plan=plan)
+
+
+def _attention(dtype: DType) -> Iterator[Case]:
+    for steps, queries, causal in itertools.product((9, 70), (1, None), (False, True)):
+        projected = Layout((2, steps, 3 * 2, 64))
+        q, k, v = (projected.narrow(2, 2 * part, 2).permute((0, 2, 1, 3)) for part in range(3))
+        q = q.narrow(2, 0, queries or steps)
+        # One projection for all three; keys that are the values too; and values that are the start of each key.
+        for name, layouts in (("projection", (q, k, v)), ("keys", (q, k, k)), ("latent", (q, k, k.narrow(3, 0, 48)))):
+            plan = Attention(*layouts, causal=causal)
+            buffers = out(dtype, plan.dst.size), holding(dtype, projected, data.normal()), Same(1), Same(1), None, None
+            yield call("attention", dtype, label(f"shared-{name}", q.shape, steps, causal=causal), *buffers, plan=plan)
+
+
+def _integers_and_flags() -> Iterator[Case]:
+    ids, sizes = Buffer(int64, 300, data.integers(-300, 299)), {"outer": 1, "dim": 300, "inner": 1, "id_count": 300}
+    for op in ("gather", "index_select"):
+        yield call(op, int64, "shared-ids", out(int64, 300), ids, Same(1), **sizes)
+    for op in ("scatter_set", "scatter_add", "index_add"):
+        yield call(op, int64, "shared-ids", Buffer(int64, 300), ids, Same(1), **sizes)
+    square, turned, *_ = _views_of_a_square(33).values()
+    layouts: dict[str, Any] = {
+        "dst_layout": square,
+        "condition_layout": square,
+        "true_layout": turned,
+        "false_layout": square,
+    }
+    yield call(
+        "where", bool_, "shared-condition", out(bool_, square.size), holding(bool_, square), Same(1), Same(1), **layouts
+    )
+
+
+def cases(typical: Sequence[Call], ordinary: Sequence[Case]) -> Iterator[Case]:
+    for case in typical:
+        yield from _of_typical(case)
+    for other in ordinary:
+        if isinstance(other, Call):
+            yield from _of_ordinary(other)
+    for dtype in (int64, bfloat16, float32):
+        yield from _elementwise(dtype)
+    for dtype in ordered(FLOATS):
+        yield from _products(dtype)
+        yield from _attention(dtype)
+    yield from _integers_and_flags()

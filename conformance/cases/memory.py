@@ -1,0 +1,212 @@
+"""Memory comes back, and `memory_stats` counts it.
+
+A leak shows in the backend's own figures, in the storages that stay alive, or in what Python and NumPy have allocated.
+"""
+
+import contextlib
+import gc
+import tracemalloc
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Final
+
+import numpy as np
+
+from xnpy.conformance.case import Call, Case, MismatchError, NotOfferedError, require, scenario, story
+from xnpy.conformance.cases.writers import recorded
+from xnpy.conformance.data import Random
+from xnpy.conformance.operands import Operands, draw
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import DType, float32
+from xnpy.core.memory import MemoryStats
+from xnpy.core.storage import Storage
+
+_MIB: Final = 1 << 20
+_MOST_KEPT: Final = 256
+"""A cache may hold this many entries, so only growth beyond them is a leak."""
+_HOST_NOISE: Final = 2048
+"""The bytes by which Python's own caches may grow in a round."""
+
+
+@contextlib.contextmanager
+def _host_memory() -> Iterator[Callable[[], int]]:
+    """Yields a function that counts the bytes which Python and NumPy have allocated."""
+    was_tracing = tracemalloc.is_tracing()
+    tracemalloc.start()
+    try:
+        yield lambda: tracemalloc.get_traced_memory()[0]
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
+
+
+def _require_no_leak(
+    backend: Backend[Any], round: Callable[[], Iterable[Storage]], *, releases: bool, most_rounds: int = _MOST_KEPT
+) -> None:
+    """`round` returns the storages that it made, which are then dropped. Unless `releases`, cached memory counts."""
+    alive = weakref.WeakSet[Storage]()
+
+    def after(rounds: int, collects: bool) -> dict[str, int]:
+        for _ in range(rounds):
+            alive.update(round())
+            backend.synchronize()
+        if collects:
+            gc.collect()
+        if releases:
+            backend.release_memory()
+        stats = backend.memory_stats() or MemoryStats(live=0, reserved=0, peak=0)
+        figures = {"storages": len(alive), "live bytes": stats.live, "bytes of host memory": host_bytes()}
+        return figures if releases else figures | {"reserved bytes": stats.reserved}
+
+    # The first round may compile a kernel.
+    round()
+    with _host_memory() as host_bytes:
+        before = after(1, collects=False)
+        for rounds in (6, most_rounds, most_rounds):
+            now = after(rounds, collects=rounds == most_rounds)
+            growth = {name: (now[name] - before[name]) / rounds for name in now}
+            leaks = [name for name, each in growth.items() if each > (_HOST_NOISE if "host" in name else 0.25)]
+            if not leaks:
+                return
+            before = now
+    raise MismatchError(f"each round leaves {growth[leaks[0]]:.0f} {leaks[0]} behind, which are never freed")
+
+
+def _frees(backend: Backend[Any], case: Call, random: Random) -> None:
+    """Round after round, the call is made on new buffers, which are dropped. Then `release_memory` is called."""
+    contents = draw(case, random)
+
+    def round() -> Iterator[Storage]:
+        operands = Operands(backend, case, contents, is_bare=True)
+        operands.call()
+        return (placed.whole for placed in operands.placed.values())
+
+    _require_no_leak(backend, round, releases=True)
+
+
+def _frees_what_is_dropped(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """Buffers of one size are made, used and dropped again and again, and their memory is freed or used again."""
+    for count in (1000, 100_003, 2 * _MIB):
+        array = np.ones(count, dtype.numpy)
+
+        def round(array: Any = array) -> list[Storage]:
+            made = [backend.alloc_uninit(dtype, count=array.size), backend.cst(dtype, value=1, count=array.size)]
+            backend.upload(backend.slice(made[0], offset=1, count=array.size - 1), array[1:])
+            backend.to_numpy(made[1])
+            return [*made, backend.from_numpy(array)]
+
+        _require_no_leak(backend, round, releases=False, most_rounds=min(_MOST_KEPT, 64 * _MIB // array.nbytes))
+
+
+def _frees_across_threads(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """Buffers are made on one thread and dropped on another."""
+    with ThreadPoolExecutor(1) as thread:
+
+        def round() -> list[Storage]:
+            thread.submit([backend.cst(dtype, value=1, count=50_000)].clear).result()
+            return [thread.submit(backend.cst, dtype, value=1, count=50_000).result()]
+
+        _require_no_leak(backend, round, releases=True)
+
+
+def _frees_its_buffers(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """A replay that is dropped lets go of the buffers that it used."""
+
+    def round() -> list[Storage]:
+        x, y = (backend.cst(dtype, value=1, count=50_000) for _ in range(2))
+        replay = recorded(backend, lambda device: device.bin_assign(x, y, kind="add", count=50_000))
+        replay()
+        backend.synchronize()
+        return [x, y]
+
+    _require_no_leak(backend, round, releases=True)
+
+
+def _stats(backend: Backend[Any]) -> MemoryStats:
+    backend.synchronize()
+    if (stats := backend.memory_stats()) is None:
+        raise NotOfferedError("the backend does not count its memory")
+    require(isinstance(stats, MemoryStats), f"memory_stats gave a {type(stats).__name__}")
+    require(0 <= stats.live <= min(stats.reserved, stats.peak), f"live is not within reserved and peak: {stats}")
+    return stats
+
+
+def _counts_live_bytes(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """An allocation adds its bytes to `live` once, for as long as it or a view of it exists. `peak` never falls."""
+    _stats(backend)
+    gc.collect()
+    count = 3 * _MIB + 5
+    ways: dict[str, Callable[[], Storage]] = {
+        "alloc_uninit": lambda: backend.alloc_uninit(dtype, count=count),
+        "cst": lambda: backend.cst(dtype, value=1, count=count),
+        "from_numpy": lambda: backend.from_numpy(np.ones(count, dtype.numpy)),
+    }
+    for way, make in ways.items():
+        # The first one may also set up what the backend keeps for good, and leaves a block to be used again.
+        make()
+        size, start, held = count * dtype.itemsize, _stats(backend), [make()]
+        full = _stats(backend)
+        require(
+            size <= full.live - start.live < 2 * size, f"{way} of {size} bytes added {full.live - start.live} to live"
+        )
+        held += [backend.slice(held[0], offset=offset, count=count // 2) for offset in range(3)]
+        require(_stats(backend).live == full.live, "views changed live")
+        del held[:3]
+        require(_stats(backend).live == full.live, "live fell while a view held the memory")
+        held.clear()
+        gc.collect()
+        end = _stats(backend)
+        require(end.live == start.live, f"live is {end.live} once the storage is gone, and was {start.live} before it")
+        require(end.peak >= full.peak >= start.peak, "peak fell")
+
+
+def _peak_sees_what_is_gone(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """`peak` counts memory that was live only between two calls of `memory_stats`."""
+    start = _stats(backend)
+    # Other cases may have set a peak that is too high to pass.
+    size = min(start.peak - start.live, 256 * _MIB) + _MIB
+    backend.alloc_uninit(dtype, count=size // dtype.itemsize)
+    require(_stats(backend).peak >= start.live + size - dtype.itemsize, "peak missed a storage that is gone")
+
+
+def _gives_cached_memory_back(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """After buffers of many sizes have been dropped, `release_memory` returns most of their memory to the system."""
+    counts = [(12 + turn) * _MIB // dtype.itemsize for turn in range(8)]
+    with _host_memory() as host_bytes:
+
+        def held() -> int:
+            gc.collect()
+            backend.synchronize()
+            backend.release_memory()
+            return max(host_bytes() - traced, stats.reserved if (stats := backend.memory_stats()) else 0)
+
+        traced = host_bytes()
+        before, buffers = held(), [backend.cst(dtype, value=1, count=count) for count in counts]
+        buffers.clear()
+        kept, dropped = held() - before, sum(counts) * dtype.itemsize
+    require(kept < dropped / 2, f"{kept} of the {dropped} dropped bytes are still held")
+
+
+def _keeps_live_memory(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """`release_memory` leaves alone what storages, views and queued ops still use."""
+    for count in (100, 300_000):
+        kept = backend.cst(dtype, value=1, count=count)
+        view = backend.slice(backend.cst(dtype, value=2, count=count + 1), offset=1, count=count)
+        backend.bin_assign(kept, backend.cst(dtype, value=4, count=count), kind="add", count=count)
+        backend.release_memory()
+        others = [backend.cst(dtype, value=9, count=count + turn % 2) for turn in range(6)]
+        for name, storage, value in (("storage", kept, 5), ("view", view, 2), *(("new storage", x, 9) for x in others)):
+            require((backend.to_numpy(storage) == value).all(), f"a {name} has wrong values after release_memory")
+
+
+def cases(typical: Sequence[Call]) -> Iterator[Case]:
+    yield from (story(_frees, case) for case in typical if case.size < 200_000 and case.dtype is not DType.float16)
+    yield scenario("alloc_uninit", float32, _frees_what_is_dropped)
+    yield scenario("alloc_uninit", float32, _frees_across_threads)
+    yield scenario("capture", float32, _frees_its_buffers)
+    for dtype in (DType.uint8, float32):
+        yield scenario("memory_stats", dtype, _counts_live_bytes)
+    yield scenario("memory_stats", float32, _peak_sees_what_is_gone)
+    yield scenario("release_memory", float32, _gives_cached_memory_back)
+    yield scenario("release_memory", float32, _keeps_live_memory)
