@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Set
-from typing import Any, NoReturn, Protocol, Self, runtime_checkable
+from typing import Any, Generic, NoReturn, Self
 
 from xnpy.core import defaults, definition
 from xnpy.core.dtypes import REQUIRED, Array, DType, Scalar
@@ -33,12 +33,11 @@ def _refuse(message: str) -> NoReturn:
     raise UnsupportedError(message)
 
 
-@runtime_checkable
-class Backend(Protocol[S]):
+class Backend(ABC, Generic[S]):
     """A device that holds flat buffers of type `S` and computes on them.
 
     Subclass it and write the 18 abstract members. Every other op has a default built from those, and overriding it
-    changes only its speed.
+    changes only its speed. Only a subclass is a backend, as creating one is what puts the rules in front of its ops.
 
     The caller allocates, and the destination comes first. Sizes, offsets and strides count elements. Dense ops start
     at element 0 of a storage, which may be longer than they need. Ops run in call order.
@@ -73,6 +72,11 @@ class Backend(Protocol[S]):
         super().__init_subclass__(**options)
         definition.check_subclass(cls, Backend)
         definition.guard_overrides(cls, Backend)
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        # Or `register` would make a backend of a class without rules.
+        return cls in other.__mro__
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"

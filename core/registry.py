@@ -37,8 +37,8 @@ def backend(name: Device = "cpu", /) -> Backend[Any]:
     """
     if isinstance(name, str):
         return _by_name.get(name) or _by_name.setdefault(name, _create(name))
-    if Backend not in type(name).__mro__:
-        raise DTypeError(needs("backend", "device", "a backend or its name", repr(name)))
+    if not isinstance(name, Backend):
+        raise DTypeError(needs("backend", "device", "an instance of a Backend subclass, or a name", repr(name)))
     return name
 
 
@@ -93,9 +93,9 @@ def _instantiate(name: str, target: str, ordinal: tuple[int, ...]) -> Backend[An
     # Ctrl-C must still be able to end a plugin's import, which may hang in its driver.
     load = functools.partial(importlib.import_module, module)
     cls = operator.attrgetter(class_name)(shielded(load) if target in _BUILT_IN.values() else load())
-    if not (isinstance(cls, type) and Backend in cls.__mro__):
+    if not (isinstance(cls, type) and issubclass(cls, Backend)):
         raise BackendUnavailableError(f"backend {name!r} must name a subclass of Backend, got {cls!r}")
-    if ordinal and (cls.__init__ in (Backend.__init__, object.__init__) or not inspect.signature(cls).parameters):  # type: ignore[misc]
+    if ordinal and not inspect.signature(cls).parameters:
         raise BackendUnavailableError(f"backend {name!r}: {class_name} has one device and takes no ordinal")
     # The constructor goes first because it can say why the backend is missing.
     instance: Backend[Any] = cls(*ordinal)

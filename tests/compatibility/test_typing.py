@@ -38,6 +38,15 @@ SAMPLES = {
         PLUGIN_CLASS, f"{PLUGIN_CLASS}  # rejected"
     )
     + "\nDemoBackend()  # rejected\n",
+    "no_subclass": PRELUDE
+    + """
+class LooksLikeOne:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(cpu, name)
+
+device: Backend[CpuStorage] = LooksLikeOne()  # rejected
+xnpy.backend(LooksLikeOne())  # rejected
+""",
     "wrong_signature": PRELUDE
     + """
 class Device(Backend[CpuStorage]):

@@ -331,3 +331,14 @@ def test_a_missing_member_is_named_on_construction():
     members = {name: vars(NumpyBackend)[name] for name in Backend.__abstractmethods__ - {"gemm"}}
     with pytest.raises(TypeError, match=r"abstract method '?gemm"):
         type("Device", (Backend,), members)()
+
+
+def test_only_a_subclass_is_a_backend_by_any_test():
+    members = {name: getattr(NumpyBackend, name) for name in dir(NumpyBackend) if not name.startswith("_")}
+    duck = type("Duck", (), members)
+    registered = Backend.register(type("Registered", (), members))
+    for cls in (duck, registered):
+        assert not issubclass(cls, Backend) and not isinstance(cls(), Backend)
+        with pytest.raises(xnpy.DTypeError, match="Backend subclass"):
+            xnpy.backend(cls())
+    assert isinstance(ours := NumpyBackend(), Backend) and xnpy.backend(ours) is ours

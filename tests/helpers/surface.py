@@ -11,6 +11,8 @@ import textwrap
 import typing
 from pathlib import Path
 
+from declared_types import Declarations
+
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests/compatibility/surface.txt"
 MODULES = (
@@ -20,6 +22,8 @@ MODULES = (
 PROGRAMS = {"xnpy": "xnpy.cli", "llama.py": "llama", "whisper.py": "whisper", "resnet.py": "resnet"}
 MADE_BY_XNPY = {"CpuStorage", "CudaStorage", "DType", "Event", "NumpyStorage", "Outcome", "Report", "Result"}
 """Their constructors are private."""
+TYPED = " :: "
+"""Stands between a name and its annotations."""
 OF_A_CASE = ("id", "op", "dtype")
 # What Python itself puts in a class, which differs between its versions.
 _MACHINERY = {
@@ -55,20 +59,24 @@ def _members(cls, described):
             yield name + (_signature(getattr(cls, name), inspect.isfunction(member)) if is_method else "")
 
 
-def _class(path, cls, public):
+def _class(path, cls, public, declarations):
     described = [base for base in cls.__mro__[1:] if base in public]
-    has_init = inspect.isfunction(cls.__init__) and cls.__init__.__module__ != "typing"
+    has_init = inspect.isfunction(cls.__init__)
     if inspect.isabstract(cls) or cls.__name__ in MADE_BY_XNPY:
         yield path
     else:
         yield path + (_signature(cls.__init__, 1) if has_init else "()" * hasattr(cls, "synchronize"))
+        yield from (f"{path}.__init__{TYPED}{each}" for each in declarations.of_member(cls, "__init__"))
     bases = [base for base in cls.__mro__[1:-1] if base in public or base.__module__ == "builtins"]
     yield from (f"{path} is a {base.__name__}" for base in bases)
     if hasattr(cls, "_fields"):
         yield f"{path} unpacks to {', '.join(cls._fields)}"
     if inspect.isabstract(cls):
         yield f"{path} requires {', '.join(sorted(cls.__abstractmethods__))}"
-    yield from (f"{path}.{member}" for member in _members(cls, described))
+    for member in _members(cls, described):
+        name = member.partition("(")[0]
+        yield f"{path}.{member}"
+        yield from (f"{path}.{name}{TYPED}{each}" for each in declarations.of_member(cls, name))
 
 
 def _flags(command, parser):
@@ -89,14 +97,15 @@ def current():
     modules = map(importlib.import_module, MODULES)
     names = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     classes = {value: path for path, value in reversed(names.items()) if inspect.isclass(value)}
-    lines = []
+    lines, declarations = [], Declarations({path.rpartition(".")[2] for path in names})
     for path, value in names.items():
         if inspect.isclass(value) and classes.get(value) == path:
-            lines += _class(path, value, classes)
+            lines += _class(path, value, classes, declarations)
         else:
             lines.append(path + (_signature(value) if inspect.isfunction(inspect.unwrap(value)) else ""))
             if typing.get_origin(value) is typing.Literal:
                 lines += [f"{path} allows {choice}" for choice in typing.get_args(value)]
+        lines += [f"{path}{TYPED}{each}" for each in declarations.of_name(*path.rsplit(".", 1))]
     kinds = typing.get_args(names["xnpy.conformance.Case"])
     shared = [name for name in OF_A_CASE if all(name in kind.__annotations__ for kind in kinds)]
     lines += [f"xnpy.conformance.Case.{name}" for name in shared]
@@ -123,11 +132,20 @@ def _only_adds_options(old, new):
     return ordered[: len(was)] == was and had.items() <= keywords.items() and None not in added
 
 
+def _only_adds_types(old, new):
+    (was, returned), (now, returns) = (line.partition(TYPED)[2].rpartition("-> ")[::2] for line in (old, new))
+    remaining = iter(now.strip().split("; "))
+    return returns == returned and all(each in remaining for each in was.strip().split("; ") if each)
+
+
 def breaks(old, new):
     """The lines of `old` that `new` does not keep, and what it newly demands."""
-    signatures = dict(line.split("(", 1) for line in new if "(" in line)
+    signatures = dict(line.split("(", 1) for line in new if "(" in line and TYPED not in line)
 
     def is_kept(line):
+        if TYPED in line:
+            start = line.partition(TYPED)[0] + TYPED
+            return any(_only_adds_types(line, each) for each in new if each.startswith(start))
         path, _, signature = line.partition("(")
         # Plugins override the protocol's methods, so those cannot even gain an option.
         may_grow = signature and path in signatures and not path.startswith("xnpy.Backend.")
