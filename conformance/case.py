@@ -188,12 +188,12 @@ def scenario(
 
 
 def story(tell: Callable[..., None], about: Call, *details: Any) -> Scenario:
-    """A scenario in which `tell(backend, about, random, *details)` makes a call many times. Its name ends the id."""
+    """A scenario in which `tell(backend, about, random, *details)` makes the call. Its name starts the label."""
 
     def run(backend: Backend[Any], dtype: DType, random: Random) -> None:
         tell(backend, about, random, *details)
 
-    run.__doc__, id = tell.__doc__, f"{about.id},{_name_of(tell)}"
+    run.__doc__, id = tell.__doc__, about.prefixed(_name_of(tell)).id
     return Scenario(id, about.op, about.dtype, run, about=about, unary_kinds=about.unary_kinds)
 
 

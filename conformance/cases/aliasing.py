@@ -17,9 +17,9 @@ from xnpy.core.layout import Layout
 from xnpy.core.plans import Attention, Gemm
 
 
-def _with(case: Call, suffix: str, changed: dict[int, Buffer | Within]) -> Call:
+def _with(case: Call, name: str, changed: dict[int, Buffer | Within]) -> Call:
     arguments = tuple(changed.get(index, each) for index, each in enumerate(case.arguments))
-    return dataclasses.replace(case, id=f"{case.id},{suffix}", arguments=arguments, literal=None)
+    return dataclasses.replace(case.prefixed(name), arguments=arguments, literal=None)
 
 
 def _float_sources(case: Call) -> dict[int, Buffer]:
@@ -28,12 +28,12 @@ def _float_sources(case: Call) -> dict[int, Buffer]:
     return {index: each for index, each in sources if isinstance(each, Buffer) and each.dtype is case.dtype}
 
 
-def _shared(case: Call, suffix: str, sources: dict[int, Buffer], gap: int = 0) -> Call:
+def _shared(case: Call, name: str, sources: dict[int, Buffer], gap: int = 0) -> Call:
     """The sources are one storage, or views of it that each start `gap` elements after the last."""
     (holder, first), *others = sources.items()
     count = max(each.count for each in sources.values()) + gap * len(others)
     views = {index: Within(holder, gap * turn) if gap else Same(holder) for turn, (index, _) in enumerate(others, 1)}
-    return _with(case, suffix, {holder: Buffer(first.dtype, count, data.normal(), first.shift), **views})
+    return _with(case, name, {holder: Buffer(first.dtype, count, data.normal(), first.shift), **views})
 
 
 def _side_by_side(case: Call, dst: Buffer, sources: dict[int, Buffer]) -> Call:

@@ -57,7 +57,8 @@ def _decoder(w: Weights, tokens: Tensor[Any], pos: Tensor[Any]) -> Tensor[Any]:
 
 
 def _encoder(w: Weights, tokens: Tensor[Any], keep: Tensor[Any]) -> Tensor[Any]:
-    x, mask = nn.embedding(tokens, w["embed"]) + w["positions"], keep[:, None, None]
+    x: Tensor[Any] = nn.embedding(tokens, w["embed"]) + w["positions"]
+    mask = keep[:, None, None]
     for layer in range(LAYERS):
         q, k, v = (_heads(nn.linear(x, w[f"{part}{layer}"], w[f"bias{layer}"]), HEADS) for part in "qkv")
         if layer % 2:
@@ -68,16 +69,18 @@ def _encoder(w: Weights, tokens: Tensor[Any], keep: Tensor[Any]) -> Tensor[Any]:
         x = x + nn.linear(nn.gelu(nn.linear(x, w[f"up{layer}"])), w[f"down{layer}"], w[f"bias{layer}"])
         centred = x - reductions.mean(x, axis=-1, keepdims=True)
         x = centred * elementwise.rsqrt(reductions.mean(centred * centred, axis=-1, keepdims=True) + 1e-5)
-    return x * casts.astype(keep, x.dtype)[..., None]
+    x *= casts.astype(keep, x.dtype)[..., None]
+    return x
 
 
 def _convolution_block(w: Weights, image: Tensor[Any]) -> Tensor[Any]:
-    x: Tensor[Any] = nn.conv2d(image, w["stem"], stride=2, padding=1)
+    x = nn.conv2d(image, w["stem"], stride=2, padding=1)
     x = nn.max_pool2d(nn.relu(nn.batch_norm(x, w["mean"], w["variance"], w["norm"], w["bias"])), 3, stride=2, padding=1)
     y = nn.silu(nn.group_norm(nn.conv2d(x, w["depthwise"], w["bias"], padding=1, groups=32), 4, w["norm"], w["bias"]))
     y = nn.conv2d(y * nn.sigmoid(reductions.mean(y, axis=(2, 3), keepdims=True)), w["pointwise"], w["bias"])
     x = nn.relu(x + nn.conv2d(y, w["embed"], padding=1))
-    return nn.conv_transpose2d(x, w["up"], stride=2) + nn.upsample_nearest(x[:, :8], (2 * x.shape[2], 2 * x.shape[3]))
+    nearest = nn.upsample_nearest(x[:, :8], (2 * x.shape[2], 2 * x.shape[3]))
+    return nearest + nn.conv_transpose2d(x, w["up"], stride=2)
 
 
 def _root_mean_square(values: Array) -> float:
