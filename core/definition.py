@@ -90,6 +90,24 @@ def takes(backend: AnyBackend, op: str, plan: object, **typed: object) -> bool:
     return False
 
 
+def method_taking(call: Call) -> Method:
+    """The override whose declarations and test let this call in, or else the default."""
+    method, backend, arguments, keywords = call
+    op = method.op
+    given = {"backend": backend, **dict(zip(signatures[op.name].positional, arguments, strict=False)), **keywords}
+
+    def holds(test: Callable[..., bool] | None) -> bool:
+        return not test or test(*[given[name] for name in wanted_by(test)])
+
+    while route := method.route:
+        is_declared = all(given[name] in getattr(backend, declared) for name, declared in op.declared_in.items())
+        lacks_option = any(holds(is_used) for name, is_used in op.options.items() if name not in route.options)
+        if is_declared and holds(op.is_declared) and not lacks_option and holds(route.when):
+            break
+        method = route.fallback
+    return method
+
+
 def layouts_in(call: Call) -> list[tuple[int, Layout]]:
     """For each storage among a call's arguments and keywords, its position and the elements that the op may use."""
     return layouts_of(call.method.op, call.arguments, call.keywords, Storage)

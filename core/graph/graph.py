@@ -60,6 +60,8 @@ class Node:
     line: str
     parts: tuple[tuple[str, str], ...] = ()
     """For a fused node, the op and the line of each call that it stands for."""
+    within: str = ""
+    """For a call that a default makes, the op of that default."""
 
     @functools.cached_property
     def values(self) -> list[Value]:
@@ -67,9 +69,10 @@ class Node:
 
     @property
     def name(self) -> str:
-        """The op's, with its kind if it has one, as in "unary silu"."""
+        """The op's, with its kind if it has one, as in "unary silu", or "reduce max in softmax" within a default."""
         kind = self.keywords.get("kind")
-        return f"{self.method.op.name} {kind}" if kind else self.method.op.name
+        name = f"{self.method.op.name} {kind}" if kind else self.method.op.name
+        return f"{name} in {self.within}" if self.within else name
 
     @property
     def writes(self) -> list[Value]:
@@ -90,7 +93,7 @@ class Node:
         keywords = self.keywords
         if operator.length_hint(remaining):
             keywords = {name: next(remaining) if type(each) is Value else each for name, each in keywords.items()}
-        node = Node(self.method, arguments, keywords, self.line, self.parts)
+        node = Node(self.method, arguments, keywords, self.line, self.parts, self.within)
         vars(node)["values"] = values
         return node
 

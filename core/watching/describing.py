@@ -60,4 +60,5 @@ def describe(call: Call) -> Description:
     layouts = [(0, dense((given[1].size,)))] if call.method.op.name == "upload" else layouts_in(call)
     operands = tuple((given[i].dtype, layout.shape) for i, layout in layouts)
     line, parts = (node.line, node.parts) if node else (users_line(), ())
-    return Description(call.method.op.name, _name(call, parts), operands, line, parts)
+    name = node.name if node and node.within else _name(call, parts)
+    return Description(call.method.op.name, name, operands, line, parts)

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
-from xnpy.core import whole_file
+from xnpy.core import hooks, whole_file
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import DTypeError, needs
 from xnpy.core.hooks import Call
@@ -47,10 +47,12 @@ class Profile(Block):
         self._pending: collections.deque[tuple[Description, str, Origin, Lap]] = collections.deque()
 
     def _expect(self, call: Call) -> Callable[[Lap | None, Origin], None]:
-        description = describe(call)
+        description, node = describe(call), hooks.this_thread.replayed
+        is_in_default = bool(node and node.within)
 
         def record(lap: Lap | None, origin: Origin) -> None:
             assert lap
+            origin = "composed" if is_in_default and origin == "own" else origin
             self._pending.append((description, call.backend.name, origin, lap))
             self._settle(_MOST_PENDING)
 

@@ -132,8 +132,14 @@ def call_of(kernel: Kernel) -> Call | None:
     return Call("fused_product", fused, fused.join(operands))
 
 
+def _part_name(node: Node) -> str:
+    return f"part of {node.within}" if node.within else node.name
+
+
 def parts_of(nodes: Sequence[Node]) -> tuple[tuple[str, str], ...]:
-    return tuple([part for node in dict.fromkeys(nodes) for part in node.parts or [(node.name, node.line)]])
+    """The calls of one default count as one part, since the program made none of them itself."""
+    distinct = {(node.within, node.line) if node.within else node: node for node in nodes}.values()
+    return tuple([part for node in distinct for part in node.parts or [(_part_name(node), node.line)]])
 
 
 def node_of(kernel: Kernel, backend: AnyBackend) -> Node:

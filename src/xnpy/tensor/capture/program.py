@@ -7,7 +7,7 @@ from typing import Any
 from xnpy.core import bystanders, hooks
 from xnpy.core.graph import passes, running
 from xnpy.core.graph.current import current_tracer
-from xnpy.core.graph.graph import Value
+from xnpy.core.graph.graph import Graph, Value
 from xnpy.core.graph.passes.staging import stage_small_ports
 from xnpy.core.graph.schedule import Schedule
 from xnpy.core.spans import Region, Span, clusters, span_of
@@ -41,12 +41,16 @@ class Program:
 
     @functools.cached_property
     def schedule(self) -> Schedule:
-        staged = stage_small_ports(self._graph)
-        return self._unstaged if staged is self._graph else Schedule(staged, self._runner, wrap)
+        return Schedule(self._staged, self._runner, wrap)
 
     @functools.cached_property
-    def _unstaged(self) -> Schedule:
-        return Schedule(self._graph, self._runner, wrap)
+    def _staged(self) -> Graph:
+        return stage_small_ports(passes.expanded(self._graph))
+
+    @functools.cached_property
+    def _schedule_for_aliases(self) -> Schedule:
+        graph = passes.expanded(self._graph, inputs_may_alias=True)
+        return self.schedule if graph is self._staged else Schedule(graph, self._runner, wrap)
 
     def entangled(self, spans: list[Span]) -> list[int]:
         """The arguments that share memory with another operand, of which either is written. A copy would part them."""
@@ -70,7 +74,7 @@ class Program:
             return self._run_checked(storages)
         if bystanders.watchers:
             self._report(storages)
-        schedule = self._unstaged if entangled else self.schedule
+        schedule = self._schedule_for_aliases if entangled else self.schedule
         if entangled:
             schedule.check(storages, entangled)
         return self.build_result(schedule.run(*storages))

@@ -37,6 +37,8 @@ class Recording:
 
     function: Callable[..., Any]
     graph: Graph
+    expanded: Graph
+    """What a schedule runs. `explain` and hooks get `graph`, in which a default may still be one node."""
     ops: int
     """How many calls the function made."""
     runner: AnyBackend
@@ -151,9 +153,11 @@ def _finish(
     assert backend, "there are nodes"
     traced = Graph(backend, recorder.nodes, list(recorder.inputs.values()), recorder.outputs)
     tables = [*results.tables, *(source.storage for source in sources if source.step is None)]
+    graph = hooks.with_hook(None, lambda: passes.compiled(traced))
     return Recording(
         function=snapshot.function,
-        graph=hooks.with_hook(None, lambda: passes.compiled(traced)),
+        graph=graph,
+        expanded=passes.expanded(graph),
         ops=len(traced.nodes),
         runner=backend.with_settings_frozen(),
         sources=[weakref.ref(source.storage) if source.step is None else source.step for source in sources],

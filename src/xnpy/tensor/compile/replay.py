@@ -92,7 +92,7 @@ class Replay:
     def _bind(self, party: Party, tensors: Tensors) -> _Binding | None:
         if (memory := self._memory(tensors)) is None:
             return None
-        graph, staying = self.recording.graph, {position for position, _, _ in party}
+        graph, staying = self.recording.expanded, {position for position, _, _ in party}
         inputs = {buffer: position for buffer, position in self._positions.items() if position not in staying}
         pinned = {buffer: _own_view(*place, buffer) for buffer, place in memory.items() if buffer not in inputs}
         graph = graph.with_inputs([value for value in graph.inputs if value.buffer in inputs])
@@ -108,7 +108,7 @@ class Replay:
 
     def _unstageable(self) -> set[Buffer]:
         """The written inputs for which a copy, and a copy back at the end, would not do."""
-        graph = self.recording.graph
+        graph = self.recording.expanded
         sharers = collections.Counter(map(graph.memory_of, self._sources))
         written = {graph.memory_of(buffer) for buffer in graph.write_counts}
         # On the host a bad id ends the run at once, and the writes before it must have happened.
