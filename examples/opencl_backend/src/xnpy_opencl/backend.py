@@ -10,7 +10,6 @@ from xnpy.plugin import (
     UNARY_KINDS,
     ArgReduceKind,
     Array,
-    Backend,
     BinaryKind,
     CompareKind,
     DType,
@@ -24,6 +23,7 @@ from xnpy.plugin import (
     coalesce,
 )
 from xnpy_opencl.device import KINDS, Argument, Device, OpenClStorage, usable_devices
+from xnpy_opencl.programs import ProgramOp
 
 _EVERY_DEVICE_DTYPES: Final = frozenset({
     DType.bool, DType.int8, DType.uint8, DType.int32, DType.uint32, DType.int64, DType.float8_e4m3fn, DType.float16,
@@ -46,7 +46,7 @@ _shared: Final[dict[int, tuple[Device, _Faults]]] = {}
 
 
 @final
-class OpenClBackend(Backend[OpenClStorage]):
+class OpenClBackend(ProgramOp):
     """OpenCL device number `ordinal`, counted across all platforms."""
 
     unary_kinds = frozenset(kind for kind in UNARY_KINDS if kind in KINDS["unary"])

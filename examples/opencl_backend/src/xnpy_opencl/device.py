@@ -15,7 +15,8 @@ import xnpy
 from xnpy.plugin import MAX_RANK, Array, Backend, DType, Layout, Storage
 
 _FILES: Final = ("common.cl", "elementwise.cl", "casts.cl", "indexing.cl", "gemm.cl", "reductions.cl")
-_SOURCE: Final = "\n".join((resources.files("xnpy_opencl") / "kernels" / name).read_text("utf-8") for name in _FILES)
+_TEXTS: Final = {name: (resources.files("xnpy_opencl") / "kernels" / name).read_text("utf-8") for name in _FILES}
+_SOURCE: Final = "\n".join(_TEXTS.values())
 
 
 def _cases_of(function: str) -> frozenset[str]:
@@ -141,19 +142,27 @@ class Device:
         for kind in arguments if op in KINDS else ():
             if isinstance(kind, str) and kind not in KINDS[op]:
                 raise xnpy.UnsupportedError(f"{op}: opencl has no function {kind!r}")
+        if dtype not in self._kernels:
+            self._kernels[dtype] = self._build(op, _SOURCE, dtype)
+        self.enqueue(op, self._kernels[dtype][f"xn_{op}"], count, *arguments)
+
+    def generated(self, op: str, source: str, dtype: DType) -> cl.Kernel:
+        """The kernel for `op` in a source that may use common.cl."""
+        return self._build(op, _TEXTS["common.cl"] + source, dtype)[f"xn_{op}"]
+
+    def enqueue(self, op: str, kernel: cl.Kernel, count: int, *arguments: Argument) -> None:
+        """As `launch`, for a kernel that the caller keeps."""
         with self._launching, _driver_errors(op):
-            if dtype not in self._kernels:
-                self._kernels[dtype] = self._build(dtype)
-            kernel = self._kernels[dtype][f"xn_{op}"]
             for position, value in enumerate(_encode((count, *arguments))):
                 kernel.set_arg(position, value)
             cl.enqueue_nd_range_kernel(self._queue, kernel, (count + -count % _GROUP_SIZE,), (_GROUP_SIZE,))
 
-    def _build(self, dtype: DType) -> dict[str, cl.Kernel]:
+    def _build(self, op: str, source: str, dtype: DType) -> dict[str, cl.Kernel]:
         macros = {f"XN_{name.upper()}": code for name, code in _CODES.items()}
         macros |= {"DTYPE": _CODES[dtype.name], "IS_FLOAT": int(dtype.is_float), "MAX_RANK": MAX_RANK}
         options = [f"-D{name}={value}" for name, value in macros.items()]
         if self.hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        program = cl.Program(self._context, _SOURCE).build(options)
-        return {kernel.function_name: kernel for kernel in program.all_kernels()}
+        with _driver_errors(op):
+            program = cl.Program(self._context, source).build(options)
+            return {kernel.function_name: kernel for kernel in program.all_kernels()}
