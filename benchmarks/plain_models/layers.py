@@ -60,14 +60,14 @@ def sequence(*layers: Layer) -> Layer:
     return forward
 
 
-def split_heads(lib: Library, x: Array) -> Array:
+def split_heads(lib: Library, x: Array, head_dim: int = HEAD_DIM) -> Array:
     batch, tokens, width = x.shape
-    return lib.permute_dims(lib.reshape(x, (batch, tokens, width // HEAD_DIM, HEAD_DIM)), (0, 2, 1, 3))
+    return lib.permute_dims(lib.reshape(x, (batch, tokens, width // head_dim, head_dim)), (0, 2, 1, 3))
 
 
 def merge_heads(lib: Library, x: Array) -> Array:
-    batch, heads, tokens, _ = x.shape
-    return lib.reshape(lib.permute_dims(x, (0, 2, 1, 3)), (batch, tokens, heads * HEAD_DIM))
+    batch, heads, tokens, head_dim = x.shape
+    return lib.reshape(lib.permute_dims(x, (0, 2, 1, 3)), (batch, tokens, heads * head_dim))
 
 
 def split_qkv(lib: Library, qkv: Array) -> tuple[Array, Array, Array]:

@@ -23,23 +23,23 @@ def random_ids(lib: Library, *shape: int) -> Array:
 
 
 class BertLayer:
-    def __init__(self, lib: Library, width: int) -> None:
-        self.lib = lib
+    def __init__(self, lib: Library, width: int, head_dim: int) -> None:
+        self.lib, self.head_dim = lib, head_dim
         self.query, self.key, self.value = (linear(lib, width, width) for _ in range(3))
         self.out, self.attention_norm = linear(lib, width, width, gain=0.5), layer_norm(lib, width)
         self.mlp, self.mlp_norm = mlp(lib, width, lib.gelu), layer_norm(lib, width)
 
     def __call__(self, x: Array, mask: Array) -> Array:
         lib = self.lib
-        q, k, v = split_heads(lib, self.query(x)), split_heads(lib, self.key(x)), split_heads(lib, self.value(x))
+        q, k, v = (split_heads(lib, project(x), self.head_dim) for project in (self.query, self.key, self.value))
         x = self.attention_norm(x + self.out(merge_heads(lib, lib.attention(q, k, v, mask))))
         return self.mlp_norm(x + self.mlp(x))
 
 
-def bert(lib: Library, batch: int, tokens: int, depth: int = 12, width: int = 768) -> Example:
+def bert(lib: Library, batch: int, tokens: int, depth: int = 12, width: int = 768, head_dim: int = HEAD_DIM) -> Example:
     """BERT-base, on sentences that are padded to the longest."""
     words, positions, norm = lib.normal(VOCABULARY, width), lib.normal(512, width), layer_norm(lib, width)
-    layers = sequence(*(BertLayer(lib, width) for _ in range(depth)))
+    layers = sequence(*(BertLayer(lib, width, head_dim) for _ in range(depth)))
 
     def forward(ids: Array, is_word: Array) -> Array:
         x = norm(lib.embedding(ids, words) + positions[: ids.shape[1]])
