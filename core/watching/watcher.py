@@ -96,12 +96,12 @@ class Watcher:
 
     def __call__(self, call: Call) -> Any:
         run, op, parent = self._outer or Call.run, call.method.op.name, self._running
+        if parent and not parent.parts:
+            parent.note_call_of(op)
         if op in _NO_WORK or not self.blocks:
             # The last block may have ended on another thread, which could not reach this one's hook.
             self.leave_if_idle()
             return run(call)
-        if parent and not parent.parts:
-            parent.note_call_of(op)
         blocks = () if parent else self.blocks
         reports = [block._expect(call) for block in blocks]
         try:

@@ -192,3 +192,10 @@ def test_the_gpu_waits_for_a_slow_library_call_but_not_for_ever(cuda):
         cuda._time_launches(lambda: cuda._stream.submit(slow_call))()
     assert not all(has_passed)
     assert cuda._time_launches(lambda: cuda._stream.submit(cuda.synchronize))() >= 0
+
+
+def test_a_default_that_begins_with_a_constant_counts_as_composed():
+    x = xnpy.ones(3, device="numpy")
+    with xnpy.profile() as profile:
+        nn.relu(x), xnpy.clip(x, 0, 1)
+    assert [call.origin for call in profile.calls] == ["composed"] * 2
