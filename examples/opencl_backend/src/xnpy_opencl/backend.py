@@ -38,7 +38,9 @@ class _Faults(threading.local):
     """Where the calling thread's kernels report a bad id."""
 
     record: OpenClStorage | None = None
-    """None while the thread has queued no ids since it last waited."""
+    """Kept until it holds a bad id, so that a replay allocates no new one."""
+    is_unread: bool = False
+    """Whether the thread has queued ids since it last waited."""
 
 
 # Instances with one name accept each other's storage, so they share a context, a queue and its pending errors.
@@ -74,10 +76,12 @@ class OpenClBackend(ProgramOp):
     @override
     def synchronize(self) -> None:
         self._device.finish()
-        record, self._faults.record = self._faults.record, None
-        if record is not None:
-            raised, op, value, dim = self._device.read(record).tolist()
+        faults = self._faults
+        if faults.is_unread and faults.record is not None:
+            faults.is_unread = False
+            raised, op, value, dim = self._device.read(faults.record).tolist()
             if raised:
+                faults.record = None
                 raise bad_id(_INDEXING_OPS[op], value, dim)
 
     @override
@@ -205,6 +209,7 @@ class OpenClBackend(ProgramOp):
     def _launch_with_ids(self, op: str, dtype: DType, count: int, *arguments: Argument) -> None:
         if self._faults.record is None:
             self._faults.record = self.cst(DType.int64, value=0, count=_FAULT_FIELDS)
+        self._faults.is_unread = True
         self._device.launch(op, dtype, count, *arguments, self._faults.record, _INDEXING_OPS.index(op))
 
     @override
