@@ -69,7 +69,9 @@ def _product_on(kernel: Kernel, product: Product, lhs: Value, rhs: Value) -> Ker
         else old._with_layouts(lhs.layout, rhs.layout, old.dst)
     )
     if node and node.method.op.name == "gemm":
-        return kernel_of(Node(node.method, (node.arguments[0], lhs, rhs), {"plan": plan}, node.line, within=node.within))
+        return kernel_of(
+            Node(node.method, (node.arguments[0], lhs, rhs), {"plan": plan}, node.line, within=node.within)
+        )
     return Kernel(kernel.parts, kernel.formula, kernel.buffers, Product(plan, lhs, rhs))
 
 
