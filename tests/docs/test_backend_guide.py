@@ -16,6 +16,7 @@ from support import ROOT
 from xnpy import Backend
 
 GUIDE = (ROOT / "docs" / "backends.md").read_text(encoding="utf-8")
+PROMISE = r"print\(.*\)  # (.*)"
 
 # The tools come from the environment that runs the tests, so nothing is downloaded.
 SHELL_PRELUDE = """
@@ -45,22 +46,28 @@ def test_every_block_runs_and_prints_what_it_says(tmp_path):
     for tool in ("hatchling", "mypy", "pip"):
         pytest.importorskip(tool)
     python, project = make_environment(tmp_path / "environment"), tmp_path / "my-device"
-    script, shell_output = "", ""
+    script, shell_output, backend = "", "", project / "src" / "xnpy_my_device" / "backend.py"
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE):
-        assert language in ("sh", "python")
+        assert language in ("sh", "python", "text")
         if language == "sh":
             folder = project if project.exists() else tmp_path
             shell_output += output_of(["bash", "-c", SHELL_PRELUDE + code], folder, python)
         elif code.startswith("# Add to MyDeviceBackend"):
-            with (project / "src" / "xnpy_my_device" / "backend.py").open("a", encoding="utf-8") as source:
+            with backend.open("a", encoding="utf-8") as source:
                 source.write("\n" + textwrap.indent(code, "    "))
-        else:
+        elif code.startswith("# Add to the imports"):
+            backend.write_text(backend.read_text("utf-8").replace("\n__all__", f"{code}\n__all__", 1), "utf-8")
+        elif language == "python":
             script += code
             if saved := re.match(r"# Save as (\S+):", code):
                 (project / saved[1]).write_text(code, encoding="utf-8")
-    promised = re.findall(r"print\(.*\)  # (.*)", script)
-    assert promised
-    assert output_of([python, "-c", script], project, python).splitlines() == promised
+            # Each block meets the backend as the guide has left it so far.
+            printed = output_of([python, "-c", script], project, python).splitlines()
+            promised = re.findall(PROMISE, code)
+            assert len(printed) == len(re.findall(PROMISE, script))
+            assert printed[len(printed) - len(promised) :] == promised
+    assert re.search(PROMISE, script)
+    assert re.search(r"^run_program +own", shell_output, re.MULTILINE)
     assert re.search(r"^my-device +available", shell_output, re.MULTILINE)
     assert re.findall(r"^softmax +(\w+)", shell_output, re.MULTILINE) == ["composed", "own", "own"]
     assert "Success: no issues found" in shell_output
