@@ -18,6 +18,7 @@ from xnpy.conformance.cases import (
     indexing,
     large,
     life_cycle,
+    many_options,
     memory,
     models,
     norms,
@@ -35,7 +36,6 @@ from xnpy.conformance.cases import (
     state,
     storage,
     strided_indexing,
-    three_options,
     typical,
 )
 from xnpy.core.rules import OPS
@@ -57,7 +57,7 @@ def all_cases() -> tuple[Case, ...]:
     usual = [each.call for each in with_variants]
     cases = [
         *ordinary, *parameters.cases(ordinary), *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(),
-        *real_sizes.cases(), *three_options.cases(), *aliasing.cases(usual, ordinary),
+        *real_sizes.cases(), *many_options.cases(), *aliasing.cases(usual, ordinary),
         *state.cases(with_variants, ordinary), *memory.cases(usual), *sharing.cases(), *models.cases(), *large.cases(),
     ]  # fmt: skip
     order = {op: index for index, op in enumerate((*_OTHER_MEMBERS, *OPS, "model"))}

@@ -69,9 +69,9 @@ def later_pairs(**choices: Sequence[Any] | Grown) -> Iterator[Setting]:
             yield completed(dict((one, other)), 0)
 
 
-def triples(**choices: Sequence[Any]) -> Iterator[Setting]:
-    """A few settings, among which every three values of three options occur together. The values must never change."""
-    for row in _rows_with_every_triple(tuple(map(len, choices.values()))):
+def fours(**choices: Sequence[Any]) -> Iterator[Setting]:
+    """Settings among which every four values of four options occur together. The values must never change."""
+    for row in _rows_with_every_four(tuple(map(len, choices.values()))):
         yield {name: values[i] for i, (name, values) in zip(row, choices.items(), strict=True)}
 
 
@@ -111,18 +111,18 @@ def _covering_rows(sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
 
 
 @functools.cache
-def _rows_with_every_triple(sizes: tuple[int, ...]) -> list[list[int]]:
-    """Takes the row that holds the most missing triples until none is missing. Any change to this renames cases."""
-    # A sample of all rows holds every triple many times over, and is far quicker to search.
+def _rows_with_every_four(sizes: tuple[int, ...]) -> list[list[int]]:
+    """Takes the row that holds the most missing fours until none is missing. Any change to this renames cases."""
+    # A sample of all rows holds every four many times over, and is far quicker to search.
     total = math.prod(sizes)
     rows = np.transpose(np.unravel_index(np.arange(min(total, _MOST_CANDIDATES)) * _LARGE_PRIME % total, sizes))
-    options, base = np.array(list(itertools.combinations(range(len(sizes)), 3))), max(sizes)
-    # Each row's triples, numbered by their three options and then by the values of those.
-    held = rows[:, options] @ (base ** np.arange(3)) + base**3 * np.arange(len(options))
-    gains, is_missing, chosen = np.full(len(rows), len(options)), np.ones(base**3 * len(options), bool), []
+    groups = list(itertools.combinations(range(len(sizes)), 4))
+    # For each four options, each row's values of those as one number.
+    held = (rows[:, groups] @ max(sizes) ** np.arange(4)).T.astype(np.int16)
+    gains, is_missing, chosen = np.full(len(rows), len(groups)), np.ones((len(groups), max(sizes) ** 4), bool), []
     while gains.any():
         chosen.append(best := gains.argmax())
-        found = is_missing[held[best]]
-        gains -= (held[:, found] == held[best, found]).sum(axis=1)
-        is_missing[held[best]] = False
+        found = np.flatnonzero(is_missing[range(len(groups)), held[:, best]])
+        gains -= (held[found] == held[found, best, None]).sum(axis=0)
+        is_missing[found, held[found, best]] = False
     return [rows[each].tolist() for each in chosen]

@@ -1,18 +1,20 @@
 import pytest
-from support import python
+from support import optional_cases, python
 
 from xnpy import conformance
 
 
-def assert_clean(report):
+def assert_clean(report, unsupported=frozenset()):
     assert not report.failures, "\n".join(map(report.explain, report.failures[:10]))
-    assert report.counts[conformance.Outcome.PASSED] == len(report.results) > 0
+    assert {result.id for result in report.results if result.outcome is not conformance.Outcome.PASSED} == unsupported
+    assert report.passed
 
 
 def test_every_case_passes(device):
-    report = conformance.run(device.name, large=device.name.startswith("cuda"))
+    is_gpu = device.name.startswith("cuda")
+    report = conformance.run(device.name, large=is_gpu, jobs=4 if is_gpu else 1)
     print(report.summary())
-    assert_clean(report)
+    assert_clean(report, optional_cases() if device.name == "numpy" else set())
     if device.name != "numpy":
         assert "host" not in report.origins.values()
 

@@ -10,11 +10,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from support import ROOT, python
+from support import ROOT, optional_cases, python
 
 import xnpy
 from xnpy.backends import numpy as numpy_backend
 from xnpy.cli import main
+from xnpy.conformance.releases import RELEASES
 
 NAME = "My-device2"
 PACKAGE = "xnpy_my_device2"
@@ -52,8 +53,9 @@ def empty_folder(tmp_path, monkeypatch):
 def test_the_installed_package_passes_the_whole_suite(project, installed, tmp_path):
     options = "--expected-failures", project / "expected_failures.txt", "--json", "report.json"
     run_module("xnpy", "conformance", NAME, *options, cwd=tmp_path, path=[installed])
-    counts = json.loads((tmp_path / "report.json").read_text())["counts"]
-    assert [outcome for outcome, count in counts.items() if count] == ["passed"]
+    results = json.loads((tmp_path / "report.json").read_text())["results"]
+    others = {result["id"]: result["outcome"] for result in results if result["outcome"] != "passed"}
+    assert others == dict.fromkeys(optional_cases(), "unsupported")
     assert (installed / PACKAGE / "py.typed").exists()
 
 
@@ -61,6 +63,7 @@ def test_its_own_tests_pass(project, installed):
     output = run_module("pytest", "-v", "-k", "test_backend or softmax/float32", cwd=project, path=[installed])
     assert "test_the_name_finds_the_backend PASSED" in output
     assert "test_conformance[softmax/float32" in output
+    assert f'release="{RELEASES[-1]}"' in (project / "tests/test_conformance.py").read_text()
 
 
 def test_it_passes_strict_mypy(project):

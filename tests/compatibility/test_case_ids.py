@@ -4,7 +4,8 @@ import hashlib
 
 import case_ids
 
-from xnpy.conformance.releases import ids_of, parse_ids
+import xnpy
+from xnpy.conformance.releases import RELEASES, checked_release, ids_of, parse_ids
 
 
 def test_no_recorded_id_is_gone():
@@ -33,3 +34,7 @@ def test_recording_keeps_an_id_whose_case_is_gone(tmp_path):
 def test_a_release_s_cases_never_change():
     ids = sorted(ids_of("0.1"))
     assert (len(ids), hashlib.sha256("\n".join(ids).encode()).hexdigest()[:16]) == (8606, "40644ca7967c7456")
+
+
+def test_the_newest_release_is_this_one():
+    assert checked_release(xnpy.__version__) == checked_release(None) == RELEASES[-1]

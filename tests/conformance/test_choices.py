@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import math
 
 import pytest
 from support import output_of, package_with_dtypes
 
 from xnpy.conformance import select_cases
-from xnpy.conformance.cases.choices import Grown, pairs
+from xnpy.conformance.cases.choices import Grown, fours, pairs
 
 
 @pytest.mark.parametrize("sizes", [(3,), (2, 2), (1, 4, 1), (9, 6, 6, 8, 8), (2,) * 10])
@@ -65,3 +66,11 @@ def test_new_dtypes_and_kinds_add_cases_and_change_none(tmp_path):
     assert not {"binary", "compare", "reduce", "top_k", "gemm"} & ops_in("float8_e3m4")
     assert any(id.startswith("gather/int24/") and "ids=uint48" in id for id in next_release)
     assert any(id.startswith("gated_activation/float24/another,") for id in later_release)
+
+
+@pytest.mark.parametrize("sizes", [(3, 3, 4, 2, 2, 3, 3, 3, 2, 2, 2), (3, 3, 2, 2, 2, 2, 2, 2, 2, 2), (4, 4, 4, 2)])
+def test_every_four_values_meet(sizes):
+    rows = [list(each.values()) for each in fours(**{f"option{i}": range(size) for i, size in enumerate(sizes)})]
+    for group in itertools.combinations(range(len(sizes)), 4):
+        assert len({tuple(row[i] for i in group) for row in rows}) == math.prod(sizes[i] for i in group)
+    assert len(rows) < 400

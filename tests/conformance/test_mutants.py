@@ -5,11 +5,15 @@ import pytest
 from mutants import MUTANTS
 from mutants.life_cycle import Queued
 from mutants.making import load, store
+from mutants.optional import KeepsItsLastBuffers, OwnQueue, Pooled
+from mutants.state import Packs
 
 from xnpy import float32
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.conformance import Outcome, run_case, select_cases
 from xnpy.core.formats import QUANT_FORMATS
+
+OPTIONAL = ("lend", "borrow", "memory_stats")
 
 
 @pytest.mark.parametrize("name", MUTANTS)
@@ -25,7 +29,7 @@ def test_the_suite_catches(name):
         pytest.fail(f"{name} survived {len(cases)} cases")
     assert "Traceback" not in result.detail, result.detail
     assert mutant.complaint in result.detail
-    assert run_case(NumpyBackend(), case).outcome is Outcome.PASSED
+    assert run_case(Pooled() if case.op in OPTIONAL else NumpyBackend(), case).outcome is Outcome.PASSED
 
 
 class AddsInAnyOrder(NumpyBackend):
@@ -73,6 +77,11 @@ class TakesMinimumsUnrounded(RoundsItsOperands):
     ("backend", "keyword"),
     [
         (Queued, "index_select/float32"),
+        *((Packs, f"gemm/float32/{story},typical") for story in ("rewritten", "reallocated", "repeated", "frees")),
+        (Packs, "model/float32/decoder,batch=1"),
+        (KeepsItsLastBuffers, "gemm/float32/frees,typical-heads"),
+        *((Pooled, op) for op in (*OPTIONAL, "release_memory", "alloc_uninit/float32/frees")),
+        (OwnQueue, "adopt/float32/reads"),
         (AddsInAnyOrder, "gemm/float32/positive"),
         (AddsInAnyOrder, "gemm/float32/1x7x5x20000"),
         (AddsInAnyOrder, "scatter_add/float32"),

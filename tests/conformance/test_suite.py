@@ -1,6 +1,7 @@
 """Running the suite: outcomes, isolation and the command line."""
 
 import json
+import os
 import shlex
 import sys
 
@@ -54,6 +55,19 @@ class Fragile(NumpyBackend):
 class OneLife(Fragile):
     def __init__(self):
         pathlib.Path("started").touch(exist_ok=False)
+
+class Alone(NumpyBackend):
+    def __init__(self):
+        pathlib.Path("in use").touch(exist_ok=False)
+
+class Together(NumpyBackend):
+    '''Its first fill waits for a second process to get there too.'''
+
+    def fill(self, dst, **options):
+        pathlib.Path(f"{os.getpid()}.pid").touch()
+        while len(list(pathlib.Path().glob("*.pid"))) < 2:
+            time.sleep(0.01)
+        super().fill(dst, **options)
 
 class Stillborn(NumpyBackend):
     def __init__(self):
@@ -218,6 +232,61 @@ def test_results_survive_a_backend_that_cannot_start_again(plugin):
     assert "not run" in report.failures[1].detail
 
 
+# Jobs and releases
+
+
+def outcomes_of(report):
+    return [(result.id, result.outcome) for result in report.results]
+
+
+def test_jobs_run_at_once_and_the_report_keeps_its_order(plugin):
+    seen = []
+    report = conformance.run("faulty:Together", keyword="fill/", jobs=2, on_result=seen.append)
+    assert outcomes_of(report) == [(each.id, Outcome.PASSED) for each in select_cases("fill/")]
+    assert sorted(each.id for each in seen) == sorted(each.id for each in report.results)
+    assert len(list(plugin.glob("*.pid"))) == 2
+
+
+def test_jobs_blame_the_same_cases_for_crashes_and_hangs(plugin):
+    (plugin / "known.txt").write_text("copy/*/count=7")
+    options = {"keyword": "32/count=", "timeout": 5, "expected_failures": "known.txt", "release": "0.1"}
+    report = conformance.run("faulty:Fragile", jobs=3, **options)
+    assert {id: outcome for id, outcome in outcomes_of(report) if outcome is not Outcome.PASSED} == {
+        **{f"copy/{dtype}/count=7": Outcome.EXPECTED_FAILURE for dtype in ("int32", "uint32", "float32")},
+        "copy/float32/count=65": Outcome.FAILED,
+    }
+
+
+def test_a_device_that_serves_one_process_runs_every_case_there(plugin):
+    report = conformance.run("faulty:Alone", keyword="fill/", jobs=3)
+    assert outcomes_of(report) == [(each.id, Outcome.PASSED) for each in select_cases("fill/")]
+
+
+def test_no_job_outlives_an_interrupted_run(plugin):
+    def interrupt(result):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        conformance.run("faulty:Together", keyword="fill/", jobs=2, on_result=interrupt)
+    pids = [int(path.stem) for path in plugin.glob("*.pid")]
+    assert len(pids) == 2
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+
+
+def test_a_release_has_only_its_own_cases_and_the_reports_name_it(plugin, capsys):
+    (plugin / "known.txt").write_text("sort/*  # an op of a later release")
+    reports = ["--json", "out.json", "--markdown", "out.md", "--expected-failures", "known.txt"]
+    assert main(["conformance", "numpy", "-k", "/count=33", "--release", "0.1.0", *reports]) == 0
+    document = json.loads((plugin / "out.json").read_text())
+    assert (document["release"], len(document["results"])) == ("0.1", 18)
+    for text in (capsys.readouterr().out, (plugin / "out.md").read_text()):
+        assert text.strip().endswith("with the cases of release 0.1")
+    assert json.loads(conformance.run("numpy", keyword=WRONG).to_json())["release"] == "0.2"
+    assert len(conformance.pytest_suite("numpy", release="0.1").pytestmark[0].args[1]) == 8595
+
+
 # The command line and pytest
 
 
@@ -241,6 +310,11 @@ def test_list_prints_ids_and_runs_nothing(capsys):
         (["faulty:Stillborn"], "exit status 3"),
         (["numpy", "-k", "no such case"], "keyword"),
         (["numpy", "--list", "-k", "no such case"], "keyword"),
+        (["numpy", "--release", "0.3"], "'0.1' or '0.2'"),
+        (["numpy", "--list", "--release", "0.10"], "release"),
+        (["numpy", "--release", "0.1", "-k", "sort/"], "of release 0.1"),
+        (["numpy", "--jobs", "0"], "jobs"),
+        (["faulty:Stillborn", "--jobs", "2"], "exit status 3"),
         (["numpy", "--seed", "-1"], "seed"),
         (["numpy", "--timeout", "nan"], "timeout"),
         (["numpy", "--json", "missing/out.json"], "folder"),

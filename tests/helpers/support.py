@@ -81,3 +81,10 @@ def randomise(torch, model, seed=0):
             if value.ndim == 1 and value.is_floating_point() and "inv_freq" not in name:
                 value.add_(0.2 * torch.rand_like(value) - 0.1)
     return model.eval()
+
+
+def optional_cases():
+    """The ids of the cases that a backend without `lend`, `borrow` and `memory_stats` counts as unsupported."""
+    from xnpy.conformance import select_cases
+
+    return {case.id for case in select_cases() if case.op in ("lend", "borrow", "memory_stats")}

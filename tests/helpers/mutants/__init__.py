@@ -1,18 +1,22 @@
 """Backends with one subtle fault each. Importing a family registers its mutants."""
 
 from mutants import (
+    aliasing,
     dtypes,
     elementwise,
     fused,
     indexing,
     life_cycle,
+    optional,
     parameters,
     products,
     programs,
     quantized,
     reductions,
     scaled,
+    sizes,
     spatial,
+    state,
     storage,
     transformer,
 )
@@ -20,18 +24,22 @@ from mutants.making import MUTANTS
 
 __all__ = [
     "MUTANTS",
+    "aliasing",
     "dtypes",
     "elementwise",
     "fused",
     "indexing",
     "life_cycle",
+    "optional",
     "parameters",
     "products",
     "programs",
     "quantized",
     "reductions",
     "scaled",
+    "sizes",
     "spatial",
+    "state",
     "storage",
     "transformer",
 ]

@@ -7,6 +7,8 @@ import numpy as np
 
 from xnpy import plugin
 from xnpy.backends.numpy import NumpyBackend as Base
+from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.rules import OPS
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ def mutant(cases, *, member=None, complaint="elements are wrong", **declarations
         return faulty
 
     return register
+
+
+def computing_ops():
+    return [name for name, op in OPS.items() if op.writes != 0 and name != "upload"]
+
+
+def override(op, cases, faulty, *, complaint="elements are wrong", **members):
+    """Register `faulty` as the override of `op` in a backend that takes every format and step."""
+    members |= {op: faulty, "quantized_formats": frozenset(QUANT_FORMATS), "step_kinds": frozenset(plugin.STEP_KINDS)}
+    mutant(cases, complaint=complaint)(type(f"{op}_{faulty.__name__}", (Base,), members))
 
 
 def load(storage, *shape):

@@ -37,6 +37,7 @@ def render(name: str) -> dict[str, str]:
         "distribution": package.replace("_", "-"),
         "stem": "".join(word[0].upper() + word[1:] for word in name.replace("-", "_").split("_")),
         "version": xnpy.__version__,
+        "release": ".".join(xnpy.__version__.split(".")[:2]),
         # Spelt out, so that a later xnpy with more dtypes does not send the backend one that it never had.
         "dtypes": "\n".join(f"            DType.{dtype}," for dtype in BY_WIDTH),
     }

@@ -1,4 +1,4 @@
-"""Every three values of three options together. A fault often lies in the one branch that several options lead to."""
+"""Three options at once, in each dtype and range of sizes. A fault often lies in the one branch that they lead to."""
 
 from collections.abc import Iterator
 from typing import Any, Final
@@ -6,7 +6,7 @@ from typing import Any, Final
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, out
 from xnpy.conformance.cases.attention import attend
-from xnpy.conformance.cases.choices import triples
+from xnpy.conformance.cases.choices import fours
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm, gated, rope_and_cache
 from xnpy.conformance.cases.gemm import product
@@ -22,7 +22,7 @@ _DTYPES: Final = (float32, bfloat16, float16)
 
 
 def _attention() -> Iterator[Call]:
-    for each in triples(
+    for each in fours(
         dtype=_DTYPES,
         queries=(1, 4, 37),
         mask=("none", "bool", "additive", "bool-keys"),
@@ -42,7 +42,7 @@ def _attention() -> Iterator[Call]:
 def _convolutions() -> Iterator[Call]:
     for op in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"):
         rank = int(op[-2])
-        for each in triples(
+        for each in fours(
             channels=((16, 24, 1), (8, 12, 2), (16, 16, 16)),
             kernel=(1, 3, 4),
             stride=(1, 2),
@@ -60,7 +60,7 @@ def _convolutions() -> Iterator[Call]:
                 each["output_padding"] = 0
             yield convolve(op, dtype, name, size=(37,) if rank == 1 else (9, 12), **each)
     for op in ("avg_pool2d", "max_pool2d"):
-        for each in triples(window=(2, 3, (3, 5)), stride=(1, 2, 3), padding=(0, 1), side=(8, 21), dtype=_DTYPES[:2]):
+        for each in fours(window=(2, 3, (3, 5)), stride=(1, 2, 3), padding=(0, 1), side=(8, 21), dtype=_DTYPES[:2]):
             dtype, name, side = each.pop("dtype"), label(**each), each.pop("side")
             plan = Pool((2, 3, side, side), **each)
             src = Buffer(dtype, plan.src.size, data.normal(2.0, -3.0))
@@ -69,11 +69,11 @@ def _convolutions() -> Iterator[Call]:
 
 def _products() -> Iterator[Call]:
     views = ("dense", "transposed", "padded")
-    for each in triples(
+    for each in fours(
         lhs=(*views, "repeat-first"), rhs=(*views, "repeat-first"), dst=views, m=(1, 5, 40), batch=(1, 3), dtype=_DTYPES
     ):
         yield product(sizes=(each.pop("batch"), each.pop("m"), 48, 72), **each)
-    for each in triples(
+    for each in fours(
         m=(1, 5, 40),
         block=("one", "rows", "squares"),
         weight=(int8, float8_e4m3fn),
@@ -87,9 +87,9 @@ def _products() -> Iterator[Call]:
 def _rotations() -> Iterator[Call]:
     shared: dict[str, Any] = {"dtype": _DTYPES, "tables": ("shared", "per-batch"), "steps": (1, 5), "batch": (1, 3)}
     for op in ("rope", "rope_i"):
-        for each in triples(pos=("zero", "five", "int64"), place=("aligned", "misaligned", "in-place"), **shared):
+        for each in fours(pos=("zero", "five", "int64"), place=("aligned", "misaligned", "in-place"), **shared):
             yield rotation(op, each.pop("dtype"), (each.pop("batch"), 2, each.pop("steps"), 48), **each)
-    for each in triples(
+    for each in fours(
         start=(0, 5, int64),
         views=("dense", "projected", "offset"),
         interleaved=(False, True),
@@ -109,17 +109,17 @@ def _rows() -> Iterator[Call]:
         ("rms_norm", {"eps": (1e-6, 0.5)}),
         ("layer_norm", {"remove_mean": (True, False)}),
     ):
-        for each in triples(in_place=(False, True), shifts=((0, 0), (1, 1)), **shared, **more):
+        for each in fours(in_place=(False, True), shifts=((0, 0), (1, 1)), **shared, **more):
             yield row_op(op, each.pop("dtype"), label(**each), values=data.normal(2.0, 1.5), **each)
-    for each in triples(total=("apart", "lhs", "rhs"), shifts=((0, 0, 0), (1, 1, 1)), **shared):
+    for each in fours(total=("apart", "lhs", "rhs"), shifts=((0, 0, 0), (1, 1, 1)), **shared):
         yield add_rms_norm(shape=(each.pop("rows"), each.pop("cols")), **each)
-    for each in triples(kind=("silu", "gelu_erf", "gelu_tanh"), lie=("dense", "halves", "odd"), **shared):
+    for each in fours(kind=("silu", "gelu_erf", "gelu_tanh"), lie=("dense", "halves", "odd"), **shared):
         yield gated(shape=(each.pop("rows"), each.pop("cols")), **each)
 
 
 def _layouts() -> Iterator[Call]:
     views = ("dense", "transposed", "repeat-first", "repeat-last")
-    for each in triples(lhs=views, rhs=views, dst=("dense", "transposed", "padded", "lhs"), dtype=_DTYPES[:2]):
+    for each in fours(lhs=views, rhs=views, dst=("dense", "transposed", "padded", "lhs"), dtype=_DTYPES[:2]):
         dtype, name, is_in_place = each.pop("dtype"), label(**each), each["dst"] == "lhs"
         if is_in_place:
             each["dst"] = each["lhs"] = "padded" if "repeat" in each["lhs"] else each["lhs"]
@@ -132,7 +132,7 @@ def _layouts() -> Iterator[Call]:
         yield call("where", dtype, name, first[0], holding(bool_, rhs), first[1], other, **layouts)
     for kind in ("gather", "set", "add"):
         two = ("dense", "transposed")
-        for each in triples(
+        for each in fours(
             axis=(0, 1, 2), table=two, picked=two, ids=("shared", "dense"), id_dtype=(int64, int32), dtype=_DTYPES[:2]
         ):
             dtype, name, id_dtype = each.pop("dtype"), label(**each), each.pop("id_dtype")
@@ -141,4 +141,4 @@ def _layouts() -> Iterator[Call]:
 
 def cases() -> Iterator[Case]:
     for family in (_attention, _convolutions, _products, _rotations, _rows, _layouts):
-        yield from (case.prefixed("three-options") for case in family())
+        yield from (case.prefixed("many-options") for case in family())

@@ -1,0 +1,14 @@
+"""The whole models are really compiled."""
+
+import pytest
+
+from xnpy.conformance import Outcome, run_case, select_cases
+from xnpy.conformance.cases import models
+
+
+@pytest.mark.parametrize("case", select_cases("model/float32"), ids=lambda case: case.id)
+def test_a_compiled_model_is_replayed(device, case, monkeypatch):
+    made, compile = [], models.compile
+    monkeypatch.setattr(models, "compile", lambda function: made.append(compile(function)) or made[-1])
+    assert run_case(device, case).outcome is Outcome.PASSED
+    assert ["6 calls, 4 replayed" in each.explain() for each in made] == [True] * case.id.endswith("compiled")
