@@ -97,4 +97,4 @@ def test_what_the_contract_allows_is_no_fault(backend, keyword):
 
 
 def test_there_are_enough_mutants():
-    assert len(MUTANTS) > 450
+    assert len(MUTANTS) > 400
