@@ -154,7 +154,7 @@ class MismatchError(AssertionError):
 
 
 class NotOfferedError(Exception):
-    """The case is for an optional member that the backend does not have."""
+    """The backend lacks what the case is for, such as an optional member."""
 
 
 def require(condition: object, complaint: str) -> None:

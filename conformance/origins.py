@@ -1,13 +1,15 @@
 """Whose code serves an op on a backend."""
 
 import inspect
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from xnpy.core.backend import Backend
 from xnpy.core.op import Op
 from xnpy.core.rules import OPS
 
-Origin = Literal["own", "composed", "host"]
+Origin = Literal["own", "composed", "host", "absent"]
+
+_WITHOUT_A_DEFAULT: Final = ("memory_stats", "release_memory", "lend", "borrow", "adopt")
 
 
 def origin(backend: Backend[Any], name: str) -> Origin:
@@ -17,6 +19,8 @@ def origin(backend: Backend[Any], name: str) -> Origin:
     needed = [*op.declared_in.values(), *(["step_kinds"] if op.is_declared else [])]
     if overridden and all(getattr(backend, declared) for declared in needed):
         return "own"
+    if name in _WITHOUT_A_DEFAULT:
+        return "absent"
     if op.hands_to:
         return origin(backend, op.hands_to)
     return "host" if op.runs_on_host or (op.builds_on and origin(backend, op.builds_on) == "host") else "composed"

@@ -16,7 +16,7 @@ _COLUMNS: Final = {
     dtype: dtype.name.removeprefix("float8_").replace("uint", "u").replace("int", "i").replace("float", "f")
     for dtype in BY_WIDTH
 }
-_LEGEND: Final = "A cell counts the cases that passed; F marks failures, X expected failures, and - means unsupported."
+_LEGEND: Final = "A cell counts the cases that passed. F marks failures, X expected failures, and - unsupported cases."
 
 
 DEFAULT_TIMEOUT: Final = 120.0

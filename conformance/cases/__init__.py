@@ -23,6 +23,7 @@ from xnpy.conformance.cases import (
     models,
     norms,
     parameters,
+    program_steps,
     programs,
     quantized,
     random,
@@ -57,7 +58,7 @@ def all_cases() -> tuple[Case, ...]:
     usual = [each.call for each in with_variants]
     cases = [
         *ordinary, *parameters.cases(ordinary), *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(),
-        *real_sizes.cases(), *many_options.cases(), *aliasing.cases(usual, ordinary),
+        *program_steps.cases(), *real_sizes.cases(), *many_options.cases(), *aliasing.cases(usual, ordinary),
         *state.cases(with_variants, ordinary), *memory.cases(usual), *sharing.cases(), *models.cases(), *large.cases(),
     ]  # fmt: skip
     order = {op: index for index, op in enumerate((*_OTHER_MEMBERS, *OPS, "model"))}

@@ -20,7 +20,7 @@ FUNCTIONS: Final[dict[str, tuple[StepKind, ...]]] = {
     "activations": ("sigmoid", "relu", "silu", "gelu_erf", "gelu_tanh", "elu", "pow", "pow", "pow", "pow"),
 }
 _PARAMETERS: Final = (0.3, 3.0, 0.5, -1.5, 0.0)
-_CAST_TO: Final = (
+CAST_TO: Final = (
     "bool", "uint8", "int32", "uint32", "int64", "float16", "bfloat16", "float32", "float64", "int8", "int16", "uint16",
     "uint64", "float8_e4m3fn", "float8_e5m2",
 )  # fmt: skip
@@ -74,15 +74,36 @@ def functions(builder: Builder, dtype: DType, group: str) -> None:
 @_formula
 def stores(builder: Builder, dtype: DType) -> None:
     x = builder.load(dtype)
-    for name in _CAST_TO:
+    for name in CAST_TO:
         x.store(DType[name])
 
 
 @_formula
 def round_trips(builder: Builder, dtype: DType) -> None:
     x = builder.load(dtype)
-    for name in _CAST_TO:
+    for name in CAST_TO:
         x.cast(DType[name]).store(dtype)
+
+
+@_formula
+def apart(builder: Builder, dtype: DType, kinds: tuple[StepKind, ...]) -> None:
+    """One result for each kind, with no step that the kind itself does not need."""
+    x, y = _loads(builder, dtype, dtype)
+    for kind in kinds:
+        if kind == "where":
+            x.keep(builder.load(bool_), y).store(dtype)
+        elif kind in _COMPARISONS:
+            x.apply(kind, y).store(bool_)
+        else:
+            x.apply(kind, *[y] if kind in _BINARY else [0.3] if kind in ("elu", "pow") else []).store(dtype)
+
+
+@_formula
+def casts(builder: Builder, dtype: DType, targets: tuple[DType, ...], as_steps: bool) -> None:
+    """Through a store of each target, or as a step of its own and back."""
+    x = builder.load(dtype)
+    for target in targets:
+        x.cast(target).store(dtype) if as_steps else x.store(target)
 
 
 @_formula

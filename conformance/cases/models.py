@@ -8,7 +8,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 from xnpy import nn
-from xnpy.conformance.case import Case, Scenario, label, require
+from xnpy.conformance.case import Case, NotOfferedError, Scenario, label, require
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import require_close
 from xnpy.conformance.reference import models as reference
@@ -188,10 +188,12 @@ def _convolve(model: _Model, random: Random, wrap: Wrapper) -> None:
 
 def _case(name: str, dtype: DType, use: Callable[..., None], is_compiled: bool, **options: Any) -> Scenario:
     def run(backend: Backend[Any], dtype: DType, random: Random) -> None:
-        with warnings.catch_warnings():
-            # What a backend cannot have compiled runs as it is, and must still be right.
-            warnings.simplefilter("ignore", CompileWarning)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", CompileWarning)
             use(_Model(backend, dtype, random), random, compile if is_compiled else lambda each: each, **options)
+        for warning in caught:
+            if warning.category is CompileWarning:
+                raise NotOfferedError(f"the results are right, but {warning.message}")
 
     run.__doc__, id = use.__doc__, f"model/{dtype}/{label(name, 'compiled' if is_compiled else 'eager')}"
     return Scenario(id, "model", dtype, run, unary_kinds=PRIMITIVE_UNARY_KINDS)

@@ -1,11 +1,13 @@
 """The hook that writes a function's ops down instead of running them."""
 
 import collections
+import functools
 import sys
 import weakref
 from types import FrameType
 from typing import Any, NamedTuple
 
+from xnpy.core import hooks
 from xnpy.core.definition import layouts_in
 from xnpy.core.dtypes import Array, DType
 from xnpy.core.errors import CaptureError, DeviceMismatchError, needs
@@ -33,6 +35,8 @@ class _Place(NamedTuple):
     offset: int
     allocation: Storage | None
     """A view's entry keeps the storage that it was cut from alive, so that `kept` finds that one too."""
+    memory: Storage
+    """What the backend allocated for the buffer. The function never gets this one."""
 
 
 class Tracer(Interceptor):
@@ -76,15 +80,16 @@ class Tracer(Interceptor):
     def allocate(self, backend: AnyBackend, dtype: DType, count: int) -> Storage:
         self._join("alloc_uninit", backend)
         # The function gets a view: a backend may hold on to its allocations, which must not count as kept.
-        storage: Storage = backend.slice(backend.alloc_uninit(dtype, count=count), offset=0, count=count)
+        memory = backend.alloc_uninit(dtype, count=count)
+        storage: Storage = backend.slice(memory, offset=0, count=count)
         buffer = Buffer(dtype, count, users_line())
-        self._allocations[buffer], self._places[storage] = weakref.ref(storage), _Place(buffer, 0, None)
+        self._allocations[buffer], self._places[storage] = weakref.ref(storage), _Place(buffer, 0, None, memory)
         storage._is_pending = not self.runs_calls
         return storage
 
     def sliced(self, storage: Storage, view: Storage, offset: int) -> None:
         if place := self._places.get(storage):
-            self._places[view] = _Place(place.buffer, place.offset + offset, place.allocation or storage)
+            self._places[view] = place._replace(offset=place.offset + offset, allocation=place.allocation or storage)
         view._is_pending = storage._is_pending
         self.strides.sliced(storage, view)
 
@@ -102,6 +107,15 @@ class Tracer(Interceptor):
         count = len(call.arguments)
         keywords = dict(zip(call.keywords, operands[count:], strict=True))
         self.nodes.append(Node(call.method, tuple(operands[:count]), keywords, users_line()))
+
+    def untracked(self, storage: Storage) -> Storage:
+        """The memory of a storage that the function made, under another one that does not count as kept."""
+        if not (place := self._places.get(storage)):
+            return storage
+        cut = functools.partial(place.memory.owner.slice, place.memory, offset=place.offset, count=storage.length)
+        other: Storage = hooks.with_hook(None, cut)
+        other.readonly = storage.readonly
+        return other
 
     def _value(self, storage: Storage, layout: Layout) -> Value:
         if place := self._places.get(storage):

@@ -7,13 +7,13 @@ from mutants.life_cycle import Queued
 from mutants.making import load, store
 from mutants.optional import KeepsItsLastBuffers, OwnQueue, Pooled
 from mutants.state import Packs
+from support import optional_cases
 
 from xnpy import float32
+from xnpy.backends.cpu import CpuBackend
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.conformance import Outcome, run_case, select_cases
 from xnpy.core.formats import QUANT_FORMATS
-
-OPTIONAL = ("lend", "borrow", "memory_stats")
 
 
 @pytest.mark.parametrize("name", MUTANTS)
@@ -29,7 +29,7 @@ def test_the_suite_catches(name):
         pytest.fail(f"{name} survived {len(cases)} cases")
     assert "Traceback" not in result.detail, result.detail
     assert mutant.complaint in result.detail
-    assert run_case(Pooled() if case.op in OPTIONAL else NumpyBackend(), case).outcome is Outcome.PASSED
+    assert run_case(CpuBackend() if case.id in optional_cases() else NumpyBackend(), case).outcome is Outcome.PASSED
 
 
 class AddsInAnyOrder(NumpyBackend):
@@ -80,7 +80,7 @@ class TakesMinimumsUnrounded(RoundsItsOperands):
         *((Packs, f"gemm/float32/{story},typical") for story in ("rewritten", "reallocated", "repeated", "frees")),
         (Packs, "model/float32/decoder,batch=1"),
         (KeepsItsLastBuffers, "gemm/float32/frees,typical-heads"),
-        *((Pooled, op) for op in (*OPTIONAL, "release_memory", "alloc_uninit/float32/frees")),
+        *((Pooled, op) for op in ("lend", "borrow", "memory_stats", "release_memory", "alloc_uninit/float32/frees")),
         (OwnQueue, "adopt/float32/reads"),
         (AddsInAnyOrder, "gemm/float32/positive"),
         (AddsInAnyOrder, "gemm/float32/1x7x5x20000"),

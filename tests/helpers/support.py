@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import functools
 import gc
 import os
 import shutil
@@ -83,8 +84,10 @@ def randomise(torch, model, seed=0):
     return model.eval()
 
 
+@functools.cache
 def optional_cases():
-    """The ids of the cases that a backend without `lend`, `borrow` and `memory_stats` counts as unsupported."""
+    """The ids of the cases that are unsupported on a backend with only the 18 members."""
     from xnpy.conformance import select_cases
 
-    return {case.id for case in select_cases() if case.op in ("lend", "borrow", "memory_stats")}
+    members = ("lend", "borrow", "memory_stats")
+    return {case.id for case in select_cases() if case.op in members or "/declared-" in case.id}

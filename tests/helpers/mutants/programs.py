@@ -1,7 +1,9 @@
 """Faults in the ops that run programs."""
 
+import numpy as np
+
 from mutants.making import Base, changed, mutant, store, sum_in_order
-from xnpy import float32, float64, int64
+from xnpy import Backend, float32, float64, int64
 from xnpy.core.programs.builder import Builder
 from xnpy.plugin import STEP_KINDS, FusedProduct, Gemm, Layout, ProgramPlan
 
@@ -145,3 +147,48 @@ def product_takes_lhs_from_the_start_of_what_came_before(self, *buffers, plan):
 def product_reads_the_residual_as_dst_lies(self, *buffers, plan):
     after = changed(plan.after, layouts=(*plan.after.layouts[:-1], plan.after.layouts[0]))
     Base.fused_product(self, *buffers, plan=FusedProduct(plan.product, after))
+
+
+class FewSteps(Base):
+    """Takes programs of a few kinds on the required dtypes, so that no bundle of kinds reaches it."""
+
+    dtypes = Backend.dtypes
+    step_kinds = frozenset({"load", "store", "cast", "add", "div", "tanh", "sum"})
+
+    def run_program(self, *buffers, plan):
+        Backend.run_program(self, *buffers, plan=plan)
+        self._spoil(*(each.strided(layout) for each, layout in zip(buffers, plan.layouts, strict=True)), plan=plan)
+
+    def _stores_of(self, kind, plan, arrays):
+        stores = [step for step in plan.program.steps if step.kind == "store"]
+        return [
+            dst for step, dst in zip(stores, arrays, strict=False) if plan.program.steps[step.operands[0]].kind == kind
+        ]
+
+
+@mutant("run_program/int64/declared-kinds")
+class ProgramDividesByZero(FewSteps):
+    def _spoil(self, *arrays, plan):
+        for dst in self._stores_of("div", plan, arrays):
+            dst[arrays[-1] == 0] = 7
+
+
+@mutant("run_program/float32/declared-kinds")
+class ProgramsTanhOverflows(FewSteps):
+    def _spoil(self, *arrays, plan):
+        for dst in self._stores_of("tanh", plan, arrays):
+            dst[arrays[plan.writes] > 45] = np.nan
+
+
+@mutant("run_program/float32/declared-casts")
+class ProgramsStoreWraps(FewSteps):
+    def _spoil(self, *arrays, plan):
+        for dst in self._stores_of("load", plan, arrays):
+            dst[...] = arrays[-1].astype(np.int64) if dst.dtype == np.uint8 else dst
+
+
+@mutant("run_program/float32/apart")
+class ProgramIgnoresANegativeStride(FewSteps):
+    def _spoil(self, *arrays, plan):
+        if min(plan.layouts[1].strides) < 0:
+            arrays[0][...] = arrays[0][..., ::-1]

@@ -10,6 +10,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from compiled import assert_same, ramp, refusal, replays
 
 import xnpy
 from xnpy import nn
+from xnpy.backends.numpy import NumpyBackend
 
 
 def agrees(make, arguments, calls=6):
@@ -155,6 +157,22 @@ def test_a_tensor_that_is_kept_out_of_sight(device):
         return function
 
     refusal(agrees(make, ramps(device)), says="keeps the tensor")
+
+
+def test_storages_that_the_backend_holds_are_not_kept_tensors():
+    class Queueing(NumpyBackend):
+        def broadcast_binary(self, *buffers, **options):
+            vars(self).setdefault("_queue", []).append(buffers)
+            super().broadcast_binary(*buffers, **options)
+
+        def slice(self, storage, *, offset, count):
+            view = super().slice(storage, offset=offset, count=count)
+            vars(self).setdefault("_bases", weakref.WeakKeyDictionary())[view] = storage
+            return view
+
+    fast, x = xnpy.compile(lambda x: (x + x)[1:] * x[1:] - x[1:]), xnpy.asarray([1.0, 2.0, 3.0], device=Queueing())
+    assert [fast(x).tolist() for _ in range(4)] == [[6.0, 15.0]] * 4
+    assert replays(fast) == 2
 
 
 def test_a_tensor_from_out_of_sight(device):

@@ -107,7 +107,12 @@ class Recorder(Tracer):
                 self.nodes[-1] = _within_buffers(self.nodes[-1])
         except DoubtError as error:
             self.doubt = error.doubt
-        self._observer.pass_on(call)
+        # A backend's queue or cache may hold on to the storages that it is given.
+        given = (*call.arguments, *call.keywords.values())
+        others = {id(each): self.untracked(each) for each in given if isinstance(each, Storage)}
+        arguments = tuple([others.get(id(each), each) for each in call.arguments])
+        keywords = {name: others.get(id(each), each) for name, each in call.keywords.items()}
+        self._observer.pass_on(Call(call.method, call.backend, arguments, keywords))
 
     def _value(self, storage: Storage, layout: Layout) -> Value:
         if self.has_made(storage) or storage in self.constants:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Final, TypeAlias
 
-from xnpy.core import hooks
 from xnpy.core.backend import Backend
 from xnpy.core.graph.graph import Value
 from xnpy.core.layout import Layout
@@ -88,13 +87,9 @@ class Results:
 
     def take_parts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The parts for this call's result. Each new tensor is given up for the same memory under another storage."""
-
-        def detached(x: Tensor[Any]) -> Tensor[Any]:
-            return wrap(x.device.slice(x.storage, offset=0, count=x.storage.length), x.layout)
-
         tensors, self._tensors = self._tensors, []
         return [
-            *hooks.with_hook(None, lambda: list(map(detached, tensors))),
+            *(wrap(self._recorder.untracked(x.storage), x.layout) for x in tensors),
             *(find(args, kwargs) for find in self.finders),
         ]
 
