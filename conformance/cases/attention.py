@@ -9,6 +9,7 @@ import numpy as np
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
 from xnpy.conformance.cases.choices import Grown, pairs
+from xnpy.conformance.cases.draws import Draws
 from xnpy.conformance.cases.layouts import VIEWS, holding, view
 from xnpy.core.dtypes import (
     FLOATS,
@@ -133,6 +134,21 @@ def _tiled(dtype: DType) -> Iterator[Case]:
     yield _with_nan_past(attend(dtype, (1, 2, 2, 140, 400, 64, 64)), 300)
 
 
+def _drawn() -> Iterator[Case]:
+    """q, k and v each have a layout of their own."""
+    for number in range(40):
+        draws = Draws("attention", number)
+        batch, kv_heads, group = (draws.one_of(1, 2) for _ in range(3))
+        queries, keys = draws.one_of(1, 1, 4, 5, 20), draws.one_of(2, 19)
+        dim, value_dim = (draws.one_of(2, 8, 24) for _ in range(2))
+        shapes = (kv_heads * group, queries, dim), (kv_heads, keys, dim), (kv_heads, keys, value_dim)
+        q, k, v = (draws.layout((batch, *shape), may_repeat=True) for shape in shapes)
+        plan = Attention(q, k, v, None, causal=draws.one_in(2))
+        operands = [holding(float32, layout, data.normal()) for layout in (q, k, v)]
+        dst = out(float32, plan.dst.size)
+        yield call("attention", float32, label("drawn", number), dst, *operands, None, None, plan=plan)
+
+
 def cases() -> Iterator[Case]:
     for dtype in ordered(FLOATS):
         for each in pairs(
@@ -187,3 +203,8 @@ def cases() -> Iterator[Case]:
             arguments = (*good.arguments[:5], Buffer(int64, 2, data.values(5, bad)))
             name = f"attention/float32/{label('bad-kv-len', bad, queries=queries)}"
             yield dataclasses.replace(good, id=name, arguments=arguments, raises=IndexError)
+    for queries in (1, 20):
+        # Only the keys, or only the values, are wider than a tile may be.
+        for dim, value_dim in ((257, 8), (8, 257), (520, 8), (8, 520)):
+            yield attend(float32, (1, 2, 1, queries, 19, dim, value_dim))
+    yield from _drawn()

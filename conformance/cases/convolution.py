@@ -7,9 +7,10 @@ from typing import Any
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
 from xnpy.conformance.cases.choices import pairs
+from xnpy.conformance.cases.draws import Draws
 from xnpy.conformance.cases.layouts import holding, view
-from xnpy.core.dtypes import FLOATS, DType
-from xnpy.core.layout import Shape
+from xnpy.core.dtypes import FLOATS, DType, bfloat16, float32, float64
+from xnpy.core.layout import Layout, Shape
 from xnpy.core.plans import Conv, ConvTranspose
 
 # in, out, groups: plain, grouped, depthwise, and depthwise with two filters for each channel
@@ -108,6 +109,19 @@ _BY_SIZE: list[dict[str, Any]] = [
     {"channels": (2, 3, 1), "size": (17, 40), "kernel": (3, 33), "padding": 1},
 ]
 
+# More taps, or longer lines, than a backend's tables and working memory may hold. float64 needs the most room.
+_PAST_A_LIMIT: list[dict[str, Any]] = [
+    {"channels": (8, 8, 8), "size": (17, 18), "kernel": (16, 16)},
+    {"channels": (8, 8, 8), "size": (1, 260), "kernel": (1, 257)},
+    {"channels": (8, 8, 8), "size": (23, 24), "kernel": (22, 23)},
+    {"channels": (2, 3, 1), "size": (1, 400), "kernel": (1, 257)},
+    {"channels": (2, 3, 1), "size": (24, 30), "kernel": (22, 23)},
+    {"channels": (1, 1, 1), "size": (1, 500_000), "kernel": (1, 250), "stride": (1, 250)},
+    {"channels": (1, 3, 1), "size": (13, 4400), "kernel": (1, 2)},
+    {"channels": (16, 16, 16), "size": (6, 700), "kernel": (5, 5)},
+    {"channels": (16, 16, 16), "size": (300, 20), "kernel": (9, 3)},
+]
+
 
 def convolve(
     op: str,
@@ -135,6 +149,67 @@ def convolve(
 def _most_output_padding(rank: int, *steps: int | Shape) -> Shape:
     stride, dilation = (step if isinstance(step, tuple) else (step,) * rank for step in steps)
     return tuple(max(pair) - 1 for pair in zip(stride, dilation, strict=True))
+
+
+def drawn_plan(draws: Draws, *, is_transposed: bool) -> Conv | ConvTranspose:
+    """The two axes share nothing, and either may be as short as 1."""
+    one_of = draws.one_of
+    groups, inputs, outputs = one_of(
+        (1, 2, 3), (2, 3, 1), (1, 3, 4), (2, 2, 4), (1, 17, 5), (1, 3, 33), (3, 1, 1), (9, 1, 1), (17, 1, 1)
+    )
+    is_pointwise, axes = draws.one_in(4), []
+    for _ in range(2):
+        size, taps = one_of(1, 1, 2, 2, 3, 5, 8, 27), 1 if is_pointwise else one_of(1, 2, 3, 5)
+        stride, padding, dilation = one_of(1, 1, 1, 2, 3), one_of(0, 0, 0, 1, 3), one_of(1, 1, 2)
+        span = (taps - 1) * dilation + 1
+        if is_transposed:
+            padding = min(padding, ((size - 1) * stride + span - 1) // 2)
+        else:
+            size = max(size, span - 2 * padding)
+        axes.append((size, taps, stride, padding, dilation))
+    image, window, strides, paddings, dilations = zip(*axes, strict=True)
+    filters = (groups * inputs, outputs, *window) if is_transposed else (groups * outputs, inputs, *window)
+    # If both operands repeated, the terms of a sum would be equal, and their rounding errors would add up.
+    src_repeats = draws.one_in(2)
+    src = draws.layout((one_of(1, 2, 9), groups * inputs, *image), may_repeat=src_repeats)
+    weight = Layout(filters) if draws.one_in(3) else draws.layout(filters, may_repeat=not src_repeats)
+    kind = ConvTranspose if is_transposed else Conv
+    return kind(src, weight, groups=groups, stride=strides, padding=paddings, dilation=dilations)
+
+
+def _planned(dtype: DType, name: str, plan: Conv | ConvTranspose, *, bias: bool = True) -> Call:
+    operands = holding(dtype, plan.src), holding(dtype, plan.weight), Buffer(dtype, plan.dst.shape[1]) if bias else None
+    op = "conv2d" if isinstance(plan, Conv) else "conv_transpose2d"
+    return call(op, dtype, name, out(dtype, plan.dst.size), *operands, plan=plan)
+
+
+def _drawn() -> Iterator[Case]:
+    for number in range(300):
+        draws = Draws("convolution", number)
+        plan = drawn_plan(draws, is_transposed=number % 3 == 0)
+        yield _planned(draws.one_of(float32, bfloat16), label("drawn", number), plan, bias=draws.one_in(2))
+
+
+def _one_window() -> Iterator[Case]:
+    """One output for each filter is a matrix product, but only if the window is the image and both flatten."""
+    whole: dict[str, Any] = {"channels": (40, 5, 1), "size": (2, 3), "kernel": (2, 3), "stride": 9}
+    changes: tuple[dict[str, Any], ...] = (
+        {"src": "padded"}, {"weight": "padded"}, {"src": "transposed", "weight": "transposed"}, {"padding": (1, 0)},
+        {"padding": (0, 1)}, {"size": (2, 4)}, {"size": (3, 3)}, {"channels": (40, 6, 2)},
+    )  # fmt: skip
+    for changed in changes:
+        yield convolve("conv2d", float32, label("one-window", **changed), **whole | changed)
+
+
+def _corners() -> Iterator[Case]:
+    yield from _one_window()
+    for layer in _PAST_A_LIMIT:
+        yield convolve("conv2d", float64, label("past-a-limit", **layer), **layer, batch=1)
+    for padding in ((1, 0), (0, 1)):
+        # This padding crops the input.
+        cropped: dict[str, Any] = {"channels": (9, 9, 9), "size": (5, 6), "kernel": (1, 1), "padding": padding}
+        yield convolve("conv_transpose2d", float32, label(**cropped), **cropped)
+    yield from _drawn()
 
 
 def cases() -> Iterator[Case]:
@@ -175,3 +250,4 @@ def cases() -> Iterator[Case]:
                 yield convolve(
                     op, dtype, label("nan", channels), channels=channels, **shape, padding=1, values=specials
                 )
+    yield from _corners()

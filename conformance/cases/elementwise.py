@@ -175,3 +175,7 @@ def cases() -> Iterator[Case]:
     yield from _strided()
     for dtype in (DType.int64, DType.bfloat16, DType.float32):
         yield from _broadcasts(dtype)
+    for parameter in (2.0, 0.5, -1.0):
+        # As exponents, these have shortcuts, which are for pow alone.
+        buffers = out(DType.float32, 67), Buffer(DType.float32, 67)
+        yield call("unary", DType.float32, label("elu", parameter), *buffers, kind="elu", count=67, parameter=parameter)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
 from xnpy.conformance.cases.choices import stable_hash
+from xnpy.conformance.cases.draws import Draws
 from xnpy.core.dtypes import DType, Scalar, bfloat16, bool_, float16, float32, int32, uint8
 from xnpy.core.programs.builder import Builder, Term
 from xnpy.core.programs.program import Program, StepKind
@@ -194,6 +195,45 @@ def at_the_limits(builder: Builder, dtype: DType) -> None:
     while len(builder.steps) < 127:
         x = x + others[len(builder.steps) % 11]
     x.store(dtype)
+
+
+@_formula
+def converted(builder: Builder, dtype: DType, to: DType) -> None:
+    builder.load(dtype).store(to)
+
+
+@_formula
+def many_sources(builder: Builder, dtype: DType, count: int, reduces: bool) -> None:
+    total = functools.reduce(Term.__add__, _loads(builder, *[dtype] * count))
+    (total.apply("max") if reduces else total).store(dtype)
+
+
+@_formula
+def nearly_norms(builder: Builder, dtype: DType) -> None:
+    """Each reduction is one detail away from the sum of squares or of differences that a norm has."""
+    x, y = _loads(builder, dtype, float32)
+    for terms in (x * y, y * x, x - y, (y - x).apply("sqr"), x.apply("max") - y):
+        terms.apply("sum").store(float32)
+    (x * x).apply("max").store(float32)
+    (y - x).apply("min").store(float32)
+
+
+@_formula
+def drawn_rows(builder: Builder, dtype: DType, number: int) -> None:
+    """Reductions of anything, even of a number or of another reduction, and values that several later steps need."""
+    draws = Draws("formula", number)
+    values = [*_loads(builder, dtype, bfloat16), builder.scalar(0.25, dtype)]
+    for turn in range(9):
+        x, y = draws.one_of(*values[-2:]), draws.one_of(*values)
+        if turn % 3 == 2:
+            values.append(x.apply(draws.one_of("sum", "sum", "max")))
+        else:
+            x, y = draws.one_of((x, y), (x, y), (y, x))
+            values.append(x.apply(draws.one_of("sub", "sub", "add", "mul"), y))
+    used = {position for step in builder.steps for position in step.operands}
+    for value in values:
+        if value.position not in used or draws.one_in(6):
+            value.store(dtype)
 
 
 # After a product, which is the first source

@@ -7,10 +7,13 @@ from typing import Any
 from xnpy.conformance import data
 from xnpy.conformance.case import Call, Case, call, label, ordered
 from xnpy.conformance.cases import formulas
+from xnpy.conformance.cases.convolution import drawn_plan
+from xnpy.conformance.cases.draws import Draws
 from xnpy.conformance.cases.formulas import Formula
+from xnpy.conformance.cases.gemm import drawn_gemm
 from xnpy.conformance.cases.layouts import view
 from xnpy.conformance.cases.programs import buffers_for, placed, planned
-from xnpy.core.dtypes import FLOATS, DType, bfloat16, float16, float32
+from xnpy.core.dtypes import FLOATS, DType, bfloat16, float16, float32, float64
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
@@ -201,6 +204,33 @@ def _refusals() -> Iterator[Case]:
         yield call("fused_product", float32, f"refuses-{name}", *case.arguments, **case.options, raises=ValueError)
 
 
+def _drawn() -> Iterator[Case]:
+    for number in range(160):
+        draws = Draws("fused product", number)
+        product = drawn_plan(draws, is_transposed=number % 16 == 1) if number % 4 else drawn_gemm(draws)
+        after, shape = draws.one_of(formulas.bias_residual, formulas.bias_snake)(float32), product.dst.shape
+        views: list[str | Layout] = [
+            draws.one_of("dense", "channels-last", "") or draws.layout(shape) for _ in after.program.destinations
+        ]
+        views += product.dst, "per-channel", draws.one_of("dense", "") or draws.layout(shape, may_repeat=True)
+        plan = FusedProduct(product, planned(after, shape, views), None)
+        buffers = buffers_for(plan, [data.TYPICAL, data.normal(0.1), data.TYPICAL], {})
+        yield call("fused_product", float32, label(after.name, "drawn", number), *buffers, plan=plan)
+
+
+def _corners() -> Iterator[Case]:
+    # More strided operands than a backend may have room to gather beside its tile.
+    product = gemm_plan((1, 40, 48, 16))
+    for count in (4, 5, 15):
+        yield fused(label(count), product, formulas.many_sources(float64, count, False), parameters="transposed")
+    yield fused("transposed", product, formulas.stores(float64), "transposed")
+    for size in ((2, 4), (3, 3)):
+        # There is one output for each filter, but the window is not the whole image.
+        one_window = conv_plan("dense", "dense", channels=(40, 9, 1), size=size, kernel=(2, 3), stride=2, batch=9)
+        yield fused(label("one-window", size), one_window, formulas.bias_residual(float32))
+    yield from _drawn()
+
+
 def cases() -> Iterator[Case]:
     for dtype in (float32, bfloat16):
         yield from _products(dtype)
@@ -216,3 +246,4 @@ def cases() -> Iterator[Case]:
     norm = before_plan(formulas.layer_norm(float16), (1, 768))
     yield fused("layer-norm", gemm_plan((1, 1, 100, 768)), formulas.bias_residual(float16), before=norm)
     yield from _refusals()
+    yield from _corners()

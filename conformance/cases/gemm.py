@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from xnpy.conformance import data
 from xnpy.conformance.case import Call, Case, call, label, ordered
 from xnpy.conformance.cases.choices import pairs
+from xnpy.conformance.cases.draws import Draws
 from xnpy.conformance.cases.layouts import VIEWS, WRITABLE_VIEWS, holding, view
-from xnpy.core.dtypes import FLOATS, DType
+from xnpy.core.dtypes import FLOATS, DType, float32
 from xnpy.core.plans import Gemm
 
 # batch, m, n, k
@@ -35,6 +36,13 @@ def product(
     return call("gemm", dtype, name + label(sizes, lhs=lhs, rhs=rhs, dst=dst), *buffers, plan=plan)
 
 
+def drawn_gemm(draws: Draws) -> Gemm:
+    batch, m, n = draws.one_of(1, 3), *(draws.one_of(1, 2, 8, 9, 14, 40) for _ in range(2))
+    k, lhs_repeats = draws.one_of(1, 2, 16, 19), draws.one_in(2)
+    lhs = draws.layout((batch, m, k), may_repeat=lhs_repeats)
+    return Gemm(lhs, draws.layout((batch, k, n), may_repeat=not lhs_repeats), draws.layout((batch, m, n)))
+
+
 def cases() -> Iterator[Case]:
     for dtype in ordered(FLOATS):
         for each in pairs(sizes=_SMALL, lhs=VIEWS, rhs=VIEWS, dst=WRITABLE_VIEWS):
@@ -55,3 +63,7 @@ def cases() -> Iterator[Case]:
             yield product(dtype, (2, m, 40, 24), "dense", "transposed", values=specials, name="specials,")
             # Positive terms, whose sum stalls if it is kept in a half type.
             yield product(dtype, (1, m, 8, 4096), "dense", "transposed", values=data.uniform(0.5, 1), name="positive,")
+    for number in range(80):
+        plan = drawn_gemm(Draws("gemm", number))
+        buffers = holding(float32, plan.dst, None), holding(float32, plan.lhs), holding(float32, plan.rhs)
+        yield call("gemm", float32, label("drawn", number), *buffers, plan=plan)

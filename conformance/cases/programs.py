@@ -12,6 +12,7 @@ from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, require, scenario
 from xnpy.conformance.cases import formulas
 from xnpy.conformance.cases.choices import pairs
+from xnpy.conformance.cases.draws import Draws
 from xnpy.conformance.cases.formulas import Formula
 from xnpy.conformance.cases.layouts import COUNTS, LONG, VIEWS, WRITABLE_VIEWS, holding, view
 from xnpy.core.backend import Backend
@@ -211,6 +212,41 @@ def _refusals() -> Iterator[Case]:
     yield refused("per-row-dst-that-is-a-source", per_row)
 
 
+def _drawn() -> Iterator[Case]:
+    """Rows of several axes that do not merge, and any mix of whole destinations and those with a value for each row."""
+    listed = (
+        formulas.chain(float32), formulas.layer_norm(float32), formulas.statistics(float32),
+        formulas.masked_softmax(float32), formulas.nearly_norms(float32), formulas.nearly_norms(bfloat16),
+    )  # fmt: skip
+    for number in range(160):
+        draws = Draws("program", number)
+        formula = draws.one_of(*listed) if number % 2 else formulas.drawn_rows(float32, number // 2 % 8)
+        shape = [draws.one_of(1, 2, 3, 4, 7) for _ in range(draws.one_of(1, 2, 3, 3, 4))]
+        shape[draws.one_of(*range(len(shape)))] = draws.one_of(2, 5, 19, 70, 70, 300 if len(shape) < 4 else 9)
+        row_axes, program = draws.one_of(*range(1, len(shape) + 1)), formula.program
+        whole, per_row = tuple(shape), (*shape[:-row_axes], *[1] * row_axes)
+        views = [
+            draws.layout(per_row if program.has_reductions and draws.one_in(3) else whole) for _ in program.destinations
+        ]
+        views += [draws.layout(per_row if draws.one_in(5) else whole) for _ in program.sources]
+        yield program_call(formula, label("drawn", number), whole, *views, row_axes=row_axes)
+
+
+def _corners() -> Iterator[Case]:
+    for dtype, to in ((float32, bfloat16), (bfloat16, float32)):
+        yield program_call(formulas.converted(dtype, to), "", (5, 33), "dense", "stepped")
+    # Each source may need a copy in a backend's working memory: of a tile, of many short rows, or of one long row.
+    yield program_call(formulas.many_sources(float64, 15, False), "turned", (130, 140), "dense", "transposed")
+    stepped_columns = Layout((1024, 64), (2, 2048))
+    yield program_call(formulas.many_sources(float64, 15, True), "columns", (1024, 64), "per-row", stepped_columns)
+    yield program_call(
+        formulas.many_sources(float64, 6, True), "long-rows", (32, 60_000), "per-row", Layout((60_000,), (2,))
+    )
+    # A result that no cache holds may be written past it, in aligned pieces.
+    yield program_call(formulas.bias(float64), "past-the-cache", (2049, 1025), "offset", "per-row", "row")
+    yield from _drawn()
+
+
 def cases() -> Iterator[Case]:
     yield from _steps()
     for dtype in (float32, bfloat16):
@@ -218,3 +254,4 @@ def cases() -> Iterator[Case]:
     yield from _rows()
     yield scenario("run_program", float32, _interleaved_destinations)
     yield from _refusals()
+    yield from _corners()

@@ -41,3 +41,9 @@ def cases() -> Iterator[Case]:
     # Philox4x32-10 of a zero counter and key, from the known-answer vectors of Random123.
     words = Literal([(word >> 8) / 2**24 for word in (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)])
     yield call("rand_uniform", float32, "known-answer", out(float32, 4), count=4, lo=0.0, up=1.0, seed=0, literal=words)
+    for op, options in (("rand_uniform", {"lo": 0.0, "up": 1.0}), ("randn", {"mean": 0.0, "std": 1.0})):
+        for offset in (1, 2, 3):
+            # With the words that the offset skips, the last sample is the first of another vector of counters.
+            count = 257 - offset
+            name, dst = label("one-counter-more", offset=offset), out(float32, count)
+            yield call(op, float32, name, dst, count=count, seed=7, offset=offset, **options)

@@ -138,3 +138,5 @@ def cases() -> Iterator[Case]:
         yield scaled_product(float32, int8, sizes, "rows")
     # More rows than one piece of an expanded weight has.
     yield scaled_product(bfloat16, int8, (33, 66_001, 144), "squares", scales=_POWERS)
+    for sizes in ((400, 9, 32), (9, 600, 32)):
+        yield scaled_product(float32, int8, sizes, "rows", name="oblong")

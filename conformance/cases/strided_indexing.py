@@ -6,6 +6,7 @@ from typing import Any, Final
 from xnpy.conformance import data
 from xnpy.conformance.case import Call, Case, call, label, ordered
 from xnpy.conformance.cases.choices import dtypes_among, pairs
+from xnpy.conformance.cases.draws import Draws
 from xnpy.conformance.cases.layouts import VIEWS, WRITABLE_VIEWS, holding, view
 from xnpy.core.dtypes import ALL, INTEGERS, NUMBERS, DType, bfloat16, float16, float32, int32, int64, uint8, uint64
 from xnpy.core.layout import Layout, Shape
@@ -110,9 +111,22 @@ def _bad_ids(kind: str) -> Iterator[Case]:
     yield strided_call(kind, float32, "bad-id,empty-axis", plan, int64, data.values(0), raises=IndexError)
 
 
+def _drawn(kind: str) -> Iterator[Case]:
+    for number in range(30):
+        draws = Draws(kind, number)
+        shape = [draws.one_of(1, 2, 3, 9, 17) for _ in range(draws.one_of(2, 3))]
+        axis, picked = draws.one_of(*range(len(shape))), shape.copy()
+        shape[axis], picked[axis] = draws.one_of(1, 9, 40, 300), draws.one_of(1, 3, 8, 20)
+        ids = draws.layout(tuple([n if i == axis or draws.one_in(3) else 1 for i, n in enumerate(picked)]))
+        plan = Indexing(draws.layout(tuple(shape)), draws.layout(tuple(picked)), ids, axis=axis)
+        yield strided_call(kind, draws.one_of(float16, float32), label("drawn", number), plan)
+
+
 def cases() -> Iterator[Case]:
     for kind in _KINDS:
         yield from _views(kind)
         yield from _bad_ids(kind)
         if kind != "gather":
             yield from _duplicates(kind)
+    for kind in _KINDS:
+        yield from _drawn(kind)
