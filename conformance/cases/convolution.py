@@ -120,6 +120,9 @@ _PAST_A_LIMIT: list[dict[str, Any]] = [
     {"channels": (1, 3, 1), "size": (13, 4400), "kernel": (1, 2)},
     {"channels": (16, 16, 16), "size": (6, 700), "kernel": (5, 5)},
     {"channels": (16, 16, 16), "size": (300, 20), "kernel": (9, 3)},
+    {"channels": (16, 16, 16), "size": (130, 20), "kernel": (3, 1), "stride": (9, 1)},
+    {"channels": (4, 4, 2), "size": (7, 450), "kernel": (2, 2)},
+    {"channels": (4, 6, 2), "size": (1, 2700), "kernel": (1, 1)},
 ]
 
 

@@ -219,6 +219,15 @@ def nearly_norms(builder: Builder, dtype: DType) -> None:
 
 
 @_formula
+def reused(builder: Builder, dtype: DType) -> None:
+    """Two results share a step, of which one may need only the first of each row. The third is the sum of a sum."""
+    x, y = _loads(builder, dtype, dtype)
+    (product := x * y).store(dtype)
+    (product - x).store(dtype)
+    x.apply("sum").apply("sum").store(dtype)
+
+
+@_formula
 def drawn_rows(builder: Builder, dtype: DType, number: int) -> None:
     """Reductions of anything, even of a number or of another reduction, and values that several later steps need."""
     draws = Draws("formula", number)

@@ -232,7 +232,21 @@ def _drawn() -> Iterator[Case]:
         yield program_call(formula, label("drawn", number), whole, *views, row_axes=row_axes)
 
 
+def _rows_with_gaps() -> Iterator[Case]:
+    """A row's lines do not merge, so it may take several passes. The rows lie along two axes themselves."""
+    for number in range(24):
+        draws = Draws("rows with gaps", number)
+        formula = draws.one_of(formulas.masked_softmax, formulas.layer_norm)(float32)
+        shape = draws.one_of(3, 17, 190), draws.one_of(1, 2, 9), draws.one_of(2, 6), draws.one_of(2, 11)
+        gaps = Layout((*shape[:2], shape[2] + 1, shape[3] + 1)).narrow(2, 0, shape[2]).narrow(3, 0, shape[3])
+        views = draws.layout(shape), draws.layout(shape), gaps
+        yield program_call(formula, label("gaps", number), shape, *views, row_axes=2)
+
+
 def _corners() -> Iterator[Case]:
+    for first, second in (("per-row", "dense"), ("dense", "per-row")):
+        yield program_call(formulas.reused(float32), label(first, second), (5, 33), first, second, "per-row", "dense")
+    yield program_call(formulas.layer_norm(float32), "stepped", (4000, 19), "dense", "stepped", "row")
     for dtype, to in ((float32, bfloat16), (bfloat16, float32)):
         yield program_call(formulas.converted(dtype, to), "", (5, 33), "dense", "stepped")
     # Each source may need a copy in a backend's working memory: of a tile, of many short rows, or of one long row.
@@ -244,6 +258,7 @@ def _corners() -> Iterator[Case]:
     )
     # A result that no cache holds may be written past it, in aligned pieces.
     yield program_call(formulas.bias(float64), "past-the-cache", (2049, 1025), "offset", "per-row", "row")
+    yield from _rows_with_gaps()
     yield from _drawn()
 
 
