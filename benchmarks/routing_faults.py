@@ -36,6 +36,7 @@ ROUTING: Final = (
     "cpu.reductions", "cpu.resampling", "cpu.rope", "cpu.scaled", "cpu.programs", "cpu.programs.calls",
     "cpu.programs.epilogues", "cpu.programs.launches", "cpu.programs.stages", "cpu.programs.tiling",
 )  # fmt: skip
+CUDA_ONLY: Final = ("_add_rms_norm", "add_rms_norm_plan")
 MODULES: Final = [importlib.import_module(f"xnpy.backends.{name}") for name in ROUTING]
 CACHES: Final = {each for module in MODULES for each in vars(module).values() if hasattr(each, "cache_clear")}
 HANG_SECONDS: Final = 20
@@ -45,6 +46,10 @@ CAUGHT: Final = "caught"
 UNFELT: Final = "changes no value in any case"
 PASSES: Final = "passes every case in which it changes a value"
 OUT_OF_TIME: Final = "passes the cases that there was time for"
+
+
+def all_faults() -> list[Fault]:
+    return [fault for module in MODULES for fault in faults_of(module) if fault.function.name not in CUDA_ONLY]
 
 
 def forget_routes() -> None:
@@ -124,7 +129,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2, help="the sizes of tiles depend on them")
     parser.add_argument("--verbose", action="store_true", help="also list the caught faults, each with its case")
     options = parser.parse_args()
-    possible = [fault for module in MODULES for fault in faults_of(module) if options.k in str(fault)]
+    possible = [fault for fault in all_faults() if options.k in str(fault)]
     drawn = set(random.Random(options.seed).sample(possible, min(options.faults, len(possible))))
     faults, backend = [fault for fault in possible if fault in drawn], CpuBackend()
     backend.threads = options.threads

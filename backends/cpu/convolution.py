@@ -173,7 +173,7 @@ def convolve(
 def as_product(plan: Conv) -> tuple[Gemm, Layout] | None:
     """For a convolution whose one window is a whole image: the same product, and the bias's layout in its result."""
     (batch, _, *image), (outputs, _, *window) = plan.src.shape, plan.weight.shape
-    if image != window or plan.groups > 1 or any(plan.padding) or plan.dst.size != batch * outputs:
+    if image != window or plan.groups > 1 or any(plan.padding):
         return None
     depth = plan.src.size // batch
     rows, filters = plan.src.reshape((1, batch, depth)), plan.weight.reshape((1, outputs, depth))

@@ -65,7 +65,7 @@ def _sharing(down: Axis, across: Axis, room: int, reach: int, width: int) -> tup
 
 
 def _evenly(total: int, most: int) -> int:
-    return -(-total // -(-total // most)) if total else 1
+    return -(-total // -(-total // most))
 
 
 def _unshared(down: Axis, across: Axis) -> tuple[int, Repeats, Repeats]:

@@ -73,7 +73,7 @@ def _for_halves(blocks: _Blocks) -> tuple[str, _Blocks, int]:
     is_wide = shares_ids and blocks.width >= LANES
     if not is_wide or count * _CHAINED_ID >= dim * (blocks.width + _CHAINED_ID):
         # The terms stream best in long lines, as long as the totals stay cached.
-        widest = max(_CACHED_TOTALS // max(dim, 1) // LANES, 4 if shares_ids else 1) * LANES
+        widest = max(_CACHED_TOTALS // dim // LANES, 4 if shares_ids else 1) * LANES
         narrow = blocks._replace(width=min(blocks.width, widest))
         if 4 * dim * narrow.width <= SCRATCH_BYTES:
             return "add_through_totals", narrow, 0
@@ -106,7 +106,7 @@ def _turned(kind: str, plan: Indexing, dtype: DType) -> Indexing | None:
     """The plan for a copy of the table whose axes lie as those of the picked operand do, if that copy pays."""
     dim, step, along, inner, _ = walk_of(plan)
     rows = _HALF_ROWS_WORTH_TURNING[kind] if dtype.is_half else _ROWS_WORTH_TURNING
-    if not inner or abs(inner[0].table) <= abs(step) or not 0 < dim <= along.extent * rows:
+    if not inner or abs(inner[0].table) <= abs(step) or dim > along.extent * rows:
         return None
     shape = plan.table.shape
     order = sorted(range(len(shape)), key=lambda axis: -abs(plan.picked.strides[axis]))
