@@ -123,6 +123,21 @@ _PAST_A_LIMIT: list[dict[str, Any]] = [
     {"channels": (16, 16, 16), "size": (130, 20), "kernel": (3, 1), "stride": (9, 1)},
     {"channels": (4, 4, 2), "size": (7, 450), "kernel": (2, 2)},
     {"channels": (4, 6, 2), "size": (1, 2700), "kernel": (1, 1)},
+    {"channels": (16, 16, 16), "size": (141, 20), "kernel": (9, 3)},
+    {"channels": (16, 16, 16), "size": (313, 9), "kernel": (3, 3)},
+    {"channels": (16, 16, 16), "size": (1, 2900), "kernel": (1, 25)},
+    {"channels": (1, 1, 1), "size": (250, 2000), "kernel": (250, 1)},
+    {"channels": (1, 1, 1), "size": (3, 250_000), "kernel": (2, 125), "stride": (1, 125)},
+    {"channels": (1, 1, 1), "size": (1, 750_000), "kernel": (1, 250), "stride": (1, 125), "dilation": (1, 2001)},
+]
+
+# Transposed ones that look pointwise, at least in some phase of the output, but for one detail.
+_NEARLY_POINTWISE: list[dict[str, Any]] = [
+    {"kernel": (1, 1), "padding": (1, 0), "dilation": 2, "output_padding": (1, 0)},
+    {"kernel": (1, 1), "padding": (0, 1), "dilation": 2, "output_padding": (0, 1)},
+    {"kernel": (1, 2), "padding": (0, 1), "dilation": (1, 3), "stride": (1, 2)},
+    {"kernel": (1, 4), "padding": (0, 1), "stride": (1, 2)},
+    {"kernel": (1, 1), "dilation": 2, "output_padding": (1, 0)},
 ]
 
 
@@ -208,10 +223,14 @@ def _corners() -> Iterator[Case]:
     yield from _one_window()
     for layer in _PAST_A_LIMIT:
         yield convolve("conv2d", float64, label("past-a-limit", **layer), **layer, batch=1)
-    for padding in ((1, 0), (0, 1)):
-        # This padding crops the input.
-        cropped: dict[str, Any] = {"channels": (9, 9, 9), "size": (5, 6), "kernel": (1, 1), "padding": padding}
-        yield convolve("conv_transpose2d", float32, label(**cropped), **cropped)
+    for channels in ((16, 8, 8), (8, 16, 8)):
+        # As many groups as a depthwise one has, but two inputs or two outputs in each.
+        yield convolve("conv2d", float32, label("many-groups", channels), channels=channels, size=(5, 6), kernel=(3, 3))
+    for layer in _NEARLY_POINTWISE:
+        name = label("nearly-pointwise", **layer)
+        yield convolve("conv_transpose2d", float32, name, **layer, channels=(9, 9, 9), size=(5, 6))
+    sliding = Layout((1, 9, 5, 6), (90, 10, 1, 1))
+    yield _planned(float32, "overlapping-lines", Conv(sliding, Layout((9, 1, 3, 3)), groups=9))
     yield from _drawn()
 
 

@@ -221,13 +221,29 @@ def _drawn() -> Iterator[Case]:
 def _corners() -> Iterator[Case]:
     # More strided operands than a backend may have room to gather beside its tile.
     product = gemm_plan((1, 40, 48, 16))
-    for count in (4, 5, 15):
-        yield fused(label(count), product, formulas.many_sources(float64, count, False), parameters="transposed")
+    for count, kind in ((5, "transposed"), (7, "transposed"), (15, "transposed"), (15, "flipped")):
+        yield fused(label(count, kind), product, formulas.many_sources(float64, count, False), parameters=kind)
+    # And as many as do have room, beside the largest tile of each kind of product.
+    for name, largest in (
+        ("gemm", gemm_plan((1, 384, 256, 9))),
+        ("pointwise", conv_plan("dense", "dense", channels=(2, 192, 1), size=(16, 16), kernel=(1, 1))),
+        ("depthwise", conv_plan("dense", "dense", channels=(16, 16, 16), size=(140, 20), kernel=(1, 1), batch=1)),
+        ("few-outputs", conv_plan("dense", "dense", channels=(1, 3, 1), size=(2, 1024), kernel=(1, 1), batch=1)),
+    ):
+        kind = "transposed" if name == "gemm" else "channels-last"
+        yield fused(label("largest", name), largest, formulas.many_sources(float64, 4, False), parameters=kind)
     yield fused("transposed", product, formulas.stores(float64), "transposed")
     for size in ((2, 4), (3, 3)):
         # There is one output for each filter, but the window is not the whole image.
         one_window = conv_plan("dense", "dense", channels=(40, 9, 1), size=size, kernel=(2, 3), stride=2, batch=9)
         yield fused(label("one-window", size), one_window, formulas.bias_residual(float32))
+    # Planes whose lines follow each other, but each backwards.
+    yield fused("flipped", conv_plan("dense", "dense", **_CONVOLUTIONS["grouped"]), formulas.plain(float32), "flipped")
+    # Crops of images, which a backend may first copy to another layout.
+    batch_last = Layout((16, 6, 9, 2)).permute((3, 0, 1, 2))
+    for name, images in (("channels-last", placed(batch_last.shape, "channels-last")), ("batch-last", batch_last)):
+        depthwise = Conv(images.narrow(3, 1, 7), Layout((16, 1, 3, 3)), groups=16)
+        yield fused(label("depthwise", "cropped", name), depthwise, formulas.bias(float32))
     yield from _drawn()
 
 

@@ -67,3 +67,7 @@ def cases() -> Iterator[Case]:
         plan = drawn_gemm(Draws("gemm", number))
         buffers = holding(float32, plan.dst, None), holding(float32, plan.lhs), holding(float32, plan.rhs)
         yield call("gemm", float32, label("drawn", number), *buffers, plan=plan)
+    yield product(float32, (2, 1, 1, 40), "stepped", "dense")
+    # Each of these is one more than a usual tile.
+    for sizes in ((1, 260, 257, 16), (8, 193, 40, 16)):
+        yield product(float32, sizes, "dense", "dense")

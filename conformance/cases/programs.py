@@ -246,11 +246,14 @@ def _rows_with_gaps() -> Iterator[Case]:
 def _corners() -> Iterator[Case]:
     for first, second in (("per-row", "dense"), ("dense", "per-row")):
         yield program_call(formulas.reused(float32), label(first, second), (5, 33), first, second, "per-row", "dense")
+    yield program_call(formulas.nearly_norms(float32), "columns", (19, 33), *["per-row"] * 7, "columns", "one")
     yield program_call(formulas.layer_norm(float32), "stepped", (4000, 19), "dense", "stepped", "row")
     for dtype, to in ((float32, bfloat16), (bfloat16, float32)):
         yield program_call(formulas.converted(dtype, to), "", (5, 33), "dense", "stepped")
     # Each source may need a copy in a backend's working memory: of a tile, of many short rows, or of one long row.
     yield program_call(formulas.many_sources(float64, 15, False), "turned", (130, 140), "dense", "transposed")
+    yield program_call(formulas.masked_softmax(float32), "columns", (128, 5000), "columns")
+    yield program_call(formulas.masked_softmax(float32), "padded", (800, 800), "padded", row_axes=2)
     stepped_columns = Layout((1024, 64), (2, 2048))
     yield program_call(formulas.many_sources(float64, 15, True), "columns", (1024, 64), "per-row", stepped_columns)
     yield program_call(
