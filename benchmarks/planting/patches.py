@@ -32,7 +32,7 @@ def _with(fault: Fault, tree: ast.AST) -> Any:
 
 def _running(module: ModuleType, definition: ast.FunctionDef) -> FunctionType:
     """The function that was made from a definition, under whatever wraps it."""
-    first_line = min(each.lineno for each in (definition, *definition.decorator_list))
+    first_line = min([definition.lineno, *(each.lineno for each in definition.decorator_list)])
     members = list(vars(module).values())
     members += [each for owner in members if isinstance(owner, type) for each in vars(owner).values()]
     for member in members:

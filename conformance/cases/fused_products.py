@@ -227,7 +227,7 @@ def _corners() -> Iterator[Case]:
     for name, largest in (
         ("gemm", gemm_plan((1, 384, 256, 9))),
         ("pointwise", conv_plan("dense", "dense", channels=(2, 192, 1), size=(16, 16), kernel=(1, 1))),
-        ("depthwise", conv_plan("dense", "dense", channels=(16, 16, 16), size=(140, 20), kernel=(1, 1), batch=1)),
+        ("depthwise", conv_plan("dense", "dense", channels=(16, 16, 16), size=(140, 20), kernel=(2, 1), batch=1)),
         ("few-outputs", conv_plan("dense", "dense", channels=(1, 3, 1), size=(2, 1024), kernel=(1, 1), batch=1)),
     ):
         kind = "transposed" if name == "gemm" else "channels-last"

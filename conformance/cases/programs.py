@@ -250,6 +250,8 @@ def _corners() -> Iterator[Case]:
     yield program_call(formulas.layer_norm(float32), "stepped", (4000, 19), "dense", "stepped", "row")
     for dtype, to in ((float32, bfloat16), (bfloat16, float32)):
         yield program_call(formulas.converted(dtype, to), "", (5, 33), "dense", "stepped")
+    # Every tile must find the plan's numbers as they are, to the last bit.
+    yield program_call(formulas.arithmetic(int64), "many-tiles", (20_001,))
     # Each source may need a copy in a backend's working memory: of a tile, of many short rows, or of one long row.
     yield program_call(formulas.many_sources(float64, 15, False), "turned", (130, 140), "dense", "transposed")
     yield program_call(formulas.masked_softmax(float32), "columns", (128, 5000), "columns")

@@ -139,3 +139,5 @@ def cases() -> Iterator[Case]:
     for dtype in (DType.int32, DType.float32):
         for sizes in ((2, 12_288, 1), (2, 12_289, 1), (100, 17_000, 1)):
             yield along_axis("cumulative_sum", dtype, label(sizes), sizes, data.TYPICAL)
+    # More rows than a backend may have entries for in its list of work.
+    yield along_axis("reduce_sum", DType.float32, "a-million-rows", (1_000_000, 1, 1), data.TYPICAL)
