@@ -198,13 +198,8 @@ def at_the_limits(builder: Builder, dtype: DType) -> None:
 
 
 @_formula
-def converted(builder: Builder, dtype: DType, to: DType) -> None:
-    builder.load(dtype).store(to)
-
-
-@_formula
-def many_sources(builder: Builder, dtype: DType, count: int, reduces: bool) -> None:
-    total = functools.reduce(Term.__add__, _loads(builder, *[dtype] * count))
+def many_sources(builder: Builder, dtype: DType, reduces: bool) -> None:
+    total = functools.reduce(Term.__add__, _loads(builder, *[dtype] * 15))
     (total.apply("max") if reduces else total).store(dtype)
 
 
@@ -220,10 +215,12 @@ def nearly_norms(builder: Builder, dtype: DType) -> None:
 
 @_formula
 def reused(builder: Builder, dtype: DType) -> None:
-    """Two results share a step, of which one may need only the first of each row. The third is the sum of a sum."""
-    x, y = _loads(builder, dtype, dtype)
+    """Two results that share a step, two that only convert a source, and the sum of a sum."""
+    x, y = _loads(builder, dtype, bfloat16)
     (product := x * y).store(dtype)
     (product - x).store(dtype)
+    x.store(bfloat16)
+    y.store(dtype)
     x.apply("sum").apply("sum").store(dtype)
 
 

@@ -218,11 +218,19 @@ def _drawn() -> Iterator[Case]:
         yield call("fused_product", float32, label(after.name, "drawn", number), *buffers, plan=plan)
 
 
+def _with_strided_sources(name: str, product: Gemm | Conv | ConvTranspose, count: int, kind: str) -> Call:
+    """Of the program's 14 further sources, `count` have this kind of view, and the others are one number each."""
+    after = formulas.many_sources(float64, False)
+    views: list[str | Layout] = ["dense", product.dst, *[kind] * count, *["one"] * (14 - count)]
+    plan = FusedProduct(product, planned(after, product.dst.shape, views), None)
+    return call("fused_product", float64, label(after.name, name), *buffers_for(plan, [data.TYPICAL], {}), plan=plan)
+
+
 def _corners() -> Iterator[Case]:
     # More strided operands than a backend may have room to gather beside its tile.
     product = gemm_plan((1, 40, 48, 16))
-    for count, kind in ((5, "transposed"), (7, "transposed"), (15, "transposed"), (15, "flipped")):
-        yield fused(label(count, kind), product, formulas.many_sources(float64, count, False), parameters=kind)
+    for count, kind in ((4, "transposed"), (6, "transposed"), (14, "transposed"), (14, "flipped")):
+        yield _with_strided_sources(label(count, kind), product, count, kind)
     # And as many as do have room, beside the largest tile of each kind of product.
     for name, largest in (
         ("gemm", gemm_plan((1, 384, 256, 9))),
@@ -231,7 +239,7 @@ def _corners() -> Iterator[Case]:
         ("few-outputs", conv_plan("dense", "dense", channels=(1, 3, 1), size=(2, 1024), kernel=(1, 1), batch=1)),
     ):
         kind = "transposed" if name == "gemm" else "channels-last"
-        yield fused(label("largest", name), largest, formulas.many_sources(float64, 4, False), parameters=kind)
+        yield _with_strided_sources(label("largest", name), largest, 3, kind)
     yield fused("transposed", product, formulas.stores(float64), "transposed")
     for size in ((2, 4), (3, 3)):
         # There is one output for each filter, but the window is not the whole image.

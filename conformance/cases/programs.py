@@ -216,11 +216,11 @@ def _drawn() -> Iterator[Case]:
     """Rows of several axes that do not merge, and any mix of whole destinations and those with a value for each row."""
     listed = (
         formulas.chain(float32), formulas.layer_norm(float32), formulas.statistics(float32),
-        formulas.masked_softmax(float32), formulas.nearly_norms(float32), formulas.nearly_norms(bfloat16),
+        formulas.masked_softmax(float32), formulas.nearly_norms(bfloat16),
     )  # fmt: skip
     for number in range(160):
         draws = Draws("program", number)
-        formula = draws.one_of(*listed) if number % 2 else formulas.drawn_rows(float32, number // 2 % 8)
+        formula = draws.one_of(*listed) if number % 2 else formulas.drawn_rows(float32, number // 2 % 3)
         shape = [draws.one_of(1, 2, 3, 4, 7) for _ in range(draws.one_of(1, 2, 3, 3, 4))]
         shape[draws.one_of(*range(len(shape)))] = draws.one_of(2, 5, 19, 70, 70, 300 if len(shape) < 4 else 9)
         row_axes, program = draws.one_of(*range(1, len(shape) + 1)), formula.program
@@ -244,25 +244,25 @@ def _rows_with_gaps() -> Iterator[Case]:
 
 
 def _corners() -> Iterator[Case]:
-    for first, second in (("per-row", "dense"), ("dense", "per-row")):
-        yield program_call(formulas.reused(float32), label(first, second), (5, 33), first, second, "per-row", "dense")
-    yield program_call(formulas.nearly_norms(float32), "columns", (19, 33), *["per-row"] * 7, "columns", "one")
+    for odd_one, (kind, others) in itertools.product(range(4), (("dense", "per-row"), ("per-row", "dense"))):
+        views = [kind if i == odd_one else others for i in range(5)]
+        yield program_call(formulas.reused(float32), label(odd_one, kind), (5, 33), *views, "dense")
+    yield program_call(formulas.nearly_norms(bfloat16), "columns", (19, 33), *["per-row"] * 7, "columns", "one")
     yield program_call(formulas.layer_norm(float32), "stepped", (4000, 19), "dense", "stepped", "row")
-    for dtype, to in ((float32, bfloat16), (bfloat16, float32)):
-        yield program_call(formulas.converted(dtype, to), "", (5, 33), "dense", "stepped")
     # Every tile must find the plan's numbers as they are, to the last bit.
     yield program_call(formulas.arithmetic(int64), "many-tiles", (20_001,))
     # Each source may need a copy in a backend's working memory: of a tile, of many short rows, or of one long row.
-    yield program_call(formulas.many_sources(float64, 15, False), "turned", (130, 140), "dense", "transposed")
+    yield program_call(formulas.many_sources(float64, False), "turned", (130, 140), "dense", "transposed")
     yield program_call(formulas.masked_softmax(float32), "columns", (128, 5000), "columns")
     yield program_call(formulas.masked_softmax(float32), "padded", (800, 800), "padded", row_axes=2)
     stepped_columns = Layout((1024, 64), (2, 2048))
-    yield program_call(formulas.many_sources(float64, 15, True), "columns", (1024, 64), "per-row", stepped_columns)
-    yield program_call(
-        formulas.many_sources(float64, 6, True), "long-rows", (32, 60_000), "per-row", Layout((60_000,), (2,))
-    )
+    yield program_call(formulas.many_sources(float64, True), "columns", (1024, 64), "per-row", stepped_columns)
+    yield program_call(formulas.many_sources(float64, True), "one-row", (1, 30_000), "per-row", "stepped")
+    sources: list[str | Layout] = ["one"] * 9
+    sources.append(Layout((60_000,), (2,)))
+    yield program_call(formulas.many_sources(float64, True), "long-rows", (32, 60_000), "per-row", *sources)
     # A result that no cache holds may be written past it, in aligned pieces.
-    yield program_call(formulas.bias(float64), "past-the-cache", (2049, 1025), "offset", "per-row", "row")
+    yield program_call(formulas.bias_residual(float64), "past-the-cache", (2049, 1025), "offset", "per-row", "row")
     yield from _rows_with_gaps()
     yield from _drawn()
 
