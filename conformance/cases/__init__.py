@@ -8,6 +8,8 @@ from xnpy.conformance.cases import (
     aliasing,
     assembly,
     attention,
+    call_order,
+    chains,
     convolution,
     copies,
     elementwise,
@@ -58,8 +60,9 @@ def all_cases() -> tuple[Case, ...]:
     usual = [each.call for each in with_variants]
     cases = [
         *ordinary, *parameters.cases(ordinary), *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(),
-        *program_steps.cases(), *real_sizes.cases(), *many_options.cases(), *aliasing.cases(usual, ordinary),
-        *state.cases(with_variants, ordinary), *memory.cases(usual), *sharing.cases(), *models.cases(), *large.cases(),
+        *program_steps.cases(), *real_sizes.cases(), *many_options.cases(), *aliasing.cases(with_variants, ordinary),
+        *state.cases(with_variants, ordinary), *call_order.cases(usual, ordinary), *memory.cases(usual),
+        *sharing.cases(), *models.cases(), *chains.cases(), *large.cases(),
     ]  # fmt: skip
     order = {op: index for index, op in enumerate((*_OTHER_MEMBERS, *OPS, "model"))}
     return tuple(sorted(cases, key=lambda case: order[case.op]))

@@ -1,20 +1,24 @@
 """Arguments that share memory. Most cases are an op's own, with some buffers made into one."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, Same, Within, call, label, ordered, out
+from xnpy.conformance.cases import formulas
 from xnpy.conformance.cases.choices import stable_hash
 from xnpy.conformance.cases.layouts import holding, view
+from xnpy.conformance.cases.programs import planned
+from xnpy.conformance.cases.typical import Typical
 from xnpy.core.dtypes import FLOATS, Array, DType, bfloat16, bool_, float16, float32, int64
 from xnpy.core.kinds import BINARY_KINDS, COMPARE_KINDS
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Attention, Gemm
+from xnpy.core.plans import Attention, Gemm, RopeCache
 
 
 def _with(case: Call, name: str, changed: dict[int, Buffer | Within]) -> Call:
@@ -55,7 +59,7 @@ def _in_place(case: Call) -> Iterator[Call]:
         yield _with(case, "same-object", dict(same))
 
 
-def _of_typical(case: Call) -> Iterator[Call]:
+def _of_typical(case: Call, variants: Sequence[Mapping[str, Any]]) -> Iterator[Call]:
     sources, dst = _float_sources(case), case.arguments[0]
     for pair in itertools.combinations(sources, 2):
         yield _shared(case, label("shared", pair), {index: sources[index] for index in pair})
@@ -63,6 +67,9 @@ def _of_typical(case: Call) -> Iterator[Call]:
         yield _shared(case, "shared", sources)
     if len(sources) > 1:
         yield _shared(case, "overlapping", sources, gap=16)
+        yield _shared(case, "overlapping-backwards", dict(reversed(sources.items())), gap=16)
+        for number, options in enumerate(variants):
+            yield _shared(dataclasses.replace(case, options=options), label("shared", variant=number), sources)
     if sources and isinstance(dst, Buffer) and dst.dtype is case.dtype:
         yield _side_by_side(case, dst, sources)
     yield from _in_place(case)
@@ -133,6 +140,50 @@ def _attention(dtype: DType) -> Iterator[Case]:
             yield call("attention", dtype, label(f"shared-{name}", q.shape, steps, causal=causal), *buffers, plan=plan)
 
 
+def _parts(whole: Buffer, starts: list[int], as_slices: bool, position: int) -> list[Buffer | Within]:
+    """The arguments from `position` on. The part that starts at 0 holds the buffer."""
+    holder = position + starts.index(0)
+    return [whole if not start else Within(holder, start) if as_slices else Same(holder) for start in starts]
+
+
+def _parts_of_a_projection(dtype: DType) -> Iterator[Case]:
+    """Models put q, k and v, or the gate and its factor, in any order. They come as layouts, or as slices."""
+    for steps, order, as_slices in itertools.product((1, 20), itertools.permutations(range(3)), (False, True)):
+        projected, starts = Layout((1, steps, 3 * 2, 32)), [2 * 32 * part for part in order]
+        first, name = projected.narrow(2, 0, 2).permute((0, 2, 1, 3)), label("shared-parts", order, steps, as_slices)
+        layouts = [first if as_slices else first.shifted(start) for start in starts]
+        parts = functools.partial(_parts, holding(dtype, projected, data.normal()), starts, as_slices)
+        plan = Attention(*layouts)
+        yield call("attention", dtype, name, out(dtype, plan.dst.size), *parts(1), None, None, plan=plan)
+        cached = RopeCache(*layouts, capacity=steps + 3, table_rows=steps + 3)
+        written = (out(dtype, each.size) for each in (cached.q, cached.k_cache, cached.v_cache))
+        table = Buffer(dtype, cached.rope.table_size, data.uniform(-1, 1))
+        yield call("rope_and_cache", dtype, name, *written, *parts(3), table, table, plan=cached, pos=2)
+    for rows, kind in itertools.product((1, 9), ("silu", "gelu_tanh")):
+        both, sizes = Buffer(dtype, rows * 192), {"rows": rows, "cols": 96, "gate_stride": 192, "up_stride": 192}
+        for name, halves in (("gate-first", (both, Within(1, 96))), ("up-first", (Within(2, 96), both))):
+            yield call(
+                "gated_activation",
+                dtype,
+                label("shared", name, kind, rows),
+                out(dtype, rows * 96),
+                *halves,
+                kind=kind,
+                **sizes,
+            )
+
+
+def _all_one(dtype: DType) -> Iterator[Case]:
+    """A destination that is two of the sources as well."""
+    x, square = Buffer(dtype, 9 * 72), Layout((9, 72))
+    norm = out(dtype, x.count), x, Same(1), Same(1), Buffer(dtype, 72)
+    yield call("add_rms_norm", dtype, "all-one", *norm, rows=9, cols=72, eps=1e-5)
+    layouts = dict.fromkeys(("dst_layout", "lhs_layout", "rhs_layout"), square)
+    yield call("broadcast_binary", dtype, "all-one", x, Same(0), Same(0), kind="mul", **layouts)
+    plan = planned(formulas.apart(dtype, ("mul",)), square.shape, ["dense"])
+    yield call("run_program", dtype, "all-one", x, Same(0), Same(0), plan=plan)
+
+
 def _integers_and_flags() -> Iterator[Case]:
     ids, sizes = Buffer(int64, 300, data.integers(-300, 299)), {"outer": 1, "dim": 300, "inner": 1, "id_count": 300}
     for op in ("gather", "index_select"):
@@ -151,15 +202,17 @@ def _integers_and_flags() -> Iterator[Case]:
     )
 
 
-def cases(typical: Sequence[Call], ordinary: Sequence[Case]) -> Iterator[Case]:
-    for case in typical:
-        yield from _of_typical(case)
+def cases(typical: Sequence[Typical], ordinary: Sequence[Case]) -> Iterator[Case]:
+    for case, variants in typical:
+        yield from _of_typical(case, variants)
     for other in ordinary:
         if isinstance(other, Call):
             yield from _of_ordinary(other)
-    for dtype in (int64, bfloat16, float32):
+    for dtype in (int64, float16, bfloat16, float32):
         yield from _elementwise(dtype)
     for dtype in ordered(FLOATS):
         yield from _products(dtype)
         yield from _attention(dtype)
+        yield from _parts_of_a_projection(dtype)
+        yield from _all_one(dtype)
     yield from _integers_and_flags()

@@ -5,6 +5,7 @@ A leak shows in the backend's own figures, in the storages that stay alive, or i
 
 import contextlib
 import gc
+import itertools
 import tracemalloc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,8 +14,16 @@ from typing import Any, Final
 
 import numpy as np
 
-from xnpy.conformance.case import Call, Case, MismatchError, NotOfferedError, require, scenario, story
-from xnpy.conformance.cases.writers import recorded
+from xnpy.conformance import data
+from xnpy.conformance.case import Call, Case, MismatchError, NotOfferedError, require, require_error, scenario, story
+from xnpy.conformance.cases.attention import attend
+from xnpy.conformance.cases.convolution import convolve
+from xnpy.conformance.cases.gemm import product
+from xnpy.conformance.cases.norms import row_op
+from xnpy.conformance.cases.quantized import packed_product
+from xnpy.conformance.cases.reductions import along_axis
+from xnpy.conformance.cases.sharing import second_instance
+from xnpy.conformance.cases.writers import recorded, second_view
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw
 from xnpy.core.backend import Backend
@@ -42,7 +51,12 @@ def _host_memory() -> Iterator[Callable[[], int]]:
 
 
 def _require_no_leak(
-    backend: Backend[Any], round: Callable[[], Iterable[Storage]], *, releases: bool, most_rounds: int = _MOST_KEPT
+    backend: Backend[Any],
+    round: Callable[[], Iterable[Storage]],
+    *,
+    releases: bool,
+    most_rounds: int = _MOST_KEPT,
+    host_noise: int = _HOST_NOISE,
 ) -> None:
     """`round` returns the storages that it made, which are then dropped. Unless `releases`, cached memory counts."""
     alive = weakref.WeakSet[Storage]()
@@ -63,26 +77,80 @@ def _require_no_leak(
     round()
     with _host_memory() as host_bytes:
         before = after(1, collects=False)
-        for rounds in (6, most_rounds, most_rounds):
-            now = after(rounds, collects=rounds == most_rounds)
+        for turn, rounds in enumerate((min(6, most_rounds), most_rounds, most_rounds)):
+            now = after(rounds, collects=turn > 0)
             growth = {name: (now[name] - before[name]) / rounds for name in now}
-            leaks = [name for name, each in growth.items() if each > (_HOST_NOISE if "host" in name else 0.25)]
+            leaks = [name for name, each in growth.items() if each > (host_noise if "host" in name else 0.25)]
             if not leaks:
                 return
             before = now
-    raise MismatchError(f"each round leaves {growth[leaks[0]]:.0f} {leaks[0]} behind, which are never freed")
+    remedy = f"release_memory must empty a cache of more than {most_rounds} entries" if releases else "reuse or free it"
+    raise MismatchError(f"{leaks[0]} grow by {growth[leaks[0]]:.0f} in each round, and are never freed; {remedy}")
 
 
 def _frees(backend: Backend[Any], case: Call, random: Random) -> None:
-    """Round after round, the call is made on new buffers, which are dropped. Then `release_memory` is called."""
+    """Round after round, the call is made on new buffers, and on loans of them. Then `release_memory` is called."""
     contents = draw(case, random)
 
     def round() -> Iterator[Storage]:
         operands = Operands(backend, case, contents, is_bare=True)
         operands.call()
+        if backend.dlpack_device:
+            operands.arguments[:] = [each and second_view(backend, each) for each in operands.arguments]
+            operands.call()
         return (placed.whole for placed in operands.placed.values())
 
     _require_no_leak(backend, round, releases=True)
+
+
+def _frees_as_sizes_change(backend: Backend[Any], case: Call, random: Random, sized: Callable[[int], Call]) -> None:
+    """Each round has a size of its own, as each step of a decoder has. Then `release_memory` is called."""
+    sizes = itertools.count(1)
+
+    def round() -> Iterator[Storage]:
+        grown = sized(next(sizes))
+        operands = Operands(backend, grown, draw(grown, random), is_bare=True)
+        operands.call()
+        return (placed.whole for placed in operands.placed.values())
+
+    # xnpy keeps the plans and layouts of thousands of sizes.
+    _require_no_leak(backend, round, releases=True, host_noise=32 * _HOST_NOISE)
+
+
+_GROWING: Final[tuple[Callable[[int], Call], ...]] = (
+    lambda more: attend(float32, (1, 2, 2, 1, 300 + more, 64, 64)),
+    lambda more: attend(float32, (1, 2, 2, 140 + more, 140 + more, 64, 64), causal=True),
+    lambda more: product(float32, (1, 150 + more, 160, 160), "dense", "transposed"),
+    lambda more: packed_product("q8_0", float32, "{}", (150 + more, 128, 128)),
+    lambda more: convolve("conv1d", float32, "line", channels=(32, 32, 1), size=(400 + more,), kernel=(3,)),
+    lambda more: convolve("conv2d", float32, "plane", channels=(16, 16, 1), size=(16, 50 + more), kernel=(3, 3)),
+    lambda more: row_op("softmax", float32, "rows", 64, 400 + more, data.TYPICAL),
+    lambda more: along_axis("sort", float32, "line", (1, 20_000 + more, 1), data.TYPICAL),
+)
+
+
+def _frees_after_a_bad_id(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """A call that raises lets go of its buffers too."""
+
+    def round() -> list[Storage]:
+        dst, table, ids = (backend.cst(each, value=9, count=10_000) for each in (dtype, dtype, DType.int64))
+        for op in (backend.gather, backend.index_select, backend.scatter_set, backend.scatter_add, backend.index_add):
+            with require_error(IndexError, "id 9 of 3"):
+                op(dst, table, ids, outer=1, dim=3, inner=1, id_count=1)
+                backend.synchronize()
+        return [dst, table, ids]
+
+    _require_no_leak(backend, round, releases=True)
+
+
+def _frees_a_large_buffer(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """An allocator may have another way for a buffer of hundreds of megabytes."""
+    count = 260 * _MIB // dtype.itemsize
+    try:
+        _require_no_leak(backend, lambda: [backend.alloc_uninit(dtype, count=count)], releases=True, most_rounds=1)
+    except MemoryError as error:
+        backend.release_memory()
+        raise NotOfferedError(f"the device has no room: {error}") from error
 
 
 def _frees_what_is_dropped(backend: Backend[Any], dtype: DType, random: Random) -> None:
@@ -158,7 +226,18 @@ def _counts_live_bytes(backend: Backend[Any], dtype: DType, random: Random) -> N
         gc.collect()
         end = _stats(backend)
         require(end.live == start.live, f"live is {end.live} once the storage is gone, and was {start.live} before it")
-        require(end.peak >= full.peak >= start.peak, "peak fell")
+        backend.release_memory()
+        require(_stats(backend).peak >= end.peak >= full.peak >= start.peak, "peak fell")
+
+
+def _counts_every_instance(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """The figures are the device's, so one instance counts what another allocates."""
+    _stats(backend)
+    other = second_instance(backend)
+    gc.collect()
+    before, held = _stats(backend), other.alloc_uninit(dtype, count=_MIB)
+    other.synchronize()
+    require(_stats(backend).live >= before.live + held.length * dtype.itemsize, "live lacks the other's storage")
 
 
 def _peak_sees_what_is_gone(backend: Backend[Any], dtype: DType, random: Random) -> None:
@@ -202,8 +281,11 @@ def _keeps_live_memory(backend: Backend[Any], dtype: DType, random: Random) -> N
 
 def cases(typical: Sequence[Call]) -> Iterator[Case]:
     yield from (story(_frees, case) for case in typical if case.size < 200_000 and case.dtype is not DType.float16)
-    yield scenario("alloc_uninit", float32, _frees_what_is_dropped)
-    yield scenario("alloc_uninit", float32, _frees_across_threads)
+    yield from (story(_frees_as_sizes_change, sized(0), sized) for sized in _GROWING)
+    for run in (_frees_what_is_dropped, _frees_across_threads, _frees_a_large_buffer):
+        yield scenario("alloc_uninit", float32, run)
+    yield scenario("gather", float32, _frees_after_a_bad_id)
+    yield scenario("memory_stats", float32, _counts_every_instance)
     yield scenario("capture", float32, _frees_its_buffers)
     for dtype in (DType.uint8, float32):
         yield scenario("memory_stats", dtype, _counts_live_bytes)

@@ -3,26 +3,30 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Call, Case, call, label, out
+from xnpy.conformance.case import Buffer, Call, Case, call, label, out, require, scenario
 from xnpy.conformance.cases import formulas, indexing
 from xnpy.conformance.cases.attention import attend, with_lengths
+from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm, gated, rope_and_cache
 from xnpy.conformance.cases.fused_products import fused, gemm_plan
 from xnpy.conformance.cases.gemm import product
-from xnpy.conformance.cases.layouts import holding
+from xnpy.conformance.cases.layouts import holding, view
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.programs import program_call
 from xnpy.conformance.cases.quantized import packed_product
 from xnpy.conformance.cases.reductions import along_axis
 from xnpy.conformance.cases.scaled import scaled_product
 from xnpy.conformance.cases.strided_indexing import indexing_plan, strided_call
-from xnpy.core.dtypes import DType, bfloat16, float16, float32, int8, int32, int64, uint32
-from xnpy.core.plans import Rope
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import Array, DType, bfloat16, float16, float32, int8, int32, int64, uint32
+from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.layout import Layout
+from xnpy.core.plans import Gemm, Indexing, Rope
 
 _DTYPES: Final = (float32, bfloat16, float16)
 _HEAD_WIDTHS: Final = (32, 40, 48, 64, 72, 80, 88, 96, 112, 128, 160, 192, 256)
@@ -31,6 +35,12 @@ _INNER_WIDTHS: Final = (4864, 8960, 11_008, 13_824, 14_336, 18_944, 28_672)
 _VOCABULARIES: Final = (30_522, 32_000, 50_257, 128_256, 151_936, 262_144)
 _POSITIONS: Final = (2049, 8191, 32_769, 65_539, 131_071)
 """Past what a float16, an int16 and a uint16 hold exactly."""
+_SPEECH: Final[dict[str, dict[str, Any]]] = {
+    "waveform": {"channels": (1, 32, 1), "size": (4000,), "kernel": (10,), "stride": 5},
+    "frames": {"channels": (1, 40, 1), "size": (3000,), "kernel": (400,), "stride": 160, "bias": False},
+    "mel": {"channels": (128, 16, 1), "size": (300,), "kernel": (3,), "stride": 2, "padding": 1},
+    "positions": {"channels": (32, 32, 16), "size": (49,), "kernel": (128,), "padding": 64},
+}
 
 
 def _in_turn(turn: int) -> DType:
@@ -55,6 +65,9 @@ def _heads() -> Iterator[Call]:
             yield _rope(op, dtype, dim, steps, 3, int64 if steps == 1 else None)
             sizes, start = (2, 4, 2, steps, dim, dim), int64 if steps == 1 else 5
             yield rope_and_cache(dtype, label(sizes, op), sizes, start, "projected", op == "rope_i", "shared")
+    for turn, (dim, steps) in enumerate(itertools.product((64, 80, 128), (530, 1030))):
+        for dtype in _DTYPES if steps < 1000 else [_in_turn(turn + 1)]:
+            yield attend(dtype, (1, 1, 1, steps, steps, dim, dim), causal=True)
     for dtype in _DTYPES:
         # Latent attention, whose values are narrower than its keys.
         yield attend(dtype, (1, 16, 1, 1, 200, 576, 512), kv_len=int64)
@@ -101,8 +114,13 @@ def _widths() -> Iterator[Call]:
         dtype = _in_turn(turn + rows)
         yield gated(dtype, "silu", (rows, cols), "halves")
         yield product(dtype, (1, rows, 12, cols), "dense", "transposed")
-        yield packed_product("q4_k", dtype, "{}", (rows, 12, cols))
+        for format in QUANT_FORMATS:
+            yield packed_product(format, float32 if format != "q4_k" else dtype, "{}", (rows, 3, cols))
         yield scaled_product(dtype, int8, (rows, 12, cols), "squares")
+
+
+def _crowded(random: data.Random, dtype: DType, count: int) -> Array:
+    return random.normal(0, 1, count) + 12 * (abs(np.arange(count) - count * 5 // 7) < 60)
 
 
 def _vocabularies() -> Iterator[Call]:
@@ -118,6 +136,9 @@ def _vocabularies() -> Iterator[Call]:
             yield along_axis("arg_reduce", each, label(line), line, logits, kind="max")
             yield along_axis("reduce_max", each, label(line), line, logits)
             yield along_axis("top_k", each, label(line), line, logits, k=(1, 40, 50, 64)[turn % 4])
+        # Related tokens have neighbouring ids, so the largest values may all lie in one part of the row.
+        crowded = data.Data("logits with a crowd", _crowded)
+        yield along_axis("top_k", dtype, label("crowded", size), (1, size, 1), crowded, k=(50, 64, 100)[turn % 3])
         yield along_axis("reduce_argmin", dtype, label(line), line, data.TYPICAL)
         yield along_axis("reduce_sum", dtype, label(line), line, data.uniform(0, 1 / size))
         yield along_axis("cumulative_sum", dtype, label(line), line, data.uniform(0, 2 / size))
@@ -138,7 +159,52 @@ def _vocabularies() -> Iterator[Call]:
         yield program_call(formulas.masked_softmax(dtype), "", (2, size))
 
 
+def _layers() -> Iterator[Call]:
+    """Patches of vision transformers, large depthwise windows, and the front ends of speech models."""
+    for turn, dtype in enumerate(_DTYPES):
+        for side in (4, 14, 16, 32):
+            patches: dict[str, Any] = {"channels": (3, 40, 1), "size": (3 * side, 4 * side), "kernel": (side, side)}
+            yield convolve("conv2d", dtype, label("patches", side), **patches, stride=side, batch=1 + turn % 2)
+        for side in (5, 7, 9, 13, 31):
+            wide: dict[str, Any] = {"channels": (16, 16, 16), "size": (14, 14), "kernel": (side, side), "batch": 1}
+            yield convolve("conv2d", dtype, label("depthwise", side), **wide, padding=side // 2)
+        for name, layer in _SPEECH.items():
+            yield convolve("conv1d", dtype, name, **layer, batch=1)
+
+
+def _table_of_a_real_size(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
+    """GPT-2's embeddings have more elements than a float32 can count. Rows are looked up, and multiplied as logits."""
+    rows, width = 50_257, 768
+    ids, table = np.array([21_845, 21_847, 43_691, rows - 1]), backend.cst(dtype, value=0, count=rows * width)
+    values = random.integers(-1, 2, (ids.size, width)).astype(dtype.numpy)
+    for id, row in zip(ids.tolist(), values, strict=True):
+        backend.upload(backend.slice(table, offset=id * width, count=width), row)
+    shared, each = backend.from_numpy(ids), backend.from_numpy(ids.repeat(width))
+    sizes = {"outer": 1, "dim": rows, "inner": width, "id_count": ids.size}
+    plan = Indexing(Layout((rows, width)), Layout(values.shape), Layout((ids.size, 1)), axis=0)
+    for op, given, options in (
+        ("gather", each, sizes),
+        ("index_select", shared, sizes),
+        ("gather_strided", shared, {"plan": plan}),
+    ):
+        getattr(backend, op)(found := backend.cst(dtype, value=9, count=values.size), table, given, **options)
+        require(np.array_equal(backend.to_numpy(found), values.ravel()), f"{op} gave other rows than {ids}")
+    x, logits = np.arange(width) % 5 == 0, backend.alloc_uninit(dtype, count=rows)
+    product = Gemm(Layout((1, 1, width)), view((1, width, rows), "transposed"))
+    backend.gemm(logits, backend.from_numpy(x.astype(dtype.numpy)), table, plan=product)
+    wanted = np.zeros(rows)
+    wanted[ids] = values.astype(np.float64) @ x
+    require(np.array_equal(backend.to_numpy(logits), wanted), "gemm gave wrong logits")
+
+
 def cases() -> Iterator[Case]:
-    families = {"head": _heads, "position": _late_positions, "width": _widths, "vocabulary": _vocabularies}
+    families = {
+        "head": _heads,
+        "position": _late_positions,
+        "width": _widths,
+        "vocabulary": _vocabularies,
+        "layer": _layers,
+    }
     for name, family in families.items():
         yield from (case.prefixed(f"real-{name}") for case in family())
+    yield from (scenario("gather_strided", dtype, _table_of_a_real_size) for dtype in (bfloat16, float32))

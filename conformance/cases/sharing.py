@@ -86,7 +86,10 @@ def _gives_the_address(backend: Backend[Any], dtype: DType, random: Random) -> N
     start, later = backend.lend(whole, stream=stream), backend.lend(view, stream=stream)
     require(later - start == 7 * dtype.itemsize, f"a view from element 7 on lies {later - start} bytes into its base")
     require(backend.lend(whole, stream=NO_WAIT) == start, "a second loan has another address")
-    require(_read_as_a_consumer(backend, later, dtype, 50).tobytes() == values[7:57].tobytes(), "wrong values there")
+    require(
+        _read_as_a_consumer(backend, later, dtype, 50).tobytes() == values[7:57].tobytes(),
+        "the values at that address are not the view's; lend must follow the queued work",
+    )
     backend.upload(whole, values := _small_numbers(dtype, random, 100))
     backend.synchronize()
     backend.release_memory()
@@ -136,6 +139,7 @@ def _shares_both_ways(backend: Backend[Any], dtype: DType, random: Random) -> No
         values[start + 5 :][:33] = 1
         require(producer.read().tobytes() == values.tobytes(), "a write did not reach the producer as it should")
         other = producer.borrowed(start + 10)
+        require(backend.lend(other, stream=NO_WAIT) == producer.address + (start + 10) * dtype.itemsize, "it is a copy")
         are_placed = spans_meet(storage, 10, 11, other, 0, 1) and not spans_meet(storage, 0, 10, other, 0, 9)
         require(are_placed, "`space` and `byte_offset` do not show where two loans of one array overlap")
         require(backend.to_numpy(producer.borrowed(start, 0)).size == 0, "an empty loan is not empty")
@@ -186,7 +190,7 @@ def _never_takes_it_over(backend: Backend[Any], dtype: DType, random: Random) ->
         require(others and np.array_equal(producer.read(), values), "a new storage was given the producer's memory")
 
 
-def _second_instance(backend: Backend[Any]) -> Backend[Any]:
+def second_instance(backend: Backend[Any]) -> Backend[Any]:
     """One that is made as the registry would make it."""
     ordinal = backend.name.rpartition(":")[2]
     try:
@@ -200,7 +204,7 @@ def _second_instance(backend: Backend[Any]) -> Backend[Any]:
 
 def _reads_after_writes(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """A second instance reads, in several ways, what the first has just queued."""
-    other, x = _second_instance(backend), backend.cst(dtype, value=0, count=_COUNT)
+    other, x = second_instance(backend), backend.cst(dtype, value=0, count=_COUNT)
     _queue_additions(backend, x, 10)
     require((other.to_numpy(x) == 10).all(), "to_numpy overtook the other instance's ops")
     _queue_additions(backend, x, 10)
@@ -212,7 +216,7 @@ def _reads_after_writes(backend: Backend[Any], dtype: DType, random: Random) -> 
 
 def _takes_turns(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """Two instances write one storage in turn, and one overwrites what the other has yet to read."""
-    other, x = _second_instance(backend), backend.cst(dtype, value=0, count=_COUNT)
+    other, x = second_instance(backend), backend.cst(dtype, value=0, count=_COUNT)
     for instance in (other, backend) * 3:
         _queue_additions(instance, x, 5)
     require((backend.to_numpy(x) == 30).all(), "the instances' writes did not run in call order")
@@ -225,7 +229,7 @@ def _takes_turns(backend: Backend[Any], dtype: DType, random: Random) -> None:
 
 def _outlives_its_owner_s_use(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """A storage is dropped while another instance has yet to read it, and its owner allocates anew."""
-    other, x = _second_instance(backend), backend.cst(dtype, value=3, count=_COUNT)
+    other, x = second_instance(backend), backend.cst(dtype, value=3, count=_COUNT)
     _queue_additions(other, total := other.cst(dtype, value=0, count=_COUNT), 10)
     other.bin_assign(total, x, kind="add", count=_COUNT)
     del x

@@ -64,7 +64,8 @@ def _moves(dtype: DType) -> Iterator[Typical]:
     yield _typical("", rows, {"src_offset": 40}, {"dst_offset": 8}, {"src_stride": _SIDE})
     half = Layout((_SIDE, _SIDE // 2))
     joins = [Assembly(_SQUARE, [((0, a), half), ((0, b), half)]) for a, b in ((0, _SIDE // 2), (_SIDE // 2, 0))]
-    yield _typical("", call("assemble", dtype, "", dst, x, x, plan=joins[0]), {"plan": joins[1]})
+    joins.append(Assembly(_SQUARE, [((0, 0), half), ((0, _SIDE // 2), view(half.shape, "transposed"))]))
+    yield _typical("", *(call("assemble", dtype, "", dst, x, x, plan=each) for each in joins))
     stretched = call("upsample_nearest1d", dtype, "", dst, x, rows=_SIDE, width=36, dst_width=_SIDE)
     yield _typical("", stretched, {"width": 24})
     sizes = {"planes": 9, "height": 12, "width": 12, "dst_height": 24, "dst_width": 24}
@@ -123,6 +124,7 @@ def _products(dtype: DType) -> Iterator[Typical]:
     views = ("dense", "dense"), ("dense", "transposed"), ("transposed", "dense"), ("dense", "repeat-first")
     yield _typical("heads", *(product(dtype, (3, 32, 32, 32), *each) for each in views))
     yield _typical("in-out", *(product(dtype, (1, 9, 192, 128), "dense", rhs) for rhs in ("dense", "transposed")))
+    yield _typical("ragged", product(dtype, (1, 3, 67, 131), "dense", "transposed"))
     if dtype is float32:
         yield _typical("megabytes", product(dtype, (1, 2, 1024, 1024), "dense", "transposed"))
     packed, values = out(uint8, packed_bytes("q8_0", 2048)), Buffer(dtype, 2048)
@@ -161,6 +163,7 @@ def _attention(dtype: DType) -> Iterator[Typical]:
     first, *others = ways((2, 2, 1, 20, 150, 64, 64), mask="bool-keys")
     yield _typical("prompt", with_lengths(first, data.integers(1, 150)), *others)
     yield _typical("self", *ways((1, 2, 2, 48, 48, 64, 64)))
+    yield _typical("ragged", attend(dtype, (1, 3, 1, 5, 37, 20, 12), causal=True))
     yield _typical("biased", attend(dtype, (1, 2, 2, 32, 32, 32, 32), mask="additive"))
     masked = call("apply_causality_mask", dtype, "", Buffer(dtype, _COUNT), batch=4, queries=18, keys=_SIDE, offset=54)
     yield _typical("", masked, {"offset": 3})

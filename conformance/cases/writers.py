@@ -34,7 +34,7 @@ def _replay(replay: Callable[[], None], kept_alive: object) -> None:
     replay()
 
 
-def _second_view(backend: Backend[Any], storage: Storage) -> Storage:
+def second_view(backend: Backend[Any], storage: Storage) -> Storage:
     """The storage's memory as another library would hand it back, or a plain view if the backend shares none."""
     view: Storage = backend.slice(storage, offset=0, count=storage.length)
     if backend.dlpack_device is None:
@@ -88,7 +88,7 @@ def _by_replay(backend: Backend[Any], placed: Placed, values: Array) -> Callable
 
 
 def _through_a_loan(backend: Backend[Any], placed: Placed, values: Array) -> Callable[[], None]:
-    staged, view = backend.from_numpy(values), _second_view(backend, placed.storage)
+    staged, view = backend.from_numpy(values), second_view(backend, placed.storage)
     return _noting(placed, values, slice(None), lambda: backend.to_dtype(view, staged, count=values.size))
 
 

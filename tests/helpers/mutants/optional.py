@@ -159,7 +159,7 @@ class LendsACopy(Pooled):
         return self._copy.ctypes.data
 
 
-@mutant("borrow/float32/shares", complaint="two loans")
+@mutant("borrow/float32/shares", complaint="a copy")
 class CopiesWhatIsMisaligned(Pooled):
     def borrow(self, dtype, *, address, **options):
         storage = super().borrow(dtype, address=address, **options)

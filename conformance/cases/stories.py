@@ -1,0 +1,72 @@
+"""What the stories about a call's past have in common."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final
+
+from xnpy.conformance.case import Buffer, Call
+from xnpy.conformance.cases.choices import stable_hash
+from xnpy.conformance.cases.writers import Writer
+from xnpy.conformance.data import Random
+from xnpy.conformance.operands import Key, Operands, draw
+from xnpy.conformance.origins import origin
+from xnpy.core.backend import Backend
+from xnpy.core.dtypes import bfloat16, float16, float32
+
+_CALLS_TO_WARM: Final = 12
+"""A cache may wait for a few uses before it keeps something."""
+FEWEST_REPEATS: Final = 70
+_MOST_REPEATS: Final = 1030
+_ELEMENTS_TO_REPEAT: Final = 20_000_000
+
+
+def how_often(backend: Backend[Any], case: Call, calls: int) -> int:
+    """A default keeps no state, and the ops that it is made of have their own cases."""
+    return calls if origin(backend, case.op) == "own" else 2
+
+
+def calls_of(operands: Operands, count: int) -> Iterator[int]:
+    """Makes the call so many times, each on the destinations as they are now, and yields its number."""
+    backend, destinations = operands.backend, [operands.placed[index] for index in range(operands.case.writes)]
+    originals = [backend.from_numpy(each.known) for each in destinations]
+    for number in range(1, count + 1):
+        for placed, original in zip(destinations, originals, strict=True):
+            backend.copy(placed.whole, original, count=original.length)
+        operands.call()
+        yield number
+
+
+def warm(operands: Operands) -> None:
+    list(calls_of(operands, how_often(operands.backend, operands.case, _CALLS_TO_WARM)))
+    operands.read_back()
+
+
+def inputs_of(case: Call) -> list[Key]:
+    return [key for key, spec in case.by_key.items() if isinstance(spec, Buffer) and spec.data]
+
+
+def in_turn(*steps: Callable[[], None]) -> None:
+    for step in steps:
+        step()
+
+
+def new_inputs(
+    operands: Operands, random: Random, writer: Writer, keys: Sequence[Key] = (), device: Backend[Any] | None = None
+) -> Callable[[], None]:
+    """Prepares a write of other values to these inputs, or to all. Preparing must not be what empties a cache."""
+    contents = draw(operands.case, random, keys or inputs_of(operands.case))
+    backend = device or operands.backend
+    writes = [writer(backend, operands.placed[key], new) for key, new in contents.items() if new is not None]
+    return functools.partial(in_turn, *writes)
+
+
+def is_sampled(case: Call) -> bool:
+    """One in twelve of the small calls, for their odd layouts and options. No other case has a say in the choice."""
+    is_eligible = case.dtype in (float32, float16, bfloat16) and not case.raises and 100 < case.size < 30_000
+    return is_eligible and stable_hash(case.id) % 12 == 0
+
+
+def repeats_for(case: Call) -> int:
+    """As many as take little time."""
+    most = _MOST_REPEATS if case.dtype is float32 else _MOST_REPEATS // 4
+    return min(max(_ELEMENTS_TO_REPEAT // case.size, FEWEST_REPEATS), most)
