@@ -1,6 +1,7 @@
 """What a case is: one call of one op described as data, or a short scenario."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -77,7 +78,7 @@ class Call:
     raises: type[Exception] | None = None
     large: bool = False
 
-    @property
+    @functools.cached_property
     def by_key(self) -> dict[int | str, Any]:
         """The arguments by position and the options by name."""
         return dict(

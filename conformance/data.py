@@ -1,16 +1,40 @@
 """Recipes for the contents of a case's buffers."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from xnpy.conformance.releases import ids_of
 from xnpy.core.dtypes import Array, DType, uint64
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat
 from xnpy.core.scalars import largest, spacing
 
 Random = np.random.Generator
+
+_POOL: Final = 4099
+
+
+class QuickRandom(Random):
+    """Draws a long run of normal values as sums of two stretches of a short one, which is several times as fast."""
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        if not isinstance(size, int) or size < 4 * _POOL or np.ndim(scale):
+            return super().normal(loc, scale, size)
+        stretches = sliding_window_view(super().normal(loc / 2, scale / 2**0.5, 2 * _POOL), _POOL)
+        count = -(-size // _POOL)
+        values = stretches[self.integers(0, _POOL // 2, count)]
+        values += stretches[self.integers(_POOL // 2, _POOL, count), ::-1]
+        return values.ravel()[:size]
+
+
+def random_for(id: str, seed: int) -> Random:
+    # A released case keeps its data, as a backend that only just passed might fail on other values.
+    kind = Random if id in ids_of("0.1") else QuickRandom
+    return kind(np.random.PCG64([seed, zlib.crc32(id.encode())]))
 
 
 @dataclass(frozen=True)

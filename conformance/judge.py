@@ -4,13 +4,12 @@ import dataclasses
 import time
 import traceback
 import warnings
-import zlib
 from typing import Any
 
 import numpy as np
 
 from xnpy.conformance.case import Call, Case, MismatchError, NotOfferedError, Scenario, require
-from xnpy.conformance.data import Random
+from xnpy.conformance.data import Random, random_for
 from xnpy.conformance.operands import Operands, bits, draw, require_close, written_by
 from xnpy.conformance.result import Outcome, Result, result_of
 from xnpy.conformance.tolerance import Expected
@@ -27,7 +26,7 @@ def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Resul
     lacking = tuple(case.dtypes - set(backend.dtypes))
     if lacking:
         return result_of(case, Outcome.UNSUPPORTED, f"the backend does not declare {describe(lacking)}")
-    started, random = time.perf_counter(), np.random.default_rng([seed, zlib.crc32(case.id.encode())])
+    started, random = time.perf_counter(), random_for(case.id, seed)
     result = result_of(case, Outcome.PASSED)
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings():

@@ -24,6 +24,8 @@ GUARD: Final = 256
 SPARE: Final = 37
 """By how many elements a storage of the second turn is longer than the op needs."""
 
+_UNSIGNED: Final = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
 Key: TypeAlias = int | str
 """An argument's position, or an option's name."""
 Contents: TypeAlias = dict[Key, Array | None]
@@ -39,16 +41,24 @@ def draw(case: Call, random: Random, keys: Collection[Key] | None = None) -> Con
     }
 
 
-def poison(dtype: DType, count: int, turn: int = 0) -> Array:
+@functools.cache
+def _poison_bits(dtype: DType, turn: int) -> Array:
     """Two poisons, so that no right answer can be there by accident both times."""
     if dtype.is_float:
-        return np.full(count, (np.nan, -320.0 if dtype in FLOAT8S else -59392.0)[turn], dtype.numpy)
-    byte = 1 - turn if dtype is bool_ else (0xA5, 0x5A)[turn]
-    return np.full(count * dtype.itemsize, byte, np.uint8).view(dtype.numpy)
+        return bits(np.array((np.nan, -320.0 if dtype in FLOAT8S else -59392.0)[turn], dtype.numpy))
+    return np.full(dtype.itemsize, 1 - turn if dtype is bool_ else (0xA5, 0x5A)[turn], np.uint8).view(
+        _UNSIGNED[dtype.itemsize]
+    )
+
+
+def poison(dtype: DType, count: int, turn: int = 0) -> Array:
+    filled = np.empty(count, dtype.numpy)
+    bits(filled)[:] = _poison_bits(dtype, turn)
+    return filled
 
 
 def bits(array: Array) -> Array:
-    return array.view(f"u{array.itemsize}")
+    return array.view(_UNSIGNED[array.itemsize])
 
 
 def require_close(got: Array, expected: Expected, dtype: DType, context: str = "") -> None:

@@ -5,6 +5,7 @@ final rounding. A result passes if it lies between the roundings of value - slac
 is held to the accuracy of float32 arithmetic, and rounding twice or truncating is caught.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -103,13 +104,23 @@ def _round_to_narrow(values: Array, dtype: DType) -> Array:
 
 def narrow(values: Array, dtype: DType) -> Array:
     """Wide values as an array of `dtype`, rounded once."""
-    return (round_to(values, dtype) if dtype is bfloat16 or dtype in FLOAT8S else values).astype(dtype.numpy)
+    if dtype is bfloat16 or dtype in FLOAT8S:
+        # float32 holds the rounded values exactly, and ml_dtypes casts from it far faster.
+        return round_to(values, dtype).astype(np.float32).astype(dtype.numpy)
+    return values.astype(dtype.numpy)
 
 
 def widen(array: Array) -> Array:
     """A backend's array in its `wide_type`. A bool keeps its byte, so that a true other than 1 shows."""
     dtype = DType.from_numpy(array.dtype)
+    if dtype in FLOAT8S:
+        return _every_value(dtype)[array.view(np.uint8)]
     return (array.view(np.uint8) if dtype is bool_ else array).astype(wide_type(dtype))
+
+
+@functools.cache
+def _every_value(float8: DType) -> Array:
+    return np.arange(256, dtype=np.uint8).view(float8.numpy).astype(np.float64)
 
 
 def worst_mismatch(result: Array, expected: Expected, dtype: DType) -> str | None:

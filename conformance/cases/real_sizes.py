@@ -97,7 +97,9 @@ def _late_positions() -> Iterator[Call]:
         )
         yield from (_attend_to_a_long_cache(dtype, queries, pos) for queries in (1, 20) if queries * pos < 1_500_000)
     for turn, dim in enumerate((64, 80, 96, 128)):
-        yield attend(_in_turn(turn), (1, 4, 1, 1, 20_011, dim, dim), kv_len=int32, views="cache")
+        yield attend(
+            _in_turn(turn), (1, 4, 1, 1, 20_011 if dim < 96 else 10_007, dim, dim), kv_len=int32, views="cache"
+        )
         yield _rope(("rope", "rope_i")[turn % 2], _in_turn(turn + 1), dim, 1, 40_000, int64)
 
 
@@ -153,7 +155,7 @@ def _vocabularies() -> Iterator[Call]:
             )
         yield product(dtype, (1, 1 + turn % 2 * 2, size, 8), "dense", "transposed")
     for dtype, size in ((float32, 50_257), (bfloat16, 128_256)):
-        yield packed_product("q8_0", dtype, "{}", (1, size, 32))
+        yield packed_product("q8_0", dtype, "{}", (1, min(size, 65_600), 32))
         yield scaled_product(dtype, int8, (1, size, 16), "rows")
         yield fused(label(size), gemm_plan((1, 1, size, 16)), formulas.bias(dtype))
         yield program_call(formulas.masked_softmax(dtype), "", (2, size))

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from xnpy.conformance.reference.arrays import positions, read
+from xnpy.conformance.reference.arrays import places, read
 from xnpy.conformance.tolerance import ROUNDINGS_PER_FUNCTION, Expected, any_order_roundings, unit
 from xnpy.core.dtypes import Array, DType, float16
 from xnpy.core.plans import Attention
@@ -61,4 +61,4 @@ def attention(
         y[entry, head], slack[entry, head] = _head(
             dtype, q[entry, head], k[entry, shared, :used], v[entry, shared, :used], bias, plan.scale
         )
-    return Expected(y, slack, None if plan.dst.is_contiguous else positions(plan.dst))
+    return Expected(y, slack, places(plan.dst))

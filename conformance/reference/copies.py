@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xnpy.conformance.reference.arrays import first, positions, read
+from xnpy.conformance.reference.arrays import first, places, positions, read
 from xnpy.conformance.tolerance import Expected
 from xnpy.core.dtypes import Array, DType
 from xnpy.core.layout import Layout, Shape
@@ -12,7 +12,7 @@ __all__ = ["assemble", "copy2d", "copy_strided", "transpose"]
 
 
 def copy_strided(dtype: DType, dst: Array, src: Array, *, dst_layout: Layout, src_layout: Layout) -> Expected:
-    return Expected(read(src, src_layout), None, positions(dst_layout))
+    return Expected(read(src, src_layout), None, places(dst_layout))
 
 
 def transpose(dtype: DType, dst: Array, src: Array, *, shape: Shape, first_axis: int, second_axis: int) -> Expected:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from xnpy.conformance.reference.arrays import positions, read
+from xnpy.conformance.reference.arrays import places, read
 from xnpy.conformance.tolerance import ROUNDINGS_PER_FUNCTION, Expected, round_to, smallest_normal, unit
 from xnpy.core.dtypes import Array, DType
 from xnpy.core.layout import Layout
@@ -105,7 +105,7 @@ def broadcast_binary(
     lhs_layout: Layout,
     rhs_layout: Layout,
 ) -> Expected:
-    return combine(dtype, kind, read(lhs, lhs_layout), read(rhs, rhs_layout), positions(dst_layout))
+    return combine(dtype, kind, read(lhs, lhs_layout), read(rhs, rhs_layout), places(dst_layout))
 
 
 def scale_add(dtype: DType, dst: Array, src: Array, *, scale: float, add: float, count: int) -> Expected:
@@ -127,7 +127,7 @@ def compare(
     rhs_layout: Layout,
 ) -> Expected:
     holds = getattr(operator, kind)(read(lhs, lhs_layout), read(rhs, rhs_layout))
-    return Expected(np.asarray(holds, np.int64), None, positions(dst_layout))
+    return Expected(np.asarray(holds, np.int64), None, places(dst_layout))
 
 
 def where(
@@ -143,4 +143,4 @@ def where(
     false_layout: Layout,
 ) -> Expected:
     chosen = np.where(read(condition, condition_layout), read(on_true, true_layout), read(on_false, false_layout))
-    return Expected(chosen, None, positions(dst_layout))
+    return Expected(chosen, None, places(dst_layout))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xnpy.conformance.reference.arrays import first, positions, read
+from xnpy.conformance.reference.arrays import first, places, read
 from xnpy.conformance.tolerance import Expected, any_order_roundings, unit
 from xnpy.core.dtypes import Array, DType
 from xnpy.core.plans import Indexing
@@ -54,7 +54,7 @@ def _strided_targets(ids: Array, plan: Indexing) -> Array:
 
 
 def gather_strided(dtype: DType, dst: Array, src: Array, ids: Array, *, plan: Indexing) -> Expected:
-    return Expected(src[_strided_targets(ids, plan)], None, positions(plan.picked).ravel())
+    return Expected(src[_strided_targets(ids, plan)], None, places(plan.picked))
 
 
 def scatter_strided(dtype: DType, dst: Array, src: Array, ids: Array, *, plan: Indexing, add: bool = False) -> Expected:
