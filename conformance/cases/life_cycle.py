@@ -170,7 +170,7 @@ def _replays(backend: Backend[Any], dtype: DType, random: Random) -> None:
     for id in (2, 1, 2):
         backend.fill(ids, value=id, count=1)
         replay()
-    require(backend.to_numpy(total)[0] == 81, "the replays did not do what the work does")
+    require((got := backend.to_numpy(total)[0]) == 81, f"three replays that add 30, 20 and 30 to 1 gave {got}")
     backend.fill(ids, value=3, count=1)
     with require_error(IndexError, "a replay with id 3 of 3"):
         replay()

@@ -22,7 +22,7 @@ from xnpy.conformance.cases.gemm import product
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.quantized import packed_product
 from xnpy.conformance.cases.reductions import along_axis
-from xnpy.conformance.cases.sharing import second_instance
+from xnpy.conformance.cases.sharing import require_sharing, second_instance
 from xnpy.conformance.cases.writers import recorded, second_view
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw
@@ -139,6 +139,17 @@ def _frees_after_a_bad_id(backend: Backend[Any], dtype: DType, random: Random) -
                 op(dst, table, ids, outer=1, dim=3, inner=1, id_count=1)
                 backend.synchronize()
         return [dst, table, ids]
+
+    _require_no_leak(backend, round, releases=True)
+
+
+def _frees_what_was_lent(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """The consumer keeps a lent storage alive, so the backend lets go of it."""
+    require_sharing(backend)
+
+    def round() -> list[Storage]:
+        backend.lend(storage := backend.cst(dtype, value=1, count=10_000), stream=backend.dlpack_stream)
+        return [storage]
 
     _require_no_leak(backend, round, releases=True)
 
@@ -284,6 +295,7 @@ def cases(typical: Sequence[Call]) -> Iterator[Case]:
     yield from (story(_frees_as_sizes_change, sized(0), sized) for sized in _GROWING)
     for run in (_frees_what_is_dropped, _frees_across_threads, _frees_a_large_buffer):
         yield scenario("alloc_uninit", float32, run)
+    yield scenario("lend", float32, _frees_what_was_lent)
     yield scenario("gather", float32, _frees_after_a_bad_id)
     yield scenario("memory_stats", float32, _counts_every_instance)
     yield scenario("capture", float32, _frees_its_buffers)

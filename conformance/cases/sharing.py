@@ -26,7 +26,7 @@ class _Producer:
     """Stands for another library's array. On the host it is a NumPy array, and elsewhere a storage that is lent."""
 
     def __init__(self, backend: Backend[Any], values: Array) -> None:
-        _require_sharing(backend)
+        require_sharing(backend)
         self._backend, self._dtype, self._count = backend, DType.from_numpy(values.dtype), values.size
         self._memory = values.copy() if backend.dlpack_device == HOST else backend.from_numpy(values)
 
@@ -53,7 +53,7 @@ class _Producer:
             self._backend.upload(self._memory, values)
 
 
-def _require_sharing(backend: Backend[Any]) -> None:
+def require_sharing(backend: Backend[Any]) -> None:
     if backend.dlpack_device is None:
         raise NotOfferedError("the backend has no dlpack_device, so it shares no memory")
 
@@ -79,7 +79,7 @@ def _queue_additions(backend: Backend[Any], x: Storage, steps: int) -> None:
 
 def _gives_the_address(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """The address of a storage or a view is that of its first element, and shows later writes too."""
-    _require_sharing(backend)
+    require_sharing(backend)
     values = _small_numbers(dtype, random, 100)
     whole = backend.from_numpy(values)
     view, stream = backend.slice(backend.slice(whole, offset=3, count=90), offset=4, count=50), backend.dlpack_stream
@@ -98,7 +98,7 @@ def _gives_the_address(backend: Backend[Any], dtype: DType, random: Random) -> N
 
 def _follows_queued_work(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """A consumer sees the ops that were queued before the loan."""
-    _require_sharing(backend)
+    require_sharing(backend)
     _queue_additions(backend, x := backend.cst(dtype, value=0, count=_COUNT), 30)
     seen = _read_as_a_consumer(backend, backend.lend(x, stream=backend.dlpack_stream), dtype, _COUNT)
     require((seen == 30).all(), "the consumer did not see all the queued work")
@@ -106,7 +106,7 @@ def _follows_queued_work(backend: Backend[Any], dtype: DType, random: Random) ->
 
 def _sees_the_consumer_s_writes(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """A weight that products have used is lent, and the consumer writes to it."""
-    _require_sharing(backend)
+    require_sharing(backend)
     identity, result = backend.from_numpy(np.eye(_SIDE, dtype=dtype.numpy)), backend.alloc_uninit(dtype, count=_COUNT)
     weight = backend.cst(dtype, value=0, count=_COUNT)
     address = backend.lend(weight, stream=backend.dlpack_stream)
@@ -147,7 +147,7 @@ def _shares_both_ways(backend: Backend[Any], dtype: DType, random: Random) -> No
 
 def _overlaps_what_was_lent(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """Memory that is lent and then borrowed back is known as the same, so that the rules can refuse an overlap."""
-    _require_sharing(backend)
+    require_sharing(backend)
     ours = backend.cst(dtype, value=1, count=100)
     address = backend.lend(ours, stream=backend.dlpack_stream) + 10 * dtype.itemsize
     back = backend.borrow(dtype, address=address, count=50, keeper=ours, stream=backend.dlpack_stream)

@@ -70,7 +70,7 @@ def test_every_op_has_cases_in_every_dtype_that_it_takes():
 
 def test_every_op_that_computes_has_a_past_in_some_cases():
     computing = {name for name, op in OPS.items() if op.writes != 0} - {"upload"}
-    for story in ("repeated", "replayed", "frees", "rewritten", "reallocated"):
+    for story in ("repeated", "replayed", "overwritten", "on-threads", "frees", "rewritten", "reallocated"):
         without_inputs = {"fill"} if story in ("rewritten", "reallocated") else set()
         assert {each.op for each in select_cases(f"/float32/{story},typical")} == computing - without_inputs
 

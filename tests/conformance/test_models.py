@@ -6,7 +6,9 @@ from xnpy.conformance import Outcome, run_case, select_cases
 from xnpy.conformance.cases import models
 
 
-@pytest.mark.parametrize("case", select_cases("model/float32"), ids=lambda case: case.id)
+@pytest.mark.parametrize(
+    "case", [each for each in select_cases("model/float32") if "chain" not in each.id], ids=lambda case: case.id
+)
 def test_a_compiled_model_is_replayed(device, case, monkeypatch):
     made, compile = [], models.compile
     monkeypatch.setattr(models, "compile", lambda function: made.append(compile(function)) or made[-1])

@@ -74,3 +74,9 @@ def scales_its_source_for_a_moment(self, dst, src, weight, bias, **options):
     src.array[:] *= 2
     Base.layer_norm(self, dst, src, weight, bias, **options | {"eps": 4 * options["eps"]})
     src.array[:] /= 2
+
+
+@mutant("gated_activation/float32/shared")
+def takes_the_first_half_for_the_gate(self, dst, gate, up, **options):
+    are_halves = abs(gate.byte_offset - up.byte_offset) == options["cols"] * gate.dtype.itemsize
+    Base.gated_activation(self, dst, *sorted((gate, up), key=lambda each: each.byte_offset * are_halves), **options)

@@ -53,7 +53,9 @@ class Pooled(Base):
     dlpack_device = (1, 0)
 
     def __init__(self):
-        self._free, self._live, self._peak = collections.defaultdict(list), 0, 0
+        # Instances of one class are one device.
+        if "_free" not in vars(type(self)):
+            type(self)._free, type(self)._figures = collections.defaultdict(list), collections.Counter()
 
     def _on(self, dtype, address, count, keeper):
         memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
@@ -61,7 +63,7 @@ class Pooled(Base):
         return NumpyStorage(self, dtype, np.frombuffer(memory, dtype.numpy)), memory
 
     def _dropped(self, block):
-        self._live -= block.size
+        self._figures["live"] -= block.size
         self._free[block.size].append(block)
 
     def alloc_uninit(self, dtype, *, count):
@@ -69,13 +71,15 @@ class Pooled(Base):
         block = self._free[size].pop() if self._free[size] else np.empty(size, np.uint8)
         storage, memory = self._on(dtype, block.ctypes.data, count, block)
         weakref.finalize(memory, self._dropped, block)
-        self._live += size
-        self._peak = max(self._peak, self._live)
+        self._figures["live"] += size
+        self._figures["peak"] = max(self._figures["peak"], self._figures["live"])
         return storage
 
     def memory_stats(self):
         cached = sum(size * len(blocks) for size, blocks in self._free.items())
-        return MemoryStats(live=self._live, reserved=self._live + cached, peak=self._peak)
+        return MemoryStats(
+            live=self._figures["live"], reserved=self._figures["live"] + cached, peak=self._figures["peak"]
+        )
 
     def release_memory(self):
         self._free.clear()
@@ -96,15 +100,15 @@ class LiveNeverFalls(Pooled):
 @mutant("memory_stats/float32/counts", complaint="views changed live")
 class CountsViews(Pooled):
     def slice(self, storage, *, offset, count):
-        self._live += count
-        self._peak = max(self._peak, self._live)
+        self._figures["live"] += count
+        self._figures["peak"] = max(self._figures["peak"], self._figures["live"])
         return super().slice(storage, offset=offset, count=count)
 
 
 @mutant("memory_stats/float32/counts", complaint="added")
 class CountsElements(Pooled):
     def memory_stats(self):
-        return MemoryStats(live=self._live // 4, reserved=self._live, peak=self._peak)
+        return MemoryStats(live=self._figures["live"] // 4, reserved=self._figures["live"], peak=self._figures["peak"])
 
 
 @mutant("memory_stats/float32/peak", complaint="peak missed")
@@ -112,8 +116,8 @@ class NotesThePeakOnlyWhenAsked(Pooled):
     _seen = 0
 
     def memory_stats(self):
-        self._seen = max(self._seen, self._live)
-        return MemoryStats(live=self._live, reserved=self._live, peak=self._seen)
+        self._seen = max(self._seen, self._figures["live"])
+        return MemoryStats(live=self._figures["live"], reserved=self._figures["live"], peak=self._seen)
 
 
 @mutant("release_memory/float32/gives", complaint="still held")
@@ -137,7 +141,7 @@ class ReleasesLiveBlocks(Pooled):
 @mutant("alloc_uninit/float32/frees", complaint="never freed")
 class PoolNeverUsesABlockAgain(Pooled):
     def _dropped(self, block):
-        self._live -= block.size
+        self._figures["live"] -= block.size
         self._free[block.size + 1].append(block)
 
 
@@ -157,6 +161,20 @@ class LendsACopy(Pooled):
     def lend(self, storage, *, stream):
         self._copy = storage.array.copy()
         return self._copy.ctypes.data
+
+
+@mutant("lend/float32/frees", complaint="never freed")
+class PinsWhatItLends(Pooled):
+    def lend(self, storage, *, stream):
+        vars(self).setdefault("_lent", []).append(storage)
+        return storage.byte_offset
+
+
+@mutant("memory_stats/float32/counts-every", complaint="other's storage")
+class CountsForEachInstance(Pooled):
+    def __init__(self):
+        super().__init__()
+        self._figures = collections.Counter()
 
 
 @mutant("borrow/float32/shares", complaint="a copy")

@@ -115,3 +115,26 @@ class LosesAReluAfterASum(Base):
     def broadcast_binary(self, *buffers, kind, **layouts):
         super().broadcast_binary(*buffers, kind=kind, **layouts)
         self._follows_a_sum = kind == "add"
+
+
+@mutant("model/float32/chain,prompt,add", complaint="once layer-norm has used it")
+class NeverStoresTheSumBeforeANorm(Base):
+    _sum = None
+
+    def binary(self, dst, *sources, kind, count):
+        super().binary(dst, *sources, kind=kind, count=count)
+        self._sum = dst if kind == "add" else None
+
+    def layer_norm(self, dst, src, *parameters, **options):
+        is_fused = src is self._sum
+        super().layer_norm(dst, src, *parameters, **options)
+        if is_fused:
+            src.array[:] = 0
+
+
+@mutant("top_k/float32/real-vocabulary,crowded")
+def keeps_32_of_each_4096(self, values, indices, src, *, outer, dim, inner, k):
+    x = src.array[:dim].copy()
+    for start in range(0, dim, 4096):
+        x[start + np.argsort(-x[start : start + 4096])[32:]] = -np.inf
+    Base.top_k(self, values, indices, self.from_numpy(x), outer=outer, dim=dim, inner=inner, k=k)

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import itertools
+import time
 
 import numpy as np
 
@@ -210,3 +212,57 @@ for op, operand in (
     ("gather_strided", 2), ("where", 1),
 ):  # fmt: skip
     mutant(f"{op}/float32/replayed,typical", complaint="in replay")(_freezing(op, operand))
+
+
+@mutant("gemm/float32/rewritten", complaint="read-only")
+class TakesAReadOnlyWeightForConstant(Base):
+    def gemm(self, dst, lhs, rhs, *, plan):
+        seen = vars(self).setdefault("_seen", {})
+        super().gemm(dst, lhs, seen.setdefault(rhs, self.from_numpy(rhs.array)) if rhs.readonly else rhs, plan=plan)
+
+
+@mutant("gemm/float32/written-by-another-instance")
+class CacheBelongsToOneInstance(Packs):
+    pass
+
+
+@mutant("gemm/float32/among-many-weights", complaint="another result")
+class RingOfWeightsKeepsItsOldKeys(Base):
+    def __init__(self):
+        self._slots, self._ring = {}, {}
+
+    def gemm(self, dst, lhs, rhs, *, plan):
+        if rhs not in self._slots:
+            self._slots[rhs] = len(self._slots) % 128
+            self._ring[self._slots[rhs]] = rhs
+        super().gemm(dst, lhs, self._ring[self._slots[rhs]], plan=plan)
+
+
+@mutant("softmax/float32/on-threads", complaint="other threads")
+class ThreadsShareAWorkspace(Base):
+    def softmax(self, dst, src, *, rows, cols):
+        workspace = vars(self).setdefault("_workspace", self.alloc_uninit(src.dtype, count=rows * cols))
+        self.copy(workspace, src, count=rows * cols)
+        time.sleep(0.001)
+        super().softmax(dst, workspace, rows=rows, cols=cols)
+
+
+@mutant("gemm/float32/overwritten", complaint="right after the call")
+class PutsAProductOffUntilAWait(Base):
+    _waiting = None
+
+    def gemm(self, *buffers, plan):
+        self._waiting = functools.partial(Base.gemm, self, *buffers, plan=plan)
+
+    def to_numpy(self, src):
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            waiting()
+        return super().to_numpy(src)
+
+
+@mutant("rope/float32/replayed,typical", complaint="more on unchanged inputs")
+class ReplayStopsAfterAHundredRuns(Base):
+    def capture(self, work):
+        runs = itertools.count()
+        return lambda: work(self) if next(runs) < 100 else None
