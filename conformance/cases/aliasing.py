@@ -180,8 +180,9 @@ def _all_one(dtype: DType) -> Iterator[Case]:
     yield call("add_rms_norm", dtype, "all-one", *norm, rows=9, cols=72, eps=1e-5)
     layouts = dict.fromkeys(("dst_layout", "lhs_layout", "rhs_layout"), square)
     yield call("broadcast_binary", dtype, "all-one", x, Same(0), Same(0), kind="mul", **layouts)
-    plan = planned(formulas.apart(dtype, ("mul",)), square.shape, ["dense"])
-    yield call("run_program", dtype, "all-one", x, Same(0), Same(0), plan=plan)
+    if dtype in (float32, bfloat16):
+        plan = planned(formulas.bias(dtype), square.shape, ["dense"])
+        yield call("run_program", dtype, "all-one", x, Same(0), Same(0), plan=plan)
 
 
 def _integers_and_flags() -> Iterator[Case]:

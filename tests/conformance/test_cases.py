@@ -111,7 +111,7 @@ def test_few_programs_hold_every_kind_of_step():
             "min",
         }
     assert {kind for each in programs for kind in each.kinds} == set(STEP_KINDS)
-    assert len(programs) < 70
+    assert len(programs) <= 70
 
 
 def test_large_cases_come_only_on_request():

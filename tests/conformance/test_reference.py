@@ -35,8 +35,8 @@ def calls(op):
                 if isinstance(each, Buffer):
                     values = each.data.draw(random, each.dtype, each.count) if each.data else np.zeros(each.count)
                     drawn[key] = widen(narrow(values, each.dtype))
-                else:
-                    drawn[key] = drawn[each.argument][each.offset :] if isinstance(each, Within) else each
+            for key, each in case.by_key.items():
+                drawn.setdefault(key, drawn[each.argument][each.offset :] if isinstance(each, Within) else each)
             arguments = [drawn[index] for index in range(len(case.arguments))]
             options = {name: drawn[name] for name in case.options}
             found.append((case.id, arguments, options, REFERENCE[op](float64, *arguments, **options)))

@@ -91,13 +91,13 @@ class Pooled(Base):
         return self._on(dtype, address, count, keeper)[0]
 
 
-@mutant("memory_stats/float32/counts", complaint="once the storage is gone")
+@mutant("memory_stats/float32/counts-live", complaint="once the storage is gone")
 class LiveNeverFalls(Pooled):
     def _dropped(self, block):
         pass
 
 
-@mutant("memory_stats/float32/counts", complaint="views changed live")
+@mutant("memory_stats/float32/counts-live", complaint="views changed live")
 class CountsViews(Pooled):
     def slice(self, storage, *, offset, count):
         self._figures["live"] += count
@@ -105,7 +105,7 @@ class CountsViews(Pooled):
         return super().slice(storage, offset=offset, count=count)
 
 
-@mutant("memory_stats/float32/counts", complaint="added")
+@mutant("memory_stats/float32/counts-live", complaint="added")
 class CountsElements(Pooled):
     def memory_stats(self):
         return MemoryStats(live=self._figures["live"] // 4, reserved=self._figures["live"], peak=self._figures["peak"])
