@@ -40,10 +40,12 @@ class _LostError(Exception):
 class _Job:
     """A child process, and the cases that it was given. Its messages arrive in `inbox`, and None after the last."""
 
-    def __init__(self, inbox: _Inbox, environment: dict[str, str]) -> None:
+    def __init__(self, inbox: _Inbox) -> None:
         if getattr(sys, "frozen", False):
             raise BackendUnavailableError("conformance: a frozen application has no Python to start; use run_case")
         command = [sys.executable, *["-O"] * sys.flags.optimize, "-X", "faulthandler", "-c", f"{_START}; {_SERVE}"]
+        # The reference's products are small, and on a busy machine far slower with threads.
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self.cases = collections.deque[Case]()
         self.has_started, self.deadline = False, math.inf
@@ -118,9 +120,7 @@ class IsolatedRun:
                 job.close()
 
     def _start_job(self) -> None:
-        # The reference's products would otherwise start a thread for each core in each job.
-        environment = {"OPENBLAS_NUM_THREADS": "1"} if self._most_jobs > 1 else {}
-        self._jobs.append(job := _Job(self._inbox, environment | dict(os.environ)))
+        self._jobs.append(job := _Job(self._inbox))
         job.send(sys.path)
         job.send((self._backend, self._ops, self._seed))
         job.deadline = time.monotonic() + max(self._timeout, _LEAST_START_SECONDS)
