@@ -21,6 +21,7 @@ from xnpy.core.scalars import as_int, as_size
 
 _MOST_JOBS: Final = 256
 _MOST_JOBS_BY_DEFAULT: Final = 8
+_CASES_WORTH_A_JOB: Final = 1000
 
 
 def select_cases(keyword: str = "", *, large: bool = False, release: str | None = None) -> list[Case]:
@@ -31,11 +32,12 @@ def select_cases(keyword: str = "", *, large: bool = False, release: str | None 
     return [case for case in cases if case.id in ids_of(release)]
 
 
-def _checked_jobs(jobs: int | None, backend: str) -> int:
-    if jobs is None:
-        # Another device may serve one process at a time, or have no memory for more.
-        return min(usable_cores(), _MOST_JOBS_BY_DEFAULT) if backend in ("cpu", "numpy") else 1
-    return as_int("conformance", "jobs", jobs, 1, _MOST_JOBS)
+def _checked_jobs(jobs: int | None, backend: str, cases: int) -> int:
+    if jobs is not None:
+        return as_int("conformance", "jobs", jobs, 1, _MOST_JOBS)
+    # Another device may serve one process at a time, or have no memory for more.
+    most = min(usable_cores(), _MOST_JOBS_BY_DEFAULT) if backend in ("cpu", "numpy") else 1
+    return min(most, cases // _CASES_WORTH_A_JOB + 1)
 
 
 def run(
@@ -53,19 +55,19 @@ def run(
     """Run the suite on the backend with this name or "module:Class", in `jobs` child processes.
 
     A case that takes longer than `timeout` seconds fails as a hang. `on_result` is called as each case ends. With
-    `release`, only the cases of that release run. By default "cpu" and "numpy" get a job for each core, up to 8, and
+    `release`, only the cases of that release run. By default "cpu" and "numpy" get up to 8 jobs, one for each core, and
     any other backend gets one.
     """
     if not isinstance(backend, str):
         raise ArgumentError(needs("conformance", "backend", 'a name or "module:Class"', repr(backend)))
     if not 0 < timeout <= 1e6:
         raise ArgumentError(needs("conformance", "timeout", "more than 0 and at most 1e6 seconds", timeout))
-    seed, jobs, release = as_size("conformance", "seed", seed), _checked_jobs(jobs, backend), checked_release(release)
+    seed, release = as_size("conformance", "seed", seed), checked_release(release)
     if not (cases := select_cases(keyword, large=large, release=release)):
         wanted = f"part of the id of a case of release {release}, such as softmax/float32"
         raise ArgumentError(needs("conformance", "keyword", wanted, repr(keyword)))
     expectations = ExpectedFailures.read(expected_failures, (case.id for case in all_cases()))
-    started, by_id = time.perf_counter(), {}
+    started, by_id, jobs = time.perf_counter(), {}, _checked_jobs(jobs, backend, len(cases))
     isolated = IsolatedRun(backend, cases, expectations, seed=seed, timeout=timeout, jobs=jobs)
     with contextlib.closing(isolated.results()) as arriving:
         for result in arriving:

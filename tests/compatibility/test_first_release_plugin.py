@@ -7,7 +7,7 @@ from support import ROOT, optional_cases
 from xnpy import DType, conformance
 from xnpy.conformance import Outcome
 
-NEWER_OPS = {"assemble", "gather_strided", "scaled_gemm", "run_program", "fused_product", "model"}
+NEWER_OPS = {"gather_strided", "scaled_gemm", "run_program", "fused_product", "model"}
 NEWER_OPS_ON_THE_HOST = {"sort", "scatter_strided"}
 NEWER_DTYPES = {DType.int8, DType.int16, DType.uint16, DType.uint64, DType.float8_e4m3fn, DType.float8_e5m2}
 
@@ -25,5 +25,7 @@ def test_it_passes_all_but_what_needs_a_newer_dtype_or_an_optional_member():
         case.id for case in conformance.select_cases() if case.dtypes & NEWER_DTYPES
     }
     assert not unsupported & {case.id for case in conformance.select_cases(release="0.1")}
+    # Its default only hands the parts to the plugin's copy.
+    assert report.origins["assemble"] == "own"
     assert {report.origins[op] for op in NEWER_OPS} == {"composed"}
     assert {report.origins[op] for op in NEWER_OPS_ON_THE_HOST} == {"host"}

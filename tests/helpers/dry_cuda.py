@@ -61,15 +61,15 @@ def dry_run(backend, case):
     """Make the call of a conformance case, unless it is a scenario or must be refused."""
     if not isinstance(case, Call) or case.raises:
         return
-    values = {}
+    values = dict(case.by_key)
     for key, spec in case.by_key.items():
         assert not isinstance(spec, Foreign)
         if isinstance(spec, Buffer):
             whole = backend.alloc_uninit(spec.dtype, count=spec.shift + spec.count)
-            spec = backend.slice(whole, offset=int(spec.shift), count=spec.count)
-        elif isinstance(spec, Within):
+            values[key] = backend.slice(whole, offset=int(spec.shift), count=spec.count)
+    for key, spec in case.by_key.items():
+        if isinstance(spec, Within):
             whole = values[spec.argument]
-            spec = backend.slice(whole, offset=spec.offset, count=whole.length - spec.offset)
-        values[key] = spec
+            values[key] = backend.slice(whole, offset=spec.offset, count=whole.length - spec.offset)
     arguments = [values.pop(index) for index in range(len(case.arguments))]
     getattr(backend, case.op)(*arguments, **values)

@@ -26,12 +26,12 @@ def outcomes(cuda, number, *keywords):
     if not can_pose_as(cuda, number):
         pytest.skip("this card or its driver cannot run that code")
     code = f"""
-        import older_cards, xnpy
+        import older_cards, support, xnpy
         from xnpy import conformance
         older_cards.pose_as({number})
         cuda = xnpy.backend("cuda")
         cuda.conv_algorithm = "own"
-        cases = [case for keyword in {keywords} for case in conformance.select_cases(keyword)]
+        cases = [case for keyword in {keywords} for case in support.kernel_cases(keyword)]
         print({{str(conformance.run_case(cuda, case).outcome) for case in cases}})
     """
     return output_of(code, cwd=ROOT / "tests/helpers")

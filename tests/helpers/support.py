@@ -91,3 +91,10 @@ def optional_cases():
 
     members = ("lend", "borrow", "memory_stats")
     return {case.id for case in select_cases() if case.op in members or "/declared-" in case.id}
+
+
+def kernel_cases(keyword=""):
+    """The cases that a change of kernels concerns: not the stories, which make their calls again, nor the models."""
+    from xnpy.conformance import select_cases
+
+    return [case for case in select_cases(keyword) if case.op != "model" and not getattr(case, "about", None)]

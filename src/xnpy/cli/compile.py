@@ -39,8 +39,11 @@ def _run_every_cpu_kernel() -> None:
     from xnpy import conformance
     from xnpy.backends.cpu import CpuBackend, programs
     from xnpy.cli.eager_programs import run_biased_products
+    from xnpy.conformance.case import Call
 
-    backend, cases = CpuBackend(), conformance.select_cases()
+    # Scenarios use the kernels of the single calls again, but for the one that replays a capture.
+    cases = [case for case in conformance.select_cases() if isinstance(case, Call) or case.op == "capture"]
+    backend = CpuBackend()
     # The thread pool's own code is needed even if the machine that builds has one core.
     backend.threads = max(backend.threads, 2)
     with progress(len(cases)) as advance:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import older_cards
 import pytest
-from support import output_of
+from support import kernel_cases, output_of
 
 import xnpy
 from xnpy import conformance, nn
@@ -41,7 +41,7 @@ def with_cudnn(own):
 
 
 def failures(backend, keyword):
-    results = [conformance.run_case(backend, case) for case in conformance.select_cases(keyword)]
+    results = [conformance.run_case(backend, case) for case in kernel_cases(keyword)]
     assert results
     return [f"{result.id}: {result.detail}" for result in results if result.outcome != "passed"]
 

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 from dry_cuda import DryDevice
+from support import kernel_cases
 
 import xnpy
 from xnpy import conformance, nn
@@ -12,7 +13,7 @@ from xnpy.backends.cuda import compiler, fused_matvec
 
 
 def matvec_cases():
-    cases = [case for case in conformance.select_cases("fused_product/") if not case.raises]
+    cases = [case for case in kernel_cases("fused_product/") if not case.raises]
     return [case for case in cases if fused_matvec.as_matvec(DryDevice(), case.options["plan"])]
 
 

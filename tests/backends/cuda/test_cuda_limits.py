@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import output_of
+from support import kernel_cases, output_of
 
 import xnpy
 from xnpy import conformance
@@ -29,7 +29,7 @@ __global__ void both(float* out, int last) {
 
 
 def assert_conforms(cuda, *keywords):
-    cases = [case for keyword in keywords for case in conformance.select_cases(keyword)]
+    cases = [case for keyword in keywords for case in kernel_cases(keyword)]
     results = [conformance.run_case(cuda, case) for case in cases]
     assert len(cases) > 20 and [each.id for each in results if each.outcome is not conformance.Outcome.PASSED] == []
 

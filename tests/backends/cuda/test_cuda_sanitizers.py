@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import older_cards
 import pytest
-from support import ROOT
+from support import ROOT, kernel_cases
 
 from xnpy import conformance
 from xnpy.backends.cuda import CudaBackend
@@ -60,7 +60,7 @@ def covering_cases(monkeypatch):
         launch(stream, function, arguments, grid)
 
     monkeypatch.setattr(Stream, "launch", watched)
-    for case in sorted(conformance.select_cases(), key=size_of):
+    for case in sorted(kernel_cases(), key=size_of):
         before = len(reached)
         conformance.run_case(backend, case)
         chosen += [case.id] * (len(reached) > before)
