@@ -337,7 +337,7 @@ def test_a_plugin_s_own_pytest_run_gets_the_whole_suite(plugin):
         "from xnpy.conformance import pytest_suite\n"
         "test_conformance = pytest_suite('faulty:Small', expected_failures='known.txt')\n"
     )
-    selection = "conformance[copy/ and (33] or 1025])"
+    selection = "conformance[copy/ and /count and (33] or 1025])"
     finished = python("-m", "pytest", "-q", "-k", selection, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
     assert finished.returncode == 1, finished.stdout
     assert f"2 failed, 4 passed, 22 skipped, {len(select_cases()) - 30} deselected, 2 xfailed" in finished.stdout
