@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -20,6 +20,7 @@ from xnpy.conformance.cases.stories import (
     is_sampled,
     new_inputs,
     repeats_for,
+    use,
     warm,
 )
 from xnpy.conformance.cases.typical import Typical
@@ -86,14 +87,14 @@ def _among_many_weights(backend: Backend[Any], case: Call, random: Random) -> No
     operands.check("with the first weight again")
 
 
-def _reallocated(backend: Backend[Any], case: Call, random: Random) -> None:
-    """Each input is dropped and made anew with other values, so that it may get the address of the old one."""
-    operands = Operands(backend, case, draw(case, random), is_bare=True)
-    for how in ("from_numpy", "alloc_uninit and copy", "alloc_uninit and upload"):
-        contents = {key: new for key, new in draw(case, random, inputs_of(case)).items() if new is not None}
-        staged = {key: backend.from_numpy(new) for key, new in contents.items() if "copy" in how}
-        warm(operands)
-        del operands.arguments
+def _renewal(operands: Operands, random: Random, how: str) -> Callable[[], None]:
+    """Prepares to drop each input and make it anew with other values, so that the host allocates nothing in between."""
+    backend, drawn = operands.backend, draw(operands.case, random, inputs_of(operands.case))
+    contents = {key: new for key, new in drawn.items() if new is not None}
+    staged = {key: backend.from_numpy(new) for key, new in contents.items() if "copy" in how}
+
+    def renew() -> None:
+        vars(operands).pop("arguments", None)
         for key, new in contents.items():
             placed, dtype = operands.placed[key], operands.placed[key].storage.dtype
             del placed.whole, placed.storage
@@ -101,6 +102,20 @@ def _reallocated(backend: Backend[Any], case: Call, random: Random) -> None:
             if how != "from_numpy":
                 backend.copy(storage, staged[key], count=new.size) if staged else backend.upload(storage, new)
             placed.whole, placed.storage, placed.known = storage, storage, new
+
+    return renew
+
+
+def _reallocated(backend: Backend[Any], case: Call, random: Random) -> None:
+    """Each input is dropped and made anew with other values, so that it gets the address of the old one."""
+    operands = Operands(backend, case, draw(case, random), is_bare=True)
+    for how in ("from_numpy", "alloc_uninit and copy", "alloc_uninit and upload"):
+        with_old_values, with_new_values = _renewal(operands, random, how), _renewal(operands, random, how)
+        # An allocator such as malloc may first move a buffer to a gap that fits it better. There it stays.
+        with_old_values()
+        use(operands)
+        with_new_values()
+        operands.read_back()
         operands.check(f"on new buffers from {how}")
 
 

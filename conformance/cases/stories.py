@@ -36,8 +36,13 @@ def calls_of(operands: Operands, count: int) -> Iterator[int]:
         yield number
 
 
-def warm(operands: Operands) -> None:
+def use(operands: Operands) -> None:
+    """Often enough for a cache to keep something. Nothing is read back."""
     list(calls_of(operands, how_often(operands.backend, operands.case, _CALLS_TO_WARM)))
+
+
+def warm(operands: Operands) -> None:
+    use(operands)
     operands.read_back()
 
 
