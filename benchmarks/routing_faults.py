@@ -3,8 +3,9 @@
 python benchmarks/routing_faults.py --faults 400 --seed 1
 
 One run of the suite first finds the cases in which each fault would change a value. A forked child then runs those with
-the fault planted, until one fails. A crash or a hang counts as caught. Many survivors change only the speed, so read
-them: one that can make a valid call go wrong needs a case.
+the fault planted, until one fails. A crash or a hang counts as caught, and an access outside the kernels' scratch
+memory is made a crash. Many survivors change only the speed, so read them: one that can make a valid call go wrong
+needs a case.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from multiprocessing.connection import Connection
 from typing import Final
 
 from planting.faults import Fault, faults_of
+from planting.fence import fence_scratch
 from planting.patches import Probes, plant
 
 from xnpy.backends.cpu import CpuBackend
@@ -131,6 +133,7 @@ def main() -> None:
     options = parser.parse_args()
     possible = [fault for fault in all_faults() if options.k in str(fault)]
     drawn = set(random.Random(options.seed).sample(possible, min(options.faults, len(possible))))
+    fence_scratch()
     faults, backend = [fault for fault in possible if fault in drawn], CpuBackend()
     backend.threads = options.threads
     counts = collections.Counter[str]()

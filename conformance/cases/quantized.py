@@ -182,5 +182,5 @@ def cases() -> Iterator[Case]:
     # Prompts with enough results to fill a GPU with tiles.
     yield packed_product("q4_1", bfloat16, "prompt,{}", (125, 10_701, 256))
     yield packed_product("q4_k", float16, "prompt,{}", (250, 13_002, 256))
-    # Rows too long for a backend to keep a few of them, rounded, in its working memory.
-    yield packed_product("q8_0", float32, "longest,{}", (8, 2, 262_144))
+    # Rows too long for a backend to keep a few of them, rounded, in its working memory, and rows that just fill 2 MiB.
+    yield from (packed_product("q8_0", float32, "longest,{}", (8, 2, k)) for k in (262_144, 190_624))
