@@ -48,7 +48,8 @@ class _Job:
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self.cases = collections.deque[Case]()
-        self.has_started, self.deadline = False, math.inf
+        self.has_started = False
+        self.allow(math.inf)
         threading.Thread(target=self._listen, args=(inbox,), daemon=True).start()
 
     def _listen(self, inbox: _Inbox) -> None:
@@ -57,6 +58,10 @@ class _Job:
                 while True:
                     inbox.put((self, pickle.load(pipe)))
         inbox.put((self, None))
+
+    def allow(self, seconds: float) -> None:
+        """So much time for the next message."""
+        self.seconds_allowed, self.deadline = seconds, time.monotonic() + seconds
 
     def send(self, message: object) -> None:
         # A child that has died is reported by the end of its messages.
@@ -123,7 +128,7 @@ class IsolatedRun:
         self._jobs.append(job := _Job(self._inbox))
         job.send(sys.path)
         job.send((self._backend, self._ops, self._seed))
-        job.deadline = time.monotonic() + max(self._timeout, _LEAST_START_SECONDS)
+        job.allow(max(self._timeout, _LEAST_START_SECONDS))
 
     def _end_job(self, job: _Job) -> None:
         job.close()
@@ -137,8 +142,7 @@ class IsolatedRun:
             try:
                 job, message = self._inbox.get(timeout=max(slowest.deadline - time.monotonic(), 0))
             except queue.Empty:
-                waited = self._timeout if slowest.has_started else max(self._timeout, _LEAST_START_SECONDS)
-                return slowest, _LostError(f"the backend hung: no answer within {waited:g} s")
+                return slowest, _LostError(f"the backend hung: no answer within {slowest.seconds_allowed:g} s")
             if job in self._jobs:
                 return job, _LostError(f"the backend crashed: {job.cause_of_death()}") if message is None else message
 
@@ -161,7 +165,8 @@ class IsolatedRun:
     def _finish_case(self, job: _Job, message: Any) -> Iterator[Result]:
         is_healthy = False
         if job.cases:
-            case, job.deadline = job.cases.popleft(), time.monotonic() + self._timeout
+            case = job.cases.popleft()
+            job.allow(self._timeout)
             if isinstance(message, _LostError):
                 message = result_of(case, Outcome.FAILED, f"{case.describe()}\n{message}"), False
             result, is_healthy = self._expectations.apply(message[0]), message[1]
@@ -173,7 +178,7 @@ class IsolatedRun:
     def _give_work(self, job: _Job) -> Iterator[Result]:
         while job.has_started and not job.cases:
             if not self._waiting:
-                job.deadline = math.inf
+                job.allow(math.inf)
                 return
             for case in self._waiting.popleft():
                 if self._strikes[case.op] < _STRIKES:
@@ -182,4 +187,4 @@ class IsolatedRun:
                     reason = f"not run: {case.op} brought the backend down {_STRIKES} times"
                     yield result_of(case, Outcome.FAILED, reason)
             job.send([case.id for case in job.cases])
-            job.deadline = time.monotonic() + self._timeout
+            job.allow(self._timeout)
