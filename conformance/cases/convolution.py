@@ -129,6 +129,10 @@ _PAST_A_LIMIT: list[dict[str, Any]] = [
     {"channels": (1, 1, 1), "size": (250, 2000), "kernel": (250, 1)},
     {"channels": (1, 1, 1), "size": (3, 250_000), "kernel": (2, 125), "stride": (1, 125)},
     {"channels": (1, 1, 1), "size": (1, 750_000), "kernel": (1, 250), "stride": (1, 125), "dilation": (1, 2001)},
+    {"channels": (8, 8, 8), "size": (62, 9), "kernel": (61, 7)},
+    {"channels": (8, 8, 8), "size": (16, 72), "kernel": (15, 71)},
+    {"channels": (8, 8, 8), "size": (72, 16), "kernel": (71, 15)},
+    {"channels": (2, 1, 1), "size": (1, 122_880), "kernel": (1, 60), "stride": (1, 60)},
 ]
 
 # Transposed ones that look pointwise, at least in some phase of the output, but for one detail.
@@ -208,6 +212,32 @@ def _drawn() -> Iterator[Case]:
         yield _planned(draws.one_of(float32, bfloat16), label("drawn", number), plan, bias=draws.one_in(2))
 
 
+def drawn_depthwise(draws: Draws) -> Conv:
+    """With enough channels to go side by side. Half keep the image's size, and the others may leave its end unread."""
+    one_of, keeps_size, axes = draws.one_of, draws.one_in(2), []
+    for _ in range(2):
+        taps, dilation = one_of(1, 3, 3, 5, 7), one_of(1, 1, 2)
+        reach = (taps - 1) * dilation
+        stride, padding = (1, reach // 2) if keeps_size else (one_of(1, 2, 3, 4, 7), one_of(0, 1, 1, 2))
+        axes.append((max(one_of(*range(1, 30)), reach + 1 - 2 * padding), taps, stride, padding, dilation))
+    (height, width), window, strides, paddings, dilations = zip(*axes, strict=True)
+    channels = one_of(8, 16, 19, 32)
+    src = draws.layout((one_of(1, 2), channels, height, width + one_of(0, 0, 3))).narrow(3, 0, width)
+    return Conv(
+        src, Layout((channels, 1, *window)), groups=channels, stride=strides, padding=paddings, dilation=dilations
+    )
+
+
+def _pointwise_on_views() -> Iterator[Case]:
+    """A plane is one line only if its lines follow each other in both the input and the output."""
+    for strides in ((1, 1), (6, 2), (12, 2), (12, 1), (1, 5)):
+        src = Layout((2, 3, 5, 6), (210, 70, *strides))
+        yield _planned(float32, label("pointwise", strides), Conv(src, Layout((5, 3, 1, 1))))
+        for step in ((2, 1), (1, 2), (2, 2)):
+            plan = ConvTranspose(src, Layout((3, 5, *step)), stride=step)
+            yield _planned(float32, label("pointwise", strides, step), plan)
+
+
 def _one_window() -> Iterator[Case]:
     """One output for each filter is a matrix product, but only if the window is the image and both flatten."""
     whole: dict[str, Any] = {"channels": (40, 5, 1), "size": (2, 3), "kernel": (2, 3), "stride": 9}
@@ -232,6 +262,10 @@ def _corners() -> Iterator[Case]:
     sliding = Layout((1, 9, 5, 6), (90, 10, 1, 1))
     yield _planned(float32, "overlapping-lines", Conv(sliding, Layout((9, 1, 3, 3)), groups=9))
     yield from _drawn()
+    yield from _pointwise_on_views()
+    for number in range(80):
+        draws = Draws("depthwise", number)
+        yield _planned(draws.one_of(float32, bfloat16), label("drawn-depthwise", number), drawn_depthwise(draws))
 
 
 def cases() -> Iterator[Case]:

@@ -7,7 +7,7 @@ from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out
 from xnpy.conformance.cases.choices import dtypes_among, first_pairs, later_pairs, stable_hash
 from xnpy.conformance.cases.layouts import COUNTS, LONG, VIEWS, WRITABLE_VIEWS, holding, view
-from xnpy.core.dtypes import COMPUTABLE, NUMBERS, DType, bool_, uint64
+from xnpy.core.dtypes import COMPUTABLE, FLOATS, NUMBERS, DType, bool_, uint64
 from xnpy.core.kinds import BINARY_KINDS, BOOL_BINARY_KINDS, COMPARE_KINDS, INTEGER_UNARY_KINDS, UNARY_KINDS
 from xnpy.core.layout import Layout
 
@@ -35,6 +35,15 @@ def _unary(dtype: DType) -> Iterator[Case]:
             "unary", dtype, label("neg", count=count), out(dtype, count), Buffer(dtype, count), kind="neg", count=count
         )
     yield call("unary", dtype, "sqr,in-place", Buffer(dtype, 1025), Within(0), kind="sqr", count=1025)
+
+
+def _powers_with_shortcuts(dtype: DType) -> Iterator[Case]:
+    """A root or a reciprocal differs from the power at -0.0 and at -inf."""
+    for parameter in (1.0, -1.0, -0.5, -2.0, 4.0, 1.5, 1 / 3):
+        for name, values in (("edges", data.EDGES), ("typical", data.TYPICAL)):
+            buffers = out(dtype, 67), Buffer(dtype, 67, values)
+            name = label("pow", round(parameter, 2), name)
+            yield call("unary", dtype, name, *buffers, kind="pow", count=67, parameter=parameter)
 
 
 def _binary(dtype: DType) -> Iterator[Case]:
@@ -179,3 +188,5 @@ def cases() -> Iterator[Case]:
         # As exponents, these have shortcuts, which are for pow alone.
         buffers = out(DType.float32, 67), Buffer(DType.float32, 67)
         yield call("unary", DType.float32, label("elu", parameter), *buffers, kind="elu", count=67, parameter=parameter)
+    for dtype in ordered(FLOATS):
+        yield from _powers_with_shortcuts(dtype)

@@ -226,6 +226,19 @@ def _with_strided_sources(name: str, product: Gemm | Conv | ConvTranspose, count
     return call("fused_product", float64, label(after.name, name), *buffers_for(plan, [data.TYPICAL], {}), plan=plan)
 
 
+def _operands_of_planes() -> Iterator[Case]:
+    """Each kind of convolution, with a residual that repeats along one axis, and with several strided operands."""
+    for channels in ((3, 8, 1), (8, 8, 4), (6, 18, 6), (16, 16, 16)):
+        product = conv_plan("dense", "dense", channels=channels, size=(7, 9), kernel=(3, 3), padding=1)
+        shape, after = product.dst.shape, formulas.bias_residual(float32)
+        for axis in range(4):
+            repeated = Layout((*shape[:axis], 1, *shape[axis + 1 :]))
+            plan = FusedProduct(product, planned(after, shape, ["dense", product.dst, "per-channel", repeated]), None)
+            name = label(after.name, channels, repeats_along=axis)
+            yield call("fused_product", float32, name, *buffers_for(plan, [data.TYPICAL], {}), plan=plan)
+        yield _with_strided_sources(label("small", channels), product, 3, "channels-last")
+
+
 def _corners() -> Iterator[Case]:
     # More strided operands than a backend may have room to gather beside its tile.
     product = gemm_plan((1, 40, 48, 16))
@@ -253,6 +266,7 @@ def _corners() -> Iterator[Case]:
         depthwise = Conv(images.narrow(3, 1, 7), Layout((16, 1, 3, 3)), groups=16)
         yield fused(label("depthwise", "cropped", name), depthwise, formulas.bias(float32))
     yield from _drawn()
+    yield from _operands_of_planes()
 
 
 def cases() -> Iterator[Case]:

@@ -71,3 +71,6 @@ def cases() -> Iterator[Case]:
     # Each of these is one more than a usual tile.
     for sizes in ((1, 260, 257, 16), (8, 193, 40, 16)):
         yield product(float32, sizes, "dense", "dense")
+    # A few rows times an (in, out) weight whose width is a whole number of strips, for any number of threads.
+    for m, n in ((2, 4096), (5, 12_288), (8, 2047)):
+        yield product(float32, (1, m, n, 9), "dense", "dense")

@@ -91,3 +91,5 @@ def cases() -> Iterator[Case]:
         yield indexed(op, float32, "bad-id,empty-axis", (2, 0, 3, 1), int64, data.values(0), raises=IndexError)
         if adds:
             yield from _few_rows_of_a_half_table(op)
+            # One row is more than a backend's working memory may hold.
+            yield indexed(op, bfloat16, "long-rows", (1, 2, 530_000, 1), int64, data.values(1))

@@ -265,6 +265,12 @@ def _corners() -> Iterator[Case]:
     yield program_call(formulas.bias_residual(float64), "past-the-cache", (2049, 1025), "offset", "per-row", "row")
     yield from _rows_with_gaps()
     yield from _drawn()
+    # Reductions down columns that are just more than a usual strip, with few lines and with very many.
+    for shape in ((1025, 2), (2050, 3), (1025, 9), (2100, 520)):
+        yield program_call(formulas.statistics(float32), "columns", shape, *["per-row"] * 3, "columns")
+    # Many strided sources whose innermost axis is short, so that a tile may take all of it.
+    sliding = Layout((100_000, 5), (3, 1))
+    yield program_call(formulas.many_sources(float64, False), "short-lines", sliding.shape, "dense", sliding)
 
 
 def cases() -> Iterator[Case]:
