@@ -29,6 +29,7 @@ from xnpy.conformance.cases import (
     programs,
     quantized,
     random,
+    real_layers,
     real_sizes,
     reductions,
     refusals,
@@ -39,6 +40,7 @@ from xnpy.conformance.cases import (
     state,
     storage,
     strided_indexing,
+    successions,
     typical,
 )
 from xnpy.core.rules import OPS
@@ -62,7 +64,8 @@ def all_cases() -> tuple[Case, ...]:
         *ordinary, *parameters.cases(ordinary), *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(),
         *program_steps.cases(), *real_sizes.cases(), *many_options.cases(), *aliasing.cases(with_variants, ordinary),
         *state.cases(with_variants, ordinary), *call_order.cases(usual, ordinary), *memory.cases(usual),
-        *sharing.cases(), *models.cases(), *chains.cases(), *large.cases(),
+        *sharing.cases(), *models.cases(), *chains.cases(), *real_layers.cases(), *successions.cases(usual),
+        *large.cases(),
     ]  # fmt: skip
     order = {op: index for index, op in enumerate((*_OTHER_MEMBERS, *OPS, "model"))}
     return tuple(sorted(cases, key=lambda case: order[case.op]))

@@ -18,7 +18,7 @@ from xnpy.conformance.cases.typical import Typical
 from xnpy.core.dtypes import FLOATS, Array, DType, bfloat16, bool_, float16, float32, int64
 from xnpy.core.kinds import BINARY_KINDS, COMPARE_KINDS
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Attention, Gemm, RopeCache
+from xnpy.core.plans import Assembly, Attention, Gemm, RopeCache
 
 
 def _with(case: Call, name: str, changed: dict[int, Buffer | Within]) -> Call:
@@ -173,6 +173,28 @@ def _parts_of_a_projection(dtype: DType) -> Iterator[Case]:
             )
 
 
+def _keys_beside_values(dtype: DType) -> Iterator[Case]:
+    """Each row of one cache holds a key and then a narrower value, or they overlap at its end."""
+    cache = Layout((1, 2, 40, 160))
+    for queries, (key_width, start) in itertools.product((1, 20), ((96, 96), (160, 96))):
+        q = Layout((1, 4, queries, key_width))
+        plan = Attention(q, cache.narrow(3, 0, key_width), cache.narrow(3, start, 64))
+        sources = holding(dtype, q, data.normal()), holding(dtype, cache, data.normal()), Same(2), None, None
+        name = label("shared-rows", queries, key_width)
+        yield call("attention", dtype, name, out(dtype, plan.dst.size), *sources, plan=plan)
+
+
+def _parts_of_one_source(dtype: DType) -> Iterator[Case]:
+    """As in a roll, or the halves that a rotation swaps."""
+    for rows, order, as_slices in itertools.product((1, 5), itertools.permutations(range(3)), (False, True)):
+        whole, starts = Layout((rows, 3 * 32)), [32 * part for part in order]
+        layouts = [whole.narrow(1, 0 if as_slices else start, 32) for start in starts]
+        plan = Assembly(whole, [((0, 32 * place), layout) for place, layout in enumerate(layouts)])
+        name = label("shared-parts", order, rows, as_slices)
+        sources = _parts(holding(dtype, whole), starts, as_slices, 1)
+        yield call("assemble", dtype, name, out(dtype, whole.size), *sources, plan=plan)
+
+
 def _all_one(dtype: DType) -> Iterator[Case]:
     """A destination that is two of the sources as well."""
     x, square = Buffer(dtype, 9 * 72), Layout((9, 72))
@@ -217,3 +239,6 @@ def cases(typical: Sequence[Typical], ordinary: Sequence[Case]) -> Iterator[Case
         yield from _parts_of_a_projection(dtype)
         yield from _all_one(dtype)
     yield from _integers_and_flags()
+    for dtype in (float32, bfloat16):
+        yield from _keys_beside_values(dtype)
+        yield from _parts_of_one_source(dtype)

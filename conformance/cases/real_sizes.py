@@ -28,8 +28,8 @@ from xnpy.core.formats import QUANT_FORMATS
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Gemm, Indexing, Rope
 
-_DTYPES: Final = (float32, bfloat16, float16)
-_HEAD_WIDTHS: Final = (32, 40, 48, 64, 72, 80, 88, 96, 112, 128, 160, 192, 256)
+DTYPES: Final = (float32, bfloat16, float16)
+HEAD_WIDTHS: Final = (32, 40, 48, 64, 72, 80, 88, 96, 112, 128, 160, 192, 256)
 _WIDTHS: Final = (384, 768, 1152, 1280, 1536, 2304, 2560, 2880, 3072, 3584, 5120, 7168, 8192, 12_288)
 _INNER_WIDTHS: Final = (4864, 8960, 11_008, 13_824, 14_336, 18_944, 28_672)
 _VOCABULARIES: Final = (30_522, 32_000, 50_257, 128_256, 151_936, 262_144)
@@ -44,31 +44,40 @@ _SPEECH: Final[dict[str, dict[str, Any]]] = {
 
 
 def _in_turn(turn: int) -> DType:
-    return _DTYPES[turn % len(_DTYPES)]
+    return DTYPES[turn % len(DTYPES)]
 
 
-def _rope(op: str, dtype: DType, dim: int, steps: int, pos: int, on_device: DType | None = None) -> Call:
-    plan = Rope((2, 3, steps, dim), table_rows=pos + steps)
+def rotation(
+    op: str,
+    dtype: DType,
+    dim: int,
+    steps: int,
+    pos: int,
+    on_device: DType | None = None,
+    batch: int = 2,
+    heads: int = 3,
+) -> Call:
+    plan = Rope((batch, heads, steps, dim), table_rows=pos + steps)
     table = Buffer(dtype, plan.table_size, data.uniform(-1, 1))
-    start = Buffer(on_device, 2, data.values(pos, pos // 2)) if on_device else pos
+    start = Buffer(on_device, batch, data.values(pos, pos // 2, pos // 3)) if on_device else pos
     name = label(plan.shape, pos=pos, on_device=on_device)
     return call(op, dtype, name, out(dtype, plan.size), Buffer(dtype, plan.size), table, table, plan=plan, pos=start)
 
 
 def _heads() -> Iterator[Call]:
-    for (turn, dim), dtype in itertools.product(enumerate(_HEAD_WIDTHS), _DTYPES):
+    for (turn, dim), dtype in itertools.product(enumerate(HEAD_WIDTHS), DTYPES):
         group = (1, 2, 3, 4, 5, 6, 7, 8, 16)[turn % 9]
         yield attend(dtype, (2, 2 * group, 2, 1, 150, dim, dim), kv_len=int64, views="cache")
         yield attend(dtype, (1, group, 1, 5, 77, dim, dim), causal=True, views="cache")
         yield attend(dtype, (1, 2, 2, 77, 77, dim, dim), causal=turn % 2 == 0, views="by-step")
         for steps, op in itertools.product((1, 19), ("rope", "rope_i")):
-            yield _rope(op, dtype, dim, steps, 3, int64 if steps == 1 else None)
+            yield rotation(op, dtype, dim, steps, 3, int64 if steps == 1 else None)
             sizes, start = (2, 4, 2, steps, dim, dim), int64 if steps == 1 else 5
             yield rope_and_cache(dtype, label(sizes, op), sizes, start, "projected", op == "rope_i", "shared")
     for turn, (dim, steps) in enumerate(itertools.product((64, 80, 128), (530, 1030))):
-        for dtype in _DTYPES if steps < 1000 else [_in_turn(turn + 1)]:
+        for dtype in DTYPES if steps < 1000 else [_in_turn(turn + 1)]:
             yield attend(dtype, (1, 1, 1, steps, steps, dim, dim), causal=True)
-    for dtype in _DTYPES:
+    for dtype in DTYPES:
         # Latent attention, whose values are narrower than its keys.
         yield attend(dtype, (1, 16, 1, 1, 200, 576, 512), kv_len=int64)
         yield attend(dtype, (1, 2, 2, 1, 200, 192, 128), kv_len=int64)
@@ -84,10 +93,10 @@ def _attend_to_a_long_cache(dtype: DType, queries: int, used: int) -> Call:
 
 
 def _late_positions() -> Iterator[Call]:
-    for (turn, pos), dtype in itertools.product(enumerate(_POSITIONS), _DTYPES):
+    for (turn, pos), dtype in itertools.product(enumerate(_POSITIONS), DTYPES):
         dim = (128, 80, 16, 8, 4)[turn]
         for op, on_device in itertools.product(("rope", "rope_i"), (None, (int64, int32, uint32)[turn % 3])):
-            yield _rope(op, dtype, dim, 1 if on_device else 3, pos, on_device)
+            yield rotation(op, dtype, dim, 1 if on_device else 3, pos, on_device)
         for start in (pos, Buffer(int64, 1, data.values(pos))):
             sizes, name = (1, 2, 1, 2, dim, 2), label(dim=dim, pos=pos, on_device=start is not pos)
             yield rope_and_cache(dtype, name, sizes, start, "dense", turn % 2 == 0, "shared", room=pos)
@@ -100,16 +109,17 @@ def _late_positions() -> Iterator[Call]:
         yield attend(
             _in_turn(turn), (1, 4, 1, 1, 20_011 if dim < 96 else 10_007, dim, dim), kv_len=int32, views="cache"
         )
-        yield _rope(("rope", "rope_i")[turn % 2], _in_turn(turn + 1), dim, 1, 40_000, int64)
+        yield rotation(("rope", "rope_i")[turn % 2], _in_turn(turn + 1), dim, 1, 40_000, int64)
 
 
 def _widths() -> Iterator[Call]:
     off_centre = data.normal(2.0, 0.5)
     for (turn, cols), rows in itertools.product(enumerate(_WIDTHS), (1, 5)):
-        for dtype in (float32, _DTYPES[1 + turn % 2]):
+        for dtype in DTYPES:
             for op in ("softmax", "rms_norm", "layer_norm"):
                 yield row_op(op, dtype, label((rows, cols)), rows, cols, off_centre)
             yield add_rms_norm(dtype, (rows, cols), "rhs", (0, 0, 0))
+        for dtype in (float32, DTYPES[1 + turn % 2]):
             yield product(dtype, (1, rows, 24, cols), "dense", "transposed")
         yield program_call(formulas.layer_norm(float32), "", (rows, cols), "dense", "dense", "row")
     for (turn, cols), rows in itertools.product(enumerate(_INNER_WIDTHS), (1, 5)):
@@ -132,7 +142,7 @@ def _vocabularies() -> Iterator[Call]:
         logits = data.Data(
             "logits", lambda random, _, count: random.normal(0, 3, count) + 20 * (np.arange(count) == count - 1)
         )
-        for each in (float32, _DTYPES[1 + turn % 2]):
+        for each in (float32, DTYPES[1 + turn % 2]):
             yield row_op("softmax", each, label((2, size)), 2, size, logits)
             yield along_axis("reduce_argmax", each, label(line), line, logits)
             yield along_axis("arg_reduce", each, label(line), line, logits, kind="max")
@@ -163,7 +173,7 @@ def _vocabularies() -> Iterator[Call]:
 
 def _layers() -> Iterator[Call]:
     """Patches of vision transformers, large depthwise windows, and the front ends of speech models."""
-    for turn, dtype in enumerate(_DTYPES):
+    for turn, dtype in enumerate(DTYPES):
         for side in (4, 14, 16, 32):
             patches: dict[str, Any] = {"channels": (3, 40, 1), "size": (3 * side, 4 * side), "kernel": (side, side)}
             yield convolve("conv2d", dtype, label("patches", side), **patches, stride=side, batch=1 + turn % 2)
@@ -174,9 +184,7 @@ def _layers() -> Iterator[Call]:
             yield convolve("conv1d", dtype, name, **layer, batch=1)
 
 
-def _table_of_a_real_size(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
-    """GPT-2's embeddings have more elements than a float32 can count. Rows are looked up, and multiplied as logits."""
-    rows, width = 50_257, 768
+def _use_a_table(backend: Backend[Any], dtype: DType, random: data.Random, rows: int, width: int) -> None:
     ids, table = np.array([21_845, 21_847, 43_691, rows - 1]), backend.cst(dtype, value=0, count=rows * width)
     values = random.integers(-1, 2, (ids.size, width)).astype(dtype.numpy)
     for id, row in zip(ids.tolist(), values, strict=True):
@@ -199,6 +207,16 @@ def _table_of_a_real_size(backend: Backend[Any], dtype: DType, random: data.Rand
     require(np.array_equal(backend.to_numpy(logits), wanted), "gemm gave wrong logits")
 
 
+def _table_of_a_real_size(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
+    """GPT-2's embeddings have more elements than a float32 can count. Rows are looked up, and multiplied as logits."""
+    _use_a_table(backend, dtype, random, 50_257, 768)
+
+
+def _table_of_many_rows(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
+    """Qwen's embeddings have more rows than 16 bits can count. Rows are looked up, and multiplied as logits."""
+    _use_a_table(backend, dtype, random, 151_936, 128)
+
+
 def cases() -> Iterator[Case]:
     families = {
         "head": _heads,
@@ -209,4 +227,5 @@ def cases() -> Iterator[Case]:
     }
     for name, family in families.items():
         yield from (case.prefixed(f"real-{name}") for case in family())
-    yield from (scenario("gather_strided", dtype, _table_of_a_real_size) for dtype in (bfloat16, float32))
+    for dtype, table in itertools.product((bfloat16, float32), (_table_of_a_real_size, _table_of_many_rows)):
+        yield scenario("gather_strided", dtype, table)

@@ -14,8 +14,10 @@ from xnpy.conformance.cases.quantized import packed_product
 from xnpy.conformance.cases.sharing import second_instance
 from xnpy.conformance.cases.stories import (
     FEWEST_REPEATS,
+    WITH_A_WEIGHT,
     calls_of,
     how_often,
+    in_turn,
     inputs_of,
     is_sampled,
     new_inputs,
@@ -31,10 +33,6 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import float32
 from xnpy.core.formats import BLOCK_FORMATS
 
-_WITH_A_WEIGHT: Final = (
-    "gemm", "scaled_gemm", "quantized_gemm", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d",
-)  # fmt: skip
-"""It is their argument 2."""
 _MANY_WEIGHTS: Final = 300
 
 
@@ -48,6 +46,12 @@ def _rewritten(backend: Backend[Any], case: Call, random: Random) -> None:
         warm(operands)
         write()
         operands.check(when)
+    # A checksum may not depend on the order.
+    floats = [operands.placed[key] for key in keys if operands.placed[key].storage.dtype is case.dtype]
+    reversals = [by_copy(backend, each, each.values[::-1].copy()) for each in floats]
+    warm(operands)
+    in_turn(*reversals)
+    operands.check("after their values have changed places")
     # Memory that is read-only here, such as a mapped file or another library's array, may change all the same.
     for index, key in enumerate(case.by_key):
         if key in keys and case.writes <= index < len(case.arguments):
@@ -191,7 +195,7 @@ def cases(typical: Sequence[Typical], ordinary: Sequence[Case]) -> Iterator[Case
             yield from map(functools.partial(story, about=case), (_rewritten, _reallocated))
         if _can_write_a_weight(case):
             writers.setdefault(case.op, case)
-        if case.op in _WITH_A_WEIGHT and case.size < 200_000:
+        if case.op in WITH_A_WEIGHT and case.size < 200_000:
             yield story(_written_by_another_instance, case)
             if case.id.endswith(("typical", "typical-token")):
                 yield story(_among_many_weights, case)

@@ -13,6 +13,10 @@ from xnpy.conformance.origins import origin
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import bfloat16, float16, float32
 
+WITH_A_WEIGHT: Final = (
+    "gemm", "scaled_gemm", "quantized_gemm", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d",
+)  # fmt: skip
+"""It is their argument 2."""
 _CALLS_TO_WARM: Final = 12
 """A cache may wait for a few uses before it keeps something."""
 FEWEST_REPEATS: Final = 70

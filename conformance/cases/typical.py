@@ -22,7 +22,7 @@ from xnpy.conformance.cases.strided_indexing import indexing_plan, strided_call
 from xnpy.core.dtypes import DType, bfloat16, bool_, float8_e4m3fn, float16, float32, int8, int64, uint8
 from xnpy.core.formats import QuantFormat, packed_bytes
 from xnpy.core.layout import Layout, Shape
-from xnpy.core.plans import Assembly, Pool, Rope
+from xnpy.core.plans import Assembly, Gemm, Pool, Rope
 
 _SIDE: Final = 72
 _COUNT: Final = _SIDE * _SIDE
@@ -125,6 +125,10 @@ def _products(dtype: DType) -> Iterator[Typical]:
     yield _typical("heads", *(product(dtype, (3, 32, 32, 32), *each) for each in views))
     yield _typical("in-out", *(product(dtype, (1, 9, 192, 128), "dense", rhs) for rhs in ("dense", "transposed")))
     yield _typical("ragged", product(dtype, (1, 3, 67, 131), "dense", "transposed"))
+    # The layers of a model, or its experts, may be parts of one storage.
+    rows, layers = Layout((1, 9, 96)), [view((1, 96, 96), "transposed").shifted(start) for start in (0, 96 * 96)]
+    stacked = out(dtype, rows.size), Buffer(dtype, rows.size), Buffer(dtype, layers[1].stop)
+    yield _typical("stacked", *(call("gemm", dtype, "", *stacked, plan=Gemm(rows, each)) for each in layers))
     if dtype is float32:
         yield _typical("megabytes", product(dtype, (1, 2, 1024, 1024), "dense", "transposed"))
     packed, values = out(uint8, packed_bytes("q8_0", 2048)), Buffer(dtype, 2048)
@@ -219,9 +223,25 @@ def _programs(dtype: DType) -> Iterator[Typical]:
     yield _typical("convolution", *(fused("", conv_plan(kind, "dense", **layer), block, kind, kind) for kind in kinds))
 
 
+def _in_place(dtype: DType) -> Iterator[Typical]:
+    """A tuner that runs these twice adds twice."""
+    x, layouts = Buffer(dtype, _COUNT), dict.fromkeys(("dst_layout", "lhs_layout", "rhs_layout"), _SQUARE)
+    for case in (
+        call("unary", dtype, "", x, Within(0), kind="sin", count=_COUNT),
+        call("binary", dtype, "", x, Within(0), x, kind="add", count=_COUNT),
+        call("scale_add", dtype, "", x, Within(0), scale=0.5, add=1.0, count=_COUNT),
+        call("broadcast_binary", dtype, "", x, Within(0), x, kind="add", **layouts),
+        add_rms_norm(dtype, (9, 576), "lhs", (0, 0, 0)),
+        program_call(formulas.bias(dtype), "", _SQUARE.shape, in_place={1: 0}),
+        fused("", gemm_plan((1, 9, 64, 64)), formulas.bias_residual(dtype), residual="in-place"),
+    ):
+        yield _typical("in-place", case)
+
+
 def calls() -> Iterator[Typical]:
     families: tuple[Callable[[DType], Iterator[Typical]], ...] = (
         _moves, _draws, _elementwise, _indexing, _products, _rows, _attention, _rotations, _images, _programs,
+        _in_place,
     )  # fmt: skip
     for family in families:
         for dtype in (float32, bfloat16, *[float16] * (family in (_products, _attention))):

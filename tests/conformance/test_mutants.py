@@ -7,6 +7,7 @@ from mutants.life_cycle import Queued
 from mutants.making import load, store
 from mutants.optional import KeepsItsLastBuffers, OwnQueue, Pooled
 from mutants.state import Packs
+from mutants.successions import Tapes
 from support import optional_cases
 
 from xnpy import float32
@@ -79,6 +80,8 @@ class TakesMinimumsUnrounded(RoundsItsOperands):
         (Queued, "index_select/float32"),
         *((Packs, f"gemm/float32/{story},typical") for story in ("rewritten", "reallocated", "repeated", "frees")),
         (Packs, "model/float32/decoder,batch=1"),
+        *((Tapes, start) for start in ("capture/float32/long", "capture/float32/many", "gemm/float32/replayed-with")),
+        (Packs, "gemm/float32/after-"),
         (KeepsItsLastBuffers, "gemm/float32/frees,typical-heads"),
         *((Pooled, op) for op in ("lend", "borrow", "memory_stats", "release_memory", "alloc_uninit/float32/frees")),
         (OwnQueue, "adopt/float32/reads"),

@@ -18,6 +18,7 @@ from mutants import (
     spatial,
     state,
     storage,
+    successions,
     transformer,
 )
 from mutants.making import MUTANTS
@@ -41,5 +42,6 @@ __all__ = [
     "spatial",
     "state",
     "storage",
+    "successions",
     "transformer",
 ]

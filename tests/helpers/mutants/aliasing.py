@@ -80,3 +80,9 @@ def scales_its_source_for_a_moment(self, dst, src, weight, bias, **options):
 def takes_the_first_half_for_the_gate(self, dst, gate, up, **options):
     are_halves = abs(gate.byte_offset - up.byte_offset) == options["cols"] * gate.dtype.itemsize
     Base.gated_activation(self, dst, *sorted((gate, up), key=lambda each: each.byte_offset * are_halves), **options)
+
+
+@mutant("assemble/float32/shared-parts")
+def copies_the_parts_of_one_source_in_their_own_order(self, dst, *sources, plan):
+    in_order = sorted(sources, key=lambda each: each.byte_offset)
+    Base.assemble(self, dst, *in_order, plan=plan)

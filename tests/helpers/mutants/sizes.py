@@ -138,3 +138,32 @@ def keeps_32_of_each_4096(self, values, indices, src, *, outer, dim, inner, k):
     for start in range(0, dim, 4096):
         x[start + np.argsort(-x[start : start + 4096])[32:]] = -np.inf
     Base.top_k(self, values, indices, self.from_numpy(x), outer=outer, dim=dim, inner=inner, k=k)
+
+
+@mutant("attention/bfloat16/real-together")
+def split_keys_lose_causal(self, dst, q, k, v, mask=None, kv_len=None, *, plan):
+    is_split = 1 < plan.q.shape[2] <= 8 and plan.q.shape[1] > plan.k.shape[1] and plan.k.shape[2] >= 2048
+    Base.attention(self, dst, q, k, v, mask, kv_len, plan=changed(plan, causal=plan.causal and not is_split))
+
+
+@mutant("attention/float32/real-together")
+def split_that_is_wholly_hidden_gives_nan(self, dst, q, k, v, mask=None, kv_len=None, *, plan):
+    Base.attention(self, dst, q, k, v, mask, kv_len, plan=plan)
+    if mask is not None and plan.q.shape[2] == 1 and not mask.array[:1024].any():
+        dst.array[0] = np.nan
+
+
+@mutant("gemm/float32/real-together")
+def split_sum_drops_its_last_part(self, dst, lhs, rhs, *, plan):
+    k = plan.k // 1024 * 1024 if plan.n >= 256 and plan.k > 8192 else plan.k
+    dst.strided(plan.dst)[...] = lhs.strided(plan.lhs)[..., :k] @ rhs.strided(plan.rhs)[:, :k]
+
+
+@mutant("upsample_nearest1d/float32/real-together")
+def source_position_has_32_bits(self, dst, src, *, rows, width, dst_width):
+    dst.dense(rows, dst_width)[...] = src.dense(rows, width)[:, np.arange(dst_width) * width % 2**32 // dst_width]
+
+
+@mutant("unary/float32/pow,-0.5")
+def takes_a_power_for_a_root(self, dst, src, *, kind, count, parameter=0.0):
+    Base.unary(self, dst, src, kind="rsqrt" if parameter == -0.5 else kind, count=count, parameter=parameter)

@@ -125,6 +125,21 @@ class CacheSamplesTheWeight(Packs):
         return False
 
 
+@mutant("gemm/float32/rewritten", complaint="changed places")
+class CacheKeyIsASumOfTheBits(Packs):
+    def _key(self, rhs, plan):
+        return plan.rhs, int(rhs.array.view(np.uint32).sum())
+
+    def _is_stale(self, start, stop, dst):
+        return False
+
+
+@mutant("gemm/float32/repeated,typical-stacked", complaint="on the same buffers")
+class CacheKeyLacksTheOffset(Packs):
+    def _key(self, rhs, plan):
+        return rhs.byte_offset, plan.rhs.shape, plan.rhs.strides
+
+
 @mutant("gemm/float32/repeated", complaint="on the same buffers")
 class CacheKeyLacksTheStrides(Packs):
     def _key(self, rhs, plan):
