@@ -207,7 +207,7 @@ def many_sources(builder: Builder, dtype: DType, reduces: bool) -> None:
 def nearly_norms(builder: Builder, dtype: DType) -> None:
     """Each reduction is one detail away from the sum of squares or of differences that a norm has."""
     x, y = _loads(builder, dtype, float32)
-    for terms in (x * y, y * x, x - y, (y - x).apply("sqr"), x.apply("max") - y):
+    for terms in (x * y, y * x, x - y - y, (y - x).apply("sqr"), x.apply("max") - y):
         terms.apply("sum").store(float32)
     (x * x).apply("max").store(float32)
     (y - x).apply("min").store(float32)

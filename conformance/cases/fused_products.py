@@ -267,6 +267,9 @@ def _corners() -> Iterator[Case]:
         yield fused(label("depthwise", "cropped", name), depthwise, formulas.bias(float32))
     yield from _drawn()
     yield from _operands_of_planes()
+    # The result is as large as the window, which the image is not.
+    small = conv_plan("dense", "dense", channels=(40, 9, 1), size=(5, 5), kernel=(3, 3))
+    yield fused("window-sized", small, formulas.bias_residual(float32))
 
 
 def cases() -> Iterator[Case]:

@@ -266,8 +266,12 @@ def _corners() -> Iterator[Case]:
     yield from _rows_with_gaps()
     yield from _drawn()
     # Reductions down columns that are just more than a usual strip, with few lines and with very many.
-    for shape in ((1025, 2), (2050, 3), (1025, 9), (2100, 520)):
+    for shape in ((1025, 2), (2050, 3), (1025, 9), (2100, 520), (1024, 520)):
         yield program_call(formulas.statistics(float32), "columns", shape, *["per-row"] * 3, "columns")
+    # More rows than working memory could hold the temporaries of; and lines that overlap, which are no single run.
+    yield program_call(formulas.masked_softmax(float32), "", (700, 1024))
+    overlapping = Layout((3, 5, 40), (50, 1, 1))
+    yield program_call(formulas.statistics(float32), "sliding", (3, 5, 40), *["per-row"] * 3, overlapping, row_axes=2)
     # Many strided sources whose innermost axis is short, so that a tile may take all of it.
     sliding = Layout((100_000, 5), (3, 1))
     yield program_call(formulas.many_sources(float64, False), "short-lines", sliding.shape, "dense", sliding)
