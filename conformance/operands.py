@@ -147,6 +147,10 @@ class Operands:
     def arguments(self) -> list[Any]:
         return [self._on_device(index, spec) for index, spec in enumerate(self.case.arguments)]
 
+    def forget_arguments(self) -> None:
+        """For when other buffers are to be `placed`."""
+        vars(self).pop("arguments", None)
+
     def expected(self, options: Mapping[str, Any] | None = None) -> tuple[Expected, ...]:
         """For each destination, from what the buffers hold now. `options` stand in for the case's own."""
         arguments = [self._on_host(index, spec) for index, spec in enumerate(self.case.arguments)]

@@ -20,6 +20,7 @@ from xnpy.conformance.cases import (
     indexing,
     large,
     life_cycle,
+    lookalikes,
     many_options,
     memory,
     models,
@@ -33,6 +34,7 @@ from xnpy.conformance.cases import (
     real_sizes,
     reductions,
     refusals,
+    replays,
     resampling,
     rope,
     scaled,
@@ -63,9 +65,9 @@ def all_cases() -> tuple[Case, ...]:
     cases = [
         *ordinary, *parameters.cases(ordinary), *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(),
         *program_steps.cases(), *real_sizes.cases(), *many_options.cases(), *aliasing.cases(with_variants, ordinary),
-        *state.cases(with_variants, ordinary), *call_order.cases(usual, ordinary), *memory.cases(usual),
-        *sharing.cases(), *models.cases(), *chains.cases(), *real_layers.cases(), *successions.cases(usual),
-        *large.cases(),
+        *state.cases(with_variants, ordinary), *replays.cases(with_variants, ordinary), *call_order.cases(usual),
+        *memory.cases(usual), *sharing.cases(), *models.cases(), *chains.cases(), *real_layers.cases(),
+        *successions.cases(usual), *lookalikes.cases(), *large.cases(),
     ]  # fmt: skip
     order = {op: index for index, op in enumerate((*_OTHER_MEMBERS, *OPS, "model"))}
     return tuple(sorted(cases, key=lambda case: order[case.op]))

@@ -173,6 +173,17 @@ def _parts_of_a_projection(dtype: DType) -> Iterator[Case]:
             )
 
 
+def _products_of_frames(dtype: DType) -> Iterator[Case]:
+    """The rows of one operand overlap, as the frames of a signal do."""
+    for frames, others in ((4, 48), (40, 48), (40, 1)):
+        signal, basis = Layout((1, frames, 400), (0, 160, 1)), Layout((1, others, 400))
+        for side, (lhs, rhs) in (("lhs", (signal, basis)), ("rhs", (basis, signal))):
+            plan, name = Gemm(lhs, rhs.permute((0, 2, 1))), label("overlapping-rows", side, frames, others)
+            yield call(
+                "gemm", dtype, name, out(dtype, plan.dst.size), holding(dtype, lhs), holding(dtype, rhs), plan=plan
+            )
+
+
 def _keys_beside_values(dtype: DType) -> Iterator[Case]:
     """Each row of one cache holds a key and then a narrower value, or they overlap at its end."""
     cache = Layout((1, 2, 40, 160))
@@ -186,8 +197,8 @@ def _keys_beside_values(dtype: DType) -> Iterator[Case]:
 
 def _parts_of_one_source(dtype: DType) -> Iterator[Case]:
     """As in a roll, or the halves that a rotation swaps."""
-    for rows, order, as_slices in itertools.product((1, 5), itertools.permutations(range(3)), (False, True)):
-        whole, starts = Layout((rows, 3 * 32)), [32 * part for part in order]
+    for rows, order, as_slices in itertools.product((1, 5), ((1, 0), *itertools.permutations(range(3))), (False, True)):
+        whole, starts = Layout((rows, len(order) * 32)), [32 * part for part in order]
         layouts = [whole.narrow(1, 0 if as_slices else start, 32) for start in starts]
         plan = Assembly(whole, [((0, 32 * place), layout) for place, layout in enumerate(layouts)])
         name = label("shared-parts", order, rows, as_slices)
@@ -242,3 +253,5 @@ def cases(typical: Sequence[Typical], ordinary: Sequence[Case]) -> Iterator[Case
     for dtype in (float32, bfloat16):
         yield from _keys_beside_values(dtype)
         yield from _parts_of_one_source(dtype)
+    for dtype in ordered(FLOATS):
+        yield from _products_of_frames(dtype)

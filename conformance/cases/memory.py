@@ -154,6 +154,19 @@ def _frees_what_was_lent(backend: Backend[Any], dtype: DType, random: Random) ->
     _require_no_leak(backend, round, releases=True)
 
 
+def _frees_what_it_adopted(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """An instance lets go of another's storages once it has used them."""
+    other = second_instance(backend)
+
+    def round() -> list[Storage]:
+        theirs, ours = other.cst(dtype, value=1, count=10_000), backend.alloc_uninit(dtype, count=10_000)
+        backend.copy(ours, theirs, count=10_000)
+        other.synchronize()
+        return [theirs, ours]
+
+    _require_no_leak(backend, round, releases=True)
+
+
 def _frees_a_large_buffer(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """An allocator may have another way for a buffer of hundreds of megabytes."""
     count = 260 * _MIB // dtype.itemsize
@@ -296,6 +309,7 @@ def cases(typical: Sequence[Call]) -> Iterator[Case]:
     for run in (_frees_what_is_dropped, _frees_across_threads, _frees_a_large_buffer):
         yield scenario("alloc_uninit", float32, run)
     yield scenario("lend", float32, _frees_what_was_lent)
+    yield scenario("adopt", float32, _frees_what_it_adopted)
     yield scenario("gather", float32, _frees_after_a_bad_id)
     yield scenario("memory_stats", float32, _counts_every_instance)
     yield scenario("capture", float32, _frees_its_buffers)

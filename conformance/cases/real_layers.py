@@ -9,12 +9,12 @@ import numpy as np
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, out
-from xnpy.conformance.cases import formulas
+from xnpy.conformance.cases import formulas, indexing
 from xnpy.conformance.cases.attention import attend, with_lengths
 from xnpy.conformance.cases.choices import fours
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import rope_and_cache
-from xnpy.conformance.cases.fused_products import fused, gemm_plan
+from xnpy.conformance.cases.fused_products import conv_plan, fused, gemm_plan
 from xnpy.conformance.cases.gemm import product
 from xnpy.conformance.cases.layouts import holding
 from xnpy.conformance.cases.norms import row_op
@@ -63,7 +63,9 @@ def _attention() -> Iterator[Call]:
         yield _attend_to_split_keys(**each)
     for dtype, (turn, group) in itertools.product(DTYPES, enumerate((9, 10, 12, 14, 20, 48, 71))):
         dim = (64, 128)[turn % 2]
-        yield attend(dtype, (1, 2 * group, 2, 1, 70, dim, dim))
+        yield from (
+            attend(dtype, (1, 2 * group, 2, 1, 70, dim, dim), mask=mask) for mask in ("none", "bool", "additive")
+        )
     for dtype, (batch, queries) in itertools.product(DTYPES, ((96, 1), (300, 1), (70, 5))):
         yield with_lengths(attend(dtype, (batch, 2, 1, queries, 12, 32, 32)), data.integers(5, 12))
 
@@ -74,6 +76,9 @@ def _heads() -> Iterator[Call]:
         for steps in (1, 3):
             sizes = 1, heads, kv_heads, steps, 128, 128
             yield rope_and_cache(dtype, label(sizes), sizes, 1, "projected", heads == 40, "shared", room=1)
+    for dtype, steps, widths in itertools.product(DTYPES, (1, 3), ((128, 256), (192, 128), (64, 512))):
+        sizes = 1, 4, 2, steps, *widths
+        yield rope_and_cache(dtype, label(sizes), sizes, 1, "projected", False, "shared", room=1)
     for dtype, op, (batch, heads) in itertools.product(DTYPES, ("rope", "rope_i"), ((1, 128), (96, 2))):
         yield rotation(op, dtype, 128, 1, 9, int64, batch, heads)
     for dtype, dim in itertools.product(DTYPES, HEAD_WIDTHS):
@@ -94,6 +99,17 @@ def _products() -> Iterator[Call]:
     for dtype, bias in itertools.product((float32, bfloat16), ("per-row", "row", "dense")):
         # An operand of the program has its place in the whole result, not in a tile.
         yield fused(label(bias=bias), gemm_plan((1, 530, 270, 16)), formulas.bias(dtype), parameters=bias)
+    # Where all sides are equal, a vector's length does not tell its axis.
+    cube = conv_plan("dense", "dense", channels=(8, 8, 1), size=(8, 8), kernel=(3, 3), padding=1, batch=8)
+    for dtype, bias in itertools.product((float32, bfloat16), ("per-row", "row", "per-channel")):
+        for name, plan in (("cube", cube), ("square", gemm_plan((16, 16, 16, 16)))):
+            yield fused(label(name, bias=bias), plan, formulas.bias(dtype), parameters=bias)
+
+
+def _embeddings() -> Iterator[Call]:
+    for (turn, width), op in itertools.product(enumerate((1152, 2560, 2880, 5120, 7168)), indexing.OPS):
+        for dtype in (float32, DTYPES[1 + turn % 2]):
+            yield indexing.indexed(op, dtype, label(width), (1, 5, width, 3), int64, data.integers(0, 4))
 
 
 def _logits() -> Iterator[Call]:
@@ -137,5 +153,5 @@ def _resampling() -> Iterator[Call]:
 
 
 def cases() -> Iterator[Case]:
-    for family in (_attention, _heads, _products, _logits, _convolutions, _resampling):
+    for family in (_attention, _heads, _products, _embeddings, _logits, _convolutions, _resampling):
         yield from (case.prefixed("real-together") for case in family())

@@ -7,9 +7,11 @@ from typing import Any, Final
 
 import numpy as np
 
+from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, Within, require, story
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.gemm import product
+from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.quantized import packed_product
 from xnpy.conformance.cases.sharing import second_instance
 from xnpy.conformance.cases.stories import (
@@ -30,9 +32,10 @@ from xnpy.conformance.cases.writers import WRITERS, by_copy, by_upload, second_v
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw, require_close
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import float32
+from xnpy.core.dtypes import DType, bfloat16, float32
 from xnpy.core.formats import BLOCK_FORMATS
 
+_WITH_A_TABLE: Final = ("rms_norm", "layer_norm", "add_rms_norm", "rope", "rope_i", "rope_and_cache", "fused_product")
 _MANY_WEIGHTS: Final = 300
 
 
@@ -98,7 +101,7 @@ def _renewal(operands: Operands, random: Random, how: str) -> Callable[[], None]
     staged = {key: backend.from_numpy(new) for key, new in contents.items() if "copy" in how}
 
     def renew() -> None:
-        vars(operands).pop("arguments", None)
+        operands.forget_arguments()
         for key, new in contents.items():
             placed, dtype = operands.placed[key], operands.placed[key].storage.dtype
             del placed.whole, placed.storage
@@ -153,12 +156,13 @@ def _repeated(
 
 
 def _readers(case: Call, count: int) -> list[Call]:
-    """Products whose weight, argument 2, has room for `count` elements of the op's result."""
+    """Calls whose weight, argument 2, has room for `count` elements of the op's result."""
     if case.op == "quantize":
-        return [packed_product(case.options["format"], float32, "", (m, 128, 256)) for m in (1, 24)]
-    n = max(count // 128 + 1, 256)
-    convolution = convolve("conv2d", float32, "", channels=(128, n, 1), size=(3, 3), kernel=(1, 1), batch=1)
-    return [*(product(float32, (1, m, n, 128), "dense", "transposed") for m in (1, 24)), convolution]
+        return [packed_product(case.options["format"], case.dtype, "", (m, 128, 256)) for m in (1, 24)]
+    n, norm = max(count // 128 + 1, 256), row_op("rms_norm", case.dtype, "", 1, count, data.TYPICAL)
+    products = [product(case.dtype, (1, m, n, 128), "dense", "transposed") for m in (1, 24)]
+    convolution = convolve("conv2d", case.dtype, "", channels=(128, n, 1), size=(3, 3), kernel=(1, 1), batch=1)
+    return [*products, convolution, norm] if case.dtype is float32 else [products[0], norm]
 
 
 def _into_a_weight(backend: Backend[Any], case: Call, random: Random, index: int) -> None:
@@ -175,29 +179,29 @@ def _into_a_weight(backend: Backend[Any], case: Call, random: Random, index: int
 
 
 def _feeds_products(backend: Backend[Any], case: Call, random: Random) -> None:
-    """Each destination in turn is a weight that products have used, and the next product must see the write."""
+    """Each destination in turn is a weight that a product or a norm has used, and its next call must see the write."""
     for index, spec in enumerate(case.arguments[: case.writes]):
-        if isinstance(spec, Buffer) and (spec.dtype is float32 or case.op == "quantize"):
+        if isinstance(spec, Buffer) and (spec.dtype is case.dtype or case.op == "quantize"):
             _into_a_weight(backend, case, random, index)
 
 
 def _can_write_a_weight(case: Call) -> bool:
     is_in_place = any(isinstance(each, Within) for each in case.arguments)
-    is_float32 = getattr(case.arguments[0], "dtype", None) is float32
-    return case.dtype is float32 and not is_in_place and (is_float32 or case.op == "quantize")
+    keeps_dtype = getattr(case.arguments[0], "dtype", None) is case.dtype
+    return case.dtype in (float32, bfloat16) and not is_in_place and (keeps_dtype or case.op == "quantize")
 
 
 def cases(typical: Sequence[Typical], ordinary: Sequence[Case]) -> Iterator[Case]:
-    writers: dict[str, Call] = {}
+    writers: dict[tuple[str, DType], Call] = {}
     for case, variants in typical:
         yield story(_repeated, case, repeats_for(case), variants)
         if inputs_of(case):
             yield from map(functools.partial(story, about=case), (_rewritten, _reallocated))
         if _can_write_a_weight(case):
-            writers.setdefault(case.op, case)
-        if case.op in WITH_A_WEIGHT and case.size < 200_000:
+            writers.setdefault((case.op, case.dtype), case)
+        if case.op in (*WITH_A_WEIGHT, *_WITH_A_TABLE) and case.size < 200_000:
             yield story(_written_by_another_instance, case)
-            if case.id.endswith(("typical", "typical-token")):
+            if case.op in WITH_A_WEIGHT and case.id.endswith(("typical", "typical-token")):
                 yield story(_among_many_weights, case)
     yield from (story(_feeds_products, case) for case in writers.values())
     yield from (story(_repeated, x, FEWEST_REPEATS) for x in ordinary if isinstance(x, Call) and is_sampled(x))

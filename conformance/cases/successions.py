@@ -20,7 +20,7 @@ from xnpy.conformance.cases.programs import program_call
 from xnpy.conformance.cases.quantized import packed_product
 from xnpy.conformance.cases.reductions import along_axis
 from xnpy.conformance.cases.scaled import scaled_product
-from xnpy.conformance.cases.stories import WITH_A_WEIGHT, in_turn, new_inputs
+from xnpy.conformance.cases.stories import WITH_A_WEIGHT, in_turn, inputs_of, new_inputs, warm
 from xnpy.conformance.cases.writers import WRITERS, by_copy, by_upload
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw
@@ -92,6 +92,17 @@ def _after_another_weight(backend: Backend[Any], case: Call, random: Random) -> 
         second.check(f"after {way}")
 
 
+def _with_one_other_input(backend: Backend[Any], case: Call, random: Random) -> None:
+    """The call is made a few times, and again with another buffer for one input, while the first stays alive."""
+    first, second = (Operands(backend, case, draw(case, random)) for _ in range(2))
+    others = second.placed
+    for key in inputs_of(case):
+        warm(first)
+        second.placed = first.placed | {key: others[key]}
+        second.forget_arguments()
+        second.check(f"with another argument {key}")
+
+
 def _decoding(backend: Backend[Any], case: Call, random: Random) -> None:
     """The keys in use grow by one at each step, while the earlier ones change too, as when beams change places."""
     operands, whole = Operands(backend, case, draw(case, random), is_bare=True), case.options["plan"]
@@ -110,5 +121,6 @@ def cases(typical: Sequence[Call]) -> Iterator[Case]:
             yield story(_after_a_larger_call, case, *larger)
     yield from (story(_edited_before_a_product, x) for x in typical if x.op in _ON_ROWS and x.id.endswith("typical"))
     yield from (story(_after_another_weight, x) for x in typical if x.op in WITH_A_WEIGHT and x.size < 200_000)
+    yield from (story(_with_one_other_input, x) for x in typical if len(inputs_of(x)) > 1 and x.size < 200_000)
     for dtype, room in itertools.product((float32, bfloat16, float16), (12, 260)):
         yield from (story(_decoding, attend(dtype, (2, 4, 2, 1, room, 64, 64), kv_len=x)) for x in (None, int64))

@@ -12,7 +12,7 @@ from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm, gated, rope_and_cache
 from xnpy.conformance.cases.fused_products import before_plan, conv_plan, fused, gemm_plan
 from xnpy.conformance.cases.gemm import product
-from xnpy.conformance.cases.layouts import view
+from xnpy.conformance.cases.layouts import holding, view
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.programs import program_call
 from xnpy.conformance.cases.quantized import packed_blocks, packed_product
@@ -46,6 +46,17 @@ def _typical(name: str, first: Call, *others: Call | dict[str, Any]) -> Typical:
     id = f"{first.op}/{first.dtype}/typical{f'-{name}' * bool(name)}"
     variants = [{**first.options, **(each.options if isinstance(each, Call) else each)} for each in others]
     return Typical(dataclasses.replace(first, id=id, arguments=tuple(arguments)), list(variants))
+
+
+def _stacked(first: Call) -> tuple[Call, Call]:
+    """The call, and one whose weight lies further on in the same storage, as that of another layer or expert may."""
+    plan, (dst, src, _, *others) = first.options["plan"], first.arguments
+    if isinstance(plan, Gemm):
+        plan = Gemm(plan.lhs, weight := plan.rhs.shifted(plan.rhs.size))
+    else:
+        weight = plan.weight.shifted(plan.weight.size)
+        plan = plan._with_layouts(plan.src, weight, plan.dst)
+    return first, call(first.op, first.dtype, "", dst, src, holding(first.dtype, weight), *others, plan=plan)
 
 
 def _moves(dtype: DType) -> Iterator[Typical]:
@@ -125,10 +136,8 @@ def _products(dtype: DType) -> Iterator[Typical]:
     yield _typical("heads", *(product(dtype, (3, 32, 32, 32), *each) for each in views))
     yield _typical("in-out", *(product(dtype, (1, 9, 192, 128), "dense", rhs) for rhs in ("dense", "transposed")))
     yield _typical("ragged", product(dtype, (1, 3, 67, 131), "dense", "transposed"))
-    # The layers of a model, or its experts, may be parts of one storage.
-    rows, layers = Layout((1, 9, 96)), [view((1, 96, 96), "transposed").shifted(start) for start in (0, 96 * 96)]
-    stacked = out(dtype, rows.size), Buffer(dtype, rows.size), Buffer(dtype, layers[1].stop)
-    yield _typical("stacked", *(call("gemm", dtype, "", *stacked, plan=Gemm(rows, each)) for each in layers))
+    yield _typical("stacked", *_stacked(product(dtype, (1, 9, 96, 96), "dense", "transposed")))
+    yield _typical("one-scale", scaled_product(dtype, float8_e4m3fn, (4, 128, 256), "one"))
     if dtype is float32:
         yield _typical("megabytes", product(dtype, (1, 2, 1024, 1024), "dense", "transposed"))
     packed, values = out(uint8, packed_bytes("q8_0", 2048)), Buffer(dtype, 2048)
@@ -195,6 +204,7 @@ def _images(dtype: DType) -> Iterator[Typical]:
         changes: list[dict[str, Any]] = [{}, {"padding": 0}, {"stride": 2}, {"dilation": 2}, {"channels": (32, 32, 2)}]
         changes += [{"src": "transposed"}, {"weight": "transposed"}]
         yield _typical("", *(convolve(op, dtype, "", **layer | change) for change in changes))
+        yield _typical("stacked", *_stacked(convolve(op, dtype, "", **layer)))
         layer |= {"channels": (32, 32, 32), "bias": False}
         yield _typical("depthwise", convolve(op, dtype, "", **layer))
     yield _typical("1x1", convolve("conv2d", dtype, "", channels=(256, 256, 1), size=(4, 4), kernel=(1, 1), batch=1))

@@ -86,3 +86,9 @@ def takes_the_first_half_for_the_gate(self, dst, gate, up, **options):
 def copies_the_parts_of_one_source_in_their_own_order(self, dst, *sources, plan):
     in_order = sorted(sources, key=lambda each: each.byte_offset)
     Base.assemble(self, dst, *in_order, plan=plan)
+
+
+@mutant("gemm/float32/overlapping-rows")
+def leading_dimension_is_at_least_a_row(self, dst, lhs, rhs, *, plan):
+    rows = np.resize(lhs.array, plan.lhs.shape) if plan.lhs.strides[1] < plan.k else lhs.strided(plan.lhs)
+    dst.strided(plan.dst)[...] = rows @ rhs.strided(plan.rhs)

@@ -259,3 +259,9 @@ class AdoptsNothing(OwnQueue):
 class OwnerDoesNotWaitForItsGuest(OwnQueue):
     def adopt(self, storage):
         storage.owner._drain()
+
+
+@mutant("adopt/float32/frees", complaint="never freed")
+class KeepsWhatItAdopts(Base):
+    def adopt(self, storage):
+        vars(self).setdefault("_adopted", []).append(storage)

@@ -69,6 +69,36 @@ def tunes_by_running_twice(self, *buffers, **options):
         Base.add_rms_norm(self, *buffers, **options)
 
 
+@mutant("layer_norm/float32/with-one-other-input", complaint="another argument 3")
+def finds_the_bias_by_the_weight(self, dst, src, weight, bias, **options):
+    Base.layer_norm(self, dst, src, weight, vars(self).setdefault("_biases", {}).setdefault(weight, bias), **options)
+
+
+@mutant("transpose/float32/lookalike", complaint="after transpose")
+def two_transposes_always_cancel(self, dst, src, **options):
+    last_dst, last_src = vars(self).get("_last", (None, None))
+    self._last = dst, src
+    if src is last_dst:
+        Base.copy(self, dst, last_src, count=dst.length)
+    else:
+        Base.transpose(self, dst, src, **options)
+
+
+@mutant("index_add/float32/after-zeros", complaint="after a fill")
+class StoresIntoWhatWasJustZeroed(Base):
+    _zeroed = None
+
+    def fill(self, dst, *, value, count):
+        self._zeroed = None if value else dst
+        super().fill(dst, value=value, count=count)
+
+    def index_add(self, dst, src, ids, *, outer, dim, inner, id_count):
+        if dst is self._zeroed:
+            dst.dense(outer, dim, inner)[:, ids.array[:id_count]] = src.dense(outer, id_count, inner)
+        else:
+            super().index_add(dst, src, ids, outer=outer, dim=dim, inner=inner, id_count=id_count)
+
+
 class Tapes(Base):
     """Records products and elementwise ops in a list. This is no fault."""
 
@@ -119,3 +149,10 @@ class ReplaysShareARingOfSlots(Tapes):
         ring, slot = vars(self).setdefault("_ring", {}), next(vars(self).setdefault("_count", itertools.count())) % 256
         ring[slot] = super()._replay_of(tape)
         return lambda: ring[slot]()
+
+
+@mutant("scale_add/float32/replayed-with-other-options", complaint="capture 2")
+class GraphsAreFoundByTheirOpsAndBuffers(Tapes):
+    def _replay_of(self, tape):
+        key = tuple((op, buffers) for op, buffers, _ in tape)
+        return vars(self).setdefault("_graphs", {}).setdefault(key, super()._replay_of(tape))
