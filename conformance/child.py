@@ -40,9 +40,11 @@ def serve() -> None:
     except BackendUnavailableError as error:
         send(pipe, error)
         return
+    # Or each collection would walk all the cases: those while they are made, and those that some cases ask for.
+    gc.disable()
     cases = {case.id: case for case in all_cases()}
-    # Or each collection, which some cases ask for, would walk all the cases.
     gc.freeze()
+    gc.enable()
     send(pipe, {op: origin(backend, op) for op in ops})
     worked = _works(backend)
     with contextlib.suppress(EOFError):

@@ -27,6 +27,14 @@ _STRIKES: Final = 3
 
 _LEAST_START_SECONDS: Final = 120.0
 
+_CHILD_DEFAULTS: Final = {
+    # The reference's products are small, and on a busy machine far slower with threads.
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or glibc would hand its arrays back to the system after each case, and fault their pages in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
 _START: Final = "import sys, pickle; sys.path[:] = pickle.load(sys.stdin.buffer)"
 _SERVE: Final = f"import {child.__name__} as child; child.serve()"
 
@@ -44,8 +52,7 @@ class _Job:
         if getattr(sys, "frozen", False):
             raise BackendUnavailableError("conformance: a frozen application has no Python to start; use run_case")
         command = [sys.executable, *["-O"] * sys.flags.optimize, "-X", "faulthandler", "-c", f"{_START}; {_SERVE}"]
-        # The reference's products are small, and on a busy machine far slower with threads.
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+        environment = {**_CHILD_DEFAULTS, **os.environ}
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self.cases = collections.deque[Case]()
         self.has_started = False

@@ -133,6 +133,7 @@ _PAST_A_LIMIT: list[dict[str, Any]] = [
     {"channels": (8, 8, 8), "size": (16, 72), "kernel": (15, 71)},
     {"channels": (8, 8, 8), "size": (72, 16), "kernel": (71, 15)},
     {"channels": (2, 1, 1), "size": (1, 122_880), "kernel": (1, 60), "stride": (1, 60)},
+    {"channels": (2, 5, 1), "size": (1, 600), "kernel": (1, 257)},
 ]
 
 # Transposed ones that look pointwise, at least in some phase of the output, but for one detail.
@@ -142,6 +143,7 @@ _NEARLY_POINTWISE: list[dict[str, Any]] = [
     {"kernel": (1, 2), "padding": (0, 1), "dilation": (1, 3), "stride": (1, 2)},
     {"kernel": (1, 4), "padding": (0, 1), "stride": (1, 2)},
     {"kernel": (1, 1), "dilation": 2, "output_padding": (1, 0)},
+    {"kernel": (1, 1), "padding": 1, "dilation": 3, "output_padding": 2},
 ]
 
 

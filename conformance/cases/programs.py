@@ -266,7 +266,7 @@ def _corners() -> Iterator[Case]:
     yield from _rows_with_gaps()
     yield from _drawn()
     # Reductions down columns that are just more than a usual strip, with few lines and with very many.
-    for shape in ((1025, 2), (2050, 3), (1025, 9), (2100, 520), (1024, 520)):
+    for shape in ((1025, 2), (2050, 3), (1025, 9), (2048, 520)):
         yield program_call(formulas.statistics(float32), "columns", shape, *["per-row"] * 3, "columns")
     # More rows than working memory could hold the temporaries of; and lines that overlap, which are no single run.
     yield program_call(formulas.masked_softmax(float32), "", (700, 1024))
