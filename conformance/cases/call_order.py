@@ -10,7 +10,7 @@ from typing import Any, Final
 import numpy as np
 
 from xnpy.conformance.case import Call, Case, story
-from xnpy.conformance.cases.stories import how_often, in_turn, inputs_of, new_inputs
+from xnpy.conformance.cases.stories import how_often, in_turn, inputs_of, is_quick, new_inputs
 from xnpy.conformance.cases.writers import by_copy, by_upload
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw, poison, require_close
@@ -65,6 +65,6 @@ def _on_threads(backend: Backend[Any], case: Call, random: Random) -> None:
 
 def cases(typical: Sequence[Call]) -> Iterator[Case]:
     for case in typical:
-        if case.size < 200_000:
+        if is_quick(case):
             yield story(_overwritten, case)
             yield from [story(_on_threads, case)] * (case.dtype is float32)

@@ -214,7 +214,7 @@ def _drawn() -> Iterator[Case]:
         yield _planned(draws.one_of(float32, bfloat16), label("drawn", number), plan, bias=draws.one_in(2))
 
 
-def drawn_depthwise(draws: Draws) -> Conv:
+def _drawn_depthwise(draws: Draws) -> Conv:
     """With enough channels to go side by side. Half keep the image's size, and the others may leave its end unread."""
     one_of, keeps_size, axes = draws.one_of, draws.one_in(2), []
     for _ in range(2):
@@ -267,7 +267,7 @@ def _corners() -> Iterator[Case]:
     yield from _pointwise_on_views()
     for number in range(80):
         draws = Draws("depthwise", number)
-        yield _planned(draws.one_of(float32, bfloat16), label("drawn-depthwise", number), drawn_depthwise(draws))
+        yield _planned(draws.one_of(float32, bfloat16), label("drawn-depthwise", number), _drawn_depthwise(draws))
 
 
 def cases() -> Iterator[Case]:

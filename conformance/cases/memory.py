@@ -23,6 +23,7 @@ from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.quantized import packed_product
 from xnpy.conformance.cases.reductions import along_axis
 from xnpy.conformance.cases.sharing import require_sharing, second_instance
+from xnpy.conformance.cases.stories import is_quick
 from xnpy.conformance.cases.writers import recorded, second_view
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw
@@ -304,7 +305,7 @@ def _keeps_live_memory(backend: Backend[Any], dtype: DType, random: Random) -> N
 
 
 def cases(typical: Sequence[Call]) -> Iterator[Case]:
-    yield from (story(_frees, case) for case in typical if case.size < 200_000 and case.dtype is not DType.float16)
+    yield from (story(_frees, case) for case in typical if is_quick(case) and case.dtype is not DType.float16)
     yield from (story(_frees_as_sizes_change, sized(0), sized) for sized in _GROWING)
     for run in (_frees_what_is_dropped, _frees_across_threads, _frees_a_large_buffer):
         yield scenario("alloc_uninit", float32, run)

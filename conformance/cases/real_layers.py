@@ -19,7 +19,7 @@ from xnpy.conformance.cases.gemm import product
 from xnpy.conformance.cases.layouts import holding
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.quantized import packed_product
-from xnpy.conformance.cases.real_sizes import DTYPES, HEAD_WIDTHS, rotation
+from xnpy.conformance.cases.real_sizes import DTYPES, HEAD_WIDTHS, half_in_turn, rotation
 from xnpy.conformance.cases.reductions import along_axis
 from xnpy.conformance.cases.scaled import scaled_product
 from xnpy.core.dtypes import Array, DType, bfloat16, bool_, float32, int8, int64
@@ -90,7 +90,7 @@ def _heads() -> Iterator[Call]:
 
 def _products() -> Iterator[Call]:
     for turn, sizes in enumerate(_PRODUCTS):
-        half = DTYPES[1 + turn % 2]
+        half = half_in_turn(turn)
         yield from (product(dtype, (1, *sizes), "dense", "transposed") for dtype in (float32, half))
         yield scaled_product(half, int8, sizes, "rows")
         yield packed_product("q4_0", float32, "{}", sizes)
@@ -108,7 +108,7 @@ def _products() -> Iterator[Call]:
 
 def _embeddings() -> Iterator[Call]:
     for (turn, width), op in itertools.product(enumerate((1152, 2560, 2880, 5120, 7168)), indexing.OPS):
-        for dtype in (float32, DTYPES[1 + turn % 2]):
+        for dtype in (float32, half_in_turn(turn)):
             yield indexing.indexed(op, dtype, label(width), (1, 5, width, 3), int64, data.integers(0, 4))
 
 
@@ -125,23 +125,23 @@ def _convolutions() -> Iterator[Call]:
         return convolve(op, dtype, name, channels=channels, size=size, kernel=kernel, batch=1, **geometry)
 
     for turn, (width, taps, stride) in enumerate(itertools.product((96, 144, 200), (3, 5, 7), (1, 2))):
-        for dtype in (float32, DTYPES[1 + turn % 2]):
+        for dtype in (float32, half_in_turn(turn)):
             yield layer("conv2d", dtype, (width, width, width), 14, taps, stride=stride)
     for turn, (width, groups) in enumerate(((104, 13), (128, 32), (112, 7), (168, 7))):
-        for dtype in (float32, DTYPES[1 + turn % 2]):
+        for dtype in (float32, half_in_turn(turn)):
             yield layer("conv2d", dtype, (width, width, groups), 7, 3)
     for dtype, (width, side) in itertools.product((float32, bfloat16), ((128, 13), (256, 7), (320, 8))):
         yield layer("conv2d", dtype, (width, width, 1), side, 3)
     for turn, stride in enumerate((2, 3, 4, 5, 6, 8, 10)):
         # Vocoders and codecs change their rate with twice as many taps as the stride.
-        for dtype, op in itertools.product((float32, DTYPES[1 + turn % 2]), ("conv1d", "conv_transpose1d")):
+        for dtype, op in itertools.product((float32, half_in_turn(turn)), ("conv1d", "conv_transpose1d")):
             yield layer(op, dtype, (32, 16, 1), 41, 2 * stride, stride=stride, padding=math.ceil(stride / 2))
 
 
 def _resampling() -> Iterator[Call]:
     for op, (turn, side) in itertools.product(("max_pool2d", "avg_pool2d"), enumerate((5, 9, 13))):
         plan = Pool((1, 8, 20, 20), side, stride=1, padding=side // 2)
-        for dtype in (float32, DTYPES[1 + turn % 2]):
+        for dtype in (float32, half_in_turn(turn)):
             yield call(op, dtype, label(side), out(dtype, plan.dst.size), holding(dtype, plan.src), plan=plan)
     # Seconds of sound, where a position times the width passes 32 bits.
     short, long = 48_000, 240_001

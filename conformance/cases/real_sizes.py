@@ -47,6 +47,10 @@ def _in_turn(turn: int) -> DType:
     return DTYPES[turn % len(DTYPES)]
 
 
+def half_in_turn(turn: int) -> DType:
+    return (bfloat16, float16)[turn % 2]
+
+
 def rotation(
     op: str,
     dtype: DType,
@@ -119,7 +123,7 @@ def _widths() -> Iterator[Call]:
             for op in ("softmax", "rms_norm", "layer_norm"):
                 yield row_op(op, dtype, label((rows, cols)), rows, cols, off_centre)
             yield add_rms_norm(dtype, (rows, cols), "rhs", (0, 0, 0))
-        for dtype in (float32, DTYPES[1 + turn % 2]):
+        for dtype in (float32, half_in_turn(turn)):
             yield product(dtype, (1, rows, 24, cols), "dense", "transposed")
         yield program_call(formulas.layer_norm(float32), "", (rows, cols), "dense", "dense", "row")
     for (turn, cols), rows in itertools.product(enumerate(_INNER_WIDTHS), (1, 5)):
@@ -142,7 +146,7 @@ def _vocabularies() -> Iterator[Call]:
         logits = data.Data(
             "logits", lambda random, _, count: random.normal(0, 3, count) + 20 * (np.arange(count) == count - 1)
         )
-        for each in (float32, DTYPES[1 + turn % 2]):
+        for each in (float32, half_in_turn(turn)):
             yield row_op("softmax", each, label((2, size)), 2, size, logits)
             yield along_axis("reduce_argmax", each, label(line), line, logits)
             yield along_axis("arg_reduce", each, label(line), line, logits, kind="max")

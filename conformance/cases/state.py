@@ -21,6 +21,7 @@ from xnpy.conformance.cases.stories import (
     how_often,
     in_turn,
     inputs_of,
+    is_quick,
     is_sampled,
     new_inputs,
     repeats_for,
@@ -49,7 +50,7 @@ def _rewritten(backend: Backend[Any], case: Call, random: Random) -> None:
         warm(operands)
         write()
         operands.check(when)
-    # A checksum may not depend on the order.
+    # A cache whose checksum ignores the order will miss this write.
     floats = [operands.placed[key] for key in keys if operands.placed[key].storage.dtype is case.dtype]
     reversals = [by_copy(backend, each, each.values[::-1].copy()) for each in floats]
     warm(operands)
@@ -199,7 +200,7 @@ def cases(typical: Sequence[Typical], ordinary: Sequence[Case]) -> Iterator[Case
             yield from map(functools.partial(story, about=case), (_rewritten, _reallocated))
         if _can_write_a_weight(case):
             writers.setdefault((case.op, case.dtype), case)
-        if case.op in (*WITH_A_WEIGHT, *_WITH_A_TABLE) and case.size < 200_000:
+        if case.op in (*WITH_A_WEIGHT, *_WITH_A_TABLE) and is_quick(case):
             yield story(_written_by_another_instance, case)
             if case.op in WITH_A_WEIGHT and case.id.endswith(("typical", "typical-token")):
                 yield story(_among_many_weights, case)

@@ -69,6 +69,11 @@ def new_inputs(
     return functools.partial(in_turn, *writes)
 
 
+def is_quick(case: Call) -> bool:
+    """Whether it is small enough for the stories that need many sets of its buffers, or many calls."""
+    return case.size < 200_000
+
+
 def is_sampled(case: Call) -> bool:
     """One in twelve of the small calls, for their odd layouts and options. No other case has a say in the choice."""
     is_eligible = case.dtype in (float32, float16, bfloat16) and not case.raises and 100 < case.size < 30_000

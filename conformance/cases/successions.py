@@ -20,7 +20,7 @@ from xnpy.conformance.cases.programs import program_call
 from xnpy.conformance.cases.quantized import packed_product
 from xnpy.conformance.cases.reductions import along_axis
 from xnpy.conformance.cases.scaled import scaled_product
-from xnpy.conformance.cases.stories import WITH_A_WEIGHT, in_turn, inputs_of, new_inputs, warm
+from xnpy.conformance.cases.stories import WITH_A_WEIGHT, in_turn, inputs_of, is_quick, new_inputs, warm
 from xnpy.conformance.cases.writers import WRITERS, by_copy, by_upload
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw
@@ -120,7 +120,7 @@ def cases(typical: Sequence[Call]) -> Iterator[Case]:
         for case, *larger in zip(*(_nearly_round(dtype, *each) for each in ((3, 3), (1, 3), (3, 1))), strict=True):
             yield story(_after_a_larger_call, case, *larger)
     yield from (story(_edited_before_a_product, x) for x in typical if x.op in _ON_ROWS and x.id.endswith("typical"))
-    yield from (story(_after_another_weight, x) for x in typical if x.op in WITH_A_WEIGHT and x.size < 200_000)
-    yield from (story(_with_one_other_input, x) for x in typical if len(inputs_of(x)) > 1 and x.size < 200_000)
+    yield from (story(_after_another_weight, x) for x in typical if x.op in WITH_A_WEIGHT and is_quick(x))
+    yield from (story(_with_one_other_input, x) for x in typical if len(inputs_of(x)) > 1 and is_quick(x))
     for dtype, room in itertools.product((float32, bfloat16, float16), (12, 260)):
         yield from (story(_decoding, attend(dtype, (2, 4, 2, 1, room, 64, 64), kv_len=x)) for x in (None, int64))
