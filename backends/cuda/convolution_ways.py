@@ -42,10 +42,10 @@ class Ways(NamedTuple):
 
 
 def _as_product(plan: Conv) -> Gemm | None:
-    """For a pointwise convolution of dense operands whose planes are whole packs."""
+    """For a pointwise convolution of a dense input whose planes are whole packs."""
     (images, channels, *sides), (filters, _, *taps) = plan.src.shape, plan.weight.shape
     is_pointwise = (*taps, *plan.stride, plan.groups) == (1,) * 5 and not any(plan.padding)
-    if not (is_pointwise and plan.src.is_contiguous and plan.weight.is_contiguous) or math.prod(sides) % 8:
+    if not (is_pointwise and plan.src.is_contiguous) or math.prod(sides) % 8:
         return None
     weights = Layout((images, filters, channels), (0, channels, 1), plan.weight.offset)
     return Gemm(weights, Layout((images, channels, math.prod(sides)), None, plan.src.offset))
@@ -54,7 +54,7 @@ def _as_product(plan: Conv) -> Gemm | None:
 def _as_terms(plan: ConvTranspose) -> Gemm | None:
     (images, channels, *sides), rows = plan.src.shape, math.prod(plan.weight.shape[1:])
     pixels = math.prod(sides)
-    if plan.groups > 1 or not (plan.src.is_contiguous and plan.weight.is_contiguous):
+    if plan.groups > 1 or not plan.src.is_contiguous:
         return None
     terms = Layout((images, rows, pixels + -pixels % 8))
     weights = Layout((images, rows, channels), (0, 1, rows), plan.weight.offset)
@@ -80,6 +80,7 @@ def _unfolding_microseconds(plan: Conv, has_tensor_cores: bool) -> float:
 def ways_of(
     device: Device, plan: Conv | ConvTranspose, dtype: DType, allows_reduced_precision: bool, has_bias: bool
 ) -> Ways:
+    """The plan's weight must be dense."""
     inputs, outputs = plan.src.shape[1] // plan.groups, plan.dst.shape[1] // plan.groups
     # With many inputs for each output, even one output channel is better served by a product.
     direct = outputs <= FEW_OUTPUTS and inputs <= 32

@@ -286,10 +286,15 @@ def _gives_cached_memory_back(backend: Backend[Any], dtype: DType, random: Rando
             return max(host_bytes() - traced, stats.reserved if (stats := backend.memory_stats()) else 0)
 
         traced = host_bytes()
-        before, buffers = held(), [backend.cst(dtype, value=1, count=count) for count in counts]
+        before, buffers, dropped = held(), list[Storage](), sum(counts) * dtype.itemsize
+        # A pool that never releases may have such blocks from earlier cases, so go on until it takes new memory.
+        for _ in range(4):
+            buffers += [backend.cst(dtype, value=1, count=count) for count in counts]
+            if not backend.memory_stats() or held() - before >= dropped / 2:
+                break
         buffers.clear()
-        kept, dropped = held() - before, sum(counts) * dtype.itemsize
-    require(kept < dropped / 2, f"{kept} of the {dropped} dropped bytes are still held")
+        kept = held() - before
+    require(kept < dropped / 2, f"{kept} bytes of the dropped buffers are still held")
 
 
 def _keeps_live_memory(backend: Backend[Any], dtype: DType, random: Random) -> None:

@@ -33,6 +33,12 @@ def test_the_suite_catches(name):
     assert run_case(CpuBackend() if case.id in optional_cases() else NumpyBackend(), case).outcome is Outcome.PASSED
 
 
+def test_a_pool_that_never_releases_is_caught_although_it_already_holds_such_blocks():
+    backend = type("Used", (MUTANTS["ReleasesNothing"].backend,), {})()
+    [case] = select_cases("release_memory/float32/gives")
+    assert ["still held" in run_case(backend, case).detail for _ in range(3)] == [True] * 3
+
+
 class AddsInAnyOrder(NumpyBackend):
     """Takes freedoms that the contract gives: products summed in order, and adding scatters in a changing order."""
 
