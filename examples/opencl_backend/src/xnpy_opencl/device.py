@@ -69,6 +69,25 @@ def _encode(arguments: tuple[Argument, ...]) -> Iterator[cl.Buffer | bytes]:
             yield struct.pack("q", _CODES[argument] if isinstance(argument, str) else argument)
 
 
+@final
+class Kernel:
+    """A built kernel, which any thread may queue."""
+
+    def __init__(self, built: cl.Kernel) -> None:
+        self._built, self._knows_its_arguments = built, False
+        # It holds its arguments from when they are set until it is queued.
+        self._launching = threading.Lock()
+
+    def enqueue(self, queue: cl.CommandQueue, count: int, values: list[cl.Buffer | bytes]) -> None:
+        with self._launching:
+            if not self._knows_its_arguments:
+                # Otherwise PyOpenCL tries each type in turn, which takes 8 us for each argument that is no buffer.
+                dtypes = [np.dtype((np.void, len(each))) if isinstance(each, bytes) else None for each in values]
+                self._built.set_scalar_arg_dtypes(dtypes)
+                self._knows_its_arguments = True
+            self._built(queue, (count + -count % _GROUP_SIZE,), (_GROUP_SIZE,), *values)
+
+
 @contextlib.contextmanager
 def _driver_errors(op: str) -> Iterator[None]:
     try:
@@ -105,9 +124,7 @@ class Device:
         with _driver_errors("opencl"):
             self._context = cl.Context([self.hardware])
             self._queue = cl.CommandQueue(self._context)
-        self._kernels: dict[DType, dict[str, cl.Kernel]] = {}
-        # A kernel object holds its arguments from when they are set until it is queued.
-        self._launching = threading.Lock()
+        self._kernels: dict[DType, dict[str, Kernel]] = {}
 
     def allocate(self, size: int) -> cl.Buffer:
         if size > (limit := self.hardware.max_mem_alloc_size):
@@ -146,18 +163,16 @@ class Device:
             self._kernels[dtype] = self._build(op, _SOURCE, dtype)
         self.enqueue(op, self._kernels[dtype][f"xn_{op}"], count, *arguments)
 
-    def generated(self, op: str, source: str, dtype: DType) -> cl.Kernel:
+    def generated(self, op: str, source: str, dtype: DType) -> Kernel:
         """The kernel for `op` in a source that may use common.cl."""
         return self._build(op, _TEXTS["common.cl"] + source, dtype)[f"xn_{op}"]
 
-    def enqueue(self, op: str, kernel: cl.Kernel, count: int, *arguments: Argument) -> None:
+    def enqueue(self, op: str, kernel: Kernel, count: int, *arguments: Argument) -> None:
         """As `launch`, for a kernel that the caller keeps."""
-        with self._launching, _driver_errors(op):
-            for position, value in enumerate(_encode((count, *arguments))):
-                kernel.set_arg(position, value)
-            cl.enqueue_nd_range_kernel(self._queue, kernel, (count + -count % _GROUP_SIZE,), (_GROUP_SIZE,))
+        with _driver_errors(op):
+            kernel.enqueue(self._queue, count, list(_encode((count, *arguments))))
 
-    def _build(self, op: str, source: str, dtype: DType) -> dict[str, cl.Kernel]:
+    def _build(self, op: str, source: str, dtype: DType) -> dict[str, Kernel]:
         macros = {f"XN_{name.upper()}": code for name, code in _CODES.items()}
         macros |= {"DTYPE": _CODES[dtype.name], "IS_FLOAT": int(dtype.is_float), "MAX_RANK": MAX_RANK}
         options = [f"-D{name}={value}" for name, value in macros.items()]
@@ -165,4 +180,4 @@ class Device:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         with _driver_errors(op):
             program = cl.Program(self._context, source).build(options)
-            return {kernel.function_name: kernel for kernel in program.all_kernels()}
+            return {kernel.function_name: Kernel(kernel) for kernel in program.all_kernels()}

@@ -5,11 +5,10 @@ import math
 import struct
 from typing import Final
 
-import pyopencl as cl
 from typing_extensions import override
 
 from xnpy.plugin import Backend, DType, Layout, Program, ProgramPlan, StepKind, accepts, coalesce
-from xnpy_opencl.device import Device, OpenClStorage
+from xnpy_opencl.device import Device, Kernel, OpenClStorage
 
 # Every value is a float, and a bool is 0 or 1.
 _EXPRESSIONS: Final[dict[StepKind, str]] = {
@@ -85,7 +84,7 @@ def _source(program: Program) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(device: Device, program: Program) -> cl.Kernel:
+def _kernel(device: Device, program: Program) -> Kernel:
     return device.generated("run_program", _source(program), DType.float32)
 
 
