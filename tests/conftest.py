@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -12,6 +13,13 @@ import xnpy
 def _own_options():
     """Some tests start pytest themselves, which must not inherit this run's options."""
     os.environ.pop("PYTEST_ADDOPTS", None)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Hundreds of tests collect garbage, and each would walk PyTorch's objects and every conformance case."""
+    gc.collect()
+    gc.freeze()
 
 
 def backend_or_skip(name):
