@@ -529,7 +529,11 @@ class Backend(ABC, Generic[S]):
 
     def cumulative_sum(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
         """dst[l, i, r] = sum(src[l, :i + 1, r]), in the dtype of a sum. The default runs on the host."""
-        defaults.reductions.cumulative_sum(self, dst, src, outer, dim, inner)
+        defaults.reductions.cumulative(self, "sum", dst, src, outer, dim, inner)
+
+    def cumulative_prod(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """`cumulative_sum` for products, whose factors may be grouped in any way. The default runs on the host."""
+        defaults.reductions.cumulative(self, "prod", dst, src, outer, dim, inner)
 
     def top_k(self, values: S, indices: S, src: S, /, *, outer: int, dim: int, inner: int, k: int) -> None:
         """The k largest and their int64 positions as (outer, k, inner): NaN first, and the earlier of a tie first.
@@ -541,6 +545,22 @@ class Backend(ABC, Generic[S]):
     def sort(self, values: S, indices: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
         """All values in ascending order, and their int64 positions: NaN last, and the earlier of a tie first."""
         defaults.reductions.sort(self, values, indices, src, outer, dim, inner)
+
+    # Searching. dst is int64.
+
+    def nonzero(self, dst: S, mask: S, /, *, count: int, found: int) -> None:
+        """dst[j] = the position of the j-th true among `count` bools, or `count` if there are fewer, for j < found.
+
+        The default searches a `cumulative_sum`.
+        """
+        defaults.searching.nonzero(self, dst, mask, count, found)
+
+    def search_sorted(self, dst: S, table: S, src: S, /, *, dim: int, count: int, right: bool = False) -> None:
+        """dst[i] = how many of the table's `dim` values are below src[i], or with `right` are not above it.
+
+        The table is in the order of `sort`, where NaN is above all numbers. If it is not, dst holds any of 0 to dim.
+        """
+        defaults.searching.search_sorted(self, dst, table, src, dim, count, right)
 
     # Convolutions of floats, with zero padding, no flip, a dense dst and an optional bias for each output channel
 
@@ -586,6 +606,16 @@ class Backend(ABC, Generic[S]):
         """dst[p, i, j] = src[p, i * height // dst_height, j * width // dst_width]"""
         defaults.resampling.upsample_nearest2d(self, dst, src, planes, height, width, dst_height, dst_width)
 
+    def resample(
+        self, dst: S, src: S, starts: S, weights: S, /, *, outer: int, dim: int, inner: int, size: int, taps: int
+    ) -> None:
+        """dst[l, i, r] = sum(weights[t, i] * src[l, starts[i] + t, r]) over t < taps, for i < size, on floats.
+
+        The starts are int64, and a position outside the axis stands for its nearer end. A term whose weight is 0 is left
+        out, whatever src holds. The weights have the compute type, and so may one of dst and src beside a half type.
+        """
+        defaults.resampling.resample(self, dst, src, starts, weights, outer, dim, inner, size, taps)
+
     # Programs. `xnpy.compile` fuses ops into these only where an override takes the call.
 
     def run_program(self, /, *buffers: S, plan: ProgramPlan) -> None:
@@ -593,7 +623,7 @@ class Backend(ABC, Generic[S]):
 
         A destination may be a source itself, with the same dtype and layout: every load sees the old values.
         Destinations may interleave. Each step rounds by itself, so a product is never contracted with a sum. The
-        default makes an op of each step.
+        default makes an op of each step, and goes through the host for a kind that no op has.
         """
         defaults.programs.run_program(self, buffers, plan)
 

@@ -13,6 +13,10 @@ CompareKind: TypeAlias = Literal["eq", "ne", "lt", "le", "gt", "ge"]
 ReduceKind: TypeAlias = Literal["sum", "max", "min"]
 ArgReduceKind: TypeAlias = Literal["max", "min"]
 GateKind: TypeAlias = Literal["silu", "gelu_erf", "gelu_tanh", "relu", "sigmoid"]
+FloatStepKind: TypeAlias = Literal["atan2", "copysign", "fmod"]
+BitStepKind: TypeAlias = Literal["bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right"]
+StepOnlyKind: TypeAlias = FloatStepKind | BitStepKind | Literal["power"]
+"""The binary functions that no op has. Only a program holds them."""
 
 UNARY_KINDS: Final[tuple[UnaryKind, ...]] = get_args(UnaryKind)
 BINARY_KINDS: Final[tuple[BinaryKind, ...]] = get_args(BinaryKind)
@@ -20,6 +24,8 @@ COMPARE_KINDS: Final[tuple[CompareKind, ...]] = get_args(CompareKind)
 REDUCE_KINDS: Final[tuple[ReduceKind, ...]] = get_args(ReduceKind)
 ARG_REDUCE_KINDS: Final[tuple[ArgReduceKind, ...]] = get_args(ArgReduceKind)
 GATE_KINDS: Final[tuple[GateKind, ...]] = get_args(GateKind)
+BIT_STEP_KINDS: Final[tuple[BitStepKind, ...]] = get_args(BitStepKind)
+STEP_ONLY_KINDS: Final[tuple[StepOnlyKind, ...]] = (*get_args(FloatStepKind), *BIT_STEP_KINDS, "power")
 
 PRIMITIVE_UNARY_KINDS: Final[frozenset[UnaryKind]] = frozenset(
     {"cos", "sin", "sqrt", "exp", "log", "erf", "tanh", "floor", "pow"}

@@ -43,6 +43,9 @@ class Op(NamedTuple):
     runs_on_host: bool = False
     """Whether the default moves the data through NumPy."""
 
+    visits_host: Callable[[Any], bool] | None = None
+    """For a default that does so only for some plans: whether this is one."""
+
     hands_to: str | None = None
     """The op that the default only passes the call on to."""
 

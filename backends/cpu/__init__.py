@@ -24,6 +24,7 @@ from xnpy.backends.cpu.reductions import ReductionOps
 from xnpy.backends.cpu.resampling import ResamplingOps
 from xnpy.backends.cpu.rope import RopeOps
 from xnpy.backends.cpu.scaled import ScaledOps
+from xnpy.backends.cpu.searching import SearchOps
 from xnpy.backends.cpu.selection import selected
 from xnpy.backends.cpu.storage import StorageOps
 from xnpy.core.dtypes import ALL
@@ -51,6 +52,7 @@ class CpuBackend(
     RopeOps,
     AttentionOps,
     ReductionOps,
+    SearchOps,
     ConvolutionOps,
     ResamplingOps,
     FusedOps,

@@ -28,6 +28,10 @@ def _reducer(kind: str, along: str, result: DType, dtype: DType) -> Kernel:
     return Kernel(f"reductions.{family}_{along}", kind=kind, result=NAMES[result], dtype=NAMES[dtype])
 
 
+def _scanner(kind: str, dtype: DType) -> Kernel:
+    return kernel("scans.scan", kind=kind, result=NAMES[dtype.summed], dtype=NAMES[dtype])
+
+
 def _reduce(kind: str, dst: CpuStorage, src: CpuStorage, outer: int, dim: int, inner: int) -> None:
     if inner == 1:
         rows = _reducer(kind, "rows", dst.dtype, src.dtype)
@@ -55,8 +59,11 @@ class ReductionOps(Backend[CpuStorage]):
 
     @override
     def cumulative_sum(self, dst: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int) -> None:
-        scan = kernel("reductions.cumulative_sum", result=NAMES[src.dtype.summed], dtype=NAMES[src.dtype])
-        _run_strips(scan, dst, src, outer, dim, inner)
+        _run_strips(_scanner("sum", src.dtype), dst, src, outer, dim, inner)
+
+    @override
+    def cumulative_prod(self, dst: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int) -> None:
+        _run_strips(_scanner("prod", src.dtype), dst, src, outer, dim, inner)
 
     @override
     def top_k(

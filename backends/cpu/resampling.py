@@ -1,4 +1,4 @@
-"""Pooling and upsampling."""
+"""Pooling, upsampling and resampling."""
 
 from typing_extensions import override
 
@@ -51,3 +51,28 @@ class ResamplingOps(Backend[CpuStorage]):
             dst_height=dst_height,
             dst_width=dst_width,
         )
+
+    @override
+    def resample(
+        self,
+        dst: CpuStorage,
+        src: CpuStorage,
+        starts: CpuStorage,
+        weights: CpuStorage,
+        /,
+        *,
+        outer: int,
+        dim: int,
+        inner: int,
+        size: int,
+        taps: int,
+    ) -> None:
+        dtypes = {"result": NAMES[dst.dtype], "dtype": NAMES[src.dtype], "parameters": NAMES[weights.dtype]}
+        given = {"dst": dst.byte_offset, "src": src.byte_offset, "starts": starts.byte_offset}
+        given |= {"weights": weights.byte_offset, "dim": dim, "size": size, "taps": taps}
+        if inner == 1:
+            kernel("resampling.resample_last_axis", **dtypes).run(outer, taps * (20 + size), **given)
+        else:
+            kernel("resampling.resample_lines", **dtypes).run(
+                outer * size, taps * (10 + inner / 4), **given, inner=inner
+            )

@@ -30,6 +30,7 @@ from xnpy.backends.cuda.resampling import ResamplingOps
 from xnpy.backends.cuda.rope import RopeOps
 from xnpy.backends.cuda.scaled import ScaledOps
 from xnpy.backends.cuda.scans import ScanOps
+from xnpy.backends.cuda.searching import SearchOps
 from xnpy.backends.cuda.sharing import SharingOps
 from xnpy.backends.cuda.sorting import SortingOps
 from xnpy.backends.cuda.storage import StorageOps
@@ -70,6 +71,7 @@ class CudaBackend(
     ReductionOps,
     ScanOps,
     SortingOps,
+    SearchOps,
     ProductOps,
     ResamplingOps,
     FusedOps,

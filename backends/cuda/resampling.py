@@ -1,4 +1,4 @@
-"""Pooling and upsampling."""
+"""Pooling, upsampling and resampling."""
 
 import functools
 from typing import Final
@@ -7,7 +7,19 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cuda.arguments import Slots, Struct
-from xnpy.backends.cuda.launch import BOTH, FLOATS, WIDTHS, Template, each, grid_for, windows_per_row
+from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.launch import (
+    BOTH,
+    FLOATS,
+    HALVES,
+    OR_WIDER,
+    PACK_BYTES,
+    WIDTHS,
+    Template,
+    each,
+    grid_for,
+    windows_per_row,
+)
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Pool
@@ -15,6 +27,11 @@ from xnpy.core.plans import Pool
 _POOL: Final = Template("resampling.cu", "pool", each(BOTH, FLOATS))
 _UPSAMPLE: Final = Template("resampling.cu", "upsample", each(WIDTHS))
 _PLAN, _AXIS = Struct("resampling.cu", "Pool"), Struct("resampling.cu", "PoolAxis")
+_LINES, _LAST_AXIS = (
+    Template("resampling.cu", name, [*OR_WIDER, *each(["float32"], HALVES)])
+    for name in ("resample_lines", "resample_last_axis")
+)
+_FILTER, _RESAMPLED_ROWS = Struct("resampling.cu", "Filter"), constant("resampling.cu", "RESAMPLED_ROWS")
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -86,3 +103,29 @@ class ResamplingOps(CudaOps):
             dst_height=dst_height,
             dst_width=dst_width,
         )
+
+    @override
+    def resample(
+        self,
+        dst: CudaStorage,
+        src: CudaStorage,
+        starts: CudaStorage,
+        weights: CudaStorage,
+        /,
+        *,
+        outer: int,
+        dim: int,
+        inner: int,
+        size: int,
+        taps: int,
+    ) -> None:
+        stream, instance = self._stream, (NAMES[dst.dtype], NAMES[src.dtype])
+        filter = _FILTER.of(starts=starts.byte_offset, weights=weights.byte_offset, dim=dim, size=size, taps=taps)
+        given = {"dst": dst.byte_offset, "src": src.byte_offset, "filter": filter}
+        if inner == 1:
+            _LAST_AXIS.launch(stream, instance, grid_for(-(-outer // _RESAMPLED_ROWS) * size), **given, rows=outer)
+            return
+        lanes = PACK_BYTES // max(dst.dtype.itemsize, src.dtype.itemsize)
+        windows = windows_per_row(dst.byte_offset, dst.dtype.itemsize, inner, inner, lanes)
+        total = outer * size * windows
+        _LINES.launch(stream, instance, grid_for(total), **given, total=total, windows=windows, inner=inner)

@@ -1,4 +1,4 @@
-"""Cumulative sums."""
+"""Running sums and products."""
 
 from typing import Final
 
@@ -11,9 +11,10 @@ from xnpy.backends.cuda.launch import COMPUTABLE, Template, each, grid_for, grid
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.core.dtypes import int64
 
-_BY_THREAD: Final = Template("scans.cu", "scan_by_thread", each(COMPUTABLE))
-_BY_BLOCK: Final = Template("scans.cu", "scan_by_block", each(COMPUTABLE))
-_TOTAL_PARTS: Final = Template("scans.cu", "total_parts", each(COMPUTABLE))
+_INSTANCES: Final = each(("Add", "Multiply"), COMPUTABLE)
+_BY_THREAD: Final = Template("scans.cu", "scan_by_thread", _INSTANCES)
+_BY_BLOCK: Final = Template("scans.cu", "scan_by_block", _INSTANCES)
+_TOTAL_PARTS: Final = Template("scans.cu", "total_parts", _INSTANCES)
 _PLAN, _RUN = Struct("scans.cu", "Scan"), constant("scans.cu", "RUN")
 _MOST_THREADS: Final = constant("scans.cu", "MOST_THREADS")
 _SPLIT_FROM: Final = 4
@@ -23,7 +24,14 @@ _SPLIT_FROM: Final = 4
 class ScanOps(CudaOps):
     @override
     def cumulative_sum(self, dst: CudaStorage, src: CudaStorage, /, *, outer: int, dim: int, inner: int) -> None:
-        stream, instance, lines = self._stream, (NAMES[src.dtype],), outer * inner
+        self._scan("Add", dst, src, outer, dim, inner)
+
+    @override
+    def cumulative_prod(self, dst: CudaStorage, src: CudaStorage, /, *, outer: int, dim: int, inner: int) -> None:
+        self._scan("Multiply", dst, src, outer, dim, inner)
+
+    def _scan(self, merge: str, dst: CudaStorage, src: CudaStorage, outer: int, dim: int, inner: int) -> None:
+        stream, instance, lines = self._stream, (merge, NAMES[src.dtype]), outer * inner
         if dim <= 32 or (inner >= 8 and lines >= 1024):
             _BY_THREAD.launch(
                 stream,

@@ -38,6 +38,7 @@ from xnpy.conformance.cases import (
     resampling,
     rope,
     scaled,
+    searching,
     sharing,
     state,
     storage,
@@ -57,7 +58,7 @@ def all_cases() -> tuple[Case, ...]:
     """Every case, grouped by op."""
     families = (
         storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-        convolution, resampling, fused, programs, fused_products, strided_indexing, assembly,
+        searching, convolution, resampling, fused, programs, fused_products, strided_indexing, assembly,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
     with_variants = list(typical.calls())

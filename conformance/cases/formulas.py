@@ -20,6 +20,10 @@ FUNCTIONS: Final[dict[str, tuple[StepKind, ...]]] = {
     "primitives": ("cos", "sin", "sqrt", "exp", "log", "erf", "tanh", "floor", "ceil", "round", "rsqrt", "recip"),
     "activations": ("sigmoid", "relu", "silu", "gelu_erf", "gelu_tanh", "elu", "pow", "pow", "pow", "pow"),
 }
+ONLY_STEPS_ON_FLOATS: Final[tuple[StepKind, ...]] = ("atan2", "copysign", "fmod", "power")
+ONLY_STEPS_ON_INTEGERS: Final[tuple[StepKind, ...]] = (
+    "bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right", "power",
+)  # fmt: skip
 _PARAMETERS: Final = (0.3, 3.0, 0.5, -1.5, 0.0)
 CAST_TO: Final = (
     "bool", "uint8", "int32", "uint32", "int64", "float16", "bfloat16", "float32", "float64", "int8", "int16", "uint16",
@@ -95,8 +99,10 @@ def apart(builder: Builder, dtype: DType, kinds: tuple[StepKind, ...]) -> None:
             x.keep(builder.load(bool_), y).store(dtype)
         elif kind in _COMPARISONS:
             x.apply(kind, y).store(bool_)
+        elif kind in (*_BINARY, *ONLY_STEPS_ON_FLOATS, *ONLY_STEPS_ON_INTEGERS):
+            x.apply(kind, y).store(dtype)
         else:
-            x.apply(kind, *[y] if kind in _BINARY else [0.3] if kind in ("elu", "pow") else []).store(dtype)
+            x.apply(kind, *[0.3] * (kind in ("elu", "pow"))).store(dtype)
 
 
 @_formula

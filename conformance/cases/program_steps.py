@@ -5,6 +5,7 @@ sends the whole bundle to the default. So these cases are made of what the backe
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, TypeVar
 
@@ -19,7 +20,7 @@ from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw
 from xnpy.core.backend import Backend
 from xnpy.core.definition import takes
-from xnpy.core.dtypes import DType, bool_, float32, float64, int32, int64, uint8
+from xnpy.core.dtypes import DType, bool_, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 from xnpy.core.programs.program import StepKind
 
 Part = TypeVar("Part")
@@ -29,16 +30,20 @@ _ARITHMETIC: Final[tuple[StepKind, ...]] = ("add", "sub", "mul", "div", "abs", "
 _REDUCTIONS: Final[tuple[StepKind, ...]] = ("sum", "max", "min")
 _DTYPES: Final = tuple(DType[name] for name in formulas.CAST_TO)
 _CONTENTS: Final = ((data.EDGES, data.EDGES_SLOWLY), (data.BITS, data.TYPICAL), (data.TYPICAL,))
+_SMALL_COUNTS: Final = (data.MIXED, data.integers(-3, 66))
 _PARTS_IN_A_PROGRAM: Final = 12
 
 
 def _taken_calls(
-    backend: Backend[Any], parts: Sequence[Part], formula: Callable[[tuple[Part, ...]], Formula]
+    backend: Backend[Any],
+    parts: Sequence[Part],
+    formula: Callable[[tuple[Part, ...]], Formula],
+    contents: Sequence[Sequence[data.Data]] = _CONTENTS,
 ) -> Iterator[Call]:
     """Of a program of several parts if the backend takes it, and else of one for each part that it takes."""
 
     def calls(chosen: Sequence[Part]) -> list[Call]:
-        made = [program_call(formula(tuple(chosen)), "", (25, 40), values=values) for values in _CONTENTS]
+        made = [program_call(formula(tuple(chosen)), "", (25, 40), values=values) for values in contents]
         return made if takes(backend, "run_program", made[0].options["plan"]) else []
 
     for start in range(0, len(parts), _PARTS_IN_A_PROGRAM):
@@ -62,6 +67,17 @@ def _declared_kinds(backend: Backend[Any], dtype: DType, random: Random) -> None
     for kinds in groups:
         calls += _taken_calls(backend, [kind for kind in kinds if kind in backend.step_kinds], formula)
     _check_all(backend, random, calls)
+
+
+def _kinds_of_no_op(dtype: DType) -> tuple[StepKind, ...]:
+    return formulas.ONLY_STEPS_ON_FLOATS if dtype.is_float else formulas.ONLY_STEPS_ON_INTEGERS
+
+
+def _declared_kinds_of_no_op(backend: Backend[Any], dtype: DType, random: Random) -> None:
+    """Each of those that the backend declares, with small whole numbers as the second operand too."""
+    kinds = [kind for kind in _kinds_of_no_op(dtype) if kind in backend.step_kinds]
+    formula = functools.partial(formulas.apart, dtype)
+    _check_all(backend, random, list(_taken_calls(backend, kinds, formula, (*_CONTENTS, _SMALL_COUNTS))))
 
 
 def _declared_casts(backend: Backend[Any], dtype: DType, random: Random) -> None:
@@ -96,3 +112,9 @@ def cases() -> Iterator[Case]:
     for dtype in _DTYPES:
         yield scenario("run_program", dtype, _declared_casts)
     yield from _fewest_kinds()
+    for dtype in (int8, int16, uint8, uint16, int32, uint32, int64, uint64, float32, float64):
+        yield scenario("run_program", dtype, _declared_kinds_of_no_op)
+    named = zip(("edges", "bits", "typical", "counts"), (*_CONTENTS, _SMALL_COUNTS), strict=True)
+    for (name, values), dtype in itertools.product(named, (uint8, int64, float32, float64)):
+        formula = formulas.apart(dtype, _kinds_of_no_op(dtype))
+        yield program_call(formula, label("kinds-of-no-op", name), (25, 40), values=values)

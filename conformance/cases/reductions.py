@@ -15,6 +15,10 @@ _SIZES = (
 )  # fmt: skip
 _LONG = ((1, 300_001, 1), (1, 70_001, 3), (70_001, 3, 1), (1, 1030, 260), (33, 4096, 1))
 _NAMED = ("sum", "max", "min", "argmax", "argmin", "mean")
+NEAR_ONE = data.Data(
+    "near 1 or -1", lambda random, _, count: random.choice((1, -1), count) * 2 ** random.normal(0, 0.01, count)
+)
+"""Factors whose products stay in range."""
 
 
 def along_axis(
@@ -29,8 +33,8 @@ def along_axis(
 ) -> Call:
     """A call of any op in this family."""
     outer, dim, inner = sizes
-    sums = "sum" in op or options.get("kind") == "sum"
-    kept = dim if op in ("cumulative_sum", "sort") else options.get("k", 1)
+    sums = "sum" in op or "prod" in op or options.get("kind") == "sum"
+    kept = dim if op in ("cumulative_sum", "cumulative_prod", "sort") else options.get("k", 1)
     results = [out(result or (int64 if "arg" in op else dtype.summed if sums else dtype), outer * kept * inner)]
     if op in ("top_k", "sort"):
         results.append(out(int64, outer * kept * inner))
@@ -84,6 +88,19 @@ def _unsigned_sums(dtype: DType) -> Iterator[Case]:
             yield along_axis(op, dtype, label(sizes, into=result), sizes, data.MIXED, result=result)
 
 
+def _products(dtype: DType) -> Iterator[Case]:
+    odd = data.Data("odd", lambda random, _, count: data.TYPICAL.draw(random, dtype, count) | 1)
+    factors = NEAR_ONE if dtype.is_float else odd
+    for turn, sizes in enumerate(((2, 0, 3), (5, 7, 1), (3, 1025, 1), (3, 65, 33), (2, 12_289, 1))):
+        yield along_axis("cumulative_prod", dtype, label(sizes), sizes, factors, shift=turn % 2)
+    specials = data.sprinkled(factors, 0.03, 0, *[math.nan, math.inf] * dtype.is_float)
+    for sizes in ((9, 37, 1), (2, 37, 19)):
+        yield along_axis("cumulative_prod", dtype, label(sizes, "specials"), sizes, specials)
+    if dtype in (DType.int32, DType.float32):
+        for sizes in ((1, 70_001, 3), (1, 40, 1030)):
+            yield along_axis("cumulative_prod", dtype, label(sizes), sizes, factors)
+
+
 def _top_k(dtype: DType) -> Iterator[Case]:
     for sizes, k in (
         ((2, 0, 3), 0), ((2, 5, 3), 0), ((1, 1, 1), 1), ((5, 7, 1), 7), ((3, 65, 5), 3), ((2, 1025, 1), 33),
@@ -127,6 +144,7 @@ def cases() -> Iterator[Case]:
     for dtype in ordered(COMPUTABLE):
         yield from _top_k(dtype)
         yield from _sorts(dtype)
+        yield from _products(dtype)
     yield along_axis("top_k", DType.float32, "many-rows", (70_001, 2, 1), data.TYPICAL, k=1)
     for sizes in ((1, 65_536, 1), (2, 65_537, 1)):
         yield along_axis("top_k", DType.float32, label(sizes, "vocabulary"), sizes, data.TYPICAL, k=sizes[1])

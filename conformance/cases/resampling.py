@@ -1,12 +1,14 @@
-"""Pooling and upsampling."""
+"""Pooling, upsampling and resampling."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
 from xnpy.conformance import data
-from xnpy.conformance.case import Buffer, Case, call, label, ordered, out
+from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
 from xnpy.conformance.cases.choices import pairs
-from xnpy.core.dtypes import FLOATS, DType, float32
+from xnpy.core.dtypes import FLOATS, DType, float32, int64
+from xnpy.core.layout import Shape
 from xnpy.core.plans import Pool
 
 _POOLED = {
@@ -20,7 +22,43 @@ _WHOLE = (((0, 2, 4, 4), 2), ((2, 16, 112, 112), 3), ((1, 3, 60, 60), 60), ((70_
 _WIDTHS = ((3, 0), (1, 5), (7, 7), (7, 14), (5, 33), (33, 5), (3, 70_001), (14, 46), (26, 22))
 
 
+def resample(dtype: DType, src: DType, sizes: Shape, contents: str = "typical", shift: int = 0) -> Call:
+    """Some of its windows pass the ends of the axis, and some weights are 0."""
+    options = dict(zip(("outer", "dim", "inner", "size", "taps"), sizes, strict=True))
+    outer, dim, inner, size, taps = sizes
+    starts = data.sprinkled(data.integers(-taps, dim), 0.1 * (contents == "specials"), 2**63 - 1, -(2**63), 2**32)
+    if contents == "rising":
+        starts = data.computed("rising", lambda i: i * dim // size - taps // 2)
+    buffers = (
+        out(dtype, outer * size * inner, shift),
+        Buffer(src, outer * dim * inner, _POOLED.get(contents, data.TYPICAL), shift),
+        Buffer(int64, size, starts),
+        Buffer(dtype.compute, taps * size, data.sprinkled(data.TYPICAL, 0.2, 0.0)),
+    )
+    return call("resample", dtype, label(sizes, contents, src=src), *buffers, **options)
+
+
+def _filters() -> Iterator[Case]:
+    mixes = [(dtype, dtype) for dtype in ordered(FLOATS)]
+    mixes += [mix for half in ordered(FLOATS) if half.is_half for mix in ((half, float32), (float32, half))]
+    for dtype, src in mixes:
+        for turn, sizes in enumerate(((11, 20, 1, 37, 4), (3, 37, 1, 9, 11), (2, 9, 3, 5, 2), (2, 7, 70, 12, 3))):
+            for contents in ("rising", "specials"):
+                yield resample(dtype, src, sizes, contents, turn % 2)
+    for sizes in (
+        (0, 3, 2, 3, 2), (2, 3, 2, 0, 2), (1, 1, 1, 1, 1), (70_001, 2, 1, 3, 2), (1, 900, 1, 70_001, 2),
+        (3, 5000, 2, 2, 3000), (40, 32, 64, 64, 2), (9, 640, 1, 224, 6), (9, 16, 1, 64, 2), (9, 33, 1, 32, 4),
+    ):  # fmt: skip
+        yield resample(float32, float32, sizes, "rising")
+    yield resample(float32, float32, (9, 300, 1, 100, 3))
+    for sizes in ((2, 0, 2, 3, 2), (2, 3, 2, 3, 0)):
+        yield dataclasses.replace(resample(float32, float32, sizes), raises=ValueError)
+    for dtype, src in ((DType.float16, DType.bfloat16), (float32, DType.float64)):
+        yield dataclasses.replace(resample(dtype, src, (2, 3, 2, 3, 2)), raises=TypeError)
+
+
 def cases() -> Iterator[Case]:
+    yield from _filters()
     for op in ("avg_pool2d", "max_pool2d"):
         for dtype in ordered(FLOATS):
             for each in pairs(

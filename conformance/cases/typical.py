@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Within, call, out
-from xnpy.conformance.cases import formulas, indexing
+from xnpy.conformance.cases import formulas, indexing, searching
 from xnpy.conformance.cases.attention import attend, with_lengths
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm, gated, rope_and_cache
@@ -16,7 +16,8 @@ from xnpy.conformance.cases.layouts import holding, view
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.programs import program_call
 from xnpy.conformance.cases.quantized import packed_blocks, packed_product
-from xnpy.conformance.cases.reductions import along_axis
+from xnpy.conformance.cases.reductions import NEAR_ONE, along_axis
+from xnpy.conformance.cases.resampling import resample
 from xnpy.conformance.cases.scaled import rounded_product, scaled_product
 from xnpy.conformance.cases.strided_indexing import indexing_plan, strided_call
 from xnpy.core.dtypes import DType, bfloat16, bool_, float8_e4m3fn, float16, float32, int8, int64, uint8
@@ -162,6 +163,12 @@ def _rows(dtype: DType) -> Iterator[Typical]:
         calls = [along_axis(op, dtype, "", sizes, data.TYPICAL, **options) for sizes in ((8, 500, 1), (1, 500, 8))]
         changes = [{"kind": "min"}] * ("kind" in options) + [{"k": 3}] * ("k" in options)
         yield _typical("", *calls, *changes)
+    yield _typical(
+        "", *(along_axis("cumulative_prod", dtype, "", each, NEAR_ONE) for each in ((8, 500, 1), (1, 500, 8)))
+    )
+    yield _typical("", searching.search_sorted(dtype, "", 500, 1000, data.MIXED, False), {"right": True}, {"dim": 300})
+    if dtype is float32:
+        yield _typical("", searching.nonzero(_COUNT, 1000, 0.3), {"count": 2000}, {"found": 500})
 
 
 def _attention(dtype: DType) -> Iterator[Typical]:
@@ -213,6 +220,9 @@ def _images(dtype: DType) -> Iterator[Typical]:
         yield _typical(
             "", *(call(op, dtype, "", out(dtype, each.dst.size), Buffer(dtype, _COUNT), plan=each) for each in pools)
         )
+    yield _typical(
+        "", *(resample(dtype, dtype, each) for each in ((4, 24, 24, 36, 2), (96, 24, 1, 36, 2), (4, 24, 24, 18, 4)))
+    )
 
 
 def _programs(dtype: DType) -> Iterator[Typical]:

@@ -22,13 +22,14 @@ from xnpy.conformance.reference import (
     resampling,
     rope,
     scaled,
+    searching,
     storage,
 )
 from xnpy.conformance.tolerance import Expected
 
 _FAMILIES: Final = (
     storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-    convolution, resampling, fused, programs,
+    searching, convolution, resampling, fused, programs,
 )  # fmt: skip
 
 REFERENCE: Final[dict[str, Callable[..., Expected | tuple[Expected, ...]]]] = {

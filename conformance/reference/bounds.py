@@ -12,7 +12,7 @@ from typing import Final
 
 import numpy as np
 
-from xnpy.conformance.reference import elementwise, storage
+from xnpy.conformance.reference import elementwise, steps, storage
 from xnpy.conformance.tolerance import Bounds, Expected, pairwise_roundings, round_to, unit
 from xnpy.core.dtypes import Array, DType, bool_
 
@@ -55,7 +55,7 @@ def extremes(expected: Expected, keeps_signed_zeros: bool = False) -> list[Array
         return [values]
     slack = np.where(np.isfinite(values) & np.isfinite(slack), slack, 0)
     if keeps_signed_zeros:
-        return [np.copysign(values - slack, values), np.copysign(values + slack, values)]
+        return [np.copysign(np.maximum(np.abs(values) + each, 0), values) for each in (-slack, slack)]
     return [-(slack - values), values + slack]
 
 
@@ -84,6 +84,13 @@ def binary(dtype: DType, kind: str, x: Bounds, y: Bounds) -> Bounds:
         for one, other in ((x, y), (y, x)):
             is_open = is_open | _meets_zero(one) & (np.isinf(other.low) | np.isinf(other.high))
     return hull(results, dtype, is_open)
+
+
+def step_only(dtype: DType, kind: str, x: Bounds, y: Bounds) -> Bounds:
+    """These functions jump, so they say nothing of an operand that is not known exactly."""
+    is_open = x.is_open | y.is_open | (x.low < x.high) | (y.low < y.high)
+    ends = extremes(steps.combine(dtype, kind, *np.broadcast_arrays(x.low, y.low)), keeps_signed_zeros=True)
+    return hull([np.reshape(each, is_open.shape) for each in ends], dtype, is_open)
 
 
 def compare(kind: str, x: Bounds, y: Bounds) -> Bounds:

@@ -9,7 +9,7 @@ from xnpy.conformance.reference import bounds, convolution, gemm
 from xnpy.conformance.reference.arrays import positions, read
 from xnpy.conformance.tolerance import Bounds, Expected, round_to
 from xnpy.core.dtypes import Array, DType
-from xnpy.core.kinds import BINARY_KINDS, COMPARE_KINDS, REDUCE_KINDS
+from xnpy.core.kinds import BINARY_KINDS, COMPARE_KINDS, REDUCE_KINDS, STEP_ONLY_KINDS
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.plans import Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
@@ -45,6 +45,8 @@ def _run(plan: ProgramPlan, sources: Sequence[Bounds]) -> list[Expected]:
             value = bounds.where(*x)
         elif kind in BINARY_KINDS:
             value = bounds.binary(dtype, kind, *x)
+        elif kind in STEP_ONLY_KINDS:
+            value = bounds.step_only(dtype, kind, *x)
         elif kind in COMPARE_KINDS:
             value = bounds.compare(kind, *x)
         elif kind in REDUCE_KINDS:

@@ -5,12 +5,12 @@ import functools
 import numpy as np
 
 from xnpy.conformance.reference.arrays import first
-from xnpy.conformance.tolerance import Expected, any_order_roundings, pairwise_roundings, unit
+from xnpy.conformance.tolerance import Expected, any_order_roundings, pairwise_roundings, smallest_normal, unit
 from xnpy.core.dtypes import Array, DType, float64
 
 __all__ = [
-    "arg_reduce", "cumulative_sum", "reduce", "reduce_argmax", "reduce_argmin", "reduce_max", "reduce_mean",
-    "reduce_min", "reduce_sum", "sort", "top_k",
+    "arg_reduce", "cumulative_prod", "cumulative_sum", "reduce", "reduce_argmax", "reduce_argmin", "reduce_max",
+    "reduce_mean", "reduce_min", "reduce_sum", "sort", "top_k",
 ]  # fmt: skip
 
 
@@ -57,6 +57,12 @@ def cumulative_sum(dtype: DType, dst: Array, src: Array, *, outer: int, dim: int
     # A float64 scan has no wider type to accumulate in, here or in a backend.
     roundings = any_order_roundings(dim) if dtype is float64 else pairwise_roundings(dim)
     return Expected(x.cumsum(axis=1), unit(dtype) * roundings * np.abs(x).cumsum(axis=1))
+
+
+def cumulative_prod(dtype: DType, dst: Array, src: Array, *, outer: int, dim: int, inner: int) -> Expected:
+    products = first(src, outer, dim, inner).cumprod(axis=1)
+    # Each factor costs a rounding, however they are grouped.
+    return Expected(products, unit(dtype) * any_order_roundings(dim) * np.abs(products) + smallest_normal(dtype))
 
 
 def _in_order(x: Array, keys: Array, goes_last: Array, k: int) -> tuple[Expected, Expected]:

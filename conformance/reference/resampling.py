@@ -1,4 +1,4 @@
-"""Pooling and upsampling."""
+"""Pooling, upsampling and resampling."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from xnpy.conformance.tolerance import Expected, any_order_roundings, unit
 from xnpy.core.dtypes import Array, DType
 from xnpy.core.plans import Pool
 
-__all__ = ["avg_pool2d", "max_pool2d", "upsample_nearest1d", "upsample_nearest2d"]
+__all__ = ["avg_pool2d", "max_pool2d", "resample", "upsample_nearest1d", "upsample_nearest2d"]
 
 
 def _windows(src: Array, plan: Pool, padding: float) -> Array:
@@ -34,3 +34,22 @@ def upsample_nearest2d(
 ) -> Expected:
     rows = first(src, planes, height, width)[:, [i * height // dst_height for i in range(dst_height)]]
     return Expected(rows[:, :, [j * width // dst_width for j in range(dst_width)]])
+
+
+def resample(
+    dtype: DType,
+    dst: Array,
+    src: Array,
+    starts: Array,
+    weights: Array,
+    *,
+    outer: int,
+    dim: int,
+    inner: int,
+    size: int,
+    taps: int,
+) -> Expected:
+    positions = np.clip(np.clip(starts[:size], -taps, dim) + np.arange(taps)[:, None], 0, dim - 1)
+    factors = first(weights, taps, size, 1)
+    terms = np.where(factors != 0, first(src, outer, dim, inner)[:, positions] * factors, 0)
+    return Expected(terms.sum(axis=1), unit(dtype) * any_order_roundings(taps) * np.abs(terms).sum(axis=1))

@@ -15,9 +15,10 @@ from xnpy.core.defaults import (
     resampling,
     rope,
     scaled,
+    searching,
 )
 
 __all__ = [
     "attention", "convolution", "copies", "elementwise", "fused", "indexing", "norms", "programs", "quantized",
-    "random", "reductions", "resampling", "rope", "scaled",
+    "random", "reductions", "resampling", "rope", "scaled", "searching",
 ]  # fmt: skip

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+from xnpy.core.defaults.host_steps import run_on_host
 from xnpy.core.layout import Layout, dense
 from xnpy.core.plans import Conv, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
@@ -19,7 +21,7 @@ def _kept(backend: AnyBackend, src: Storage, layout: Layout) -> Storage:
 
 def run_program(backend: AnyBackend, buffers: Sequence[Storage], plan: ProgramPlan) -> None:
     # The built-in backends seldom need it, so `import xnpy` does without.
-    from xnpy.core.defaults.stepwise import instructions_for
+    from xnpy.core.defaults.stepwise import ON_HOST, instructions_for
 
     storages: list[Any] = list(buffers)
     for dst, written in zip(buffers[: plan.writes], plan.layouts, strict=False):
@@ -30,7 +32,8 @@ def run_program(backend: AnyBackend, buffers: Sequence[Storage], plan: ProgramPl
     for op, operands, keywords, scalars, dying in instructions_for(plan):
         if scalars:
             keywords = keywords | {name: plan.scalars[position] for name, position in scalars}
-        storages.append(getattr(backend, op)(*[storages[i] if type(i) is int else i for i in operands], **keywords))
+        run = functools.partial(run_on_host, backend) if op is ON_HOST else getattr(backend, op)
+        storages.append(run(*[storages[i] if type(i) is int else i for i in operands], **keywords))
         for i in dying:
             storages[i] = None
 

@@ -1,4 +1,4 @@
-"""The mean, and the two ops along an axis that run on the host."""
+"""The mean, and the ops along an axis that run on the host."""
 
 import numpy as np
 
@@ -12,11 +12,11 @@ def reduce_mean(backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim
     View.dense(backend, dst, outer, 1, inner).assign(total / dim)
 
 
-def cumulative_sum(backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> None:
-    warn_once(backend, "cumulative_sum")
-    x = fetch(backend, src, outer, dim, inner)
+def cumulative(backend: AnyBackend, kind: str, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> None:
+    warn_once(backend, f"cumulative_{kind}")
+    x, scan = fetch(backend, src, outer, dim, inner), np.cumsum if kind == "sum" else np.cumprod
     with np.errstate(all="ignore"):
-        send(backend, dst, np.cumsum(x, axis=1, dtype=np.float64 if src.dtype.is_float else np.int64))
+        send(backend, dst, scan(x, axis=1, dtype=np.float64 if src.dtype.is_float else np.int64))
 
 
 def top_k(

@@ -1,4 +1,4 @@
-"""Pooling as a reduction over windows, and upsampling as two lookups."""
+"""Pooling as a reduction over windows, and upsampling and resampling as lookups."""
 
 import math
 
@@ -35,3 +35,25 @@ def upsample_nearest2d(
         if size != x.shape[axis]:
             x = x.take(axis, View.of(backend, np.arange(size, dtype=np.int64) * x.shape[axis] // size))
     View.dense(backend, dst, *x.shape).assign(x)
+
+
+def resample(
+    backend: AnyBackend,
+    dst: Storage,
+    src: Storage,
+    starts: Storage,
+    weights: Storage,
+    outer: int,
+    dim: int,
+    inner: int,
+    size: int,
+    taps: int,
+) -> None:
+    x, result = View.dense(backend, src, outer, dim, inner), View.dense(backend, dst, outer, size, inner)
+    first = View.dense(backend, starts, size).binary("maximum", -taps).binary("minimum", dim)
+    positions = (first + first.arange(0, taps).reshape(taps, 1)).binary("maximum", 0).binary("minimum", dim - 1)
+    factors = View.dense(backend, weights, taps, size, 1)
+    counts = factors.compare("ne", 0)
+    for start, count in pieces(outer, taps * size * inner):
+        terms = x.narrow(0, start, count).take(1, positions).widened() * factors
+        result.narrow(0, start, count).assign(terms.keep(counts, 0).reduce("sum", 1).reshape(count, size, inner))

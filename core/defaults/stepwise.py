@@ -11,11 +11,14 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from xnpy.core.dtypes import DType, bool_
-from xnpy.core.kinds import BINARY_KINDS, COMPARE_KINDS, REDUCE_KINDS
+from xnpy.core.kinds import BINARY_KINDS, COMPARE_KINDS, REDUCE_KINDS, STEP_ONLY_KINDS
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
 from xnpy.core.programs.plans import ProgramPlan
 from xnpy.core.programs.program import WITH_PARAMETER, Program, Step
 from xnpy.core.scalars import nearest
+
+ON_HOST: Final = "on host"
+"""In place of an op, for a step that none has."""
 
 _NEVER_ROUND: Final = ("abs", "neg", "maximum", "minimum", "max", "min", "where", *COMPARE_KINDS)
 
@@ -204,6 +207,8 @@ class _Writer(_Calls):
             self.strided("where", "dst condition true false", *arrays)
         elif kind in COMPARE_KINDS:
             self.strided("compare", "dst lhs rhs", *arrays, kind=kind)
+        elif kind in STEP_ONLY_KINDS:
+            self.strided(ON_HOST, "dst lhs rhs", *arrays, kind=kind)
         elif kind not in BINARY_KINDS:
             parameters = [("parameter", self._values[i][0]) for i in step.operands[1:]]
             self.call("unary", *map(self.flat, arrays), kind=kind, count=count, scalars=parameters)

@@ -3,18 +3,21 @@
 from collections.abc import Iterable
 from typing import Final, Literal, NamedTuple, TypeAlias
 
-from xnpy.core.dtypes import ALL, COMPUTABLE, FLOATS, NUMBERS, DType, bool_, describe
+from xnpy.core.dtypes import ALL, COMPUTABLE, FLOATS, INTEGERS, NUMBERS, DType, bool_, describe
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.kinds import (
     BINARY_KINDS,
+    BIT_STEP_KINDS,
     BOOL_BINARY_KINDS,
     COMPARE_KINDS,
     INTEGER_UNARY_KINDS,
     REDUCE_KINDS,
+    STEP_ONLY_KINDS,
     UNARY_KINDS,
     BinaryKind,
     CompareKind,
     ReduceKind,
+    StepOnlyKind,
     UnaryKind,
 )
 
@@ -24,10 +27,16 @@ MOST_REDUCTIONS: Final = 8
 WITH_PARAMETER: Final = ("elu", "pow")
 
 StepKind: TypeAlias = (
-    Literal["load", "scalar", "store", "cast", "where"] | UnaryKind | BinaryKind | CompareKind | ReduceKind
+    Literal["load", "scalar", "store", "cast", "where"]
+    | UnaryKind
+    | BinaryKind
+    | CompareKind
+    | ReduceKind
+    | StepOnlyKind
 )
 STEP_KINDS: Final[tuple[StepKind, ...]] = (
     "load", "scalar", "store", "cast", "where", *UNARY_KINDS, *BINARY_KINDS, *COMPARE_KINDS, *REDUCE_KINDS,
+    *STEP_ONLY_KINDS,
 )  # fmt: skip
 
 
@@ -40,6 +49,10 @@ class Step(NamedTuple):
     cast            its operand, converted to `dtype`
     where           its second operand where the first holds, else its third
     sum, max, min   of its operand's row, at each element of that row
+    atan2, copysign, fmod    of two floats, as in C
+    power           as C's pow. Integers wrap, and a negative power of one is truncated: 0, unless the base is 1 or -1
+    bitwise_and, bitwise_or, bitwise_xor    of two integers
+    shift_left, shift_right    keeping the sign on the right. A count outside 0 to bits - 1 shifts every bit out
     any other kind  as in `unary`, `binary` and `compare`; the second operand of elu and pow is a scalar step
 
     A value is held in `dtype.compute`. Only load, store and cast may name a half type or a float8, so nothing is
@@ -55,7 +68,9 @@ def _allowed_dtypes(kind: StepKind) -> frozenset[DType]:
     """For the values that a step of this kind computes on."""
     if kind in (*COMPARE_KINDS, *BOOL_BINARY_KINDS, "where", "scalar"):
         return COMPUTABLE
-    return NUMBERS if kind in (*BINARY_KINDS, *INTEGER_UNARY_KINDS) else FLOATS
+    if kind in BIT_STEP_KINDS:
+        return INTEGERS
+    return NUMBERS if kind in (*BINARY_KINDS, *INTEGER_UNARY_KINDS, "power") else FLOATS
 
 
 def _check(step: Step, earlier: list[Step]) -> None:
@@ -64,7 +79,7 @@ def _check(step: Step, earlier: list[Step]) -> None:
         raise ArgumentError(needs("Program", f"the kind of step {len(earlier)}", "one that `Step` lists", repr(kind)))
     name = f"step {len(earlier)} ({kind})"
     count = 0 if kind in ("load", "scalar") else 3 if kind == "where" else 1
-    count += kind in (*BINARY_KINDS, *COMPARE_KINDS, *WITH_PARAMETER)
+    count += kind in (*BINARY_KINDS, *COMPARE_KINDS, *STEP_ONLY_KINDS, *WITH_PARAMETER)
     are_positions = isinstance(operands, tuple | list) and all(
         type(i) is int and 0 <= i < len(earlier) for i in operands
     )

@@ -19,12 +19,13 @@ from xnpy.core.rules import (
     resampling,
     rope,
     scaled,
+    searching,
     storage,
 )
 
 _FAMILIES: Final = (
     storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-    convolution, resampling, fused, programs,
+    searching, convolution, resampling, fused, programs,
 )  # fmt: skip
 
 OPS: Final[dict[str, Op]] = {op.name: op for family in _FAMILIES for op in family.OPS}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.footprints import footprint_of, may_share
+from xnpy.core.kinds import STEP_ONLY_KINDS
 from xnpy.core.layout import Layout, dense, overlaps_itself
 from xnpy.core.op import Op
 from xnpy.core.plans import Gemm
@@ -122,7 +123,14 @@ def _is_far_flung(plan: FusedProduct) -> bool:
 
 
 OPS = (
-    Op("run_program", _run_program, lambda plan: plan.layouts, writes=None, is_declared=_is_declared),
+    Op(
+        "run_program",
+        _run_program,
+        lambda plan: plan.layouts,
+        writes=None,
+        is_declared=_is_declared,
+        visits_host=lambda plan: not plan.program.kinds.isdisjoint(STEP_ONLY_KINDS),
+    ),
     Op(
         "fused_product",
         _fused_product,

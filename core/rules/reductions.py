@@ -42,7 +42,7 @@ def _of_kind(kind: str, hands_to: str | None) -> Op:
     return Op(f"reduce_{kind}", rule, _reduce_layouts, hands_to=hands_to)
 
 
-def _cumulative_sum(op: str, backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> bool:
+def _cumulative(op: str, backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> bool:
     count = outer * dim * inner
     target(op, "dst", backend, dst, _SUMS[source(op, "src", backend, src, COMPUTABLE, count)], count)
     separate(op, "src", backend, src, COMPUTABLE, count, dst, count)
@@ -86,8 +86,9 @@ OPS = (
     *(_of_kind(kind, hands_to="reduce") for kind in ("sum", "max", "min")),
     *(_of_kind(kind, hands_to="arg_reduce") for kind in ("argmax", "argmin")),
     _of_kind("mean", hands_to=None),
-    Op(
-        "cumulative_sum", _cumulative_sum, lambda outer, dim, inner: [dense((outer, dim, inner))] * 2, runs_on_host=True
+    *(
+        Op(name, _cumulative, lambda outer, dim, inner: [dense((outer, dim, inner))] * 2, runs_on_host=True)
+        for name in ("cumulative_sum", "cumulative_prod")
     ),
     Op("top_k", _top_k, _top_k_layouts, writes=2, runs_on_host=True),
     Op("sort", _sort, lambda outer, dim, inner: [dense((outer, dim, inner))] * 3, writes=2, builds_on="top_k"),

@@ -1,13 +1,18 @@
-"""Pooling and upsampling."""
+"""Pooling, upsampling and resampling."""
 
 import math
+from typing import Final
 
-from xnpy.core.dtypes import ALL, FLOATS
+from xnpy.core.dtypes import ALL, FLOATS, int64
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.op import Op
 from xnpy.core.plans import Pool
 from xnpy.core.rules.checks import not_empty, separate, target
 from xnpy.core.storage import AnyBackend, Storage
+
+_RESAMPLED_FROM: Final = {
+    dst: frozenset(src for src in FLOATS if src in (dst, dst.compute) or src.compute is dst) for dst in FLOATS
+}
 
 
 def _pool(op: str, backend: AnyBackend, dst: Storage, src: Storage, plan: Pool) -> bool:
@@ -49,6 +54,33 @@ def _upsample2d_layouts(planes: int, height: int, width: int, dst_height: int, d
     return [dense((planes, dst_height, dst_width)), dense((planes, height, width))]
 
 
+def _resample(
+    op: str,
+    backend: AnyBackend,
+    dst: Storage,
+    src: Storage,
+    starts: Storage,
+    weights: Storage,
+    outer: int,
+    dim: int,
+    inner: int,
+    size: int,
+    taps: int,
+) -> bool:
+    written = outer * size * inner
+    dtype = target(op, "dst", backend, dst, FLOATS, written)
+    separate(op, "src", backend, src, _RESAMPLED_FROM[dtype], outer * dim * inner, dst, written)
+    separate(op, "starts", backend, starts, (int64,), size, dst, written)
+    separate(op, "weights", backend, weights, (dtype.compute,), taps * size, dst, written)
+    if written:
+        not_empty(op, "dim and taps", (dim, taps))
+    return written > 0
+
+
+def _resample_layouts(outer: int, dim: int, inner: int, size: int, taps: int) -> list[Layout]:
+    return [dense((outer, size, inner)), dense((outer, dim, inner)), dense((size,)), dense((taps, size))]
+
+
 OPS = (
     Op("avg_pool2d", _pool, lambda plan: [plan.dst, plan.src]),
     Op("max_pool2d", _pool, lambda plan: [plan.dst, plan.src]),
@@ -59,4 +91,5 @@ OPS = (
         hands_to="upsample_nearest2d",
     ),
     Op("upsample_nearest2d", _upsample2d, _upsample2d_layouts),
+    Op("resample", _resample, _resample_layouts),
 )

@@ -8,11 +8,12 @@ from typing import Final
 
 from xnpy.kernels.cpu import transcendental
 from xnpy.kernels.cpu.lanes import fma, maximum, minimum
-from xnpy.kernels.cpu.language import Vec, choose, constant, libm, select
+from xnpy.kernels.cpu.language import Vec, choose, constant, counting, on_stack, select
 
 _CHEAP: Final = 0.3
 _DIVISION: Final = 0.4
 _POLYNOMIAL: Final = 2.0
+_POWER: Final = 8.0
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,34 @@ def _elu(x: Vec, alpha: Vec) -> Vec:
 
 
 def _power(x: Vec, exponent: Vec) -> Vec:
-    """Models write squares and cubes as powers, and the C library takes a hundred times as long over them."""
+    if x.is_float:
+        return transcendental.power(x, exponent)
+    # A negative exponent counts as a huge one, which is right for the bases whose result is not 0.
+    bits = exponent.bitcast(f"uint{x.bits}")
+    result, square = on_stack(constant(1, x.dtype, x.lanes)), on_stack(x)
+    in_use = bits.fold(operator.or_)
+    with counting(
+        0, select(in_use < 16, constant(4, "int64"), select(in_use > 127, constant(x.bits, "int64"), 7))
+    ) as i:
+        so_far, factor = result.read(x.lanes), square.read(x.lanes)
+        result.write(select((bits >> i & 1).differs(0), so_far * factor, so_far))
+        square.write(factor * factor)
+    return select((exponent < 0) & abs(x).differs(1), 0, result.read(x.lanes))
+
+
+def _shift_left(x: Vec, count: Vec) -> Vec:
+    return select((count >= 0) & (count < x.bits), x << count, 0)
+
+
+def _shift_right(x: Vec, count: Vec) -> Vec:
+    return select((count >= 0) & (count < x.bits), x >> count, x >> x.bits - 1 if x.is_signed else 0)
+
+
+def _scalar_power(x: Vec, exponent: Vec) -> Vec:
+    """Models write squares and cubes as powers."""
 
     def otherwise() -> Vec:
-        return choose(exponent.equals(3), lambda: x * x * x, lambda: libm("pow", x, exponent), likely=False)
+        return choose(exponent.equals(3), lambda: x * x * x, lambda: _power(*x.aligned(exponent)), likely=False)
 
     return choose(exponent.equals(2), lambda: x * x, otherwise, likely=False)
 
@@ -85,7 +110,7 @@ FUNCTIONS: Final = {
     "gelu_erf": Function(lambda x: x * transcendental.normal_cdf(x), cycles=_POLYNOMIAL, is_one_chain=True),
     "gelu_tanh": Function(_gelu_tanh, cycles=_POLYNOMIAL, is_one_chain=True),
     "elu": Function(_elu, scalars=1, cycles=_POLYNOMIAL),
-    "pow": Function(_power, scalars=1, cycles=30.0),
+    "pow": Function(_scalar_power, scalars=1, cycles=_POWER),
     "scale_add": Function(fma, scalars=2),
     "add": Function(operator.add, vectors=2),
     "sub": Function(operator.sub, vectors=2),
@@ -93,6 +118,15 @@ FUNCTIONS: Final = {
     "div": Function(_divide, vectors=2, cycles=_DIVISION),
     "maximum": Function(maximum, vectors=2),
     "minimum": Function(minimum, vectors=2),
+    "atan2": Function(transcendental.atan2, vectors=2, cycles=_POLYNOMIAL),
+    "copysign": Function(lambda x, sign: x.intrinsic("copysign", sign), vectors=2),
+    "fmod": Function(transcendental.fmod, vectors=2, cycles=_POLYNOMIAL),
+    "power": Function(_power, vectors=2, cycles=_POWER),
+    "bitwise_and": Function(operator.and_, vectors=2),
+    "bitwise_or": Function(operator.or_, vectors=2),
+    "bitwise_xor": Function(operator.xor, vectors=2),
+    "shift_left": Function(_shift_left, vectors=2),
+    "shift_right": Function(_shift_right, vectors=2),
     "eq": Function(Vec.equals, vectors=2),
     "ne": Function(Vec.differs, vectors=2),
     "lt": Function(operator.lt, vectors=2),

@@ -20,7 +20,6 @@ from xnpy.kernels.cpu.lanes import (
     store,
     store_all,
     workspace,
-    wrapping_add,
 )
 from xnpy.kernels.cpu.language import (
     Data,
@@ -259,44 +258,3 @@ def extreme_columns(
                 _challenge(kind, bests + j, positions + j, at_each(x + j, rows, inner), count - j, top)
         for j in range(0, count, LANES):
             store(dst + (outer * inner + left + j), count - j, _winners(kind, bests + j, positions + j))
-
-
-def _running(scratch: Pointer, src: Pointer) -> Pointer:
-    return scratch.viewed("float64" if "float" in src.dtype else "int64")
-
-
-@helper
-def _scan_row(dst: Pointer, src: Pointer, totals: Pointer, dim: int) -> None:
-    # Rounding to a half type is far cheaper for a vector, so those sums wait in scratch.
-    total, whole = constant(0, totals.dtype), dim & -LANES if dst.itemsize == 2 else 0
-    for run in range(0, whole, RUN):
-        length = min(RUN, whole - run)
-        for i in range(length):
-            total = wrapping_add(total, src[run + i])
-            totals[i] = total
-        for i in range(0, length, LANES):
-            store_all(dst + (run + i), load_all(totals + i))
-    for i in range(whole, dim):
-        total = wrapping_add(total, src[i])
-        dst[i] = total
-
-
-@kernel
-def cumulative_sum(
-    start: int, stop: int, scratch: Pointer, dst: Result, src: Data, dim: int, inner: int, width: int
-) -> None:
-    """Floats run in float64, which is as good as pairwise for the narrower types."""
-    strips, totals = (inner + width - 1) // width, _running(scratch, src)
-    for item in range(start, stop):
-        first, count = item // strips * dim * inner + item % strips * width, min(width, inner - item % strips * width)
-        if inner == 1:
-            _scan_row(dst + first, src + first, totals, dim)
-            continue
-        for j in range(0, count, LANES):
-            store_all(totals + j, splat(totals, 0))
-        for row in range(dim):
-            i = first + row * inner
-            for j in range(0, count, LANES):
-                running = load_all(totals + j) + load(src + (i + j), count - j)
-                store_all(totals + j, running)
-                store(dst + (i + j), count - j, running)

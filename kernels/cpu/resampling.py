@@ -1,10 +1,10 @@
-"""Pooling and upsampling. A work item is one output row."""
+"""Pooling, upsampling and resampling. A work item is one output row."""
 
 import math
 
 from xnpy.kernels.cpu.geometry import Pool
-from xnpy.kernels.cpu.lanes import load_between, maximum, splat, store
-from xnpy.kernels.cpu.language import Data, Pointer, Vec, kernel
+from xnpy.kernels.cpu.lanes import fma, load, load_between, maximum, minimum, splat, store
+from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, Result, Vec, kernel, select
 from xnpy.kernels.cpu.target import LANES
 from xnpy.kernels.cpu.unfolding import inside
 
@@ -60,3 +60,60 @@ def upsample(
             dst[j] = src[x]
             carries = owed + fraction >= dst_width
             x, owed = x + whole + carries, owed + fraction - carries * dst_width
+
+
+def _with_term(total: Vec, x: Vec, weight: Vec) -> Vec:
+    return select(weight.differs(0), fma(x, weight, total), total)
+
+
+@kernel
+def resample_lines(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Result,
+    src: Data,
+    starts: Int64s,
+    weights: Parameters,
+    dim: int,
+    inner: int,
+    size: int,
+    taps: int,
+) -> None:
+    """The lanes run along the inner axis."""
+    for item in range(start, stop):
+        plane, i = src + item // size * dim * inner, item % size
+        first = min(max(starts[i], -taps), dim)
+        for j in range(0, inner, LANES):
+            total = splat(src, 0)
+            for t in range(taps):
+                line = plane + (min(max(first + t, 0), dim - 1) * inner + j)
+                total = _with_term(total, load(line, inner - j), weights[t * size + i])
+            store(dst + (item * inner + j), inner - j, total)
+
+
+def _within(positions: Vec, least: int, most: int) -> Vec:
+    return minimum(maximum(positions, positions.aligned(least)[1]), positions.aligned(most)[1])
+
+
+@kernel
+def resample_last_axis(
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    dst: Result,
+    src: Data,
+    starts: Int64s,
+    weights: Parameters,
+    dim: int,
+    size: int,
+    taps: int,
+) -> None:
+    """The lanes run along the result."""
+    for row in range(start, stop):
+        for i in range(0, size, LANES):
+            first, total = _within(load(starts + i, size - i), -taps, dim), splat(src, 0)
+            for t in range(taps):
+                x = (src + row * dim).gather(_within(first + t, 0, dim - 1))
+                total = _with_term(total, x, load(weights + (t * size + i), size - i))
+            store(dst + (row * size + i), size - i, total)

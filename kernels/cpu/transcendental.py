@@ -23,6 +23,18 @@ _LOG_TAIL = (
     -0.693147004,
 )  # fmt: skip
 
+# (atan(r) - r) / r**3 in powers of r**2, up to r = 1
+_ATAN = (
+    0.00292068603,
+    -0.0163679048,
+    0.0432118252,
+    -0.0755221173,
+    0.106660038,
+    -0.142110556,
+    0.199937731,
+    -0.333331525,
+)
+
 # log(2) in two parts, the first so short that its product with an exponent is exact.
 _LOG2_HIGH = 0.693359375
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
@@ -156,4 +168,57 @@ def sine(x: Vec, *, cosine: bool) -> Vec:
         return (fma(r * r * r, series, r).bitcast("int32") ^ (turns << 31)).bitcast("float32")
 
     result: Vec = choose(any_lane(abs(x) > 2.0**20).equals(0), by_series, lambda: libm(name, x))
+    return result
+
+
+def atan2(y: Vec, x: Vec) -> Vec:
+    if x.bits == 64:
+        return libm("atan2", y, x)
+    is_steep = abs(y) > abs(x)
+    ratio = select(is_steep, abs(x), abs(y)) / select(is_steep, abs(y), abs(x))
+    # Two zeros or two infinities have no quotient.
+    ratio = select(abs(x).equals(abs(y)), select(x.equals(0), abs(x), 1.0), ratio)
+    angle = fma(ratio * ratio * ratio, _polynomial(ratio * ratio, _ATAN), ratio)
+    angle = select(is_steep, math.pi / 2 - angle, angle)
+    return select(x.bitcast("int32") < 0, math.pi - angle, angle).intrinsic("copysign", y)
+
+
+def _wide_log2(x: Vec) -> Vec:
+    """Of float32 values from 0 on, as float64 with 12 good digits."""
+    wide = x.to("float64")
+    n = (wide.bitcast("int64") - 0x3FE6A09E667F3BCD) >> 52
+    m = (wide.bitcast("int64") - (n << 52)).bitcast("float64")
+    s = (m - 1.0) / (m + 1.0)
+    result = fma(s, _polynomial(s * s, [2 / math.log(2) / k for k in range(13, 0, -2)]), n.to("int32").to("float64"))
+    return select(wide > 0, select(wide < math.inf, result, wide), select(wide.equals(0), -math.inf, wide))
+
+
+def _wide_exp2(x: Vec) -> Vec:
+    """Of float64 values, as float32."""
+    x, rounder = _clamp(x, -200.0, 200.0), 1.5 * 2**52
+    shifted = x + rounder
+    fraction = _polynomial(x - (shifted - rounder), [math.log(2) ** k / math.factorial(k) for k in range(8, -1, -1)])
+    return (fraction * ((shifted.bitcast("int64") + 1023) << 52).bitcast("float64")).to("float32")
+
+
+def power(x: Vec, y: Vec) -> Vec:
+    """float32 goes through float64, so a result that it holds, such as 2**10, is exact."""
+    if x.bits == 64:
+        return libm("pow", x, y)
+    size = _wide_exp2(_wide_log2(abs(x)) * y.to("float64"))
+    size = select(y.equals(0) | x.equals(1) | (x.equals(-1) & y.equals(y)), 1.0, size)
+    is_whole, half = y.intrinsic("floor").equals(y), y * 0.5
+    signed = select(is_whole & half.intrinsic("floor").differs(half), size.intrinsic("copysign", x), size)
+    return select(is_whole, signed, select((x < 0) & (x > -math.inf), math.nan, size))
+
+
+def fmod(x: Vec, y: Vec) -> Vec:
+    if x.bits == 64:
+        return libm("fmod", x, y)
+    wide, divisor = x.to("float64"), y.to("float64")
+    times = (wide / divisor).intrinsic("trunc")
+    # float64 holds the product of a float32 and a quotient of 28 bits.
+    is_exact = (abs(times) < 2.0**28) & (abs(divisor) < math.inf)
+    rest = (wide - times * divisor).to("float32").intrinsic("copysign", x)
+    result: Vec = choose(any_lane(is_exact.equals(False)).equals(0), lambda: rest, lambda: libm("fmod", x, y))
     return result

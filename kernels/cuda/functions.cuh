@@ -47,6 +47,20 @@ template <typename C> INLINE C quotient(C a, C b) {
     else return b == 0 ? C(0) : is_signed<C> && b == C(-1) ? negated(a) : C(a / b);
 }
 
+template <typename C> INLINE C raised(C base, C exponent) {
+    if constexpr (is_float<C>) {
+        return pow(base, exponent);
+    } else {
+        if (is_signed<C> && int64(exponent) < 0) return magnitude_of(base) != 1 ? C(0) : exponent & 1 ? base : C(1);
+        Wrapping<C> result = 1;
+        for (Wrapping<C> square = base, bits = exponent; bits; square *= square, bits >>= 1)
+            if (bits & 1) result *= square;
+        return result;
+    }
+}
+
+template <typename C> INLINE bool is_a_bit_of(C count) { return Word<C>(count) < 8 * sizeof(C); }
+
 // A function is a struct that has the name of its kind, so a kind that is not defined here does not compile. `of` takes
 // its OPERANDS, and then the op's two scalars, which most functions ignore.
 #define FUNCTION(NAME, COUNT, RESULT, FORMULA, ...)                                                                    \
@@ -100,6 +114,15 @@ BINARY(mul, W(a) * W(b));
 BINARY(div, quotient(a, b));
 BINARY(maximum, ::maximum(a, b));
 BINARY(minimum, ::minimum(a, b));
+BINARY(atan2, ::atan2(a, b));
+BINARY(copysign, ::copysign(a, b));
+BINARY(fmod, ::fmod(a, b));
+BINARY(power, raised(a, b));
+BINARY(bitwise_and, W(a) & W(b));
+BINARY(bitwise_or, W(a) | W(b));
+BINARY(bitwise_xor, W(a) ^ W(b));
+BINARY(shift_left, is_a_bit_of(b) ? W(a) << b : 0);
+BINARY(shift_right, is_a_bit_of(b) ? C(a >> b) : is_signed<C> ? C(a >> 8 * sizeof(C) - 1) : C(0));
 
 COMPARISON(eq, a == b);
 COMPARISON(ne, a != b);

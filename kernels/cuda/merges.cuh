@@ -45,29 +45,35 @@ template <typename S, typename Merge> INLINE S merge_row(S value, S identity, Me
 }
 
 struct Add {
+    static constexpr int IDENTITY = 0;
     template <typename C> INLINE C operator()(C a, C b) const { return a + b; }
 };
 
-// `all` gets the warp's sum.
-template <typename C> INLINE C sum_of_earlier_lanes(C value, C& all) {
+struct Multiply {
+    static constexpr int IDENTITY = 1;
+    template <typename C> INLINE C operator()(C a, C b) const { return a * b; }
+};
+
+// `all` gets the warp's total.
+template <typename Merge = Add, typename C> INLINE C total_of_earlier_lanes(C value, C& all) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2)
         if (const C earlier = __shfl_up_sync(WHOLE_WARP, value, distance); threadIdx.x % 32 >= distance)
-            value += earlier;
+            value = Merge{}(value, earlier);
     all = __shfl_sync(WHOLE_WARP, value, 31), value = __shfl_up_sync(WHOLE_WARP, value, 1);
-    return threadIdx.x % 32 ? value : C(0);
+    return threadIdx.x % 32 ? value : C(Merge::IDENTITY);
 }
 
-// In a block that is one row of whole warps. `all` gets its sum.
-template <typename C> INLINE C sum_of_earlier_threads(C value, C& all) {
+// In a block that is one row of whole warps. `all` gets its total.
+template <typename Merge = Add, typename C> INLINE C total_of_earlier_threads(C value, C& all) {
     __shared__ C of_warp[32];
-    const C in_my_warp = sum_of_earlier_lanes(value, all);
+    const C in_my_warp = total_of_earlier_lanes<Merge>(value, all);
     if (blockDim.x == 32) return in_my_warp;
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = all;
     __syncthreads();
-    value = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : C(0);
+    value = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : C(Merge::IDENTITY);
     __syncthreads();
-    return __shfl_sync(WHOLE_WARP, sum_of_earlier_lanes(value, all), threadIdx.x / 32) + in_my_warp;
+    return Merge{}(__shfl_sync(WHOLE_WARP, total_of_earlier_lanes<Merge>(value, all), threadIdx.x / 32), in_my_warp);
 }
 
 // The warp's sum of each of N values, a power of two, in far fewer shuffles than N merges take. Each run of 32 / N

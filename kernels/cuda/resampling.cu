@@ -1,5 +1,6 @@
-// Pooling and upsampling: a thread for each output.
+// Pooling, upsampling and resampling.
 #include "grid.cuh"
+#include "merges.cuh"
 #include "packs.cuh"
 
 struct PoolAxis {
@@ -10,6 +11,7 @@ struct Pool {
     PoolAxis down, across;
 };
 
+// A thread for each output.
 template <bool AVERAGE, typename T>
 __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total, Pool plan) {
     follow_previous();
@@ -50,4 +52,65 @@ __global__ void __launch_bounds__(BLOCK) upsample(
                      }
                      return *src;
                  }));
+}
+
+struct Filter {
+    const int64* starts;
+    const void* weights;
+    int64 dim, size, taps;
+};
+
+// The N sums for entry i of the axis. `values_at(position)` gives the N values at a position on it.
+template <int N, typename C, typename F> INLINE Several<C, N> filtered(const Filter& filter, int64 i, F values_at) {
+    const int64 first = min(max(filter.starts[i], -filter.taps), filter.dim);
+    Several<C, N> sums{};
+#pragma unroll 2
+    for (int64 t = 0; t < filter.taps; ++t) {
+        const C weight = static_cast<const C*>(filter.weights)[t * filter.size + i];
+        auto values = values_at(min(max(first + t, 0ll), filter.dim - 1));
+#pragma unroll
+        for (int lane = 0; lane < N; ++lane)
+            if (weight != 0) sums[lane] += weight * values[lane];
+    }
+    return sums;
+}
+
+// A thread takes one of the `windows` of a line along the inner axis.
+template <typename D, typename T>
+__global__ void __launch_bounds__(BLOCK)
+    resample_lines(D* dst, const T* src, int64 total, int64 windows, int64 inner, Filter filter) {
+    follow_previous();
+    constexpr int N = lanes_for<D, T>();
+    int64 line = thread_number();
+    if (line >= total) return;
+    const int64 number = split_off(line, windows);
+    dst += line * inner;
+    const auto window = Window<N>::of(dst, number, inner);
+    const int64 i = split_off(line, filter.size);
+    src += line * filter.dim * inner;
+    auto sums = filtered<N, Compute<T>>(filter, i, [&](int64 position) { return window.load(src + position * inner); });
+    window.store(dst, Pack<D, N>::from([&](int lane) { return sums[lane]; }));
+}
+
+constexpr int RESAMPLED_ROWS = 8;
+
+// A thread takes the same entry of several rows, which share its weights.
+template <typename D, typename T>
+__global__ void __launch_bounds__(BLOCK) resample_last_axis(D* dst, const T* src, int64 rows, Filter filter) {
+    follow_previous();
+    int64 top = thread_number();
+    const int64 i = split_off(top, filter.size);
+    if ((top *= RESAMPLED_ROWS) >= rows) return;
+    const int count = min(rows - top, int64(RESAMPLED_ROWS));
+    src += top * filter.dim, dst += top * filter.size + i;
+    auto sums = filtered<RESAMPLED_ROWS, Compute<T>>(filter, i, [&](int64 position) {
+        Several<Compute<T>, RESAMPLED_ROWS> values{};
+#pragma unroll
+        for (int row = 0; row < RESAMPLED_ROWS; ++row)
+            if (row < count) values[row] = widen(src[row * filter.dim + position]);
+        return values;
+    });
+#pragma unroll
+    for (int row = 0; row < RESAMPLED_ROWS; ++row)
+        if (row < count) dst[row * filter.size] = convert<D>(sums[row]);
 }

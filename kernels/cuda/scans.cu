@@ -1,4 +1,4 @@
-// Cumulative sums along the middle axis of (outer, dim, inner).
+// Running sums and products, as Merge says, along the middle axis of (outer, dim, inner).
 #include "grid.cuh"
 #include "merges.cuh"
 #include "packs.cuh"
@@ -13,23 +13,23 @@ template <typename T> INLINE Summed<T> rounded(Running<T> total) {
 }
 
 // A thread for each line, for many or short ones.
-template <typename T>
+template <typename Merge, typename T>
 __global__ void __launch_bounds__(BLOCK)
     scan_by_thread(Summed<T>* dst, const T* src, int64 outer, int64 dim, int64 inner) {
     follow_previous();
     int64 rest = thread_number();
     const int64 column = split_off(rest, inner);
     if (rest >= outer) return;
-    Running<T> total = 0;
+    Running<T> total = Merge::IDENTITY;
     for (int64 i = 0, at = rest * dim * inner + column; i < dim; ++i, at += inner) {
-        total += Running<T>(widen(src[at]));
+        total = Merge{}(total, Running<T>(widen(src[at])));
         dst[at] = rounded<T>(total);
     }
 }
 
 constexpr int RUN = 8, MOST_THREADS = 512;
 
-// A block takes one part of one line. If there are several, `total_parts` first puts each one's sum in `totals`.
+// A block takes one part of one line. If there are several, `total_parts` first puts each one's total in `totals`.
 struct Scan {
     void* totals;
     int64 dim, inner, parts, part_size;
@@ -46,8 +46,8 @@ struct Part {
     }
 };
 
-// A thread's adjacent elements of a tile, with zeros past the part's end.
-template <typename T> struct Run {
+// A thread's adjacent elements of a tile, with Merge's identity past the part's end.
+template <typename Merge, typename T> struct Run {
     static constexpr int N = lanes_for<T, Summed<T>>();
     Pack<T, N> packs[RUN / N];
 
@@ -57,45 +57,52 @@ template <typename T> struct Run {
 
     INLINE Run(const T* src, const Scan& plan, const Part& part, int64 tile) {
 #pragma unroll
-        for (int i = 0; i < RUN / N; ++i) packs[i] = window(part, tile, i).load(src + part.line, plan.inner);
+        for (int i = 0; i < RUN / N; ++i)
+            packs[i] = window(part, tile, i).load(src + part.line, plan.inner, Merge::IDENTITY);
     }
 
     INLINE Running<T> operator()(int i) const { return Running<T>(packs[i / N][i % N]); }
 };
 
-template <typename T> __global__ void __launch_bounds__(MOST_THREADS) total_parts(const T* src, Scan plan) {
+template <typename Merge, typename T>
+__global__ void __launch_bounds__(MOST_THREADS) total_parts(const T* src, Scan plan) {
     follow_previous();
     const Part part(plan);
-    Running<T> total = 0;
-    for (int64 tile = part.start; tile < part.stop; tile += RUN * blockDim.x)
-        total += tree_sum<RUN>(Run<T>(src, plan, part, tile));
-    total = merge_row(total, Running<T>(0), Add{});
+    Running<T> total = Merge::IDENTITY;
+    for (int64 tile = part.start; tile < part.stop; tile += RUN * blockDim.x) {
+        const Run<Merge, T> run(src, plan, part, tile);
+        Running<T> of_run = run(0);
+#pragma unroll
+        for (int i = 1; i < RUN; ++i) of_run = Merge{}(of_run, run(i));
+        total = Merge{}(total, of_run);
+    }
+    total = merge_row(total, Running<T>(Merge::IDENTITY), Merge{});
     if (threadIdx.x == 0) static_cast<Running<T>*>(plan.totals)[blockIdx.x] = total;
 }
 
 // A tile at a time: first within each thread's run, then across the threads.
-template <typename T>
+template <typename Merge, typename T>
 __global__ void __launch_bounds__(MOST_THREADS, 2) scan_by_block(Summed<T>* dst, const T* src, Scan plan) {
     follow_previous();
     const Part part(plan);
-    Running<T> before_tile = 0;
+    Running<T> before_tile = Merge::IDENTITY;
     if (part.number) {
         const Running<T>* const totals = static_cast<Running<T>*>(plan.totals) + (blockIdx.x - part.number);
-        for (int i = threadIdx.x; i < part.number; i += blockDim.x) before_tile += totals[i];
-        before_tile = merge_row(before_tile, Running<T>(0), Add{});
+        for (int i = threadIdx.x; i < part.number; i += blockDim.x) before_tile = Merge{}(before_tile, totals[i]);
+        before_tile = merge_row(before_tile, Running<T>(Merge::IDENTITY), Merge{});
     }
-    Run<T> next(src, plan, part, part.start);
+    constexpr int N = Run<Merge, T>::N;
+    Run<Merge, T> next(src, plan, part, part.start);
     for (int64 tile = part.start; tile < part.stop; tile += RUN * blockDim.x) {
-        Running<T> sums[RUN], mine = 0, all;
+        Running<T> totals[RUN], mine = Merge::IDENTITY, all;
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) sums[i] = mine += next(i);
-        next = Run<T>(src, plan, part, tile + RUN * blockDim.x);
-        const Running<T> before_me = before_tile + sum_of_earlier_threads(mine, all);
-        before_tile += all;
+        for (int i = 0; i < RUN; ++i) totals[i] = mine = Merge{}(mine, next(i));
+        next = Run<Merge, T>(src, plan, part, tile + RUN * blockDim.x);
+        const Running<T> before_me = Merge{}(before_tile, total_of_earlier_threads<Merge>(mine, all));
+        before_tile = Merge{}(before_tile, all);
 #pragma unroll
-        for (int w = 0; w < RUN / Run<T>::N; ++w) {
-            const auto pack =
-                Pack<Summed<T>, Run<T>::N>::from([&](int i) { return before_me + sums[w * Run<T>::N + i]; });
+        for (int w = 0; w < RUN / N; ++w) {
+            const auto pack = Pack<Summed<T>, N>::from([&](int i) { return Merge{}(before_me, totals[w * N + i]); });
             next.window(part, tile, w).store(dst + part.line, pack, plan.inner);
         }
     }

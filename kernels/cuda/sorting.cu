@@ -134,7 +134,7 @@ INLINE void rank_by(F digit, int turns, int (&places)[TURNS], uint16 (*counters)
         int before[N], sum = 0, all;
 #pragma unroll
         for (int i = 0; i < N; ++i) before[i] = sum, sum += starts[N * threadIdx.x + i];
-        sum = sum_of_earlier_lanes(sum, all);
+        sum = total_of_earlier_lanes(sum, all);
 #pragma unroll
         for (int i = 0; i < N; ++i) starts[N * threadIdx.x + i] = sum + before[i];
     }
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) < 8 ? 3 : 2) select_in
     // The keys below the limit come first, and then as many as fit of those at it. One sum counts both kinds.
     __shared__ uint16 chosen[TILE];
     int all, before = in_my_warp([&](Word<T> key) { return (key < limit) | (key == limit) << 16; });
-    before = in_all_lanes(sum_of_earlier_threads(lane_number() ? 0 : before, all));
+    before = in_all_lanes(total_of_earlier_threads(lane_number() ? 0 : before, all));
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
         const uint32 less = __ballot_sync(WHOLE_WARP, keys[turn] < limit);
@@ -269,7 +269,7 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS, 2) move_by
         const uint32 count = counts[other * DIGITS];
         in_line += count, in_earlier_parts += other < int(part.number) ? count : 0;
     }
-    const int64 of_lower_digits = sum_of_earlier_threads(in_line, all);
+    const int64 of_lower_digits = total_of_earlier_threads(in_line, all);
     if (threadIdx.x < DIGITS) next_place[threadIdx.x] = of_lower_digits + in_earlier_parts;
     if (threadIdx.x == 0) starts[DIGITS] = TILE;
 

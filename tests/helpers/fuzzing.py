@@ -311,11 +311,25 @@ class Calls(random.Random):
             return Later(op, values, replace(values, dtype=int64), src, **sizes, k=k), "outer k inner"
         if op == "sort":
             return Later(op, replace(src), replace(src, dtype=int64), src, **sizes), "outer dim inner"
-        if op == "cumulative_sum":
+        if op.startswith("cumulative"):
             return Later(op, replace(src, dtype=dtype.summed), src, **sizes), "outer dim inner"
         result = int64 if "arg" in op else dtype.summed if op == "reduce_sum" else dtype
         options = {"kind": self.choice(["max", "min"])} if op.endswith("reduce") else {}
         return Later(op, Buffer(result, outer * inner), src, **sizes, **options), "outer inner"
+
+    def searching(self, op):
+        count, other, dtype = self.size(), self.size(), self.dtype()
+        if op == "nonzero":
+            return Later(op, Buffer(int64, other), Buffer(xnpy.bool, count), count=count, found=other), "found"
+        # Equal entries are in order however they are drawn.
+        buffers = Buffer(int64, count), Buffer(dtype, other, integers(1, 1)), Buffer(dtype, count)
+        return Later(op, *buffers, dim=other, count=count, right=self.random() < 0.5), "count"
+
+    def resample(self, op):
+        sizes = self.sizes("outer dim inner size taps")
+        outer, dim, inner, size, taps = sizes.values()
+        buffers = Buffer(float32, outer * size * inner), Buffer(float32, outer * dim * inner)
+        return Later(op, *buffers, self.ids(size, -2, dim), Buffer(float32, taps * size), **sizes), "outer size inner"
 
     def convolution_axis(self, transposed):
         """A length, taps, stride, padding and dilation whose output is short, however far apart the taps are."""
@@ -430,7 +444,9 @@ FAMILIES = {
         Calls.causality: "apply_causality_mask",
         Calls.attention: "attention",
         Calls.reduction: "reduce arg_reduce reduce_sum reduce_max reduce_min reduce_argmax reduce_argmin reduce_mean "
-        "cumulative_sum top_k sort",
+        "cumulative_sum cumulative_prod top_k sort",
+        Calls.searching: "nonzero search_sorted",
+        Calls.resample: "resample",
         Calls.convolution: "conv1d conv2d conv_transpose1d conv_transpose2d",
         Calls.program: "run_program",
         Calls.fused_product: "fused_product",

@@ -42,7 +42,7 @@ class _StandIn(Storage):
 def _composed_default(node: Node, backend: AnyBackend) -> Method | None:
     """The default that takes this call in every run, unless it goes through the host."""
     op = node.method.op
-    if OPS.get(op.name) is not op or op.runs_on_host:
+    if OPS.get(op.name) is not op or op.runs_on_host or (op.visits_host and op.visits_host(node.keywords["plan"])):
         return None
     outlines: dict[tuple[Buffer, int], object] = {}
 

@@ -17,6 +17,7 @@ from xnpy.kernels.cpu.language.instructions import (
     keep_order,
     libm,
     spin_hint,
+    trailing_zeros,
     yield_thread,
 )
 from xnpy.kernels.cpu.language.ir import target
@@ -38,5 +39,6 @@ __all__ = [
     "ByteDots", "Chosen", "Data", "Int64s", "Operand", "Parameters", "Pointer", "Rest", "Result", "Vec",
     "add_pair_products", "any_lane", "as_vec", "call_entry", "choose", "constant", "converted", "costs", "counting",
     "end_streaming", "extreme", "helper", "joined", "keep_order", "kernel", "lane_numbers", "libm", "listed", "look_up",
-    "on_stack", "pointer_at", "select", "spin_hint", "stack_words", "target", "wants_signed_codes", "yield_thread",
+    "on_stack", "pointer_at", "select", "spin_hint", "stack_words", "target", "trailing_zeros", "wants_signed_codes",
+    "yield_thread",
 ]  # fmt: skip

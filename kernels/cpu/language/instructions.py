@@ -9,7 +9,9 @@ from xnpy.kernels.cpu.language.control import counting
 from xnpy.kernels.cpu.language.pointers import Pointer, on_stack, pointer_at
 from xnpy.kernels.cpu.language.vectors import Operand, Vec, as_vec, constant, joined
 
-_LIBM_OPERANDS: Final = {"cos": 1, "erf": 1, "erfc": 1, "exp": 1, "expm1": 1, "log": 1, "pow": 2, "sin": 1}
+_LIBM_OPERANDS: Final = {
+    "atan2": 2, "cos": 1, "erf": 1, "erfc": 1, "exp": 1, "expm1": 1, "fmod": 2, "log": 1, "pow": 2, "sin": 1,
+}  # fmt: skip
 """The functions that kernels may call. The loader would bind a name that it cannot find to address 0."""
 
 
@@ -19,12 +21,16 @@ def libm(name: str, x: Vec, *more: Operand) -> Vec:
         raise ValueError(f"libm takes one of {', '.join(_LIBM_OPERANDS)}, got {name!r}")
     if not x.is_float or 1 + len(more) != _LIBM_OPERANDS[name]:
         raise TypeError(f"{name} takes {_LIBM_OPERANDS[name]} of float32 or float64, got {1 + len(more)} of {x.dtype}")
-    lanes, others = on_stack(x), [as_vec(other).to(x.dtype) for other in more]
+    lanes, others = on_stack(x), [on_stack(as_vec(other).to(x.dtype).splat(x.lanes)) for other in more]
     function = f"{name}f" if x.dtype == "float32" else name
     with counting(0, x.lanes) as index:
         lane = lanes[index]
-        lanes[index] = lane.like(ir.call_external(lane.type, function, lane, *others))
+        lanes[index] = lane.like(ir.call_external(lane.type, function, lane, *(other[index] for other in others)))
     return lanes.read(x.lanes)
+
+
+def trailing_zeros(x: Vec) -> Vec:
+    return x.like(ir.call_external(x.type, f"llvm.cttz.i{x.bits}", x, constant(False, "mask")))
 
 
 def add_pair_products(pairs: Vec, factors: Vec, total: Vec) -> Vec:

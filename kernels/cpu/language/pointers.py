@@ -75,6 +75,14 @@ class Pointer:
         part = _PartialRead(self, start, stop, stride, self._encoding.encode(as_vec(fill).to(self.compute)))
         return self._encoding.decode(part.read())
 
+    def gather(self, offsets: Vec) -> Vec:
+        """Lane i is the element at offset i. Plain loads are as fast as the instruction for it, or faster."""
+        lanes = [(self + offsets.shuffle([i])).read(1) for i in range(offsets.lanes)]
+        bits = lanes[0].splat(offsets.lanes)
+        for i, lane in enumerate(lanes[1:], 1):
+            bits = bits.like(ir.compute(f"insertelement {bits.typed}, {lane.typed}, i64 {i}"))
+        return self._encoding.decode(bits)
+
     def store_part(self, x: Vec, stop: Operand, stride: Operand = 1) -> None:
         """Element i * stride becomes lane i, for i < stop."""
         bits = self._encoding.encode(x.splat())

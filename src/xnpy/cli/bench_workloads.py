@@ -33,7 +33,7 @@ class Operand:
 
     dtype: DType
     count: int
-    contents: Literal["values", "ids", "unset"] | QuantFormat = "values"
+    contents: Literal["values", "ids", "rising", "unset"] | QuantFormat = "values"
     ids_below: int = 0
     passes: int = 1
     on_host: bool = False
@@ -42,6 +42,8 @@ class Operand:
         generator = np.random.default_rng(0)
         if self.contents == "ids":
             return generator.integers(self.ids_below, size=self.count).astype(self.dtype.numpy)
+        if self.contents == "rising":
+            return host.cast(np.linspace(0, self.ids_below, self.count, endpoint=False), self.dtype)
         if self.contents == "values" or self.contents == "unset":
             # Near 1, where no op meets a NaN or a subnormal, which can be far slower.
             values = generator.uniform(0.5, 1.5, _PATTERN_LENGTH)
@@ -193,7 +195,14 @@ def _reductions(dtype: DType, size: int) -> Iterator[Workload]:
     yield _call("arg_reduce/columns", matrix, _result(int64, _COLS), src, kind="max", outer=1, dim=rows, inner=_COLS)
     for op in ("reduce_sum", "reduce_max", "reduce_min", "reduce_mean", "reduce_argmax", "reduce_argmin"):
         yield _call(op, matrix, positions if "arg" in op else values, src, outer=rows, dim=_COLS, inner=1)
-    yield _call("cumulative_sum", matrix, _result(dtype, size), src, outer=rows, dim=_COLS, inner=1)
+    for op in ("cumulative_sum", "cumulative_prod"):
+        yield _call(op, matrix, _result(dtype, size), src, outer=rows, dim=_COLS, inner=1)
+    yield _call(
+        "nonzero", matrix, _result(int64, size // 2), Operand(bool_, size, "ids", 2), count=size, found=size // 2
+    )
+    yield _call(
+        "search_sorted", matrix, _result(int64, size), Operand(dtype, _COLS, "rising", 2), src, dim=_COLS, count=size
+    )
     best = _result(dtype, rows * k), _result(int64, rows * k)
     yield _call("top_k", matrix, *best, src, outer=rows, dim=_COLS, inner=1, k=k)
     yield _call("sort", matrix, _result(dtype, size), _result(int64, size), src, outer=rows, dim=_COLS, inner=1)
@@ -217,6 +226,10 @@ def _spatial(dtype: DType, size: int) -> Iterator[Workload]:
     buffers, half = (_result(dtype, image.size), Operand(dtype, image.size // 4)), side // 2
     extents = {"planes": _CHANNELS, "height": half, "width": half, "dst_height": side, "dst_width": side}
     yield _call("upsample_nearest2d", image.shape, *buffers, flops=0, **extents)
+    tables = Operand(int64, side, "rising", half), Operand(dtype.compute, 2 * side)
+    buffers = _result(dtype, image.size), Operand(dtype, image.size // 2)
+    extents = {"outer": _CHANNELS, "dim": half, "inner": side, "size": side, "taps": 2}
+    yield _call("resample", image.shape, *buffers, *tables, flops=0, **extents)
 
 
 def _programs(dtype: DType, size: int) -> Iterator[Workload]:

@@ -18,7 +18,9 @@ def rewritten(plan, rewrite):
     for kind, dtype, operands in plan.program.steps:
         given = [terms[i] for i in operands]
         terms.append(rewrite(builder, kind, dtype, *given) or builder.add(kind, dtype, *given))
-    return ProgramPlan(builder.program(), plan.shape, plan.layouts, plan.scalars, row_axes=plan.row_axes)
+    return ProgramPlan(
+        builder.program(), plan.shape, plan.layouts, [*plan.scalars, *builder.scalars], row_axes=plan.row_axes
+    )
 
 
 def rewrites(cases):
@@ -63,6 +65,26 @@ def program_skips_a_cast_to_a_half_type(builder, kind, dtype, *x):
 @rewrites("run_program/float64/stores")
 def program_stores_a_half_type_through_float32(builder, kind, dtype, *x):
     return kind == "store" and dtype.is_half and builder.add(kind, dtype, x[0].cast(float32))
+
+
+@rewrites("run_program/float32/apart")
+def program_takes_a_power_through_a_logarithm(builder, kind, dtype, *x):
+    return kind == "power" and (x[0].apply("log") * x[1]).apply("exp")
+
+
+@rewrites("run_program/float32/apart")
+def program_takes_a_remainder_from_a_rounded_quotient(builder, kind, dtype, *x):
+    return kind == "fmod" and x[0] - (x[0] / x[1]).cast(int64).cast(dtype) * x[1]
+
+
+@rewrites("run_program/float32/apart")
+def program_sees_no_sign_on_a_zero(builder, kind, dtype, *x):
+    return kind in ("atan2", "copysign") and x[0].apply(kind, x[1].apply("abs").keep(x[1].apply("eq", 0), x[1]))
+
+
+@rewrites("run_program/int64/apart")
+def program_shifts_by_the_low_bits_of_the_count(builder, kind, dtype, *x):
+    return kind == "shift_left" and x[0].apply(kind, x[1].apply("bitwise_and", 63))
 
 
 @rewrites("run_program/int8/arithmetic")

@@ -98,6 +98,16 @@ def scan_drops_the_carry_past_65536(x):
     return np.concatenate([x[:, :65_536].cumsum(axis=1), x[:, 65_536:].cumsum(axis=1)], axis=1)
 
 
+@along_axis("cumulative_prod/float32")
+def product_starts_afresh_in_each_tile(x):
+    return np.concatenate([x[:, :4096].cumprod(axis=1), x[:, 4096:].cumprod(axis=1)], axis=1)
+
+
+@along_axis("cumulative_prod/int32")
+def product_wraps_at_32_bits(x):
+    return x.cumprod(axis=1, dtype=np.int32)
+
+
 @mutant("reduce_sum/float32", complaint="other bits")
 class SumChangesItsOrderEachTime(Base):
     _step = 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mutants.making import Base, as_tf32, changed, load, mutant, store
+from mutants.making import Base, as_tf32, changed, load, mutant, rounded, store
 from xnpy import Layout
 
 
@@ -83,3 +83,26 @@ def upsample_uses_a_float_scale(self, dst, src, *, rows, width, dst_width):
 @mutant("upsample_nearest2d/float32")
 def upsample_stops_at_65535_planes(self, dst, src, *, planes, **sizes):
     Base.upsample_nearest2d(self, dst, src, planes=min(planes, 65_535), **sizes)
+
+
+def _resampled(dst, src, starts, weights, outer, dim, inner, size, taps, *, place=np.clip, skips_zeros=True):
+    positions = place(np.clip(starts.dense(size), -taps, dim) + np.arange(taps)[:, None], 0, dim - 1)
+    factors = weights.dense(taps, size, 1).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        terms = load(src, outer, dim, inner)[:, positions] * factors
+        store(dst, np.where((factors == 0) & skips_zeros, 0, terms).sum(axis=1))
+
+
+@mutant("resample/float32")
+def resample_multiplies_by_a_weight_of_zero(self, *buffers, **sizes):
+    _resampled(*buffers, **sizes, skips_zeros=False)
+
+
+@mutant("resample/float32")
+def resample_wraps_around_the_ends(self, *buffers, **sizes):
+    _resampled(*buffers, **sizes, place=lambda positions, _, last: positions % (last + 1))
+
+
+@mutant("resample/bfloat16")
+def resample_rounds_its_weights(self, dst, src, starts, weights, **sizes):
+    _resampled(dst, src, starts, self.from_numpy(rounded(weights.array, dst.dtype)), **sizes)
