@@ -611,8 +611,8 @@ class Backend(ABC, Generic[S]):
     ) -> None:
         """dst[l, i, r] = sum(weights[t, i] * src[l, starts[i] + t, r]) over t < taps, for i < size, on floats.
 
-        The starts are int64, and a position outside the axis stands for its nearer end. A term whose weight is 0 is left
-        out, whatever src holds. The weights have the compute type, and so may one of dst and src beside a half type.
+        The starts are int64, and a position outside the axis stands for its nearer end. A term whose weight is 0 is
+        left out. The weights have the compute type, and so may one of dst and src beside a half type.
         """
         defaults.resampling.resample(self, dst, src, starts, weights, outer, dim, inner, size, taps)
 

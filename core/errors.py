@@ -21,6 +21,10 @@ class IndexRangeError(XnpyError, IndexError):
     """An index, an id, or a `pos` or `kv_len` on the device, that is out of range."""
 
 
+class AxisError(ArgumentError, IndexRangeError):
+    """An axis that the tensor lacks. The array API standard asks for an IndexError."""
+
+
 class OutOfMemoryError(XnpyError, MemoryError):
     """An allocation that the device cannot serve."""
 
@@ -59,6 +63,13 @@ class FileFormatError(XnpyError, ValueError):
 
 class MissingFileError(FileFormatError, FileNotFoundError):
     """A weight file or shard that does not exist."""
+
+
+class MissingWeightError(ArgumentError, KeyError):
+    """A name that is not among the weights."""
+
+    # KeyError would put the message in quotes.
+    __str__ = ArgumentError.__str__
 
 
 class FileWriteError(XnpyError, OSError):

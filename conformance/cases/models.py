@@ -19,7 +19,7 @@ from xnpy.core.dtypes import FLOATS, Array, DType, float32
 from xnpy.core.errors import CompileWarning
 from xnpy.core.kinds import PRIMITIVE_UNARY_KINDS
 from xnpy.core.layout import Shape
-from xnpy.tensor import Tensor, casts, creation, elementwise, manipulation, quantized, reductions
+from xnpy.tensor import Tensor, casts, creation, elementary, elementwise, manipulation, quantized, reductions
 from xnpy.tensor.compile import compile
 
 Weights: TypeAlias = Mapping[str, Any]
@@ -68,7 +68,7 @@ def _encoder(w: Weights, tokens: Tensor[Any], keep: Tensor[Any]) -> Tensor[Any]:
         x = nn.layer_norm(x + nn.linear(_merged(attended), w[f"out{layer}"]), w[f"norm{layer}"], w[f"bias{layer}"])
         x = x + nn.linear(nn.gelu(nn.linear(x, w[f"up{layer}"])), w[f"down{layer}"], w[f"bias{layer}"])
         centred = x - reductions.mean(x, axis=-1, keepdims=True)
-        x = centred * elementwise.rsqrt(reductions.mean(centred * centred, axis=-1, keepdims=True) + 1e-5)
+        x = centred * elementary.rsqrt(reductions.mean(centred * centred, axis=-1, keepdims=True) + 1e-5)
     x *= casts.astype(keep, x.dtype)[..., None]
     return x
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xnpy.core.defaults.host_steps import run_on_host
@@ -32,7 +32,7 @@ def run_program(backend: AnyBackend, buffers: Sequence[Storage], plan: ProgramPl
     for op, operands, keywords, scalars, dying in instructions_for(plan):
         if scalars:
             keywords = keywords | {name: plan.scalars[position] for name, position in scalars}
-        run = functools.partial(run_on_host, backend) if op is ON_HOST else getattr(backend, op)
+        run: Callable[..., Any] = functools.partial(run_on_host, backend) if op is ON_HOST else getattr(backend, op)
         storages.append(run(*[storages[i] if type(i) is int else i for i in operands], **keywords))
         for i in dying:
             storages[i] = None

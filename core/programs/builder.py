@@ -52,6 +52,10 @@ class Term:
         """This value where `condition` holds, else `otherwise`."""
         return self.builder.add("where", self.dtype, condition, self, self._term(otherwise))
 
+    def unless(self, condition: Term, replacement: Operand) -> Term:
+        """`replacement` where `condition` holds, else this value."""
+        return self._term(replacement).keep(condition, self)
+
     def cast(self, dtype: DType) -> Term:
         return self if dtype is self.dtype else self.builder.add("cast", dtype, self)
 
@@ -69,6 +73,21 @@ class Term:
 
     def __truediv__(self, other: Operand) -> Term:
         return self.apply("div", other)
+
+    def __rsub__(self, other: Scalar) -> Term:
+        return self._term(other) - self
+
+    def __rtruediv__(self, other: Scalar) -> Term:
+        return self._term(other) / self
+
+    def __neg__(self) -> Term:
+        return self.apply("neg")
+
+    def __abs__(self) -> Term:
+        return self.apply("abs")
+
+    def equals(self, other: Operand) -> Term:
+        return self.apply("eq", other)
 
     def __lt__(self, other: Operand) -> Term:
         return self.apply("lt", other)

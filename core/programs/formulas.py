@@ -1,7 +1,10 @@
 """The functions that are composed of steps. An operand that is None is left out."""
 
+import functools
 import math
 
+from xnpy.core.dtypes import int64
+from xnpy.core.programs import elementary
 from xnpy.core.programs.builder import Term
 from xnpy.core.programs.program import StepKind
 
@@ -24,6 +27,51 @@ def clip(x: Term, least: Term, most: Term) -> Term:
 
 def leaky_relu(x: Term, slope: Term) -> Term:
     return x.keep(x > 0, x * slope)
+
+
+def softplus(x: Term, beta: Term, threshold: Term) -> Term:
+    scaled = x * beta
+    return x.keep(scaled > threshold, elementary.log1p(scaled.apply("exp")) * beta.apply("recip"))
+
+
+def hardsigmoid(x: Term) -> Term:
+    return (x + 3).apply("maximum", 0).apply("minimum", 6) * (1 / 6)
+
+
+def hardswish(x: Term) -> Term:
+    return x * hardsigmoid(x)
+
+
+def mish(x: Term) -> Term:
+    """tanh(log(1 + e)) is n / (n + 2), where n = e (e + 2)."""
+    power = x.apply("minimum", 30).apply("exp")
+    n = power * (power + 2)
+    return x * (n / (n + 2))
+
+
+def product(*factors: Term) -> Term:
+    return functools.reduce(Term.__mul__, [each if each.dtype.is_float else each.cast(int64) for each in factors])
+
+
+def position(first: Term, outside: Term, *axes: Term) -> Term:
+    """Where ids lead in a table, or `outside` if one is out of range. Each axis gives its ids, length and step."""
+    zero, total, checks = first.builder.scalar(0, int64), first, []
+    for ids, length, step in zip(axes[0::3], axes[1::3], axes[2::3], strict=True):
+        counted = (ids + length).keep(ids < zero, ids)
+        checks.append(counted.apply("ge", zero) & (counted < length))
+        total = total + counted * step
+    return total.keep(functools.reduce(Term.__and__, checks), outside)
+
+
+def from_zero(ids: Term, length: Term) -> Term:
+    """Ids among which a negative one is out of range."""
+    return ids.unless(ids < 0, length)
+
+
+def digit(number: Term, place: Term | None, base: Term | None) -> Term:
+    """number // place % base, of a number from 0 on."""
+    rest = number if place is None else number / place
+    return rest if base is None else rest - rest / base * base
 
 
 def kept_where(x: Term, condition: Term, otherwise: Term) -> Term:
@@ -87,6 +135,19 @@ def softmax(x: Term) -> Term:
 def log_softmax(x: Term) -> Term:
     shifted = x - x.apply("max")
     return shifted - shifted.apply("exp").apply("sum").apply("log")
+
+
+def dot(x1: Term, x2: Term) -> Term:
+    return (x1 * x2).apply("sum")
+
+
+def normalize(x: Term, eps: Term, p: Term | str) -> Term:
+    """A `p` that needs no power comes as its name."""
+    if isinstance(p, Term):
+        norm = abs(x).apply("pow", p).apply("sum").apply("power", p.apply("recip"))
+    else:
+        norm = dot(x, x).apply("sqrt") if p == "2" else abs(x).apply("sum" if p == "1" else "max")
+    return x / norm.apply("maximum", eps)
 
 
 def _mean_square(x: Term, count: Term) -> Term:

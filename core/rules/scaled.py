@@ -9,6 +9,8 @@ from xnpy.core.plans import ScaledGemm
 from xnpy.core.rules.checks import separate, target
 from xnpy.core.storage import AnyBackend, Storage
 
+SCALE_NAMES: Final = ("weight_scale", "weight_scale_inv")
+"""What checkpoints call a weight's scale. Despite its name, the second multiplies too."""
 CODES: Final = FLOAT8S | {int8}
 """The dtypes of weights that mean little without a scale."""
 

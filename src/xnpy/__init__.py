@@ -1,8 +1,10 @@
 """A compute layer for inference: tensors and array functions over one typed backend protocol."""
 
 import importlib
+from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
+from xnpy import thread_limits
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import (
     DType,
@@ -37,6 +39,7 @@ from xnpy.core.errors import (
     HostFallbackWarning,
     IndexRangeError,
     MissingFileError,
+    MissingWeightError,
     NonFiniteError,
     OutOfMemoryError,
     UnsupportedError,
@@ -47,8 +50,9 @@ from xnpy.core.layout import Layout
 from xnpy.core.memory import MemoryStats
 from xnpy.core.registry import backend, backend_names
 from xnpy.core.storage import Storage
-from xnpy.tensor import Tensor
+from xnpy.tensor import Tensor, inspection
 from xnpy.tensor.casts import astype
+from xnpy.tensor.contractions import einsum, tensordot, vecdot
 from xnpy.tensor.creation import (
     arange,
     asarray,
@@ -63,17 +67,49 @@ from xnpy.tensor.creation import (
     zeros,
     zeros_like,
 )
+from xnpy.tensor.elementary import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    ceil,
+    conj,
+    copysign,
+    cos,
+    cosh,
+    erf,
+    exp,
+    expm1,
+    floor,
+    hypot,
+    imag,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    nextafter,
+    real,
+    reciprocal,
+    round,
+    rsqrt,
+    signbit,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+)
 from xnpy.tensor.elementwise import (
     abs,
     add,
-    ceil,
     clip,
-    cos,
     divide,
     equal,
-    erf,
-    exp,
-    floor,
     floor_divide,
     greater,
     greater_equal,
@@ -82,11 +118,6 @@ from xnpy.tensor.elementwise import (
     isnan,
     less,
     less_equal,
-    log,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
     maximum,
     minimum,
     multiply,
@@ -94,21 +125,28 @@ from xnpy.tensor.elementwise import (
     not_equal,
     positive,
     pow,
-    reciprocal,
     remainder,
-    round,
-    rsqrt,
     sign,
-    sin,
-    sqrt,
     square,
     subtract,
-    tanh,
     where,
 )
 from xnpy.tensor.exchange import from_dlpack
 from xnpy.tensor.gemm import matmul
 from xnpy.tensor.indexing import index_add, scatter_add, scatter_set, take, take_along_axis, tril, triu
+from xnpy.tensor.inspection import can_cast, finfo, iinfo, isdtype, result_type
+from xnpy.tensor.logic import (
+    bitwise_and,
+    bitwise_invert,
+    bitwise_left_shift,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+)
 from xnpy.tensor.manipulation import (
     as_strided,
     broadcast_arrays,
@@ -118,18 +156,37 @@ from xnpy.tensor.manipulation import (
     expand_dims,
     flip,
     matrix_transpose,
+    meshgrid,
     moveaxis,
     permute_dims,
-    repeat,
     reshape,
+    split,
     squeeze,
     stack,
-    tile,
     unstack,
 )
+from xnpy.tensor.padding import pad, roll
 from xnpy.tensor.quantized import QuantizedTensor, quantize
 from xnpy.tensor.random import rand_uniform, randn
-from xnpy.tensor.reductions import all, any, argmax, argmin, cumulative_sum, max, mean, min, std, sum, var
+from xnpy.tensor.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    cumulative_prod,
+    cumulative_sum,
+    diff,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from xnpy.tensor.repeating import repeat, tile
+from xnpy.tensor.searching import nonzero, searchsorted, unique_all, unique_counts, unique_inverse, unique_values
 from xnpy.tensor.sorting import argsort, sort, top_k
 
 if TYPE_CHECKING:
@@ -157,22 +214,34 @@ else:
 
 
 __version__ = "0.2.0.dev0"
+__array_api_version__ = inspection.VERSIONS[-1]
+__array_namespace_info__ = inspection.NamespaceInfo
+newaxis = None
+
+thread_limits.register(__version__)
 
 __all__ = [
     "ArgumentError", "Backend", "BackendDefinitionError", "BackendUnavailableError", "CaptureError", "CompileWarning",
     "DType", "DTypeError", "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError", "FileWriteError",
-    "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "NonFiniteError",
-    "OutOfMemoryError", "Profile", "QuantFormat", "QuantizedTensor", "Storage", "Tensor", "UnsupportedError", "Weights",
-    "XnpyError", "__version__", "abs", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "as_strided",
-    "asarray", "astype", "backend", "backend_names", "bfloat16", "bool", "broadcast_arrays", "broadcast_to", "capture",
-    "ceil", "check_finite", "clip", "compile", "concat", "contiguous", "cos", "cumulative_sum", "divide", "empty",
-    "empty_like", "equal", "erf", "exp", "expand_dims", "eye", "flip", "float8_e4m3fn", "float8_e5m2", "float16",
-    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "greater", "greater_equal",
-    "index_add", "int8", "int16", "int32", "int64", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace",
-    "load", "log", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max",
-    "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nn", "not_equal", "ones", "ones_like",
-    "permute_dims", "positive", "pow", "profile", "quantize", "rand_uniform", "randn", "reciprocal", "remainder",
-    "repeat", "reshape", "round", "rsqrt", "save", "scatter_add", "scatter_set", "sign", "sin", "sort", "sqrt",
-    "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tanh", "tile", "top_k", "tril",
-    "triu", "uint8", "uint16", "uint32", "uint64", "unstack", "var", "where", "zeros", "zeros_like",
+    "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "MissingWeightError",
+    "NonFiniteError", "OutOfMemoryError", "Profile", "QuantFormat", "QuantizedTensor", "Storage", "Tensor",
+    "UnsupportedError", "Weights", "XnpyError", "__array_api_version__", "__array_namespace_info__", "__version__",
+    "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "as_strided", "asarray",
+    "asin", "asinh", "astype", "atan", "atan2", "atanh", "backend", "backend_names", "bfloat16", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
+    "broadcast_arrays", "broadcast_to", "can_cast", "capture", "ceil", "check_finite", "clip", "compile", "concat",
+    "conj", "contiguous", "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum", "diff",
+    "divide", "e", "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "finfo",
+    "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
+    "full", "full_like", "greater", "greater_equal", "hypot", "iinfo", "imag", "index_add", "inf", "int8", "int16",
+    "int32", "int64", "isdtype", "isfinite", "isinf", "isnan", "less", "less_equal", "linspace", "load", "log", "log1p",
+    "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan",
+    "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ones", "ones_like", "pad", "permute_dims", "pi",
+    "positive", "pow", "prod", "profile", "quantize", "rand_uniform", "randn", "real", "reciprocal", "remainder",
+    "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scatter_add", "scatter_set", "searchsorted",
+    "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
+    "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "tril", "triu", "trunc", "uint8", "uint16",
+    "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot",
+    "where", "zeros", "zeros_like",
 ]  # fmt: skip

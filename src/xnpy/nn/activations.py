@@ -3,13 +3,17 @@
 from typing import Literal
 
 from xnpy.core.dtypes import FLOATS
+from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.programs import formulas
 from xnpy.core.rules.checks import one_of
+from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.scalars import as_float
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.composed import evaluate
+from xnpy.tensor.elementary import of_floats
 from xnpy.tensor.elementwise import apply
+from xnpy.tensor.manipulation import reshape, split
 
 
 def relu(x: Tensor[S], /) -> Tensor[S]:
@@ -19,8 +23,7 @@ def relu(x: Tensor[S], /) -> Tensor[S]:
 
 def leaky_relu(x: Tensor[S], /, *, negative_slope: float = 0.01) -> Tensor[S]:
     """x where it is positive, else x * negative_slope."""
-    arguments.tensor("leaky_relu", "x", x, FLOATS)
-    return evaluate("leaky_relu", formulas.leaky_relu, x, as_float("leaky_relu", "negative_slope", negative_slope))
+    return of_floats("leaky_relu", formulas.leaky_relu, x, as_float("leaky_relu", "negative_slope", negative_slope))
 
 
 def sigmoid(x: Tensor[S], /) -> Tensor[S]:
@@ -42,3 +45,43 @@ def gelu(x: Tensor[S], /, *, approximate: Literal["none", "tanh"] = "none") -> T
 def elu(x: Tensor[S], /, *, alpha: float = 1.0) -> Tensor[S]:
     """x where it is positive, else alpha * (exp(x) - 1)."""
     return apply("elu", "elu", x, as_float("elu", "alpha", alpha))
+
+
+def prelu(x: Tensor[S], /, weight: Tensor[S]) -> Tensor[S]:
+    """`leaky_relu` with a slope for each channel of (batch, channels, ...), or with one for all."""
+    arguments.tensor("prelu", "x", x, FLOATS)
+    arguments.beside("prelu", "weight", weight, x, PARAMETER_DTYPES[x.dtype])
+    if weight.shape in ((), (1,)):
+        return evaluate("prelu", formulas.leaky_relu, x, reshape(weight, ()))
+    arguments.shaped("prelu", "weight", weight, x.shape[1:2] or (1,))
+    return evaluate("prelu", formulas.leaky_relu, x, reshape(weight, (*weight.shape, *[1] * (x.ndim - 2))))
+
+
+def softplus(x: Tensor[S], /, *, beta: float = 1.0, threshold: float = 20.0) -> Tensor[S]:
+    """log(1 + exp(beta * x)) / beta, and x itself where beta * x passes the threshold."""
+    op = "softplus"
+    return of_floats(op, formulas.softplus, x, as_float(op, "beta", beta), as_float(op, "threshold", threshold))
+
+
+def hardsigmoid(x: Tensor[S], /) -> Tensor[S]:
+    """x / 6 + 1 / 2, clipped to [0, 1]."""
+    return of_floats("hardsigmoid", formulas.hardsigmoid, x)
+
+
+def hardswish(x: Tensor[S], /) -> Tensor[S]:
+    """x * hardsigmoid(x)"""
+    return of_floats("hardswish", formulas.hardswish, x)
+
+
+def mish(x: Tensor[S], /) -> Tensor[S]:
+    """x * tanh(softplus(x))"""
+    return of_floats("mish", formulas.mish, x)
+
+
+def glu(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
+    """The first half of an axis times the sigmoid of its second."""
+    arguments.tensor("glu", "x", x, FLOATS)
+    if x.shape[arguments.axis_of("glu", axis, x.ndim)] % 2:
+        raise ArgumentError(needs("glu", f"axis {axis}", "of even length", f"shape {x.shape}"))
+    values, gates = split(x, 2, axis)
+    return evaluate("glu", formulas.gated_activation, gates, values, "sigmoid")

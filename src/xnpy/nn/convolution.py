@@ -1,17 +1,38 @@
 """Convolutions on (batch, channels, ...), with PyTorch's weight shapes and zero padding."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
 
 from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape
 from xnpy.core.plans import Conv, ConvTranspose, per_axis
+from xnpy.core.rules.checks import one_of
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.arguments import Ints
+from xnpy.tensor.padding import padded
 from xnpy.tensor.tensor import allocate, flat
+
+Padding: TypeAlias = Ints | Sequence[tuple[int, int]] | Literal["same", "valid"]
+"""One amount, or for each axis an amount or a pair (before, after). "same" keeps the size, with any odd zero last."""
+
+
+def _sides(op: str, padding: Padding, taps: Shape, stride: Shape, dilation: Shape) -> list[Shape]:
+    if isinstance(padding, str):
+        one_of(op, "padding", padding, ("valid",) if "transpose" in op else ("same", "valid"))
+        if padding == "same" and max(stride) > 1:
+            raise ArgumentError(needs(op, "stride", '1 for padding="same"', stride))
+        totals = [(n - 1) * each if padding == "same" else 0 for n, each in zip(taps, dilation, strict=True)]
+        return [(total // 2, total - total // 2) for total in totals]
+    given: Sequence[Any] = padding if isinstance(padding, Sequence) else [padding] * len(taps)
+    if len(given) != len(taps):
+        raise ArgumentError(
+            needs(op, "padding", f"one integer, or a sequence of {len(taps)} integers or pairs", padding)
+        )
+    return [per_axis(op, "padding", each, 2, 0) for each in given]
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -31,7 +52,7 @@ def _convolve(
     weight: Tensor[S],
     bias: Tensor[S] | None,
     stride: Ints,
-    padding: Ints,
+    padding: Padding,
     dilation: Ints,
     groups: int,
     output_padding: Ints = 0,
@@ -43,13 +64,26 @@ def _convolve(
         return _convolve(op, x[None], weight, bias, stride, padding, dilation, groups, output_padding)[0]
     if rank != axes + 2:
         raise ArgumentError(needs(op, "x", f"of rank {axes + 2}, or {axes + 1} without a batch", f"shape {x.shape}"))
+    stride, dilation = per_axis(op, "stride", stride, axes, 0), per_axis(op, "dilation", dilation, axes, 0)
+    if type(padding) is not int and not (type(padding) is tuple and {*map(type, padding)} == {int}):
+        if weight.ndim != rank:
+            raise ArgumentError(needs(op, "weight", f"of rank {rank}", f"shape {weight.shape}"))
+        sides = _sides(op, padding, weight.shape[2:], stride, dilation)
+        # The op pads both sides alike. A transposed one's padding cuts its result.
+        padding, rest = tuple(map(min, sides)), tuple([(a - min(a, b), b - min(a, b)) for a, b in sides])
+        if any(map(any, rest)) and "transpose" in op:
+            result = _convolve(op, x, weight, bias, stride, padding, dilation, groups, output_padding)
+            if any(sum(cut) >= extent for cut, extent in zip(rest, result.shape[2:], strict=True)):
+                raise ArgumentError(needs(op, "padding", "short enough to leave a result", sides))
+            return padded(result, tuple([(-before, -after) for before, after in rest]))
+        x = padded(x, rest) if any(map(any, rest)) else x
     plan = _plan(
         x.layout,
         weight.layout,
         as_int(op, "groups", groups),
-        per_axis(op, "stride", stride, axes, 0),
+        stride,
         per_axis(op, "padding", padding, axes, 0),
-        per_axis(op, "dilation", dilation, axes, 0),
+        dilation,
         per_axis(op, "output_padding", output_padding, axes, 0) if "transpose" in op else None,
     )
     if bias is not None:
@@ -68,7 +102,7 @@ def conv1d(
     bias: Tensor[S] | None = None,
     *,
     stride: Ints = 1,
-    padding: Ints = 0,
+    padding: Padding = 0,
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor[S]:
@@ -83,7 +117,7 @@ def conv_transpose1d(
     bias: Tensor[S] | None = None,
     *,
     stride: Ints = 1,
-    padding: Ints = 0,
+    padding: Padding = 0,
     output_padding: Ints = 0,
     groups: int = 1,
     dilation: Ints = 1,
@@ -99,7 +133,7 @@ def conv2d(
     bias: Tensor[S] | None = None,
     *,
     stride: Ints = 1,
-    padding: Ints = 0,
+    padding: Padding = 0,
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor[S]:
@@ -114,7 +148,7 @@ def conv_transpose2d(
     bias: Tensor[S] | None = None,
     *,
     stride: Ints = 1,
-    padding: Ints = 0,
+    padding: Padding = 0,
     output_padding: Ints = 0,
     groups: int = 1,
     dilation: Ints = 1,

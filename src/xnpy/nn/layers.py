@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, Self, cast
+from typing import Any, ClassVar, Generic, Self, cast
 
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.rules.scaled import CODES
+from xnpy.core.messages import missing_weight
+from xnpy.core.rules.scaled import CODES, SCALE_NAMES
 from xnpy.core.storage import S
 from xnpy.nn import convolution, norms, products
+from xnpy.nn.convolution import Padding
 from xnpy.nn.products import Weight
 from xnpy.nn.scales import check_scale
 from xnpy.tensor import Tensor, arguments
@@ -16,25 +18,45 @@ from xnpy.tensor.arguments import Ints
 from xnpy.tensor.quantized import QuantizedTensor
 
 
+class _Layer:
+    """It checks the ranks of its weight and its bias."""
+
+    _RANK: ClassVar[int]
+
+    @classmethod
+    def _check_ranks(cls, op: str, prefix: str, weight: object, bias: object) -> None:
+        for name, value, rank in (("weight", weight, cls._RANK), ("bias", bias, 1)):
+            if isinstance(value, Tensor | QuantizedTensor) and value.ndim != rank:
+                raise ArgumentError(needs(op, prefix + name, f"of rank {rank}", f"shape {value.shape}"))
+
+    def __post_init__(self) -> None:
+        self._check_ranks(type(self).__name__, "", vars(self)["weight"], vars(self).get("bias"))
+
+
 def _parameters(
-    layer: type, weights: Mapping[str, Weight[S]], prefix: str, *, has_bias: bool = True, may_be_quantized: bool = False
+    layer: type[_Layer],
+    weights: Mapping[str, Weight[S]],
+    prefix: str,
+    *,
+    has_bias: bool = True,
+    may_be_quantized: bool = False,
 ) -> list[Any]:
     """The weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
     op, weight, bias = f"{layer.__name__}.load", f"{prefix}.weight", f"{prefix}.bias"
     if weight not in weights:
-        raise ArgumentError(needs(op, "weights", f"a mapping with {weight}", "one without"))
+        raise missing_weight(op, weight, weights)
     if bias in weights and not has_bias:
         raise ArgumentError(needs(op, "weights", f"without {bias}, which it cannot use", "one"))
     found = {name: weights[name] for name in (weight, bias) if name in weights}
     for name, value in found.items():
         if not (name == weight and may_be_quantized and isinstance(value, QuantizedTensor)):
             arguments.tensor(op, name, value)
+    layer._check_ranks(op, f"{prefix}.", found[weight], found.get(bias))
     return list(found.values())
 
 
 def _scale_names(weights: Mapping[str, Weight[S]], prefix: str) -> list[str]:
-    """The scales that are stored for a weight. Despite its name, `weight_scale_inv` multiplies too."""
-    return [name for name in (f"{prefix}.weight_scale", f"{prefix}.weight_scale_inv") if name in weights]
+    return [name for each in SCALE_NAMES if (name := f"{prefix}.{each}") in weights]
 
 
 def _scale(weights: Mapping[str, Weight[S]], prefix: str) -> Tensor[S] | None:
@@ -47,8 +69,6 @@ def _scale(weights: Mapping[str, Weight[S]], prefix: str) -> Tensor[S] | None:
             needed = f"a mapping with {name}_scale or {name}_scale_inv, since {name} is {weight.dtype}"
             raise ArgumentError(needs(op, "weights", needed, "one without"))
         return None
-    if len(weight.shape) != 2:
-        raise ArgumentError(needs(op, name, "of shape (out, in)", weight.shape))
     zeros = weights.get(f"{name}_zero_point")
     if isinstance(zeros, Tensor) and zeros.numpy().any():
         raise ArgumentError(needs(op, f"{name}_zero_point", "all 0, as a weight is only code * scale", "other values"))
@@ -58,8 +78,10 @@ def _scale(weights: Mapping[str, Weight[S]], prefix: str) -> Tensor[S] | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Linear(Generic[S]):
+class Linear(_Layer, Generic[S]):
     """`nn.linear`"""
+
+    _RANK = 2
 
     weight: Weight[S]
     bias: Tensor[S] | None = None
@@ -78,8 +100,10 @@ class Linear(Generic[S]):
 
 
 @dataclass(frozen=True, eq=False)
-class Embedding(Generic[S]):
+class Embedding(_Layer, Generic[S]):
     """`nn.embedding`"""
+
+    _RANK = 2
 
     weight: Weight[S]
     _: KW_ONLY
@@ -98,8 +122,10 @@ class Embedding(Generic[S]):
 
 
 @dataclass(frozen=True, eq=False)
-class RMSNorm(Generic[S]):
+class RMSNorm(_Layer, Generic[S]):
     """`nn.rms_norm`"""
+
+    _RANK = 1
 
     weight: Tensor[S]
     _: KW_ONLY
@@ -115,8 +141,10 @@ class RMSNorm(Generic[S]):
 
 
 @dataclass(frozen=True, eq=False)
-class LayerNorm(Generic[S]):
+class LayerNorm(_Layer, Generic[S]):
     """`nn.layer_norm`"""
+
+    _RANK = 1
 
     weight: Tensor[S]
     bias: Tensor[S] | None = None
@@ -136,12 +164,12 @@ class LayerNorm(Generic[S]):
 
 
 @dataclass(frozen=True, eq=False)
-class _Convolution(Generic[S]):
+class _Convolution(_Layer, Generic[S]):
     weight: Tensor[S]
     bias: Tensor[S] | None = None
     _: KW_ONLY
     stride: Ints = 1
-    padding: Ints = 0
+    padding: Padding = 0
     dilation: Ints = 1
     groups: int = 1
 
@@ -152,7 +180,7 @@ class _Convolution(Generic[S]):
         prefix: str,
         *,
         stride: Ints = 1,
-        padding: Ints = 0,
+        padding: Padding = 0,
         dilation: Ints = 1,
         groups: int = 1,
     ) -> Self:
@@ -172,7 +200,7 @@ class _TransposedConvolution(_Convolution[S]):
         prefix: str,
         *,
         stride: Ints = 1,
-        padding: Ints = 0,
+        padding: Padding = 0,
         dilation: Ints = 1,
         groups: int = 1,
         output_padding: Ints = 0,
@@ -191,12 +219,16 @@ class _TransposedConvolution(_Convolution[S]):
 class Conv1d(_Convolution[S]):
     """`nn.conv1d`"""
 
+    _RANK = 3
+
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
         return convolution.conv1d(x, **vars(self))
 
 
 class Conv2d(_Convolution[S]):
     """`nn.conv2d`"""
+
+    _RANK = 4
 
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
         return convolution.conv2d(x, **vars(self))
@@ -205,12 +237,16 @@ class Conv2d(_Convolution[S]):
 class ConvTranspose1d(_TransposedConvolution[S]):
     """`nn.conv_transpose1d`"""
 
+    _RANK = 3
+
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
         return convolution.conv_transpose1d(x, **vars(self))
 
 
 class ConvTranspose2d(_TransposedConvolution[S]):
     """`nn.conv_transpose2d`"""
+
+    _RANK = 4
 
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
         return convolution.conv_transpose2d(x, **vars(self))

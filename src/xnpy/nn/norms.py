@@ -9,9 +9,10 @@ from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
 from xnpy.core.programs import formulas
 from xnpy.core.rules.norms import check_eps
 from xnpy.core.rules.parameters import PARAMETER_DTYPES
-from xnpy.core.scalars import as_float, as_int
+from xnpy.core.scalars import as_flag, as_float, as_int
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
+from xnpy.tensor.arguments import Ints
 from xnpy.tensor.casts import widened
 from xnpy.tensor.composed import evaluate, first_along
 from xnpy.tensor.manipulation import reshape
@@ -146,7 +147,46 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor[S]:
     """Normalise each group of channels of (batch, channels, ...); weight and bias are for each channel."""
-    op = "group_norm"
+    return _in_groups("group_norm", x, num_groups, weight, bias, eps)
+
+
+def instance_norm(
+    x: Tensor[S],
+    /,
+    running_mean: Tensor[S] | None = None,
+    running_var: Tensor[S] | None = None,
+    weight: Tensor[S] | None = None,
+    bias: Tensor[S] | None = None,
+    *,
+    use_input_stats: bool = True,
+    eps: float = 1e-5,
+) -> Tensor[S]:
+    """Normalise each channel of each entry of (batch, channels, ...). Without `use_input_stats` it is `batch_norm`."""
+    op = "instance_norm"
+    arguments.tensor(op, "x", x, FLOATS)
+    arguments.least_rank(op, "x", x, 3)
+    if as_flag(op, "use_input_stats", use_input_stats):
+        return _in_groups(op, x, x.shape[1] or 1, weight, bias, eps)
+    if running_mean is None or running_var is None:
+        raise ArgumentError(needs(op, "running_mean and running_var", "given without use_input_stats", None))
+    return batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
+
+
+def normalize(x: Tensor[S], /, *, p: float = 2.0, axis: Ints = 1, eps: float = 1e-12) -> Tensor[S]:
+    """x over its p-norm along an axis, or over eps if that is larger."""
+    op = "normalize"
+    arguments.tensor(op, "x", x, FLOATS)
+    if not (p := as_float(op, "p", p)) > 0:
+        raise ArgumentError(needs(op, "p", "above 0", p))
+    axes, power = arguments.axes_of(op, axis, len(x.layout.shape)), {1: "1", 2: "2", math.inf: "inf"}.get(p, p)
+    if not axes:
+        raise ArgumentError(needs(op, "axis", "at least one axis", axis))
+    return evaluate(op, formulas.normalize, x, as_float(op, "eps", eps), power, along=axes)
+
+
+def _in_groups(
+    op: str, x: Tensor[S], num_groups: int, weight: Tensor[S] | None, bias: Tensor[S] | None, eps: float
+) -> Tensor[S]:
     arguments.tensor(op, "x", x, FLOATS)
     arguments.least_rank(op, "x", x, 2)
     batch, channels, *others = x.layout.shape

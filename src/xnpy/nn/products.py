@@ -3,19 +3,22 @@
 import math
 from typing import TypeAlias
 
-from xnpy.core.dtypes import ALL, FLOATS, DType, describe, float32, uint8
+from xnpy.core.dtypes import ALL, FLOATS, INTEGERS, UNSIGNED, DType, describe, float32, int64, uint8
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import dense, permuted_layout
+from xnpy.core.programs import formulas
 from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.rules.scaled import CODES, WEIGHT_DTYPES
-from xnpy.core.scalars import as_flag
+from xnpy.core.scalars import as_flag, as_int
 from xnpy.core.storage import S
 from xnpy.nn.scales import check_scale, product_by_blocks, scaled_product
-from xnpy.tensor import Tensor, arguments
+from xnpy.tensor import Tensor, arguments, reductions
 from xnpy.tensor.casts import astype, widened
+from xnpy.tensor.composed import evaluate
+from xnpy.tensor.creation import ones, zeros
 from xnpy.tensor.gemm import product, with_bias
-from xnpy.tensor.indexing import take
-from xnpy.tensor.manipulation import reshape
+from xnpy.tensor.indexing import scatter_set, take
+from xnpy.tensor.manipulation import broadcast_to, reshape
 from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.tensor.tensor import allocate, flat
 
@@ -100,3 +103,16 @@ def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = Non
         return QuantizedTensor(take(weight.packed, ids, axis=0), weight.format).dequantize(dtype or float32)
     arguments.tensor("embedding", "weight", weight)
     return astype(take(weight, ids, axis=0), dtype or weight.dtype, copy=False)
+
+
+def one_hot(ids: Tensor[S], /, num_classes: int = -1) -> Tensor[S]:
+    """A new last axis of int64, which is 1 at each id. With -1 classes, the largest id is read back to count them."""
+    arguments.tensor("one_hot", "ids", ids, INTEGERS)
+    if (count := as_int("one_hot", "num_classes", num_classes, -1)) < 0:
+        count = max(int(reductions.max(ids)), 0) + 1
+    result, places = zeros((*ids.shape, count), dtype=int64, device=ids.device), ids[..., None]
+    if ids.dtype not in UNSIGNED:
+        # A scatter would count a negative id from the end.
+        places = evaluate("one_hot", formulas.from_zero, astype(places, int64, copy=False), count)
+    scatter_set(result, places, broadcast_to(ones((), dtype=int64, device=ids.device), places.shape), axis=-1)
+    return result

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from xnpy.core.dtypes import DType, describe
-from xnpy.core.errors import ArgumentError, DeviceMismatchError, DTypeError, needs
+from xnpy.core.errors import ArgumentError, AxisError, DeviceMismatchError, DTypeError, needs
 from xnpy.core.layout import Shape
 from xnpy.core.scalars import INT64_MAX, as_int, as_ints
 from xnpy.core.storage import same_device
+from xnpy.tensor.tensor import Ints as Ints
 from xnpy.tensor.tensor import Tensor
-
-Ints: TypeAlias = int | Sequence[int]
 
 
 def tensor(op: str, name: str, x: object, dtypes: frozenset[DType] | None = None) -> None:
@@ -55,7 +53,7 @@ def axis_of(op: str, axis: int, rank: int) -> int:
     if type(axis) is int and -rank <= axis < rank:
         return axis % rank
     if not -rank <= as_int(op, "axis", axis) < rank:
-        raise ArgumentError(needs(op, "axis", f"an axis of a tensor of rank {rank}", axis))
+        raise AxisError(needs(op, "axis", f"an axis of a tensor of rank {rank}", axis))
     return int(axis) % rank
 
 

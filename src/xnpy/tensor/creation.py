@@ -36,7 +36,7 @@ def _checked_dtype(op: str, dtype: DType | None, default: DType) -> DType:
     return dtype or default
 
 
-def _natural_dtype(*values: Scalar) -> DType:
+def natural_dtype(*values: Scalar) -> DType:
     if all(isinstance(value, bool | np.bool_) for value in values):
         return bool_
     return int64 if all(isinstance(value, int | np.integer) for value in values) else float32
@@ -49,6 +49,11 @@ def _upload(array: Array, device: Backend[S] | str | None, *, is_ours: bool) -> 
         owner.flags.writeable, owner = False, owner.base
     layout = dense(array.shape)
     return wrap(resolve(device).from_numpy(array), layout)
+
+
+def table(array: Array, device: Backend[S]) -> Tensor[S]:
+    """A fresh array that depends only on plain values, such as sizes, so that a recording may keep it."""
+    return _upload(array, device, is_ours=True)
 
 
 def asarray(
@@ -85,7 +90,7 @@ def full(
 ) -> Tensor[S]:
     """A tensor of one value, whose type gives the default dtype."""
     layout = dense(arguments.ints("full", "shape", shape, 0))
-    dtype = _natural_dtype(fill_value) if dtype is None else _checked_dtype("full", dtype, dtype)
+    dtype = natural_dtype(fill_value) if dtype is None else _checked_dtype("full", dtype, dtype)
     return wrap(
         resolve(device).cst(dtype, value=as_element("full", "fill_value", fill_value, dtype), count=layout.size), layout
     )
@@ -154,7 +159,7 @@ def arange(
         raise ArgumentError(
             needs("arange", "start, stop and step", "finite, with a step other than 0", (start, stop, step))
         )
-    integers = _natural_dtype(start, stop, step) is not float32
+    integers = natural_dtype(start, stop, step) is not float32
     dtype = _checked_dtype("arange", dtype, int64 if integers else float32)
     if integers:
         limit = 2**64 if dtype is uint64 else INT64_MAX

@@ -1,4 +1,4 @@
-"""Elementwise functions.
+"""Elementwise arithmetic and comparisons.
 
 Operands broadcast and promote. With a Python scalar the result has the tensor's dtype, but the scalar is not rounded to
 a half type first. Throughout, `op` is the function's name for error messages, and `kind` selects the backend's variant.
@@ -10,21 +10,22 @@ from typing import Any, Final
 
 import numpy as np
 
-from xnpy.core.dtypes import COMPUTABLE, FLOATS, INTEGERS, NUMBERS, DType, bool_
-from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.dtypes import COMPUTABLE, FLOATS, NUMBERS, DType, bool_, int64, uint64
+from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.graph.passes.staging import is_host
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import broadcast_argument, dense
-from xnpy.core.programs import formulas
+from xnpy.core.programs import elementary, formulas
 from xnpy.core.programs.program import WITH_PARAMETER, StepKind
 from xnpy.core.rules.checks import clashes
 from xnpy.core.scalars import nearest
 from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments
-from xnpy.tensor.composed import Formula, evaluate
+from xnpy.tensor.composed import evaluate
+from xnpy.tensor.creation import full, natural_dtype
 from xnpy.tensor.memory_order import broadcast, lone_operand, unchanged
-from xnpy.tensor.operands import Operand, constant, number, pair, the_tensor, with_number
+from xnpy.tensor.operands import Operand, constant, for_formula, number, pair, the_tensor, with_number
 from xnpy.tensor.promotion import fitted
 from xnpy.tensor.tensor import Tensor, allocate, wrap, write
 
@@ -141,15 +142,21 @@ def update(op: str, kind: BinaryKind, x: Tensor[S], other: Operand[S]) -> Tensor
     return x
 
 
-def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
-    """x[...] = value"""
+def assignable(x: Tensor[S], value: Operand[S], rank: int) -> Tensor[S]:
+    """The value in x's dtype, without the leading axes of length 1 that it has beyond `rank`."""
     op = "assignment"
     src = fitted(op, "the value", value, x) if isinstance(value, Tensor) else constant(op, value, x)
+    while src.ndim > rank and src.shape[0] == 1:
+        src = src[0]
+    return src
+
+
+def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
+    """x[...] = value"""
+    op, src = "assignment", assignable(x, value, x.ndim)
     # Python runs `x[key] += y` as an update of the view, and then assigns that view to itself. That needs no copy.
     if src.storage is x.storage and src.layout == x.layout and not x.storage.readonly:
         return x
-    while src.ndim > x.ndim and src.shape[0] == 1:
-        src = src[0]
     layout = broadcast_argument(op, "the value", src.layout, x.layout.shape)
     if spans_meet(x.storage, x.layout.start, x.layout.stop, src.storage, layout.start, layout.stop):
         return assign(x, src.copy())
@@ -189,7 +196,10 @@ def _chooses_by_program(condition: Tensor[S], x: Tensor[S]) -> bool:
 
 
 def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 where the bool condition holds, else x2. At least one of the two is a tensor."""
+    """x1 where the bool condition holds, else x2. Two scalars get the dtype that `asarray` gives them together."""
+    if not (isinstance(x1, Tensor) or isinstance(x2, Tensor)):
+        arguments.tensor("where", "condition", condition, BOOL)
+        x1 = full((), x1, dtype=natural_dtype(x1, x2), device=condition.device)
     x = the_tensor("where", x1, x2)
     arguments.beside("where", "condition", condition, x, BOOL)
     backend, dtype = x.storage.owner, x.storage.dtype
@@ -226,14 +236,14 @@ def clip(x: Tensor[S], /, min: Operand[S] | None = None, max: Operand[S] | None 
     return evaluate("clip", formulas.clip, x, _bound("min", min, x), _bound("max", max, x))
 
 
-def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
-    """x1 to a scalar power. For integers the power is a whole number from 0 on, and the result wraps."""
+def pow(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
+    """x1 ** x2. Integers wrap. Their negative power is an error if it is a scalar, and is truncated in a tensor."""
+    if isinstance(x2, Tensor) or not isinstance(x1, Tensor):
+        return evaluate("pow", formulas.applied, *for_formula("pow", x1, x2, NUMBERS), "power")
     arguments.tensor("pow", "x1", x1, NUMBERS)
-    if isinstance(x2, Tensor):
-        raise DTypeError(needs("pow", "x2", "a Python number", "a Tensor"))
     if x1.dtype.is_float:
         return apply("pow", "pow", x1, number("pow", x2, x1.dtype))
-    exponent = int(number("pow", x2, DType.int64))
+    exponent = int(number("pow", x2, uint64 if x1.dtype is uint64 and x2 > 0 else int64))
     if exponent < 0:
         raise ArgumentError(needs("pow", "x2", "at least 0 for integers", x2))
     if exponent == 0:
@@ -246,44 +256,18 @@ def pow(x1: Tensor[S], x2: float, /) -> Tensor[S]:
     return result
 
 
-def _divided(op: str, formula: Formula, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
-    arguments.tensor(op, "x", the_tensor(op, x1, x2), INTEGERS)
-    return evaluate(op, formula, *(pair if type(x1) is type(x2) else with_number)(op, x1, x2))
-
-
 def floor_divide(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 // x2 on integers, rounded down as in Python. x // 0 is 0."""
-    return _divided("floor_divide", formulas.floor_divide, x1, x2)
+    """x1 // x2, rounded down as in Python. For integers x // 0 is 0."""
+    op = "floor_divide"
+    family = elementary if the_tensor(op, x1, x2).dtype.is_float else formulas
+    return evaluate(op, family.floor_divide, *for_formula(op, x1, x2, NUMBERS))
 
 
 def remainder(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 % x2 on integers, with the sign of x2. x % 0 is 0."""
-    return _divided("remainder", formulas.remainder, x1, x2)
-
-
-def _logical(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
-    arguments.tensor(op, "x", the_tensor(op, x1, x2), BOOL)
-    return pair(op, x1, x2)
-
-
-def logical_and(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 & x2 on bool."""
-    return minimum(*_logical("logical_and", x1, x2))
-
-
-def logical_or(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 | x2 on bool."""
-    return maximum(*_logical("logical_or", x1, x2))
-
-
-def logical_xor(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 ^ x2 on bool."""
-    return not_equal(*_logical("logical_xor", x1, x2))
-
-
-def logical_not(x: Tensor[S], /) -> Tensor[S]:
-    """~x on bool."""
-    return equal(*_logical("logical_not", x, False))
+    """x1 % x2, with the sign of x2. For integers x % 0 is 0."""
+    op = "remainder"
+    family = elementary if the_tensor(op, x1, x2).dtype.is_float else formulas
+    return evaluate(op, family.remainder, *for_formula(op, x1, x2, NUMBERS))
 
 
 def isnan(x: Tensor[S], /) -> Tensor[S]:
@@ -387,68 +371,3 @@ def sign(x: Tensor[S], /) -> Tensor[S]:
 def square(x: Tensor[S], /) -> Tensor[S]:
     """x * x"""
     return apply("square", "sqr", x)
-
-
-def sqrt(x: Tensor[S], /) -> Tensor[S]:
-    """The square root."""
-    return apply("sqrt", "sqrt", x)
-
-
-def rsqrt(x: Tensor[S], /) -> Tensor[S]:
-    """1 / sqrt(x)"""
-    return apply("rsqrt", "rsqrt", x)
-
-
-def reciprocal(x: Tensor[S], /) -> Tensor[S]:
-    """1 / x"""
-    return apply("reciprocal", "recip", x)
-
-
-def exp(x: Tensor[S], /) -> Tensor[S]:
-    """e ** x"""
-    return apply("exp", "exp", x)
-
-
-def log(x: Tensor[S], /) -> Tensor[S]:
-    """The natural logarithm."""
-    return apply("log", "log", x)
-
-
-def sin(x: Tensor[S], /) -> Tensor[S]:
-    """The sine of radians."""
-    return apply("sin", "sin", x)
-
-
-def cos(x: Tensor[S], /) -> Tensor[S]:
-    """The cosine of radians."""
-    return apply("cos", "cos", x)
-
-
-def tanh(x: Tensor[S], /) -> Tensor[S]:
-    """The hyperbolic tangent."""
-    return apply("tanh", "tanh", x)
-
-
-def erf(x: Tensor[S], /) -> Tensor[S]:
-    """The error function."""
-    return apply("erf", "erf", x)
-
-
-def _to_whole(kind: UnaryKind, x: Tensor[S]) -> Tensor[S]:
-    arguments.tensor(kind, "x", x, NUMBERS)
-    return apply(kind, kind, x) if x.dtype.is_float else unchanged(kind, x)
-
-
-def floor(x: Tensor[S], /) -> Tensor[S]:
-    """Round down."""
-    return _to_whole("floor", x)
-
-
-def ceil(x: Tensor[S], /) -> Tensor[S]:
-    """Round up."""
-    return _to_whole("ceil", x)
-
-
-def round(x: Tensor[S], /) -> Tensor[S]:
-    """Round to the nearest whole number, halves to even."""
-    return _to_whole("round", x)

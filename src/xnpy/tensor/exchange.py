@@ -52,6 +52,17 @@ def to_array(x: Tensor[Any], dtype: Any = None, copy: bool | None = None) -> Arr
     return np.array(array, dtype, copy=copy if shares else None)
 
 
+def numpy_function(x: Tensor[Any], /, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """NumPy's functions take a tensor as its array. Left alone, some would call a method with options that it lacks."""
+
+    def converted(value: Any) -> Any:
+        return to_array(value) if isinstance(value, Tensor) else value
+
+    # An array's own hook runs the function without asking the arguments again.
+    named = {name: converted(value) for name, value in kwargs.items()}
+    return np.empty(0).__array_function__(function, (np.ndarray,), tuple(map(converted, args)), named)
+
+
 def _refuse_flipped(op: str, x: Tensor[Any], remedy: str) -> None:
     if x.size and any(stride < 0 and n > 1 for n, stride in zip(x.shape, x.layout.strides, strict=True)):
         raise ExchangeError(f"{op}: the tensor has negative strides, on which PyTorch aborts the process; {remedy}")

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import math
 
+from xnpy.core.defaults.view import pieces
 from xnpy.core.definition import takes
-from xnpy.core.dtypes import FLOATS, DType
+from xnpy.core.dtypes import NUMBERS, DType
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, broadcast_shapes, dense
 from xnpy.core.plans import Gemm
 from xnpy.core.programs import formulas
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.storage import S
-from xnpy.tensor import arguments
+from xnpy.tensor import arguments, reductions
+from xnpy.tensor.casts import astype
 from xnpy.tensor.composed import evaluate, program_of
+from xnpy.tensor.creation import zeros
 from xnpy.tensor.memory_order import broadcast
 from xnpy.tensor.promotion import promote
 from xnpy.tensor.tensor import Tensor, wrap
@@ -84,11 +87,26 @@ def product(x1: Tensor[S], storage: S, layout: Layout, bias: Tensor[S] | None = 
     return wrap(dst, result) if bias is None else with_bias(wrap(dst, result), bias)
 
 
+def _of_integers(x1: Tensor[S], x2: Tensor[S]) -> Tensor[S]:
+    """No op has it, so it is sums of elementwise products, in pieces of rows and of terms."""
+    layout, plan, left, right = _route(x1.layout, x2.layout)
+    lhs = wrap((x1 if left is None else wrap(x1.storage, left).copy()).storage, plan.lhs)
+    rhs = wrap((x2 if right is None else wrap(x2.storage, right).copy()).storage, plan.rhs).mT.copy()
+    result = zeros(plan.dst.shape, dtype=x1.dtype, device=x1.device)
+    for first, depth in pieces(plan.k, plan.batch * plan.n) if result.size else ():
+        terms = slice(first, first + depth)
+        for top, height in pieces(plan.m, plan.batch * plan.n * depth):
+            rows = slice(top, top + height)
+            products = lhs[:, rows, None, terms] * rhs[:, None, :, terms]
+            result[:, rows] += astype(reductions.sum(products, axis=-1), x1.dtype, copy=False)
+    return wrap(result.storage, layout)
+
+
 def matmul(x1: Tensor[S], x2: Tensor[S], /) -> Tensor[S]:
-    """x1 @ x2 on floats, as in NumPy: a vector counts as one row or column, and the batch axes broadcast."""
-    arguments.tensor("matmul", "x1", x1, FLOATS)
+    """x1 @ x2, as in NumPy: a vector counts as one row or column, and the batch axes broadcast. Integers wrap."""
+    arguments.tensor("matmul", "x1", x1, NUMBERS)
     if type(x2) is Tensor and x2.storage.dtype is x1.storage.dtype:
         arguments.beside("matmul", "x2", x2, x1)
     else:
         x1, x2 = promote("matmul", "x2", (x1, x2))
-    return product(x1, x2.storage, x2.layout)
+    return product(x1, x2.storage, x2.layout) if x1.storage.dtype.is_float else _of_integers(x1, x2)

@@ -72,7 +72,7 @@ def take_along_axis(x: Tensor[S], indices: Tensor[S], /, *, axis: int = -1) -> T
     return wrap(dst, plan.picked)
 
 
-def _apart(x: Tensor[S], dst: Tensor[S]) -> Tensor[S]:
+def apart(x: Tensor[S], dst: Tensor[S]) -> Tensor[S]:
     """x, or a copy if writing to dst could change it."""
     meets = spans_meet(dst.storage, dst.layout.start, dst.layout.stop, x.storage, x.layout.start, x.layout.stop)
     return x.copy() if meets else x
@@ -94,7 +94,7 @@ def _write_by_id(op: str, x: Tensor[S], ids: Tensor[S], src: Tensor[S], axis: in
     adds = op != "scatter_set"
     arguments.tensor(op, "x", x, NUMBERS if adds else None)
     arguments.beside(op, "ids", ids, x, INTEGERS)
-    ids, src = _apart(ids, x), _apart(fitted(op, "src", src, x), x)
+    ids, src = apart(ids, x), apart(fitted(op, "src", src, x), x)
     plan = _writing(op, x.layout, ids.layout, src.layout, arguments.axis_of(op, axis, len(x.layout.shape)))
     x.storage.owner.scatter_strided(x.storage, src.storage, ids.storage, plan=plan, add=adds)
 

@@ -1,4 +1,4 @@
-"""Views, and the copies that join and repeat tensors."""
+"""Views, and the copies that join tensors."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.hooks import this_thread
-from xnpy.core.layout import CACHE_SIZE, MAX_RANK, Layout, Shape, broadcast_shapes, dense, permuted_layout, split_at
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, broadcast_shapes, dense, permuted_layout
 from xnpy.core.plans import MOST_PARTS, Assembly
-from xnpy.core.scalars import as_int, as_size
+from xnpy.core.rules.checks import one_of
+from xnpy.core.scalars import as_int
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
@@ -129,10 +130,13 @@ def broadcast_arrays(*arrays: Tensor[S]) -> tuple[Tensor[S], ...]:
     return tuple(broadcast_to(x, shape) for x in arrays)
 
 
-def expand_dims(x: Tensor[S], /, axis: int = 0) -> Tensor[S]:
-    """A view with a new axis of length 1."""
-    arguments.tensor("expand_dims", "x", x)
-    return x[*[slice(None)] * arguments.axis_of("expand_dims", axis, x.ndim + 1), None]
+def expand_dims(x: Tensor[S], /, axis: Ints = 0) -> Tensor[S]:
+    """A view with a new axis of length 1 at each of these places in the result."""
+    op = "expand_dims"
+    arguments.tensor(op, "x", x)
+    rank = x.ndim + (1 if type(axis) is int else len(arguments.ints(op, "axis", axis)))
+    axes = arguments.axes_of(op, axis, rank)
+    return x[*[None if each in axes else slice(None) for each in range(rank)]]
 
 
 def squeeze(x: Tensor[S], /, axis: Ints) -> Tensor[S]:
@@ -161,7 +165,40 @@ def unstack(x: Tensor[S], /, *, axis: int = 0) -> tuple[Tensor[S], ...]:
     return tuple(moveaxis(x, arguments.axis_of("unstack", axis, x.ndim), 0))
 
 
-def _parts(op: str, arrays: Sequence[Tensor[S]]) -> Sequence[Tensor[S]]:
+def split(x: Tensor[S], /, indices_or_sections: Ints, axis: int = 0) -> list[Tensor[S]]:
+    """Views of so many equal parts of an axis, or of the parts between these positions."""
+    op = "split"
+    arguments.tensor(op, "x", x)
+    axis = arguments.axis_of(op, axis, x.ndim)
+    length, cuts = x.shape[axis], indices_or_sections
+    if isinstance(cuts, Sequence) or getattr(cuts, "ndim", None):
+        bounds = [0, *arguments.ints(op, "indices_or_sections", cuts), length]
+    elif length % (count := as_int(op, "indices_or_sections", cuts, 1)):
+        raise ArgumentError(needs(op, "indices_or_sections", f"a divisor of the axis' length {length}", count))
+    else:
+        bounds = [i * length // count for i in range(count + 1)]
+    return [wrap(x.storage, each) for each in _cut(x.layout, axis, *bounds)]
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE // 16)
+def _cut(layout: Layout, axis: int, *bounds: int) -> list[Layout]:
+    parts = (range(layout.shape[axis])[start:stop] for start, stop in itertools.pairwise(bounds))
+    return [layout.narrow(axis, part.start, len(part)) for part in parts]
+
+
+def meshgrid(*arrays: Tensor[Shared], indexing: Literal["xy", "ij"] = "xy") -> list[Tensor[Shared]]:
+    """Each vector along an axis of its own, as views that repeat it along the others. "xy" swaps the first two axes."""
+    one_of("meshgrid", "indexing", indexing, ("xy", "ij"))
+    vectors = [reshape(x, -1) for x in (joinable("meshgrid", arrays) if arrays else ())]
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    return list(
+        broadcast_arrays(*(x[:, *[None] * (len(axes) - 1 - axis)] for x, axis in zip(vectors, axes, strict=True)))
+    )
+
+
+def joinable(op: str, arrays: Sequence[Tensor[S]]) -> Sequence[Tensor[S]]:
     """The tensors to join, checked and in one dtype."""
     if not isinstance(arrays, Sequence):
         raise DTypeError(needs(op, "arrays", "a list or tuple of tensors", type(arrays).__name__))
@@ -192,7 +229,7 @@ def _joined(axis: int, *layouts: Layout) -> tuple[Layout, list[Assembly]]:
 
 def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tensor[Shared]:
     """Join along an axis; with None, join the flattened tensors."""
-    arrays = _parts("concat", arrays)
+    arrays = joinable("concat", arrays)
     if axis is None:
         return concat([reshape(x, -1) for x in arrays])
     first, layouts = arrays[0].storage, [x.layout for x in arrays]
@@ -206,35 +243,8 @@ def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tens
 
 def stack(arrays: Sequence[Tensor[Shared]], /, *, axis: int = 0) -> Tensor[Shared]:
     """Join tensors of one shape along a new axis."""
-    arrays = _parts("stack", arrays)
+    arrays = joinable("stack", arrays)
     for x in arrays:
         arguments.shaped("stack", "each array", x, arrays[0].shape)
     axis = arguments.axis_of("stack", axis, arrays[0].ndim + 1)
     return concat([expand_dims(x, axis) for x in arrays], axis=axis)
-
-
-def _repeated(x: Tensor[S], axis: int, times: int, *, each_entry: bool) -> Tensor[S]:
-    """x with each entry of an axis, or the whole axis, `times` over."""
-    shape = (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :])
-    if x.ndim == MAX_RANK:
-        # The repeats need an axis of their own.
-        x, axis = reshape(x, split_at(x.shape, axis)), 1
-    at = axis + each_entry
-    return reshape(broadcast_to(expand_dims(x, at), (*x.shape[:at], times, *x.shape[at:])), shape, copy=True)
-
-
-def repeat(x: Tensor[S], repeats: int, /, *, axis: int | None = None) -> Tensor[S]:
-    """Each entry along an axis `repeats` times in a row; with None, each element of the flattened tensor."""
-    arguments.tensor("repeat", "x", x)
-    x, axis = (reshape(x, -1), 0) if axis is None else (x, arguments.axis_of("repeat", axis, x.ndim))
-    return _repeated(x, axis, as_size("repeat", "repeats", repeats), each_entry=True)
-
-
-def tile(x: Tensor[S], repetitions: Ints, /) -> Tensor[S]:
-    """The whole of x several times along each of the last axes."""
-    arguments.tensor("tile", "x", x)
-    times = arguments.ints("tile", "repetitions", repetitions, 0)
-    result = reshape(x, (1,) * (len(times) - x.ndim) + x.shape, copy=all(each == 1 for each in times) or None)
-    for axis, each in enumerate(times, result.ndim - len(times)):
-        result = result if each == 1 else _repeated(result, axis, each, each_entry=False)
-    return result

@@ -12,7 +12,19 @@ from typing import Any, TypeAlias
 
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.kinds import BinaryKind
-from xnpy.tensor import elementwise, exchange, gemm, manipulation, pickling, printing
+from xnpy.tensor import (
+    elementwise,
+    exchange,
+    gemm,
+    inspection,
+    logic,
+    manipulation,
+    numpy_methods,
+    pickling,
+    printing,
+    reductions,
+    selection,
+)
 from xnpy.tensor.elementwise import assign, combine, update
 from xnpy.tensor.operands import is_numeric
 from xnpy.tensor.promotion import fitted
@@ -29,28 +41,40 @@ def bind() -> None:
     Tensor.__dlpack_device__ = exchange.dlpack_device
     Tensor.__reduce_ex__ = pickling.reduce
     Tensor.__repr__ = printing.describe
-    Tensor.__setitem__ = _set_item
+    Tensor.__array_function__ = exchange.numpy_function
+    Tensor.__array_namespace__ = inspection.namespace
+    Tensor.__getitem__, Tensor.__setitem__ = selection.get_item, selection.set_item
 
     Tensor.__matmul__, Tensor.__imatmul__ = _operator(gemm.matmul), _matmul_in_place
     Tensor.__neg__ = elementwise.negative
     Tensor.__pos__ = elementwise.positive
     Tensor.__abs__ = elementwise.abs
-    Tensor.__invert__ = elementwise.logical_not
+    Tensor.__invert__ = logic.bitwise_invert
     Tensor.__add__, Tensor.__radd__, Tensor.__iadd__ = _arithmetic("add", "add")
     Tensor.__sub__, Tensor.__rsub__, Tensor.__isub__ = _arithmetic("subtract", "sub")
     Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__ = _arithmetic("multiply", "mul")
     Tensor.__truediv__, Tensor.__rtruediv__, Tensor.__itruediv__ = _arithmetic("divide", "div")
     Tensor.__floordiv__, Tensor.__rfloordiv__, Tensor.__ifloordiv__ = _three_forms(elementwise.floor_divide)
     Tensor.__mod__, Tensor.__rmod__, Tensor.__imod__ = _three_forms(elementwise.remainder)
-    Tensor.__and__, Tensor.__rand__, Tensor.__iand__ = _three_forms(elementwise.logical_and)
-    Tensor.__or__, Tensor.__ror__, Tensor.__ior__ = _three_forms(elementwise.logical_or)
-    Tensor.__xor__, Tensor.__rxor__, Tensor.__ixor__ = _three_forms(elementwise.logical_xor)
-    Tensor.__pow__, Tensor.__ipow__ = _power, _power_in_place
+    Tensor.__and__, Tensor.__rand__, Tensor.__iand__ = _three_forms(logic.bitwise_and)
+    Tensor.__or__, Tensor.__ror__, Tensor.__ior__ = _three_forms(logic.bitwise_or)
+    Tensor.__xor__, Tensor.__rxor__, Tensor.__ixor__ = _three_forms(logic.bitwise_xor)
+    Tensor.__lshift__, Tensor.__rlshift__, Tensor.__ilshift__ = _three_forms(logic.bitwise_left_shift)
+    Tensor.__rshift__, Tensor.__rrshift__, Tensor.__irshift__ = _three_forms(logic.bitwise_right_shift)
+    Tensor.__pow__, Tensor.__rpow__, Tensor.__ipow__ = _three_forms(elementwise.pow)
     Tensor.__lt__, Tensor.__le__ = _operator(elementwise.less), _operator(elementwise.less_equal)
     Tensor.__gt__, Tensor.__ge__ = _operator(elementwise.greater), _operator(elementwise.greater_equal)
     Tensor.__eq__, Tensor.__ne__ = _equality(elementwise.equal), _equality(elementwise.not_equal)
-    # `==` is elementwise, so a tensor cannot be a key. Python sees to that only for an `__eq__` in a class's body.
-    Tensor.__hash__ = None  # type: ignore[assignment]
+
+    Tensor.astype, Tensor.clip = numpy_methods.astype, elementwise.clip
+    Tensor.reshape, Tensor.flatten, Tensor.ravel = numpy_methods.reshape, numpy_methods.flatten, numpy_methods.ravel
+    Tensor.transpose, Tensor.swapaxes = numpy_methods.transpose, numpy_methods.swapaxes
+    Tensor.squeeze = numpy_methods.squeeze
+    Tensor.sum, Tensor.prod = map(numpy_methods.with_dtype, (reductions.sum, reductions.prod))
+    Tensor.var, Tensor.std = map(numpy_methods.with_ddof, (reductions.var, reductions.std))
+    Tensor.cumsum, Tensor.cumprod = map(numpy_methods.running, (reductions.cumulative_sum, reductions.cumulative_prod))
+    for name in ("mean", "max", "min", "any", "all", "argmax", "argmin"):
+        setattr(Tensor, name, numpy_methods.along_axes(getattr(reductions, name)))
 
 
 def _operator(function: Operator) -> Operator:
@@ -75,21 +99,9 @@ def _arithmetic(op: str, kind: BinaryKind) -> tuple[Operator, Operator, Operator
     )
 
 
-def _set_item(x: Tensor, key: Any, value: Tensor | float) -> None:
-    assign(x[key], value)
-
-
 def _matmul_in_place(x: Tensor, other: Tensor) -> Tensor:
     product = x @ fitted("matmul", "x2", other, x)
     if product.shape != x.shape:
         raise ArgumentError(needs("matmul", "the product for @=", f"of shape {x.shape}", product.shape))
     write(x, product)
     return x
-
-
-def _power(x: Tensor, exponent: float) -> Tensor:
-    return elementwise.pow(x, exponent)
-
-
-def _power_in_place(x: Tensor, exponent: float) -> Tensor:
-    return assign(x, elementwise.pow(x, exponent))

@@ -63,6 +63,12 @@ def pair(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]
     return (x, constant(op, x2, x)) if isinstance(x1, Tensor) else (constant(op, x1, x), x)
 
 
+def for_formula(op: str, x1: Operand[S], x2: Operand[S], dtypes: frozenset[DType]) -> tuple[Operand[S], Operand[S]]:
+    """Two tensors in one dtype, or a tensor and a checked number."""
+    arguments.tensor(op, "x", the_tensor(op, x1, x2), dtypes)
+    return pair(op, x1, x2) if type(x1) is type(x2) else with_number(op, x1, x2)
+
+
 def with_number(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Operand[S], Operand[S]]:
     """A tensor and a scalar in either order, with the scalar as `number` makes it."""
     if isinstance(x1, Tensor):

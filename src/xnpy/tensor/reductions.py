@@ -6,20 +6,24 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
+from typing import Final
 
 from xnpy.core.dtypes import COMPUTABLE, FLOATS, UNSIGNED, DType, bool_, int64, uint64
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense, split_at
 from xnpy.core.programs import formulas
-from xnpy.core.scalars import as_float, as_int
+from xnpy.core.scalars import as_float, as_int, as_size
 from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.casts import astype
 from xnpy.tensor.composed import Formula, evaluate, first_along
-from xnpy.tensor.creation import zeros
-from xnpy.tensor.manipulation import concat, permute_dims, reshape
+from xnpy.tensor.creation import full, ones
+from xnpy.tensor.manipulation import concat, narrow, permute_dims, reshape
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
+
+_FACTORS: Final = 8
+"""That one program multiplies."""
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -85,6 +89,33 @@ def sum(x: Tensor[S], /, *, axis: Ints | None = None, dtype: DType | None = None
     return _in_dtype(lambda terms: _reduce("sum", terms, axis, keepdims), x, dtype)
 
 
+def _product(x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[S]:
+    """No op reduces by products. Programs shorten long lines, and a running product does the rest."""
+    arguments.tensor("prod", "x", x, COMPUTABLE)
+    layout, order, outer, dim, inner = _route(x.shape, arguments.axes_of("prod", axis, x.ndim), bool(keepdims))
+    dtype = _dtype_of_sum(x.storage)
+    if not dim:
+        return ones(layout.shape, dtype=dtype, device=x.device)
+    lines = reshape(permute_dims(x, order) if order else x, (outer, dim, inner))
+    while (length := lines.shape[1] // _FACTORS) * inner >= _FACTORS and length >= lines.shape[1] % _FACTORS:
+        parts, rest = [narrow(lines, 1, i * length, length) for i in range(_FACTORS)], lines[:, _FACTORS * length :]
+        lines = evaluate("prod", formulas.product, *parts, dtype=dtype.compute)
+        if rest.size:
+            lines[:, : rest.shape[1]] *= astype(rest, lines.dtype)
+    return wrap(astype(cumulative_prod(lines, axis=1)[:, -1].copy(), dtype, copy=False).storage, layout)
+
+
+def prod(x: Tensor[S], /, *, axis: Ints | None = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor[S]:
+    """The product, in the dtype of `sum`. The factors may be grouped in any way."""
+    return _in_dtype(lambda factors: _product(factors, axis, keepdims), x, dtype)
+
+
+def count_nonzero(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
+    """How many elements are not 0, as int64."""
+    arguments.tensor("count_nonzero", "x", x, COMPUTABLE)
+    return sum(astype(x, bool_, copy=False), axis=arguments.axes_of("count_nonzero", axis, x.ndim), keepdims=keepdims)
+
+
 def mean(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
     """The mean of floats."""
     return _reduce("mean", x, axis, keepdims)
@@ -113,7 +144,7 @@ def argmin(x: Tensor[S], /, *, axis: int | None = None, keepdims: bool = False) 
 def any(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
     """Whether any element is not 0."""
     arguments.tensor("any", "x", x, COMPUTABLE)
-    return sum(astype(x, bool_, copy=False), axis=arguments.axes_of("any", axis, x.ndim), keepdims=keepdims) != 0
+    return count_nonzero(x, axis=arguments.axes_of("any", axis, x.ndim), keepdims=keepdims) != 0
 
 
 def all(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
@@ -146,11 +177,7 @@ def std(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, k
     return _spread("std", formulas.std, x, axis, correction, keepdims)
 
 
-def cumulative_sum(
-    x: Tensor[S], /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
-) -> Tensor[S]:
-    """Running sums, in the dtype of `sum`. `axis` may be left out for a vector."""
-    op = "cumulative_sum"
+def _running(op: str, x: Tensor[S], axis: int | None, dtype: DType | None, initial: int | None) -> Tensor[S]:
     arguments.tensor(op, "x", x)
     if axis is None and x.ndim > 1:
         raise ArgumentError(needs(op, "axis", f"given for shape {x.shape}", axis))
@@ -160,12 +187,40 @@ def cumulative_sum(
 
     def scan(terms: Tensor[S]) -> Tensor[S]:
         arguments.tensor(op, "x", terms, COMPUTABLE)
-        sums = allocate(x.device, _dtype_of_sum(terms.storage), dense(x.shape))
-        x.device.cumulative_sum(sums.storage, flat(terms), outer=outer, dim=dim, inner=inner)
-        return sums
+        totals = allocate(x.device, _dtype_of_sum(terms.storage), dense(x.shape))
+        getattr(x.device, op)(totals.storage, flat(terms), outer=outer, dim=dim, inner=inner)
+        return totals
 
     result = _in_dtype(scan, x, dtype)
-    if not include_initial:
+    if initial is None:
         return result
-    initial = zeros((*x.shape[:along], 1, *x.shape[along + 1 :]), dtype=result.dtype, device=x.device)
-    return concat([initial, result], axis=along)
+    first = full((*x.shape[:along], 1, *x.shape[along + 1 :]), initial, dtype=result.dtype, device=x.device)
+    return concat([first, result], axis=along)
+
+
+def cumulative_sum(
+    x: Tensor[S], /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+) -> Tensor[S]:
+    """Running sums, in the dtype of `sum`. `axis` may be left out for a vector."""
+    return _running("cumulative_sum", x, axis, dtype, 0 if include_initial else None)
+
+
+def cumulative_prod(
+    x: Tensor[S], /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+) -> Tensor[S]:
+    """Like `cumulative_sum`, for products."""
+    return _running("cumulative_prod", x, axis, dtype, 1 if include_initial else None)
+
+
+def diff(
+    x: Tensor[S], /, *, axis: int = -1, n: int = 1, prepend: Tensor[S] | None = None, append: Tensor[S] | None = None
+) -> Tensor[S]:
+    """Each entry less the one before it, `n` times over, once the ends are joined on. Of bools, where they differ."""
+    arguments.tensor("diff", "x", x, COMPUTABLE)
+    axis, n = arguments.axis_of("diff", axis, x.ndim), as_size("diff", "n", n)
+    if len(parts := [each for each in (prepend, x, append) if each is not None]) > 1 or not (n and x.shape[axis]):
+        x = concat(parts, axis=axis)
+    for length in range(x.shape[axis] - 1, -1, -1)[:n]:
+        later, earlier = narrow(x, axis, 1, length), narrow(x, axis, 0, length)
+        x = later != earlier if x.dtype is bool_ else later - earlier
+    return x

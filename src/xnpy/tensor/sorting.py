@@ -21,7 +21,9 @@ def top_k(x: Tensor[S], k: int, /, *, axis: int = -1) -> tuple[Tensor[S], Tensor
     return values, indices
 
 
-def _ranked(op: str, x: Tensor[S], axis: int, descending: bool, stable: bool) -> tuple[Tensor[S], Tensor[S]]:
+def ranked(
+    op: str, x: Tensor[S], axis: int = -1, descending: bool = False, stable: bool = True
+) -> tuple[Tensor[S], Tensor[S]]:
     arguments.tensor(op, "x", x, COMPUTABLE)
     as_flag(op, "stable", stable)
     outer, dim, inner = split_at(x.shape, arguments.axis_of(op, axis, x.ndim))
@@ -34,9 +36,9 @@ def _ranked(op: str, x: Tensor[S], axis: int, descending: bool, stable: bool) ->
 
 def sort(x: Tensor[S], /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor[S]:
     """The values in order along an axis. Equal ones keep their order, whatever `stable` says."""
-    return _ranked("sort", x, axis, descending, stable)[0]
+    return ranked("sort", x, axis, descending, stable)[0]
 
 
 def argsort(x: Tensor[S], /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor[S]:
     """The int64 positions that `sort` takes its values from."""
-    return _ranked("argsort", x, axis, descending, stable)[1]
+    return ranked("argsort", x, axis, descending, stable)[1]

@@ -5,7 +5,7 @@ from typing import Any
 from xnpy.core.errors import ArgumentError, DTypeError, IndexRangeError, needs
 from xnpy.core.layout import Layout
 
-_ALLOWED = "an integer, a slice, ... or None (xnpy.take and xnpy.where select by tensors)"
+_ALLOWED = "an integer, a slice, ..., None, or a tensor or list of integers or bools"
 
 
 def select(layout: Layout, key: Any) -> Layout:

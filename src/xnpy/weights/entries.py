@@ -7,7 +7,7 @@ from xnpy.core.dtypes import DType
 from xnpy.core.errors import ArgumentError, FileFormatError
 from xnpy.core.formats import QuantFormat
 from xnpy.core.layout import MAX_RANK, Layout, Shape, dense
-from xnpy.weights.messages import quoted, shown
+from xnpy.core.messages import quoted, shown
 from xnpy.weights.source import Source
 
 

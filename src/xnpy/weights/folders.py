@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from xnpy.core.errors import FileFormatError, MissingFileError
-from xnpy.weights.messages import listed, shown
+from xnpy.core.messages import listed, shown
 
 _MODELS: Final = (
     "model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors", "*.gguf",

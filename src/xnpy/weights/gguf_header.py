@@ -12,9 +12,9 @@ from xnpy.core.dtypes import DType, bfloat16, float16, float32, float64, int8, i
 from xnpy.core.errors import FileFormatError
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import Layout, Shape
+from xnpy.core.messages import quoted
 from xnpy.weights import limits
 from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
-from xnpy.weights.messages import quoted
 from xnpy.weights.source import Source
 
 ALIGNMENT_KEY: Final = "general.alignment"

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from xnpy.core.errors import FileFormatError, MissingFileError
+from xnpy.core.messages import listed, quoted, shown
 from xnpy.weights import gguf_header, limits
 from xnpy.weights.entries import Header
 from xnpy.weights.folders import SHARD_NAME, sibling
-from xnpy.weights.messages import listed, quoted, shown
 from xnpy.weights.sniffing import sniff
 from xnpy.weights.source import Source
 

@@ -1,21 +1,22 @@
 """Reading a weight file onto a device."""
 
+import functools
 import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Final, final
+from typing import TYPE_CHECKING, Any, Final, final
 
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOATS, DType, describe
 from xnpy.core.errors import ArgumentError, DTypeError, FileFormatError, MissingFileError, needs
+from xnpy.core.messages import listed, missing_weight, quoted, shown
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor
 from xnpy.tensor.creation import resolve
 from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.weights import folders, gguf_parts, safetensors_header, shard_index
 from xnpy.weights.entries import Header
-from xnpy.weights.messages import listed, quoted, shown
 from xnpy.weights.sniffing import sniff
 from xnpy.weights.source import Source
 from xnpy.weights.windows import TensorReader
@@ -35,6 +36,25 @@ class Weights(dict[str, Tensor[S] | QuantizedTensor[S]]):
     def __init__(self, tensors: Mapping[str, Tensor[S] | QuantizedTensor[S]], metadata: dict[str, Any]) -> None:
         super().__init__(tensors)
         self.metadata = metadata
+
+    @functools.cached_property
+    def _looked_up(self) -> set[str]:
+        return set()
+
+    def __getitem__(self, name: str, /) -> Tensor[S] | QuantizedTensor[S]:
+        if name not in self:
+            raise missing_weight("Weights", name, self)
+        self._looked_up.add(name)
+        return super().__getitem__(name)
+
+    if not TYPE_CHECKING:
+        # dict's own `get` would go around `__getitem__`. Its types stay.
+        def get(self, name, default=None, /):
+            return self[name] if name in self else default  # noqa: SIM401
+
+    def unused(self) -> list[str]:
+        """The names that nothing has looked up, such as those of a layer that a port forgot. A loop looks none up."""
+        return [name for name in self if name not in self._looked_up]
 
     def tensor(self, name: str) -> Tensor[S]:
         """`self[name]` for code that needs a plain tensor: a quantized one is an error."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from xnpy.core.dtypes import Array, DType
 from xnpy.core.errors import ArgumentError
+from xnpy.core.messages import quoted
 from xnpy.core.scalars import largest, spacing
 from xnpy.weights.entries import Entry
-from xnpy.weights.messages import quoted
 
 _ROUNDS_TO_INFINITY: Final = {
     dtype: largest(dtype) + spacing(largest(dtype), dtype) / 2 for dtype in DType if dtype.is_float

@@ -11,10 +11,10 @@ from typing import Any, Final
 
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import ArgumentError, FileFormatError, needs
+from xnpy.core.messages import quoted, shown
 from xnpy.tensor import Tensor
 from xnpy.weights import limits, typed_metadata
 from xnpy.weights.entries import Entry, Header, bad_tensor, check_rank, layout_of
-from xnpy.weights.messages import quoted, shown
 from xnpy.weights.source import Source
 
 METADATA_KEY: Final = "__metadata__"

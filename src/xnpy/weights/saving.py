@@ -6,11 +6,11 @@ from typing import Any
 
 from xnpy.core import whole_file
 from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.messages import quoted, shown
 from xnpy.tensor import Tensor
 from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.weights import safetensors_header, typed_metadata
 from xnpy.weights.loading import Weights, checked_path
-from xnpy.weights.messages import quoted, shown
 from xnpy.weights.windows import host_windows
 
 

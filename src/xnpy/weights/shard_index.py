@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 from xnpy.core.errors import FileFormatError, MissingFileError
+from xnpy.core.messages import listed, quoted, shown
 from xnpy.weights import limits, safetensors_header
 from xnpy.weights.entries import Header
-from xnpy.weights.messages import listed, quoted, shown
 from xnpy.weights.sniffing import sniff
 from xnpy.weights.source import Source
 

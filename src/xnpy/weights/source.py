@@ -13,7 +13,7 @@ from typing import Final
 
 from xnpy.core.dtypes import Array
 from xnpy.core.errors import FileFormatError
-from xnpy.weights.messages import shown
+from xnpy.core.messages import shown
 
 READERS: Final = 3 if hasattr(os, "preadv") else 1
 """Without a read that takes its own position, threads would move each other's."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from xnpy.core.errors import DTypeError, needs
-from xnpy.weights.messages import quoted
+from xnpy.core.messages import quoted
 
 _JSON_KEYS: Final = "xnpy.json_keys"
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")

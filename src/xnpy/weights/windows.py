@@ -14,6 +14,7 @@ from xnpy.core.dlpack_codes import HOST
 from xnpy.core.dtypes import FLOATS, Array, DType, bool_
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.layout import dense
+from xnpy.core.rules.scaled import SCALE_NAMES
 from xnpy.core.storage import S, Storage
 from xnpy.tensor import Tensor
 from xnpy.tensor.manipulation import contiguous
@@ -31,7 +32,6 @@ _SMALL_BYTES: Final = 32 << 10
 """A tensor up to this size costs less to copy than to allocate and upload, so several share an allocation."""
 _ALIGNMENT: Final = 64
 """A cache line. Converted from float64 to a half type it is 16 bytes, which a GPU's widest loads need."""
-_SCALES: Final = ("weight_scale", "weight_scale_inv")
 
 
 class _Batch:
@@ -66,7 +66,7 @@ class TensorReader(Generic[S]):
         waiting = collections.defaultdict[tuple[DType, DType], _Batch](_Batch)
         for name, entry in entries:
             stored = wanted = entry.dtype
-            if self._dtype and stored in FLOATS and name.rpartition(".")[2] not in _SCALES:
+            if self._dtype and stored in FLOATS and name.rpartition(".")[2] not in SCALE_NAMES:
                 wanted = self._dtype
             if entry.end - entry.offset > _SMALL_BYTES:
                 yield name, self._read_large(name, entry, wanted)

@@ -1,0 +1,144 @@
+"""Finding positions. Where the data decides a result's shape, only its length is read back."""
+
+from __future__ import annotations
+
+import math
+from typing import Generic, Literal, NamedTuple
+
+from xnpy.core.dtypes import COMPUTABLE, INTEGERS, bool_, int64
+from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.layout import Shape, dense
+from xnpy.core.programs import formulas
+from xnpy.core.rules.checks import one_of
+from xnpy.core.storage import S
+from xnpy.tensor import arguments, reductions
+from xnpy.tensor.casts import astype
+from xnpy.tensor.composed import evaluate
+from xnpy.tensor.creation import ones
+from xnpy.tensor.indexing import scatter_set, take
+from xnpy.tensor.manipulation import reshape
+from xnpy.tensor.operands import Operand, pair
+from xnpy.tensor.sorting import ranked
+from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
+
+
+def true_positions(mask: Tensor[S], *, with_end: bool = False) -> Tensor[S]:
+    """In the flattened mask, and then `with_end` its length."""
+    bools = wrap(flat(mask), dense((mask.size,)))
+    result = allocate(mask.device, int64, dense((int(reductions.sum(bools)) + with_end,)))
+    mask.device.nonzero(result.storage, bools.storage, count=bools.size, found=result.size)
+    return result
+
+
+def unravelled(positions: Tensor[S], shape: Shape) -> tuple[Tensor[S], ...]:
+    """Positions in a flattened tensor, as one for each of its axes."""
+    if len(shape) == 1:
+        return (positions,)
+    places = [*(math.prod(shape[axis:]) for axis in range(1, len(shape))), None]
+    return tuple(
+        evaluate("nonzero", formulas.digit, positions, *each) for each in zip(places, (None, *shape[1:]), strict=True)
+    )
+
+
+def nonzero(x: Tensor[S], /) -> tuple[Tensor[S], ...]:
+    """For each axis, the int64 positions of the elements that are not 0, in row-major order."""
+    arguments.tensor("nonzero", "x", x, COMPUTABLE)
+    arguments.least_rank("nonzero", "x", x, 1)
+    return unravelled(true_positions(astype(x, bool_, copy=False)), x.shape)
+
+
+def searchsorted(
+    x1: Tensor[S], x2: Operand[S], /, *, side: Literal["left", "right"] = "left", sorter: Tensor[S] | None = None
+) -> Tensor[S]:
+    """Where each of x2 would go in the ascending vector x1: before equal values, or on their right.
+
+    NaN is the largest value. `sorter` has the positions that sort x1, if it is not sorted itself.
+    """
+    op = "searchsorted"
+    arguments.tensor(op, "x1", x1, COMPUTABLE)
+    arguments.shaped(op, "x1", x1, (x1.size,))
+    one_of(op, "side", side, ("left", "right"))
+    if sorter is not None:
+        arguments.beside(op, "sorter", sorter, x1, INTEGERS)
+        arguments.shaped(op, "sorter", sorter, x1.shape)
+    table, values = pair(op, x1 if sorter is None else take(x1, sorter), x2)
+    result = allocate(x1.device, int64, dense(values.shape))
+    sizes = {"dim": table.size, "count": values.size}
+    x1.device.search_sorted(result.storage, flat(table), flat(values), **sizes, right=side == "right")
+    return result
+
+
+def repeated_positions(counts: Tensor[S]) -> Tensor[S]:
+    """Each position of a vector, as many times as it says."""
+    counts = astype(counts, int64, copy=False)
+    ends = reductions.cumulative_sum(counts, include_initial=True)
+    # A sum that has wrapped shows as a negative one.
+    least = (
+        reductions.min(evaluate("repeat", formulas.applied, counts, ends[1:], "minimum")) if counts.size else ends[0]
+    )
+    if (total := int(evaluate("repeat", formulas.kept_where, ends[-1], least >= 0, -1))) < 0:
+        raise ArgumentError(needs("repeat", "repeats", "at least 0, with a sum below 2**63", "others"))
+    return searchsorted(ends[1:], reductions.cumulative_sum(ones(total, dtype=bool_, device=counts.device)))
+
+
+class UniqueAll(NamedTuple, Generic[S]):
+    values: Tensor[S]
+    indices: Tensor[S]
+    inverse_indices: Tensor[S]
+    counts: Tensor[S]
+
+
+class UniqueCounts(NamedTuple, Generic[S]):
+    values: Tensor[S]
+    counts: Tensor[S]
+
+
+class UniqueInverse(NamedTuple, Generic[S]):
+    values: Tensor[S]
+    inverse_indices: Tensor[S]
+
+
+class _Runs(Generic[S]):
+    """The runs of equal values in the sorted elements."""
+
+    def __init__(self, op: str, x: Tensor[S]) -> None:
+        arguments.tensor(op, "x", x, COMPUTABLE)
+        self._shape, (values, self._order) = x.shape, ranked(op, reshape(x, x.size))
+        self._is_first = ones(x.size, dtype=bool_, device=x.device)
+        self._is_first[1:] = values[1:] != values[:-1]
+        self._bounds = true_positions(self._is_first, with_end=True)
+        self.values = take(values, self._bounds[:-1])
+
+    def indices(self) -> Tensor[S]:
+        return take(self._order, self._bounds[:-1])
+
+    def counts(self) -> Tensor[S]:
+        return self._bounds[1:] - self._bounds[:-1]
+
+    def inverse_indices(self) -> Tensor[S]:
+        result = allocate(self._order.device, int64, self._order.layout)
+        scatter_set(result, self._order, reductions.cumulative_sum(self._is_first) - 1)
+        return reshape(result, self._shape)
+
+
+def unique_values(x: Tensor[S], /) -> Tensor[S]:
+    """The distinct values, in ascending order. Each NaN is distinct, and 0.0 equals -0.0."""
+    return _Runs("unique_values", x).values
+
+
+def unique_counts(x: Tensor[S], /) -> UniqueCounts[S]:
+    """`unique_values`, and how often each occurs."""
+    runs = _Runs("unique_counts", x)
+    return UniqueCounts(runs.values, runs.counts())
+
+
+def unique_inverse(x: Tensor[S], /) -> UniqueInverse[S]:
+    """`unique_values`, and for each element of x its position among them."""
+    runs = _Runs("unique_inverse", x)
+    return UniqueInverse(runs.values, runs.inverse_indices())
+
+
+def unique_all(x: Tensor[S], /) -> UniqueAll[S]:
+    """`unique_values`, where each first occurs in the flattened x, and the inverse and the counts."""
+    runs = _Runs("unique_all", x)
+    return UniqueAll(runs.values, runs.indices(), runs.inverse_indices(), runs.counts())
