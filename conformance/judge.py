@@ -17,6 +17,7 @@ from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, describe
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError, XnpyError
+from xnpy.core.rules import OPS
 from xnpy.core.storage import Storage
 
 
@@ -34,7 +35,10 @@ def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Resul
             if isinstance(case, Scenario):
                 case.run(backend, case.dtype, random)
             else:
-                result = dataclasses.replace(result, read_back=_judge_call(backend, case, random))
+                has_read_back, visits_host = _judge_call(backend, case, random), OPS[case.op].visits_host
+                # A rare step that goes through the host says nothing of the op's other calls.
+                is_usual = not (has_read_back and visits_host and visits_host(case.options["plan"]))
+                result = dataclasses.replace(result, read_back=has_read_back and is_usual)
     except MismatchError as error:
         result = result_of(case, Outcome.FAILED, str(error))
     except Exception as error:

@@ -73,7 +73,7 @@ def sinh(x: Term) -> Term:
 
 def _log1p_or_log_of_twice(small: Term, x: Term) -> Term:
     is_large = x > _TOO_LARGE_TO_SQUARE
-    result = log1p(x.keep(is_large, small))
+    result = log1p((x - 1).keep(is_large, small))
     return (result + _LOG_2).keep(is_large, result)
 
 
@@ -118,7 +118,8 @@ def nextafter(x1: Term, x2: Term, dtype_name: str) -> Term:
     unit, up = 2.0**-dtype.precision, 2.0**64
     is_small = size < 1
     scaled = (x1 * up).keep(is_small, x1)
-    step = (abs(scaled) * (unit + 2 * unit**2)).apply("maximum", spacing(0.0, dtype) * up)
+    step = abs(scaled) * (unit + 2 * unit**2)
+    step = step.apply("maximum", spacing(0.0, dtype) * up).keep(is_small, step)
     moved = scaled + step.keep(x2 > x1, -step)
     moved = (moved * (1 / up)).keep(is_small, moved).cast(dtype)
     moved = moved.unless(moved.equals(0), x1 * 0).unless(size.equals(math.inf), x1.apply("sign") * largest(dtype))

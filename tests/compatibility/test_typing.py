@@ -130,6 +130,40 @@ scaled(on_cpu, 2.0)  # rejected
 Model().forward(on_cuda, 2)  # rejected
 xnpy.compile(3)  # rejected
 """,
+    "arrays": PRELUDE
+    + """
+import numpy as np
+
+Here = Tensor[CudaStorage]
+x = on_cuda
+assert_type(x[x > 0], Here)
+assert_type(x[[0, 1], ..., None, 2, np.int64(1), x, :], Here)
+assert_type(x.reshape(-1, 2).transpose(1, 0).astype(xnpy.int32).sum(axis=0).flatten().std(ddof=1), Here)
+assert_type((10000**x // 2 % x) & 1 | x << 2, Here)
+assert_type(xnpy.where(x > 0, 0.0, -1e9), Here)
+assert_type(xnpy.atan2(1.0, xnpy.log1p(x)), Here)
+assert_type(xnpy.einsum("i,i", x, xnpy.pad(x, 1)), Here)
+assert_type(xnpy.split(x, 2), list[Here])
+assert_type(xnpy.meshgrid(x, x), list[Here])
+assert_type(xnpy.nonzero(x), tuple[Here, ...])
+assert_type(xnpy.unique_all(x).counts, Here)
+assert_type(nn.interpolate(nn.adaptive_avg_pool2d(x, 2), 4, mode="bicubic"), Here)
+assert_type(nn.conv2d(x, x, padding=((0, 1), (0, 1))), Here)
+lstm = nn.LSTM((nn.RecurrentWeights(x, x),))
+assert_type(lstm(x), tuple[Here, tuple[Here, Here]])
+assert_type(nn.convert([lstm], dtype=xnpy.float16), list[nn.LSTM[CudaStorage]])
+x[x > 0] = 0.0
+x[on_cpu]  # rejected
+x[0, on_cpu] = 1.0  # rejected
+x[[0]] = on_cpu  # rejected
+a = x**on_cpu  # rejected
+x.clip(on_cpu)  # rejected
+xnpy.hypot(x, on_cpu)  # rejected
+xnpy.einsum("i,i", x, on_cpu)  # rejected
+xnpy.searchsorted(x, on_cpu)  # rejected
+nn.prelu(x, on_cpu)  # rejected
+lstm(on_cpu)  # rejected
+""",
     "generic_code": PRELUDE
     + """
 S = TypeVar("S", bound=Storage)

@@ -109,9 +109,10 @@ def test_few_programs_hold_every_kind_of_step():
         assert {kind for each in programs if dtype in each.sources for kind in each.kinds} >= set(STEP_KINDS) - {
             "max",
             "min",
+            *kinds.BIT_STEP_KINDS,
         }
     assert {kind for each in programs for kind in each.kinds} == set(STEP_KINDS)
-    assert len(programs) <= 70
+    assert len(programs) <= 74
 
 
 def test_large_cases_come_only_on_request():

@@ -105,7 +105,7 @@ def test_a_layer_loads_either_scale_and_multiplies_by_it(name):
             r"up.weight_scale_inv must be of shape \(\), .* of \(3, 4\), got \(4,\)",
         ),
         (nn.Linear, {"weight_scale": (), "weight_scale_inv": ()}, "one scale for up.weight"),
-        (nn.Linear, {"weight_scale": (), "weight": (3,)}, r"up.weight must be of shape \(out, in\)"),
+        (nn.Linear, {"weight_scale": (), "weight": (3,)}, "up.weight must be of rank 2"),
         (nn.Linear, {"weight_scale": (), "weight_zero_point": ()}, "up.weight_zero_point must be all 0"),
         (nn.Embedding, {"weight_scale": ()}, "without up.weight_scale, which it cannot use"),
     ],

@@ -218,7 +218,9 @@ def diff(
     """Each entry less the one before it, `n` times over, once the ends are joined on. Of bools, where they differ."""
     arguments.tensor("diff", "x", x, COMPUTABLE)
     axis, n = arguments.axis_of("diff", axis, x.ndim), as_size("diff", "n", n)
-    if len(parts := [each for each in (prepend, x, append) if each is not None]) > 1 or not (n and x.shape[axis]):
+    if not n:
+        return x.copy()
+    if len(parts := [each for each in (prepend, x, append) if each is not None]) > 1:
         x = concat(parts, axis=axis)
     for length in range(x.shape[axis] - 1, -1, -1)[:n]:
         later, earlier = narrow(x, axis, 1, length), narrow(x, axis, 0, length)

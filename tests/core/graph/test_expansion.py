@@ -175,7 +175,9 @@ FUNCTIONS = {
         nn.avg_pool2d(x, 2),
         nn.upsample_nearest(x, (7, 40)),
         nn.upsample_nearest(x[0], 50),
+        nn.interpolate(half(x), (7, 9), mode="bicubic"),
     ),
+    "searching": lambda x, _: xnpy.searchsorted(xnpy.arange(-3.0, 3.0, device=x.device), x),
 }
 
 
@@ -238,6 +240,13 @@ def test_defaults_on_the_host_run_afresh(plugged, how):
     assert len(plugged.allocated) == 2
     np.testing.assert_allclose(ordered.numpy(), np.sort(nn.softmax(x).numpy()), rtol=1e-6)
     assert sums.tolist() == xnpy.cumulative_sum(x, axis=1).tolist()
+
+
+@both_ways
+def test_steps_on_the_host_run_afresh(plugged, how):
+    step = replayed_on_others(how, lambda x: xnpy.asin(xnpy.tanh(x)) * 2, tensor(plugged, 3, 5))
+    x = tensor(plugged, 3, 5, seed=1)
+    np.testing.assert_allclose(step(x).numpy(), np.arcsin(np.tanh(x.numpy())) * 2, rtol=1e-5)
 
 
 @both_ways
