@@ -167,8 +167,8 @@ def _recurrent(kind: str, steps: int, batch: int, size: int, bidirectional: bool
 
 def rows(gpu: bool) -> Iterator[Row]:
     for family in (elementwise, along_axes, by_data):
-        yield from family(16_384 if gpu else 2048)
-    yield from images(16 if gpu else 2)
+        yield from family(32_768 if gpu else 2048)
+    yield from images(32 if gpu else 2)
     for kind in ("LSTM", "GRU"):
         yield _recurrent(kind, 200, 1, 256, True)
         yield _recurrent(kind, 100, 32, 512, False)
@@ -218,9 +218,8 @@ def main() -> None:
     slow = ", ".join(
         f"{name} {ratio:.2f}x" for name, ratio in sorted(ratios.items(), key=lambda each: each[1]) if ratio < 0.8
     )
-    print(
-        f"{len(ratios)} rows, geometric mean {statistics.geometric_mean(ratios.values()):.2f}x; under 0.8: {slow or 'none'}"
-    )
+    mean = statistics.geometric_mean(ratios.values())
+    print(f"{len(ratios)} rows, geometric mean {mean:.2f}x; under 0.8: {slow or 'none'}")
 
 
 if __name__ == "__main__":

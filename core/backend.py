@@ -527,12 +527,16 @@ class Backend(ABC, Generic[S]):
         """dst[l, r] = sum(src[l, :, r]) / dim on floats, rounded once. An empty mean is NaN."""
         defaults.reductions.reduce_mean(self, dst, src, outer, dim, inner)
 
+    def reduce_prod(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
+        """`reduce_sum` for products, in any order. An empty one is 1. The default uses `cumulative_prod`."""
+        defaults.reductions.reduce_prod(self, dst, src, outer, dim, inner)
+
     def cumulative_sum(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
         """dst[l, i, r] = sum(src[l, :i + 1, r]), in the dtype of a sum. The default runs on the host."""
         defaults.reductions.cumulative(self, "sum", dst, src, outer, dim, inner)
 
     def cumulative_prod(self, dst: S, src: S, /, *, outer: int, dim: int, inner: int) -> None:
-        """`cumulative_sum` for products, whose factors may be grouped in any way. The default runs on the host."""
+        """`cumulative_sum` for products. The default runs on the host."""
         defaults.reductions.cumulative(self, "prod", dst, src, outer, dim, inner)
 
     def top_k(self, values: S, indices: S, src: S, /, *, outer: int, dim: int, inner: int, k: int) -> None:
@@ -589,7 +593,7 @@ class Backend(ABC, Generic[S]):
     # Resampling of dense buffers. A pool's window i starts at i * stride - padding, on each of the last two axes.
 
     def avg_pool2d(self, dst: S, src: S, /, *, plan: Pool) -> None:
-        """dst[b, c, i, j] = mean(window (i, j) of src[b, c]) on floats. Padding counts, as zeros."""
+        """dst[b, c, i, j] = mean(window (i, j) of src[b, c]) on floats. The plan says if padding counts, as zeros."""
         defaults.resampling.pool2d(self, dst, src, plan, average=True)
 
     def max_pool2d(self, dst: S, src: S, /, *, plan: Pool) -> None:

@@ -464,13 +464,20 @@ class ConvTranspose(_Convolution):
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Pool(_Plan):
-    """Windows over a dense (batch, channels, height, width) input. The stride is the window unless given."""
+    """Windows over a dense (batch, channels, height, width) input. The stride is the window unless given.
+
+    With `ceil_mode`, a last window that passes the padding counts too, if it starts within the input. A mean divides by
+    the window's entries within the padding, or without `count_include_pad` by those within the input. Each of the two
+    is an option, and is kept only if it changes the result.
+    """
 
     src: Layout
     window: Shape
     stride: Shape
     padding: Shape
     dst: Layout
+    ceil_mode: bool
+    count_include_pad: bool
 
     def __init__(
         self,
@@ -479,6 +486,8 @@ class Pool(_Plan):
         *,
         stride: int | Sequence[int] | None = None,
         padding: int | Sequence[int] = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
     ) -> None:
         op, src = "pool2d", Layout(shape)
         batch, channels, *extents = _shape_of(op, "x", src, "batch", "channels", "height", "width")
@@ -488,15 +497,22 @@ class Pool(_Plan):
         # So that every window holds a real element.
         if any(2 * p > w for p, w in zip(padding, window, strict=True)):
             raise ArgumentError(needs(op, "padding", f"at most half of the window {window}", padding))
-        result = [(n + 2 * p - w) // s + 1 for n, w, s, p in zip(extents, window, stride, padding, strict=True)]
+        axes = list(zip(extents, window, stride, padding, strict=True))
+        result = whole = [(n + 2 * p - w) // s + 1 for n, w, s, p in axes]
+        if as_flag(op, "ceil_mode", ceil_mode):
+            result = [min(-((w - n - 2 * p) // s), (n + p - 1) // s) + 1 for n, w, s, p in axes]
         if min(*result, *extents) < 1:
             raise ArgumentError(needs(op, "x", f"no smaller than the window {window} with its padding", src.shape))
         # A window's cost grows with its padding, which no buffer bounds.
         if any(p > max(n, SMALL_PADDING) for n, p in zip(extents, padding, strict=True)):
             raise ArgumentError(needs(op, "padding", f"at most {SMALL_PADDING} or the size of x {src.shape}", padding))
+        if any(w > 2 * max(n + 2 * p, SMALL_PADDING) for n, w, _, p in axes):
+            raise ArgumentError(needs(op, "window", f"at most {2 * SMALL_PADDING} or twice the padded x", window))
         # Any stride past the padded input gives the same single window.
         stride = tuple([min(s, n + 2 * p) for n, s, p in zip(extents, stride, padding, strict=True)])
         _assign(self, src=src, window=window, stride=stride, padding=padding, dst=dense((batch, channels, *result)))
+        counts_padding = as_flag(op, "count_include_pad", count_include_pad) or not any(padding)
+        _assign(self, ceil_mode=result != whole, count_include_pad=counts_padding)
 
     @property
     def is_global(self) -> bool:

@@ -60,6 +60,12 @@ def as_size(op: str, name: str, value: Any) -> int:
 
 def as_ints(op: str, name: str, values: Any, low: int = -INT64_MAX) -> tuple[int, ...]:
     """A sequence of integers as a tuple."""
+    if type(values) is tuple:
+        for value in values:
+            if type(value) is not int or not low <= value <= INT64_MAX:
+                break
+        else:
+            return values
     if type(values) is not tuple and (not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0):
         raise DTypeError(needs(op, name, "a sequence of integers", repr(values)))
     return tuple([as_int(op, name, value, low) for value in values])

@@ -22,9 +22,9 @@ def _run_strips(chosen: Kernel, dst: CpuStorage, src: CpuStorage, outer: int, di
 
 @functools.cache
 def _reducer(kind: str, along: str, result: DType, dtype: DType) -> Kernel:
-    family = "sum" if kind in ("sum", "mean") else "extreme"
+    family = {"sum": "sum", "mean": "sum", "prod": "product"}.get(kind, "extreme")
     # A sum of integers has the same bits as int64 and as uint64, so one kernel serves both.
-    result = dtype.summed if kind == "sum" else result
+    result = dtype.summed if kind in ("sum", "prod") else result
     return Kernel(f"reductions.{family}_{along}", kind=kind, result=NAMES[result], dtype=NAMES[dtype])
 
 
@@ -56,6 +56,10 @@ class ReductionOps(Backend[CpuStorage]):
     @override
     def reduce_mean(self, dst: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int) -> None:
         _reduce("mean", dst, src, outer, dim, inner)
+
+    @override
+    def reduce_prod(self, dst: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int) -> None:
+        _reduce("prod", dst, src, outer, dim, inner)
 
     @override
     def cumulative_sum(self, dst: CpuStorage, src: CpuStorage, /, *, outer: int, dim: int, inner: int) -> None:

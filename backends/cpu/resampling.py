@@ -5,6 +5,7 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.plans import Pool
 
@@ -16,15 +17,18 @@ def _pool(backend: Backend[CpuStorage], kind: str, dst: CpuStorage, src: CpuStor
         reduce(dst, src, outer=batch * channels, dim=area, inner=1)
         return
     pool = kernel("resampling.pool", kind=kind, dtype=NAMES[dst.dtype])
-    pool.run(batch * channels * height, area * (20 + width / 2), dst=dst.byte_offset, src=src.byte_offset, plan=plan)
+    given = {"dst": dst.byte_offset, "src": src.byte_offset, "counts_padding": plan.count_include_pad}
+    pool.run(batch * channels * height, area * (20 + width / 2), **given, plan=plan)
 
 
 class ResamplingOps(Backend[CpuStorage]):
     @override
+    @accepts(options=["ceil_mode", "excluded_padding"])
     def avg_pool2d(self, dst: CpuStorage, src: CpuStorage, /, *, plan: Pool) -> None:
         _pool(self, "avg", dst, src, plan)
 
     @override
+    @accepts(options=["ceil_mode"])
     def max_pool2d(self, dst: CpuStorage, src: CpuStorage, /, *, plan: Pool) -> None:
         _pool(self, "max", dst, src, plan)
 

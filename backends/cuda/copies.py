@@ -7,9 +7,10 @@ from typing import Final
 from typing_extensions import override
 
 from xnpy.backends.bits import WORDS
+from xnpy.backends.cuda import programs
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.elementwise import map_strided
+from xnpy.backends.cuda.elementwise import PROGRAM_FROM, as_program, map_strided
 from xnpy.backends.cuda.launch import BOTH, MOST_BLOCKS, PACK_BYTES, WIDTHS, Template, each, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.transposition import as_transposition
@@ -33,7 +34,11 @@ class CopyOps(CudaOps):
     @override
     def copy_strided(self, dst: CudaStorage, src: CudaStorage, /, *, dst_layout: Layout, src_layout: Layout) -> None:
         word, transposition = WORDS[dst.dtype], as_transposition(dst_layout, src_layout)
-        if transposition is None or not self._transpose(dst, src, *transposition):
+        if transposition and self._transpose(dst, src, *transposition):
+            return
+        if dst_layout.size >= PROGRAM_FROM and (plan := as_program(None, dst.dtype, dst_layout, src_layout)):
+            programs.run(self, (dst, src), plan)
+        else:
             map_strided(self._stream, ("copy", word, word), (dst, src, src, src), dst_layout, src_layout)
 
     def _transpose(self, dst: CudaStorage, src: CudaStorage, to: Layout, source: Layout) -> bool:

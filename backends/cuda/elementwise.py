@@ -73,8 +73,9 @@ _STRIDED: Final = Template(
     [*_same_type(["copy", "where"], WIDTHS), *_BINARY, *each(_COMPARISONS, ["bool"], COMPUTABLE)],
     scope="Op",
 )
-_TILED_FROM: Final = 1 << 16
+PROGRAM_FROM: Final = 1 << 16
 """Elements. Fewer take only a launch's time in any order, so they are not worth compiling a program."""
+_SHORT_ROW: Final = 4
 _WALK, _WALK_AXIS = Struct("elementwise.cu", "Walk"), Struct("elementwise.cu", "WalkAxis")
 
 
@@ -133,9 +134,11 @@ def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, 
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _in_tiles(kind: StepKind, dtype: DType, dst: Layout, *sources: Layout) -> ProgramPlan | None:
-    """If a source lies across dst. A program then takes tiles, where `strided` would use a part of each sector."""
-    if not any(as_transposition(dst, each) for each in sources):
+def as_program(kind: StepKind | None, dtype: DType, dst: Layout, *sources: Layout) -> ProgramPlan | None:
+    """Where `strided` is slow: if a source lies across dst, the rows are short, or `where` chooses one number."""
+    has_short_rows = walk_of(dst, *sources).axes[0][0] < _SHORT_ROW
+    chooses_a_number = kind == "where" and any(not any(each.strides) for each in sources[1:])
+    if not (has_short_rows or chooses_a_number or any(as_transposition(dst, each) for each in sources)):
         return None
     plan = ProgramPlan(one_step(kind, dtype), dst.shape, (dst, *sources))
     return plan if programs.fits(plan) else None
@@ -174,7 +177,9 @@ class ElementwiseOps(CudaOps):
         lhs_layout: Layout,
         rhs_layout: Layout,
     ) -> None:
-        if dst_layout.size >= _TILED_FROM and (plan := _in_tiles(kind, dst.dtype, dst_layout, lhs_layout, rhs_layout)):
+        if dst_layout.size >= PROGRAM_FROM and (
+            plan := as_program(kind, dst.dtype, dst_layout, lhs_layout, rhs_layout)
+        ):
             programs.run(self, (dst, lhs, rhs), plan)
             return
         dtype = NAMES[dst.dtype]
@@ -193,7 +198,9 @@ class ElementwiseOps(CudaOps):
         lhs_layout: Layout,
         rhs_layout: Layout,
     ) -> None:
-        if dst_layout.size >= _TILED_FROM and (plan := _in_tiles(kind, lhs.dtype, dst_layout, lhs_layout, rhs_layout)):
+        if dst_layout.size >= PROGRAM_FROM and (
+            plan := as_program(kind, lhs.dtype, dst_layout, lhs_layout, rhs_layout)
+        ):
             programs.run(self, (dst, lhs, rhs), plan)
             return
         if kind in MIRRORED:
@@ -218,7 +225,7 @@ class ElementwiseOps(CudaOps):
     ) -> None:
         word, buffers = WORDS[dst.dtype], (dst, condition, on_true, on_false)
         layouts = dst_layout, condition_layout, true_layout, false_layout
-        if dst_layout.size >= _TILED_FROM and (plan := _in_tiles("where", dst.dtype, *layouts)):
+        if dst_layout.size >= PROGRAM_FROM and (plan := as_program("where", dst.dtype, *layouts)):
             programs.run(self, buffers, plan)
             return
         map_strided(self._stream, ("where", word, word), buffers, *layouts)

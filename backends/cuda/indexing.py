@@ -34,6 +34,8 @@ _GATHER_ROWS: Final = Template("indexing.cu", "gather_rows", each(WIDTHS, INTEGE
 _GATHER: Final = Template("indexing.cu", "gather", each(WIDTHS, INTEGERS))
 _SET_FEW: Final = Template("indexing.cu", "set_few", each(WIDTHS, INTEGERS))
 _SCATTER_SET: Final = Template("indexing.cu", "scatter_set", each(WIDTHS, INTEGERS))
+_CLAIM_ROWS: Final = Template("indexing.cu", "claim_rows", each(INTEGERS))
+_SET_ROWS: Final = Template("indexing.cu", "set_rows", each(WIDTHS, INTEGERS))
 _SETTLE_DUPLICATES: Final = Template("indexing.cu", "settle_duplicates", each(WIDTHS, INTEGERS))
 _SCATTER_ADD: Final = Template("indexing.cu", "scatter_add", each(NUMBERS, INTEGERS))
 _ADD_FEW: Final = Template("indexing.cu", "add_few", each(HALVES, INTEGERS))
@@ -46,6 +48,9 @@ _ALWAYS_FEW: Final = 4
 _MOST_FEW: Final = 512
 _MOST_COMPARISONS: Final = 1 << 28
 """Up to these, it costs less than the further launches."""
+_ROWS_FROM: Final = 1 << 21
+"""Elements. Fewer are written one by one sooner than another kernel is launched."""
+_SHORTEST_ROW_BYTES: Final = 64
 
 
 class _Launch(NamedTuple):
@@ -72,19 +77,44 @@ def _slots(op: str, walk: IndexWalk, total: int) -> Slots:
     )
 
 
+def _row_bytes(walk: IndexWalk, dtype: DType) -> int:
+    """Of the elements that share an id and are adjacent on both sides."""
+    row = walk.inner[0] if walk.inner else None
+    return row.extent * dtype.itemsize if row and (row.table, row.picked, row.ids) == (1, 1, 0) else 0
+
+
+def _by_rows(
+    template: Template, instance: Instance, op: str, walk: IndexWalk, total: int, windows: int
+) -> tuple[_Launch, dict[str, int]]:
+    columns, (threads, turns) = walk.inner[0].extent, threads_and_turns(windows)
+    total = total // columns * threads
+    launch = _Launch((template,), instance, grid_for(total), _slots(op, walk._replace(inner=walk.inner[1:]), total))
+    return launch, {"columns": columns, "threads": threads, "turns": turns}
+
+
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _gathering(op: str, plan: Indexing, dtype: DType, ids: DType, misalignment: int) -> tuple[_Launch, dict[str, int]]:
     """The launch, and the kernel's further arguments. `misalignment` is that of the first picked element."""
     walk, total, instance = walk_of(plan), plan.picked.size, (WORDS[dtype], NAMES[ids])
-    row = walk.inner[0] if walk.inner else None
-    if not row or (row.table, row.picked, row.ids) != (1, 1, 0) or row.extent * dtype.itemsize < PACK_BYTES:
+    if _row_bytes(walk, dtype) < PACK_BYTES:
         return _Launch((_GATHER,), instance, grid_for(total), _slots(op, walk, total)), {}
-    walk = walk._replace(inner=walk.inner[1:])
-    row_step = math.gcd(*(axis.picked for axis in (*walk.inner, walk.along, *walk.outer) if axis.extent > 1))
-    threads, turns = threads_and_turns(windows_per_row(misalignment, dtype.itemsize, row.extent, row_step))
-    total = total // row.extent * threads
-    launch = _Launch((_GATHER_ROWS,), instance, grid_for(total), _slots(op, walk, total))
-    return launch, {"columns": row.extent, "threads": threads, "turns": turns}
+    row_step = math.gcd(*(axis.picked for axis in (*walk.inner[1:], walk.along, *walk.outer) if axis.extent > 1))
+    windows = windows_per_row(misalignment, dtype.itemsize, walk.inner[0].extent, row_step)
+    return _by_rows(_GATHER_ROWS, instance, op, walk, total, windows)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _setting_rows(
+    op: str, plan: Indexing, dtype: DType, ids: DType, misalignment: int
+) -> tuple[_Launch, dict[str, int]] | None:
+    """As `_gathering`, if the ids are a vector, and name long rows. `misalignment` is that of the table."""
+    walk = walk_of(plan)
+    others = [axis for axis in (*walk.inner[1:], *walk.outer) if axis.extent > 1]
+    if _row_bytes(walk, dtype) < _SHORTEST_ROW_BYTES or any(axis.ids for axis in others):
+        return None
+    row_step = math.gcd(walk.step, *(axis.table for axis in others))
+    windows = windows_per_row(misalignment, dtype.itemsize, walk.inner[0].extent, row_step)
+    return _by_rows(_SET_ROWS, (WORDS[dtype], NAMES[ids]), op, walk, plan.picked.size, windows)
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -126,6 +156,18 @@ class IndexingOps(CudaOps, IndexingByPlan[CudaStorage]):
         templates, instance, grid, slots = launch = _scattering(op, plan, dst.dtype, ids.dtype, add)
         table, picked = dst.byte_offset + plan.table.offset * size, src.byte_offset + plan.picked.offset * size
         first_id, fault = ids.byte_offset + plan.ids.offset * ids.dtype.itemsize, stream.fault_address()
+        if (
+            not add
+            and plan.picked.size >= _ROWS_FROM
+            and (rows := _setting_rows(op, plan, dst.dtype, ids.dtype, table % PACK_BYTES))
+        ):
+            (_, instance, grid, slots), more = rows
+            last, count = self.alloc_uninit(int64, count=plan.table.shape[plan.axis]), plan.picked.shape[plan.axis]
+            given = {"ids": first_id, "fault": fault, "last": last.byte_offset, "plan": slots}
+            for raises in (False, True):
+                _CLAIM_ROWS.launch(stream, instance[1:], grid_for(count), **given, raises=raises)
+            _SET_ROWS.launch(stream, instance, grid, table=table, picked=picked, **given, **more)
+            return
         for template in templates:
             template.launch(stream, instance, grid, table=table, picked=picked, ids=first_id, fault=fault, plan=slots)
         if templates:

@@ -27,7 +27,7 @@ from xnpy.core.dtypes import int64
 from xnpy.core.kinds import ArgReduceKind, ReduceKind
 from xnpy.core.layout import CACHE_SIZE
 
-_REDUCERS: Final = [*each(["sum", "max", "min", "argmax", "argmin"], COMPUTABLE), *each(["mean"], FLOATS)]
+_REDUCERS: Final = [*each(["sum", "prod", "max", "min", "argmax", "argmin"], COMPUTABLE), *each(["mean"], FLOATS)]
 _ROWS: Final = Template("reductions.cu", "reduce_rows", _REDUCERS, scope="Kind")
 _COLUMNS: Final = Template("reductions.cu", "reduce_columns", _REDUCERS, scope="Kind")
 _MERGE_PARTS: Final = Template("reductions.cu", "merge_parts", _REDUCERS, scope="Kind")
@@ -94,3 +94,7 @@ class ReductionOps(CudaOps):
     @override
     def reduce_mean(self, dst: CudaStorage, src: CudaStorage, /, *, outer: int, dim: int, inner: int) -> None:
         _reduce(self, "mean", dst, src, outer, dim, inner)
+
+    @override
+    def reduce_prod(self, dst: CudaStorage, src: CudaStorage, /, *, outer: int, dim: int, inner: int) -> None:
+        _reduce(self, "prod", dst, src, outer, dim, inner)

@@ -21,6 +21,7 @@ from xnpy.backends.cuda.launch import (
     windows_per_row,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.core.accepting import accepts
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Pool
 
@@ -43,6 +44,7 @@ def _axes(plan: Pool) -> Slots:
             window=plan.window[i],
             stride=plan.stride[i],
             padding=plan.padding[i],
+            counted_padding=plan.padding[i] * plan.count_include_pad,
         )
         for i in (-2, -1)
     )
@@ -68,10 +70,12 @@ def _pool(backend: CudaOps, average: bool, dst: CudaStorage, src: CudaStorage, p
 
 class ResamplingOps(CudaOps):
     @override
+    @accepts(options=["ceil_mode", "excluded_padding"])
     def avg_pool2d(self, dst: CudaStorage, src: CudaStorage, /, *, plan: Pool) -> None:
         _pool(self, True, dst, src, plan)
 
     @override
+    @accepts(options=["ceil_mode"])
     def max_pool2d(self, dst: CudaStorage, src: CudaStorage, /, *, plan: Pool) -> None:
         _pool(self, False, dst, src, plan)
 

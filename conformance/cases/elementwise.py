@@ -172,7 +172,16 @@ def _where_in_place(dtype: DType) -> Case:
     )
 
 
+def _masked_fill(dtype: DType, shape: tuple[int, int]) -> Case:
+    """What `x[mask] = number` calls."""
+    layouts = dict.fromkeys(("dst_layout", "condition_layout", "false_layout"), whole := Layout(shape))
+    buffers = Buffer(dtype, whole.size, data.MIXED), Buffer(bool_, whole.size), Buffer(dtype, 1), Within(0)
+    return call("where", dtype, label("masked-fill", shape), *buffers, **layouts, true_layout=Layout(shape, (0, 0)))
+
+
 def cases() -> Iterator[Case]:
+    for dtype in (DType.uint8, DType.bfloat16, DType.int64):
+        yield from (_masked_fill(dtype, shape) for shape in ((255, 257), (256, 257)))
     for dtype in ordered(NUMBERS):
         yield from _unary(dtype)
         yield from _scale_add(dtype)

@@ -88,17 +88,17 @@ def _unsigned_sums(dtype: DType) -> Iterator[Case]:
             yield along_axis(op, dtype, label(sizes, into=result), sizes, data.MIXED, result=result)
 
 
-def _products(dtype: DType) -> Iterator[Case]:
+def _products(op: str, dtype: DType) -> Iterator[Case]:
     odd = data.Data("odd", lambda random, _, count: data.TYPICAL.draw(random, dtype, count) | 1)
     factors = NEAR_ONE if dtype.is_float else odd
     for turn, sizes in enumerate(((2, 0, 3), (5, 7, 1), (3, 1025, 1), (3, 65, 33), (2, 12_289, 1))):
-        yield along_axis("cumulative_prod", dtype, label(sizes), sizes, factors, shift=turn % 2)
+        yield along_axis(op, dtype, label(sizes), sizes, factors, shift=turn % 2)
     specials = data.sprinkled(factors, 0.03, 0, *[math.nan, math.inf] * dtype.is_float)
     for sizes in ((9, 37, 1), (2, 37, 19)):
-        yield along_axis("cumulative_prod", dtype, label(sizes, "specials"), sizes, specials)
+        yield along_axis(op, dtype, label(sizes, "specials"), sizes, specials)
     if dtype in (DType.int32, DType.float32):
         for sizes in ((1, 70_001, 3), (1, 40, 1030)):
-            yield along_axis("cumulative_prod", dtype, label(sizes), sizes, factors)
+            yield along_axis(op, dtype, label(sizes), sizes, factors)
 
 
 def _top_k(dtype: DType) -> Iterator[Case]:
@@ -144,7 +144,8 @@ def cases() -> Iterator[Case]:
     for dtype in ordered(COMPUTABLE):
         yield from _top_k(dtype)
         yield from _sorts(dtype)
-        yield from _products(dtype)
+        for op in ("reduce_prod", "cumulative_prod"):
+            yield from _products(op, dtype)
     yield along_axis("top_k", DType.float32, "many-rows", (70_001, 2, 1), data.TYPICAL, k=1)
     for sizes in ((1, 65_536, 1), (2, 65_537, 1)):
         yield along_axis("top_k", DType.float32, label(sizes, "vocabulary"), sizes, data.TYPICAL, k=sizes[1])

@@ -57,6 +57,19 @@ def _filters() -> Iterator[Case]:
         yield dataclasses.replace(resample(dtype, src, (2, 3, 2, 3, 2)), raises=TypeError)
 
 
+def _pool_options(op: str, dtype: DType) -> Iterator[Case]:
+    shapes = (2, 3, 8, 39), (1, 2, 2, 6)
+    counts = (True, False) if op == "avg_pool2d" else (True,)
+    for each in pairs(shape=shapes, window=(2, 3, 4), stride=(2, 3), ceil_mode=(True, False), counts=counts):
+        shape, window, stride, ceil_mode, counts_padding = each.values()
+        options = {"stride": stride, "padding": 1 + window // 4, "ceil_mode": ceil_mode}
+        plan = Pool(shape, window, **options, count_include_pad=counts_padding)
+        buffers = out(dtype, plan.dst.size), Buffer(dtype, plan.src.size, _POOLED["negative"])
+        yield call(op, dtype, label(shape, window=window, **options, counts=counts_padding), *buffers, plan=plan)
+    plan = Pool((1, 2, 2, 40), 3, stride=2, ceil_mode=True)
+    yield call(op, dtype, "window-past-the-input", out(dtype, plan.dst.size), Buffer(dtype, plan.src.size), plan=plan)
+
+
 def cases() -> Iterator[Case]:
     yield from _filters()
     for op in ("avg_pool2d", "max_pool2d"):
@@ -72,6 +85,7 @@ def cases() -> Iterator[Case]:
                 name = label(each["shape"], each["values"], window=window, stride=each["stride"], padding=padding)
                 src = Buffer(dtype, plan.src.size, _POOLED[each["values"]], 1)
                 yield call(op, dtype, name, out(dtype, plan.dst.size), src, plan=plan)
+            yield from _pool_options(op, dtype)
             for shape, side in _WHOLE:
                 plan = Pool(shape, side)
                 src = Buffer(dtype, plan.src.size, data.uniform(0, 100))

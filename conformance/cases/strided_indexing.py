@@ -99,6 +99,14 @@ def _duplicates(kind: str) -> Iterator[Case]:
         yield strided_call(kind, float16, label("many-lines", count=count), plan)
 
 
+def _many_rows() -> Iterator[Case]:
+    """From some size on, a backend may first settle which id writes each row."""
+    for dtype, shape, count, table in (uint8, (1, 900, 2049), 1030, "padded"), (float16, (3, 99, 8192), 90, "dense"):
+        plan = indexing_plan(shape, 1, count, table, "dense", "shared")
+        yield strided_call("set", dtype, label("many-rows", shape), plan, int32)
+    yield strided_call("set", uint8, "many-rows,bad-id", plan, int64, data.values(1, 0, 99), raises=IndexError)
+
+
 def _bad_ids(kind: str) -> Iterator[Case]:
     for id_dtype, bad in (int32, 500), (int64, -501), (int64, 2**32 + 1), (uint64, 2**64 - 1):
         for each in pairs(
@@ -130,3 +138,4 @@ def cases() -> Iterator[Case]:
             yield from _duplicates(kind)
     for kind in _KINDS:
         yield from _drawn(kind)
+    yield from _many_rows()

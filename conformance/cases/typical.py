@@ -163,9 +163,8 @@ def _rows(dtype: DType) -> Iterator[Typical]:
         calls = [along_axis(op, dtype, "", sizes, data.TYPICAL, **options) for sizes in ((8, 500, 1), (1, 500, 8))]
         changes = [{"kind": "min"}] * ("kind" in options) + [{"k": 3}] * ("k" in options)
         yield _typical("", *calls, *changes)
-    yield _typical(
-        "", *(along_axis("cumulative_prod", dtype, "", each, NEAR_ONE) for each in ((8, 500, 1), (1, 500, 8)))
-    )
+    for op in ("reduce_prod", "cumulative_prod"):
+        yield _typical("", *(along_axis(op, dtype, "", sizes, NEAR_ONE) for sizes in ((8, 500, 1), (1, 500, 8))))
     yield _typical("", searching.search_sorted(dtype, "", 500, 1000, data.MIXED, False), {"right": True}, {"dim": 300})
     if dtype is float32:
         yield _typical("", searching.nonzero(_COUNT, 1000, 0.3), {"count": 2000}, {"found": 500})

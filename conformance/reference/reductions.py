@@ -10,7 +10,7 @@ from xnpy.core.dtypes import Array, DType, float64
 
 __all__ = [
     "arg_reduce", "cumulative_prod", "cumulative_sum", "reduce", "reduce_argmax", "reduce_argmin", "reduce_max",
-    "reduce_mean", "reduce_min", "reduce_sum", "sort", "top_k",
+    "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum", "sort", "top_k",
 ]  # fmt: skip
 
 
@@ -59,10 +59,18 @@ def cumulative_sum(dtype: DType, dst: Array, src: Array, *, outer: int, dim: int
     return Expected(x.cumsum(axis=1), unit(dtype) * roundings * np.abs(x).cumsum(axis=1))
 
 
+def _with_slack_of_products(dtype: DType, products: Array, factors: int) -> Expected:
+    """Each factor costs a rounding, however they are grouped."""
+    return Expected(products, unit(dtype) * any_order_roundings(factors) * np.abs(products) + smallest_normal(dtype))
+
+
 def cumulative_prod(dtype: DType, dst: Array, src: Array, *, outer: int, dim: int, inner: int) -> Expected:
-    products = first(src, outer, dim, inner).cumprod(axis=1)
-    # Each factor costs a rounding, however they are grouped.
-    return Expected(products, unit(dtype) * any_order_roundings(dim) * np.abs(products) + smallest_normal(dtype))
+    return _with_slack_of_products(dtype, first(src, outer, dim, inner).cumprod(axis=1), dim)
+
+
+def reduce_prod(dtype: DType, dst: Array, src: Array, **sizes: int) -> Expected:
+    factors = _lines(src, **sizes)
+    return _with_slack_of_products(dtype, factors.prod(axis=1), factors.shape[1])
 
 
 def _in_order(x: Array, keys: Array, goes_last: Array, k: int) -> tuple[Expected, Expected]:

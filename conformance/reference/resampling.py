@@ -10,19 +10,22 @@ from xnpy.core.plans import Pool
 __all__ = ["avg_pool2d", "max_pool2d", "resample", "upsample_nearest1d", "upsample_nearest2d"]
 
 
-def _windows(src: Array, plan: Pool, padding: float) -> Array:
-    x = np.pad(first(src, *plan.src.shape), [(0, 0), (0, 0), *((p, p) for p in plan.padding)], constant_values=padding)
-    return np.lib.stride_tricks.sliding_window_view(x, plan.window, (2, 3))[:, :, :: plan.stride[0], :: plan.stride[1]]
+def _windows(x: Array, plan: Pool, padding: float, beyond: float) -> Array:
+    x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in plan.padding)], constant_values=padding)
+    x = np.pad(x, [(0, 0), (0, 0), *((0, w * plan.ceil_mode) for w in plan.window)], constant_values=beyond)
+    windows = np.lib.stride_tricks.sliding_window_view(x, plan.window, (2, 3))
+    return windows[:, :, :: plan.stride[0], :: plan.stride[1]][:, :, : plan.dst.shape[2], : plan.dst.shape[3]]
 
 
 def avg_pool2d(dtype: DType, dst: Array, src: Array, *, plan: Pool) -> Expected:
-    windows, area = _windows(src, plan, 0.0), plan.window[0] * plan.window[1]
-    slack = unit(dtype) * any_order_roundings(area) * np.abs(windows).sum(axis=(4, 5)) / area
-    return Expected(windows.sum(axis=(4, 5)) / area, slack)
+    windows, area = _windows(first(src, *plan.src.shape), plan, 0, 0), plan.window[0] * plan.window[1]
+    counts = _windows(np.ones((1, 1, *plan.src.shape[2:])), plan, plan.count_include_pad, 0).sum(axis=(4, 5))
+    slack = unit(dtype) * any_order_roundings(area) * np.abs(windows).sum(axis=(4, 5)) / counts
+    return Expected(windows.sum(axis=(4, 5)) / counts, slack)
 
 
 def max_pool2d(dtype: DType, dst: Array, src: Array, *, plan: Pool) -> Expected:
-    return Expected(_windows(src, plan, -np.inf).max(axis=(4, 5)), 0.0)
+    return Expected(_windows(first(src, *plan.src.shape), plan, -np.inf, -np.inf).max(axis=(4, 5)), 0.0)
 
 
 def upsample_nearest1d(dtype: DType, dst: Array, src: Array, *, rows: int, width: int, dst_width: int) -> Expected:

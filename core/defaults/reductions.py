@@ -1,4 +1,4 @@
-"""The mean, and the ops along an axis that run on the host."""
+"""The mean, the product, and the ops along an axis that run on the host."""
 
 import numpy as np
 
@@ -10,6 +10,13 @@ from xnpy.core.storage import AnyBackend, Storage
 def reduce_mean(backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> None:
     total = View.dense(backend, src, outer, dim, inner).widened().reduce("sum", 1)
     View.dense(backend, dst, outer, 1, inner).assign(total / dim)
+
+
+def reduce_prod(backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> None:
+    result = View.dense(backend, dst, outer, 1, inner)
+    running = result.new((outer, dim, inner))
+    backend.cumulative_prod(running.storage, src, outer=outer, dim=dim, inner=inner)
+    result.assign(running.narrow(1, dim - 1, 1))
 
 
 def cumulative(backend: AnyBackend, kind: str, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> None:

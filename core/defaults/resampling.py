@@ -4,9 +4,17 @@ import math
 
 import numpy as np
 
-from xnpy.core.defaults.view import View, pieces
+from xnpy.core.defaults.view import Operand, View, pieces
+from xnpy.core.dtypes import Array
 from xnpy.core.plans import Pool
 from xnpy.core.storage import AnyBackend, Storage
+
+
+def _counted(plan: Pool, axis: int) -> Array:
+    """How many entries of each window on an axis count toward its mean."""
+    padding, length = plan.padding[axis], plan.src.shape[2 + axis]
+    starts, margin = np.arange(plan.dst.shape[2 + axis]) * plan.stride[axis] - padding, padding * plan.count_include_pad
+    return np.asarray(np.minimum(starts + plan.window[axis], length + margin) - np.maximum(starts, -margin))
 
 
 def pool2d(backend: AnyBackend, dst: Storage, src: Storage, plan: Pool, *, average: bool) -> None:
@@ -14,10 +22,20 @@ def pool2d(backend: AnyBackend, dst: Storage, src: Storage, plan: Pool, *, avera
     planes, area = batch * channels, math.prod(plan.window)
     result = View.dense(backend, dst, planes, height * width, 1)
     images = View.dense(backend, src, planes, *plan.src.shape[2:])
+    divisors: Operand = area
+    if average and (plan.ceil_mode or not plan.count_include_pad):
+        counts = np.outer(_counted(plan, 0), _counted(plan, 1)).reshape(-1, 1)
+        divisors = View.of(backend, counts.astype(src.dtype.compute.numpy))
+    # A last window may pass the padding, so both sides get more, of which the first is skipped.
+    spare = [each - 1 if plan.ceil_mode else 0 for each in plan.window]
+    margins = tuple([each + more for each, more in zip(plan.padding, spare, strict=True)])
     for start, count in pieces(planes, height * width * area):
-        padded = images.narrow(0, start, count).widened().padded(plan.padding, 0.0 if average else -math.inf)
+        padded = images.narrow(0, start, count).widened().padded(margins, 0.0 if average else -math.inf)
+        for axis, skipped in enumerate(spare, 1):
+            padded = padded.narrow(axis, skipped, padded.shape[axis] - skipped)
         windows = padded.windows(plan.window, plan.stride, (1, 1), (height, width)).reshape(count, height * width, area)
-        result.narrow(0, start, count).assign(windows.reduce("sum", 2) / area if average else windows.reduce("max", 2))
+        pooled = windows.reduce("sum", 2) / divisors if average else windows.reduce("max", 2)
+        result.narrow(0, start, count).assign(pooled)
 
 
 def upsample_nearest2d(

@@ -77,9 +77,6 @@ class Term:
     def __rsub__(self, other: Scalar) -> Term:
         return self._term(other) - self
 
-    def __rtruediv__(self, other: Scalar) -> Term:
-        return self._term(other) / self
-
     def __neg__(self) -> Term:
         return self.apply("neg")
 

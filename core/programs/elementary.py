@@ -21,10 +21,10 @@ def expm1(x: Term) -> Term:
 
 
 def log1p(x: Term) -> Term:
-    """The last term makes up for the rounding of 1 + x."""
-    rounded = x + 1
-    lost, plain = x - (rounded - 1), rounded.apply("log")
-    return (plain + lost / rounded).keep(abs(lost) > 0, plain.unless(x.equals(0), x))
+    """What the rounding of 1 + x loses is added back. It is tiny, so 1 - x serves for the slope 1 / (1 + x)."""
+    near = x.apply("minimum", 1)
+    lost = near - (near + 1 - 1)
+    return ((x + 1).apply("log") + lost * (1 - near)).unless(x.equals(0), x)
 
 
 def log_in_base(x: Term, log_of_e: Term) -> Term:
@@ -64,7 +64,7 @@ def cosh(x: Term) -> Term:
     # exp(x) itself would overflow before the result does.
     root = (abs(x) * 0.5).apply("exp")
     half = root * 0.5 * root
-    return half + 0.25 / half
+    return half + half.apply("recip") * 0.25
 
 
 def sinh(x: Term) -> Term:
@@ -79,7 +79,9 @@ def _log1p_or_log_of_twice(small: Term, x: Term) -> Term:
 
 def asinh(x: Term) -> Term:
     size, square = abs(x), x * x
-    return _with_sign_of(x, _log1p_or_log_of_twice(size + square / ((square + 1).apply("sqrt") + 1), size))
+    return _with_sign_of(
+        x, _log1p_or_log_of_twice(size + square * ((square + 1).apply("sqrt") + 1).apply("recip"), size)
+    )
 
 
 def acosh(x: Term) -> Term:
@@ -89,15 +91,16 @@ def acosh(x: Term) -> Term:
 
 def atanh(x: Term) -> Term:
     size = abs(x)
-    return _with_sign_of(x, log1p((size + size) / (1 - size)) * 0.5)
+    return _with_sign_of(x, log1p((size + size) * (1 - size).apply("recip")) * 0.5)
 
 
 def hypot(x1: Term, x2: Term) -> Term:
     """Scaled by a power of two, which is exact, so that the squares stay in range."""
     first, second = abs(x1), abs(x2)
     larger, far = first.apply("maximum", second), 2.0 ** (50 if x1.dtype is DType.float32 else 400)
-    scale = x1.builder.scalar(1, x1.dtype).unless(larger > far, far**-2).unless(larger < 1 / far, far**2)
-    length = ((first * scale).apply("sqr") + (second * scale).apply("sqr")).apply("sqrt") / scale
+    one, is_huge, is_tiny = x1.builder.scalar(1, x1.dtype), larger > far, larger < 1 / far
+    scale, back = (one.unless(is_huge, far**-power).unless(is_tiny, far**power) for power in (2, -2))
+    length = ((first * scale).apply("sqr") + (second * scale).apply("sqr")).apply("sqrt") * back
     return length.unless(first.equals(math.inf) | second.equals(math.inf), math.inf)
 
 

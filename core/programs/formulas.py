@@ -49,10 +49,6 @@ def mish(x: Term) -> Term:
     return x * (n / (n + 2))
 
 
-def product(*factors: Term) -> Term:
-    return functools.reduce(Term.__mul__, [each if each.dtype.is_float else each.cast(int64) for each in factors])
-
-
 def position(first: Term, outside: Term, *axes: Term) -> Term:
     """Where ids lead in a table, or `outside` if one is out of range. Each axis gives its ids, length and step."""
     zero, total, checks = first.builder.scalar(0, int64), first, []
@@ -66,6 +62,11 @@ def position(first: Term, outside: Term, *axes: Term) -> Term:
 def from_zero(ids: Term, length: Term) -> Term:
     """Ids among which a negative one is out of range."""
     return ids.unless(ids < 0, length)
+
+
+def checked_total(count: Term, running: Term, total: Term) -> Term:
+    """The total of some counts, or -1 at a count that is negative, or at which their running sum has wrapped."""
+    return total.unless(count.apply("minimum", running) < 0, -1)
 
 
 def digit(number: Term, place: Term | None, base: Term | None) -> Term:

@@ -1,7 +1,7 @@
 """The ops that run along one axis."""
 
 import math
-from typing import Final
+from typing import Any, Final
 
 from xnpy.core.dtypes import COMPUTABLE, FLOATS, UNSIGNED, DType, int64, uint64
 from xnpy.core.errors import ArgumentError
@@ -13,6 +13,7 @@ from xnpy.core.storage import AnyBackend, Storage, spans_meet
 
 # A sum of integers wraps at 64 bits, so it has the same bits as int64 and as uint64.
 _SUMS: Final = {dtype: (int64, uint64) if dtype in UNSIGNED else (dtype.summed,) for dtype in DType}
+_OF_NOTHING: Final = {"sum": 0, "prod": 1, "mean": math.nan}
 
 
 def _reduce(
@@ -21,13 +22,13 @@ def _reduce(
     results = outer * inner
     dtype = source(op, "src", backend, src, FLOATS if kind == "mean" else COMPUTABLE, results * dim)
     gives_positions = op in ("arg_reduce", "reduce_argmax", "reduce_argmin")
-    written = (int64,) if gives_positions else _SUMS[dtype] if kind == "sum" else (dtype,)
+    written = (int64,) if gives_positions else _SUMS[dtype] if kind in ("sum", "prod") else (dtype,)
     target(op, "dst", backend, dst, written, results)
     separate(op, "src", backend, src, COMPUTABLE, results * dim, dst, results)
     if dim == 0:
-        if kind not in ("sum", "mean"):
+        if kind not in _OF_NOTHING:
             not_empty(op, "dim", (dim,))
-        backend.fill(dst, value=0 if kind == "sum" else math.nan, count=results)
+        backend.fill(dst, value=_OF_NOTHING[kind], count=results)
     return results * dim > 0
 
 
@@ -35,11 +36,11 @@ def _reduce_layouts(outer: int, dim: int, inner: int) -> list[Layout]:
     return [dense((outer, 1, inner)), dense((outer, dim, inner))]
 
 
-def _of_kind(kind: str, hands_to: str | None) -> Op:
+def _of_kind(kind: str, **facts: Any) -> Op:
     def rule(op: str, backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> bool:
         return _reduce(op, backend, dst, src, kind, outer, dim, inner)
 
-    return Op(f"reduce_{kind}", rule, _reduce_layouts, hands_to=hands_to)
+    return Op(f"reduce_{kind}", rule, _reduce_layouts, **facts)
 
 
 def _cumulative(op: str, backend: AnyBackend, dst: Storage, src: Storage, outer: int, dim: int, inner: int) -> bool:
@@ -85,7 +86,8 @@ OPS = (
     Op("arg_reduce", _reduce, _reduce_layouts),
     *(_of_kind(kind, hands_to="reduce") for kind in ("sum", "max", "min")),
     *(_of_kind(kind, hands_to="arg_reduce") for kind in ("argmax", "argmin")),
-    _of_kind("mean", hands_to=None),
+    _of_kind("mean"),
+    _of_kind("prod", builds_on="cumulative_prod"),
     *(
         Op(name, _cumulative, lambda outer, dim, inner: [dense((outer, dim, inner))] * 2, runs_on_host=True)
         for name in ("cumulative_sum", "cumulative_prod")

@@ -81,9 +81,12 @@ def _resample_layouts(outer: int, dim: int, inner: int, size: int, taps: int) ->
     return [dense((outer, size, inner)), dense((outer, dim, inner)), dense((size,)), dense((taps, size))]
 
 
+_CEIL_MODE: Final = {"ceil_mode": lambda plan: plan.ceil_mode}
+_EXCLUDED_PADDING: Final = {"excluded_padding": lambda plan: not plan.count_include_pad}
+
 OPS = (
-    Op("avg_pool2d", _pool, lambda plan: [plan.dst, plan.src]),
-    Op("max_pool2d", _pool, lambda plan: [plan.dst, plan.src]),
+    Op("avg_pool2d", _pool, lambda plan: [plan.dst, plan.src], options=_CEIL_MODE | _EXCLUDED_PADDING),
+    Op("max_pool2d", _pool, lambda plan: [plan.dst, plan.src], options=_CEIL_MODE),
     Op(
         "upsample_nearest1d",
         _upsample1d,

@@ -4,6 +4,7 @@ With inner = 1 a work item is a row. Otherwise it is a strip of `width` columns,
 while the rows stream past.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -148,6 +149,49 @@ def sum_columns(
         for j in range(0, count, LANES):
             total = settled(load_all(totals + j), load_all(carries + j))
             store(dst + (outer * inner + left + j), count - j, _finish(kind, total, dim))
+
+
+def _ones(src: Pointer) -> Vec:
+    return constant(1, _sum_type(src), LANES)
+
+
+def _times(product: Vec, *factors: Vec) -> Vec:
+    return product * functools.reduce(Vec.__mul__, [each.to(product.dtype) for each in factors])
+
+
+def _lane_product(x: Vec) -> Any:
+    return x.fold(Vec.__mul__)
+
+
+@kernel
+def product_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int) -> None:
+    in_fours = dim - dim % (4 * LANES)
+    for row in range(start, stop):
+        x, product = src + row * dim, _ones(src)
+        for i in range(0, in_fours, 4 * LANES):
+            a, b, c, d = _four_vectors(x + i)
+            product = _times(product, a, b, c, d)
+        for i in range(in_fours, dim, LANES):
+            product = _times(product, load_or(x + i, dim - i, 1))
+        dst[row] = _lane_product(product)
+
+
+@kernel
+def product_columns(
+    start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int, inner: int, width: int
+) -> None:
+    strips, products = (inner + width - 1) // width, _totals(scratch, src)
+    for item in range(start, stop):
+        outer, left = item // strips, item % strips * width
+        x, count = src + (outer * dim * inner + left), min(width, inner - left)
+        for j in range(0, count, LANES):
+            store_all(products + j, _ones(src))
+        for row in range(dim):
+            for j in range(0, count, LANES):
+                (x + ((row + 4) * inner + j)).prefetch()
+                store_all(products + j, _times(load_all(products + j), load(x + (row * inner + j), count - j)))
+        for j in range(0, count, LANES):
+            store(dst + (outer * inner + left + j), count - j, load_all(products + j))
 
 
 def _worst(kind: str, src: Pointer) -> Vec:

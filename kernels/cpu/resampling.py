@@ -1,10 +1,11 @@
 """Pooling, upsampling and resampling. A work item is one output row."""
 
 import math
+from typing import Any
 
 from xnpy.kernels.cpu.geometry import Pool
 from xnpy.kernels.cpu.lanes import fma, load, load_between, maximum, minimum, splat, store
-from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, Result, Vec, kernel, select
+from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, Result, Vec, kernel, lane_numbers, select
 from xnpy.kernels.cpu.target import LANES
 from xnpy.kernels.cpu.unfolding import inside
 
@@ -17,12 +18,19 @@ def _join(kind: str, pooled: Vec, x: Vec) -> Vec:
     return pooled + x if kind == "avg" else maximum(pooled, x)
 
 
-def _finish(kind: str, pooled: Vec, area: int) -> Vec:
-    return pooled / area if kind == "avg" else pooled
+def _within(positions: Vec, least: int, most: int) -> Vec:
+    return minimum(maximum(positions, positions.aligned(least)[1]), positions.aligned(most)[1])
+
+
+def _counted(starts: Any, window: int, length: int, margin: int) -> Vec:
+    """The entries of each window that lie within the axis or its margins."""
+    return _within(starts + window, -margin, length + margin) - _within(starts, -margin, length + margin)
 
 
 @kernel
-def pool(start: int, stop: int, scratch: Pointer, kind: str, dst: Data, src: Data, plan: Pool) -> None:
+def pool(
+    start: int, stop: int, scratch: Pointer, kind: str, dst: Data, src: Data, plan: Pool, counts_padding: int
+) -> None:
     (_, _, height, width), (_, _, dst_height, dst_width) = plan.src.shape, plan.dst.shape
     (window_height, window_width), (stride_down, stride), (top, left) = plan.window, plan.stride, plan.padding
     for item in range(start, stop):
@@ -37,7 +45,11 @@ def pool(start: int, stop: int, scratch: Pointer, kind: str, dst: Data, src: Dat
                         kind, column, load_between(plane + (y * width + x), low, high, stride, _padding(kind))
                     )
                 pooled = _join(kind, pooled, column)
-            store(dst + (item * dst_width + o), dst_width - o, _finish(kind, pooled, window_height * window_width))
+            if kind == "avg":
+                rows = _counted(first_row, window_height, height, top * counts_padding)
+                starts = (lane_numbers("int64") + o) * stride - left
+                pooled = pooled / (_counted(starts, window_width, width, left * counts_padding) * rows).to(pooled.dtype)
+            store(dst + (item * dst_width + o), dst_width - o, pooled)
 
 
 @kernel
@@ -54,8 +66,14 @@ def upsample(
 ) -> None:
     whole, fraction = divmod(width, dst_width)
     for item in range(start, stop):
+        row = item % dst_height
+        if item > start and row > 0 and row * height // dst_height == (row - 1) * height // dst_height:
+            for j in range(item * dst_width, (item + 1) * dst_width, LANES):
+                left = (item + 1) * dst_width - j
+                store(dst + j, left, load(dst + (j - dst_width), left))
+            continue
         # x and `owed` are the quotient and remainder of j * width by dst_width, kept up without dividing.
-        x, owed = (item // dst_height * height + item % dst_height * height // dst_height) * width, 0
+        x, owed = (item // dst_height * height + row * height // dst_height) * width, 0
         for j in range(item * dst_width, (item + 1) * dst_width):
             dst[j] = src[x]
             carries = owed + fraction >= dst_width
@@ -90,10 +108,6 @@ def resample_lines(
                 line = plane + (min(max(first + t, 0), dim - 1) * inner + j)
                 total = _with_term(total, load(line, inner - j), weights[t * size + i])
             store(dst + (item * inner + j), inner - j, total)
-
-
-def _within(positions: Vec, least: int, most: int) -> Vec:
-    return minimum(maximum(positions, positions.aligned(least)[1]), positions.aligned(most)[1])
 
 
 @kernel

@@ -49,7 +49,9 @@ template <typename C> INLINE C quotient(C a, C b) {
 
 template <typename C> INLINE C raised(C base, C exponent) {
     if constexpr (is_float<C>) {
-        return pow(base, exponent);
+        // The library's result may be off by a rounding, where a whole power of a whole number should be exact.
+        const C result = pow(base, exponent);
+        return exponent >= 0 && rint(exponent) == exponent && rint(base) == base ? rint(result) : result;
     } else {
         if (is_signed<C> && int64(exponent) < 0) return magnitude_of(base) != 1 ? C(0) : exponent & 1 ? base : C(1);
         Wrapping<C> result = 1;

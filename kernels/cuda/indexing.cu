@@ -1,4 +1,4 @@
-// Indexing kernels. A thread takes one element of the picked operand, or in gather_rows two windows of a row.
+// Indexing kernels. A thread takes one element of the picked operand, or two windows of a row.
 // The elements that differ only along the indexed axis form a line, and duplicate ids meet only within one.
 #include "faults.cuh"
 #include "grid.cuh"
@@ -114,6 +114,37 @@ __global__ void __launch_bounds__(BLOCK)
     follow_previous();
     const Element<Id> mine(thread_number(), ids, fault, plan);
     if (mine.has_work) table[mine.entry] = picked[mine.picked];
+}
+
+// For many ids of whole rows, the last id that names a row writes it. `claim_rows` finds that id, with a thread for
+// each: the first launch clears the rows' entries in `last`, and the second raises them.
+template <typename Id>
+__global__ void __launch_bounds__(BLOCK)
+    claim_rows(uint64* last, const Id* ids, Fault* fault, int64 raises, Indexing plan) {
+    follow_previous();
+    if (thread_number() >= plan.count) return;
+    const Id id = ids[thread_number() * plan.id_step];
+    if (!in_range(id, -plan.dim, plan.dim - 1, fault, plan.op)) return;
+    if (raises) atomicMax(last + from_start(id, plan), uint64(thread_number()));
+    else last[from_start(id, plan)] = 0;
+}
+
+// As gather_rows.
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK) set_rows(
+    T* table, const T* picked, const Id* ids, Fault* fault, const uint64* last, int64 columns, int64 threads,
+    int64 turns, Indexing plan) {
+    follow_previous();
+    int64 rest = thread_number();
+    const int64 number = split_off(rest, threads);
+    const Element<Id> first(rest, ids, fault, plan);
+    if (!first.has_work || last[first.row] != first.i) return;
+    table += first.entry, picked += first.picked;
+    const auto window = [&](int w) {
+        return Window<lanes_for<T>()>::of(table, number + w * threads, w < turns ? columns : 0);
+    };
+    const Pack<T> packs[2] = {window(0).load(picked), window(1).load(picked)};
+    window(0).store(table, packs[0]), window(1).store(table, packs[1]);
 }
 
 // An atomic update of an unsigned element that is narrower than the 32 bits that atomicCAS takes.

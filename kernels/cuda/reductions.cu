@@ -5,7 +5,7 @@
 #include "merges.cuh"
 #include "packs.cuh"
 
-enum class Kind { sum, mean, max, min, argmax, argmin };
+enum class Kind { sum, mean, prod, max, min, argmax, argmin };
 
 constexpr int IN_FLIGHT = 4;
 
@@ -19,7 +19,8 @@ template <Kind KIND, typename T> struct Reducer<KIND, T, true> {
     static INLINE Compute<T> neutral() { return 0; }
     static INLINE State identity() { return 0; }
     template <int N, typename F> INLINE bool take(F value, int64, int) {
-        sum.add(tree_sum<N>([&](int i) { return State(value(i)); }));
+        using Term = Either<!is_float<T> && sizeof(T) <= 2, int32, State>;
+        sum.add(tree_sum<N>([&](int i) { return Term(value(i)); }));
         return false;
     }
     INLINE State state() const { return sum.value(); }
@@ -27,6 +28,23 @@ template <Kind KIND, typename T> struct Reducer<KIND, T, true> {
     static INLINE Result finish(State total, int64 dim) {
         return convert<Result>(KIND == Kind::mean ? total / State(dim) : total);
     }
+};
+
+template <typename T> struct Reducer<Kind::prod, T, false> {
+    using Result = Either<is_float<T>, T, int64>;
+    using State = Either<is_float<T>, Compute<T>, uint64>;
+    State product = 1;
+
+    static INLINE Compute<T> neutral() { return 1; }
+    static INLINE State identity() { return 1; }
+    template <int N, typename F> INLINE bool take(F value, int64, int) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) product *= State(value(i));
+        return false;
+    }
+    INLINE State state() const { return product; }
+    static INLINE State merge(State a, State b) { return a * b; }
+    static INLINE Result finish(State total, int64) { return convert<Result>(total); }
 };
 
 template <Kind KIND, typename T> struct Reducer<KIND, T, false> {

@@ -4,7 +4,12 @@
 #include "packs.cuh"
 
 struct PoolAxis {
-    int64 inputs, outputs, window, stride, padding;
+    int64 inputs, outputs, window, stride, padding, counted_padding;
+
+    // The entries that count toward the mean of the window from `start` on.
+    INLINE int64 counted(int64 start) const {
+        return min(start + window, inputs + counted_padding) - max(start, -counted_padding);
+    }
 };
 
 struct Pool {
@@ -27,7 +32,7 @@ __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total,
             pooled = AVERAGE ? pooled + value : maximum(pooled, value);
         }
     }
-    dst[thread_number()] = convert<T>(AVERAGE ? pooled / C(plan.down.window * plan.across.window) : pooled);
+    dst[thread_number()] = convert<T>(AVERAGE ? pooled / C(plan.down.counted(top) * plan.across.counted(left)) : pooled);
 }
 
 // A thread takes one of a row's `windows`. It divides only for the first source, and steps to the others.

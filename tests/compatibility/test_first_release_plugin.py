@@ -8,7 +8,7 @@ from xnpy import DType, conformance
 from xnpy.conformance import Outcome
 
 NEWER_OPS = {"gather_strided", "scaled_gemm", "run_program", "fused_product", "search_sorted", "resample", "model"}
-NEWER_OPS_ON_THE_HOST = {"sort", "scatter_strided", "cumulative_prod", "nonzero"}
+NEWER_OPS_ON_THE_HOST = {"sort", "scatter_strided", "reduce_prod", "cumulative_prod", "nonzero"}
 NEWER_DTYPES = {DType.int8, DType.int16, DType.uint16, DType.uint64, DType.float8_e4m3fn, DType.float8_e5m2}
 
 

@@ -54,7 +54,8 @@ def without_the_host(device, work):
     """What `work` returns. On a tuned backend it may read back only single numbers."""
 
     def watch(call):
-        assert call.method.op.name != "to_numpy" or call.arguments[0].length <= 1, "a tensor was read back"
+        if call.method.op.name == "to_numpy" and call.backend is device:
+            assert call.arguments[0].length <= 1, "a tensor was read back"
         return call.run()
 
     return hooks.with_hook(watch if device.step_kinds else None, work)

@@ -313,7 +313,7 @@ class Calls(random.Random):
             return Later(op, replace(src), replace(src, dtype=int64), src, **sizes), "outer dim inner"
         if op.startswith("cumulative"):
             return Later(op, replace(src, dtype=dtype.summed), src, **sizes), "outer dim inner"
-        result = int64 if "arg" in op else dtype.summed if op == "reduce_sum" else dtype
+        result = int64 if "arg" in op else dtype.summed if op in ("reduce_sum", "reduce_prod") else dtype
         options = {"kind": self.choice(["max", "min"])} if op.endswith("reduce") else {}
         return Later(op, Buffer(result, outer * inner), src, **sizes, **options), "outer inner"
 
@@ -444,7 +444,7 @@ FAMILIES = {
         Calls.causality: "apply_causality_mask",
         Calls.attention: "attention",
         Calls.reduction: "reduce arg_reduce reduce_sum reduce_max reduce_min reduce_argmax reduce_argmin reduce_mean "
-        "cumulative_sum cumulative_prod top_k sort",
+        "reduce_prod cumulative_sum cumulative_prod top_k sort",
         Calls.searching: "nonzero search_sorted",
         Calls.resample: "resample",
         Calls.convolution: "conv1d conv2d conv_transpose1d conv_transpose2d",

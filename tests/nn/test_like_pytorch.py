@@ -1,13 +1,14 @@
 """Activations, pools, resizing, padded convolutions and recurrent layers, against PyTorch on seeded arguments."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from compiled import assert_same, warmed
 from drawn import array_of, assert_equal, scattered, without_the_host
 from PIL import Image
-from support import relative_error
+from support import live_bytes, relative_error
 
 import xnpy
 from xnpy import nn
@@ -202,6 +203,28 @@ def test_recurrent_layers(device, torch, kind):
             )
             assert_equal([output, *leaves(ours)], [each.detach().numpy() for each in (wanted, *leaves(theirs))], 1e-5)
             assert given is None or leaves(given)[-1].tolist() == kept
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_long_sequences_give_the_same_bits_each_time_and_see_new_weights(device, torch, kind):
+    torch.manual_seed(0)
+    module, x = getattr(torch.nn, kind)(5, 8, bidirectional=True), torch.randn(100, 2, 5)
+    layer, ours = ported(module, device), xnpy.asarray(x.numpy(), device=device)
+    with ThreadPoolExecutor(3) as pool:
+        outputs = [layer(ours)[0].tolist() for _ in range(3)] + list(
+            pool.map(lambda _: layer(ours)[0].tolist(), range(9))
+        )
+    assert outputs == outputs[:1] * 12
+    layer.cells[0].weight_hh[...] *= 2
+    module.weight_hh_l0.data *= 2
+    for batch in (2, 1):
+        assert_equal(layer(ours[:, :batch])[0], module(x[:, :batch])[0].detach().numpy(), 1e-5)
+
+
+def test_a_recurrent_layer_frees_its_buffers(tuned, torch):
+    x, before = xnpy.ones((200, 2, 5), device=tuned), live_bytes(tuned)
+    ported(torch.nn.LSTM(5, 8), tuned)(x)
+    assert live_bytes(tuned) == before
 
 
 def test_a_recurrent_layer_in_a_half_type(device, torch):

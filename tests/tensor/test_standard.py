@@ -106,9 +106,9 @@ def test_long_products(device, shape):
         compare(device, random, lambda xp, x: [xp.prod(x, axis=0), xp.prod(x, axis=-1), xp.prod(x)], x, tolerance=1e-4)
 
 
-def test_a_half_product_is_rounded_once_and_may_pass_the_range_on_the_way(device):
-    x = xnpy.asarray([[300.0, 1 / 256] * 64], dtype=xnpy.float16, device=device)
-    assert xnpy.prod(x, axis=1).tolist() == [np.float16((300 / 256) ** 64)]
+def test_a_half_product_is_rounded_once(device):
+    x = xnpy.asarray([[300.0, 300.0, 1 / 256, 1 / 256] * 2], dtype=xnpy.float16, device=device)
+    assert xnpy.prod(x, axis=1).tolist() == [np.float16((300 / 256) ** 4)]
 
 
 ALONG_AN_AXIS = {

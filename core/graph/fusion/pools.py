@@ -48,9 +48,10 @@ def _as_programs(kernel: Kernel, timeline: Timeline) -> list[Kernel]:
     if kernel.formula or not node or not isinstance(plan := node.keywords.get("plan"), Pool):
         return [kernel]
     dst, src = node.values
-    if math.prod(plan.window) >= MOST_BUFFERS or dst.buffer is src.buffer:
+    averages, has_one_divisor = node.method.op.name == "avg_pool2d", plan.count_include_pad and not plan.ceil_mode
+    if math.prod(plan.window) >= MOST_BUFFERS or dst.buffer is src.buffer or (averages and not has_one_divisor):
         return [kernel]
-    formulas = _formulas(plan, dst.buffer.dtype, dst.offset, src.offset, node.method.op.name == "avg_pool2d")
+    formulas = _formulas(plan, dst.buffer.dtype, dst.offset, src.offset, averages)
     pieces = [Kernel((node,), formula, (dst.buffer, src.buffer)) for formula in formulas if formula]
     return pieces if len(pieces) == len(formulas) and all(map(timeline.is_taken, pieces)) else [kernel]
 

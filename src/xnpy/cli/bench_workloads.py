@@ -193,7 +193,15 @@ def _reductions(dtype: DType, size: int) -> Iterator[Workload]:
     matrix, values, positions = (rows, _COLS), _result(dtype, rows), _result(int64, rows)
     yield _call("reduce/columns", matrix, _result(dtype, _COLS), src, kind="sum", outer=1, dim=rows, inner=_COLS)
     yield _call("arg_reduce/columns", matrix, _result(int64, _COLS), src, kind="max", outer=1, dim=rows, inner=_COLS)
-    for op in ("reduce_sum", "reduce_max", "reduce_min", "reduce_mean", "reduce_argmax", "reduce_argmin"):
+    for op in (
+        "reduce_sum",
+        "reduce_max",
+        "reduce_min",
+        "reduce_mean",
+        "reduce_prod",
+        "reduce_argmax",
+        "reduce_argmin",
+    ):
         yield _call(op, matrix, positions if "arg" in op else values, src, outer=rows, dim=_COLS, inner=1)
     for op in ("cumulative_sum", "cumulative_prod"):
         yield _call(op, matrix, _result(dtype, size), src, outer=rows, dim=_COLS, inner=1)

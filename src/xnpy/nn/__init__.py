@@ -32,7 +32,8 @@ from xnpy.nn.pooling import (
     max_pool2d,
 )
 from xnpy.nn.products import Weight, embedding, linear, one_hot
-from xnpy.nn.recurrent import GRU, LSTM, RecurrentWeights
+from xnpy.nn.recurrence import RecurrentWeights
+from xnpy.nn.recurrent import GRU, LSTM
 from xnpy.nn.resampling import interpolate, pixel_shuffle, upsample_nearest
 from xnpy.nn.transformer import apply_causality_mask, attention, rope
 

@@ -1,105 +1,24 @@
-"""LSTM and GRU. One product takes in all the inputs; each step is then a product and a program, for both directions."""
+"""The LSTM and GRU layers."""
 
-import functools
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Generic, NamedTuple, Self
+from typing import Any, ClassVar, Final, Generic, Self
 
-from xnpy.core.dtypes import FLOATS, DType
+from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
+from xnpy.core.hooks import this_thread
 from xnpy.core.messages import missing_weight
-from xnpy.core.plans import Gemm
-from xnpy.core.programs.builder import Builder
-from xnpy.core.programs.plans import ProgramPlan
-from xnpy.core.programs.program import Program
 from xnpy.core.storage import S
 from xnpy.nn.products import Weight, linear
+from xnpy.nn.recurrence import GRU_GATES, LSTM_GATES, Recurrence, RecurrentWeights
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.creation import empty, zeros
-from xnpy.tensor.manipulation import concat, contiguous, flip, permute_dims, stack, unstack
+from xnpy.tensor.manipulation import contiguous, permute_dims, split
 
-_LSTM_GATES, _GRU_GATES = 4, 3
-
-
-class RecurrentWeights(NamedTuple, Generic[S]):
-    """Of one layer in one direction, under PyTorch's names, with its order of gates."""
-
-    weight_ih: Tensor[S]
-    weight_hh: Tensor[S]
-    bias_ih: Tensor[S] | None = None
-    bias_hh: Tensor[S] | None = None
-    weight_hr: Tensor[S] | None = None
-    """An LSTM's projection."""
-
-
-@functools.cache
-def _step_program(gates: int, dtype: DType) -> Program:
-    """It loads each gate's part from the input, from the state and from the bias, and then the old c, or a GRU's h."""
-    builder = Builder()
-    inputs, states, biases = ([builder.load(dtype) for _ in range(gates)] for _ in range(3))
-    states, old = [state + bias for state, bias in zip(states, biases, strict=True)], builder.load(dtype)
-    first, second = ((inputs[i] + states[i]).apply("sigmoid") for i in (0, 1))
-    if gates == _GRU_GATES:
-        new = (inputs[2] + first * states[2]).apply("tanh")
-        (new + second * (old - new)).store(dtype)
-    else:
-        cell = second * old + first * (inputs[2] + states[2]).apply("tanh")
-        ((inputs[3] + states[3]).apply("sigmoid") * cell.apply("tanh")).store(dtype)
-        cell.store(dtype)
-    return builder.program()
-
-
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _step_plan(gates: int, dtype: DType, shape: Shape) -> ProgramPlan:
-    """For states of shape (directions, batch, hidden)."""
-    (directions, batch, hidden), program = shape, _step_program(gates, dtype)
-    sums, biases = (dense((directions, rows, gates * hidden)) for rows in (batch, 1))
-    parts = [each.narrow(2, gate * hidden, hidden) for each in (sums, sums, biases) for gate in range(gates)]
-    return ProgramPlan(program, shape, [*[dense(shape)] * len(program.destinations), *parts, dense(shape)])
-
-
-def _side_by_side(tensors: Sequence[Tensor[S]], axis: int = 0) -> Tensor[S]:
-    """A stack that starts its storage. A lone tensor is copied only if it does not."""
-    if len(tensors) == 1 and tensors[0].layout == dense(tensors[0].shape):
-        return tensors[0][*[slice(None)] * axis, None]
-    return stack(tensors, axis=axis)
-
-
-def _times(states: Layout, weight: Tensor[S]) -> Gemm:
-    return Gemm(states, weight.layout.permute((0, 2, 1)))
-
-
-def _run_layer(
-    gates: int, x: Tensor[S], cells: Sequence[RecurrentWeights[S]], h: Tensor[S], c: Tensor[S] | None
-) -> tuple[Tensor[S], Tensor[S]]:
-    """The outputs for x of (steps, batch, in), and the last h. It updates c, which starts its storage."""
-    backend, dtype, (steps, batch, _), rows = x.device, x.dtype, x.shape, cells[0].weight_ih.shape[0]
-    ordered = [linear(flip(x, axis=0) if i else x, each.weight_ih, each.bias_ih) for i, each in enumerate(cells)]
-    inputs, weight = _side_by_side(ordered, 1).storage, _side_by_side([each.weight_hh for each in cells])
-    biases = [zeros(rows, dtype=dtype, device=backend) if each.bias_hh is None else each.bias_hh for each in cells]
-    history = empty((steps + 1, *h.shape), dtype=dtype, device=backend)
-    history[0] = h
-    product, plan = _times(dense(h.shape), weight), _step_plan(gates, dtype, (len(cells), batch, rows // gates))
-    sums = backend.alloc_uninit(dtype, count=product.dst.size)
-    sources = [sums] * gates + [_side_by_side(biases).storage] * gates
-    projections = [each.weight_hr for each in cells if each.weight_hr is not None]
-    if projections:
-        narrowing, wide = _side_by_side(projections), backend.alloc_uninit(dtype, count=plan.layouts[0].size)
-        projection = _times(plan.layouts[0], narrowing)
-    states = [backend.slice(history.storage, offset=step * h.size, count=h.size) for step in range(steps + 1)]
-    for step, (old, new) in enumerate(itertools.pairwise(states)):
-        given = [backend.slice(inputs, offset=step * sums.length, count=sums.length)] * gates
-        backend.gemm(sums, old, weight.storage, plan=product)
-        if c is None:
-            backend.run_program(new, *given, *sources, old, plan=plan)
-        else:
-            backend.run_program(wide if projections else new, c.storage, *given, *sources, c.storage, plan=plan)
-        if projections:
-            backend.gemm(new, wide, narrowing.storage, plan=projection)
-    forward, *backward = unstack(history[1:], axis=1)
-    return concat([forward, flip(backward[0], axis=0)], axis=-1) if backward else forward, history[-1]
+_recurrences: Final = weakref.WeakKeyDictionary[object, dict[int, Recurrence[Any]]]()
+"""For each layer, those of its latest call by the cell's number. A call takes one out, so no two threads share it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +62,7 @@ class _Recurrent(Generic[S]):
             if weight.ndim != 2 or weight.shape[0] % self._GATES:
                 raise ArgumentError(needs(op, name, f"of shape ({self._GATES} * hidden, in)", weight.shape))
         (rows, inputs), outputs = first.weight_ih.shape, first.weight_hh.shape[1]
-        hidden, projects = rows // self._GATES, first.weight_hr is not None and self._GATES == _LSTM_GATES
+        hidden, projects = rows // self._GATES, first.weight_hr is not None and self._GATES == LSTM_GATES
         outputs = outputs if projects else hidden
         for i, cell in enumerate(self.cells):
             layer, suffix = i // directions, "_reverse" * (i % directions)
@@ -167,7 +86,7 @@ class _Recurrent(Generic[S]):
         arguments.beside(op, "x", x, first.weight_ih)
         if x.ndim not in (2, 3) or x.shape[-1] != first.weight_ih.shape[1]:
             raise ArgumentError(needs(op, "x", f"of rank 2 or 3, with {first.weight_ih.shape[1]} features", x.shape))
-        is_batched, is_lstm = x.ndim == 3, self._GATES == _LSTM_GATES
+        is_batched, is_lstm = x.ndim == 3, self._GATES == LSTM_GATES
         x = x[:, None] if not is_batched else permute_dims(x, (1, 0, 2)) if self.batch_first else x
         widths = [first.weight_hh.shape[1], *[first.weight_hh.shape[0] // self._GATES] * is_lstm]
         states = [zeros((len(self.cells), x.shape[1], width), dtype=x.dtype, device=x.device) for width in widths]
@@ -178,18 +97,30 @@ class _Recurrent(Generic[S]):
             arguments.beside(op, name, value, x)
             arguments.shaped(op, name, value, state.shape)
             state[...] = value
-        for layer in (slice(start, start + directions) for start in range(0, len(self.cells), directions)):
-            c = states[1][layer].copy() if is_lstm else None
-            x, states[0][layer] = _run_layer(self._GATES, x, self.cells[layer], states[0][layer], c)
-            if c is not None:
-                states[1][layer] = c
+        for layer in range(0, len(self.cells), directions):
+            output = empty((*x.shape[:2], directions * widths[0]), dtype=x.dtype, device=x.device)
+            for number, part in enumerate(split(output, directions, axis=2), layer):
+                self._run_cell(number, x, part, [each[number] for each in states], is_backward=number > layer)
+            x = output
         return x[:, 0] if not is_batched else contiguous(permute_dims(x, (1, 0, 2))) if self.batch_first else x, shown
+
+    def _run_cell(
+        self, number: int, x: Tensor[S], output: Tensor[S], states: list[Tensor[S]], is_backward: bool
+    ) -> None:
+        # Whatever records or watches this call must see its plain ops, on buffers of its own.
+        cell, kept = self.cells[number], {} if this_thread.hook else _recurrences.setdefault(self, {})
+        recurrence = kept.pop(number, None)
+        if not recurrence or not recurrence.suits(x.device, x.shape[1]):
+            recurrence = Recurrence(self._GATES, cell, x.device, x.shape[1])
+        order = slice(None, None, -1 if is_backward else 1)
+        recurrence.run(linear(x, cell.weight_ih, cell.bias_ih)[order], output[order], states)
+        kept[number] = recurrence
 
 
 class LSTM(_Recurrent[S]):
     """PyTorch's: `output, (h, c) = lstm(x, (h, c))`, for x of (steps, batch, in) or (steps, in). States start as 0."""
 
-    _GATES = _LSTM_GATES
+    _GATES = LSTM_GATES
 
     def __call__(
         self, x: Tensor[S], state: tuple[Tensor[S], Tensor[S]] | None = None
@@ -201,7 +132,7 @@ class LSTM(_Recurrent[S]):
 class GRU(_Recurrent[S]):
     """PyTorch's: `output, h = gru(x, h)`, with the shapes of `LSTM`."""
 
-    _GATES = _GRU_GATES
+    _GATES = GRU_GATES
 
     def __call__(self, x: Tensor[S], state: Tensor[S] | None = None) -> tuple[Tensor[S], Tensor[S]]:
         output, (h,) = self._run(x, None if state is None else (state,))

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Final, Literal, TypeAlias, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from xnpy.core.dtypes import FLOATS, Array, DType
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import CACHE_SIZE, dense
+from xnpy.core.layout import CACHE_SIZE, Shape, dense
 from xnpy.core.plans import per_axis
 from xnpy.core.rules.checks import one_of
 from xnpy.core.scalars import as_flag, as_float, as_int
@@ -18,13 +18,14 @@ from xnpy.nn.filters import Filter, filtered
 from xnpy.nn.pooling import share_means
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.arguments import Ints
-from xnpy.tensor.creation import table
 from xnpy.tensor.indexing import take
+from xnpy.tensor.kept_tables import kept_tables
 from xnpy.tensor.manipulation import permute_dims, reshape
 from xnpy.tensor.tensor import allocate, flat, wrap
 
 Mode: TypeAlias = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "area"]
 
+_MODES: Final = get_args(Mode)
 _AXES: Final = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
@@ -52,7 +53,7 @@ def _cubic(distance: Array, a: float) -> Array:
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))
 
 
-def _interpolating(old: int, new: int, step: float, is_cubic: bool, aligns: bool, dtype: DType) -> tuple[Array, Array]:
+def _interpolating(old: int, new: int, dtype: DType, step: float, is_cubic: bool, aligns: bool) -> tuple[Array, Array]:
     """PyTorch works the places out in the compute type, which moves them visibly on a long axis."""
     entries = np.arange(new, dtype=dtype.numpy)
     places = entries * step if aligns else (entries + 0.5) * step - 0.5
@@ -62,7 +63,7 @@ def _interpolating(old: int, new: int, step: float, is_cubic: bool, aligns: bool
     return starts, _cubic(distances, -0.75) if is_cubic else 1 - distances
 
 
-def _antialiasing(old: int, new: int, step: float, is_cubic: bool, aligns: bool, dtype: DType) -> tuple[Array, Array]:
+def _antialiasing(old: int, new: int, dtype: DType, step: float, is_cubic: bool, aligns: bool) -> tuple[Array, Array]:
     """As in Pillow, the filter widens with the step, and ends at the edges."""
     width, centres = max(step, 1), (np.arange(new) + 0.5) * step
     starts = np.clip(centres - (1 + is_cubic) * width + 0.5, 0, old - 1).astype(np.int64)
@@ -74,31 +75,63 @@ def _antialiasing(old: int, new: int, step: float, is_cubic: bool, aligns: bool,
     return starts, weights / np.where(totals, totals, 1)
 
 
-def _nearest_positions(old: int, new: int, step: float, is_exact: bool) -> Array:
+def _nearest_positions(old: int, new: int, step: float, is_exact: bool) -> tuple[Array]:
     places = (np.arange(new, dtype=np.float32) + 0.5 * is_exact) * step
-    return np.asarray(np.minimum(places.astype(np.int64), old - 1))
+    return (np.minimum(places.astype(np.int64), old - 1),)
 
 
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _is_plain_upsampling(old: int, new: int, step: float, is_exact: bool) -> bool:
-    return np.array_equal(_nearest_positions(old, new, step, is_exact), np.arange(new) * old // new)
-
-
-def _nearest(x: Tensor[S], axes: list[tuple[int, int, float]], is_exact: bool) -> Tensor[S]:
-    if len(axes) < 3 and all(_is_plain_upsampling(*each, is_exact) for each in axes):
-        return upsample_nearest(x, tuple([new for _, new, _ in axes]))
+def _nearest(x: Tensor[S], axes: Sequence[tuple[int, int, float]], is_exact: bool) -> Tensor[S]:
     for axis, each in reversed(list(enumerate(axes, 2))):
-        x = take(x, table(_nearest_positions(*each, is_exact), x.device), axis=axis)
+        x = take(x, *kept_tables(x.device, _nearest_positions, *each, is_exact), axis=axis)
     return x
 
 
-def _scaled(extents: Sequence[int], scale_factor: float | Sequence[float]) -> tuple[list[int], list[float]]:
-    given = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(extents)
-    factors = [as_float("interpolate", "scale_factor", each) for each in given]
-    if len(factors) != len(extents) or not all(1 <= n * each < 2**62 for n, each in zip(extents, factors, strict=True)):
-        needed = f"a number or {len(extents)} of them, which leave at least one entry of {extents}"
-        raise ArgumentError(needs("interpolate", "scale_factor", needed, scale_factor))
-    return [math.floor(n * each) for n, each in zip(extents, factors, strict=True)], [1 / each for each in factors]
+def _axes(
+    extents: Shape, sizes: Shape | None, factors: tuple[float, ...], aligns: bool, recomputes: bool
+) -> list[tuple[int, int, float]]:
+    """The old length of each, the new one, and how far apart the new entries lie among the old."""
+    if sizes is None:
+        scaled = [old * factor for old, factor in zip(extents, factors, strict=False)]
+        if len(factors) != len(extents) or not all(1 <= each < 2**62 for each in scaled):
+            needed = f"a number or {len(extents)} of them, which leave at least one entry of {extents}"
+            raise ArgumentError(needs("interpolate", "scale_factor", needed, factors))
+        sizes = tuple(map(math.floor, scaled))
+    pairs = list(zip(extents, sizes, strict=True))
+    if aligns:
+        return [(old, new, (old - 1) / (new - 1) if new > 1 else 0.0) for old, new in pairs]
+    return [
+        (old, new, old / new if recomputes or not factors else 1 / factors[i]) for i, (old, new) in enumerate(pairs)
+    ]
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _way(
+    mode: Mode,
+    extents: Shape,
+    sizes: Shape | None,
+    factors: tuple[float, ...],
+    aligns: bool,
+    recomputes: bool,
+    antialias: bool,
+) -> Callable[[Tensor[Any]], Tensor[Any]]:
+    axes = _axes(extents, sizes, factors, aligns, recomputes)
+    if mode.startswith("nearest"):
+        is_exact = mode == "nearest-exact"
+        found = [
+            (*_nearest_positions(old, new, step, is_exact), np.arange(new) * old // new) for old, new, step in axes
+        ]
+        if len(axes) < 3 and all(np.array_equal(*each) for each in found):
+            return functools.partial(upsample_nearest, size=tuple([new for _, new, _ in axes]))
+        return functools.partial(_nearest, axes=axes, is_exact=is_exact)
+
+    def filter_of(old: int, new: int, step: float) -> Filter | None:
+        if old == new and (step == 1 or mode != "bicubic" or antialias):
+            return None
+        if mode == "area":
+            return Filter(share_means, old, new)
+        return Filter(_antialiasing if antialias else _interpolating, old, new, (step, mode == "bicubic", aligns))
+
+    return functools.partial(filtered, filters=tuple([filter_of(*each) for each in axes]))
 
 
 def interpolate(
@@ -118,7 +151,7 @@ def interpolate(
     averages over all the entries that a smaller result's entry covers.
     """
     op = "interpolate"
-    one_of(op, "mode", mode, get_args(Mode))
+    one_of(op, "mode", mode, _MODES)
     arguments.tensor(op, "x", x, None if mode.startswith("nearest") else FLOATS)
     extents, ranks = x.layout.shape[2:], (_AXES[mode],) if mode in _AXES else (1, 2, 3)
     if len(extents) not in ranks or 0 in extents:
@@ -128,28 +161,13 @@ def interpolate(
         raise ArgumentError(needs(op, "mode", "a linear or cubic one for align_corners or antialias", mode))
     if (size is None) == (scale_factor is None):
         raise ArgumentError(needs(op, "one of size and scale_factor", "given", "neither" if size is None else "both"))
-    if scale_factor is None:
-        sizes, steps = list(per_axis(op, "size", size or 0, len(extents), 1)), list[float]()
-    else:
-        sizes, steps = _scaled(extents, scale_factor)
+    sizes, factors = None if size is None else per_axis(op, "size", size, len(extents), 1), list[float]()
+    if scale_factor is not None:
+        given = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(extents)
+        factors = [as_float(op, "scale_factor", each) for each in given]
     aligns = align_corners is not None and as_flag(op, "align_corners", align_corners)
-    if aligns:
-        steps = [(old - 1) / (new - 1) if new > 1 else 0.0 for old, new in zip(extents, sizes, strict=True)]
-    elif recompute_scale_factor or not steps:
-        steps = [old / new for old, new in zip(extents, sizes, strict=True)]
-    axes = list(zip(extents, sizes, steps, strict=True))
-    if mode.startswith("nearest"):
-        return _nearest(x, axes, mode == "nearest-exact")
-    if mode == "area":
-        return filtered(x, [Filter(share_means, old, new) if old != new else None for old, new, _ in axes])
-    make, options = (
-        _antialiasing if as_flag(op, "antialias", antialias) else _interpolating,
-        (mode == "bicubic", aligns, x.dtype.compute),
-    )
-    stays = [old == new and (step == 1 or mode != "bicubic" or antialias) for old, new, step in axes]
-    return filtered(
-        x, [None if stays[i] else Filter(make, old, new, (step, *options)) for i, (old, new, step) in enumerate(axes)]
-    )
+    recomputes = recompute_scale_factor is not None and as_flag(op, "recompute_scale_factor", recompute_scale_factor)
+    return _way(mode, extents, sizes, tuple(factors), aligns, recomputes, as_flag(op, "antialias", antialias))(x)
 
 
 def pixel_shuffle(x: Tensor[S], /, upscale_factor: int) -> Tensor[S]:

@@ -20,14 +20,9 @@ Formula: TypeAlias = Callable[..., Term]
 
 
 def evaluate(
-    op: str,
-    formula: Formula,
-    *operands: Tensor[S] | float | str | None,
-    along: Shape = (),
-    per_row: bool = False,
-    dtype: DType | None = None,
+    op: str, formula: Formula, *operands: Tensor[S] | float | str | None, along: Shape = (), per_row: bool = False
 ) -> Tensor[S]:
-    """The formula of operands that the caller has checked, as a new tensor: of `dtype`, bool, or the first one's.
+    """The formula of operands that the caller has checked, as a new tensor of bool, or else of the first one's dtype.
 
     Tensors broadcast, and numbers get the first tensor's compute type. The formula sees both as terms, and a name or
     None as it is. It reduces `along` those axes, which have length 1 in a result that is `per_row`.
@@ -41,7 +36,7 @@ def evaluate(
         else:
             # The sign keeps 0.0 and -0.0 apart.
             key.append(each if each is None or type(each) is str else (math.copysign(1, each), each))  # type: ignore[arg-type]
-    plan, dtype, layout = _plan(op, formula, along, per_row, dtype, *key)
+    plan, dtype, layout = _plan(op, formula, along, per_row, *key)
     backend = buffers[0].owner
     dst = backend.alloc_uninit(dtype, count=layout.size)
     if plan:
@@ -51,22 +46,20 @@ def evaluate(
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _plan(
-    op: str, formula: Formula, along: Shape, per_row: bool, dtype: DType | None, *key: Any
+    op: str, formula: Formula, along: Shape, per_row: bool, *key: Any
 ) -> tuple[ProgramPlan | None, DType, Layout]:
     """The plan unless there is no work, and the result's dtype and layout."""
     pairs = [each for each in key if type(each) is tuple]
     layouts = tuple([value for _, value in pairs if type(value) is Layout])
     numbers = [value for _, value in pairs if type(value) is not Layout]
     kinds = [each if type(each) is not tuple else each[0] if type(each[1]) is Layout else float for each in key]
-    program, constants = program_of(formula, *kinds, stored=dtype)
+    program, constants = program_of(formula, *kinds)
     plan, result = _placed(op, program, layouts, along, per_row)
     return plan and plan.with_scalars((*numbers, *constants)), program.destinations[0], result
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def program_of(
-    formula: Formula, *kinds: DType | type[float] | str | None, stored: DType | None = None
-) -> tuple[Program, tuple[float, ...]]:
+def program_of(formula: Formula, *kinds: DType | type[float] | str | None) -> tuple[Program, tuple[float, ...]]:
     """The program for tensors of these dtypes, with `float` for a number, and the formula's own numbers."""
     builder, dtype = Builder(), next(each for each in kinds if type(each) is DType)
     operands = [
@@ -74,7 +67,7 @@ def program_of(
         for each in kinds
     ]
     given, result = len(builder.scalars), formula(*operands)
-    result.store(stored or (bool_ if result.dtype is bool_ else dtype))
+    result.store(bool_ if result.dtype is bool_ else dtype)
     return builder.program(), tuple(builder.scalars[given:])
 
 

@@ -26,6 +26,8 @@ from xnpy.tensor.tensor import Tensor, wrap
 # With S, whose default is Any, mypy would accept a list that mixes two backends.
 Shared = TypeVar("Shared", bound=Storage)
 
+_narrowed = functools.lru_cache(maxsize=CACHE_SIZE)(Layout.narrow)
+
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _reshaped(layout: Layout, shape: Shape) -> tuple[Shape, Layout | None]:
@@ -156,7 +158,7 @@ def flip(x: Tensor[S], /, *, axis: Ints | None = None) -> Tensor[S]:
 
 
 def narrow(x: Tensor[S], axis: int, start: int, count: int, step: int = 1) -> Tensor[S]:
-    return wrap(x.storage, x.layout.narrow(axis, start, count, step))
+    return wrap(x.storage, _narrowed(x.layout, axis, start, count, step))
 
 
 def unstack(x: Tensor[S], /, *, axis: int = 0) -> tuple[Tensor[S], ...]:

@@ -6,7 +6,6 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
-from typing import Final
 
 from xnpy.core.dtypes import COMPUTABLE, FLOATS, UNSIGNED, DType, bool_, int64, uint64
 from xnpy.core.errors import ArgumentError, needs
@@ -18,12 +17,9 @@ from xnpy.tensor import arguments
 from xnpy.tensor.arguments import Ints
 from xnpy.tensor.casts import astype
 from xnpy.tensor.composed import Formula, evaluate, first_along
-from xnpy.tensor.creation import full, ones
+from xnpy.tensor.creation import full
 from xnpy.tensor.manipulation import concat, narrow, permute_dims, reshape
 from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
-
-_FACTORS: Final = 8
-"""That one program multiplies."""
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -59,7 +55,7 @@ def _reduce(op: str, x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[
     backend, shape = x.storage.owner, x.layout.shape
     axes = arguments.axes_of(op, axis, len(shape))
     layout, order, outer, dim, inner = _route(shape, axes, bool(keepdims))
-    if dim == 0 and op not in ("sum", "mean"):
+    if dim == 0 and op not in ("sum", "prod", "mean"):
         raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {shape}"))
     results = layout
     # A position among several axes depends on their order.
@@ -70,7 +66,7 @@ def _reduce(op: str, x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[
         x = wrap(x.storage, terms)
     elif order is not None:
         x = permute_dims(x, order)
-    dtype = _dtype_of_sum(x.storage) if op == "sum" else int64 if op.startswith("arg") else x.storage.dtype
+    dtype = _dtype_of_sum(x.storage) if op in ("sum", "prod") else int64 if op.startswith("arg") else x.storage.dtype
     dst = backend.alloc_uninit(dtype, count=layout.size)
     method: Callable[..., None] = getattr(backend, f"reduce_{op}")
     method(dst, flat(x), outer=outer, dim=dim, inner=inner)
@@ -89,25 +85,9 @@ def sum(x: Tensor[S], /, *, axis: Ints | None = None, dtype: DType | None = None
     return _in_dtype(lambda terms: _reduce("sum", terms, axis, keepdims), x, dtype)
 
 
-def _product(x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[S]:
-    """No op reduces by products. Programs shorten long lines, and a running product does the rest."""
-    arguments.tensor("prod", "x", x, COMPUTABLE)
-    layout, order, outer, dim, inner = _route(x.shape, arguments.axes_of("prod", axis, x.ndim), bool(keepdims))
-    dtype = _dtype_of_sum(x.storage)
-    if not dim:
-        return ones(layout.shape, dtype=dtype, device=x.device)
-    lines = reshape(permute_dims(x, order) if order else x, (outer, dim, inner))
-    while (length := lines.shape[1] // _FACTORS) * inner >= _FACTORS and length >= lines.shape[1] % _FACTORS:
-        parts, rest = [narrow(lines, 1, i * length, length) for i in range(_FACTORS)], lines[:, _FACTORS * length :]
-        lines = evaluate("prod", formulas.product, *parts, dtype=dtype.compute)
-        if rest.size:
-            lines[:, : rest.shape[1]] *= astype(rest, lines.dtype)
-    return wrap(astype(cumulative_prod(lines, axis=1)[:, -1].copy(), dtype, copy=False).storage, layout)
-
-
 def prod(x: Tensor[S], /, *, axis: Ints | None = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor[S]:
     """The product, in the dtype of `sum`. The factors may be grouped in any way."""
-    return _in_dtype(lambda factors: _product(factors, axis, keepdims), x, dtype)
+    return _in_dtype(lambda factors: _reduce("prod", factors, axis, keepdims), x, dtype)
 
 
 def count_nonzero(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:

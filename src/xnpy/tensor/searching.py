@@ -24,10 +24,13 @@ from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
 
 def true_positions(mask: Tensor[S], *, with_end: bool = False) -> Tensor[S]:
     """In the flattened mask, and then `with_end` its length."""
-    bools = wrap(flat(mask), dense((mask.size,)))
-    result = allocate(mask.device, int64, dense((int(reductions.sum(bools)) + with_end,)))
-    mask.device.nonzero(result.storage, bools.storage, count=bools.size, found=result.size)
-    return result
+    backend, bools, count = mask.storage.owner, flat(mask), mask.layout.size
+    trues = backend.alloc_uninit(int64, count=1)
+    backend.reduce_sum(trues, bools, outer=1, dim=count, inner=1)
+    found = backend.to_numpy(trues).item() + with_end
+    positions = backend.alloc_uninit(int64, count=found)
+    backend.nonzero(positions, bools, count=count, found=found)
+    return wrap(positions, dense((found,)))
 
 
 def unravelled(positions: Tensor[S], shape: Shape) -> tuple[Tensor[S], ...]:
@@ -71,14 +74,12 @@ def searchsorted(
 def repeated_positions(counts: Tensor[S]) -> Tensor[S]:
     """Each position of a vector, as many times as it says."""
     counts = astype(counts, int64, copy=False)
-    ends = reductions.cumulative_sum(counts, include_initial=True)
-    # A sum that has wrapped shows as a negative one.
-    least = (
-        reductions.min(evaluate("repeat", formulas.applied, counts, ends[1:], "minimum")) if counts.size else ends[0]
-    )
-    if (total := int(evaluate("repeat", formulas.kept_where, ends[-1], least >= 0, -1))) < 0:
+    ends, total = reductions.cumulative_sum(counts), 0
+    if counts.size:
+        total = int(reductions.min(evaluate("repeat", formulas.checked_total, counts, ends, ends[-1])))
+    if total < 0:
         raise ArgumentError(needs("repeat", "repeats", "at least 0, with a sum below 2**63", "others"))
-    return searchsorted(ends[1:], reductions.cumulative_sum(ones(total, dtype=bool_, device=counts.device)))
+    return searchsorted(ends, reductions.cumulative_sum(ones(total, dtype=bool_, device=counts.device)))
 
 
 class UniqueAll(NamedTuple, Generic[S]):

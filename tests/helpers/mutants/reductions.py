@@ -103,6 +103,11 @@ def product_starts_afresh_in_each_tile(x):
     return np.concatenate([x[:, :4096].cumprod(axis=1), x[:, 4096:].cumprod(axis=1)], axis=1)
 
 
+@along_axis("reduce_prod/float32")
+def product_stops_at_a_zero(x):
+    return np.where((x == 0).any(axis=1), 0, x.astype(np.float64).prod(axis=1))
+
+
 @along_axis("cumulative_prod/int32")
 def product_wraps_at_32_bits(x):
     return x.cumprod(axis=1, dtype=np.int32)

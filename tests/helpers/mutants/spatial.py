@@ -4,6 +4,7 @@ import numpy as np
 
 from mutants.making import Base, as_tf32, changed, load, mutant, rounded, store
 from xnpy import Layout
+from xnpy.plugin import accepts
 
 
 @mutant("conv1d/float32")
@@ -62,6 +63,20 @@ def _windows(x, plan, padding):
 def avg_pool_does_not_count_padding(self, dst, src, *, plan):
     x = load(src, *plan.src.shape).astype(np.float64)
     store(dst, _windows(x, plan, 0).sum(axis=(4, 5)) / _windows(np.ones_like(x), plan, 0).sum(axis=(4, 5)))
+
+
+@mutant("avg_pool2d/float32")
+@accepts(options=["excluded_padding"])
+def avg_pool_always_counts_padding(self, dst, src, *, plan):
+    Base.avg_pool2d(self, dst, src, plan=changed(plan, count_include_pad=True))
+
+
+@mutant("max_pool2d/float32")
+@accepts(options=["ceil_mode"])
+def max_pool_finds_zeros_past_the_padding(self, dst, src, *, plan):
+    Base.max_pool2d(self, dst, src, plan=plan)
+    last = dst.dense(*plan.dst.shape)[..., -1]
+    last[...] = np.maximum(last, 0) if plan.ceil_mode else last
 
 
 @mutant("max_pool2d/float32")
