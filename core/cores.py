@@ -5,9 +5,6 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Final
-
-MOST_THREADS: Final = 1024
 
 
 def _hierarchies(root: Path, controllers: str) -> Iterator[tuple[Path, tuple[str, ...]]]:

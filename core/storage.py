@@ -6,6 +6,7 @@ import typing
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from xnpy.core.dlpack_codes import HOST
 from xnpy.core.dtypes import DType
 
 if TYPE_CHECKING:
@@ -82,3 +83,7 @@ def spans_meet(
         and second_start < second_stop
         and first.space == second.space
     )
+
+
+def is_host(backend: AnyBackend) -> bool:
+    return backend.dlpack_device in (None, HOST)

@@ -27,7 +27,6 @@ from xnpy.backends.cpu.scaled import ScaledOps
 from xnpy.backends.cpu.searching import SearchOps
 from xnpy.backends.cpu.selection import selected
 from xnpy.backends.cpu.storage import StorageOps
-from xnpy.core.cores import MOST_THREADS
 from xnpy.core.dtypes import ALL
 from xnpy.core.formats import QUANT_FORMATS
 from xnpy.core.kinds import UNARY_KINDS
@@ -97,7 +96,7 @@ class CpuBackend(
 
     @threads.setter
     def threads(self, count: int) -> None:
-        threads.pool.size = as_int("CpuBackend", "threads", count, 1, MOST_THREADS)
+        threads.pool.size = as_int("CpuBackend", "threads", count, 1, threads.MOST_THREADS)
 
     @property
     def cache_limit(self) -> int:

@@ -13,7 +13,7 @@ from xnpy.core.plans import Pool
 def _pool(backend: Backend[CpuStorage], kind: str, dst: CpuStorage, src: CpuStorage, plan: Pool) -> None:
     (batch, channels, height, width), area = plan.dst.shape, plan.window[0] * plan.window[1]
     if plan.is_global:
-        reduce = backend.reduce_mean if kind == "avg" else backend.reduce_max
+        reduce = backend.reduce_max if kind == "max" else backend.reduce_mean
         reduce(dst, src, outer=batch * channels, dim=area, inner=1)
         return
     pool = kernel("resampling.pool", kind=kind, dtype=NAMES[dst.dtype])
@@ -25,7 +25,7 @@ class ResamplingOps(Backend[CpuStorage]):
     @override
     @accepts(options=["ceil_mode", "excluded_padding"])
     def avg_pool2d(self, dst: CpuStorage, src: CpuStorage, /, *, plan: Pool) -> None:
-        _pool(self, "avg", dst, src, plan)
+        _pool(self, "clipped avg" if plan.ceil_mode or not plan.count_include_pad else "avg", dst, src, plan)
 
     @override
     @accepts(options=["ceil_mode"])

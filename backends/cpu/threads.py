@@ -11,9 +11,10 @@ from typing import Final
 from xnpy.backends.cpu.entry import Entry, Routine, this_thread
 from xnpy.backends.cpu.memory import Block
 from xnpy.backends.settings import whole_number
-from xnpy.core.cores import MOST_THREADS, usable_cores
+from xnpy.core.cores import usable_cores
 from xnpy.kernels.cpu.target import CHUNKS_PER_THREAD, CLAIM_WORDS, FIRST_CLAIM
 
+MOST_THREADS: Final = 1024
 _STATE_BYTES: Final = 8 * (FIRST_CLAIM + MOST_THREADS * CHUNKS_PER_THREAD * CLAIM_WORDS)
 
 

@@ -35,7 +35,8 @@ def softplus(x: Term, beta: Term, threshold: Term) -> Term:
 
 
 def hardsigmoid(x: Term) -> Term:
-    return (x + 3).apply("maximum", 0).apply("minimum", 6) * (1 / 6)
+    ramp = (x + 3).apply("relu") * (1 / 6)
+    return ramp.unless(ramp > 1, 1)
 
 
 def hardswish(x: Term) -> Term:

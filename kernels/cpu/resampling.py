@@ -11,11 +11,11 @@ from xnpy.kernels.cpu.unfolding import inside
 
 
 def _padding(kind: str) -> float:
-    return 0.0 if kind == "avg" else -math.inf
+    return -math.inf if kind == "max" else 0.0
 
 
 def _join(kind: str, pooled: Vec, x: Vec) -> Vec:
-    return pooled + x if kind == "avg" else maximum(pooled, x)
+    return maximum(pooled, x) if kind == "max" else pooled + x
 
 
 def _within(positions: Vec, least: int, most: int) -> Vec:
@@ -31,14 +31,18 @@ def _counted(starts: Any, window: int, length: int, margin: int) -> Vec:
 def pool(
     start: int, stop: int, scratch: Pointer, kind: str, dst: Data, src: Data, plan: Pool, counts_padding: int
 ) -> None:
+    """In a "clipped avg", the divisor of a window depends on where it lies."""
     (_, _, height, width), (_, _, dst_height, dst_width) = plan.src.shape, plan.dst.shape
     (window_height, window_width), (stride_down, stride), (top, left) = plan.window, plan.stride, plan.padding
     for item in range(start, stop):
         plane, first_row = src + item // dst_height * height * width, item % dst_height * stride_down - top
         for o in range(0, dst_width, LANES):
-            pooled = splat(src, _padding(kind))
-            for x in range(o * stride - left, o * stride - left + window_width):
-                low, high = inside(x, stride, width)
+            pooled, first = splat(src, _padding(kind)), o * stride - left
+            is_inside = first >= 0 and first + (LANES - 1) * stride + window_width <= width
+            for x in range(first, first + window_width):
+                low, high = 0, LANES
+                if not is_inside:
+                    low, high = inside(x, stride, width)
                 column = splat(src, _padding(kind))
                 for y in range(max(first_row, 0), min(first_row + window_height, height)):
                     column = _join(
@@ -46,9 +50,11 @@ def pool(
                     )
                 pooled = _join(kind, pooled, column)
             if kind == "avg":
+                pooled = pooled / (window_height * window_width)
+            if kind == "clipped avg":
                 rows = _counted(first_row, window_height, height, top * counts_padding)
-                starts = (lane_numbers("int64") + o) * stride - left
-                pooled = pooled / (_counted(starts, window_width, width, left * counts_padding) * rows).to(pooled.dtype)
+                columns = _counted(lane_numbers("int64") * stride + first, window_width, width, left * counts_padding)
+                pooled = pooled / (columns * rows).to(pooled.dtype)
             store(dst + (item * dst_width + o), dst_width - o, pooled)
 
 
@@ -67,7 +73,12 @@ def upsample(
     whole, fraction = divmod(width, dst_width)
     for item in range(start, stop):
         row = item % dst_height
-        if item > start and row > 0 and row * height // dst_height == (row - 1) * height // dst_height:
+        if (
+            height < dst_height
+            and item > start
+            and row > 0
+            and row * height // dst_height == (row - 1) * height // dst_height
+        ):
             for j in range(item * dst_width, (item + 1) * dst_width, LANES):
                 left = (item + 1) * dst_width - j
                 store(dst + j, left, load(dst + (j - dst_width), left))

@@ -52,7 +52,6 @@ from xnpy.core.registry import backend, backend_names
 from xnpy.core.storage import Storage
 from xnpy.tensor import Tensor, inspection
 from xnpy.tensor.casts import astype
-from xnpy.tensor.contractions import einsum, tensordot, vecdot
 from xnpy.tensor.creation import (
     arange,
     asarray,
@@ -165,7 +164,6 @@ from xnpy.tensor.manipulation import (
     stack,
     unstack,
 )
-from xnpy.tensor.padding import pad, roll
 from xnpy.tensor.quantized import QuantizedTensor, quantize
 from xnpy.tensor.random import rand_uniform, randn
 from xnpy.tensor.reductions import (
@@ -194,19 +192,26 @@ if TYPE_CHECKING:
     from xnpy.core.watching import Profile, check_finite, profile
     from xnpy.tensor.capture import capture
     from xnpy.tensor.compile import compile
+    from xnpy.tensor.contractions import einsum, tensordot, vecdot
+    from xnpy.tensor.padding import pad, roll
     from xnpy.weights import Weights, load, save
 else:
+    # These load on first use, which keeps `import xnpy` light.
+    _LATER = {
+        "core.watching": ("Profile", "check_finite", "profile"),
+        "tensor.capture": ("capture",),
+        "tensor.compile": ("compile",),
+        "tensor.contractions": ("einsum", "tensordot", "vecdot"),
+        "tensor.padding": ("pad", "roll"),
+        "weights": ("Weights", "load", "save"),
+    }
 
     def __getattr__(name: str) -> object:
-        # These load on first use, which keeps `import xnpy` light.
         if name == "nn":
             return importlib.import_module("xnpy.nn")
-        if name in ("capture", "compile"):
-            return getattr(importlib.import_module(f"xnpy.tensor.{name}"), name)
-        if name in ("Profile", "check_finite", "profile"):
-            return getattr(importlib.import_module("xnpy.core.watching"), name)
-        if name in ("Weights", "load", "save"):
-            return getattr(importlib.import_module("xnpy.weights"), name)
+        for module, names in _LATER.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(f"xnpy.{module}"), name))
         raise AttributeError(f"module 'xnpy' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

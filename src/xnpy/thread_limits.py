@@ -5,7 +5,6 @@ from typing import Any
 import threadpoolctl
 
 from xnpy.core import registry
-from xnpy.core.cores import MOST_THREADS
 
 
 def _cpu() -> Any:
@@ -22,7 +21,7 @@ def register(version: str) -> None:
             return int(_cpu().threads)
 
         def set_num_threads(self, num_threads: int) -> None:
-            _cpu().threads = min(max(int(num_threads), 1), MOST_THREADS)
+            _cpu().threads = max(int(num_threads), 1)
 
         def get_version(self) -> str:
             return version

@@ -14,10 +14,9 @@ from xnpy.core.graph.fusion.timeline import Timeline
 from xnpy.core.graph.fusion.translating import Operand, Writer
 from xnpy.core.graph.fusion.walks import Walk, in_shape_of, locate, packed
 from xnpy.core.graph.graph import Buffer, Node, Value
-from xnpy.core.graph.passes.staging import is_host
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.plans import Attention, Gemm
-from xnpy.core.storage import AnyBackend
+from xnpy.core.storage import AnyBackend, is_host
 
 _WIDEST_HEAD: Final = 128
 """Wider ones leave a fused kernel few registers, and make the scores a small part of the work."""

@@ -5,8 +5,8 @@ from typing import Final
 from xnpy.core.graph.fusion.formula import Formula
 from xnpy.core.graph.fusion.kernels import Kernel
 from xnpy.core.graph.fusion.timeline import Timeline
-from xnpy.core.graph.passes.staging import is_host
 from xnpy.core.kinds import REDUCE_KINDS
+from xnpy.core.storage import is_host
 
 _NORMS: Final = frozenset({"rms_norm", "add_rms_norm", "layer_norm"})
 

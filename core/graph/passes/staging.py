@@ -4,10 +4,9 @@ import collections
 from collections.abc import Collection, Container
 from typing import Final
 
-from xnpy.core.dlpack_codes import HOST
 from xnpy.core.graph.graph import Buffer, Graph, Value, whole
 from xnpy.core.graph.schedule import CALLS_PER_REPLAY, can_capture, stretches
-from xnpy.core.storage import AnyBackend
+from xnpy.core.storage import is_host
 
 _HOST_BYTES_PER_CALL: Final = 32 << 10
 _DEVICE_BYTES_PER_CALL: Final = 4 << 20
@@ -19,10 +18,6 @@ def _copying_costs(graph: Graph, bytes_per_call: int) -> dict[Buffer, float]:
     inputs = {value.buffer for value in graph.inputs}
     copies = {port: 2 if port in inputs and graph.write_counts[port] else 1 for port in graph.ports}
     return {port: count * (1 + port.bytes / bytes_per_call) for port, count in copies.items()}
-
-
-def is_host(backend: AnyBackend) -> bool:
-    return backend.dlpack_device in (None, HOST)
 
 
 def _worth_staging(graph: Graph, excluded: Container[Buffer]) -> Collection[Buffer]:

@@ -9,11 +9,10 @@ import numpy as np
 
 from xnpy.core.dtypes import FLOATS, Array, DType
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.graph.passes.staging import is_host
 from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense
 from xnpy.core.plans import Pool, per_axis
 from xnpy.core.scalars import as_flag
-from xnpy.core.storage import S
+from xnpy.core.storage import S, is_host
 from xnpy.nn.filters import Filter, filtered
 from xnpy.tensor import Tensor, arguments, reductions
 from xnpy.tensor.arguments import Ints

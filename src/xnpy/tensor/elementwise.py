@@ -13,14 +13,13 @@ import numpy as np
 from xnpy.core.dtypes import COMPUTABLE, FLOATS, NUMBERS, DType, bool_, int64, uint64
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.graph.current import current_tracer
-from xnpy.core.graph.passes.staging import is_host
 from xnpy.core.kinds import INTEGER_UNARY_KINDS, BinaryKind, CompareKind, UnaryKind
 from xnpy.core.layout import broadcast_argument, dense
 from xnpy.core.programs import elementary, formulas
 from xnpy.core.programs.program import WITH_PARAMETER, StepKind
 from xnpy.core.rules.checks import clashes
 from xnpy.core.scalars import nearest
-from xnpy.core.storage import S, spans_meet
+from xnpy.core.storage import S, is_host, spans_meet
 from xnpy.tensor import arguments
 from xnpy.tensor.composed import evaluate
 from xnpy.tensor.creation import full, natural_dtype

@@ -65,4 +65,4 @@ def select(layout: Layout, *key: Part) -> Layout:
         shape.append(len(picked))
         strides.append(stride * picked.step if len(picked) > 1 else stride)
         offset += stride * picked.start
-    return Layout(shape, strides, 0 if 0 in shape else offset)
+    return Layout(tuple(shape), tuple(strides), 0 if 0 in shape else offset)

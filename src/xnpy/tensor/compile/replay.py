@@ -15,10 +15,10 @@ from xnpy.core.definition import method_of
 from xnpy.core.graph import running
 from xnpy.core.graph.graph import Buffer, Graph
 from xnpy.core.graph.memory_plan import Arena, PerArena
-from xnpy.core.graph.passes.staging import is_host, stage_small_ports
+from xnpy.core.graph.passes.staging import stage_small_ports
 from xnpy.core.graph.schedule import Schedule, can_capture
 from xnpy.core.spans import region_of
-from xnpy.core.storage import Storage
+from xnpy.core.storage import Storage, is_host
 from xnpy.tensor.compile import forms
 from xnpy.tensor.compile.recording import Recording
 from xnpy.tensor.compile.regulars import Party, Regulars
