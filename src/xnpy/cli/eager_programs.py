@@ -26,8 +26,9 @@ def _on_integers(x: Tensor[Any]) -> None:
 
 
 def _on_floats(x: Tensor[Any]) -> None:
-    for function in (xnpy.isinf, xnpy.isfinite, nn.leaky_relu):
+    for function in (xnpy.isinf, xnpy.isfinite, nn.leaky_relu, nn.softplus, nn.hardsigmoid, nn.hardswish, nn.mish):
         function(x)
+    nn.prelu(x, x[0, :, 0, 0])
     mask = xnpy.empty(x.shape, dtype=xnpy.bool, device=x.device)
     for formula in (formulas.kept_where, formulas.replaced_where):
         evaluate("where", formula, x, mask, 0.0)
@@ -36,7 +37,7 @@ def _on_floats(x: Tensor[Any]) -> None:
     for kind in UNARY_KINDS:
         evaluate(kind, formulas.function, x, kind, 1.5 if kind in WITH_PARAMETER else None)
     for axis in (1, -1):
-        for along in (nn.softmax, nn.log_softmax, xnpy.var, xnpy.std):
+        for along in (nn.softmax, nn.log_softmax, nn.normalize, xnpy.var, xnpy.std):
             along(x, axis=axis)
     for dtype in dict.fromkeys((x.dtype, x.dtype.compute)):
         vector = xnpy.empty(_CHANNELS, dtype=dtype, device=x.device)
