@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES, WORDS
 from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import (
     HALVES,
@@ -32,6 +33,7 @@ from xnpy.core.plans import Indexing
 
 _GATHER_ROWS: Final = Template("indexing.cu", "gather_rows", each(WIDTHS, INTEGERS))
 _GATHER: Final = Template("indexing.cu", "gather", each(WIDTHS, INTEGERS))
+_GATHER_ACROSS: Final = Template("indexing.cu", "gather_across", each(WIDTHS, INTEGERS))
 _SET_FEW: Final = Template("indexing.cu", "set_few", each(WIDTHS, INTEGERS))
 _SCATTER_SET: Final = Template("indexing.cu", "scatter_set", each(WIDTHS, INTEGERS))
 _CLAIM_ROWS: Final = Template("indexing.cu", "claim_rows", each(INTEGERS))
@@ -51,6 +53,9 @@ _MOST_COMPARISONS: Final = 1 << 28
 _ROWS_FROM: Final = 1 << 21
 """Elements. Fewer are written one by one sooner than another kernel is launched."""
 _SHORTEST_ROW_BYTES: Final = 64
+_SHARING_LINES: Final = constant("indexing.cu", "SHARING_LINES")
+_ACROSS_FROM: Final = 1 << 18
+"""Elements. Fewer fill the card only with a thread for each."""
 
 
 class _Launch(NamedTuple):
@@ -73,7 +78,7 @@ def _slots(op: str, walk: IndexWalk, total: int) -> Slots:
         picked_step=walk.along.picked,
         along=len(walk.inner),
         rank=len(axes),
-        axis=[_AXIS.of(extent=x.extent, table=x.table, picked=x.picked, ids=x.ids) for x in axes],
+        axis=[_AXIS.of(**each._asdict()) for each in axes],
     )
 
 
@@ -97,6 +102,11 @@ def _gathering(op: str, plan: Indexing, dtype: DType, ids: DType, misalignment: 
     """The launch, and the kernel's further arguments. `misalignment` is that of the first picked element."""
     walk, total, instance = walk_of(plan), plan.picked.size, (WORDS[dtype], NAMES[ids])
     if _row_bytes(walk, dtype) < PACK_BYTES:
+        if total >= _ACROSS_FROM and walk.outer and not (axis := walk.outer[-1]).ids:
+            walk, in_line = walk._replace(outer=walk.outer[:-1]), total // axis.extent
+            more = {"each": in_line, "lines": axis.extent, "table_step": axis.table, "picked_step": axis.picked}
+            total = in_line * -(-axis.extent // _SHARING_LINES)
+            return _Launch((_GATHER_ACROSS,), instance, grid_for(total), _slots(op, walk, total)), more
         return _Launch((_GATHER,), instance, grid_for(total), _slots(op, walk, total)), {}
     row_step = math.gcd(*(axis.picked for axis in (*walk.inner[1:], walk.along, *walk.outer) if axis.extent > 1))
     windows = windows_per_row(misalignment, dtype.itemsize, walk.inner[0].extent, row_step)

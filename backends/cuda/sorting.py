@@ -13,7 +13,7 @@ from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import COMPUTABLE, Template, each, grid_of, grids_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Grid
-from xnpy.core.dtypes import int64
+from xnpy.core.dtypes import int64, uint64
 from xnpy.core.layout import CACHE_SIZE
 
 _FILE: Final = "sorting.cu"
@@ -53,7 +53,7 @@ def _by_bytes(device: Device, lines: int, length: int, itemsize: int, k: int) ->
     part_size = _TILE * -(-length // (_TILE * max(2 * device.processors // lines, 1)))
     parts = -(-length // part_size)
     for byte in range(itemsize):
-        launches = [(each, grid_of(lines * parts, _THREADS), {"shift": 8 * byte}) for each in (_COUNT, _MOVE)]
+        launches = [(each, grid_of(lines * parts, _THREADS), {"byte": byte}) for each in (_COUNT, _MOVE)]
         yield _Step(launches, parts, part_size, length if byte < itemsize - 1 else k)
 
 
@@ -109,6 +109,9 @@ class SortingOps(CudaOps):
         stream, instance = self._stream, (NAMES[src.dtype],)
         steps, words = _steps(stream.device, outer * inner, dim, src.dtype.itemsize, k)
         scratch = self.alloc_uninit(int64, count=words) if words else indices
+        varying = scratch
+        if src.dtype in (int64, uint64) and steps[-1].launches[0][0] is _COUNT:
+            self.fill(varying := self.alloc_uninit(uint64, count=1), value=0, count=1)
         read = _LINES.of(values=src.byte_offset, positions=0, length=dim)
         for step in steps:
             launches, parts, part_size, length, offset = step
@@ -121,6 +124,7 @@ class SortingOps(CudaOps):
                 src=read,
                 dst=written,
                 counts=scratch.byte_offset,
+                varying=varying.byte_offset,
                 inner=inner,
                 parts=parts,
                 part_size=part_size,

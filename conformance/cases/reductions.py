@@ -135,6 +135,10 @@ def _sorts(dtype: DType) -> Iterator[Case]:
     for sizes in ((3, 37, 2), (2, 700, 1), (1, 5000, 1)):
         for name, values in _contents(dtype, sizes[1], ordering=True).items():
             yield along_axis("sort", dtype, label(sizes, name), sizes, values)
+    # A radix sort may skip the bytes in which all values agree.
+    for bits in range(1, 64, 8) if dtype.itemsize == 8 and not dtype.is_float else ():
+        low = -(2**bits) if bits % 16 == 9 and dtype.category == "signed" else 0
+        yield along_axis("sort", dtype, label(bits=bits), (2, 9000, 1), data.integers(low, low + 2**bits - 1))
 
 
 def cases() -> Iterator[Case]:

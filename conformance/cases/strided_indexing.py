@@ -107,6 +107,17 @@ def _many_rows() -> Iterator[Case]:
     yield strided_call("set", uint8, "many-rows,bad-id", plan, int64, data.values(1, 0, 99), raises=IndexError)
 
 
+def _shared_by_many_lines() -> Iterator[Case]:
+    """From some size on, a backend may look an id up once for several lines."""
+    for dtype, shape, count, table, picked in (
+        (float16, (1027, 70), 257, "dense", "dense"), (uint8, (3, 90_001, 3), 30_001, "padded", "padded"),
+        (float32, (45, 23, 70), 257, "transposed", "padded"),
+    ):  # fmt: skip
+        plan = indexing_plan(shape, shape.index(max(shape[1:])), count, table, picked, "shared")
+        yield strided_call("gather", dtype, label("many-lines", shape), plan, int32)
+    yield strided_call("gather", uint8, "many-lines,bad-id", plan, int64, data.values(1, 0, 70), raises=IndexError)
+
+
 def _bad_ids(kind: str) -> Iterator[Case]:
     for id_dtype, bad in (int32, 500), (int64, -501), (int64, 2**32 + 1), (uint64, 2**64 - 1):
         for each in pairs(
@@ -139,3 +150,4 @@ def cases() -> Iterator[Case]:
     for kind in _KINDS:
         yield from _drawn(kind)
     yield from _many_rows()
+    yield from _shared_by_many_lines()

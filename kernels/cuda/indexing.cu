@@ -97,6 +97,30 @@ __global__ void __launch_bounds__(BLOCK) gather(const T* table, T* picked, const
     if (mine.has_work) picked[mine.picked] = table[mine.entry];
 }
 
+constexpr int SHARING_LINES = 8;
+
+// For `lines` that share their ids. The plan lacks their axis, which is the outermost, and so has `each` elements.
+// A thread takes the same element of several lines, and works out its place once.
+template <typename T, typename Id>
+__global__ void __launch_bounds__(BLOCK) gather_across(
+    const T* table, T* picked, const Id* ids, Fault* fault, int64 each, int64 lines, int64 table_step,
+    int64 picked_step, Indexing plan) {
+    follow_previous();
+    int64 first = thread_number();
+    const Element<Id> mine(split_off(first, each), ids, fault, plan);
+    if (!mine.has_work) return;
+    first *= SHARING_LINES;
+    table += mine.entry + first * table_step, picked += mine.picked + first * picked_step;
+    const int count = min(lines - first, int64(SHARING_LINES));
+    T values[SHARING_LINES];
+#pragma unroll
+    for (int line = 0; line < SHARING_LINES; ++line, table += table_step)
+        if (line < count) values[line] = *table;
+#pragma unroll
+    for (int line = 0; line < SHARING_LINES; ++line, picked += picked_step)
+        if (line < count) *picked = values[line];
+}
+
 // For a few ids, each thread looks at the rest of its line. The last of the duplicates writes.
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK)

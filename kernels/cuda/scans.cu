@@ -12,7 +12,9 @@ template <typename T> INLINE Summed<T> rounded(Running<T> total) {
     else return total;
 }
 
-// A thread for each line, for many or short ones.
+constexpr int RUN = 8, MOST_THREADS = 512;
+
+// A thread for each line, for many or short ones. It loads a run at a time, so that it waits for memory less often.
 template <typename Merge, typename T>
 __global__ void __launch_bounds__(BLOCK)
     scan_by_thread(Summed<T>* dst, const T* src, int64 outer, int64 dim, int64 inner) {
@@ -21,13 +23,16 @@ __global__ void __launch_bounds__(BLOCK)
     const int64 column = split_off(rest, inner);
     if (rest >= outer) return;
     Running<T> total = Merge::IDENTITY;
-    for (int64 i = 0, at = rest * dim * inner + column; i < dim; ++i, at += inner) {
-        total = Merge{}(total, Running<T>(widen(src[at])));
-        dst[at] = rounded<T>(total);
+    for (int64 left = dim, at = rest * dim * inner + column; left > 0; left -= RUN) {
+        T run[RUN];
+#pragma unroll
+        for (int i = 0; i < RUN; ++i)
+            if (i < left) run[i] = src[at + i * inner];
+#pragma unroll
+        for (int i = 0; i < RUN; ++i, at += inner)
+            if (i < left) dst[at] = rounded<T>(total = Merge{}(total, Running<T>(widen(run[i]))));
     }
 }
-
-constexpr int RUN = 8, MOST_THREADS = 512;
 
 // A block takes one part of one line. If there are several, `total_parts` first puts each one's total in `totals`.
 struct Scan {

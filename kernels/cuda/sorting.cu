@@ -13,10 +13,12 @@ struct Lines {
     int64 length;
 };
 
-// A block takes one of a line's `parts`. `counts` has the number of each digit in each part.
+// A block takes one of a line's `parts`. `counts` has the number of each digit in each part. For 64-bit integers,
+// `varying` starts as 0, and the first count sets the bits in which the keys of any line differ.
 struct Sorting {
     Lines src, dst;
     uint32* counts;
+    uint64* varying;
     int64 inner, parts, part_size, is_ascending;
 };
 
@@ -234,11 +236,26 @@ __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) < 8 ? 3 : 2) select_in
         tile.move(tile.number * k + place, tile.start + chosen[place]);
 }
 
+template <typename T> constexpr bool SKIPS_BYTES = sizeof(T) == 8 && !is_float<T>;
+
+// Ids and labels seldom fill their type, so the last pass takes the highest byte that varies. The passes for the bytes
+// from there on get -1, and do nothing. They go in pairs, as the passes write to two places in turn.
+template <typename T> INLINE int shift_of(int byte, const Sorting& plan) {
+    if (!SKIPS_BYTES<T> || byte == 0) return 8 * byte;
+    const int highest = (63 - __clzll(*plan.varying | 256)) / 8;
+    return byte == sizeof(T) - 1 ? 8 * highest : ((byte - 1) | 1) < highest ? 8 * byte : -1;
+}
+
 // A longer line takes these two kernels for each byte of its keys, from the lowest on.
-template <typename T> __global__ void __launch_bounds__(SORT_THREADS) count_digits(int64 shift, Sorting plan) {
+template <typename T> __global__ void __launch_bounds__(SORT_THREADS) count_digits(int64 byte, Sorting plan) {
     follow_previous();
     __shared__ uint32 counts[DIGITS];
+    const int shift = shift_of<T>(byte, plan);
+    if (shift < 0) return;
     const Part<T> part(plan, blockIdx.x);
+    const bool finds_varying = SKIPS_BYTES<T> && byte == 0;
+    const Word<T> first_key = finds_varying ? part.key(static_cast<const T*>(plan.src.values)[part.from]) : 0;
+    uint64 varying = 0;
     if (threadIdx.x < DIGITS) counts[threadIdx.x] = 0;
     __syncthreads();
     for (int64 first = part.start; first < part.stop; first += TILE) {
@@ -246,16 +263,25 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS) count_digi
         Word<T> keys[TURNS];
         part.load_keys(keys, first, entry);
 #pragma unroll
-        for (int turn = 0; turn < TURNS; ++turn)
-            if (first + entry(turn) < part.stop) atomicAdd(counts + uint32(keys[turn] >> shift) % DIGITS, 1);
+        for (int turn = 0; turn < TURNS; ++turn) {
+            if (first + entry(turn) >= part.stop) continue;
+            atomicAdd(counts + uint32(keys[turn] >> shift) % DIGITS, 1);
+            varying |= Word<T>(keys[turn] ^ first_key);
+        }
+    }
+    if (finds_varying) {
+        varying = merge_row(varying, 0ull, [](uint64 a, uint64 b) { return a | b; });
+        if (threadIdx.x == 0) atomicOr(plan.varying, varying);
     }
     __syncthreads();
     if (threadIdx.x < DIGITS) plan.counts[int64(blockIdx.x) * DIGITS + threadIdx.x] = counts[threadIdx.x];
 }
 
 // Each tile is first put in order in shared memory, so that a warp's stores lie together.
-template <typename T> __global__ void __launch_bounds__(SORT_THREADS, 2) move_by_digit(int64 shift, Sorting plan) {
+template <typename T> __global__ void __launch_bounds__(SORT_THREADS, 2) move_by_digit(int64 byte, Sorting plan) {
     follow_previous();
+    const int shift = shift_of<T>(byte, plan);
+    if (shift < 0) return;
     __shared__ __align__(16) uint16 counters[SORT_THREADS / 32][DIGITS];
     __shared__ uint16 starts[DIGITS + 1];
     __shared__ int64 next_place[DIGITS], staged[TILE];

@@ -68,6 +68,14 @@ class _Join(NamedTuple):
     columns: Labels
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _as_matrices(lhs: Shape, rhs: Shape, batch_axes: int, term_axes: int) -> tuple[Shape, Shape, Layout]:
+    """The shapes of a join's operands as batches of matrices, and its result's layout."""
+    batch, rows, columns = lhs[:batch_axes], lhs[batch_axes:-term_axes], rhs[batch_axes + term_axes :]
+    count, m, k, n = map(math.prod, (batch, rows, lhs[-term_axes:], columns))
+    return (count, m, k), (count, k, n), dense(batch + rows + columns)
+
+
 def _joined(op: str, x1: Tensor[S], first: Labels, x2: Tensor[S], second: Labels, join: _Join) -> Tensor[S]:
     batch, rows, terms, columns = join
     if not terms:
@@ -75,10 +83,8 @@ def _joined(op: str, x1: Tensor[S], first: Labels, x2: Tensor[S], second: Labels
     lhs, rhs = _as(x1, first, batch + rows + terms), _as(x2, second, batch + terms + columns)
     if not rows and not columns:
         return _dots(op, lhs, rhs, len(terms))
-    at, cut = len(batch), len(batch + rows)
-    shape = (*lhs.shape[:cut], *rhs.shape[at + len(terms) :])
-    count, m, k, n = map(math.prod, (shape[:at], shape[at:cut], lhs.shape[cut:], shape[cut:]))
-    return wrap(matmul(reshape(lhs, (count, m, k)), reshape(rhs, (count, k, n))).storage, dense(shape))
+    first_shape, second_shape, layout = _as_matrices(lhs.layout.shape, rhs.layout.shape, len(batch), len(terms))
+    return wrap(matmul(reshape(lhs, first_shape), reshape(rhs, second_shape)).storage, layout)
 
 
 class _Plan(NamedTuple):
@@ -191,25 +197,31 @@ def einsum(subscripts: str, /, *operands: Tensor[Shared]) -> Tensor[Shared]:
     return _contract("einsum", tensors, *_parsed(subscripts, tuple([x.ndim for x in tensors])))
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _paired(first: Shape, second: Shape, left: Shape, right: Shape) -> tuple[tuple[Labels, Labels], Labels]:
+    """The labels of `tensordot`'s operands and its result."""
+    if [first[each] for each in left] != [second[each] for each in right]:
+        raise ArgumentError(
+            needs("tensordot", "the axes", "of equal lengths", f"{left} of {first} and {right} of {second}")
+        )
+    lower, upper = string.ascii_lowercase[: len(first)], string.ascii_uppercase[: len(second)]
+    other = "".join(lower[left[right.index(i)]] if i in right else each for i, each in enumerate(upper))
+    return (lower, other), "".join(each for each in lower + other if (each in lower) != (each in other))
+
+
 def tensordot(x1: Tensor[S], x2: Tensor[S], /, *, axes: int | Sequence[Ints] = 2) -> Tensor[S]:
     """The sum of products over the last `axes` of x1 and the first of x2, or over a pair of lists of axes."""
     op = "tensordot"
     x1, x2 = _numbers(op, x1, x2)
-    if not isinstance(axes, Sequence):
-        count = as_int(op, "axes", axes, 0, min(x1.ndim, x2.ndim))
-        axes = range(x1.ndim - count, x1.ndim), range(count)
-    if len(axes) != 2:
+    first, second = x1.layout.shape, x2.layout.shape
+    if type(axes) is int or not isinstance(axes, Sequence):
+        count = as_int(op, "axes", axes, 0, min(len(first), len(second)))
+        left, right = tuple(range(len(first) - count, len(first))), tuple(range(count))
+    elif len(axes) == 2:
+        left, right = arguments.axes_of(op, axes[0], len(first)), arguments.axes_of(op, axes[1], len(second))
+    else:
         raise ArgumentError(needs(op, "axes", "a number or a pair", axes))
-    left, right = (arguments.axes_of(op, each, x.ndim) for each, x in zip(axes, (x1, x2), strict=True))
-    if [x1.shape[each] for each in left] != [x2.shape[each] for each in right]:
-        raise ArgumentError(
-            needs(op, "the axes", "of equal lengths", f"{left} of {x1.shape} and {right} of {x2.shape}")
-        )
-    first = string.ascii_lowercase[: x1.ndim]
-    second = "".join(first[left[right.index(i)]] if i in right else string.ascii_uppercase[i] for i in range(x2.ndim))
-    return _contract(
-        op, (x1, x2), (first, second), "".join(each for each in first + second if (each in first) != (each in second))
-    )
+    return _contract(op, (x1, x2), *_paired(first, second, left, right))
 
 
 def vecdot(x1: Tensor[S], x2: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
