@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from xnpy.core.dtypes import FLOATS, DType, describe
+from xnpy.core.dtypes import ALL, FLOATS, DType, describe
 from xnpy.core.errors import ArgumentError, DeviceMismatchError, DTypeError, needs
 from xnpy.core.layout import Layout, Shape, coalesce, overlaps_itself
 from xnpy.core.storage import AnyBackend, Storage, same_device, spans_meet
@@ -156,6 +156,14 @@ def clashes(dst: Storage, dst_layout: Layout, src: Storage, src_layout: Layout) 
     gap = src.byte_offset - dst.byte_offset + (src_layout.offset - dst_layout.offset) * dst.dtype.itemsize
     written, read = coalesce(dst_layout, src_layout)
     return gap != 0 or src.dtype is not dst.dtype or written.strides != read.strides
+
+
+def known_dtype(op: str, dtype: DType, dtypes: DTypes = ALL) -> DType:
+    if type(dtype) is not DType:
+        raise DTypeError(needs(op, "dtype", "a DType such as xnpy.float32", repr(dtype)))
+    if dtype not in dtypes:
+        raise DTypeError(needs(op, "dtype", describe(dtypes), dtype))
+    return dtype
 
 
 def one_of(op: str, name: str, value: str, choices: tuple[str, ...]) -> None:

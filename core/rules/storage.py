@@ -11,15 +11,13 @@ from xnpy.core.hooks import Method, dispatch, this_thread
 from xnpy.core.host import refuse_masked
 from xnpy.core.layout import dense
 from xnpy.core.op import Op
-from xnpy.core.rules.checks import separate_or_same, source, target
+from xnpy.core.rules.checks import known_dtype, separate_or_same, source, target
 from xnpy.core.scalars import INT64_MAX, SMALL, as_element, as_size
 from xnpy.core.storage import AnyBackend, Storage
 
 
 def _allocatable(op: str, backend: AnyBackend, dtype: DType, count: int) -> int:
-    if type(dtype) is not DType:
-        raise DTypeError(needs(op, "dtype", "a DType such as xnpy.float32", repr(dtype)))
-    if dtype not in backend.dtypes:
+    if known_dtype(op, dtype) not in backend.dtypes:
         raise UnsupportedError(needs(op, f"dtype on {backend.name}", describe(tuple(backend.dtypes)), dtype))
     count = as_size(op, "count", count)
     if count * dtype.itemsize > INT64_MAX // 2:

@@ -1,8 +1,10 @@
 """Loading layers from weights, and converting a model that is made of them."""
 
 import collections
+import functools
 import pickle
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import pytest
 from compiled import warmed
@@ -114,6 +116,7 @@ def test_convert_reaches_every_tensor_and_leaves_the_original(device, dtype, qua
 
 def test_convert_keeps_weights_whole_and_casts_a_quantized_embedding():
     weights = xnpy.Weights({"a.weight": xnpy.ones(2), "a.weight_scale": xnpy.ones(1)}, {"name": "demo"})
+    assert weights.unused() == list(weights)
     half = nn.convert(weights, dtype=xnpy.bfloat16)
     assert (type(half), half.metadata, [x.dtype for x in half.values()]) == (
         xnpy.Weights,
@@ -132,7 +135,29 @@ def test_convert_refuses_what_would_go_wrong_unseen():
         nn.convert({"a": [nn.RMSNorm(xnpy.full(2, 1e5))]}, dtype=xnpy.float16)
     with pytest.raises(xnpy.ArgumentError, match="whole blocks of q4_0"):
         nn.convert([xnpy.ones((2, 32)), nn.Linear(xnpy.ones((2, 5)))], quantize="q4_0")
-    circle = [xnpy.ones(1)]
-    circle.append(circle)
-    with pytest.raises(xnpy.ArgumentError, match="refers back"):
-        nn.convert(circle, dtype=xnpy.float16)
+    with pytest.raises(xnpy.ArgumentError, match=r"model\[0\] would go on replaying"):
+        nn.convert([xnpy.capture(xnpy.exp, xnpy.ones(1))], dtype=xnpy.float16)
+
+
+class Holding:
+    def __init__(self):
+        self.weight = weight = xnpy.ones(2)
+        containers = [kind({"w": weight}) for kind in (collections.UserDict, collections.ChainMap, MappingProxyType)]
+        self.queue, self.parent = collections.deque([weight]), (self,)
+        self.getters = [
+            self.get, xnpy.compile(self.get), functools.cache(self.get), functools.partial(Holding.get, self),
+            lambda: weight, lambda: self.queue[0], lambda x=weight: x, lambda *, x=weight: x,
+            lambda: self.parent[0].weight, *(lambda each=each: each["w"] for each in containers),
+        ]  # fmt: skip
+        self.circle = [len, lambda: len]
+        self.circle.append(self.circle)
+
+    def get(self):
+        return self.weight
+
+
+def test_convert_leaves_no_way_to_an_old_weight():
+    half = nn.convert(model := Holding(), dtype=xnpy.float16)
+    assert half.weight.dtype is xnpy.float16 and half.parent[0] is half and half.circle is model.circle
+    for each in (half, model):
+        assert [get() is each.weight for get in each.getters] == [True] * 12

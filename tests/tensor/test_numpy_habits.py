@@ -9,7 +9,8 @@ import xnpy
 
 CALLS = [
     "x.reshape(-1, 3)", "x.reshape((4, 6))", "x.reshape(24)", "x.flatten()", "x.ravel()", "x.transpose()",
-    "x.transpose(1, 0, 2)", "x.transpose([2, 0, 1])", "x.swapaxes(0, -1)", "x[:1].squeeze()", "x[None].squeeze(0)",
+    "x.transpose(None)", "x.transpose(1, 0, 2)", "x.transpose([2, 0, 1])", "x.swapaxes(0, -1)", "x[:1].squeeze()",
+    "x[None].squeeze(0)",
     "x.astype(xp.int32)", "x.clip(-1, 1)", "x.clip(max=0)", "x.sum()", "x.sum(1)", "x.sum(axis=(0, 2), keepdims=True)",
     "x.sum(dtype=xp.float64)", "x.prod(0)", "x.mean(-1)", "x.max()", "x.min(1, keepdims=True)", "x.argmax()",
     "x.argmin(1)", "(x > 0).any(0)", "(x > -9).all()", "x.var()", "x.std(1, ddof=1)", "x.cumsum()", "x.cumprod(1)",
@@ -37,6 +38,18 @@ def test_numpys_functions_take_a_tensor_as_its_array(device, name):
     array = np.arange(6).reshape(2, 3)
     found, wanted = getattr(np, name)(xnpy.asarray(array, device=device)), getattr(np, name)(array)
     assert type(found) is type(wanted) and np.array_equal(found, wanted)
+
+
+def test_numpy_takes_sizes_from_the_layout(device):
+    x = xnpy.ones((2, 3), device=device)
+    assert xnpy.capture(lambda x: x * np.shape(x)[0] * np.ndim(x) * np.size(x, 1), x)(x).tolist() == [[12] * 3] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", np.float16])
+def test_another_librarys_dtype_is_named_as_such(dtype):
+    for op, call in (("astype", xnpy.ones(1).astype), ("convert", lambda dtype: xnpy.nn.convert([], dtype=dtype))):
+        with pytest.raises(xnpy.DTypeError, match=f"{op}: dtype must be a DType such as"):
+            call(dtype)
 
 
 EQUATIONS = [

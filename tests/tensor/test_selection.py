@@ -124,6 +124,11 @@ def test_a_bad_key_gets_a_clear_error_and_changes_nothing(device, key, error, me
     assert not x.any()
 
 
+def test_another_librarys_ids_are_no_integer(device):
+    torch, x = pytest.importorskip("torch"), xnpy.arange(6, device=device).reshape(1, 6)
+    assert x[:, torch.tensor([1])].tolist() == [[1]] and x[torch.tensor([True])].tolist() == x.tolist()
+
+
 def test_a_bad_target_or_value_is_refused(device):
     x = xnpy.zeros((3, 4), device=device)
     with pytest.raises(xnpy.ArgumentError, match="repeats no element"):

@@ -7,6 +7,7 @@ from xnpy.core.dtypes import ALL, FLOATS, INTEGERS, UNSIGNED, DType, describe, f
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import dense, permuted_layout
 from xnpy.core.programs import formulas
+from xnpy.core.rules.checks import not_empty
 from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.rules.scaled import CODES, WEIGHT_DTYPES
 from xnpy.core.scalars import as_flag, as_int
@@ -106,9 +107,13 @@ def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = Non
 
 
 def one_hot(ids: Tensor[S], /, num_classes: int = -1) -> Tensor[S]:
-    """A new last axis of int64, which is 1 at each id. With -1 classes, the largest id is read back to count them."""
+    """A new last axis of int64, which is 1 at each id. With -1 classes, the largest id is read back to count them.
+
+    An id out of range raises by the next read-back. The message gives `num_classes` for a negative one.
+    """
     arguments.tensor("one_hot", "ids", ids, INTEGERS)
     if (count := as_int("one_hot", "num_classes", num_classes, -1)) < 0:
+        not_empty("one_hot", "the length of ids without num_classes", ids.shape)
         count = max(int(reductions.max(ids)), 0) + 1
     result, places = zeros((*ids.shape, count), dtype=int64, device=ids.device), ids[..., None]
     if ids.dtype not in UNSIGNED:

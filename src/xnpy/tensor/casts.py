@@ -6,6 +6,7 @@ from typing import Any, overload
 
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType
+from xnpy.core.rules.checks import known_dtype
 from xnpy.core.storage import S, U
 from xnpy.tensor import arguments
 from xnpy.tensor.memory_order import lone_operand, unchanged
@@ -27,7 +28,7 @@ def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[
     if dtype is x.storage.dtype:
         return unchanged("astype", x) if copy else x
     src, layout = lone_operand("astype", x)
-    result = allocate(src.owner, dtype, layout)
+    result = allocate(src.owner, known_dtype("astype", dtype), layout)
     src.owner.to_dtype(result.storage, src, count=layout.size)
     return result
 

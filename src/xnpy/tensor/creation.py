@@ -11,9 +11,10 @@ import numpy as np
 from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, Scalar, bool_, counterpart, float32, int64, uint64
-from xnpy.core.errors import ArgumentError, DTypeError, OutOfMemoryError, needs
+from xnpy.core.errors import ArgumentError, OutOfMemoryError, needs
 from xnpy.core.graph.current import current_tracer
 from xnpy.core.layout import dense
+from xnpy.core.rules.checks import known_dtype
 from xnpy.core.scalars import INT64_MAX, as_element, as_float, as_int, as_size
 from xnpy.core.storage import S, same_device
 from xnpy.tensor import arguments
@@ -31,9 +32,7 @@ def resolve(device: Backend[S] | str | None) -> Backend[S]:
 
 
 def _checked_dtype(op: str, dtype: DType | None, default: DType) -> DType:
-    if dtype is not None and type(dtype) is not DType:
-        raise DTypeError(needs(op, "dtype", "a DType such as xnpy.float32", repr(dtype)))
-    return dtype or default
+    return default if dtype is None else known_dtype(op, dtype)
 
 
 def natural_dtype(*values: Scalar) -> DType:

@@ -56,7 +56,8 @@ def numpy_function(x: Tensor[Any], /, function: Any, types: Any, args: Any, kwar
     """NumPy's functions take a tensor as its array. Left alone, some would call a method with options that it lacks."""
 
     def converted(value: Any) -> Any:
-        return to_array(value) if isinstance(value, Tensor) else value
+        needs_values = isinstance(value, Tensor) and function not in (np.shape, np.ndim, np.size)
+        return to_array(value) if needs_values else value
 
     # An array's own hook runs the function without asking the arguments again.
     named = {name: converted(value) for name, value in kwargs.items()}

@@ -34,7 +34,8 @@ def ravel(x: Tensor, /) -> Tensor:
 
 
 def transpose(x: Tensor, /, *axes: Ints) -> Tensor:
-    return manipulation.permute_dims(x, _spread(axes) if axes else range(x.ndim)[::-1])
+    order = _spread(axes or (None,))
+    return manipulation.permute_dims(x, range(x.ndim)[::-1] if order is None else order)
 
 
 def swapaxes(x: Tensor, /, axis1: int, axis2: int) -> Tensor:

@@ -34,7 +34,8 @@ _INDEX_DTYPES: Final = INTEGERS | {bool_}
 def _is_array(part: object) -> bool:
     if isinstance(part, np.ndarray):
         return part.ndim > 0 or part.dtype.kind == "b"
-    return isinstance(part, Tensor | list | tuple | range)
+    # Another library's vector of one id may pass for an integer.
+    return isinstance(part, Tensor | list | tuple | range) or getattr(part, "ndim", 0) > 0
 
 
 def _basic_layout(x: Tensor[S], parts: tuple[Any, ...]) -> Layout | None:
@@ -63,7 +64,7 @@ def _selection(x: Tensor[S], parts: tuple[Any, ...]) -> tuple[Selection, list[tu
     outline, indices = list[Part | Index](), []
     for part in parts:
         if _is_array(part):
-            indices.append((index := _checked(x, part), not isinstance(part, np.ndarray)))
+            indices.append((index := _checked(x, part), isinstance(part, list | tuple | range)))
             is_mask = index.storage.dtype is bool_ if type(index) is Tensor else index.dtype.kind == "b"
             outline.append(Index(index.shape, is_mask))
         else:

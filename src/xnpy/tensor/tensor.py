@@ -21,7 +21,7 @@ class Index(SupportsIndex, Hashable, Protocol):
     """An integer of any library. A tensor has no hash, so one of another device does not pass for that."""
 
 
-Subscript: TypeAlias = "Index | slice | EllipsisType | Tensor[S] | Sequence[Any] | Array | None"
+Subscript: TypeAlias = "Index | slice | EllipsisType | Tensor[S] | Sequence[int] | list[Any] | Array | None"
 Ints: TypeAlias = int | Sequence[int]
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, final
 
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import FLOATS, DType, describe
+from xnpy.core.dtypes import FLOATS, DType
 from xnpy.core.errors import ArgumentError, DTypeError, FileFormatError, MissingFileError, needs
 from xnpy.core.messages import listed, missing_weight, quoted, shown
+from xnpy.core.rules.checks import known_dtype
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor
 from xnpy.tensor.creation import resolve
@@ -40,6 +41,10 @@ class Weights(dict[str, Tensor[S] | QuantizedTensor[S]]):
     @functools.cached_property
     def _looked_up(self) -> set[str]:
         return set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on with a record of its own."""
+        return vars(self) | {"_looked_up": set(self._looked_up)}
 
     def __getitem__(self, name: str, /) -> Tensor[S] | QuantizedTensor[S]:
         if name not in self:
@@ -75,8 +80,8 @@ def load(
     float8 tensors and the scales `weight_scale` and `weight_scale_inv` stay as they are.
     """
     path = checked_path("load", path)
-    if dtype is not None and dtype not in FLOATS:
-        raise DTypeError(needs("load", "dtype", describe(FLOATS), dtype))
+    if dtype is not None:
+        known_dtype("load", dtype, FLOATS)
     reader = TensorReader(resolve(device), dtype)
     try:
         files = folders.model_in(path) if path.is_dir() else [path]
