@@ -75,7 +75,8 @@ _STRIDED: Final = Template(
 )
 PROGRAM_FROM: Final = 1 << 16
 """Elements. Fewer take only a launch's time in any order, so they are not worth compiling a program."""
-_SHORT_ROW: Final = 4
+_SHORT_ROW, _SHORT_ROWS_FROM = 16, 1 << 20
+"""Elements in a row, and in all."""
 _WALK, _WALK_AXIS = Struct("elementwise.cu", "Walk"), Struct("elementwise.cu", "WalkAxis")
 
 
@@ -136,7 +137,7 @@ def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def as_program(kind: StepKind | None, dtype: DType, dst: Layout, *sources: Layout) -> ProgramPlan | None:
     """Where `strided` is slow: if a source lies across dst, the rows are short, or `where` chooses one number."""
-    has_short_rows = walk_of(dst, *sources).axes[0][0] < _SHORT_ROW
+    has_short_rows = dst.size >= _SHORT_ROWS_FROM and walk_of(dst, *sources).axes[0][0] < _SHORT_ROW
     chooses_a_number = kind == "where" and any(not any(each.strides) for each in sources[1:])
     if not (has_short_rows or chooses_a_number or any(as_transposition(dst, each) for each in sources)):
         return None

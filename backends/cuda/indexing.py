@@ -50,12 +50,14 @@ _ALWAYS_FEW: Final = 4
 _MOST_FEW: Final = 512
 _MOST_COMPARISONS: Final = 1 << 28
 """Up to these, it costs less than the further launches."""
-_ROWS_FROM: Final = 1 << 21
-"""Elements. Fewer are written one by one sooner than another kernel is launched."""
+_ROWS_FROM: Final = 1 << 22
+"""Elements. Fewer are written one by one sooner than two more kernels are launched."""
 _SHORTEST_ROW_BYTES: Final = 64
 _SHARING_LINES: Final = constant("indexing.cu", "SHARING_LINES")
 _ACROSS_FROM: Final = 1 << 18
 """Elements. Fewer fill the card only with a thread for each."""
+_ACROSS_FROM_IDS, _ACROSS_UP_TO_DIM = 8, 1 << 16
+"""With fewer ids a warp's stores lie far apart, and longer lines do not stay in the cache together."""
 
 
 class _Launch(NamedTuple):
@@ -102,7 +104,8 @@ def _gathering(op: str, plan: Indexing, dtype: DType, ids: DType, misalignment: 
     """The launch, and the kernel's further arguments. `misalignment` is that of the first picked element."""
     walk, total, instance = walk_of(plan), plan.picked.size, (WORDS[dtype], NAMES[ids])
     if _row_bytes(walk, dtype) < PACK_BYTES:
-        if total >= _ACROSS_FROM and walk.outer and not (axis := walk.outer[-1]).ids:
+        is_worth = total >= _ACROSS_FROM and walk.along.extent >= _ACROSS_FROM_IDS and walk.dim <= _ACROSS_UP_TO_DIM
+        if is_worth and walk.outer and not (axis := walk.outer[-1]).ids:
             walk, in_line = walk._replace(outer=walk.outer[:-1]), total // axis.extent
             more = {"each": in_line, "lines": axis.extent, "table_step": axis.table, "picked_step": axis.picked}
             total = in_line * -(-axis.extent // _SHARING_LINES)

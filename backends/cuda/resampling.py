@@ -1,6 +1,7 @@
 """Pooling, upsampling and resampling."""
 
 import functools
+import math
 from typing import Final
 
 from typing_extensions import override
@@ -48,7 +49,8 @@ def _axes(plan: Pool) -> Slots:
         )
         for i in (-2, -1)
     )
-    return _PLAN.of(down=down, across=across)
+    varies = plan.ceil_mode or (any(plan.padding) and not plan.count_include_pad)
+    return _PLAN.of(down=down, across=across, counted=0 if varies else math.prod(plan.window))
 
 
 def _pool(backend: CudaOps, average: bool, dst: CudaStorage, src: CudaStorage, plan: Pool) -> None:

@@ -101,7 +101,7 @@ def _duplicates(kind: str) -> Iterator[Case]:
 
 def _many_rows() -> Iterator[Case]:
     """From some size on, a backend may first settle which id writes each row."""
-    for dtype, shape, count, table in (uint8, (1, 900, 2049), 1030, "padded"), (float16, (3, 99, 8192), 90, "dense"):
+    for dtype, shape, count, table in (uint8, (1, 900, 2049), 2050, "padded"), (float16, (3, 99, 8192), 171, "dense"):
         plan = indexing_plan(shape, 1, count, table, "dense", "shared")
         yield strided_call("set", dtype, label("many-rows", shape), plan, int32)
     yield strided_call("set", uint8, "many-rows,bad-id", plan, int64, data.values(1, 0, 99), raises=IndexError)
@@ -110,7 +110,7 @@ def _many_rows() -> Iterator[Case]:
 def _shared_by_many_lines() -> Iterator[Case]:
     """From some size on, a backend may look an id up once for several lines."""
     for dtype, shape, count, table, picked in (
-        (float16, (1027, 70), 257, "dense", "dense"), (uint8, (3, 90_001, 3), 30_001, "padded", "padded"),
+        (float16, (1027, 70), 257, "dense", "dense"), (uint8, (3, 60_001, 3), 30_001, "padded", "padded"),
         (float32, (45, 23, 70), 257, "transposed", "padded"),
     ):  # fmt: skip
         plan = indexing_plan(shape, shape.index(max(shape[1:])), count, table, picked, "shared")

@@ -12,8 +12,10 @@ struct PoolAxis {
     }
 };
 
+// `counted` is the entries that count toward every mean, or 0 if that varies.
 struct Pool {
     PoolAxis down, across;
+    int64 counted;
 };
 
 // A thread for each output.
@@ -32,7 +34,9 @@ __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total,
             pooled = AVERAGE ? pooled + value : maximum(pooled, value);
         }
     }
-    dst[thread_number()] = convert<T>(AVERAGE ? pooled / C(plan.down.counted(top) * plan.across.counted(left)) : pooled);
+    if (AVERAGE && plan.counted) pooled /= C(plan.counted);
+    else if (AVERAGE) pooled /= C(plan.down.counted(top) * plan.across.counted(left));
+    dst[thread_number()] = convert<T>(pooled);
 }
 
 // A thread takes one of a row's `windows`. It divides only for the first source, and steps to the others.

@@ -23,15 +23,20 @@ __global__ void __launch_bounds__(BLOCK)
     const int64 column = split_off(rest, inner);
     if (rest >= outer) return;
     Running<T> total = Merge::IDENTITY;
-    for (int64 left = dim, at = rest * dim * inner + column; left > 0; left -= RUN) {
+    int64 left = dim, at = rest * dim * inner + column;
+    const auto take = [&](T value) {
+        total = Merge{}(total, Running<T>(widen(value)));
+        dst[at] = rounded<T>(total), at += inner;
+    };
+    for (; left >= RUN; left -= RUN) {
         T run[RUN];
 #pragma unroll
-        for (int i = 0; i < RUN; ++i)
-            if (i < left) run[i] = src[at + i * inner];
+        for (int i = 0; i < RUN; ++i) run[i] = src[at + i * inner];
 #pragma unroll
-        for (int i = 0; i < RUN; ++i, at += inner)
-            if (i < left) dst[at] = rounded<T>(total = Merge{}(total, Running<T>(widen(run[i]))));
+        for (const T value : run) take(value);
     }
+#pragma unroll 1
+    for (; left > 0; --left) take(src[at]);
 }
 
 // A block takes one part of one line. If there are several, `total_parts` first puts each one's total in `totals`.

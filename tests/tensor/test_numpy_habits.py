@@ -16,6 +16,7 @@ CALLS = [
     "x.argmin(1)", "(x > 0).any(0)", "(x > -9).all()", "x.var()", "x.std(1, ddof=1)", "x.cumsum()", "x.cumprod(1)",
     "xp.split(x, 2)", "xp.split(x, 2, axis=-1)", "xp.split(x, [1, 3], 2)", "xp.split(x, [-1, 9, 2], axis=1)",
     "xp.split(x, np.array([1]))", "xp.expand_dims(x, (0, -1))", "10000 ** (x / 8)",
+    "xp.arange(0, -(2**63), -(2**63))",
 ]  # fmt: skip
 
 

@@ -162,7 +162,7 @@ def arange(
     dtype = _checked_dtype("arange", dtype, int64 if integers else float32)
     if integers:
         limit = 2**64 if dtype is uint64 else INT64_MAX
-        values = range(*(as_int("arange", name, value, -limit, limit) for name, value in bounds.items()))
+        values = range(*(as_int("arange", name, value, -limit - 1, limit) for name, value in bounds.items()))
         for end in (*values[:1], *values[-1:]):
             as_element("arange", "each value", end, dtype)
         return _made_on_host("arange", lambda: _as_array(values, uint64 if dtype is uint64 else int64), dtype, device)

@@ -197,3 +197,17 @@ def test_destinations_are_written_as_pairs_only_if_they_interleave():
 
     assert lanes(1024, 1026, 4096, 8194) == (0b0101, 0b1010) and lanes(1026, 1024, 4098, 4100) == (0b0010, 0b0101)
     assert lanes(1024, 2050, 4096, 4098) == lanes(1026, 1028, 4096, 4098) == (0, 0)
+
+
+@pytest.mark.parametrize("width", [2, 7, 15])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.int64])
+def test_many_short_rows_run_as_a_program(cuda, dtype, width):
+    array = np.random.default_rng(0).integers(0, 99, (2**20 // width + 1, width + 3)).astype(dtype)
+    x = xnpy.asarray(array, device=cuda)
+    (a, b), (host_a, host_b) = ((each[:, :width], each[:, 3:]) for each in (x, array))
+    for found, wanted in (
+        (a.copy(), host_a),
+        (a + b, host_a + host_b),
+        (xnpy.where(a < b, a, 7), np.where(host_a < host_b, host_a, 7)),
+    ):
+        np.testing.assert_array_equal(found.numpy(), wanted, strict=True)
