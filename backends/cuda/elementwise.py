@@ -75,7 +75,7 @@ _STRIDED: Final = Template(
 )
 PROGRAM_FROM: Final = 1 << 16
 """Elements. Fewer take only a launch's time in any order, so they are not worth compiling a program."""
-_SHORT_ROW, _SHORT_ROWS_FROM = 16, 1 << 20
+_SHORT_ROW, _SHORT_ROWS_FROM = 64, 1 << 21
 """Elements in a row, and in all."""
 _WALK, _WALK_AXIS = Struct("elementwise.cu", "Walk"), Struct("elementwise.cu", "WalkAxis")
 
@@ -136,10 +136,10 @@ def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def as_program(kind: StepKind | None, dtype: DType, dst: Layout, *sources: Layout) -> ProgramPlan | None:
-    """Where `strided` is slow: if a source lies across dst, the rows are short, or `where` chooses one number."""
-    has_short_rows = dst.size >= _SHORT_ROWS_FROM and walk_of(dst, *sources).axes[0][0] < _SHORT_ROW
-    chooses_a_number = kind == "where" and any(not any(each.strides) for each in sources[1:])
-    if not (has_short_rows or chooses_a_number or any(as_transposition(dst, each) for each in sources)):
+    """Where `strided` is slow: if a source lies across dst, or short rows end within a pack."""
+    row = walk_of(dst, *sources).axes[0][0]
+    has_short_rows = dst.size >= _SHORT_ROWS_FROM and row < _SHORT_ROW and row * dtype.itemsize % PACK_BYTES
+    if not (has_short_rows or any(as_transposition(dst, each) for each in sources)):
         return None
     plan = ProgramPlan(one_step(kind, dtype), dst.shape, (dst, *sources))
     return plan if programs.fits(plan) else None

@@ -1,7 +1,6 @@
 """Pooling, upsampling and resampling."""
 
 import functools
-import math
 from typing import Final
 
 from typing_extensions import override
@@ -26,7 +25,7 @@ from xnpy.core.accepting import accepts
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Pool
 
-_POOL: Final = Template("resampling.cu", "pool", each(BOTH, FLOATS))
+_POOL: Final = Template("resampling.cu", "pool", [*each([True], BOTH, FLOATS), *each([False], [False], FLOATS)])
 _UPSAMPLE: Final = Template("resampling.cu", "upsample", each(WIDTHS))
 _PLAN, _AXIS = Struct("resampling.cu", "Pool"), Struct("resampling.cu", "PoolAxis")
 _LINES, _LAST_AXIS = (
@@ -49,8 +48,7 @@ def _axes(plan: Pool) -> Slots:
         )
         for i in (-2, -1)
     )
-    varies = plan.ceil_mode or (any(plan.padding) and not plan.count_include_pad)
-    return _PLAN.of(down=down, across=across, counted=0 if varies else math.prod(plan.window))
+    return _PLAN.of(down=down, across=across)
 
 
 def _pool(backend: CudaOps, average: bool, dst: CudaStorage, src: CudaStorage, plan: Pool) -> None:
@@ -61,7 +59,7 @@ def _pool(backend: CudaOps, average: bool, dst: CudaStorage, src: CudaStorage, p
         return
     _POOL.launch(
         backend._stream,
-        (average, NAMES[dst.dtype]),
+        (average, average and (plan.ceil_mode or not plan.count_include_pad), NAMES[dst.dtype]),
         grid_for(total),
         dst=dst.byte_offset,
         src=src.byte_offset,

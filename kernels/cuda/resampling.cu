@@ -12,14 +12,12 @@ struct PoolAxis {
     }
 };
 
-// `counted` is the entries that count toward every mean, or 0 if that varies.
 struct Pool {
     PoolAxis down, across;
-    int64 counted;
 };
 
 // A thread for each output.
-template <bool AVERAGE, typename T>
+template <bool AVERAGE, bool COUNT_VARIES, typename T>
 __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total, Pool plan) {
     follow_previous();
     using C = Compute<T>;
@@ -34,9 +32,9 @@ __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total,
             pooled = AVERAGE ? pooled + value : maximum(pooled, value);
         }
     }
-    if (AVERAGE && plan.counted) pooled /= C(plan.counted);
-    else if (AVERAGE) pooled /= C(plan.down.counted(top) * plan.across.counted(left));
-    dst[thread_number()] = convert<T>(pooled);
+    const int64 count =
+        COUNT_VARIES ? plan.down.counted(top) * plan.across.counted(left) : plan.down.window * plan.across.window;
+    dst[thread_number()] = convert<T>(AVERAGE ? pooled / C(count) : pooled);
 }
 
 // A thread takes one of a row's `windows`. It divides only for the first source, and steps to the others.

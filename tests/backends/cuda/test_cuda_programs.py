@@ -199,10 +199,10 @@ def test_destinations_are_written_as_pairs_only_if_they_interleave():
     assert lanes(1024, 2050, 4096, 4098) == lanes(1026, 1028, 4096, 4098) == (0, 0)
 
 
-@pytest.mark.parametrize("width", [2, 7, 15])
+@pytest.mark.parametrize("width", [3, 7, 63])
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.int64])
 def test_many_short_rows_run_as_a_program(cuda, dtype, width):
-    array = np.random.default_rng(0).integers(0, 99, (2**20 // width + 1, width + 3)).astype(dtype)
+    array = np.random.default_rng(0).integers(0, 99, (2**21 // width + 1, width + 3)).astype(dtype)
     x = xnpy.asarray(array, device=cuda)
     (a, b), (host_a, host_b) = ((each[:, :width], each[:, 3:]) for each in (x, array))
     for found, wanted in (
