@@ -124,6 +124,14 @@ def test_a_bad_key_gets_a_clear_error_and_changes_nothing(device, key, error, me
     assert not x.any()
 
 
+@pytest.mark.parametrize("shape", [(0,), (0, 0), (2, 0)])
+def test_an_empty_axis_of_a_mask_fits_any_length(device, shape):
+    x, mask = xnpy.ones((2, 3, 4), device=device), np.zeros(shape, bool)
+    for key in (mask, xnpy.asarray(mask, device=device)):
+        x[key] = 0.0
+        assert x[key].shape == x.numpy()[mask].shape and x.all()
+
+
 def test_another_librarys_ids_are_no_integer(device):
     torch, x = pytest.importorskip("torch"), xnpy.arange(6, device=device).reshape(1, 6)
     assert x[:, torch.tensor([1])].tolist() == [[1]] and x[torch.tensor([True])].tolist() == x.tolist()

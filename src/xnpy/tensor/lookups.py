@@ -37,8 +37,9 @@ def _indexed_view(layout: Layout, key: tuple[Part | Index, ...]) -> tuple[Layout
     basic, is_indexed = list[Part](), list[bool | None]()
     for part in key:
         if isinstance(part, Index):
-            # A mask of rank 0 indexes a new axis.
-            added: list[Part] = [WHOLE] if not part.is_mask else [WHOLE] * len(part.shape) if part.shape else [None]
+            # A mask of rank 0 indexes a new axis, and an empty axis of a mask fits any length.
+            covered: list[Part] = [WHOLE if extent else (0, 0, None) for extent in part.shape]
+            added = (covered or [None]) if part.is_mask else [WHOLE]
             basic += added
             is_indexed += [True] * len(added)
         else:
