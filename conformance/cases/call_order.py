@@ -10,13 +10,13 @@ from typing import Any, Final
 import numpy as np
 
 from xnpy.conformance.case import Call, Case, story
+from xnpy.conformance.cases.choices import main_dtype
 from xnpy.conformance.cases.stories import how_often, in_turn, inputs_of, is_quick, new_inputs
 from xnpy.conformance.cases.writers import by_copy, by_upload
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw, poison, require_close
 from xnpy.conformance.tolerance import Expected
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import float32
 
 _THREADS: Final = 3
 _CALLS_ON_A_THREAD: Final = 12
@@ -67,4 +67,4 @@ def cases(typical: Sequence[Call]) -> Iterator[Case]:
     for case in typical:
         if is_quick(case):
             yield story(_overwritten, case)
-            yield from [story(_on_threads, case)] * (case.dtype is float32)
+            yield from [story(_on_threads, case)] * (case.dtype is main_dtype(case.op))

@@ -23,6 +23,11 @@ _MOST_CANDIDATES: Final = 2000
 _LARGE_PRIME: Final = 2_654_435_761
 
 
+def main_dtype(op: str) -> DType:
+    """That of the op's cases which are made in one dtype only."""
+    return bool_ if op == "nonzero" else float32
+
+
 class Grown(NamedTuple):
     """The values that an option started with, and all that it has now.
 

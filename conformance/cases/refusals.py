@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xnpy.conformance.case import Buffer, Call, Case, Foreign, Scenario, Within, require, require_error
+from xnpy.conformance.cases.choices import main_dtype
 from xnpy.conformance.data import Random
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import DType, bool_, float32, int64, uint8
@@ -27,6 +28,7 @@ _SIZES = (
     "n",
     "k",
     "width",
+    "found",
 )
 
 
@@ -39,7 +41,7 @@ def _is_plain(case: Call) -> bool:
     counts = [buffer.count for buffer in _buffers(case).values()]
     sized = all(case.options.get(name, 1) for name in _SIZES) and case.options.get("count", 2) > 1
     whole = not any(isinstance(each, Within) for each in case.arguments)
-    required = case.dtype is float32 and case.dtypes <= {bool_, uint8, int64, float32}
+    required = case.dtype is main_dtype(case.op) and case.dtypes <= {bool_, uint8, int64, float32}
     return required and sized and whole and not case.raises and min(counts) > 1 and 30 < max(counts) < 5000
 
 

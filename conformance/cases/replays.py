@@ -8,6 +8,7 @@ from typing import Any, Final
 import numpy as np
 
 from xnpy.conformance.case import Call, Case, require, scenario, story
+from xnpy.conformance.cases.choices import main_dtype
 from xnpy.conformance.cases.stories import WITH_A_WEIGHT, in_turn, is_quick, is_sampled, new_inputs, repeats_for
 from xnpy.conformance.cases.typical import Typical
 from xnpy.conformance.cases.writers import by_copy, by_upload, recorded
@@ -127,7 +128,7 @@ def _count_up(total: Storage, step: int, times: int, device: Backend[Any]) -> No
 def cases(typical: Sequence[Typical], ordinary: Sequence[Case]) -> Iterator[Case]:
     for case, variants in typical:
         yield story(_replayed, case, 4, min(repeats_for(case), _MOST_REPLAYS))
-        if case.dtype is float32 and is_quick(case):
+        if case.dtype is main_dtype(case.op) and is_quick(case):
             yield from [story(_replayed_with_other_options, case, variants)] * bool(variants)
             yield from [story(_after_zeros, case)] * (case.op in _KEEP_SOME_OF_DST)
             if case.op in _WORTH_FUSING:

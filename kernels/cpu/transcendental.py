@@ -165,7 +165,9 @@ def sine(x: Vec, *, cosine: bool) -> Vec:
     def by_series() -> Vec:
         r, turns = _less_half_turns(x, cosine=cosine)
         series = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(6, 0, -1)])
-        return (fma(r * r * r, series, r).bitcast("int32") ^ (turns << 31)).bitcast("float32")
+        value = (fma(r * r * r, series, r).bitcast("int32") ^ (turns << 31)).bitcast("float32")
+        # The sums lose the sign of a zero.
+        return value if cosine else select(x.equals(0), x, value)
 
     result: Vec = choose(any_lane(abs(x) > 2.0**20).equals(0), by_series, lambda: libm(name, x))
     return result

@@ -11,6 +11,7 @@ from support import output_of
 from xnpy import Backend
 from xnpy.conformance import select_cases
 from xnpy.conformance.case import Call
+from xnpy.conformance.cases.choices import main_dtype
 from xnpy.core import dtypes, kinds
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS
 from xnpy.core.programs.program import STEP_KINDS
@@ -46,7 +47,7 @@ FLOAT_OPS = {
     "rand_uniform", "randn", "gemm", "quantize", "dequantize", "quantized_gemm", "softmax", "rms_norm", "layer_norm",
     "rope", "rope_i", "apply_causality_mask", "attention", "reduce_mean", "conv1d", "conv2d", "conv_transpose1d",
     "conv_transpose2d", "avg_pool2d", "max_pool2d", "add_rms_norm", "gated_activation", "rope_and_cache",
-    "scaled_gemm", "fused_product",
+    "scaled_gemm", "fused_product", "resample",
 }  # fmt: skip
 NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
 MOVING_OPS = {
@@ -62,7 +63,7 @@ def test_every_op_has_cases_in_every_dtype_that_it_takes():
         if not getattr(each, "raises", None):
             found[each.op].add(each.dtype)
     assert set(found) >= Backend.__abstractmethods__ | set(OPS)
-    wanted = dict.fromkeys(OPS, dtypes.COMPUTABLE)
+    wanted = dict.fromkeys(OPS, dtypes.COMPUTABLE) | {"nonzero": {dtypes.bool_}}
     for ops, taken in (FLOAT_OPS, dtypes.FLOATS), (NUMBER_OPS, dtypes.NUMBERS), (MOVING_OPS, dtypes.ALL):
         wanted |= dict.fromkeys(ops, taken)
     assert {op: found[op] for op in OPS} == wanted
@@ -72,7 +73,8 @@ def test_every_op_that_computes_has_a_past_in_some_cases():
     computing = {name for name, op in OPS.items() if op.writes != 0} - {"upload"}
     for story in ("repeated", "replayed", "overwritten", "on-threads", "frees", "rewritten", "reallocated"):
         without_inputs = {"fill"} if story in ("rewritten", "reallocated") else set()
-        assert {each.op for each in select_cases(f"/float32/{story},typical")} == computing - without_inputs
+        found = {each.op for each in select_cases(f"/{story},typical") if each.dtype is main_dtype(each.op)}
+        assert found == computing - without_inputs
 
 
 def test_every_optional_member_has_cases():

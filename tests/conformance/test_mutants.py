@@ -49,9 +49,10 @@ class AddsInAnyOrder(NumpyBackend):
         dst.strided(plan.dst)[...] = sum(a[:, :, i, None] * b[:, None, i] for i in range(plan.k))
 
     def scatter_add(self, dst, src, ids, **sizes):
-        self._step = -self._step
+        # Another thread may turn it again between src and ids.
+        step = self._step = -self._step
         shape = sizes["outer"], sizes["id_count"], sizes["inner"]
-        super().scatter_add(dst, *(self.from_numpy(x.dense(*shape)[:, :: self._step]) for x in (src, ids)), **sizes)
+        super().scatter_add(dst, *(self.from_numpy(x.dense(*shape)[:, ::step]) for x in (src, ids)), **sizes)
 
 
 class RoundsItsOperands(NumpyBackend):

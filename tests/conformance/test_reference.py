@@ -78,9 +78,10 @@ def test_convolutions(torch, op):
 def test_pools(torch, op):
     for id, (_, src), options, expected in calls(op):
         plan = options["plan"]
-        peer = getattr(torch.nn.functional, op)(
-            dense(torch, src, *plan.src.shape), plan.window, plan.stride, plan.padding
-        )
+        geometry = {name: getattr(plan, name) for name in ("stride", "padding", "ceil_mode")}
+        if op == "avg_pool2d":
+            geometry["count_include_pad"] = plan.count_include_pad
+        peer = getattr(torch.nn.functional, op)(dense(torch, src, *plan.src.shape), plan.window, **geometry)
         assert peer.shape == plan.dst.shape
         agree(expected, peer, id)
 
@@ -136,7 +137,7 @@ def test_rope_is_a_complex_product(torch, op):
             agree(expected, torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turns), id)
 
 
-@pytest.mark.parametrize("op", ["sum", "mean", "max", "min", "argmax", "argmin"])
+@pytest.mark.parametrize("op", ["sum", "prod", "mean", "max", "min", "argmax", "argmin"])
 def test_reductions(torch, op):
     for id, (_, src), sizes, expected in calls(f"reduce_{op}"):
         x = dense(torch, src, sizes["outer"], sizes["dim"], sizes["inner"])

@@ -48,8 +48,17 @@ def assert_within(ulps, found, exact, dtype, floor=0.0):
 @pytest.mark.parametrize("name", UNARY)
 @np.errstate(all="ignore")
 def test_functions_of_one_operand(device, name, dtype):
-    x = np.concatenate([round_to(np.array(edge_values(dtype)), dtype), samples(dtype, 0)])
+    # A value's neighbours may decide which code computes its vector, so the edges also come in runs.
+    edges = round_to(np.array(edge_values(dtype)), dtype)
+    x = np.concatenate([np.repeat(edges, 128), edges, samples(dtype, 0)])
     assert_within(MOST_ULPS, run(name, device, dtype, x), getattr(np, name)(x.astype(np.longdouble)), dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize("name", ["sin", "tanh", "sqrt", "floor", "ceil", "round", "trunc"])
+def test_zeros_keep_their_signs(device, name, dtype):
+    zeros = np.tile([0.0, -0.0], 50)
+    assert run(name, device, dtype, zeros).tobytes() == zeros.tobytes()
 
 
 @DTYPES

@@ -10,6 +10,7 @@ import numpy as np
 from mutants.making import Base, as_tf32, changed, computing_ops, mutant, override
 from xnpy import DType, Layout, Storage
 from xnpy.backends.numpy import NumpyStorage
+from xnpy.conformance.cases.choices import main_dtype
 from xnpy.core.rules import OPS
 
 WITHOUT_A_SOURCE = {"fill", "rand_uniform", "randn", "inplace_unary", "apply_causality_mask"}
@@ -22,7 +23,7 @@ for op in sorted(set(computing_ops()) - WITHOUT_A_SOURCE):
         kept = seen.setdefault(source, Base.from_numpy(self, source.array))
         getattr(Base, op)(self, *buffers[:writes], kept, *buffers[writes + 1 :], **options)
 
-    override(op, f"{op}/float32/rewritten", keeps_its_first_source)
+    override(op, f"{op}/{main_dtype(op)}/rewritten", keeps_its_first_source)
 
 for op in computing_ops():
 
@@ -34,7 +35,7 @@ for op in computing_ops():
 
     # The story needs a copy itself, to put dst back before each call.
     complaint = "after 1030 calls" if op in ("copy", "copy_strided") else "call 50"
-    override(op, f"{op}/float32/repeated", is_wrong_from_call_50_on, complaint=complaint)
+    override(op, f"{op}/{main_dtype(op)}/repeated", is_wrong_from_call_50_on, complaint=complaint)
 
 WRITING_MEMBERS = (
     "upload", "fill", "to_dtype", "copy_strided", "unary", "broadcast_binary", "where", "scatter_set", "gather", "gemm",
