@@ -149,7 +149,8 @@ def images(batch: int) -> Iterator[Row]:
 
 def _recurrent(kind: str, steps: int, batch: int, size: int, bidirectional: bool) -> Row:
     module = getattr(torch.nn, kind)(size, size, bidirectional=bidirectional)
-    names, ported = list(module.state_dict()), {}
+    names = list(module.state_dict())
+    ported: dict[str, Any] = {}
 
     def ours(x: Any, *weights: Any) -> Any:
         if not ported:
