@@ -1,11 +1,23 @@
 """Pooling, upsampling and resampling. A work item is one output row."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from xnpy.kernels.cpu.geometry import Pool
-from xnpy.kernels.cpu.lanes import fma, load, load_between, maximum, minimum, splat, store
-from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, Result, Vec, kernel, lane_numbers, select
+from xnpy.kernels.cpu.lanes import fma, load, load_all, load_between, load_strided, maximum, minimum, splat, store
+from xnpy.kernels.cpu.language import (
+    Data,
+    Int64s,
+    Parameters,
+    Pointer,
+    Result,
+    Vec,
+    helper,
+    kernel,
+    lane_numbers,
+    select,
+)
 from xnpy.kernels.cpu.target import LANES
 from xnpy.kernels.cpu.unfolding import inside
 
@@ -16,6 +28,24 @@ def _padding(kind: str) -> float:
 
 def _join(kind: str, pooled: Vec, x: Vec) -> Vec:
     return maximum(pooled, x) if kind == "max" else pooled + x
+
+
+@helper
+def _whole_windows(
+    kind: str, corner: Pointer, rows: int, columns: int, width: int, read: Callable[[Pointer], Vec]
+) -> Vec:
+    """Away from the edges, where a load needs no tests."""
+    pooled = splat(corner, _padding(kind))
+    for x in range(columns):
+        column = read(corner + x)
+        for y in range(1, rows):
+            column = _join(kind, column, read(corner + (y * width + x)))
+        pooled = _join(kind, pooled, column)
+    return pooled
+
+
+def _every_other(src: Pointer) -> Vec:
+    return load_strided(src, LANES, 2)
 
 
 def _within(positions: Vec, least: int, most: int) -> Vec:
@@ -35,26 +65,34 @@ def pool(
     (_, _, height, width), (_, _, dst_height, dst_width) = plan.src.shape, plan.dst.shape
     (window_height, window_width), (stride_down, stride), (top, left) = plan.window, plan.stride, plan.padding
     for item in range(start, stop):
-        plane, first_row = src + item // dst_height * height * width, item % dst_height * stride_down - top
+        first_row = item % dst_height * stride_down - top
+        band = src + (item // dst_height * height + max(first_row, 0)) * width
+        rows = min(first_row + window_height, height) - max(first_row, 0)
         for o in range(0, dst_width, LANES):
-            pooled, first = splat(src, _padding(kind)), o * stride - left
+            first = o * stride - left
             is_inside = first >= 0 and first + (LANES - 1) * stride + window_width <= width
-            for x in range(first, first + window_width):
-                low, high = 0, LANES
-                if not is_inside:
-                    low, high = inside(x, stride, width)
-                column = splat(src, _padding(kind))
-                for y in range(max(first_row, 0), min(first_row + window_height, height)):
-                    column = _join(
-                        kind, column, load_between(plane + (y * width + x), low, high, stride, _padding(kind))
-                    )
-                pooled = _join(kind, pooled, column)
+            pooled = splat(src, _padding(kind))
+            if is_inside and stride == 1:
+                pooled = _whole_windows(kind, band + first, rows, window_width, width, load_all)
+            elif is_inside and stride == 2:
+                pooled = _whole_windows(kind, band + first, rows, window_width, width, _every_other)
+            else:
+                for x in range(first, first + window_width):
+                    low, high = 0, LANES
+                    if not is_inside:
+                        low, high = inside(x, stride, width)
+                    column = splat(src, _padding(kind))
+                    for y in range(rows):
+                        column = _join(
+                            kind, column, load_between(band + (y * width + x), low, high, stride, _padding(kind))
+                        )
+                    pooled = _join(kind, pooled, column)
             if kind == "avg":
                 pooled = pooled / (window_height * window_width)
             if kind == "clipped avg":
-                rows = _counted(first_row, window_height, height, top * counts_padding)
-                columns = _counted(lane_numbers("int64") * stride + first, window_width, width, left * counts_padding)
-                pooled = pooled / (columns * rows).to(pooled.dtype)
+                down = _counted(first_row, window_height, height, top * counts_padding)
+                across = _counted(lane_numbers("int64") * stride + first, window_width, width, left * counts_padding)
+                pooled = pooled / (across * down).to(pooled.dtype)
             store(dst + (item * dst_width + o), dst_width - o, pooled)
 
 

@@ -39,8 +39,9 @@ _ATAN = (
 _LOG2_HIGH = 0.693359375
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
 # Pi as a sum of parts.
-_PI_IN_FLOAT32 = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
-_PI_HIGH = round(math.pi * 2**30) / 2**30
+# Each part is rounded down, so that all are positive and taking them 0 times from -0.0 leaves -0.0.
+_PI_IN_FLOAT32 = (3.141592502593994, 1.5099578831723193e-07, 1.078060505991553e-14)
+_PI_HIGH = math.floor(math.pi * 2**30) / 2**30
 _PI_IN_FLOAT64 = (_PI_HIGH, math.pi - _PI_HIGH + math.sin(math.pi))
 # Adding this rounds a float32 to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2**23
@@ -165,9 +166,9 @@ def sine(x: Vec, *, cosine: bool) -> Vec:
     def by_series() -> Vec:
         r, turns = _less_half_turns(x, cosine=cosine)
         series = _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(6, 0, -1)])
-        value = (fma(r * r * r, series, r).bitcast("int32") ^ (turns << 31)).bitcast("float32")
-        # The sums lose the sign of a zero.
-        return value if cosine else select(x.equals(0), x, value)
+        # A cube of +0.0 times the negative series leaves either zero as it is.
+        cube = fma(r * r, r, 0.0)
+        return (fma(cube, series, r).bitcast("int32") ^ (turns << 31)).bitcast("float32")
 
     result: Vec = choose(any_lane(abs(x) > 2.0**20).equals(0), by_series, lambda: libm(name, x))
     return result
