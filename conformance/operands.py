@@ -140,8 +140,9 @@ class Operands:
         holder, offset = (spec.argument, spec.offset) if isinstance(spec, Within) else (key, 0)
         values, signature = widen(self.placed[holder].values[offset:]), signatures[self.case.op]
         name = key if isinstance(key, str) else signature.rest or signature.names[key]
+        is_checked = name in OPS[self.case.op].checks_on_device
         # Ids and positions are added to int64 offsets, and NumPy would make floats of uint64 ones.
-        return values.astype(np.int64) if name == OPS[self.case.op].checks_on_device else values
+        return values.astype(np.int64) if is_checked and values.dtype.kind == "u" else values
 
     @functools.cached_property
     def arguments(self) -> list[Any]:

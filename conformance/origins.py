@@ -16,7 +16,7 @@ def origin(backend: Backend[Any], name: str) -> Origin:
     """Whether an op runs the backend's own code, a default composed on the device, or a default on the host."""
     op = OPS.get(name) or Op(name)
     overridden = inspect.getattr_static(type(backend), name, None) is not vars(Backend).get(name)
-    needed = [*op.declared_in.values(), *(["step_kinds"] if op.is_declared else [])]
+    needed = [*op.declared_in.values(), *(["step_kinds"] if op.writes is None and op.is_declared else [])]
     if overridden and all(getattr(backend, declared) for declared in needed):
         return "own"
     if name in _WITHOUT_A_DEFAULT:

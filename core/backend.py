@@ -22,7 +22,20 @@ from xnpy.core.kinds import (
 )
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.memory import MemoryStats
-from xnpy.core.plans import Assembly, Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.plans import (
+    Assembly,
+    Attention,
+    Conv,
+    ConvTranspose,
+    ExpertGemm,
+    ExtendedAttention,
+    Gemm,
+    Indexing,
+    Pool,
+    Rope,
+    RopeCache,
+    ScaledGemm,
+)
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import StepKind
 from xnpy.core.storage import S
@@ -43,8 +56,8 @@ class Backend(ABC, Generic[S]):
     at element 0 of a storage, which may be longer than they need. Ops run in call order.
 
     Each op's argument rule runs before the backend's code does. So a method sees only valid calls, with Python
-    numbers, every keyword present, and at least one element to write and one term in each sum. Ids, and a `pos` or
-    `kv_len` on the device, are the only things left for it to check. Half types compute in float32 and round once.
+    numbers, every keyword present, and at least one element to write and one term in each sum. Only values on the
+    device, such as ids and lengths, are left for it to check. Half types compute in float32 and round once.
     """
 
     dtypes: Set[DType] = REQUIRED
@@ -417,6 +430,15 @@ class Backend(ABC, Generic[S]):
         """
         defaults.quantized.quantized_gemm(self, dst, src, weight, format=format, m=m, n=n, k=k)
 
+    # Experts
+
+    def expert_gemm(self, dst: S, src: S, weight: S, ids: S, /, *, plan: ExpertGemm) -> None:
+        """dst[t, u] = weight[ids[t, u]] @ src[t, u], or @ src[t]. Ids run from 0 to experts - 1.
+
+        The weight has src's dtype, or is packed, with the freedoms of `quantized_gemm`. The default reads the ids back.
+        """
+        defaults.experts.expert_gemm(self, dst, src, weight, ids, plan)
+
     # Norms, on the rows of a dense (rows, cols) buffer of floats. dst may be src. Beside a half src, the weight and
     # the bias may both be float32, which is the option "float32_parameters".
 
@@ -440,10 +462,10 @@ class Backend(ABC, Generic[S]):
     # Rope
 
     def rope(self, dst: S, src: S, cos: S, sin: S, /, *, plan: Rope, pos: int | S = 0) -> None:
-        """Rotate each pair (u, v) = (x[j], x[j + head_dim / 2]) to (u cos - v sin, u sin + v cos). dst may be src.
+        """Rotate each pair (u, v) = (x[j], x[j + table_width]) to (u cos - v sin, u sin + v cos). dst may be src.
 
         Step i uses row pos + i of the tables. `pos` may be integers on the device, one for each batch entry. Beside a
-        half src both tables may be float32, which is the option "float32_parameters".
+        half src both tables may be float32, which is the option "float32_parameters". Values past the pairs are copied.
         """
         defaults.rope.rope(self, dst, src, cos, sin, plan, pos, interleaved=False)
 
@@ -467,6 +489,38 @@ class Backend(ABC, Generic[S]):
         the result. `causal` aligns the last query with the last key in use. A query with no key gives zeros.
         """
         defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
+
+    def extended_attention(
+        self,
+        dst: S,
+        q: S,
+        k: S,
+        v: S,
+        mask: S | None = None,
+        kv_len: S | None = None,
+        sinks: S | None = None,
+        q_starts: S | None = None,
+        kv_starts: S | None = None,
+        block_table: S | None = None,
+        /,
+        *,
+        plan: ExtendedAttention,
+    ) -> None:
+        """`attention` of each sequence, whose last query has the position of its last key.
+
+        A query at p sees key j only if |p - j| < window. A scaled score s becomes softcap * tanh(s / softcap) before
+        the mask. `sinks` has one more logit for each head, whose value is 0, in q's dtype or its compute type.
+
+        Packed, sequence s has the queries q_starts[s] to q_starts[s + 1], and so with the keys. A query of no sequence
+        gives zeros. Paged, it has kv_len[s] keys, and key j is slot j % page_size of page block_table[s, j //
+        page_size]. Pages that none of its queries see are neither read nor checked. For both, the default reads those
+        integers back.
+        """
+        if plan.is_batched:
+            defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan, sinks)
+        else:
+            starts = q_starts, kv_starts
+            defaults.sequences.attend_to_each(self, dst, (q, k, v), sinks, kv_len, starts, block_table, plan)
 
     # Fused steps of a transformer layer, on floats. They take "float32_parameters" as their parts do.
 
@@ -565,6 +619,32 @@ class Backend(ABC, Generic[S]):
         The table is in the order of `sort`, where NaN is above all numbers. If it is not, dst holds any of 0 to dim.
         """
         defaults.searching.search_sorted(self, dst, table, src, dim, count, right)
+
+    # Sampling
+
+    def sample(
+        self,
+        dst: S,
+        logits: S,
+        /,
+        *,
+        rows: int,
+        cols: int,
+        seed: int | S,
+        offset: int | S = 0,
+        temperature: float | S = 1.0,
+        top_k: int | S = 0,
+        top_p: float | S = 1.0,
+        min_p: float | S = 0.0,
+    ) -> None:
+        """dst[r] = an int64 token drawn from softmax(logits[r] / temperature), or with temperature 0 the first largest.
+
+        Ranked as by `top_k`, it is among the first top_k unless that is 0, then among the fewest of those that hold
+        top_p of their probability, and has at least min_p of the largest. An option on the device has an int64 or a
+        float32 for each row. docs/ops.md gives the draw, and the rows to refuse. The default runs on the host.
+        """
+        filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        defaults.sampling.sample(self, dst, logits, rows, cols, seed=seed, offset=offset, **filters)
 
     # Convolutions of floats, with zero padding, no flip, a dense dst and an optional bias for each output channel
 

@@ -12,4 +12,4 @@ def fresh_integer() -> int:
 
 def write_fresh_offset(backend: AnyBackend, dst: Storage) -> None:
     """A capture freezes the seed, so each replay runs this first to move to another part of the seed's stream."""
-    backend.fill(dst, value=fresh_integer(), count=1)
+    backend.fill(dst, value=fresh_integer(), count=dst.length)

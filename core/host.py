@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from xnpy.core.dtypes import FLOAT8S, Array, DType, bfloat16, bool_
-from xnpy.core.errors import DTypeError, bad_id, needs
+from xnpy.core.errors import DTypeError, needs, out_of_range
 from xnpy.core.layout import Layout
 from xnpy.core.scalars import largest
 
@@ -61,9 +61,13 @@ def _to_odd_float32(values: Array) -> Array:
     return np.asarray(toward_zero | (narrow != wide), np.uint32).view(np.float32)
 
 
+def require_within(op: str, argument: str, integers: Array, low: int, high: int) -> Array:
+    """The integers as int64, once each is known to be from `low` to `high`."""
+    if (outside := integers[(integers < low) | (integers > high)]).size:
+        raise out_of_range(op, argument, int(outside[0]), low, high)
+    return integers.astype(np.int64)
+
+
 def checked_ids(op: str, ids: Array, dim: int) -> Array:
     """`ids` as int64, once each is known to be from -dim to dim - 1."""
-    outside = (ids < -dim) | (ids >= dim)
-    if outside.any():
-        raise bad_id(op, int(ids[outside][0]), dim)
-    return ids.astype(np.int64)
+    return require_within(op, "ids", ids, -dim, dim - 1)

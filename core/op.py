@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from xnpy.core.errors import out_of_range
 from xnpy.core.layout import Layout
 
 
@@ -37,11 +38,14 @@ class Op(NamedTuple):
     options: Mapping[str, Callable[..., bool]] = MappingProxyType({})
     """Features that reach only an override that `accepts` them, each with the test of whether a call uses it."""
 
-    checks_on_device: str | None = None
-    """The argument whose values no rule can see, so that the backend has to check them."""
+    checks_on_device: tuple[str, ...] = ()
+    """The arguments whose values no rule can see, so that the backend has to check them."""
+
+    error_for: Callable[[str, str, int, int, int], Exception] = out_of_range
+    """Takes the op's name, one of those arguments, and what a kernel reports of it: a number and two bounds."""
 
     runs_on_host: bool = False
-    """Whether the default moves the data through NumPy."""
+    """Whether the default moves the data through NumPy, or reads back what decides its calls."""
 
     visits_host: Callable[[Any], bool] | None = None
     """For a default that does so only for some plans: whether this is one."""

@@ -11,8 +11,8 @@ from xnpy.core.scalars import as_flag, as_float, as_size
 from xnpy.core.storage import Storage
 
 
-def _size_or_buffer(op: str, name: str, value: Any) -> Any:
-    return value if isinstance(value, Storage) else as_size(op, name, value)
+def _or_buffer(convert: Callable[[str, str, Any], Any], op: str, name: str, value: Any) -> Any:
+    return value if isinstance(value, Storage) else convert(op, name, value)
 
 
 def _choice(choices: tuple[str, ...], op: str, name: str, value: Any) -> Any:
@@ -28,8 +28,9 @@ def _instance(cls: type, op: str, name: str, value: Any) -> Any:
 
 _CONVERTERS: Final[dict[str, Callable[[str, str, Any], Any]]] = {
     "int": as_size,
-    "int | S": _size_or_buffer,
+    "int | S": functools.partial(_or_buffer, as_size),
     "float": as_float,
+    "float | S": functools.partial(_or_buffer, as_float),
     "bool": as_flag,
 }
 
@@ -69,7 +70,9 @@ class Signature:
     def keyword(self, name: str) -> Keyword:
         annotation = self.declared.__annotations__[name]
         if convert := _CONVERTERS.get(annotation):
-            return Keyword({"float": float, "bool": bool}.get(annotation, int), frozenset(), convert)
+            return Keyword(
+                {"float": float, "float | S": float, "bool": bool}.get(annotation, int), frozenset(), convert
+            )
         meaning = self.declared.__globals__[annotation]
         if choices := get_args(meaning):
             return Keyword(str, frozenset(choices), functools.partial(_choice, choices))

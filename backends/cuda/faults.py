@@ -7,11 +7,11 @@ import weakref
 from typing import Final
 
 from xnpy.backends.cuda.device import Device
-from xnpy.core.errors import out_of_range
 from xnpy.core.rules import OPS
 
-_ARGUMENTS: Final = {name: op.checks_on_device for name, op in OPS.items() if op.checks_on_device}
-OP_CODES: Final = {op: code for code, op in enumerate(_ARGUMENTS, 1)}
+_CHECKED: Final = [(name, argument) for name, op in OPS.items() for argument in op.checks_on_device]
+OP_CODES: Final = {op: code for code, (op, _) in reversed([*enumerate(_CHECKED, 1)])}
+"""What a kernel reports for the first argument in an op's `checks_on_device`. The others follow."""
 
 FAULT_FIELDS: Final = 5
 _Record: Final = ctypes.c_int64 * FAULT_FIELDS
@@ -54,5 +54,5 @@ class Faults:
             self._device.wait_for_all_streams()
             code, value, low, high, is_unsigned = claim.record
             claim.record[0] = 0
-            op = list(_ARGUMENTS)[code - 1]
-            raise out_of_range(op, _ARGUMENTS[op], value % 2**64 if is_unsigned else value, low, high)
+            op, argument = _CHECKED[code - 1]
+            raise OPS[op].error_for(op, argument, value % 2**64 if is_unsigned else value, low, high)

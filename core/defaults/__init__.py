@@ -5,6 +5,7 @@ from xnpy.core.defaults import (
     convolution,
     copies,
     elementwise,
+    experts,
     fused,
     indexing,
     norms,
@@ -14,11 +15,13 @@ from xnpy.core.defaults import (
     reductions,
     resampling,
     rope,
+    sampling,
     scaled,
     searching,
+    sequences,
 )
 
 __all__ = [
-    "attention", "convolution", "copies", "elementwise", "fused", "indexing", "norms", "programs", "quantized",
-    "random", "reductions", "resampling", "rope", "scaled", "searching",
+    "attention", "convolution", "copies", "elementwise", "experts", "fused", "indexing", "norms", "programs",
+    "quantized", "random", "reductions", "resampling", "rope", "sampling", "scaled", "searching", "sequences",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ import math
 
 from xnpy.core.defaults.view import View, pieces
 from xnpy.core.dtypes import bool_
-from xnpy.core.plans import Attention
+from xnpy.core.plans import AnyAttention, Attention
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -21,6 +21,17 @@ def _in_float32(result: View, operands: list[View], mask: Storage, kv_len: Stora
     result.assign(wide)
 
 
+def _softmax(scores: View, sinks: Storage | None) -> View:
+    """A sink takes its share as one more column."""
+    (batch, heads, queries, keys), logits = scores.shape, scores
+    if sinks is not None:
+        logits = scores.new((batch, heads, queries, keys + 1))
+        logits.narrow(3, 0, keys).assign(scores)
+        logits.narrow(3, keys, 1).assign(View.dense(scores.backend, sinks, heads, 1, 1))
+    scores.backend.softmax(logits.storage, logits.storage, rows=batch * heads * queries, cols=logits.shape[3])
+    return logits.narrow(3, 0, keys)
+
+
 def attention(
     backend: AnyBackend,
     dst: Storage,
@@ -29,12 +40,14 @@ def attention(
     v: Storage,
     mask: Storage | None,
     kv_len: Storage | None,
-    plan: Attention,
+    plan: AnyAttention,
+    sinks: Storage | None = None,
 ) -> None:
+    """For either op, on a batch."""
     batch, heads, queries, dim = plan.q.shape
     _, kv_heads, keys, value_dim = plan.v.shape
-    result = View(backend, dst, plan.dst)
-    if mask is not None and mask.dtype.itemsize > dst.dtype.itemsize:
+    result, (behind, ahead) = View(backend, dst, plan.dst), plan.reach
+    if isinstance(plan, Attention) and mask is not None and mask.dtype.itemsize > dst.dtype.itemsize:
         operands = [View(backend, q, plan.q), View(backend, k, plan.k), View(backend, v, plan.v)]
         _in_float32(result, operands, mask, kv_len, plan)
         return
@@ -48,18 +61,27 @@ def attention(
         # A weight of 0 would not silence a NaN.
         values = values.keep(result.arange(0, keys).reshape(keys, 1) < in_use, 0.0)
     values = values.reshape(products, keys, value_dim)
-    causal = plan.causal and queries > 1
 
     for start, count in pieces(queries, batch * heads * keys):
         rows = View(backend, q, plan.q).narrow(2, start, count).widened().reshape(products, ratio * count, dim)
         scores = (rows @ key_columns).reshape(batch, heads, count, keys) * plan.scale
+        if plan.softcap:
+            scores = (scores / plan.softcap).unary("tanh") * plan.softcap
         if mask is not None and plan.mask is not None:
             given = View(backend, mask, plan.mask).narrow(2, start, count)
             scores = scores.keep(given, -math.inf) if given.dtype is bool_ else scores + given.widened()
-        if causal or kv_len is not None:
-            seen = result.arange(start + 1 - queries, count).reshape(count, 1) + in_use if causal else in_use
-            scores = scores.keep(result.arange(0, keys) < seen, -math.inf)
+        # Positions count from the end of the keys in use, where the last query is.
+        first = start - queries
+        if ahead < queries - 1:
+            limit = result.arange(first + ahead + 1, count).reshape(count, 1)
+            limit = limit if plan.causal else limit.binary("minimum", 0)
+            scores = scores.keep(result.arange(0, keys) < limit + in_use, -math.inf)
+        elif kv_len is not None:
+            scores = scores.keep(result.arange(0, keys) < in_use, -math.inf)
+        if behind < keys - 1:
+            earliest = result.arange(first - behind, count).reshape(count, 1) + in_use
+            scores = scores.keep(result.arange(0, keys) >= earliest, -math.inf)
         has_keys = scores.reduce("max", 3).compare("ne", -math.inf)
-        backend.softmax(scores.storage, scores.storage, rows=batch * heads * count, cols=keys)
-        mixed = (scores.reshape(products, ratio * count, keys) @ values).reshape(batch, heads, count, value_dim)
+        weights = _softmax(scores, sinks).reshape(products, ratio * count, keys)
+        mixed = (weights @ values).reshape(batch, heads, count, value_dim)
         result.narrow(2, start, count).assign(mixed.keep(has_keys, 0.0))

@@ -3,7 +3,7 @@
 from xnpy.core.defaults.view import View
 from xnpy.core.kinds import GateKind
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Rope, RopeCache
+from xnpy.core.plans import RopeCache
 from xnpy.core.storage import AnyBackend, Storage
 
 
@@ -37,8 +37,7 @@ def rope_and_cache(
     starts = pos if isinstance(pos, int) else View.dense(backend, pos, batch, 1, 1, 1).from_zero(plan.last_pos)
     rotate, rotated = backend.rope_i if plan.interleaved else backend.rope, k.new(k.shape)
     for result, x in ((dst, q), (rotated.storage, k)):
-        shape = Rope(x.shape, table_rows=plan.rope.table_rows, table_stride=plan.rope.table_stride)
-        rotate(result, x.storage, *tables, plan=shape, pos=pos)
+        rotate(result, x.storage, *tables, plan=plan.rope._for_shape(x.shape), pos=pos)
     for cache, layout, x in zip(caches, (plan.k_cache, plan.v_cache), (rotated, v), strict=True):
         if isinstance(starts, int):
             View(backend, cache, layout).narrow(2, starts, steps).assign(x)

@@ -10,10 +10,10 @@ from xnpy.core.uniform import uniform_range
 _LOW_WORD = 0xFFFFFFFF
 
 
-def philox(counters: Array, seed: int) -> Array:
-    """The four words for each uint64 counter, as a (counters, 4) array."""
+def philox(counters: Array, seed: int, upper: int = 0) -> Array:
+    """The four words for each counter, as a (counters, 4) array. `upper` is their upper 64 bits."""
     a, b = counters & _LOW_WORD, counters >> 32
-    c = d = np.zeros_like(counters)
+    c, d = np.full_like(counters, upper & _LOW_WORD), np.full_like(counters, upper >> 32)
     low_key, high_key = seed & _LOW_WORD, seed >> 32
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57

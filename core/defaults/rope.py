@@ -8,9 +8,8 @@ from xnpy.core.storage import AnyBackend, Storage
 
 
 def _angles(backend: AnyBackend, table: Storage, plan: Rope, pos: int | Storage) -> View:
-    """The rows of a table that the steps use, as (batch, 1, steps, head_dim / 2)."""
-    batch, _, steps, head_dim = plan.shape
-    half = head_dim // 2
+    """The rows of a table that the steps use, as (batch, 1, steps, table_width)."""
+    (batch, _, steps, _), half = plan.shape, plan.table_width
     if isinstance(pos, int):
         rows = Layout((batch, 1, steps, half), (plan.table_stride, 0, half, 1), pos * half)
         return View(backend, table, rows).widened()
@@ -31,11 +30,16 @@ def rope(
     *,
     interleaved: bool,
 ) -> None:
+    rotate, half = backend.rope_i if interleaved else backend.rope, plan.table_width
+    if plan.is_partial:
+        turned = View.dense(backend, src, *plan.shape).narrow(3, 0, 2 * half).copy()
+        rotate(turned.storage, turned.storage, cos, sin, plan=plan._for_shape(turned.shape), pos=pos)
+        backend.copy(dst, src, count=plan.size)
+        View.dense(backend, dst, *plan.shape).narrow(3, 0, 2 * half).assign(turned)
+        return
     if cos.dtype is not dst.dtype:
-        rotate = backend.rope_i if interleaved else backend.rope
         in_float32(backend, dst, src, plan.size, lambda x: rotate(x, x, cos, sin, plan=plan, pos=pos))
         return
-    half = plan.shape[3] // 2
 
     def member(x: View, which: int) -> View:
         return x.narrow(3, which, half, 2) if interleaved else x.narrow(3, which * half, half)

@@ -10,7 +10,7 @@ from xnpy.core.definition import layouts_of
 from xnpy.core.errors import ArgumentError
 from xnpy.core.graph.graph import Node, Value
 from xnpy.core.layout import Layout
-from xnpy.core.plans import _Plan
+from xnpy.core.plans.base import Plan
 from xnpy.core.programs.plans import FusedProduct
 
 
@@ -30,7 +30,7 @@ def _variants(holder: Any, old: Layout, new: Layout) -> Iterator[Any]:
             # The sums are no operand, and the plan refuses to have them in two places.
             with contextlib.suppress(ArgumentError):
                 yield FusedProduct(*parts)
-    elif isinstance(holder, _Plan):
+    elif isinstance(holder, Plan):
         for fields in _variants(vars(holder), old, new):
             vars(plan := copy.copy(holder)).update(fields)
             yield plan

@@ -9,7 +9,8 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 from xnpy.core.dtypes import FLOATS, DType, Scalar, describe
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import Layout, Shape, broadcast_argument, overlaps_itself
-from xnpy.core.plans import Conv, ConvTranspose, Gemm, _assign, _Plan
+from xnpy.core.plans import Conv, ConvTranspose, Gemm
+from xnpy.core.plans.base import Plan, assign
 from xnpy.core.programs.program import Program
 from xnpy.core.scalars import as_element, as_int
 
@@ -38,7 +39,7 @@ def _check_count(name: str, items: object, count: int) -> None:
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class ProgramPlan(_Plan):
+class ProgramPlan(Plan):
     """A program over the elements of `shape`, whose last `row_axes` axes form the rows that it reduces.
 
     `layouts` are those of the destinations, then of the sources. A source's is stored broadcast to `shape`. A
@@ -79,8 +80,8 @@ class ProgramPlan(_Plan):
             if layout.shape not in (shape, per_row):
                 raise ArgumentError(needs(op, "a destination", f"of shape {shape} or {per_row}", layout.shape))
         layouts = (*layouts[:writes], *(broadcast_argument(op, "a source", x, shape) for x in layouts[writes:]))
-        _assign(self, program=program, shape=shape, layouts=layouts, row_axes=row_axes, writes=writes)
-        _assign(self, _spans=_spans_of(self.dtypes, layouts, layouts[:writes], writes))
+        assign(self, program=program, shape=shape, layouts=layouts, row_axes=row_axes, writes=writes)
+        assign(self, _spans=_spans_of(self.dtypes, layouts, layouts[:writes], writes))
         self._set_scalars(scalars)
 
     def _set_scalars(self, scalars: Sequence[Scalar]) -> None:
@@ -88,12 +89,12 @@ class ProgramPlan(_Plan):
         typed = zip(scalars, self.program.scalars, strict=True)
         scalars = tuple([as_element("run_program", "a scalar", *each) for each in typed])
         # Plans are keys of caches, and Python finds 0.0 equal to -0.0.
-        _assign(self, scalars=scalars, _signs=repr(scalars))
+        assign(self, scalars=scalars, _signs=repr(scalars))
 
     def with_scalars(self, scalars: Sequence[Scalar]) -> ProgramPlan:
         """The same plan with other numbers, which is much quicker than making it anew."""
         plan = object.__new__(ProgramPlan)
-        _assign(plan, **vars(self))
+        assign(plan, **vars(self))
         plan._set_scalars(scalars)
         return plan
 
@@ -126,7 +127,7 @@ class ProductBuffers(NamedTuple, Generic[Buffer]):
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class FusedProduct(_Plan):
+class FusedProduct(Plan):
     """A product or a 2-D convolution without a bias, whose result only the program `after` sees, as its first source.
 
     That program has the shape of the result, and no reductions. If there is a program `before`, its first
@@ -160,13 +161,13 @@ class FusedProduct(_Plan):
             raise ArgumentError(needs(op, "the program after the product", needed, after))
         if sources[0] not in FLOATS or (before and before.program.destinations[0] is not sources[0]):
             raise DTypeError(needs(op, "the product's operands", f"all {describe(FLOATS)}", sources[0]))
-        _assign(self, product=product, after=after, before=before, dtype=sources[0])
-        _assign(self, writes=after.writes + (before.writes if before else 0))
+        assign(self, product=product, after=after, before=before, dtype=sources[0])
+        assign(self, writes=after.writes + (before.writes if before else 0))
         operands = (product.lhs, product.rhs) if isinstance(product, Gemm) else (product.src, product.weight)
         destinations, others = after.layouts[: after.writes], after.layouts[after.writes + 1 :]
         layouts = self.join(ProductBuffers(before.layouts if before else (), *operands, destinations, others))
-        _assign(self, operands=operands, layouts=layouts)
-        _assign(self, _spans=_spans_of(self.dtypes, layouts, (result, *layouts[: self.writes]), self.writes))
+        assign(self, operands=operands, layouts=layouts)
+        assign(self, _spans=_spans_of(self.dtypes, layouts, (result, *layouts[: self.writes]), self.writes))
 
     def __repr__(self) -> str:
         return f"FusedProduct({self.product}, {self.after}, {self.before})"

@@ -8,6 +8,7 @@ from xnpy.core.rules import (
     convolution,
     copies,
     elementwise,
+    experts,
     fused,
     gemm,
     indexing,
@@ -18,14 +19,15 @@ from xnpy.core.rules import (
     reductions,
     resampling,
     rope,
+    sampling,
     scaled,
     searching,
     storage,
 )
 
 _FAMILIES: Final = (
-    storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-    searching, convolution, resampling, fused, programs,
+    storage, random, elementwise, copies, indexing, gemm, scaled, quantized, experts, norms, rope, attention,
+    reductions, searching, sampling, convolution, resampling, fused, programs,
 )  # fmt: skip
 
 OPS: Final[dict[str, Op]] = {op.name: op for family in _FAMILIES for op in family.OPS}

@@ -4,15 +4,16 @@ from typing import Final
 
 from xnpy.core.dtypes import FLOATS, INTEGERS, bool_
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.layout import dense
+from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
-from xnpy.core.plans import Attention
+from xnpy.core.plans import AnyAttention, ExtendedAttention
 from xnpy.core.rules.checks import not_empty, separate, strided_separate, target
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS, PARAMETER_DTYPES
 from xnpy.core.scalars import as_int
 from xnpy.core.storage import AnyBackend, Storage
 
-MERGED_HEADS: Final = "merged_heads"
+ATTENTION_OPS: Final = "attention", "extended_attention"
+MERGED_HEADS, PACKED, PAGED = "merged_heads", "packed", "paged"
 MASK_DTYPES: Final = {dtype: additive | {bool_} for dtype, additive in PARAMETER_DTYPES.items()}
 
 
@@ -34,7 +35,7 @@ def _attention(
     v: Storage,
     mask: Storage | None,
     kv_len: Storage | None,
-    plan: Attention,
+    plan: AnyAttention,
 ) -> bool:
     written = plan.dst
     same = (target(op, "dst", backend, dst, FLOATS, written.size),)
@@ -46,13 +47,52 @@ def _attention(
     elif mask is not None or plan.mask is not None:
         raise ArgumentError(needs(op, "mask", "given as both a buffer and a layout in the plan", "only one"))
     if kv_len is not None:
-        separate(op, "kv_len", backend, kv_len, INTEGERS, written.shape[0], dst, written.size)
+        separate(op, "kv_len", backend, kv_len, INTEGERS, plan.sequences, dst, written.size)
     if not written.size:
         return False
     not_empty(op, "the head dim of q and k", plan.q.shape[3:])
-    if not plan.k.size:
+    if not (has_keys := plan.k.size * plan.sequences > 0):
         backend.fill(dst, value=0, count=written.size)
-    return plan.k.size > 0
+    return has_keys
+
+
+def _extended_layouts(plan: ExtendedAttention) -> list[Layout | None]:
+    lengths, starts = dense((plan.sequences,)), dense((plan.sequences + 1,))
+    sinks, table = dense(plan.q.shape[1:2]), dense((plan.sequences, plan.most_pages or 0))
+    return [plan.dst, plan.q, plan.k, plan.v, plan.mask, lengths, sinks, starts, starts, table]
+
+
+def _extended_attention(
+    op: str,
+    backend: AnyBackend,
+    dst: Storage,
+    q: Storage,
+    k: Storage,
+    v: Storage,
+    mask: Storage | None,
+    kv_len: Storage | None,
+    sinks: Storage | None,
+    q_starts: Storage | None,
+    kv_starts: Storage | None,
+    block_table: Storage | None,
+    plan: ExtendedAttention,
+) -> bool:
+    count, sequences = plan.dst.size, plan.sequences
+    dtype = target(op, "dst", backend, dst, FLOATS, count)
+    if sinks is not None:
+        separate(op, "sinks", backend, sinks, PARAMETER_DTYPES[dtype], plan.q.shape[1], dst, count)
+    is_packed, is_paged = plan.packed_sequences is not None, plan.most_pages is not None
+    for name, storage, is_wanted, length in (
+        ("kv_len", kv_len, is_paged or (plan.is_batched and kv_len is not None), sequences),
+        ("q_starts", q_starts, is_packed, sequences + 1),
+        ("kv_starts", kv_starts, is_packed and not is_paged, sequences + 1),
+        ("block_table", block_table, is_paged, sequences * (plan.most_pages or 0)),
+    ):
+        if (storage is not None) != is_wanted:
+            raise ArgumentError(needs(op, name, f"{'a buffer' if is_wanted else None} for this plan", storage))
+        if storage is not None:
+            separate(op, name, backend, storage, INTEGERS, length, dst, count)
+    return _attention(op, backend, dst, q, k, v, mask, kv_len, plan)
 
 
 OPS = (
@@ -70,6 +110,17 @@ OPS = (
             FLOAT32_PARAMETERS: lambda dst, mask: mask is not None and mask.dtype.itemsize > dst.dtype.itemsize,
             MERGED_HEADS: lambda plan: not plan.dst.is_contiguous,
         },
-        checks_on_device="kv_len",
+        checks_on_device=("kv_len",),
+    ),
+    Op(
+        "extended_attention",
+        _extended_attention,
+        _extended_layouts,
+        options={
+            PACKED: lambda plan: plan.packed_sequences is not None,
+            PAGED: lambda plan: plan.most_pages is not None,
+        },
+        checks_on_device=("kv_len", "q_starts", "kv_starts", "block_table"),
+        visits_host=lambda plan: not plan.is_batched,
     ),
 )

@@ -8,7 +8,7 @@ from xnpy.core.plans import RopeCache
 from xnpy.core.rules.checks import separate, separate_or_same, strided_separate, target
 from xnpy.core.rules.norms import NORM_OPTIONS, check_eps
 from xnpy.core.rules.parameters import PARAMETER_DTYPES
-from xnpy.core.rules.rope import ROPE_OPTIONS, table_and_pos_layouts
+from xnpy.core.rules.rope import PARTIAL_ROTATION, ROPE_OPTIONS, table_and_pos_layouts
 from xnpy.core.scalars import as_size
 from xnpy.core.storage import AnyBackend, Storage
 
@@ -114,7 +114,7 @@ OPS = (
         _rope_and_cache,
         _rope_and_cache_layouts,
         writes=3,
-        options=ROPE_OPTIONS,
-        checks_on_device="pos",
+        options=ROPE_OPTIONS | {PARTIAL_ROTATION: lambda plan: plan.rope.is_partial},
+        checks_on_device=("pos",),
     ),
 )

@@ -27,7 +27,7 @@ def _indexing(name: str, dtypes: DTypes, *, reads_by_id: bool, shares_ids: bool,
         whole, picked = dense((outer, dim, inner)), dense((outer, id_count, inner))
         return [*((picked, whole) if reads_by_id else (whole, picked)), dense((id_count,)) if shares_ids else picked]
 
-    return Op(name, rule, layouts, checks_on_device="ids", **facts)
+    return Op(name, rule, layouts, checks_on_device=("ids",), **facts)
 
 
 def _has_ids(op: str, backend: AnyBackend, ids: Storage, plan: Indexing, dst: Storage, written: Layout) -> bool:
@@ -57,12 +57,12 @@ OPS = (
     _indexing("scatter_set", ALL, reads_by_id=False, shares_ids=False),
     _indexing("scatter_add", NUMBERS, reads_by_id=False, shares_ids=False, runs_on_host=True),
     _indexing("index_add", NUMBERS, reads_by_id=False, shares_ids=True, builds_on="scatter_add"),
-    Op("gather_strided", _gather_strided, lambda plan: [plan.picked, plan.table, plan.ids], checks_on_device="ids"),
+    Op("gather_strided", _gather_strided, lambda plan: [plan.picked, plan.table, plan.ids], checks_on_device=("ids",)),
     Op(
         "scatter_strided",
         _scatter_strided,
         lambda plan: [plan.table, plan.picked, plan.ids],
-        checks_on_device="ids",
+        checks_on_device=("ids",),
         builds_on="scatter_add",
     ),
 )

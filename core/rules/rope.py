@@ -1,5 +1,8 @@
 """The two rotary embeddings, which share a rule."""
 
+from collections.abc import Callable
+from typing import Final
+
 from xnpy.core.dtypes import FLOATS, INTEGERS
 from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import Layout, dense
@@ -35,6 +38,10 @@ def _layouts(plan: Rope) -> list[Layout]:
     return [dense(plan.shape), dense(plan.shape), *table_and_pos_layouts(plan)]
 
 
-ROPE_OPTIONS = {FLOAT32_PARAMETERS: lambda dst, cos: cos.dtype is not dst.dtype}
+PARTIAL_ROTATION: Final = "partial_rotation"
+ROPE_OPTIONS: Final[dict[str, Callable[..., bool]]] = {
+    FLOAT32_PARAMETERS: lambda dst, cos: cos.dtype is not dst.dtype,
+    PARTIAL_ROTATION: lambda plan: plan.is_partial,
+}
 
-OPS = tuple(Op(name, _rope, _layouts, options=ROPE_OPTIONS, checks_on_device="pos") for name in ("rope", "rope_i"))
+OPS = tuple(Op(name, _rope, _layouts, options=ROPE_OPTIONS, checks_on_device=("pos",)) for name in ("rope", "rope_i"))

@@ -18,7 +18,20 @@ from xnpy.core.kinds import (
 )
 from xnpy.core.layout import MAX_RANK, Layout, Shape, coalesce
 from xnpy.core.memory import MemoryStats
-from xnpy.core.plans import Assembly, Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.plans import (
+    Assembly,
+    Attention,
+    Conv,
+    ConvTranspose,
+    ExpertGemm,
+    ExtendedAttention,
+    Gemm,
+    Indexing,
+    Pool,
+    Rope,
+    RopeCache,
+    ScaledGemm,
+)
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import STEP_KINDS, Program, Step, StepKind
 from xnpy.core.scalars import bit_pattern
@@ -27,8 +40,9 @@ from xnpy.core.uniform import UniformRange, uniform_range
 
 __all__ = [
     "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "STEP_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Assembly", "Attention",
-    "Backend", "BinaryKind", "CompareKind", "Conv", "ConvTranspose", "DType", "FusedProduct", "GateKind", "Gemm",
-    "Indexing", "Layout", "MemoryStats", "Pool", "Program", "ProgramPlan", "QuantFormat", "ReduceKind", "Rope",
-    "RopeCache", "Scalar", "ScaledGemm", "Shape", "Step", "StepKind", "Storage", "UnaryKind", "UniformRange", "accepts",
-    "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range", "strided", "uniform_range", "widen",
+    "Backend", "BinaryKind", "CompareKind", "Conv", "ConvTranspose", "DType", "ExpertGemm", "ExtendedAttention",
+    "FusedProduct", "GateKind", "Gemm", "Indexing", "Layout", "MemoryStats", "Pool", "Program", "ProgramPlan",
+    "QuantFormat", "ReduceKind", "Rope", "RopeCache", "Scalar", "ScaledGemm", "Shape", "Step", "StepKind", "Storage",
+    "UnaryKind", "UniformRange", "accepts", "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range",
+    "strided", "uniform_range", "widen",
 ]  # fmt: skip

@@ -23,7 +23,7 @@ def test_a_record_names_only_what_exists(name):
     for function in filter(None, [op.rule, op.layouts, op.is_declared, *op.options.values()]):
         assert set(wanted_by(function)) <= {"op", "backend", *parameters}
     assert {*op.converts, *op.declared_in} <= parameters
-    assert op.checks_on_device in (None, *signatures[name].buffers)
+    assert set(op.checks_on_device) <= set(signatures[name].buffers)
     assert {op.hands_to, op.builds_on} <= {None, *OPS}
     assert all(isinstance(getattr(Backend, declared), frozenset) for declared in op.declared_in.values())
     assert (op.rule is None) != (op.guard is None)

@@ -35,7 +35,7 @@ class _Softmax(NamedTuple):
 
 def takes_attention(backend: AnyBackend, node: Node) -> bool:
     dst, mask = node.arguments[0], node.arguments[4]
-    return takes(backend, "attention", node.keywords["plan"], dst=dst.buffer, mask=mask and mask.buffer)
+    return takes(backend, node.method.op.name, node.keywords["plan"], dst=dst.buffer, mask=mask and mask.buffer)
 
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)

@@ -12,7 +12,8 @@ from xnpy.core.graph.fusion.lowering import layout_of
 from xnpy.core.graph.fusion.timeline import Timeline
 from xnpy.core.graph.fusion.walks import in_shape_of
 from xnpy.core.graph.graph import Node, Value
-from xnpy.core.plans import Attention, Gemm
+from xnpy.core.plans import AnyAttention, Gemm
+from xnpy.core.rules.attention import ATTENTION_OPS
 
 _PACK: Final = 8
 """Kernels are fastest on rows that start at a multiple of this many elements."""
@@ -53,9 +54,7 @@ def _original(timeline: Timeline, position: int, value: Value) -> Value | None:
 
 
 def _attention_on(node: Node, q: Value, k: Value, v: Value) -> Kernel:
-    old = node.keywords["plan"]
-    settings = {"causal": old.causal, "scale": old.scale, "merge_heads": not old.dst.is_contiguous}
-    plan = Attention(q.layout, k.layout, v.layout, old.mask, **settings)
+    plan = node.keywords["plan"]._with_layouts(q.layout, k.layout, v.layout)
     return kernel_of(
         Node(node.method, (node.arguments[0], q, k, v, *node.arguments[4:]), {"plan": plan}, node.line, node.parts)
     )
@@ -82,7 +81,7 @@ def read_through_copies(timeline: Timeline) -> None:
         if product and (isinstance(product.plan, Gemm) or not node):
             given = [product.lhs, product.rhs]
             rebuilt = functools.partial(_product_on, kernel, product)
-        elif node and node.method.op.name == "attention":
+        elif node and node.method.op.name in ATTENTION_OPS:
             given, rebuilt = node.reads[:3], functools.partial(_attention_on, node)
         else:
             continue
@@ -94,9 +93,9 @@ def read_through_copies(timeline: Timeline) -> None:
 
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)
-def _merging(plan: Attention, written: Footprint, copy: Formula) -> tuple[Attention, int] | None:
+def _merging(plan: AnyAttention, written: Footprint, copy: Formula) -> tuple[AnyAttention, int] | None:
     """The plan that writes what this copy of its result would, and from which element on."""
-    merged = Attention(plan.q, plan.k, plan.v, plan.mask, causal=plan.causal, scale=plan.scale, merge_heads=True)
+    merged = plan._with_layouts(plan.q, plan.k, plan.v, merge_heads=True)
     if copy.size != plan.dst.size or not (walk := in_shape_of(written, copy.loads[0].footprint)):
         return None
     found = walk.of(copy.stores[0].footprint)
@@ -106,7 +105,7 @@ def _merging(plan: Attention, written: Footprint, copy: Formula) -> tuple[Attent
 def merge_heads(timeline: Timeline) -> None:
     """Attention writes the heads of each query side by side, if a copy would put them so."""
     for position, kernel in timeline.backward():
-        if not (node := kernel.node) or node.method.op.name != "attention":
+        if not (node := kernel.node) or node.method.op.name not in ATTENTION_OPS:
             continue
         # Such a node counts as a reader of what it writes.
         (buffer, written), readers = kernel.writes[0], timeline.readers(kernel.writes[0][0])

@@ -12,7 +12,7 @@ from xnpy.core.rules.parameters import PARAMETER_DTYPES
 from xnpy.core.scalars import as_flag
 from xnpy.core.storage import S
 from xnpy.nn.norms import per_column, rows_of
-from xnpy.nn.transformer import per_entry, rope_plan
+from xnpy.nn.rotary import per_entry, rope_plan
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.tensor import allocate, flat
 
@@ -62,9 +62,8 @@ def gated_activation(gate: Tensor[S], up: Tensor[S], /, *, activation: GateKind 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _cache_plan(q: Layout, k: Layout, v: Layout, tables: Shape, capacity: int, interleaved: bool) -> RopeCache:
     rope = rope_plan(q.shape, tables)
-    return RopeCache(
-        q, k, v, capacity=capacity, table_rows=rope.table_rows, table_stride=rope.table_stride, interleaved=interleaved
-    )
+    sizes = {"table_rows": rope.table_rows, "table_stride": rope.table_stride, "table_width": rope.table_width}
+    return RopeCache(q, k, v, capacity=capacity, interleaved=interleaved, **sizes)
 
 
 def rope_and_cache(

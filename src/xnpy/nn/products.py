@@ -1,11 +1,14 @@
 """Products with a weight, and lookups in one. Either weight may be quantized."""
 
+import functools
 import math
 from typing import TypeAlias
 
 from xnpy.core.dtypes import ALL, FLOATS, INTEGERS, UNSIGNED, DType, describe, float32, int64, uint8
 from xnpy.core.errors import ArgumentError, DTypeError, needs
-from xnpy.core.layout import dense, permuted_layout
+from xnpy.core.formats import QuantFormat
+from xnpy.core.layout import CACHE_SIZE, Layout, Shape, dense, permuted_layout
+from xnpy.core.plans import ExpertGemm
 from xnpy.core.programs import formulas
 from xnpy.core.rules.checks import not_empty
 from xnpy.core.rules.parameters import PARAMETER_DTYPES
@@ -95,6 +98,28 @@ def linear(
     else:
         result = scaled_product(x, weight, scale, round_input)
     return result if bias is None else with_bias(result, bias)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _expert_plan(x: Shape, ids: Shape, weight: Layout, format: QuantFormat | None) -> ExpertGemm:
+    return ExpertGemm(x, ids, weight, format=format)
+
+
+def expert_linear(x: Tensor[S], /, weight: Weight[S], ids: Tensor[S]) -> Tensor[S]:
+    """For each token, its product with each expert that `ids` names, as (tokens, used, out).
+
+    The weight is (experts, out, in), in x's dtype or quantized, and the ids are (tokens, used). x is (tokens, in), or
+    (tokens, used, in) for an input to each expert. An id that is negative or too large raises by the next read-back.
+    """
+    op = "expert_linear"
+    arguments.tensor(op, "x", x, FLOATS)
+    stored, format = (weight.packed, weight.format) if isinstance(weight, QuantizedTensor) else (weight, None)
+    arguments.beside(op, "weight", stored, x, _BYTES if format else None)
+    arguments.beside(op, "ids", ids, x, INTEGERS)
+    plan = _expert_plan(x.layout.shape, ids.layout.shape, stored.layout, format)
+    result = allocate(x.storage.owner, x.storage.dtype, plan.dst)
+    x.storage.owner.expert_gemm(result.storage, flat(x), stored.storage, flat(ids), plan=plan)
+    return result
 
 
 def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = None) -> Tensor[S]:

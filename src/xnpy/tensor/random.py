@@ -19,6 +19,14 @@ from xnpy.tensor.creation import empty
 from xnpy.tensor.tensor import Tensor, flat
 
 
+def without_a_seed(op: str, device: Backend[S], offset: int | S, count: int) -> tuple[int, int | S]:
+    """A fresh seed and the offset. A recording keeps its seed, so there it is `count` offsets that each replay renews."""
+    if current_tracer():
+        offset = device.alloc_uninit(int64, count=count)
+        hooks.perform(Op(f"the entropy of {op}"), entropy.write_fresh_offset, device, offset)
+    return entropy.fresh_integer(), offset
+
+
 def _prepare(
     op: str,
     shape: Ints,
@@ -39,10 +47,7 @@ def _prepare(
         result, position = empty(shape, dtype=dtype, device=device), as_size(op, "offset", offset)
     if seed is not None:
         return result, seed, position
-    if current_tracer():
-        position = result.device.alloc_uninit(int64, count=1)
-        hooks.perform(Op(f"the entropy of {op}"), entropy.write_fresh_offset, result.device, position)
-    return result, entropy.fresh_integer(), position
+    return result, *without_a_seed(op, result.device, position, 1)
 
 
 def rand_uniform(
