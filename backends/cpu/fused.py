@@ -19,6 +19,7 @@ from xnpy.core.kinds import GateKind
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import RopeCache
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
+from xnpy.core.rules.rope import PARTIAL_ROTATION
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -71,7 +72,7 @@ class FusedOps(Backend[CpuStorage]):
         _gated(dst.dtype, kind, rows, cols, gate_stride, up_stride)((dst, gate, up))
 
     @override
-    @accepts(options=[FLOAT32_PARAMETERS])
+    @accepts(options=[FLOAT32_PARAMETERS, PARTIAL_ROTATION])
     def rope_and_cache(
         self,
         dst: CpuStorage,

@@ -11,6 +11,7 @@ from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
 from xnpy.core.plans import Rope
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
+from xnpy.core.rules.rope import PARTIAL_ROTATION
 
 
 def _rotate(
@@ -33,7 +34,8 @@ def _rotate(
         last_pos=last,
         heads=heads,
         steps=steps,
-        half=head_dim // 2,
+        dim=head_dim,
+        half=plan.table_width,
         table_stride=plan.table_stride,
     )
     if not isinstance(pos, int):
@@ -42,7 +44,7 @@ def _rotate(
 
 class RopeOps(Backend[CpuStorage]):
     @override
-    @accepts(options=[FLOAT32_PARAMETERS])
+    @accepts(options=[FLOAT32_PARAMETERS, PARTIAL_ROTATION])
     def rope(
         self,
         dst: CpuStorage,
@@ -57,7 +59,7 @@ class RopeOps(Backend[CpuStorage]):
         _rotate("rope", dst, src, cos, sin, plan, pos)
 
     @override
-    @accepts(options=[FLOAT32_PARAMETERS])
+    @accepts(options=[FLOAT32_PARAMETERS, PARTIAL_ROTATION])
     def rope_i(
         self,
         dst: CpuStorage,

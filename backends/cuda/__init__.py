@@ -16,6 +16,7 @@ from xnpy.backends.cuda.custom import CudaKernel, Reads, Writes
 from xnpy.backends.cuda.device import open_device
 from xnpy.backends.cuda.elementwise import ElementwiseOps
 from xnpy.backends.cuda.events import Event
+from xnpy.backends.cuda.experts import ExpertOps
 from xnpy.backends.cuda.fused import FusedOps
 from xnpy.backends.cuda.gemm import GemmOps
 from xnpy.backends.cuda.indexing import IndexingOps
@@ -28,6 +29,7 @@ from xnpy.backends.cuda.random import RandomOps
 from xnpy.backends.cuda.reductions import ReductionOps
 from xnpy.backends.cuda.resampling import ResamplingOps
 from xnpy.backends.cuda.rope import RopeOps
+from xnpy.backends.cuda.sampling import SamplingOps
 from xnpy.backends.cuda.scaled import ScaledOps
 from xnpy.backends.cuda.scans import ScanOps
 from xnpy.backends.cuda.searching import SearchOps
@@ -65,6 +67,7 @@ class CudaBackend(
     GemmOps,
     ScaledOps,
     QuantizedOps,
+    ExpertOps,
     NormOps,
     RopeOps,
     AttentionOps,
@@ -72,6 +75,7 @@ class CudaBackend(
     ScanOps,
     SortingOps,
     SearchOps,
+    SamplingOps,
     ProductOps,
     ResamplingOps,
     FusedOps,

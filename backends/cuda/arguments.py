@@ -15,7 +15,7 @@ from xnpy.backends.cuda.declarations import POINTER, Field
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import DriverError
 
-SLOTS: Final = 96
+SLOTS: Final = 128
 """The most that a launch passes one by one."""
 MOST_BYTES: Final = 4096
 """Of all a kernel's parameters."""

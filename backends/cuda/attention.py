@@ -1,24 +1,23 @@
 """The causal mask and fused attention."""
 
 import functools
-from typing import Final, NamedTuple
+from collections.abc import Sequence
+from typing import Final
 
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cuda import hopper_attention
-from xnpy.backends.cuda.arguments import Struct
-from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda import attention_ways, hopper_attention
+from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.attention_ways import IN_TURNS, TILES, Division, Kernel
 from xnpy.backends.cuda.faults import OP_CODES
+from xnpy.backends.cuda.integers import integers_at, readable
 from xnpy.backends.cuda.launch import (
     BLOCK,
-    BOTH,
     FLOATS,
-    HALVES,
     PACK_BYTES,
-    Instance,
     Template,
+    divisor,
     each,
     grid_for,
     grid_of,
@@ -26,52 +25,22 @@ from xnpy.backends.cuda.launch import (
     strides_of,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.integers import as_int64
 from xnpy.core import defaults
 from xnpy.core.accepting import accepts
 from xnpy.core.defaults.view import View
-from xnpy.core.dtypes import DType
+from xnpy.core.dtypes import int64
 from xnpy.core.layout import CACHE_SIZE, Layout
-from xnpy.core.plans import Attention
-from xnpy.core.rules.attention import MERGED_HEADS
+from xnpy.core.plans import AnyAttention, Attention, ExtendedAttention
+from xnpy.core.rules.attention import MERGED_HEADS, PACKED, PAGED
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
 _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", each(FLOATS))
-_ATTEND_ROWS: Final = Template("attention.cu", "attend_rows", each(FLOATS))
-_ATTEND_FEW: Final = Template("attention.cu", "attend_few", each(HALVES, ["64", "128"]))
+_LIST_TILES: Final = Template("attention.cu", "list_tiles", each(FLOATS))
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", each(FLOATS))
-_ATTEND_TILES: Final = Template("attention_tiles.cu", "attend_tiles", each(HALVES, ["64", "128", "256"], BOTH))
-_ATTEND_SQUARES: Final = Template(
-    "attention_squares.cu", "attend_squares", [*each([*HALVES, "float32"], ["64", "128"]), ("float32", "256")]
-)
-_IN_TURNS: Final = hopper_attention.TEMPLATE
-_ATTENTION: Final = Struct("attention.cuh", "Attention")
+_ATTENTION, _DIVISION, _SPLIT = (Struct("attention_shares.cuh", x) for x in ("Attention", "Division", "SplitAttention"))
 
-_THREADS: Final = constant("attention.cuh", "THREADS")
-_ROWS, _KEYS_IN_FLIGHT = constant("attention.cu", "ROWS"), constant("attention.cu", "KEYS_IN_FLIGHT")
-_FEW_QUERIES: Final = constant("attention.cu", "FEW_QUERIES")
-_of_tiles, _of_squares = (functools.partial(constant, f"attention_{name}.cu") for name in ("tiles", "squares"))
-
-
-class _Kernel(NamedTuple):
-    template: Template
-    instance: Instance
-    rows: int
-    """The queries of one block."""
-    width: int
-    height: int = 1
-    shared: int = 0
-    part_keys: int = 0
-    """If the kernel splits the keys among blocks, how many are worth a part of their own."""
-    blocks_per_processor: int = 1
-    split_from: int = 2
-    """Fewer parts are not worth the kernel that joins them."""
-    copied: tuple[int, ...] = ()
-    """Which of q, k and v it cannot take as they lie."""
-
-    def parts(self, keys: int, blocks: int, processors: int) -> int:
-        room = processors * self.blocks_per_processor // blocks
-        return 1 if keys < self.split_from * self.part_keys else max(min(room, -(-keys // self.part_keys)), 1)
+_JOINING_BLOCKS: Final = 8
+"""For each processor, if only the device knows which sequences have parts to join."""
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -94,40 +63,215 @@ def _dense_copy(x: View, axes: int) -> View:
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _kernel_for(device: Device, plan: Attention, element: DType, *aligned: bool) -> _Kernel | None:
-    """`aligned` says which of dst, q, k and v have aligned rows. None if the rows are too wide for any kernel."""
-    (_, _, queries, dim), dtype, size = plan.q.shape, NAMES[element], element.itemsize
-    widest = max(dim, plan.v.shape[3])
-    columns = max(1 << (widest - 1).bit_length(), 64)
-    instance = dtype, str(columns)
-    tiled = *instance, plan.mask is not None
-    if tiled in _ATTEND_TILES.instances and device.capability >= (8, 0) and aligned[0]:
-        if queries > _FEW_QUERIES and dim * size % PACK_BYTES == 0:
-            copied = tuple(i for i in range(3) if not aligned[1 + i])
-            if hopper_attention.suits(device, plan):
-                unmapped = (i for i, x in enumerate((plan.q, plan.k, plan.v)) if not hopper_attention.can_map(x))
-                # It works out its own instance and grid.
-                return _Kernel(_IN_TURNS, (), 0, 0, copied=tuple({*copied, *unmapped}))
-            groups, rows = 2 if columns > _of_tiles("WIDEST_FOR_ONE_GROUP") else 1, _of_tiles("TILE_QUERIES")
-            keys, stages = _of_tiles("TILE_KEYS"), _of_tiles("MOST_STAGES") // groups
-            # The queries, each stage of keys and of values, and room to align them.
-            shared = (rows + 2 * stages * keys) * columns * size + constant("tiles.cuh", "TILE_ALIGNMENT")
-            return _Kernel(_ATTEND_TILES, tiled, rows, groups * _THREADS, shared=shared, copied=copied)
-        if instance in _ATTEND_FEW.instances and all(aligned):
-            at_once = constant("attention.cu", "WARP_ELEMENTS") // columns * BLOCK // 32
-            return _Kernel(
-                _ATTEND_FEW, instance, _FEW_QUERIES, BLOCK, part_keys=at_once, split_from=4 if columns == 64 else 3
-            )
-    # Two int64 for each query, then the queries and the keys, both padded, and the values.
-    side = _of_squares("SIDE")
-    shared = side * (16 + 4 * (3 * columns + 2 * _of_squares("ROW_PADDING")))
-    if queries > _FEW_QUERIES and instance in _ATTEND_SQUARES.instances and shared <= device.shared_memory:
-        return _Kernel(_ATTEND_SQUARES, instance, side, _THREADS, 1, shared, 2 * side, 2)
-    width = 1 << (-(-widest * size // PACK_BYTES) - 1).bit_length()
-    if width > 32:
-        return None
-    height = _THREADS // width
-    return _Kernel(_ATTEND_ROWS, (dtype,), _ROWS, width, height, 0, 4 * height * _KEYS_IN_FLIGHT, 3)
+def _sizes(
+    plan: AnyAttention,
+    layouts: tuple[Layout, ...],
+    mask: tuple[int, int],
+    sinks: tuple[int, int],
+    integers: tuple[Slots, ...],
+    fault: int,
+) -> Slots:
+    """The kernels' `Attention`. The layouts are of q, k, v and the mask, and a pair is an address and an item size."""
+    (_, heads, queries, dim), (outer, kv_heads, page_size, value_dim) = plan.q.shape, plan.v.shape
+    is_paged = plan.most_pages is not None
+    rows = Layout(plan.dst.shape, tuple(stride // value_dim for stride in plan.dst.strides))
+    # All packed sequences have the one batch entry.
+    q, result = (x.broadcast_to((plan.sequences, *x.shape[1:])) for x in (layouts[0], rows))
+    k, v = (x if is_paged else x.broadcast_to((plan.sequences, *x.shape[1:])) for x in layouts[1:3])
+    (lengths, q_starts, kv_starts, pages), (behind, ahead) = integers, plan.reach
+    return _ATTENTION.of(
+        scale=plan.scale / (plan.softcap or 1),
+        softcap=plan.softcap or 0,
+        mask=mask[0],
+        sinks=sinks[0],
+        lengths=lengths,
+        q_starts=q_starts,
+        kv_starts=kv_starts,
+        pages=pages,
+        fault=fault,
+        op=OP_CODES["attention" if isinstance(plan, Attention) else "extended_attention"],
+        is_capped=plan.softcap is not None,
+        mask_itemsize=mask[1],
+        sink_itemsize=sinks[1],
+        sequences=plan.sequences,
+        heads=heads,
+        ratio=heads // kv_heads,
+        queries=queries,
+        keys=plan.most_keys,
+        dim=dim,
+        value_dim=value_dim,
+        behind=behind,
+        ahead=ahead,
+        most_pages=plan.most_pages or 0,
+        page_count=outer,
+        page_size=divisor(page_size if is_paged else 1),
+        q=strides_of(q),
+        k=strides_of(k),
+        v=strides_of(v),
+        of_mask=strides_of(layouts[3]),
+        of_result=strides_of(result),
+    )
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _divided(division: Division, first_block: int, listed: int, is_settled: bool) -> Slots:
+    (few_splits, many_splits), (few_keys, many_keys) = division.splits, division.part_keys
+    return _DIVISION.of(
+        list=listed,
+        first_block=first_block,
+        parts=division.most_parts,
+        group_slots=division.group_slots,
+        most_queries=division.most_queries,
+        few_splits=few_splits,
+        many_splits=many_splits,
+        few_keys=few_keys,
+        many_keys=many_keys,
+        is_settled=is_settled,
+    )
+
+
+def _launch_split(
+    backend: CudaOps,
+    kernel: Kernel,
+    dst: CudaStorage,
+    operands: Sequence[View],
+    sizes: Slots,
+    plan: AnyAttention,
+    division: Division,
+    *,
+    listed: int = 0,
+    is_settled: bool = False,
+) -> None:
+    """A kernel that can split the keys, and the one that joins the parts."""
+    stream, (q, k, v), (_, heads, _, value_dim), partial = backend._stream, operands, plan.dst.shape, dst
+    rows = heads * division.most_queries
+    if division.most_parts > 1:
+        partial = backend.alloc_uninit(dst.dtype.compute, count=division.slots * rows * (value_dim + 2))
+    for first, grid in grids_of(
+        division.slots * division.slot_blocks, kernel.width, kernel.height, shared=kernel.shared
+    ):
+        call = _SPLIT.of(a=sizes, division=_divided(division, first, listed, is_settled))
+        kernel.template.launch(
+            stream,
+            kernel.instance,
+            grid,
+            dst=dst.byte_offset,
+            partial=partial.byte_offset,
+            q=q.address,
+            k=k.address,
+            v=v.address,
+            call=call,
+        )
+    if division.most_parts == 1:
+        return
+    width, elements = min(1 << (division.most_parts - 1).bit_length(), 32), rows * value_dim
+    chunks = -(-elements * width // BLOCK)
+    if division.group_slots:
+        chunks = min(chunks, -(-_JOINING_BLOCKS * stream.device.processors // plan.sequences))
+        width = min(1 << max((chunks * BLOCK // elements).bit_length() - 1, 0), width)
+    _JOIN_PARTS.launch(
+        stream,
+        (NAMES[dst.dtype],),
+        grid_of(plan.sequences * chunks),
+        dst=dst.byte_offset,
+        partial=partial.byte_offset,
+        chunks=chunks,
+        width=width,
+        call=call,
+    )
+
+
+def _launch_whole(
+    backend: CudaOps,
+    kernel: Kernel,
+    dst: CudaStorage,
+    operands: Sequence[View],
+    sizes: Slots,
+    plan: AnyAttention,
+    few: int,
+    *,
+    has_lengths: bool,
+) -> None:
+    """A kernel that takes tiles of queries. Of packed sequences, it leaves out those with up to `few` queries."""
+    stream, (batch, heads, queries, _), listed = backend._stream, plan.q.shape, None
+    # The kernels that can split the keys put the heads that share them in one tile.
+    ratio = heads // plan.k.shape[1] if kernel.part_keys else 1
+    tiles = batch * -(-ratio * queries // kernel.rows)
+    if plan.packed_sequences is not None:
+        tiles += min(plan.sequences, queries // (few + 1))
+        listed = backend.alloc_uninit(int64, count=1 + tiles)
+        _LIST_TILES.launch(
+            stream,
+            (NAMES[dst.dtype],),
+            grid_of(1 + min(-(-heads * queries * 32 // BLOCK), 2 * stream.device.processors)),
+            dst=dst.byte_offset,
+            list=listed.byte_offset,
+            room=tiles,
+            rows=kernel.rows,
+            ratio=ratio,
+            few=few,
+            a=sizes,
+        )
+    if queries <= few:
+        return
+    if kernel.template is IN_TURNS:
+        hopper_attention.launch(backend, dst, operands, sizes, plan, listed, has_lengths=has_lengths)
+        return
+    address, (q, k, v) = listed.byte_offset if listed else 0, operands
+    if kernel.template is TILES:
+        grid = grid_of(tiles * heads, kernel.width, shared=kernel.shared)
+        TILES.launch(
+            stream,
+            kernel.instance,
+            grid,
+            dst=dst.byte_offset,
+            q=q.address,
+            k=k.address,
+            v=v.address,
+            list=address,
+            a=sizes,
+        )
+    else:
+        _launch_split(
+            backend, kernel, dst, operands, sizes, plan, Division(0, tiles, heads // ratio, 1), listed=address
+        )
+
+
+def _attend(
+    backend: CudaOps,
+    dst: CudaStorage,
+    operands: list[View],
+    mask: CudaStorage | None,
+    sinks: CudaStorage | None,
+    integers: Sequence[CudaStorage | None],
+    plan: AnyAttention,
+) -> bool:
+    """Returns whether a kernel takes it. The integers are `readable`, in the order of the op's `checks_on_device`."""
+    stream, aligned = backend._stream, map(_has_aligned_rows, (View(backend, dst, plan.dst), *operands))
+    if not (ways := attention_ways.choose(stream.device, plan, dst.dtype, *aligned)):
+        return False
+    (whole, split, division), bias = ways, mask and plan.mask and View(backend, mask, plan.mask)
+    if whole:
+        for i in whole.copied:
+            operands[i] = _dense_copy(operands[i], 2 if whole.template is IN_TURNS else 3)
+        if bias and whole.template is IN_TURNS and not hopper_attention.takes_mask(bias.layout):
+            bias = _dense_copy(bias, 3)
+    (q, k, v), given = operands, [each for each in integers if each]
+    sizes = _sizes(
+        plan,
+        (q.layout, k.layout, v.layout, (bias or q).layout),
+        (bias.address, bias.dtype.itemsize) if bias else (0, 0),
+        (sinks.byte_offset, sinks.dtype.itemsize) if sinks else (0, 0),
+        tuple(map(integers_at, integers)),
+        stream.fault_address() if given else 0,
+    )
+    if whole:
+        _launch_whole(backend, whole, dst, operands, sizes, plan, division.most_queries, has_lengths=bool(given))
+    if split:
+        _launch_split(
+            backend, split, dst, operands, sizes, plan, division, is_settled=all(map(stream.is_settled, given))
+        )
+    return True
 
 
 class AttentionOps(CudaOps):
@@ -161,82 +305,32 @@ class AttentionOps(CudaOps):
         *,
         plan: Attention,
     ) -> None:
-        (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-        stream, operands = self._stream, [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
-        is_aligned, *are_aligned = map(_has_aligned_rows, (View(self, dst, plan.dst), *operands))
-        kernel = _kernel_for(stream.device, plan, dst.dtype, is_aligned, *are_aligned)
-        if kernel is None:
+        operands = [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
+        if not _attend(
+            self, dst, operands, mask, None, (readable(self, kv_len, plan.sequences), None, None, None), plan
+        ):
             defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
-            return
-        bias, lengths = mask and plan.mask and View(self, mask, plan.mask), kv_len and as_int64(self, kv_len, batch)
-        for i in kernel.copied:
-            operands[i] = _dense_copy(operands[i], 2 if kernel.template is _IN_TURNS else 3)
-        if bias and kernel.template is _IN_TURNS and not hopper_attention.takes_mask(bias.layout):
-            bias = _dense_copy(bias, 3)
-        query, key, value = operands
-        sizes = _ATTENTION.of(
-            scale=plan.scale,
-            mask=bias.address if bias else 0,
-            lengths=lengths.byte_offset if lengths else 0,
-            fault=stream.fault_address() if lengths else 0,
-            op=OP_CODES["attention"],
-            mask_itemsize=mask.dtype.itemsize if mask else 0,
-            heads=heads,
-            ratio=heads // kv_heads,
-            queries=queries,
-            keys=keys,
-            dim=dim,
-            value_dim=value_dim,
-            causal=plan.causal,
-            merges_heads=not plan.dst.is_contiguous,
-            q=strides_of(query.layout),
-            k=strides_of(key.layout),
-            v=strides_of(value.layout),
-            of_mask=strides_of((bias or query).layout),
-        )
-        if kernel.template is _IN_TURNS:
-            hopper_attention.launch(self, dst, operands, sizes, plan, has_lengths=lengths is not None)
-            return
-        if kernel.template is _ATTEND_TILES:
-            grid = grid_of(batch * heads * -(-queries // kernel.rows), kernel.width, shared=kernel.shared)
-            _ATTEND_TILES.launch(
-                stream,
-                kernel.instance,
-                grid,
-                dst=dst.byte_offset,
-                q=query.address,
-                k=key.address,
-                v=value.address,
-                a=sizes,
-            )
-            return
-        blocks, count = batch * kv_heads * -(-(heads // kv_heads * queries) // kernel.rows), plan.dst.size
-        parts, partial = kernel.parts(keys, blocks, stream.device.processors), dst
-        if parts > 1:
-            partial = self.alloc_uninit(dst.dtype.compute, count=count // value_dim * parts * (value_dim + 2))
-        for first, grid in grids_of(blocks * parts, kernel.width, kernel.height, shared=kernel.shared):
-            kernel.template.launch(
-                stream,
-                kernel.instance,
-                grid,
-                first_block=first,
-                dst=dst.byte_offset,
-                partial=partial.byte_offset,
-                q=query.address,
-                k=key.address,
-                v=value.address,
-                parts=parts,
-                a=sizes,
-            )
-        if parts > 1:
-            width = min(1 << (parts - 1).bit_length(), 32)
-            _JOIN_PARTS.launch(
-                stream,
-                kernel.instance[:1],
-                grid_of(-(-count * width // BLOCK), width, BLOCK // width),
-                dst=dst.byte_offset,
-                partial=partial.byte_offset,
-                count=count,
-                parts=parts,
-                value_dim=value_dim,
-            )
+
+    @override
+    @accepts(options=[PACKED, PAGED])
+    def extended_attention(
+        self,
+        dst: CudaStorage,
+        q: CudaStorage,
+        k: CudaStorage,
+        v: CudaStorage,
+        mask: CudaStorage | None = None,
+        kv_len: CudaStorage | None = None,
+        sinks: CudaStorage | None = None,
+        q_starts: CudaStorage | None = None,
+        kv_starts: CudaStorage | None = None,
+        block_table: CudaStorage | None = None,
+        /,
+        *,
+        plan: ExtendedAttention,
+    ) -> None:
+        count, operands = plan.sequences, [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
+        starts = readable(self, q_starts, count + 1), readable(self, kv_starts, count + 1)
+        integers = readable(self, kv_len, count), *starts, readable(self, block_table, count * (plan.most_pages or 0))
+        if not _attend(self, dst, operands, mask, sinks, integers, plan):
+            defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan, sinks)

@@ -19,6 +19,7 @@ from xnpy.core.kinds import GateKind
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import RopeCache
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
+from xnpy.core.rules.rope import PARTIAL_ROTATION
 
 _ROPE_AND_CACHE: Final = Template("fused.cu", "rope_and_cache", each(BOTH, OR_WIDER))
 _ROPE_CACHE: Final = Struct("fused.cu", "RopeCache")
@@ -36,6 +37,7 @@ def _rope_cache(plan: RopeCache, itemsize: int) -> tuple[Grid, Slots]:
         kv_heads=kv_heads,
         steps=steps,
         dim=dim,
+        half=plan.rope.table_width,
         value_dim=value_dim,
         capacity=capacity,
         table_stride=plan.rope.table_stride,
@@ -82,7 +84,7 @@ class FusedOps(CudaOps):
         programs.run(self, (dst, gate, up), gated_activation_plan(dst.dtype, kind, rows, cols, gate_stride, up_stride))
 
     @override
-    @accepts(options=[FLOAT32_PARAMETERS])
+    @accepts(options=[FLOAT32_PARAMETERS, PARTIAL_ROTATION])
     def rope_and_cache(
         self,
         dst: CudaStorage,

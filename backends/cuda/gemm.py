@@ -27,7 +27,7 @@ from xnpy.core.layout import CACHE_SIZE, Layout, dense
 from xnpy.core.plans import Gemm
 
 _MATVEC: Final = Template("gemm.cu", "matvec", each(BOTH, OR_WIDER))
-_ROWS, _APART, _IN_FLIGHT = (constant("gemm.cu", name) for name in ("ROWS", "APART", "IN_FLIGHT"))
+_ROWS, _APART, _IN_FLIGHT = (constant("matvec.cuh", name) for name in ("ROWS", "APART", "IN_FLIGHT"))
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -91,6 +91,17 @@ def multiply(backend: CudaOps, dst: View, lhs: View, rhs: View) -> None:
         dst.assign(result)
 
 
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def matvec_grid(n: int, k: int, itemsize: int, vectors: int = 1) -> Grid | None:
+    """For a matrix (n, k) and each of the vectors, if one grid can hold that."""
+    lanes = PACK_BYTES // itemsize
+    # Each element at the two ends of a row may need a thread.
+    width, height = row_threads(max(min(-(-k // (lanes * _IN_FLIGHT)), BLOCK), 2 * lanes))
+    groups = _APART * -(-n // (_APART * _ROWS))
+    blocks = vectors * -(-groups // height)
+    return grid_of(blocks, width, height) if blocks <= MOST_BLOCKS else None
+
+
 class _Matvec(NamedTuple):
     matrix_is_lhs: bool
     is_aligned: bool
@@ -109,13 +120,8 @@ def _as_matvec(plan: Gemm, itemsize: int) -> _Matvec | None:
     lanes, (_, along, row_stride) = PACK_BYTES // itemsize, plan.rhs.strides
     if plan.batch * plan.m > 1 or along != 1 or plan.lhs.strides[2] != 1 or plan.k > 4096 * plan.n:
         return None
-    # Each element at the two ends of a row may need a thread.
-    width, height = row_threads(max(min(-(-plan.k // (lanes * _IN_FLIGHT)), BLOCK), 2 * lanes))
-    groups = _APART * -(-plan.n // (_APART * _ROWS))
-    is_aligned, blocks = plan.k % lanes == row_stride % lanes == 0, -(-groups // height)
-    if blocks > MOST_BLOCKS:
-        return None
-    return _Matvec(swapped, is_aligned, grid_of(blocks, width, height), plan.n, plan.k, row_stride, plan.dst.strides[2])
+    is_aligned, grid = plan.k % lanes == row_stride % lanes == 0, matvec_grid(plan.n, plan.k, itemsize)
+    return grid and _Matvec(swapped, is_aligned, grid, plan.n, plan.k, row_stride, plan.dst.strides[2])
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

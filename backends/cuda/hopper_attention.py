@@ -1,6 +1,7 @@
 """Attention for many queries on Hopper: the kernel's instance, its schedule and its tensor maps."""
 
 import functools
+import math
 import struct
 from collections.abc import Sequence
 from typing import Final, NamedTuple
@@ -15,7 +16,7 @@ from xnpy.backends.cuda.stream import Grid
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import DType, int32
 from xnpy.core.layout import CACHE_SIZE, Layout
-from xnpy.core.plans import Attention
+from xnpy.core.plans import AnyAttention
 
 _FILE, _WIDTHS = "attention_hopper.cu", (64, 96, 128, 192, 256)
 TEMPLATE: Final = Template(
@@ -23,10 +24,12 @@ TEMPLATE: Final = Template(
 )
 _CALL, _SCHEDULE = Struct(_FILE, "HopperAttention"), Struct(_FILE, "Schedule")
 _constant: Final = functools.partial(constant, _FILE)
+TILE_QUERIES: Final = _constant("TILE_QUERIES")
 
 _LONGEST: Final = 1 << 28
 """The kernel counts queries, its work, and the bytes in a row of the mask in 32 bits."""
-_LONGEST_STRIDE: Final = 1 << 39
+_LONGEST_STRIDE, _LONGEST_ROW = 1 << 39, 1 << 24
+"""A map starts a tile of rows before its operand, which must still be an address."""
 _SLAB_COLUMNS: Final = 64
 _CACHED_BYTES: Final = 16 << 20
 """Of keys and values that stay in L2 while the tiles of their queries run."""
@@ -34,15 +37,16 @@ _DEALT_ROUNDS: Final = 3
 """Up to this many items for each block, counting them is not worth the kernel that clears the counter."""
 
 
-def suits(device: Device, plan: Attention) -> bool:
+def suits(device: Device, plan: AnyAttention) -> bool:
     batch, heads, queries, _ = plan.q.shape
-    items = batch * heads * -(-queries // _constant("TILE_QUERIES"))
-    return device.architecture == "sm_90" and max(items, queries, plan.k.shape[2]) < _LONGEST
+    items = heads * (batch * (queries // TILE_QUERIES) + plan.sequences)
+    return device.architecture == "sm_90" and max(items, queries, plan.most_keys, plan.k.shape[0]) < _LONGEST
 
 
 def can_map(layout: Layout) -> bool:
     """Whether a tensor map can describe aligned rows. Batch entries and heads may repeat."""
-    return (layout.strides[2] > 0 or layout.shape[2] == 1) and all(0 <= n < _LONGEST_STRIDE for n in layout.strides)
+    has_rows = 0 < layout.strides[2] < _LONGEST_ROW or layout.shape[2] == 1
+    return has_rows and all(0 <= n < _LONGEST_STRIDE for n in layout.strides)
 
 
 def takes_mask(layout: Layout) -> bool:
@@ -52,46 +56,64 @@ def takes_mask(layout: Layout) -> bool:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _tensor_map(device: Device, address: int, layout: Layout, rows: int) -> Slots:
-    extents = tuple(extent if stride else 1 for extent, stride in zip(layout.shape, layout.strides, strict=True))
-    strides = tuple(2 * stride or PACK_BYTES for stride in layout.strides)
-    return struct.unpack("16Q", device.tensor_map(address, extents[::-1], strides[::-1], (_SLAB_COLUMNS, rows, 1, 1)))
+    """The rows have two axes, as `TensorMap` explains."""
+    outer = [
+        (n, 2 * step) if step else (1, PACK_BYTES) for n, step in zip(layout.shape[:2], layout.strides, strict=False)
+    ]
+    (*_, count, columns), pitch = layout.shape, 2 * layout.strides[2] if layout.shape[2] > 1 else PACK_BYTES
+    extents, strides = zip((columns, 2), (rows, pitch), (count + 1, pitch), *outer[::-1], strict=True)
+    return struct.unpack(
+        "16Q", device.tensor_map(address - rows * pitch, extents, strides, (_SLAB_COLUMNS, rows, 1, 1, 1))
+    )
 
 
 class _Prepared(NamedTuple):
     instance: Instance
     grid: Grid
     rows: tuple[int, int, int]
-    """In a tile of q, of k and of v."""
+    """In a box of q, of k and of v."""
     schedule: dict[str, int]
     is_long: bool
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _prepared(device: Device, plan: Attention, dtype: DType) -> _Prepared:
-    (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
+def _prepared(device: Device, plan: AnyAttention, dtype: DType) -> _Prepared:
+    (batch, heads, queries, dim), (outer, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
     width = next(each for each in _WIDTHS if each >= max(dim, value_dim))
     masking = "none" if plan.mask is None else "by_score" if plan.mask.strides[2] else "by_key"
-    tile_queries = _constant("TILE_QUERIES")
     tile_keys = _constant("TILE_KEYS") // (2 if width > _constant("WIDEST_FOR_ALL_KEYS") else 1)
-    tiles, all_heads = -(-queries // tile_queries), batch * heads
-    together = min(max(_CACHED_BYTES // (2 * keys * (dim + value_dim)), 1) * (heads // kv_heads), all_heads)
-    items = all_heads * tiles
-    schedule = {"items": items, "tiles": tiles, "all_heads": all_heads}
-    schedule |= {"section_heads": together, "sections": all_heads // together}
+    piece_keys = tile_keys if plan.most_pages is None else math.gcd(keys, tile_keys)
+    tiles, all_heads = -(-queries // TILE_QUERIES), batch * heads
+    usual_keys = min(-(-outer * keys // plan.sequences), plan.most_keys)
+    together = min(max(_CACHED_BYTES // (2 * usual_keys * (dim + value_dim)), 1) * (heads // kv_heads), all_heads)
+    items = all_heads * (tiles + (plan.packed_sequences or 1) - 1)
+    schedule = {"tiles": tiles, "all_heads": all_heads, "section_heads": together, "sections": all_heads // together}
     threads = _constant("GROUPS") * constant("attention.cuh", "THREADS")
     grid = grid_of(min(items, device.processors), threads, shared=_constant("SHARED_BYTES"))
-    is_long = items > _DEALT_ROUNDS * device.processors and keys > 2 * tile_keys
-    return _Prepared((masking, NAMES[dtype], width), grid, (tile_queries, tile_keys, tile_keys), schedule, is_long)
+    is_long = items > _DEALT_ROUNDS * device.processors and plan.most_keys > 2 * tile_keys
+    return _Prepared((masking, NAMES[dtype], width), grid, (TILE_QUERIES, piece_keys, piece_keys), schedule, is_long)
 
 
 def launch(
-    backend: CudaOps, dst: CudaStorage, operands: Sequence[View], sizes: Slots, plan: Attention, *, has_lengths: bool
+    backend: CudaOps,
+    dst: CudaStorage,
+    operands: Sequence[View],
+    sizes: Slots,
+    plan: AnyAttention,
+    listed: CudaStorage | None,
+    *,
+    has_lengths: bool,
 ) -> None:
     """`sizes` is the kernels' `Attention`, for operands that `can_map` and a mask that it takes."""
     stream = backend._stream
     instance, grid, rows, schedule, is_long = _prepared(stream.device, plan, dst.dtype)
     q, k, v = [_tensor_map(stream.device, x.address, x.layout, count) for x, count in zip(operands, rows, strict=True)]
-    taken = backend.cst(int32, value=0, count=1) if is_long and (plan.causal or has_lengths) else None
-    order = _SCHEDULE.of(taken=taken.byte_offset if taken else 0, **schedule)
-    call = _CALL.of(q=q, k=k, v=v, dst=dst.byte_offset, a=sizes, schedule=order)
+    if listed:
+        # The list begins with its length and a counter.
+        order = _SCHEDULE.of(taken=is_long and listed.byte_offset + int32.itemsize, list=listed.byte_offset, **schedule)
+    else:
+        is_uneven = plan.causal or has_lengths or plan.window
+        taken = backend.cst(int32, value=0, count=1) if is_long and is_uneven else None
+        order = _SCHEDULE.of(taken=taken.byte_offset if taken else 0, list=0, **schedule)
+    call = _CALL.of(q=q, k=k, v=v, dst=dst.byte_offset, piece_keys=rows[1], a=sizes, schedule=order)
     TEMPLATE.launch(stream, instance, grid, call=call)

@@ -9,6 +9,7 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.integers import integers_at
 from xnpy.backends.cuda.launch import (
     FLOATS,
     PACK_BYTES,
@@ -23,6 +24,7 @@ from xnpy.backends.cuda.stream import Grid
 from xnpy.core.dtypes import DType
 from xnpy.core.formats import BLOCK_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.layout import CACHE_SIZE
+from xnpy.core.plans import ExpertGemm
 
 _RUN, _SLAB = constant("formats.cuh", "RUN"), constant("formats.cuh", "SLAB")
 _STRIP_ROWS, _ROUNDED_BYTES = constant("strips.cuh", "STRIP_ROWS"), constant("rounding.cuh", "ROUNDED_BYTES")
@@ -45,6 +47,11 @@ BLOCK_ALIGNMENTS: Final = {format: math.gcd(record.block_bytes, PACK_BYTES) for 
 def _alignments(format: QuantFormat) -> tuple[int, int]:
     """Two alignments of slabs: where rows are whole slabs, and where they are any number of blocks."""
     return math.gcd(packed_bytes(format, _SLAB), PACK_BYTES), BLOCK_ALIGNMENTS[format]
+
+
+def _alignment_of(format: QuantFormat, skew: int, k: int) -> int:
+    best, least = _alignments(format)
+    return least if k % _SLAB or skew % best else best
 
 
 def _stage_bytes(format: QuantFormat, alignment: int) -> int:
@@ -70,6 +77,7 @@ _INT8: Final = Template(
 )
 _TOKEN: Final = Template("quantized_token.cu", "token_product", _ALIGNED_FORMATS, scope="Format", shared_varies=True)
 _SIZES, _PACE = Struct("formats.cuh", "Sizes"), Struct("ring.cuh", "Pace")
+EXPERTS: Final = Struct("experts.cuh", "Experts")
 _INT8_PLAN, _TOKEN_PLAN = Struct("quantized_int8.cu", "Int8Plan"), Struct("quantized_token.cu", "TokenPlan")
 _TILE: Final = Template("quantized_half.cu", "tile_activations", [("uint16",)])
 _HALF: Final = Template(
@@ -91,8 +99,21 @@ class Product(NamedTuple):
     template: Template
     instance: Instance
     grid: Grid
-    plan: Slots
+    plan: Callable[[Slots], Slots]
+    """Takes the kernels' `Experts`."""
+    m: int
     arrangement: Arrangement | None = None
+
+
+@functools.cache
+def no_experts() -> Slots:
+    return EXPERTS.of(ids=integers_at(None), order=0, tiles=0, fault=0, op=0, count=0, stride=0, pairs_per_row=0)
+
+
+def most_tiles(plan: ExpertGemm, size: int) -> int:
+    """However the ids fall. Each expert in use may have one tile that is not full."""
+    used = min(plan.experts, plan.ids.size)
+    return used + (plan.ids.size - used) // size
 
 
 class _Problem(NamedTuple):
@@ -108,9 +129,15 @@ class _Problem(NamedTuple):
     def slabs(self) -> int:
         return -(-self.k // _SLAB)
 
-    @property
-    def sizes(self) -> Slots:
-        return _SIZES.of(m=self.m, n=self.n, k=self.k, precision=self.dtype.precision)
+    def plan(self, struct: Struct | None = None, **others: object) -> Callable[[Slots], Slots]:
+        """The kernels' `Sizes`, or a struct that holds them."""
+
+        @functools.lru_cache(maxsize=1)
+        def with_experts(experts: Slots) -> Slots:
+            sizes = _SIZES.of(m=self.m, n=self.n, k=self.k, precision=self.dtype.precision, experts=experts)
+            return struct.of(sizes=sizes, **others) if struct else sizes
+
+        return with_experts
 
     @property
     def room(self) -> int:
@@ -135,8 +162,8 @@ def _token_by_token(problem: _Problem) -> Product | None:
     if stages < min(chunks, 2):
         return None
     early = max(round(_BYTES_ON_THE_WAY / stage_bytes), 1)
-    plan = _TOKEN_PLAN.of(
-        sizes=problem.sizes,
+    plan = problem.plan(
+        _TOKEN_PLAN,
         quads=quads,
         block_rows=block_rows,
         chunk_rows=chunk_rows,
@@ -145,16 +172,16 @@ def _token_by_token(problem: _Problem) -> Product | None:
         pace=_PACE.of(early=min(early, stages), late=min(3 * early, stages)),
     )
     grid = grid_of(m * -(-n // block_rows), _READERS + 32, shared=stages * stage_bytes + rest)
-    return Product(_TOKEN, (format, alignment), grid, plan)
+    return Product(_TOKEN, (format, alignment), grid, plan, m)
 
 
-def _in_int8(problem: _Problem) -> Product:
-    """As few blocks as fill the card, since each has to read all of its tokens."""
+def _in_int8(problem: _Problem, tokens: int = 0) -> Product:
+    """As few blocks as fill the card, since each has to read all of its tokens. `tokens` fixes the size of a tile."""
     (device, format, alignment, dtype, m, n, k), slabs = problem, problem.slabs
     own_bytes = (m if m < 3 else 4) * slabs * _ROUNDED_BYTES
     # For a small weight, reading it twice costs less than the launch of a kernel that rounds.
-    rounds_itself = m <= (8 if n * k <= _SMALL_WEIGHT else 4) and own_bytes <= problem.room // 5
-    tokens = 4 if rounds_itself else 8 if m <= 8 else 16 if m <= 16 else 32
+    rounds_itself = not tokens and m <= (8 if n * k <= _SMALL_WEIGHT else 4) and own_bytes <= problem.room // 5
+    tokens = tokens or (4 if rounds_itself else 8 if m <= 8 else 16 if m <= 16 else 32)
     instance, tiles, all_strips = _int8_instance(format, alignment, tokens), -(-m // tokens), -(-n // _STRIP_ROWS)
     warp_bytes = instance[2] * _stage_bytes(format, alignment)
 
@@ -176,9 +203,7 @@ def _in_int8(problem: _Problem) -> Product:
     )
     warps, block_values = tiles * tokens * slabs, BLOCK_FORMATS[format].block_values
     rounding = Arrangement(_ROUND, (block_values, NAMES[dtype]), grid_for(32 * warps), tokens, warps * _ROUNDED_BYTES)
-    return Product(
-        _INT8, instance, grid, _INT8_PLAN.of(sizes=problem.sizes, batch=batch), None if rounds_itself else rounding
-    )
+    return Product(_INT8, instance, grid, problem.plan(_INT8_PLAN, batch=batch), m, None if rounds_itself else rounding)
 
 
 def _in_half(problem: _Problem, tokens: int) -> Product:
@@ -186,7 +211,7 @@ def _in_half(problem: _Problem, tokens: int) -> Product:
     tiles, shared = -(-m // tokens), 2 * warps * _stage_bytes(format, alignment) + _TILE_ALIGNMENT + _RING_BYTES
     grid, count = grid_of(tiles * -(-n // _HALF_ROWS), 32, warps, shared=shared), tiles * tokens * problem.slabs * _SLAB
     tiling = Arrangement(_TILE, ("uint16",), grid_for(count // _RUN), tokens, count * dtype.itemsize)
-    return Product(_HALF, (format, alignment, NAMES[dtype], tokens), grid, problem.sizes, tiling)
+    return Product(_HALF, (format, alignment, NAMES[dtype], tokens), grid, problem.plan(), m, tiling)
 
 
 def _for_many_half_tokens(problem: _Problem) -> Product | None:
@@ -215,10 +240,26 @@ def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int,
     # The kernels work on whole slabs, most of which a short row would waste.
     if k > _LONGEST_ROW or (k < _SLAB // 2 and m > 256):
         return None
-    best, least = _alignments(format)
-    problem = _Problem(device, format, least if k % _SLAB or skew % best else best, dtype, m, n, k)
+    problem = _Problem(device, format, _alignment_of(format, skew, k), dtype, m, n, k)
     if m > 32 and dtype.is_half:
         return _for_many_half_tokens(problem)
     # A weight of middling size has too few strips to fill the card, and two tokens can each read it from L2.
     are_apart = m == 1 or (m == 2 and _SMALL_WEIGHT // 2 < n * k <= 4 * _SMALL_WEIGHT)
     return (_token_by_token(problem) if are_apart else None) or _in_int8(problem)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def for_experts(device: Device, plan: ExpertGemm, dtype: DType, skew: int) -> Product | None:
+    """The pairs must be sorted if it has an arrangement. None if the rows are too long."""
+    assert plan.format
+    if plan.k > _LONGEST_ROW:
+        return None
+    pairs, usual = plan.ids.size, plan.ids.size / plan.experts
+    problem = _Problem(device, plan.format, _alignment_of(plan.format, skew, plan.k), dtype, pairs, plan.n, plan.k)
+    if pairs <= min(max(plan.experts // 2, 4), device.processors // 2) and (product := _token_by_token(problem)):
+        return product
+    if usual > 40 and dtype.is_half and device.architecture == "sm_90":
+        tokens = 128 if usual < 400 else 256
+        return _in_half(problem._replace(m=most_tiles(plan, tokens) * tokens), tokens)
+    tokens = 8 if usual <= 6 else 16 if usual <= 14 else 32
+    return _in_int8(problem._replace(m=most_tiles(plan, tokens) * tokens), tokens)

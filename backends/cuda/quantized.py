@@ -6,10 +6,11 @@ from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda import packed_products
+from xnpy.backends.cuda.arguments import Slots
 from xnpy.backends.cuda.gemm import multiply
 from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Template, each, grid_for
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.cuda.packed_products import BLOCK_ALIGNMENTS, Arrangement
+from xnpy.backends.cuda.packed_products import BLOCK_ALIGNMENTS, Product, no_experts
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import uint8
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
@@ -19,6 +20,38 @@ _DEQUANTIZE: Final = Template("quantized.cu", "dequantize", each(QUANT_FORMATS, 
 
 _LEAST_PANEL, _LARGEST_PANEL = 1 << 23, 1 << 25
 """The elements that are unpacked for cuBLAS at a time: as many as the activations have, within these bounds."""
+
+
+def multiply_packed(
+    backend: CudaOps, product: Product, dst: CudaStorage, src: View, weight: int, is_settled: bool, experts: Slots
+) -> None:
+    """src is dense, and `weight` is an address."""
+    stream, (template, instance, grid, plan, m, arrangement) = backend._stream, product
+    rows = (src.copy() if src.storage.byte_offset % PACK_BYTES else src).storage
+    if arrangement:
+        tiles = backend.alloc_uninit(uint8, count=arrangement.scratch_bytes)
+        arrangement.template.launch(
+            stream,
+            arrangement.instance,
+            arrangement.grid,
+            dst=tiles.byte_offset,
+            src=rows.byte_offset,
+            m=m,
+            k=src.shape[-1],
+            tile_tokens=arrangement.tile_tokens,
+            experts=experts,
+        )
+        rows = tiles
+    template.launch(
+        stream,
+        instance,
+        grid,
+        dst=dst.byte_offset,
+        src=rows.byte_offset,
+        weight=weight,
+        is_settled=is_settled,
+        plan=plan(experts),
+    )
 
 
 class QuantizedOps(CudaOps):
@@ -53,29 +86,8 @@ class QuantizedOps(CudaOps):
         if product is None:
             self._multiply_unpacked(dst, src, weight, format, m, n, k)
             return
-        template, instance, grid, plan, arrangement = product
-        if src.byte_offset % PACK_BYTES:
-            src = self._copy_of(src, m * k)
-        if arrangement:
-            src = self._arranged(src, arrangement, m, k)
-        template.launch(
-            stream,
-            instance,
-            grid,
-            dst=dst.byte_offset,
-            src=src.byte_offset,
-            weight=weight.byte_offset,
-            is_settled=stream.is_settled(weight),
-            plan=plan,
-        )
-
-    def _arranged(self, src: CudaStorage, arrangement: Arrangement, m: int, k: int) -> CudaStorage:
-        template, instance, grid, tile_tokens, scratch_bytes = arrangement
-        tiles = self.alloc_uninit(uint8, count=scratch_bytes)
-        template.launch(
-            self._stream, instance, grid, dst=tiles.byte_offset, src=src.byte_offset, m=m, k=k, tile_tokens=tile_tokens
-        )
-        return tiles
+        x = View.dense(self, src, m, k)
+        multiply_packed(self, product, dst, x, weight.byte_offset, stream.is_settled(weight), no_experts())
 
     def _copy_of(self, storage: CudaStorage, count: int) -> CudaStorage:
         copy = self.alloc_uninit(storage.dtype, count=count)

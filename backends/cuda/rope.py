@@ -13,6 +13,7 @@ from xnpy.backends.cuda.stream import Stream
 from xnpy.core.accepting import accepts
 from xnpy.core.plans import Rope
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
+from xnpy.core.rules.rope import PARTIAL_ROTATION
 
 _ROPE: Final = Template("rope.cu", "rope", each(BOTH, OR_WIDER, INTEGERS))
 _PLAN: Final = Struct("rope.cu", "Rope")
@@ -51,7 +52,8 @@ def _rotate(
             last_pos=plan.table_rows - steps,
             heads=heads,
             steps=steps,
-            half=head_dim // 2,
+            dim=head_dim,
+            half=plan.table_width,
             table_stride=plan.table_stride,
         ),
     )
@@ -59,7 +61,7 @@ def _rotate(
 
 class RopeOps(CudaOps):
     @override
-    @accepts(options=[FLOAT32_PARAMETERS])
+    @accepts(options=[FLOAT32_PARAMETERS, PARTIAL_ROTATION])
     def rope(
         self,
         dst: CudaStorage,
@@ -74,7 +76,7 @@ class RopeOps(CudaOps):
         _rotate(self._stream, "rope", dst, src, cos, sin, plan, pos)
 
     @override
-    @accepts(options=[FLOAT32_PARAMETERS])
+    @accepts(options=[FLOAT32_PARAMETERS, PARTIAL_ROTATION])
     def rope_i(
         self,
         dst: CudaStorage,

@@ -13,6 +13,8 @@ from xnpy.conformance.cases import (
     convolution,
     copies,
     elementwise,
+    experts,
+    extended_attention,
     fused,
     fused_products,
     gemm,
@@ -37,6 +39,7 @@ from xnpy.conformance.cases import (
     replays,
     resampling,
     rope,
+    sampling,
     scaled,
     searching,
     sharing,
@@ -59,6 +62,7 @@ def all_cases() -> tuple[Case, ...]:
     families = (
         storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
         searching, convolution, resampling, fused, programs, fused_products, strided_indexing, assembly,
+        extended_attention, experts, sampling,
     )  # fmt: skip
     ordinary = [case for family in families for case in family.cases()]
     with_variants = list(typical.calls())

@@ -63,6 +63,7 @@ def rope_and_cache(
     interleaved: bool,
     tables: str,
     room: int = 5,
+    width: int | None = None,
     **options: Any,
 ) -> Call:
     """`room` is the last position from which the steps fit the caches."""
@@ -70,7 +71,14 @@ def rope_and_cache(
     shapes = (batch, heads, steps, dim), (batch, kv_heads, steps, dim), (batch, kv_heads, steps, value_dim)
     layouts, rows, shift = [_heads(shape, views) for shape in shapes], steps + room + 2, int(views == "offset")
     stride = 0 if tables == "shared" else rows * dim // 2
-    plan = RopeCache(*layouts, capacity=steps + room, table_rows=rows, table_stride=stride, interleaved=interleaved)
+    plan = RopeCache(
+        *layouts,
+        capacity=steps + room,
+        table_rows=rows,
+        table_stride=stride,
+        table_width=width,
+        interleaved=interleaved,
+    )
     table = Buffer(dtype, plan.rope.table_size, data.uniform(-1, 1), shift)
     written = (out(dtype, layout.size, shift) for layout in (plan.q, plan.k_cache, plan.v_cache))
     pos = Buffer(start, batch, data.values(5, 0, 2)) if isinstance(start, DType) else start
@@ -109,3 +117,13 @@ def cases() -> Iterator[Case]:
     for bad in (6, -1, 2**32, 2**63 - 1):
         on_device = Buffer(int64, 2, data.values(0, bad))
         yield rope_and_cache(float32, label("bad-pos", bad), small, on_device, *plain, raises=IndexError)
+    for each in pairs(
+        dtype=floats,
+        sizes=((2, 3, 1, 5, 34, 6), (1, 4, 2, 1, 80, 80), (2, 2, 2, 3, 128, 200)),
+        width=(1, 5, 8, 16),
+        start=(5, int64),
+        views=("dense", "projected", "transposed"),
+        interleaved=(False, True),
+        tables=("shared", "per-batch"),
+    ):
+        yield rope_and_cache(each.pop("dtype"), label(**each), **each)

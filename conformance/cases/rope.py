@@ -22,14 +22,16 @@ POSITIONS: Final = {"zero": 0, "five": 5, **{dtype.name: dtype for dtype in orde
 POSITION_CHOICES: Final = Grown(("zero", "five", "uint8", "int32", "uint32", "int64"), list(POSITIONS))
 
 
-def rotation(op: str, dtype: DType, shape: Shape, *, pos: str, tables: str, place: str) -> Call:
+def rotation(
+    op: str, dtype: DType, shape: Shape, *, pos: str, tables: str, place: str, width: int | None = None
+) -> Call:
     rows, shift, position = shape[2] + 5, place == "misaligned", POSITIONS[pos]
     stride = {"shared": 0, "per-batch": rows * shape[3] // 2, "spaced": rows * shape[3] + 1}[tables]
-    plan = Rope(shape, table_rows=rows, table_stride=stride)
+    plan = Rope(shape, table_rows=rows, table_stride=stride, table_width=width)
     x, table = Buffer(dtype, plan.size, shift=shift), Buffer(dtype, plan.table_size, _ANGLES, shift)
     buffers = (x, Within(0)) if place == "in-place" else (out(dtype, plan.size), x)
     start = Buffer(position, shape[0], data.values(5, 0, 2)) if isinstance(position, DType) else position
-    name = label(shape, pos=pos, tables=tables, place=place)
+    name = label(shape, pos=pos, tables=tables, place=place, **({"width": width} if width else {}))
     return call(op, dtype, name, *buffers, table, table, plan=plan, pos=start)
 
 
@@ -56,3 +58,12 @@ def cases() -> Iterator[Case]:
         for bad in (6, -1, -8, 2**32, 2**63 - 1):
             on_device = Buffer(int64, 2, data.values(0, bad))
             yield call(op, float32, label("bad-pos", bad), *operands, plan=plan, pos=on_device, raises=IndexError)
+        for each in pairs(
+            dtype=dtypes_among(FLOATS),
+            shape=((2, 3, 5, 34), (1, 4, 1, 80), (2, 2, 7, 256)),
+            width=(1, 5, 8, 16),
+            pos=("five", "int32"),
+            tables=("shared", "per-batch"),
+            place=("aligned", "misaligned", "in-place"),
+        ):
+            yield rotation(op, **each)

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
+import numpy as np
+
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Within, call, out
-from xnpy.conformance.cases import formulas, indexing, searching
+from xnpy.conformance.cases import experts, extended_attention, formulas, indexing, sampling, searching
 from xnpy.conformance.cases.attention import attend, with_lengths
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm, gated, rope_and_cache
@@ -188,6 +190,29 @@ def _attention(dtype: DType) -> Iterator[Typical]:
     yield _typical("", masked, {"offset": 3})
 
 
+def _serving(dtype: DType) -> Iterator[Typical]:
+    def starts(end: int) -> data.Data:
+        """Each has a range of its own, as a story may rewrite only some of them."""
+        return data.Data("rising", lambda random, _, n: (np.arange(n) * end + random.integers(0, end, n)) // n)
+
+    sizes, heads = (2, 2, 1, 20, 70, 32, 32), (4, 2, 32, 32)
+    yield _typical("", *(extended_attention.batched(dtype, sizes, *each, "own") for each in ((9, None), (30, 2.0))))
+    first, second = (extended_attention.packed(dtype, "drafts", heads, causal=each) for each in (True, False))
+    yield _typical(
+        "packed", extended_attention.with_integers(first, q_starts=starts(12), kv_starts=starts(174)), second
+    )
+    first, second = (extended_attention.paged(dtype, "mixed", heads, window=each) for each in (None, 20))
+    drawn = {"q_starts": starts(50), "kv_len": data.integers(0, 96), "block_table": data.integers(0, 13)}
+    yield _typical("paged", extended_attention.with_integers(first, **drawn), second)
+    for name, tokens in (("token", 1), ("prompt", 30)):
+        yield _typical(name, *(experts.routed(dtype, (tokens, 2, 4, 48, 64), shared=each) for each in (False, True)))
+    twins: tuple[QuantFormat, ...] = "q4_0", "iq4_nl"
+    yield _typical("quantized", *(experts.routed(dtype, (9, 2, 4, 32, 256), format=each) for each in twins))
+    options = {"top_k": 20, "top_p": 0.9, **sampling.for_each_row(16, "offset", "temperature")}
+    first = sampling.draw(dtype, "", (16, 200), data.normal(), 0, **options)
+    yield _typical("", first, {"seed": 8}, {"top_k": 3}, {"top_p": 0.3}, {"min_p": 0.5})
+
+
 def _rotations(dtype: DType) -> Iterator[Typical]:
     on_device = Buffer(int64, 2, data.integers(0, 5))
     for name, steps in (("token", 1), ("prompt", 9)):
@@ -260,7 +285,7 @@ def _in_place(dtype: DType) -> Iterator[Typical]:
 def calls() -> Iterator[Typical]:
     families: tuple[Callable[[DType], Iterator[Typical]], ...] = (
         _moves, _draws, _elementwise, _indexing, _products, _rows, _attention, _rotations, _images, _programs,
-        _in_place,
+        _in_place, _serving,
     )  # fmt: skip
     for family in families:
         for dtype in (float32, bfloat16, *[float16] * (family in (_products, _attention))):

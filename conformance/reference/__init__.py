@@ -11,6 +11,7 @@ from xnpy.conformance.reference import (
     convolution,
     copies,
     elementwise,
+    experts,
     fused,
     gemm,
     indexing,
@@ -21,6 +22,7 @@ from xnpy.conformance.reference import (
     reductions,
     resampling,
     rope,
+    sampling,
     scaled,
     searching,
     storage,
@@ -28,8 +30,8 @@ from xnpy.conformance.reference import (
 from xnpy.conformance.tolerance import Expected
 
 _FAMILIES: Final = (
-    storage, random, elementwise, copies, indexing, gemm, scaled, quantized, norms, rope, attention, reductions,
-    searching, convolution, resampling, fused, programs,
+    storage, random, elementwise, copies, indexing, gemm, scaled, quantized, experts, norms, rope, attention,
+    reductions, searching, sampling, convolution, resampling, fused, programs,
 )  # fmt: skip
 
 REFERENCE: Final[dict[str, Callable[..., Expected | tuple[Expected, ...]]]] = {

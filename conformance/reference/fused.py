@@ -7,7 +7,7 @@ from xnpy.conformance.reference.arrays import first, positions, read
 from xnpy.conformance.tolerance import Expected, round_to, smallest_normal, unit
 from xnpy.core.dtypes import Array, DType
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Rope, RopeCache
+from xnpy.core.plans import RopeCache
 
 __all__ = ["add_rms_norm", "gated_activation", "rope_and_cache"]
 
@@ -53,7 +53,7 @@ def rope_and_cache(
     pos: int | Array = 0,
 ) -> tuple[Expected, ...]:
     def rotated(x: Array, layout: Layout) -> Expected:
-        shape = Rope(layout.shape, table_rows=plan.rope.table_rows, table_stride=plan.rope.table_stride)
+        shape = plan.rope._for_shape(layout.shape)
         rotate = rope.rope_i if plan.interleaved else rope.rope
         return rotate(dtype, dst, read(x, layout).ravel(), cos, sin, plan=shape, pos=pos)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +12,20 @@ from xnpy.core.dtypes import Array, DType
 __all__ = ["rand_uniform", "randn"]
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def philox(counter: int, key: int) -> tuple[int, ...]:
-    """Philox4x32-10 of a 128-bit counter and a 64-bit key, each with its first word lowest."""
-    words = [(counter >> shift) % 2**32 for shift in (0, 32, 64, 96)]
+def philox_words(words: list[Any], key: int) -> list[Any]:
+    """Philox4x32-10 of a counter's four words, which are numbers or uint64 arrays, and a 64-bit key."""
     for turn in range(10):
         high0, low0 = divmod(0xD2511F53 * words[0], 2**32)
         high1, low1 = divmod(0xCD9E8D57 * words[2], 2**32)
         key0, key1 = (key + turn * 0x9E3779B9) % 2**32, ((key >> 32) + turn * 0xBB67AE85) % 2**32
         words = [high1 ^ words[1] ^ key0, low1, high0 ^ words[3] ^ key1, low0]
-    return tuple(words)
+    return words
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def philox(counter: int, key: int) -> tuple[int, ...]:
+    """For a 128-bit counter. Both have their first word lowest."""
+    return tuple(philox_words([(counter >> shift) % 2**32 for shift in (0, 32, 64, 96)], key))
 
 
 def _positions(offset: int | Array, count: int) -> list[int]:

@@ -13,12 +13,12 @@ __all__ = ["rope", "rope_i"]
 def _rotate(
     dtype: DType, src: Array, cos: Array, sin: Array, plan: Rope, pos: int | Array, u: Array, v: Array
 ) -> Expected:
-    batch, _, steps, head_dim = plan.shape
-    entry, _, step, pair = np.indices((batch, 1, steps, head_dim // 2), sparse=True)
+    batch, _, steps, _ = plan.shape
+    entry, _, step, pair = np.indices((batch, 1, steps, plan.table_width), sparse=True)
     start = first(pos, batch, 1, 1, 1).astype(np.int64) if isinstance(pos, np.ndarray) else pos
-    angle = entry * plan.table_stride + (start + step) * (head_dim // 2) + pair
+    angle = entry * plan.table_stride + (start + step) * plan.table_width + pair
     x = first(src, *plan.shape)
-    y, magnitude = np.empty_like(x), np.empty_like(x)
+    y, magnitude = x.copy(), np.zeros_like(x)
     for member, other, sign in ((u, v, -1), (v, u, 1)):
         kept, turned = x[..., member] * cos[angle], sign * x[..., other] * sin[angle]
         y[..., member], magnitude[..., member] = kept + turned, np.abs(kept) + np.abs(turned)
@@ -26,12 +26,12 @@ def _rotate(
 
 
 def rope(dtype: DType, dst: Array, src: Array, cos: Array, sin: Array, *, plan: Rope, pos: int | Array = 0) -> Expected:
-    j = np.arange(plan.shape[3] // 2)
+    j = np.arange(plan.table_width)
     return _rotate(dtype, src, cos, sin, plan, pos, j, j + j.size)
 
 
 def rope_i(
     dtype: DType, dst: Array, src: Array, cos: Array, sin: Array, *, plan: Rope, pos: int | Array = 0
 ) -> Expected:
-    j = np.arange(plan.shape[3] // 2)
+    j = np.arange(plan.table_width)
     return _rotate(dtype, src, cos, sin, plan, pos, 2 * j, 2 * j + 1)

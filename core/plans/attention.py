@@ -71,6 +71,11 @@ class AnyAttention(Plan):
         return plan
 
     @property
+    def is_batched(self) -> bool:
+        """Whether it is neither packed nor paged."""
+        return self.packed_sequences is None and self.most_pages is None
+
+    @property
     def sequences(self) -> int:
         return self.q.shape[0] if self.packed_sequences is None else self.packed_sequences
 
@@ -149,8 +154,3 @@ class ExtendedAttention(AnyAttention):
             if not k.shape[2] or k.shape[2] % PAGE_MULTIPLE:
                 raise ArgumentError(needs(op, "the page size", f"a multiple of {PAGE_MULTIPLE}", k.shape[2]))
             as_int(op, "the slots in a row of the table", self.most_keys, 0, 2**31 - 1)
-
-    @property
-    def is_batched(self) -> bool:
-        """Whether it is neither packed nor paged."""
-        return self.packed_sequences is None and self.most_pages is None

@@ -14,7 +14,7 @@ from xnpy.core.scalars import as_flag, as_int, as_size
 
 SCALE_BLOCK: Final = 128
 """The side of the square blocks in which checkpoints scale a weight."""
-MOST_PAIRS, MOST_EXPERTS = 2**30, 2**20
+MOST_PAIRS, MOST_EXPERTS = 2**30, 2**16
 """Of an `ExpertGemm`. Kernels count its ids in 32 bits, and keep a counter for each expert."""
 
 

@@ -74,6 +74,7 @@ def rope_and_cache(
             y = (v_cache if is_value else k_cache) + ((entry * kv_heads + head) * capacity + first + step) * width
         for j in range(0, width, LANES):
             store(y + j, width - j, load_strided(x + j * stride, width - j, stride))
-        angles = entry * plan.rope.table_stride + (first + step) * (dim // 2)
-        for j in range(0, 0 if is_value else dim // 2, LANES):
-            rotate_row(kind, y, y, cos + angles, sin + angles, j, dim // 2)
+        half = plan.rope.table_width
+        angles = entry * plan.rope.table_stride + (first + step) * half
+        for j in range(0, 0 if is_value else half, LANES):
+            rotate_row(kind, y, y, cos + angles, sin + angles, j, half)

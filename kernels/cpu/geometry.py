@@ -87,6 +87,7 @@ class Attention(NamedTuple):
 
 
 class Tables(NamedTuple):
+    table_width: int
     table_stride: int
 
 

@@ -1,6 +1,6 @@
 """Rotary embeddings."""
 
-from xnpy.kernels.cpu.lanes import fma
+from xnpy.kernels.cpu.lanes import fma, load, store
 from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, kernel
 from xnpy.kernels.cpu.target import LANES
 
@@ -39,6 +39,7 @@ def rope(
     last_pos: int,
     heads: int,
     steps: int,
+    dim: int,
     half: int,
     table_stride: int,
 ) -> None:
@@ -50,7 +51,9 @@ def rope(
         if 0 <= first <= last_pos:
             angles = entry * table_stride + (first + step) * half
             for j in range(0, half, LANES):
-                rotate_row(kind, dst + 2 * half * row, src + 2 * half * row, cos + angles, sin + angles, j, half)
+                rotate_row(kind, dst + dim * row, src + dim * row, cos + angles, sin + angles, j, half)
+            for j in range(2 * half, dim, LANES):
+                store(dst + (dim * row + j), dim - j, load(src + (dim * row + j), dim - j))
         else:
             fault[0], fault[1] = 1, first
         step += 1

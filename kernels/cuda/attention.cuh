@@ -3,35 +3,91 @@
 #pragma once
 #include "faults.cuh"
 #include "grid.cuh"
+#include "integers.cuh"
 #include "merges.cuh"
 #include "packs.cuh"
 
-constexpr int THREADS = 128;
+// So many keys, from a multiple of that on, always lie in one page.
+constexpr int THREADS = 128, PIECE_KEYS = 16;
 
+// A batch entry, or one of the sequences that are packed or paged.
+struct Sequence {
+    int64 entry, first_query, queries, first_key, keys;
+
+    INLINE int64 position(int64 query) const { return keys - queries + query; }
+};
+
+// Where a key and its value lie. `outer` is the batch entry or the page.
+struct Place {
+    int64 outer, row;
+
+    INLINE int64 in(const Strides& of) const { return outer * of.batch + row * of.row; }
+};
+
+// An operand that sequences share by their starts has a batch stride of 0.
 struct Attention {
-    float64 scale;
+    // With a cap, the scale has been divided by it.
+    float64 scale, softcap;
     const void* mask;
-    const int64* lengths;
+    const void* sinks;
+    Integers lengths, q_starts, kv_starts, pages;
     Fault* fault;
-    int64 op, mask_itemsize, heads, ratio, queries, keys, dim, value_dim, causal, merges_heads;
-    Strides q, k, v, of_mask;
+    int64 op, is_capped, mask_itemsize, sink_itemsize, sequences, heads, ratio, queries, keys, dim, value_dim;
+    // How many keys a query sees on each side of its position.
+    int64 behind, ahead;
+    int64 most_pages, page_count;
+    Divisor page_size;
+    // The result's strides count whole rows.
+    Strides q, k, v, of_mask, of_result;
 
-    INLINE int64 length(int64 entry) const { return lengths ? lengths[entry] : keys; }
     INLINE int64 checked(int64 length) const { return in_range(length, 0, keys, fault, op) ? length : 0; }
-    INLINE int64 keys_in_use(int64 entry) const { return checked(length(entry)); }
 
-    // What `keys_in_use` will be, unless a kernel that still runs changes it.
-    INLINE int64 likely_keys(int64 entry) const {
-        return lengths ? min(max(__ldcv(lengths + entry), 0ll), keys) : keys;
+    // What a batch entry's length will be, unless a kernel that still runs changes it.
+    INLINE int64 likely_keys(int64 entry) const { return lengths ? min(max(lengths.peek(entry), 0ll), keys) : keys; }
+
+    // Bad starts or a bad length are reported, and leave it no queries or no keys.
+    INLINE Sequence sequence(int64 entry) const {
+        const int64 top = q_starts ? q_starts[entry] : 0, bottom = q_starts ? q_starts[entry + 1] : queries;
+        const int64 first = kv_starts ? kv_starts[entry] : 0;
+        const int64 end = kv_starts ? kv_starts[entry + 1] : lengths ? lengths[entry] : keys;
+        const bool has_queries = is_span(top, bottom, queries, op + 1);
+        const bool has_keys = is_span(first, end, keys, kv_starts ? op + 2 : op);
+        return {entry, has_queries ? top : 0, has_queries ? bottom - top : 0, has_keys ? first : 0, has_keys ? end - first : 0};
     }
 
-    // Which of the result's rows a query writes.
+    // The keys that a query at this position sees. Paged ones are read from the start of a piece.
+    INLINE int64 first_seen(int64 position) const { return max(position - behind, 0ll); }
+    INLINE int64 first_read(int64 position) const { return first_seen(position) & -PIECE_KEYS; }
+    INLINE int64 end_of_seen(const Sequence& s, int64 position) const { return min(position + ahead + 1, s.keys); }
+
+    // For a key in use. `place_in` is apart from the load, so that a loop can load a turn ahead.
+    INLINE int64 outer_of(const Sequence& s, int64 key) const {
+        if (!pages) return s.entry;
+        uint32 number = key;
+        return page_size.split_off(number), pages[s.entry * most_pages + number];
+    }
+    INLINE Place place_in(const Sequence& s, int64 outer, int64 key) const {
+        if (!pages) return {outer, s.first_key + key};
+        uint32 number = key;
+        return {in_range(outer, 0, page_count - 1, fault, op + 3) ? outer : 0, page_size.split_off(number)};
+    }
+    INLINE Place place_of(const Sequence& s, int64 key) const { return place_in(s, outer_of(s, key), key); }
+
+    // Which of the result's rows a query writes, counted among all packed queries.
     INLINE int64 result_row(int64 entry, int64 head, int64 query) const {
-        return merges_heads ? (entry * queries + query) * heads + head : (entry * heads + head) * queries + query;
+        return entry * of_result.batch + head * of_result.head + query * of_result.row;
     }
 
-    // How many keys a query sees.
-    INLINE int64 seen(int64 used, int64 query) const { return causal ? used - (queries - 1 - query) : used; }
+    // Of a score that has been scaled.
+    template <typename C> INLINE C capped(C score) const { return C(softcap) * tanh(score); }
+
+    // A sink far above the peak makes the total infinite, and so the result 0.
+    template <typename T, typename C> INLINE C with_sink(C total, C peak, int64 head) const {
+        if (!sinks) return total;
+        const bool is_wide = sink_itemsize > sizeof(T);
+        const C sink = is_wide ? static_cast<const C*>(sinks)[head] : widen(static_cast<const T*>(sinks)[head]);
+        return total + fast_exp(sink - shift_for(peak));
+    }
 
     // If there is a mask, apply(mask) with a pointer to its own type. So a loop over scores asks for that type only
     // once.
@@ -41,63 +97,21 @@ struct Attention {
         else if (is_half<T> && mask_itemsize == 4) apply(static_cast<const Compute<T>*>(mask));
         else apply(static_cast<const T*>(mask));
     }
+
+    INLINE bool is_span(int64 start, int64 stop, int64 most, int64 code) const {
+        return in_range(start, 0, most, fault, code) && in_range(stop, start, most, fault, code);
+    }
+};
+
+// A tile of one packed sequence's queries. A list of them starts with its length, and a counter that is 0.
+struct alignas(8) Listed {
+    int entry, top;
+
+    INLINE int length() const { return entry; }
+    INLINE int* counter() { return &top; }
 };
 
 template <typename C> INLINE C masked(C score, uint8 is_kept) { return is_kept ? score : lowest<C>(); }
 template <typename C, typename M> INLINE C masked(C score, M bias) { return score + widen(bias); }
 
 template <typename C> INLINE C normalised(C sum, C total) { return total == 0 ? C(0) : sum / total; }
-
-// The share of one block in the kernels that split the keys: ROWS queries that have one key head, and a part of the
-// keys.
-template <int ROWS> struct Share {
-    int64 entry, part, top, kv_head, rows;
-
-    INLINE Share(const Attention& a, int64 first_block, int64 parts)
-        : entry(first_block + blockIdx.x), rows(a.ratio * a.queries) {
-        // The last queries see the most keys, so they start first.
-        const int64 tiles = (rows + ROWS - 1) / ROWS;
-        part = split_off(entry, parts), top = (tiles - 1 - split_off(entry, tiles)) * ROWS;
-        kv_head = split_off(entry, a.heads / a.ratio);
-    }
-
-    // Where query r's row starts in an operand. Rows past the last repeat it.
-    INLINE int64 row_in(const Attention& a, const Strides& of, int r, int64& step) const {
-        int64 head = min(top + r, rows - 1);
-        step = split_off(head, a.queries);
-        return entry * of.batch + (kv_head * a.ratio + head) * of.head + step * of.row;
-    }
-
-    // Query r's row in the result. Unless the heads are merged, a head's rows run on into the next one's.
-    INLINE int64 result_row(const Attention& a, int r) const {
-        int64 head = top + r;
-        if (!a.merges_heads) return a.result_row(entry, kv_head * a.ratio, head);
-        const int64 query = split_off(head, a.queries);
-        return a.result_row(entry, kv_head * a.ratio + head, query);
-    }
-
-    // Merge what `groups` groups of threads found, and write the result, or with several parts this one's state.
-    template <typename T, typename C>
-    INLINE void deliver(
-        const Attention& a, T* dst, C* partial, int64 parts, int groups, int width, const C* peaks, const C* totals,
-        const C* sums) const {
-        for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < ROWS * width; at += blockDim.x * blockDim.y) {
-            const int r = at / width, column = at % width;
-            if (top + r >= rows || column >= a.value_dim) continue;
-            C peak = lowest<C>(), sum = 0, total = 0;
-            for (int y = r * groups; y < (r + 1) * groups; ++y) peak = fmax(peak, peaks[y]);
-            for (int y = r * groups; y < (r + 1) * groups; ++y) {
-                const C shrink = fast_exp(peaks[y] - shift_for(peak));
-                sum += shrink * sums[y * width + column], total += shrink * totals[y];
-            }
-            const int64 row = result_row(a, r);
-            if (parts == 1) {
-                dst[row * a.value_dim + column] = convert<T>(normalised(sum, total));
-            } else {
-                C* state = partial + (row * parts + part) * (a.value_dim + 2);
-                state[2 + column] = sum;
-                if (column == 0) state[0] = peak, state[1] = total;
-            }
-        }
-    }
-};

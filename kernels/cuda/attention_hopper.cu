@@ -17,15 +17,8 @@ struct Turns {
     INLINE void pass() const { asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * THREADS) : "memory"); }
 };
 
-struct HopperAttention {
-    TensorMap q, k, v;
-    void* dst;
-    Attention a;
-    Schedule schedule;
-};
-
 // For aligned rows of at most D columns. Each processor has one block, which takes one tile of queries after another.
-// One thread of the first warp group loads. The other two groups have 64 of the queries each, with their scores and
+// One warp of the first warp group loads. The other two groups have 64 of the queries each, with their scores and
 // sums in registers. A group works out one tile's softmax while the weights of the tile before meet their values.
 template <Masking MASKING, typename T, int D>
 __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __grid_constant__ HopperAttention call) {
@@ -40,7 +33,7 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
     const int warp = in_all_lanes(threadIdx.x / 32) - 4;
     if (warp < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-        if (threadIdx.x == 0) loads.fetch_all(a, call.schedule, call.q, call.k, call.v);
+        if (warp == -4) loads.fetch_all(call);
         return;
     }
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
@@ -48,7 +41,7 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
     const int row = 16 * warp + lane_number() / 4;
     const float32 scale = __int_as_float(in_all_lanes(__float_as_int(a.scale)));
     for (Work work; (work = loads.next_work()).top >= 0;) {
-        const KeyTiles<TILE_QUERIES, KEYS> tiles(a, work);
+        const KeyTiles<TILE_QUERIES, KEYS> tiles(a, work, call.piece_keys);
         ItsMask mask(a, work.entry, work.head, work.top + row, shared + TILE_BYTES + warp * ItsMask::WARP_BYTES);
         float32 scores[KEYS / 8][4], sums[D / 8][4] = {};
         Fragments weights[KEYS / 16];
@@ -59,12 +52,12 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
         const auto weigh = [&](int tile) {
             loads.keys.release();
             if (tile + 1 == tiles.count) loads.queries.release();
-            const float32 factor = mask.apply(scores, scale_or_postpone(scores, scale));
+            const float32 factor = mask.apply(scores, scale_or_postpone(a, scores, scale));
             if (tile + 1 < tiles.count) mask.fetch(tiles.start(tile + 1));
-            if (!tiles.is_all_seen(tile)) {
-                const int seen = tiles.seen_by_first - tiles.start(tile), step = a.causal;
-                keep_between(scores, tiles.repeated(tile), {seen + step * row, seen + step * (row + 8)});
-            }
+            if (!tiles.is_all_seen(a, tile))
+                keep_between(
+                    scores, {tiles.low(a, tile, row), tiles.low(a, tile, row + 8)},
+                    {tiles.high(a, tile, row), tiles.high(a, tile, row + 8)});
             softmax.weigh(scores, factor);
         };
 
@@ -82,7 +75,7 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
         }
         start_adding_product(sums, weights, loads.values.arrived());
         wait_for_products<0>(sums), loads.values.release();
-        softmax.deliver(a, static_cast<T*>(call.dst), work.entry, work.head, work.top + row, sums);
+        softmax.deliver(a, static_cast<T*>(call.dst), work.sequence(), work.head, work.top + row, sums);
     }
 #endif
 }

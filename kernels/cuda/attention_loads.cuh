@@ -1,54 +1,39 @@
 // The copy engine brings tiles of queries, keys and values to shared memory, ahead of the warps that use them.
 #pragma once
 #include "attention_schedule.cuh"
-#include "barriers.cuh"
-#include "tiles.cuh"
+#include "pipes.cuh"
 
-// The driver's description of an operand, whose box is one slab of a tile. What lies outside the operand reads as 0.
-struct alignas(64) TensorMap {
-    uint64 opaque[16];
+// A map's box is one slab of a piece of a tile.
+//
+// Rows past a sequence's end must read as 0 too, because they may hold NaN, which a weight of 0 does not hide. So the
+// rows have two axes with the same stride: one as long as the box, which starts a box before the operand, and one that
+// shifts it. A box that is shifted to a sequence's end, and moved along the first axis, has only the rest outside.
+struct HopperAttention {
+    TensorMap q, k, v;
+    void* dst;
+    // The rows in a box of k and of v.
+    int64 piece_keys;
+    Attention a;
+    Schedule schedule;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Tiles that pass through STAGES places. Each thread has its own copy, and counts the tiles that it is done with.
-template <typename TILE, int STAGES> struct Pipe {
-    static constexpr int BYTES = STAGES * TILE::BYTES;
-    uint32 start, barriers, done = 0;
-
-    INLINE uint32 stage() const { return done % STAGES; }
-    INLINE TILE tile() const { return {start + stage() * TILE::BYTES}; }
-    INLINE Barrier filled() const { return {barriers + stage() * 16}; }
-    INLINE Barrier emptied() const { return {barriers + stage() * 16 + 8}; }
-
-    INLINE void open(int reading_warps) const {
-        for (uint32 at = barriers; at < barriers + STAGES * 16; at += 16)
-            Barrier{at}.open(1), Barrier{at + 8}.open(reading_warps);
-    }
-
-    // By the loading thread. The round before the first counts as ended.
-    INLINE void wait_for_room() const { emptied().wait(done / STAGES + 1); }
-
-    // Once there is room. A map leaves out an axis whose stride is 0.
-    INLINE void fetch(const TensorMap& map, const Strides& strides, int entry, int head, int row) {
-        filled().arrive_with(TILE::BYTES);
+// By the loading warp, once there is room. Each of the first lanes brings a piece of `rows`: `count` of them from its
+// `place`, and then zeros. A map leaves out an axis whose stride is 0.
+template <typename TILE, int STAGES>
+INLINE void fetch_pieces(Pipe<TILE, STAGES>& pipe, const TensorMap& map, const Strides& strides, int head, Place place, int rows, int count) {
+    const uint32 offset = lane_number() * rows * 128;
+    // The first lane could otherwise end the round while another still waits for the one before.
+    __syncwarp();
+    if (lane_number() == 0) pipe.filled().arrive_with(TILE::BYTES);
 #pragma unroll
-        for (int slab = 0; slab < TILE::SLABS; ++slab)
-            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile().start + slab * TILE::SLAB_BYTES),
-                         "l"(&map), "r"(64 * slab), "r"(row), "r"(strides.head ? head : 0),
-                         "r"(strides.batch ? entry : 0), "r"(filled().address)
-                         : "memory");
-        ++done;
-    }
-
-    // By each reading warp.
-    INLINE TILE arrived() const { return filled().wait(done / STAGES), tile(); }
-    INLINE void release() {
-        if (lane_number() == 0) emptied().arrive();
-        ++done;
-    }
-};
+    for (int slab = 0; slab < TILE::SLABS && offset < TILE::SLAB_BYTES; ++slab)
+        fetch_box(
+            pipe.tile().start + slab * TILE::SLAB_BYTES + offset, pipe.filled(), map,
+            {64 * slab, rows - count, int(place.row) + count, strides.head ? head : 0, strides.batch ? int(place.outer) : 0});
+    ++pipe.done;
+}
 
 // Each tile of queries comes with its `Work`. There are two places for them if `BYTES` of shared memory allow.
 template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
@@ -70,31 +55,44 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
         __syncthreads();
     }
 
-    // By one thread, in the order in which the places become free.
-    INLINE void fetch_all(
-        const Attention& a, const Schedule& schedule, const TensorMap& q, const TensorMap& k, const TensorMap& v) {
+    // By one warp, in the order in which the places become free.
+    INLINE void fetch_all(const HopperAttention& call) {
+        const Attention& a = call.a;
+        const int rows = call.piece_keys, own_row = lane_number() * rows;
         for (uint32 item = blockIdx.x;;) {
-            const Work work = schedule.work_of<QUERIES>(a, item);
-            const KeyTiles<QUERIES, KEYS> tiles(a, work);
+            const Work work = call.schedule.work_of<QUERIES>(a, item);
+            const KeyTiles<QUERIES, KEYS> tiles(a, work, rows);
             const int kv_head = uint32(work.head) / uint32(a.ratio);
-            const auto fetch = [&](Keys& pipe, const TensorMap& map, const Strides& strides, int tile) {
-                pipe.wait_for_room(), pipe.fetch(map, strides, work.entry, kv_head, tiles.start(tile));
+            // A tile's values come after the next tile's keys.
+            Place places[2];
+            int counts[2];
+            const auto fetch_keys = [&](int tile) {
+                const int key = tiles.start(tile) + own_row;
+                counts[0] = own_row < KEYS ? min(max(tiles.end - key, 0), rows) : 0;
+                places[0] = counts[0] ? a.place_of(work.sequence(), key) : Place{};
+                keys.wait_for_room(), fetch_pieces(keys, call.k, a.k, kv_head, places[0], rows, counts[0]);
             };
-            if (work.top >= 0) fetch(keys, k, a.k, 0);
-            queries.wait_for_room(), works[queries.stage()] = work;
-            if (work.top < 0) return queries.filled().arrive();
-            queries.fetch(q, a.q, work.entry, work.head, work.top);
-            for (int tile = 1; tile < tiles.count; ++tile) fetch(keys, k, a.k, tile), fetch(values, v, a.v, tile - 1);
-            fetch(values, v, a.v, tiles.count - 1);
-            item = schedule.item_after(item);
+            if (work.top >= 0) fetch_keys(0);
+            queries.wait_for_room();
+            if (lane_number() == 0) works[queries.stage()] = work;
+            if (work.top < 0) return lane_number() ? void() : queries.filled().arrive();
+            const Place place{work.entry, work.first_query + work.top};
+            fetch_pieces(queries, call.q, a.q, work.head, place, QUERIES, min(work.queries - work.top, QUERIES));
+            for (int tile = 1; tile <= tiles.count; ++tile) {
+                places[1] = places[0], counts[1] = counts[0];
+                if (tile < tiles.count) fetch_keys(tile);
+                values.wait_for_room(), fetch_pieces(values, call.v, a.v, kv_head, places[1], rows, counts[1]);
+            }
+            item = call.schedule.item_after(item);
         }
     }
 
     // By each reading warp. Only the lane that will release the place reads it.
     INLINE Work next_work() const {
         queries.arrived();
-        const Work work = lane_number() ? Work{} : works[queries.stage()];
-        return {in_all_lanes(work.entry), in_all_lanes(work.head), in_all_lanes(work.top), in_all_lanes(work.used)};
+        const Work w = lane_number() ? Work{} : works[queries.stage()];
+        return {in_all_lanes(w.entry), in_all_lanes(w.head), in_all_lanes(w.top), in_all_lanes(w.first_query),
+                in_all_lanes(w.queries), 0, in_all_lanes(w.keys)};
     }
 };
 

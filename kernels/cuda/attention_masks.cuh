@@ -1,6 +1,6 @@
 // Bringing a mask to a warp's 16 x KEYS scores without making it wait.
 //
-// `fetch(first)` starts to read the entries of the keys from `first` on, which may be negative. `apply` masks scores
+// `fetch(first)` starts to read the entries of the keys from `first` on. `apply` masks scores
 // that lack a factor, and returns the factor that they lack afterwards. It may leave anything at keys that do not
 // exist.
 #pragma once
@@ -35,7 +35,7 @@ template <typename T, int KEYS> struct Mask<Masking::by_key, T, KEYS> {
             using M = decltype(pointee(mask));
 #pragma unroll
             for (int i = 0; i < KEYS / 32; ++i) {
-                const int key = max(first + 32 * i + int(lane_number()), 0);
+                const int key = min(first + 32 * i + int(lane_number()), int(a.keys) - 1);
                 entries[i] = reinterpret_cast<const Word<M>*>(mask)[row + key * a.of_mask.column];
             }
         });

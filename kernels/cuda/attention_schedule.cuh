@@ -2,46 +2,60 @@
 #pragma once
 #include "attention.cuh"
 
-// The queries from `top` on of one head, whose entry has `used` keys. There is no work left if `top` is negative.
+// The queries from `top` on of one head of a sequence. There is no work left if `top` is negative.
 struct alignas(16) Work {
-    int entry, head, top, used;
+    int entry, head, top, first_query, queries, first_key, keys;
+
+    INLINE Sequence sequence() const { return {entry, first_query, queries, first_key, keys}; }
 };
 
 // The heads of all entries form sections, whose keys and values fit in L2 together. Within a section the last queries
 // come first, as with `causal` they take longest. The last section also has the heads that are left over.
+//
+// Packed sequences count as one entry, whose tiles are in a `list`.
 struct Schedule {
-    uint32* taken;
-    int64 items, tiles, all_heads, section_heads, sections;
+    int* taken;
+    const Listed* list;
+    int64 tiles, all_heads, section_heads, sections;
 
     // A block's first item is its own number. If `taken` counts the later ones, it goes on with whichever is next. Else
-    // the blocks are dealt items to and fro, which evens out a few rounds.
+    // the blocks are dealt items to and fro, which evens out a few rounds. By a whole warp.
     INLINE uint32 item_after(uint32 item) const {
-        return taken ? gridDim.x + atomicAdd(taken, 1) : (item / gridDim.x + 1) * 2 * gridDim.x - 1 - item;
+        if (!taken) return (item / gridDim.x + 1) * 2 * gridDim.x - 1 - item;
+        return gridDim.x + in_all_lanes(lane_number() ? 0 : atomicAdd(taken, 1));
     }
 
     template <int QUERIES> INLINE Work work_of(const Attention& a, uint32 item) const {
-        if (item >= uint32(items)) return {0, 0, -1, 0};
-        const uint32 section = min(item / uint32(section_heads * tiles), uint32(sections) - 1);
-        const uint32 first = section * uint32(section_heads), within = item - first * uint32(tiles);
+        const uint32 count = list ? list->length() : tiles;
+        if (item >= count * uint32(all_heads)) return {0, 0, -1};
+        const uint32 section = min(item / (uint32(section_heads) * count), uint32(sections) - 1);
+        const uint32 first = section * uint32(section_heads), within = item - first * count;
         const uint32 heads = section + 1 < uint32(sections) ? uint32(section_heads) : uint32(all_heads) - first;
-        const uint32 head = first + within % heads, entry = head / uint32(a.heads);
-        const int top = (uint32(tiles) - 1 - within / heads) * QUERIES;
-        return {int(entry), int(head % uint32(a.heads)), top, int(a.keys_in_use(entry))};
+        const uint32 head = first + within % heads, number = within / heads;
+        const Listed tile = list ? list[1 + number] : Listed{int(head / uint32(a.heads)), int(count - 1 - number) * QUERIES};
+        const Sequence s = a.sequence(tile.entry);
+        return {tile.entry, int(head % uint32(a.heads)), tile.top, int(s.first_query), int(s.queries), int(s.first_key), int(s.keys)};
     }
 };
 
-// There is at least one tile. The last one moves back to end with the keys in use, because those past them may hold
-// NaN, which a weight of 0 does not hide. So it may start before key 0, and repeat keys of the tile before it.
+// Those from `first` to `end`, which is all that any of the queries sees. There is at least one tile. Pages are read
+// in pieces of `piece_keys`, so there the first tile starts at a multiple of that.
 template <int QUERIES, int KEYS> struct KeyTiles {
-    int count, last_start, seen_by_first;
+    int position, first, end, count;
 
-    INLINE KeyTiles(const Attention& a, const Work& work)
-        : last_start(work.used - KEYS), seen_by_first(a.seen(work.used, work.top)) {
-        const int end = a.seen(work.used, min(work.top + QUERIES, int(a.queries)) - 1);
-        count = (max(end, 1) + KEYS - 1) / KEYS;
+    INLINE KeyTiles(const Attention& a, const Work& work, int piece_keys)
+        : position(work.keys - work.queries + work.top) {
+        first = max(position - int(a.behind), 0) & (a.pages ? -piece_keys : -1);
+        end = min(position + min(work.queries - work.top, QUERIES) + int(a.ahead), work.keys);
+        count = (max(end - first, 1) + KEYS - 1) / KEYS;
     }
 
-    INLINE int start(int tile) const { return min(tile * KEYS, last_start); }
-    INLINE int repeated(int tile) const { return tile * KEYS - start(tile); }
-    INLINE bool is_all_seen(int tile) const { return (tile + 1) * KEYS <= seen_by_first; }
+    INLINE int start(int tile) const { return first + tile * KEYS; }
+
+    // The keys that query `row` sees, counted from the tile's start.
+    INLINE int low(const Attention& a, int tile, int row) const { return position + row - int(a.behind) - start(tile); }
+    INLINE int high(const Attention& a, int tile, int row) const {
+        return min(position + row + int(a.ahead) + 1, end) - start(tile);
+    }
+    INLINE bool is_all_seen(const Attention& a, int tile) const { return low(a, tile, QUERIES - 1) <= 0 && high(a, tile, 0) >= KEYS; }
 };

@@ -1,6 +1,7 @@
 // The running softmax of a warp's 16 queries, on scores that lie as the tensor cores leave them.
 #pragma once
 #include "attention.cuh"
+#include "result_rows.cuh"
 
 // A lane has two queries, 8 apart, and of every 8 keys two, from this one on.
 INLINE int first_key_of_lane() { return threadIdx.x % 4 * 2; }
@@ -14,33 +15,24 @@ template <int N, typename F> INLINE void for_each_score(float32 (&scores)[N][4],
 }
 
 // A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway. This applies any
-// other, and returns the factor that the scores still lack.
-template <int N> INLINE float32 scale_or_postpone(float32 (&scores)[N][4], float32 scale) {
+// other, or the cap, and returns the factor that the scores still lack.
+template <int N> INLINE float32 scale_or_postpone(const Attention& a, float32 (&scores)[N][4], float32 scale) {
+    if (a.is_capped) {
+        for_each_score(scores, [&](float32& score, int, int) { score = tanhf(score * scale); });
+        return a.softcap;
+    }
     if (scale > 1e-30f && scale < 1e30f) return scale;
     for_each_score(scores, [&](float32& score, int, int) { score *= scale; });
     return 1;
 }
 
-// Hide all of the tile's keys but those from `low` to before high[half].
-template <int N> INLINE void keep_between(float32 (&scores)[N][4], int low, const int (&high)[2]) {
-    const uint32 count[2] = {uint32(max(high[0] - low, 0)), uint32(max(high[1] - low, 0))};
-    const int first = first_key_of_lane() - low;
+// Hide all of the tile's keys but those from low[half] to before high[half].
+template <int N> INLINE void keep_between(float32 (&scores)[N][4], const int (&low)[2], const int (&high)[2]) {
+    const uint32 count[2] = {uint32(max(high[0] - low[0], 0)), uint32(max(high[1] - low[1], 0))};
+    const int first[2] = {first_key_of_lane() - low[0], first_key_of_lane() - low[1]};
     for_each_score(scores, [&](float32& score, int half, int key) {
-        if (uint32(first + key) >= count[half]) score = lowest<float32>();
+        if (uint32(first[half] + key) >= count[half]) score = lowest<float32>();
     });
-}
-
-// Lane c of each four gets word c of them all.
-INLINE void transpose_among_four(uint32 (&words)[4]) {
-#pragma unroll
-    for (int bit = 1; bit <= 2; bit *= 2)
-#pragma unroll
-        for (int low = 0; low < 4; ++low) {
-            if (low & bit) continue;
-            const bool is_upper = threadIdx.x & bit;
-            const uint32 other = from_lane_xor(is_upper ? words[low] : words[low + bit], bit);
-            words[low] = is_upper ? other : words[low], words[low + bit] = is_upper ? words[low + bit] : other;
-        }
 }
 
 struct Softmax {
@@ -78,21 +70,12 @@ struct Softmax {
     // Write the result of the queries `query` and `query + 8`, if they exist. Rows are aligned.
     template <typename T, int N>
     INLINE void
-    deliver(const Attention& a, T* dst, int64 entry, int64 head, int64 query, const float32 (&sums)[N][4]) const {
-#pragma unroll
-        for (int half = 0; half < 2; ++half, query += 8) {
-            const float32 factor = normalised(1.0f, merge_lanes(total[half], 4, Add{}));
-            const int first = threadIdx.x % 4 * 8, columns = query < a.queries ? int(a.value_dim) - first : 0;
-            T* const row = dst + a.result_row(entry, head, query) * a.value_dim + first;
-#pragma unroll
-            for (int n = 0; n < N; n += 4) {
-                Pack<T> pack;
-#pragma unroll
-                for (int i = 0; i < 4; ++i)
-                    pack.word[i] = half_pair<T>(sums[n + i][2 * half] * factor, sums[n + i][2 * half + 1] * factor);
-                transpose_among_four(pack.word);
-                if (8 * n < columns) store_aligned(row + 8 * n, pack);
-            }
-        }
+    deliver(const Attention& a, T* dst, const Sequence& s, int64 head, int64 query, const float32 (&sums)[N][4]) const {
+        const auto write = [&](int half, int64 query) {
+            const float32 factor = normalised(1.0f, a.with_sink<T>(merge_lanes(total[half], 4, Add{}), peak[half], head));
+            T* const row = dst + a.result_row(s.entry, head, s.first_query + query) * a.value_dim;
+            write_row(row, query < s.queries ? a.value_dim : 0, sums, half, factor);
+        };
+        write(0, query), write(1, query + 8);
     }
 };

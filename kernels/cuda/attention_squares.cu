@@ -1,43 +1,52 @@
 // Attention for many queries without the tensor cores: for float32, for rows that are not aligned, and before sm_80.
 #include "async_copies.cuh"
-#include "attention.cuh"
+#include "attention_shares.cuh"
 
 constexpr int SIDE = 64, ROW_PADDING = 4;
 
-// Wait until no more than the last PENDING calls of `fetch_rows` are running, in any thread of the block.
+// Wait until no more than the last PENDING groups of copies are running, in any thread of the block.
 template <int PENDING> INLINE void wait_for_rows() { wait_for_copies<PENDING>(), __syncthreads(); }
 
-// Start to copy the first `count` of SIDE rows into shared memory as float32, with zeros past them and past `columns`.
-// Row r starts at src[start(r)].
+// Start to copy the first `count` of PIECE_KEYS rows into shared memory as float32, with zeros past them and past
+// `columns`. Row r starts at src[start(r)].
 template <int D, int PITCH, typename T, typename F>
-INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count, int columns, F start) {
-    constexpr int ACROSS = D / 4, DOWN = THREADS / ACROSS;
+INLINE void fetch_piece(float32* tile, const T* src, const Strides& of, int count, int columns, F start) {
+    constexpr int ACROSS = D / 4, DOWN = THREADS / ACROSS, AT_ONCE = DOWN > 4 ? 2 : 4;
     const int column = threadIdx.x % ACROSS * 4, top = threadIdx.x / ACROSS;
     tile += top * PITCH + column;
 #if __CUDA_ARCH__ >= 800
-    const bool is_aligned =
-        sizeof(T) == 4 && of.column == 1 && (uint64(src) / 4 | of.batch | of.head | of.row | columns) % 4 == 0;
-    if (is_aligned) {
+    if (sizeof(T) == 4 && of.column == 1 && (uint64(src) / 4 | of.batch | of.head | of.row | columns) % 4 == 0) {
         const int wanted = column < columns ? count - top : 0;
 #pragma unroll
-        for (int r = 0; r < SIDE; r += DOWN)
+        for (int r = 0; r < PIECE_KEYS; r += DOWN)
             copy_async(shared_address(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src, r < wanted);
+        return;
     }
-    end_group_of_copies();
-    if (is_aligned) return;
 #endif
 #pragma unroll 1
-    for (int r = 0; r < SIDE; r += 4 * DOWN) {
-        Pack<float32> packs[4];
+    for (int r = 0; r < PIECE_KEYS; r += AT_ONCE * DOWN) {
+        Pack<float32> packs[AT_ONCE];
 #pragma unroll
-        for (int u = 0; u < 4; ++u) {
+        for (int u = 0; u < AT_ONCE; ++u) {
             const int row = top + r + u * DOWN, wanted = row < count ? columns - column : 0;
             const T* from = src + start(row) + column * of.column;
             packs[u] = Pack<float32>::from([&](int i) { return widen(i < wanted ? from[i * of.column] : T{}); });
         }
 #pragma unroll
-        for (int u = 0; u < 4; ++u) store_aligned(tile + (r + u * DOWN) * PITCH, packs[u]);
+        for (int u = 0; u < AT_ONCE; ++u) store_aligned(tile + (r + u * DOWN) * PITCH, packs[u]);
     }
+}
+
+// The same for the first `count` of SIDE keys or values from `first` on, as one group of copies.
+template <int D, int PITCH, typename T>
+INLINE void fetch_keys(
+    const Attention& a, const Sequence& s, float32* tile, const T* src, const Strides& of, int64 first, int count, int columns) {
+#pragma unroll 1
+    for (int top = 0; top < SIDE; top += PIECE_KEYS) {
+        const int64 start = top < count ? a.place_of(s, first + top).in(of) : 0;
+        fetch_piece<D, PITCH>(tile + top * PITCH, src, of, count - top, columns, [&](int r) { return start + r * of.row; });
+    }
+    end_group_of_copies();
 }
 
 // For any layout, in float32 arithmetic without the tensor cores. A block takes SIDE queries and SIDE keys at a time.
@@ -45,40 +54,48 @@ INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count
 // same keys and those that differ in bit 1 the same queries, which halves the cost of each read of shared memory.
 template <typename T, int D>
 __global__ void __launch_bounds__(THREADS, 2) attend_squares(
-    int64 first_block, T* dst, float32* partial, const T* q, const T* k, const T* v, int64 parts, Attention a) {
+    T* dst, float32* partial, const T* q, const T* k, const T* v, SplitAttention call) {
     follow_previous();
     // The padding spreads a column over the banks. The weights take the keys' place.
     constexpr int PITCH = D + ROW_PADDING, WEIGHTS_PITCH = SIDE + ROW_PADDING;
     extern __shared__ uint4 shared[];
-    int64 *seen = reinterpret_cast<int64*>(shared), *mask_row = seen + SIDE;
+    int64 *position = reinterpret_cast<int64*>(shared), *mask_row = position + SIDE;
     float32 *queries = reinterpret_cast<float32*>(mask_row + SIDE), *keys = queries + SIDE * PITCH,
             *values = keys + SIDE * PITCH, *weights = keys;
-    const Share<SIDE> mine(a, first_block, parts);
+    const Attention& a = call.a;
+    const auto mine = Share<SIDE>::of(call);
+    if (!mine.has(a, 0)) return;
+    const Sequence& s = mine.sequence;
     const int across = threadIdx.x % 32 / 2;
     const auto row = [](int i) { return int(threadIdx.x / 32 * 16 + threadIdx.x % 2) + 2 * i; };
-    k += mine.entry * a.k.batch + mine.kv_head * a.k.head, v += mine.entry * a.v.batch + mine.kv_head * a.v.head;
+    k += mine.kv_head * a.k.head, v += mine.kv_head * a.v.head;
 
     int64* query_row = reinterpret_cast<int64*>(values);
     if (const int r = threadIdx.x; r < SIDE) {
         int64 step;
-        query_row[r] = mine.row_in(a, a.q, r, step), mask_row[r] = mine.row_in(a, a.of_mask, r, step);
-        seen[r] = a.seen(a.keys_in_use(mine.entry), step);
+        const int64 head = mine.head_of(a, r, step);
+        query_row[r] = mine.row_in(a.q, head, step), mask_row[r] = mine.row_in(a.of_mask, head, step);
+        position[r] = s.position(step);
     }
     __syncthreads();
-    fetch_rows<D, PITCH>(queries, q, a.q, SIDE, a.dim, [&](int r) { return query_row[r]; });
-    __syncthreads();
-    const int64 one = seen[threadIdx.x % 32], other = seen[threadIdx.x % 32 + 32];
-    const int64 least = merge_lanes(min(one, other), 32, [](int64 x, int64 y) { return min(x, y); });
-    const int64 end = merge_lanes(max(max(one, other), 0ll), 32, [](int64 x, int64 y) { return max(x, y); });
-    const int64 share = (end + parts - 1) / parts + SIDE - 1 & -SIDE, stop = min(end, (mine.part + 1) * share);
+#pragma unroll 1
+    for (int top = 0; top < SIDE; top += PIECE_KEYS)
+        fetch_piece<D, PITCH>(queries + top * PITCH, q, a.q, SIDE, a.dim, [&](int r) { return query_row[top + r]; });
+    end_group_of_copies(), __syncthreads();
+    const int64 one = position[threadIdx.x % 32], other = position[threadIdx.x % 32 + 32];
+    const int64 earliest = merge_lanes(min(one, other), 32, [](int64 x, int64 y) { return min(x, y); });
+    const int64 latest = merge_lanes(max(one, other), 32, [](int64 x, int64 y) { return max(x, y); });
+    const int64 end = a.end_of_seen(s, latest), seen_by_all[2] = {a.first_seen(latest), a.end_of_seen(s, earliest)};
+    const int64 share = (max(end - a.first_read(earliest), 0ll) + mine.parts - 1) / mine.parts + SIDE - 1 & -SIDE;
+    const int64 begin = a.first_read(earliest) + mine.part * share, stop = min(end, begin + share);
 
     float32 sums[8][D / 16] = {}, peak[8], total[8] = {};
 #pragma unroll
     for (float32& each : peak) each = lowest<float32>();
-    for (int64 first = mine.part * share; first < stop; first += SIDE) {
+    for (int64 first = begin; first < stop; first += SIDE) {
         const int count = min(stop - first, int64(SIDE));
-        fetch_rows<D, PITCH>(keys, k + first * a.k.row, a.k, count, a.dim, [&](int r) { return r * a.k.row; });
-        fetch_rows<D, D>(values, v + first * a.v.row, a.v, count, a.value_dim, [&](int r) { return r * a.v.row; });
+        fetch_keys<D, PITCH>(a, s, keys, k, a.k, first, count, a.dim);
+        fetch_keys<D, D>(a, s, values, v, a.v, first, count, a.value_dim);
         wait_for_rows<1>();
 
         // Score j is that of key across + 16 j.
@@ -111,13 +128,15 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
 #pragma unroll
                 for (int j = 0; j < 4; ++j) visit(scores[i][j], row(i), first + across + 16 * j);
         };
-        if (first + SIDE > least)
+        if (a.is_capped) for_each_score([&](float32& score, int, int64) { score = a.capped(score); });
+        const auto is_seen = [&](int r, int64 key) { return key >= position[r] - a.behind && key < a.end_of_seen(s, position[r]); };
+        if (first < seen_by_all[0] || first + SIDE > seen_by_all[1])
             for_each_score([&](float32& score, int r, int64 key) {
-                if (key >= seen[r]) score = lowest<float32>();
+                if (!is_seen(r, key)) score = lowest<float32>();
             });
         a.with_mask<T>([&](auto* mask) {
             for_each_score([&](float32& score, int r, int64 key) {
-                if (key < seen[r]) score = masked(score, mask[mask_row[r] + key * a.of_mask.column]);
+                if (is_seen(r, key)) score = masked(score, mask[mask_row[r] + key * a.of_mask.column]);
             });
         });
 #pragma unroll
@@ -163,11 +182,14 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
 #pragma unroll
     for (float32& each : total) each = merge_lanes(each, 32, Add{}, 2);
     const auto column = [&](int c) { return c / 4 * 64 + across * 4 + c % 4; };
-    if (parts == 1) {
+    if (mine.parts == 1) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            if (mine.top + row(i) >= mine.rows) break;
-            T* const result = dst + mine.result_row(a, row(i)) * a.value_dim;
+            if (!mine.has(a, row(i))) break;
+            int64 query;
+            const int64 head = mine.head_of(a, row(i), query);
+            T* const result = dst + mine.row_in(a.of_result, head, query) * a.value_dim;
+            total[i] = a.with_sink<T>(total[i], peak[i], head);
 #pragma unroll
             for (int c = 0; c < D / 16; ++c)
                 if (column(c) < int(a.value_dim)) result[column(c)] = convert<T>(normalised(sums[i][c], total[i]));
@@ -182,5 +204,5 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
         for (int c = 0; c < D / 16; ++c) values[row(i) * D + column(c)] = sums[i][c];
     }
     __syncthreads();
-    mine.deliver(a, dst, partial, parts, 1, D, peaks, totals, values);
+    mine.deliver(call, dst, partial, 1, 0, D, peaks, totals, values);
 }

@@ -16,7 +16,7 @@
 // and `four_bits(bits)` picks this thread's four of 16 bits.
 #pragma once
 #include "block_sizes.cuh"
-#include "types.cuh"
+#include "experts.cuh"
 
 // Products go along a row in slabs, which are whole blocks in every format.
 constexpr int RUN = 16, SLAB = 256;
@@ -27,9 +27,10 @@ template <typename FORMAT, int ALIGNMENT>
 constexpr bool has_whole_slabs = FORMAT::VALUES == SLAB || FORMAT::BYTES % ALIGNMENT;
 INLINE int slabs_in(int64 k) { return (k + SLAB - 1) / SLAB; }
 
-// Of a product. `precision` tells the activations' dtype.
+// Of a product. `precision` tells the activations' dtype. With sorted experts, m counts the rows of all possible tiles.
 struct Sizes {
     int64 m, n, k, precision;
+    Experts experts;
 };
 
 INLINE constexpr uint32 in_each_byte(uint32 byte) { return byte * 0x01010101; }

@@ -4,7 +4,7 @@
 #include "rope.cuh"
 
 struct RopeCache {
-    int64 threads, total, heads, kv_heads, steps, dim, value_dim, capacity, table_stride, last_pos;
+    int64 threads, total, heads, kv_heads, steps, dim, half, value_dim, capacity, table_stride, last_pos;
     Strides q, k, v;
 };
 
@@ -41,9 +41,10 @@ __global__ void __launch_bounds__(BLOCK) rope_and_cache(
     const T* x = is_key ? row(k, plan.k, head - plan.heads) : row(q, plan.q, head);
     T* y = is_key ? k_cache + slot(head - plan.heads) * plan.dim
                   : dst + ((entry * plan.heads + head) * plan.steps + step) * plan.dim;
-    const int64 half = plan.dim / 2, in_table = entry * plan.table_stride + at * half;
+    const int64 half = plan.half, in_table = entry * plan.table_stride + at * half;
     const Angles<P, N> angles(cos + in_table, sin + in_table, first, half);
     wait_for_previous();
-    const Pairs<INTERLEAVED, T> pairs(x, is_key ? plan.k.column : plan.q.column, first, half);
-    if (in_range(pos, 0, plan.last_pos, fault, op)) pairs.write_rotated(y, angles);
+    const int64 stride = is_key ? plan.k.column : plan.q.column;
+    const Pairs<INTERLEAVED, T> pairs(x, stride, first, half);
+    if (in_range(pos, 0, plan.last_pos, fault, op)) pairs.write_rotated(y, angles), copy_unrotated(y, x, stride, first, half, plan.dim);
 }

@@ -24,14 +24,14 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     }
 
     // To rows of dst that lie `pitch` apart, one for each token.
-    template <typename T> INLINE void write(T* dst, int64 pitch, int tokens, int64 rows) const {
+    template <typename T> INLINE void write(T* dst, int64 pitch, const TileRows& tokens, int64 rows) const {
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
             for (int i = 0; i < 4; i += SPREAD)
                 if (const int token = token_of(piece, i), row = lane_number() / 4 + i / 2 * 8;
-                    token < tokens && row < rows)
-                    dst[token * pitch + row] = convert<T>(pieces[piece][i] * UNIT);
+                    token < tokens.count && row < rows)
+                    dst[tokens.of_dst(token) * pitch + row] = convert<T>(pieces[piece][i] * UNIT);
     }
 
   private:

@@ -12,17 +12,18 @@ constexpr int BLOCK_ROWS = 128, DEPTH = 64, RING_BYTES = 131072;
 // whole tiles and slabs. A thread moves one run. Its pairs of values change places, since the tensor cores pair a
 // lane's four adjacent weights with two values from each half of a run.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK) tile_activations(T* dst, const T* src, int64 m, int64 k, int64 tile_tokens) {
+__global__ void __launch_bounds__(BLOCK) tile_activations(T* dst, const T* src, int64 m, int64 k, int64 tile_tokens, Experts experts) {
     let_next_start();
     int64 rest = thread_number();
     const int run = split_off(rest, DEPTH / RUN), token = split_off(rest, tile_tokens);
     T* const to = dst + (rest * tile_tokens + token) * DEPTH;
     const int64 column = split_off(rest, slabs_in(k) * (SLAB / DEPTH)) * DEPTH + run * RUN;
-    const int64 row = rest * tile_tokens + token;
     wait_for_previous();
+    const TileRows rows = experts.rows_of(rest, tile_tokens, m);
+    if (!rows.count) return;
     Pack<T> a{}, b{};
-    if (row < m && column < k)
-        a = load_aligned<8>(src + row * k + column), b = load_aligned<8>(src + row * k + column + 8);
+    if (token < rows.count && column < k)
+        src += rows.of_src(token) * k + column, a = load_aligned<8>(src), b = load_aligned<8>(src + 8);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
         store_aligned(
@@ -86,21 +87,23 @@ INLINE void add_two_runs(float32 (*totals)[4], Fragments (&left)[2], uint64 righ
 
 // A lane has two adjacent rows of the weight, so that it can write their results as a pair.
 template <typename T, int PIECES>
-INLINE void write_pairs(T* dst, const float32 (&totals)[PIECES][4], int64 first, int64 top, int64 m, int64 n) {
-    const int64 row = top + lane_number() / 4 * 2, token = first + lane_number() % 4 * 2;
-    const int tokens = row < n ? min(m - token, int64(8 * PIECES)) : 0;
+INLINE void write_pairs(T* dst, const float32 (&totals)[PIECES][4], const TileRows& own, int64 top, int64 n) {
+    const int64 row = top + lane_number() / 4 * 2;
+    const int first = lane_number() % 4 * 2, tokens = row < n ? own.count - first : 0;
     const bool is_aligned = (uint64(dst) / 2 | n) % 2 == 0;
-    dst += token * n + row;
+    const auto write_to = [&](auto row_of) {
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece, dst += 8 * n)
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const uint32 pair = half_pair<T>(totals[piece][i], totals[piece][i + 2]);
-            const bool is_wanted = 8 * piece + i < tokens;
-            if (is_wanted && is_aligned) *reinterpret_cast<uint32*>(dst + i * n) = pair;
-            if (is_wanted && !is_aligned) dst[i * n].bits = pair;
-            if (is_wanted && !is_aligned && row + 1 < n) dst[i * n + 1].bits = pair >> 16;
+        for (int token = 0; token < 8 * PIECES; token += token % 2 ? 7 : 1) {
+            const uint32 pair = half_pair<T>(totals[token / 8][token % 2], totals[token / 8][token % 2 + 2]);
+            const bool is_wanted = token < tokens;
+            T* const to = dst + row + row_of(token, is_wanted) * n;
+            if (is_wanted && is_aligned) *reinterpret_cast<uint32*>(to) = pair;
+            if (is_wanted && !is_aligned) to[0].bits = pair;
+            if (is_wanted && !is_aligned && row + 1 < n) to[1].bits = pair >> 16;
         }
+    };
+    if (own.pairs) write_to([&](int token, bool is_wanted) { return is_wanted ? __ldg(own.pairs + first + token) : 0; });
+    else dst += (own.first + first) * n, write_to([](int token, bool) { return token; });
 }
 
 #endif
@@ -120,10 +123,13 @@ __global__ void __launch_bounds__(2 * BLOCK_ROWS, 1)
     const int64 m = plan.m, n = plan.n, k = plan.k;
     const int warp = in_all_lanes(threadIdx.y), slabs = slabs_in(k);
     int64 rest = blockIdx.x;
-    const int64 first = split_off(rest, (m + TOKENS - 1) / TOKENS) * TOKENS,
+    const int64 number = split_off(rest, (m + TOKENS - 1) / TOKENS), first = number * TOKENS,
                 top = rest * BLOCK_ROWS + warp * STRIP_ROWS;
+    if (plan.experts.tiles) wait_for_previous();
+    const TileRows own = plan.experts.rows_of(number, TOKENS, m);
+    if (!own.count) return;
 
-    const Weight rows(weight, top, n, k);
+    const Weight rows(weight + own.weight_offset, top, n, k);
     const auto stage_of = [&](uint32 slab) { return shared + (2 * warp + slab % 2) * Weight::STAGE_BYTES; };
     const auto fetch_weights = [&](int slab) {
         if (slab < slabs) rows.fetch(stage_of(slab), slab);
@@ -166,6 +172,6 @@ __global__ void __launch_bounds__(2 * BLOCK_ROWS, 1)
         }
     }
     wait_for_products<0>(totals);
-    write_pairs(dst, totals, first, top, m, n);
+    write_pairs(dst, totals, own, top, n);
 #endif
 }

@@ -5,16 +5,17 @@
 // A warp for each slab of each token. The tokens come in tiles, and zeros fill the last one.
 template <int VALUES, typename T>
 __global__ void __launch_bounds__(BLOCK)
-    round_activations(uint8* dst, const T* src, int64 m, int64 k, int64 tile_tokens) {
+    round_activations(uint8* dst, const T* src, int64 m, int64 k, int64 tile_tokens, Experts experts) {
     let_next_start();
     int64 rest = thread_number() / 32;
     const int token = split_off(rest, tile_tokens);
     const Rounded rounded = Rounded{dst, int(tile_tokens)}.after(rest);
     const int slab = split_off(rest, slabs_in(k));
-    const int64 row = rest * tile_tokens + token;
     wait_for_previous();
+    const TileRows rows = experts.rows_of(rest, tile_tokens, m);
+    if (!rows.count) return;
     LaneValues<T> x;
-    x.load(src + row * k, slab, row < m ? k : 0);
+    if (token < rows.count) x.load(src + rows.of_src(token) * k, slab, k);
     x.template round_into<VALUES>(rounded, token);
 }
 
@@ -52,9 +53,13 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     const int group = in_all_lanes(threadIdx.y), strip = in_all_lanes(threadIdx.x / 32), warp = group * strips + strip;
     int64 rest = blockIdx.x;
     const int64 tile = split_off(rest, (m + TOKENS - 1) / TOKENS), top = (rest * strips + strip) * STRIP_ROWS;
-    const int tokens = min(m - tile * TOKENS, int64(TOKENS));
+    const Experts experts = ROUNDS_ITSELF ? Experts{} : plan.sizes.experts;
+    if (experts.tiles) wait_for_previous();
+    const TileRows own = experts.rows_of(tile, TOKENS, m);
+    const int tokens = own.count;
+    if (!tokens) return;
 
-    const Weight rows(weight, top, n, k);
+    const Weight rows(weight + own.weight_offset, top, n, k);
     const auto stage_at = [&](int stage) { return shared + warp * WARP_BYTES + stage * Weight::STAGE_BYTES; };
     const auto fetch_weights = [&](int stage, int slab) {
         if (slab < slabs) rows.fetch(stage_at(stage), slab);
@@ -109,6 +114,6 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     add_up_groups(totals.pieces, [&](int of_group) { return shared + (of_group * strips + strip) * WARP_BYTES; });
     if (group > 0) return;
     as_floats(dst, plan.sizes.precision, [&](auto floats) {
-        totals.write(floats + tile * TOKENS * n + top, n, tokens, n - top);
+        totals.write(floats + top, n, own, n - top);
     });
 }

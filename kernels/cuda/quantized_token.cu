@@ -13,7 +13,7 @@ struct TokenPlan {
     Pace pace;
 };
 
-// There is a block for each SM. It takes one token, and adjacent rows, which one thread of a last warp fetches as whole
+// There is a block for each SM. It takes one token or pair, and adjacent rows, which one thread of a last warp fetches as whole
 // chunks. Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
 //
 // A weight that `is_settled` fills the ring while the kernels before this one still run. The bounds leave registers
@@ -28,6 +28,12 @@ __global__ void __launch_bounds__(2 * READERS, 1)
     const int64 n = plan.sizes.n, k = plan.sizes.k, precision = plan.sizes.precision;
     int64 rest = blockIdx.x;
     const int64 token = split_off(rest, plan.sizes.m), top = rest * plan.block_rows;
+    const Experts& experts = plan.sizes.experts;
+    if (experts.ids) {
+        if (!is_settled) wait_for_previous();
+        weight += experts.weight_offset(token);
+    }
+    const int64 src_row = experts.ids ? uint32(token) / uint32(experts.pairs_per_row) : token;
     const int rows = min(n - top, plan.block_rows), chunk_rows = plan.chunk_rows, quads = plan.quads;
     const int slabs = slabs_in(k), blocks = k / FORMAT::VALUES, pitch = blocks * FORMAT::BYTES,
               warp = in_all_lanes(threadIdx.x / 32);
@@ -54,7 +60,7 @@ __global__ void __launch_bounds__(2 * READERS, 1)
     const uint32 offset = min(own_row, chunk_rows - 1) * pitch + slab * SLAB_BYTES<FORMAT>;
     wait_for_previous();
     as_floats(src, precision, [&](auto floats) {
-        round_by_warps<FORMAT::VALUES>(x, floats + token * k, 1, k, warp, READERS / 32);
+        round_by_warps<FORMAT::VALUES>(x, floats + src_row * k, 1, k, warp, READERS / 32);
     });
     if (threadIdx.x == 0) ring.hurry();
     meet_at_barrier(1, READERS);

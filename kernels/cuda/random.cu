@@ -1,18 +1,7 @@
-// Philox4x32-10. A thread takes one counter, and so four elements.
+// The random ops. A thread takes one counter, and so four elements.
 #include "grid.cuh"
 #include "packs.cuh"
-
-INLINE uint4 philox(uint64 counter, uint64 seed) {
-    uint4 x = make_uint4(counter, counter >> 32, 0, 0);
-    uint32 low_key = seed, high_key = seed >> 32;
-#pragma unroll
-    for (int turn = 0; turn < 10; ++turn) {
-        const uint64 first = uint64(x.x) * 0xD2511F53u, second = uint64(x.z) * 0xCD9E8D57u;
-        x = make_uint4(uint32(second >> 32) ^ x.y ^ low_key, second, uint32(first >> 32) ^ x.w ^ high_key, first);
-        low_key += 0x9E3779B9u, high_key += 0xBB67AE85u;
-    }
-    return x;
-}
+#include "philox.cuh"
 
 // These are never fused, which keeps the bits the same as on other backends.
 INLINE float32 unfused(float32 u, float32 scale, float32 shift) { return __fadd_rn(__fmul_rn(u, scale), shift); }

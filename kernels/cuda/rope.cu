@@ -5,7 +5,7 @@
 
 struct Rope {
     Fault* fault;
-    int64 op, total, pos, last_pos, heads, steps, half, table_stride;
+    int64 op, total, pos, last_pos, heads, steps, dim, half, table_stride;
 };
 
 template <bool INTERLEAVED, typename T, typename P, typename Id>
@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(BLOCK)
     constexpr int N = lanes_for<T>();
     int64 rest = thread_number();
     if (rest >= plan.total) return;
-    const int64 first = split_off(rest, (plan.half + N - 1) / N) * N;
-    dst += rest * 2 * plan.half, src += rest * 2 * plan.half;
+    const int64 first = split_off(rest, (plan.dim / 2 + N - 1) / N) * N;
+    dst += rest * plan.dim, src += rest * plan.dim;
     const Pairs<INTERLEAVED, T> pairs(src, 1, first, plan.half);
 
     const int64 step = split_off(rest, plan.steps);
@@ -25,4 +25,5 @@ __global__ void __launch_bounds__(BLOCK)
     if (!in_range(pos, 0, plan.last_pos, plan.fault, plan.op)) return;
     const int64 angles = rest * plan.table_stride + (pos + step) * plan.half;
     pairs.write_rotated(dst, Angles<P, N>(cos + angles, sin + angles, first, plan.half));
+    if (dst != src) copy_unrotated(dst, src, 1, first, plan.half, plan.dim);
 }

@@ -14,6 +14,14 @@ template <typename P, int N> struct Angles {
     }
 };
 
+// What a partial rotation leaves of a row of `dim`. The thread that has the pairs from `first` on copies two windows.
+template <typename T> INLINE void copy_unrotated(T* dst, const T* src, int64 stride, int64 first, int64 half, int64 dim) {
+    constexpr int N = lanes_for<T>();
+#pragma unroll 1
+    for (int64 at = 2 * (half + first); at < min(2 * (half + first + N), dim); at += N)
+        Window<N>(at, dim).store(dst, Window<N>(at, dim).load(src, stride));
+}
+
 // The two windows of a row of 2 * half elements that hold the pairs from `first` on.
 template <bool INTERLEAVED, typename T> struct Pairs {
     static constexpr int N = lanes_for<T>();

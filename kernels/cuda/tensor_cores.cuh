@@ -138,11 +138,14 @@ template <typename T, int N> INLINE void group_multiply_transposed(float32 (*c)[
     asm volatile(WGMMA(N, TYPES, ADDS) OPERANDS ", p, 1, 1, 0, 0;}" : PIECES_##N(c) : "l"(a), "l"(b), "r"(int(adds)))
 #define SHARED_64(TYPES) OF_SHARED(64, TYPES, 34, "%32, %33")
 #define SHARED_128(TYPES) OF_SHARED(128, TYPES, 66, "%64, %65")
-    static_assert(N == 64 || N == 128);
+#define SHARED_256(TYPES) OF_SHARED(256, TYPES, 130, "%128, %129")
     if constexpr (N == 64) {
         IN_TYPE(T, SHARED_64);
-    } else {
+    } else if constexpr (N == 128) {
         IN_TYPE(T, SHARED_128);
+    } else {
+        static_assert(N == 256);
+        IN_TYPE(T, SHARED_256);
     }
 }
 

@@ -29,14 +29,15 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
     }
 
     // Start to copy, by one group of warps, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
-    INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns) const {
+    // It fills COUNT rows from `first` on, which is a multiple of 8.
+    template <int COUNT = ROWS> INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns, int first = 0) const {
         constexpr int ACROSS = COLUMNS / 8, DOWN = 128 / ACROSS;
         const int column = threadIdx.x % ACROSS * 8, top = threadIdx.x % 128 / ACROSS;
         const int wanted = column < columns ? int(min(max(rows, 0ll), int64(ROWS))) - top : 0;
         const T* from = src + top * stride + column;
 #pragma unroll
-        for (int row = 0; row < ROWS; row += DOWN, from += DOWN * stride)
-            copy_async(address(top + row % 8, column) + row / 8 * 1024, row < wanted ? from : src, row < wanted);
+        for (int row = 0; row < COUNT; row += DOWN, from += DOWN * stride)
+            copy_async(address(top + row % 8, column) + (first + row) / 8 * 1024, row < wanted ? from : src, row < wanted);
     }
 
     // The 16 x 16 square at (row, column) as a warp's operand.
@@ -62,11 +63,12 @@ template <int PENDING = 0> INLINE void wait_for_tiles() {
     __syncthreads();
 }
 
-// c = 64 rows of a from `top` on, times the transpose of b.
+// c = 64 rows of a from `top` on, times the transpose of b, plus c if `adds`.
 template <typename T, int M, int N, int K>
-INLINE void product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b) {
+INLINE void product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b, bool adds = false) {
 #pragma unroll
-    for (auto& piece : c) piece[0] = piece[1] = piece[2] = piece[3] = 0;
+    for (auto& piece : c)
+        if (!adds) piece[0] = piece[1] = piece[2] = piece[3] = 0;
 #pragma unroll
     for (int k = 0; k < K; k += 16) {
         const Fragments left = a.as_left(top + threadIdx.x % 128 / 32 * 16, k);
@@ -87,7 +89,7 @@ INLINE void add_product(float32 (&c)[N / 8][4], const Fragments (&a)[K / 16], Ti
 #endif
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// The same two by a warp group, whose threads go on until `wait_for_products`. This one adds to c if `adds`.
+// The same two by a warp group, whose threads go on until `wait_for_products`.
 template <typename T, int M, int N, int K>
 INLINE void
 start_product_transposed(float32 (&c)[N / 8][4], Tile<T, M, K> a, int top, Tile<T, N, K> b, bool adds = false) {

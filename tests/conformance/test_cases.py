@@ -47,7 +47,7 @@ FLOAT_OPS = {
     "rand_uniform", "randn", "gemm", "quantize", "dequantize", "quantized_gemm", "softmax", "rms_norm", "layer_norm",
     "rope", "rope_i", "apply_causality_mask", "attention", "reduce_mean", "conv1d", "conv2d", "conv_transpose1d",
     "conv_transpose2d", "avg_pool2d", "max_pool2d", "add_rms_norm", "gated_activation", "rope_and_cache",
-    "scaled_gemm", "fused_product", "resample",
+    "scaled_gemm", "fused_product", "resample", "extended_attention", "expert_gemm", "sample",
 }  # fmt: skip
 NUMBER_OPS = {"unary", "inplace_unary", "scale_add", "scatter_add", "index_add"}
 MOVING_OPS = {

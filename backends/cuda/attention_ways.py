@@ -1,0 +1,206 @@
+"""Choosing the kernels for attention, and how their blocks divide the work."""
+
+import functools
+from typing import Final, NamedTuple
+
+from xnpy.backends.bits import NAMES
+from xnpy.backends.cuda import hopper_attention
+from xnpy.backends.cuda.declarations import constant
+from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, HALVES, PACK_BYTES, Instance, Template, each
+from xnpy.core.dtypes import DType
+from xnpy.core.layout import CACHE_SIZE
+from xnpy.core.plans import AnyAttention, Attention
+
+_ROWS: Final = Template("attention_rows.cu", "attend_rows", each(FLOATS, BOTH))
+_FEW: Final = Template("attention_few.cu", "attend_few", each(HALVES, ["64", "128"], BOTH))
+TILES: Final = Template("attention_tiles.cu", "attend_tiles", each(HALVES, ["64", "128", "256"], BOTH))
+_SQUARES: Final = Template(
+    "attention_squares.cu", "attend_squares", [*each([*HALVES, "float32"], ["64", "128"]), ("float32", "256")]
+)
+IN_TURNS: Final = hopper_attention.TEMPLATE
+
+_THREADS: Final = constant("attention.cuh", "THREADS")
+_of_rows, _of_few, _of_tiles, _of_squares = (
+    functools.partial(constant, f"attention_{name}.cu") for name in ("rows", "few", "tiles", "squares")
+)
+_FEW_QUERIES: Final = _of_few("FEW_QUERIES")
+
+_GROUP: Final = 32
+"""The sequences that a warp deals slots to."""
+_ROUNDS: Final = 4
+"""Long sequences are cut into so many rounds of blocks, so that the last to end leaves the card idle only briefly."""
+_AMPLE: Final = 4
+"""In a part that is so many times the shortest, a block's start and end count for little."""
+_MOST_DEALT_KEYS: Final = 1 << 29
+"""Dealt blocks count keys in 32 bits."""
+
+
+class Kernel(NamedTuple):
+    template: Template
+    instance: Instance
+    rows: int
+    """The queries of one block."""
+    width: int
+    height: int = 1
+    shared: int = 0
+    part_keys: int = 0
+    """If the kernel splits the keys among blocks, how many are worth a part of their own."""
+    blocks_per_processor: int = 1
+    split_from: int = 2
+    """Fewer parts are not worth the kernel that joins them."""
+    copied: tuple[int, ...] = ()
+    """Which of q, k and v it cannot take as they lie."""
+
+
+class Division(NamedTuple):
+    """For a kernel that can split the keys. Most of it is the kernels' struct of this name."""
+
+    most_queries: int
+    slots: int
+    slot_blocks: int
+    most_parts: int
+    """Of one sequence."""
+    group_slots: int = 0
+    splits: tuple[int, int] = (0, 0)
+    part_keys: tuple[int, int] = (0, 0)
+
+
+class Ways(NamedTuple):
+    """Packed sequences have both kernels: their tiles are listed if they have more queries than the other takes."""
+
+    whole: Kernel | None
+    """It takes whole sequences, in tiles of queries."""
+    split: Kernel | None
+    division: Division
+
+
+class _Problem(NamedTuple):
+    device: Device
+    plan: AnyAttention
+    dtype: DType
+    aligned: tuple[bool, ...]
+    """Which of dst, q, k and v have aligned rows."""
+
+    @property
+    def widest(self) -> int:
+        return max(self.plan.q.shape[3], self.plan.v.shape[3])
+
+    @property
+    def columns(self) -> int:
+        return max(1 << (self.widest - 1).bit_length(), 64)
+
+    @property
+    def instance(self) -> tuple[str, str]:
+        return NAMES[self.dtype], str(self.columns)
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return (*self.instance, False) in TILES.instances and self.device.capability >= (8, 0) and self.aligned[0]
+
+
+def _in_tiles(problem: _Problem) -> Kernel | None:
+    (device, plan, dtype, aligned), columns = problem, problem.columns
+    if not problem.has_tensor_cores or plan.q.shape[3] * dtype.itemsize % PACK_BYTES:
+        return None
+    is_hopper = hopper_attention.suits(device, plan)
+    fits = (
+        aligned[1 + i] and (not is_hopper or hopper_attention.can_map(x))
+        for i, x in enumerate((plan.q, plan.k, plan.v))
+    )
+    copied = tuple(i for i, is_fit in enumerate(fits) if not is_fit)
+    # A copy would take every page, in use or not.
+    if plan.most_pages is not None and set(copied) - {0}:
+        return None
+    if is_hopper:
+        # It works out its own instance and grid.
+        return Kernel(IN_TURNS, (), hopper_attention.TILE_QUERIES, 0, copied=copied)
+    groups, rows = 2 if columns > _of_tiles("WIDEST_FOR_ONE_GROUP") else 1, _of_tiles("TILE_QUERIES")
+    keys, stages = _of_tiles("TILE_KEYS"), _of_tiles("MOST_STAGES") // groups
+    # The queries, each stage of keys and of values, and room to align them.
+    shared = (rows + 2 * stages * keys) * columns * dtype.itemsize + constant("tiles.cuh", "TILE_ALIGNMENT")
+    return Kernel(
+        TILES, (*problem.instance, plan.mask is not None), rows, groups * _THREADS, shared=shared, copied=copied
+    )
+
+
+def _in_squares(problem: _Problem) -> Kernel | None:
+    # Two int64 for each query, then the queries and the keys, both padded, and the values.
+    side = _of_squares("SIDE")
+    shared = side * (16 + 4 * (3 * problem.columns + 2 * _of_squares("ROW_PADDING")))
+    fits = problem.instance in _SQUARES.instances and shared <= problem.device.shared_memory
+    return Kernel(_SQUARES, problem.instance, side, _THREADS, 1, shared, 2 * side, 2) if fits else None
+
+
+def _by_warps(problem: _Problem, *, is_dealt: bool) -> Kernel | None:
+    instance = *problem.instance, is_dealt
+    if not (problem.has_tensor_cores and instance in _FEW.instances and all(problem.aligned)):
+        return None
+    if is_dealt and problem.plan.most_keys > _MOST_DEALT_KEYS:
+        return None
+    threads, blocks = (_of_few("DEALT_THREADS"), _of_few("DEALT_BLOCKS")) if is_dealt else (BLOCK, 1)
+    part_keys, split_from = _of_few("WARP_ELEMENTS") // problem.columns * BLOCK // 32, 4 if problem.columns == 64 else 3
+    return Kernel(_FEW, instance, _FEW_QUERIES, threads, 1, 0, part_keys, blocks, split_from)
+
+
+def _by_rows(problem: _Problem) -> Kernel | None:
+    windows = 1 << (-(-problem.widest * problem.dtype.itemsize // PACK_BYTES) - 1).bit_length()
+    # For wide rows the default's products are faster, but it would read the bounds of sequences back.
+    if windows > 32 and problem.plan.is_batched:
+        return None
+    width, instance = min(windows, 32), (NAMES[problem.dtype], windows > 32)
+    height = _THREADS // width
+    return Kernel(_ROWS, instance, _of_rows("ROWS"), width, height, 0, 4 * height * _of_rows("KEYS_IN_FLIGHT"), 3)
+
+
+def _divided(problem: _Problem, kernel: Kernel, queries: int, *, is_dealt: bool) -> Division:
+    plan, processors = problem.plan, problem.device.processors
+    heads, kv_heads, sequences = plan.q.shape[1], plan.k.shape[1], plan.sequences
+    slot_blocks = kv_heads * -(-(heads // kv_heads * queries) // kernel.rows)
+    keys, at_once = (
+        min(plan.most_keys, plan.reach[0] + queries),
+        processors * kernel.blocks_per_processor // slot_blocks,
+    )
+    if not is_dealt:
+        is_short = keys < kernel.split_from * kernel.part_keys
+        parts = 1 if is_short else max(min(at_once // sequences, -(-keys // kernel.part_keys)), 1)
+        return Division(queries, sequences * parts, slot_blocks, parts)
+    groups, members = -(-sequences // _GROUP), min(sequences, _GROUP)
+    few_keys = kernel.part_keys if keys >= kernel.split_from * kernel.part_keys else keys
+    few, many_keys = max(at_once // groups, 1), _AMPLE * kernel.part_keys
+    # One long sequence among short ones must still fill the card.
+    many = max(_ROUNDS * at_once // groups, processors // slot_blocks, 1)
+    splits = min(max(few, min(many, members * keys // many_keys)), members * keys // few_keys)
+    most_parts = max(min(splits, keys // few_keys), 1)
+    group_slots = members + splits * (most_parts > 1)
+    return Division(
+        queries, groups * group_slots, slot_blocks, most_parts, group_slots, (few, many), (few_keys, many_keys)
+    )
+
+
+def _few_queries(plan: AnyAttention, kernel: Kernel) -> int:
+    """Up to how many a packed sequence counts as decoding: as many as they all may have, and then whole tiles."""
+    ratio, usual = plan.q.shape[1] // plan.k.shape[1], -(-plan.q.shape[2] // plan.sequences)
+    tiles = -(-ratio * (usual if usual <= _FEW_QUERIES else 1) // kernel.rows)
+    return min(tiles * kernel.rows // ratio, _FEW_QUERIES)
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def choose(device: Device, plan: AnyAttention, dtype: DType, *aligned: bool) -> Ways | None:
+    """`aligned` says which of dst, q, k and v have aligned rows. None for a batch whose rows are too wide."""
+    problem, queries, is_packed = (
+        _Problem(device, plan, dtype, aligned),
+        plan.q.shape[2],
+        plan.packed_sequences is not None,
+    )
+    many = _in_tiles(problem) or _in_squares(problem) or _by_rows(problem)
+    if not is_packed and queries > _FEW_QUERIES:
+        if many and many.part_keys:
+            return Ways(None, many, _divided(problem, many, queries, is_dealt=False))
+        return many and Ways(many, None, Division(0, 0, 0, 0))
+    is_dealt = not isinstance(plan, Attention)
+    few = _by_warps(problem, is_dealt=is_dealt) or _by_rows(problem)
+    if not few:
+        return None
+    division = _divided(problem, few, _few_queries(plan, few) if is_packed else queries, is_dealt=is_dealt)
+    return Ways(many if is_packed else None, few, division)
