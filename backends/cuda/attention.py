@@ -254,6 +254,8 @@ def _attend(
     if whole:
         for i in whole.copied:
             operands[i] = _dense_copy(operands[i], 2 if whole.template is IN_TURNS else 3)
+        if whole.template is IN_TURNS:
+            operands = [x.through(hopper_attention.with_pitch(x.layout)) for x in operands]
         if bias and whole.template is IN_TURNS and not hopper_attention.takes_mask(bias.layout):
             bias = _dense_copy(bias, 3)
     (q, k, v), given = operands, [each for each in integers if each]

@@ -13,7 +13,9 @@ from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import AnyAttention, Attention
 
 _ROWS: Final = Template("attention_rows.cu", "attend_rows", each(FLOATS, BOTH))
-_FEW: Final = Template("attention_few.cu", "attend_few", each(HALVES, ["64", "128"], BOTH))
+_FEW: Final = Template(
+    "attention_few.cu", "attend_few", [*each(HALVES, ["64", "128"], BOTH), *each(HALVES, ["256"], [True])]
+)
 TILES: Final = Template("attention_tiles.cu", "attend_tiles", each(HALVES, ["64", "128", "256"], BOTH))
 _SQUARES: Final = Template(
     "attention_squares.cu", "attend_squares", [*each([*HALVES, "float32"], ["64", "128"]), ("float32", "256")]
@@ -125,9 +127,9 @@ def _in_tiles(problem: _Problem) -> Kernel | None:
 
 
 def _in_squares(problem: _Problem) -> Kernel | None:
-    # Two int64 for each query, then the queries and the keys, both padded, and the values.
+    # Three int64 for each query, then the queries and the keys, both padded, and the values.
     side = _of_squares("SIDE")
-    shared = side * (16 + 4 * (3 * problem.columns + 2 * _of_squares("ROW_PADDING")))
+    shared = side * (24 + 4 * (3 * problem.columns + 2 * _of_squares("ROW_PADDING")))
     fits = problem.instance in _SQUARES.instances and shared <= problem.device.shared_memory
     return Kernel(_SQUARES, problem.instance, side, _THREADS, 1, shared, 2 * side, 2) if fits else None
 
@@ -138,7 +140,9 @@ def _by_warps(problem: _Problem, *, is_dealt: bool) -> Kernel | None:
         return None
     if is_dealt and problem.plan.most_keys > _MOST_DEALT_KEYS:
         return None
-    threads, blocks = (_of_few("DEALT_THREADS"), _of_few("DEALT_BLOCKS")) if is_dealt else (BLOCK, 1)
+    threads, blocks = (
+        (_of_few("DEALT_THREADS"), _of_few("DEALT_BLOCKS") - (problem.columns > 128)) if is_dealt else (BLOCK, 1)
+    )
     part_keys, split_from = _of_few("WARP_ELEMENTS") // problem.columns * BLOCK // 32, 4 if problem.columns == 64 else 3
     return Kernel(_FEW, instance, _FEW_QUERIES, threads, 1, 0, part_keys, blocks, split_from)
 
@@ -198,7 +202,7 @@ def choose(device: Device, plan: AnyAttention, dtype: DType, *aligned: bool) -> 
         if many and many.part_keys:
             return Ways(None, many, _divided(problem, many, queries, is_dealt=False))
         return many and Ways(many, None, Division(0, 0, 0, 0))
-    is_dealt = not isinstance(plan, Attention)
+    is_dealt = not isinstance(plan, Attention) or (problem.has_tensor_cores and problem.columns > 128)
     few = _by_warps(problem, is_dealt=is_dealt) or _by_rows(problem)
     if not few:
         return None

@@ -125,8 +125,8 @@ def _pair_by_pair(call: _Call, *, is_aligned: bool) -> bool:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _tensor_map(device: Device, address: int, layout: Layout) -> Slots:
     (experts, n, k), (apart, pitch, _) = layout.shape, layout.strides
-    extents, strides = (k, n, experts, 1, 1), (2, *(2 * step or PACK_BYTES for step in (pitch, apart, 0, 0)))
-    box = _of_half("DEPTH"), _of_half("HOPPER_COLUMNS"), 1, 1, 1
+    extents, strides = (k, n, experts, 1), (2, *(2 * step or PACK_BYTES for step in (pitch, apart, 0)))
+    box = _of_half("DEPTH"), _of_half("HOPPER_COLUMNS"), 1, 1
     return struct.unpack("16Q", device.tensor_map(address, extents, strides, box))
 
 

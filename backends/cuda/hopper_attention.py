@@ -28,8 +28,8 @@ TILE_QUERIES: Final = _constant("TILE_QUERIES")
 
 _LONGEST: Final = 1 << 28
 """The kernel counts queries, its work, and the bytes in a row of the mask in 32 bits."""
-_LONGEST_STRIDE, _LONGEST_ROW = 1 << 39, 1 << 24
-"""A map starts a tile of rows before its operand, which must still be an address."""
+_LONGEST_STRIDE: Final = 1 << 39
+_OFFSETS: Final = 1 << constant("attention_loads.cuh", "OFFSET_BITS")
 _SLAB_COLUMNS: Final = 64
 _CACHED_BYTES: Final = 16 << 20
 """Of keys and values that stay in L2 while the tiles of their queries run."""
@@ -44,9 +44,14 @@ def suits(device: Device, plan: AnyAttention) -> bool:
 
 
 def can_map(layout: Layout) -> bool:
-    """Whether a tensor map can describe aligned rows. Batch entries and heads may repeat."""
-    has_rows = 0 < layout.strides[2] < _LONGEST_ROW or layout.shape[2] == 1
-    return has_rows and all(0 <= n < _LONGEST_STRIDE for n in layout.strides)
+    """Whether a tensor map can describe aligned rows."""
+    return 0 < layout.strides[2] < _LONGEST_STRIDE or layout.shape[2] == 1
+
+
+def with_pitch(layout: Layout) -> Layout:
+    """A map needs a distance between rows even if there is only one."""
+    (*outer, _, column), (*_, rows, _) = layout.strides, layout.shape
+    return layout if rows > 1 else Layout(layout.shape, (*outer, PACK_BYTES // 2, column), layout.offset)
 
 
 def takes_mask(layout: Layout) -> bool:
@@ -56,15 +61,12 @@ def takes_mask(layout: Layout) -> bool:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _tensor_map(device: Device, address: int, layout: Layout, rows: int) -> Slots:
-    """The rows have two axes, as `TensorMap` explains."""
-    outer = [
-        (n, 2 * step) if step else (1, PACK_BYTES) for n, step in zip(layout.shape[:2], layout.strides, strict=False)
-    ]
-    (*_, count, columns), pitch = layout.shape, 2 * layout.strides[2] if layout.shape[2] > 1 else PACK_BYTES
-    extents, strides = zip((columns, 2), (rows, pitch), (count + 1, pitch), *outer[::-1], strict=True)
-    return struct.unpack(
-        "16Q", device.tensor_map(address - rows * pitch, extents, strides, (_SLAB_COLUMNS, rows, 1, 1, 1))
+    """As `HopperAttention` explains."""
+    extents, strides = (
+        (layout.shape[3], rows, _OFFSETS, _OFFSETS),
+        (2, 2 * layout.strides[2], PACK_BYTES, PACK_BYTES * _OFFSETS),
     )
+    return struct.unpack("16Q", device.tensor_map(address, extents, strides, (_SLAB_COLUMNS, rows, 1, 1)))
 
 
 class _Prepared(NamedTuple):

@@ -52,7 +52,7 @@ class SamplingOps(CudaOps):
             min_p=number_of(min_p),
         )
         # With more rows than processors, smaller blocks fill each other's waits.
-        threads = min(32 * -(-cols // _RUN), _MOST_THREADS // (1 if rows <= stream.device.processors else 2))
+        threads = min(32 * -(-cols // (32 * _RUN)), _MOST_THREADS // (1 if rows <= stream.device.processors else 2))
         _DRAW.launch(
             stream,
             (NAMES[logits.dtype],),

@@ -64,11 +64,13 @@ __global__ void __launch_bounds__(BLOCK)
         const int64 column = split_off(row, a.value_dim);
         int64 head = row;
         const int64 query = s.first_query + split_off(head, s.queries);
-        T* const result = dst + a.result_row(entry, head, query) * a.value_dim + column;
+        T* const result = worked_out_once(dst + a.result_row(entry, head, query) * a.value_dim + column);
+        const C* state = worked_out_once(state_of(call, partial, hand.first_slot + lane, row));
+        const int64 step = state_of(call, partial, width, 0) - partial;
         wait_for_previous();
         C peak = lowest<C>(), sum = 0, total = 0;
-        for (int64 part = lane; part < hand.parts; part += width) {
-            const C* state = state_of(call, partial, hand.first_slot + part, row);
+#pragma unroll 4
+        for (int part = lane; part < int(hand.parts); part += int(width), state += step) {
             const C grown = fmax(peak, state[0]), shift = shift_for(grown);
             const C shrink = fast_exp(peak - shift), weight = fast_exp(state[0] - shift);
             peak = grown, total = shrink * total + weight * state[1], sum = shrink * sum + weight * state[2 + column];

@@ -70,11 +70,11 @@ INLINE void deliver_few(
 // Unless it IS_DEALT, it takes a plain batch, and what counts is how soon a block starts to load. Dealt sequences may
 // be short, so there a few small blocks share a processor, and the others load while one starts or ends.
 template <typename T, int D, bool IS_DEALT>
-__global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? DEALT_BLOCKS : 1)
+__global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? DEALT_BLOCKS - (D > 128) : 1)
     attend_few(T* dst, float32* partial, const T* q, const T* k, const T* v, SplitAttention call) {
     let_next_start();
 #if __CUDA_ARCH__ >= 800
-    constexpr int WARPS = (IS_DEALT ? DEALT_THREADS : BLOCK) / 32, KEYS = WARP_ELEMENTS / D, PIECES = KEYS / PIECE_KEYS;
+    constexpr int WARPS = (IS_DEALT ? DEALT_THREADS : BLOCK) / 32, KEYS = D > 128 ? PIECE_KEYS : WARP_ELEMENTS / D, PIECES = KEYS / PIECE_KEYS;
     using Key = Either<IS_DEALT, int, int64>;
     const Attention& a = call.a;
     if (IS_DEALT && !call.division.is_settled) wait_for_previous();
@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? D
     // The parts' warps take turns, so a lane's first addresses do not depend on the length.
     const Key turn = mine.parts * WARPS * KEYS;
     Key first = (IS_DEALT ? a.first_read(s.position(0)) : 0) + (mine.part * WARPS + warp) * KEYS;
+    if (!IS_DEALT) k += Place{s.entry, first}.in(a.k), v += Place{s.entry, first}.in(a.v);
     int64 outer[PIECES];
     const auto look_up = [&](Key from) {
 #pragma unroll
@@ -100,16 +101,18 @@ __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? D
     };
     look_up(first);
     wait_for_previous();
-    const int64 length = !IS_DEALT && a.lengths ? a.lengths[s.entry] : s.keys;
     // Dealt blocks have too few registers for the queries, so each turn gets them from L1 again.
     Pack<T> query[D / 32];
     const auto load_query = [&] {
 #pragma unroll
-        for (int c = 0; c < D / 32; ++c)
-            query[c] = c * 32 + quarter * 8 < int(a.dim) ? load_aligned<8>(q + c * 32) : Pack<T>{};
+        for (int c = 0; c < D / 32; ++c) {
+            const bool is_there = c * 32 + quarter * 8 < int(a.dim);
+            query[c] = !IS_DEALT ? load_once(q + c * 32, is_there) : is_there ? load_aligned<8>(q + c * 32) : Pack<T>{};
+        }
     };
     if (!IS_DEALT) load_query();
 
+    bool is_checked = !a.lengths;
     float32 sums[D / 8][2] = {}, peak = lowest<float32>(), total = 0;
 #pragma unroll 1
     while (true) {
@@ -120,10 +123,8 @@ __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? D
         Pack<T> keys[KEYS / 8][D / 32], values[KEYS / 4][D / 64];
         Place places[PIECES];
 #pragma unroll
-        for (int piece = 0; piece < PIECES; ++piece) {
-            const Key from = first + piece * PIECE_KEYS;
-            places[piece] = IS_DEALT ? a.place_in(s, outer[piece], from) : Place{s.entry, from};
-        }
+        for (int piece = 0; piece < PIECES; ++piece) 
+            places[piece] = IS_DEALT ? a.place_in(s, outer[piece], first + piece * PIECE_KEYS) : Place{0, piece * PIECE_KEYS};
 #pragma unroll
         for (int n = 0; n < KEYS / 8; ++n)
 #pragma unroll
@@ -139,9 +140,10 @@ __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? D
                     v + places[j / 4].in(a.v) + (j % 4 / 2 * 8 + j % 2) * a.v.row + c * 64,
                     key(j) < present && c * 64 + r * 8 < int(a.value_dim));
         look_up(first + turn);
-        if (const int64 used = IS_DEALT ? s.keys : a.checked(length); !IS_DEALT && s.keys != used) {
-            s.keys = used;
-            continue;
+        if (!IS_DEALT && !is_checked) {
+            const int64 likely = s.keys;
+            s.keys = a.checked(a.lengths[s.entry]), is_checked = true;
+            if (s.keys != likely) continue;
         }
         if (!present) break;
         if (IS_DEALT) load_query();
@@ -193,6 +195,7 @@ __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? D
                 multiply_add_upper<T>(sums[d], weights[n], weights[n + 1], two_keys(2 * n), two_keys(2 * n + 2));
         }
         if ((first += turn) >= Key(s.keys)) break;
+        if (!IS_DEALT) k += turn * a.k.row, v += turn * a.v.row;
     }
 
     deliver_few<D, WARPS>(call, mine, dst, partial, peak, total, sums);

@@ -18,7 +18,7 @@ struct Turns {
 };
 
 // For aligned rows of at most D columns. Each processor has one block, which takes one tile of queries after another.
-// One warp of the first warp group loads. The other two groups have 64 of the queries each, with their scores and
+// The first warp group loads. The other two groups have 64 of the queries each, with their scores and
 // sums in registers. A group works out one tile's softmax while the weights of the tile before meet their values.
 template <Masking MASKING, typename T, int D>
 __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __grid_constant__ HopperAttention call) {
@@ -33,13 +33,15 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
     const int warp = in_all_lanes(threadIdx.x / 32) - 4;
     if (warp < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-        if (warp == -4) loads.fetch_all(call);
+        if (threadIdx.x == 0) loads.fetch_queries(call);
+        else if (warp == -3 || warp == -2)
+            loads.fetch_keys(call, warp == -3 ? loads.keys : loads.values, warp == -3 ? call.k : call.v, warp == -3 ? a.k : a.v);
         return;
     }
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     const Turns turns(warp / 4);
     const int row = 16 * warp + lane_number() / 4;
-    const float32 scale = __int_as_float(in_all_lanes(__float_as_int(a.scale)));
+    const float32 scale = __int_as_float(in_all_lanes(__float_as_int(postponed_scale(a))));
     for (Work work; (work = loads.next_work()).top >= 0;) {
         const KeyTiles<TILE_QUERIES, KEYS> tiles(a, work, call.piece_keys);
         ItsMask mask(a, work.entry, work.head, work.top + row, shared + TILE_BYTES + warp * ItsMask::WARP_BYTES);
@@ -54,7 +56,7 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
             if (tile + 1 == tiles.count) loads.queries.release();
             const float32 factor = mask.apply(scores, scale_or_postpone(a, scores, scale));
             if (tile + 1 < tiles.count) mask.fetch(tiles.start(tile + 1));
-            if (!tiles.is_all_seen(a, tile))
+            if (!tiles.is_all_seen(tile))
                 keep_between(
                     scores, {tiles.low(a, tile, row), tiles.low(a, tile, row + 8)},
                     {tiles.high(a, tile, row), tiles.high(a, tile, row + 8)});

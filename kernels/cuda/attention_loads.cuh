@@ -3,11 +3,13 @@
 #include "attention_schedule.cuh"
 #include "pipes.cuh"
 
-// A map's box is one slab of a piece of a tile.
+// A map's box is one slab of a piece of a tile, and its rows are only as many as the box has. Two more axes, with
+// strides of 16 bytes and of 2**34, move it to any address: their sum wraps at 2**64.
 //
-// Rows past a sequence's end must read as 0 too, because they may hold NaN, which a weight of 0 does not hide. So the
-// rows have two axes with the same stride: one as long as the box, which starts a box before the operand, and one that
-// shifts it. A box that is shifted to a sequence's end, and moved along the first axis, has only the rest outside.
+// That way the rows past a sequence's end can be left outside the map, and read as 0. They may hold NaN, which a weight
+// of 0 does not hide.
+constexpr int OFFSET_BITS = 30;
+
 struct HopperAttention {
     TensorMap q, k, v;
     void* dst;
@@ -19,23 +21,19 @@ struct HopperAttention {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// By the loading warp, once there is room. Each of the first lanes brings a piece of `rows`: `count` of them from its
-// `place`, and then zeros. A map leaves out an axis whose stride is 0.
-template <typename TILE, int STAGES>
-INLINE void fetch_pieces(Pipe<TILE, STAGES>& pipe, const TensorMap& map, const Strides& strides, int head, Place place, int rows, int count) {
-    const uint32 offset = lane_number() * rows * 128;
-    // The first lane could otherwise end the round while another still waits for the one before.
-    __syncwarp();
-    if (lane_number() == 0) pipe.filled().arrive_with(TILE::BYTES);
+// One slab after another of `rows`: `count` of them from element `start` of the operand on, and then zeros.
+template <typename TILE>
+INLINE void fetch_piece(TILE to, Barrier filled, const TensorMap& map, int64 start, int64 pitch, int rows, int count) {
+    // Even a box that lies wholly outside must be near a valid address.
+    const int row = count ? rows - count : -rows;
+    const uint64 packs = count ? uint64(2 * (start - row * pitch)) / 16 : 0;
 #pragma unroll
-    for (int slab = 0; slab < TILE::SLABS && offset < TILE::SLAB_BYTES; ++slab)
-        fetch_box(
-            pipe.tile().start + slab * TILE::SLAB_BYTES + offset, pipe.filled(), map,
-            {64 * slab, rows - count, int(place.row) + count, strides.head ? head : 0, strides.batch ? int(place.outer) : 0});
-    ++pipe.done;
+    for (int slab = 0; slab < TILE::SLABS; ++slab)
+        fetch_box(to.start + slab * TILE::SLAB_BYTES, filled, map, {64 * slab, row, int(packs % (1 << OFFSET_BITS)), int(packs >> OFFSET_BITS)});
 }
 
-// Each tile of queries comes with its `Work`. There are two places for them if `BYTES` of shared memory allow.
+// One warp finds the next `Work` and brings its queries, one brings the keys and one the values. There are two places
+// for queries if `BYTES` of shared memory allow.
 template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
     using Queries = Tile<T, QUERIES, D>;
     using Keys = Pipe<Tile<T, KEYS, D>, 2>;
@@ -43,56 +41,67 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
     static_assert(2 * Keys::BYTES + Queries::BYTES <= BYTES);
     Keys keys, values;
     Pipe<Queries, QUERY_STAGES> queries;
+    // Only its barriers are used. They pass the last of `works` to the other two loading warps.
+    Pipe<Queries, 1> orders;
     Work* works;
 
     // By the whole block.
     INLINE Loads(uint32 start, int reading_warps) {
-        __shared__ uint64 barriers[3][4];
-        __shared__ Work of_stage[QUERY_STAGES];
+        __shared__ uint64 barriers[4][4];
+        __shared__ Work of_stage[QUERY_STAGES + 1];
         keys = {start, shared_address(barriers[0])}, values = {start + Keys::BYTES, shared_address(barriers[1])};
         queries = {start + 2 * Keys::BYTES, shared_address(barriers[2])}, works = of_stage;
-        if (threadIdx.x == 0) keys.open(reading_warps), values.open(reading_warps), queries.open(reading_warps);
+        orders = {0, shared_address(barriers[3])};
+        if (threadIdx.x == 0) keys.open(reading_warps), values.open(reading_warps), queries.open(reading_warps), orders.open(2);
         __syncthreads();
     }
 
-    // By one warp, in the order in which the places become free.
-    INLINE void fetch_all(const HopperAttention& call) {
+    // By one thread.
+    INLINE void fetch_queries(const HopperAttention& call) {
         const Attention& a = call.a;
-        const int rows = call.piece_keys, own_row = lane_number() * rows;
-        for (uint32 item = blockIdx.x;;) {
+        for (uint32 item = blockIdx.x;; item = call.schedule.item_after(item)) {
             const Work work = call.schedule.work_of<QUERIES>(a, item);
-            const KeyTiles<QUERIES, KEYS> tiles(a, work, rows);
-            const int kv_head = uint32(work.head) / uint32(a.ratio);
-            // A tile's values come after the next tile's keys.
-            Place places[2];
-            int counts[2];
-            const auto fetch_keys = [&](int tile) {
-                const int key = tiles.start(tile) + own_row;
-                counts[0] = own_row < KEYS ? min(max(tiles.end - key, 0), rows) : 0;
-                places[0] = counts[0] ? a.place_of(work.sequence(), key) : Place{};
-                keys.wait_for_room(), fetch_pieces(keys, call.k, a.k, kv_head, places[0], rows, counts[0]);
-            };
-            if (work.top >= 0) fetch_keys(0);
-            queries.wait_for_room();
-            if (lane_number() == 0) works[queries.stage()] = work;
-            if (work.top < 0) return lane_number() ? void() : queries.filled().arrive();
-            const Place place{work.entry, work.first_query + work.top};
-            fetch_pieces(queries, call.q, a.q, work.head, place, QUERIES, min(work.queries - work.top, QUERIES));
-            for (int tile = 1; tile <= tiles.count; ++tile) {
-                places[1] = places[0], counts[1] = counts[0];
-                if (tile < tiles.count) fetch_keys(tile);
-                values.wait_for_room(), fetch_pieces(values, call.v, a.v, kv_head, places[1], rows, counts[1]);
-            }
-            item = call.schedule.item_after(item);
+            works[QUERY_STAGES] = work, orders.filled().arrive(), ++orders.done;
+            queries.wait_for_room(), works[queries.stage()] = work;
+            if (work.top < 0) return queries.filled().arrive();
+            const int64 start = Place{work.entry, work.first_query + work.top}.in(a.q) + work.head * a.q.head;
+            queries.filled().arrive_with(Queries::BYTES);
+            fetch_piece(queries.tile(), queries.filled(), call.q, start, a.q.row, QUERIES, min(work.queries - work.top, QUERIES));
+            ++queries.done, orders.wait_for_room();
         }
     }
 
-    // By each reading warp. Only the lane that will release the place reads it.
-    INLINE Work next_work() const {
-        queries.arrived();
-        const Work w = lane_number() ? Work{} : works[queries.stage()];
-        return {in_all_lanes(w.entry), in_all_lanes(w.head), in_all_lanes(w.top), in_all_lanes(w.first_query),
-                in_all_lanes(w.queries), 0, in_all_lanes(w.keys)};
+    // By one warp, with a lane for each piece of a tile.
+    INLINE void fetch_keys(const HopperAttention& call, Keys pipe, const TensorMap& map, const Strides& of) {
+        const Attention& a = call.a;
+        const int rows = call.piece_keys, own_row = lane_number() * rows;
+        for (Work work; (work = next_from(orders, works + QUERY_STAGES)).top >= 0;) {
+            const KeyTiles<QUERIES, KEYS> tiles(a, work, rows);
+            const int64 head = uint32(work.head) / uint32(a.ratio) * of.head;
+            for (int tile = 0; tile < tiles.count; ++tile, ++pipe.done) {
+                // The next work is looked for in good time, but not so early that the blocks would end unevenly.
+                if (tile == max(tiles.count - 2, 0)) orders.release();
+                const int key = tiles.start(tile) + own_row, count = own_row < KEYS ? min(max(tiles.end - key, 0), rows) : 0;
+                const int64 start = count ? a.place_of(work.sequence(), key).in(of) + head : 0;
+                pipe.wait_for_room(), __syncwarp();
+                if (lane_number() == 0) pipe.filled().arrive_with(pipe.tile().BYTES);
+                if (own_row < KEYS)
+                    fetch_piece(Tile<T, KEYS, D>{pipe.tile().start + own_row * 128}, pipe.filled(), map, start, of.row, rows, count);
+            }
+        }
+    }
+
+    // By each reading warp.
+    INLINE Work next_work() const { return next_from(queries, works + queries.stage()); }
+
+  private:
+    // Only the lane that will release the place reads it.
+    template <typename P> static INLINE Work next_from(const P& pipe, const Work* place) {
+        pipe.arrived();
+        Work work = lane_number() ? Work{} : *place;
+        auto& [entry, head, top, first_query, queries, first_key, keys] = work;
+        return {in_all_lanes(entry), in_all_lanes(head), in_all_lanes(top), in_all_lanes(first_query),
+                in_all_lanes(queries), in_all_lanes(first_key), in_all_lanes(keys)};
     }
 };
 

@@ -14,8 +14,11 @@ INLINE void attend_to_columns(
     const Window<N> of_key(int(threadIdx.x) * N, int(a.dim)), of_value(left + int(threadIdx.x) * N, int(a.value_dim));
     k += mine.kv_head * a.k.head, v += mine.kv_head * a.v.head;
 
+    const int rows = min(a.ratio * s.queries - mine.top, int64(ROWS));
     C query[ROWS][N], sums[ROWS][N] = {}, peak[ROWS], total[ROWS] = {};
-    int64 position[ROWS], mask_row[ROWS], begin = s.keys, end = 0;
+    // Most turns need neither, so they are kept out of the registers.
+    __shared__ int64 positions[ROWS], mask_rows[ROWS];
+    int64 earliest = s.keys, latest = s.position(0);
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
         int64 step;
@@ -23,31 +26,33 @@ INLINE void attend_to_columns(
         const Pack<T> pack = of_key.load(q + mine.row_in(a.q, head, step), a.q.column);
 #pragma unroll
         for (int i = 0; i < N; ++i) query[r][i] = pack[i];
-        mask_row[r] = mine.row_in(a.of_mask, head, step), peak[r] = lowest<C>(), position[r] = s.position(step);
-        begin = min(begin, a.first_seen(position[r])), end = max(end, a.end_of_seen(s, position[r]));
+        if (threadIdx.x + threadIdx.y == 0) mask_rows[r] = mine.row_in(a.of_mask, head, step), positions[r] = s.position(step);
+        peak[r] = lowest<C>(), earliest = min(earliest, s.position(step)), latest = max(latest, s.position(step));
     }
+    __syncthreads();
 
-    int64 share = max(end - begin, 0ll) + mine.parts - 1;
-    split_off(share, mine.parts), begin += mine.part * share, end = min(end, begin + share);
-    for (int64 base = begin; base < end; base += KEYS_IN_FLIGHT * blockDim.y) {
-        const int64 first = base + threadIdx.y;
-        int64 outer[KEYS_IN_FLIGHT];
-#pragma unroll
-        for (int u = 0; u < KEYS_IN_FLIGHT; ++u) outer[u] = a.outer_of(s, min(first + u * blockDim.y, end - 1));
+    int64 begin = a.first_read(earliest), end = a.end_of_seen(s, latest), share = max(end - begin, 0ll) + mine.parts - 1;
+    split_off(share, mine.parts), share = share + KEYS_IN_FLIGHT - 1 & -KEYS_IN_FLIGHT;
+    begin += mine.part * share, end = min(end, begin + share);
+    const int64 seen_by_all[2] = {a.first_seen(latest), min(a.end_of_seen(s, earliest), end)};
+    // A thread's keys are adjacent, so they lie in one page.
+    const int own = threadIdx.y * KEYS_IN_FLIGHT, turn = blockDim.y * KEYS_IN_FLIGHT;
+    const auto look_up = [&](int64 key) { return key < end ? a.outer_of(s, key) : 0; };
+    for (int64 first = begin + own, outer = look_up(first); first - own < end; first += turn) {
+        const auto among = [&](int64 key) -> int { return min(max(key - first, 0ll), int64(KEYS_IN_FLIGHT)); };
+        const Place place = a.place_in(s, outer, first);
+        const T *const own_keys = k + place.in(a.k), *const own_values = v + place.in(a.v);
+        const int present = among(end);
         Pack<T> keys[KEYS_IN_FLIGHT] = {}, values[KEYS_IN_FLIGHT] = {};
 #pragma unroll
         for (int u = 0; u < KEYS_IN_FLIGHT; ++u)
-            if (const int64 key = first + u * blockDim.y; key < end) {
-                const Place place = a.place_in(s, outer[u], key);
-                keys[u] = of_key.load(k + place.in(a.k), a.k.column);
-                values[u] = of_value.load(v + place.in(a.v), a.v.column);
-            }
+            if (u < present)
+                keys[u] = of_key.load(own_keys + u * a.k.row, a.k.column), values[u] = of_value.load(own_values + u * a.v.row, a.v.column);
+        outer = look_up(first + turn);
+        const bool is_all_seen = first >= seen_by_all[0] && first + KEYS_IN_FLIGHT <= seen_by_all[1];
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
-            if (!mine.has(a, r)) break;
-            const auto among = [&](int64 key) -> int { return min(max(key - first, 0ll), int64(THREADS * KEYS_IN_FLIGHT)); };
-            const int low = among(position[r] - a.behind), high = among(min(position[r] + a.ahead + 1, end));
-            const auto is_seen = [&](int u) { return u * blockDim.y >= low && u * blockDim.y < high; };
+            if (r >= rows) break;
             Several<C, KEYS_IN_FLIGHT> scores{};
 #pragma unroll
             for (int u = 0; u < KEYS_IN_FLIGHT; ++u)
@@ -61,8 +66,7 @@ INLINE void attend_to_columns(
                     const Pack<T> of_query = further.load(q + mine.row_in(a.q, head, step), a.q.column);
 #pragma unroll
                     for (int u = 0; u < KEYS_IN_FLIGHT; ++u) {
-                        const Place place = a.place_in(s, outer[u], min(first + u * blockDim.y, end - 1));
-                        const Pack<T> key = further.load(k + place.in(a.k), a.k.column);
+                        const Pack<T> key = u < present ? further.load(own_keys + u * a.k.row, a.k.column) : Pack<T>{};
 #pragma unroll
                         for (int i = 0; i < N; ++i) scores[u] += of_query[i] * key[i];
                     }
@@ -71,17 +75,18 @@ INLINE void attend_to_columns(
             scores = merge_lanes(scores, blockDim.x, Add{});
 #pragma unroll
             for (C& score : scores.values) score *= C(a.scale);
-            if (a.is_capped)
-#pragma unroll
-                for (C& score : scores.values) score = a.capped(score);
-#pragma unroll
-            for (int u = 0; u < KEYS_IN_FLIGHT; ++u) scores[u] = is_seen(u) ? scores[u] : lowest<C>();
-            a.with_mask<T>([&](auto* mask) {
+            if (!is_all_seen || a.is_capped || a.mask) {
+                const int low = among(positions[r] - a.behind), high = min(among(positions[r] + a.ahead + 1), present);
 #pragma unroll
                 for (int u = 0; u < KEYS_IN_FLIGHT; ++u)
-                    if (is_seen(u))
-                        scores[u] = masked(scores[u], mask[mask_row[r] + (first + u * blockDim.y) * a.of_mask.column]);
-            });
+                    scores[u] = u < low || u >= high ? lowest<C>() : a.is_capped ? a.capped(scores[u]) : scores[u];
+                a.with_mask<T>([&](auto* mask) {
+                    mask += mask_rows[r] + first * a.of_mask.column;
+#pragma unroll
+                    for (int u = 0; u < KEYS_IN_FLIGHT; ++u)
+                        if (u >= low && u < high) scores[u] = masked(scores[u], mask[u * a.of_mask.column]);
+                });
+            }
             C grown = peak[r];
 #pragma unroll
             for (int u = 0; u < KEYS_IN_FLIGHT; ++u) grown = fmax(grown, scores[u]);

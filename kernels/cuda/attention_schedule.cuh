@@ -19,10 +19,9 @@ struct Schedule {
     int64 tiles, all_heads, section_heads, sections;
 
     // A block's first item is its own number. If `taken` counts the later ones, it goes on with whichever is next. Else
-    // the blocks are dealt items to and fro, which evens out a few rounds. By a whole warp.
+    // the blocks are dealt items to and fro, which evens out a few rounds.
     INLINE uint32 item_after(uint32 item) const {
-        if (!taken) return (item / gridDim.x + 1) * 2 * gridDim.x - 1 - item;
-        return gridDim.x + in_all_lanes(lane_number() ? 0 : atomicAdd(taken, 1));
+        return taken ? gridDim.x + atomicAdd(taken, 1) : (item / gridDim.x + 1) * 2 * gridDim.x - 1 - item;
     }
 
     template <int QUERIES> INLINE Work work_of(const Attention& a, uint32 item) const {
@@ -42,12 +41,16 @@ struct Schedule {
 // in pieces of `piece_keys`, so there the first tile starts at a multiple of that.
 template <int QUERIES, int KEYS> struct KeyTiles {
     int position, first, end, count;
+    // The tiles whose keys are all seen by every query.
+    int first_whole, whole;
 
     INLINE KeyTiles(const Attention& a, const Work& work, int piece_keys)
         : position(work.keys - work.queries + work.top) {
         first = max(position - int(a.behind), 0) & (a.pages ? -piece_keys : -1);
         end = min(position + min(work.queries - work.top, QUERIES) + int(a.ahead), work.keys);
         count = (max(end - first, 1) + KEYS - 1) / KEYS;
+        first_whole = (max(low(a, 0, QUERIES - 1), 0) + KEYS - 1) / KEYS;
+        whole = max(max(high(a, 0, 0), 0) / KEYS - first_whole, 0);
     }
 
     INLINE int start(int tile) const { return first + tile * KEYS; }
@@ -57,5 +60,5 @@ template <int QUERIES, int KEYS> struct KeyTiles {
     INLINE int high(const Attention& a, int tile, int row) const {
         return min(position + row + int(a.ahead) + 1, end) - start(tile);
     }
-    INLINE bool is_all_seen(const Attention& a, int tile) const { return low(a, tile, QUERIES - 1) <= 0 && high(a, tile, 0) >= KEYS; }
+    INLINE bool is_all_seen(int tile) const { return uint32(tile - first_whole) < whole; }
 };

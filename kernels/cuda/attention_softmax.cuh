@@ -3,6 +3,8 @@
 #include "attention.cuh"
 #include "result_rows.cuh"
 
+constexpr float32 LOG2_E = 1.4426950408889634f;
+
 // A lane has two queries, 8 apart, and of every 8 keys two, from this one on.
 INLINE int first_key_of_lane() { return threadIdx.x % 4 * 2; }
 
@@ -14,16 +16,25 @@ template <int N, typename F> INLINE void for_each_score(float32 (&scores)[N][4],
         for (int i = 0; i < 4; ++i) visit(scores[n][i], i / 2, 8 * n + i % 2);
 }
 
-// A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway. This applies any
-// other, or the cap, and returns the factor that the scores still lack.
-template <int N> INLINE float32 scale_or_postpone(const Attention& a, float32 (&scores)[N][4], float32 scale) {
-    if (a.is_capped) {
-        for_each_score(scores, [&](float32& score, int, int) { score = tanhf(score * scale); });
-        return a.softcap;
-    }
-    if (scale > 1e-30f && scale < 1e30f) return scale;
+// A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway. Else this is 0.
+INLINE float32 postponed_scale(const Attention& a) {
+    return !a.is_capped && float32(a.scale) > 1e-30f && float32(a.scale) < 1e30f ? a.scale : 0;
+}
+
+// Within 2e-6 of its value, which is far below the rounding of the weights. `tanhf` would spill a tile's registers.
+INLINE float32 rough_tanh(float32 x) {
+    const float32 square = x * x, far = 1 - __fdividef(2, 1 + fast_exp2(x * (2 * LOG2_E)));
+    return square < 1.0f / 64 ? fmaf(x * square, fmaf(square, 2.0f / 15, -1.0f / 3), x) : far;
+}
+
+// Applies any other scale, and the cap. Returns the factor that the scores still lack.
+template <int N> INLINE float32 scale_or_postpone(const Attention& a, float32 (&scores)[N][4], float32 postponed) {
+    if (__builtin_expect(postponed > 0, true)) return postponed;
+    const float32 scale = a.scale;
     for_each_score(scores, [&](float32& score, int, int) { score *= scale; });
-    return 1;
+    if (!a.is_capped) return 1;
+    for_each_score(scores, [&](float32& score, int, int) { score = rough_tanh(score); });
+    return a.softcap;
 }
 
 // Hide all of the tile's keys but those from low[half] to before high[half].
@@ -40,7 +51,7 @@ struct Softmax {
 
     // Turn a tile's scores, which lack a positive factor, into weights. `rescale` must follow.
     template <int N> INLINE void weigh(float32 (&scores)[N][4], float32 factor) {
-        constexpr float32 LOG2_E = 1.4426950408889634f, LARGEST_FUSED_SHIFT = 512;
+        constexpr float32 LARGEST_FUSED_SHIFT = 512;
         float32 shift[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {

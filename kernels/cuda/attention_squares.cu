@@ -7,24 +7,24 @@ constexpr int SIDE = 64, ROW_PADDING = 4;
 // Wait until no more than the last PENDING groups of copies are running, in any thread of the block.
 template <int PENDING> INLINE void wait_for_rows() { wait_for_copies<PENDING>(), __syncthreads(); }
 
-// Start to copy the first `count` of PIECE_KEYS rows into shared memory as float32, with zeros past them and past
+// Start to copy the first `count` of ROWS rows into shared memory as float32, with zeros past them and past
 // `columns`. Row r starts at src[start(r)].
-template <int D, int PITCH, typename T, typename F>
-INLINE void fetch_piece(float32* tile, const T* src, const Strides& of, int count, int columns, F start) {
-    constexpr int ACROSS = D / 4, DOWN = THREADS / ACROSS, AT_ONCE = DOWN > 4 ? 2 : 4;
+template <int ROWS, int D, int PITCH, typename T, typename F>
+INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count, int columns, F start) {
+    constexpr int ACROSS = D / 4, DOWN = THREADS / ACROSS, AT_ONCE = 4 * DOWN > ROWS ? 2 : 4;
     const int column = threadIdx.x % ACROSS * 4, top = threadIdx.x / ACROSS;
     tile += top * PITCH + column;
 #if __CUDA_ARCH__ >= 800
     if (sizeof(T) == 4 && of.column == 1 && (uint64(src) / 4 | of.batch | of.head | of.row | columns) % 4 == 0) {
         const int wanted = column < columns ? count - top : 0;
 #pragma unroll
-        for (int r = 0; r < PIECE_KEYS; r += DOWN)
+        for (int r = 0; r < ROWS; r += DOWN)
             copy_async(shared_address(tile + r * PITCH), r < wanted ? src + column + start(top + r) : src, r < wanted);
         return;
     }
 #endif
 #pragma unroll 1
-    for (int r = 0; r < PIECE_KEYS; r += AT_ONCE * DOWN) {
+    for (int r = 0; r < ROWS; r += AT_ONCE * DOWN) {
         Pack<float32> packs[AT_ONCE];
 #pragma unroll
         for (int u = 0; u < AT_ONCE; ++u) {
@@ -41,10 +41,12 @@ INLINE void fetch_piece(float32* tile, const T* src, const Strides& of, int coun
 template <int D, int PITCH, typename T>
 INLINE void fetch_keys(
     const Attention& a, const Sequence& s, float32* tile, const T* src, const Strides& of, int64 first, int count, int columns) {
+    const auto start = [&](int r) { return r * of.row; };
+    if (!a.pages) fetch_rows<SIDE, D, PITCH>(tile, src + a.place_of(s, first).in(of), of, count, columns, start);
 #pragma unroll 1
-    for (int top = 0; top < SIDE; top += PIECE_KEYS) {
-        const int64 start = top < count ? a.place_of(s, first + top).in(of) : 0;
-        fetch_piece<D, PITCH>(tile + top * PITCH, src, of, count - top, columns, [&](int r) { return start + r * of.row; });
+    for (int top = 0; a.pages && top < SIDE; top += PIECE_KEYS) {
+        const T* const piece = src + (top < count ? a.place_of(s, first + top).in(of) : 0);
+        fetch_rows<PIECE_KEYS, D, PITCH>(tile + top * PITCH, piece, of, count - top, columns, start);
     }
     end_group_of_copies();
 }
@@ -53,14 +55,14 @@ INLINE void fetch_keys(
 // A thread has 8 of the queries, with 4 of their scores and D / 16 of their sums. Lanes that differ in bit 0 read the
 // same keys and those that differ in bit 1 the same queries, which halves the cost of each read of shared memory.
 template <typename T, int D>
-__global__ void __launch_bounds__(THREADS, 2) attend_squares(
+__global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3) attend_squares(
     T* dst, float32* partial, const T* q, const T* k, const T* v, SplitAttention call) {
     follow_previous();
     // The padding spreads a column over the banks. The weights take the keys' place.
     constexpr int PITCH = D + ROW_PADDING, WEIGHTS_PITCH = SIDE + ROW_PADDING;
     extern __shared__ uint4 shared[];
-    int64 *position = reinterpret_cast<int64*>(shared), *mask_row = position + SIDE;
-    float32 *queries = reinterpret_cast<float32*>(mask_row + SIDE), *keys = queries + SIDE * PITCH,
+    int64 *position = reinterpret_cast<int64*>(shared), *mask_row = position + SIDE, *result_row = mask_row + SIDE;
+    float32 *queries = reinterpret_cast<float32*>(result_row + SIDE), *keys = queries + SIDE * PITCH,
             *values = keys + SIDE * PITCH, *weights = keys;
     const Attention& a = call.a;
     const auto mine = Share<SIDE>::of(call);
@@ -75,18 +77,17 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
         int64 step;
         const int64 head = mine.head_of(a, r, step);
         query_row[r] = mine.row_in(a.q, head, step), mask_row[r] = mine.row_in(a.of_mask, head, step);
-        position[r] = s.position(step);
+        position[r] = s.position(step), result_row[r] = mine.row_in(a.of_result, head, step);
     }
     __syncthreads();
-#pragma unroll 1
-    for (int top = 0; top < SIDE; top += PIECE_KEYS)
-        fetch_piece<D, PITCH>(queries + top * PITCH, q, a.q, SIDE, a.dim, [&](int r) { return query_row[top + r]; });
+    fetch_rows<SIDE, D, PITCH>(queries, q, a.q, SIDE, a.dim, [&](int r) { return query_row[r]; });
     end_group_of_copies(), __syncthreads();
     const int64 one = position[threadIdx.x % 32], other = position[threadIdx.x % 32 + 32];
     const int64 earliest = merge_lanes(min(one, other), 32, [](int64 x, int64 y) { return min(x, y); });
     const int64 latest = merge_lanes(max(one, other), 32, [](int64 x, int64 y) { return max(x, y); });
-    const int64 end = a.end_of_seen(s, latest), seen_by_all[2] = {a.first_seen(latest), a.end_of_seen(s, earliest)};
-    const int64 share = (max(end - a.first_read(earliest), 0ll) + mine.parts - 1) / mine.parts + SIDE - 1 & -SIDE;
+    const int64 end = a.end_of_seen(s, latest);
+    int64 share = max(end - a.first_read(earliest), 0ll) + mine.parts - 1;
+    split_off(share, mine.parts), share = share + SIDE - 1 & -SIDE;
     const int64 begin = a.first_read(earliest) + mine.part * share, stop = min(end, begin + share);
 
     float32 sums[8][D / 16] = {}, peak[8], total[8] = {};
@@ -129,14 +130,18 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
                 for (int j = 0; j < 4; ++j) visit(scores[i][j], row(i), first + across + 16 * j);
         };
         if (a.is_capped) for_each_score([&](float32& score, int, int64) { score = a.capped(score); });
-        const auto is_seen = [&](int r, int64 key) { return key >= position[r] - a.behind && key < a.end_of_seen(s, position[r]); };
-        if (first < seen_by_all[0] || first + SIDE > seen_by_all[1])
-            for_each_score([&](float32& score, int r, int64 key) {
-                if (!is_seen(r, key)) score = lowest<float32>();
-            });
+        const auto among = [&](int64 key) -> int { return min(max(key - first, 0ll), int64(SIDE)); };
+        if (first < a.first_seen(latest) || first + SIDE > a.end_of_seen(s, earliest))
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                const int low = among(position[row(i)] - a.behind), high = among(a.end_of_seen(s, position[row(i)]));
+#pragma unroll
+                for (int j = 0; j < 4; ++j)
+                    if (across + 16 * j < low || across + 16 * j >= high) scores[i][j] = lowest<float32>();
+            }
         a.with_mask<T>([&](auto* mask) {
             for_each_score([&](float32& score, int r, int64 key) {
-                if (is_seen(r, key)) score = masked(score, mask[mask_row[r] + key * a.of_mask.column]);
+                if (score != lowest<float32>()) score = masked(score, mask[mask_row[r] + key * a.of_mask.column]);
             });
         });
 #pragma unroll
@@ -187,9 +192,8 @@ __global__ void __launch_bounds__(THREADS, 2) attend_squares(
         for (int i = 0; i < 8; ++i) {
             if (!mine.has(a, row(i))) break;
             int64 query;
-            const int64 head = mine.head_of(a, row(i), query);
-            T* const result = dst + mine.row_in(a.of_result, head, query) * a.value_dim;
-            total[i] = a.with_sink<T>(total[i], peak[i], head);
+            if (a.sinks) total[i] = a.with_sink<T>(total[i], peak[i], mine.head_of(a, row(i), query));
+            T* const result = dst + result_row[row(i)] * a.value_dim;
 #pragma unroll
             for (int c = 0; c < D / 16; ++c)
                 if (column(c) < int(a.value_dim)) result[column(c)] = convert<T>(normalised(sums[i][c], total[i]));

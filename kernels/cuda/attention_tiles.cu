@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
         if (STAGES > 1 && first + KEYS < end) fetch(first + KEYS);
 #pragma unroll
         for (int m = 0; m < STRIPS; ++m) {
-            float32 factor = scale_or_postpone(a, scores[m], a.scale);
+            float32 factor = scale_or_postpone(a, scores[m], postponed_scale(a));
             if (HAS_MASK || first < a.first_seen(latest) || first + KEYS > a.end_of_seen(s, earliest)) {
                 const int64 rows[2] = {min(query(m), s.queries - 1), min(query(m) + 8, s.queries - 1)};
                 const auto among = [&](int64 key) { return int(min(max(key - first, 0ll), int64(KEYS))); };

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1) experts_by_gr
                 pipe.wait_for_room();
                 if (threadIdx.x == 0) {
                     pipe.filled().arrive_with(Right::BYTES);
-                    fetch_box(left().end(), pipe.filled(), both.weight, {first, top, int(tile.weight_offset), 0, 0});
+                    fetch_box(left().end(), pipe.filled(), both.weight, {first, top, int(tile.weight_offset), 0});
                 }
                 gatherer.fetch(left(), call, first), pipe.filled().arrive_after_copies();
             }

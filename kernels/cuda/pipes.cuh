@@ -3,7 +3,7 @@
 #include "barriers.cuh"
 #include "tiles.cuh"
 
-// The driver's description of an operand with five axes, and of the box that the copy engine takes from it.
+// The driver's description of an operand with four axes, and of the box that the copy engine takes from it.
 struct alignas(64) TensorMap {
     uint64 opaque[16];
 };
@@ -11,10 +11,10 @@ struct alignas(64) TensorMap {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
     // What lies outside the operand reads as 0.
-    INLINE void fetch_box(uint32 to, Barrier filled, const TensorMap& map, const int (&corner)[5]) {
-        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to), "l"(&map), "r"(corner[0]), "r"(corner[1]),
-                     "r"(corner[2]), "r"(corner[3]), "r"(corner[4]), "r"(filled.address)
+    INLINE void fetch_box(uint32 to, Barrier filled, const TensorMap& map, const int (&corner)[4]) {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(&map), "r"(corner[0]), "r"(corner[1]),
+                     "r"(corner[2]), "r"(corner[3]), "r"(filled.address)
                      : "memory");
     }
 

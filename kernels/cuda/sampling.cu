@@ -1,5 +1,5 @@
 // Drawing a token from each row of logits, by a block for each row. Nothing is sorted:
-// - top_k finds the k-th token by a radix select.
+// - top_k moves the tokens near the top to shared memory if they fit, and finds the k-th by a radix select.
 // - The draw is a race, which the token with the largest probability over an exponential wait wins.
 // - top_p sums what ranks before the winner. If that reaches it, the race is run again among those.
 #include "faults.cuh"
@@ -8,8 +8,7 @@
 #include "packs.cuh"
 #include "philox.cuh"
 
-// A row is cut into at most SEGMENTS, and a warp takes RUN tokens of one at a time.
-constexpr int SAMPLING_THREADS = 1024, SEGMENTS = 1024, RUN = 256;
+constexpr int SAMPLING_THREADS = 1024, RUN = 8, SHORTLIST_BYTES = 40960;
 
 // The tokens that rank no later than this one.
 template <typename C> struct Cut {
@@ -19,60 +18,61 @@ template <typename C> struct Cut {
     INLINE bool keeps(C other, int other_token) const { return other > logit || (other == logit && other_token <= token); }
 };
 
-// Each segment's largest logit is kept, so that later passes leave out the segments that lie below a cut.
+// A row and a shortlist both have `for_each(visit)`. It calls visit(first, x) in whole warps, where x is an array of the
+// logits from token `first` on. Those past the end are -inf.
 template <typename T> struct Row {
     using C = Compute<T>;
     const T* logits;
-    int64 cols, segment_size;
-    int segments;
-    C* peaks;
+    int64 cols;
 
-    // visit(first, x) for each lane's eight tokens from `first` on. Those past the end are -inf.
-    template <typename F> INLINE void walk(int segment, F visit) const {
-        constexpr int N = lanes_for<T>();
+    template <typename F> INLINE void for_each(F visit) const {
+        constexpr int N = lanes_for<T>(), PACKS = RUN / N, AT_ONCE = 4 / PACKS;
+        const int step = blockDim.x * RUN;
 #pragma unroll 1
-        for (int64 run = segment * segment_size; run < min((segment + 1) * segment_size, cols); run += RUN) {
-            const int64 first = run + lane_number() * 8;
-            C x[8];
+        for (int64 first = threadIdx.x * RUN; first - lane_number() * RUN < cols; first += AT_ONCE * step) {
+            Pack<T> packs[AT_ONCE][PACKS];
+            if (uint64(logits) % 16 == 0 && first + (AT_ONCE - 1) * step + RUN <= cols) {
 #pragma unroll
-            for (int at = 0; at < 8; at += N) {
-                const Pack<T> pack = Window<N>(first + at, cols).load(logits, 1, lowest<C>());
+                for (int i = 0; i < AT_ONCE * PACKS; ++i)
+                    packs[i / PACKS][i % PACKS] = load_aligned<N>(logits + first + i / PACKS * step + i % PACKS * N);
+            } else {
 #pragma unroll
-                for (int i = 0; i < N; ++i) x[at + i] = pack[i];
+                for (int i = 0; i < AT_ONCE * PACKS; ++i)
+                    packs[i / PACKS][i % PACKS] = Window<N>(first + i / PACKS * step + i % PACKS * N, cols).load(logits, 1, lowest<C>());
             }
-            visit(int(first), x);
-        }
-    }
-
-    template <typename F> INLINE void walk_from(C floor, F visit) const {
-        for (int segment = threadIdx.x / 32; segment < segments; segment += blockDim.x / 32)
-            if (peaks[segment] >= floor) walk(segment, visit);
-    }
-
-    // visit(logit, token) for at least those that reach the floor.
-    template <typename F> INLINE void for_each_from(C floor, F visit) const {
-        walk_from(floor, [&](int first, const C(&x)[8]) {
 #pragma unroll
-            for (int i = 0; i < 8; ++i) visit(x[i], first + i);
-        });
-    }
-
-    // The first pass. It gives the row's largest logit, or NaN.
-    INLINE C find_peaks() {
-        const auto larger = [](C a, C b) { return maximum(a, b); };
-        C highest = lowest<C>();
-        for (int segment = threadIdx.x / 32; segment < segments; segment += blockDim.x / 32) {
-            C peak = lowest<C>();
-            walk(segment, [&](int, const C(&x)[8]) {
+            for (int u = 0; u < AT_ONCE; ++u) {
+                C x[RUN];
 #pragma unroll
-                for (C each : x) peak = maximum(peak, each);
-            });
-            highest = maximum(highest, peak = merge_lanes(peak, 32, larger));
-            if (lane_number() == 0) peaks[segment] = peak;
+                for (int i = 0; i < RUN; ++i) x[i] = packs[u][i / N][i % N];
+                if (first - lane_number() * RUN + u * step < cols) visit(int(first + u * step), x);
+            }
         }
-        return __syncthreads(), merge_row(highest, lowest<C>(), larger);
     }
 };
+
+template <typename C> struct Shortlist {
+    static constexpr int ROOM = SHORTLIST_BYTES / sizeof(Cut<C>);
+    const Cut<C>* entries;
+    int count;
+
+    template <typename F> INLINE void for_each(F visit) const {
+#pragma unroll 1
+        for (int i = threadIdx.x; i - int(lane_number()) < count; i += blockDim.x) {
+            const Cut<C> entry = i < count ? entries[i] : Cut<C>{lowest<C>(), 0};
+            const C x[1] = {entry.logit};
+            visit(entry.token, x);
+        }
+    }
+};
+
+// visit(logit, token)
+template <typename Tokens, typename F> INLINE void one_by_one(const Tokens& tokens, F visit) {
+    tokens.for_each([&](int first, const auto& x) {
+#pragma unroll
+        for (int i = 0; i < sizeof(x) / sizeof(*x); ++i) visit(x[i], first + i);
+    });
+}
 
 // Unsigned numbers in the order of the floats, with one for both zeros, and back.
 template <typename C> INLINE Word<C> key_of(C x) {
@@ -86,12 +86,12 @@ template <typename C> INLINE C value_of(Word<C> key) {
 }
 
 // The key of this `rank`, from 1 for the largest, among those that `for_each(count)` passes to `count`. There are
-// `equals` of it, and `rank` becomes the rank among those.
-template <typename Key, typename F> INLINE Key select_key(int& rank, int& equals, F for_each) {
+// `equals` of it, and `rank` becomes the rank among those. Only its first `bytes` count, and the rest are 0.
+template <typename Key, typename F> INLINE Key select_key(int& rank, int& equals, int bytes, F for_each) {
     __shared__ int counts[256];
     Key found = 0, known = 0;
 #pragma unroll 1
-    for (int shift = 8 * sizeof(Key) - 8; shift >= 0; known |= Key(255) << shift, shift -= 8) {
+    for (int shift = 8 * sizeof(Key) - 8; bytes-- > 0; known |= Key(255) << shift, shift -= 8) {
         for (int digit = threadIdx.x; digit < 256; digit += blockDim.x) counts[digit] = 0;
         __syncthreads();
         for_each([&](Key key) {
@@ -111,70 +111,102 @@ template <typename Key, typename F> INLINE Key select_key(int& rank, int& equals
     return found;
 }
 
-// For a k below the row's length.
-template <typename T, typename C = Compute<T>> INLINE Cut<C> first_k(const Row<T>& row, int k) {
-    int rank = k, equals;
-    // The largest of k segments are k logits, so none below the least of them matters.
-    const C floor = k > row.segments ? lowest<C>() : value_of<C>(select_key<Word<C>>(rank, equals, [&](auto count) {
-        for (int segment = threadIdx.x; segment < row.segments; segment += blockDim.x) count(key_of(row.peaks[segment]));
-    }));
-    const C least = value_of<C>(select_key<Word<C>>(rank = k, equals, [&](auto count) {
-        row.for_each_from(floor, [&](C x, int) {
-            if (x >= floor) count(key_of(x));
+// At least the k largest logits, or all that are finite, unless that is more than it has room for.
+template <typename T, typename C = Compute<T>> INLINE Shortlist<C> shortlist_of(const Row<T>& row, int k, C own_peak) {
+    __shared__ Cut<C> entries[Shortlist<C>::ROOM];
+    int equals, count = 0, all;
+    // The largest of k threads are k logits, so none below the least of them matters.
+    const bool is_few = k <= blockDim.x / 2;
+    const Word<C> floor = select_key<Word<C>>(k, equals, 2, [&](auto add) {
+        if (is_few) add(key_of(own_peak));
+        else one_by_one(row, [&](C x, int) { add(key_of(x)); });
+    });
+    const C least = value_of<C>(max(floor, key_of(lowest<C>()) + 1));
+    one_by_one(row, [&](C x, int) { count += x >= least; });
+    // Each thread has its places, so that sums over them have one order.
+    int place = total_of_earlier_threads(count, all);
+    if (all <= Shortlist<C>::ROOM)
+        one_by_one(row, [&](C x, int token) {
+            if (x >= least) entries[place++] = {x, token};
         });
+    return __syncthreads(), Shortlist<C>{entries, all};
+}
+
+// For a k below the number of tokens.
+template <typename C, typename Tokens> INLINE Cut<C> first_k(const Tokens& tokens, int k) {
+    int equals;
+    const C least = value_of<C>(select_key<Word<C>>(k, equals, sizeof(C), [&](auto add) {
+        one_by_one(tokens, [&](C x, int) { add(key_of(x)); });
     }));
-    if (rank == equals || least == lowest<C>()) return {least, highest<int>()};
-    const uint32 inverted = select_key<uint32>(rank, equals, [&](auto count) {
-        row.for_each_from(least, [&](C x, int token) {
-            if (x == least) count(~uint32(token));
+    if (k == equals || least == lowest<C>()) return {least, highest<int>()};
+    const uint32 inverted = select_key<uint32>(k, equals, sizeof(int), [&](auto add) {
+        one_by_one(tokens, [&](C x, int token) {
+            if (x == least) add(~uint32(token));
         });
     });
     return {least, int(~inverted)};
 }
 
-struct Runner {
+// Of two that are level, the earlier token wins.
+template <typename C> struct Runner {
     float32 speed;
-    int token;
+    Cut<C> rank;
+
+    static INLINE Runner none() { return {0, {lowest<C>(), highest<int>()}}; }
+    INLINE Runner operator()(Runner a, Runner b) const {
+        return a.speed > b.speed || (a.speed == b.speed && a.rank.token < b.rank.token) ? a : b;
+    }
 };
 
 // Probabilities are shares of the largest one.
-template <typename T> struct Race {
-    using C = Compute<T>;
-    const Row<T>& row;
+template <typename C> struct Race {
+    using Timed = Runner<C>;
     C peak;
-    float32 coldness, min_p;
+    float32 coldness, top_p, min_p;
     uint64 seed, offset, stream;
 
     INLINE float32 share(C x) const { return x == peak ? 1 : fast_exp(float32((x - peak) * coldness)); }
 
-    INLINE float64 mass(Cut<C> cut) const {
+    template <typename Tokens> INLINE float64 mass(const Tokens& tokens, Cut<C> cut) const {
         LongSum<float32> sum;
-        row.walk_from(cut.logit, [&](int first, const C(&x)[8]) {
-            sum.add(tree_sum<8>([&](int i) { return cut.keeps(x[i], first + i) ? share(x[i]) : 0.0f; }));
+        tokens.for_each([&](int first, const auto& x) {
+            sum.add(tree_sum<sizeof(x) / sizeof(C)>([&](int i) { return cut.keeps(x[i], first + i) ? share(x[i]) : 0.0f; }));
         });
         return merge_row(sum.value(), 0.0f, Add{});
     }
 
-    INLINE int winner(Cut<C> cut) const {
-        Runner best{0, highest<int>()};
+    template <typename Tokens> INLINE Timed fastest_of_warp(const Tokens& tokens, Cut<C> cut) const {
+        Timed best = Timed::none();
         float32 to_beat = 0;
-        row.walk_from(cut.logit, [&](int first, const C(&x)[8]) {
+        tokens.for_each([&](int first, const auto& x) {
+            constexpr int COUNT = sizeof(x) / sizeof(C);
+            uint4 words;
 #pragma unroll
-            for (int at = 0; at < 8; at += 4) {
-                const uint4 four = philox(stream << 32 | uint32(first + at) / 4, seed, offset);
-                const uint32 words[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    const float32 p = share(x[at + i]), u = fminf(fmaf(words[i], 0x1p-32f, 0x1p-33f), 1 - 0x1p-24f);
-                    // A wait is longer than its u, so most tokens lose without a logarithm.
-                    if (p > to_beat * u && p >= min_p && cut.keeps(x[at + i], first + at + i))
-                        if (const float32 speed = p / -log1pf(-u); speed > best.speed) best = {speed, first + at + i};
-                }
+            for (int i = 0; i < COUNT; ++i) {
+                if (i % 4 == 0) words = philox(stream << 32 | uint32(first + i) / 4, seed, offset);
+                const int which = (COUNT > 1 ? i : first) % 4;
+                const uint32 word = which < 2 ? (which ? words.y : words.x) : (which % 2 ? words.w : words.z);
+                const float32 p = share(x[i]), u = fminf(fmaf(word, 0x1p-32f, 0x1p-33f), 1 - 0x1p-24f);
+                // A wait is longer than its u, so most tokens lose without a logarithm.
+                if (p > to_beat * u && p >= min_p && cut.keeps(x[i], first + i))
+                    if (const float32 speed = p / -log1pf(-u); speed > best.speed) best = {speed, {x[i], first + i}};
             }
             to_beat = largest_magnitude<32>(best.speed);
         });
-        const auto faster = [](Runner a, Runner b) { return a.speed > b.speed || (a.speed == b.speed && a.token < b.token) ? a : b; };
-        return merge_row(best, {0, highest<int>()}, faster).token;
+        return merge_lanes(best, 32, Timed{});
+    }
+
+    // With a `top_k` of 0 or below the number of tokens.
+    template <typename Tokens> INLINE int winner(const Tokens& tokens, int top_k) const {
+        Cut<C> cut = top_k ? first_k<C>(tokens, top_k) : Cut<C>{lowest<C>(), -1};
+        const float64 enough = top_p < 1 ? top_p * mass(tokens, cut) : 0;
+        Timed own = Timed::none();
+        for (bool is_first = true;; is_first = false) {
+            if (is_first || (own.speed > 0 && !cut.keeps(own.rank.logit, own.rank.token))) own = fastest_of_warp(tokens, cut);
+            cut = merge_row(own, Timed::none(), Timed{}).rank, --cut.token;
+            const float64 before = top_p < 1 ? mass(tokens, cut) : 0;
+            if (before == 0 || before < enough) return cut.token + 1;
+        }
     }
 };
 
@@ -196,16 +228,22 @@ template <typename T>
 __global__ void __launch_bounds__(SAMPLING_THREADS) draw_tokens(int64* dst, const T* logits, int64 cols, Sampling options) {
     follow_previous();
     using C = Compute<T>;
-    __shared__ C peaks[SEGMENTS];
-    const int64 number = blockIdx.x, segment_size = (cols + SEGMENTS * RUN - 1) / (SEGMENTS * RUN) * RUN;
-    Row<T> row{logits + number * cols, cols, segment_size, int((cols + segment_size - 1) / segment_size), peaks};
-    // A warp has few loads in flight, so the whole row is sent for at once.
-    if (const int64 first = threadIdx.x * segment_size; first < cols)
-        prefetch(row.logits + first, min(cols - first, segment_size) * sizeof(T));
+    const int64 number = blockIdx.x;
+    const Row<T> row{logits + number * cols, cols};
     const auto own = [&](auto* values, auto value) { return values ? values[number] : value; };
     const int64 top_k = own(options.top_ks, options.top_k);
     const float32 temperature = own(options.temperatures, options.temperature), top_p = own(options.top_ps, options.top_p), min_p = own(options.min_ps, options.min_p);
-    const C peak = row.find_peaks();
+
+    // A NaN counts as the largest. `own_run` is the thread's first run with its peak.
+    C own_peak = lowest<C>();
+    int own_run = 0;
+    row.for_each([&](int first, const C(&x)[RUN]) {
+        C largest = x[0];
+#pragma unroll
+        for (C each : x) largest = maximum(largest, each);
+        own_run = largest > own_peak ? first : own_run, own_peak = maximum(own_peak, largest);
+    });
+    const C peak = merge_row(own_peak, lowest<C>(), [](C a, C b) { return maximum(a, b); });
 
     // In the order of the op's `checks_on_device`.
     const bool are_fine[] = {peak > lowest<C>(), temperature >= 0 && temperature < highest<float32>(), top_k >= 0, top_p >= 0 && top_p <= 1, min_p >= 0 && min_p <= 1};
@@ -217,20 +255,16 @@ __global__ void __launch_bounds__(SAMPLING_THREADS) draw_tokens(int64* dst, cons
             return;
         }
 
-    int token = highest<int>();
+    const uint64 seed = own(options.seeds, options.seed), offset = own(options.offsets, options.offset);
+    const Race<C> race{peak, 1 / temperature, top_p, min_p, seed, offset, options.seeds ? 0 : uint64(number)};
+    const int k = top_k < cols ? top_k : 0;
+    int token;
     if (temperature == 0) {
-        row.for_each_from(peak, [&](C x, int at) { token = x == peak ? min(token, at) : token; });
-        token = merge_row(token, highest<int>(), [](int a, int b) { return min(a, b); });
+        token = merge_row(own_peak == peak ? own_run : highest<int>(), highest<int>(), [](int a, int b) { return min(a, b); });
+        token += __ffs(__ballot_sync(WHOLE_WARP, widen(row.logits[min(token + int64(lane_number()), cols - 1)]) == peak)) - 1;
     } else {
-        const uint64 seed = own(options.seeds, options.seed), offset = own(options.offsets, options.offset);
-        const Race<T> race{row, peak, 1 / temperature, min_p, seed, offset, options.seeds ? 0 : uint64(number)};
-        Cut<C> cut = top_k && top_k < cols ? first_k(row, top_k) : Cut<C>{lowest<C>(), -1};
-        const float64 enough = top_p < 1 ? top_p * race.mass(cut) : 0;
-        for (bool is_kept = false; !is_kept;) {
-            token = race.winner(cut), cut = {widen(row.logits[token]), token - 1};
-            const float64 before = top_p < 1 ? race.mass(cut) : 0;
-            is_kept = before == 0 || before < enough;
-        }
+        const auto few = k && k <= Shortlist<C>::ROOM ? shortlist_of(row, k, own_peak) : Shortlist<C>{nullptr, highest<int>()};
+        token = few.count <= Shortlist<C>::ROOM ? race.winner(few, k < few.count ? k : 0) : race.winner(row, k);
     }
     if (threadIdx.x == 0) dst[number] = token;
 }
