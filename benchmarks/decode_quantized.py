@@ -45,8 +45,6 @@ def random_model(name: str, format: QuantFormat | None) -> tuple[Llama, int]:
         frequencies=5e5 ** -(np.arange(0, head_dim, 2) / head_dim),
         interleaved=False,
         tied=True,
-        attention_bias=False,
-        mlp_bias=False,
     )
     of_layer = {
         "self_attn.q": (heads * head_dim, width),

@@ -1,4 +1,4 @@
-"""Generate text with a Llama, from a hub id, a transformers folder or a GGUF file.
+"""Generate text with a Llama, Mistral, Mixtral, Qwen or Gemma 2, from a hub id, a transformers folder or a GGUF file.
 
 python examples/llama.py --chat --prompt "Why is the sky blue?"
 """
@@ -51,7 +51,7 @@ def generate(
     chosen, token = xnpy.zeros_like(places), xnpy.zeros((1, 1), dtype=xnpy.int64, device=model.device)
 
     def choose(hidden: xnpy.Tensor) -> None:
-        choice = sampler(model.logits(hidden[0, -1]), state.lengths)
+        choice = sampler(model.logits(hidden[:, -1]), state.lengths)
         chosen[...] = xnpy.where(places == state.lengths, choice, chosen)
         # A step may follow before the host has seen a NO_TOKEN.
         token[0] = xnpy.maximum(choice, 0)
@@ -79,28 +79,36 @@ def generate(
     return tokens()
 
 
-def prepare(
-    options: argparse.Namespace, build: Callable[[Config, Checkpoint], Llama] = Llama
-) -> tuple[Llama, "Text", list[int]]:
-    """The model, its tokenizer and the encoded prompt."""
+def load(options: argparse.Namespace, build: Callable[[Config, Checkpoint], Llama] = Llama) -> tuple[Llama, "Text"]:
+    """The model and its tokenizer."""
     from parts import llama_text
 
     device, path = xnpy.backend(options.backend), program.locate(options.model)
     model, metadata = llama_model.load(path, device, xnpy.DType[options.dtype], options.quantize, build)
-    text = llama_text.from_transformers(path) if metadata is None else llama_text.from_gguf(metadata)
-    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
-        raise ExampleError("the prompt holds bytes that are not text in this terminal's encoding")
-    prompt = text.encode(options.prompt, chat=options.chat)
+    return model, llama_text.from_transformers(path) if metadata is None else llama_text.from_gguf(metadata)
+
+
+def encode(options: argparse.Namespace, config: Config, text: "Text", words: str) -> list[int]:
+    """The tokens of a prompt, if the model can complete it."""
+    prompt = text.encode(program.as_text(words, "the prompt"), chat=options.chat)
     if not prompt:
         raise ExampleError("the prompt is empty, and this model adds no first token of its own")
-    if max(prompt) >= model.config.vocabulary:
-        raise ExampleError(f"the tokenizer gives token {max(prompt)}, but the model has only {model.config.vocabulary}")
-    if len(prompt) + options.max_tokens > model.config.context:
+    if max(prompt) >= config.vocabulary:
+        raise ExampleError(f"the tokenizer gives token {max(prompt)}, but the model has only {config.vocabulary}")
+    if len(prompt) + options.max_tokens > config.context:
         raise ExampleError(
             f"the prompt's {len(prompt)} tokens and --max-tokens {options.max_tokens} "
-            f"exceed the model's context of {model.config.context}"
+            f"exceed the model's context of {config.context}"
         )
-    return model, text, prompt
+    return prompt
+
+
+def prepare(
+    options: argparse.Namespace, build: Callable[[Config, Checkpoint], Llama] = Llama
+) -> tuple[Llama, "Text", list[int]]:
+    """The model, its tokenizer and the encoded prompt."""
+    model, text = load(options, build)
+    return model, text, encode(options, model.config, text, options.prompt)
 
 
 def shown(opening: str, pieces: Iterator[str]) -> Iterator[str]:
@@ -124,7 +132,7 @@ def complete(
     compile: bool = True,
 ) -> None:
     """Generate, and print the text and the rates."""
-    sampler = sampling(options.temperature, options.top_k, options.top_p, options.seed)
+    sampler = sampling(options.temperature, options.top_k, options.top_p, options.min_p, options.seed)
     generated = generate(
         model, prompt, options.max_tokens, sampler, () if options.ignore_eos else text.stop_ids, compile
     )
@@ -152,9 +160,9 @@ def main(options: argparse.Namespace) -> None:
     complete(options, *prepare(options))
 
 
-def arguments(description: str | None = __doc__) -> argparse.ArgumentParser:
+def generation_arguments(description: str | None) -> argparse.ArgumentParser:
+    """The flags that serve.py has too."""
     parser = program.parser_for(description, "HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompt", default="Once upon a time", help="completed as it stands, unless --chat is given")
     parser.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
     parser.add_argument(
         "--max-tokens", type=in_range(int, 0), default=128, help="how many new tokens at most (default: 128)"
@@ -165,8 +173,20 @@ def arguments(description: str | None = __doc__) -> argparse.ArgumentParser:
         "--top-k", type=in_range(int, 0), default=0, help="sample among this many tokens (default: all)"
     )
     parser.add_argument("--top-p", type=in_range(float, 0, 1), default=1.0, help="sample within this much probability")
+    parser.add_argument(
+        "--min-p",
+        type=in_range(float, 0, 1),
+        default=0.0,
+        help="drop tokens under this share of the best one's probability",
+    )
     parser.add_argument("--seed", type=in_range(int, 0), default=0, help="for sampling (default: 0)")
     parser.add_argument("--quantize", choices=list(LARGEST_QUANTIZED), help="quantize the matrices while loading")
+    return parser
+
+
+def arguments(description: str | None = __doc__) -> argparse.ArgumentParser:
+    parser = generation_arguments(description)
+    parser.add_argument("--prompt", default="Once upon a time", help="completed as it stands, unless --chat is given")
     return parser
 
 

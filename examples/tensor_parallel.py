@@ -65,8 +65,8 @@ class FirstRankSampler(Sampler):
     NO_TOKEN is shared like any id, so that all ranks stop at the same step.
     """
 
-    def __call__(self, logits: Tensor, step: int | Tensor) -> Tensor:
-        return exchanged(super().__call__(logits, step), WORLD.Bcast)
+    def __call__(self, logits: Tensor, step: int | Tensor, seeds: Tensor | None = None) -> Tensor:
+        return exchanged(super().__call__(logits, step, seeds), WORLD.Bcast)
 
 
 def share(total: int, units: int) -> slice:
@@ -94,6 +94,8 @@ class Shard(Checkpoint):
     """Hands out this rank's part of each layer: whole key heads with their query heads, and columns of the MLP."""
 
     def __init__(self, config: Config, whole: Checkpoint) -> None:
+        if config.experts:
+            raise ExampleError("this program does not split a mixture of experts; llama.py runs it in one process")
         super().__init__(whole.left, whole.dtype, whole.quantize)
         whole.left.clear()
         self.key_heads = config.kv_heads

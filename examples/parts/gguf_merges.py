@@ -17,22 +17,23 @@ _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_WORDS = {"llama-bpe": _LLAMA3_WORDS, "qwen2": _LLAMA3_WORDS.replace("{1,3}", "")}
+"""The pre-tokenizers that split words otherwise than GPT-2. Qwen takes digits one by one."""
 
 
 def byte_level(settings: dict[str, Any], ids: dict[str, int]) -> Encoder:
-    require({"pre": settings.get("pre")}, "pre", "smollm", "llama-bpe", "gpt-2")
+    require({"pre": settings.get("pre")}, "pre", "smollm", "gpt-2", *_WORDS)
     if "merges" not in settings:
         raise ExampleError("the file lacks tokenizer.ggml.merges")
     pairs = (merge.partition(" ")[::2] for merge in dict.fromkeys(list_of(settings, "merges", str)))
     merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-    llama3 = settings["pre"] == "llama-bpe"
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=llama3))
-    splits: dict[str, list[Any]] = {
-        "smollm": [pre_tokenizers.Digits(individual_digits=True)],
-        "llama-bpe": [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated")],
-    }
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not llama3)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits.get(settings["pre"], []), as_bytes])
+    pre = settings["pre"]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre == "llama-bpe"))
+    splits: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if pre == "smollm" else []
+    if pre in _WORDS:
+        splits.append(pre_tokenizers.Split(Regex(_WORDS[pre]), "isolated"))
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pre not in _WORDS)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     return lambda text: tokenizer.encode(text).ids
 
 

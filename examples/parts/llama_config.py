@@ -1,15 +1,14 @@
-"""A Llama's configuration, from a transformers folder or from GGUF metadata."""
+"""The configuration of a Llama or one of its relatives, and how a transformers folder gives it."""
 
 import math
-import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 
-from parts.program import ExampleError, count, number, require, typed
-from xnpy import Tensor, Weights, nn
+from parts.program import ExampleError, count, list_of, number, require, typed
 
 Floats = npt.NDArray[np.floating[Any]]
 
@@ -19,6 +18,7 @@ class Config:
     layers: int
     width: int
     hidden: int
+    """The inner width of the MLP, or of each expert."""
     heads: int
     kv_heads: int
     head_dim: int
@@ -28,17 +28,50 @@ class Config:
     frequencies: Floats
     """The angle that each rotary pair turns by in one step."""
     interleaved: bool
-    """GGUF files store q and k with each rotary pair adjacent."""
+    """GGUF files of the llama architecture store q and k with each rotary pair adjacent."""
     tied: bool
-    attention_bias: bool
-    mlp_bias: bool
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    window: int | None = None
+    windowed_layers: Container[int] = ()
+    head_norms: bool = False
+    """Qwen3 normalises each head of q and k."""
+    experts: int = 0
+    experts_used: int = 0
+    shares_sum_to_one: bool = True
+    """Whether the router's probabilities are scaled up after the unused experts are dropped."""
+
+    # The rest is where Gemma 2 differs.
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    output_norms: bool = False
+    """The results of attention and of the MLP are normalised too."""
+    gains_less_one: bool = False
+    embedding_scale: float | None = None
+    attention_scale: float | None = None
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.head_dim % 2:
             raise ExampleError(f"{self.heads} heads of {self.head_dim} cannot share {self.kv_heads} rotary key heads")
+        if self.experts_used > self.experts:
+            raise ExampleError(f"a token cannot use {self.experts_used} of the model's {self.experts} experts")
+
+    def as_gemma2(self, query_size: float, attention_softcap: float | None, logit_softcap: float | None) -> "Config":
+        """Its scores are divided by the root of `query_size`, which need not be the size of a head."""
+        return replace(
+            self,
+            activation="gelu_tanh",
+            output_norms=True,
+            embedding_scale=self.width**0.5,
+            attention_scale=query_size**-0.5,
+            attention_softcap=attention_softcap,
+            logit_softcap=logit_softcap,
+        )
 
 
-def _frequencies(theta: float, head_dim: int) -> Floats:
+def rotary_frequencies(theta: float, head_dim: int) -> Floats:
     # This table is made before any weight's shape has confirmed the size.
     if head_dim > 2**16:
         raise ExampleError(f"the model's configuration gives heads an impossible size of {head_dim}")
@@ -59,18 +92,77 @@ def _scaled(frequencies: Floats, rope: dict[str, Any]) -> Floats:
     return np.asarray(kept * frequencies + (1 - kept) * slowed)
 
 
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": _MISTRAL | {"sliding_window": 4096},
+    "mixtral": _MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts": 8, "num_experts_per_tok": 2},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
+    "gemma2": {
+        "max_position_embeddings": 8192, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True,
+        "sliding_window": 4096, "query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+}  # fmt: skip
+"""Each model_type, with what transformers assumes for the settings that a file leaves out."""
+
+
+def _with_window(config: Config, settings: dict[str, Any], family: str) -> Config:
+    is_on = typed(settings, "use_sliding_window", bool, False) or not family.startswith("qwen")
+    window = count(settings, "sliding_window") if is_on and settings.get("sliding_window") is not None else None
+    layers: Container[int] = range(0, config.layers, 2 if family == "gemma2" else 1)
+    if kinds := list_of(settings, "layer_types", str):
+        if len(kinds) != config.layers:
+            raise ExampleError(f"the model has {len(kinds)} layer_types for {config.layers} layers")
+        for kind in kinds:
+            require({"layer_types": kind}, "layer_types", "full_attention", *["sliding_attention"] * bool(window))
+        layers = {index for index, kind in enumerate(kinds) if kind == "sliding_attention"}
+    elif window and family in ("qwen2", "qwen3"):
+        layers = range(typed(settings, "max_window_layers", int, 0), config.layers)
+    return replace(config, window=window, windowed_layers=layers)
+
+
+def _with_experts(config: Config, settings: dict[str, Any], family: str) -> Config:
+    require(settings, "decoder_sparse_step", 1)
+    require(settings, "mlp_only_layers", [], None)
+    return replace(
+        config,
+        hidden=count(settings, "intermediate_size" if family == "mixtral" else "moe_intermediate_size"),
+        experts=count(settings, "num_local_experts" if "num_local_experts" in settings else "num_experts"),
+        experts_used=count(settings, "num_experts_per_tok"),
+        shares_sum_to_one=family == "mixtral" or typed(settings, "norm_topk_prob", bool, False),
+    )
+
+
+def _as_gemma2(config: Config, settings: dict[str, Any]) -> Config:
+    keys = "attn_logit_softcapping", "final_logit_softcapping"
+    caps = (None if settings[key] is None else number(settings, key) for key in keys)
+    return replace(config.as_gemma2(number(settings, "query_pre_attn_scalar"), *caps), gains_less_one=True)
+
+
 def from_transformers(settings: dict[str, Any]) -> Config:
-    require({"model_type": settings.get("model_type")}, "model_type", "llama")
+    require({"model_type": settings.get("model_type")}, "model_type", *_FAMILIES)
+    family = settings["model_type"]
+    settings = _FAMILIES[family] | settings
     for key, *supported in (
-        ("hidden_act", "silu"), ("quantization_config", None), ("sliding_window", None), ("rope_interleaved", False),
-        ("partial_rotary_factor", 1, None), ("auto_map", None),
+        ("hidden_activation", "gelu_pytorch_tanh") if family == "gemma2" else ("hidden_act", "silu"),
+        ("quantization_config", None), ("rope_interleaved", False), ("partial_rotary_factor", 1, None),
+        ("auto_map", None), ("use_bidirectional_attention", False, None), ("dual_chunk_attention_config", None),
     ):  # fmt: skip
         require(settings, key, *supported)
+    if family == "llama":
+        require(settings, "sliding_window", None)
     rope = typed(settings, "rope_scaling", dict, {}) or typed(settings, "rope_parameters", dict, {})
     require(rope, "partial_rotary_factor", 1, None)
+    if rope.keys() & {"full_attention", "sliding_attention"}:
+        raise ExampleError("the model has rope_parameters for each type of layer, and this program implements one set")
     width, heads = count(settings, "hidden_size"), count(settings, "num_attention_heads")
     head_dim, theta = count(settings, "head_dim", width // heads), number({**settings, **rope}, "rope_theta", 10_000.0)
-    return Config(
+    attention_bias = typed(settings, "attention_bias", bool, False)
+    config = Config(
         layers=count(settings, "num_hidden_layers"),
         width=width,
         hidden=count(settings, "intermediate_size"),
@@ -80,61 +172,15 @@ def from_transformers(settings: dict[str, Any]) -> Config:
         vocabulary=count(settings, "vocab_size"),
         context=count(settings, "max_position_embeddings", 2048),
         eps=number(settings, "rms_norm_eps", 1e-6),
-        frequencies=_scaled(_frequencies(theta, head_dim), rope),
+        frequencies=_scaled(rotary_frequencies(theta, head_dim), rope),
         interleaved=False,
         tied=typed(settings, "tie_word_embeddings", bool, False),
-        attention_bias=typed(settings, "attention_bias", bool, False),
+        qkv_bias=attention_bias or family == "qwen2",
+        out_bias=attention_bias and family != "qwen2",
         mlp_bias=typed(settings, "mlp_bias", bool, False),
+        head_norms=family in ("qwen3", "qwen3_moe"),
     )
-
-
-_GGUF_NAMES = {
-    "token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj", "ffn_norm": "post_attention_layernorm", "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj", "ffn_down": "mlp.down_proj", "blk": "model.layers",
-}  # fmt: skip
-
-
-def from_gguf(weights: Weights) -> tuple[Config, dict[str, nn.Weight]]:
-    """The configuration, and the weights under transformers' names. `weights` is emptied."""
-    require({"general.architecture": weights.metadata.get("general.architecture")}, "general.architecture", "llama")
-    settings = {key.removeprefix("llama."): value for key, value in weights.metadata.items()}
-    width, heads = count(settings, "embedding_length"), count(settings, "attention.head_count")
-    head_dim = count(settings, "attention.key_length", width // heads)
-    for key, *supported in (
-        ("rope.scaling.type", "linear", "none"), ("rope.dimension_count", head_dim),
-        ("attention.value_length", head_dim),
-        ("expert_count", 0), ("attention.sliding_window", 0), ("rope.scaling.attn_factor", 1),
-    ):  # fmt: skip
-        require(settings, key, *supported)
-    frequencies = _frequencies(number(settings, "rope.freq_base", 10_000.0), head_dim)
-    if settings.get("rope.scaling.type") != "none":
-        frequencies = frequencies / number(settings, "rope.scaling.factor", number(settings, "rope.scale_linear", 1.0))
-    factors = weights.get("rope_freqs.weight")
-    if isinstance(factors, Tensor) and factors.shape == frequencies.shape:
-        frequencies = frequencies / factors.numpy()
-        del weights["rope_freqs.weight"]
-    if "token_embd.weight" not in weights or weights["token_embd.weight"].ndim != 2:
-        raise ExampleError("the weights lack the matrix token_embd.weight")
-    config = Config(
-        layers=count(settings, "block_count"),
-        width=width,
-        hidden=count(settings, "feed_forward_length"),
-        heads=heads,
-        kv_heads=count(settings, "attention.head_count_kv", heads),
-        head_dim=head_dim,
-        vocabulary=weights["token_embd.weight"].shape[0],
-        context=count(settings, "context_length"),
-        eps=number(settings, "attention.layer_norm_rms_epsilon"),
-        frequencies=frequencies,
-        interleaved=True,
-        tied="output.weight" not in weights,
-        attention_bias="blk.0.attn_q.bias" in weights,
-        mlp_bias="blk.0.ffn_up.bias" in weights,
-    )
-    return config, {
-        re.sub(r"\w+", lambda part: _GGUF_NAMES.get(part[0], part[0]), name): weights.pop(name)
-        for name in list(weights)
-    }
+    config = _with_window(config, settings, family)
+    if family in ("mixtral", "qwen3_moe"):
+        return _with_experts(config, settings, family)
+    return _as_gemma2(config, settings) if family == "gemma2" else config

@@ -1,6 +1,5 @@
-"""The Llama decoder."""
+"""The decoder of Llama and its relatives: Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE and Gemma 2."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,16 @@ from typing import Any
 import numpy as np
 
 import xnpy
-from parts import llama_config
+from parts import llama_config, llama_gguf
 from parts.checkpoint import Checkpoint
 from parts.llama_config import Config
+from parts.llama_mlp import Experts, Mlp
 from parts.program import ExampleError, read_json
-from xnpy import Backend, QuantFormat, QuantizedTensor, Tensor, nn
+from parts.projections import Projections
+from xnpy import Backend, QuantFormat, Tensor, nn
+
+Attend = Callable[["Layer", Tensor, Tensor, Tensor], Tensor]
+"""Rotates a layer's q and k, caches k and v, and attends. These and the result are of shape (..., heads, head_dim)."""
 
 
 @dataclass(frozen=True)
@@ -27,64 +31,52 @@ class State:
     sin: Tensor
 
 
-def _joined(layers: list[nn.Linear]) -> nn.Linear:
-    """One layer with the outputs of all. Their weights have one format."""
-    if len(layers) == 1:
-        return layers[0]
-    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers if layer.bias is not None]
-    rows = xnpy.concat([each if isinstance(each, Tensor) else each.packed for each in weights])
-    weight = rows if isinstance(weights[0], Tensor) else QuantizedTensor(rows, weights[0].format)
-    return nn.Linear(weight, xnpy.concat(biases) if biases else None)
-
-
-class Projections:
-    """Layers with one input. Neighbours in one format become one product; a mix often gives v a finer one."""
-
-    def __init__(self, *layers: nn.Linear) -> None:
-        runs = [list(run) for _, run in itertools.groupby(layers, lambda layer: getattr(layer.weight, "format", None))]
-        self.sizes, self.layers = [layer.weight.shape[0] for layer in layers], [_joined(run) for run in runs]
-        self.edges = tuple((0, *itertools.accumulate(layer.weight.shape[0] for layer in run)) for run in runs)
-
-    def __call__(self, x: Tensor) -> list[Tensor]:
-        outputs = zip([layer(x) for layer in self.layers], self.edges, strict=True)
-        return [output[..., a:b] for output, edges in outputs for a, b in itertools.pairwise(edges)]
+def _norm(config: Config, checkpoint: Checkpoint, name: str, size: int) -> nn.RMSNorm:
+    if config.gains_less_one:
+        # A half type would round the sum.
+        return nn.RMSNorm(checkpoint.tensor(f"{name}.weight", size, dtype=checkpoint.dtype.compute) + 1, eps=config.eps)
+    return nn.RMSNorm(checkpoint.tensor(f"{name}.weight", size), eps=config.eps)
 
 
 class Layer:
-    def __init__(self, config: Config, checkpoint: Checkpoint, name: str) -> None:
-        self.config, width, head_dim, bias = config, config.width, config.head_dim, config.attention_bias
-        self.attention_gain = checkpoint.tensor(f"{name}.input_layernorm.weight", width)
+    def __init__(self, config: Config, checkpoint: Checkpoint, index: int) -> None:
+        name, width, head_dim = f"model.layers.{index}", config.width, config.head_dim
+
+        def norms(*parts: str, size: int = width) -> list[nn.RMSNorm]:
+            return [_norm(config, checkpoint, f"{name}.{part}", size) for part in parts]
+
+        before_mlp = "pre_feedforward_layernorm" if config.output_norms else "post_attention_layernorm"
+        self.input_norms = norms("input_layernorm", before_mlp)
+        self.output_norms = (
+            norms("post_attention_layernorm", "post_feedforward_layernorm") if config.output_norms else []
+        )
+        self.head_norms = norms("self_attn.q_norm", "self_attn.k_norm", size=head_dim) if config.head_norms else []
         self.qkv = Projections(
             *(
-                checkpoint.linear(f"{name}.self_attn.{part}_proj", heads * head_dim, width, bias=bias)
+                checkpoint.linear(f"{name}.self_attn.{part}_proj", heads * head_dim, width, bias=config.qkv_bias)
                 for part, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads))
             )
         )
-        self.out = checkpoint.linear(f"{name}.self_attn.o_proj", width, config.heads * head_dim, bias=bias)
-        self.mlp_gain = checkpoint.tensor(f"{name}.post_attention_layernorm.weight", width)
-        self.gate_and_up = Projections(
-            *(
-                checkpoint.linear(f"{name}.mlp.{part}_proj", config.hidden, width, bias=config.mlp_bias)
-                for part in ("gate", "up")
-            )
-        )
-        self.down = checkpoint.linear(f"{name}.mlp.down_proj", width, config.hidden, bias=config.mlp_bias)
+        self.out = checkpoint.linear(f"{name}.self_attn.o_proj", width, config.heads * head_dim, bias=config.out_bias)
+        self.mlp = (Experts if config.experts else Mlp)(config, checkpoint, name)
+        self.index, self.head_dim = index, head_dim
+        self.scoring: dict[str, Any] = {
+            "scale": config.attention_scale,
+            "softcap": config.attention_softcap,
+            "window": config.window if index in config.windowed_layers else None,
+        }
         # The weights that were joined would stay in the cache of freed memory.
-        self.mlp_gain.device.release_memory()
+        self.out.weight.device.release_memory()
 
-    def __call__(self, x: Tensor, cache: Tensor, state: State, ends: Tensor) -> Tensor:
-        config, (batch, steps, _), (keys, values) = self.config, x.shape, cache
-        q, k, v = (
-            xnpy.permute_dims(xnpy.reshape(each, (batch, steps, -1, config.head_dim)), (0, 2, 1, 3))
-            for each in self.qkv(nn.rms_norm(x, self.attention_gain, eps=config.eps))
-        )
-        q = nn.rope_and_cache(
-            q, k, v, state.cos, state.sin, keys, values, pos=state.lengths, interleaved=config.interleaved
-        )
-        attended = nn.attention(q, keys, values, causal=True, kv_len=ends)
-        x = x + self.out(xnpy.reshape(xnpy.permute_dims(attended, (0, 2, 1, 3)), (batch, steps, -1)))
-        gate, up = self.gate_and_up(nn.rms_norm(x, self.mlp_gain, eps=config.eps))
-        return x + self.down(nn.gated_activation(gate, up))
+    def __call__(self, x: Tensor, attend: Attend) -> Tensor:
+        tokens = x.shape[:-1]
+        q, k, v = (xnpy.reshape(each, (*tokens, -1, self.head_dim)) for each in self.qkv(self.input_norms[0](x)))
+        if self.head_norms:
+            q, k = self.head_norms[0](q), self.head_norms[1](k)
+        change = self.out(xnpy.reshape(attend(self, q, k, v), (*tokens, -1)))
+        x = x + (self.output_norms[0](change) if self.output_norms else change)
+        change = self.mlp(self.input_norms[1](x))
+        return x + (self.output_norms[1](change) if self.output_norms else change)
 
 
 class Llama:
@@ -95,31 +87,53 @@ class Llama:
         if config.tied and head in checkpoint.left and embedding not in checkpoint.left:
             embedding = head
         self.embedding = nn.Embedding(checkpoint.matrix(embedding, *table), dtype=self.dtype)
-        self.layers = [Layer(config, checkpoint, f"model.layers.{i}") for i in range(config.layers)]
-        self.final_gain = checkpoint.tensor("model.norm.weight", config.width)
+        self.layers = [Layer(config, checkpoint, index) for index in range(config.layers)]
+        self.final_norm = _norm(config, checkpoint, "model.norm", config.width)
         shares_table = config.tied and head not in checkpoint.left
         self.head = nn.Linear(self.embedding.weight if shares_table else checkpoint.matrix(head, *table))
-        self.device = self.final_gain.device
+        self.device = self.embedding.weight.device
         checkpoint.finish("rotary_emb.inv_freq")
+
+    def rotary_tables(self, capacity: int) -> tuple[Tensor, Tensor]:
+        angles = np.outer(np.arange(capacity), self.config.frequencies)
+        cos, sin = (xnpy.asarray(wave(angles), dtype=self.dtype, device=self.device) for wave in (np.cos, np.sin))
+        return cos, sin
 
     def start(self, capacity: int, batch: int = 1) -> State:
         """The state for sequences of up to `capacity` tokens."""
-        angles, head_dim = np.outer(np.arange(capacity), self.config.frequencies), self.config.head_dim
-        cos, sin = (xnpy.asarray(wave(angles), dtype=self.dtype, device=self.device) for wave in (np.cos, np.sin))
+        head_dim = self.config.head_dim
         shapes = [(2, batch, layer.qkv.sizes[1] // head_dim, capacity, head_dim) for layer in self.layers]
         caches = [xnpy.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes]
-        return State(caches, xnpy.zeros(batch, dtype=xnpy.int64, device=self.device), cos, sin)
+        return State(caches, xnpy.zeros(batch, dtype=xnpy.int64, device=self.device), *self.rotary_tables(capacity))
+
+    def forward(self, ids: Tensor, attend: Attend) -> Tensor:
+        """The hidden state of each token. Only `attend` knows which tokens belong together."""
+        x = self.embedding(ids)
+        if self.config.embedding_scale:
+            x = x * self.config.embedding_scale
+        for layer in self.layers:
+            x = layer(x, attend)
+        return self.final_norm(x)
 
     def hidden(self, ids: Tensor, state: State) -> Tensor:
         """Take (batch, steps) more tokens into `state`."""
-        x, ends = self.embedding(ids), state.lengths + ids.shape[1]
-        for layer, cache in zip(self.layers, state.caches, strict=True):
-            x = layer(x, cache, state, ends)
+        ends, interleaved = state.lengths + ids.shape[1], self.config.interleaved
+
+        def attend(layer: Layer, *qkv: Tensor) -> Tensor:
+            (q, k, v), (keys, values) = (xnpy.permute_dims(x, (0, 2, 1, 3)) for x in qkv), state.caches[layer.index]
+            q = nn.rope_and_cache(
+                q, k, v, state.cos, state.sin, keys, values, pos=state.lengths, interleaved=interleaved
+            )
+            attended = nn.attention(q, keys, values, causal=True, kv_len=ends, **layer.scoring)
+            return xnpy.permute_dims(attended, (0, 2, 1, 3))
+
+        hidden = self.forward(ids, attend)
         state.lengths[...] = ends
-        return nn.rms_norm(x, self.final_gain, eps=self.config.eps)
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+        logits, cap = self.head(hidden), self.config.logit_softcap
+        return xnpy.tanh(logits / cap) * cap if cap else logits
 
 
 def load(
@@ -139,7 +153,7 @@ def load(
     if path.suffix == ".safetensors":
         raise ExampleError(f"{path} holds only weights; give the folder that has config.json too")
     weights = xnpy.load(path, device=device)
-    config, renamed = llama_config.from_gguf(weights)
+    config, renamed = llama_gguf.read(weights)
     checkpoint = Checkpoint(renamed, dtype, quantize)
     renamed.clear()
     return build(config, checkpoint), weights.metadata

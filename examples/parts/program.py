@@ -34,6 +34,13 @@ def printable(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
+def as_text(argument: str, name: str) -> str:
+    """Python keeps the bytes of an argument that it cannot decode as surrogates, which no tokenizer takes."""
+    if any("\ud800" <= character <= "\udfff" for character in argument):
+        raise ExampleError(f"{name} holds bytes that are not text in this terminal's encoding")
+    return argument
+
+
 class _Parser(argparse.ArgumentParser):
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         super().exit(status, message and printable(message))
@@ -105,8 +112,10 @@ def locate(model: str, patterns: tuple[str, ...] = ("*.json", "*.safetensors", "
 
     if not (sys.stderr and sys.stderr.isatty()):
         importlib.import_module("huggingface_hub.utils").disable_progress_bars()
+    # Subfolders mostly hold the weights again in other forms, and so does the consolidated file of a Mistral.
+    ignored = ["consolidated*", *([] if any("/" in pattern for pattern in patterns) else ["*/*"])]
     with on_failure(f"{model} is not a local path, and the hub did not provide it"):
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=ignored))
 
 
 def read_text(path: Path) -> str:

@@ -11,29 +11,31 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class Sampler:
-    """Temperature 0 is greedy. `top_k` 0 and `top_p` 1 keep every token."""
+    """Temperature 0 is greedy. `top_k` 0, `top_p` 1 and `min_p` 0 keep every token."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int = 0
 
-    def __call__(self, logits: Tensor, step: int | Tensor) -> Tensor:
-        """A token id or NO_TOKEN, of shape (1,), for a vector of logits."""
+    def __call__(self, logits: Tensor, step: int | Tensor, seeds: Tensor | None = None) -> Tensor:
+        """A token id or NO_TOKEN for each row of (rows, vocabulary). `seeds` gives each row a seed of its own."""
         # Any colder and the division would overflow, and the choice is the greedy one anyway.
         if self.temperature < 1e-20:
             # argmax prefers a NaN to any number, so the winner speaks for all the logits.
-            choice = xnpy.argmax(logits, keepdims=True)
+            choice = xnpy.argmax(logits, axis=-1, keepdims=True)
             # Times 0, an infinity is NaN too. That takes fewer kernels than `isfinite`.
-            return xnpy.where(xnpy.isnan(xnpy.take(logits, choice) * 0), NO_TOKEN, choice)
-        logits, ids = xnpy.astype(logits, xnpy.float32, copy=False), None
-        if self.top_k or self.top_p < 1:
-            logits, ids = xnpy.top_k(logits, min(self.top_k or logits.size, logits.size))
-        probabilities = nn.softmax(logits / self.temperature)
-        running = xnpy.cumulative_sum(probabilities, include_initial=True)
-        before, through = running[:-1], running[1:]
-        # The mass of the fewest tokens that reach top_p. It is NaN if the logits are unusable.
-        total = xnpy.max(xnpy.where(before < max(self.top_p, 1e-30), through, 0.0))
-        draw = xnpy.rand_uniform(1, seed=self.seed, offset=step, device=logits.device) * total
-        choice = xnpy.argmax(through > draw, keepdims=True)
-        return xnpy.where(total > 0, choice if ids is None else xnpy.take(ids, choice), NO_TOKEN)
+            return xnpy.where(xnpy.isnan(xnpy.take_along_axis(logits, choice, axis=-1) * 0), NO_TOKEN, choice)[:, 0]
+        # For a NaN, `sample` would make the next read-back raise, and the good tokens in it would be lost.
+        usable = xnpy.isfinite(xnpy.max(logits, axis=-1, keepdims=True))
+        choice = nn.sample(
+            xnpy.where(usable, logits, 0.0),
+            seed=self.seed if seeds is None else seeds,
+            offset=step,
+            temperature=self.temperature,
+            top_k=min(self.top_k, logits.shape[-1]),
+            top_p=self.top_p,
+            min_p=self.min_p,
+        )
+        return xnpy.where(usable[:, 0], choice, NO_TOKEN)

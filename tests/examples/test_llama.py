@@ -82,7 +82,7 @@ def test_bfloat16_logits_are_as_close_to_the_truth_as_transformers(tuned, torch,
 def test_quantizing_while_loading(tuned, torch, tiny, format, tolerance):
     theirs, folder = tiny()
     model, _ = llama_model.load(folder, tuned, xnpy.float32, format)
-    assert model.layers[0].gate_and_up.layers[0].weight.format == model.head.weight.format == format
+    assert model.layers[0].mlp.gate_and_up.layers[0].weight.format == model.head.weight.format == format
     assert relative_error(logits_in_steps(model), theirs(torch.from_numpy(IDS)).logits) < tolerance
 
 
@@ -107,14 +107,15 @@ def test_a_config_that_cannot_be_honoured_is_an_error(tiny, change, message):
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [({}, [0.1, 0.5, 0.15, 0.25]), ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]), ({"top_p": 0.8}, [0, 5 / 9, 1 / 6, 5 / 18]),
-     ({"top_p": 0.0}, [0, 1, 0, 0]), ({"top_k": 99, "temperature": 0.5}, np.square([0.1, 0.5, 0.15, 0.25]) / 0.345)],
+     ({"top_p": 0.0}, [0, 1, 0, 0]), ({"top_k": 99, "temperature": 0.5}, np.square([0.1, 0.5, 0.15, 0.25]) / 0.345),
+     ({"min_p": 0.4}, [0, 2 / 3, 0, 1 / 3])],
 )  # fmt: skip
 def test_sampling_follows_the_distribution(tuned, options, wanted):
     logits, sampler = (
-        xnpy.asarray(np.log([0.1, 0.5, 0.15, 0.25]), device=tuned),
+        xnpy.asarray(np.log([[0.1, 0.5, 0.15, 0.25]] * 2000), device=tuned),
         Sampler(**{"temperature": 1.0, **options}),
     )
-    shares = np.bincount(xnpy.concat([sampler(logits, step) for step in range(2000)]).numpy(), minlength=4) / 2000
+    shares = np.bincount(sampler(logits, xnpy.arange(2000, device=tuned)).numpy(), minlength=4) / 2000
     np.testing.assert_allclose(shares, wanted, atol=0.035)
     assert ((shares == 0) == (np.array(wanted) == 0)).all()
 
@@ -217,7 +218,7 @@ def test_a_sentencepiece_vocabulary_in_gguf_metadata(tmp_path):
     encoded = text.encode(sentence, chat=False)
     assert encoded == theirs.encode(sentence, add_bos=True)
     assert "".join(text.stream(encoded[:1], encoded[1:])) == " " + sentence
-    with pytest.raises(ExampleError, match="pre = 'qwen2'"):
+    with pytest.raises(ExampleError, match="pre = 'tekken'"):
         llama_text.from_gguf(
-            {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.tokens": []}
+            {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "tekken", "tokenizer.ggml.tokens": []}
         )

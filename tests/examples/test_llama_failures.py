@@ -18,27 +18,15 @@ ABCD = spelled(b"abcd")
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    """Gives the exit status, the output and the messages of llama.py, in this process."""
-
-    def run(folder, *flags):
-        arguments = "--backend", "cpu", "--model", folder, "--prompt", "a", "--max-tokens", 3, *flags
-        monkeypatch.setattr("sys.argv", ["llama.py", *map(str, arguments)])
-        monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
-        try:
-            program.run(llama.main, llama.arguments())
-        except SystemExit as end:
-            return end.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
+def run(example):
+    return lambda folder, *flags: example(llama, "--model", folder, "--prompt", "a", "--max-tokens", 3, *flags)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 2, "top_p": 0.5}])
 @pytest.mark.parametrize("dtype", [xnpy.float32, xnpy.float16])
 def test_unusable_logits_give_no_token(device, options, dtype):
     def choice(logits):
-        return Sampler(**options)(xnpy.asarray(logits, dtype=dtype, device=device), 0).item()
+        return Sampler(**options)(xnpy.asarray(logits[None], dtype=dtype, device=device), 0).item()
 
     for place in 0, 500, 999:
         lone = np.arange(1000) == place

@@ -50,6 +50,12 @@ def test_biases_odd_columns_and_sampling_through_the_host(mpiexec, hub, torch, t
     assert_same_tokens(mpiexec, 2, "--model", tmp_path, "--backend", "numpy", "--temperature", 0.8, "--top-k", 20)
 
 
+def test_a_gemma_is_split_and_experts_are_refused(mpiexec, relative):
+    assert_same_tokens(mpiexec, 2, "--model", relative("gemma2").folder, "--backend", "numpy")
+    done = mpiexec(*ranks(1, "--model", relative("qwen3_moe").folder, "--backend", "numpy"))
+    assert done.returncode == 2 and "does not split a mixture of experts" in done.stderr
+
+
 def test_too_many_ranks_is_an_error_on_each(mpiexec, hub):
     done = mpiexec(*ranks(4, "--model", hub(SMOLLM), "--backend", "cpu", "--dtype", "bfloat16"))
     assert (done.returncode, done.stdout) == (2, "") and "Traceback" not in done.stderr
