@@ -8,6 +8,7 @@ from collections.abc import Callable, Set
 from typing import Any, Generic, NoReturn, Self
 
 from xnpy.core import defaults, definition
+from xnpy.core.defaults.through_host import warn_once
 from xnpy.core.dtypes import REQUIRED, Array, DType, Scalar
 from xnpy.core.errors import UnsupportedError
 from xnpy.core.formats import QuantFormat
@@ -516,11 +517,10 @@ class Backend(ABC, Generic[S]):
         page_size]. Pages that none of its queries see are neither read nor checked. For both, the default reads those
         integers back.
         """
-        if plan.is_batched:
-            defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan, sinks)
-        else:
-            starts = q_starts, kv_starts
-            defaults.sequences.attend_to_each(self, dst, (q, k, v), sinks, kv_len, starts, block_table, plan)
+        if not plan.is_batched:
+            warn_once(self, "extended_attention")
+        further = mask, kv_len, sinks, q_starts, kv_starts, block_table
+        defaults.sequences.extended_attention(self, dst, (q, k, v), further, plan)
 
     # Fused steps of a transformer layer, on floats. They take "float32_parameters" as their parts do.
 

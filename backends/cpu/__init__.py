@@ -12,6 +12,7 @@ from xnpy.backends.cpu.attention import AttentionOps
 from xnpy.backends.cpu.convolution import ConvolutionOps
 from xnpy.backends.cpu.copies import CopyOps
 from xnpy.backends.cpu.elementwise import ElementwiseOps
+from xnpy.backends.cpu.experts import ExpertOps
 from xnpy.backends.cpu.fused import FusedOps
 from xnpy.backends.cpu.gemm import GemmOps
 from xnpy.backends.cpu.indexing import IndexingOps
@@ -23,6 +24,7 @@ from xnpy.backends.cpu.random import RandomOps
 from xnpy.backends.cpu.reductions import ReductionOps
 from xnpy.backends.cpu.resampling import ResamplingOps
 from xnpy.backends.cpu.rope import RopeOps
+from xnpy.backends.cpu.sampling import SamplingOps
 from xnpy.backends.cpu.scaled import ScaledOps
 from xnpy.backends.cpu.searching import SearchOps
 from xnpy.backends.cpu.selection import selected
@@ -48,11 +50,13 @@ class CpuBackend(
     GemmOps,
     ScaledOps,
     QuantizedOps,
+    ExpertOps,
     NormOps,
     RopeOps,
     AttentionOps,
     ReductionOps,
     SearchOps,
+    SamplingOps,
     ConvolutionOps,
     ResamplingOps,
     FusedOps,

@@ -1,5 +1,7 @@
 """The causal mask and fused attention."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Final
 
 from typing_extensions import override
@@ -7,18 +9,71 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.entry import this_thread
 from xnpy.backends.cpu.gemm import stretches
-from xnpy.backends.cpu.launch import kernel, kernel_for, raise_if_faulted
+from xnpy.backends.cpu.launch import kernel, kernel_for, raise_if_faulted, raise_if_reported
 from xnpy.backends.cpu.memory import CpuStorage
+from xnpy.backends.cpu.threads import pool
 from xnpy.backends.integers import as_int64
+from xnpy.backends.optional import address_of
 from xnpy.core import defaults
 from xnpy.core.accepting import accepts
 from xnpy.core.backend import Backend
-from xnpy.core.plans import Attention
-from xnpy.core.rules.attention import MERGED_HEADS
+from xnpy.core.defaults.view import View
+from xnpy.core.dtypes import DType
+from xnpy.core.layout import CACHE_SIZE
+from xnpy.core.plans import AnyAttention, Attention, ExtendedAttention
+from xnpy.core.rules.attention import MERGED_HEADS, PACKED, PAGED
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
+from xnpy.core.storage import Storage
+from xnpy.kernels.cpu.geometry import Scoring
 from xnpy.kernels.cpu.target import QUERY_TILE, TILE_DEPTH
 
 _FEW_QUERIES: Final = 4
+
+
+def _is_wide(plan: AnyAttention) -> bool:
+    return max(plan.q.shape[3], plan.v.shape[3]) > TILE_DEPTH
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _launches(plan: AnyAttention, dtype: DType, mask: DType, threads: int) -> list[Callable[..., None]]:
+    """Packed sequences may need both kernels. Without a mask, neither its dtype nor its layout is read."""
+    (batch, heads, queries, dim), (outer, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
+    is_packed, width = plan.packed_sequences is not None, dim + value_dim
+    keys = min(-(-outer * keys // plan.sequences), plan.most_keys, plan.reach[0] + QUERY_TILE)
+    is_adjacent = plan.k.strides[3] == plan.v.strides[3] == 1
+    few = min(queries, _FEW_QUERIES) if is_adjacent and (is_packed or queries <= _FEW_QUERIES) else 0
+    scoring = Scoring(plan.scale / (plan.softcap or 1), plan.softcap or 0.0)
+    ways = []
+    if few:
+        length, items = stretches(
+            plan.sequences * heads * few, keys * width * dtype.itemsize * kv_heads / (heads * few)
+        )
+        ways.append(("attention.by_query", items, length * (200 + keys * width / 4), length))
+    if queries > few:
+        slots = queries // QUERY_TILE + plan.sequences if is_packed else -(-queries // QUERY_TILE)
+        ways.append(("attention.tiled", batch * heads * slots, keys * width * 8, QUERY_TILE))
+    numbers = {"plan": plan, "scoring": scoring, "mask_layout": plan.mask or plan.q, "few": few}
+    return [
+        kernel(name, dtype=NAMES[dtype], mask=NAMES[mask]).prepare(items, cycles, length=length, **numbers)
+        for name, items, cycles, length in ways
+    ]
+
+
+def _attend(run: Callable[..., None], buffers: Sequence[Storage | None]) -> None:
+    dst, q, k, v, mask, sinks, lengths, q_starts, kv_starts, table = map(address_of, buffers)
+    run(
+        dst=dst,
+        q=q,
+        k=k,
+        v=v,
+        mask=mask,
+        sinks=sinks,
+        lengths=lengths,
+        q_starts=q_starts,
+        kv_starts=kv_starts,
+        table=table,
+        fault=this_thread.fault.address,
+    )
 
 
 class AttentionOps(Backend[CpuStorage]):
@@ -41,32 +96,49 @@ class AttentionOps(Backend[CpuStorage]):
         *,
         plan: Attention,
     ) -> None:
-        (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-        if max(dim, value_dim) > TILE_DEPTH:
+        if _is_wide(plan):
             defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
             return
-        if queries <= _FEW_QUERIES and plan.k.strides[3] == plan.v.strides[3] == 1:
-            rows, row_bytes = batch * heads * queries, keys * (dim + value_dim) * dst.dtype.itemsize
-            length, items = stretches(rows, row_bytes * kv_heads / (heads * queries))
-            name, cycles = "attention.by_query", length * (200 + keys * (dim + value_dim) / 4)
-        else:
-            length, items = QUERY_TILE, batch * heads * -(-queries // QUERY_TILE)
-            name, cycles = "attention.tiled", keys * (dim + value_dim) * 8
-        lengths = kv_len and as_int64(self, kv_len, batch)
-        # Without a mask, the kernel reads neither its dtype nor its layout, so q's stand in.
-        kernel(name, dtype=NAMES[dst.dtype], mask=NAMES[(mask or q).dtype]).run(
-            items,
-            cycles,
-            dst=dst.byte_offset,
-            q=q.byte_offset,
-            k=k.byte_offset,
-            v=v.byte_offset,
-            mask=mask.byte_offset if mask else 0,
-            lengths=lengths.byte_offset if lengths else 0,
-            fault=this_thread.fault.address,
-            plan=plan,
-            mask_layout=plan.mask or plan.q,
-            length=length,
-        )
+        lengths = kv_len and as_int64(self, kv_len, plan.sequences)
+        for run in _launches(plan, dst.dtype, (mask or q).dtype, pool.size):
+            _attend(run, (dst, q, k, v, mask, None, lengths, None, None, None))
         if kv_len:
-            raise_if_faulted("attention", "kv_len", kv_len.dtype, 0, keys)
+            raise_if_faulted("attention", "kv_len", kv_len.dtype, 0, plan.most_keys)
+
+    @override
+    @accepts(options=[PACKED, PAGED])
+    def extended_attention(
+        self,
+        dst: CpuStorage,
+        q: CpuStorage,
+        k: CpuStorage,
+        v: CpuStorage,
+        mask: CpuStorage | None = None,
+        kv_len: CpuStorage | None = None,
+        sinks: CpuStorage | None = None,
+        q_starts: CpuStorage | None = None,
+        kv_starts: CpuStorage | None = None,
+        block_table: CpuStorage | None = None,
+        /,
+        *,
+        plan: ExtendedAttention,
+    ) -> None:
+        if _is_wide(plan):
+            further = mask, kv_len, sinks, q_starts, kv_starts, block_table
+            defaults.sequences.extended_attention(self, dst, (q, k, v), further, plan)
+            return
+        count = plan.sequences
+        counts = count, count + 1, count + 1, count * (plan.most_pages or 0)
+        bounds = [
+            x and as_int64(self, x, n) for x, n in zip((kv_len, q_starts, kv_starts, block_table), counts, strict=True)
+        ]
+        if not plan.is_batched:
+            named = dict(zip(("lengths", "q_starts", "kv_starts", "table"), map(address_of, bounds), strict=True))
+            check = kernel_for("sequences.check", dst.dtype)
+            check.run(1, 0, dst=dst.byte_offset, fault=this_thread.fault.address, plan=plan, **named)
+            raise_if_reported("extended_attention")
+        wide_sinks = sinks and View.dense(self, sinks, plan.q.shape[1]).widened().storage
+        for run in _launches(plan, dst.dtype, (mask or q).dtype, pool.size):
+            _attend(run, (dst, q, k, v, mask, wide_sinks, *bounds))
+        if kv_len:
+            raise_if_reported("extended_attention")

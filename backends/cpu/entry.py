@@ -45,17 +45,17 @@ def int64s(*values: int) -> bytes:
 
 
 class Fault:
-    """Where a kernel leaves (1, value) for a bad id or position."""
+    """Where a kernel leaves (1, value) for a bad id or position. It may add the argument's number and two bounds."""
 
     def __init__(self) -> None:
-        self._words = (ctypes.c_int64 * 2)()
+        self._words = (ctypes.c_int64 * 5)()
         self.address = ctypes.addressof(self._words)
 
-    def take(self) -> tuple[int, int] | None:
-        if not (mark := self._words[0]):
+    def take(self) -> tuple[int, ...] | None:
+        if not self._words[0]:
             return None
-        self._words[0] = 0
-        return mark, self._words[1]
+        report, self._words[0] = tuple(self._words), 0
+        return report
 
 
 class _ThisThread(threading.local):

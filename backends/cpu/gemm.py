@@ -19,7 +19,7 @@ from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Gemm
 from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, TILE_COLUMNS, TILE_ROWS
 
-_FEW_ROWS: Final = 8
+FEW_ROWS: Final = 8
 """With no more rows than this, reading the other operand where it lies is faster than packing it into tiles."""
 
 ROW_MULTIPLE: Final = 12
@@ -59,14 +59,14 @@ def _is_adjacent(layout: Layout, axis: int) -> bool:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def route(plan: Gemm, dtype: DType, threads: int) -> tuple[Callable[..., None], bool]:
     """The launch for a plan, and whether it takes the operands swapped, to compute the transposed product."""
-    swapped = plan.n < plan.m and plan.n <= _FEW_ROWS
+    swapped = plan.n < plan.m and plan.n <= FEW_ROWS
     plan = plan.transposed() if swapped else plan
     batch, m, n, k = plan.batch, plan.m, plan.n, plan.k
     piece: dict[str, object]
-    if m <= _FEW_ROWS and k >= LANES and _is_adjacent(plan.lhs, 2) and _is_adjacent(plan.rhs, 1):
+    if m <= FEW_ROWS and k >= LANES and _is_adjacent(plan.lhs, 2) and _is_adjacent(plan.rhs, 1):
         length, items = stretches(batch * n, k * dtype.itemsize)
         name, piece = "gemm.dots", {"length": length}
-    elif m <= _FEW_ROWS and _is_adjacent(plan.rhs, 2):
+    elif m <= FEW_ROWS and _is_adjacent(plan.rhs, 2):
         width = piece_size(n, STRIP_COLUMNS, LANES, batch)
         name, items, piece = "gemm.scaled_rows", batch * -(-n // width), {"width": width}
     else:
@@ -83,21 +83,21 @@ def _suits_blas(plan: Gemm, dtype: DType) -> bool:
 
     return (
         plan.m * plan.n * plan.k >= _BLAS_FROM[dtype]
-        and min(plan.m, plan.n) > _FEW_ROWS
+        and min(plan.m, plan.n) > FEW_ROWS
         and all(map(is_matrix, (plan.dst, plan.lhs, plan.rhs)))
     )
 
 
 def is_tiled(plan: Gemm, dtype: DType) -> bool:
     """Whether the product is sure to go to the tiled kernel, with its operands as they are."""
-    return min(plan.m, plan.n) > _FEW_ROWS and not (dtype in _BLAS_FROM and _suits_blas(plan, dtype))
+    return min(plan.m, plan.n) > FEW_ROWS and not (dtype in _BLAS_FROM and _suits_blas(plan, dtype))
 
 
 class GemmOps(Backend[CpuStorage]):
     @override
     def gemm(self, dst: CpuStorage, lhs: CpuStorage, rhs: CpuStorage, /, *, plan: Gemm) -> None:
         dtype = dst.dtype
-        if plan.m > _FEW_ROWS and dtype in _BLAS_FROM and _suits_blas(plan, dtype):
+        if plan.m > FEW_ROWS and dtype in _BLAS_FROM and _suits_blas(plan, dtype):
             operands = host.strided(lhs.array, plan.lhs), host.strided(rhs.array, plan.rhs)
             run_in_python(functools.partial(blas.multiply, host.strided(dst.array, plan.dst), *operands))
             return

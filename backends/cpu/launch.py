@@ -11,6 +11,7 @@ from xnpy.backends.cpu.tape import Launch
 from xnpy.backends.cpu.threads import pool
 from xnpy.core.dtypes import DType
 from xnpy.core.errors import out_of_range
+from xnpy.core.rules import OPS
 from xnpy.core.scalars import wrap
 from xnpy.kernels.cpu.target import CHUNKS_PER_THREAD
 
@@ -74,17 +75,23 @@ def run_in_python(step: Callable[[], None]) -> None:
         tape.append(step)
 
 
-def raise_if_faulted(op: str, argument: str, dtype: DType, low: int, high: int) -> None:
-    """Call this after a kernel that checks that an argument's integers are from `low` to `high`."""
-
-    def explain(bad: int) -> Exception:
-        # Kernels report an int64, in which a uint64 from 2**63 on would read as negative.
-        return out_of_range(op, argument, wrap(bad, dtype), low, high)
-
+def _raise_if(explain: Callable[..., Exception]) -> None:
     if (tape := this_thread.tape) is not None:
         tape[-1] = tape[-1]._replace(explain=explain)
     elif report := this_thread.fault.take():
-        raise explain(report[1])
+        raise explain(*report[1:])
+
+
+def raise_if_faulted(op: str, argument: str, dtype: DType, low: int, high: int) -> None:
+    """Call this after a kernel that checks that an argument's integers are from `low` to `high`."""
+    # Kernels report an int64, in which a uint64 from 2**63 on would read as negative.
+    _raise_if(lambda bad, *_: out_of_range(op, argument, wrap(bad, dtype), low, high))
+
+
+def raise_if_reported(op: str) -> None:
+    """Call this after a kernel that checks several arguments, and reports which was bad."""
+    record = OPS[op]
+    _raise_if(lambda bad, which, low, high: record.error_for(op, record.checks_on_device[which], bad, low, high))
 
 
 def piece_size(total: int, most: int, multiple: int, others: int) -> int:

@@ -24,7 +24,7 @@ _FEW_COLUMNS: Final = 64
 """With no more rows of the weight than this, it is quicker to use rounded activations at once than to store them."""
 _SMALL_PRODUCT: Final = 1 << 19
 """In multiply-adds. Up to here, the tiled product's extra launch costs more than it saves."""
-_TILE_ROWS: Final = 128
+TILE_ROWS: Final = 128
 """Enough to make up for unpacking a panel, and few enough to stay in the L2 cache."""
 
 
@@ -51,9 +51,22 @@ def _tiled(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: i
     target = selected().target
     width = PANEL_VECTORS * target.dot_lanes
     across = -(-n // width)
-    height = piece_size(m, _TILE_ROWS, target.dot_rows, across)
+    height = piece_size(m, TILE_ROWS, target.dot_rows, across)
     tiled = _kernel("quantized_tiles.tiled", format, dtype)
     return tiled.prepare(across * -(-m // height), width * (height + 4) * k / 48, height=height, m=m, n=n, k=k)
+
+
+def fits_scratch(rows: int, k: int) -> bool:
+    """Whether the kernel for a few rows can round so many itself."""
+    return rows * k // ROUNDED_BLOCK * ROUNDED_BYTES <= SCRATCH_BYTES // 2
+
+
+def rounded(backend: Backend[CpuStorage], src: CpuStorage, format: QuantFormat, count: int) -> CpuStorage:
+    """The activations as the tiled kernel takes them."""
+    blocks = count // ROUNDED_BLOCK
+    codes = backend.alloc_uninit(uint8, count=blocks * ROUNDED_BYTES)
+    _kernel("rounding.round_activations", format, src.dtype).run(blocks, 16, dst=codes.byte_offset, src=src.byte_offset)
+    return codes
 
 
 class QuantizedOps(Backend[CpuStorage]):
@@ -74,13 +87,9 @@ class QuantizedOps(Backend[CpuStorage]):
         self, dst: CpuStorage, src: CpuStorage, weight: CpuStorage, /, *, format: QuantFormat, m: int, n: int, k: int
     ) -> None:
         is_thin = m <= _FEW_ROWS or n <= _FEW_COLUMNS or m * n * k <= _SMALL_PRODUCT
-        if is_thin and min(m, _FEW_ROWS) * k // ROUNDED_BLOCK * ROUNDED_BYTES <= SCRATCH_BYTES // 2:
+        if is_thin and fits_scratch(min(m, _FEW_ROWS), k):
             run = _dots(format, dst.dtype, m, n, k, pool.size)
             run(dst=dst.byte_offset, src=src.byte_offset, weight=weight.byte_offset)
             return
-        blocks = m * k // ROUNDED_BLOCK
-        rounded = self.alloc_uninit(uint8, count=blocks * ROUNDED_BYTES)
-        round_activations = _kernel("rounding.round_activations", format, src.dtype)
-        round_activations.run(blocks, 16, dst=rounded.byte_offset, src=src.byte_offset)
-        run = _tiled(format, dst.dtype, m, n, k, pool.size)
-        run(dst=dst.byte_offset, rounded=rounded.byte_offset, weight=weight.byte_offset)
+        codes, run = rounded(self, src, format, m * k), _tiled(format, dst.dtype, m, n, k, pool.size)
+        run(dst=dst.byte_offset, rounded=codes.byte_offset, weight=weight.byte_offset)

@@ -14,7 +14,7 @@ class Launch(NamedTuple):
     block: bytes
     items: int
     chunk: int
-    explain: Callable[[int], Exception] | None = None
+    explain: Callable[..., Exception] | None = None
     """Makes the error for a bad value that the kernel reports."""
 
 
@@ -43,7 +43,7 @@ class _Stretch:
         block = player.pack(pool=pool.state, fault=self._fault.address, launches=self._table)
         pool.call(player, block, pool.size, len(self._launches), self._most_chunks)
         if (report := self._fault.take()) and (explain := self._launches[report[0] - 1].explain):
-            raise explain(report[1])
+            raise explain(*report[1:])
 
 
 def capture(work: Callable[[], None]) -> Callable[[], None]:

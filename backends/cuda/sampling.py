@@ -10,7 +10,7 @@ from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.launch import FLOATS, Template, each, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
-from xnpy.backends.per_row import address_of, number_of
+from xnpy.backends.optional import address_of, number_of
 
 _DRAW: Final = Template("sampling.cu", "draw_tokens", each(FLOATS))
 _OPTIONS: Final = Struct("sampling.cu", "Sampling")

@@ -1,9 +1,10 @@
 """Attention on packed or paged sequences: their bounds are read back, and each gets a call of its own."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from xnpy.core.defaults.through_host import fetch, warn_once
+from xnpy.core.defaults.attention import attention
+from xnpy.core.defaults.through_host import fetch
 from xnpy.core.defaults.view import View
 from xnpy.core.errors import out_of_range
 from xnpy.core.host import require_within
@@ -43,19 +44,20 @@ def _from_pages(
         yield joined(k, numbers, length - first * page_size), joined(v, numbers, length - first * page_size)
 
 
-def attend_to_each(
+def extended_attention(
     backend: AnyBackend,
     dst: Storage,
-    sources: tuple[Storage, Storage, Storage],
-    sinks: Storage | None,
-    kv_len: Storage | None,
-    starts: tuple[Storage | None, Storage | None],
-    block_table: Storage | None,
+    sources: Sequence[Storage],
+    further: Sequence[Storage | None],
     plan: ExtendedAttention,
 ) -> None:
-    warn_once(backend, _OP)
+    """`sources` are q, k and v, and `further` the op's other buffers."""
+    mask, kv_len, sinks, q_starts, kv_starts, block_table = further
     q, k, v = (View(backend, *each) for each in zip(sources, (plan.q, plan.k, plan.v), strict=True))
-    (q_starts, kv_starts), result, count = starts, View(backend, dst, plan.dst), plan.sequences
+    if plan.is_batched:
+        attention(backend, dst, q.storage, k.storage, v.storage, mask, kv_len, plan, sinks)
+        return
+    result, count = View(backend, dst, plan.dst), plan.sequences
     queries, results = (
         [x.narrow(0, i, 1) for i in range(count)] if q_starts is None else _divided(x, "q_starts", q_starts, count)
         for x in (q, result)

@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
-from xnpy.kernels.cpu.geometry import Attention, Heads
+from xnpy.kernels.cpu.geometry import Attention, Four, Heads, Scoring
 from xnpy.kernels.cpu.lanes import (
     first_lanes,
     fma,
@@ -20,14 +20,18 @@ from xnpy.kernels.cpu.lanes import (
     store,
     store_all,
     store_each,
+    workspace,
 )
-from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Vec, helper, kernel, select, target
+from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Vec, helper, kernel, lane_numbers, select, target
 from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_tile, pad_rows, tile_spaces
+from xnpy.kernels.cpu.sequences import Bounds, Sequence, bounds_of, place_of, sequence_of
 from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, SUMS_PITCH, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
-from xnpy.kernels.cpu.transcendental import exp_of_negative
+from xnpy.kernels.cpu.transcendental import exp, exp_of_negative, tanh
 
 _KEY_BLOCK = 64
+_PADDED_ROWS = 3
+"""A product may run over so many rows past the last."""
 
 _Mask: TypeAlias = Annotated[Pointer, Chosen("mask")]
 
@@ -50,21 +54,13 @@ def _masked(scores: Vec, mask: Pointer, count: int, stride: int) -> Vec:
 
 
 @helper
-def _keys_in_use(lengths: Pointer, entry: int, keys: int, fault: Pointer) -> int:
-    used: int = lengths[entry] if lengths.is_given() else keys
-    if 0 <= used <= keys:
-        return used
-    fault[0], fault[1] = 1, used
-    return 0
-
-
-@helper
 def _weigh(
     weights: Pointer,
     scores: Pointer,
     count: int,
+    hidden: int,
     seen: int,
-    scale: float,
+    scoring: Scoring,
     mask: Pointer,
     has_mask: bool,
     mask_step: int,
@@ -72,12 +68,18 @@ def _weigh(
     value_dim: int,
     state: Pointer,
 ) -> None:
-    """Turn one query's block of scores, of which it sees the first `seen`, into weights. `state` is (peak, total)."""
-    peaks = splat(sums, state[0])
+    """Turn one query's block of scores into weights. It sees `hidden` to `seen`, and its `state` is (peak, total)."""
+    peaks, scale = splat(sums, state[0]), scoring.scale
+    if scoring.softcap:
+        for j in range(0, seen, LANES):
+            store_all(scores + j, tanh(load_all(scores + j) * scale))
+        scale = scoring.softcap
     for j in range(0, seen, LANES):
         scaled = load_all(scores + j) * scale
         if has_mask:
             scaled = _masked(scaled, mask + j * mask_step, seen - j, mask_step)
+        if j < hidden:
+            scaled = select(lane_numbers("int32") < min(hidden - j, LANES), -math.inf, scaled)
         if seen - j < LANES:
             scaled = first_lanes(scaled, seen - j, -math.inf)
         store_all(scores + j, scaled)
@@ -102,9 +104,12 @@ def _begin(sums: Pointer, value_dim: int, state: Pointer) -> None:
 
 
 @helper
-def _finish(dst: Pointer, sums: Pointer, value_dim: int, state: Pointer) -> None:
+def _finish(dst: Pointer, sums: Pointer, value_dim: int, state: Pointer, sinks: Pointer, head: int) -> None:
+    total = state[1]
+    if sinks.is_given() and total != 0:
+        total += lane_max(exp(splat(sums, workspace(sinks, sums)[head] - state[0])))
     for j in range(0, value_dim, LANES):
-        store(dst + j, value_dim - j, load_all(sums + j) / state[1] if state[1] else splat(sums, 0))
+        store(dst + j, value_dim - j, load_all(sums + j) / total if total else splat(sums, 0))
 
 
 def _prefetch(src: Pointer) -> None:
@@ -122,11 +127,13 @@ def _score(scores: Pointer, query: Pointer, key: Pointer, step: int, count: int,
     """The query's dot with each of `count` keys. Meanwhile the same stretch of `ahead` is fetched."""
     zero, whole = splat(query, 0), dim - dim % LANES
     for i in range(0, count, 4):
+        row, column = ahead + i * step, 0
         keys = at_each(key, four_apart(i, 1, count - 1), step)
         totals: Sums = (zero, zero, zero, zero)
         for j in range(0, whole, LANES):
             totals = add_dots(totals, query, keys, j)
-            _prefetch(ahead + (i * step + 4 * j))
+            _prefetch(row + column)
+            row, column = (row, column + 4 * LANES) if column + 4 * LANES < dim or step == dim else (row + step, 0)
         if whole < dim:
             totals = add_last_dots(totals, query, keys, whole, dim - whole)
         store_all(scores + i, lane_sums(totals))
@@ -150,6 +157,10 @@ def _gather(sums: Pointer, weights: Pointer, value: Pointer, step: int, count: i
         store_all(sums + j, total)
 
 
+def _at(x: Pointer, strides: Four, outer: int, head: int, row: int) -> Pointer:
+    return x + (outer * strides[0] + head * strides[1] + row * strides[2])
+
+
 @kernel
 def by_query(
     start: int,
@@ -160,61 +171,124 @@ def by_query(
     k: Data,
     v: Data,
     mask: _Mask,
+    sinks: Data,
     lengths: Int64s,
+    q_starts: Int64s,
+    kv_starts: Int64s,
+    table: Int64s,
     fault: Int64s,
     plan: Attention,
+    scoring: Scoring,
     mask_layout: Heads,
+    few: int,
     length: int,
 ) -> None:
-    """For few queries, and k and v that are adjacent along their last axis.
+    """For the sequences with up to `few` queries, and k and v that are adjacent along their last axis.
 
-    A work item is `length` queries, counted across heads. Those that share their keys take turns on each block, so that
-    it is read from memory once.
+    A work item is `length` queries, counted across heads as if each sequence had that many. Those that share their keys
+    take turns on each block, so that it is read from memory once. One key head of all sequences comes before the next,
+    which evens out their lengths.
     """
-    (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-    ratio, scale, causal, has_mask = heads // kv_heads, plan.scale, plan.causal, mask.is_given()
+    (_, heads, _, dim), (_, kv_heads, _, value_dim), (behind, ahead) = plan.q.shape, plan.v.shape, plan.reach
+    bounds, ratio, has_mask = bounds_of(lengths, q_starts, kv_starts, table, fault), heads // kv_heads, mask.is_given()
     q, k, v, mask = q + plan.q.offset, k + plan.k.offset, v + plan.v.offset, mask + mask_layout.offset
     ds, qs, ks, vs, ms = plan.dst.strides, plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
-    start, stop = start * length, min(stop * length, batch * heads * queries)
+    start, stop = start * length, min(stop * length, plan.sequences * heads * few)
     sums, packed, scores = tile_spaces(scratch, dst)
-    states, sharing = scores + _KEY_BLOCK, ratio * queries
+    states, sharing = scores + _KEY_BLOCK, ratio * few
     while start < stop:
-        entry, shared = divmod(start // sharing, kv_heads)
-        top, members = start % (heads * queries), min(stop - start, sharing - start % sharing, TILE_ROWS)
-        used = _keys_in_use(lengths, entry, keys, fault)
+        shared, number = divmod(start // sharing, plan.sequences)
+        own, top = sequence_of(number, bounds, plan), start % sharing
+        members = min(stop - start, sharing - top, TILE_ROWS)
+        start += members
+        # The queries that are there come first.
+        members = min(members, ratio * own.queries - top) if own.queries <= few else 0
+        top += shared * ratio * own.queries
         for member in range(members):
-            head, row = divmod(top + member, queries)
-            query = q + (entry * qs[0] + head * qs[1] + row * qs[2])
+            head, row = divmod(top + member, own.queries)
+            query = _at(q, qs, own.entry, head, own.first_query + row)
             for j in range(0, dim, LANES):
                 store_all(packed + (member * LHS_PITCH + j), load_strided(query + j * qs[3], dim - j, qs[3]))
             _begin(sums + member * SUMS_PITCH, value_dim, states + 2 * member)
-        for first in range(0, used, _KEY_BLOCK):
-            key = k + (entry * ks[0] + shared * ks[1] + first * ks[2])
-            value = v + (entry * vs[0] + shared * vs[1] + first * vs[2])
+        first = max(own.keys - own.queries - behind, 0) if members > 0 else own.keys
+        while first < own.keys:
+            outer, at, left = place_of(first, number, own, bounds, plan)
+            key, value, block = _at(k, ks, outer, shared, at), _at(v, vs, outer, shared, at), min(_KEY_BLOCK, left)
+            outer, at, _ = place_of(min(first + block, own.keys - 1), number, own, bounds, plan)
+            next_key = _at(k, ks, outer, shared, at)
             for member in range(members):
-                head, row = divmod(top + member, queries)
-                count = min(_KEY_BLOCK, used - first - (queries - 1 - row if causal else 0))
-                given, own = mask + (entry * ms[0] + head * ms[1] + row * ms[2] + first * ms[3]), member * SUMS_PITCH
+                head, row = divmod(top + member, own.queries)
+                position, mine = own.keys - own.queries + row - first, sums + member * SUMS_PITCH
+                count, given = (
+                    min(block, own.keys - first, position + ahead + 1),
+                    _at(mask, ms, own.entry, head, row) + first * ms[3],
+                )
                 _score(scores, packed + member * LHS_PITCH, key, ks[2], count, dim, value)
                 _weigh(
                     scores,
                     scores,
                     count,
+                    position - behind,
                     count,
-                    scale,
+                    scoring,
                     given,
                     has_mask,
                     ms[3],
-                    sums + own,
+                    mine,
                     value_dim,
                     states + 2 * member,
                 )
-                _gather(sums + own, scores, value, vs[2], count, value_dim, key + _KEY_BLOCK * ks[2])
+                _gather(mine, scores, value, vs[2], count, value_dim, next_key)
+            first += block
         for member in range(members):
-            head, row = divmod(top + member, queries)
-            result = dst + (entry * ds[0] + head * ds[1] + row * ds[2])
-            _finish(result, sums + member * SUMS_PITCH, value_dim, states + 2 * member)
-        start += members
+            head, row = divmod(top + member, own.queries)
+            result = _at(dst, ds, own.entry, head, own.first_query + row)
+            _finish(result, sums + member * SUMS_PITCH, value_dim, states + 2 * member, sinks, head)
+
+
+@helper
+def _rows_of(
+    x: Pointer,
+    layout: Heads,
+    head: int,
+    first: int,
+    count: int,
+    number: int,
+    own: Sequence,
+    bounds: Bounds,
+    plan: Attention,
+    spare: Pointer,
+) -> tuple[Pointer, int, int]:
+    """Where `count` keys or values lie, and their two strides. Those of several pages are brought together first."""
+    (_, _, row_stride, column_stride), columns = layout.strides, layout.shape[3]
+    done = 0
+    while done < count:
+        outer, row, left = place_of(first + done, number, own, bounds, plan)
+        if left >= count and not done:
+            return _at(x, layout.strides, outer, head, row), row_stride, column_stride
+        left = min(left, count - done)
+        copy_block(
+            spare + done * columns,
+            columns,
+            1,
+            _at(x, layout.strides, outer, head, row),
+            row_stride,
+            column_stride,
+            left,
+            columns,
+        )
+        done += left
+    return spare, columns, 1
+
+
+@helper
+def _packed_tile(slot: int, starts: Pointer, sequences: int, length: int) -> tuple[int, int]:
+    """Its sequence and first query. Sequence s has the slots from starts[s] // length + s on, which are enough."""
+    low, high = 0, sequences - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if starts[middle] // length + middle <= slot else (low, middle - 1)
+    return low, (slot - starts[low] // length - low) * length
 
 
 @kernel
@@ -227,54 +301,70 @@ def tiled(
     k: Data,
     v: Data,
     mask: _Mask,
+    sinks: Data,
     lengths: Int64s,
+    q_starts: Int64s,
+    kv_starts: Int64s,
+    table: Int64s,
     fault: Int64s,
     plan: Attention,
+    scoring: Scoring,
     mask_layout: Heads,
+    few: int,
     length: int,
 ) -> None:
-    """A work item is `length` queries of one head: at most `QUERY_TILE`, which fill half of a product's tile."""
-    (_, heads, queries, dim), (_, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-    ratio, scale, causal, has_mask = heads // kv_heads, plan.scale, plan.causal, mask.is_given()
+    """For the sequences with more than `few` queries.
+
+    A work item is `length` queries of one head: at most `QUERY_TILE`, which fill half of a product's tile.
+    """
+    (_, heads, tokens, dim), (_, kv_heads, _, value_dim), (behind, ahead) = plan.q.shape, plan.v.shape, plan.reach
+    bounds, ratio, has_mask = bounds_of(lengths, q_starts, kv_starts, table, fault), heads // kv_heads, mask.is_given()
     q, k, v, mask = q + plan.q.offset, k + plan.k.offset, v + plan.v.offset, mask + mask_layout.offset
-    ds, qs, ks, vs, ms = plan.dst.strides, plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
+    ds, qs, ms = plan.dst.strides, plan.q.strides, mask_layout.strides
     scores, packed, panel = tile_spaces(scratch, dst)
     sums, weights, states = (
         scores + QUERY_TILE * SUMS_PITCH,
         packed + QUERY_TILE * LHS_PITCH,
         panel + TILE_DEPTH * target().panel_columns,
     )
-    tiles = (queries + length - 1) // length
+    spare = (states + 2 * QUERY_TILE).viewed(k.dtype)
+    slots = tokens // length + plan.sequences if q_starts.is_given() else (tokens + length - 1) // length
     for item in range(start, stop):
-        entry, head, top = item // (heads * tiles), item // tiles % heads, item % tiles * length
-        rows, used = min(length, queries - top), _keys_in_use(lengths, entry, keys, fault)
-        copy_block(packed, LHS_PITCH, 1, q + (entry * qs[0] + head * qs[1] + top * qs[2]), qs[2], qs[3], rows, dim)
+        number, head, top = item // (heads * slots), item // slots % heads, item % slots * length
+        if q_starts.is_given():
+            number, top = _packed_tile(item % slots, q_starts, plan.sequences, length)
+        own = sequence_of(number, bounds, plan)
+        rows, position = min(length, own.queries - top), own.keys - own.queries + top
+        if top < 0 or rows <= 0 or own.queries <= few:
+            continue
+        copy_block(packed, LHS_PITCH, 1, _at(q, qs, own.entry, head, own.first_query + top), qs[2], qs[3], rows, dim)
         pad_rows(packed, rows)
         pad_rows(weights, rows)
-        for row in range(QUERY_TILE):
+        for row in range(min(rows + _PADDED_ROWS, QUERY_TILE)):
             _begin(sums + row * SUMS_PITCH, value_dim, states + 2 * row)
-        end = used - (queries - top - rows) if causal else used
-        for first in range(0, end, TILE_COLUMNS):
-            count, key = min(TILE_COLUMNS, end - first), k + (entry * ks[0] + head // ratio * ks[1] + first * ks[2])
-            multiply_tile(scores, packed, panel, key, ks[3], ks[2], rows, count, dim, True)
+        end = min(position + rows + ahead, own.keys)
+        for first in range(max(position - behind, 0), end, TILE_COLUMNS):
+            count = min(TILE_COLUMNS, end - first)
+            key, down, across = _rows_of(k, plan.k, head // ratio, first, count, number, own, bounds, plan, spare)
+            multiply_tile(scores, packed, panel, key, across, down, rows, count, dim, True)
             for row in range(rows):
-                seen = min(count, end - first - (rows - 1 - row)) if causal else count
-                given = mask + (entry * ms[0] + head * ms[1] + (top + row) * ms[2] + first * ms[3])
+                at = position + row - first
                 _weigh(
                     weights + row * LHS_PITCH,
                     scores + row * SUMS_PITCH,
                     count,
-                    seen,
-                    scale,
-                    given,
+                    at - behind,
+                    min(count, at + ahead + 1),
+                    scoring,
+                    _at(mask, ms, own.entry, head, top + row) + first * ms[3],
                     has_mask,
                     ms[3],
                     sums + row * SUMS_PITCH,
                     value_dim,
                     states + 2 * row,
                 )
-            value = v + (entry * vs[0] + head // ratio * vs[1] + first * vs[2])
-            multiply_tile(sums, weights, panel, value, vs[2], vs[3], rows, value_dim, count, False)
+            value, down, across = _rows_of(v, plan.v, head // ratio, first, count, number, own, bounds, plan, spare)
+            multiply_tile(sums, weights, panel, value, down, across, rows, value_dim, count, False)
         for row in range(rows):
-            result = dst + (entry * ds[0] + head * ds[1] + (top + row) * ds[2])
-            _finish(result, sums + row * SUMS_PITCH, value_dim, states + 2 * row)
+            result = _at(dst, ds, own.entry, head, own.first_query + top + row)
+            _finish(result, sums + row * SUMS_PITCH, value_dim, states + 2 * row, sinks, head)

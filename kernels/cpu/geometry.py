@@ -35,6 +35,31 @@ class ScaledProduct(NamedTuple):
     block_cols: int
 
 
+class Way(NamedTuple):
+    """A kernel for some rows times one expert. Its work items are bands of `height` rows by `across` strips."""
+
+    entry: int
+    first_word: int
+    words: int
+    """Its arguments among all `blocks`. They begin with dst, src and the weight."""
+    m: int
+    """Which of them is the number of rows."""
+    height: int
+    across: int
+    src_pitch: int
+
+
+class Experts(NamedTuple):
+    count: int
+    pitch: int
+    dst_pitch: int
+    """These and a way's pitch count bytes."""
+    few: int
+    """Up to so many rows take the first way."""
+    reading: int
+    """What reading an expert costs, in rows."""
+
+
 class TiledAxis(NamedTuple):
     """One of the two axes that a walk's tiles span."""
 
@@ -82,8 +107,16 @@ class Attention(NamedTuple):
     q: Heads
     k: Heads
     v: Heads
+    sequences: int
+    most_keys: int
+    reach: Two
+
+
+class Scoring(NamedTuple):
     scale: float
-    causal: bool
+    """With a cap, it has been divided by that."""
+    softcap: float
+    """Or 0."""
 
 
 class Tables(NamedTuple):

@@ -8,10 +8,10 @@ from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, as_vec, kernel
 from xnpy.kernels.cpu.target import LANES
 
 
-def _philox(first_counter: Vec, seed: Vec) -> list[Vec]:
-    counters = (lane_numbers("uint64") + first_counter) & (2**62 - 1)
+def philox(counters: Vec, seed: Vec, upper: Vec) -> list[Vec]:
+    """The four words of each uint64 counter. `upper` is their upper 64 bits."""
     a, b = counters.to("uint32"), (counters >> 32).to("uint32")
-    c = d = a ^ a
+    c, d = upper.to("uint32").splat(), (upper >> 32).to("uint32").splat()
     low_key, high_key = seed.to("uint32"), (seed >> 32).to("uint32")
     for _ in range(10):
         first, second = a.to("uint64") * 0xD2511F53, c.to("uint64") * 0xCD9E8D57
@@ -25,8 +25,14 @@ def _zip(first: Vec, second: Vec) -> Vec:
     return first.shuffle([lane // 2 + first.lanes * (lane % 2) for lane in range(2 * first.lanes)], second)
 
 
+def in_order(words: list[Vec]) -> Vec:
+    """One counter's four after another's."""
+    return _zip(_zip(words[0], words[2]), _zip(words[1], words[3]))
+
+
 def _sample(kind: str, samples: Pointer, position: int, item: int, seed: int, constants: tuple[float, ...]) -> None:
-    words = _philox((as_vec(position).to("uint64") >> 2) + item * LANES, as_vec(seed))
+    counters = lane_numbers("uint64") + ((as_vec(position).to("uint64") >> 2) + item * LANES)
+    words = philox(counters & (2**62 - 1), as_vec(seed), as_vec(0))
     units = [(word >> 8).to("int32").to(samples.dtype) * 2.0**-24 for word in words]
     shift, scale, least, most = constants
     if kind == "uniform":
@@ -39,7 +45,7 @@ def _sample(kind: str, samples: Pointer, position: int, item: int, seed: int, co
             results += [
                 fma(radius, transcendental.sine(v * (2 * math.pi), cosine=cosine), shift) for cosine in (True, False)
             ]
-    samples.store(_zip(_zip(results[0], results[2]), _zip(results[1], results[3])))
+    samples.store(in_order(results))
 
 
 @kernel

@@ -1,9 +1,9 @@
-"""An option that is one number, or a storage with one for each row. A kernel takes both an address and a number."""
+"""An argument that is a storage, a number or None. A kernel takes both an address that may be 0, and a number."""
 
 from xnpy.core.storage import Storage
 
 
-def address_of(option: float | Storage) -> int:
+def address_of(option: float | Storage | None) -> int:
     return option.byte_offset if isinstance(option, Storage) else 0
 
 
