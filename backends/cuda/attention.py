@@ -10,6 +10,7 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda import attention_ways, hopper_attention
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.attention_ways import IN_TURNS, TILES, Division, Kernel
+from xnpy.backends.cuda.declarations import members
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.integers import integers_at, readable
 from xnpy.backends.cuda.launch import (
@@ -25,6 +26,7 @@ from xnpy.backends.cuda.launch import (
     strides_of,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
+from xnpy.backends.optional import address_of
 from xnpy.core import defaults
 from xnpy.core.accepting import accepts
 from xnpy.core.defaults.view import View
@@ -39,7 +41,8 @@ _LIST_TILES: Final = Template("attention.cu", "list_tiles", each(FLOATS))
 _JOIN_PARTS: Final = Template("attention.cu", "join_parts", each(FLOATS))
 _ATTENTION, _DIVISION, _SPLIT = (Struct("attention_shares.cuh", x) for x in ("Attention", "Division", "SplitAttention"))
 
-_JOINING_BLOCKS: Final = 8
+_PARTS_WORDS: Final = len(members("attention_shares.cuh", "Parts"))
+_JOINING_BLOCKS: Final = 4
 """For each processor, if only the device knows which sequences have parts to join."""
 
 
@@ -94,7 +97,7 @@ def _sizes(
         mask_itemsize=mask[1],
         sink_itemsize=sinks[1],
         sequences=plan.sequences,
-        heads=heads,
+        kv_heads=kv_heads,
         ratio=heads // kv_heads,
         queries=queries,
         keys=plan.most_keys,
@@ -114,18 +117,15 @@ def _sizes(
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _divided(division: Division, first_block: int, listed: int, is_settled: bool) -> Slots:
-    (few_splits, many_splits), (few_keys, many_keys) = division.splits, division.part_keys
+def _divided(division: Division, first_block: int, listed: int, cut: int, is_settled: bool) -> Slots:
     return _DIVISION.of(
         list=listed,
+        cut=cut,
         first_block=first_block,
         parts=division.most_parts,
-        group_slots=division.group_slots,
+        slots=division.unit and division.slots,
         most_queries=division.most_queries,
-        few_splits=few_splits,
-        many_splits=many_splits,
-        few_keys=few_keys,
-        many_keys=many_keys,
+        unit_shift=division.unit.bit_length() - 1,
         is_settled=is_settled,
     )
 
@@ -144,13 +144,16 @@ def _launch_split(
 ) -> None:
     """A kernel that can split the keys, and the one that joins the parts."""
     stream, (q, k, v), (_, heads, _, value_dim), partial = backend._stream, operands, plan.dst.shape, dst
-    rows = heads * division.most_queries
+    rows, cut = heads * division.most_queries, None
     if division.most_parts > 1:
-        partial = backend.alloc_uninit(dst.dtype.compute, count=division.slots * rows * (value_dim + 2))
+        # A dealt slot has a state for each sequence in it.
+        states = division.slots + (plan.sequences if division.unit else 0)
+        partial = backend.alloc_uninit(dst.dtype.compute, count=states * rows * (value_dim + 2))
+        cut = backend.alloc_uninit(int64, count=plan.sequences * _PARTS_WORDS) if division.unit else None
     for first, grid in grids_of(
         division.slots * division.slot_blocks, kernel.width, kernel.height, shared=kernel.shared
     ):
-        call = _SPLIT.of(a=sizes, division=_divided(division, first, listed, is_settled))
+        call = _SPLIT.of(a=sizes, division=_divided(division, first, listed, address_of(cut), is_settled))
         kernel.template.launch(
             stream,
             kernel.instance,
@@ -166,17 +169,17 @@ def _launch_split(
         return
     width, elements = min(1 << (division.most_parts - 1).bit_length(), 32), rows * value_dim
     chunks = -(-elements * width // BLOCK)
-    if division.group_slots:
-        chunks = min(chunks, -(-_JOINING_BLOCKS * stream.device.processors // plan.sequences))
-        width = min(1 << max((chunks * BLOCK // elements).bit_length() - 1, 0), width)
+    if cut:
+        threads = -(-_JOINING_BLOCKS * stream.device.processors // plan.sequences) * BLOCK
+        width = min(1 << (threads // elements // 2).bit_length(), width)
+        chunks = -(-min(elements * width, threads) // BLOCK)
     _JOIN_PARTS.launch(
         stream,
         (NAMES[dst.dtype],),
-        grid_of(plan.sequences * chunks),
+        grid_of(plan.sequences * chunks, width, BLOCK // width),
         dst=dst.byte_offset,
         partial=partial.byte_offset,
         chunks=chunks,
-        width=width,
         call=call,
     )
 
@@ -191,6 +194,7 @@ def _launch_whole(
     few: int,
     *,
     has_lengths: bool,
+    has_sinks: bool,
 ) -> None:
     """A kernel that takes tiles of queries. Of packed sequences, it leaves out those with up to `few` queries."""
     stream, (batch, heads, queries, _), listed = backend._stream, plan.q.shape, None
@@ -215,7 +219,9 @@ def _launch_whole(
     if queries <= few:
         return
     if kernel.template is IN_TURNS:
-        hopper_attention.launch(backend, dst, operands, sizes, plan, listed, has_lengths=has_lengths)
+        hopper_attention.launch(
+            backend, dst, operands, sizes, plan, listed, has_lengths=has_lengths, has_sinks=has_sinks
+        )
         return
     address, (q, k, v) = listed.byte_offset if listed else 0, operands
     if kernel.template is TILES:
@@ -254,8 +260,6 @@ def _attend(
     if whole:
         for i in whole.copied:
             operands[i] = _dense_copy(operands[i], 2 if whole.template is IN_TURNS else 3)
-        if whole.template is IN_TURNS:
-            operands = [x.through(hopper_attention.with_pitch(x.layout)) for x in operands]
         if bias and whole.template is IN_TURNS and not hopper_attention.takes_mask(bias.layout):
             bias = _dense_copy(bias, 3)
     (q, k, v), given = operands, [each for each in integers if each]
@@ -268,7 +272,17 @@ def _attend(
         stream.fault_address() if given else 0,
     )
     if whole:
-        _launch_whole(backend, whole, dst, operands, sizes, plan, division.most_queries, has_lengths=bool(given))
+        _launch_whole(
+            backend,
+            whole,
+            dst,
+            operands,
+            sizes,
+            plan,
+            division.most_queries,
+            has_lengths=bool(given),
+            has_sinks=bool(sinks),
+        )
     if split:
         _launch_split(
             backend, split, dst, operands, sizes, plan, division, is_settled=all(map(stream.is_settled, given))

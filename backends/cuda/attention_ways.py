@@ -11,8 +11,9 @@ from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, HALVES, PACK_BYTES, I
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import AnyAttention, Attention
+from xnpy.core.plans.attention import PAGE_MULTIPLE
 
-_ROWS: Final = Template("attention_rows.cu", "attend_rows", each(FLOATS, BOTH))
+_ROWS: Final = Template("attention_rows.cu", "attend_rows", each(FLOATS, BOTH, BOTH))
 _FEW: Final = Template(
     "attention_few.cu", "attend_few", [*each(HALVES, ["64", "128"], BOTH), *each(HALVES, ["256"], [True])]
 )
@@ -26,16 +27,11 @@ _THREADS: Final = constant("attention.cuh", "THREADS")
 _of_rows, _of_few, _of_tiles, _of_squares = (
     functools.partial(constant, f"attention_{name}.cu") for name in ("rows", "few", "tiles", "squares")
 )
+_SEQUENCE_UNITS, _LEAST_UNITS = (constant("attention_shares.cuh", f"{name}_UNITS") for name in ("SEQUENCE", "LEAST"))
 _FEW_QUERIES: Final = _of_few("FEW_QUERIES")
 
-_GROUP: Final = 32
-"""The sequences that a warp deals slots to."""
-_ROUNDS: Final = 4
-"""Long sequences are cut into so many rounds of blocks, so that the last to end leaves the card idle only briefly."""
-_AMPLE: Final = 4
-"""In a part that is so many times the shortest, a block's start and end count for little."""
-_MOST_DEALT_KEYS: Final = 1 << 29
-"""Dealt blocks count keys in 32 bits."""
+_MOST_KEYS: Final = 1 << 29
+"""The kernel for a few queries of a half type counts keys in 32 bits."""
 
 
 class Kernel(NamedTuple):
@@ -63,9 +59,8 @@ class Division(NamedTuple):
     slot_blocks: int
     most_parts: int
     """Of one sequence."""
-    group_slots: int = 0
-    splits: tuple[int, int] = (0, 0)
-    part_keys: tuple[int, int] = (0, 0)
+    unit: int = 0
+    """If the slots are dealt, the keys that they are dealt in."""
 
 
 class Ways(NamedTuple):
@@ -138,21 +133,22 @@ def _by_warps(problem: _Problem, *, is_dealt: bool) -> Kernel | None:
     instance = *problem.instance, is_dealt
     if not (problem.has_tensor_cores and instance in _FEW.instances and all(problem.aligned)):
         return None
-    if is_dealt and problem.plan.most_keys > _MOST_DEALT_KEYS:
+    if problem.plan.most_keys + problem.plan.q.shape[2] > _MOST_KEYS:
         return None
-    threads, blocks = (
-        (_of_few("DEALT_THREADS"), _of_few("DEALT_BLOCKS") - (problem.columns > 128)) if is_dealt else (BLOCK, 1)
+    threads, blocks = (_of_few("DEALT_THREADS"), _of_few("DEALT_BLOCKS")) if is_dealt else (BLOCK, 1)
+    part_keys, split_from = (
+        _of_few("WARP_ELEMENTS") // min(problem.columns, 128) * threads // 32,
+        4 if problem.columns == 64 else 3,
     )
-    part_keys, split_from = _of_few("WARP_ELEMENTS") // problem.columns * BLOCK // 32, 4 if problem.columns == 64 else 3
     return Kernel(_FEW, instance, _FEW_QUERIES, threads, 1, 0, part_keys, blocks, split_from)
 
 
-def _by_rows(problem: _Problem) -> Kernel | None:
+def _by_rows(problem: _Problem, *, is_dealt: bool = False) -> Kernel | None:
     windows = 1 << (-(-problem.widest * problem.dtype.itemsize // PACK_BYTES) - 1).bit_length()
     # For wide rows the default's products are faster, but it would read the bounds of sequences back.
     if windows > 32 and problem.plan.is_batched:
         return None
-    width, instance = min(windows, 32), (NAMES[problem.dtype], windows > 32)
+    width, instance = min(windows, 32), (NAMES[problem.dtype], windows > 32, is_dealt)
     height = _THREADS // width
     return Kernel(_ROWS, instance, _of_rows("ROWS"), width, height, 0, 4 * height * _of_rows("KEYS_IN_FLIGHT"), 3)
 
@@ -169,17 +165,13 @@ def _divided(problem: _Problem, kernel: Kernel, queries: int, *, is_dealt: bool)
         is_short = keys < kernel.split_from * kernel.part_keys
         parts = 1 if is_short else max(min(at_once // sequences, -(-keys // kernel.part_keys)), 1)
         return Division(queries, sequences * parts, slot_blocks, parts)
-    groups, members = -(-sequences // _GROUP), min(sequences, _GROUP)
-    few_keys = kernel.part_keys if keys >= kernel.split_from * kernel.part_keys else keys
-    few, many_keys = max(at_once // groups, 1), _AMPLE * kernel.part_keys
-    # One long sequence among short ones must still fill the card.
-    many = max(_ROUNDS * at_once // groups, processors // slot_blocks, 1)
-    splits = min(max(few, min(many, members * keys // many_keys)), members * keys // few_keys)
-    most_parts = max(min(splits, keys // few_keys), 1)
-    group_slots = members + splits * (most_parts > 1)
-    return Division(
-        queries, groups * group_slots, slot_blocks, most_parts, group_slots, (few, many), (few_keys, many_keys)
-    )
+    # A window's first page is read from before its start. One unit for a whole sequence leaves nothing to join.
+    keys += PAGE_MULTIPLE * (keys < plan.most_keys)
+    is_short = keys < _LEAST_UNITS * kernel.split_from * kernel.part_keys
+    unit = max(1 << (keys - 1).bit_length(), kernel.part_keys) if is_short else kernel.part_keys
+    units = -(-keys // unit)
+    slots = max(min(at_once, -(-(sequences * (units + _SEQUENCE_UNITS) - _SEQUENCE_UNITS) // _LEAST_UNITS)), 1)
+    return Division(queries, slots, slot_blocks, min(slots, units, units // _LEAST_UNITS + 2), unit)
 
 
 def _few_queries(plan: AnyAttention, kernel: Kernel) -> int:
@@ -203,7 +195,7 @@ def choose(device: Device, plan: AnyAttention, dtype: DType, *aligned: bool) -> 
             return Ways(None, many, _divided(problem, many, queries, is_dealt=False))
         return many and Ways(many, None, Division(0, 0, 0, 0))
     is_dealt = not isinstance(plan, Attention) or (problem.has_tensor_cores and problem.columns > 128)
-    few = _by_warps(problem, is_dealt=is_dealt) or _by_rows(problem)
+    few = _by_warps(problem, is_dealt=is_dealt) or _by_rows(problem, is_dealt=is_dealt)
     if not few:
         return None
     division = _divided(problem, few, _few_queries(plan, few) if is_packed else queries, is_dealt=is_dealt)

@@ -10,7 +10,7 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.launch import PACK_BYTES, Instance, Template, each, grid_of
+from xnpy.backends.cuda.launch import HALVES, PACK_BYTES, Instance, Template, each, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.stream import Grid
 from xnpy.core.defaults.view import View
@@ -18,9 +18,12 @@ from xnpy.core.dtypes import DType, int32
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import AnyAttention
 
-_FILE, _WIDTHS = "attention_hopper.cu", (64, 96, 128, 192, 256)
+_FILE: Final = "attention_hopper.cu"
+_WIDTHS: Final = {False: (64, 96, 128, 192, 256), True: (64, 128, 256)}
+"""Without the code for a cap and for sinks, and with it."""
+_SIZES: Final = [(width, has_extras) for has_extras, widths in _WIDTHS.items() for width in widths]
 TEMPLATE: Final = Template(
-    _FILE, "attend_in_turns", each(["none", "by_key", "by_score"], ["float16", "bfloat16"], _WIDTHS), scope="Masking"
+    _FILE, "attend_in_turns", each(["none", "by_key", "by_score"], HALVES, _SIZES), scope="Masking"
 )
 _CALL, _SCHEDULE = Struct(_FILE, "HopperAttention"), Struct(_FILE, "Schedule")
 _constant: Final = functools.partial(constant, _FILE)
@@ -45,13 +48,7 @@ def suits(device: Device, plan: AnyAttention) -> bool:
 
 def can_map(layout: Layout) -> bool:
     """Whether a tensor map can describe aligned rows."""
-    return 0 < layout.strides[2] < _LONGEST_STRIDE or layout.shape[2] == 1
-
-
-def with_pitch(layout: Layout) -> Layout:
-    """A map needs a distance between rows even if there is only one."""
-    (*outer, _, column), (*_, rows, _) = layout.strides, layout.shape
-    return layout if rows > 1 else Layout(layout.shape, (*outer, PACK_BYTES // 2, column), layout.offset)
+    return 0 < layout.strides[2] < _LONGEST_STRIDE
 
 
 def takes_mask(layout: Layout) -> bool:
@@ -79,9 +76,9 @@ class _Prepared(NamedTuple):
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
-def _prepared(device: Device, plan: AnyAttention, dtype: DType) -> _Prepared:
+def _prepared(device: Device, plan: AnyAttention, dtype: DType, has_extras: bool) -> _Prepared:
     (batch, heads, queries, dim), (outer, kv_heads, keys, value_dim) = plan.q.shape, plan.v.shape
-    width = next(each for each in _WIDTHS if each >= max(dim, value_dim))
+    width = next(each for each in _WIDTHS[has_extras] if each >= max(dim, value_dim))
     masking = "none" if plan.mask is None else "by_score" if plan.mask.strides[2] else "by_key"
     tile_keys = _constant("TILE_KEYS") // (2 if width > _constant("WIDEST_FOR_ALL_KEYS") else 1)
     piece_keys = tile_keys if plan.most_pages is None else math.gcd(keys, tile_keys)
@@ -93,7 +90,9 @@ def _prepared(device: Device, plan: AnyAttention, dtype: DType) -> _Prepared:
     threads = _constant("GROUPS") * constant("attention.cuh", "THREADS")
     grid = grid_of(min(items, device.processors), threads, shared=_constant("SHARED_BYTES"))
     is_long = items > _DEALT_ROUNDS * device.processors and plan.most_keys > 2 * tile_keys
-    return _Prepared((masking, NAMES[dtype], width), grid, (TILE_QUERIES, piece_keys, piece_keys), schedule, is_long)
+    return _Prepared(
+        (masking, NAMES[dtype], width, has_extras), grid, (TILE_QUERIES, piece_keys, piece_keys), schedule, is_long
+    )
 
 
 def launch(
@@ -105,10 +104,13 @@ def launch(
     listed: CudaStorage | None,
     *,
     has_lengths: bool,
+    has_sinks: bool,
 ) -> None:
     """`sizes` is the kernels' `Attention`, for operands that `can_map` and a mask that it takes."""
     stream = backend._stream
-    instance, grid, rows, schedule, is_long = _prepared(stream.device, plan, dst.dtype)
+    instance, grid, rows, schedule, is_long = _prepared(
+        stream.device, plan, dst.dtype, has_sinks or plan.softcap is not None
+    )
     q, k, v = [_tensor_map(stream.device, x.address, x.layout, count) for x, count in zip(operands, rows, strict=True)]
     if listed:
         # The list begins with its length and a counter.

@@ -8,6 +8,7 @@ from xnpy.backends.integers import as_int64
 from xnpy.core.dtypes import int32, int64
 
 _INTEGERS: Final = Struct("integers.cuh", "Integers")
+NO_INTEGERS: Final = 0, False
 
 
 def readable(backend: CudaOps, integers: CudaStorage | None, count: int) -> CudaStorage | None:
@@ -17,6 +18,4 @@ def readable(backend: CudaOps, integers: CudaStorage | None, count: int) -> Cuda
 
 def integers_at(storage: CudaStorage | None) -> Slots:
     """For a storage that is `readable`, and that the caller keeps until the launch."""
-    return _INTEGERS.of(
-        start=storage.byte_offset if storage else 0, are_wide=storage is not None and storage.dtype is int64
-    )
+    return _INTEGERS.of(start=storage.byte_offset, are_wide=storage.dtype is int64) if storage else NO_INTEGERS

@@ -9,7 +9,7 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
-from xnpy.backends.cuda.integers import integers_at
+from xnpy.backends.cuda.integers import NO_INTEGERS
 from xnpy.backends.cuda.launch import (
     FLOATS,
     PACK_BYTES,
@@ -107,7 +107,7 @@ class Product(NamedTuple):
 
 @functools.cache
 def no_experts() -> Slots:
-    return EXPERTS.of(ids=integers_at(None), order=0, tiles=0, fault=0, op=0, count=0, stride=0, pairs_per_row=0)
+    return EXPERTS.of(ids=NO_INTEGERS, order=0, tiles=0, fault=0, op=0, count=0, stride=0, pairs_per_row=0)
 
 
 def most_tiles(plan: ExpertGemm, size: int) -> int:

@@ -21,9 +21,9 @@ __global__ void __launch_bounds__(BLOCK)
     if (blockIdx.x > 0) {
         const int64 before = min(max(a.q_starts[0], 0ll), a.queries);
         const int64 owned = min(max(a.q_starts[a.sequences], before), a.queries) - before;
-        for (int64 row = (thread_number() - BLOCK) / 32; row < (a.queries - owned) * a.heads; row += (gridDim.x - 1) * (BLOCK / 32)) {
+        for (int64 row = (thread_number() - BLOCK) / 32; row < (a.queries - owned) * a.heads(); row += (gridDim.x - 1) * (BLOCK / 32)) {
             int64 query = row;
-            const int64 head = split_off(query, a.heads);
+            const int64 head = split_off(query, a.heads());
             T* const result = dst + a.result_row(0, head, query < before ? query : query + owned) * a.value_dim;
             for (int64 column = lane_number(); column < a.value_dim; column += 32) result[column] = T{};
         }
@@ -42,35 +42,32 @@ __global__ void __launch_bounds__(BLOCK)
     if (threadIdx.x == 0) list[0] = {int(min(listed, room)), 0};
 }
 
-// Joins the states of each sequence that has several parts, by `chunks` blocks. `width` lanes take one element of dst.
+// Joins the states of each sequence that has several parts, by `chunks` blocks. The threads that share
+// threadIdx.y, a warp at most, take one element of dst.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
-    join_parts(T* dst, const Compute<T>* partial, int64 chunks, int64 width, SplitAttention call) {
+    join_parts(T* dst, const Compute<T>* partial, int64 chunks, SplitAttention call) {
     let_next_start();
     using C = Compute<T>;
-    const auto& [a, division] = call;
+    const auto& [division, a] = call;
     int64 entry = blockIdx.x;
     const int64 chunk = split_off(entry, chunks);
-    Sequence s{entry, 0, a.queries};
-    Hand hand{entry * division.parts, division.parts};
-    if (division.group_slots) {
-        if (!division.is_settled) wait_for_previous();
-        hand = division.deal(a, entry / 32, lane_number(), s), take_from_lane(entry % 32, s, hand);
-    }
-    const int at_once = BLOCK / int(width), own = threadIdx.x / int(width), lane = threadIdx.x % int(width);
-    const int64 count = hand.parts > 1 ? a.heads * s.queries * a.value_dim : 0;
+    Parts parts{0, a.queries, entry * division.parts, division.parts};
+    if (division.cut) wait_for_previous(), parts = division.cut[entry];
+    const int width = blockDim.x, at_once = blockDim.y, lane = threadIdx.x, own = threadIdx.y;
+    const int64 count = parts.count > 1 ? a.heads() * parts.queries * a.value_dim : 0;
     for (int64 first = chunk * at_once; first < count; first += chunks * at_once) {
         int64 row = min(first + own, count - 1);
         const int64 column = split_off(row, a.value_dim);
         int64 head = row;
-        const int64 query = s.first_query + split_off(head, s.queries);
-        T* const result = worked_out_once(dst + a.result_row(entry, head, query) * a.value_dim + column);
-        const C* state = worked_out_once(state_of(call, partial, hand.first_slot + lane, row));
+        const int64 query = parts.first_query + split_off(head, parts.queries);
+        T* const result = dst + a.result_row(entry, head, query) * a.value_dim + column;
+        const C* state = state_of(call, partial, parts.first_state + lane, row);
         const int64 step = state_of(call, partial, width, 0) - partial;
         wait_for_previous();
         C peak = lowest<C>(), sum = 0, total = 0;
-#pragma unroll 4
-        for (int part = lane; part < int(hand.parts); part += int(width), state += step) {
+#pragma unroll 1
+        for (int part = lane; part < int(parts.count); part += width, state += step) {
             const C grown = fmax(peak, state[0]), shift = shift_for(grown);
             const C shrink = fast_exp(peak - shift), weight = fast_exp(state[0] - shift);
             peak = grown, total = shrink * total + weight * state[1], sum = shrink * sum + weight * state[2 + column];
@@ -79,6 +76,4 @@ __global__ void __launch_bounds__(BLOCK)
         sum = merge_lanes(shrink * sum, width, Add{}), total = merge_lanes(shrink * total, width, Add{});
         if (lane == 0 && first + own < count) *result = convert<T>(normalised(sum, a.with_sink<T>(total, highest, head)));
     }
-    // The next kernel waits only for this one.
-    wait_for_previous();
 }

@@ -25,20 +25,32 @@ struct Place {
 };
 
 // An operand that sequences share by their starts has a batch stride of 0.
+// What a plain batch needs comes first, since each further line of a small kernel's arguments delays it.
 struct Attention {
     // With a cap, the scale has been divided by it.
-    float64 scale, softcap;
-    const void* mask;
-    const void* sinks;
-    Integers lengths, q_starts, kv_starts, pages;
-    Fault* fault;
-    int64 op, is_capped, mask_itemsize, sink_itemsize, sequences, heads, ratio, queries, keys, dim, value_dim;
-    // How many keys a query sees on each side of its position.
-    int64 behind, ahead;
-    int64 most_pages, page_count;
-    Divisor page_size;
+    float64 scale;
+    int64 kv_heads, ratio, queries, keys, dim, value_dim;
+    // How many keys a query sees after its position, and before it.
+    int64 ahead, behind;
     // The result's strides count whole rows.
-    Strides q, k, v, of_mask, of_result;
+    Strides q, k, v, of_result;
+    Integers lengths;
+    Fault* fault;
+    const void* sinks;
+    const void* mask;
+    Strides of_mask;
+    float64 softcap;
+    int64 op, mask_itemsize, is_capped, sink_itemsize, sequences, most_pages, page_count;
+    Integers q_starts, kv_starts, pages;
+    Divisor page_size;
+
+    INLINE int64 heads() const { return kv_heads * ratio; }
+
+    // For a kernel that is compiled without the code for these.
+    INLINE Attention without_extras() const {
+        Attention plain = *this;
+        return plain.is_capped = false, plain.sinks = nullptr, plain;
+    }
 
     INLINE int64 checked(int64 length) const { return in_range(length, 0, keys, fault, op) ? length : 0; }
 

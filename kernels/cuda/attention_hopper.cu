@@ -20,30 +20,30 @@ struct Turns {
 // For aligned rows of at most D columns. Each processor has one block, which takes one tile of queries after another.
 // The first warp group loads. The other two groups have 64 of the queries each, with their scores and
 // sums in registers. A group works out one tile's softmax while the weights of the tile before meet their values.
-template <Masking MASKING, typename T, int D>
+template <Masking MASKING, typename T, int D, bool HAS_EXTRAS>
 __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __grid_constant__ HopperAttention call) {
-    follow_previous();
+    let_next_start();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     constexpr int KEYS = D > WIDEST_FOR_ALL_KEYS ? TILE_KEYS / 2 : TILE_KEYS, WARPS = TILE_QUERIES / 16;
     using ItsMask = Mask<MASKING, T, KEYS>;
     constexpr int TILE_BYTES = SHARED_BYTES - WARPS * ItsMask::WARP_BYTES;
     extern __shared__ __align__(TILE_ALIGNMENT) uint8 shared[];
-    const Attention& a = call.a;
+    const Attention a = HAS_EXTRAS ? call.a : call.a.without_extras();
     Loads<T, TILE_QUERIES, KEYS, D, TILE_BYTES> loads(shared_address(shared), WARPS);
+    wait_for_previous();
     const int warp = in_all_lanes(threadIdx.x / 32) - 4;
     if (warp < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
         if (threadIdx.x == 0) loads.fetch_queries(call);
         else if (warp == -3 || warp == -2)
-            loads.fetch_keys(call, warp == -3 ? loads.keys : loads.values, warp == -3 ? call.k : call.v, warp == -3 ? a.k : a.v);
+            loads.fetch_keys(call, warp == -3 ? loads.keys : loads.values, warp == -3 ? call.k : call.v, warp == -3 ? call.a.k : call.a.v);
         return;
     }
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     const Turns turns(warp / 4);
     const int row = 16 * warp + lane_number() / 4;
     const float32 scale = __int_as_float(in_all_lanes(__float_as_int(postponed_scale(a))));
-    for (Work work; (work = loads.next_work()).top >= 0;) {
-        const KeyTiles<TILE_QUERIES, KEYS> tiles(a, work, call.piece_keys);
+    for (Work work; (work = loads.next_work()).tiles;) {
         ItsMask mask(a, work.entry, work.head, work.top + row, shared + TILE_BYTES + warp * ItsMask::WARP_BYTES);
         float32 scores[KEYS / 8][4], sums[D / 8][4] = {};
         Fragments weights[KEYS / 16];
@@ -53,22 +53,28 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
         };
         const auto weigh = [&](int tile) {
             loads.keys.release();
-            if (tile + 1 == tiles.count) loads.queries.release();
-            const float32 factor = mask.apply(scores, scale_or_postpone(a, scores, scale));
-            if (tile + 1 < tiles.count) mask.fetch(tiles.start(tile + 1));
-            if (!tiles.is_all_seen(tile))
-                keep_between(
-                    scores, {tiles.low(a, tile, row), tiles.low(a, tile, row + 8)},
-                    {tiles.high(a, tile, row), tiles.high(a, tile, row + 8)});
+            if (tile + 1 == work.tiles) loads.queries.release();
+            const int first = work.first + tile * KEYS;
+            // Each branch that is passed over costs a few percent, so without a mask there is only one.
+            const bool is_cut = tile >= work.first_cut, is_edge = is_cut || tile < work.first_whole;
+            float32 factor = scale;
+            if (MASKING != Masking::none) factor = mask.apply(scores, scale_or_postpone(a, scores, scale));
+            if (tile + 1 < work.tiles) mask.fetch(first + KEYS);
+            if (is_edge | (MASKING == Masking::none && scale == 0)) {
+                if (MASKING == Masking::none) factor = scale_or_postpone(a, scores, scale);
+                const int low = work.low + row - first, high = work.high + row - first, end = work.end - first;
+                if (is_cut) hide_from(scores, {min(high, end), min(high + 8, end)});
+                if (tile < work.first_whole) hide_before(scores, {low, low + 8});
+            }
             softmax.weigh(scores, factor);
         };
 
-        mask.fetch(tiles.start(0));
+        mask.fetch(work.first);
         loads.keys.arrived(), start_scores();
         wait_for_products<0>(scores), weigh(0);
         round_to_left<T>(weights, scores);
 #pragma unroll 1
-        for (int tile = 1; tile < tiles.count; ++tile) {
+        for (int tile = 1; tile < work.tiles; ++tile) {
             loads.keys.arrived(), turns.wait(), start_scores();
             start_adding_product(sums, weights, loads.values.arrived()), turns.pass();
             wait_for_products<1>(scores), weigh(tile);
@@ -77,7 +83,7 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
         }
         start_adding_product(sums, weights, loads.values.arrived());
         wait_for_products<0>(sums), loads.values.release();
-        softmax.deliver(a, static_cast<T*>(call.dst), work.sequence(), work.head, work.top + row, sums);
+        softmax.deliver(a, static_cast<T*>(call.dst), work.result_row + row * a.of_result.row, work.head, work.queries - row, sums);
     }
 #endif
 }

@@ -60,13 +60,13 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
     INLINE void fetch_queries(const HopperAttention& call) {
         const Attention& a = call.a;
         for (uint32 item = blockIdx.x;; item = call.schedule.item_after(item)) {
-            const Work work = call.schedule.work_of<QUERIES>(a, item);
+            const Work work = call.schedule.work_of<QUERIES, KEYS>(a, item, call.piece_keys);
             works[QUERY_STAGES] = work, orders.filled().arrive(), ++orders.done;
             queries.wait_for_room(), works[queries.stage()] = work;
-            if (work.top < 0) return queries.filled().arrive();
+            if (!work.tiles) return queries.filled().arrive();
             const int64 start = Place{work.entry, work.first_query + work.top}.in(a.q) + work.head * a.q.head;
             queries.filled().arrive_with(Queries::BYTES);
-            fetch_piece(queries.tile(), queries.filled(), call.q, start, a.q.row, QUERIES, min(work.queries - work.top, QUERIES));
+            fetch_piece(queries.tile(), queries.filled(), call.q, start, a.q.row, QUERIES, work.queries);
             ++queries.done, orders.wait_for_room();
         }
     }
@@ -75,14 +75,14 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
     INLINE void fetch_keys(const HopperAttention& call, Keys pipe, const TensorMap& map, const Strides& of) {
         const Attention& a = call.a;
         const int rows = call.piece_keys, own_row = lane_number() * rows;
-        for (Work work; (work = next_from(orders, works + QUERY_STAGES)).top >= 0;) {
-            const KeyTiles<QUERIES, KEYS> tiles(a, work, rows);
+        for (Work work; (work = next_from(orders, works + QUERY_STAGES)).tiles;) {
+            const Sequence sequence{work.entry, 0, 0, work.first_key};
             const int64 head = uint32(work.head) / uint32(a.ratio) * of.head;
-            for (int tile = 0; tile < tiles.count; ++tile, ++pipe.done) {
+            for (int tile = 0; tile < work.tiles; ++tile, ++pipe.done) {
                 // The next work is looked for in good time, but not so early that the blocks would end unevenly.
-                if (tile == max(tiles.count - 2, 0)) orders.release();
-                const int key = tiles.start(tile) + own_row, count = own_row < KEYS ? min(max(tiles.end - key, 0), rows) : 0;
-                const int64 start = count ? a.place_of(work.sequence(), key).in(of) + head : 0;
+                if (tile == max(work.tiles - 2, 0)) orders.release();
+                const int key = work.first + tile * KEYS + own_row, count = own_row < KEYS ? min(max(work.end - key, 0), rows) : 0;
+                const int64 start = count ? a.place_of(sequence, key).in(of) + head : 0;
                 pipe.wait_for_room(), __syncwarp();
                 if (lane_number() == 0) pipe.filled().arrive_with(pipe.tile().BYTES);
                 if (own_row < KEYS)
@@ -95,13 +95,15 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
     INLINE Work next_work() const { return next_from(queries, works + queries.stage()); }
 
   private:
-    // Only the lane that will release the place reads it.
     template <typename P> static INLINE Work next_from(const P& pipe, const Work* place) {
         pipe.arrived();
-        Work work = lane_number() ? Work{} : *place;
-        auto& [entry, head, top, first_query, queries, first_key, keys] = work;
-        return {in_all_lanes(entry), in_all_lanes(head), in_all_lanes(top), in_all_lanes(first_query),
-                in_all_lanes(queries), in_all_lanes(first_key), in_all_lanes(keys)};
+        // Only the lane that will release the place reads it.
+        int words[sizeof(Work) / 4] = {};
+        if (lane_number() == 0) memcpy(words, place, sizeof(Work));
+#pragma unroll
+        for (int& word : words) word = in_all_lanes(word);
+        Work work;
+        return memcpy(&work, words, sizeof(Work)), work;
     }
 };
 

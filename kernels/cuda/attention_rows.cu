@@ -3,10 +3,10 @@
 
 constexpr int ROWS = 4, KEYS_IN_FLIGHT = 4;
 
-// For the result's columns from `left` on.
+// For the result's columns from `left` on. A dealt share has the keys from `begin` to `end`.
 template <bool IS_WIDE, typename T>
 INLINE void attend_to_columns(
-    T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, const SplitAttention& call, const Share<ROWS>& mine, int left) {
+    T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, const SplitAttention& call, const Share<ROWS>& mine, int left, int64 begin, int64 end) {
     using C = Compute<T>;
     constexpr int N = lanes_for<T>();
     const Attention& a = call.a;
@@ -31,9 +31,8 @@ INLINE void attend_to_columns(
     }
     __syncthreads();
 
-    int64 begin = a.first_read(earliest), end = a.end_of_seen(s, latest), share = max(end - begin, 0ll) + mine.parts - 1;
-    split_off(share, mine.parts), share = share + KEYS_IN_FLIGHT - 1 & -KEYS_IN_FLIGHT;
-    begin += mine.part * share, end = min(end, begin + share);
+    begin = max(begin, a.first_read(earliest)), end = min(end, a.end_of_seen(s, latest));
+    if (!call.division.slots) mine.narrow<KEYS_IN_FLIGHT>(begin, end);
     const int64 seen_by_all[2] = {a.first_seen(latest), min(a.end_of_seen(s, earliest), end)};
     // A thread's keys are adjacent, so they lie in one page.
     const int own = threadIdx.y * KEYS_IN_FLIGHT, turn = blockDim.y * KEYS_IN_FLIGHT;
@@ -118,14 +117,17 @@ INLINE void attend_to_columns(
 
 // The threads that share threadIdx.y take one key at a time, each of them one window of its columns. Rows that are too
 // wide for that take more windows of the keys, and a pass over all keys for each stretch of the values.
-template <typename T, bool IS_WIDE>
+template <typename T, bool IS_WIDE, bool IS_DEALT>
 __global__ void __launch_bounds__(THREADS, IS_WIDE ? 2 : 3)
     attend_rows(T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, SplitAttention call) {
     follow_previous();
-    const auto mine = Share<ROWS>::of(call);
-    if (!mine.has(call.a, 0)) return;
-    for (int left = 0; left < (IS_WIDE ? call.a.value_dim : 1); left += 32 * lanes_for<T>()) {
-        if (left) __syncthreads();
-        attend_to_columns<IS_WIDE>(dst, partial, q, k, v, call, mine, left);
-    }
+    const auto attend = [&](const Share<ROWS>& mine, int64 begin, int64 end) {
+        for (int left = 0; mine.has(call.a, 0) && left < (IS_WIDE ? call.a.value_dim : 1); left += 32 * lanes_for<T>()) {
+            attend_to_columns<IS_WIDE>(dst, partial, q, k, v, call, mine, left, begin, end);
+            if (IS_WIDE || IS_DEALT) __syncthreads();
+        }
+    };
+    if constexpr (IS_DEALT)
+        for (Deal<ROWS> deal(call); deal.next(call);) attend(deal.mine, deal.begin, deal.end);
+    else attend(Share<ROWS>::even_or_listed(call), 0, call.a.keys);
 }

@@ -2,11 +2,18 @@
 #pragma once
 #include "attention.cuh"
 
-// The queries from `top` on of one head of a sequence. There is no work left if `top` is negative.
+// The queries from `top` on of one head of a sequence, and the tiles of keys from `first` to `end`, which is all that any
+// of them sees. There is at least one tile, or else no work left. It is worked out in full by the thread that finds it,
+// since the warps that multiply would only wait meanwhile.
 struct alignas(16) Work {
-    int entry, head, top, first_query, queries, first_key, keys;
-
-    INLINE Sequence sequence() const { return {entry, first_query, queries, first_key, keys}; }
+    int tiles;
+    // Every query sees the start of the tiles from the one on, and the end of those before the other.
+    int first_whole, first_cut;
+    int queries, first, end;
+    // The first query sees from the one to before the other, if there are such keys.
+    int low, high;
+    int64 result_row;
+    int entry, head, top, first_query, first_key;
 };
 
 // The heads of all entries form sections, whose keys and values fit in L2 together. Within a section the last queries
@@ -24,41 +31,23 @@ struct Schedule {
         return taken ? gridDim.x + atomicAdd(taken, 1) : (item / gridDim.x + 1) * 2 * gridDim.x - 1 - item;
     }
 
-    template <int QUERIES> INLINE Work work_of(const Attention& a, uint32 item) const {
+    // Pages are read in pieces of `piece_keys`, so there the first tile starts at a multiple of that.
+    template <int QUERIES, int KEYS> INLINE Work work_of(const Attention& a, uint32 item, int piece_keys) const {
         const uint32 count = list ? list->length() : tiles;
-        if (item >= count * uint32(all_heads)) return {0, 0, -1};
+        if (item >= count * uint32(all_heads)) return {};
         const uint32 section = min(item / (uint32(section_heads) * count), uint32(sections) - 1);
         const uint32 first = section * uint32(section_heads), within = item - first * count;
         const uint32 heads = section + 1 < uint32(sections) ? uint32(section_heads) : uint32(all_heads) - first;
-        const uint32 head = first + within % heads, number = within / heads;
-        const Listed tile = list ? list[1 + number] : Listed{int(head / uint32(a.heads)), int(count - 1 - number) * QUERIES};
+        const uint32 among_all = first + within % heads, number = within / heads, entry = among_all / uint32(a.heads());
+        const int head = among_all - entry * uint32(a.heads());
+        const Listed tile = list ? list[1 + number] : Listed{int(entry), int(count - 1 - number) * QUERIES};
         const Sequence s = a.sequence(tile.entry);
-        return {tile.entry, int(head % uint32(a.heads)), tile.top, int(s.first_query), int(s.queries), int(s.first_key), int(s.keys)};
+        const int queries = min(int(s.queries) - tile.top, QUERIES), position = s.position(tile.top);
+        const int low = position - int(a.behind), high = position + int(a.ahead) + 1;
+        const int start = max(low, 0) & (a.pages ? -piece_keys : -1), end = min(high + queries - 1, int(s.keys));
+        return {
+            (max(end - start, 1) + KEYS - 1) / KEYS, (max(low + queries - 1 - start, 0) + KEYS - 1) / KEYS, max(min(high, end) - start, 0) / KEYS,
+            queries, start, end, low, high, a.result_row(tile.entry, head, s.first_query + tile.top), tile.entry, head, tile.top,
+            int(s.first_query), int(s.first_key)};
     }
-};
-
-// Those from `first` to `end`, which is all that any of the queries sees. There is at least one tile. Pages are read
-// in pieces of `piece_keys`, so there the first tile starts at a multiple of that.
-template <int QUERIES, int KEYS> struct KeyTiles {
-    int position, first, end, count;
-    // The tiles whose keys are all seen by every query.
-    int first_whole, whole;
-
-    INLINE KeyTiles(const Attention& a, const Work& work, int piece_keys)
-        : position(work.keys - work.queries + work.top) {
-        first = max(position - int(a.behind), 0) & (a.pages ? -piece_keys : -1);
-        end = min(position + min(work.queries - work.top, QUERIES) + int(a.ahead), work.keys);
-        count = (max(end - first, 1) + KEYS - 1) / KEYS;
-        first_whole = (max(low(a, 0, QUERIES - 1), 0) + KEYS - 1) / KEYS;
-        whole = max(max(high(a, 0, 0), 0) / KEYS - first_whole, 0);
-    }
-
-    INLINE int start(int tile) const { return first + tile * KEYS; }
-
-    // The keys that query `row` sees, counted from the tile's start.
-    INLINE int low(const Attention& a, int tile, int row) const { return position + row - int(a.behind) - start(tile); }
-    INLINE int high(const Attention& a, int tile, int row) const {
-        return min(position + row + int(a.ahead) + 1, end) - start(tile);
-    }
-    INLINE bool is_all_seen(int tile) const { return uint32(tile - first_whole) < whole; }
 };

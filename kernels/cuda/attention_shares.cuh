@@ -2,99 +2,80 @@
 #pragma once
 #include "attention.cuh"
 
-// A sequence's parts take adjacent slots. A slot has a block for each key head and each tile of its queries.
-struct Hand {
-    int64 first_slot, parts;
+// The states of a sequence's parts are adjacent.
+struct Parts {
+    int64 first_query, queries, first_state, count;
 };
 
-// There are three ways to divide the work:
-// - With a `list`, its tiles are not split.
-// - With `group_slots`, each 32 sequences share so many slots by their lengths, which only the device knows.
+// A slot has a block for each key head and each tile of a sequence's queries. There are three ways to fill the slots:
+// - With a `list`, each takes one of its tiles.
+// - With `slots`, they are dealt equal stretches of all sequences' keys, whose lengths only the device knows. The first
+//   block notes in `cut` how each sequence is cut.
 // - Otherwise each sequence has the same number of `parts`.
 struct Division {
     const Listed* list;
-    int64 first_block, parts, group_slots;
+    Parts* cut;
+    int64 first_block, parts, slots;
     // Longer sequences are left to another kernel.
     int64 most_queries;
-    // A group is cut into `few_splits` parts of at least `few_keys`, and into up to `many_splits` if those then still
-    // have `many_keys`.
-    int64 few_splits, many_splits, few_keys, many_keys;
+    // Keys are dealt in units of 2**unit_shift.
+    int64 unit_shift;
     // Whether the starts, lengths and pages may be read while the kernels before this one still run.
     int64 is_settled;
-
-    // By a whole warp. Each lane gets one sequence of the group and its hand. Any warp comes to the same result.
-    INLINE Hand deal(const Attention& a, int64 group, int lane, Sequence& s) const {
-        s = group * 32 + lane < a.sequences ? a.sequence(group * 32 + lane) : Sequence{};
-        const bool is_taken = s.queries > 0 && s.queries <= most_queries;
-        const float32 keys = is_taken ? s.keys - a.first_seen(s.position(0)) : 0, total = merge_lanes(keys, 32, Add{});
-        const float32 ample = fminf(__fdividef(total, int(few_splits)), int(many_keys));
-        const float32 part_keys = fmaxf(fmaxf(__fdividef(total, int(many_splits)), ample), int(few_keys));
-        const int own = is_taken ? max(int(__fdividef(keys, part_keys)), 1) : 0;
-        int through = own;
-#pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2)
-            if (const int earlier = __shfl_up_sync(WHOLE_WARP, through, distance); lane >= distance) through += earlier;
-        return {group * group_slots + through - own, own};
-    }
 };
 
 struct SplitAttention {
-    Attention a;
     Division division;
+    Attention a;
 };
-
-// One lane's sequence and hand, for the whole warp.
-INLINE void take_from_lane(int lane, Sequence& s, Hand& hand) {
-    const auto of = [&](int64 value) { return __shfl_sync(WHOLE_WARP, value, lane); };
-    s = {of(s.entry), of(s.first_query), of(s.queries), of(s.first_key), of(s.keys)};
-    hand = {of(hand.first_slot), of(hand.parts)};
-}
 
 // What a part keeps for one query until the parts are joined: its peak, its total and its sums. The rows of a
 // sequence count its queries across all heads.
-template <typename C> INLINE C* state_of(const SplitAttention& call, C* partial, int64 slot, int64 row) {
-    return partial + (slot * call.a.heads * call.division.most_queries + row) * (call.a.value_dim + 2);
+template <typename C> INLINE C* state_of(const SplitAttention& call, C* partial, int64 state, int64 row) {
+    return partial + (state * call.a.heads() * call.division.most_queries + row) * (call.a.value_dim + 2);
 }
 
 // The share of one block: ROWS queries that have one key head, and a part of their keys.
 template <int ROWS> struct Share {
     Sequence sequence;
-    int64 kv_head, top, slot, part, parts;
+    int64 kv_head, top, state_number, part, parts;
 
-    // Any of the three ways.
-    static INLINE Share of(const SplitAttention& call) {
-        if (call.division.list) return listed(call);
-        if (call.division.group_slots) return dealt(call);
-        Share mine = even(call);
-        return mine.sequence = call.a.sequence(mine.sequence.entry), mine;
-    }
-
-    // This one reads no memory, so the sequence has all the keys that a batch entry can have.
+    // This reads no memory, so the sequence has all the keys that a batch entry can have.
     static INLINE Share even(const SplitAttention& call) {
         Share mine = in_a_slot(call);
-        int64 entry = mine.slot;
+        int64 entry = mine.state_number;
         mine.parts = call.division.parts, mine.part = split_off(entry, mine.parts);
         return mine.sequence = {entry, 0, call.a.queries, 0, call.a.keys}, mine;
     }
 
-    static INLINE Share dealt(const SplitAttention& call) {
-        Share mine = in_a_slot(call);
-        int64 group = mine.slot;
-        split_off(group, call.division.group_slots);
-        Hand hand = call.division.deal(call.a, group, (threadIdx.y * blockDim.x + threadIdx.x) % 32, mine.sequence);
-        const uint32 owner = __ballot_sync(WHOLE_WARP, uint64(mine.slot - hand.first_slot) < hand.parts);
-        take_from_lane(__ffs(owner) - 1, mine.sequence, hand);
-        if (!owner) mine.sequence = {};
-        return mine.part = mine.slot - hand.first_slot, mine.parts = hand.parts, mine;
-    }
-
-    static INLINE Share listed(const SplitAttention& call) {
-        const auto& [a, division] = call;
+    static INLINE Share even_or_listed(const SplitAttention& call) {
+        const auto& [division, a] = call;
+        if (!division.list) {
+            Share mine = even(call);
+            return mine.sequence = a.sequence(mine.sequence.entry), mine;
+        }
         int64 number = division.first_block + blockIdx.x;
-        const int64 kv_head = split_off(number, a.heads / a.ratio);
+        const int64 kv_head = split_off(number, a.kv_heads);
         if (number >= division.list->length()) return {};
         const Listed tile = division.list[1 + number];
         return {a.sequence(tile.entry), kv_head, tile.top, 0, 0, 1};
+    }
+
+    // Its state's number is that of the slot.
+    static INLINE Share in_a_slot(const SplitAttention& call) {
+        const auto& [division, a] = call;
+        const int64 tiles = (a.ratio * division.most_queries + ROWS - 1) / ROWS;
+        int64 slot = division.first_block + blockIdx.x;
+        // The last queries see the most keys, so they start first.
+        const int64 top = (tiles - 1 - split_off(slot, tiles)) * ROWS, kv_head = split_off(slot, a.kv_heads);
+        return {{}, kv_head, top, slot};
+    }
+
+    // Narrows the keys from `begin` to `end` to an even part's, which are a multiple of SIZE.
+    template <int SIZE> INLINE void narrow(int64& begin, int64& end) const {
+        int64 each = max(end - begin, 0ll) + parts - 1;
+        split_off(each, parts), each = each + SIZE - 1 & -SIZE;
+        begin += part * each, end = min(end, begin + each);
     }
 
     // Whether there is a query r. A block that has no query 0 has no work.
@@ -112,7 +93,7 @@ template <int ROWS> struct Share {
     }
 
     template <typename C> INLINE C* state(const SplitAttention& call, C* partial, int r) const {
-        return state_of(call, partial, slot, kv_head * call.a.ratio * sequence.queries + top + r);
+        return state_of(call, partial, state_number, kv_head * call.a.ratio * sequence.queries + top + r);
     }
 
     // Merge what `groups` groups of threads found for `width` columns from `left` on. Write the result, or with several parts this one's state.
@@ -141,14 +122,73 @@ template <int ROWS> struct Share {
             }
         }
     }
+};
+
+// What starting and ending a sequence costs, and the least that a slot is dealt.
+constexpr int SEQUENCE_UNITS = 2, LEAST_UNITS = 2;
+
+// The shares of a block whose slot is dealt. All sequences lie on a line, each as the units of its keys and then
+// SEQUENCE_UNITS. Every warp measures that line for itself, with a stretch of the sequences for each lane.
+template <int ROWS> struct Deal {
+    Share<ROWS> mine;
+    // The share's keys.
+    int64 begin, end;
+
+    INLINE Deal(const SplitAttention& call) : mine(Share<ROWS>::in_a_slot(call)), slot(mine.state_number) {
+        const int lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
+        const auto for_each_own = [&](auto visit) {
+            const int64 end = min((lane + 1) * stretch(call), call.a.sequences);
+            for (int64 number = lane * stretch(call); number < end; ++number) visit(call.a.sequence(number));
+        };
+        int64 own = 0;
+        for_each_own([&](const Sequence& s) { own += cost_of(units_of(call, s)); });
+        int64 through = own;
+#pragma unroll
+        for (int distance = 1; distance < 32; distance *= 2)
+            if (const int64 earlier = __shfl_up_sync(WHOLE_WARP, through, distance); lane >= distance) through += earlier;
+        total = __shfl_sync(WHOLE_WARP, through, 31) - SEQUENCE_UNITS, size = max(total, 0ll) + call.division.slots - 1;
+        split_off(size, call.division.slots), size = max(size, int64(LEAST_UNITS));
+        const int first = __popc(__ballot_sync(WHOLE_WARP, through <= slot * size));
+        entry = first * stretch(call), offset = first < 32 ? __shfl_sync(WHOLE_WARP, through - own, first) : total;
+        if (!call.division.cut || blockIdx.x > 0 || threadIdx.y * blockDim.x + threadIdx.x >= 32) return;
+        wait_for_previous(), through -= own;
+        for_each_own([&](const Sequence& s) {
+            call.division.cut[s.entry] = parts_of(s, through, units_of(call, s)), through += cost_of(units_of(call, s));
+        });
+    }
+
+    // Moves on to the next share, which may have no queries in this block's tile.
+    INLINE bool next(const SplitAttention& call) {
+        const int64 low = slot * size, high = min(low + size, total), shift = call.division.unit_shift;
+        while (offset < high) {
+            const Sequence s = call.a.sequence(entry++);
+            const int64 units = units_of(call, s), start = offset;
+            offset += cost_of(units);
+            if (!units || start + units <= low) continue;
+            mine.sequence = s, mine.state_number = slot + s.entry, mine.parts = parts_of(s, start, units).count;
+            begin = call.a.first_read(s.position(0));
+            end = min(begin + (high - start << shift), s.keys), begin += max(low - start, 0ll) << shift;
+            return true;
+        }
+        // The next kernel waits only for this one, even if this had no work.
+        return wait_for_previous(), false;
+    }
 
   private:
-    static INLINE Share in_a_slot(const SplitAttention& call) {
-        const auto& [a, division] = call;
-        const int64 tiles = (a.ratio * division.most_queries + ROWS - 1) / ROWS;
-        int64 slot = division.first_block + blockIdx.x;
-        // The last queries see the most keys, so they start first.
-        const int64 top = (tiles - 1 - split_off(slot, tiles)) * ROWS, kv_head = split_off(slot, a.heads / a.ratio);
-        return {{}, kv_head, top, slot};
+    int64 slot, size, total, entry, offset;
+
+    static INLINE int64 stretch(const SplitAttention& call) { return (call.a.sequences + 31) / 32; }
+    static INLINE int64 cost_of(int64 units) { return units ? units + SEQUENCE_UNITS : 0; }
+
+    // A slot has a state for each sequence in it.
+    INLINE Parts parts_of(const Sequence& s, int64 start, int64 units) const {
+        int64 first_slot = start, last_slot = start + max(units - 1, 0ll);
+        split_off(first_slot, size), split_off(last_slot, size);
+        return {s.first_query, s.queries, first_slot + s.entry, last_slot - first_slot + 1};
+    }
+
+    static INLINE int64 units_of(const SplitAttention& call, const Sequence& s) {
+        if (s.queries == 0 || s.queries > call.division.most_queries) return 0;
+        return (max(s.keys - call.a.first_read(s.position(0)), 1ll) - 1 >> call.division.unit_shift) + 1;
     }
 };

@@ -37,13 +37,15 @@ template <int N> INLINE float32 scale_or_postpone(const Attention& a, float32 (&
     return a.softcap;
 }
 
-// Hide all of the tile's keys but those from low[half] to before high[half].
-template <int N> INLINE void keep_between(float32 (&scores)[N][4], const int (&low)[2], const int (&high)[2]) {
-    const uint32 count[2] = {uint32(max(high[0] - low[0], 0)), uint32(max(high[1] - low[1], 0))};
-    const int first[2] = {first_key_of_lane() - low[0], first_key_of_lane() - low[1]};
-    for_each_score(scores, [&](float32& score, int half, int key) {
-        if (uint32(first[half] + key) >= count[half]) score = lowest<float32>();
-    });
+// Both count a tile's keys, for each half.
+template <int N> INLINE void hide_from(float32 (&scores)[N][4], const int (&high)[2]) {
+    const int own[2] = {high[0] - first_key_of_lane(), high[1] - first_key_of_lane()};
+    for_each_score(scores, [&](float32& score, int half, int key) { score = key < own[half] ? score : lowest<float32>(); });
+}
+
+template <int N> INLINE void hide_before(float32 (&scores)[N][4], const int (&low)[2]) {
+    const int own[2] = {low[0] - first_key_of_lane(), low[1] - first_key_of_lane()};
+    for_each_score(scores, [&](float32& score, int half, int key) { score = key < own[half] ? lowest<float32>() : score; });
 }
 
 struct Softmax {
@@ -78,15 +80,14 @@ struct Softmax {
         for_each_score(sums, [&](float32& sum, int half, int) { sum *= shrink[half]; });
     }
 
-    // Write the result of the queries `query` and `query + 8`, if they exist. Rows are aligned.
+    // Write the result of the lane's two queries, of which the first has this row, if they are among the `queries` from
+    // it on. Rows are aligned.
     template <typename T, int N>
-    INLINE void
-    deliver(const Attention& a, T* dst, const Sequence& s, int64 head, int64 query, const float32 (&sums)[N][4]) const {
-        const auto write = [&](int half, int64 query) {
+    INLINE void deliver(const Attention& a, T* dst, int64 row, int64 head, int queries, const float32 (&sums)[N][4]) const {
+        const auto write = [&](int half, T* to) {
             const float32 factor = normalised(1.0f, a.with_sink<T>(merge_lanes(total[half], 4, Add{}), peak[half], head));
-            T* const row = dst + a.result_row(s.entry, head, s.first_query + query) * a.value_dim;
-            write_row(row, query < s.queries ? a.value_dim : 0, sums, half, factor);
+            write_row(to, 8 * half < queries ? a.value_dim : 0, sums, half, factor);
         };
-        write(0, query), write(1, query + 8);
+        dst += row * a.value_dim, write(0, dst), write(1, dst + 8 * a.of_result.row * a.value_dim);
     }
 };

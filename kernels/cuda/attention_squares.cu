@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3) attend_squares(
     float32 *queries = reinterpret_cast<float32*>(result_row + SIDE), *keys = queries + SIDE * PITCH,
             *values = keys + SIDE * PITCH, *weights = keys;
     const Attention& a = call.a;
-    const auto mine = Share<SIDE>::of(call);
+    const auto mine = Share<SIDE>::even_or_listed(call);
     if (!mine.has(a, 0)) return;
     const Sequence& s = mine.sequence;
     const int across = threadIdx.x % 32 / 2;
@@ -85,10 +85,8 @@ __global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3) attend_squares(
     const int64 one = position[threadIdx.x % 32], other = position[threadIdx.x % 32 + 32];
     const int64 earliest = merge_lanes(min(one, other), 32, [](int64 x, int64 y) { return min(x, y); });
     const int64 latest = merge_lanes(max(one, other), 32, [](int64 x, int64 y) { return max(x, y); });
-    const int64 end = a.end_of_seen(s, latest);
-    int64 share = max(end - a.first_read(earliest), 0ll) + mine.parts - 1;
-    split_off(share, mine.parts), share = share + SIDE - 1 & -SIDE;
-    const int64 begin = a.first_read(earliest) + mine.part * share, stop = min(end, begin + share);
+    int64 begin = a.first_read(earliest), stop = a.end_of_seen(s, latest);
+    mine.template narrow<SIDE>(begin, stop);
 
     float32 sums[8][D / 16] = {}, peak[8], total[8] = {};
 #pragma unroll
@@ -188,11 +186,13 @@ __global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3) attend_squares(
     for (float32& each : total) each = merge_lanes(each, 32, Add{}, 2);
     const auto column = [&](int c) { return c / 4 * 64 + across * 4 + c % 4; };
     if (mine.parts == 1) {
+        const int rows = min(a.ratio * s.queries - mine.top, int64(SIDE));
+        if (int64 query; a.sinks)
+#pragma unroll
+            for (int i = 0; i < 8; ++i) total[i] = a.with_sink<T>(total[i], peak[i], mine.head_of(a, row(i), query));
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            if (!mine.has(a, row(i))) break;
-            int64 query;
-            if (a.sinks) total[i] = a.with_sink<T>(total[i], peak[i], mine.head_of(a, row(i), query));
+            if (row(i) >= rows) break;
             T* const result = dst + result_row[row(i)] * a.value_dim;
 #pragma unroll
             for (int c = 0; c < D / 16; ++c)

@@ -22,13 +22,13 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     const auto queries = Tile<T, TILE_QUERIES, D>::first_in(shared);
     int64 entry = blockIdx.x, top, head;
     if (list) {
-        head = split_off(entry, a.heads);
+        head = split_off(entry, a.heads());
         if (entry >= list->length()) return;
         top = list[1 + entry].top, entry = list[1 + entry].entry;
     } else {
         // A causal head's last tiles have the most keys, so they start first.
         const int64 tiles = (a.queries + TILE_QUERIES - 1) / TILE_QUERIES;
-        top = (tiles - 1 - split_off(entry, tiles)) * TILE_QUERIES, head = split_off(entry, a.heads);
+        top = (tiles - 1 - split_off(entry, tiles)) * TILE_QUERIES, head = split_off(entry, a.heads());
     }
     const Sequence s = a.sequence(entry);
     const int64 earliest = s.position(top), latest = s.position(min(top + TILE_QUERIES, s.queries) - 1);
@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
                         });
                         factor = 1;
                     });
-                keep_between(scores[m], {from(rows[0]), from(rows[1])}, high);
+                hide_from(scores[m], high);
+                if (first < a.first_seen(latest)) hide_before(scores[m], {from(rows[0]), from(rows[1])});
             }
             softmax[m].weigh(scores[m], factor), softmax[m].rescale(sums[m]);
             Fragments weights[KEYS / 16];
@@ -91,6 +92,6 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     }
     wait_for_tiles();
 #pragma unroll
-    for (int m = 0; m < STRIPS; ++m) softmax[m].deliver(a, dst, s, head, query(m), sums[m]);
+    for (int m = 0; m < STRIPS; ++m) softmax[m].deliver(a, dst, a.result_row(entry, head, s.first_query + query(m)), head, min(s.queries - query(m), 16ll), sums[m]);
 #endif
 }

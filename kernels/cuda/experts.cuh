@@ -1,6 +1,7 @@
 // Which expert and which rows a block of a product takes. A pair is one id, with its row of dst.
 #pragma once
 #include "faults.cuh"
+#include "grid.cuh"
 #include "integers.cuh"
 
 // `count` pairs that have one expert, from `first` on in the sorted order. The list of them starts with its length.
@@ -33,9 +34,10 @@ struct Experts {
         return is_expert(id) ? id * stride : 0;
     }
 
-    // For a plain product, tiles of `size` among `m` rows. A tile past the last has no rows.
+    // For a plain product, tiles of `size` among `m` rows. Else it waits for the sort, and a tile past the last has no rows.
     INLINE TileRows rows_of(int64 tile, int size, int64 m) const {
         if (!tiles) return {nullptr, tile * size, 0, int(min(m - tile * size, int64(size)))};
+        wait_for_previous();
         if (tile >= tiles->count) return {};
         const ExpertTile own = tiles[1 + tile];
         return {order + own.first, 0, own.expert * stride, own.count, int(pairs_per_row)};

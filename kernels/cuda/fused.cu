@@ -46,5 +46,7 @@ __global__ void __launch_bounds__(BLOCK) rope_and_cache(
     wait_for_previous();
     const int64 stride = is_key ? plan.k.column : plan.q.column;
     const Pairs<INTERLEAVED, T> pairs(x, stride, first, half);
-    if (in_range(pos, 0, plan.last_pos, fault, op)) pairs.write_rotated(y, angles), copy_unrotated(y, x, stride, first, half, plan.dim);
+    if (!in_range(pos, 0, plan.last_pos, fault, op)) return;
+    pairs.write_rotated(y, angles);
+    if (2 * half < plan.dim) copy_unrotated(y, x, stride, first, half, plan.dim);
 }

@@ -18,12 +18,12 @@ __global__ void __launch_bounds__(BLOCK) tile_activations(T* dst, const T* src, 
     const int run = split_off(rest, DEPTH / RUN), token = split_off(rest, tile_tokens);
     T* const to = dst + (rest * tile_tokens + token) * DEPTH;
     const int64 column = split_off(rest, slabs_in(k) * (SLAB / DEPTH)) * DEPTH + run * RUN;
-    wait_for_previous();
     const TileRows rows = experts.rows_of(rest, tile_tokens, m);
     if (!rows.count) return;
+    src += rows.of_src(min(token, rows.count - 1)) * k + column;
+    wait_for_previous();
     Pack<T> a{}, b{};
-    if (token < rows.count && column < k)
-        src += rows.of_src(token) * k + column, a = load_aligned<8>(src), b = load_aligned<8>(src + 8);
+    if (token < rows.count && column < k) a = load_aligned<8>(src), b = load_aligned<8>(src + 8);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
         store_aligned(
@@ -125,7 +125,6 @@ __global__ void __launch_bounds__(2 * BLOCK_ROWS, 1)
     int64 rest = blockIdx.x;
     const int64 number = split_off(rest, (m + TOKENS - 1) / TOKENS), first = number * TOKENS,
                 top = rest * BLOCK_ROWS + warp * STRIP_ROWS;
-    if (plan.experts.tiles) wait_for_previous();
     const TileRows own = plan.experts.rows_of(number, TOKENS, m);
     if (!own.count) return;
 

@@ -11,11 +11,12 @@ __global__ void __launch_bounds__(BLOCK)
     const int token = split_off(rest, tile_tokens);
     const Rounded rounded = Rounded{dst, int(tile_tokens)}.after(rest);
     const int slab = split_off(rest, slabs_in(k));
-    wait_for_previous();
     const TileRows rows = experts.rows_of(rest, tile_tokens, m);
     if (!rows.count) return;
+    src += rows.of_src(min(token, rows.count - 1)) * k;
+    wait_for_previous();
     LaneValues<T> x;
-    if (token < rows.count) x.load(src + rows.of_src(token) * k, slab, k);
+    x.load(src, slab, token < rows.count ? k : 0);
     x.template round_into<VALUES>(rounded, token);
 }
 
@@ -54,7 +55,6 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     int64 rest = blockIdx.x;
     const int64 tile = split_off(rest, (m + TOKENS - 1) / TOKENS), top = (rest * strips + strip) * STRIP_ROWS;
     const Experts experts = ROUNDS_ITSELF ? Experts{} : plan.sizes.experts;
-    if (experts.tiles) wait_for_previous();
     const TileRows own = experts.rows_of(tile, TOKENS, m);
     const int tokens = own.count;
     if (!tokens) return;

@@ -25,5 +25,5 @@ __global__ void __launch_bounds__(BLOCK)
     if (!in_range(pos, 0, plan.last_pos, plan.fault, plan.op)) return;
     const int64 angles = rest * plan.table_stride + (pos + step) * plan.half;
     pairs.write_rotated(dst, Angles<P, N>(cos + angles, sin + angles, first, plan.half));
-    if (dst != src) copy_unrotated(dst, src, 1, first, plan.half, plan.dim);
+    if (2 * plan.half < plan.dim && dst != src) copy_unrotated(dst, src, 1, first, plan.half, plan.dim);
 }
