@@ -110,7 +110,9 @@ def packed_prefill(bench: Bench) -> Iterator[str]:
             table = bench.integers(bench.random.permutation(batch * most).reshape(batch, most))
             pages = [bench.floats(batch * most, 16, kv_heads, dim) for _ in range(2)]
             calls.append(
-                functools.partial(nn.paged_attention, q, *pages, table, bench.integers(lengths), q_starts=starts)
+                functools.partial(
+                    nn.paged_attention, q, pages[0], pages[1], table, bench.integers(lengths), q_starts=starts
+                )
             )
         packed, whole, *paged = bench.seconds(*([call] for call in calls))
         remarks = f"{packed / whole:.2f} of the dense time", *(f"{each / whole:.2f} in pages of 16" for each in paged)

@@ -7,43 +7,24 @@ from typing import Final
 from typing_extensions import override
 
 from xnpy.backends.bits import NAMES
-from xnpy.backends.cuda import attention_ways, hopper_attention
+from xnpy.backends.cuda import attention_launches, attention_ways, hopper_attention
 from xnpy.backends.cuda.arguments import Slots, Struct
-from xnpy.backends.cuda.attention_ways import IN_TURNS, TILES, Division, Kernel
-from xnpy.backends.cuda.declarations import members
+from xnpy.backends.cuda.attention_ways import IN_TURNS
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.integers import integers_at, readable
-from xnpy.backends.cuda.launch import (
-    BLOCK,
-    FLOATS,
-    PACK_BYTES,
-    Template,
-    divisor,
-    each,
-    grid_for,
-    grid_of,
-    grids_of,
-    strides_of,
-)
+from xnpy.backends.cuda.launch import FLOATS, PACK_BYTES, Template, divisor, each, grid_for, strides_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.optional import address_of
 from xnpy.core import defaults
 from xnpy.core.accepting import accepts
 from xnpy.core.defaults.view import View
-from xnpy.core.dtypes import int64
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import AnyAttention, Attention, ExtendedAttention
 from xnpy.core.rules.attention import MERGED_HEADS, PACKED, PAGED
 from xnpy.core.rules.parameters import FLOAT32_PARAMETERS
 
 _CAUSALITY_MASK: Final = Template("attention.cu", "causality_mask", each(FLOATS))
-_LIST_TILES: Final = Template("attention.cu", "list_tiles", each(FLOATS))
-_JOIN_PARTS: Final = Template("attention.cu", "join_parts", each(FLOATS))
-_ATTENTION, _DIVISION, _SPLIT = (Struct("attention_shares.cuh", x) for x in ("Attention", "Division", "SplitAttention"))
-
-_PARTS_WORDS: Final = len(members("attention_shares.cuh", "Parts"))
-_JOINING_BLOCKS: Final = 4
-"""For each processor, if only the device knows which sequences have parts to join."""
+_ATTENTION, _SINKS = Struct("attention.cuh", "Attention"), Struct("attention.cuh", "Sinks")
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -70,11 +51,11 @@ def _sizes(
     plan: AnyAttention,
     layouts: tuple[Layout, ...],
     mask: tuple[int, int],
-    sinks: tuple[int, int],
+    sinks: Slots,
     integers: tuple[Slots, ...],
     fault: int,
 ) -> Slots:
-    """The kernels' `Attention`. The layouts are of q, k, v and the mask, and a pair is an address and an item size."""
+    """The kernels' `Attention`. The layouts are of q, k, v and the mask, and `mask` is an address and an item size."""
     (_, heads, queries, dim), (outer, kv_heads, page_size, value_dim) = plan.q.shape, plan.v.shape
     is_paged = plan.most_pages is not None
     rows = Layout(plan.dst.shape, tuple(stride // value_dim for stride in plan.dst.strides))
@@ -86,7 +67,7 @@ def _sizes(
         scale=plan.scale / (plan.softcap or 1),
         softcap=plan.softcap or 0,
         mask=mask[0],
-        sinks=sinks[0],
+        sinks=sinks,
         lengths=lengths,
         q_starts=q_starts,
         kv_starts=kv_starts,
@@ -95,7 +76,6 @@ def _sizes(
         op=OP_CODES["attention" if isinstance(plan, Attention) else "extended_attention"],
         is_capped=plan.softcap is not None,
         mask_itemsize=mask[1],
-        sink_itemsize=sinks[1],
         sequences=plan.sequences,
         kv_heads=kv_heads,
         ratio=heads // kv_heads,
@@ -114,133 +94,6 @@ def _sizes(
         of_mask=strides_of(layouts[3]),
         of_result=strides_of(result),
     )
-
-
-@functools.lru_cache(maxsize=CACHE_SIZE)
-def _divided(division: Division, first_block: int, listed: int, cut: int, is_settled: bool) -> Slots:
-    return _DIVISION.of(
-        list=listed,
-        cut=cut,
-        first_block=first_block,
-        parts=division.most_parts,
-        slots=division.unit and division.slots,
-        most_queries=division.most_queries,
-        unit_shift=division.unit.bit_length() - 1,
-        is_settled=is_settled,
-    )
-
-
-def _launch_split(
-    backend: CudaOps,
-    kernel: Kernel,
-    dst: CudaStorage,
-    operands: Sequence[View],
-    sizes: Slots,
-    plan: AnyAttention,
-    division: Division,
-    *,
-    listed: int = 0,
-    is_settled: bool = False,
-) -> None:
-    """A kernel that can split the keys, and the one that joins the parts."""
-    stream, (q, k, v), (_, heads, _, value_dim), partial = backend._stream, operands, plan.dst.shape, dst
-    rows, cut = heads * division.most_queries, None
-    if division.most_parts > 1:
-        # A dealt slot has a state for each sequence in it.
-        states = division.slots + (plan.sequences if division.unit else 0)
-        partial = backend.alloc_uninit(dst.dtype.compute, count=states * rows * (value_dim + 2))
-        cut = backend.alloc_uninit(int64, count=plan.sequences * _PARTS_WORDS) if division.unit else None
-    for first, grid in grids_of(
-        division.slots * division.slot_blocks, kernel.width, kernel.height, shared=kernel.shared
-    ):
-        call = _SPLIT.of(a=sizes, division=_divided(division, first, listed, address_of(cut), is_settled))
-        kernel.template.launch(
-            stream,
-            kernel.instance,
-            grid,
-            dst=dst.byte_offset,
-            partial=partial.byte_offset,
-            q=q.address,
-            k=k.address,
-            v=v.address,
-            call=call,
-        )
-    if division.most_parts == 1:
-        return
-    width, elements = min(1 << (division.most_parts - 1).bit_length(), 32), rows * value_dim
-    chunks = -(-elements * width // BLOCK)
-    if cut:
-        threads = -(-_JOINING_BLOCKS * stream.device.processors // plan.sequences) * BLOCK
-        width = min(1 << (threads // elements // 2).bit_length(), width)
-        chunks = -(-min(elements * width, threads) // BLOCK)
-    _JOIN_PARTS.launch(
-        stream,
-        (NAMES[dst.dtype],),
-        grid_of(plan.sequences * chunks, width, BLOCK // width),
-        dst=dst.byte_offset,
-        partial=partial.byte_offset,
-        chunks=chunks,
-        call=call,
-    )
-
-
-def _launch_whole(
-    backend: CudaOps,
-    kernel: Kernel,
-    dst: CudaStorage,
-    operands: Sequence[View],
-    sizes: Slots,
-    plan: AnyAttention,
-    few: int,
-    *,
-    has_lengths: bool,
-    has_sinks: bool,
-) -> None:
-    """A kernel that takes tiles of queries. Of packed sequences, it leaves out those with up to `few` queries."""
-    stream, (batch, heads, queries, _), listed = backend._stream, plan.q.shape, None
-    # The kernels that can split the keys put the heads that share them in one tile.
-    ratio = heads // plan.k.shape[1] if kernel.part_keys else 1
-    tiles = batch * -(-ratio * queries // kernel.rows)
-    if plan.packed_sequences is not None:
-        tiles += min(plan.sequences, queries // (few + 1))
-        listed = backend.alloc_uninit(int64, count=1 + tiles)
-        _LIST_TILES.launch(
-            stream,
-            (NAMES[dst.dtype],),
-            grid_of(1 + min(-(-heads * queries * 32 // BLOCK), 2 * stream.device.processors)),
-            dst=dst.byte_offset,
-            list=listed.byte_offset,
-            room=tiles,
-            rows=kernel.rows,
-            ratio=ratio,
-            few=few,
-            a=sizes,
-        )
-    if queries <= few:
-        return
-    if kernel.template is IN_TURNS:
-        hopper_attention.launch(
-            backend, dst, operands, sizes, plan, listed, has_lengths=has_lengths, has_sinks=has_sinks
-        )
-        return
-    address, (q, k, v) = listed.byte_offset if listed else 0, operands
-    if kernel.template is TILES:
-        grid = grid_of(tiles * heads, kernel.width, shared=kernel.shared)
-        TILES.launch(
-            stream,
-            kernel.instance,
-            grid,
-            dst=dst.byte_offset,
-            q=q.address,
-            k=k.address,
-            v=v.address,
-            list=address,
-            a=sizes,
-        )
-    else:
-        _launch_split(
-            backend, kernel, dst, operands, sizes, plan, Division(0, tiles, heads // ratio, 1), listed=address
-        )
 
 
 def _attend(
@@ -263,30 +116,20 @@ def _attend(
         if bias and whole.template is IN_TURNS and not hopper_attention.takes_mask(bias.layout):
             bias = _dense_copy(bias, 3)
     (q, k, v), given = operands, [each for each in integers if each]
+    logits = _SINKS.of(logits=address_of(sinks), itemsize=sinks.dtype.itemsize if sinks else 0)
     sizes = _sizes(
         plan,
         (q.layout, k.layout, v.layout, (bias or q).layout),
         (bias.address, bias.dtype.itemsize) if bias else (0, 0),
-        (sinks.byte_offset, sinks.dtype.itemsize) if sinks else (0, 0),
+        logits,
         tuple(map(integers_at, integers)),
         stream.fault_address() if given else 0,
     )
+    call = attention_launches.Call(backend, dst, operands, plan, sizes, logits, given)
     if whole:
-        _launch_whole(
-            backend,
-            whole,
-            dst,
-            operands,
-            sizes,
-            plan,
-            division.most_queries,
-            has_lengths=bool(given),
-            has_sinks=bool(sinks),
-        )
+        attention_launches.whole_sequences(call, whole, division.most_queries)
     if split:
-        _launch_split(
-            backend, split, dst, operands, sizes, plan, division, is_settled=all(map(stream.is_settled, given))
-        )
+        attention_launches.split_keys(call, split, division)
     return True
 
 

@@ -175,10 +175,9 @@ def _divided(problem: _Problem, kernel: Kernel, queries: int, *, is_dealt: bool)
 
 
 def _few_queries(plan: AnyAttention, kernel: Kernel) -> int:
-    """Up to how many a packed sequence counts as decoding: as many as they all may have, and then whole tiles."""
-    ratio, usual = plan.q.shape[1] // plan.k.shape[1], -(-plan.q.shape[2] // plan.sequences)
-    tiles = -(-ratio * (usual if usual <= _FEW_QUERIES else 1) // kernel.rows)
-    return min(tiles * kernel.rows // ratio, _FEW_QUERIES)
+    """Up to how many a packed sequence counts as decoding: those that take no more tiles than one does."""
+    ratio = plan.q.shape[1] // plan.k.shape[1]
+    return -(-ratio // kernel.rows) * kernel.rows // ratio
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -13,6 +13,7 @@ from xnpy.conformance.case import Buffer, Call, Case, Literal, call, label, orde
 from xnpy.conformance.cases.attention import attend
 from xnpy.conformance.cases.choices import dtypes_among, pairs
 from xnpy.conformance.cases.layouts import holding, view
+from xnpy.conformance.reference.arrays import read
 from xnpy.core.dtypes import FLOATS, INTEGERS, Array, DType, bfloat16, float16, float32, int32, int64
 from xnpy.core.layout import Layout, Shape
 from xnpy.core.plans import ExtendedAttention
@@ -69,10 +70,9 @@ def _by_head(shape: Shape, kind: str) -> Layout:
 def _nan_outside(dtype: DType, layout: Layout, is_used: Array) -> Buffer:
     """`is_used` is of shape (outer, tokens)."""
 
-    def draw(random: data.Random, _: DType, count: int) -> Array:
-        values, (outer, _, tokens, _) = random.normal(size=count), np.indices(layout.shape, sparse=True)
-        places = sum(map(np.multiply, np.indices(layout.shape, sparse=True), layout.strides), layout.offset)
-        values[np.broadcast_to(places, layout.shape)[np.broadcast_to(~is_used[outer, tokens], layout.shape)]] = np.nan
+    def draw(random: data.Random, dtype: DType, count: int) -> Array:
+        values = random.normal(size=count)
+        np.moveaxis(read(values, layout), 2, 1)[~is_used] = np.nan
         return values
 
     return holding(dtype, layout, data.Data("normal, and NaN where it is not in use", draw))

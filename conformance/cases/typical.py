@@ -196,7 +196,9 @@ def _serving(dtype: DType) -> Iterator[Typical]:
         return data.Data("rising", lambda random, _, n: (np.arange(n) * end + random.integers(0, end, n)) // n)
 
     sizes, heads = (2, 2, 1, 20, 70, 32, 32), (4, 2, 32, 32)
-    yield _typical("", *(extended_attention.batched(dtype, sizes, *each, "own") for each in ((9, None), (30, 2.0))))
+    yield _typical(
+        "", *(extended_attention.batched(dtype, sizes, window, cap, "own") for window, cap in ((9, None), (30, 2.0)))
+    )
     first, second = (extended_attention.packed(dtype, "drafts", heads, causal=each) for each in (True, False))
     yield _typical(
         "packed", extended_attention.with_integers(first, q_starts=starts(12), kv_starts=starts(174)), second

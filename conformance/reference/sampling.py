@@ -37,7 +37,7 @@ def _winners(x: Array, draw: tuple[int, int, int], temperature: float, top_k: in
 
     def count_kept(side: int) -> int:
         within = before < top_p * (1 + side * blur) if top_p < 1 else True
-        return max(np.count_nonzero(within & (shares + side * error >= min_p)), 1)
+        return max(int(np.sum(within & (shares + side * error >= min_p))), 1)
 
     sure, most = count_kept(-1), count_kept(1)
     shortest, longest = _waits(ranked[:most], *draw)

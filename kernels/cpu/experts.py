@@ -63,11 +63,11 @@ def multiply(
 ) -> None:
     """A work item is one of `shares` of the whole cost, which only the sorted ids tell. It may split an expert."""
     total, block = 0, stack_words(_MOST_WORDS)
-    for expert in range(experts.count):
+    for expert in range(experts.total):
         total += _cost(ends, expert, experts)
     # Costs are multiplied by `shares`, which keeps them whole.
     low, high = start * total, stop * total
-    for expert in range(experts.count):
+    for expert in range(experts.total):
         first, cost = ends[expert - 1] if expert else 0, _cost(ends, expert, experts) * shares
         rows = ends[expert] - first
         if rows > 0 and low < cost and high > 0:

@@ -50,7 +50,7 @@ class Way(NamedTuple):
 
 
 class Experts(NamedTuple):
-    count: int
+    total: int
     pitch: int
     dst_pitch: int
     """These and a way's pitch count bytes."""

@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(BLOCK)
     if (blockIdx.x > 0) {
         const int64 before = min(max(a.q_starts[0], 0ll), a.queries);
         const int64 owned = min(max(a.q_starts[a.sequences], before), a.queries) - before;
-        for (int64 row = (thread_number() - BLOCK) / 32; row < (a.queries - owned) * a.heads(); row += (gridDim.x - 1) * (BLOCK / 32)) {
+        for (int64 row = (thread_number() - BLOCK) / 32; row < (a.queries - owned) * a.heads();
+             row += (gridDim.x - 1) * (BLOCK / 32)) {
             int64 query = row;
             const int64 head = split_off(query, a.heads());
             T* const result = dst + a.result_row(0, head, query < before ? query : query + owned) * a.value_dim;
@@ -42,38 +43,58 @@ __global__ void __launch_bounds__(BLOCK)
     if (threadIdx.x == 0) list[0] = {int(min(listed, room)), 0};
 }
 
-// Joins the states of each sequence that has several parts, by `chunks` blocks. The threads that share
-// threadIdx.y, a warp at most, take one element of dst.
+// By the threads that share threadIdx.y, a warp at most: one column of a result, from `count` states that lie `step`
+// apart.
+template <typename T, typename C, typename F>
+INLINE T joined(const C* states, int64 step, int count, int64 column, Sinks sinks, F head) {
+    C peak = lowest<C>(), sum = 0, total = 0;
+    for (int part = threadIdx.x; part < count; part += blockDim.x) {
+        const C* state = states + part * step;
+        const C grown = fmax(peak, state[0]), shift = shift_for(grown);
+        const C shrink = fast_exp(peak - shift), weight = fast_exp(state[0] - shift);
+        peak = grown, total = shrink * total + weight * state[1], sum = shrink * sum + weight * state[2 + column];
+    }
+    const C highest = merge_lanes(peak, blockDim.x, Largest{}), shrink = fast_exp(peak - shift_for(highest));
+    sum = merge_lanes(shrink * sum, blockDim.x, Add{}), total = merge_lanes(shrink * total, blockDim.x, Add{});
+    return convert<T>(normalised(sum, sinks.logits ? sinks.added_to<T>(total, highest, head()) : total));
+}
+
+// For `count` elements of dst. A head's rows lie `head_step` apart.
+template <typename T>
+__global__ void __launch_bounds__(BLOCK) join_even_parts(
+    T* dst, const Compute<T>* partial, int64 count, int64 parts, int64 value_dim, int64 heads, int64 head_step,
+    Sinks sinks) {
+    let_next_start();
+    const int64 element = int64(blockIdx.x) * blockDim.y + threadIdx.y, pitch = value_dim + 2;
+    int64 row = min(element, count - 1);
+    const int64 column = split_off(row, value_dim);
+    partial += row * parts * pitch;
+    wait_for_previous();
+    const T result = joined<T>(partial, pitch, parts, column, sinks, [&] { return row / head_step % heads; });
+    if (threadIdx.x == 0 && element < count) dst[element] = result;
+}
+
+// Each sequence has so many `blocks`, which have nothing to do unless it was cut.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
-    join_parts(T* dst, const Compute<T>* partial, int64 chunks, SplitAttention call) {
+    join_dealt_parts(T* dst, const Compute<T>* partial, int64 blocks, SplitAttention call) {
     let_next_start();
-    using C = Compute<T>;
-    const auto& [division, a] = call;
+    const Attention& a = call.a;
     int64 entry = blockIdx.x;
-    const int64 chunk = split_off(entry, chunks);
-    Parts parts{0, a.queries, entry * division.parts, division.parts};
-    if (division.cut) wait_for_previous(), parts = division.cut[entry];
-    const int width = blockDim.x, at_once = blockDim.y, lane = threadIdx.x, own = threadIdx.y;
+    const int64 block = split_off(entry, blocks), step = dealt_state(call, partial, 1, 0) - partial;
+    wait_for_previous();
+    const Parts parts = call.division.cut[entry];
     const int64 count = parts.count > 1 ? a.heads() * parts.queries * a.value_dim : 0;
-    for (int64 first = chunk * at_once; first < count; first += chunks * at_once) {
-        int64 row = min(first + own, count - 1);
+    for (int64 first = block * blockDim.y; first < count; first += blocks * blockDim.y) {
+        int64 row = min(first + threadIdx.y, count - 1);
         const int64 column = split_off(row, a.value_dim);
         int64 head = row;
         const int64 query = parts.first_query + split_off(head, parts.queries);
-        T* const result = dst + a.result_row(entry, head, query) * a.value_dim + column;
-        const C* state = state_of(call, partial, parts.first_state + lane, row);
-        const int64 step = state_of(call, partial, width, 0) - partial;
-        wait_for_previous();
-        C peak = lowest<C>(), sum = 0, total = 0;
-#pragma unroll 1
-        for (int part = lane; part < int(parts.count); part += width, state += step) {
-            const C grown = fmax(peak, state[0]), shift = shift_for(grown);
-            const C shrink = fast_exp(peak - shift), weight = fast_exp(state[0] - shift);
-            peak = grown, total = shrink * total + weight * state[1], sum = shrink * sum + weight * state[2 + column];
-        }
-        const C highest = merge_lanes(peak, width, Largest{}), shrink = fast_exp(peak - shift_for(highest));
-        sum = merge_lanes(shrink * sum, width, Add{}), total = merge_lanes(shrink * total, width, Add{});
-        if (lane == 0 && first + own < count) *result = convert<T>(normalised(sum, a.with_sink<T>(total, highest, head)));
+        const T result =
+            joined<T>(dealt_state(call, partial, parts.first_state, row), step, parts.count, column, a.sinks, [&] {
+                return head;
+            });
+        if (threadIdx.x == 0 && first + threadIdx.y < count)
+            dst[a.result_row(entry, head, query) * a.value_dim + column] = result;
     }
 }

@@ -24,6 +24,20 @@ struct Place {
     INLINE int64 in(const Strides& of) const { return outer * of.batch + row * of.row; }
 };
 
+// One logit for each head, of T or wider.
+struct Sinks {
+    const void* logits;
+    int64 itemsize;
+
+    // A sink far above the peak makes the total infinite, and so the result 0.
+    template <typename T, typename C> INLINE C added_to(C total, C peak, int64 head) const {
+        if (!logits) return total;
+        const C sink =
+            itemsize > sizeof(T) ? static_cast<const C*>(logits)[head] : widen(static_cast<const T*>(logits)[head]);
+        return total + fast_exp(sink - shift_for(peak));
+    }
+};
+
 // An operand that sequences share by their starts has a batch stride of 0.
 // What a plain batch needs comes first, since each further line of a small kernel's arguments delays it.
 struct Attention {
@@ -36,11 +50,11 @@ struct Attention {
     Strides q, k, v, of_result;
     Integers lengths;
     Fault* fault;
-    const void* sinks;
+    Sinks sinks;
     const void* mask;
     Strides of_mask;
     float64 softcap;
-    int64 op, mask_itemsize, is_capped, sink_itemsize, sequences, most_pages, page_count;
+    int64 op, mask_itemsize, is_capped, sequences, most_pages, page_count;
     Integers q_starts, kv_starts, pages;
     Divisor page_size;
 
@@ -49,7 +63,7 @@ struct Attention {
     // For a kernel that is compiled without the code for these.
     INLINE Attention without_extras() const {
         Attention plain = *this;
-        return plain.is_capped = false, plain.sinks = nullptr, plain;
+        return plain.is_capped = false, plain.sinks = {}, plain;
     }
 
     INLINE int64 checked(int64 length) const { return in_range(length, 0, keys, fault, op) ? length : 0; }
@@ -64,7 +78,9 @@ struct Attention {
         const int64 end = kv_starts ? kv_starts[entry + 1] : lengths ? lengths[entry] : keys;
         const bool has_queries = is_span(top, bottom, queries, op + 1);
         const bool has_keys = is_span(first, end, keys, kv_starts ? op + 2 : op);
-        return {entry, has_queries ? top : 0, has_queries ? bottom - top : 0, has_keys ? first : 0, has_keys ? end - first : 0};
+        return {
+            entry, has_queries ? top : 0, has_queries ? bottom - top : 0, has_keys ? first : 0,
+            has_keys ? end - first : 0};
     }
 
     // The keys that a query at this position sees. Paged ones are read from the start of a piece.
@@ -92,14 +108,6 @@ struct Attention {
 
     // Of a score that has been scaled.
     template <typename C> INLINE C capped(C score) const { return C(softcap) * tanh(score); }
-
-    // A sink far above the peak makes the total infinite, and so the result 0.
-    template <typename T, typename C> INLINE C with_sink(C total, C peak, int64 head) const {
-        if (!sinks) return total;
-        const bool is_wide = sink_itemsize > sizeof(T);
-        const C sink = is_wide ? static_cast<const C*>(sinks)[head] : widen(static_cast<const T*>(sinks)[head]);
-        return total + fast_exp(sink - shift_for(peak));
-    }
 
     // If there is a mask, apply(mask) with a pointer to its own type. So a loop over scores asks for that type only
     // once.

@@ -6,10 +6,26 @@ constexpr int FEW_QUERIES = 8, WARP_ELEMENTS = 2048, DEALT_THREADS = 128, DEALT_
 
 using FewShare = Share<FEW_QUERIES>;
 
+// Where query r goes: to the result, or with several parts to this one's state.
+template <typename T> struct Target {
+    T* result;
+    float2* state;
+    int64 head;
+
+    INLINE Target(const SplitAttention& call, const FewShare& mine, T* dst, float32* partial, int r, bool is_dealt) {
+        int64 query;
+        head = mine.head_of(call.a, r, query);
+        const int64 row = mine.row_in(call.a.of_result, head, query);
+        result = worked_out_once(dst + row * call.a.value_dim);
+        state = worked_out_once(reinterpret_cast<float2*>(mine.state(call, partial, r, row, is_dealt)));
+    }
+};
+
 // `Share::deliver` for the lanes of `attend_few`. A warp merges what all found for one query at a time.
-template <int D, int WARPS, typename T>
+template <int D, int WARPS, typename T, typename F>
 INLINE void deliver_few(
-    const SplitAttention& call, const Attention& a, const FewShare& mine, T* dst, float32* partial, float32 peak, float32 total, const float32 (&sums)[D / 8][2]) {
+    const Attention& a, const FewShare& mine, F target_of, float32 peak, float32 total,
+    const float32 (&sums)[D / 8][2]) {
     const int warp = threadIdx.x / 32, lane = lane_number(), r = lane / 4, quarter = lane % 4;
     const int rows = min(a.ratio * mine.sequence.queries - mine.top, int64(FEW_QUERIES));
     // A lane has runs of 16 columns. Each run is rotated by a multiple of four, which spreads a warp's over the banks.
@@ -37,13 +53,8 @@ INLINE void deliver_few(
             shrinks[y] = fast_exp(peaks[own * WARPS + y] - shift_for(peak));
             total += shrinks[y] * totals[own * WARPS + y];
         }
-        float2* const state = reinterpret_cast<float2*>(mine.state(call, partial, own));
-        T* result = nullptr;
-        if (mine.parts == 1) {
-            int64 query;
-            const int64 head = mine.head_of(a, own, query);
-            result = dst + mine.row_in(a.of_result, head, query) * a.value_dim, total = a.with_sink<T>(total, peak, head);
-        }
+        const auto [result, state, head] = target_of(own);
+        if (mine.parts == 1) total = a.sinks.added_to<T>(total, peak, head);
 #pragma unroll
         for (int c = 0; c < D / 64; ++c) {
             const int column = c * 64 + lane * 2, place = (column & -16) + (column + lane / 16 * 4 + own * 8) % 16;
@@ -73,8 +84,10 @@ INLINE void deliver_few(
 // In a plain batch those of all parts do, so that a lane's first addresses do not depend on the length.
 template <bool IS_DEALT, int D, typename T>
 INLINE void attend_by_warps(
-    T* dst, float32* partial, const T* q, const T* k, const T* v, const SplitAttention& call, const FewShare& mine, int first, int end) {
-    constexpr int WARPS = (IS_DEALT ? DEALT_THREADS : BLOCK) / 32, KEYS = D > 128 ? PIECE_KEYS : WARP_ELEMENTS / D, PIECES = KEYS / PIECE_KEYS;
+    T* dst, float32* partial, const T* q, const T* k, const T* v, const SplitAttention& call, const FewShare& mine,
+    int first, int end) {
+    constexpr int WARPS = (IS_DEALT ? DEALT_THREADS : BLOCK) / 32, KEYS = D > 128 ? PIECE_KEYS : WARP_ELEMENTS / D,
+                  PIECES = KEYS / PIECE_KEYS;
     const Attention a = IS_DEALT ? call.a : call.a.without_extras();
     const Sequence& s = mine.sequence;
     const int warp = threadIdx.x / 32, r = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
@@ -88,6 +101,8 @@ INLINE void attend_by_warps(
     k += mine.kv_head * a.k.head + r * a.k.row + quarter * 8;
     v += mine.kv_head * a.v.head + quarter * 2 * a.v.row + r * 8;
     if (!IS_DEALT) k += Place{s.entry, first}.in(a.k), v += Place{s.entry, first}.in(a.v);
+    // A plain batch's block has time for this while the kernel before it runs.
+    const Target<T> early(call, mine, dst, partial, warp, false);
     int64 outer[PIECES];
     const auto look_up = [&](int from) {
 #pragma unroll
@@ -96,6 +111,7 @@ INLINE void attend_by_warps(
     };
     look_up(first);
     wait_for_previous();
+    const uint2 length = !IS_DEALT && a.lengths ? a.lengths.words_of(s.entry) : uint2{};
     Pack<T> query[D / 32];
 #pragma unroll
     for (int c = 0; c < D / 32; ++c) query[c] = load_once(q + c * 32, c * 32 + quarter * 8 < int(a.dim));
@@ -111,7 +127,8 @@ INLINE void attend_by_warps(
         Place places[PIECES];
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece)
-            places[piece] = IS_DEALT ? a.place_in(s, outer[piece], first + piece * PIECE_KEYS) : Place{0, piece * PIECE_KEYS};
+            places[piece] =
+                IS_DEALT ? a.place_in(s, outer[piece], first + piece * PIECE_KEYS) : Place{0, piece * PIECE_KEYS};
 #pragma unroll
         for (int n = 0; n < KEYS / 8; ++n)
 #pragma unroll
@@ -134,7 +151,7 @@ INLINE void attend_by_warps(
         // A plain batch's first keys are read along with its length, and once more if that is not the likely one.
         if (!is_checked) {
             const int likely = end;
-            end = keys_in_use = a.checked(a.lengths[s.entry]), is_checked = true;
+            end = keys_in_use = a.checked(a.lengths.value_of(length)), is_checked = true;
             if (end != likely) continue;
         }
         if (present <= 0) break;
@@ -188,14 +205,15 @@ INLINE void attend_by_warps(
         if ((first += turn) >= end) break;
         if (!IS_DEALT) k += turn * a.k.row, v += turn * a.v.row;
     }
-    deliver_few<D, WARPS>(call, a, mine, dst, partial, peak, total, sums);
+    const auto target_of = [&](int row) { return IS_DEALT ? Target<T>(call, mine, dst, partial, row, true) : early; };
+    deliver_few<D, WARPS, T>(a, mine, target_of, peak, total, sums);
 }
 
 #endif
 
-// For aligned rows of at most D columns. Unless it IS_DEALT, it takes a plain batch, and what counts is how soon a block
-// starts to load. Dealt sequences may be short, so there two small blocks share a processor, and one loads
-// while the other goes from a sequence to the next.
+// For aligned rows of at most D columns. Unless it IS_DEALT, it takes a plain batch, and what counts is how soon a
+// block starts to load. Dealt sequences may be short, so there two small blocks share a processor, and one loads while
+// the other goes from a sequence to the next.
 template <typename T, int D, bool IS_DEALT>
 __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? DEALT_BLOCKS : 1)
     attend_few(T* dst, float32* partial, const T* q, const T* k, const T* v, SplitAttention call) {
@@ -204,7 +222,8 @@ __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? D
     if constexpr (IS_DEALT) {
         if (!call.division.is_settled) wait_for_previous();
         for (Deal<FEW_QUERIES> deal(call); deal.next(call); __syncthreads())
-            if (deal.mine.has(call.a, 0)) attend_by_warps<true, D>(dst, partial, q, k, v, call, deal.mine, deal.begin, deal.end);
+            if (deal.mine.has(call.a, 0))
+                attend_by_warps<true, D>(dst, partial, q, k, v, call, deal.mine, deal.begin, deal.end);
     } else {
         const auto mine = FewShare::even(call);
         attend_by_warps<false, D>(dst, partial, q, k, v, call, mine, 0, call.a.likely_keys(mine.sequence.entry));

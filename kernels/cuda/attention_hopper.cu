@@ -36,7 +36,9 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
         asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
         if (threadIdx.x == 0) loads.fetch_queries(call);
         else if (warp == -3 || warp == -2)
-            loads.fetch_keys(call, warp == -3 ? loads.keys : loads.values, warp == -3 ? call.k : call.v, warp == -3 ? call.a.k : call.a.v);
+            loads.fetch_keys(
+                call, warp == -3 ? loads.keys : loads.values, warp == -3 ? call.k : call.v,
+                warp == -3 ? call.a.k : call.a.v);
         return;
     }
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
@@ -83,7 +85,8 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
         }
         start_adding_product(sums, weights, loads.values.arrived());
         wait_for_products<0>(sums), loads.values.release();
-        softmax.deliver(a, static_cast<T*>(call.dst), work.result_row + row * a.of_result.row, work.head, work.queries - row, sums);
+        softmax.deliver(
+            a, static_cast<T*>(call.dst), work.result_row + row * a.of_result.row, work.head, work.queries - row, sums);
     }
 #endif
 }

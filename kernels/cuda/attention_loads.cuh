@@ -29,7 +29,9 @@ INLINE void fetch_piece(TILE to, Barrier filled, const TensorMap& map, int64 sta
     const uint64 packs = count ? uint64(2 * (start - row * pitch)) / 16 : 0;
 #pragma unroll
     for (int slab = 0; slab < TILE::SLABS; ++slab)
-        fetch_box(to.start + slab * TILE::SLAB_BYTES, filled, map, {64 * slab, row, int(packs % (1 << OFFSET_BITS)), int(packs >> OFFSET_BITS)});
+        fetch_box(
+            to.start + slab * TILE::SLAB_BYTES, filled, map,
+            {64 * slab, row, int(packs % (1 << OFFSET_BITS)), int(packs >> OFFSET_BITS)});
 }
 
 // One warp finds the next `Work` and brings its queries, one brings the keys and one the values. There are two places
@@ -52,7 +54,8 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
         keys = {start, shared_address(barriers[0])}, values = {start + Keys::BYTES, shared_address(barriers[1])};
         queries = {start + 2 * Keys::BYTES, shared_address(barriers[2])}, works = of_stage;
         orders = {0, shared_address(barriers[3])};
-        if (threadIdx.x == 0) keys.open(reading_warps), values.open(reading_warps), queries.open(reading_warps), orders.open(2);
+        if (threadIdx.x == 0)
+            keys.open(reading_warps), values.open(reading_warps), queries.open(reading_warps), orders.open(2);
         __syncthreads();
     }
 
@@ -81,12 +84,15 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
             for (int tile = 0; tile < work.tiles; ++tile, ++pipe.done) {
                 // The next work is looked for in good time, but not so early that the blocks would end unevenly.
                 if (tile == max(work.tiles - 2, 0)) orders.release();
-                const int key = work.first + tile * KEYS + own_row, count = own_row < KEYS ? min(max(work.end - key, 0), rows) : 0;
+                const int key = work.first + tile * KEYS + own_row,
+                          count = own_row < KEYS ? min(max(work.end - key, 0), rows) : 0;
                 const int64 start = count ? a.place_of(sequence, key).in(of) + head : 0;
                 pipe.wait_for_room(), __syncwarp();
                 if (lane_number() == 0) pipe.filled().arrive_with(pipe.tile().BYTES);
                 if (own_row < KEYS)
-                    fetch_piece(Tile<T, KEYS, D>{pipe.tile().start + own_row * 128}, pipe.filled(), map, start, of.row, rows, count);
+                    fetch_piece(
+                        Tile<T, KEYS, D>{pipe.tile().start + own_row * 128}, pipe.filled(), map, start, of.row, rows,
+                        count);
             }
         }
     }

@@ -4,9 +4,10 @@
 constexpr int ROWS = 4, KEYS_IN_FLIGHT = 4;
 
 // For the result's columns from `left` on. A dealt share has the keys from `begin` to `end`.
-template <bool IS_WIDE, typename T>
+template <bool IS_WIDE, bool IS_DEALT, typename T>
 INLINE void attend_to_columns(
-    T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, const SplitAttention& call, const Share<ROWS>& mine, int left, int64 begin, int64 end) {
+    T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, const SplitAttention& call,
+    const Share<ROWS>& mine, int left, int64 begin, int64 end) {
     using C = Compute<T>;
     constexpr int N = lanes_for<T>();
     const Attention& a = call.a;
@@ -26,13 +27,14 @@ INLINE void attend_to_columns(
         const Pack<T> pack = of_key.load(q + mine.row_in(a.q, head, step), a.q.column);
 #pragma unroll
         for (int i = 0; i < N; ++i) query[r][i] = pack[i];
-        if (threadIdx.x + threadIdx.y == 0) mask_rows[r] = mine.row_in(a.of_mask, head, step), positions[r] = s.position(step);
+        if (threadIdx.x + threadIdx.y == 0)
+            mask_rows[r] = mine.row_in(a.of_mask, head, step), positions[r] = s.position(step);
         peak[r] = lowest<C>(), earliest = min(earliest, s.position(step)), latest = max(latest, s.position(step));
     }
     __syncthreads();
 
     begin = max(begin, a.first_read(earliest)), end = min(end, a.end_of_seen(s, latest));
-    if (!call.division.slots) mine.narrow<KEYS_IN_FLIGHT>(begin, end);
+    if (!IS_DEALT) mine.narrow<KEYS_IN_FLIGHT>(begin, end);
     const int64 seen_by_all[2] = {a.first_seen(latest), min(a.end_of_seen(s, earliest), end)};
     // A thread's keys are adjacent, so they lie in one page.
     const int own = threadIdx.y * KEYS_IN_FLIGHT, turn = blockDim.y * KEYS_IN_FLIGHT;
@@ -46,7 +48,8 @@ INLINE void attend_to_columns(
 #pragma unroll
         for (int u = 0; u < KEYS_IN_FLIGHT; ++u)
             if (u < present)
-                keys[u] = of_key.load(own_keys + u * a.k.row, a.k.column), values[u] = of_value.load(own_values + u * a.v.row, a.v.column);
+                keys[u] = of_key.load(own_keys + u * a.k.row, a.k.column),
+                values[u] = of_value.load(own_values + u * a.v.row, a.v.column);
         outer = look_up(first + turn);
         const bool is_all_seen = first >= seen_by_all[0] && first + KEYS_IN_FLIGHT <= seen_by_all[1];
 #pragma unroll
@@ -112,7 +115,7 @@ INLINE void attend_to_columns(
         for (int i = 0; i < N; ++i) columns[(group * blockDim.x + threadIdx.x) * N + i] = sums[r][i];
     }
     __syncthreads();
-    mine.deliver(call, dst, partial, blockDim.y, left, blockDim.x * N, peaks, totals, columns);
+    mine.deliver<IS_DEALT>(call, dst, partial, blockDim.y, left, blockDim.x * N, peaks, totals, columns);
 }
 
 // The threads that share threadIdx.y take one key at a time, each of them one window of its columns. Rows that are too
@@ -122,8 +125,9 @@ __global__ void __launch_bounds__(THREADS, IS_WIDE ? 2 : 3)
     attend_rows(T* dst, Compute<T>* partial, const T* q, const T* k, const T* v, SplitAttention call) {
     follow_previous();
     const auto attend = [&](const Share<ROWS>& mine, int64 begin, int64 end) {
-        for (int left = 0; mine.has(call.a, 0) && left < (IS_WIDE ? call.a.value_dim : 1); left += 32 * lanes_for<T>()) {
-            attend_to_columns<IS_WIDE>(dst, partial, q, k, v, call, mine, left, begin, end);
+        for (int left = 0; mine.has(call.a, 0) && left < (IS_WIDE ? call.a.value_dim : 1);
+             left += 32 * lanes_for<T>()) {
+            attend_to_columns<IS_WIDE, IS_DEALT>(dst, partial, q, k, v, call, mine, left, begin, end);
             if (IS_WIDE || IS_DEALT) __syncthreads();
         }
     };

@@ -2,9 +2,9 @@
 #pragma once
 #include "attention.cuh"
 
-// The queries from `top` on of one head of a sequence, and the tiles of keys from `first` to `end`, which is all that any
-// of them sees. There is at least one tile, or else no work left. It is worked out in full by the thread that finds it,
-// since the warps that multiply would only wait meanwhile.
+// The queries from `top` on of one head of a sequence, and the tiles of keys from `first` to `end`, which is all that
+// any of them sees. There is at least one tile, or else no work left. It is worked out in full by the thread that finds
+// it, since the warps that multiply would only wait meanwhile.
 struct alignas(16) Work {
     int tiles;
     // Every query sees the start of the tiles from the one on, and the end of those before the other.
@@ -46,8 +46,19 @@ struct Schedule {
         const int low = position - int(a.behind), high = position + int(a.ahead) + 1;
         const int start = max(low, 0) & (a.pages ? -piece_keys : -1), end = min(high + queries - 1, int(s.keys));
         return {
-            (max(end - start, 1) + KEYS - 1) / KEYS, (max(low + queries - 1 - start, 0) + KEYS - 1) / KEYS, max(min(high, end) - start, 0) / KEYS,
-            queries, start, end, low, high, a.result_row(tile.entry, head, s.first_query + tile.top), tile.entry, head, tile.top,
-            int(s.first_query), int(s.first_key)};
+            (max(end - start, 1) + KEYS - 1) / KEYS,
+            (max(low + queries - 1 - start, 0) + KEYS - 1) / KEYS,
+            max(min(high, end) - start, 0) / KEYS,
+            queries,
+            start,
+            end,
+            low,
+            high,
+            a.result_row(tile.entry, head, s.first_query + tile.top),
+            tile.entry,
+            head,
+            tile.top,
+            int(s.first_query),
+            int(s.first_key)};
     }
 };

@@ -29,21 +29,21 @@ struct SplitAttention {
     Attention a;
 };
 
-// What a part keeps for one query until the parts are joined: its peak, its total and its sums. The rows of a
-// sequence count its queries across all heads.
-template <typename C> INLINE C* state_of(const SplitAttention& call, C* partial, int64 state, int64 row) {
-    return partial + (state * call.a.heads() * call.division.most_queries + row) * (call.a.value_dim + 2);
+// A part keeps a state for each query until the parts are joined: its peak, its total and its sums. Even parts have
+// theirs by the result's row. Dealt ones have a set for each number, whose rows count the queries across all heads.
+template <typename C> INLINE C* dealt_state(const SplitAttention& call, C* partial, int64 number, int64 row) {
+    return partial + (number * call.a.heads() * call.division.most_queries + row) * (call.a.value_dim + 2);
 }
 
 // The share of one block: ROWS queries that have one key head, and a part of their keys.
 template <int ROWS> struct Share {
     Sequence sequence;
-    int64 kv_head, top, state_number, part, parts;
+    int64 kv_head, top, slot, part, parts;
 
     // This reads no memory, so the sequence has all the keys that a batch entry can have.
     static INLINE Share even(const SplitAttention& call) {
         Share mine = in_a_slot(call);
-        int64 entry = mine.state_number;
+        int64 entry = mine.slot;
         mine.parts = call.division.parts, mine.part = split_off(entry, mine.parts);
         return mine.sequence = {entry, 0, call.a.queries, 0, call.a.keys}, mine;
     }
@@ -61,7 +61,6 @@ template <int ROWS> struct Share {
         return {a.sequence(tile.entry), kv_head, tile.top, 0, 0, 1};
     }
 
-    // Its state's number is that of the slot.
     static INLINE Share in_a_slot(const SplitAttention& call) {
         const auto& [division, a] = call;
         const int64 tiles = (a.ratio * division.most_queries + ROWS - 1) / ROWS;
@@ -92,15 +91,19 @@ template <int ROWS> struct Share {
         return sequence.entry * of.batch + head * of.head + (sequence.first_query + query) * of.row;
     }
 
-    template <typename C> INLINE C* state(const SplitAttention& call, C* partial, int r) const {
-        return state_of(call, partial, state_number, kv_head * call.a.ratio * sequence.queries + top + r);
+    // Of query r, which has this row in the result.
+    template <typename C>
+    INLINE C* state(const SplitAttention& call, C* partial, int r, int64 row, bool is_dealt) const {
+        if (!is_dealt) return partial + (row * parts + part) * (call.a.value_dim + 2);
+        return dealt_state(call, partial, slot + sequence.entry, kv_head * call.a.ratio * sequence.queries + top + r);
     }
 
-    // Merge what `groups` groups of threads found for `width` columns from `left` on. Write the result, or with several parts this one's state.
-    template <typename T, typename C>
+    // Merge what `groups` groups of threads found for `width` columns from `left` on. Write the result, or with several
+    // parts this one's state.
+    template <bool IS_DEALT, typename T, typename C>
     INLINE void deliver(
-        const SplitAttention& call, T* dst, C* partial, int groups, int left, int width, const C* peaks, const C* totals,
-        const C* sums) const {
+        const SplitAttention& call, T* dst, C* partial, int groups, int left, int width, const C* peaks,
+        const C* totals, const C* sums) const {
         const Attention& a = call.a;
         for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < ROWS * width; at += blockDim.x * blockDim.y) {
             const int r = at / width, column = left + at % width;
@@ -111,12 +114,12 @@ template <int ROWS> struct Share {
                 const C shrink = fast_exp(peaks[y] - shift_for(peak));
                 sum += shrink * sums[y * width + at % width], total += shrink * totals[y];
             }
+            int64 query;
+            const int64 head = head_of(a, r, query), row = row_in(a.of_result, head, query);
             if (parts == 1) {
-                int64 query;
-                const int64 head = head_of(a, r, query), row = row_in(a.of_result, head, query);
-                dst[row * a.value_dim + column] = convert<T>(normalised(sum, a.with_sink<T>(total, peak, head)));
+                dst[row * a.value_dim + column] = convert<T>(normalised(sum, a.sinks.added_to<T>(total, peak, head)));
             } else {
-                C* const own = state(call, partial, r);
+                C* const own = state(call, partial, r, row, IS_DEALT);
                 own[2 + column] = sum;
                 if (column == 0) own[0] = peak, own[1] = total;
             }
@@ -134,7 +137,7 @@ template <int ROWS> struct Deal {
     // The share's keys.
     int64 begin, end;
 
-    INLINE Deal(const SplitAttention& call) : mine(Share<ROWS>::in_a_slot(call)), slot(mine.state_number) {
+    INLINE Deal(const SplitAttention& call) : mine(Share<ROWS>::in_a_slot(call)) {
         const int lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
         const auto for_each_own = [&](auto visit) {
             const int64 end = min((lane + 1) * stretch(call), call.a.sequences);
@@ -145,10 +148,11 @@ template <int ROWS> struct Deal {
         int64 through = own;
 #pragma unroll
         for (int distance = 1; distance < 32; distance *= 2)
-            if (const int64 earlier = __shfl_up_sync(WHOLE_WARP, through, distance); lane >= distance) through += earlier;
+            if (const int64 earlier = __shfl_up_sync(WHOLE_WARP, through, distance); lane >= distance)
+                through += earlier;
         total = __shfl_sync(WHOLE_WARP, through, 31) - SEQUENCE_UNITS, size = max(total, 0ll) + call.division.slots - 1;
         split_off(size, call.division.slots), size = max(size, int64(LEAST_UNITS));
-        const int first = __popc(__ballot_sync(WHOLE_WARP, through <= slot * size));
+        const int first = __popc(__ballot_sync(WHOLE_WARP, through <= mine.slot * size));
         entry = first * stretch(call), offset = first < 32 ? __shfl_sync(WHOLE_WARP, through - own, first) : total;
         if (!call.division.cut || blockIdx.x > 0 || threadIdx.y * blockDim.x + threadIdx.x >= 32) return;
         wait_for_previous(), through -= own;
@@ -159,13 +163,13 @@ template <int ROWS> struct Deal {
 
     // Moves on to the next share, which may have no queries in this block's tile.
     INLINE bool next(const SplitAttention& call) {
-        const int64 low = slot * size, high = min(low + size, total), shift = call.division.unit_shift;
+        const int64 low = mine.slot * size, high = min(low + size, total), shift = call.division.unit_shift;
         while (offset < high) {
             const Sequence s = call.a.sequence(entry++);
             const int64 units = units_of(call, s), start = offset;
             offset += cost_of(units);
             if (!units || start + units <= low) continue;
-            mine.sequence = s, mine.state_number = slot + s.entry, mine.parts = parts_of(s, start, units).count;
+            mine.sequence = s, mine.parts = parts_of(s, start, units).count;
             begin = call.a.first_read(s.position(0));
             end = min(begin + (high - start << shift), s.keys), begin += max(low - start, 0ll) << shift;
             return true;
@@ -175,7 +179,7 @@ template <int ROWS> struct Deal {
     }
 
   private:
-    int64 slot, size, total, entry, offset;
+    int64 size, total, entry, offset;
 
     static INLINE int64 stretch(const SplitAttention& call) { return (call.a.sequences + 31) / 32; }
     static INLINE int64 cost_of(int64 units) { return units ? units + SEQUENCE_UNITS : 0; }

@@ -40,12 +40,14 @@ template <int N> INLINE float32 scale_or_postpone(const Attention& a, float32 (&
 // Both count a tile's keys, for each half.
 template <int N> INLINE void hide_from(float32 (&scores)[N][4], const int (&high)[2]) {
     const int own[2] = {high[0] - first_key_of_lane(), high[1] - first_key_of_lane()};
-    for_each_score(scores, [&](float32& score, int half, int key) { score = key < own[half] ? score : lowest<float32>(); });
+    for_each_score(
+        scores, [&](float32& score, int half, int key) { score = key < own[half] ? score : lowest<float32>(); });
 }
 
 template <int N> INLINE void hide_before(float32 (&scores)[N][4], const int (&low)[2]) {
     const int own[2] = {low[0] - first_key_of_lane(), low[1] - first_key_of_lane()};
-    for_each_score(scores, [&](float32& score, int half, int key) { score = key < own[half] ? lowest<float32>() : score; });
+    for_each_score(
+        scores, [&](float32& score, int half, int key) { score = key < own[half] ? lowest<float32>() : score; });
 }
 
 struct Softmax {
@@ -83,9 +85,11 @@ struct Softmax {
     // Write the result of the lane's two queries, of which the first has this row, if they are among the `queries` from
     // it on. Rows are aligned.
     template <typename T, int N>
-    INLINE void deliver(const Attention& a, T* dst, int64 row, int64 head, int queries, const float32 (&sums)[N][4]) const {
+    INLINE void
+    deliver(const Attention& a, T* dst, int64 row, int64 head, int queries, const float32 (&sums)[N][4]) const {
         const auto write = [&](int half, T* to) {
-            const float32 factor = normalised(1.0f, a.with_sink<T>(merge_lanes(total[half], 4, Add{}), peak[half], head));
+            const float32 factor =
+                normalised(1.0f, a.sinks.added_to<T>(merge_lanes(total[half], 4, Add{}), peak[half], head));
             write_row(to, 8 * half < queries ? a.value_dim : 0, sums, half, factor);
         };
         dst += row * a.value_dim, write(0, dst), write(1, dst + 8 * a.of_result.row * a.value_dim);

@@ -40,7 +40,8 @@ INLINE void fetch_rows(float32* tile, const T* src, const Strides& of, int count
 // The same for the first `count` of SIDE keys or values from `first` on, as one group of copies.
 template <int D, int PITCH, typename T>
 INLINE void fetch_keys(
-    const Attention& a, const Sequence& s, float32* tile, const T* src, const Strides& of, int64 first, int count, int columns) {
+    const Attention& a, const Sequence& s, float32* tile, const T* src, const Strides& of, int64 first, int count,
+    int columns) {
     const auto start = [&](int r) { return r * of.row; };
     if (!a.pages) fetch_rows<SIDE, D, PITCH>(tile, src + a.place_of(s, first).in(of), of, count, columns, start);
 #pragma unroll 1
@@ -55,8 +56,8 @@ INLINE void fetch_keys(
 // A thread has 8 of the queries, with 4 of their scores and D / 16 of their sums. Lanes that differ in bit 0 read the
 // same keys and those that differ in bit 1 the same queries, which halves the cost of each read of shared memory.
 template <typename T, int D>
-__global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3) attend_squares(
-    T* dst, float32* partial, const T* q, const T* k, const T* v, SplitAttention call) {
+__global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3)
+    attend_squares(T* dst, float32* partial, const T* q, const T* k, const T* v, SplitAttention call) {
     follow_previous();
     // The padding spreads a column over the banks. The weights take the keys' place.
     constexpr int PITCH = D + ROW_PADDING, WEIGHTS_PITCH = SIDE + ROW_PADDING;
@@ -187,9 +188,10 @@ __global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3) attend_squares(
     const auto column = [&](int c) { return c / 4 * 64 + across * 4 + c % 4; };
     if (mine.parts == 1) {
         const int rows = min(a.ratio * s.queries - mine.top, int64(SIDE));
-        if (int64 query; a.sinks)
+        if (int64 query; a.sinks.logits)
 #pragma unroll
-            for (int i = 0; i < 8; ++i) total[i] = a.with_sink<T>(total[i], peak[i], mine.head_of(a, row(i), query));
+            for (int i = 0; i < 8; ++i)
+                total[i] = a.sinks.added_to<T>(total[i], peak[i], mine.head_of(a, row(i), query));
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             if (row(i) >= rows) break;
@@ -208,5 +210,5 @@ __global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3) attend_squares(
         for (int c = 0; c < D / 16; ++c) values[row(i) * D + column(c)] = sums[i][c];
     }
     __syncthreads();
-    mine.deliver(call, dst, partial, 1, 0, D, peaks, totals, values);
+    mine.template deliver<false>(call, dst, partial, 1, 0, D, peaks, totals, values);
 }

@@ -92,6 +92,9 @@ __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     }
     wait_for_tiles();
 #pragma unroll
-    for (int m = 0; m < STRIPS; ++m) softmax[m].deliver(a, dst, a.result_row(entry, head, s.first_query + query(m)), head, min(s.queries - query(m), 16ll), sums[m]);
+    for (int m = 0; m < STRIPS; ++m)
+        softmax[m].deliver(
+            a, dst, a.result_row(entry, head, s.first_query + query(m)), head, min(s.queries - query(m), 16ll),
+            sums[m]);
 #endif
 }

@@ -7,7 +7,8 @@ constexpr int SORTING_THREADS = 1024;
 // Fills `order` and `tiles`, for as many experts at a time as there are threads. Each block counts all ids, which tells
 // it where those of its own stretch go. An expert's pairs come in any order, as no result depends on that.
 template <typename Id>
-__global__ void __launch_bounds__(SORTING_THREADS) sort_pairs(const Id* ids, int64 pairs, int64 tile_size, Experts experts) {
+__global__ void __launch_bounds__(SORTING_THREADS)
+    sort_pairs(const Id* ids, int64 pairs, int64 tile_size, Experts experts) {
     follow_previous();
     __shared__ int before[SORTING_THREADS], others[SORTING_THREADS];
     const int stretch = (int(pairs) + gridDim.x - 1) / gridDim.x, start = blockIdx.x * stretch, size = tile_size;
@@ -39,13 +40,15 @@ __global__ void __launch_bounds__(SORTING_THREADS) sort_pairs(const Id* ids, int
 // `matvec` for each pair, by so many `blocks`. It `is_settled` if the ids are too.
 template <bool ALIGNED, typename T>
 __global__ void __launch_bounds__(BLOCK, ALIGNED ? 4 : 3) expert_matvec(
-    T* dst, const T* src, const T* weight, int64 n, int64 k, int64 row_stride, int64 blocks, int64 is_settled, Experts experts) {
+    T* dst, const T* src, const T* weight, int64 n, int64 k, int64 row_stride, int64 blocks, int64 is_settled,
+    Experts experts) {
     let_next_start();
     int64 pair = blockIdx.x;
     const int64 block = split_off(pair, blocks);
     src += uint32(pair) / uint32(experts.pairs_per_row) * k;
     if (!is_settled) wait_for_previous();
-    multiply_vector<ALIGNED>(block, dst + pair * n, weight + experts.weight_offset(pair), src, n, k, row_stride, 1, true);
+    multiply_vector<ALIGNED>(
+        block, dst + pair * n, weight + experts.weight_offset(pair), src, n, k, row_stride, 1, true);
 }
 
 constexpr int SQUARE_THREADS = 128, SQUARE_PAIRS = 64, SQUARE_DEPTH = 16;
@@ -54,7 +57,8 @@ constexpr int SQUARE_THREADS = 128, SQUARE_PAIRS = 64, SQUARE_DEPTH = 16;
 // 8 sums, and loads its part of the next SQUARE_DEPTH columns while it multiplies these.
 template <typename T>
 __global__ void __launch_bounds__(SQUARE_THREADS, sizeof(T) > 4 ? 2 : 3) expert_squares(
-    T* dst, const T* src, const T* weight, int64 n, int64 k, int64 row_stride, int64 column_stride, int64 tiles, Experts experts) {
+    T* dst, const T* src, const T* weight, int64 n, int64 k, int64 row_stride, int64 column_stride, int64 tiles,
+    Experts experts) {
     follow_previous();
     using C = Compute<T>;
     constexpr int N = lanes_for<T>(), PACKS = SQUARE_DEPTH / N;

@@ -34,7 +34,8 @@ struct Experts {
         return is_expert(id) ? id * stride : 0;
     }
 
-    // For a plain product, tiles of `size` among `m` rows. Else it waits for the sort, and a tile past the last has no rows.
+    // For a plain product, tiles of `size` among `m` rows. Else it waits for the sort, and a tile past the last has no
+    // rows.
     INLINE TileRows rows_of(int64 tile, int size, int64 m) const {
         if (!tiles) return {nullptr, tile * size, 0, int(min(m - tile * size, int64(size)))};
         wait_for_previous();

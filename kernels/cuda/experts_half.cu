@@ -16,7 +16,8 @@ struct TiledExperts {
 
     // The item's pairs, and its first row of the weight. There are none past the last item.
     INLINE TileRows rows_of(uint32 item, int columns, int& top) const {
-        const uint32 first = item / (BAND_TILES * strips(columns)) * BAND_TILES, within = item - first * strips(columns);
+        const uint32 first = item / (BAND_TILES * strips(columns)) * BAND_TILES,
+                     within = item - first * strips(columns);
         const int height = min(experts.tiles->count - int(first), BAND_TILES);
         if (height <= 0 || within >= height * strips(columns)) return {};
         return top = within / height * columns, experts.rows_of(first + within % height, 0, 0);
@@ -50,7 +51,8 @@ template <typename T, int PAIRS> struct Gatherer {
 
 // Of the warp that has the pairs from `first` on.
 template <typename T, int N>
-INLINE void write_pairs(const TiledExperts& call, const TileRows& tile, int first, int top, const float32 (&sums)[N][4]) {
+INLINE void
+write_pairs(const TiledExperts& call, const TileRows& tile, int first, int top, const float32 (&sums)[N][4]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         const int pair = first + lane_number() / 4 + 8 * half;
@@ -65,7 +67,8 @@ constexpr int WARPS_PAIRS = 64, WARPS_COLUMNS = 128, WARPS_STAGES = 3;
 
 // By single warps' products, from sm_80 on. A block takes one item.
 template <typename T>
-__global__ void __launch_bounds__(GROUP_THREADS, 2) experts_by_warps(const T* weight, int64 row_stride, TiledExperts call) {
+__global__ void __launch_bounds__(GROUP_THREADS, 2)
+    experts_by_warps(const T* weight, int64 row_stride, TiledExperts call) {
     follow_previous();
 #if __CUDA_ARCH__ >= 800
     using Left = Tile<T, WARPS_PAIRS, DEPTH>;
@@ -109,7 +112,8 @@ struct HopperExperts {
 // of warps gathers the pairs, and has the copy engine bring the weight. The other two multiply, unless they have no
 // pairs, so that an expert's short last tile takes half the time.
 template <typename T>
-__global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1) experts_by_groups(const __grid_constant__ HopperExperts both) {
+__global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1)
+    experts_by_groups(const __grid_constant__ HopperExperts both) {
     let_next_start();
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     using Left = Tile<T, HOPPER_PAIRS, DEPTH>;
@@ -118,7 +122,8 @@ __global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1) experts_by_gr
     __shared__ uint64 barriers[2 * HOPPER_STAGES];
     const TiledExperts& call = both.product;
     // A stage is as large as one tile with the rows of both.
-    Pipe<Tile<T, HOPPER_PAIRS + HOPPER_COLUMNS, DEPTH>, HOPPER_STAGES> pipe{shared_address(shared), shared_address(barriers)};
+    Pipe<Tile<T, HOPPER_PAIRS + HOPPER_COLUMNS, DEPTH>, HOPPER_STAGES> pipe{
+        shared_address(shared), shared_address(barriers)};
     const auto left = [&] { return Left{pipe.tile().start}; };
     if (threadIdx.x == 0) pipe.open(HOPPER_PAIRS / 16, GROUP_THREADS + 1);
     __syncthreads(), wait_for_previous();

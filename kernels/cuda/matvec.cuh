@@ -16,7 +16,8 @@ constexpr int ROWS = 2, APART = 8, IN_FLIGHT = 4;
 // The matrix's elements M may be half as wide as the others.
 template <bool ALIGNED, typename M, typename T>
 INLINE void multiply_vector(
-    int64 block, T* dst, const M* matrix, const T* vector, int64 n, int64 k, int64 row_stride, int64 dst_stride, bool is_settled) {
+    int64 block, T* dst, const M* matrix, const T* vector, int64 n, int64 k, int64 row_stride, int64 dst_stride,
+    bool is_settled) {
     using C = Compute<T>;
     constexpr int N = lanes_for<M>();
     const int64 group = block * blockDim.y + threadIdx.y, top = (group & -APART) * ROWS + group % APART;

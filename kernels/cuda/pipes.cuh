@@ -10,13 +10,13 @@ struct alignas(64) TensorMap {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-    // What lies outside the operand reads as 0.
-    INLINE void fetch_box(uint32 to, Barrier filled, const TensorMap& map, const int (&corner)[4]) {
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(&map), "r"(corner[0]), "r"(corner[1]),
-                     "r"(corner[2]), "r"(corner[3]), "r"(filled.address)
-                     : "memory");
-    }
+// What lies outside the operand reads as 0.
+INLINE void fetch_box(uint32 to, Barrier filled, const TensorMap& map, const int (&corner)[4]) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                 "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(filled.address)
+                 : "memory");
+}
 
 // Tiles that pass through STAGES places. Each thread has its own copy, and counts the tiles that it is done with.
 template <typename TILE, int STAGES> struct Pipe {
@@ -34,7 +34,7 @@ template <typename TILE, int STAGES> struct Pipe {
     }
 
     // By those that load. The round before the first counts as ended.
-    INLINE void wait_for_room() const { emptied().wait(done / STAGES + 1); }
+    INLINE void wait_for_room() const { emptied().sleep_through(done / STAGES + 1); }
 
     // By each reading warp.
     INLINE TILE arrived() const { return filled().wait(done / STAGES), tile(); }

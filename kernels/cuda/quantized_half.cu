@@ -12,7 +12,8 @@ constexpr int BLOCK_ROWS = 128, DEPTH = 64, RING_BYTES = 131072;
 // whole tiles and slabs. A thread moves one run. Its pairs of values change places, since the tensor cores pair a
 // lane's four adjacent weights with two values from each half of a run.
 template <typename T>
-__global__ void __launch_bounds__(BLOCK) tile_activations(T* dst, const T* src, int64 m, int64 k, int64 tile_tokens, Experts experts) {
+__global__ void __launch_bounds__(BLOCK)
+    tile_activations(T* dst, const T* src, int64 m, int64 k, int64 tile_tokens, Experts experts) {
     let_next_start();
     int64 rest = thread_number();
     const int run = split_off(rest, DEPTH / RUN), token = split_off(rest, tile_tokens);
@@ -102,7 +103,8 @@ INLINE void write_pairs(T* dst, const float32 (&totals)[PIECES][4], const TileRo
             if (is_wanted && !is_aligned && row + 1 < n) to[1].bits = pair >> 16;
         }
     };
-    if (own.pairs) write_to([&](int token, bool is_wanted) { return is_wanted ? __ldg(own.pairs + first + token) : 0; });
+    if (own.pairs)
+        write_to([&](int token, bool is_wanted) { return is_wanted ? __ldg(own.pairs + first + token) : 0; });
     else dst += (own.first + first) * n, write_to([](int token, bool) { return token; });
 }
 

@@ -113,7 +113,5 @@ __global__ void __launch_bounds__(32 * MOST_WARPS, 1)
     static_assert(sizeof(totals) * 32 <= WARP_BYTES);
     add_up_groups(totals.pieces, [&](int of_group) { return shared + (of_group * strips + strip) * WARP_BYTES; });
     if (group > 0) return;
-    as_floats(dst, plan.sizes.precision, [&](auto floats) {
-        totals.write(floats + top, n, own, n - top);
-    });
+    as_floats(dst, plan.sizes.precision, [&](auto floats) { totals.write(floats + top, n, own, n - top); });
 }

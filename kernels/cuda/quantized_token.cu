@@ -13,8 +13,8 @@ struct TokenPlan {
     Pace pace;
 };
 
-// There is a block for each SM. It takes one token or pair, and adjacent rows, which one thread of a last warp fetches as whole
-// chunks. Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
+// There is a block for each SM. It takes one token or pair, and adjacent rows, which one thread of a last warp fetches
+// as whole chunks. Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
 //
 // A weight that `is_settled` fills the ring while the kernels before this one still run. The bounds leave registers
 // for those kernels.

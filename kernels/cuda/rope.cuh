@@ -16,7 +16,8 @@ template <typename P, int N> struct Angles {
 
 // What a partial rotation leaves of a row of `dim`. The thread that has the pairs from `first` on copies two windows.
 // Few calls need it, and the others would pay for its registers.
-template <typename T> __device__ __noinline__ void copy_unrotated(T* dst, const T* src, int64 stride, int64 first, int64 half, int64 dim) {
+template <typename T>
+__device__ __noinline__ void copy_unrotated(T* dst, const T* src, int64 stride, int64 first, int64 half, int64 dim) {
     constexpr int N = lanes_for<T>();
 #pragma unroll 1
     for (int64 at = 2 * (half + first); at < min(2 * (half + first + N), dim); at += N)

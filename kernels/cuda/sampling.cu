@@ -15,11 +15,13 @@ template <typename C> struct Cut {
     C logit;
     int token;
 
-    INLINE bool keeps(C other, int other_token) const { return other > logit || (other == logit && other_token <= token); }
+    INLINE bool keeps(C other, int other_token) const {
+        return other > logit || (other == logit && other_token <= token);
+    }
 };
 
-// A row and a shortlist both have `for_each(visit)`. It calls visit(first, x) in whole warps, where x is an array of the
-// logits from token `first` on. Those past the end are -inf.
+// A row and a shortlist both have `for_each(visit)`. It calls visit(first, x) in whole warps, where x is an array of
+// the logits from token `first` on. Those past the end are -inf.
 template <typename T> struct Row {
     using C = Compute<T>;
     const T* logits;
@@ -38,7 +40,8 @@ template <typename T> struct Row {
             } else {
 #pragma unroll
                 for (int i = 0; i < AT_ONCE * PACKS; ++i)
-                    packs[i / PACKS][i % PACKS] = Window<N>(first + i / PACKS * step + i % PACKS * N, cols).load(logits, 1, lowest<C>());
+                    packs[i / PACKS][i % PACKS] =
+                        Window<N>(first + i / PACKS * step + i % PACKS * N, cols).load(logits, 1, lowest<C>());
             }
 #pragma unroll
             for (int u = 0; u < AT_ONCE; ++u) {
@@ -135,9 +138,8 @@ template <typename T, typename C = Compute<T>> INLINE Shortlist<C> shortlist_of(
 // For a k below the number of tokens.
 template <typename C, typename Tokens> INLINE Cut<C> first_k(const Tokens& tokens, int k) {
     int equals;
-    const C least = value_of<C>(select_key<Word<C>>(k, equals, sizeof(C), [&](auto add) {
-        one_by_one(tokens, [&](C x, int) { add(key_of(x)); });
-    }));
+    const C least = value_of<C>(select_key<Word<C>>(
+        k, equals, sizeof(C), [&](auto add) { one_by_one(tokens, [&](C x, int) { add(key_of(x)); }); }));
     if (k == equals || least == lowest<C>()) return {least, highest<int>()};
     const uint32 inverted = select_key<uint32>(k, equals, sizeof(int), [&](auto add) {
         one_by_one(tokens, [&](C x, int token) {
@@ -170,7 +172,9 @@ template <typename C> struct Race {
     template <typename Tokens> INLINE float64 mass(const Tokens& tokens, Cut<C> cut) const {
         LongSum<float32> sum;
         tokens.for_each([&](int first, const auto& x) {
-            sum.add(tree_sum<sizeof(x) / sizeof(C)>([&](int i) { return cut.keeps(x[i], first + i) ? share(x[i]) : 0.0f; }));
+            sum.add(tree_sum<sizeof(x) / sizeof(C)>([&](int i) {
+                return cut.keeps(x[i], first + i) ? share(x[i]) : 0.0f;
+            }));
         });
         return merge_row(sum.value(), 0.0f, Add{});
     }
@@ -202,7 +206,8 @@ template <typename C> struct Race {
         const float64 enough = top_p < 1 ? top_p * mass(tokens, cut) : 0;
         Timed own = Timed::none();
         for (bool is_first = true;; is_first = false) {
-            if (is_first || (own.speed > 0 && !cut.keeps(own.rank.logit, own.rank.token))) own = fastest_of_warp(tokens, cut);
+            if (is_first || (own.speed > 0 && !cut.keeps(own.rank.logit, own.rank.token)))
+                own = fastest_of_warp(tokens, cut);
             cut = merge_row(own, Timed::none(), Timed{}).rank, --cut.token;
             const float64 before = top_p < 1 ? mass(tokens, cut) : 0;
             if (before == 0 || before < enough) return cut.token + 1;
@@ -225,14 +230,16 @@ struct Sampling {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(SAMPLING_THREADS) draw_tokens(int64* dst, const T* logits, int64 cols, Sampling options) {
+__global__ void __launch_bounds__(SAMPLING_THREADS)
+    draw_tokens(int64* dst, const T* logits, int64 cols, Sampling options) {
     follow_previous();
     using C = Compute<T>;
     const int64 number = blockIdx.x;
     const Row<T> row{logits + number * cols, cols};
     const auto own = [&](auto* values, auto value) { return values ? values[number] : value; };
     const int64 top_k = own(options.top_ks, options.top_k);
-    const float32 temperature = own(options.temperatures, options.temperature), top_p = own(options.top_ps, options.top_p), min_p = own(options.min_ps, options.min_p);
+    const float32 temperature = own(options.temperatures, options.temperature),
+                  top_p = own(options.top_ps, options.top_p), min_p = own(options.min_ps, options.min_p);
 
     // A NaN counts as the largest. `own_run` is the thread's first run with its peak.
     C own_peak = lowest<C>();
@@ -246,7 +253,9 @@ __global__ void __launch_bounds__(SAMPLING_THREADS) draw_tokens(int64* dst, cons
     const C peak = merge_row(own_peak, lowest<C>(), [](C a, C b) { return maximum(a, b); });
 
     // In the order of the op's `checks_on_device`.
-    const bool are_fine[] = {peak > lowest<C>(), temperature >= 0 && temperature < highest<float32>(), top_k >= 0, top_p >= 0 && top_p <= 1, min_p >= 0 && min_p <= 1};
+    const bool are_fine[] = {
+        peak > lowest<C>(), temperature >= 0 && temperature < highest<float32>(), top_k >= 0, top_p >= 0 && top_p <= 1,
+        min_p >= 0 && min_p <= 1};
 #pragma unroll
     for (int i = 0; i < sizeof(are_fine); ++i)
         if (!are_fine[i]) {
@@ -260,10 +269,14 @@ __global__ void __launch_bounds__(SAMPLING_THREADS) draw_tokens(int64* dst, cons
     const int k = top_k < cols ? top_k : 0;
     int token;
     if (temperature == 0) {
-        token = merge_row(own_peak == peak ? own_run : highest<int>(), highest<int>(), [](int a, int b) { return min(a, b); });
-        token += __ffs(__ballot_sync(WHOLE_WARP, widen(row.logits[min(token + int64(lane_number()), cols - 1)]) == peak)) - 1;
+        token = merge_row(
+            own_peak == peak ? own_run : highest<int>(), highest<int>(), [](int a, int b) { return min(a, b); });
+        token +=
+            __ffs(__ballot_sync(WHOLE_WARP, widen(row.logits[min(token + int64(lane_number()), cols - 1)]) == peak)) -
+            1;
     } else {
-        const auto few = k && k <= Shortlist<C>::ROOM ? shortlist_of(row, k, own_peak) : Shortlist<C>{nullptr, highest<int>()};
+        const auto few =
+            k && k <= Shortlist<C>::ROOM ? shortlist_of(row, k, own_peak) : Shortlist<C>{nullptr, highest<int>()};
         token = few.count <= Shortlist<C>::ROOM ? race.winner(few, k < few.count ? k : 0) : race.winner(row, k);
     }
     if (threadIdx.x == 0) dst[number] = token;

@@ -30,14 +30,16 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
 
     // Start to copy, by one group of warps, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
     // It fills COUNT rows from `first` on, which is a multiple of 8.
-    template <int COUNT = ROWS> INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns, int first = 0) const {
+    template <int COUNT = ROWS>
+    INLINE void fetch(const T* src, int64 stride, int64 rows, int64 columns, int first = 0) const {
         constexpr int ACROSS = COLUMNS / 8, DOWN = 128 / ACROSS;
         const int column = threadIdx.x % ACROSS * 8, top = threadIdx.x % 128 / ACROSS;
         const int wanted = column < columns ? int(min(max(rows, 0ll), int64(ROWS))) - top : 0;
         const T* from = src + top * stride + column;
 #pragma unroll
         for (int row = 0; row < COUNT; row += DOWN, from += DOWN * stride)
-            copy_async(address(top + row % 8, column) + (first + row) / 8 * 1024, row < wanted ? from : src, row < wanted);
+            copy_async(
+                address(top + row % 8, column) + (first + row) / 8 * 1024, row < wanted ? from : src, row < wanted);
     }
 
     // The 16 x 16 square at (row, column) as a warp's operand.
