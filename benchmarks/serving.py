@@ -121,6 +121,8 @@ def timed(name: str, options: argparse.Namespace, work: Callable[[], Tokens], ru
 def time_theirs(options: argparse.Namespace, theirs: Any, prompts: Tokens) -> dict[str, float]:
     ways, best = {}, {}
     if "generate" in options.ways:
+        # cuDNN's attention makes a plan for each length of the keys, which takes longer than the step that it serves.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         in_padded_batches(theirs, prompts[:4], 4, 4)
         for size in options.sizes:
             work = functools.partial(in_padded_batches, theirs, prompts, options.max_tokens, size)

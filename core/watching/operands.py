@@ -1,6 +1,9 @@
 """The floats that a call reads and writes, without the parts of its buffers that may hold anything."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from xnpy.core.defaults.view import View
 from xnpy.core.definition import layouts_in, signatures
@@ -15,7 +18,7 @@ class Operand(NamedTuple):
 
 
 def _for_each_entry(call: Call, value: int | Storage, batch: int) -> list[int]:
-    """A `pos` or a `kv_len`, which may be on the device."""
+    """Integers such as a `pos` or a `kv_len`, which may be on the device."""
     if isinstance(value, Storage):
         return list(map(int, call.backend.to_numpy(call.backend.slice(value, offset=0, count=batch))))
     return [value] * batch
@@ -27,19 +30,36 @@ def _steps(cache: View, entry: int, start: int, stop: int) -> View:
     return cache.narrow(0, entry, 1).narrow(2, start, stop - start)
 
 
+def _slots_in_use(call: Call, named: dict[str, Any], pages: View) -> Iterator[View]:
+    """Of each page, from the first key that a query sees. The op itself reports a bad page."""
+    plan, size = named["plan"], pages.shape[2]
+    count, starts = plan.sequences, named["q_starts"]
+    queries = [plan.q.shape[2]] * count if starts is None else np.diff(_for_each_entry(call, starts, count + 1))
+    table = np.reshape(_for_each_entry(call, named["block_table"], count * plan.most_pages), (count, plan.most_pages))
+    for row, own, length in zip(table, queries, _for_each_entry(call, named["kv_len"], count), strict=True):
+        first = max(length - int(own) - plan.reach[0], 0) if own else length
+        for number, page in enumerate(row[: -(-length // size)].tolist()):
+            if 0 <= page < pages.shape[0]:
+                yield _steps(pages, page, first - number * size, length - number * size)
+
+
 def _in_use(call: Call, named: dict[str, Any], name: str, view: View) -> list[View]:
-    op = call.method.op.name
-    if op == "attention" and name in ("k", "v") and named["kv_len"] is not None:
+    if name in ("q", "k", "v") and (starts := named.get("q_starts" if name == "q" else "kv_starts")) is not None:
+        edges = _for_each_entry(call, starts, named["plan"].sequences + 1)
+        return [_steps(view, 0, edges[0], max(edges))]
+    if name in ("k", "v") and named.get("block_table") is not None:
+        return list(_slots_in_use(call, named, view))
+    if name in ("k", "v") and named.get("kv_len") is not None:
         lengths = _for_each_entry(call, named["kv_len"], view.shape[0])
         return [_steps(view, entry, 0, length) for entry, length in enumerate(lengths)]
-    if op == "rope_and_cache" and name.endswith("_cache"):
+    if call.method.op.name == "rope_and_cache" and name.endswith("_cache"):
         starts, steps = _for_each_entry(call, named["pos"], view.shape[0]), named["plan"].q.shape[2]
         return [_steps(view, entry, start, start + steps) for entry, start in enumerate(starts)]
     return [view]
 
 
 def float_operands(call: Call) -> list[Operand]:
-    """A cache gives one for each batch entry."""
+    """A cache gives one for each batch entry or page."""
     given, signature = (*call.arguments, *call.keywords.values()), signatures.get(call.method.op.name)
     names = signature.names if signature and not signature.rest else [f"buffer {i}" for i in range(len(given))]
     named = dict(zip(names, given, strict=True))

@@ -29,14 +29,6 @@ struct Barrier {
             "r"(round % 2)
             : "memory");
     }
-    // For a warp that mostly waits. It sleeps until the round ends, where `wait` would look again and again.
-    INLINE void sleep_through(uint32 round) const {
-        asm volatile(
-            "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000; @!p bra AGAIN;}" ::
-                "r"(address),
-            "r"(round % 2)
-            : "memory");
-    }
     INLINE bool has_ended(uint32 round) const {
         uint32 result;
         asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"

@@ -34,7 +34,7 @@ template <typename TILE, int STAGES> struct Pipe {
     }
 
     // By those that load. The round before the first counts as ended.
-    INLINE void wait_for_room() const { emptied().sleep_through(done / STAGES + 1); }
+    INLINE void wait_for_room() const { emptied().wait(done / STAGES + 1); }
 
     // By each reading warp.
     INLINE TILE arrived() const { return filled().wait(done / STAGES), tile(); }

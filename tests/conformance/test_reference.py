@@ -122,19 +122,29 @@ def test_attention(torch):
 def test_rope_is_a_complex_product(torch, op):
     for id, (_, src, cos, sin), options, expected in calls(op):
         plan = options["plan"]
-        batch, _, steps, dim = plan.shape
-        x, starts = dense(torch, src, *plan.shape), np.broadcast_to(options["pos"], batch)
-        tables = torch.tensor(cos + 1j * sin).as_strided(
-            (batch, plan.table_rows, dim // 2), (plan.table_stride, dim // 2, 1)
-        )
+        (batch, _, steps, dim), width = plan.shape, plan.table_width
+        x, rest = dense(torch, src, *plan.shape).split([2 * width, dim - 2 * width], 3)
+        starts = np.broadcast_to(options["pos"], batch)
+        tables = torch.tensor(cos + 1j * sin).as_strided((batch, plan.table_rows, width), (plan.table_stride, width, 1))
         turns = torch.stack([table[start : start + steps] for table, start in zip(tables, starts, strict=True)])[
             :, None
         ]
         if op == "rope":
             turned = torch.complex(*x.chunk(2, 3)) * turns
-            agree(expected, torch.cat([turned.real, turned.imag], 3), id)
+            agree(expected, torch.cat([turned.real, turned.imag, rest], 3), id)
         else:
-            agree(expected, torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turns), id)
+            turned = torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turns)
+            agree(expected, torch.cat([turned.flatten(3), rest], 3), id)
+
+
+def test_experts(torch):
+    plain = [call for call in calls("expert_gemm") if not call[2]["plan"].format]
+    assert len(plain) >= 5
+    for id, (_, src, weight, ids), options, expected in plain:
+        plan = options["plan"]
+        x, chosen = dense(torch, src, *plan.src.shape), dense(torch, ids.astype(np.int64), *plan.ids.shape)
+        formula = "tk,tunk->tun" if x.ndim == 2 else "tuk,tunk->tun"
+        agree(expected, torch.einsum(formula, x, operand(torch, weight, plan.weight)[chosen]), id)
 
 
 @pytest.mark.parametrize("op", ["sum", "prod", "mean", "max", "min", "argmax", "argmin"])

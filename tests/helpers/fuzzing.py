@@ -18,6 +18,7 @@ import numpy as np
 
 import xnpy
 from xnpy import float16, float32, int8, int64, uint8
+from xnpy.conformance import data
 from xnpy.conformance.cases import formulas
 from xnpy.conformance.data import TYPICAL, integers
 from xnpy.conformance.reference import REFERENCE
@@ -29,6 +30,8 @@ from xnpy.plugin import (
     Attention,
     Conv,
     ConvTranspose,
+    ExpertGemm,
+    ExtendedAttention,
     FusedProduct,
     Gemm,
     Indexing,
@@ -265,7 +268,7 @@ class Calls(random.Random):
         batch, heads, steps, half = self.sizes("batch heads steps half").values()
         shape, rows = (batch, heads, steps, 2 * half), steps + 2
         stride = self.choice([0, rows * half] if batch > 1 else FAR)
-        plan = Later(Rope, shape, table_rows=rows, table_stride=stride)
+        plan = Later(Rope, shape, table_rows=rows, table_stride=stride, table_width=self.choice([half, min(half, 1)]))
         x, table = Buffer(float32, math.prod(shape)), Buffer(float32, plan().table_size)
         return Later(op, x, x, table, table, plan=plan, pos=self.choice([0, 2, self.ids(batch, 0, 2)])), "plan"
 
@@ -300,6 +303,43 @@ class Calls(random.Random):
         buffers = [Buffer(float32, plan().dst.size), *(self.strided(float32, layout) for layout in layouts)]
         mask = mask and self.strided(self.choice([float32, xnpy.bool]), mask)
         return Later(op, *buffers, mask, self.choice([None, self.ids(batch, 0, keys)]), plan=plan), "plan"
+
+    def extended_attention(self, op):
+        sequences, queries, dim, pages = self.sizes("sequences queries dim pages").values()
+        is_packed, most_pages = self.random() < 0.5, self.choice([None, 1, 2])
+        batch, keys = 1 if is_packed else sequences, 16 if most_pages else self.size()
+        layouts = [self.layout(batch, 4, queries, dim)]
+        layouts += [self.layout(pages if most_pages else batch, 2, keys, dim) for _ in "kv"]
+        scoring = {"causal": self.random() < 0.5, "window": self.choice([None, 2]), "softcap": self.choice([None, 2.0])}
+        division = {"packed_sequences": sequences if is_packed else None, "most_pages": most_pages}
+        plan = Later(ExtendedAttention, *layouts, **scoring, **division)
+        buffers = [Buffer(float32, plan().dst.size), *(self.strided(float32, layout) for layout in layouts), None]
+        has_key_starts = is_packed and not most_pages
+        further = (
+            None if has_key_starts else self.ids(sequences, 0, plan().most_keys),
+            self.choice([None, Buffer(float32, 4)]),
+            self.starts(sequences, queries) if is_packed else None,
+            self.starts(sequences, keys) if has_key_starts else None,
+            most_pages and self.ids(sequences * most_pages, 0, pages - 1),
+        )
+        return Later(op, *buffers, *further, plan=plan), "plan"
+
+    def starts(self, sequences, tokens):
+        return Buffer(int64, sequences + 1, data.values(*sorted(self.randint(0, tokens) for _ in range(sequences + 1))))
+
+    def experts(self, op):
+        tokens, used, experts, n, k = self.sizes("tokens used experts n k").values()
+        weight, rows = self.layout(experts, n, k), self.choice([(tokens, k), (tokens, used, k)])
+        buffers = Buffer(float32, tokens * used * n), Buffer(float32, math.prod(rows)), self.strided(float32, weight)
+        plan = Later(ExpertGemm, rows, (tokens, used), weight)
+        return Later(op, *buffers, self.ids(tokens * used, 0, experts - 1), plan=plan), "plan"
+
+    def sample(self, op):
+        rows, cols = self.size(), self.size() * self.size()
+        options = {name: self.choice([2, self.ids(rows, 0, 5)]) for name in ("seed", "offset", "top_k")}
+        shares = Buffer(float32, rows, integers(0, 1))
+        options |= {name: self.choice([0.5, shares]) for name in ("temperature", "top_p", "min_p")}
+        return Later(op, Buffer(int64, rows), Buffer(float32, rows * cols), rows=rows, cols=cols, **options), "rows"
 
     def reduction(self, op):
         sizes, dtype = self.sizes("outer dim inner"), float32 if op == "reduce_mean" else self.dtype()
@@ -443,6 +483,9 @@ FAMILIES = {
         Calls.rope: "rope rope_i",
         Calls.causality: "apply_causality_mask",
         Calls.attention: "attention",
+        Calls.extended_attention: "extended_attention",
+        Calls.experts: "expert_gemm",
+        Calls.sample: "sample",
         Calls.reduction: "reduce arg_reduce reduce_sum reduce_max reduce_min reduce_argmax reduce_argmin reduce_mean "
         "reduce_prod cumulative_sum cumulative_prod top_k sort",
         Calls.searching: "nonzero search_sorted",
@@ -525,6 +568,14 @@ def check_ids(op, values):
         ids, low, high = values[2][:count], -values["dim"], values["dim"] - 1
     elif op == "attention" and values[5] is not None and values["plan"].k.size:
         ids, low, high = values[5][: values["plan"].k.shape[0]], 0, values["plan"].k.shape[2]
+    elif op == "extended_attention" and values["plan"].k.size:
+        plan = values["plan"]
+        for starts, end in (values[7], plan.q.shape[2]), (values[8], plan.k.shape[2]):
+            edges = [] if starts is None or not plan.sequences else [0, *starts[: plan.sequences + 1].tolist(), end]
+            assert edges == sorted(edges), "bad starts were accepted"
+        ids, low, high = np.array([] if values[5] is None else values[5][: plan.sequences]), 0, plan.most_keys
+    elif op == "expert_gemm":
+        ids, low, high = values[3][: values["plan"].ids.size], 0, values["plan"].experts - 1
     elif op == "rope_and_cache" and isinstance(values["pos"], np.ndarray):
         ids, low, high = values["pos"][: values["plan"].q.shape[0]], 0, values["plan"].last_pos
     elif isinstance(values.get("pos"), np.ndarray):

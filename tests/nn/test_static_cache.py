@@ -124,6 +124,14 @@ def test_a_bad_row_is_reported(device, ids):
         assert_holds(device, cache, rows)
 
 
+def test_earlier_lengths_undo_the_steps_since(device):
+    cache, rows = filled(device, [3, 1])
+    earlier = cache.lengths
+    cache.append(*steps(device, 2, 2))
+    cache.truncate(earlier)
+    assert_holds(device, cache, rows)
+
+
 def test_truncating(device):
     cache, rows = filled(device, [6, 2, 5])
     cache.truncate(4)

@@ -14,7 +14,20 @@ from xnpy.core.dtypes import Array, DType, bool_, float8_e4m3fn, float32, int8, 
 from xnpy.core.formats import PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.kinds import UNARY_KINDS
 from xnpy.core.layout import Layout
-from xnpy.core.plans import Assembly, Attention, Conv, ConvTranspose, Gemm, Indexing, Pool, Rope, RopeCache, ScaledGemm
+from xnpy.core.plans import (
+    Assembly,
+    Attention,
+    Conv,
+    ConvTranspose,
+    ExpertGemm,
+    ExtendedAttention,
+    Gemm,
+    Indexing,
+    Pool,
+    Rope,
+    RopeCache,
+    ScaledGemm,
+)
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
 _COLS: Final = 1024
@@ -81,7 +94,7 @@ def _result(dtype: DType, count: int) -> Operand:
 
 def workloads(dtype: DType, size: int) -> list[Workload]:
     """Every op on floats of `dtype`, with about `size` elements in its main operand."""
-    families = (_copies, _elementwise, _indexing, _products, _transformer, _reductions, _spatial, _programs)
+    families = (_copies, _elementwise, _indexing, _products, _transformer, _serving, _reductions, _spatial, _programs)
     return [workload for family in families for workload in family(dtype, size)]
 
 
@@ -186,6 +199,21 @@ def _transformer(dtype: DType, size: int) -> Iterator[Workload]:
         operands = _result(dtype, q.size), Operand(dtype, q.size), Operand(dtype, kv.size), Operand(dtype, kv.size)
         shape, plan = (_HEADS, queries, keys, _HEAD_DIM), Attention(q, kv, kv, causal=True)
         yield _call(f"attention/{variant}", shape, *operands, flops=4 * math.prod(shape), plan=plan)
+
+
+def _serving(dtype: DType, size: int) -> Iterator[Workload]:
+    steps, src = size // (_HEADS * _HEAD_DIM), Operand(dtype, size)
+    q, kv = Layout((1, _HEADS, 1, _HEAD_DIM)), Layout((1, _HEADS, steps, _HEAD_DIM))
+    shape, capped = (_HEADS, 1, steps, _HEAD_DIM), ExtendedAttention(q, kv, kv, softcap=50.0)
+    operands = _result(dtype, q.size), Operand(dtype, q.size), src, src
+    yield _call("extended_attention/step", shape, *operands, flops=4 * size, plan=capped)
+    # One token, which uses each expert once.
+    experts, rows = 4, size // _COLS
+    plan = ExpertGemm((1, _COLS), (1, experts), Layout((experts, rows // experts, _COLS)))
+    operands = _result(dtype, rows), Operand(dtype, _COLS), src, Operand(int64, experts, "rising", experts)
+    yield _call("expert_gemm/vector", plan.weight.shape, *operands, flops=2 * size, plan=plan)
+    rows, cols = size // SIZE_STEP, SIZE_STEP
+    yield _call("sample", (rows, cols), _result(int64, rows), src, rows=rows, cols=cols, seed=0, top_k=50, top_p=0.9)
 
 
 def _reductions(dtype: DType, size: int) -> Iterator[Workload]:

@@ -70,6 +70,7 @@ def linear(
     The weight has x's dtype, is quantized, has a half type beside a float32 x, or is int8 or a float8, which need a
     scale. That is a float tensor of shape (), (1,), (out,) or (out, 1), or has an entry for each block of 128 by 128.
     With `round_input` the backend may round x to int8 or float8 too, which is faster on a GPU and less exact.
+    Beside a quantized weight it may always round x to int8, in blocks.
     """
     op = "linear"
     arguments.tensor(op, "x", x, FLOATS)
@@ -110,6 +111,7 @@ def expert_linear(x: Tensor[S], /, weight: Weight[S], ids: Tensor[S]) -> Tensor[
 
     The weight is (experts, out, in), in x's dtype or quantized, and the ids are (tokens, used). x is (tokens, in), or
     (tokens, used, in) for an input to each expert. An id that is negative or too large raises by the next read-back.
+    x may be rounded as in `linear`.
     """
     op = "expert_linear"
     arguments.tensor(op, "x", x, FLOATS)

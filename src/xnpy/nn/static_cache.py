@@ -29,8 +29,8 @@ class StaticCache(Generic[S]):
 
     @property
     def lengths(self) -> Tensor[S] | int:
-        """The steps held in each row, which is also the `pos` of the next. It is 0 until the first keys come."""
-        return 0 if self._held is None else self._held[2]
+        """The steps now held in each row, which is also the `pos` of the next. It is 0 until the first keys come."""
+        return 0 if self._held is None else self._held[2].copy()
 
     def _room_for(self, op: str, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S], Tensor[S]]:
         arguments.tensor(op, "k", k)

@@ -37,7 +37,7 @@ template <typename T> __global__ void reserved(T* from) {}
 template <typename T> __global__ void struct_first(Pair pair, T* dst) {}
 template <typename T> __global__ void no_struct(T* dst, Missing plan) {}
 struct Long {
-    int64 sizes[96];
+    int64 sizes[128];
 };
 template <typename T> __global__ void too_long(T* dst, Long plan) {}
 struct Mixed {
@@ -96,7 +96,7 @@ def test_a_wrong_name_or_instance_is_an_error(made_up):
         ("reserved", "'from' is a keyword"),
         ("struct_first", "only as its last parameter"),
         ("no_struct", "the struct Missing is not declared"),
-        ("too_long", "take 97 slots"),
+        ("too_long", "take 129 slots"),
         ("mixed", r"cannot read the declaration 'int64\* pointer, number'"),
     ],
 )

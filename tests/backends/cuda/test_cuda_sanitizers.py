@@ -65,12 +65,10 @@ def covering_cases(monkeypatch):
         conformance.run_case(backend, case)
         chosen += [case.id] * (len(reached) > before)
     launched = {key[0] for key in reached}
-    # Only a profile launches the one, and each card has one of the two others.
+    # Only a profile launches the one, and each card has one of the two sets.
     missing = {each.name for each in (*templates, *program_templates)} - launched
-    assert missing == {
-        "hold_stream",
-        "attend_tiles" if backend._stream.device.capability == (9, 0) else "attend_in_turns",
-    }
+    hopper, others = {"attend_in_turns", "experts_by_groups"}, {"attend_tiles", "experts_by_warps"}
+    assert missing == {"hold_stream", *(others if backend._stream.device.capability == (9, 0) else hopper)}
     return chosen
 
 
@@ -95,7 +93,8 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
 
     batches = [(ids[shard::shards],) for shard in range(shards)]
     if older_cards.can_pose_as(cuda, 89):
-        batches.append(([id for id in ids if id.startswith("attention/bfloat16")], "89"))
+        with_other_kernels = "attention/bfloat16", "extended_attention/bfloat16", "expert_gemm/bfloat16"
+        batches.append(([id for id in ids if id.startswith(with_other_kernels)], "89"))
     jobs = [(tool, *batch) for tool in ("memcheck", "racecheck") for batch in batches]
     with ThreadPoolExecutor(len(jobs)) as pool:
         for done in pool.map(lambda job: check(*job), jobs):

@@ -155,6 +155,7 @@ FUNCTIONS = {
     "attention": lambda x, ids: (
         nn.attention(x, x[:, :1], x[:, 1:], causal=True, kv_len=ids + 2),
         nn.attention(half(x), half(x), half(x), x[..., :4]),
+        nn.attention(x, x, x, kv_len=ids + 2, window=2, softcap=3.0, sinks=x[0, :, 0, 0]),
         nn.apply_causality_mask(x),
     ),
     "indexing": lambda x, ids: (xnpy.take(x.mT, ids, axis=2), selected(x, ids), scattered(x, ids)),
