@@ -224,6 +224,8 @@ __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? D
         for (Deal<FEW_QUERIES> deal(call); deal.next(call); __syncthreads())
             if (deal.mine.has(call.a, 0))
                 attend_by_warps<true, D>(dst, partial, q, k, v, call, deal.mine, deal.begin, deal.end);
+        // The next kernel waits only for this one, even if this had no work.
+        wait_for_previous();
     } else {
         const auto mine = FewShare::even(call);
         attend_by_warps<false, D>(dst, partial, q, k, v, call, mine, 0, call.a.likely_keys(mine.sequence.entry));

@@ -174,8 +174,7 @@ template <int ROWS> struct Deal {
             end = min(begin + (high - start << shift), s.keys), begin += max(low - start, 0ll) << shift;
             return true;
         }
-        // The next kernel waits only for this one, even if this had no work.
-        return wait_for_previous(), false;
+        return false;
     }
 
   private:

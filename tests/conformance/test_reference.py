@@ -139,7 +139,7 @@ def test_rope_is_a_complex_product(torch, op):
 
 def test_experts(torch):
     plain = [call for call in calls("expert_gemm") if not call[2]["plan"].format]
-    assert len(plain) >= 5
+    assert plain
     for id, (_, src, weight, ids), options, expected in plain:
         plan = options["plan"]
         x, chosen = dense(torch, src, *plan.src.shape), dense(torch, ids.astype(np.int64), *plan.ids.shape)

@@ -334,7 +334,7 @@ class Calls(random.Random):
         plan = Later(ExpertGemm, rows, (tokens, used), weight)
         return Later(op, *buffers, self.ids(tokens * used, 0, experts - 1), plan=plan), "plan"
 
-    def sample(self, op):
+    def sampling(self, op):
         rows, cols = self.size(), self.size() * self.size()
         options = {name: self.choice([2, self.ids(rows, 0, 5)]) for name in ("seed", "offset", "top_k")}
         shares = Buffer(float32, rows, integers(0, 1))
@@ -485,7 +485,7 @@ FAMILIES = {
         Calls.attention: "attention",
         Calls.extended_attention: "extended_attention",
         Calls.experts: "expert_gemm",
-        Calls.sample: "sample",
+        Calls.sampling: "sample",
         Calls.reduction: "reduce arg_reduce reduce_sum reduce_max reduce_min reduce_argmax reduce_argmin reduce_mean "
         "reduce_prod cumulative_sum cumulative_prod top_k sort",
         Calls.searching: "nonzero search_sorted",

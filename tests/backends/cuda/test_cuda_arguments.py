@@ -139,7 +139,7 @@ def test_the_conformance_cases_pack_the_arguments_of_every_kernel(monkeypatch):
         dry_run(backend, case)
     older = dry_backend(stream := NotingStream())
     stream.device.capability, stream.device.architecture, stream.launches = (8, 0), "sm_80", backend._stream.launches
-    for case in conformance.select_cases("attention/bfloat16"):
+    for case in (*conformance.select_cases("attention/bfloat16"), *conformance.select_cases("expert_gemm/bfloat16")):
         dry_run(older, case)
     launched = {instance.partition("<")[0] for instance, _, _ in stream.launches}
     # Only a graph and a profile launch those.

@@ -98,7 +98,7 @@ def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, 
         sizes = parameter_bytes(compiled.cubin)
         packed = [struct.calcsize("".join(arguments.parameter_codes(file, template.name, each))) for each in instances]
         # Tensor maps are aligned to 64 bytes, so their struct may have padding before and after it.
-        most_padding = 2 * 56 * (b"TensorMap" in source)
+        most_padding = 2 * 56 * (b"__grid_constant__" in source)
         padding = [sizes[symbol] - size for symbol, size in zip(compiled.symbols, packed, strict=True)]
         assert min(padding) >= 0 and max(padding) <= most_padding, template.name
 

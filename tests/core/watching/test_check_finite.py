@@ -124,13 +124,14 @@ def test_a_caches_tail_may_hold_anything(tensor, device):
 @pytest.mark.filterwarnings("ignore::xnpy.HostFallbackWarning")
 def test_unused_slots_and_tokens_of_no_sequence_may_hold_anything(tensor, device):
     pages, tokens = xnpy.full((3, 16, 1, 8), NAN, device=device), xnpy.full((4, 1, 8), NAN, device=device)
-    pages[2, 14:], pages[1, :2], tokens[1:3] = 1.0, 1.0, 1.0
-    table, length, starts = (tensor(each, xnpy.int64) for each in ([[2, 1, -1]], [18], [1, 3]))
+    pages[1, :4], tokens[1:3] = 1.0, 1.0
+    table, length, starts = (tensor(each, xnpy.int64) for each in ([[2, 1, -1]], [20], [1, 3]))
+    huge = tokens * 3e38
     with xnpy.check_finite():
         assert nn.paged_attention(tokens, pages, pages, table, length, q_starts=starts, window=3).numpy().sum() == 16
         assert nn.packed_attention(tokens, tokens, tokens, starts).numpy().sum() == 16
     with finding("attention .* made NaN .* its inputs were finite"):
-        nn.paged_attention(tokens * 3e38, pages, pages, table, length, q_starts=starts, window=3)
+        nn.paged_attention(huge, pages, pages, table, length, q_starts=starts, window=3)
     with finding("attention .* k held NaN and v held NaN already"):
         nn.paged_attention(tokens, pages, pages, table, length, q_starts=starts, window=4)
 

@@ -15,8 +15,10 @@ def _attention(cases="", **expectations):
         @plugin.accepts(options=["packed", "paged"])
         def faulty(self, *buffers, plan):
             given = dict(zip(_BUFFERS, buffers, strict=True))
-            given |= {"plan": plan} | spoil(self, plan, **given)
-            Base.extended_attention(self, *map(given.get, _BUFFERS), plan=given["plan"])
+            # The default comes back here with one sequence at a time.
+            if plan.is_batched != bool(cases):
+                given |= spoil(self, plan, **given)
+            Base.extended_attention(self, *map(given.get, _BUFFERS), plan=given.get("plan", plan))
 
         faulty.__name__ = spoil.__name__
         return mutant(f"extended_attention/float32/{cases}", **expectations)(faulty)
@@ -67,13 +69,13 @@ def last_page_counts_whole(self, plan, kv_len, **_):
     return {"kv_len": self.from_numpy(-(-kv_len.array.astype(np.int64) // size) * size)}
 
 
-@_attention("bad-block_table", complaint="IndexRangeError")
+@_attention("bad-block_table", complaint="no IndexError")
 def negative_pages_count_from_the_end(self, plan, block_table, **_):
     pages = block_table.array.astype(np.int64)
     return {"block_table": self.from_numpy(np.where(pages < 0, pages + plan.k.shape[0], pages))}
 
 
-@_attention("bad-q_starts", complaint="IndexRangeError")
+@_attention("bad-q_starts", complaint="no IndexError")
 def starts_that_decrease_give_an_empty_sequence(self, plan, q_starts, **_):
     return {"q_starts": self.from_numpy(np.maximum.accumulate(q_starts.array))}
 
@@ -81,12 +83,13 @@ def starts_that_decrease_give_an_empty_sequence(self, plan, q_starts, **_):
 @mutant("extended_attention/float32/packed")
 @plugin.accepts(options=["packed", "paged"])
 def queries_of_no_sequence_are_left_unwritten(self, dst, *buffers, plan):
-    before, end = dst.strided(plan.dst).copy(), buffers[6].array[plan.sequences]
+    before, starts = dst.strided(plan.dst).copy(), buffers[6]
+    end = plan.q.shape[2] if starts is None else starts.array[plan.sequences]
     Base.extended_attention(self, dst, *buffers, plan=plan)
     dst.strided(plan.dst)[:, :, end:] = before[:, :, end:]
 
 
-@mutant("rope/float32/2x3x5x34")
+@mutant("rope/float32")
 @plugin.accepts(options=["partial_rotation"])
 def partial_rope_leaves_the_rest_unwritten(self, dst, *buffers, plan, pos):
     rest = dst.dense(*plan.shape)[..., 2 * plan.table_width :]
@@ -116,7 +119,7 @@ def experts_use_tf32(self, dst, src, *rest, plan):
     Base.expert_gemm(self, dst, as_tf32(self, src), *rest, plan=plan)
 
 
-@mutant("expert_gemm/float32/bad-id", complaint="IndexRangeError")
+@mutant("expert_gemm/float32/bad-id", complaint="no IndexError")
 def a_negative_expert_counts_from_the_end(self, dst, src, weight, ids, *, plan):
     chosen = ids.array.astype(np.int64)
     wrapped = self.from_numpy(np.where(chosen < 0, chosen + plan.experts, chosen))
@@ -165,6 +168,6 @@ def sample_keeps_logits_in_bfloat16(self, dst, logits, **options):
     Base.sample(self, dst, self.from_numpy(rounded(logits.array, bfloat16)), **options)
 
 
-@mutant("sample/float32/2x6", complaint="IndexRangeError")
+@mutant("sample/float32/2x6", complaint="no IndexError")
 def sample_skips_a_nan(self, dst, logits, **options):
     Base.sample(self, dst, self.from_numpy(np.where(np.isnan(logits.array), -np.inf, logits.array)), **options)
