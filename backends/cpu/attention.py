@@ -48,14 +48,18 @@ def _launches(plan: AnyAttention, dtype: DType, mask: DType, threads: int) -> li
         length, items = stretches(
             plan.sequences * heads * few, keys * width * dtype.itemsize * kv_heads / (heads * few)
         )
-        ways.append(("attention.by_query", items, length * (200 + keys * width / 4), length))
+        # Where a token's heads lie side by side, each thread takes adjacent ones, and so reads longer runs.
+        most = kv_heads // threads if abs(plan.k.strides[1]) < abs(plan.k.strides[2]) else 1
+        together = max(count for count in range(1, max(most, 1) + 1) if kv_heads % count == 0)
+        work = {"length": length, "together": together}
+        ways.append(("attention.by_query", items, length * (200 + keys * width / 4), work))
     if queries > few:
         slots = queries // QUERY_TILE + plan.sequences if is_packed else -(-queries // QUERY_TILE)
-        ways.append(("attention.tiled", batch * heads * slots, keys * width * 8, QUERY_TILE))
+        ways.append(("attention.tiled", batch * heads * slots, keys * width * 8, {"length": QUERY_TILE}))
     numbers = {"plan": plan, "scoring": scoring, "mask_layout": plan.mask or plan.q, "few": few}
     return [
-        kernel(name, dtype=NAMES[dtype], mask=NAMES[mask]).prepare(items, cycles, length=length, **numbers)
-        for name, items, cycles, length in ways
+        kernel(name, dtype=NAMES[dtype], mask=NAMES[mask]).prepare(items, cycles, **work, **numbers)
+        for name, items, cycles, work in ways
     ]
 
 

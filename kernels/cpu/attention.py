@@ -1,7 +1,7 @@
 """The causal mask and fused attention."""
 
 import math
-from typing import Annotated, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
@@ -30,6 +30,8 @@ from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, SUMS_PITCH, T
 from xnpy.kernels.cpu.transcendental import exp, exp_of_negative, tanh
 
 _KEY_BLOCK = 64
+_SPACED_KEY_BLOCK = 16
+"""Keys with other heads between them compete for few of the cache's sets."""
 _PADDED_ROWS = 3
 """A product may run over so many rows past the last."""
 
@@ -122,33 +124,56 @@ def _add_values(totals: Sums, value: Pointer, weight: float) -> Sums:
     return tuple(fma((value + i * LANES).load(), weight, total) for i, total in enumerate(totals))
 
 
+class _Ahead(NamedTuple):
+    """What a query fetches while it computes: a row from `start` on for each 2**`halvings` keys."""
+
+    start: Pointer
+    halvings: int
+
+
+def _share(block: Pointer, step: int, turn: int, halvings: int) -> _Ahead:
+    return _Ahead(block + (turn >> halvings) * step, halvings)
+
+
+def _row_ahead(ahead: _Ahead, key: int, step: int) -> Pointer:
+    return ahead.start + (key >> ahead.halvings) * step
+
+
+def _prefetch_down(src: Pointer, step: int) -> None:
+    """A vector of each of four rows."""
+    for row in range(4):
+        for i in range(0, LANES, LINE_BYTES // src.itemsize):
+            (src + (row * step + i)).prefetch()
+
+
 @helper
-def _score(scores: Pointer, query: Pointer, key: Pointer, step: int, count: int, dim: int, ahead: Pointer) -> None:
-    """The query's dot with each of `count` keys. Meanwhile the same stretch of `ahead` is fetched."""
+def _score(scores: Pointer, query: Pointer, key: Pointer, step: int, count: int, dim: int, ahead: _Ahead) -> None:
+    """The query's dot with each of `count` keys."""
     zero, whole = splat(query, 0), dim - dim % LANES
     for i in range(0, count, 4):
-        row, column = ahead + i * step, 0
-        keys = at_each(key, four_apart(i, 1, count - 1), step)
+        keys, row = at_each(key, four_apart(i, 1, count - 1), step), _row_ahead(ahead, i, step)
         totals: Sums = (zero, zero, zero, zero)
         for j in range(0, whole, LANES):
             totals = add_dots(totals, query, keys, j)
-            _prefetch(row + column)
-            row, column = (row, column + 4 * LANES) if column + 4 * LANES < dim or step == dim else (row + step, 0)
+            if step == dim:
+                _prefetch(row + 4 * j)
+            else:
+                _prefetch_down(row + j, step)
         if whole < dim:
             totals = add_last_dots(totals, query, keys, whole, dim - whole)
         store_all(scores + i, lane_sums(totals))
 
 
 @helper
-def _gather(sums: Pointer, weights: Pointer, value: Pointer, step: int, count: int, dim: int, ahead: Pointer) -> None:
-    """Add `count` weighted values to the sums. Meanwhile the same stretch of `ahead` is fetched."""
+def _gather(sums: Pointer, weights: Pointer, value: Pointer, step: int, count: int, dim: int, ahead: _Ahead) -> None:
+    """Add `count` weighted values to the sums."""
     whole = dim - dim % (4 * LANES)
     for j in range(0, whole, 4 * LANES):
         to = sums + j
         totals: Sums = load_all(to), load_all(to + LANES), load_all(to + 2 * LANES), load_all(to + 3 * LANES)
         for i in range(count):
             totals = _add_values(totals, value + (i * step + j), weights[i])
-            _prefetch(ahead + (i * step + j))
+            _prefetch(_row_ahead(ahead, i, step) + j)
         store_each(to, totals)
     for j in range(whole, dim, LANES):
         total = load_all(sums + j)
@@ -182,12 +207,13 @@ def by_query(
     mask_layout: Heads,
     few: int,
     length: int,
+    together: int,
 ) -> None:
     """For the sequences with up to `few` queries, and k and v that are adjacent along their last axis.
 
     A work item is `length` queries, counted across heads as if each sequence had that many. Those that share their keys
-    take turns on each block, so that it is read from memory once. One key head of all sequences comes before the next,
-    which evens out their lengths.
+    take turns on each block, so that it is read from memory once. Key heads go `together` in groups, and one group of
+    all sequences comes before the next, which evens out their lengths.
     """
     (_, heads, _, dim), (_, kv_heads, _, value_dim), (behind, ahead) = plan.q.shape, plan.v.shape, plan.reach
     bounds, ratio, has_mask = bounds_of(lengths, q_starts, kv_starts, table, fault), heads // kv_heads, mask.is_given()
@@ -195,15 +221,15 @@ def by_query(
     ds, qs, ks, vs, ms = plan.dst.strides, plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
     start, stop = start * length, min(stop * length, plan.sequences * heads * few)
     sums, packed, scores = tile_spaces(scratch, dst)
-    states, sharing = scores + _KEY_BLOCK, ratio * few
+    states, sharing = scores + _KEY_BLOCK, together * ratio * few
     while start < stop:
-        shared, number = divmod(start // sharing, plan.sequences)
+        group, number = divmod(start // sharing, plan.sequences)
         own, top = sequence_of(number, bounds, plan), start % sharing
         members = min(stop - start, sharing - top, TILE_ROWS)
         start += members
         # The queries that are there come first.
-        members = min(members, ratio * own.queries - top) if own.queries <= few else 0
-        top += shared * ratio * own.queries
+        members = min(members, together * ratio * own.queries - top) if own.queries <= few else 0
+        top += group * together * ratio * own.queries
         for member in range(members):
             head, row = divmod(top + member, own.queries)
             query = _at(q, qs, own.entry, head, own.first_query + row)
@@ -211,34 +237,28 @@ def by_query(
                 store_all(packed + (member * LHS_PITCH + j), load_strided(query + j * qs[3], dim - j, qs[3]))
             _begin(sums + member * SUMS_PITCH, value_dim, states + 2 * member)
         first = max(own.keys - own.queries - behind, 0) if members > 0 else own.keys
+        # Each query fetches its share of the next block, so that memory is never idle.
+        halvings, (first_head, first_row) = 0, divmod(top, max(own.queries, 1))
+        while 2 << halvings <= min(members, ratio * own.queries):
+            halvings += 1
         while first < own.keys:
             outer, at, left = place_of(first, number, own, bounds, plan)
-            key, value, block = _at(k, ks, outer, shared, at), _at(v, vs, outer, shared, at), min(_KEY_BLOCK, left)
-            outer, at, _ = place_of(min(first + block, own.keys - 1), number, own, bounds, plan)
-            next_key = _at(k, ks, outer, shared, at)
+            block = min(_KEY_BLOCK if together == 1 else _SPACED_KEY_BLOCK, left)
+            next_outer, next_at, _ = place_of(min(first + block, own.keys - 1), number, own, bounds, plan)
+            shared, turn, head, row = first_head // ratio, 0, first_head, first_row
             for member in range(members):
-                head, row = divmod(top + member, own.queries)
                 position, mine = own.keys - own.queries + row - first, sums + member * SUMS_PITCH
-                count, given = (
-                    min(block, own.keys - first, position + ahead + 1),
-                    _at(mask, ms, own.entry, head, row) + first * ms[3],
-                )
-                _score(scores, packed + member * LHS_PITCH, key, ks[2], count, dim, value)
-                _weigh(
-                    scores,
-                    scores,
-                    count,
-                    position - behind,
-                    count,
-                    scoring,
-                    given,
-                    has_mask,
-                    ms[3],
-                    mine,
-                    value_dim,
-                    states + 2 * member,
-                )
-                _gather(mine, scores, value, vs[2], count, value_dim, next_key)
+                count, state = min(block, own.keys - first, position + ahead + 1), states + 2 * member
+                key, next_key = _at(k, ks, outer, shared, at), _at(k, ks, next_outer, shared, next_at)
+                value, next_value = _at(v, vs, outer, shared, at), _at(v, vs, next_outer, shared, next_at)
+                values_ahead = _share(next_value if halvings else value, vs[2], turn, halvings)
+                keys_ahead = _share(next_key, ks[2], turn, halvings)
+                _score(scores, packed + member * LHS_PITCH, key, ks[2], count, dim, values_ahead)
+                hidden, given = position - behind, _at(mask, ms, own.entry, head, row) + first * ms[3]
+                _weigh(scores, scores, count, hidden, count, scoring, given, has_mask, ms[3], mine, value_dim, state)
+                _gather(mine, scores, value, vs[2], count, value_dim, keys_ahead)
+                head, row = (head, row + 1) if row + 1 < own.queries else (head + 1, 0)
+                shared, turn = (shared, turn + block) if head < (shared + 1) * ratio else (shared + 1, 0)
             first += block
         for member in range(members):
             head, row = divmod(top + member, own.queries)
