@@ -227,6 +227,8 @@ def _sequences() -> Iterator[Call]:
         yield packed(dtype, many, (2, 1, 16, 16), merge_heads=False, scale=0.7)
         yield paged(dtype, "mixed", (2, 1, 16, 16), causal=False, window=5)
         yield packed(dtype, "mixed", (1, 1, 264, 8))
+        # Enough key heads for a thread or a block to take several.
+        yield paged(dtype, ((1, 3, 0, 2), (40, 19, 5, 70)), (24, 12, 16, 16))
         for nothing in ((), ()), ((0, 0), (3, 4)), ((2, 3), (0, 0)):
             yield from (packed(dtype, nothing, (2, 1, 8, 8), margin=margin) for margin in (0, 2))
     for dtype, dim in itertools.product((float16, bfloat16), (64, 96, 128, 192, 256)):

@@ -163,7 +163,17 @@ def test_rounded_products_conform_where_the_library_lacks(own, monkeypatch, lack
 
 
 @pytest.mark.parametrize("card", [75, 89])
-@pytest.mark.parametrize("keyword", ["attention/bfloat16", "attention/float16", "conv2d/float16", "top_k/float32"])
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        "attention/bfloat16",
+        "attention/float16",
+        "expert_gemm/bfloat16",
+        "sample/float32",
+        "conv2d/float16",
+        "top_k/float32",
+    ],
+)
 def test_the_kernels_for_older_cards_conform(cuda, card, keyword):
     assert older_cards.outcomes(cuda, card, keyword) == "{'passed'}"
 
