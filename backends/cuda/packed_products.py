@@ -214,6 +214,11 @@ def _in_half(problem: _Problem, tokens: int) -> Product:
     return Product(_HALF, (format, alignment, NAMES[dtype], tokens), grid, problem.plan(), m, tiling)
 
 
+def _half_block_time(tokens: int, slabs: int) -> float:
+    """In microseconds on an H200."""
+    return slabs * 2 + 3 if tokens == 128 else slabs * 2.75 + 4
+
+
 def _for_many_half_tokens(problem: _Problem) -> Product | None:
     """The way whose busiest SM ends first. The figures are microseconds on an H200, most of them for a slab."""
     (device, format, _, _, m, n, k), slabs = problem, problem.slabs
@@ -229,8 +234,10 @@ def _for_many_half_tokens(problem: _Problem) -> Product | None:
         (n * k / (_SLAB * device.processors) * (0.055 + m * 7.8e-5) + 0.5, lambda: None),
     ]
     if device.architecture == "sm_90":
-        ways += [(waves(_HALF_ROWS, 128) * (slabs * 2 + 3), lambda: _in_half(problem, 128))]
-        ways += [(waves(_HALF_ROWS, 256) * (slabs * 2.75 + 4), lambda: _in_half(problem, 256))]
+        ways += [
+            (waves(_HALF_ROWS, size) * _half_block_time(size, slabs), functools.partial(_in_half, problem, size))
+            for size in (128, 256)
+        ]
     return min(ways, key=lambda way: way[0])[1]()
 
 
@@ -259,7 +266,8 @@ def for_experts(device: Device, plan: ExpertGemm, dtype: DType, skew: int) -> Pr
     if pairs <= min(max(plan.experts // 2, 4), device.processors // 2) and (product := _token_by_token(problem)):
         return product
     if usual > 40 and dtype.is_half and device.architecture == "sm_90":
-        tokens = 128 if usual < 400 else 256
+        # An expert's last tile is half empty on average.
+        tokens = min(128, 256, key=lambda size: max(usual / size + 0.5, 1) * _half_block_time(size, problem.slabs))
         return _in_half(problem._replace(m=most_tiles(plan, tokens) * tokens), tokens)
     tokens = 8 if usual <= 6 else 16 if usual <= 14 else 32
     return _in_int8(problem._replace(m=most_tiles(plan, tokens) * tokens), tokens)

@@ -9,8 +9,9 @@
 constexpr int BLOCK_ROWS = 128, DEPTH = 64, RING_BYTES = 131072;
 
 // Cut the activations into tiles of `tile_tokens` by DEPTH, each as it will lie in shared memory, with zeros up to
-// whole tiles and slabs. A thread moves one run. Its pairs of values change places, since the tensor cores pair a
-// lane's four adjacent weights with two values from each half of a run.
+// whole slabs. A tile's spare tokens are left as they are, since nothing uses their results. A thread moves one run.
+// Its pairs of values change places, since the tensor cores pair a lane's four adjacent weights with two values from
+// each half of a run.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     tile_activations(T* dst, const T* src, int64 m, int64 k, int64 tile_tokens, Experts experts) {
@@ -20,11 +21,11 @@ __global__ void __launch_bounds__(BLOCK)
     T* const to = dst + (rest * tile_tokens + token) * DEPTH;
     const int64 column = split_off(rest, slabs_in(k) * (SLAB / DEPTH)) * DEPTH + run * RUN;
     const TileRows rows = experts.rows_of(rest, tile_tokens, m);
-    if (!rows.count) return;
-    src += rows.of_src(min(token, rows.count - 1)) * k + column;
+    if (token >= rows.count) return;
+    src += rows.of_src(token) * k + column;
     wait_for_previous();
     Pack<T> a{}, b{};
-    if (token < rows.count && column < k) a = load_aligned<8>(src), b = load_aligned<8>(src + 8);
+    if (column < k) a = load_aligned<8>(src), b = load_aligned<8>(src + 8);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
         store_aligned(
@@ -124,9 +125,12 @@ __global__ void __launch_bounds__(2 * BLOCK_ROWS, 1)
     extern __shared__ __align__(16) uint8 shared[];
     const int64 m = plan.m, n = plan.n, k = plan.k;
     const int warp = in_all_lanes(threadIdx.y), slabs = slabs_in(k);
-    int64 rest = blockIdx.x;
-    const int64 number = split_off(rest, (m + TOKENS - 1) / TOKENS), first = number * TOKENS,
-                top = rest * BLOCK_ROWS + warp * STRIP_ROWS;
+    // Adjacent blocks share what the cache could not hold whole: the weight, or the activations of all experts.
+    const bool is_routed = plan.experts.tiles;
+    int64 slow = blockIdx.x;
+    const int64 fast = split_off(slow, is_routed ? (n + BLOCK_ROWS - 1) / BLOCK_ROWS : (m + TOKENS - 1) / TOKENS);
+    const int64 number = is_routed ? slow : fast, first = number * TOKENS,
+                top = (is_routed ? fast : slow) * BLOCK_ROWS + warp * STRIP_ROWS;
     const TileRows own = plan.experts.rows_of(number, TOKENS, m);
     if (!own.count) return;
 
