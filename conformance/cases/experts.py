@@ -94,6 +94,8 @@ def cases() -> Iterator[Case]:
         # Several tiles on each axis with a ragged last one, more tiles than a card has processors, and many experts.
         for sizes in (200, 2, 2, 520, 328), (60, 4, 150, 8, 64), (2, 3, 4, 300, 2056), (700, 3, 2100, 3, 8):
             yield routed(dtype, sizes, ids="skewed" if sizes[2] == 2 else "even", shared=dtype.is_half)
+    # Several tiles for each processor, some full and some nearly empty.
+    yield routed(bfloat16, (600, 2, 300, 264, 8), ids="skewed")
     yield routed(float32, (35_001, 2, 3, 2, 2))
     yield from _quantized()
     plan = ExpertGemm((2, 2), (2, 2), Layout((3, 1, 2)))

@@ -4,9 +4,12 @@
 #include "grid.cuh"
 #include "integers.cuh"
 
-// `count` pairs that have one expert, from `first` on in the sorted order. The list of them starts with its length.
+// `count` pairs that have one expert, from `first` on in the sorted order. The list of them starts with its length,
+// and a counter that is 0.
 struct alignas(16) ExpertTile {
     int count, first, expert;
+
+    INLINE int* counter() { return &first; }
 };
 
 // The rows of one tile. Without `pairs` they are adjacent.

@@ -108,9 +108,9 @@ struct HopperExperts {
     TiledExperts product;
 };
 
-// By Hopper's warp-group products. Each processor has one block, which takes one item after another. The first group
-// of warps gathers the pairs, and has the copy engine bring the weight. The other two multiply, unless they have no
-// pairs, so that an expert's short last tile takes half the time.
+// By Hopper's warp-group products. Each processor has one block, which takes the next item that is free. The first
+// group of warps gathers the pairs, and has the copy engine bring the weight. The other two multiply, unless they have
+// no pairs, so that an expert's short last tile takes half the time.
 template <typename T>
 __global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1)
     experts_by_groups(const __grid_constant__ HopperExperts both) {
@@ -120,6 +120,12 @@ __global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1)
     using Right = Tile<T, HOPPER_COLUMNS, DEPTH>;
     extern __shared__ __align__(TILE_ALIGNMENT) uint8 shared[];
     __shared__ uint64 barriers[2 * HOPPER_STAGES];
+    // An item's first stage comes with its order.
+    __shared__ struct {
+        TileRows tile;
+        int top;
+    } orders[HOPPER_STAGES];
+    __shared__ uint32 tickets[2];
     const TiledExperts& call = both.product;
     // A stage is as large as one tile with the rows of both.
     Pipe<Tile<T, HOPPER_PAIRS + HOPPER_COLUMNS, DEPTH>, HOPPER_STAGES> pipe{
@@ -128,11 +134,13 @@ __global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1)
     if (threadIdx.x == 0) pipe.open(HOPPER_PAIRS / 16, GROUP_THREADS + 1);
     __syncthreads(), wait_for_previous();
     const int warp = in_all_lanes(threadIdx.x / 32) - 4, k = call.k;
-    int top;
-    TileRows tile;
     if (warp < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-        for (uint32 item = blockIdx.x; (tile = call.rows_of(item, HOPPER_COLUMNS, top)).count; item += gridDim.x) {
+        for (uint32 item = blockIdx.x, turn = 0;; item = tickets[turn++ % 2]) {
+            int top = 0;
+            const TileRows tile = call.rows_of(item, HOPPER_COLUMNS, top);
+            if (threadIdx.x == 0) pipe.wait_for_room(), orders[pipe.stage()] = {tile, top};
+            if (!tile.count) break;
             const Gatherer<T, HOPPER_PAIRS> gatherer(tile);
             for (int first = 0; first < k; first += DEPTH, ++pipe.done) {
                 pipe.wait_for_room();
@@ -142,11 +150,19 @@ __global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1)
                 }
                 gatherer.fetch(left(), call, first), pipe.filled().arrive_after_copies();
             }
+            if (threadIdx.x == 0) tickets[turn % 2] = gridDim.x + atomicAdd(call.experts.tiles->counter(), 1);
+            meet_at_barrier(1, GROUP_THREADS);
         }
+        // An empty stage brings the order that ends the work.
+        pipe.wait_for_room(), pipe.filled().arrive();
+        if (threadIdx.x == 0) pipe.filled().arrive();
         return end_group_of_copies(), wait_for_copies<0>();
     }
     asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
-    for (uint32 item = blockIdx.x; (tile = call.rows_of(item, HOPPER_COLUMNS, top)).count; item += gridDim.x) {
+    while (true) {
+        pipe.arrived();
+        const auto [tile, top] = orders[pipe.stage()];
+        if (!in_all_lanes(tile.count)) return;
         if (warp / 4 * 64 >= in_all_lanes(tile.count)) {
             for (int first = 0; first < k; first += DEPTH) pipe.arrived(), __syncwarp(), pipe.release();
             continue;
