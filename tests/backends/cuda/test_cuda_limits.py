@@ -9,7 +9,7 @@ from xnpy import conformance
 from xnpy.backends.cuda import (
     CudaKernel,
     Writes,
-    attention,
+    attention_ways,
     copies,
     gemm,
     hopper_attention,
@@ -62,7 +62,7 @@ def test_work_that_needs_several_grids(cuda, monkeypatch):
 
 def test_attention_that_is_too_long_to_count_in_32_bits(cuda, monkeypatch):
     monkeypatch.setattr(hopper_attention, "_LONGEST", 200)
-    monkeypatch.setattr(attention, "_kernel_for", attention._kernel_for.__wrapped__)
+    monkeypatch.setattr(attention_ways, "choose", attention_ways.choose.__wrapped__)
     assert_conforms(cuda, "attention/bfloat16")
 
 
