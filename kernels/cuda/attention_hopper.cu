@@ -18,7 +18,7 @@ struct Turns {
 };
 
 // For aligned rows of at most D columns. Each processor has one block, which takes one tile of queries after another.
-// The first warp group loads. The other two groups have 64 of the queries each, with their scores and
+// The first warp group pipes. The other two groups have 64 of the queries each, with their scores and
 // sums in registers. A group works out one tile's softmax while the weights of the tile before meet their values.
 template <Masking MASKING, typename T, int D, bool HAS_EXTRAS>
 __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __grid_constant__ HopperAttention call) {
@@ -29,15 +29,15 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
     constexpr int TILE_BYTES = SHARED_BYTES - WARPS * ItsMask::WARP_BYTES;
     extern __shared__ __align__(TILE_ALIGNMENT) uint8 shared[];
     const Attention a = HAS_EXTRAS ? call.a : call.a.without_extras();
-    Loads<T, TILE_QUERIES, KEYS, D, TILE_BYTES> loads(shared_address(shared), WARPS);
+    Loads<T, TILE_QUERIES, KEYS, D, TILE_BYTES> pipes(shared_address(shared), WARPS);
     wait_for_previous();
     const int warp = in_all_lanes(threadIdx.x / 32) - 4;
     if (warp < 0) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-        if (threadIdx.x == 0) loads.fetch_queries(call);
+        if (threadIdx.x == 0) pipes.fetch_queries(call);
         else if (warp == -3 || warp == -2)
-            loads.fetch_keys(
-                call, warp == -3 ? loads.keys : loads.values, warp == -3 ? call.k : call.v,
+            pipes.fetch_keys(
+                call, warp == -3 ? pipes.keys : pipes.values, warp == -3 ? call.k : call.v,
                 warp == -3 ? call.a.k : call.a.v);
         return;
     }
@@ -45,17 +45,17 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
     const Turns turns(warp / 4);
     const int row = 16 * warp + lane_number() / 4;
     const float32 scale = __int_as_float(in_all_lanes(__float_as_int(postponed_scale(a))));
-    for (Work work; (work = loads.next_work()).tiles;) {
+    for (Work work; (work = pipes.next_work()).tiles;) {
         ItsMask mask(a, work.entry, work.head, work.top + row, shared + TILE_BYTES + warp * ItsMask::WARP_BYTES);
         float32 scores[KEYS / 8][4], sums[D / 8][4] = {};
         Fragments weights[KEYS / 16];
         Softmax softmax;
         const auto start_scores = [&] {
-            start_product_transposed(scores, loads.queries.tile(), 64 * turns.group, loads.keys.tile());
+            start_product_transposed(scores, pipes.queries.tile(), 64 * turns.group, pipes.keys.tile());
         };
         const auto weigh = [&](int tile) {
-            loads.keys.release();
-            if (tile + 1 == work.tiles) loads.queries.release();
+            pipes.keys.release();
+            if (tile + 1 == work.tiles) pipes.queries.release();
             const int first = work.first + tile * KEYS;
             // Each branch that is passed over costs a few percent, so without a mask there is only one.
             const bool is_cut = tile >= work.first_cut, is_edge = is_cut || tile < work.first_whole;
@@ -72,19 +72,19 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
         };
 
         mask.fetch(work.first);
-        loads.keys.arrived(), start_scores();
+        pipes.keys.arrived(), start_scores();
         wait_for_products<0>(scores), weigh(0);
         round_to_left<T>(weights, scores);
 #pragma unroll 1
         for (int tile = 1; tile < work.tiles; ++tile) {
-            loads.keys.arrived(), turns.wait(), start_scores();
-            start_adding_product(sums, weights, loads.values.arrived()), turns.pass();
+            pipes.keys.arrived(), turns.wait(), start_scores();
+            start_adding_product(sums, weights, pipes.values.arrived()), turns.pass();
             wait_for_products<1>(scores), weigh(tile);
-            pin(scores), wait_for_products<0>(sums), loads.values.release();
+            pin(scores), wait_for_products<0>(sums), pipes.values.release();
             round_to_left<T>(weights, scores), softmax.rescale(sums);
         }
-        start_adding_product(sums, weights, loads.values.arrived());
-        wait_for_products<0>(sums), loads.values.release();
+        start_adding_product(sums, weights, pipes.values.arrived());
+        wait_for_products<0>(sums), pipes.values.release();
         softmax.deliver(
             a, static_cast<T*>(call.dst), work.result_row + row * a.of_result.row, work.head, work.queries - row, sums);
     }

@@ -86,11 +86,6 @@ def generated_kernels(monkeypatch):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, architecture, monkeypatch):
-    if compiler.nvrtc_version() >= (12, 9):
-        # Optimising is most of the time. `.ci/install-matrix` and `.ci/gpu` build every kernel with it.
-        options = [*compiler._options(architecture), "--Ofast-compile=mid"]
-        monkeypatch.setattr(compiler, "_options", lambda _: options)
-
     def build(template):
         file, instances = template.file, template.instances
         source = sources()[file] + "\n".join([SLOT_CODES, *layout_assertions(template)]).encode()
@@ -102,8 +97,14 @@ def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, 
         padding = [sizes[symbol] - size for symbol, size in zip(compiled.symbols, packed, strict=True)]
         assert min(padding) >= 0 and max(padding) <= most_padding, template.name
 
+    # Without the optimiser, its instances' shared arrays would add up to more than a block may have.
+    build(sampling := next(each for each in templates if each.name == "draw_tokens"))
+    if compiler.nvrtc_version() >= (12, 9):
+        # Optimising is most of the time. `.ci/install-matrix` and `.ci/gpu` build every kernel with it.
+        options = [*compiler._options(architecture), "--Ofast-compile=mid"]
+        monkeypatch.setattr(compiler, "_options", lambda _: options)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(build, templates))
+        list(pool.map(build, (each for each in templates if each is not sampling)))
     files = {template.file for template in (*templates, *program_templates)}
     assert files == {name for name in sources() if name.endswith(".cu")}
 
@@ -229,11 +230,16 @@ def test_a_hosts_kernel_compiles_or_fails_with_the_log(nvrtc, tmp_path):
         CudaKernel("", "f", [xnpy.float16])
 
 
+def inside(function):
+    return function.partition("{\n")[2].partition("\n}\n")[0]
+
+
 def test_every_kernel_waits_for_the_one_before_it():
     bodies = [body for text in sources().values() for body in text.decode().split("__global__")[1:]]
     assert len(bodies) > 25
+    matvec = inside(sources()["matvec.cuh"].decode().partition("multiply_vector(")[2])
     for body in bodies:
-        start = body.partition("{\n")[2].partition("\n}\n")[0].partition("wait_for_previous();")
+        start = inside(body).replace("multiply_vector<", matvec).partition("wait_for_previous();")
         assert start[0].startswith("    follow_previous();") or (start[1] and "load" not in start[0]), body[:100]
         # A kernel that may skip its first wait has a second.
         assert "is_settled" not in start[0] or "  wait_for_previous();" in start[2], body[:100]
