@@ -3,6 +3,7 @@ import json
 import fuzzing
 import numpy as np
 import pytest
+from spoiled_calls import Buffer, Later
 from support import ROOT, python
 
 import xnpy
@@ -26,7 +27,7 @@ def test_the_fuzz_notices_a_fault(monkeypatch, extra, complaint):
     backend = xnpy.backend("numpy")
     fill = backend.fill
     monkeypatch.setattr(backend, "fill", lambda dst, value, count: fill(dst, value=2 + extra, count=count + extra))
-    call = fuzzing.Later("fill", fuzzing.Buffer(xnpy.float32, 4), value=3, count=3)
+    call = Later("fill", Buffer(xnpy.float32, 4), value=3, count=3)
     with pytest.raises(AssertionError, match=complaint):
         fuzzing.judge(backend, call, ["count"], np.random.default_rng(0))
 
