@@ -131,11 +131,8 @@ class AttentionOps(Backend[CpuStorage]):
             further = mask, kv_len, sinks, q_starts, kv_starts, block_table
             defaults.sequences.extended_attention(self, dst, (q, k, v), further, plan)
             return
-        count = plan.sequences
-        counts = count, count + 1, count + 1, count * (plan.most_pages or 0)
-        bounds = [
-            x and as_int64(self, x, n) for x, n in zip((kv_len, q_starts, kv_starts, block_table), counts, strict=True)
-        ]
+        given = zip((kv_len, q_starts, kv_starts, block_table), plan._bound_counts, strict=True)
+        bounds = [x and as_int64(self, x, count) for x, count in given]
         if not plan.is_batched:
             named = dict(zip(("lengths", "q_starts", "kv_starts", "table"), map(address_of, bounds), strict=True))
             check = kernel_for("sequences.check", dst.dtype)

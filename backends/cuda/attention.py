@@ -188,8 +188,8 @@ class AttentionOps(CudaOps):
         *,
         plan: ExtendedAttention,
     ) -> None:
-        count, operands = plan.sequences, [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
-        starts = readable(self, q_starts, count + 1), readable(self, kv_starts, count + 1)
-        integers = readable(self, kv_len, count), *starts, readable(self, block_table, count * (plan.most_pages or 0))
+        operands = [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
+        given = zip((kv_len, q_starts, kv_starts, block_table), plan._bound_counts, strict=True)
+        integers = [readable(self, x, count) for x, count in given]
         if not _attend(self, dst, operands, mask, sinks, integers, plan):
             defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan, sinks)

@@ -154,3 +154,8 @@ class ExtendedAttention(AnyAttention):
             if not k.shape[2] or k.shape[2] % PAGE_MULTIPLE:
                 raise ArgumentError(needs(op, "the page size", f"a multiple of {PAGE_MULTIPLE}", k.shape[2]))
             as_int(op, "the slots in a row of the table", self.most_keys, 0, 2**31 - 1)
+
+    @property
+    def _bound_counts(self) -> tuple[int, int, int, int]:
+        """How many integers kv_len, q_starts, kv_starts and block_table have, where they are given."""
+        return self.sequences, self.sequences + 1, self.sequences + 1, self.sequences * (self.most_pages or 0)

@@ -57,9 +57,8 @@ def _attention(
 
 
 def _extended_layouts(plan: ExtendedAttention) -> list[Layout | None]:
-    lengths, starts = dense((plan.sequences,)), dense((plan.sequences + 1,))
-    sinks, table = dense(plan.q.shape[1:2]), dense((plan.sequences, plan.most_pages or 0))
-    return [plan.dst, plan.q, plan.k, plan.v, plan.mask, lengths, sinks, starts, starts, table]
+    lengths, *starts_and_table = (dense((count,)) for count in plan._bound_counts)
+    return [plan.dst, plan.q, plan.k, plan.v, plan.mask, lengths, dense(plan.q.shape[1:2]), *starts_and_table]
 
 
 def _extended_attention(
@@ -77,17 +76,18 @@ def _extended_attention(
     block_table: Storage | None,
     plan: ExtendedAttention,
 ) -> bool:
-    count, sequences = plan.dst.size, plan.sequences
+    count = plan.dst.size
     dtype = target(op, "dst", backend, dst, FLOATS, count)
     if sinks is not None:
         separate(op, "sinks", backend, sinks, PARAMETER_DTYPES[dtype], plan.q.shape[1], dst, count)
     is_packed, is_paged = plan.packed_sequences is not None, plan.most_pages is not None
-    for name, storage, is_wanted, length in (
-        ("kv_len", kv_len, is_paged or (plan.is_batched and kv_len is not None), sequences),
-        ("q_starts", q_starts, is_packed, sequences + 1),
-        ("kv_starts", kv_starts, is_packed and not is_paged, sequences + 1),
-        ("block_table", block_table, is_paged, sequences * (plan.most_pages or 0)),
-    ):
+    bounds = (
+        ("kv_len", kv_len, is_paged or (plan.is_batched and kv_len is not None)),
+        ("q_starts", q_starts, is_packed),
+        ("kv_starts", kv_starts, is_packed and not is_paged),
+        ("block_table", block_table, is_paged),
+    )
+    for (name, storage, is_wanted), length in zip(bounds, plan._bound_counts, strict=True):
         if (storage is not None) != is_wanted:
             raise ArgumentError(needs(op, name, f"{'a buffer' if is_wanted else None} for this plan", storage))
         if storage is not None:
