@@ -184,7 +184,7 @@ def _plain(call: _Call) -> None:
     has_tensor_cores = dst.dtype.is_half and backend._stream.device.capability >= (8, 0) and is_aligned and is_short
     has_tensor_cores &= (dst.byte_offset | size * plan.n) % PACK_BYTES == 0
     # A mat-vec reads its expert again for each pair. Tiles read it once, but wait for the sort, and are mostly empty.
-    is_few = pairs <= max(plan.experts // 2, 4) if has_tensor_cores else pairs <= 2 * plan.experts
+    is_few = pairs <= max(plan.experts // 2, 4) if has_tensor_cores else pairs <= 2.5 * plan.experts
     if column == 1 and is_few and _pair_by_pair(call, is_aligned=is_aligned):
         return
     (_on_tensor_cores if has_tensor_cores else _in_squares)(call)

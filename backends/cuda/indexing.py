@@ -50,7 +50,7 @@ _ALWAYS_FEW: Final = 4
 _MOST_FEW: Final = 512
 _MOST_COMPARISONS: Final = 1 << 28
 """Up to these, it costs less than the further launches."""
-_ROWS_FROM: Final = 1 << 20
+_ROWS_FROM: Final = 1 << 19
 """Elements. Fewer are written one by one sooner than two more kernels are launched."""
 _SHORTEST_ROW_BYTES: Final = 64
 _SHARING_LINES: Final = constant("indexing.cu", "SHARING_LINES")

@@ -263,7 +263,7 @@ def for_experts(device: Device, plan: ExpertGemm, dtype: DType, skew: int) -> Pr
         return None
     pairs, usual = plan.ids.size, plan.ids.size / plan.experts
     problem = _Problem(device, plan.format, _alignment_of(plan.format, skew, plan.k), dtype, pairs, plan.n, plan.k)
-    if pairs <= min(max(plan.experts // 2, 4), device.processors // 2) and (product := _token_by_token(problem)):
+    if pairs <= min(max(1.5 * plan.experts, 4), device.processors) and (product := _token_by_token(problem)):
         return product
     if usual > 40 and dtype.is_half and device.architecture == "sm_90":
         # An expert's last tile is half empty on average.

@@ -72,6 +72,7 @@ def _quantized() -> Iterator[Call]:
     ):
         yield routed(**each)
     for format in ("q4_k", "mxfp4"):
+        yield routed(bfloat16, (20, 4, 30, 17, 256), format=format)
         yield routed(bfloat16, (700, 2, 3, 130, 512), format=format, ids="skewed")
 
 
