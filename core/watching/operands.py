@@ -33,9 +33,9 @@ def _steps(cache: View, entry: int, start: int, stop: int) -> View:
 def _slots_in_use(call: Call, named: dict[str, Any], pages: View) -> Iterator[View]:
     """Of each page, from the one with the first key that a query sees. The op itself reports a bad page."""
     plan, size = named["plan"], pages.shape[2]
-    count, starts = plan.sequences, named["q_starts"]
-    queries = [plan.q.shape[2]] * count if starts is None else np.diff(_for_each_entry(call, starts, count + 1))
-    table = np.reshape(_for_each_entry(call, named["block_table"], count * plan.most_pages), (count, plan.most_pages))
+    (count, edges, _, entries), starts = plan._bound_counts, named["q_starts"]
+    queries = [plan.q.shape[2]] * count if starts is None else np.diff(_for_each_entry(call, starts, edges))
+    table = np.reshape(_for_each_entry(call, named["block_table"], entries), (count, plan.most_pages))
     for row, own, length in zip(table, queries, _for_each_entry(call, named["kv_len"], count), strict=True):
         first = max(length - int(own) - plan.reach[0], 0) // size
         for number, page in enumerate(row[first : -(-length // size)].tolist(), first):
