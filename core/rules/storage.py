@@ -33,7 +33,9 @@ def _flat(op: str, array: Array) -> tuple[Array, DType]:
     dtype = counterpart(op, array.dtype)
     flat = np.ascontiguousarray(array, dtype.numpy).ravel()
     # Some libraries store true as 255, and kernels count on 1.
-    return flat.view(np.uint8) != 0 if dtype is bool_ else flat, dtype
+    if dtype is bool_ and flat.view(np.uint8).max(initial=0) > 1:
+        flat = flat.view(np.uint8) != 0
+    return flat, dtype
 
 
 def _guard_alloc_uninit(method: Method) -> Callable[..., object]:

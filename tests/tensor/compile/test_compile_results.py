@@ -24,6 +24,7 @@ RESULTS = {
     "constants": lambda x: (
         xnpy.arange(3, device=x.device),
         xnpy.asarray([1.5], device=x.device),
+        xnpy.asarray([True, False], device=x.device),
         xnpy.eye(2, device=x.device),
     ),
     "nested": lambda x: {"a": [x + 1, (x * 2, None)], 2: Pair(-x, "text"), "dtype": x.dtype, "shape": x.shape},
