@@ -38,7 +38,15 @@ _MAPPINGS: Final = (collections.OrderedDict, dict, MappingProxyType)
 _SEQUENCES: Final = (tuple, list, collections.deque, set, frozenset)
 _BUILT_FROM: Final = frozenset({"builtins", "abc", "typing", "types", "argparse", "_thread"})
 """Modules whose classes add no state of their own to a user's, other than as the containers above."""
-_TRANSPARENT: Final = ("xnpy.nn", "xnpy.weights", "xnpy.tensor.quantized", "collections", "functools", "weakref")
+_TRANSPARENT: Final = (
+    "xnpy.nn",
+    "xnpy.onnx.model",
+    "xnpy.weights",
+    "xnpy.tensor.quantized",
+    "collections",
+    "functools",
+    "weakref",
+)
 """Modules whose classes keep their state in attributes that only their own code names."""
 
 

@@ -1,0 +1,80 @@
+"""Linear layers, norms and activations."""
+
+import math
+from typing import Any, Final
+
+from xnpy import Tensor, nn
+from xnpy.onnx.fusion.patterns import AnyOf, Constant, Named, Op, Pattern, fusion, optional
+from xnpy.onnx.operators import norms
+from xnpy.onnx.values import FLOATS, Host
+
+_X: Final = Named("x")
+
+
+@fusion(Op("Add", Op("MatMul", _X, Constant("weight")), Constant("bias")))
+def linear(x: Tensor[Any], weight: Tensor[Any], bias: Tensor[Any]) -> Any:
+    fits = weight.ndim == 2 and bias.shape == weight.shape[1:] and x.dtype in FLOATS
+    return nn.linear(x, weight.mT, bias) if fits else NotImplemented
+
+
+def _mean(x: Pattern) -> Pattern:
+    return Op("ReduceMean", x, Constant("axes"), keepdims=1)
+
+
+def _normed(x: Pattern) -> Pattern:
+    root = Op("Sqrt", Op("Add", _mean(AnyOf(Op("Pow", x, 2), Op("Mul", x, x))), Constant("eps")))
+    return AnyOf(Op("Div", x, root), Op("Mul", x, AnyOf(Op("Reciprocal", root), Op("Div", 1, root))))
+
+
+def _is_along_rows(x: Tensor[Any], axes: list[int], eps: Host, *vectors: Tensor[Any] | None) -> bool:
+    has_vectors = all(each is None or each.shape == x.shape[-1:] for each in vectors)
+    return has_vectors and axes in ([-1], [x.ndim - 1]) and eps.shape in ((), (1,)) and eps.item() >= 0
+
+
+_CENTRED: Final = _normed(Op("Sub", _X, _mean(_X)))
+
+
+@fusion(AnyOf(optional("Add", Op("Mul", _CENTRED, Constant("weight")), Constant("bias")), _CENTRED))
+def layer_norm(x: Tensor[Any], axes: list[int], eps: Host, weight: Tensor[Any] | None, bias: Tensor[Any] | None) -> Any:
+    fits = _is_along_rows(x, axes, eps, weight, bias)
+    return nn.layer_norm(x, weight, bias, eps=eps.item()) if fits else NotImplemented
+
+
+@fusion(optional("Mul", _normed(_X), Constant("weight")))
+def rms_norm(x: Tensor[Any], axes: list[int], eps: Host, weight: Tensor[Any] | None) -> Any:
+    return nn.rms_norm(x, weight, eps=eps.item()) if _is_along_rows(x, axes, eps, weight) else NotImplemented
+
+
+def _gelu(curve: Pattern) -> Pattern:
+    """x / 2 * (1 + curve), with its factors in any order."""
+    step = Op("Add", curve, 1)
+    return AnyOf(*(Op("Mul", Op("Mul", a, b), c) for a, b, c in ((_X, step, 0.5), (_X, 0.5, step), (step, 0.5, _X))))
+
+
+@fusion(_gelu(Op("Erf", AnyOf(Op("Div", _X, math.sqrt(2)), Op("Mul", _X, math.sqrt(0.5))))))
+def gelu(x: Tensor[Any]) -> Any:
+    return nn.gelu(x) if x.ndim else NotImplemented
+
+
+_CUBE: Final = AnyOf(Op("Pow", _X, 3), Op("Mul", _X, Op("Mul", _X, _X)))
+
+
+@fusion(_gelu(Op("Tanh", Op("Mul", math.sqrt(2 / math.pi), Op("Add", _X, Op("Mul", 0.044715, _CUBE))))))
+def gelu_by_tanh(x: Tensor[Any]) -> Any:
+    return nn.gelu(x, approximate="tanh") if x.ndim else NotImplemented
+
+
+@fusion(Op("Mul", _X, Op("Sigmoid", _X)))
+def silu(x: Tensor[Any]) -> Any:
+    return nn.silu(x)
+
+
+_SHIFTED: Final = Op("Sub", _X, Op("ReduceMax", _X, Constant("axes"), keepdims=1))
+
+
+@fusion(Op("Sub", _SHIFTED, Op("Log", Op("ReduceSum", Op("Exp", _SHIFTED), Constant("axes"), keepdims=1))))
+def log_softmax(x: Tensor[Any], axes: list[int]) -> Any:
+    return norms.log_softmax(x, axis=axes[0]) if len(axes) == 1 else NotImplemented
+
+
+FUSIONS: Final = linear, layer_norm, rms_norm, gelu, gelu_by_tanh, silu, log_softmax

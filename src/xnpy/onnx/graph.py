@@ -1,0 +1,108 @@
+"""A model's graph, once it is read. Each value has a number that no other in the model has."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Final, Protocol
+
+from xnpy import DType
+from xnpy.onnx.table import Operator, Parameter
+from xnpy.onnx.values import Host, Place
+
+ABSENT: Final = 0
+"""Stands for an optional input or output that is left out."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a model."""
+
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+    """An axis that may vary has its name, or None. The shape is None if the file does not state even the rank."""
+
+    def __str__(self) -> str:
+        axes = ["..."] if self.shape is None else ["?" if each is None else repr(each) for each in self.shape]
+        return f"{self.dtype}[{', '.join(axes)}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operator: Operator
+    label: str
+    """What an error calls it."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: dict[str, Any] = field(default_factory=dict)
+    bodies: dict[str, "Graph"] = field(default_factory=dict)
+    unfused: "Graph | None" = None
+    """The nodes that it replaces. They run if its function returns NotImplemented."""
+
+    @functools.cached_property
+    def given(self) -> list[tuple[int, Parameter]]:
+        """The position and the parameter of each input that is not absent."""
+        parameters = self.operator.inputs(len(self.inputs))
+        return [(position, parameters[position]) for position, value in enumerate(self.inputs) if value != ABSENT]
+
+    @functools.cached_property
+    def movable(self) -> list[tuple[int, Place]]:
+        """The inputs that go to the device if the node runs there."""
+        return [(i, each.place) for i, each in self.given if each.place and each.place is not Place.ANYWHERE]
+
+    @functools.cached_property
+    def host_inputs(self) -> list[tuple[int, Callable[[Any], Any]]]:
+        return [(i, each.read) for i, each in self.given if each.read]
+
+    @functools.cached_property
+    def reads(self) -> frozenset[int]:
+        inner = [*self.bodies.values(), *filter(None, [self.unfused])]
+        return frozenset(self.inputs).union(*(graph.outer for graph in inner)) - {ABSENT}
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[int, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+    ports: tuple[Port | None, ...] = ()
+    """Of the outputs, as far as they are known."""
+
+    @functools.cached_property
+    def outer(self) -> frozenset[int]:
+        """The constants that it uses, and the values of the graphs around it."""
+        made = {value for node in self.nodes for value in node.outputs}
+        return frozenset(self.outputs).union(*(node.reads for node in self.nodes)) - made - {*self.inputs}
+
+    @functools.cached_property
+    def last_uses(self) -> list[set[int]]:
+        """For each node, the values that nothing needs after it."""
+        needed, found = {ABSENT, *self.outputs}, []
+        for node in reversed(self.nodes):
+            found.append({*node.reads, *node.outputs} - needed)
+            needed |= node.reads
+        return found[::-1]
+
+    def with_nodes(self, nodes: Iterable[Node], outputs: Iterable[int] | None = None) -> "Graph":
+        """It keeps only the nodes that its outputs need."""
+        outputs, kept = tuple(self.outputs if outputs is None else outputs), []
+        needed = set(outputs)
+        for node in reversed(list(nodes)):
+            if not needed.isdisjoint(node.outputs):
+                kept.append(node)
+                needed |= node.reads
+        return Graph(self.inputs, tuple(kept[::-1]), outputs, self.ports)
+
+    def all_nodes(self) -> Iterable[Node]:
+        for node in self.nodes:
+            yield node
+            for body in node.bodies.values():
+                yield from body.all_nodes()
+
+
+class Body(Protocol):
+    """How an operator gets an attribute that is a graph."""
+
+    def __call__(self, *inputs: Any) -> list[Any]: ...
+
+    def no_results(self) -> list[Host]:
+        """For each output, a stack of none of its values."""

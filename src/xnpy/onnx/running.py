@@ -1,0 +1,110 @@
+"""Running a graph. A node runs on the host if it can and its inputs are there, so that no shape is read back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import xnpy
+from xnpy import Backend, DType, Tensor
+from xnpy.onnx.graph import ABSENT, Graph, Node
+from xnpy.onnx.values import FLOATS, MOST_ON_HOST, Host, Place, Value, dtype_of, on_device
+
+Values: TypeAlias = dict[int, Value]
+Uploads: TypeAlias = Mapping[tuple[int, DType], Tensor[Any]]
+"""Copies on the device of the host's constants."""
+
+
+class Run:
+    """One call of a model."""
+
+    def __init__(self, device: Backend[Any], dtype: DType | None, uploads: Uploads) -> None:
+        self._device, self._dtype, self._uploads = device, dtype, uploads
+        self._moved: dict[int, tuple[Value, Tensor[Any]]] = {}
+        """The latest upload or cast of a value that is still needed, such as a mask that every layer takes."""
+
+    def graph(self, graph: Graph, outer: Mapping[int, Value], inputs: Sequence[Value] = ()) -> list[Value]:
+        values: Values = {each: outer[each] for each in graph.outer}
+        values.update(zip(graph.inputs, inputs, strict=True))
+        for node, last_uses in zip(graph.nodes, graph.last_uses, strict=True):
+            values.update(zip(node.outputs, self.node(node, values), strict=False))
+            for each in last_uses:
+                del values[each]
+                self._moved.pop(each, None)
+        return [values[each] for each in graph.outputs]
+
+    def node(self, node: Node, values: Values) -> Sequence[Value]:
+        try:
+            results = self._call(node, values)
+        except (xnpy.ArgumentError, xnpy.DTypeError, xnpy.IndexRangeError) as error:
+            raise type(error)(f"{node.label}: {error}") from None
+        except xnpy.XnpyError:
+            raise
+        except (ValueError, IndexError, ArithmeticError) as error:
+            # NumPy's and Python's own, from shapes that do not fit.
+            kind = xnpy.IndexRangeError if isinstance(error, IndexError) else xnpy.ArgumentError
+            raise kind(f"{node.label}: {error}") from error
+        if type(results) is Tensor:
+            return (results,)
+        if results is NotImplemented and node.unfused:
+            return self.graph(node.unfused, values)
+        return [self._settled(each) for each in (results if type(results) is tuple else (results,))]
+
+    def _settled(self, result: Value) -> Value:
+        if isinstance(result, np.ndarray | np.generic):
+            return on_device(result, self._device) if result.size > MOST_ON_HOST else np.asarray(result)
+        return result
+
+    def _call(self, node: Node, values: Values) -> Any:
+        arguments: list[Any] = [values[each] if each != ABSENT else None for each in node.inputs]
+        tensors = [arguments[i] for i, _ in node.movable if type(arguments[i]) is Tensor]
+        if (tensors or not node.operator.runs_on_host) and (len(tensors) < len(node.movable) or self._dtype):
+            self._move(node, arguments, tensors)
+        for i, read in node.host_inputs:
+            arguments[i] = read(arguments[i])
+        if node.bodies:
+            bodies = {name: _Body(self, graph, values) for name, graph in node.bodies.items()}
+            return node.operator.function(*arguments, **node.options, **bodies)
+        return node.operator.function(*arguments, **node.options)
+
+    def _move(self, node: Node, arguments: list[Any], tensors: list[Tensor[Any]]) -> None:
+        """With a `dtype`, a node that has a tensor of it takes all its floats so. Others follow their first tensor."""
+        floats = [x.dtype for x in tensors if x.dtype in FLOATS] if self._dtype else []
+        common = self._dtype if self._dtype in floats else floats[0] if floats else None
+        for i, place in node.movable:
+            x, dtype = arguments[i], dtype_of(arguments[i])
+            if common and dtype in FLOATS and place is not Place.EXACT:
+                dtype = common
+            if type(x) is Tensor:
+                arguments[i] = x if x.dtype is dtype else self._tensor(node.inputs[i], x, dtype)
+            elif (place is Place.INDEX and not x.ndim) or (place is Place.OPERAND and _is_number(x, dtype, tensors)):
+                arguments[i] = x.item()
+            else:
+                arguments[i] = self._tensor(node.inputs[i], x, dtype)
+
+    def _tensor(self, value: int, x: Value, dtype: DType) -> Tensor[Any]:
+        if (tensor := self._uploads.get((value, dtype))) is not None:
+            return tensor
+        moved = self._moved.get(value)
+        if not moved or moved[0] is not x or moved[1].dtype is not dtype:
+            moved = self._moved[value] = x, on_device(x, self._device, dtype)
+        return moved[1]
+
+
+def _is_number(x: Host, dtype: DType, tensors: list[Tensor[Any]]) -> bool:
+    """Whether the result keeps its dtype and rank with a Python number in x's place."""
+    return x.size == 1 and any(each.dtype is dtype and each.ndim >= x.ndim for each in tensors)
+
+
+class _Body(NamedTuple):
+    run: Run
+    graph: Graph
+    outer: Values
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        return self.run.graph(self.graph, self.outer, inputs)
+
+    def no_results(self) -> list[Host]:
+        shapes = ([n if isinstance(n, int) else 0 for n in (port and port.shape) or ()] for port in self.graph.ports)
+        dtypes = (port.dtype if port else xnpy.float32 for port in self.graph.ports)
+        return [np.empty((0, *shape), dtype.numpy) for shape, dtype in zip(shapes, dtypes, strict=True)]
