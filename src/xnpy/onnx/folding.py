@@ -15,6 +15,7 @@ from xnpy import DType, Tensor
 from xnpy.onnx.binding import Target
 from xnpy.onnx.files import Source, shown
 from xnpy.onnx.graph import Graph, Node
+from xnpy.onnx.reading import Reading
 from xnpy.onnx.running import Run, Values
 from xnpy.onnx.values import FLOATS, MOST_ON_HOST, Host, Value, dtype_of
 
@@ -33,11 +34,10 @@ def _within_range(array: Host, dtype: DType, name: str) -> Host:
     return array
 
 
-class Folder:
+class _Folder:
     def __init__(self, source: Source, target: Target, stored: dict[int, onnx.TensorProto]) -> None:
         self._source, self._target, self._stored = source, target, stored
         self.constants: Values = {}
-        """The small ones are on the host."""
         self._same_as: dict[int, int] = {}
         self._by_contents: dict[Hashable, int] = {}
 
@@ -56,12 +56,7 @@ class Folder:
             return array.copy() if is_small else xnpy.asarray(array, device=device)
         array = _within_range(array, dtype, f"{shown(repr(tensor.name))} of {self._source}")
         # Small ones, such as a rotation's frequencies, stay exact until they meet a tensor of the model's dtype.
-        exact = (
-            dtype.compute
-            if dtype.itemsize >= array.itemsize or xnpy.float64 not in device.dtypes
-            else dtype_of(array).compute
-        )
-        return array.astype(exact.numpy) if is_small else xnpy.asarray(array, dtype=dtype, device=device)
+        return array.astype(dtype.compute.numpy) if is_small else xnpy.asarray(array, dtype=dtype, device=device)
 
     def _first(self, value: int) -> int:
         """The first value that is the same. A stored tensor is loaded when something uses it."""
@@ -96,3 +91,10 @@ class Folder:
             if not self._has_folded(node):
                 nodes.append(node)
         return graph.with_nodes(nodes, map(self._first, graph.outputs))
+
+
+def folded(reading: Reading, source: Source, target: Target) -> tuple[Graph, Values]:
+    """The nodes that are left to run, and the constants that they use. The small ones are on the host."""
+    folder = _Folder(source, target, reading.constants)
+    graph = folder.folded(reading.graph)
+    return graph, {value: folder.constants[value] for value in graph.outer}

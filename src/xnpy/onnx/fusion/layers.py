@@ -3,10 +3,11 @@
 import math
 from typing import Any, Final
 
+import xnpy
 from xnpy import Tensor, nn
-from xnpy.onnx.fusion.patterns import AnyOf, Constant, Named, Op, Pattern, fusion, optional
+from xnpy.onnx.fusion.patterns import AnyOf, Constant, Named, Op, Pattern, Zeros, fusion, optional
 from xnpy.onnx.operators import norms
-from xnpy.onnx.values import FLOATS, Host
+from xnpy.onnx.values import FLOATS, Exact, Host, widened
 
 _X: Final = Named("x")
 
@@ -15,6 +16,19 @@ _X: Final = Named("x")
 def linear(x: Tensor[Any], weight: Tensor[Any], bias: Tensor[Any]) -> Any:
     fits = weight.ndim == 2 and bias.shape == weight.shape[1:] and x.dtype in FLOATS
     return nn.linear(x, weight.mT, bias) if fits else NotImplemented
+
+
+_CODES: Final = _X, Constant("weight"), Named("zero")
+_SUMS: Final = AnyOf(Op("MatMulInteger", *_CODES), Op("MatMulInteger", *_CODES, Zeros()))
+
+
+@fusion(Op("Mul", Op("Cast", _SUMS, to=xnpy.float32), Named("scale")))
+def linear_of_codes(x: Tensor[Any], weight: Tensor[Any], zero: Tensor[Any], scale: Exact) -> Any:
+    """The sums end as floats, so they need not be exact."""
+    fits = weight.ndim == 2 and weight.dtype is xnpy.int8 and zero.size == 1 and zero.ndim <= x.ndim
+    if not (fits and x.ndim > 1 and scale.shape in ((), (1,), weight.shape[1:])):
+        return NotImplemented
+    return nn.linear(widened(x) - widened(zero), weight.mT, scale=scale)
 
 
 def _mean(x: Pattern) -> Pattern:
@@ -77,4 +91,4 @@ def log_softmax(x: Tensor[Any], axes: list[int]) -> Any:
     return norms.log_softmax(x, axis=axes[0]) if len(axes) == 1 else NotImplemented
 
 
-FUSIONS: Final = linear, layer_norm, rms_norm, gelu, gelu_by_tanh, silu, log_softmax
+FUSIONS: Final = linear, linear_of_codes, layer_norm, rms_norm, gelu, gelu_by_tanh, silu, log_softmax

@@ -45,7 +45,11 @@ class OnHost(Named):
     """One that follows from small constants and shapes."""
 
 
-Pattern: TypeAlias = Op | AnyOf | Named | float
+class Zeros:
+    """A constant of any shape that holds only zeros."""
+
+
+Pattern: TypeAlias = Op | AnyOf | Named | Zeros | float
 """A number stands for a constant of one element, which may be rounded."""
 
 
@@ -115,6 +119,9 @@ class _Matcher:
             allowed = {Constant: self._constants, OnHost: self._on_host}.get(type(pattern), (value,))
             if value != ABSENT and value in allowed and so_far.named.get(pattern.name, value) == value:
                 yield so_far._replace(named=so_far.named | {pattern.name: value})
+        elif isinstance(pattern, Zeros):
+            if value in self._constants and not self._constants[value].any():
+                yield so_far
         elif isinstance(number := self._constants.get(value), np.ndarray) and number.shape in ((), (1,)):
             rounded = np.array(pattern, number.dtype).item() if dtype_of(number).is_half else pattern
             if math.isclose(number.item(), rounded, rel_tol=1e-6):

@@ -85,6 +85,8 @@ def mean(*inputs: Array) -> Array:
 
 @operator("Clip")
 def clip(x: Array, min: Operand | None = None, max: Operand | None = None) -> Array:
+    if isinstance(x, Tensor) and isinstance(min, int | float) and isinstance(max, int | float) and min <= max:
+        return xnpy.clip(x, min, max)
     xp = namespace(x)
     raised = x if min is None else xp.maximum(x, min)
     return cast(raised if max is None else xp.minimum(raised, max), dtype_of(x))

@@ -5,7 +5,7 @@ from typing import Any
 import xnpy
 from xnpy import Tensor, nn
 from xnpy.onnx.table import operator
-from xnpy.onnx.values import cast, widened
+from xnpy.onnx.values import widened
 
 
 @operator("MatMul")
@@ -16,11 +16,9 @@ def matmul(a: Tensor[Any], b: Tensor[Any]) -> Tensor[Any]:
 def _times(x: Tensor[Any], factor: float) -> Tensor[Any]:
     if factor == 1:
         return x
-    return (
-        x * (int(factor) if factor.is_integer() else factor)
-        if x.dtype.is_float or factor.is_integer()
-        else cast(widened(x) * factor, x.dtype)
-    )
+    if x.dtype.is_float:
+        return x * factor
+    return x * int(factor) if factor.is_integer() else xnpy.astype(widened(x) * factor, x.dtype)
 
 
 @operator("Gemm")
