@@ -17,10 +17,12 @@ ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests/compatibility/surface.txt"
 MODULES = (
     "xnpy", "xnpy.nn", "xnpy.plugin", "xnpy.conformance", "xnpy.backends.cpu", "xnpy.backends.cuda",
-    "xnpy.backends.numpy",
+    "xnpy.backends.numpy", "xnpy.onnx",
 )  # fmt: skip
 PROGRAMS = {"xnpy": "xnpy.cli", "llama.py": "llama", "whisper.py": "whisper", "resnet.py": "resnet"}
-MADE_BY_XNPY = {"CpuStorage", "CudaStorage", "DType", "Event", "NumpyStorage", "Outcome", "Report", "Result"}
+MADE_BY_XNPY = {
+    "CpuStorage", "CudaStorage", "DType", "Event", "Model", "NumpyStorage", "Outcome", "Port", "Report", "Result",
+}  # fmt: skip
 """Their constructors are private."""
 TYPED = " :: "
 """Stands between a name and its annotations."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import xnpy
-from xnpy.cli import bench, compile, conformance, info, new_backend
+from xnpy.cli import bench, compile, conformance, info, new_backend, run
 from xnpy.core.errors import DriverError, XnpyError
 
 
@@ -23,6 +23,7 @@ def arguments() -> argparse.ArgumentParser:
         "bench": bench,
         "new-backend": new_backend,
         "compile": compile,
+        "run": run,
     }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -34,7 +34,7 @@ def load(
     target, source = Target(xnpy.backend("cpu" if device is None else device), dtype), Source(path_or_proto)
     reading = read(source, target)
     graph, constants = folded(reading, source, target)
-    graph = fuse(graph, constants)
+    graph = fuse(graph, constants, target)
     tensors = take_tensors(graph, constants, target)
     on_host = {value: constants[value] for value in graph.outer if value in constants}
     plan = Plan(graph, reading.inputs, reading.outputs, on_host, tuple(tensors), *target)

@@ -18,8 +18,10 @@ Uploads: TypeAlias = Mapping[tuple[int, DType], Tensor[Any]]
 class Run:
     """One call of a model."""
 
-    def __init__(self, device: Backend[Any], dtype: DType | None, uploads: Uploads) -> None:
-        self._device, self._dtype, self._uploads = device, dtype, uploads
+    def __init__(
+        self, device: Backend[Any], dtype: DType | None, uploads: Uploads, most_on_host: float = MOST_ON_HOST
+    ) -> None:
+        self._device, self._dtype, self._uploads, self._most_on_host = device, dtype, uploads, most_on_host
         self._moved: dict[int, tuple[Value, Tensor[Any]]] = {}
         """The latest upload or cast of a value that is still needed, such as a mask that every layer takes."""
 
@@ -52,7 +54,7 @@ class Run:
 
     def _settled(self, result: Value) -> Value:
         if isinstance(result, np.ndarray | np.generic):
-            return on_device(result, self._device) if result.size > MOST_ON_HOST else np.asarray(result)
+            return on_device(result, self._device) if result.size > self._most_on_host else np.asarray(result)
         return result
 
     def _call(self, node: Node, values: Values) -> Any:
@@ -64,7 +66,7 @@ class Run:
             arguments[i] = read(arguments[i])
         if node.bodies:
             bodies = {name: _Body(self, graph, values) for name, graph in node.bodies.items()}
-            return node.operator.function(*arguments, **node.options, **bodies)
+            return node.operator.function(*arguments, **node.options | bodies)
         return node.operator.function(*arguments, **node.options)
 
     def _move(self, node: Node, arguments: list[Any], tensors: list[Tensor[Any]]) -> None:

@@ -59,16 +59,18 @@ def widened(x: Array) -> Array:
     return x if dtype_of(x) is xnpy.float64 else cast(x, xnpy.float32)
 
 
+def distinct(x: Host) -> Host:
+    """Without what it repeats by broadcasting."""
+    return np.asarray(x[tuple(slice(None if stride else 1) for stride in x.strides)])
+
+
 def on_device(x: Array, device: Backend[Any], dtype: DType | None = None) -> Tensor[Any]:
-    """What an array repeats by broadcasting is uploaded once."""
     if isinstance(x, Tensor):
         return xnpy.astype(x, dtype or x.dtype, copy=False)
-    distinct = np.array(
-        x[tuple(slice(None if stride else 1) for stride in x.strides)], dtype and dtype.numpy, order="C"
-    )
+    frozen = np.array(distinct(x), dtype and dtype.numpy, order="C")
     # A compiled function may keep an upload only of an array that cannot change.
-    distinct.flags.writeable = False
-    tensor = xnpy.asarray(distinct, device=device)
+    frozen.flags.writeable = False
+    tensor = xnpy.asarray(frozen, device=device)
     return tensor if tensor.shape == x.shape else xnpy.broadcast_to(tensor, x.shape)
 
 

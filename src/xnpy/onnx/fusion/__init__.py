@@ -3,10 +3,12 @@
 `xnpy.compile` would join most of these too, but only for a shape that comes again.
 """
 
-from xnpy.onnx.fusion import attention, layers, patterns
+from xnpy.onnx.binding import Target
+from xnpy.onnx.fusion import attention, layers, masks, patterns
 from xnpy.onnx.graph import Graph
 from xnpy.onnx.running import Values
 
 
-def fuse(graph: Graph, constants: Values) -> Graph:
-    return patterns.fused(graph, constants, [attention.attention, *layers.FUSIONS])
+def fuse(graph: Graph, constants: Values, target: Target) -> Graph:
+    graph = patterns.fused(graph, constants, [attention.attention, *layers.FUSIONS])
+    return masks.with_mask_parts(graph, constants, target)

@@ -4,8 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 import xnpy
-from xnpy import Tensor, nn
+from xnpy import Tensor
 from xnpy.onnx.fusion.patterns import AnyOf, Named, OnHost, Op, Pattern, fusion, optional
+from xnpy.onnx.graph import Body
+from xnpy.onnx.masking import attend, is_low
 from xnpy.onnx.operators.shapes import broadcasts_to, shape_for
 from xnpy.onnx.values import FLOATS, Host
 
@@ -92,8 +94,8 @@ class _Mask(NamedTuple):
 
     def suits(self, scores: tuple[int, ...], dtype: xnpy.DType) -> bool:
         """A fill is added in place of being chosen, so it must be so low that no score changes it."""
-        is_low = self.fill is None or (self.fill.size == 1 and self.fill.item() <= xnpy.finfo(dtype).min / 2)
-        return is_low and all(x is None or broadcasts_to(x.shape, scores) for x in self)
+        hides = self.fill is None or (self.fill.size == 1 and is_low(self.fill.item(), dtype))
+        return hides and all(x is None or broadcasts_to(x.shape, scores) for x in self)
 
     def tensor(self, dtype: xnpy.DType) -> Tensor[Any] | None:
         if self.fill is None or (condition := self.hidden if self.kept is None else self.kept) is None:
@@ -114,7 +116,17 @@ def _pattern() -> Pattern:
 
 
 @fusion(_pattern())
-def attention(q: Tensor[Any], k: _Heads, turning: _Turning, v: _Heads, scale: _Scale, mask: _Mask, *, axis: int) -> Any:
+def attention(
+    q: Tensor[Any],
+    k: _Heads,
+    turning: _Turning,
+    v: _Heads,
+    scale: _Scale,
+    mask: _Mask,
+    *,
+    axis: int,
+    mask_parts: Body | None = None,
+) -> Any:
     keys, values, rank = turning.result if k.x is None else k.x, v.x, q.ndim
     assert keys is not None and values is not None
     if not (rank in (3, 4) and keys.ndim == values.ndim == rank and axis in (-1, rank - 1) and q.dtype in FLOATS):
@@ -131,6 +143,7 @@ def attention(q: Tensor[Any], k: _Heads, turning: _Turning, v: _Heads, scale: _S
         and mask.suits((*q.shape[:-1], shape[-2]), q.dtype)
     ):
         return NotImplemented
+    parts = mask_parts()[0] if mask_parts and mask.fill is None else None
     if rank == 3:
-        return nn.attention(q[None], keys[None], values[None], mask.tensor(q.dtype), scale=factor)[0]
-    return nn.attention(q, keys, values, mask.tensor(q.dtype), scale=factor)
+        return attend(q[None], keys[None], values[None], mask.tensor(q.dtype), parts, scale=factor)[0]
+    return attend(q, keys, values, mask.tensor(q.dtype), parts, scale=factor)

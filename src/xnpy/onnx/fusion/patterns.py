@@ -156,7 +156,7 @@ def fused(graph: Graph, constants: Values, fusions: Sequence[Fusion]) -> Graph:
             if match := matcher.first(pattern, node):
                 taken |= match.nodes
                 inputs = tuple(match.named.get(each.name, ABSENT) for each in operator.inputs())
-                options = {name: match.named[name] for name in operator.attributes}
+                options = {name: match.named[name] for name in operator.attributes if name in match.named}
                 unfused = Graph((), tuple(sorted(match.nodes, key=order.__getitem__)), node.outputs)
                 node = Node(operator, node.label, inputs, node.outputs, options, unfused=unfused)
                 break

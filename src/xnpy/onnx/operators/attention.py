@@ -4,7 +4,9 @@ import math
 from typing import Any, Literal
 
 import xnpy
-from xnpy import Tensor, nn
+from xnpy import Tensor
+from xnpy.onnx.graph import Body
+from xnpy.onnx.masking import attend
 from xnpy.onnx.operators.shapes import padded
 from xnpy.onnx.table import operator
 
@@ -37,16 +39,16 @@ def attention(
     qk_matmul_output_mode: int = 0,
     left_window_size: Literal[-1] = -1,
     right_window_size: Literal[-1] = -1,
+    mask_parts: Body | None = None,
 ) -> tuple[Tensor[Any], ...]:
-    rank, (q, k, v), past = (
-        q.ndim,
-        (_by_heads(q, q_num_heads), _by_heads(k, kv_num_heads), _by_heads(v, kv_num_heads)),
-        0,
-    )
+    rank, past = q.ndim, 0
+    q, k, v = _by_heads(q, q_num_heads), _by_heads(k, kv_num_heads), _by_heads(v, kv_num_heads)
     if past_key is not None and past_value is not None:
         k, v, past = xnpy.concat([past_key, k], axis=2), xnpy.concat([past_value, v], axis=2), past_key.shape[2]
     queries, keys = q.shape[2], k.shape[2]
+    parts = None
     if mask is not None:
+        parts = mask_parts()[0] if mask_parts and not is_causal and mask.shape[-1] == keys else None
         mask = mask if mask.dtype is xnpy.bool else xnpy.astype(mask, q.dtype, copy=False)
         mask = padded(mask, [(0, max(keys - mask.shape[-1], 0))], value=-math.inf if mask.dtype.is_float else False)
     # The first query follows the past. `nn.attention` puts the last one at the last key, which may differ.
@@ -54,8 +56,7 @@ def attention(
     if is_causal and not is_aligned:
         mask = _hiding(mask, xnpy.tril(xnpy.ones((queries, keys), dtype=xnpy.bool, device=q.device), k=past))
     values = xnpy.astype(v, q.dtype, copy=False)
-    result = nn.attention(
-        q, k, values, mask, causal=bool(is_causal and is_aligned), scale=scale, softcap=softcap or None
-    )
+    order = {"causal": True} if is_causal and is_aligned else {}
+    result = attend(q, k, values, mask, parts, scale=scale, softcap=softcap or None, **order)
     merged = q.shape[0], queries, q.shape[1] * v.shape[3]
     return result if rank == 4 else result.swapaxes(1, 2).reshape(merged), k, v

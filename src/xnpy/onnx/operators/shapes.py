@@ -70,8 +70,8 @@ def expand(x: Array, shape: list[int]) -> Array:
 
 
 @operator("Tile", since=6)
-def tile(x: Tensor[Any], repeats: list[int]) -> Tensor[Any]:
-    return xnpy.tile(x, repeats)
+def tile(x: Array, repeats: list[int]) -> Array:
+    return namespace(x).tile(x, repeats)
 
 
 @operator("Concat")
@@ -134,8 +134,8 @@ def pad(
 
 
 @operator("Trilu")
-def triangle(x: Tensor[Any], k: int | None = None, *, upper: int = 1) -> Tensor[Any]:
-    return (xnpy.triu if upper else xnpy.tril)(x, k=k or 0)
+def triangle(x: Array, k: int | None = None, *, upper: int = 1) -> Array:
+    return getattr(namespace(x), "triu" if upper else "tril")(x, k=k or 0)
 
 
 @operator("DepthToSpace")
