@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+from support import ROOT
 
 import xnpy
 
@@ -84,6 +85,31 @@ def hub():
             lacking(str(error))
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Gives the path of an ONNX file on the hub."""
+    from exported_models import PUBLISHED
+
+    def fetch(name):
+        try:
+            return PUBLISHED[name].download()
+        except OSError as error:
+            lacking(str(error))
+
+    return fetch
+
+
+@pytest.fixture
+def opencl(monkeypatch):
+    pytest.importorskip("pyopencl")
+    monkeypatch.syspath_prepend(ROOT / "examples/opencl_backend/src")
+    from xnpy_opencl import OpenClBackend
+
+    if not OpenClBackend.is_available():
+        pytest.skip("needs an OpenCL device")
+    return OpenClBackend()
 
 
 @pytest.fixture(scope="session")

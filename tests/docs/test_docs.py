@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from PIL import Image
-from support import ROOT, run_on_checkout
+from support import ROOT, python, run_on_checkout
 
 import xnpy
 from xnpy import nn
@@ -18,10 +18,12 @@ def blocks_of(page, language="python"):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks_of(page) and page.name != "backends.md"], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks_of(page) and page.stem not in ("backends", "onnx")],
+    ids=lambda page: page.name,
 )
 def test_code_blocks_run(page, tmp_path, monkeypatch):
-    """The guide to backends has a test of its own."""
+    """The guides to backends and to ONNX have tests of their own."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "expected_failures.txt").touch()
     exec(compile("\n".join(blocks_of(page)), page, "exec"), {})
@@ -57,6 +59,24 @@ def test_example_commands_print_words(command, tmp_path, hub, request):
     assert len(re.findall(r"[a-z]{3,}", shell_output(command, tmp_path, **variables))) >= 3
 
 
+def test_the_onnx_guide_goes_from_pytorch_to_a_program_without_it(torch, tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript", reason='exporting needs the "peers" extra')
+    monkeypatch.chdir(tmp_path)
+    export, *program = blocks_of(ROOT / "docs/onnx.md")
+    exec(export, {})
+    done = python("-c", "\n".join(["import sys; sys.modules['torch'] = None", *program]), cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == blocks_of(ROOT / "docs/onnx.md", "text")[0]
+    for command in commands_of("onnx.md"):
+        assert "all on cpu" in shell_output(command, tmp_path)
+
+
+def test_the_onnx_guide_lists_every_operator():
+    from xnpy.onnx.table import OPERATORS
+
+    assert set(OPERATORS) - set(re.findall(r"\w+", (ROOT / "docs/onnx.md").read_text(encoding="utf-8"))) == set()
+
+
 def test_code_blocks_for_a_gpu_run(cuda, torch):
     names = {"xnpy": xnpy, "torch": torch, "theirs": torch.ones(4, 4, device="cuda")}
     exec("\n".join(blocks_of(ROOT / "docs/embedding.md", "py")), names)
@@ -67,7 +87,7 @@ def test_code_blocks_for_a_gpu_run(cuda, torch):
 def test_links_and_names_exist(page):
     text = page.read_text(encoding="utf-8")
     assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
-    modules = {"xnpy": {*xnpy.__all__, "backends", "conformance", "plugin", "compile"}, "nn": nn.__all__}
+    modules = {"xnpy": {*xnpy.__all__, "backends", "conformance", "onnx", "plugin", "compile"}, "nn": nn.__all__}
     assert [name for module, name in re.findall(r"`(xnpy|nn)\.(\w+)", text) if name not in modules[module]] == []
 
 

@@ -2,21 +2,9 @@ import numpy as np
 import pytest
 from compiled import warmed
 from plain_models import text, xnpy_library
-from support import ROOT
 
 import xnpy
 from xnpy import nn
-
-
-@pytest.fixture
-def opencl(monkeypatch):
-    pytest.importorskip("pyopencl")
-    monkeypatch.syspath_prepend(ROOT / "examples/opencl_backend/src")
-    from xnpy_opencl import OpenClBackend
-
-    if not OpenClBackend.is_available():
-        pytest.skip("needs an OpenCL device")
-    return OpenClBackend()
 
 
 def origins(work):

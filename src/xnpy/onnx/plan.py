@@ -1,6 +1,7 @@
 """A loaded model apart from its tensors, and the checks on what goes into it and comes out."""
 
 import collections
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,17 @@ from xnpy.onnx.files import shown
 from xnpy.onnx.graph import Graph, Port
 from xnpy.onnx.running import Run, Values
 from xnpy.onnx.values import FLOATS, Value, on_device
+
+
+def _dtype_for(x: Any, port: Port) -> DType | None:
+    """Python's numbers take the port's, unless that would drop fractions. An array keeps its own."""
+    if isinstance(x, np.ndarray | np.generic):
+        return None
+    # `asarray` has the better words for what NumPy cannot take.
+    with contextlib.suppress(ValueError, TypeError):
+        if not port.dtype.is_float and (array := np.asarray(x)).size and array.dtype.kind == "f":
+            return None
+    return port.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +63,10 @@ class Plan:
 
     def _input(self, name: str, port: Port, x: Any) -> Tensor[Any]:
         if not isinstance(x, Tensor):
-            is_of_floats = np.asarray(x).dtype.kind == "f"
-            is_typed = isinstance(x, np.ndarray | np.generic) or (
-                is_of_floats and np.size(x) and not port.dtype.is_float
-            )
-            x = xnpy.asarray(x, dtype=None if is_typed else port.dtype, device=self.device)
+            try:
+                x = xnpy.asarray(x, dtype=_dtype_for(x, port), device=self.device)
+            except (xnpy.ArgumentError, xnpy.DTypeError) as error:
+                raise type(error)(f"the input {name!r} must be {port}; {error}") from None
         if x.device != self.device:
             raise xnpy.DeviceMismatchError(f"the input {name!r} must be on {self.device.name}, got {x.device.name}")
         is_cast = self.dtype and {x.dtype, port.dtype} <= FLOATS

@@ -62,6 +62,7 @@ class _Reader:
         proto, opsets = self._source.model.graph, _opsets(self._source.model.opset_import)
         if opsets.get("", 0) > (newest := defs.onnx_opset_version()):
             self._lacks[f"opset {opsets['']}, as the installed onnx package ends at {newest}"] += 1
+        self._count(proto.node, {})
         graph, inputs, outputs = self._graph(proto, _Scope({}, opsets, [])), {}, {}
         for declared, value in zip(_fed(proto), graph.inputs, strict=True):
             with self._noting_lacks():
@@ -117,13 +118,26 @@ class _Reader:
                 ports[-1] = self._target.port(self._type_of(declared, value))
         return Graph(tuple(inputs), tuple(scope.nodes), tuple(outputs), tuple(ports))
 
+    def _check_limits(self, nodes_left: int, depth: int) -> None:
+        if nodes_left < 0 or depth > MOST_NESTING:
+            limit = f"more than {MOST_NODES:,} nodes" if nodes_left < 0 else f"over {MOST_NESTING} levels of nesting"
+            raise UnsupportedError(f"{self._source} has {limit}, with its functions expanded")
+
+    def _count(self, protos: Sequence[onnx.NodeProto], of_functions: dict[Any, int], depth: int = 1) -> int:
+        """With the model's own functions expanded, but without the work of that."""
+        self._check_limits(MOST_NODES - (count := len(protos)), depth)
+        for proto in protos:
+            if function := self._functions.get(key := (_domain(proto.domain), proto.op_type, proto.overload)):
+                if key not in of_functions:
+                    of_functions[key] = self._count(function.node, of_functions, depth + 1)
+                count += of_functions[key]
+            count += sum(self._count(x.g.node, of_functions, depth + 1) for x in proto.attribute if x.HasField("g"))
+            self._check_limits(MOST_NODES - count, depth)
+        return count
+
     def _nodes(self, protos: Sequence[onnx.NodeProto], scope: _Scope) -> None:
         self._nodes_left -= len(protos)
-        if self._nodes_left < 0 or scope.depth > MOST_NESTING:
-            limit = (
-                f"more than {MOST_NODES:,} nodes" if self._nodes_left < 0 else f"over {MOST_NESTING} levels of nesting"
-            )
-            raise UnsupportedError(f"{self._source} has {limit}, with its functions expanded")
+        self._check_limits(self._nodes_left, scope.depth)
         for proto in protos:
             inputs, outputs = [self._look_up(scope, name) for name in proto.input], list[int]()
             if scope.attributes is not None:

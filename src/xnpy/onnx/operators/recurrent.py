@@ -53,7 +53,9 @@ def _cells(
         own = names[i * len(usual) :][: len(usual)]
         weights = nn.RecurrentWeights(w[i], r[i], *(() if b is None else xnpy.split(b[i], 2)))
         is_plain = own == usual and clip is None and is_whole
-        cells.append(_Cell(i, weights, [_clipped(_ACTIVATIONS[name], clip) for name in own], is_plain))
+        functions = [_ACTIVATIONS[name] for name in own]
+        # As in onnxruntime, the sums for the gates are clipped, but not an LSTM's cell.
+        cells.append(_Cell(i, weights, [*(_clipped(each, clip) for each in functions[:2]), *functions[2:]], is_plain))
     return cells
 
 
