@@ -98,6 +98,18 @@ def test_a_branch_that_shapes_choose_is_compiled(tuned):
     assert fast.explain().count("1 replayed") == 2
 
 
+@no_warnings
+def test_a_shape_that_is_made_of_long_vectors_is_not_read_back(tuned):
+    nodes = """
+        size = Size(x) places = Range(zero, size, one) halves = Gather(table, places) end = ReduceMax(halves)
+        head = Slice(x, start, end) y = Neg(head)
+    """
+    proto = parsed(f"(float[N] x) => (float[M] y) {{ {nodes} }}", zero=0, one=1, start=[0], table=np.arange(900) // 2)
+    fast, x = xnpy.compile(xnpy.onnx.load(proto, tuned)), xnpy.asarray(normal(601), device=tuned)
+    for _ in range(3):
+        assert np.array_equal(fast({"x": x})["y"].numpy(), -normal(601)[:300])
+
+
 def test_older_opsets_keep_their_meaning(tuned):
     nodes = """
         a = Softmax(x) b = Slice<starts=[1], ends=[9], axes=[2]>(a) c = Clip<max=0.1>(b)

@@ -6,12 +6,13 @@ from typing import Any
 import onnx
 
 import xnpy
-from xnpy import Backend, DType
+from xnpy import Backend, DType, Tensor
 from xnpy.onnx import operators  # noqa: F401
 from xnpy.onnx.binding import Target
 from xnpy.onnx.files import Source
 from xnpy.onnx.folding import folded
 from xnpy.onnx.fusion import fuse
+from xnpy.onnx.hosting import kept_on_host
 from xnpy.onnx.model import Model
 from xnpy.onnx.plan import Plan
 from xnpy.onnx.reading import read
@@ -34,8 +35,10 @@ def load(
     target, source = Target(xnpy.backend("cpu" if device is None else device), dtype), Source(path_or_proto)
     reading = read(source, target)
     graph, constants = folded(reading, source, target)
+    kept = kept_on_host(graph, constants)
+    constants |= {value: x.numpy() for value, x in constants.items() if value in kept and isinstance(x, Tensor)}
     graph = fuse(graph, constants, target)
     tensors = take_tensors(graph, constants, target)
     on_host = {value: constants[value] for value in graph.outer if value in constants}
-    plan = Plan(graph, reading.inputs, reading.outputs, on_host, tuple(tensors), *target)
+    plan = Plan(graph, reading.inputs, reading.outputs, on_host, kept, tuple(tensors), *target)
     return Model(plan, tuple(tensors.values()))

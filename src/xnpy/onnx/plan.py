@@ -33,7 +33,8 @@ class Plan:
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     on_host: Values
-    """The small constants."""
+    """The small constants, and those that a shape is made of."""
+    kept_on_host: frozenset[int]
     tensor_keys: tuple[tuple[int, DType], ...]
     device: Backend[Any]
     dtype: DType | None
@@ -48,7 +49,7 @@ class Plan:
         constants = {value: tensor for (value, _), tensor in uploads.items()} | self.on_host
         try:
             with np.errstate(all="ignore"):
-                results = Run(self.device, self.dtype, uploads).graph(self.graph, constants, inputs)
+                results = Run(self.device, self.dtype, uploads, self.kept_on_host).graph(self.graph, constants, inputs)
         except xnpy.ArgumentError as error:
             self._check_named_axes(inputs, error)
             raise

@@ -1,7 +1,7 @@
 """Running a graph. A node runs on the host if it can and its inputs are there, so that no shape is read back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,15 +13,16 @@ from xnpy.onnx.values import FLOATS, MOST_ON_HOST, Host, Place, Value, dtype_of,
 Values: TypeAlias = dict[int, Value]
 Uploads: TypeAlias = Mapping[tuple[int, DType], Tensor[Any]]
 """Copies on the device of the host's constants."""
+_OF_NUMPY: Final = np.ndarray, np.generic
 
 
 class Run:
     """One call of a model."""
 
     def __init__(
-        self, device: Backend[Any], dtype: DType | None, uploads: Uploads, most_on_host: float = MOST_ON_HOST
+        self, device: Backend[Any], dtype: DType | None, uploads: Uploads, kept_on_host: Container[int] = ()
     ) -> None:
-        self._device, self._dtype, self._uploads, self._most_on_host = device, dtype, uploads, most_on_host
+        self._device, self._dtype, self._uploads, self._kept_on_host = device, dtype, uploads, kept_on_host
         self._moved: dict[int, tuple[Value, Tensor[Any]]] = {}
         """The latest upload or cast of a value that is still needed, such as a mask that every layer takes."""
 
@@ -50,12 +51,15 @@ class Run:
             return (results,)
         if results is NotImplemented and node.unfused:
             return self.graph(node.unfused, values)
-        return [self._settled(each) for each in (results if type(results) is tuple else (results,))]
+        if type(results) is tuple:
+            return list(map(self._settled, node.outputs, results))
+        return (self._settled(node.outputs[0], results),)
 
-    def _settled(self, result: Value) -> Value:
-        if isinstance(result, np.ndarray | np.generic):
-            return on_device(result, self._device) if result.size > self._most_on_host else np.asarray(result)
-        return result
+    def _settled(self, value: int, result: Value) -> Value:
+        if not isinstance(result, _OF_NUMPY):
+            return result
+        stays = result.size <= MOST_ON_HOST or value in self._kept_on_host
+        return np.asarray(result) if stays else on_device(result, self._device)
 
     def _call(self, node: Node, values: Values) -> Any:
         arguments: list[Any] = [values[each] if each != ABSENT else None for each in node.inputs]

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 import numpy as np
@@ -13,13 +12,13 @@ import xnpy
 from xnpy import Tensor
 from xnpy.onnx.binding import Target
 from xnpy.onnx.graph import Graph, Node
+from xnpy.onnx.hosting import MEASURES, by_shapes, reached, sources
 from xnpy.onnx.masking import MaskParts, Order
 from xnpy.onnx.running import Run, Values
 from xnpy.onnx.table import Operator
 from xnpy.onnx.values import Value, distinct
 
 _MASK_PARAMETERS: Final = {"attention": "mask.added", "Attention": "mask"}
-_MEASURES: Final = "Shape", "Size"
 
 
 class _OrderFinder:
@@ -28,10 +27,11 @@ class _OrderFinder:
     def __init__(self, terms: Graph, constants: Values, fill: float, target: Target) -> None:
         self._terms, self._fill, self._target = terms, fill, target
         self._constants = {value: constants[value] for value in terms.outer}
+        self._made = frozenset(value for node in terms.nodes for value in node.outputs)
         self.find = functools.lru_cache(256)(self._find)
 
     def _find(self, *measures: int | tuple[int, ...]) -> Order | None:
-        run, fill = Run(*self._target, {}, most_on_host=math.inf), self._fill
+        run, fill = Run(*self._target, {}, self._made), self._fill
         terms = run.graph(self._terms, self._constants, [np.array(each, np.int64) for each in measures])
         seen = functools.reduce(operator.and_, map(distinct, terms)) if terms else np.array(True)
         if seen.dtype != bool:
@@ -54,25 +54,12 @@ def _parts(*inputs: Value, finder: Any, measures: int) -> Any:
 _PARTS: Final = Operator("mask_parts", _parts)
 
 
-def _reached(starts: Iterable[int], following: Callable[[int], Iterable[int]]) -> list[int]:
-    found, waiting = dict[int, None](), list(starts)
-    while waiting:
-        if (value := waiting.pop()) not in found:
-            found[value] = None
-            waiting += following(value)
-    return list(found)
-
-
 class _Splitter:
     def __init__(self, graph: Graph, constants: Values, target: Target) -> None:
         self._constants, self._target = constants, target
         self._places = {node: i for i, node in enumerate(graph.nodes)}
         self._makers = {value: node for node in graph.nodes for value in node.outputs}
-        self._by_shapes = {value for value in graph.outer if isinstance(constants.get(value), np.ndarray)}
-        for node in graph.nodes:
-            is_numpy = node.operator.runs_on_host and not node.bodies and "device" not in node.options
-            if node.operator.name in _MEASURES or (is_numpy and node.reads <= self._by_shapes):
-                self._by_shapes.update(node.outputs)
+        self._by_shapes = by_shapes(graph, constants)
 
     def _maker(self, value: int, *names: str) -> Node | None:
         node = self._makers.get(value)
@@ -87,18 +74,13 @@ class _Splitter:
             node = self._maker(value, "And", "Expand")
             return node.inputs[: 2 if node.operator.name == "And" else 1] if node else ()
 
-        return [value for value in _reached([condition], joined) if not joined(value)]
+        return [value for value in reached([condition], joined) if not joined(value)]
 
     def _from_measures(self, outputs: tuple[int, ...]) -> Graph:
         """The nodes that make these values, from constants and from the results of Shape and Size."""
-
-        def sources(value: int) -> Iterable[int]:
-            node = self._makers.get(value)
-            return node.reads if node and node.operator.name not in _MEASURES else ()
-
-        made = [self._makers[value] for value in _reached(outputs, sources) if value in self._makers]
-        measures = tuple(node.outputs[0] for node in made if node.operator.name in _MEASURES)
-        nodes = sorted({node for node in made if node.operator.name not in _MEASURES}, key=self._places.__getitem__)
+        made = [self._makers[value] for value in sources(self._makers, outputs) if value in self._makers]
+        measures = tuple(node.outputs[0] for node in made if node.operator.name in MEASURES)
+        nodes = sorted({node for node in made if node.operator.name not in MEASURES}, key=self._places.__getitem__)
         return Graph(measures, tuple(nodes), outputs)
 
     def parts_of(self, mask: int, label: str) -> Node | None:

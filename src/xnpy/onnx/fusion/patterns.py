@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xnpy.onnx.graph import ABSENT, Graph, Node
+from xnpy.onnx.hosting import by_shapes
 from xnpy.onnx.running import Values
 from xnpy.onnx.table import Operator, is_group
 from xnpy.onnx.values import dtype_of
@@ -93,12 +94,10 @@ class _Matcher:
     def __init__(self, graph: Graph, constants: Values) -> None:
         self._constants, self._makers = constants, {value: node for node in graph.nodes for value in node.outputs}
         self._users = collections.defaultdict[int, list[Node | None]](list, {each: [None] for each in graph.outputs})
-        self._on_host = {each for each in graph.outer if isinstance(constants.get(each), np.ndarray)}
+        self._on_host = by_shapes(graph, constants)
         for node in graph.nodes:
             for value in node.reads if node.operator.name != "Shape" else ():
                 self._users[value].append(node)
-            if node.operator.runs_on_host and all(node.inputs[i] in self._on_host for i, _ in node.movable):
-                self._on_host.update(node.outputs)
 
     def first(self, pattern: Pattern, root: Node) -> _Match | None:
         """One whose inner values nothing else needs, so that no work is done twice."""
