@@ -75,6 +75,28 @@ def test_a_dtype_casts_the_floats_and_nothing_else(dtype, device):
     assert np.array_equal(results["y"].numpy(), WEIGHT.astype(dtype.numpy)[IDS] + BIAS.astype(dtype.numpy))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("nodes", "number", "expected"),
+    [
+        ("bound = Clip(x, number) y = Div(x, bound)", 1e-12, [0, 1]),
+        ("bound = Max(x, number) y = Div(x, bound)", 1e-12, [0, 1]),
+        ("none = Less(x, x) hidden = Where(none, x, number) y = Softmax(hidden)", -1e9, [0.5, 0.5]),
+        ("y = Div(x, number)", 2**17, [0, 2**-7]),
+    ],
+)
+def test_a_lone_number_keeps_its_purpose_in_float16(nodes, number, expected, device):
+    proto = parsed(f"(float[2] x) => (float[2] y) {{ {nodes} }}", number=np.float32(number))
+    assert xnpy.onnx.load(proto, device, xnpy.float16)({"x": np.float16([0, 1024])})["y"].tolist() == expected
+
+
+def test_a_float32_input_keeps_its_digits_until_it_meets_a_weight(device):
+    rates = np.geomspace(1, 1e-4, 160, dtype=np.float32)
+    proto = parsed("(float[1] time) => (float[160] y) { angles = Mul(time, rates) y = Sin(angles) }", rates=rates)
+    result = xnpy.onnx.load(proto, device, xnpy.bfloat16)({"time": [999]})["y"]
+    np.testing.assert_allclose(result.numpy().astype(float), np.sin(999 * rates), atol=4e-3)
+
+
 @pytest.mark.parametrize("wrap", [lambda model: model, xnpy.compile])
 def test_an_output_shares_no_memory(wrap, device):
     ports = """(float[2, 3] x)

@@ -153,10 +153,28 @@ def test_the_kernel_gets_only_the_part_of_the_mask_that_depends_on_data(mask, dt
     assert [dtype for dtype, _ in attention.operands[4:]] == dtypes
 
 
-def test_a_softmax_along_the_queries_is_no_attention(device):
-    nodes = "a = MatMul(q, k) b = Softmax<axis=2>(a) y = MatMul(b, v)"
-    proto = parsed(
-        f"(float[1, 2, 5, 5] q, float[1, 2, 5, 5] k, float[1, 2, 5, 5] v) => (float[1, 2, 5, 5] y) {{ {nodes} }}"
-    )
-    _, calls = checked(proto, {name: normal(1, 2, 5, 5, seed=i) for i, name in enumerate("qkv")}, device)
-    assert "attention" not in {call.op for call in calls}
+SCORES = {
+    "a bias and a mask": ("b = Add(a, bias) c = Add(b, other) weights = Softmax(c)", True),
+    "a chosen fill": ("b = Where(seen, a, low) weights = Softmax(b)", True),
+    "a fill that hides nothing": ("b = Where(seen, a, cap) weights = Softmax(b)", False),
+    "a cap": ("b = Div(a, cap) c = Tanh(b) d = Mul(c, cap) e = Add(d, bias) weights = Softmax(e)", True),
+    "no cap": ("b = Div(a, cap) c = Tanh(b) d = Mul(c, two) weights = Softmax(d)", False),
+    "along the queries": ("weights = Softmax<axis=2>(a)", False),
+}
+
+
+@pytest.mark.parametrize(("nodes", "is_fused"), SCORES.values(), ids=SCORES)
+def test_what_may_stand_between_the_two_products(nodes, is_fused, device):
+    ports = "(float[1, 2, 5, 5] q, float[1, 2, 5, 5] k, float[1, 2, 5, 5] v) => (float[1, 2, 5, 5] y)"
+    numbers = {"low": np.float32(-1e9), "cap": np.float32(3), "two": np.float32(2)}
+    masks = {"bias": normal(2, 5, 5), "other": normal(5), "seen": np.tri(5, k=-1, dtype=bool)}
+    proto = parsed(f"{ports} {{ a = MatMul(q, k) {nodes} y = MatMul(weights, v) }}", **numbers, **masks)
+    _, calls = checked(proto, {name: normal(1, 2, 5, 5, seed=i) * 4 for i, name in enumerate("qkv")}, device, 3e-5)
+    assert any(call.op.endswith("attention") for call in calls) == is_fused
+
+
+def test_a_softmax_in_float32_between_half_products(device):
+    ports = "(float16[1, 2, 16, 16] q, float16[1, 2, 16, 16] k, float16[1, 2, 16, 16] v) => (float16[1, 2, 16, 16] y)"
+    nodes = "a = MatMul(q, k) b = Cast<to=1>(a) c = Softmax(b) d = Cast<to=10>(c) y = MatMul(d, v)"
+    inputs = {name: normal(1, 2, 16, 16, seed=i).astype(np.float16) / 2 for i, name in enumerate("qkv")}
+    assert nodes_of(checked(parsed(f"{ports} {{ {nodes} }}"), inputs, device, 3e-3)[0]) == ["attention"]

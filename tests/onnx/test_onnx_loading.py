@@ -197,6 +197,38 @@ def test_a_value_that_nothing_makes_is_damage():
         xnpy.onnx.load(parsed("(float[2] x) => (float[2] y) { y = Add(x, y) }"))
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"second", b"first_"), (b"other", b"total"), (b"Add", b"A\xffd"), (b"first_", b"fi\xffst_")]
+)
+def test_names_that_repeat_or_are_not_text_are_refused(old, new, tmp_path):
+    ports = "(float[2] first_, float[2] second) => (float[2] total, float[2] other)"
+    proto = parsed(f"{ports} {{ total = Add(first_, second) other = Neg(total) }}")
+    (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString().replace(old, new))
+    with pytest.raises((xnpy.FileFormatError, xnpy.UnsupportedError), match=r"model\.onnx"):
+        xnpy.onnx.load(path)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "says"),
+    [
+        (
+            "a, y = If<then_branch = p () => (b) { b = Neg(x) }, else_branch = q () => (c) { c = Abs(x) }>(flag)",
+            "2 out",
+        ),
+        ("y = SequenceConstruct(x)", "got a sequence"),
+        (
+            "a = If<then_branch = p () => (b) { b = SequenceConstruct(x) }, "
+            "else_branch = q () => (c) { c = Abs(x) }>(flag) y = Neg(a)",
+            "got a sequence",
+        ),
+    ],
+)
+def test_a_fault_that_shows_only_in_a_call_is_named(nodes, says):
+    model = xnpy.onnx.load(parsed(f"(float[2] x, bool flag) => (float[2] y) {{ {nodes} }}"))
+    with pytest.raises(xnpy.XnpyError, match=says):
+        model({"x": [1, 2], "flag": True})
+
+
 def test_a_files_names_cannot_steer_a_terminal():
     proto = parsed("(float[2] x) => (float[2] y) { y = other.Own(x) }")
     proto.graph.node[0].op_type = "\x1b[2J"

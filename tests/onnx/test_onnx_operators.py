@@ -24,7 +24,7 @@ def test_a_recurrent_layer(name, gates, options, direction, lengths, tuned):
     ways = 1 + (direction == "bidirectional")
     weights = {"w": normal(ways, gates * 4, 3), "r": normal(ways, gates * 4, 4) / 2, "b": normal(ways, gates * 8)}
     node = f'y, last = {name}<hidden_size=4, direction="{direction}"{options}>(x, w, r, b, "{lengths}", h)'
-    inputs = {"x": normal(5, 2, 3), "h": normal(ways, 2, 4), "lengths": np.array([3, 5], np.int32)}
+    inputs = {"x": normal(5, 3, 3), "h": normal(ways, 3, 4), "lengths": np.array([3, 5, 0], np.int32)}
     ports = "(float[T, B, 3] x, float[D, B, 4] h, int32[B] lengths) => (float[T, D, B, 4] y, float[D, B, 4] last)"
     check(f"{ports} {{ {node} }}", inputs, tuned, **weights)
 
@@ -60,6 +60,20 @@ def test_resizing(mode, coordinates, scales, tuned):
     node = f'y = Resize<mode="{mode}", coordinate_transformation_mode="{coordinates}">(x, "", scales)'
     text = f"(float[1, 2, 7, 8] x) => (float[1, 2, H, W] y) {{ {node} }}"
     check(text, {"x": normal(1, 2, 7, 8)}, tuned, scales=np.float32(scales))
+
+
+@pytest.mark.parametrize("scale", [0.6, 0.8, 1.1, 1.2])
+@pytest.mark.parametrize(
+    ("node", "opset"),
+    [
+        ('Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, "", scales)', 17),
+        ('Resize(x, "", scales)', 17),
+        ("Resize(x, scales)", 10),
+    ],
+)
+def test_the_nearest_pixel_far_along_an_axis(node, opset, scale):
+    text = f"(float[1, 1, 100, 9] x) => (float[1, 1, H, W] y) {{ y = {node} }}"
+    check(text, {"x": normal(1, 1, 100, 9)}, "cpu", opset, scales=np.float32([1, 1, scale, 2]))
 
 
 COLLECTING = """(float[N, 3] x, float limit) => (float[3] total, float[M, 3] totals, float[M, 3] rows) {
@@ -101,10 +115,11 @@ def test_a_branch_that_shapes_choose_is_compiled(tuned):
 @no_warnings
 def test_a_shape_that_is_made_of_long_vectors_is_not_read_back(tuned):
     nodes = """
-        size = Size(x) places = Range(zero, size, one) halves = Gather(table, places) end = ReduceMax(halves)
+        size = Shape(x) ones = ConstantOfShape<value=float[1] {1}>(size) found = NonZero(ones)
+        places = Gather(found, zero) halves = Gather(table, places) end = ReduceMax(halves)
         head = Slice(x, start, end) y = Neg(head)
     """
-    proto = parsed(f"(float[N] x) => (float[M] y) {{ {nodes} }}", zero=0, one=1, start=[0], table=np.arange(900) // 2)
+    proto = parsed(f"(float[N] x) => (float[M] y) {{ {nodes} }}", zero=0, start=[0], table=np.arange(900) // 2)
     fast, x = xnpy.compile(xnpy.onnx.load(proto, tuned)), xnpy.asarray(normal(601), device=tuned)
     for _ in range(3):
         assert np.array_equal(fast({"x": x})["y"].numpy(), -normal(601)[:300])
@@ -116,3 +131,7 @@ def test_older_opsets_keep_their_meaning(tuned):
         y = Pad<pads=[0, 1, 0, 0, 0, 2], value=7.0>(c)
     """
     check(f"(float[2, 3, 4] x) => (float[2, 4, 5] y) {{ {nodes} }}", {"x": normal(2, 3, 4)}, tuned, 9)
+
+
+def test_older_bounds_suit_a_half_type(tuned):
+    check("(float16[9] x) => (float16[9] y) { y = Clip<min=0.25>(x) }", {"x": normal(9).astype("f2")}, tuned, 9)

@@ -26,7 +26,9 @@ def _within_range(array: Host, dtype: DType, name: str) -> Host:
     if stored <= largest or not array.size or -largest <= float(array.min()) <= float(array.max()) <= largest:
         return array
     array = np.where(np.abs(array) == stored, np.clip(array, -largest, largest), array).astype(array.dtype)
-    if array.size > 1 and (lost := array[np.isfinite(array) & np.isinf(array.astype(dtype.numpy))]).size:
+    with np.errstate(over="ignore"):
+        lost = array[np.isfinite(array) & np.isinf(array.astype(dtype.numpy))]
+    if lost.size and array.size > 1:
         raise xnpy.ArgumentError(
             f"onnx.load: tensor {name} holds {float(lost[0]):g}, which would be infinite as {dtype}: "
             "ask for a dtype with a wider range, or for none"

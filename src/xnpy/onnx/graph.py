@@ -11,6 +11,7 @@ from xnpy.onnx.values import Host, Place
 
 ABSENT: Final = 0
 """Stands for an optional input or output that is left out."""
+_STAYING: Final = Place.ANYWHERE, Place.SEQUENCE
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Node:
     @functools.cached_property
     def movable(self) -> list[tuple[int, Place]]:
         """The inputs that go to the device if the node runs there."""
-        return [(i, each.place) for i, each in self.given if each.place and each.place is not Place.ANYWHERE]
+        return [(i, each.place) for i, each in self.given if each.place and each.place not in _STAYING]
 
     @functools.cached_property
     def host_inputs(self) -> list[tuple[int, Callable[[Any], Any]]]:

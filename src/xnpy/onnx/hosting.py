@@ -47,5 +47,7 @@ def sources(makers: dict[int, Node], values: Iterable[int]) -> list[int]:
 def kept_on_host(graph: Graph, constants: Values) -> frozenset[int]:
     """The values that a shape is made of. They stay on the host however large they are, as a long range may be."""
     nodes = list(graph.all_nodes())
-    wanted = {node.inputs[i] for node in nodes for i, _ in node.host_inputs} & _following_from(nodes, constants)
+    wanted = {node.inputs[i] for node in nodes for i, _ in node.host_inputs}
+    wanted |= {node.inputs[-1] for node in nodes if node.operator.name in ("NonZero", "Compress")}
+    wanted &= _following_from(nodes, constants)
     return frozenset(sources({value: node for node in nodes for value in node.outputs}, wanted))

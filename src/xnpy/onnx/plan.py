@@ -16,15 +16,15 @@ from xnpy.onnx.running import Run, Values
 from xnpy.onnx.values import FLOATS, Value, on_device
 
 
-def _dtype_for(x: Any, port: Port) -> DType | None:
-    """Python's numbers take the port's, unless that would drop fractions. An array keeps its own."""
+def _dtype_for(x: Any, wanted: DType) -> DType | None:
+    """Python's numbers take the wanted one, unless that would drop fractions. An array keeps its own."""
     if isinstance(x, np.ndarray | np.generic):
         return None
     # `asarray` has the better words for what NumPy cannot take.
     with contextlib.suppress(ValueError, TypeError):
-        if not port.dtype.is_float and (array := np.asarray(x)).size and array.dtype.kind == "f":
+        if not wanted.is_float and (array := np.asarray(x)).size and array.dtype.kind == "f":
             return None
-    return port.dtype
+    return wanted
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,11 @@ class Plan:
     def _input(self, name: str, port: Port, x: Any) -> Tensor[Any]:
         if not isinstance(x, Tensor):
             try:
-                x = xnpy.asarray(x, dtype=_dtype_for(x, port), device=self.device)
+                x = xnpy.asarray(
+                    x,
+                    dtype=_dtype_for(x, port.dtype.compute if self.dtype and port.dtype in FLOATS else port.dtype),
+                    device=self.device,
+                )
             except (xnpy.ArgumentError, xnpy.DTypeError) as error:
                 raise type(error)(f"the input {name!r} must be {port}; {error}") from None
         if x.device != self.device:
@@ -78,7 +82,8 @@ class Plan:
             and all(a == b or not isinstance(a, int) for a, b in zip(port.shape, x.shape, strict=True))
         ):
             raise xnpy.ArgumentError(f"the input {name!r} must be {port}, got {Port(x.dtype, x.shape)}")
-        return xnpy.astype(x, port.dtype, copy=False)
+        # A float32 input, such as a diffusion model's time, keeps its digits until it meets a weight.
+        return x if x.dtype in (port.dtype, port.dtype.compute) else xnpy.astype(x, port.dtype.compute)
 
     def _check_named_axes(self, inputs: list[Tensor[Any]], error: Exception) -> None:
         """Only once a node has failed, since exporters also give one name to axes that may differ."""
@@ -94,6 +99,8 @@ class Plan:
 
     def _output(self, result: Value, port: Port, taken: set[int]) -> Tensor[Any]:
         """The caller may write to it, so it shares no memory with a weight, an input or another output."""
+        if isinstance(result, list):
+            raise xnpy.DTypeError(f"an output of the model must be {port}, got a sequence")
         x = on_device(result, self.device, port.dtype if self.dtype else None)
         x = x.copy() if id(x.storage) in taken or not x.layout.is_contiguous else x
         taken.add(id(x.storage))

@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 import onnx
 from onnx import defs
 
-from xnpy import UnsupportedError
+from xnpy import UnsupportedError, XnpyError
 from xnpy.onnx import schemas, table
 from xnpy.onnx.binding import Binder, Lack, Target, as_tensor
 from xnpy.onnx.files import Source, shown
@@ -64,6 +64,9 @@ class _Reader:
             self._lacks[f"opset {opsets['']}, as the installed onnx package ends at {newest}"] += 1
         self._count(proto.node, {})
         graph, inputs, outputs = self._graph(proto, _Scope({}, opsets, [])), {}, {}
+        for names in [each.name for each in _fed(proto)], [each.name for each in proto.output]:
+            if len(set(names)) < len(names):
+                raise self._source.damaged(f"it lists a name twice in {names}")
         for declared, value in zip(_fed(proto), graph.inputs, strict=True):
             with self._noting_lacks():
                 inputs[declared.name] = self._target.port(self._types[value])
@@ -112,6 +115,8 @@ class _Reader:
             scope.values[declared.name], self._types[value] = value, declared.type
         self._nodes(proto.node, scope)
         outputs, ports = [self._look_up(scope, each.name) for each in proto.output], list[Port | None]()
+        if ABSENT in outputs:
+            raise self._source.damaged("a graph has an output that nothing makes")
         for declared, value in zip(proto.output, outputs, strict=True):
             ports.append(None)
             with contextlib.suppress(Lack):
@@ -171,7 +176,7 @@ class _Reader:
             if to == self._types[inputs[0]].tensor_type.elem_type:
                 return inputs[:1]
             name, inputs, attributes["to"] = "Cast", inputs[:1], onnx.helper.make_attribute("to", to)
-        label = scope.caller or f"{name} {shown(repr(proto.name or proto.output[0]))}"
+        label = scope.caller or f"{name} {shown(repr(proto.name or next(iter(proto.output), '')))}"
         try:
             if not (operator := table.find(name, schema.since_version)):
                 self._bodies(attributes, scope)
@@ -215,4 +220,10 @@ def _fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 def read(source: Source, target: Target) -> Reading:
     """Raises one `UnsupportedError` for all that the table or the backend lacks. No weight has been read by then."""
-    return _Reader(source, target).read()
+    try:
+        return _Reader(source, target).read()
+    except XnpyError:
+        raise
+    except (TypeError, ValueError) as error:
+        # The onnx package raises these for a malformed field, such as a name that is not UTF-8.
+        raise source.damaged(error) from error

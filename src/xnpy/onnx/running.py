@@ -7,8 +7,8 @@ import numpy as np
 
 import xnpy
 from xnpy import Backend, DType, Tensor
-from xnpy.onnx.graph import ABSENT, Graph, Node
-from xnpy.onnx.values import FLOATS, MOST_ON_HOST, Host, Place, Value, dtype_of, on_device
+from xnpy.onnx.graph import Graph, Node
+from xnpy.onnx.values import FLOATS, MOST_ON_HOST, Host, Place, Value, dtype_of, narrowed, on_device
 
 Values: TypeAlias = dict[int, Value]
 Uploads: TypeAlias = Mapping[tuple[int, DType], Tensor[Any]]
@@ -52,6 +52,8 @@ class Run:
         if results is NotImplemented and node.unfused:
             return self.graph(node.unfused, values)
         if type(results) is tuple:
+            if len(results) < len(node.outputs):
+                raise xnpy.ArgumentError(f"{node.label}: it must give {len(node.outputs)} outputs, got {len(results)}")
             return list(map(self._settled, node.outputs, results))
         return (self._settled(node.outputs[0], results),)
 
@@ -62,10 +64,12 @@ class Run:
         return np.asarray(result) if stays else on_device(result, self._device)
 
     def _call(self, node: Node, values: Values) -> Any:
-        arguments: list[Any] = [values[each] if each != ABSENT else None for each in node.inputs]
-        tensors = [arguments[i] for i, _ in node.movable if type(arguments[i]) is Tensor]
-        if (tensors or not node.operator.runs_on_host) and (len(tensors) < len(node.movable) or self._dtype):
-            self._move(node, arguments, tensors)
+        arguments: list[Any] = list(map(values.get, node.inputs))
+        kinds = set(map(type, arguments))
+        if list in kinds and any(type(arguments[i]) is list and x.place is not Place.SEQUENCE for i, x in node.given):
+            raise xnpy.DTypeError("an input must be a tensor, got a sequence")
+        if (Tensor in kinds or not node.operator.runs_on_host) and (np.ndarray in kinds or self._dtype):
+            self._move(node, arguments)
         for i, read in node.host_inputs:
             arguments[i] = read(arguments[i])
         if node.bodies:
@@ -73,8 +77,11 @@ class Run:
             return node.operator.function(*arguments, **node.options | bodies)
         return node.operator.function(*arguments, **node.options)
 
-    def _move(self, node: Node, arguments: list[Any], tensors: list[Tensor[Any]]) -> None:
+    def _move(self, node: Node, arguments: list[Any]) -> None:
         """With a `dtype`, a node that has a tensor of it takes all its floats so. Others follow their first tensor."""
+        tensors = [arguments[i] for i, _ in node.movable if type(arguments[i]) is Tensor]
+        if (node.operator.runs_on_host and not tensors) or (len(tensors) == len(node.movable) and not self._dtype):
+            return
         floats = [x.dtype for x in tensors if x.dtype in FLOATS] if self._dtype else []
         common = self._dtype if self._dtype in floats else floats[0] if floats else None
         for i, place in node.movable:
@@ -85,6 +92,8 @@ class Run:
                 arguments[i] = x if x.dtype is dtype else self._tensor(node.inputs[i], x, dtype)
             elif (place is Place.INDEX and not x.ndim) or (place is Place.OPERAND and _is_number(x, dtype, tensors)):
                 arguments[i] = x.item()
+            elif place is Place.CHOICE and _is_number(x, dtype, tensors):
+                arguments[i] = narrowed(x, dtype).item()
             else:
                 arguments[i] = self._tensor(node.inputs[i], x, dtype)
 
@@ -99,7 +108,8 @@ class Run:
 
 def _is_number(x: Host, dtype: DType, tensors: list[Tensor[Any]]) -> bool:
     """Whether the result keeps its dtype and rank with a Python number in x's place."""
-    return x.size == 1 and any(each.dtype is dtype and each.ndim >= x.ndim for each in tensors)
+    kind = FLOATS if dtype in FLOATS else (dtype,)
+    return x.size == 1 and any(each.dtype in kind and each.ndim >= x.ndim for each in tensors)
 
 
 class _Body(NamedTuple):

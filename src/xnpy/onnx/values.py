@@ -25,8 +25,10 @@ class Place(enum.Enum):
     EXACT = enum.auto()
     EITHER = enum.auto()
     OPERAND = enum.auto()
+    CHOICE = enum.auto()
     INDEX = enum.auto()
     ANYWHERE = enum.auto()
+    SEQUENCE = enum.auto()
 
 
 Host: TypeAlias = NDArray[Any]
@@ -36,10 +38,14 @@ Array: TypeAlias = Annotated[Any, Place.EITHER]
 """NumPy arrays if all of a node's are, and else all tensors. The two libraries share the array API's names."""
 Operand: TypeAlias = Annotated[Any, Place.OPERAND]
 """An `Array`, or a Python number beside a tensor of its dtype."""
+Choice: TypeAlias = Annotated[Any, Place.CHOICE]
+"""An `Operand` that may become the result, and so must be `narrowed` to its dtype."""
 Index: TypeAlias = Annotated[Any, Place.INDEX]
 """An `Array`, or a Python integer for one of rank 0."""
 Value: TypeAlias = Annotated[Any, Place.ANYWHERE]
-"""Wherever it is. It may be a sequence too, which is a list of tensors."""
+"""Wherever it is."""
+Carried: TypeAlias = Annotated[Any, Place.SEQUENCE]
+"""A `Value`, or a sequence, which is a list of tensors."""
 
 
 def namespace(*values: Operand) -> Any:
@@ -64,10 +70,19 @@ def distinct(x: Host) -> Host:
     return np.asarray(x[tuple(slice(None if stride else 1) for stride in x.strides)])
 
 
+def narrowed(x: Host, dtype: DType) -> Host:
+    """A float that is finite stays so, as a mask's -1e9 must, and one that is not 0 stays so, as an epsilon must."""
+    if dtype not in FLOATS or dtype_of(x) not in FLOATS or dtype.itemsize >= x.itemsize:
+        return x.astype(dtype.numpy)
+    limits = xnpy.finfo(dtype)
+    sizes = np.abs(x).clip(limits.smallest_normal * limits.eps, limits.max)
+    return np.asarray(np.where(np.isfinite(x) & (x != 0), np.copysign(sizes, x), x), dtype.numpy)
+
+
 def on_device(x: Array, device: Backend[Any], dtype: DType | None = None) -> Tensor[Any]:
     if isinstance(x, Tensor):
         return xnpy.astype(x, dtype or x.dtype, copy=False)
-    frozen = np.array(distinct(x), dtype and dtype.numpy, order="C")
+    frozen = np.array(narrowed(distinct(x), dtype) if dtype else distinct(x), order="C")
     # A compiled function may keep an upload only of an array that cannot change.
     frozen.flags.writeable = False
     tensor = xnpy.asarray(frozen, device=device)

@@ -1,7 +1,7 @@
 """softmax(q @ k.mT * scale + mask) @ v, in the forms that PyTorch's two exporters give it."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import xnpy
 from xnpy import Tensor
@@ -10,6 +10,14 @@ from xnpy.onnx.graph import Body
 from xnpy.onnx.masking import attend, is_low
 from xnpy.onnx.operators.shapes import broadcasts_to, shape_for
 from xnpy.onnx.values import FLOATS, Host
+
+_HIDING: Final = -1e4
+"""A score this low has no weight beside a real one, so any lower one may take its place."""
+
+
+def _number(x: Host, rank: int) -> float:
+    """NaN if it is not one number."""
+    return float(x.item()) if x.size == 1 and x.ndim <= rank else math.nan
 
 
 class _Heads(NamedTuple):
@@ -73,15 +81,32 @@ class _Scale(NamedTuple):
         return AnyOf(Op("Div", scores, OnHost("scale.divisor")), optional("Mul", scores, OnHost("scale.of_scores")))
 
     def number(self, rank: int) -> float:
-        """NaN if it is not one number."""
-        *factors, divisor = (
-            1.0 if x is None else x.item() if x.size == 1 and x.ndim <= rank else math.nan for x in self
-        )
+        *factors, divisor = (1.0 if x is None else _number(x, rank) for x in self)
         return math.prod(factors) / (divisor or math.nan)
+
+
+class _Cap(NamedTuple):
+    """cap * tanh(scores / cap)"""
+
+    divisor: Host | None
+    factor: Host | None
+
+    @staticmethod
+    def pattern(scores: Pattern) -> Pattern:
+        return AnyOf(Op("Mul", Op("Tanh", Op("Div", scores, OnHost("cap.divisor"))), OnHost("cap.factor")), scores)
+
+    def number(self, rank: int) -> float | None:
+        """NaN if it is not one positive number."""
+        if self.divisor is None or self.factor is None:
+            return None
+        cap = _number(self.factor, rank)
+        return cap if 0 < cap == _number(self.divisor, rank) < math.inf else math.nan
 
 
 class _Mask(NamedTuple):
     added: Tensor[Any] | None
+    bias: Tensor[Any] | None
+    """A term before that one, as for relative positions."""
     kept: Tensor[Any] | None
     hidden: Tensor[Any] | None
     fill: Host | None
@@ -90,29 +115,41 @@ class _Mask(NamedTuple):
     def pattern(scores: Pattern) -> Pattern:
         fill = OnHost("mask.fill")
         choices = Op("Where", Named("mask.kept"), scores, fill), Op("Where", Named("mask.hidden"), fill, scores)
-        return optional("Add", AnyOf(*choices, scores), Named("mask.added"))
+        twice = Op("Add", Op("Add", scores, Named("mask.bias")), Named("mask.added"))
+        return AnyOf(twice, optional("Add", AnyOf(*choices, scores), Named("mask.added")))
 
     def suits(self, scores: tuple[int, ...], dtype: xnpy.DType) -> bool:
         """A fill is added in place of being chosen, so it must be so low that no score changes it."""
-        hides = self.fill is None or (self.fill.size == 1 and is_low(self.fill.item(), dtype))
+        fill = -math.inf if self.fill is None else _number(self.fill, len(scores))
+        hides = fill <= _HIDING if self.added is None else is_low(fill, dtype)
         return hides and all(x is None or broadcasts_to(x.shape, scores) for x in self)
 
     def tensor(self, dtype: xnpy.DType) -> Tensor[Any] | None:
         if self.fill is None or (condition := self.hidden if self.kept is None else self.kept) is None:
-            return self.added
-        zero, fill = xnpy.zeros((), dtype=dtype, device=condition.device), self.fill.item()
+            return self.added if self.added is None or self.bias is None else self.added + self.bias
+        dtype = dtype.compute if self.added is None else dtype
+        zero = xnpy.zeros((), dtype=dtype, device=condition.device)
+        fill = xnpy.finfo(dtype).min if math.isfinite(self.fill.item()) else -math.inf
         bias = xnpy.where(condition, fill, zero) if self.kept is None else xnpy.where(condition, zero, fill)
         return bias if self.added is None else bias + self.added
 
 
+def _in_float32(x: Pattern) -> Pattern:
+    return AnyOf(Op("Cast", x, to=xnpy.float32), x)
+
+
 def _pattern() -> Pattern:
     scores = _Scale.pattern(Named("q"), _Turning.pattern(_Heads.pattern("k")))
-    weights = Op("Softmax", _Mask.pattern(scores), axis=Named("axis"))
+    weights = Op("Softmax", _in_float32(_Mask.pattern(_Cap.pattern(scores))), axis=Named("axis"))
     # Exporters give zeros to a query without keys, as `nn.attention` does.
     has_no_key = AnyOf(
         Op("IsNaN", weights), Op("Equal", Op("ReduceMax", Named("mask.added"), -1, keepdims=1), -math.inf)
     )
-    return Op("MatMul", AnyOf(Op("Where", has_no_key, 0, weights), weights), _Heads.pattern("v"))
+    return Op(
+        "MatMul",
+        optional("Cast", _in_float32(AnyOf(Op("Where", has_no_key, 0, weights), weights))),
+        _Heads.pattern("v"),
+    )
 
 
 @fusion(_pattern())
@@ -122,6 +159,7 @@ def attention(
     turning: _Turning,
     v: _Heads,
     scale: _Scale,
+    cap: _Cap,
     mask: _Mask,
     *,
     axis: int,
@@ -131,11 +169,12 @@ def attention(
     assert keys is not None and values is not None
     if not (rank in (3, 4) and keys.ndim == values.ndim == rank and axis in (-1, rank - 1) and q.dtype in FLOATS):
         return NotImplemented
-    keys, factor = keys.mT if k.x is None else keys, scale.number(rank)
+    keys, factor, softcap = keys.mT if k.x is None else keys, scale.number(rank), cap.number(rank)
     shape = (*q.shape[:-2], keys.shape[-2], q.shape[-1])
     if not (
         q.size
-        and math.isfinite(factor)
+        and values.dtype is q.dtype
+        and math.isfinite(factor + (softcap or 0))
         and keys.shape[:-1] == values.shape[:-1]
         and k.repeated_shape(keys) == shape
         and v.repeated_shape(values) == (*shape[:-1], values.shape[-1])
@@ -143,7 +182,7 @@ def attention(
         and mask.suits((*q.shape[:-1], shape[-2]), q.dtype)
     ):
         return NotImplemented
-    parts = mask_parts()[0] if mask_parts and mask.fill is None else None
-    if rank == 3:
-        return attend(q[None], keys[None], values[None], mask.tensor(q.dtype), parts, scale=factor)[0]
-    return attend(q, keys, values, mask.tensor(q.dtype), parts, scale=factor)
+    parts = mask_parts()[0] if mask_parts and mask.fill is None and mask.bias is None else None
+    q, keys, values = (x if rank == 4 else x[None] for x in (q, keys, values))
+    result = attend(q, keys, values, mask.tensor(q.dtype), parts, scale=factor, softcap=softcap)
+    return result if rank == 4 else result[0]

@@ -8,7 +8,7 @@ import numpy as np
 import xnpy
 from xnpy import DType, Tensor
 from xnpy.onnx.table import operator
-from xnpy.onnx.values import FLOATS, Array, Operand, Value, cast, dtype_of, namespace, widened
+from xnpy.onnx.values import FLOATS, Array, Carried, Choice, Operand, Value, cast, dtype_of, namespace, widened
 
 
 def unary(name: str, function: str) -> None:
@@ -84,7 +84,7 @@ def mean(*inputs: Array) -> Array:
 
 
 @operator("Clip")
-def clip(x: Array, min: Operand | None = None, max: Operand | None = None) -> Array:
+def clip(x: Array, min: Choice | None = None, max: Choice | None = None) -> Array:
     if isinstance(x, Tensor) and isinstance(min, int | float) and isinstance(max, int | float) and min <= max:
         return xnpy.clip(x, min, max)
     xp = namespace(x)
@@ -106,7 +106,7 @@ def convert_like(x: Array, other: Value, *, saturate: Literal[1] = 1, round_mode
 
 
 @operator("Identity")
-def identity(x: Value) -> Value:
+def identity(x: Carried) -> Carried:
     return x
 
 

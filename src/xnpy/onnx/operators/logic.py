@@ -4,7 +4,7 @@ from typing import Literal
 
 from xnpy.onnx.operators.arithmetic import binary, unary
 from xnpy.onnx.table import operator
-from xnpy.onnx.values import FLOATS, Array, Operand, dtype_of, namespace, widened
+from xnpy.onnx.values import FLOATS, Array, Choice, dtype_of, namespace, widened
 
 binary("Equal", "equal")
 binary("Less", "less")
@@ -36,7 +36,7 @@ def is_infinite(x: Array, *, detect_negative: int = 1, detect_positive: int = 1)
 
 
 @operator("Where")
-def where(condition: Array, a: Operand, b: Operand) -> Array:
+def where(condition: Array, a: Choice, b: Choice) -> Array:
     return namespace(condition).where(condition, a, b)
 
 

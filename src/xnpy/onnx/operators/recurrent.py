@@ -71,7 +71,8 @@ def _stepwise(
             goes_on = lengths[:, None] > time
             outputs[time] = xnpy.where(goes_on, new[0], 0.0)
             states = [xnpy.where(goes_on, *pair) for pair in zip(new, states, strict=True)]
-    return outputs, states
+    # As in onnxruntime, an empty sequence ends with zeros.
+    return outputs, states if lengths is None else [xnpy.where(lengths[:, None] > 0, each, 0.0) for each in states]
 
 
 def _run(

@@ -26,9 +26,9 @@ class _Axis(NamedTuple):
     start: float = 0
     end: float = 1
 
-    def places(self, mode: Coordinates) -> Host:
+    def places(self, mode: Coordinates, dtype: type[np.floating[Any]] = np.float64) -> Host:
         """Where in the input each entry of the result lies."""
-        (old, new, scale, start, end), steps = self, np.arange(self.new, dtype=np.float64)
+        (old, new, scale, start, end), steps = self, np.arange(self.new, dtype=dtype)
         if mode in ("align_corners", "tf_crop_and_resize"):
             if new == 1:
                 return steps + (start + end) / 2 * (old - 1) * (mode != "align_corners")
@@ -49,8 +49,7 @@ _ROUNDINGS: Final[dict[Rounding, Callable[[Host], Host]]] = {
 
 def _nearest(x: Tensor[Any], places: dict[int, Host], rounding: Rounding) -> Tensor[Any]:
     rounded = _ROUNDINGS[rounding]
-    # A place that is whole but for the rounding of its scale is taken as whole.
-    ids = {axis: rounded(each.round(7)).clip(0, x.shape[axis] - 1).astype(np.int64) for axis, each in places.items()}
+    ids = {axis: rounded(each).clip(0, x.shape[axis] - 1).astype(np.int64) for axis, each in places.items()}
     repeats = all(np.array_equal(each, np.arange(each.size) * x.shape[axis] // each.size) for axis, each in ids.items())
     if x.ndim in (3, 4) and min(ids) >= 2 and repeats:
         return nn.upsample_nearest(x, [ids[axis].size if axis in ids else x.shape[axis] for axis in range(2, x.ndim)])
@@ -119,7 +118,10 @@ def resize(
     if not changed:
         return x
     if mode == "nearest":
-        result = _nearest(x, places, nearest_mode)
+        # PyTorch and onnxruntime divide in float32, where 4 / 0.8 is 5 and not just under it.
+        result = _nearest(
+            x, {axis: each.places(coordinates, np.float32) for axis, each in changed.items()}, nearest_mode
+        )
     elif mode == "linear" and not antialias and (usual := _as_pytorch(x, changed, places)) is not None:
         result = usual
     else:
@@ -157,8 +159,12 @@ def _as_pytorch(x: Tensor[Any], changed: dict[int, _Axis], places: dict[int, Hos
 @operator("Upsample", since=7)
 @operator("Resize", since=10)
 def upsample(x: Tensor[Any], scales: list[float], *, mode: Literal["nearest", "linear"] = "nearest") -> Tensor[Any]:
-    rounding: Rounding = "floor" if min(scales) >= 1 else "ceil"
-    return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+    ways: dict[Rounding, Any] = {"ceil": min, "floor": max}
+    for rounding, choose in ways.items():
+        # The axes that shrink round up, and those that grow round down.
+        own = [choose(scale, 1.0) for scale in scales]
+        x = resize(x, None, own, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+    return x
 
 
 def _corners(

@@ -8,31 +8,31 @@ import xnpy
 from xnpy import Tensor
 from xnpy.onnx.operators.shapes import parts_of
 from xnpy.onnx.table import operator
-from xnpy.onnx.values import Host, Value
+from xnpy.onnx.values import Carried, Host
 
 
 @operator("SequenceEmpty")
-def empty(*, dtype: int = 1) -> Value:
+def empty(*, dtype: int = 1) -> Carried:
     return []
 
 
 @operator("SequenceConstruct")
-def construct(*inputs: Tensor[Any]) -> Value:
+def construct(*inputs: Tensor[Any]) -> Carried:
     return list(inputs)
 
 
 @operator("SequenceLength")
-def length(sequence: Value) -> Host:
+def length(sequence: Carried) -> Host:
     return np.array(len(sequence), np.int64)
 
 
 @operator("SequenceAt")
-def entry(sequence: Value, position: int) -> Value:
+def entry(sequence: Carried, position: int) -> Carried:
     return sequence[position]
 
 
 @operator("SequenceInsert")
-def insert(sequence: Value, x: Tensor[Any], position: int | None = None) -> Value:
+def insert(sequence: Carried, x: Tensor[Any], position: int | None = None) -> Carried:
     position = len(sequence) if position is None else position
     if abs(position) > len(sequence):
         raise xnpy.IndexRangeError(f"the position must be from {-len(sequence)} to {len(sequence)}, got {position}")
@@ -40,14 +40,14 @@ def insert(sequence: Value, x: Tensor[Any], position: int | None = None) -> Valu
 
 
 @operator("SequenceErase")
-def erase(sequence: Value, position: int | None = None) -> Value:
+def erase(sequence: Carried, position: int | None = None) -> Carried:
     rest = list(sequence)
     del rest[-1 if position is None else position]
     return rest
 
 
 @operator("SplitToSequence")
-def split(x: Tensor[Any], lengths: Host | None = None, *, axis: int = 0, keepdims: int = 1) -> Value:
+def split(x: Tensor[Any], lengths: Host | None = None, *, axis: int = 0, keepdims: int = 1) -> Carried:
     if lengths is None and not keepdims:
         return list(xnpy.unstack(x, axis=axis))
     if lengths is not None and lengths.ndim:
@@ -57,5 +57,5 @@ def split(x: Tensor[Any], lengths: Host | None = None, *, axis: int = 0, keepdim
 
 
 @operator("ConcatFromSequence")
-def join(sequence: Value, *, axis: int, new_axis: int = 0) -> Tensor[Any]:
+def join(sequence: Carried, *, axis: int, new_axis: int = 0) -> Tensor[Any]:
     return (xnpy.stack if new_axis else xnpy.concat)(sequence, axis=axis)
