@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx_graphs import assert_outputs, by_reference, calls_of, nodes_of, normal, parsed
+from compiled import no_warnings
+from onnx_graphs import assert_outputs, by_reference, calls_of, nodes_of, normal, parsed, tensors
 
 import xnpy
 import xnpy.onnx
@@ -46,6 +47,37 @@ def test_a_layer(nodes, vector, op, is_fused, device):
     proto = parsed(f"(float[2, 6, 6] x) => (float[2, 6, 6] y) {{ {nodes} }}", **weights)
     _, calls = checked(proto, {"x": normal(2, 6, 6)}, device)
     assert any(call.name.startswith(op) for call in calls) == is_fused
+
+
+@pytest.mark.parametrize(
+    ("amounts", "value", "is_fused"),
+    [([0, 0, 2, 0, 0, 2], 0, True), ([0, 0, 2, 0, 0, 2], 1, False), ([1, 0, 2, 0, 0, 2], 0, False)],
+)
+def test_a_convolution_takes_in_its_padding(amounts, value, is_fused, device):
+    nodes = "a = Pad(x, amounts, value) y = Conv<pads=[1, 1], strides=[2]>(a, weight)"
+    weights = {"amounts": amounts, "value": np.float32(value), "weight": normal(3, 2, 3)}
+    proto = parsed(f"(float[1, 2, 9] x) => (float[N, 3, L] y) {{ {nodes} }}", **weights)
+    _, calls = checked(proto, {"x": normal(1, 2, 9)}, device)
+    assert any(call.name.startswith("pad") for call in calls) != is_fused
+
+
+def test_a_tensor_is_not_copied_for_its_shape_alone():
+    nodes = "a = Transpose(x) b = Reshape(a, flat) c = Shape(b) d = Gather(c, last) y = Unsqueeze(d, first)"
+    proto = parsed(f"(float[N, 6] x) => (int64[1] y) {{ {nodes} }}", flat=[3, -1], last=-1, first=[0])
+    _, calls = checked(proto, {"x": normal(5, 6)}, "cpu")
+    assert {call.op for call in calls} == {"upload"}
+
+
+@no_warnings
+def test_a_long_vector_where_a_pattern_has_a_number_is_not_read_back():
+    nodes = """
+        size = Size(q) places = Range(zero, size, one) factors = Cast<to=1>(places)
+        a = Mul(q, factors) b = MatMul(a, k) c = Softmax(b) y = MatMul(c, k)
+    """
+    proto = parsed(f"(float[1, 1, 300] q, float[1, 300, 300] k) => (float[1, 1, 300] y) {{ {nodes} }}", zero=0, one=1)
+    fast, inputs = xnpy.compile(xnpy.onnx.load(proto)), {"q": normal(1, 1, 300) / 3000, "k": normal(1, 300, 300)}
+    for _ in range(3):
+        assert_outputs(fast(tensors(inputs, "cpu")), by_reference(proto, inputs))
 
 
 def test_an_inner_value_that_is_needed_elsewhere_is_not_made_twice():

@@ -71,11 +71,11 @@ class _Folder:
             return False
         # A node may be wrong in a branch that never runs. If it does run, it raises then.
         with contextlib.suppress(xnpy.ArgumentError, xnpy.IndexRangeError), np.errstate(all="ignore"):
-            results = Run(*self._target, {}).node(node, self.constants)
+            results = Run(*self._target, {}).graph(Graph((), (node,), node.outputs), self.constants)
             if any(isinstance(each, list) for each in results):
                 return False
             self._target.device.synchronize()
-            for value, result in zip(node.outputs, results, strict=False):
+            for value, result in zip(node.outputs, results, strict=True):
                 self._keep(value, result)
             return True
         return False

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Final, Protocol
+from typing import Any, Final, NamedTuple, Protocol
 
 from xnpy import DType
 from xnpy.onnx.table import Operator, Parameter
@@ -11,7 +11,6 @@ from xnpy.onnx.values import Host, Place
 
 ABSENT: Final = 0
 """Stands for an optional input or output that is left out."""
-_STAYING: Final = Place.ANYWHERE, Place.SEQUENCE
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Node:
     @functools.cached_property
     def movable(self) -> list[tuple[int, Place]]:
         """The inputs that go to the device if the node runs there."""
-        return [(i, each.place) for i, each in self.given if each.place and each.place not in _STAYING]
+        return [(i, each.place) for i, each in self.given if each.place and each.place is not Place.ANYWHERE]
 
     @functools.cached_property
     def host_inputs(self) -> list[tuple[int, Callable[[Any], Any]]]:
@@ -58,6 +57,21 @@ class Node:
     def reads(self) -> frozenset[int]:
         inner = [*self.bodies.values(), *filter(None, [self.unfused])]
         return frozenset(self.inputs).union(*(graph.outer for graph in inner)) - {ABSENT}
+
+
+class Step(NamedTuple):
+    """What a run needs of a node, in one place. Large tensors push Python out of the cache, so each lookup costs."""
+
+    node: Node
+    function: Callable[..., Any] | None
+    """With its options, unless it has bodies."""
+    inputs: tuple[int, ...]
+    movable: tuple[int, ...]
+    runs_on_host: bool
+    host_inputs: tuple[tuple[int, Callable[[Any], Any]], ...]
+    only_output: int
+    last_uses: tuple[int, ...]
+    """The values that nothing needs after it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +89,22 @@ class Graph:
         return frozenset(self.outputs).union(*(node.reads for node in self.nodes)) - made - {*self.inputs}
 
     @functools.cached_property
-    def last_uses(self) -> list[set[int]]:
-        """For each node, the values that nothing needs after it."""
+    def steps(self) -> list[Step]:
         needed, found = {ABSENT, *self.outputs}, []
         for node in reversed(self.nodes):
-            found.append({*node.reads, *node.outputs} - needed)
+            function = node.operator.function
+            found.append(
+                Step(
+                    node,
+                    None if node.bodies else functools.partial(function, **node.options) if node.options else function,
+                    node.inputs,
+                    tuple([i for i, _ in node.movable]),
+                    node.operator.runs_on_host,
+                    tuple(node.host_inputs),
+                    node.outputs[0] if len(node.outputs) == 1 else ABSENT,
+                    tuple({*node.reads, *node.outputs} - needed),
+                )
+            )
             needed |= node.reads
         return found[::-1]
 
@@ -94,7 +119,9 @@ class Graph:
         return Graph(self.inputs, tuple(kept[::-1]), outputs, self.ports)
 
     def all_nodes(self) -> Iterable[Node]:
+        """With those in bodies, and those that a fused node replaces."""
         for node in self.nodes:
+            yield from node.unfused.all_nodes() if node.unfused else ()
             yield node
             for body in node.bodies.values():
                 yield from body.all_nodes()

@@ -8,7 +8,7 @@ import numpy as np
 from xnpy.onnx.graph import Graph, Node
 from xnpy.onnx.running import Values
 
-MEASURES: Final = "Shape", "Size"
+MEASURES: Final = "Shape", "Size", "shape_of_reshaped"
 
 
 def reached(starts: Iterable[int], following: Callable[[int], Iterable[int]]) -> list[int]:

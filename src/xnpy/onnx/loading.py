@@ -35,9 +35,9 @@ def load(
     target, source = Target(xnpy.backend("cpu" if device is None else device), dtype), Source(path_or_proto)
     reading = read(source, target)
     graph, constants = folded(reading, source, target)
+    graph = fuse(graph, constants, target)
     kept = kept_on_host(graph, constants)
     constants |= {value: x.numpy() for value, x in constants.items() if value in kept and isinstance(x, Tensor)}
-    graph = fuse(graph, constants, target)
     tensors = take_tensors(graph, constants, target)
     on_host = {value: constants[value] for value in graph.outer if value in constants}
     plan = Plan(graph, reading.inputs, reading.outputs, on_host, kept, tuple(tensors), *target)

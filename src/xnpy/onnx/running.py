@@ -1,7 +1,7 @@
 """Running a graph. A node runs on the host if it can and its inputs are there, so that no shape is read back."""
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,20 @@ Values: TypeAlias = dict[int, Value]
 Uploads: TypeAlias = Mapping[tuple[int, DType], Tensor[Any]]
 """Copies on the device of the host's constants."""
 _OF_NUMPY: Final = np.ndarray, np.generic
+_NO_SEQUENCE: Final = "an input must be a tensor, got a sequence"
+
+
+def _raise_for(node: Node, values: Values, error: Exception) -> NoReturn:
+    """The error as one of xnpy's, with the node's name."""
+    if isinstance(error, xnpy.ArgumentError | xnpy.DTypeError | xnpy.IndexRangeError):
+        raise type(error)(f"{node.label}: {error}") from None
+    if isinstance(error, AttributeError) and list in map(type, map(values.get, node.inputs)):
+        raise xnpy.DTypeError(f"{node.label}: {_NO_SEQUENCE}") from None
+    if isinstance(error, xnpy.XnpyError | AttributeError):
+        raise error
+    # NumPy's and Python's own, from shapes that do not fit.
+    kind = xnpy.IndexRangeError if isinstance(error, IndexError) else xnpy.ArgumentError
+    raise kind(f"{node.label}: {error}") from error
 
 
 class Run:
@@ -29,33 +43,42 @@ class Run:
     def graph(self, graph: Graph, outer: Mapping[int, Value], inputs: Sequence[Value] = ()) -> list[Value]:
         values: Values = {each: outer[each] for each in graph.outer}
         values.update(zip(graph.inputs, inputs, strict=True))
-        for node, last_uses in zip(graph.nodes, graph.last_uses, strict=True):
-            values.update(zip(node.outputs, self.node(node, values), strict=False))
+        value_of, moved, casts = values.get, self._moved, self._dtype is not None
+        for node, function, given, movable, runs_on_host, host_inputs, output, last_uses in graph.steps:
+            arguments = [*map(value_of, given)]
+            try:
+                if movable:
+                    kind = type(arguments[movable[0]])
+                    stays = (kind is Tensor and not casts) or (kind is np.ndarray and runs_on_host)
+                    if not stays or (len(movable) > 1 and {type(arguments[i]) for i in movable} != {kind}):
+                        self._move(node, arguments)
+                for i, read in host_inputs:
+                    arguments[i] = read(arguments[i])
+                result = function(*arguments) if function else self._with_bodies(node, arguments, values)
+            except (ValueError, IndexError, ArithmeticError, xnpy.DTypeError, AttributeError) as error:
+                _raise_for(node, values, error)
+            if output and (type(result) is Tensor or (type(result) is np.ndarray and result.size <= MOST_ON_HOST)):
+                values[output] = result
+            else:
+                values.update(zip(node.outputs, self._results(node, result, values), strict=False))
+            del arguments, result
             for each in last_uses:
                 del values[each]
-                self._moved.pop(each, None)
+                if moved:
+                    moved.pop(each, None)
         return [values[each] for each in graph.outputs]
 
-    def node(self, node: Node, values: Values) -> Sequence[Value]:
-        try:
-            results = self._call(node, values)
-        except (xnpy.ArgumentError, xnpy.DTypeError, xnpy.IndexRangeError) as error:
-            raise type(error)(f"{node.label}: {error}") from None
-        except xnpy.XnpyError:
-            raise
-        except (ValueError, IndexError, ArithmeticError) as error:
-            # NumPy's and Python's own, from shapes that do not fit.
-            kind = xnpy.IndexRangeError if isinstance(error, IndexError) else xnpy.ArgumentError
-            raise kind(f"{node.label}: {error}") from error
-        if type(results) is Tensor:
-            return (results,)
-        if results is NotImplemented and node.unfused:
+    def _with_bodies(self, node: Node, arguments: list[Any], values: Values) -> Any:
+        bodies = {name: _Body(self, graph, values) for name, graph in node.bodies.items()}
+        return node.operator.function(*arguments, **node.options | bodies)
+
+    def _results(self, node: Node, result: Any, values: Values) -> Sequence[Value]:
+        if result is NotImplemented and node.unfused:
             return self.graph(node.unfused, values)
-        if type(results) is tuple:
-            if len(results) < len(node.outputs):
-                raise xnpy.ArgumentError(f"{node.label}: it must give {len(node.outputs)} outputs, got {len(results)}")
-            return list(map(self._settled, node.outputs, results))
-        return (self._settled(node.outputs[0], results),)
+        results = result if type(result) is tuple else (result,)
+        if len(results) < len(node.outputs):
+            raise xnpy.ArgumentError(f"{node.label}: it must give {len(node.outputs)} outputs, got {len(results)}")
+        return list(map(self._settled, node.outputs, results))
 
     def _settled(self, value: int, result: Value) -> Value:
         if not isinstance(result, _OF_NUMPY):
@@ -63,25 +86,14 @@ class Run:
         stays = result.size <= MOST_ON_HOST or value in self._kept_on_host
         return np.asarray(result) if stays else on_device(result, self._device)
 
-    def _call(self, node: Node, values: Values) -> Any:
-        arguments: list[Any] = list(map(values.get, node.inputs))
-        kinds = set(map(type, arguments))
-        if list in kinds and any(type(arguments[i]) is list and x.place is not Place.SEQUENCE for i, x in node.given):
-            raise xnpy.DTypeError("an input must be a tensor, got a sequence")
-        if (Tensor in kinds or not node.operator.runs_on_host) and (np.ndarray in kinds or self._dtype):
-            self._move(node, arguments)
-        for i, read in node.host_inputs:
-            arguments[i] = read(arguments[i])
-        if node.bodies:
-            bodies = {name: _Body(self, graph, values) for name, graph in node.bodies.items()}
-            return node.operator.function(*arguments, **node.options | bodies)
-        return node.operator.function(*arguments, **node.options)
-
     def _move(self, node: Node, arguments: list[Any]) -> None:
         """With a `dtype`, a node that has a tensor of it takes all its floats so. Others follow their first tensor."""
-        tensors = [arguments[i] for i, _ in node.movable if type(arguments[i]) is Tensor]
-        if (node.operator.runs_on_host and not tensors) or (len(tensors) == len(node.movable) and not self._dtype):
-            return
+        tensors = []
+        for i, _ in node.movable:
+            if type(x := arguments[i]) is Tensor:
+                tensors.append(x)
+            elif type(x) is list:
+                raise xnpy.DTypeError(_NO_SEQUENCE)
         floats = [x.dtype for x in tensors if x.dtype in FLOATS] if self._dtype else []
         common = self._dtype if self._dtype in floats else floats[0] if floats else None
         for i, place in node.movable:

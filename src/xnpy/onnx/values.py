@@ -28,7 +28,6 @@ class Place(enum.Enum):
     CHOICE = enum.auto()
     INDEX = enum.auto()
     ANYWHERE = enum.auto()
-    SEQUENCE = enum.auto()
 
 
 Host: TypeAlias = NDArray[Any]
@@ -43,9 +42,7 @@ Choice: TypeAlias = Annotated[Any, Place.CHOICE]
 Index: TypeAlias = Annotated[Any, Place.INDEX]
 """An `Array`, or a Python integer for one of rank 0."""
 Value: TypeAlias = Annotated[Any, Place.ANYWHERE]
-"""Wherever it is."""
-Carried: TypeAlias = Annotated[Any, Place.SEQUENCE]
-"""A `Value`, or a sequence, which is a list of tensors."""
+"""Wherever it is. It may be a sequence too, which is a list of tensors."""
 
 
 def namespace(*values: Operand) -> Any:

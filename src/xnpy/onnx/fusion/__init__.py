@@ -4,11 +4,12 @@
 """
 
 from xnpy.onnx.binding import Target
-from xnpy.onnx.fusion import attention, layers, masks, patterns
+from xnpy.onnx.fusion import attention, layers, masks, measures, patterns
 from xnpy.onnx.graph import Graph
 from xnpy.onnx.running import Values
 
 
 def fuse(graph: Graph, constants: Values, target: Target) -> Graph:
     graph = patterns.fused(graph, constants, [attention.attention, *layers.FUSIONS])
-    return masks.with_mask_parts(graph, constants, target)
+    graph = masks.with_mask_parts(graph, constants, target)
+    return patterns.fused(graph, constants, measures.FUSIONS)

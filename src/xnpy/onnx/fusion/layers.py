@@ -1,12 +1,12 @@
-"""Linear layers, norms and activations."""
+"""Linear layers, convolutions, norms and activations."""
 
 import math
 from typing import Any, Final
 
 import xnpy
 from xnpy import Tensor, nn
-from xnpy.onnx.fusion.patterns import AnyOf, Constant, Named, Op, Pattern, Zeros, fusion, optional
-from xnpy.onnx.operators import norms
+from xnpy.onnx.fusion.patterns import AnyOf, Constant, Named, OnHost, Op, Pattern, Zeros, fusion, optional
+from xnpy.onnx.operators import convolutions, norms
 from xnpy.onnx.values import FLOATS, Exact, Host, widened
 
 _X: Final = Named("x")
@@ -29,6 +29,34 @@ def linear_of_codes(x: Tensor[Any], weight: Tensor[Any], zero: Tensor[Any], scal
     if not (fits and x.ndim > 1 and scale.shape in ((), (1,), weight.shape[1:])):
         return NotImplemented
     return nn.linear(widened(x) - widened(zero), weight.mT, scale=scale)
+
+
+_PADDING: Final = _X, OnHost("amounts")
+_PADDED: Final = AnyOf(*(Op("Pad", *_PADDING, *zero, mode="constant", value=0) for zero in ((), (0,))))
+_SLIDING: Final = {name: Named(name) for name in ("dilations", "group", "pads", "strides")}
+_CONVOLUTIONS: Final = [
+    Op("Conv", _PADDED, Named("weight"), *bias, auto_pad="NOTSET", **_SLIDING) for bias in ((), (Named("bias"),))
+]
+
+
+@fusion(AnyOf(*_CONVOLUTIONS))
+def padded_convolution(
+    x: Tensor[Any],
+    amounts: list[int],
+    weight: Tensor[Any],
+    bias: Tensor[Any] | None,
+    *,
+    dilations: list[int] | None,
+    group: int,
+    pads: list[int] | None,
+    strides: list[int] | None,
+) -> Any:
+    befores, afters = amounts[: x.ndim], amounts[x.ndim :]
+    if len(afters) != x.ndim or min(amounts) < 0 or any(befores[:2] + afters[:2]):
+        return NotImplemented
+    added = befores[2:] + afters[2:]
+    totals = [a + b for a, b in zip(added, pads, strict=True)] if pads else added
+    return convolutions.conv(x, weight, bias, dilations=dilations, group=group, pads=totals, strides=strides)
 
 
 def _mean(x: Pattern) -> Pattern:
@@ -91,4 +119,14 @@ def log_softmax(x: Tensor[Any], axes: list[int]) -> Any:
     return norms.log_softmax(x, axis=axes[0]) if len(axes) == 1 else NotImplemented
 
 
-FUSIONS: Final = linear, linear_of_codes, layer_norm, rms_norm, gelu, gelu_by_tanh, silu, log_softmax
+FUSIONS: Final = (
+    linear,
+    linear_of_codes,
+    padded_convolution,
+    layer_norm,
+    rms_norm,
+    gelu,
+    gelu_by_tanh,
+    silu,
+    log_softmax,
+)

@@ -8,7 +8,7 @@ import numpy as np
 import xnpy
 from xnpy import DType, Tensor
 from xnpy.onnx.table import operator
-from xnpy.onnx.values import FLOATS, Array, Carried, Choice, Operand, Value, cast, dtype_of, namespace, widened
+from xnpy.onnx.values import FLOATS, Array, Choice, Operand, Value, cast, dtype_of, namespace, widened
 
 
 def unary(name: str, function: str) -> None:
@@ -106,7 +106,7 @@ def convert_like(x: Array, other: Value, *, saturate: Literal[1] = 1, round_mode
 
 
 @operator("Identity")
-def identity(x: Carried) -> Carried:
+def identity(x: Value) -> Value:
     return x
 
 

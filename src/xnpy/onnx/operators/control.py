@@ -9,7 +9,7 @@ import xnpy
 from xnpy import Backend, Tensor
 from xnpy.onnx.graph import Body
 from xnpy.onnx.table import operator
-from xnpy.onnx.values import Array, Carried, Value, on_device
+from xnpy.onnx.values import Array, Value, on_device
 
 
 @operator("If", most_outputs=None)
@@ -30,7 +30,7 @@ def _stacks(body: Body, first: int, rounds: list[list[Value]], device: Backend[A
 
 @operator("Loop", most_outputs=None)
 def loop(
-    most: int | None = None, condition: bool | None = None, *carried: Carried, body: Body, device: Backend[Any]
+    most: int | None = None, condition: bool | None = None, *carried: Value, body: Body, device: Backend[Any]
 ) -> tuple[Value, ...]:
     state, rounds, goes_on = list(carried), [], condition is not False
     for number in itertools.count() if most is None else range(most):

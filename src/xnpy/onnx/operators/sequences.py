@@ -8,31 +8,31 @@ import xnpy
 from xnpy import Tensor
 from xnpy.onnx.operators.shapes import parts_of
 from xnpy.onnx.table import operator
-from xnpy.onnx.values import Carried, Host
+from xnpy.onnx.values import Host, Value
 
 
 @operator("SequenceEmpty")
-def empty(*, dtype: int = 1) -> Carried:
+def empty(*, dtype: int = 1) -> Value:
     return []
 
 
 @operator("SequenceConstruct")
-def construct(*inputs: Tensor[Any]) -> Carried:
+def construct(*inputs: Tensor[Any]) -> Value:
     return list(inputs)
 
 
 @operator("SequenceLength")
-def length(sequence: Carried) -> Host:
+def length(sequence: Value) -> Host:
     return np.array(len(sequence), np.int64)
 
 
 @operator("SequenceAt")
-def entry(sequence: Carried, position: int) -> Carried:
+def entry(sequence: Value, position: int) -> Value:
     return sequence[position]
 
 
 @operator("SequenceInsert")
-def insert(sequence: Carried, x: Tensor[Any], position: int | None = None) -> Carried:
+def insert(sequence: Value, x: Tensor[Any], position: int | None = None) -> Value:
     position = len(sequence) if position is None else position
     if abs(position) > len(sequence):
         raise xnpy.IndexRangeError(f"the position must be from {-len(sequence)} to {len(sequence)}, got {position}")
@@ -40,14 +40,14 @@ def insert(sequence: Carried, x: Tensor[Any], position: int | None = None) -> Ca
 
 
 @operator("SequenceErase")
-def erase(sequence: Carried, position: int | None = None) -> Carried:
+def erase(sequence: Value, position: int | None = None) -> Value:
     rest = list(sequence)
     del rest[-1 if position is None else position]
     return rest
 
 
 @operator("SplitToSequence")
-def split(x: Tensor[Any], lengths: Host | None = None, *, axis: int = 0, keepdims: int = 1) -> Carried:
+def split(x: Tensor[Any], lengths: Host | None = None, *, axis: int = 0, keepdims: int = 1) -> Value:
     if lengths is None and not keepdims:
         return list(xnpy.unstack(x, axis=axis))
     if lengths is not None and lengths.ndim:
@@ -57,5 +57,5 @@ def split(x: Tensor[Any], lengths: Host | None = None, *, axis: int = 0, keepdim
 
 
 @operator("ConcatFromSequence")
-def join(sequence: Carried, *, axis: int, new_axis: int = 0) -> Tensor[Any]:
+def join(sequence: Value, *, axis: int, new_axis: int = 0) -> Tensor[Any]:
     return (xnpy.stack if new_axis else xnpy.concat)(sequence, axis=axis)
