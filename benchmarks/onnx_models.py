@@ -13,6 +13,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -100,9 +101,11 @@ def row(name: str, path: Path, device: xnpy.Backend[Any], options: argparse.Name
     def tensors(arrays: Inputs) -> Inputs:
         return {key: xnpy.asarray(x, dtype=model.inputs[key].dtype, device=device) for key, x in arrays.items()}
 
-    arrays, compiled = kind.inputs(*kind.usual), xnpy.compile(model)
+    arrays, compiled = kind.inputs(*options.size or kind.usual), xnpy.compile(model)
     wanted = reference(arrays)[0]
-    result, *_ = [compiled(tensors(arrays)) for _ in range(3)][-1].values()
+    # The length of speech depends on data, so that model runs as it is.
+    with warnings.catch_warnings(action="ignore" if name == "piper" else "error", category=xnpy.CompileWarning):
+        result, *_ = [compiled(tensors(arrays)) for _ in range(3)][-1].values()
     error = np.linalg.norm(xnpy.astype(result, xnpy.float32).numpy() - wanted) / np.linalg.norm(wanted)
     if twin:
         by_hand, examples = build(twin.plain, xnpy_library(device, dtype), **twin.plain_sizes)
@@ -120,6 +123,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--dtype", choices=TOLERANCES, help="(default: bfloat16 on a GPU, else float32)")
     parser.add_argument("--model", nargs="+", action="extend", help="(default: all)")
+    parser.add_argument("--size", type=int, nargs=2, metavar=("BATCH", "LENGTH"), help="on a CPU; or an image's side")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()) / "xnpy-onnx-models")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()

@@ -1,5 +1,6 @@
 """What goes into a model, and what comes out."""
 
+import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,13 @@ def test_an_output_shares_no_memory(wrap, device):
             assert result.layout.is_contiguous
             assert np.array_equal(result.numpy(), expected)
             result[...] = 0
+
+
+def test_a_copy_runs_and_convert_says_where_to_ask():
+    holder = {"encoder": lookup()}
+    assert np.array_equal(copy.deepcopy(holder)["encoder"]({"ids": IDS, "bias": BIAS})["y"].numpy(), WEIGHT[IDS] + BIAS)
+    with pytest.raises(xnpy.ArgumentError, match=r"model\['encoder'\] is an ONNX model; .*onnx\.load"):
+        xnpy.nn.convert(holder, dtype=xnpy.float16)
 
 
 def test_threads_share_a_model(tuned):

@@ -42,6 +42,8 @@ def _attributes(holder: Any, path: str) -> dict[str, Any]:
         return {name: getattr(holder, name) for name in names}
     if (library := library_of(cls) or "").startswith("xnpy.tensor.capture"):
         raise ArgumentError(f"convert: {shown(path)} would go on replaying the old tensors; capture it afterwards")
+    if library.startswith("xnpy.onnx.model"):
+        raise ArgumentError(f"convert: {shown(path)} is an ONNX model; pass the device and dtype to `xnpy.onnx.load`")
     is_open = is_model_class(cls) or cls is SimpleNamespace or library == "collections"
     if not is_open or isinstance(holder, type | Backend):
         return {}

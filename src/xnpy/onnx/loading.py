@@ -27,7 +27,7 @@ def load(
 ) -> Model:
     """The model in an ONNX file or a ModelProto, with its weights on `device`.
 
-    With `dtype`, the floats are converted to it: weights, inputs and outputs. A finite weight that would become
+    With `dtype`, the floats are converted to it: the weights and the outputs. A finite weight that would become
     infinite is an error. One `UnsupportedError` lists all the operators and options that are lacking.
     """
     if dtype is not None and not (isinstance(dtype, DType) and dtype in FLOATS):

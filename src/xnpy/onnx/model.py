@@ -34,6 +34,10 @@ class Model:
         """An input is a tensor on the model's device, a NumPy array or a list. The outputs are fresh and contiguous."""
         return self._plan.run(self._tensors, inputs)
 
+    def __deepcopy__(self, memo: object) -> "Model":
+        """Nothing can change it."""
+        return self
+
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{name!r}: {x}" for name, x in ports.items()) for ports in (self.inputs, self.outputs)
