@@ -120,6 +120,13 @@ def test_a_copy_runs_and_convert_says_where_to_ask():
         xnpy.nn.convert(holder, dtype=xnpy.float16)
 
 
+def test_a_mask_that_is_too_short_to_look_up_in_names_the_axis():
+    nodes = "size = Size(ids) places = Range(zero, size, one) y = Gather(mask, places)"
+    model = xnpy.onnx.load(parsed(f"(int64[N] ids, int64[N] mask) => (int64[N] y) {{ {nodes} }}", zero=0, one=1))
+    with pytest.raises(xnpy.ArgumentError, match="'N' must have one length, got 3 in 'ids' and 2 in 'mask'"):
+        model({"ids": [5, 6, 7], "mask": [1, 1]})
+
+
 def test_threads_share_a_model(tuned):
     model = lookup(tuned)
 

@@ -50,7 +50,7 @@ class Plan:
         try:
             with np.errstate(all="ignore"):
                 results = Run(self.device, self.dtype, uploads, self.kept_on_host).graph(self.graph, constants, inputs)
-        except xnpy.ArgumentError as error:
+        except (xnpy.ArgumentError, xnpy.IndexRangeError) as error:
             self._check_named_axes(inputs, error)
             raise
         taken = {id(x.storage) for x in (*tensors, *inputs)}
@@ -64,12 +64,9 @@ class Plan:
 
     def _input(self, name: str, port: Port, x: Any) -> Tensor[Any]:
         if not isinstance(x, Tensor):
+            wanted = port.dtype.compute if self.dtype and port.dtype in FLOATS else port.dtype
             try:
-                x = xnpy.asarray(
-                    x,
-                    dtype=_dtype_for(x, port.dtype.compute if self.dtype and port.dtype in FLOATS else port.dtype),
-                    device=self.device,
-                )
+                x = xnpy.asarray(x, dtype=_dtype_for(x, wanted), device=self.device)
             except (xnpy.ArgumentError, xnpy.DTypeError) as error:
                 raise type(error)(f"the input {name!r} must be {port}; {error}") from None
         if x.device != self.device:
