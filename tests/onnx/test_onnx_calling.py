@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from compiled import no_warnings
 from onnx_graphs import normal, parsed
-from support import live_bytes
+from support import output_of
 
 import xnpy
 import xnpy.onnx
@@ -149,12 +149,16 @@ def test_two_models_under_one_compiled_function_keep_their_own_weights(tuned):
     assert [fast(model, x)[0].item() for model in models * 4] == [2, 4] * 4
 
 
-def test_a_call_frees_each_value_after_its_last_use_and_a_dropped_model_its_weights():
-    device, size = type(xnpy.backend("cpu"))(), 1 << 18
-    nodes = " ".join(f"x{i + 1} = Add(x{i}, w)" for i in range(40))
+def test_a_call_frees_each_value_after_its_last_use_and_a_dropped_model_its_weights(tmp_path):
+    """In a process of its own, since the peak is the process's."""
+    size, nodes = 1 << 18, " ".join(f"x{i + 1} = Add(x{i}, w)" for i in range(40))
     proto = parsed(f"(float[{size}] x0) => (float[{size}] x40) {{ {nodes} }}", w=np.ones(size, np.float32))
-    model = xnpy.onnx.load(proto, device)
-    assert model({"x0": np.zeros(size, np.float32)})["x40"][0].item() == 40
-    assert device.memory_stats().peak <= 5 * 4 * size
-    del model
-    assert live_bytes(device) < size
+    (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    code = f"""
+        import xnpy.onnx
+        total = xnpy.onnx.load({str(path)!r})({{"x0": xnpy.zeros({size})}})["x40"][0].item()
+        stats = xnpy.backend("cpu").memory_stats()
+        print(total, stats.peak, stats.live)
+    """
+    total, peak, live = map(float, output_of(code).split())
+    assert total == 40 and peak <= 5 * 4 * size and live < size
