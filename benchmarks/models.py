@@ -15,7 +15,6 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
@@ -24,7 +23,7 @@ from typing import Any
 
 import numpy as np
 from plain_models import MODELS, build, torch_library, xnpy_library
-from turns import medians
+from turns import medians, seconds_per_call, trial_of
 
 import xnpy
 
@@ -41,20 +40,12 @@ class Side:
     ways: dict[str, Callable[[], Any]]
     wait: Callable[[], None]
 
-    def seconds(self, way: str, calls: int = 1) -> float:
-        self.wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            self.ways[way]()
-        self.wait()
-        return (time.perf_counter() - start) / calls
-
     def trial(self, way: str) -> float:
-        return self.seconds(way, math.ceil(SECONDS_PER_TRIAL / self.seconds(way)))
+        return trial_of(SECONDS_PER_TRIAL, self.ways[way], self.wait)
 
     def settle(self, way: str) -> float:
         """The time that the first calls take beyond that of calls at full speed."""
-        times = [self.seconds(way) for _ in range(CALLS_TO_SETTLE)]
+        times = [seconds_per_call(self.ways[way], self.wait) for _ in range(CALLS_TO_SETTLE)]
         return sum(times) - len(times) * min(times)
 
 

@@ -7,12 +7,10 @@ The models that are not on the hub are exported from transformers, and kept in -
 
 import argparse
 import functools
-import math
 import multiprocessing
 import os
 import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -22,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from exported_models import ARCHITECTURES, PUBLISHED, Inputs, export
 from plain_models import build, xnpy_library
-from turns import medians
+from turns import medians, trial_of
 
 import xnpy
 import xnpy.onnx
@@ -76,20 +74,6 @@ def session(path: Path, threads: int) -> Callable[[Inputs], Any]:
     return functools.partial(onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run, None)
 
 
-def seconds(work: Callable[[], object], device: xnpy.Backend[Any]) -> float:
-    """Of one call, after those that let the threads of the library before it go to sleep."""
-
-    def mean(calls: int) -> float:
-        device.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        device.synchronize()
-        return (time.perf_counter() - start) / calls
-
-    return mean(math.ceil(SECONDS_PER_TRIAL / mean(1)))
-
-
 def row(name: str, path: Path, device: xnpy.Backend[Any], options: argparse.Namespace) -> list[float]:
     """The seconds of an eager call, a compiled one and the peer's, and the error."""
     twin = TWINS[name] if options.is_gpu else None
@@ -115,7 +99,8 @@ def row(name: str, path: Path, device: xnpy.Backend[Any], options: argparse.Name
     ways = [functools.partial(model, inputs := tensors(arrays)), functools.partial(compiled, inputs), peer]
     for way in ways * 3:
         way()
-    return [*medians([functools.partial(seconds, way, device) for way in ways], options.rounds), float(error)]
+    trials = [functools.partial(trial_of, SECONDS_PER_TRIAL, way, device.synchronize) for way in ways]
+    return [*medians(trials, options.rounds), float(error)]
 
 
 def parse() -> argparse.Namespace:

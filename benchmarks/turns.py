@@ -1,5 +1,6 @@
 """Timing that is fair on a machine whose speed wanders."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -22,3 +23,17 @@ def rate(amount: float, work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return amount / (time.perf_counter() - start)
+
+
+def seconds_per_call(work: Callable[[], object], wait: Callable[[], object], calls: int = 1) -> float:
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def trial_of(seconds: float, work: Callable[[], object], wait: Callable[[], object]) -> float:
+    """The time of one call, over as many as take about so long."""
+    return seconds_per_call(work, wait, math.ceil(seconds / seconds_per_call(work, wait)))
