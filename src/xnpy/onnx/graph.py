@@ -89,6 +89,17 @@ class Graph:
         return frozenset(self.outputs).union(*(node.reads for node in self.nodes)) - made - {*self.inputs}
 
     @functools.cached_property
+    def makers(self) -> dict[int, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @functools.cached_property
+    def _positions(self) -> dict[Node, int]:
+        return {node: i for i, node in enumerate(self.nodes)}
+
+    def in_order(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
+        return tuple(sorted(nodes, key=self._positions.__getitem__))
+
+    @functools.cached_property
     def steps(self) -> list[Step]:
         needed, found = {ABSENT, *self.outputs}, []
         for node in reversed(self.nodes):

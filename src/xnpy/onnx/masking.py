@@ -10,9 +10,9 @@ import xnpy
 from xnpy import Tensor, nn
 
 _LEAST_QUERIES: Final = 32
-"""With fewer, the whole mask costs less than finding its order."""
+"""With fewer, the parts gain little, and a decoder would find the order anew for each token."""
 _LEAST_QUERIES_TO_MEND: Final = 384
-"""With fewer, it costs less than two more kernels."""
+"""Mending takes two more kernels. From here that pays on a CPU, and on a GPU for a batch or over 1,000 queries."""
 _TENSOR_CORE_STEP: Final = 16
 
 
@@ -34,12 +34,9 @@ class MaskParts:
     """A query sees a key if the order and the padding both let it. All layers share it."""
 
     find_order: Callable[[], Order | None]
+    """It remembers its answer for each shape."""
     is_key: Tensor[Any] | None
     """With one row for all queries."""
-
-    @functools.cached_property
-    def order(self) -> Order | None:
-        return self.find_order()
 
     @functools.cached_property
     def has_key_so_far(self) -> Tensor[Any]:
@@ -61,12 +58,13 @@ def attend(
 ) -> Tensor[Any]:
     """`nn.attention`, with the parts in place of the mask where they are faster and give the same."""
     if q.dtype is xnpy.float16 and q.shape[-1] < _TENSOR_CORE_STEP:
-        # Tensor cores round the softmax to float16, and heads this narrow gain little from them.
+        # Tensor cores round the softmax to float16, which just misses the tolerance of ONNX's own cases. float32 takes
+        # up to four times as long, so it is kept to heads that are narrower than nearly any model's.
         q, k, v = (xnpy.astype(x, xnpy.float32) for x in (q, k, v))
         mask = xnpy.astype(mask, xnpy.float32) if mask is not None and mask.dtype.is_float else mask
         return xnpy.astype(nn.attention(q, k, v, mask, **options), xnpy.float16)
     queries = q.shape[2]
-    if parts and queries >= _LEAST_QUERIES and (order := parts.order) and is_low(order.fill, q.dtype):
+    if parts and queries >= _LEAST_QUERIES and (order := parts.find_order()) and is_low(order.fill, q.dtype):
         if parts.is_key is None or order.fill == -math.inf:
             return nn.attention(q, k, v, parts.is_key, causal=order.is_causal, **options)
         if not order.is_causal:

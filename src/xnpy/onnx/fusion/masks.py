@@ -27,11 +27,10 @@ class _OrderFinder:
     def __init__(self, terms: Graph, constants: Values, fill: float, target: Target) -> None:
         self._terms, self._fill, self._target = terms, fill, target
         self._constants = {value: constants[value] for value in terms.outer}
-        self._made = frozenset(value for node in terms.nodes for value in node.outputs)
         self.find = functools.lru_cache(256)(self._find)
 
     def _find(self, *measures: int | tuple[int, ...]) -> Order | None:
-        run, fill = Run(*self._target, {}, self._made), self._fill
+        run, fill = Run(*self._target, {}, self._terms.makers), self._fill
         terms = run.graph(self._terms, self._constants, [np.array(each, np.int64) for each in measures])
         seen = functools.reduce(operator.and_, map(distinct, terms)) if terms else np.array(True)
         if seen.dtype != bool:
@@ -56,9 +55,7 @@ _PARTS: Final = Operator("mask_parts", _parts)
 
 class _Splitter:
     def __init__(self, graph: Graph, constants: Values, target: Target) -> None:
-        self._constants, self._target = constants, target
-        self._places = {node: i for i, node in enumerate(graph.nodes)}
-        self._makers = {value: node for node in graph.nodes for value in node.outputs}
+        self._graph, self._makers, self._constants, self._target = graph, graph.makers, constants, target
         self._by_shapes = by_shapes(graph, constants)
 
     def _maker(self, value: int, *names: str) -> Node | None:
@@ -80,8 +77,8 @@ class _Splitter:
         """The nodes that make these values, from constants and from the results of Shape and Size."""
         made = [self._makers[value] for value in sources(self._makers, outputs) if value in self._makers]
         measures = tuple(node.outputs[0] for node in made if node.operator.name in MEASURES)
-        nodes = sorted({node for node in made if node.operator.name not in MEASURES}, key=self._places.__getitem__)
-        return Graph(measures, tuple(nodes), outputs)
+        nodes = self._graph.in_order({node for node in made if node.operator.name not in MEASURES})
+        return Graph(measures, nodes, outputs)
 
     def parts_of(self, mask: int, label: str) -> Node | None:
         """Its output has the mask's number, negated."""

@@ -92,7 +92,7 @@ class _Match(NamedTuple):
 
 class _Matcher:
     def __init__(self, graph: Graph, constants: Values) -> None:
-        self._constants, self._makers = constants, {value: node for node in graph.nodes for value in node.outputs}
+        self._constants, self._makers = constants, graph.makers
         self._users = collections.defaultdict[int, list[Node | None]](list, {each: [None] for each in graph.outputs})
         self._on_host = by_shapes(graph, constants)
         for node in graph.nodes:
@@ -148,15 +148,14 @@ class _Matcher:
 
 def fused(graph: Graph, constants: Values, fusions: Sequence[Fusion]) -> Graph:
     """From the end, so that a pattern is found with all that it can take in."""
-    matcher, order = _Matcher(graph, constants), {node: i for i, node in enumerate(graph.nodes)}
-    nodes, taken = list[Node](), set[Node]()
+    matcher, nodes, taken = _Matcher(graph, constants), list[Node](), set[Node]()
     for node in reversed(graph.nodes):
         for pattern, operator in fusions if node not in taken else ():
             if match := matcher.first(pattern, node):
                 taken |= match.nodes
                 inputs = tuple(match.named.get(each.name, ABSENT) for each in operator.inputs())
                 options = {name: match.named[name] for name in operator.attributes if name in match.named}
-                unfused = Graph((), tuple(sorted(match.nodes, key=order.__getitem__)), node.outputs)
+                unfused = Graph((), graph.in_order(match.nodes), node.outputs)
                 node = Node(operator, node.label, inputs, node.outputs, options, unfused=unfused)
                 break
         bodies = {name: fused(body, constants, fusions) for name, body in node.bodies.items()}
