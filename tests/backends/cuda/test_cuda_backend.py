@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import older_cards
 import pytest
 from support import kernel_cases, output_of
 
@@ -160,22 +159,6 @@ def test_rounded_products_conform_where_the_library_lacks(own, monkeypatch, lack
     monkeypatch.setattr(scaled, "_in_bytes", scaled._in_bytes.__wrapped__)
     monkeypatch.setattr(scaled, "_PANEL_BYTES", 1)
     assert failures(own, "scaled_gemm/float16") == []
-
-
-@pytest.mark.parametrize("card", [75, 89])
-@pytest.mark.parametrize(
-    "keyword",
-    [
-        "attention/bfloat16",
-        "attention/float16",
-        "expert_gemm/bfloat16",
-        "sample/float32",
-        "conv2d/float16",
-        "top_k/float32",
-    ],
-)
-def test_the_kernels_for_older_cards_conform(cuda, card, keyword):
-    assert older_cards.outcomes(cuda, card, keyword) == "{'passed'}"
 
 
 def test_cudnn_conforms_on_few_channels_too(with_cudnn):

@@ -4,7 +4,7 @@ import copy
 import itertools
 
 import numpy as np
-import older_cards
+import other_cards
 import pytest
 from dry_cuda import DryDevice
 
@@ -84,10 +84,21 @@ def test_the_largest_weights_of_mxfp4_stay_finite(cuda, each_route):
     assert result.tolist() == [[2.0**108] * 5] * 40
 
 
-@pytest.mark.parametrize("card", [75, 86])
-def test_the_code_for_older_cards_conforms(cuda, card):
-    names = [f"quantized_gemm/float32/{format}" for format in ("q4_1", "q6_k", "mxfp4")]
-    assert older_cards.outcomes(cuda, card, *names, "scaled_gemm/bfloat16/exact") == "{'passed'}"
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        "quantized_gemm/float32/q6_k",
+        "quantized_gemm/float32/mxfp4",
+        "quantized_gemm/float32/q4_1",
+        "scaled_gemm/bfloat16/exact",
+    ],
+)
+def test_the_code_for_cards_with_tensor_cores_but_no_float8_conforms(cuda, keyword):
+    """`.ci/gpu` runs the whole suite as the other kinds of card."""
+    if not other_cards.Sm86.runs_on(cuda):
+        pytest.skip("this card or its driver cannot run that code")
+    report = conformance.run("other_cards:Sm86", keyword=keyword)
+    assert {result.outcome for result in report.results} == {"passed"}
 
 
 @pytest.mark.parametrize(

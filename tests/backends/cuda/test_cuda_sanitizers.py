@@ -7,7 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import older_cards
+import other_cards
 import pytest
 from support import ROOT, kernel_cases
 
@@ -18,14 +18,12 @@ from xnpy.backends.cuda.launch import templates
 from xnpy.backends.cuda.stream import Stream
 
 RUN_CASES = """
-import sys, xnpy, older_cards
+import sys, xnpy
 from xnpy import conformance
 from xnpy.backends.cuda import cublas, cublas_lt
 # Without guard zones each buffer ends where its allocation does.
 conformance.operands.GUARD = conformance.operands.SPARE = 0
-if sys.argv[2:]:
-    older_cards.pose_as(int(sys.argv[2]))
-wanted, cuda = set(sys.stdin.read().split()), xnpy.backend("cuda")
+wanted, cuda = set(sys.stdin.read().split()), xnpy.backend(sys.argv[2])
 skipped_products, outcomes = [], {}
 if sys.argv[1] == "racecheck":
     # On Hopper, cuBLAS's own kernels for narrow dtypes crash under this tool.
@@ -84,17 +82,17 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
         "XNPY_CUDNN": "0",
     }
 
-    def check(tool, chosen, *card):
+    def check(tool, chosen, backend):
         options = ["--tool", tool, "--error-exitcode", "9", "--kernel-name", f"regex=^_Z[0-9]+({ours})I"]
         # Running out of memory is one of the cases.
         options += ["--report-api-errors", "no"] * (tool == "memcheck")
-        command = ["compute-sanitizer", *options, sys.executable, "-c", RUN_CASES, tool, *card]
+        command = ["compute-sanitizer", *options, sys.executable, "-c", RUN_CASES, tool, backend]
         return subprocess.run(command, input="\n".join(chosen), env=environment, capture_output=True, text=True)
 
-    batches = [(ids[shard::shards],) for shard in range(shards)]
-    if older_cards.can_pose_as(cuda, 89):
+    batches = [(ids[shard::shards], "cuda") for shard in range(shards)]
+    if other_cards.Sm89.runs_on(cuda):
         with_other_kernels = "attention/bfloat16", "extended_attention/bfloat16", "expert_gemm/bfloat16"
-        batches.append(([id for id in ids if id.startswith(with_other_kernels)], "89"))
+        batches.append(([id for id in ids if id.startswith(with_other_kernels)], "other_cards:Sm89"))
     jobs = [(tool, *batch) for tool in ("memcheck", "racecheck") for batch in batches]
     with ThreadPoolExecutor(len(jobs)) as pool:
         for done in pool.map(lambda job: check(*job), jobs):
