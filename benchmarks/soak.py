@@ -1,4 +1,4 @@
-"""Mixed ops with changing shapes on many threads against one backend, checked against NumPy.
+"""Mixed ops and compiled functions with changing shapes on many threads against one backend, checked against NumPy.
 
 python benchmarks/soak.py --backend cuda
 
@@ -78,6 +78,27 @@ def on_a_corner(fast: Callable[[Tensor], Tensor], x: Tensor, y: Array) -> tuple[
     return x, y
 
 
+def attended(x: Tensor) -> Tensor:
+    heads = x[None, None]
+    return nn.linear(nn.attention(heads, heads, heads, causal=True)[0, 0], xnpy.eye(2, device=x.device)) * 0.5 - x
+
+
+def on_two_columns(fast: Callable[[Tensor], Tensor], x: Tensor, y: Array) -> tuple[Tensor, Array]:
+    """`fast` is `attended`, compiled. It gets every length, so some threads record while others replay."""
+    x, y, columns = x.copy(), y.copy(), y[:, :2]
+    weights = np.tril(np.exp(columns @ columns.T / np.sqrt(2)))
+    x[:, :2] = fast(x[:, :2].copy())
+    y[:, :2] = weights @ columns / weights.sum(axis=1, keepdims=True) * 0.5 - columns
+    return x, y
+
+
+def compiled_steps() -> list[Step]:
+    return [
+        Step(12, functools.partial(on_a_corner, xnpy.compile(normed_in_place))),
+        Step(7, functools.partial(on_two_columns, xnpy.compile(attended))),
+    ]
+
+
 STEPS = [
     Step(2, lambda x, y: (xnpy.sin(x + 0.5), np.sin(y + 0.5))),
     Step(3, lambda x, y: (xnpy.cos(x) - x * 0.25, np.cos(y) - y * 0.25)),
@@ -151,8 +172,8 @@ def soak(device: Backend, ops: int, threads: int) -> list[str]:
     with ThreadPoolExecutor(threads) as pool:
         for turn in range(ROUNDS):
             each = -(-ops // (ROUNDS * threads))
-            # The threads share a compiled function for one round. Its memory must go when it is dropped.
-            steps = [*STEPS, Step(12, functools.partial(on_a_corner, xnpy.compile(normed_in_place)))]
+            # The threads share the compiled functions for one round. Their memory must go when they are dropped.
+            steps = [*STEPS, *compiled_steps()]
             jobs = [
                 pool.submit(work, device, steps, each, turn * threads + i, boxes[i - 1], boxes[i])
                 for i in range(threads)
