@@ -1,7 +1,7 @@
 """A compute layer for inference: tensors and array functions over one typed backend protocol."""
 
 import importlib
-from math import e, inf, nan, pi
+import math
 from typing import TYPE_CHECKING
 
 from xnpy import thread_limits
@@ -219,9 +219,22 @@ else:
 
 
 __version__ = "0.2.0.dev0"
+"""The release of xnpy."""
 __array_api_version__ = inspection.VERSIONS[-1]
+"""The revision of the array API standard that xnpy follows."""
 __array_namespace_info__ = inspection.NamespaceInfo
+"""Call it for the array API standard's facts about xnpy: its capabilities, devices and dtypes."""
+
+e = math.e
+"""The base of the natural logarithm, as a Python float."""
+inf = math.inf
+"""Positive infinity, as a Python float."""
+nan = math.nan
+"""NaN, as a Python float."""
 newaxis = None
+"""Another name for `None`, which in an index adds an axis of length 1."""
+pi = math.pi
+"""The ratio of a circle's circumference to its diameter, as a Python float."""
 
 thread_limits.register(__version__)
 

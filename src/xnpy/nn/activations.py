@@ -17,38 +17,44 @@ from xnpy.tensor.manipulation import reshape, split
 
 
 def relu(x: Tensor[S], /) -> Tensor[S]:
-    """max(x, 0). NaN stays."""
+    """`max(x, 0)` for each float. NaN stays."""
     return apply("relu", "relu", x)
 
 
 def leaky_relu(x: Tensor[S], /, *, negative_slope: float = 0.01) -> Tensor[S]:
-    """x where it is positive, else x * negative_slope."""
+    """Each float that is positive, and `x * negative_slope` for the others."""
     return of_floats("leaky_relu", formulas.leaky_relu, x, as_float("leaky_relu", "negative_slope", negative_slope))
 
 
 def sigmoid(x: Tensor[S], /) -> Tensor[S]:
-    """1 / (1 + exp(-x))"""
+    """`1 / (1 + exp(-x))` for each float."""
     return apply("sigmoid", "sigmoid", x)
 
 
 def silu(x: Tensor[S], /) -> Tensor[S]:
-    """x * sigmoid(x)"""
+    """`x * sigmoid(x)` for each float."""
     return apply("silu", "silu", x)
 
 
 def gelu(x: Tensor[S], /, *, approximate: Literal["none", "tanh"] = "none") -> Tensor[S]:
-    """x times the normal distribution function at x, or its approximation by tanh."""
+    """Each float times the standard normal distribution function at it: `x * (1 + erf(x / sqrt(2))) / 2`.
+
+    `approximate="tanh"` takes the usual approximation of that by `tanh`.
+    """
     one_of("gelu", "approximate", approximate, ("none", "tanh"))
     return apply("gelu", "gelu_erf" if approximate == "none" else "gelu_tanh", x)
 
 
 def elu(x: Tensor[S], /, *, alpha: float = 1.0) -> Tensor[S]:
-    """x where it is positive, else alpha * (exp(x) - 1)."""
+    """Each float that is positive, and `alpha * (exp(x) - 1)` for the others."""
     return apply("elu", "elu", x, as_float("elu", "alpha", alpha))
 
 
 def prelu(x: Tensor[S], /, weight: Tensor[S]) -> Tensor[S]:
-    """`leaky_relu` with a slope for each channel of (batch, channels, ...), or with one for all."""
+    """Each float of `x` that is positive, and the others times a slope from `weight`.
+
+    `weight` has one slope, or for `x` of shape `(batch, channels, ...)` one for each channel.
+    """
     arguments.tensor("prelu", "x", x, FLOATS)
     arguments.beside("prelu", "weight", weight, x, PARAMETER_DTYPES[x.dtype])
     if weight.shape in ((), (1,)):
@@ -58,28 +64,28 @@ def prelu(x: Tensor[S], /, weight: Tensor[S]) -> Tensor[S]:
 
 
 def softplus(x: Tensor[S], /, *, beta: float = 1.0, threshold: float = 20.0) -> Tensor[S]:
-    """log(1 + exp(beta * x)) / beta, and x itself where beta * x passes the threshold."""
+    """`log(1 + exp(beta * x)) / beta` for each float, or `x` itself where `beta * x` is above `threshold`."""
     op = "softplus"
     return of_floats(op, formulas.softplus, x, as_float(op, "beta", beta), as_float(op, "threshold", threshold))
 
 
 def hardsigmoid(x: Tensor[S], /) -> Tensor[S]:
-    """x / 6 + 1 / 2, clipped to [0, 1]."""
+    """`x / 6 + 1 / 2` for each float, clipped to lie from 0 to 1."""
     return of_floats("hardsigmoid", formulas.hardsigmoid, x)
 
 
 def hardswish(x: Tensor[S], /) -> Tensor[S]:
-    """x * hardsigmoid(x)"""
+    """`x * hardsigmoid(x)` for each float."""
     return of_floats("hardswish", formulas.hardswish, x)
 
 
 def mish(x: Tensor[S], /) -> Tensor[S]:
-    """x * tanh(softplus(x))"""
+    """`x * tanh(softplus(x))` for each float."""
     return of_floats("mish", formulas.mish, x)
 
 
 def glu(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
-    """The first half of an axis times the sigmoid of its second."""
+    """The first half of `x` along `axis` times the sigmoid of its second half. That axis must have an even length."""
     arguments.tensor("glu", "x", x, FLOATS)
     if x.shape[arguments.axis_of("glu", axis, x.ndim)] % 2:
         raise ArgumentError(needs("glu", f"axis {axis}", "of even length", f"shape {x.shape}"))

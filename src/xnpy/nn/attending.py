@@ -61,14 +61,20 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor[S] | None = None,
 ) -> Tensor[S]:
-    """softmax(q @ k.mT * scale + mask) @ v, with scale 1 / sqrt(head_dim) by default. k and v may have fewer heads.
+    """Scaled dot-product attention: `softmax(q @ k.mT * scale + mask) @ v`.
 
-    `mask` is additive, and beside a half q may be float32, or it is bool with true for the keys to keep. `kv_len`
-    limits the keys of each batch entry. `causal` aligns the last query with the last key in use. A query with no key
-    gives zeros.
+    `q` is `(batch, heads, queries, dim)`, `k` is `(batch, kv_heads, keys, dim)` and `v` is
+    `(batch, kv_heads, keys, v_dim)`, where `kv_heads` divides `heads`. The result is `(batch, heads, queries, v_dim)`.
+    A query that sees no key gives zeros.
 
-    A query at position p sees key j only if |p - j| < `window`. With `softcap`, a scaled score s becomes softcap *
-    tanh(s / softcap) before the mask. `sinks` is (heads,): one more logit in each softmax, whose value is zero.
+    - `mask` broadcasts to `(batch, heads, queries, keys)`. It is bool, with true for the keys to keep, or it is added
+      to the scores. Beside a half `q` it may be float32.
+    - `causal` hides the keys after a query's position. The last query stands at the last key in use.
+    - `scale` is `1 / sqrt(dim)` by default.
+    - `kv_len` has an integer for each batch entry: how many of its keys are in use.
+    - With `window`, a query at position `p` sees key `j` only if `abs(p - j) < window`.
+    - With `softcap`, a scaled score `s` becomes `softcap * tanh(s / softcap)` before the mask.
+    - `sinks` is `(heads,)`: one more logit in each softmax, whose value is zero.
     """
     op = "attention"
     arguments.tensor(op, "q", q, FLOATS)
@@ -145,9 +151,12 @@ def packed_attention(
     softcap: float | None = None,
     sinks: Tensor[S] | None = None,
 ) -> Tensor[S]:
-    """`attention` within sequences that lie end to end, without padding. All is of shape (tokens, heads, dim).
+    """`attention` within each of several sequences that lie end to end, without padding.
 
-    Sequence s has the queries q_starts[s] to q_starts[s + 1], and the keys that `kv_starts` gives it, or else the same.
+    `q` and the result are `(tokens, heads, dim)`, and `k` and `v` are `(kv_tokens, kv_heads, dim)`. The integers
+    `q_starts` are `(sequences + 1,)`: sequence `s` has the queries `q[q_starts[s]:q_starts[s + 1]]`. `kv_starts` gives
+    it its keys likewise, and is `q_starts` by default. The other options are those of `attention`.
+
     A query of no sequence gives zeros. Starts that decrease or pass the end raise by the next read-back.
     """
     op = "packed_attention"
@@ -179,11 +188,17 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor[S] | None = None,
 ) -> Tensor[S]:
-    """Causal `packed_attention` to keys in pages of shape (pages, page_size, kv_heads, dim).
+    """Causal `attention` of packed queries to the keys and values in a paged cache.
 
-    The page size is a multiple of 16. Row s of `block_table` lists sequence s's pages, which hold kv_len[s] keys, the
-    queries' own included. Without `q_starts` each sequence has one query. Slots and table entries that are not in use
-    may hold anything, as may those of pages before the window. A bad page or length raises by the next read-back.
+    `q` and the result are `(tokens, heads, dim)`. The pages are `(pages, page_size, kv_heads, dim)`, and `page_size` is
+    a multiple of 16. `scale`, `window`, `softcap` and `sinks` are those of `attention`.
+
+    - `block_table` is `(sequences, most_pages)`, and lists each sequence's pages in order.
+    - `kv_len` is `(sequences,)`: how many keys each sequence has, those of its queries included.
+    - `q_starts` is `(sequences + 1,)`, as in `packed_attention`. Without it, each sequence has one query.
+
+    Slots and table entries that are not in use may hold anything, as may those of pages before the window. A bad page
+    or length raises by the next read-back.
     """
     op = "paged_attention"
     _check_tokens(op, q, {"k_pages": k_pages, "v_pages": v_pages}, "pages", "page_size")
@@ -204,7 +219,7 @@ def paged_attention(
 
 
 def apply_causality_mask(scores: Tensor[S], /, *, offset: int = 0) -> Tensor[S]:
-    """A copy of (..., queries, keys) with -inf where key > query + offset."""
+    """A copy of `scores`, of shape `(..., queries, keys)`, with `-inf` wherever `key > query + offset`."""
     arguments.tensor("apply_causality_mask", "scores", scores, FLOATS)
     arguments.least_rank("apply_causality_mask", "scores", scores, 2)
     result, (*batch, queries, keys) = scores.copy(), scores.shape

@@ -89,12 +89,15 @@ def convert(
     dtype: DType | None = None,
     quantize: QuantFormat | None = None,
 ) -> Any:
-    """A copy of a model with its tensors on `device`, its floats in `dtype`, and its matrices quantized.
+    """A copy of `model` with its tensors on `device`, its floats in `dtype`, and its matrices quantized.
 
-    It looks through layers, plain objects, containers, and the methods and closures that they hold. Tied weights stay
-    tied, and what needs no change is shared with the original. As in `load`, float8 tensors and scales keep their
-    dtype, and a finite value that would become infinite is an error. `quantize` packs the weight of each `Linear` and
-    `Embedding` whose rows are whole blocks.
+    It looks through layers, plain objects, containers, and the methods, closures and compiled functions that they hold.
+    Tied weights stay tied, and what needs no change is shared with the original. A captured function or an ONNX model
+    is refused.
+
+    float8 tensors and the scales of weights keep their dtype, and a finite value that would become infinite is an
+    error. `quantize` names a format that `xnpy.quantize` writes, and packs the weight of each `Linear` and `Embedding`
+    whose rows are whole blocks. It is an error if there is none.
     """
     if dtype is not None:
         known_dtype("convert", dtype, FLOATS)

@@ -106,7 +106,11 @@ def conv1d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor[S]:
-    """x is (batch, in, length) and the weight (out, in / groups, taps)."""
+    """The convolution of `x`, of shape `(batch, in, length)` or `(in, length)`, as PyTorch computes it.
+
+    `weight` is `(out, in / groups, taps)` and `bias` is `(out,)`. `padding` adds zeros: one amount for both ends,
+    `[(before, after)]`, `"valid"` for none, or `"same"` to keep the length, which needs a stride of 1.
+    """
     return _convolve("conv1d", x, weight, bias, stride, padding, dilation, groups)
 
 
@@ -122,7 +126,11 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor[S]:
-    """x is (batch, in, length) and the weight (in, out / groups, taps)."""
+    """The transposed convolution of `x`, of shape `(batch, in, length)` or `(in, length)`, as in PyTorch.
+
+    `weight` is `(in, out / groups, taps)` and `bias` is `(out,)`. `padding` cuts the result: one amount for both ends,
+    or `[(before, after)]`. `output_padding` lengthens it at the end.
+    """
     return _convolve("conv_transpose1d", x, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
@@ -137,7 +145,12 @@ def conv2d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor[S]:
-    """x is (batch, in, height, width) and the weight (out, in / groups, height, width)."""
+    """The convolution of `x`, of shape `(batch, in, height, width)`, as in PyTorch. The batch may be left out.
+
+    `weight` is `(out, in / groups, kernel_height, kernel_width)` and `bias` is `(out,)`. `stride`, `dilation` and
+    `padding` are one number, or one for each axis. `padding` adds zeros, and may also be a pair `(before, after)` for
+    each axis, `"valid"` for none, or `"same"` to keep the size, which needs a stride of 1.
+    """
     return _convolve("conv2d", x, weight, bias, stride, padding, dilation, groups)
 
 
@@ -153,5 +166,10 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor[S]:
-    """x is (batch, in, height, width) and the weight (in, out / groups, height, width)."""
+    """The transposed convolution of `x`, of shape `(batch, in, height, width)` or without a batch, as in PyTorch.
+
+    `weight` is `(in, out / groups, kernel_height, kernel_width)` and `bias` is `(out,)`. `stride`, `dilation` and the
+    paddings are one number, or one for each axis. `padding` cuts the result at both ends, and may also be a pair
+    `(before, after)` for each axis. `output_padding` lengthens it at the end.
+    """
     return _convolve("conv_transpose2d", x, weight, bias, stride, padding, dilation, groups, output_padding)

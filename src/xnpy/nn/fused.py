@@ -20,7 +20,10 @@ from xnpy.tensor.tensor import allocate, flat
 def add_rms_norm(
     x: Tensor[S], residual: Tensor[S], /, weight: Tensor[S] | None = None, *, eps: float = 1e-5
 ) -> tuple[Tensor[S], Tensor[S]]:
-    """rms_norm(x + residual, weight), and x + residual. Both operands have one shape."""
+    """`rms_norm(x + residual, weight, eps=eps)` and then the sum `x + residual`, from one pass over memory.
+
+    `x` and `residual` have one shape and dtype.
+    """
     op = "add_rms_norm"
     normed, rows, cols = rows_of(op, x)
     arguments.beside(op, "residual", residual, x)
@@ -45,9 +48,9 @@ def _as_rows(x: Tensor[S]) -> tuple[S, int]:
 
 
 def gated_activation(gate: Tensor[S], up: Tensor[S], /, *, activation: GateKind = "silu") -> Tensor[S]:
-    """activation(gate) * up, rounded once, for operands of one shape, such as the halves of one projection.
+    """`activation(gate) * up`, rounded once, for operands of one shape, such as the halves of one projection.
 
-    The activation is "silu", "gelu_erf", "gelu_tanh", "relu" or "sigmoid".
+    `activation` is `"silu"`, `"gelu_erf"`, `"gelu_tanh"`, `"relu"` or `"sigmoid"`.
     """
     op = "gated_activation"
     result, rows, cols = rows_of(op, gate)
@@ -79,9 +82,11 @@ def rope_and_cache(
     pos: int | Tensor[S] = 0,
     interleaved: bool = False,
 ) -> Tensor[S]:
-    """Return rope(q), and write rope(k) and v to the caches from step `pos` on.
+    """Return `q` rotated by `rope`, and write the rotated `k` and the plain `v` to the caches from step `pos` on.
 
-    The caches are contiguous, of shape (batch, kv_heads, capacity, head_dim). The other arguments are as in `rope`.
+    `q` is `(batch, heads, steps, head_dim)`, and `k` and `v` are `(batch, kv_heads, steps, head_dim)`. The caches are
+    contiguous, of shape `(batch, kv_heads, capacity, head_dim)`. `cos`, `sin`, `pos` and `interleaved` are those of
+    `rope`.
     """
     op = "rope_and_cache"
     arguments.tensor(op, "q", q, FLOATS)

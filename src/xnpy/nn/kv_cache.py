@@ -14,9 +14,10 @@ from xnpy.tensor.manipulation import narrow
 
 @final
 class KVCache(Generic[S]):
-    """One layer's cache, for up to `capacity` steps. It takes its shape, dtype and device from the first `append`.
+    """The keys and values that one attention layer has seen, for up to `capacity` steps.
 
-    Its length is a Python value, which a capture would freeze: for a captured step, use `rope_and_cache`.
+    It takes its shape, dtype and device from the first `append`. Its length is a Python value, which a replay cannot
+    advance: with `xnpy.compile` or `xnpy.capture`, use `StaticCache`.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -28,7 +29,7 @@ class KVCache(Generic[S]):
 
     @property
     def length(self) -> int:
-        """The steps held, which is also the position of the next one."""
+        """How many steps it holds, which is also the position of the next one."""
         return self._length
 
     def _refuse_capture(self, op: str) -> None:
@@ -38,7 +39,7 @@ class KVCache(Generic[S]):
             )
 
     def append(self, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S]]:
-        """Store (batch, heads, steps, head_dim) keys and values, and return views of all that are held."""
+        """Store keys and values of shape `(batch, heads, steps, head_dim)`, and return views of all that it holds."""
         op = "KVCache.append"
         self._refuse_capture(op)
         arguments.tensor(op, "k", k)
@@ -64,6 +65,6 @@ class KVCache(Generic[S]):
         return narrow(self._buffers[0], 2, 0, self._length), narrow(self._buffers[1], 2, 0, self._length)
 
     def truncate(self, length: int = 0) -> None:
-        """Forget every step from `length` on."""
+        """Forget every step from `length` on, by default all. `length` is at most the number that it holds."""
         self._refuse_capture("KVCache.truncate")
         self._length = as_int("KVCache.truncate", "length", length, 0, self._length)

@@ -79,7 +79,7 @@ def _scale(weights: Mapping[str, Weight[S]], prefix: str) -> Tensor[S] | None:
 
 @dataclass(frozen=True, eq=False)
 class Linear(_Layer, Generic[S]):
-    """`nn.linear`"""
+    """A frozen layer with a `weight` of shape `(out, in)`. `layer(x)` calls `linear` with the layer's fields."""
 
     _RANK = 2
 
@@ -91,7 +91,10 @@ class Linear(_Layer, Generic[S]):
 
     @classmethod
     def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, round_input: bool = False) -> Self:
-        """With `prefix.weight`, and if they are there `prefix.bias` and `prefix.weight_scale` or `weight_scale_inv`."""
+        """The layer with the tensor `<prefix>.weight` of `weights`, and `<prefix>.bias` if that is there.
+
+        Its scale is `<prefix>.weight_scale` or `<prefix>.weight_scale_inv`. An int8 or float8 weight needs one.
+        """
         parameters = _parameters(cls, weights, prefix, may_be_quantized=True)
         return cls(*parameters, scale=_scale(weights, prefix), round_input=round_input)
 
@@ -101,7 +104,7 @@ class Linear(_Layer, Generic[S]):
 
 @dataclass(frozen=True, eq=False)
 class Embedding(_Layer, Generic[S]):
-    """`nn.embedding`"""
+    """A frozen layer with a `weight` of shape `(rows, dim)`. `layer(ids)` calls `embedding` with the layer's fields."""
 
     _RANK = 2
 
@@ -111,7 +114,7 @@ class Embedding(_Layer, Generic[S]):
 
     @classmethod
     def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, dtype: DType | None = None) -> Self:
-        """With the weight `prefix.weight`."""
+        """The layer with the tensor `<prefix>.weight` of `weights`. A bias or a scale beside it is an error."""
         (weight,) = _parameters(cls, weights, prefix, has_bias=False, may_be_quantized=True)
         if scales := _scale_names(weights, prefix):
             raise ArgumentError(needs("Embedding.load", "weights", f"without {scales[0]}, which it cannot use", "one"))
@@ -123,7 +126,7 @@ class Embedding(_Layer, Generic[S]):
 
 @dataclass(frozen=True, eq=False)
 class RMSNorm(_Layer, Generic[S]):
-    """`nn.rms_norm`"""
+    """A frozen layer with a vector for its `weight`. `layer(x)` calls `rms_norm` with the layer's fields."""
 
     _RANK = 1
 
@@ -133,7 +136,7 @@ class RMSNorm(_Layer, Generic[S]):
 
     @classmethod
     def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, eps: float = 1e-5) -> Self:
-        """With the weight `prefix.weight`."""
+        """The layer with the tensor `<prefix>.weight` of `weights`. A bias beside it is an error."""
         return cls(*_parameters(cls, weights, prefix, has_bias=False), eps=eps)
 
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
@@ -142,7 +145,7 @@ class RMSNorm(_Layer, Generic[S]):
 
 @dataclass(frozen=True, eq=False)
 class LayerNorm(_Layer, Generic[S]):
-    """`nn.layer_norm`"""
+    """A frozen layer with a vector for its `weight`. `layer(x)` calls `layer_norm` with the layer's fields."""
 
     _RANK = 1
 
@@ -156,7 +159,7 @@ class LayerNorm(_Layer, Generic[S]):
     def load(
         cls, weights: Mapping[str, Weight[S]], prefix: str, *, eps: float = 1e-5, remove_mean: bool = True
     ) -> Self:
-        """With the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
+        """The layer with the tensor `<prefix>.weight` of `weights`, and `<prefix>.bias` if that is there."""
         return cls(*_parameters(cls, weights, prefix), eps=eps, remove_mean=remove_mean)
 
     def __call__(self, x: Tensor[S]) -> Tensor[S]:
@@ -184,7 +187,7 @@ class _Convolution(_Layer, Generic[S]):
         dilation: Ints = 1,
         groups: int = 1,
     ) -> Self:
-        """With the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
+        """The layer with the tensor `<prefix>.weight` of `weights`, and `<prefix>.bias` if that is there."""
         return cls(*_parameters(cls, weights, prefix), stride=stride, padding=padding, dilation=dilation, groups=groups)
 
 
@@ -205,7 +208,7 @@ class _TransposedConvolution(_Convolution[S]):
         groups: int = 1,
         output_padding: Ints = 0,
     ) -> Self:
-        """With the weight `prefix.weight`, and the bias `prefix.bias` if there is one."""
+        """The layer with the tensor `<prefix>.weight` of `weights`, and `<prefix>.bias` if that is there."""
         return cls(
             *_parameters(cls, weights, prefix),
             stride=stride,
@@ -217,7 +220,7 @@ class _TransposedConvolution(_Convolution[S]):
 
 
 class Conv1d(_Convolution[S]):
-    """`nn.conv1d`"""
+    """A frozen layer with a `weight` of rank 3. `layer(x)` calls `conv1d` with the layer's fields."""
 
     _RANK = 3
 
@@ -226,7 +229,7 @@ class Conv1d(_Convolution[S]):
 
 
 class Conv2d(_Convolution[S]):
-    """`nn.conv2d`"""
+    """A frozen layer with a `weight` of rank 4. `layer(x)` calls `conv2d` with the layer's fields."""
 
     _RANK = 4
 
@@ -235,7 +238,7 @@ class Conv2d(_Convolution[S]):
 
 
 class ConvTranspose1d(_TransposedConvolution[S]):
-    """`nn.conv_transpose1d`"""
+    """A frozen layer with a `weight` of rank 3. `layer(x)` calls `conv_transpose1d` with the layer's fields."""
 
     _RANK = 3
 
@@ -244,7 +247,7 @@ class ConvTranspose1d(_TransposedConvolution[S]):
 
 
 class ConvTranspose2d(_TransposedConvolution[S]):
-    """`nn.conv_transpose2d`"""
+    """A frozen layer with a `weight` of rank 4. `layer(x)` calls `conv_transpose2d` with the layer's fields."""
 
     _RANK = 4
 

@@ -45,7 +45,7 @@ def per_column(
 
 
 def softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
-    """exp(x) / sum(exp(x)) along an axis. If every entry is -inf the result is NaN."""
+    """`exp(x) / sum(exp(x))` along `axis`, without overflow. Where every entry is `-inf`, the result is NaN."""
     if type(axis) is not int or axis != -1:
         arguments.tensor("softmax", "x", x, FLOATS)
         if (axis := arguments.axis_of("softmax", axis, x.ndim)) != x.ndim - 1:
@@ -56,14 +56,17 @@ def softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
 
 
 def log_softmax(x: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
-    """log(softmax(x)), without underflow."""
+    """`log(softmax(x))` along `axis`, without underflow on the way."""
     arguments.tensor("log_softmax", "x", x, FLOATS)
     axis = arguments.axis_of("log_softmax", axis, len(x.layout.shape))
     return evaluate("log_softmax", formulas.log_softmax, x, along=(axis,))
 
 
 def rms_norm(x: Tensor[S], /, weight: Tensor[S] | None = None, *, eps: float = 1e-5) -> Tensor[S]:
-    """x / sqrt(mean(x**2) + eps) * weight along the last axis."""
+    """`x / sqrt(mean(x**2) + eps) * weight` along the last axis.
+
+    `weight` is a vector of that axis' length. Beside a half `x` it may be float32.
+    """
     result, rows, cols = rows_of("rms_norm", x)
     gain = per_column("rms_norm", "weight", weight, x, 1)
     x.storage.owner.rms_norm(result.storage, flat(x), gain, rows=rows, cols=cols, eps=eps)
@@ -79,9 +82,10 @@ def layer_norm(
     eps: float = 1e-5,
     remove_mean: bool = True,
 ) -> Tensor[S]:
-    """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias along the last axis.
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` along the last axis.
 
-    Without `remove_mean` the numerator is x.
+    `weight` and `bias` are vectors of that axis' length, and beside a half `x` may be float32. With
+    `remove_mean=False`, the numerator is `x`.
     """
     result, rows, cols = rows_of("layer_norm", x)
     gain = per_column("layer_norm", "weight", weight, x, 1)
@@ -126,7 +130,10 @@ def batch_norm(
     *,
     eps: float = 1e-5,
 ) -> Tensor[S]:
-    """Normalise each channel of (batch, channels, ...) with stored statistics."""
+    """`(x - running_mean) / sqrt(running_var + eps) * weight + bias`, for `x` of shape `(batch, channels, ...)`.
+
+    The other tensors are `(channels,)`, and beside a half `x` may be float32. The statistics are never updated.
+    """
     op = "batch_norm"
     arguments.tensor(op, "x", x, FLOATS)
     arguments.least_rank(op, "x", x, 2)
@@ -146,7 +153,11 @@ def group_norm(
     *,
     eps: float = 1e-5,
 ) -> Tensor[S]:
-    """Normalise each group of channels of (batch, channels, ...); weight and bias are for each channel."""
+    """Bring each group of channels in each entry of `x`, of shape `(batch, channels, ...)`, to mean 0 and variance 1.
+
+    `num_groups` divides the channels, and `eps` is added to the variance. The result is then multiplied by `weight`,
+    and `bias` is added. Those are `(channels,)`, and beside a half `x` may be float32.
+    """
     return _in_groups("group_norm", x, num_groups, weight, bias, eps)
 
 
@@ -161,7 +172,11 @@ def instance_norm(
     use_input_stats: bool = True,
     eps: float = 1e-5,
 ) -> Tensor[S]:
-    """Normalise each channel of each entry of (batch, channels, ...). Without `use_input_stats` it is `batch_norm`."""
+    """Bring each channel in each entry of `x`, of shape `(batch, channels, ...)`, to mean 0 and variance 1.
+
+    `eps`, `weight` and `bias` are those of `group_norm`. With `use_input_stats=False` it is `batch_norm`, and only then
+    does it read `running_mean` and `running_var`.
+    """
     op = "instance_norm"
     arguments.tensor(op, "x", x, FLOATS)
     arguments.least_rank(op, "x", x, 3)
@@ -173,7 +188,7 @@ def instance_norm(
 
 
 def normalize(x: Tensor[S], /, *, p: float = 2.0, axis: Ints = 1, eps: float = 1e-12) -> Tensor[S]:
-    """x over its p-norm along an axis, or over eps if that is larger."""
+    """`x` divided by its `p`-norm along one axis or several, or by `eps` where that is larger."""
     op = "normalize"
     arguments.tensor(op, "x", x, FLOATS)
     if not (p := as_float(op, "p", p)) > 0:

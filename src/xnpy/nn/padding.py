@@ -37,10 +37,15 @@ def pad(
     mode: Literal["constant", "replicate", "reflect", "circular"] = "constant",
     value: float = 0,
 ) -> Tensor[S]:
-    """Pad by (before, after) for the last axis, then the one before it, and so on. A negative amount cuts.
+    """A copy of `x` with entries added at the ends of its last axes, as PyTorch's `pad` makes it.
 
-    "constant" pads with `value`, "replicate" with the outermost entry, "reflect" mirrors about it, and "circular" goes
-    on from the other end.
+    `pad` lists the amounts before and after the last axis, then those for the axis before it, and so on. A negative
+    amount cuts. `mode` says what the new entries hold:
+
+    - `"constant"`: `value`.
+    - `"replicate"`: the outermost entry.
+    - `"reflect"`: a mirror image, without the outermost entry.
+    - `"circular"`: the entries from the other end. Here no amount may be negative.
     """
     arguments.tensor("pad", "x", x)
     one_of("pad", "mode", mode, tuple(_MODES))

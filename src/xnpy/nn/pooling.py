@@ -68,16 +68,21 @@ def _pool(
 def max_pool1d(
     x: Tensor[S], /, kernel_size: Ints, *, stride: Ints | None = None, padding: Ints = 0, ceil_mode: bool = False
 ) -> Tensor[S]:
-    """`max_pool2d` for (batch, channels, length)."""
+    """The largest float in each window along the last axis of `(batch, channels, length)` or `(channels, length)`.
+
+    `stride` is `kernel_size` by default. `padding` is at most half a window, and is never the largest. With
+    `ceil_mode`, a last window that is cut short counts too.
+    """
     return _pool("max_pool1d", x, kernel_size, stride, padding, ceil_mode, True)
 
 
 def max_pool2d(
     x: Tensor[S], /, kernel_size: Ints, *, stride: Ints | None = None, padding: Ints = 0, ceil_mode: bool = False
 ) -> Tensor[S]:
-    """The max of each window of (batch, channels, height, width). The stride is the window by default.
+    """The largest float in each window of `(batch, channels, height, width)`. The batch may be left out.
 
-    With `ceil_mode`, a last window that is cut short counts too.
+    Each size is one number, or one for each axis. `stride` is `kernel_size` by default. `padding` is at most half a
+    window, and is never the largest. With `ceil_mode`, a last window that is cut short counts too.
     """
     return _pool("max_pool2d", x, kernel_size, stride, padding, ceil_mode, True)
 
@@ -92,7 +97,11 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor[S]:
-    """`avg_pool2d` for (batch, channels, length)."""
+    """The mean of each window along the last axis of `(batch, channels, length)` or `(channels, length)`.
+
+    `stride` is `kernel_size` by default. `padding` is at most half a window, and with `count_include_pad` counts as
+    zeros. With `ceil_mode`, a last window that is cut short counts too.
+    """
     return _pool("avg_pool1d", x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
@@ -106,7 +115,11 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor[S]:
-    """The mean of each window, as in `max_pool2d`. With `count_include_pad`, the padding counts as zeros."""
+    """The mean of each window of `(batch, channels, height, width)`. The batch may be left out.
+
+    Each size is one number, or one for each axis. `stride` is `kernel_size` by default. `padding` is at most half a
+    window, and with `count_include_pad` counts as zeros. With `ceil_mode`, a last window that is cut short counts too.
+    """
     return _pool("avg_pool2d", x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
@@ -146,20 +159,34 @@ def _adaptive(op: str, x: Tensor[S], output_size: int | Sequence[int | None]) ->
 
 
 def adaptive_avg_pool1d(x: Tensor[S], /, output_size: int | Sequence[int | None]) -> Tensor[S]:
-    """The means of so many windows that share the last axis evenly, and overlap where they must."""
+    """The means of `output_size` windows along the last axis of `(batch, channels, length)` or `(channels, length)`.
+
+    The windows share the axis evenly, and overlap where they must.
+    """
     return _adaptive("adaptive_avg_pool1d", x, output_size)
 
 
 def adaptive_avg_pool2d(x: Tensor[S], /, output_size: int | Sequence[int | None]) -> Tensor[S]:
-    """`adaptive_avg_pool1d` on the last two axes. A size of None keeps an axis."""
+    """The means of windows that bring `(batch, channels, height, width)` to `output_size`. The batch may be left out.
+
+    The windows share each axis evenly, and overlap where they must. `output_size` is one number, or a pair in which
+    `None` keeps an axis as it is.
+    """
     return _adaptive("adaptive_avg_pool2d", x, output_size)
 
 
 def adaptive_max_pool1d(x: Tensor[S], /, output_size: int | Sequence[int | None]) -> Tensor[S]:
-    """`adaptive_avg_pool1d` with the max of each window."""
+    """The largest float in each of `output_size` windows along `(batch, channels, length)` or `(channels, length)`.
+
+    The windows share the last axis evenly, and overlap where they must.
+    """
     return _adaptive("adaptive_max_pool1d", x, output_size)
 
 
 def adaptive_max_pool2d(x: Tensor[S], /, output_size: int | Sequence[int | None]) -> Tensor[S]:
-    """`adaptive_avg_pool2d` with the max of each window."""
+    """The largest float in each of the windows that bring `(batch, channels, height, width)` to `output_size`.
+
+    The batch may be left out. The windows share each axis evenly, and overlap where they must. `output_size` is one
+    number, or a pair in which `None` keeps an axis as it is.
+    """
     return _adaptive("adaptive_max_pool2d", x, output_size)

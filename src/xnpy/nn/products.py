@@ -27,6 +27,7 @@ from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.tensor.tensor import allocate, flat
 
 Weight: TypeAlias = Tensor[S] | QuantizedTensor[S]
+"""The type of a weight that may be quantized: a `Tensor` or a `QuantizedTensor`."""
 
 _BYTES = frozenset({uint8})
 
@@ -65,12 +66,15 @@ def linear(
     scale: Tensor[S] | None = None,
     round_input: bool = False,
 ) -> Tensor[S]:
-    """x @ (weight * scale).T + bias in x's dtype, for x of (..., in) and a weight of (out, in).
+    """`x @ (weight * scale).T + bias` in the dtype of `x`, for `x` of shape `(..., in)` and `weight` of `(out, in)`.
 
-    The weight has x's dtype, is quantized, has a half type beside a float32 x, or is int8 or a float8, which need a
-    scale. That is a float tensor of shape (), (1,), (out,) or (out, 1), or has an entry for each block of 128 by 128.
-    With `round_input` the backend may round x to int8 or float8 too, which is faster on a GPU and less exact.
-    Beside a quantized weight it may always round x to int8, in blocks.
+    - `weight` has the dtype of `x`, or a half type beside a float32 `x`. Or it is quantized, and the backend may then
+      round `x` to int8, in blocks. Or it is int8 or a float8, and then needs a `scale`.
+    - `bias` is `(out,)`. Beside a half `x` it may be float32.
+    - `scale` is a float tensor: `()` or `(1,)` for the whole weight, `(out,)` or `(out, 1)` for each row, or a matrix
+      with an entry for each block of 128 by 128.
+    - `round_input` lets the backend round `x` to the dtype of an int8 or float8 weight, which is faster on a GPU and
+      less exact.
     """
     op = "linear"
     arguments.tensor(op, "x", x, FLOATS)
@@ -107,11 +111,11 @@ def _expert_plan(x: Shape, ids: Shape, weight: Layout, format: QuantFormat | Non
 
 
 def expert_linear(x: Tensor[S], /, weight: Weight[S], ids: Tensor[S]) -> Tensor[S]:
-    """For each token, its product with each expert that `ids` names, as (tokens, used, out).
+    """For each token, its product with each of the experts that `ids` names, as `(tokens, used, out)`.
 
-    The weight is (experts, out, in), in x's dtype or quantized, and the ids are (tokens, used). x is (tokens, in), or
-    (tokens, used, in) for an input to each expert. An id that is negative or too large raises by the next read-back.
-    x may be rounded as in `linear`.
+    `weight` is `(experts, out, in)`, and the integers `ids` are `(tokens, used)`. `x` is `(tokens, in)`, or
+    `(tokens, used, in)` to give each expert an input of its own. The weight has the dtype of `x`, or it is quantized,
+    and the backend may then round `x` to int8. An id that is negative or too large raises by the next read-back.
     """
     op = "expert_linear"
     arguments.tensor(op, "x", x, FLOATS)
@@ -125,7 +129,11 @@ def expert_linear(x: Tensor[S], /, weight: Weight[S], ids: Tensor[S]) -> Tensor[
 
 
 def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = None) -> Tensor[S]:
-    """The rows of `weight` that the ids name: by default in the weight's dtype, or in float32 if it is quantized."""
+    """The rows of `weight` that the integers `ids` name: `(..., dim)` for ids of any shape and `(rows, dim)`.
+
+    `dtype` is by default the weight's, or float32 if the weight is quantized. A negative id counts from the end, and
+    one that is out of range raises `IndexRangeError` by the next read-back.
+    """
     if isinstance(weight, QuantizedTensor):
         arguments.least_rank("embedding", "weight", weight.packed, 2)
         return QuantizedTensor(take(weight.packed, ids, axis=0), weight.format).dequantize(dtype or float32)
@@ -134,9 +142,10 @@ def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = Non
 
 
 def one_hot(ids: Tensor[S], /, num_classes: int = -1) -> Tensor[S]:
-    """A new last axis of int64, which is 1 at each id. With -1 classes, the largest id is read back to count them.
+    """An int64 tensor with one more axis than `ids`, of length `num_classes`, which is 1 at each id and else 0.
 
-    An id out of range raises by the next read-back. The message gives `num_classes` for a negative one.
+    With `num_classes=-1`, the largest id is read back to count the classes. An id that is negative or too large raises
+    `IndexRangeError` by the next read-back, whose message shows a negative one as `num_classes`.
     """
     arguments.tensor("one_hot", "ids", ids, INTEGERS)
     if (count := as_int("one_hot", "num_classes", num_classes, -1)) < 0:

@@ -28,14 +28,21 @@ _ROUNDS_BEFORE_CAPTURE: Final = 8
 
 
 class RecurrentWeights(NamedTuple, Generic[S]):
-    """Of one layer in one direction, under PyTorch's names, with its order of gates."""
+    """The weights of one layer of an `LSTM` or a `GRU` in one direction, with PyTorch's names and order of gates.
+
+    In the shapes, `gates` is 4 for an LSTM and 3 for a GRU, and `out` is `hidden` unless there is a projection.
+    """
 
     weight_ih: Tensor[S]
+    """The weight for the input, of shape `(gates * hidden, in)`."""
     weight_hh: Tensor[S]
+    """The weight for the state `h`, of shape `(gates * hidden, out)`."""
     bias_ih: Tensor[S] | None = None
+    """The bias for the input, of shape `(gates * hidden,)`."""
     bias_hh: Tensor[S] | None = None
+    """The bias for the state `h`, of shape `(gates * hidden,)`."""
     weight_hr: Tensor[S] | None = None
-    """An LSTM's projection."""
+    """An LSTM's projection, of shape `(out, hidden)`."""
 
 
 @functools.cache

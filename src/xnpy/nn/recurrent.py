@@ -26,14 +26,17 @@ class _Recurrent(Generic[S]):
     _GATES: ClassVar[int]
 
     cells: tuple[RecurrentWeights[S], ...]
-    """Layer by layer. If it is bidirectional, each layer's forward cell comes before its backward one."""
+    """The weights, layer by layer. With `bidirectional`, each layer's forward cell comes before its backward one."""
     _: KW_ONLY
     bidirectional: bool = False
     batch_first: bool = False
 
     @classmethod
     def load(cls, weights: Mapping[str, Weight[S]], prefix: str, *, batch_first: bool = False) -> Self:
-        """With all the layers and directions that there are from `prefix.weight_ih_l0` on."""
+        """The layer with the tensors of `weights` that have PyTorch's names, from `<prefix>.weight_ih_l0` on.
+
+        Those names say how many layers and directions there are, and whether they have biases and projections.
+        """
         op, start, cells = f"{cls.__name__}.load", f"{prefix}." if prefix else "", list[RecurrentWeights[S]]()
         directions = ("", "_reverse") if f"{start}weight_ih_l0_reverse" in weights else ("",)
 
@@ -118,7 +121,12 @@ class _Recurrent(Generic[S]):
 
 
 class LSTM(_Recurrent[S]):
-    """PyTorch's: `output, (h, c) = lstm(x, (h, c))`, for x of (steps, batch, in) or (steps, in). States start as 0."""
+    """A frozen layer that computes PyTorch's LSTM: `output, (h, c) = lstm(x, (h, c))`. The states are 0 by default.
+
+    `x` is `(steps, batch, in)`, and `output` is `(steps, batch, directions * out)`. `batch_first` exchanges their first
+    two axes. `h` is `(layers * directions, batch, out)` and `c` is `(layers * directions, batch, hidden)`, where `out`
+    is `hidden` unless there is a projection. All may lack the batch axis.
+    """
 
     _GATES = LSTM_GATES
 
@@ -130,7 +138,11 @@ class LSTM(_Recurrent[S]):
 
 
 class GRU(_Recurrent[S]):
-    """PyTorch's: `output, h = gru(x, h)`, with the shapes of `LSTM`."""
+    """A frozen layer that computes PyTorch's GRU: `output, h = gru(x, h)`. The state is 0 by default.
+
+    `x` is `(steps, batch, in)`, and `output` is `(steps, batch, directions * hidden)`. `batch_first` exchanges their
+    first two axes. `h` is `(layers * directions, batch, hidden)`. All may lack the batch axis.
+    """
 
     _GATES = GRU_GATES
 

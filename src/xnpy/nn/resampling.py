@@ -30,7 +30,12 @@ _AXES: Final = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
 def upsample_nearest(x: Tensor[S], /, size: Ints) -> Tensor[S]:
-    """Resize the one or two axes after (batch, channels). Output i copies input i * old // new."""
+    """Resize the one or two axes after `(batch, channels)` to `size`, which is one number or one for each.
+
+    Along an axis, entry `i` of the result is entry `i * old
+
+    new` of `x`.
+    """
     op = "upsample_nearest"
     arguments.tensor(op, "x", x)
     if x.ndim not in (3, 4):
@@ -145,10 +150,16 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor[S]:
-    """Resize up to three axes after (batch, channels) to `size`, or by `scale_factor`, as PyTorch does.
+    """Resize the one to three axes after `(batch, channels)` to `size`, or by `scale_factor`, as PyTorch does.
 
-    With `align_corners`, the centres of the outermost entries stay in place, and otherwise their edges. `antialias`
-    averages over all the entries that a smaller result's entry covers.
+    Give exactly one of the two, as one number or one for each axis.
+
+    - `mode` is `"linear"` for one axis, `"bilinear"` or `"bicubic"` for two, and `"trilinear"` for three. `"nearest"`,
+      `"nearest-exact"` and `"area"` take any number of axes. Only the nearest modes take other dtypes than floats.
+    - With `align_corners`, the centres of the outermost entries stay in place, and otherwise their edges.
+    - With `recompute_scale_factor`, the new entries are placed by the ratio of the sizes, and not by `scale_factor`.
+    - `antialias` averages over all the entries that one entry of a smaller result covers. Like `align_corners`, it is
+      only for the linear and cubic modes.
     """
     op = "interpolate"
     one_of(op, "mode", mode, _MODES)
@@ -171,7 +182,10 @@ def interpolate(
 
 
 def pixel_shuffle(x: Tensor[S], /, upscale_factor: int) -> Tensor[S]:
-    """(..., channels * r * r, height, width) as (..., channels, height * r, width * r), for r = `upscale_factor`."""
+    """Move channels into space: `(..., channels * r * r, height, width)` to `(..., channels, height * r, width * r)`.
+
+    `r` is `upscale_factor`. The result is a copy.
+    """
     op = "pixel_shuffle"
     arguments.tensor(op, "x", x)
     arguments.least_rank(op, "x", x, 3)

@@ -34,10 +34,13 @@ def rope_plan(shape: Shape, tables: Shape) -> Rope:
 def rope(
     x: Tensor[S], /, cos: Tensor[S], sin: Tensor[S], *, pos: int | Tensor[S] = 0, interleaved: bool = False
 ) -> Tensor[S]:
-    """Rotate the pairs (j, j + width), or with `interleaved` (2j, 2j + 1), for j < width.
+    """The rotary position embedding of `x`, of shape `(batch, heads, steps, head_dim)`.
 
-    The tables are (rows, width) or (batch, rows, width), and step i uses row pos + i. A width under head_dim / 2 leaves
-    the rest of each head as it is. Beside a half x they may be float32. `pos` may hold an integer for each batch entry.
+    `cos` and `sin` are `(rows, width)` or `(batch, rows, width)`, and beside a half `x` may be float32. Step `i` uses
+    their row `pos + i`, where `pos` is a number, or a tensor with an integer for each batch entry.
+
+    Column `j` rotates the pair `(j, j + width)` of each head, or with `interleaved` the pair `(2 * j, 2 * j + 1)`. A
+    `width` under `head_dim / 2` leaves the rest of the head as it is.
     """
     arguments.tensor("rope", "x", x, FLOATS)
     arguments.beside("rope", "cos", cos, x, PARAMETER_DTYPES[x.storage.dtype])

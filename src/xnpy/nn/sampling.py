@@ -25,13 +25,18 @@ def sample(
     top_p: float | Tensor[S] = 1.0,
     min_p: float | Tensor[S] = 0.0,
 ) -> Tensor[S]:
-    """An int64 token for each row of (rows, vocabulary). Each option is a number, or a tensor of shape (rows,).
+    """Draw an int64 token from each row of `logits`, of shape `(rows, vocabulary)`, on the device.
 
-    They apply in this order. Temperature 0 is greedy. `top_k` keeps so many, or all if it is 0, and of equal logits the
-    first. `top_p` keeps the fewest that reach it, and `min_p` those with that share of the largest probability.
+    Each option is a number, or a tensor of shape `(rows,)`. These apply in order:
 
-    Without a seed each call draws afresh. With one, give each step another `offset`. With a seed for each row, a row's
-    draw does not depend on its place or on the others. A row with a NaN, or only -inf, raises by the next read-back.
+    - `temperature` divides the logits. With 0, the largest wins.
+    - `top_k` keeps so many tokens, or all if it is 0. Of equal logits it keeps the first.
+    - `top_p` keeps the fewest tokens that hold this share of the probability.
+    - `min_p` keeps the tokens with at least this share of the largest probability.
+
+    Without a `seed`, each call draws afresh. With one, give each step another `offset`. With a seed for each row, a
+    row's token depends neither on its place nor on the other rows. A row with a NaN, or with only `-inf`, raises by the
+    next read-back.
     """
     op = "sample"
     arguments.tensor(op, "logits", logits, FLOATS)

@@ -16,10 +16,11 @@ from xnpy.tensor.indexing import scatter_set, take
 
 @final
 class StaticCache(Generic[S]):
-    """One layer's cache, for up to `capacity` steps. It takes its shape, dtype and device from the first keys.
+    """The keys and values that one attention layer has seen, for up to `capacity` steps, in a form that replays.
 
-    Its lengths are on the device and its buffers never move, so one recording of `xnpy.compile` serves every step.
-    Steps that do not fit a row raise `IndexRangeError` by the next read-back, and leave that row as it was.
+    It takes its shape, dtype and device from the first keys. Its lengths are on the device and its buffers never move,
+    so one recording of `xnpy.compile` serves every step. Steps that do not fit a row of the batch raise
+    `IndexRangeError` by the next read-back, and leave that row as it was.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -29,7 +30,10 @@ class StaticCache(Generic[S]):
 
     @property
     def lengths(self) -> Tensor[S] | int:
-        """The steps now held in each row, which is also the `pos` of the next. It is 0 until the first keys come."""
+        """How many steps each row holds, as an int64 copy of shape `(batch,)`, or 0 until the first keys come.
+
+        That is also the `pos` of the next step.
+        """
         return 0 if self._held is None else self._held[2].copy()
 
     def _room_for(self, op: str, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S], Tensor[S]]:
@@ -54,7 +58,10 @@ class StaticCache(Generic[S]):
         return kv_len
 
     def append(self, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S], Tensor[S]]:
-        """Store (batch, heads, steps, head_dim) keys and values. Return the whole buffers, and their `kv_len`."""
+        """Store keys and values of shape `(batch, heads, steps, head_dim)`, and return `(keys, values, kv_len)`.
+
+        Those are the whole buffers and how many steps of each row are in use, as `attention` takes them.
+        """
         keys, values, lengths = self._room_for("StaticCache.append", k, v)
         steps, starts = k.shape[2], lengths[:, None, None, None]
         # A row that has too little room gets only bad places, so that it takes none of the steps.
@@ -66,13 +73,19 @@ class StaticCache(Generic[S]):
     def rope_and_append(
         self, q: Tensor[S], k: Tensor[S], v: Tensor[S], cos: Tensor[S], sin: Tensor[S], *, interleaved: bool = False
     ) -> tuple[Tensor[S], Tensor[S], Tensor[S], Tensor[S]]:
-        """Rotate q and k at `lengths`, and `append`, in one pass. The rotated q comes before what that returns."""
+        """Rotate `q` and `k` as `rope` does at the positions `lengths`, and `append` that `k` and `v`, in one pass.
+
+        It returns `(q, keys, values, kv_len)`: the rotated `q`, and then what `append` returns.
+        """
         keys, values, lengths = self._room_for("StaticCache.rope_and_append", k, v)
         q = rope_and_cache(q, k, v, cos, sin, keys, values, pos=lengths, interleaved=interleaved)
         return q, keys, values, self._advance(lengths, k.shape[2])
 
     def reorder(self, ids: Tensor[S]) -> None:
-        """Row i becomes what row ids[i] was, as beam search needs. Only another number of rows moves the buffers."""
+        """Make row `i` what row `ids[i]` was, as beam search needs.
+
+        The buffers move only if the number of rows changes.
+        """
         op = "StaticCache.reorder"
         arguments.tensor(op, "ids", ids, INTEGERS)
         if ids.ndim != 1:
@@ -91,7 +104,7 @@ class StaticCache(Generic[S]):
             x[...] = take(x, rows, axis=0)
 
     def truncate(self, length: int | Tensor[S] = 0) -> None:
-        """Forget every step from `length` on, which may differ between rows. Shorter rows stay as they are."""
+        """Forget every step from `length` on: one number, or one for each row. Shorter rows stay as they are."""
         op = "StaticCache.truncate"
         if isinstance(length, Tensor):
             arguments.tensor(op, "length", length, INTEGERS)

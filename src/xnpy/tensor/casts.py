@@ -18,9 +18,13 @@ def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: None = N
 @overload
 def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str) -> Tensor[U]: ...
 def astype(x: Tensor[S], dtype: DType, /, *, copy: bool = True, device: Backend[U] | str | None = None) -> Tensor[Any]:
-    """Convert: floats round to even; float to integer truncates and saturates, with NaN as 0; integers wrap.
+    """`x` converted to `dtype`, and moved to `device` if one is given.
 
-    To a float8, a finite value saturates. Infinity becomes NaN in float8_e4m3fn, which has none.
+    With `copy=False`, an `x` that has that dtype already is not copied.
+
+    - To a float, values round to the nearest, halves to even.
+    - From a float to an integer, they truncate and saturate, and NaN becomes 0. Between integers they wrap.
+    - To a float8, finite values saturate. Infinity becomes NaN in `float8_e4m3fn`, which has none.
     """
     arguments.tensor("astype", "x", x)
     if device is not None:

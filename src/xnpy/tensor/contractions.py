@@ -187,9 +187,11 @@ def _numbers(op: str, *tensors: Tensor[S]) -> Sequence[Tensor[S]]:
 
 
 def einsum(subscripts: str, /, *operands: Tensor[Shared]) -> Tensor[Shared]:
-    """NumPy's: "bij,bjk->bik" multiplies along equal letters, and sums over those that the result lacks.
+    """A sum of products in NumPy's notation, such as `"bij,bjk->bik"` for a batched matrix product.
 
-    It picks a cheap order for three operands or more. If nothing is multiplied or summed, the result is a view.
+    Each letter names an axis. Axes with one letter are multiplied, and summed if the result lacks that letter. `...`
+    stands for further axes, which broadcast. Three operands or more are joined in a cheap order. If nothing is
+    multiplied or summed, the result is a view.
     """
     if not isinstance(subscripts, str):
         raise DTypeError(needs("einsum", "subscripts", "a string", type(subscripts).__name__))
@@ -210,7 +212,11 @@ def _paired(first: Shape, second: Shape, left: Shape, right: Shape) -> tuple[tup
 
 
 def tensordot(x1: Tensor[S], x2: Tensor[S], /, *, axes: int | Sequence[Ints] = 2) -> Tensor[S]:
-    """The sum of products over the last `axes` of x1 and the first of x2, or over a pair of lists of axes."""
+    """The sum of products over the last `axes` axes of `x1` and the first of `x2`.
+
+    `axes` may also be a pair, which lists the axes of `x1` and those of `x2`. The result has the other axes of `x1`,
+    and then those of `x2`.
+    """
     op = "tensordot"
     x1, x2 = _numbers(op, x1, x2)
     first, second = x1.layout.shape, x2.layout.shape
@@ -225,7 +231,7 @@ def tensordot(x1: Tensor[S], x2: Tensor[S], /, *, axes: int | Sequence[Ints] = 2
 
 
 def vecdot(x1: Tensor[S], x2: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
-    """The sum of x1 * x2 along an axis of each. The other axes broadcast."""
+    """The sum of `x1 * x2` along `axis`, which has one length in both. The other axes broadcast."""
     op = "vecdot"
     x1, x2 = (
         moveaxis(x, arguments.axis_of(op, axis, x.ndim), -1) if axis != -1 or not x.ndim else x

@@ -58,10 +58,13 @@ def table(array: Array, device: Backend[S]) -> Tensor[S]:
 def asarray(
     obj: Any, /, *, dtype: DType | None = None, device: Backend[S] | str | None = None, copy: bool | None = None
 ) -> Tensor[S]:
-    """A tensor with a copy of host data. Python floats become float32 and ints int64; an array keeps its dtype.
+    """A tensor with a copy of a number, of nested lists, or of an array.
 
-    An integer in a list must fit the dtype, while an array is converted as by `astype`.
-    A tensor is copied only if `dtype`, `device` or `copy` asks for it. `copy=False` refuses whatever needs a copy.
+    Without `dtype`, Python floats become float32 and ints int64, and an array keeps its dtype. With it, an integer in a
+    list must fit, while an array is converted as by `astype`. `device` is a backend or its name, by default `"cpu"`.
+
+    If `obj` is a tensor, it keeps its device by default, and is copied only if `dtype`, `device` or `copy=True` asks
+    for that. `copy=False` refuses whatever needs a copy, which host data always does.
     """
     if isinstance(obj, Tensor):
         result = astype(obj, _checked_dtype("asarray", dtype, obj.dtype), copy=False)
@@ -78,7 +81,7 @@ def asarray(
 
 
 def empty(shape: Ints, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
-    """A tensor with any contents, float32 by default."""
+    """A tensor whose values are not set, by default float32 on `"cpu"`."""
     return allocate(
         resolve(device), _checked_dtype("empty", dtype, float32), dense(arguments.ints("empty", "shape", shape, 0))
     )
@@ -87,7 +90,10 @@ def empty(shape: Ints, *, dtype: DType | None = None, device: Backend[S] | str |
 def full(
     shape: Ints, fill_value: Scalar, *, dtype: DType | None = None, device: Backend[S] | str | None = None
 ) -> Tensor[S]:
-    """A tensor of one value, whose type gives the default dtype."""
+    """A tensor filled with `fill_value`, by default on `"cpu"`.
+
+    Without `dtype`, a float gives float32, an int gives int64 and a bool gives bool.
+    """
     layout = dense(arguments.ints("full", "shape", shape, 0))
     dtype = natural_dtype(fill_value) if dtype is None else _checked_dtype("full", dtype, dtype)
     return wrap(
@@ -96,17 +102,17 @@ def full(
 
 
 def zeros(shape: Ints, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
-    """A tensor of zeros, float32 by default."""
+    """A tensor of zeros, by default float32 on `"cpu"`."""
     return full(shape, 0, dtype=_checked_dtype("zeros", dtype, float32), device=device)
 
 
 def ones(shape: Ints, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
-    """A tensor of ones, float32 by default."""
+    """A tensor of ones, by default float32 on `"cpu"`."""
     return full(shape, 1, dtype=_checked_dtype("ones", dtype, float32), device=device)
 
 
 def empty_like(x: Tensor[S], /, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
-    """`empty` with x's shape, and by default its dtype and device."""
+    """A tensor whose values are not set, with the shape of `x`, and by default its dtype and device."""
     arguments.tensor("empty_like", "x", x)
     return empty(x.shape, dtype=_checked_dtype("empty_like", dtype, x.dtype), device=device or x.device)
 
@@ -114,18 +120,18 @@ def empty_like(x: Tensor[S], /, *, dtype: DType | None = None, device: Backend[S
 def full_like(
     x: Tensor[S], /, fill_value: Scalar, *, dtype: DType | None = None, device: Backend[S] | str | None = None
 ) -> Tensor[S]:
-    """`full` with x's shape, and by default its dtype and device."""
+    """A tensor filled with `fill_value`, with the shape of `x`, and by default its dtype and device."""
     arguments.tensor("full_like", "x", x)
     return full(x.shape, fill_value, dtype=_checked_dtype("full_like", dtype, x.dtype), device=device or x.device)
 
 
 def zeros_like(x: Tensor[S], /, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
-    """`zeros` with x's shape, and by default its dtype and device."""
+    """A tensor of zeros with the shape of `x`, and by default its dtype and device."""
     return full_like(x, 0, dtype=dtype, device=device)
 
 
 def ones_like(x: Tensor[S], /, *, dtype: DType | None = None, device: Backend[S] | str | None = None) -> Tensor[S]:
-    """`ones` with x's shape, and by default its dtype and device."""
+    """A tensor of ones with the shape of `x`, and by default its dtype and device."""
     return full_like(x, 1, dtype=dtype, device=device)
 
 
@@ -151,7 +157,10 @@ def arange(
     dtype: DType | None = None,
     device: Backend[S] | str | None = None,
 ) -> Tensor[S]:
-    """Evenly spaced values from `start` up to `stop`, made on the host: int64 for integers, else float32."""
+    """A vector of the values from `start` up to but without `stop`, `step` apart. `arange(n)` counts from 0.
+
+    By default it is int64 if all three are integers and else float32, on `"cpu"`. The values are made on the host.
+    """
     start, stop = (0, start) if stop is None else (start, stop)
     bounds = {"start": start, "stop": stop, "step": step}
     if step == 0 or not all(math.isfinite(as_float("arange", name, value)) for name, value in bounds.items()):
@@ -179,7 +188,10 @@ def linspace(
     device: Backend[S] | str | None = None,
     endpoint: bool = True,
 ) -> Tensor[S]:
-    """`num` evenly spaced values, made on the host, float32 by default."""
+    """A vector of `num` evenly spaced values from `start` to `stop`, which `endpoint=False` leaves out.
+
+    By default it is float32 on `"cpu"`. The values are made on the host.
+    """
     ends = as_float("linspace", "start", start), as_float("linspace", "stop", stop)
     num, dtype = as_size("linspace", "num", num), _checked_dtype("linspace", dtype, float32)
     return _made_on_host("linspace", lambda: np.linspace(*ends, num, endpoint=endpoint), dtype, device)
@@ -194,7 +206,10 @@ def eye(
     dtype: DType | None = None,
     device: Backend[S] | str | None = None,
 ) -> Tensor[S]:
-    """Ones on the k-th diagonal, float32 by default."""
+    """A matrix with ones on diagonal `k` and zeros elsewhere, by default square and float32 on `"cpu"`.
+
+    `k` is 0 for the main diagonal, and positive above it.
+    """
     rows = arange(as_size("eye", "n_rows", n_rows), device=device)[:, None] + as_int("eye", "k", k)
     columns = arange(as_size("eye", "n_cols", n_rows if n_cols is None else n_cols), device=device)
     return astype(rows == columns, _checked_dtype("eye", dtype, float32))

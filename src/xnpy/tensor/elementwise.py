@@ -195,7 +195,10 @@ def _chooses_by_program(condition: Tensor[S], x: Tensor[S]) -> bool:
 
 
 def where(condition: Tensor[S], x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 where the bool condition holds, else x2. Two scalars get the dtype that `asarray` gives them together."""
+    """The elements of `x1` where the bool `condition` is true, and of `x2` elsewhere. All three broadcast.
+
+    `x1` and `x2` may be scalars. If both are, the result has the dtype that `asarray` gives them together.
+    """
     if not (isinstance(x1, Tensor) or isinstance(x2, Tensor)):
         arguments.tensor("where", "condition", condition, BOOL)
         x1 = full((), x1, dtype=natural_dtype(x1, x2), device=condition.device)
@@ -226,7 +229,10 @@ def _bound(name: str, value: Operand[S], x: Tensor[S]) -> Operand[S]:
 
 
 def clip(x: Tensor[S], /, min: Operand[S] | None = None, max: Operand[S] | None = None) -> Tensor[S]:
-    """x within [min, max], in x's dtype. NaN stays."""
+    """`x` with each element raised to at least `min` and lowered to at most `max`. NaN stays.
+
+    Each bound is a number, a tensor that broadcasts with `x`, or `None`. The result has the dtype of `x`.
+    """
     arguments.tensor("clip", "x", x, NUMBERS)
     if min is None:
         return unchanged("clip", x) if max is None else combine("clip", "minimum", x, _bound("max", max, x))
@@ -236,7 +242,10 @@ def clip(x: Tensor[S], /, min: Operand[S] | None = None, max: Operand[S] | None 
 
 
 def pow(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 ** x2. Integers wrap. Their negative power is an error if it is a scalar, and is truncated in a tensor."""
+    """`x1 ** x2` for each pair of elements.
+
+    Integers wrap. A negative power of integers is an error if `x2` is a scalar, and is truncated if it is a tensor.
+    """
     if isinstance(x2, Tensor) or not isinstance(x1, Tensor):
         return evaluate("pow", formulas.applied, *for_formula("pow", x1, x2, NUMBERS), "power")
     arguments.tensor("pow", "x1", x1, NUMBERS)
@@ -256,117 +265,122 @@ def pow(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
 
 
 def floor_divide(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 // x2, rounded down as in Python. For integers x // 0 is 0."""
+    """`x1
+
+    x2` for each pair of elements, rounded down as in Python. For integers, `x
+
+    0` is 0.
+    """
     op = "floor_divide"
     family = elementary if the_tensor(op, x1, x2).dtype.is_float else formulas
     return evaluate(op, family.floor_divide, *for_formula(op, x1, x2, NUMBERS))
 
 
 def remainder(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 % x2, with the sign of x2. For integers x % 0 is 0."""
+    """`x1 % x2` for each pair of elements, with the sign of `x2` as in Python. For integers, `x % 0` is 0."""
     op = "remainder"
     family = elementary if the_tensor(op, x1, x2).dtype.is_float else formulas
     return evaluate(op, family.remainder, *for_formula(op, x1, x2, NUMBERS))
 
 
 def isnan(x: Tensor[S], /) -> Tensor[S]:
-    """Where x is NaN."""
+    """Whether each element is NaN."""
     return _compare("isnan", "ne", x, x)
 
 
 def isinf(x: Tensor[S], /) -> Tensor[S]:
-    """Where x is infinite."""
+    """Whether each element is infinite."""
     arguments.tensor("isinf", "x", x, COMPUTABLE)
     return evaluate("isinf", formulas.isinf, x) if x.dtype.is_float else x != x
 
 
 def isfinite(x: Tensor[S], /) -> Tensor[S]:
-    """Where x is neither infinite nor NaN."""
+    """Whether each element is neither infinite nor NaN."""
     arguments.tensor("isfinite", "x", x, COMPUTABLE)
     return evaluate("isfinite", formulas.isfinite, x) if x.dtype.is_float else x == x
 
 
 def positive(x: Tensor[S], /) -> Tensor[S]:
-    """+x, which is a copy."""
+    """`+x`, which is a copy of `x`."""
     arguments.tensor("positive", "x", x, NUMBERS)
     return unchanged("positive", x)
 
 
 def add(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 + x2"""
+    """`x1 + x2` for each pair of elements. Integers wrap."""
     return combine("add", "add", x1, x2)
 
 
 def subtract(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 - x2"""
+    """`x1 - x2` for each pair of elements. Integers wrap."""
     return combine("subtract", "sub", x1, x2)
 
 
 def multiply(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 * x2"""
+    """`x1 * x2` for each pair of elements. Integers wrap."""
     return combine("multiply", "mul", x1, x2)
 
 
 def divide(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 / x2 on floats."""
+    """`x1 / x2` for each pair of floats. For integers, use `floor_divide`."""
     return combine("divide", "div", x1, x2)
 
 
 def maximum(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """The larger of each pair. NaN propagates."""
+    """The larger of each pair of elements, or NaN if either is NaN."""
     return combine("maximum", "maximum", x1, x2)
 
 
 def minimum(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """The smaller of each pair. NaN propagates."""
+    """The smaller of each pair of elements, or NaN if either is NaN."""
     return combine("minimum", "minimum", x1, x2)
 
 
 def equal(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 == x2"""
+    """`x1 == x2` for each pair of elements, as bool."""
     return _compare("equal", "eq", x1, x2)
 
 
 def not_equal(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 != x2"""
+    """`x1 != x2` for each pair of elements, as bool."""
     return _compare("not_equal", "ne", x1, x2)
 
 
 def less(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 < x2"""
+    """`x1 < x2` for each pair of elements, as bool."""
     return _compare("less", "lt", x1, x2)
 
 
 def less_equal(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 <= x2"""
+    """`x1 <= x2` for each pair of elements, as bool."""
     return _compare("less_equal", "le", x1, x2)
 
 
 def greater(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 > x2"""
+    """`x1 > x2` for each pair of elements, as bool."""
     return _compare("greater", "gt", x1, x2)
 
 
 def greater_equal(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 >= x2"""
+    """`x1 >= x2` for each pair of elements, as bool."""
     return _compare("greater_equal", "ge", x1, x2)
 
 
 def abs(x: Tensor[S], /) -> Tensor[S]:
-    """|x|"""
+    """The absolute value of each element. The least value of a signed integer dtype wraps to itself."""
     return apply("abs", "abs", x)
 
 
 def negative(x: Tensor[S], /) -> Tensor[S]:
-    """-x"""
+    """`-x` for each element. Integers wrap."""
     return apply("negative", "neg", x)
 
 
 def sign(x: Tensor[S], /) -> Tensor[S]:
-    """-1, 0 or 1. NaN stays."""
+    """-1, 0 or 1 for each element that is negative, zero or positive, in the dtype of `x`. NaN and -0.0 stay."""
     return apply("sign", "sign", x)
 
 
 def square(x: Tensor[S], /) -> Tensor[S]:
-    """x * x"""
+    """`x * x` for each element. Integers wrap."""
     return apply("square", "sqr", x)

@@ -198,10 +198,10 @@ def _borrow(foreign: Foreign, wanted: Backend[Any] | None, after: int | None) ->
 
 
 def from_dlpack(x: Any, /, *, device: Backend[S] | str | None = None, copy: bool | None = None) -> Tensor[S]:
-    """A tensor on the memory of another library's array, ordered after the work that is queued on it.
+    """A tensor that shares the memory of another library's array, which may be read-only.
 
-    x has `__dlpack__`, or else `__cuda_array_interface__`. Read-only memory stays read-only. It is copied only for
-    `copy=True`, or to reach a `device` that cannot share it, which `copy=False` refuses.
+    `x` has `__dlpack__` or `__cuda_array_interface__`. xnpy's ops run after the work that is already queued on it. The
+    memory is copied only for `copy=True`, or to reach a `device` that cannot share it, which `copy=False` refuses.
     """
     wanted = None if device is None else registry.backend(device)
     if isinstance(x, Tensor):

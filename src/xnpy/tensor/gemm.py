@@ -103,7 +103,11 @@ def _of_integers(x1: Tensor[S], x2: Tensor[S]) -> Tensor[S]:
 
 
 def matmul(x1: Tensor[S], x2: Tensor[S], /) -> Tensor[S]:
-    """x1 @ x2, as in NumPy: a vector counts as one row or column, and the batch axes broadcast. Integers wrap."""
+    """The matrix product `x1 @ x2`, of shapes `(..., m, k)` and `(..., k, n)`. The leading axes broadcast.
+
+    As in NumPy, a vector counts as one row on the left and as one column on the right, and the result lacks that axis.
+    Products of integers wrap, and are not tuned.
+    """
     arguments.tensor("matmul", "x1", x1, NUMBERS)
     if type(x2) is Tensor and x2.storage.dtype is x1.storage.dtype:
         arguments.beside("matmul", "x2", x2, x1)

@@ -32,7 +32,11 @@ def _taking(x: Layout, ids: Layout, axis: int) -> tuple[Indexing | None, Layout]
 
 
 def take(x: Tensor[S], indices: Tensor[S], /, *, axis: int | None = None) -> Tensor[S]:
-    """The entries of an axis that ids of any rank name. `axis` may be left out for a vector."""
+    """The entries of `x` along `axis` that the integers `indices` name. `axis` may be left out for a vector.
+
+    `indices` may have any rank, and its axes take the place of `axis` in the result. A negative index counts from the
+    end, and one that is out of range raises `IndexRangeError` by the next read-back.
+    """
     arguments.tensor("take", "x", x)
     arguments.beside("take", "indices", indices, x, INTEGERS)
     table, rank = x.layout, len(x.layout.shape)
@@ -62,7 +66,11 @@ def _taking_along(x: Layout, ids: Layout, axis: int) -> Indexing:
 
 
 def take_along_axis(x: Tensor[S], indices: Tensor[S], /, *, axis: int = -1) -> Tensor[S]:
-    """One element of `axis` for each id. The ids have x's rank, and the other axes broadcast."""
+    """For each of the integers `indices`, the element of `x` at that position along `axis`.
+
+    `indices` has the rank of `x`, and their other axes broadcast. A negative index counts from the end, and one that is
+    out of range raises `IndexRangeError` by the next read-back.
+    """
     op = "take_along_axis"
     arguments.tensor(op, "x", x)
     arguments.beside(op, "indices", indices, x, INTEGERS)
@@ -100,17 +108,31 @@ def _write_by_id(op: str, x: Tensor[S], ids: Tensor[S], src: Tensor[S], axis: in
 
 
 def scatter_set(x: Tensor[S], ids: Tensor[S], src: Tensor[S], /, *, axis: int = 0) -> None:
-    """In place, x[..., ids[..., i, ...], ...] = src[..., i, ...]. The ids broadcast to src; of duplicates, one wins."""
+    """Write each element of `src` into `x`, at the position along `axis` that its id names.
+
+    For matrices and axis 0, that is `x[ids[i, j], j] = src[i, j]`. `src` has the shape of `x` but for `axis`, and the
+    integers `ids` broadcast to it. If ids repeat, one of their values stays. A negative id counts from the end, and one
+    that is out of range raises `IndexRangeError` by the next read-back.
+    """
     _write_by_id("scatter_set", x, ids, src, axis)
 
 
 def scatter_add(x: Tensor[S], ids: Tensor[S], src: Tensor[S], /, *, axis: int = 0) -> None:
-    """Like `scatter_set`, but adding, and every duplicate counts."""
+    """Add each element of `src` to `x` in place, at the position along `axis` that its id names.
+
+    For matrices and axis 0, that is `x[ids[i, j], j] += src[i, j]`. Shapes and ids are as in `scatter_set`, but if ids
+    repeat, all their values are added.
+    """
     _write_by_id("scatter_add", x, ids, src, axis)
 
 
 def index_add(x: Tensor[S], ids: Tensor[S], src: Tensor[S], /, *, axis: int = 0) -> None:
-    """In place, x[..., ids[i], ...] += src[..., i, ...] for a vector of ids. Every duplicate counts."""
+    """Add each entry of `src` along `axis` to the entry of `x` that its id names, in place.
+
+    For axis 0, that is `x[ids[i]] += src[i]`. `src` has the shape of `x` but for `axis`, and `ids` is a vector of
+    integers. If ids repeat, all their entries are added. A negative id counts from the end, and one that is out of
+    range raises `IndexRangeError` by the next read-back.
+    """
     _write_by_id("index_add", x, ids, src, axis)
 
 
@@ -123,10 +145,10 @@ def _diagonals(op: str, x: Tensor[S], k: int) -> Tensor[S]:
 
 
 def tril(x: Tensor[S], /, *, k: int = 0) -> Tensor[S]:
-    """x with zeros above the k-th diagonal."""
+    """A copy of `x` with zeros above diagonal `k` of its last two axes. A positive `k` lies above the main one."""
     return where(_diagonals("tril", x, k) <= 0, x, 0)
 
 
 def triu(x: Tensor[S], /, *, k: int = 0) -> Tensor[S]:
-    """x with zeros below the k-th diagonal."""
+    """A copy of `x` with zeros below diagonal `k` of its last two axes. A positive `k` lies above the main one."""
     return where(_diagonals("triu", x, k) >= 0, x, 0)

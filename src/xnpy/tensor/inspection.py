@@ -54,20 +54,24 @@ class IntegerInfo(NamedTuple):
 
 
 def finfo(type: DType | Tensor[Any], /) -> FloatInfo:
-    """The limits of a float dtype."""
+    """The limits of a float dtype, or of a tensor's: `bits`, `eps`, `max`, `min`, `smallest_normal` and `dtype`."""
     dtype = _dtype_of("finfo", "type", type, _REAL)
     eps, most = spacing(1.0, dtype), largest(dtype)
     return FloatInfo(8 * dtype.itemsize, eps, most, -most, spacing(0.0, dtype) / eps, dtype)
 
 
 def iinfo(type: DType | Tensor[Any], /) -> IntegerInfo:
-    """The limits of an integer dtype."""
+    """The limits of an integer dtype, or of a tensor's: `bits`, `max`, `min` and `dtype`."""
     dtype = _dtype_of("iinfo", "type", type, INTEGERS)
     return IntegerInfo(8 * dtype.itemsize, dtype.integer_range[-1], dtype.integer_range[0], dtype)
 
 
 def isdtype(dtype: DType, kind: Kind) -> bool:
-    """Whether a dtype is `kind`, is of a kind such as "integral" or "real floating", or is any of a tuple of those."""
+    """Whether `dtype` is of `kind`, which is a dtype, the name of a kind, or a tuple of those.
+
+    The names are `"bool"`, `"signed integer"`, `"unsigned integer"`, `"integral"`, `"real floating"`,
+    `"complex floating"` and `"numeric"`.
+    """
     if type(dtype) is not DType:
         raise DTypeError(needs("isdtype", "dtype", "a DType", repr(dtype)))
     kinds = kind if isinstance(kind, tuple) else (kind,)
@@ -78,12 +82,12 @@ def isdtype(dtype: DType, kind: Kind) -> bool:
 
 
 def can_cast(from_: DType | Tensor[Any], to: DType, /) -> bool:
-    """Whether `from_` promotes to `to`. `astype` converts between any two."""
+    """Whether the dtype of `from_` promotes to `to`. `astype` converts between any two dtypes all the same."""
     return promoted(_dtype_of("can_cast", "from_", from_), _dtype_of("can_cast", "to", to)) is to
 
 
 def result_type(*arrays_and_dtypes: Tensor[Any] | DType | float) -> DType:
-    """The dtype that these promote to. A scalar only has to suit it."""
+    """The dtype that these tensors and dtypes promote to. A Python scalar among them only has to suit it."""
     op = "result_type"
 
     def common(first: DType, second: DType) -> DType:
@@ -103,12 +107,14 @@ def result_type(*arrays_and_dtypes: Tensor[Any] | DType | float) -> DType:
 
 @final
 class NamespaceInfo:
-    """What `xnpy.__array_namespace_info__()` returns."""
+    """The array API standard's facts about xnpy, which `xnpy.__array_namespace_info__()` returns."""
 
     def capabilities(self) -> dict[str, bool | int]:
+        """Which optional parts of the standard xnpy has, and the most axes that a tensor may have."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> Backend[Any]:
+        """The backend that a new tensor is on unless `device` names another, which is `"cpu"`."""
         return resolve(None)
 
     def devices(self) -> list[Backend[Any]]:
@@ -120,10 +126,11 @@ class NamespaceInfo:
         return found
 
     def default_dtypes(self, *, device: Backend[Any] | str | None = None) -> dict[str, DType]:
+        """The dtypes that Python floats, Python ints and positions get. They are alike on every device."""
         return {"real floating": float32, "integral": int64, "indexing": int64}
 
     def dtypes(self, *, device: Backend[Any] | str | None = None, kind: Kind | None = None) -> dict[str, DType]:
-        """Those of the standard that the device has. It names no float narrower than float32."""
+        """The standard's dtypes of `kind` that `device` has, by name. They include no float narrower than float32."""
         standard = (dtype for dtype in BY_WIDTH if dtype in resolve(device).dtypes and dtype.compute is dtype)
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 

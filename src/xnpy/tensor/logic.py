@@ -24,22 +24,22 @@ def _logical(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor
 
 
 def logical_and(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 & x2 on bool."""
+    """Whether both of each pair of bools are true."""
     return minimum(*_logical("logical_and", x1, x2))
 
 
 def logical_or(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 | x2 on bool."""
+    """Whether at least one of each pair of bools is true."""
     return maximum(*_logical("logical_or", x1, x2))
 
 
 def logical_xor(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 ^ x2 on bool."""
+    """Whether exactly one of each pair of bools is true."""
     return not_equal(*_logical("logical_xor", x1, x2))
 
 
 def logical_not(x: Tensor[S], /) -> Tensor[S]:
-    """~x on bool."""
+    """The opposite of each bool."""
     return equal(*_logical("logical_not", x, False))
 
 
@@ -53,33 +53,39 @@ def _is_bool(op: str, x1: Operand[S], x2: Operand[S]) -> bool:
 
 
 def bitwise_and(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 & x2 on integers or bool."""
+    """`x1 & x2` for each pair of integers or bools."""
     op: Final = "bitwise_and"
     return logical_and(x1, x2) if _is_bool(op, x1, x2) else _on_bits(op, op, x1, x2)
 
 
 def bitwise_or(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 | x2 on integers or bool."""
+    """`x1 | x2` for each pair of integers or bools."""
     op: Final = "bitwise_or"
     return logical_or(x1, x2) if _is_bool(op, x1, x2) else _on_bits(op, op, x1, x2)
 
 
 def bitwise_xor(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 ^ x2 on integers or bool."""
+    """`x1 ^ x2` for each pair of integers or bools."""
     op: Final = "bitwise_xor"
     return logical_xor(x1, x2) if _is_bool(op, x1, x2) else _on_bits(op, op, x1, x2)
 
 
 def bitwise_invert(x: Tensor[S], /) -> Tensor[S]:
-    """~x on integers or bool."""
+    """`~x`: each integer with all its bits flipped, or the opposite of each bool."""
     return logical_not(x) if _is_bool("bitwise_invert", x, x) else subtract(wrap(-1, x.dtype), x)
 
 
 def bitwise_left_shift(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 << x2 on integers. A count that is negative, or the width or more, shifts every bit out."""
+    """`x1 << x2` for each pair of integers.
+
+    A count that is negative, or the dtype's width or more, shifts every bit out.
+    """
     return _on_bits("bitwise_left_shift", "shift_left", x1, x2)
 
 
 def bitwise_right_shift(x1: Operand[S], x2: Operand[S], /) -> Tensor[S]:
-    """x1 >> x2 on integers, which keeps the sign. Counts are as in `bitwise_left_shift`."""
+    """`x1 >> x2` for each pair of integers, which keeps the sign.
+
+    A count that is negative, or the dtype's width or more, shifts every bit out.
+    """
     return _on_bits("bitwise_right_shift", "shift_right", x1, x2)

@@ -54,9 +54,9 @@ def _view_or_copy(x: Tensor[S], result: Tensor[S], shape: Shape | None = None) -
 
 
 def reshape(x: Tensor[S], /, shape: Ints, *, copy: bool | None = None) -> Tensor[S]:
-    """The elements in row-major order under a new shape, in which one extent may be -1.
+    """The elements of `x` in row-major order under a new `shape`, in which one length may be -1 to fill the rest.
 
-    It is a view if strides allow, else a copy. `copy=True` always copies, and `copy=False` refuses to.
+    It is a view if the strides allow one, and else a copy. `copy=True` always copies, and `copy=False` refuses to.
     """
     arguments.tensor("reshape", "x", x)
     shape, layout = _reshaped(x.layout, arguments.ints("reshape", "shape", shape, -1))
@@ -69,16 +69,16 @@ def reshape(x: Tensor[S], /, shape: Ints, *, copy: bool | None = None) -> Tensor
 
 
 def contiguous(x: Tensor[S], /) -> Tensor[S]:
-    """x if its elements are adjacent and in row-major order, else a copy in which they are."""
+    """`x` itself if its elements are adjacent and in row-major order, and else a copy in which they are."""
     arguments.tensor("contiguous", "x", x)
     result = x if x.layout.is_contiguous else x.copy()
     return _view_or_copy(x, result) if this_thread.hook else result
 
 
 def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) -> Tensor[S]:
-    """A view with any strides, in elements, starting `offset` past x's first element.
+    """A view of the storage of `x` with any `shape` and `strides`, which must stay within that storage.
 
-    It must stay within x's storage.
+    It starts `offset` past the first element of `x`. Strides and offset count elements, and may be negative.
     """
     op = "as_strided"
     arguments.tensor(op, "x", x)
@@ -94,20 +94,20 @@ def as_strided(x: Tensor[S], /, shape: Ints, strides: Ints, *, offset: int = 0) 
 
 
 def permute_dims(x: Tensor[S], /, axes: Sequence[int]) -> Tensor[S]:
-    """A view whose axis i is x's `axes[i]`."""
+    """A view of `x` with its axes reordered: axis `i` of the result is axis `axes[i]` of `x`."""
     arguments.tensor("permute_dims", "x", x)
     return wrap(x.storage, permuted_layout(x.layout, arguments.axes_of("permute_dims", axes, len(x.layout.shape))))
 
 
 def matrix_transpose(x: Tensor[S], /) -> Tensor[S]:
-    """A view with the last two axes exchanged."""
+    """A view of `x` with its last two axes exchanged."""
     arguments.tensor("matrix_transpose", "x", x)
     arguments.least_rank("matrix_transpose", "x", x, 2)
     return wrap(x.storage, permuted_layout(x.layout, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)))
 
 
 def moveaxis(x: Tensor[S], source: Ints, destination: Ints, /) -> Tensor[S]:
-    """A view with axes moved to new places; the others keep their order."""
+    """A view of `x` with the axes `source` moved to the places `destination`. The others keep their order."""
     arguments.tensor("moveaxis", "x", x)
     old, new = arguments.axes_of("moveaxis", source, x.ndim), arguments.axes_of("moveaxis", destination, x.ndim)
     if len(old) != len(new):
@@ -119,13 +119,13 @@ def moveaxis(x: Tensor[S], source: Ints, destination: Ints, /) -> Tensor[S]:
 
 
 def broadcast_to(x: Tensor[S], /, shape: Ints) -> Tensor[S]:
-    """A view that repeats x to fill `shape`. Where it repeats, it cannot be written."""
+    """A view that repeats `x` to fill `shape`. If it repeats an element, it cannot be written."""
     arguments.tensor("broadcast_to", "x", x)
     return wrap(x.storage, x.layout.broadcast_to(arguments.ints("broadcast_to", "shape", shape, 0)))
 
 
 def broadcast_arrays(*arrays: Tensor[S]) -> tuple[Tensor[S], ...]:
-    """Views of one shape."""
+    """A view of each tensor, broadcast to the shape that they have together."""
     for x in arrays:
         arguments.tensor("broadcast_arrays", "each array", x)
     shape = broadcast_shapes("broadcast_arrays", (), *(x.shape for x in arrays))
@@ -133,7 +133,7 @@ def broadcast_arrays(*arrays: Tensor[S]) -> tuple[Tensor[S], ...]:
 
 
 def expand_dims(x: Tensor[S], /, axis: Ints = 0) -> Tensor[S]:
-    """A view with a new axis of length 1 at each of these places in the result."""
+    """A view of `x` with a new axis of length 1 at each place in the result that `axis` names."""
     op = "expand_dims"
     arguments.tensor(op, "x", x)
     rank = x.ndim + (1 if type(axis) is int else len(arguments.ints(op, "axis", axis)))
@@ -142,7 +142,7 @@ def expand_dims(x: Tensor[S], /, axis: Ints = 0) -> Tensor[S]:
 
 
 def squeeze(x: Tensor[S], /, axis: Ints) -> Tensor[S]:
-    """A view without the given axes, which have length 1."""
+    """A view of `x` without the axes that `axis` names, which must have length 1."""
     arguments.tensor("squeeze", "x", x)
     axes = arguments.axes_of("squeeze", axis, x.ndim)
     if any(x.shape[each] != 1 for each in axes):
@@ -151,7 +151,7 @@ def squeeze(x: Tensor[S], /, axis: Ints) -> Tensor[S]:
 
 
 def flip(x: Tensor[S], /, *, axis: Ints | None = None) -> Tensor[S]:
-    """A view that runs backward along the given axes, or along all."""
+    """A view of `x` that runs backward along the axes that `axis` names, by default all."""
     arguments.tensor("flip", "x", x)
     axes = arguments.axes_of("flip", axis, x.ndim)
     return x[*(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))]
@@ -162,13 +162,16 @@ def narrow(x: Tensor[S], axis: int, start: int, count: int, step: int = 1) -> Te
 
 
 def unstack(x: Tensor[S], /, *, axis: int = 0) -> tuple[Tensor[S], ...]:
-    """A view of each entry along an axis."""
+    """A view of each entry of `x` along `axis`, without that axis."""
     arguments.tensor("unstack", "x", x)
     return tuple(moveaxis(x, arguments.axis_of("unstack", axis, x.ndim), 0))
 
 
 def split(x: Tensor[S], /, indices_or_sections: Ints, axis: int = 0) -> list[Tensor[S]]:
-    """Views of so many equal parts of an axis, or of the parts between these positions."""
+    """Views of the parts of `x` along `axis`.
+
+    `indices_or_sections` is a number of equal parts, which must divide the axis, or the positions to cut at.
+    """
     op = "split"
     arguments.tensor(op, "x", x)
     axis = arguments.axis_of(op, axis, x.ndim)
@@ -189,7 +192,10 @@ def _cut(layout: Layout, axis: int, *bounds: int) -> list[Layout]:
 
 
 def meshgrid(*arrays: Tensor[Shared], indexing: Literal["xy", "ij"] = "xy") -> list[Tensor[Shared]]:
-    """Each vector along an axis of its own, as views that repeat it along the others. "xy" swaps the first two axes."""
+    """Grids of coordinates: for each vector, a view that has it along one axis and repeats it along the others.
+
+    With `indexing="ij"`, vector `i` lies along axis `i`. With `"xy"`, the first two axes are exchanged.
+    """
     one_of("meshgrid", "indexing", indexing, ("xy", "ij"))
     vectors = [reshape(x, -1) for x in (joinable("meshgrid", arrays) if arrays else ())]
     axes = list(range(len(vectors)))
@@ -230,7 +236,7 @@ def _joined(axis: int, *layouts: Layout) -> tuple[Layout, list[Assembly]]:
 
 
 def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tensor[Shared]:
-    """Join along an axis; with None, join the flattened tensors."""
+    """Join tensors along `axis`, on which alone their shapes may differ. With `axis=None`, join them flattened."""
     arrays = joinable("concat", arrays)
     if axis is None:
         return concat([reshape(x, -1) for x in arrays])
@@ -244,7 +250,7 @@ def concat(arrays: Sequence[Tensor[Shared]], /, *, axis: int | None = 0) -> Tens
 
 
 def stack(arrays: Sequence[Tensor[Shared]], /, *, axis: int = 0) -> Tensor[Shared]:
-    """Join tensors of one shape along a new axis."""
+    """Join tensors of one shape along a new axis, which is `axis` of the result."""
     arrays = joinable("stack", arrays)
     for x in arrays:
         arguments.shaped("stack", "each array", x, arrays[0].shape)

@@ -119,10 +119,15 @@ def pad(
     *,
     constant_values: float | Sequence[float] | Sequence[Sequence[float]] = 0,
 ) -> Tensor[S]:
-    """Pad as NumPy does: by one amount, by (before, after) on every axis, or by a pair for each axis in order.
+    """A copy of `x` with entries added at the ends of its axes, as NumPy's `pad` makes it.
 
-    "edge" repeats the outermost entry, "reflect" mirrors about it, "symmetric" mirrors with it, and "wrap" goes on from
-    the other end.
+    `pad_width` is one amount, a pair `(before, after)` for every axis, or a pair for each axis in order. `mode` says
+    what the new entries hold:
+
+    - `"constant"`: `constant_values`, which takes the same three forms as `pad_width`.
+    - `"edge"`: the outermost entry.
+    - `"reflect"` and `"symmetric"`: a mirror image, without the outermost entry or with it.
+    - `"wrap"`: the entries from the other end.
     """
     arguments.tensor("pad", "x", x)
     one_of("pad", "mode", mode, get_args(Mode))
@@ -151,7 +156,11 @@ def pad(
 
 
 def roll(x: Tensor[S], /, shift: Ints, *, axis: Ints | None = None) -> Tensor[S]:
-    """Move the entries of some axes on, and those that fall off to the start. With None, of the flattened tensor."""
+    """A copy of `x` with its entries moved `shift` places along `axis`. Those that pass one end enter at the other.
+
+    `axis` may name several axes, with one `shift` for all or one for each. With `None`, the elements move as in the
+    flattened tensor.
+    """
     arguments.tensor("roll", "x", x)
     shifts = arguments.ints("roll", "shift", shift)
     if axis is None:

@@ -33,9 +33,13 @@ def packed_shape(op: str, shape: Shape, format: QuantFormat) -> Shape:
 
 @final
 class QuantizedTensor(Generic[S]):
-    """Blocks of values along the last axis. `nn.linear` and `nn.embedding` take one as their weight.
+    """A tensor whose last axis is packed in blocks of one of GGUF's formats.
 
-    `packed` is a uint8 tensor with the same leading axes, whose last axis holds the bytes of one row.
+    `nn.linear`, `nn.expert_linear` and `nn.embedding` take one as their weight. `quantize` and `load` make them.
+
+    - `packed` is a uint8 tensor with the same leading axes, whose last axis holds the bytes of one row.
+    - `format` names the format, such as `"q4_0"`.
+    - `shape` is the shape of the values.
     """
 
     __slots__ = ("format", "packed", "shape")
@@ -59,7 +63,7 @@ class QuantizedTensor(Generic[S]):
     def frombytes(
         data: bytes, shape: Sequence[int], format: QuantFormat, *, device: Backend[U] | str | None = None
     ) -> QuantizedTensor[U]:
-        """The inverse of `tobytes`."""
+        """A quantized tensor of `shape` values with a copy of the blocks in `data`, as `tobytes` gives them."""
         packed = packed_shape("frombytes", arguments.ints("frombytes", "shape", shape, 0), format)
         if len(data) != math.prod(packed):
             raise ArgumentError(
@@ -69,10 +73,12 @@ class QuantizedTensor(Generic[S]):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
@@ -82,36 +88,38 @@ class QuantizedTensor(Generic[S]):
 
     @property
     def device(self) -> Backend[S]:
+        """The backend that holds the blocks."""
         return self.packed.device
 
     def __repr__(self) -> str:
         return f"QuantizedTensor(shape={self.shape}, format={self.format}, device={self.device.name})"
 
     def dequantize(self, dtype: DType = float32) -> Tensor[S]:
-        """The values. float32 holds them exactly."""
+        """The values as a plain tensor of a float `dtype`. float32 holds them exactly."""
         result = allocate(self.device, dtype, dense(self.shape))
         self.device.dequantize(result.storage, flat(self.packed), format=self.format, count=result.size)
         return result
 
     def reshape(self, shape: Sequence[int]) -> QuantizedTensor[S]:
-        """A view under another shape, whose last axis is whole blocks too."""
+        """The values under another `shape`, as a view. Its last axis must be whole blocks too."""
         shape = arguments.ints("reshape", "shape", shape, -1)
         packed = shape if shape[-1:] == (-1,) else packed_shape("reshape", shape, self.format)
         return QuantizedTensor(reshape(self.packed, packed), self.format)
 
     def tobytes(self) -> bytes:
-        """The blocks as GGUF stores them."""
+        """A copy of the blocks on the host, as a GGUF file stores them."""
         return self.packed.numpy().tobytes()
 
     def to_device(self, device: Backend[U] | str, /) -> QuantizedTensor[U]:
-        """The same bytes on `device`."""
+        """The same blocks on `device`: a view if they are there already, and else a copy."""
         return QuantizedTensor(self.packed.to_device(device), self.format)
 
 
 def quantize(x: Tensor[S], format: QuantFormat, /) -> QuantizedTensor[S]:
-    """Pack floats as q4_0, q4_1, q5_0, q5_1, q8_0 or mxfp4, with the same bytes on every backend.
+    """Pack the floats of `x` in blocks along its last axis, whose length must be a multiple of 32.
 
-    The last axis is a multiple of 32. The other formats come from llama.cpp's `llama-quantize`.
+    `format` is `"q4_0"`, `"q4_1"`, `"q5_0"`, `"q5_1"`, `"q8_0"` or `"mxfp4"`, and every backend gives the same bytes.
+    xnpy only reads the other formats, which llama.cpp's `llama-quantize` writes.
     """
     arguments.tensor("quantize", "x", x, FLOATS)
     check_packable("quantize", format)

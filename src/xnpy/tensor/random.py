@@ -1,7 +1,4 @@
-"""Random tensors. Without a seed each call draws afresh. With one, element i is number `offset + i` of its stream.
-
-`offset` may be an int64 tensor of one element, so that a replay can move on through the stream.
-"""
+"""Random tensors, and the seeds of the draws that are given none."""
 
 from __future__ import annotations
 
@@ -60,7 +57,12 @@ def rand_uniform(
     dtype: DType | None = None,
     device: Backend[S] | str | None = None,
 ) -> Tensor[S]:
-    """Uniform in [lo, up). A seed gives the same bits on every backend."""
+    """Random floats, uniform from `lo` up to but without `up`, by default float32 on `"cpu"`.
+
+    Without a `seed`, each call draws afresh. With one, element `i` is number `offset + i` of that seed's stream, with
+    the same bits on every backend. `offset` may be an int64 tensor of one element, so that a replay can move on through
+    the stream. Its device is then the default.
+    """
     result, seed, position = _prepare("rand_uniform", shape, seed, offset, dtype, device)
     result.device.rand_uniform(result.storage, count=result.size, lo=lo, up=up, seed=seed, offset=position)
     return result
@@ -76,7 +78,12 @@ def randn(
     dtype: DType | None = None,
     device: Backend[S] | str | None = None,
 ) -> Tensor[S]:
-    """Normally distributed. A seed gives the same numbers on every backend, up to rounding."""
+    """Random floats from the normal distribution with this `mean` and `std`, by default float32 on `"cpu"`.
+
+    Without a `seed`, each call draws afresh. With one, element `i` is number `offset + i` of that seed's stream, the
+    same on every backend up to rounding. `offset` may be an int64 tensor of one element, so that a replay can move on
+    through the stream. Its device is then the default.
+    """
     result, seed, position = _prepare("randn", shape, seed, offset, dtype, device)
     result.device.randn(result.storage, count=result.size, mean=mean, std=std, seed=seed, offset=position)
     return result

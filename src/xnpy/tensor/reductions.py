@@ -78,57 +78,67 @@ def _in_dtype(total: Callable[[Tensor[S]], Tensor[S]], x: Tensor[S], dtype: DTyp
 
 
 def sum(x: Tensor[S], /, *, axis: Ints | None = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor[S]:
-    """The sum. With `dtype`, x is converted first.
+    """The sum along one axis, several, or by default all. `keepdims` keeps those axes with length 1.
 
-    It is int64 for integers and bool, but uint64 for unsigned integers on a backend that has that dtype.
+    Floats keep their dtype. Integers and bool give int64, but unsigned integers give uint64 on a backend that has it.
+    With `dtype`, `x` is converted first, and the result has that dtype.
     """
     return _in_dtype(lambda terms: _reduce("sum", terms, axis, keepdims), x, dtype)
 
 
 def prod(x: Tensor[S], /, *, axis: Ints | None = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor[S]:
-    """The product, in the dtype of `sum`. The factors may be grouped in any way."""
+    """The product along one axis, several, or by default all. `keepdims` keeps those axes with length 1.
+
+    The dtypes are those of `sum`. The factors may be grouped in any way.
+    """
     return _in_dtype(lambda factors: _reduce("prod", factors, axis, keepdims), x, dtype)
 
 
 def count_nonzero(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
-    """How many elements are not 0, as int64."""
+    """How many elements are not 0 along one axis, several, or by default all, as int64."""
     arguments.tensor("count_nonzero", "x", x, COMPUTABLE)
     return sum(astype(x, bool_, copy=False), axis=arguments.axes_of("count_nonzero", axis, x.ndim), keepdims=keepdims)
 
 
 def mean(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
-    """The mean of floats."""
+    """The mean of floats along one axis, several, or by default all. `keepdims` keeps those axes with length 1."""
     return _reduce("mean", x, axis, keepdims)
 
 
 def max(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
-    """The largest. NaN propagates."""
+    """The largest element along one axis, several, or by default all. It is NaN if any of them is."""
     return _reduce("max", x, axis, keepdims)
 
 
 def min(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
-    """The smallest. NaN propagates."""
+    """The smallest element along one axis, several, or by default all. It is NaN if any of them is."""
     return _reduce("min", x, axis, keepdims)
 
 
 def argmax(x: Tensor[S], /, *, axis: int | None = None, keepdims: bool = False) -> Tensor[S]:
-    """The int64 position of the first NaN, else of the first largest; with no axis, in the flattened tensor."""
+    """The int64 position of the largest element along `axis`, or by default in the flattened tensor.
+
+    It is that of the first NaN if there is one, and of the first in a tie.
+    """
     return _reduce("argmax", x, axis if axis is None else as_int("argmax", "axis", axis), keepdims)
 
 
 def argmin(x: Tensor[S], /, *, axis: int | None = None, keepdims: bool = False) -> Tensor[S]:
-    """Like `argmax`, for the smallest."""
+    """The int64 position of the smallest element along `axis`, or by default in the flattened tensor.
+
+    It is that of the first NaN if there is one, and of the first in a tie.
+    """
     return _reduce("argmin", x, axis if axis is None else as_int("argmin", "axis", axis), keepdims)
 
 
 def any(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
-    """Whether any element is not 0."""
+    """Whether any element is true or not 0, along one axis, several, or by default all."""
     arguments.tensor("any", "x", x, COMPUTABLE)
     return count_nonzero(x, axis=arguments.axes_of("any", axis, x.ndim), keepdims=keepdims) != 0
 
 
 def all(x: Tensor[S], /, *, axis: Ints | None = None, keepdims: bool = False) -> Tensor[S]:
-    """Whether no element is 0."""
+    """Whether every element is true or not 0, along one axis, several, or by default all."""
     arguments.tensor("all", "x", x, COMPUTABLE)
     return sum(x == 0, axis=arguments.axes_of("all", axis, x.ndim), keepdims=keepdims) == 0
 
@@ -148,12 +158,18 @@ def _spread(op: str, formula: Formula, x: Tensor[S], axis: Ints | None, correcti
 
 
 def var(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor[S]:
-    """The variance, in two passes, over count - correction."""
+    """The variance of floats along one axis, several, or by default all.
+
+    The squared distances from the mean are summed, and divided by their count less `correction`.
+    """
     return _spread("var", formulas.var, x, axis, correction, keepdims)
 
 
 def std(x: Tensor[S], /, *, axis: Ints | None = None, correction: float = 0.0, keepdims: bool = False) -> Tensor[S]:
-    """The square root of `var`."""
+    """The standard deviation of floats along one axis, several, or by default all: the square root of `var`.
+
+    The squared distances from the mean are divided by their count less `correction`.
+    """
     return _spread("std", formulas.std, x, axis, correction, keepdims)
 
 
@@ -181,21 +197,30 @@ def _running(op: str, x: Tensor[S], axis: int | None, dtype: DType | None, initi
 def cumulative_sum(
     x: Tensor[S], /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor[S]:
-    """Running sums, in the dtype of `sum`. `axis` may be left out for a vector."""
+    """The running sums along `axis`, which may be left out for a vector.
+
+    The dtypes are those of `sum`. `include_initial` puts a 0 first, which makes the axis one longer.
+    """
     return _running("cumulative_sum", x, axis, dtype, 0 if include_initial else None)
 
 
 def cumulative_prod(
     x: Tensor[S], /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor[S]:
-    """Like `cumulative_sum`, for products."""
+    """The running products along `axis`, which may be left out for a vector.
+
+    The dtypes are those of `sum`. `include_initial` puts a 1 first, which makes the axis one longer.
+    """
     return _running("cumulative_prod", x, axis, dtype, 1 if include_initial else None)
 
 
 def diff(
     x: Tensor[S], /, *, axis: int = -1, n: int = 1, prepend: Tensor[S] | None = None, append: Tensor[S] | None = None
 ) -> Tensor[S]:
-    """Each entry less the one before it, `n` times over, once the ends are joined on. Of bools, where they differ."""
+    """Each entry along `axis` less the one before it, `n` times over. For bools, whether the two differ.
+
+    `prepend` and `append` are first joined to `x` along that axis.
+    """
     arguments.tensor("diff", "x", x, COMPUTABLE)
     axis, n = arguments.axis_of("diff", axis, x.ndim), as_size("diff", "n", n)
     if not n:

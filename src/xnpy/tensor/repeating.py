@@ -25,9 +25,9 @@ def _repeated(x: Tensor[S], axis: int, times: int, *, each_entry: bool) -> Tenso
 
 
 def repeat(x: Tensor[S], repeats: int | Tensor[S], /, *, axis: int | None = None) -> Tensor[S]:
-    """Each entry along an axis `repeats` times in a row; with None, each element of the flattened tensor.
+    """A copy of `x` with each entry along `axis` repeated in a row. With `axis=None`, `x` is flattened first.
 
-    A tensor of repeats has a count for each entry, and their sum is read back.
+    `repeats` is one count, or an integer tensor with a count for each entry, whose sum is then read back.
     """
     arguments.tensor("repeat", "x", x)
     x, axis = (reshape(x, -1), 0) if axis is None else (x, arguments.axis_of("repeat", axis, x.ndim))
@@ -39,7 +39,10 @@ def repeat(x: Tensor[S], repeats: int | Tensor[S], /, *, axis: int | None = None
 
 
 def tile(x: Tensor[S], repetitions: Ints, /) -> Tensor[S]:
-    """The whole of x several times along each of the last axes."""
+    """A copy with the whole of `x` repeated along each of its last axes, as many times as `repetitions` says.
+
+    If there are more repetitions than axes, `x` first gets leading axes of length 1.
+    """
     arguments.tensor("tile", "x", x)
     times = arguments.ints("tile", "repetitions", repetitions, 0)
     result = reshape(x, (1,) * (len(times) - x.ndim) + x.shape, copy=all(each == 1 for each in times) or None)

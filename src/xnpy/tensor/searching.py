@@ -44,7 +44,10 @@ def unravelled(positions: Tensor[S], shape: Shape) -> tuple[Tensor[S], ...]:
 
 
 def nonzero(x: Tensor[S], /) -> tuple[Tensor[S], ...]:
-    """For each axis, the int64 positions of the elements that are not 0, in row-major order."""
+    """The positions of the elements that are not 0, in row-major order, as an int64 vector for each axis.
+
+    Their number is read back.
+    """
     arguments.tensor("nonzero", "x", x, COMPUTABLE)
     arguments.least_rank("nonzero", "x", x, 1)
     return unravelled(true_positions(astype(x, bool_, copy=False)), x.shape)
@@ -53,9 +56,10 @@ def nonzero(x: Tensor[S], /) -> tuple[Tensor[S], ...]:
 def searchsorted(
     x1: Tensor[S], x2: Operand[S], /, *, side: Literal["left", "right"] = "left", sorter: Tensor[S] | None = None
 ) -> Tensor[S]:
-    """Where each of x2 would go in the ascending vector x1: before equal values, or on their right.
+    """The int64 position at which each value of `x2` would go into the ascending vector `x1`.
 
-    NaN is the largest value. `sorter` has the positions that sort x1, if it is not sorted itself.
+    `side` says whether that is before equal values (`"left"`) or after them (`"right"`). NaN is the largest value. If
+    `x1` is not sorted, `sorter` has the positions that sort it.
     """
     op = "searchsorted"
     arguments.tensor(op, "x1", x1, COMPUTABLE)
@@ -123,23 +127,33 @@ class _Runs(Generic[S]):
 
 
 def unique_values(x: Tensor[S], /) -> Tensor[S]:
-    """The distinct values, in ascending order. Each NaN is distinct, and 0.0 equals -0.0."""
+    """The distinct values of `x`, as an ascending vector. Each NaN is distinct, and 0.0 equals -0.0.
+
+    Their number is read back.
+    """
     return _Runs("unique_values", x).values
 
 
 def unique_counts(x: Tensor[S], /) -> UniqueCounts[S]:
-    """`unique_values`, and how often each occurs."""
+    """The named tuple `(values, counts)`: the `unique_values` of `x`, and how often each occurs, as int64."""
     runs = _Runs("unique_counts", x)
     return UniqueCounts(runs.values, runs.counts())
 
 
 def unique_inverse(x: Tensor[S], /) -> UniqueInverse[S]:
-    """`unique_values`, and for each element of x its position among them."""
+    """The named tuple `(values, inverse_indices)`, where `values` are the `unique_values` of `x`.
+
+    `inverse_indices` has the shape of `x`, and for each element its int64 position in `values`.
+    """
     runs = _Runs("unique_inverse", x)
     return UniqueInverse(runs.values, runs.inverse_indices())
 
 
 def unique_all(x: Tensor[S], /) -> UniqueAll[S]:
-    """`unique_values`, where each first occurs in the flattened x, and the inverse and the counts."""
+    """The named tuple `(values, indices, inverse_indices, counts)`, where `values` are the `unique_values` of `x`.
+
+    The others are int64. `indices` says where each value first occurs in the flattened `x`, and `counts` how often it
+    occurs. `inverse_indices` has the shape of `x`, and for each element its position in `values`.
+    """
     runs = _Runs("unique_all", x)
     return UniqueAll(runs.values, runs.indices(), runs.inverse_indices(), runs.counts())

@@ -11,7 +11,10 @@ from xnpy.tensor.tensor import Tensor, allocate, flat
 
 
 def top_k(x: Tensor[S], k: int, /, *, axis: int = -1) -> tuple[Tensor[S], Tensor[S]]:
-    """The k largest along an axis and their int64 positions: NaN first, then descending, the earlier of a tie first."""
+    """The `k` largest elements along `axis` in descending order, and their int64 positions.
+
+    NaN is the largest value, and of equal elements the earlier comes first.
+    """
     arguments.tensor("top_k", "x", x, COMPUTABLE)
     axis = arguments.axis_of("top_k", axis, x.ndim)
     outer, dim, inner = split_at(x.shape, axis)
@@ -35,10 +38,16 @@ def ranked(
 
 
 def sort(x: Tensor[S], /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor[S]:
-    """The values in order along an axis. Equal ones keep their order, whatever `stable` says."""
+    """A copy of `x` in order along `axis`. NaN is the largest value.
+
+    Equal elements keep their order, whatever `stable` says.
+    """
     return ranked("sort", x, axis, descending, stable)[0]
 
 
 def argsort(x: Tensor[S], /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor[S]:
-    """The int64 positions that `sort` takes its values from."""
+    """The int64 positions that would put `x` in order along `axis`. NaN is the largest value.
+
+    Equal elements keep their order, whatever `stable` says.
+    """
     return ranked("argsort", x, axis, descending, stable)[1]

@@ -27,7 +27,11 @@ Ints: TypeAlias = int | Sequence[int]
 
 @final
 class Tensor(Generic[S]):
-    """A storage seen through a layout. Views share the storage."""
+    """An array on a device: a `storage` seen through a `layout`. Views share the storage.
+
+    `asarray`, `zeros` and the other functions of `xnpy` make tensors. Operators and indexing work as in NumPy: operands
+    broadcast, and a Python scalar takes the tensor's dtype.
+    """
 
     __slots__ = ("__weakref__", "layout", "storage")
 
@@ -37,7 +41,9 @@ class Tensor(Generic[S]):
     __hash__: ClassVar[None] = None  # type: ignore[assignment]
 
     storage: S
+    """The memory that holds the elements."""
     layout: Layout
+    """Where each element lies in `storage`."""
 
     def __init__(self, storage: S, layout: Layout) -> None:
         if not isinstance(storage, Storage) or not isinstance(layout, Layout):
@@ -49,27 +55,32 @@ class Tensor(Generic[S]):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self.layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.layout.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.layout.size
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self.storage.dtype
 
     @property
     def device(self) -> Backend[S]:
+        """The backend that holds the elements and computes on them."""
         return self.storage.owner
 
     @property
     def T(self) -> Tensor[S]:
-        """The transpose of a matrix, as a view."""
+        """The transpose of a matrix, as a view. For other ranks, use `mT` or `xnpy.permute_dims`."""
         if self.ndim != 2:
             raise ArgumentError(
                 needs("T", "x", "a matrix (mT and permute_dims take other ranks)", f"shape {self.shape}")
@@ -77,24 +88,24 @@ class Tensor(Generic[S]):
         return self.mT
 
     def copy(self) -> Tensor[S]:
-        """A dense copy on the same device."""
+        """A copy on the same device, contiguous and in row-major order."""
         result = allocate(self.storage.owner, self.storage.dtype, dense(self.layout.shape))
         write(result, self)
         return result
 
     def numpy(self) -> Array:
-        """A copy on the host, once the device has finished. bfloat16 and float8 come back as ml_dtypes'."""
+        """A copy as a NumPy array, once the device has finished. bfloat16 and float8 get the dtypes of `ml_dtypes`."""
         backend, storage = self.storage.owner, flat(self)
         if storage.length != self.layout.size:
             storage = backend.slice(storage, offset=0, count=self.layout.size)
         return backend.to_numpy(storage).reshape(self.layout.shape)
 
     def tolist(self) -> Any:
-        """Nested lists of Python numbers."""
+        """The elements as nested lists of Python numbers, or as one number for rank 0."""
         return self.numpy().tolist()
 
     def item(self) -> Any:
-        """The one element as a Python number."""
+        """The element of a tensor that has exactly one, as a Python number."""
         if self.layout.size != 1:
             raise ArgumentError(
                 needs("item", "x", "of one element (any and all reduce a condition)", f"shape {self.shape}")
@@ -102,7 +113,10 @@ class Tensor(Generic[S]):
         return self.numpy().item()
 
     def to_device(self, device: Backend[U] | str, /, *, stream: None = None) -> Tensor[U]:
-        """The tensor on `device`: a view if it is there already, else a copy."""
+        """The tensor on `device`, a backend or its name: a view if it is there already, and else a copy.
+
+        `stream` is there for the array API standard, and must be `None`.
+        """
         if stream is not None:
             raise ArgumentError(needs("to_device", "stream", "None, as a backend has its own", stream))
         backend = registry.backend(device)
@@ -217,46 +231,70 @@ class Tensor(Generic[S]):
         def __eq__(self, other: Tensor[S] | float) -> Tensor[S]: ...  # type: ignore[override]
         def __ne__(self, other: Tensor[S] | float) -> Tensor[S]: ...  # type: ignore[override]
 
-        # NumPy's methods. Those without a docstring do what the function of their name does.
+        # NumPy's methods.
 
-        def astype(self, /, dtype: DType, *, copy: bool = True) -> Tensor[S]: ...
+        def astype(self, /, dtype: DType, *, copy: bool = True) -> Tensor[S]:
+            """A copy in `dtype`, as by `xnpy.astype`. With `copy=False`, a tensor of that dtype is not copied."""
+
         def reshape(self, /, *shape: int | Sequence[int], copy: bool | None = None) -> Tensor[S]:
-            """It takes the extents, or one sequence of them."""
+            """The elements under a new shape, as by `xnpy.reshape`. Give the lengths singly, or in a sequence."""
 
         def flatten(self, /) -> Tensor[S]:
-            """A copy as a vector."""
+            """A copy of the elements in row-major order, as a vector."""
 
         def ravel(self, /) -> Tensor[S]:
-            """A vector, which is a view if strides allow."""
+            """The elements in row-major order as a vector, which is a view if the strides allow one."""
 
         def transpose(self, /, *axes: int | Sequence[int]) -> Tensor[S]:
-            """A view with all the axes in this order, or reversed."""
+            """A view with all the axes in the order given, by default reversed. `swapaxes` exchanges just two."""
 
         def swapaxes(self, /, axis1: int, axis2: int) -> Tensor[S]:
             """A view with two axes exchanged."""
 
-        def squeeze(self, /, axis: Ints | None = None) -> Tensor[S]: ...
-        def clip(self, /, min: Tensor[S] | float | None = None, max: Tensor[S] | float | None = None) -> Tensor[S]: ...
-        def sum(
-            self, /, axis: Ints | None = None, dtype: DType | None = None, *, keepdims: bool = False
-        ) -> Tensor[S]: ...
-        def prod(
-            self, /, axis: Ints | None = None, dtype: DType | None = None, *, keepdims: bool = False
-        ) -> Tensor[S]: ...
-        def mean(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]: ...
-        def max(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]: ...
-        def min(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]: ...
-        def any(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]: ...
-        def all(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]: ...
-        def argmax(self, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor[S]: ...
-        def argmin(self, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor[S]: ...
-        def var(self, /, axis: Ints | None = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor[S]: ...
-        def std(self, /, axis: Ints | None = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor[S]: ...
+        def squeeze(self, /, axis: Ints | None = None) -> Tensor[S]:
+            """A view without the axes of length 1 that `axis` names, or by default without all such axes."""
+
+        def clip(self, /, min: Tensor[S] | float | None = None, max: Tensor[S] | float | None = None) -> Tensor[S]:
+            """The elements raised to at least `min` and lowered to at most `max`, as by `xnpy.clip`."""
+
+        def sum(self, /, axis: Ints | None = None, dtype: DType | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """The sum along one axis, several, or by default all, as by `xnpy.sum`."""
+
+        def prod(self, /, axis: Ints | None = None, dtype: DType | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """The product along one axis, several, or by default all, as by `xnpy.prod`."""
+
+        def mean(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """The mean along one axis, several, or by default all, as by `xnpy.mean`."""
+
+        def max(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """The largest element along one axis, several, or by default all, as by `xnpy.max`."""
+
+        def min(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """The smallest element along one axis, several, or by default all, as by `xnpy.min`."""
+
+        def any(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """Whether any element is true along one axis, several, or by default all, as by `xnpy.any`."""
+
+        def all(self, /, axis: Ints | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """Whether every element is true along one axis, several, or by default all, as by `xnpy.all`."""
+
+        def argmax(self, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """The position of the largest element along `axis`, or in the flattened tensor, as by `xnpy.argmax`."""
+
+        def argmin(self, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor[S]:
+            """The position of the smallest element along `axis`, or in the flattened tensor, as by `xnpy.argmin`."""
+
+        def var(self, /, axis: Ints | None = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor[S]:
+            """The variance, as by `xnpy.var` with `ddof` for its `correction`."""
+
+        def std(self, /, axis: Ints | None = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor[S]:
+            """The standard deviation, as by `xnpy.std` with `ddof` for its `correction`."""
+
         def cumsum(self, /, axis: int | None = None, dtype: DType | None = None) -> Tensor[S]:
-            """`cumulative_sum`, of the flattened tensor if there is no axis."""
+            """The running sums along `axis`, or of the flattened tensor, as by `xnpy.cumulative_sum`."""
 
         def cumprod(self, /, axis: int | None = None, dtype: DType | None = None) -> Tensor[S]:
-            """`cumulative_prod` in the same way."""
+            """The running products along `axis`, or of the flattened tensor, as by `xnpy.cumulative_prod`."""
 
 
 _new = object.__new__

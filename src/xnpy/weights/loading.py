@@ -32,7 +32,10 @@ _HEADER_READERS: Final = {
 # Stored pickles name this module, so the class must stay importable from it.
 @final
 class Weights(dict[str, Tensor[S] | QuantizedTensor[S]]):
-    """Tensors by name, and the file's `metadata`."""
+    """A dict of tensors by name, as `load` returns it, with the file's metadata in the dict `metadata`.
+
+    Looking up a name that it lacks raises `MissingWeightError`, which suggests the nearest one.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor[S] | QuantizedTensor[S]], metadata: dict[str, Any]) -> None:
         super().__init__(tensors)
@@ -58,11 +61,14 @@ class Weights(dict[str, Tensor[S] | QuantizedTensor[S]]):
             return self[name] if name in self else default  # noqa: SIM401
 
     def unused(self) -> list[str]:
-        """The names that nothing has looked up, such as those of a layer that a port forgot. A loop looks none up."""
+        """The names that nothing has looked up, such as those of a layer that a port forgot.
+
+        `weights[name]`, `get` and `tensor` look a name up. A loop over the names, values or items does not.
+        """
         return [name for name in self if name not in self._looked_up]
 
     def tensor(self, name: str) -> Tensor[S]:
-        """`self[name]` for code that needs a plain tensor: a quantized one is an error."""
+        """The entry `name`, for code that needs a plain `Tensor`: a `QuantizedTensor` is a `DTypeError`."""
         found = self[name]
         if isinstance(found, QuantizedTensor):
             raise DTypeError(needs("Weights.tensor", shown(name), "a plain tensor", found))
@@ -74,7 +80,9 @@ def load(
 ) -> Weights[S]:
     """Every tensor of a safetensors file, an index of shards, a GGUF file, or a folder that holds one of these.
 
-    Any part of a split GGUF file stands for all. Every header is checked before any tensor is read.
+    The tensors are copied to `device`, by default `"cpu"`, and those in a block format become `QuantizedTensor`s. Any
+    part of a split GGUF file loads the whole model. Every header is checked before any tensor is read, and a damaged or
+    unknown file is a `FileFormatError`.
 
     With `dtype`, floats are converted to it on the way, and a finite weight that would become infinite is an error.
     float8 tensors and the scales `weight_scale` and `weight_scale_inv` stay as they are.

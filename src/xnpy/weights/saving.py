@@ -20,9 +20,10 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write tensors as one safetensors file. The file appears whole or not at all: a failed save leaves the old one.
+    """Write tensors from any device, by name, as one safetensors file. That format has no quantized tensors.
 
-    `Weights` are saved with their own metadata, unless `metadata` is given.
+    The file appears whole or not at all: a failed save raises `FileWriteError`, and leaves the old file. `Weights` are
+    saved with their own metadata, unless `metadata` is given.
     """
     path = checked_path("save", path)
     if any(name.lower().endswith(".gguf") for name in (path.name, os.path.realpath(path))):

@@ -14,11 +14,15 @@ Result = TypeVar("Result")
 
 
 def capture(function: Callable[[*Tensors], Result], /, *examples: *Tensors) -> Callable[[*Tensors], Result]:
-    """Record the ops that `function` calls, and return a function that replays them on tensors like `examples`.
+    """Record the ops that `function` calls on the tensors `examples`, and return a function that replays them.
 
-    Capturing changes no tensor and has no results yet, and Python values are frozen. On replay, writes to arguments
-    and to closed-over tensors reach the caller, and the results are fresh tensors. What a replay could not repeat is a
-    `CaptureError`: a read-back, ops on another thread, and state that is rebound or made by the first call.
+    The replay takes tensors with the examples' shapes, dtypes and device, and runs none of the function's Python, so
+    Python values are frozen. Its results are fresh tensors, and its writes to arguments and to outside tensors reach
+    the caller. Capturing itself changes no tensor, and has no results.
+
+    What a replay could not repeat is a `CaptureError`: a read-back, ops on another thread, and state that the function
+    rebinds or makes in its first call. Most programs want `compile`, which also fuses ops and follows changes of shapes
+    and state.
     """
     if not callable(function):
         raise DTypeError(needs("capture", "function", "callable", type(function).__name__))

@@ -35,8 +35,12 @@ class Compiled(Protocol[Parameters, Result]):
 def compile(function: Callable[Parameters, Result], /) -> Compiled[Parameters, Result]:
     """A function that gives what `function` gives, writes included, in fewer and fused kernels. Also a decorator.
 
-    The first call with a signature just runs, the second is recorded while it runs, and later ones replay. What a
-    replay could not repeat runs uncompiled, with one `CompileWarning`. `explain()` on the result tells which it is.
+    Calls are told apart by their signature: the dtypes, shapes and strides of the tensors that the function can reach,
+    and the Python values. The first call with a signature just runs, the second is recorded while it runs, and later
+    ones replay without the function's Python.
+
+    What a replay could not repeat runs uncompiled, with one `CompileWarning`. The result's `explain()` gives a text
+    with each signature's kernels, or the reason why it runs uncompiled.
     """
     if isinstance(function, staticmethod | classmethod):
         return cast(Compiled[Parameters, Result], type(function)(compile(function.__func__)))
