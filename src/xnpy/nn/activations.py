@@ -11,8 +11,8 @@ from xnpy.core.scalars import as_float
 from xnpy.core.storage import S
 from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.composed import evaluate
+from xnpy.tensor.dispatch import apply
 from xnpy.tensor.elementary import of_floats
-from xnpy.tensor.elementwise import apply
 from xnpy.tensor.manipulation import reshape, split
 
 

@@ -11,7 +11,7 @@ from xnpy.core.storage import S
 from xnpy.tensor import arguments
 from xnpy.tensor.composed import Formula, evaluate
 from xnpy.tensor.creation import zeros_like
-from xnpy.tensor.elementwise import apply
+from xnpy.tensor.dispatch import apply
 from xnpy.tensor.memory_order import unchanged
 from xnpy.tensor.operands import Operand, for_formula, pair, the_tensor
 from xnpy.tensor.tensor import Tensor

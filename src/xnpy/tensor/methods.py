@@ -25,9 +25,10 @@ from xnpy.tensor import (
     reductions,
     selection,
 )
-from xnpy.tensor.elementwise import assign, combine, update
+from xnpy.tensor.dispatch import combine, update
 from xnpy.tensor.operands import is_numeric
 from xnpy.tensor.promotion import fitted
+from xnpy.tensor.selection import assign
 from xnpy.tensor.tensor import Tensor, write
 
 Operator: TypeAlias = Callable[[Tensor, Any], Tensor]

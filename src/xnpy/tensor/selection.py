@@ -12,19 +12,21 @@ from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.layout import Layout, broadcast_argument, overlaps_itself
 from xnpy.core.programs import formulas
 from xnpy.core.scalars import INT64_MAX
-from xnpy.core.storage import S
+from xnpy.core.storage import S, spans_meet
 from xnpy.tensor import arguments, lookups, subscripts
 from xnpy.tensor.casts import astype
 from xnpy.tensor.composed import evaluate
 from xnpy.tensor.creation import asarray, table
-from xnpy.tensor.elementwise import assign, assignable, minimum
+from xnpy.tensor.elementwise import minimum
 from xnpy.tensor.indexing import apart, scatter_set, take
 from xnpy.tensor.kept_tables import kept_tables
 from xnpy.tensor.lookups import Index, Lookup, Selection
 from xnpy.tensor.manipulation import reshape
+from xnpy.tensor.operands import Operand, constant
+from xnpy.tensor.promotion import fitted
 from xnpy.tensor.searching import true_positions, unravelled
 from xnpy.tensor.subscripts import Part
-from xnpy.tensor.tensor import Tensor, wrap
+from xnpy.tensor.tensor import Tensor, wrap, write
 
 _OP: Final = "indexing"
 _BASIC: Final = frozenset({int, slice, type(None), type(...)})
@@ -114,6 +116,28 @@ def get_item(x: Tensor[S], key: Any) -> Tensor[S]:
     return wrap(take(wrap(x.storage, lookup.table), ids, axis=lookup.axis).storage, lookup.picked)
 
 
+def _assignable(x: Tensor[S], value: Operand[S], rank: int) -> Tensor[S]:
+    """The value in x's dtype, without the leading axes of length 1 that it has beyond `rank`."""
+    op = "assignment"
+    src = fitted(op, "the value", value, x) if isinstance(value, Tensor) else constant(op, value, x)
+    while src.ndim > rank and src.shape[0] == 1:
+        src = src[0]
+    return src
+
+
+def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
+    """`x[...] = value`. It returns x, as an in-place operator must."""
+    op, src = "assignment", _assignable(x, value, x.ndim)
+    # Python runs `x[key] += y` as an update of the view, and then assigns that view to itself. That needs no copy.
+    if src.storage is x.storage and src.layout == x.layout and not x.storage.readonly:
+        return x
+    layout = broadcast_argument(op, "the value", src.layout, x.layout.shape)
+    if spans_meet(x.storage, x.layout.start, x.layout.stop, src.storage, layout.start, layout.stop):
+        return assign(x, src.copy())
+    write(x, wrap(src.storage, layout))
+    return x
+
+
 def _fill_masked(x: Tensor[S], place: int, mask: Tensor[S], value: Tensor[S]) -> bool:
     """Write a value that is the same for all that a mask selects. It needs no count, and so no read-back."""
     mask = mask if mask.ndim else mask[None]
@@ -134,7 +158,7 @@ def set_item(x: Tensor[S], key: Any, value: Tensor[S] | float) -> None:
     if layout := _basic_layout(x, parts):
         assign(wrap(x.storage, layout), value)
         return
-    (selection, indices), src = _selection(x, parts), assignable(x, value, 0)
+    (selection, indices), src = _selection(x, parts), _assignable(x, value, 0)
     if overlaps_itself(selection.view):
         raise ArgumentError(needs("assignment", "the target", "a view that repeats no element", selection.view))
     (first, _), *others = indices
