@@ -20,8 +20,9 @@ from xnpy.tensor.compile import explain, steps
 from xnpy.tensor.compile.budget import Budget
 from xnpy.tensor.compile.coverage import Coverage
 from xnpy.tensor.compile.doubt import NO_OPS, Doubt, DoubtError
-from xnpy.tensor.compile.family import Family, Key
+from xnpy.tensor.compile.family import Family
 from xnpy.tensor.compile.observer import Observer, can_observe
+from xnpy.tensor.compile.reader import Key
 from xnpy.tensor.compile.recording import Arenas, Recording, failure, record
 from xnpy.tensor.compile.signature import Signature
 from xnpy.tensor.compile.snapshot import Snapshot

@@ -11,7 +11,8 @@ from xnpy.core.layout import dense
 from xnpy.core.watching.describing import printable
 from xnpy.tensor.compile import steps
 from xnpy.tensor.compile.doubt import Doubt
-from xnpy.tensor.compile.family import Family, Key
+from xnpy.tensor.compile.family import Family
+from xnpy.tensor.compile.reader import Key
 from xnpy.tensor.compile.signature import Signature
 from xnpy.tensor.reflection import location
 
