@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from xnpy.core.backend import Backend
 from xnpy.core.errors import ArgumentError
 from xnpy.core.messages import shown
-from xnpy.tensor.reflection import is_model_class, library_of, slots_of
+from xnpy.tensor.reflection import CACHED_FUNCTION, is_model_class, library_of, slots_of
 
 Replace: TypeAlias = Callable[[Any, Any, Any, str], Any]
 """From a holder, a part's key or name, the part and its path: what takes its place, or the part itself."""
@@ -19,7 +19,7 @@ _NAMED_PARTS: Final[dict[type, tuple[str, ...]]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
-    type(functools.cache(id)): ("__wrapped__",),
+    CACHED_FUNCTION: ("__wrapped__",),
 }
 """These, tuples and proxies are made from their finished parts. Any other is copied first, which lets a cycle close."""
 

@@ -1,10 +1,14 @@
 """Looking into a user's functions and objects without running their code. `capture` and `compile` both need it."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
 from types import MemberDescriptorType
 from typing import Any, Final
+
+CACHED_FUNCTION: Final = type(functools.cache(id))
+"""The type of what `functools.lru_cache` returns, which has no public name."""
 
 _HEAP_TYPE: Final = 1 << 9
 _LIBRARIES: Final = sys.stdlib_module_names | {"xnpy", "numpy", "ml_dtypes", "torch"}

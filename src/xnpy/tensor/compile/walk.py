@@ -2,15 +2,11 @@
 
 import builtins
 import collections
-import contextvars
 import functools
 import inspect
-import io
 import sys
-import threading
-import weakref
 from collections.abc import Callable, Collection, Iterator
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -18,37 +14,21 @@ import numpy as np
 from xnpy.core.backend import Backend
 from xnpy.core.storage import Storage
 from xnpy.tensor.compile import forms, steps
+from xnpy.tensor.compile.anatomy import MAPPINGS, PARTS, anatomy_of, is_builtin_function
 from xnpy.tensor.compile.coverage import Coverage, names_in
 from xnpy.tensor.compile.doubt import DoubtError
 from xnpy.tensor.compile.hazards import ARRAY_VALUES, Hazard, hazard_of
 from xnpy.tensor.compile.snapshot import Snapshot
 from xnpy.tensor.compile.steps import MISSING, Access, Step
 from xnpy.tensor.quantized import QuantizedTensor
-from xnpy.tensor.reflection import is_library, is_model_class, library_of, slots_of
+from xnpy.tensor.reflection import CACHED_FUNCTION, is_library, is_model_class, library_of
 from xnpy.tensor.tensor import Tensor
 
 _MOST_ARRAY_BYTES: Final = 64 << 10
 _BYTES_PER_STEP: Final = 256
 """Comparing this much of an array takes about as long as a step."""
 _STEPS_PER_MEMBER: Final = 4
-"""Of a set."""
-
-_CACHED_FUNCTION: Final = type(functools.cache(id))
-_MAPPINGS: Final = (collections.OrderedDict, dict, MappingProxyType)
-_SEQUENCES: Final = (tuple, list, collections.deque, set, frozenset)
-_BUILT_FROM: Final = frozenset({"builtins", "abc", "typing", "types", "argparse", "_thread"})
-"""Modules whose classes add no state of their own to a user's, other than as the containers above."""
-_TRANSPARENT: Final = (
-    "xnpy.nn",
-    "xnpy.onnx.model",
-    "xnpy.weights",
-    "xnpy.tensor.quantized",
-    "collections",
-    "functools",
-    "weakref",
-)
-"""Modules whose classes keep their state in attributes that only their own code names."""
-
+"""Comparing one member of a set takes about as long as this many steps."""
 
 _Arrival: TypeAlias = tuple[int, Access, Any, str]
 """The first fields of a step."""
@@ -59,7 +39,7 @@ _Visit: TypeAlias = Callable[[Any], object]
 def take_snapshot(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], coverage: Coverage, most_work: int
 ) -> Snapshot:
-    """Raises a `DoubtError` as soon as the work exceeds `most_work`."""
+    """The signature of a call. It raises a `DoubtError` as soon as the work exceeds `most_work`."""
     snapshot = Snapshot(function, coverage, most_work)
     _Walk(snapshot).start(args, kwargs)
     snapshot.overlaps = forms.overlaps(snapshot.tensors, list(snapshot.tensors.values()))
@@ -67,7 +47,7 @@ def take_snapshot(
 
 
 class _Walk:
-    """None of the user's code runs in it. A method that visits a value notes one step, and queues the value's parts."""
+    """It runs none of the user's code. A method that visits a value notes one step, and queues the value's parts."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._found, self._coverage = snapshot, snapshot.coverage
@@ -110,6 +90,7 @@ class _Walk:
             )
 
     def _constant(self, value: Any, label: str, visit: _Visit) -> None:
+        """Queue an object that the walk starts from, and that a later call need not look up again."""
         self._add(-1, steps.CONSTANT, value, label, value, visit)
 
     def _part(self, parent: int, access: Access, key: Any, label: str, visit: _Visit | None = None) -> None:
@@ -179,9 +160,9 @@ class _Walk:
             i = self._step(value, steps.NAMED, tuple(value))
             for key in self._found.steps[i].expected[0]:
                 self._part(i, steps.ITEM, key, f"[{key!r}]")
-        elif cls in _PARTS and not _is_builtin_function(value):
+        elif cls in PARTS and not is_builtin_function(value):
             i = self._step(value, steps.TYPE, cls)
-            for access, key, label in _PARTS[cls]:
+            for access, key, label in PARTS[cls]:
                 self._part(i, access, key, label)
         elif issubclass(cls, np.ndarray):
             self._array(value)
@@ -202,20 +183,20 @@ class _Walk:
             self._add(i, steps.ITEM, position, f"[{position}]", item, self._visit)
 
     def _function(self, function: FunctionType) -> None:
-        code, is_ours = function.__code__, is_library(function.__globals__.get("__name__"))
+        code, is_of_library = function.__code__, is_library(function.__globals__.get("__name__"))
         i = self._step(function, steps.CODE, code, id(code))
-        if is_ours and "__wrapped__" in vars(function):
+        if is_of_library and "__wrapped__" in vars(function):
             self._part(i, steps.ATTRIBUTE, "__wrapped__", "")
             if "registry" in vars(function):
-                # That of `functools.singledispatch`.
+                # `functools.singledispatch` keeps its implementations there.
                 self._part(i, steps.ATTRIBUTE, "registry", "")
-        elif is_ours or code in self._coverage.ran:
+        elif is_of_library or code in self._coverage.ran:
             for position, name in enumerate(code.co_freevars):
                 self._part(i, steps.CELL, position, name)
             for name in ("__defaults__", "__kwdefaults__"):
-                if getattr(function, name) and not is_ours:
+                if getattr(function, name) and not is_of_library:
                     self._part(i, steps.ATTRIBUTE, name, f".{name}")
-        if not is_ours and (vars(function) or code.co_name in self._coverage.names):
+        if not is_of_library and (vars(function) or code.co_name in self._coverage.names):
             self._part(i, steps.NAMESPACE, None, "", self._named_attributes)
 
     def _array(self, array: Any) -> None:
@@ -232,7 +213,7 @@ class _Walk:
         if not is_library(module_name := str(namespace.get("__name__"))):
             self._part(i, steps.NAMESPACE, None, "", self._module_attributes)
             return
-        # xnpy's own functions count, as a user may put others in their place.
+        # Of a library, only hazards count, and xnpy's own functions, as a user may put others in their place.
         exported = namespace.get("__all__", ()) if module_name in ("xnpy", "xnpy.nn") else ()
         for name in sorted(self._coverage.names & namespace.keys()):
             if name in exported or hazard_of(namespace[name]):
@@ -251,37 +232,36 @@ class _Walk:
         self._part(self._step(cls, steps.ANY), steps.ATTRIBUTE, "__bases__", ".__bases__", self._identity)
 
     def _object(self, value: Any, cls: Any) -> None:
-        modules = {module for base in cls.__mro__ if (module := library_of(base))} - _BUILT_FROM
-        is_transparent = any(module.startswith(_TRANSPARENT) for module in modules) and cls is not _CACHED_FUNCTION
-        container = next((base for base in (*_MAPPINGS, *_SEQUENCES) if issubclass(cls, base)), None)
-        slots, has_namespace = dict(slots_of(cls)), cls.__dictoffset__ or cls is threading.local
-        is_only_attributes = not modules and not issubclass(cls, int | float | str | bytes | io.IOBase)
-        if container or is_transparent or (is_only_attributes and (has_namespace or slots)):
+        anatomy = anatomy_of(cls)
+        if anatomy.shows_its_state:
             i = self._step(value, steps.TYPE, cls)
         else:
-            i = self._identity(value)
-            if cls is _CACHED_FUNCTION:
-                self._part(i, steps.ATTRIBUTE, "__wrapped__", "")
-                self._found.tables += _storages_in(list(steps.cached_by(value)))
-                if steps.objects_cached_by(value):
-                    self._part(i, steps.CACHED, None, "()")
-            elif cls.__module__ == "xnpy.tensor.capture.replay":
-                self._found.tables += value.outside_storages()
+            self._note_tables(i := self._identity(value), value)
             if library_of(cls) or Backend in cls.__mro__:
                 return
         self._class(cls)
-        if container in _MAPPINGS:
-            self._part(i, steps.KEYS, container, ".keys()", self._items)
-            self._part(i, steps.VALUES, container, ".values()", self._items)
-        elif container:
-            self._part(i, steps.ITEMS, container, "", self._items)
-        takes_all = is_transparent or "enum" in modules or self._coverage.reflects
-        for name, slot in slots.items():
+        if anatomy.container in MAPPINGS:
+            self._part(i, steps.KEYS, anatomy.container, ".keys()", self._items)
+            self._part(i, steps.VALUES, anatomy.container, ".values()", self._items)
+        elif anatomy.container:
+            self._part(i, steps.ITEMS, anatomy.container, "", self._items)
+        takes_all = anatomy.has_unnamed_attributes or self._coverage.reflects
+        for name, slot in anatomy.slots.items():
             if takes_all or name in self._coverage.names:
                 self._part(i, steps.SLOT, slot, f".{name}")
-        if has_namespace:
+        if anatomy.has_namespace:
             access = steps.HIDDEN_NAMESPACE if type(cls.__getattribute__) is FunctionType else steps.NAMESPACE
             self._part(i, access, None, "", self._all_attributes if takes_all else self._named_attributes)
+
+    def _note_tables(self, i: int, value: Any) -> None:
+        """An `lru_cache` and a captured function hold tensors to which no name leads."""
+        if type(value) is CACHED_FUNCTION:
+            self._part(i, steps.ATTRIBUTE, "__wrapped__", "")
+            self._found.tables += _storages_in(list(steps.cached_by(value)))
+            if steps.objects_cached_by(value):
+                self._part(i, steps.CACHED, None, "()")
+        elif type(value).__module__ == "xnpy.tensor.capture.replay":
+            self._found.tables += value.outside_storages()
 
     def _all_attributes(self, namespace: dict[str, Any]) -> None:
         i = self._step(namespace, steps.SIZE, len(namespace))
@@ -289,49 +269,27 @@ class _Walk:
             self._part(i, steps.ITEM, name, f".{name}")
 
     def _named_attributes(self, namespace: dict[str, Any]) -> None:
-        """All the names count, since a new one may hide an attribute of the class or of a base."""
+        """The step holds every name in the namespace, since a new one may hide an attribute of a class."""
         self._used_parts(self._step(namespace, steps.SPELT, tuple(namespace)), namespace)
 
     def _module_attributes(self, namespace: dict[str, Any]) -> None:
         self._used_parts(self._step(namespace, steps.SIZE, len(namespace)), namespace)
 
     def _used_parts(self, i: int, namespace: dict[str, Any]) -> None:
+        """Queue the attributes that the user's code may use."""
         coverage = self._coverage
         for name, value in list(namespace.items()):
             if str(name).startswith("__"):
-                # Python calls a special method without its name. The code of a decorated one is further within.
+                # Python calls a special method without naming it, so one counts if its code has run. That does not
+                # show for a decorated one, whose code lies within the wrapper, so those always count.
                 is_function = type(value) is FunctionType
-                is_decorated = type(value) in _PARTS or (is_function and "__wrapped__" in vars(value))
+                is_decorated = type(value) in PARTS or (is_function and "__wrapped__" in vars(value))
                 has_run = is_function and value.__code__ in coverage.ran
                 is_used = is_decorated or has_run or name == "__call__" or name in coverage.names
             else:
                 is_used = coverage.reflects or name in coverage.names
             if is_used:
                 self._part(i, steps.ITEM, name, f".{name}")
-
-
-def _attributes(*names: str) -> list[tuple[Access, Any, str]]:
-    return [(steps.ATTRIBUTE, name, "" if name.startswith("__") else f".{name}") for name in names]
-
-
-_PARTS: Final[dict[type, list[tuple[Access, Any, str]]]] = {
-    MethodType: [(steps.ATTRIBUTE, "__self__", ".self"), *_attributes("__func__")],
-    functools.partial: [(steps.ATTRIBUTE, name, f".__{name}__") for name in ("func", "args", "keywords")],
-    BuiltinFunctionType: _attributes("__self__", "__name__"),
-    MethodWrapperType: _attributes("__self__", "__name__"),
-    property: [(steps.ATTRIBUTE, "fget", "")],
-    functools.cached_property: [(steps.ATTRIBUTE, "func", "")],
-    staticmethod: _attributes("__func__"),
-    classmethod: _attributes("__func__"),
-    weakref.ref: [(steps.REFERENT, None, "()")],
-    contextvars.ContextVar: [(steps.CONTEXT, None, ".get()")],
-}
-"""The builtin objects that only refer to others."""
-
-
-def _is_builtin_function(value: Any) -> bool:
-    """As opposed to a bound method, such as `table.get`, which is of the same type."""
-    return type(value) is BuiltinFunctionType and issubclass(type(value.__self__), ModuleType | None)
 
 
 def _storages_in(value: Any) -> Iterator[Storage]:
@@ -342,5 +300,6 @@ def _storages_in(value: Any) -> Iterator[Storage]:
 
 
 def _parameters(function: Any) -> tuple[str, ...]:
+    """The names of the positional parameters, without a bound method's `self`."""
     code = getattr(inspect.unwrap(function) if type(function) is FunctionType else function, "__code__", None)
     return code.co_varnames[type(function) is MethodType : code.co_argcount] if code else ()
