@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import MemberDescriptorType
+from types import CodeType, MemberDescriptorType
 from typing import Any, Final
 
 CACHED_FUNCTION: Final = type(functools.cache(id))
@@ -37,6 +37,13 @@ def slots_of(cls: type) -> Iterator[tuple[str, MemberDescriptorType]]:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
             if type(slot) is MemberDescriptorType:
                 yield name, slot
+
+
+def code_within(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of the functions, lambdas and comprehensions in it."""
+    yield code
+    for constant in code.co_consts:
+        yield from code_within(constant) if type(constant) is CodeType else ()
 
 
 def location(function: Any) -> str:

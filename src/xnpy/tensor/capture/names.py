@@ -5,12 +5,12 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Final, NamedTuple
 
 from xnpy.core.spans import region_of, span_of
 from xnpy.core.storage import Storage
-from xnpy.tensor.reflection import is_library, location, slots_of
+from xnpy.tensor.reflection import code_within, is_library, location, slots_of
 from xnpy.tensor.tensor import Tensor
 
 _MOST_HOLDERS, _MOST_FROM_ONE = 5000, 256
@@ -20,18 +20,12 @@ _PLAIN_VALUES: Final[frozenset[type]] = frozenset({str, bytes, int, float, type(
 _LEAVES: Final[tuple[type, ...]] = (*_PLAIN_VALUES, ModuleType, Storage, Tensor)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names_in(inner) if isinstance(inner, CodeType) else ()
-
-
 def _cells(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
-    names = set(_names_in(function.__code__))
+    names = {name for code in code_within(function.__code__) for name in code.co_names}
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for name, cell in _cells(function).items():
         with contextlib.suppress(ValueError):  # the variable has no value yet

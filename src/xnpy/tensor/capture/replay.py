@@ -16,8 +16,8 @@ from xnpy.core.rules.checks import strided_target
 from xnpy.core.spans import span_of
 from xnpy.core.storage import Storage, same_device
 from xnpy.tensor import arguments
-from xnpy.tensor.capture.program import Program
 from xnpy.tensor.capture.recording import Recording, own_layout
+from xnpy.tensor.capture.variant import Variant
 from xnpy.tensor.tensor import Tensor, flat, wrap, write
 
 
@@ -28,29 +28,31 @@ def _from_lowest_element(x: Tensor[Any]) -> Storage:
 
 
 class Replay:
+    """What `capture` returns."""
+
     def __init__(self, recordings: list[Recording]) -> None:
         self._backend = recordings[0].graph.backend
         self._dtypes = [value.buffer.dtype for value in recordings[0].graph.inputs]
         runner = self._backend.with_settings_frozen()
-        self._programs = [Program(recording, runner) for recording in recordings]
-        self._usual, self._dense = self._programs[0], self._programs[-1]
-        """For arguments with the examples' strides, and for dense ones. Mostly they are one."""
+        self._variants = [Variant(recording, runner) for recording in recordings]
+        self._usual, self._dense = self._variants[0], self._variants[-1]
+        """For arguments with the examples' strides, and for dense ones. With dense examples, the two are one."""
         _ = self._usual.schedule  # built now, so that the first replay is as quick as the others
         self._slice = method_of(type(self._backend), "slice").run
         self._lock = threading.Lock()
         _replays.add(self)
 
     def __call__(self, *tensors: Tensor[Any]) -> Any:
-        # A short function costs little more than its calls, so arguments that a program takes as they are go a short
-        # way. Anything else, a mistake included, is left to `_replay`.
+        # The usual case is written out here, as Python's time counts for a short function: arguments that a variant
+        # takes as they are. Anything else, a mistake included, is left to `_replay`.
         if len(tensors) != len(self._dtypes) or this_thread.hook or watchers:
             return self._replay(tensors)
         backend = self._backend
-        for program in self._programs:
+        for variant in self._variants:
             storages: list[Storage] = []
             spans = []
             for x in tensors:
-                dtype, layout, is_written = program.forms[len(storages)]
+                dtype, layout, is_written = variant.forms[len(storages)]
                 if type(x) is not Tensor:
                     break
                 storage, given = x.storage, x.layout
@@ -62,20 +64,20 @@ class Replay:
                     if given.start:
                         storage = self._slice(backend, storage, offset=given.start, count=layout.stop)
                 storages.append(storage)
-                if program.may_entangle:
+                if variant.may_entangle:
                     spans.append(span_of(storage, 0, layout.stop))
             else:
-                if spans and program.entangled(spans):
+                if spans and variant.entangled(spans):
                     break
-                if (schedule := program.schedule).writes_only_results:
-                    return program.build_result(schedule.run(*storages))
+                if (schedule := variant.schedule).writes_only_results:
+                    return variant.build_result(schedule.run(*storages))
                 with self._lock:
-                    return program.build_result(schedule.run(*storages))
+                    return variant.build_result(schedule.run(*storages))
         return self._replay(tensors)
 
     def outside_storages(self) -> list[Storage]:
-        """For a compiled function that calls this one, and has to know all that it uses."""
-        return [storage for program in self._programs for storage in program.outside]
+        """The memory that it uses besides its arguments. A compiled function that calls it has to know that."""
+        return [storage for variant in self._variants for storage in variant.outside]
 
     def _replay(self, tensors: Sequence[Tensor[Any]]) -> Any:
         self._check(tensors)
@@ -84,21 +86,21 @@ class Replay:
 
     def _run_on_any_layouts(self, tensors: Sequence[Tensor[Any]]) -> Any:
         is_usual = self._usual is not self._dense and list(map(own_layout, tensors)) == self._usual.layouts
-        program = self._usual if is_usual else self._dense
-        for x, is_written in zip(tensors, program.is_written, strict=True):
+        variant = self._usual if is_usual else self._dense
+        for x, is_written in zip(tensors, variant.is_written, strict=True):
             if is_written:
                 strided_target("replay", self._backend, x.storage, ALL, x.layout)
-        spans = [span_of(x.storage, x.layout.start, x.layout.stop) for x in tensors if program.may_entangle]
-        entangled = program.entangled(spans)
+        spans = [span_of(x.storage, x.layout.start, x.layout.stop) for x in tensors if variant.may_entangle]
+        entangled = variant.entangled(spans)
         if is_usual:
-            return program.run(list(map(_from_lowest_element, tensors)), entangled)
+            return variant.run(list(map(_from_lowest_element, tensors)), entangled)
         strided = [i for i, x in enumerate(tensors) if not x.layout.is_contiguous]
         for i in strided:
             self._check_copy(i, tensors[i], is_entangled=i in entangled)
         storages = list(map(flat, tensors))
-        result = program.run(storages, entangled)
+        result = variant.run(storages, entangled)
         for i in strided:
-            if program.is_written[i]:
+            if variant.is_written[i]:
                 write(tensors[i], wrap(storages[i], dense(tensors[i].shape)))
         return result
 

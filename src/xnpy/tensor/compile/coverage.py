@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 from xnpy.core.rules import OPS
 from xnpy.core.storage import AnyBackend
+from xnpy.tensor.reflection import code_within
 
 Code: TypeAlias = dict[tuple[int, CodeType], dict[str, Any]]
 """The globals of each piece of code, by their id and that code."""
@@ -76,12 +77,6 @@ def _lines_in(code: CodeType) -> Iterator[_Line]:
         )
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        yield from _within(constant) if type(constant) is CodeType else ()
-
-
 def _settings_of(backend: AnyBackend) -> Iterator[str]:
     """The names of a backend's flags and modes, such as `reduced_precision_f32`."""
     for name in (each for each in dir(backend) if each.isidentifier() and each[0] != "_" and each not in OPS):
@@ -96,7 +91,8 @@ class Coverage:
 
     def __init__(self, code: Code, settings: Settings | None = None, *, has_array_values: bool = False) -> None:
         # A branch that has not run yet may hold a comprehension or a lambda.
-        self.code = code = {(key, inner): found for (key, outer), found in code.items() for inner in _within(outer)}
+        code = {(key, inner): found for (key, outer), found in code.items() for inner in code_within(outer)}
+        self.code = code
         self.has_array_values = has_array_values
         self.settings = settings or {}
         self.ran = {each for _, each in code}

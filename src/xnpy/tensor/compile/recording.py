@@ -24,7 +24,7 @@ from xnpy.tensor.results import Builder
 
 _CATCHES_BAD_IDS: Final = frozenset({"IndexRangeError", "IndexError", "LookupError", "XnpyError", "Exception"})
 
-IN_PLACE: Final = "keep what changes in a tensor and write to it in place, or change it outside the compiled function"
+_IN_PLACE: Final = "keep what changes in a tensor and write to it in place, or change it outside the compiled function"
 
 
 class Arenas(list[Arena]):
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
 def _check_state(before: Snapshot, after: Snapshot, ran: Coverage) -> None:
     if change := before.first_change(after):
         snapshot, step = change
-        raise DoubtError(f"changes {snapshot.name(step)}", snapshot.line(step, ran, is_changed=True), IN_PLACE)
+        raise DoubtError(f"changes {snapshot.name(step)}", snapshot.line(step, ran, is_changed=True), _IN_PLACE)
 
 
 def _check_hazards(snapshot: Snapshot, ran: Coverage, *, writes_outside: bool) -> bool:

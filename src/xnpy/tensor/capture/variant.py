@@ -23,7 +23,9 @@ def _outside_memory(values: Iterable[Value]) -> Region:
     )
 
 
-class Program:
+class Variant:
+    """A captured function has one for dense arguments, and may have another for its examples' strides."""
+
     def __init__(self, recording: Recording, runner: AnyBackend) -> None:
         self._graph = graph = passes.prepared(recording.graph)
         self._runner, self.build_result = runner, recording.build_result
@@ -53,7 +55,10 @@ class Program:
         return self.schedule if graph is self._staged else Schedule(graph, self._runner, wrap)
 
     def entangled(self, spans: list[Span]) -> list[int]:
-        """The arguments that share memory with another operand, of which either is written. A copy would part them."""
+        """The arguments that share memory with another operand, where one of the two is written.
+
+        A copy cannot stand in for such an argument, as the write would no longer show in the other operand.
+        """
         found = []
         for group in clusters(spans) if len(spans) > 1 else ():
             if len(group) > 1:
@@ -80,13 +85,13 @@ class Program:
         return self.build_result(schedule.run(*storages))
 
     def _run_checked(self, storages: Sequence[Storage]) -> Any:
-        """So that this thread's hook sees each call."""
+        """Run call by call instead of by a schedule, so that this thread's hook sees each call."""
         given = running.with_new_results(self._graph, storages)
         running.run_checked(self._graph, given)
         return self.build_result([wrap(given[value.buffer], value.layout) for value in self._graph.outputs])
 
     def _report(self, storages: Sequence[Storage]) -> None:
-        """A schedule passes no guard, so it has to tell the recordings of other threads itself."""
+        """Tell the recordings of other threads what this replay uses. Guards do that, but a schedule passes none."""
         for storage, is_written in zip(storages, self.is_written, strict=True):
             bystanders.report_use(storage, is_written=is_written)
         for storage in self._written:
