@@ -178,3 +178,14 @@ def test_bad_arguments_are_refused(device):
         with pytest.raises(xnpy.ArgumentError, match=says):
             function(*arguments)
     assert_holds(device, cache, rows)
+
+
+def test_a_huge_unsigned_length_or_id_does_not_wrap(device):
+    cache, rows = filled(device, [2, 3])
+    huge = xnpy.asarray([2**64 - 1, 2**64 - 2], dtype=xnpy.uint64, device=device)
+    cache.truncate(huge)
+    assert_holds(device, cache, rows)
+    with pytest.raises(xnpy.IndexRangeError):
+        cache.reorder(huge)
+        cache.lengths.numpy()
+    assert_holds(device, cache, rows)

@@ -2,9 +2,9 @@
 
 from typing import Generic, final
 
-from xnpy.core.dtypes import INTEGERS, int64
+from xnpy.core.dtypes import INTEGERS, int64, uint64
 from xnpy.core.errors import ArgumentError, needs
-from xnpy.core.scalars import as_size
+from xnpy.core.scalars import INT64_MAX, as_size
 from xnpy.core.storage import S
 from xnpy.nn.fused import rope_and_cache
 from xnpy.tensor import Tensor, arguments
@@ -12,6 +12,11 @@ from xnpy.tensor.casts import astype
 from xnpy.tensor.creation import arange, zeros
 from xnpy.tensor.elementwise import maximum, minimum, where
 from xnpy.tensor.indexing import scatter_set, take
+
+
+def _as_int64(integers: Tensor[S]) -> Tensor[S]:
+    """A uint64 beyond that range stays too large, where a plain cast would make it negative."""
+    return astype(minimum(integers, INT64_MAX) if integers.dtype is uint64 else integers, int64, copy=False)
 
 
 @final
@@ -64,7 +69,7 @@ class StaticCache(Generic[S]):
         """
         keys, values, lengths = self._room_for("StaticCache.append", k, v)
         steps, starts = k.shape[2], lengths[:, None, None, None]
-        # A row that has too little room gets only bad places, so that it takes none of the steps.
+        # In a row with too little room, every step gets a place past the end, so that none of them is written.
         places = starts + where(starts <= self.capacity - steps, arange(steps, device=k.device)[:, None], steps - 1)
         scatter_set(keys, places, k, axis=2)
         scatter_set(values, places, v, axis=2)
@@ -92,12 +97,12 @@ class StaticCache(Generic[S]):
             raise ArgumentError(needs(op, "ids", "of shape (batch,)", ids.shape))
         if self._held is None:
             return
-        rows, batch = astype(ids, int64, copy=False), self._held[2].shape[0]
+        rows, batch = _as_int64(ids), self._held[2].shape[0]
         if ids.shape[0] != batch:
             keys, values, lengths = (take(x, ids, axis=0) for x in self._held)
             self._held = keys, values, lengths
             return
-        # A bad id is reported by a lookup of its own, whose result is unspecified. That row keeps what it has.
+        # The lookup in `own` reports a bad id, and gives any value for it. So that row is made to name itself.
         own = arange(batch, device=ids.device)
         rows = where((rows >= -batch) & (rows < batch), take(own, ids, axis=0), own)
         for x in self._held:
@@ -108,6 +113,6 @@ class StaticCache(Generic[S]):
         op = "StaticCache.truncate"
         if isinstance(length, Tensor):
             arguments.tensor(op, "length", length, INTEGERS)
-        limit = maximum(astype(length, int64), 0) if isinstance(length, Tensor) else as_size(op, "length", length)
+        limit = maximum(_as_int64(length), 0) if isinstance(length, Tensor) else as_size(op, "length", length)
         if self._held is not None:
             self._held[2][...] = minimum(self._held[2], limit)
