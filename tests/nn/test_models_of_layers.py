@@ -161,3 +161,17 @@ def test_convert_leaves_no_way_to_an_old_weight():
     assert half.weight.dtype is xnpy.float16 and half.parent[0] is half and half.circle is model.circle
     for each in (half, model):
         assert [get() is each.weight for get in each.getters] == [True] * 12
+
+
+def test_convert_reaches_what_a_decorated_function_holds():
+    weight = xnpy.ones(2)
+
+    def get():
+        """The weight."""
+        return weight
+
+    wrapper = functools.wraps(get)(lambda: get())
+    wrapper.weight, wrapper.itself = weight, wrapper
+    half = nn.convert(wrapper, dtype=xnpy.float16)
+    assert half() is half.__wrapped__() is half.weight and half.weight.dtype is xnpy.float16 and half.itself is half
+    assert (half.__name__, half.__doc__) == ("get", "The weight.") and wrapper.weight is wrapper() is weight

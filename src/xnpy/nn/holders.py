@@ -18,7 +18,7 @@ Replace: TypeAlias = Callable[[Any, Any, Any, str], Any]
 _NAMED_PARTS: Final[dict[type, tuple[str, ...]]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
-    FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
+    FunctionType: ("__closure__", "__defaults__", "__kwdefaults__", "__dict__"),
     CACHED_FUNCTION: ("__wrapped__",),
 }
 """These, tuples and proxies are made from their finished parts. Any other is copied first, which lets a cycle close."""
@@ -74,7 +74,10 @@ def _made_of(holder: Any, items: dict[Any, Any], named: dict[str, Any]) -> Any:
         return functools.lru_cache(**holder.cache_parameters())(named["__wrapped__"])
     function = FunctionType(holder.__code__, holder.__globals__, None, named["__defaults__"], named["__closure__"])
     function.__kwdefaults__ = named["__kwdefaults__"]
-    vars(function).update(vars(holder))
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(function, name, getattr(holder, name))
+    # A dict that was copied is taken itself, as it is not filled yet if it leads back to this function.
+    function.__dict__ = dict(vars(holder)) if named["__dict__"] is vars(holder) else named["__dict__"]
     return function
 
 
