@@ -174,6 +174,7 @@ def test_a_layer_does_not_drop_a_bias_silently():
         (lambda x: nn.pad(x, (9, 0), mode="reflect"), "long enough for reflect"),
         (lambda x: nn.pad(x, (1,)), "a pair for each"),
         (lambda x: nn.gelu(x, approximate="fast"), "one of none, tanh"),
+        (lambda x: nn.gated_activation(x[0, 0, 0, 0], x), "gated_activation: gate must be of rank 1"),
         (lambda x: nn.attention(x, x, x, xnpy.ones((7, 8))), "attention: mask must be broadcastable"),
     ],
 )

@@ -53,7 +53,7 @@ def gated_activation(gate: Tensor[S], up: Tensor[S], /, *, activation: GateKind 
     `activation` is `"silu"`, `"gelu_erf"`, `"gelu_tanh"`, `"relu"` or `"sigmoid"`.
     """
     op = "gated_activation"
-    result, rows, cols = rows_of(op, gate)
+    result, rows, cols = rows_of(op, gate, "gate")
     arguments.beside(op, "up", up, gate)
     arguments.shaped(op, "up", up, gate.layout.shape)
     (gates, gate_stride), (factors, up_stride) = _as_rows(gate), _as_rows(up)

@@ -35,7 +35,8 @@ class KVCache(Generic[S]):
     def _refuse_capture(self, op: str) -> None:
         if (capturing := current_capture()) and capturing not in self._made_in:
             raise CaptureError(
-                f"{op}: a capture would freeze the cache's length; keep it in a tensor, as nn.rope_and_cache does"
+                f"{op}: a capture would freeze the cache's length; keep it in a tensor, as nn.StaticCache and "
+                "nn.rope_and_cache do"
             )
 
     def append(self, k: Tensor[S], v: Tensor[S]) -> tuple[Tensor[S], Tensor[S]]:

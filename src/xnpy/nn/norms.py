@@ -19,11 +19,11 @@ from xnpy.tensor.manipulation import reshape
 from xnpy.tensor.tensor import flat, wrap
 
 
-def rows_of(op: str, x: Tensor[S]) -> tuple[Tensor[S], int, int]:
-    """A result like x, and its rows and columns."""
-    arguments.tensor(op, "x", x, FLOATS)
+def rows_of(op: str, x: Tensor[S], name: str = "x") -> tuple[Tensor[S], int, int]:
+    """Check x, and give an unwritten result like it, with the numbers of its rows and columns."""
+    arguments.tensor(op, name, x, FLOATS)
     if not (shape := x.layout.shape):
-        arguments.least_rank(op, "x", x, 1)
+        arguments.least_rank(op, name, x, 1)
     layout, cols = dense(shape), shape[-1]
     rows = layout.size // cols if cols else math.prod(shape[:-1])
     return wrap(x.storage.owner.alloc_uninit(x.storage.dtype, count=layout.size), layout), rows, cols
