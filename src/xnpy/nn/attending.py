@@ -30,7 +30,7 @@ def _extended_plan(q: Layout, k: Layout, v: Layout, mask: Layout | None, **optio
 
 
 def _scoring(op: str, causal: bool, scale: float | None, window: int | None, softcap: float | None) -> dict[str, Any]:
-    """As plain values, which can be the key of a cache."""
+    """The options that decide the scores, checked, and as plain values that can be a cache's key."""
     return {
         "causal": as_flag(op, "causal", causal),
         "scale": None if scale is None else as_float(op, "scale", scale),
@@ -119,7 +119,7 @@ def _one_each(tokens: Layout) -> Layout:
 
 
 def _check_tokens(op: str, q: Tensor[S], cached: dict[str, Tensor[S]], *axes: str) -> None:
-    """`cached` has the keys and the values, whose `axes` come before their heads."""
+    """Check packed queries. `cached` has the keys and the values by name, and `axes` names those before their heads."""
     arguments.tensor(op, "q", q, FLOATS)
     if len(q.layout.shape) != 3:
         raise ArgumentError(needs(op, "q", "of shape (tokens, heads, dim)", q.shape))

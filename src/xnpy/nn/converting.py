@@ -29,7 +29,7 @@ class _Conversion:
     dtype: DType | None
     format: QuantFormat | None
     done: dict[tuple[int, str], Any] = dataclasses.field(default_factory=dict)
-    """By a tensor's id and how it is used, so that tied weights stay tied."""
+    """The converted tensors, by the old one's id and its use, so that tied weights stay tied."""
 
     def of(self, holder: Any, name: Any, value: Any, path: str) -> Any:
         if isinstance(value, Tensor | QuantizedTensor):
@@ -55,6 +55,7 @@ class _Conversion:
         return result
 
     def _use(self, holder: Any, name: object) -> str:
+        """How a holder uses its part: as a "scale", as a "matrix" that is to be quantized, or in no special way."""
         if str(name).endswith(SCALE_NAMES) or (isinstance(holder, Linear) and name == "scale"):
             return "scale"
         if self.format and isinstance(holder, Linear | Embedding) and name == "weight":
@@ -65,7 +66,7 @@ class _Conversion:
         return ""
 
     def _result_dtype(self, layer: Embedding[Any]) -> DType | None:
-        """Blocks have no dtype, so an embedding of them has to be told its result's."""
+        """The `dtype` field of a converted embedding. With a quantized weight, only that says what the result's is."""
         if not isinstance(layer.weight, Tensor):
             return self.dtype or layer.dtype
         if layer.dtype is None and self._use(layer, "weight") != "matrix":

@@ -69,7 +69,7 @@ def _convolve(
         if weight.ndim != rank:
             raise ArgumentError(needs(op, "weight", f"of rank {rank}", f"shape {weight.shape}"))
         sides = _sides(op, padding, weight.shape[2:], stride, dilation)
-        # The op pads both sides alike. A transposed one's padding cuts its result.
+        # The op pads both sides alike. The rest is added to x, or for a transposed one is cut from the result.
         padding, rest = tuple(map(min, sides)), tuple([(a - min(a, b), b - min(a, b)) for a, b in sides])
         if any(map(any, rest)) and "transpose" in op:
             result = _convolve(op, x, weight, bias, stride, padding, dilation, groups, output_padding)

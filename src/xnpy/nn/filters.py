@@ -16,7 +16,10 @@ from xnpy.tensor.tensor import flat, wrap
 
 
 class Filter(NamedTuple):
-    """`make(old, new, compute type, *options)` gives each new entry's first position, and weights of (taps, new)."""
+    """How an axis goes from `old` entries to `new`.
+
+    `make(old, new, compute type, *options)` gives each new entry's first position, and weights of shape (taps, new).
+    """
 
     make: Callable[..., tuple[Array, Array]]
     old: int
@@ -31,7 +34,7 @@ def _tables(filter: Filter, dtype: DType) -> tuple[Array, Array]:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _passes(shape: Shape, filters: tuple[Filter | None, ...]) -> tuple[list[tuple[Filter, int, int]], Layout]:
-    """Each with its `outer` and `inner`, and the result's layout."""
+    """The filters in the order in which to run them, each with its `outer` and `inner`, and the result's layout."""
     by_axis = {axis: each for axis, each in enumerate(filters, len(shape) - len(filters)) if each}
     extents, passes = list(shape), []
     # The last axis costs most for each result, so it goes after the axes that shrink, and before those that grow.
@@ -42,7 +45,7 @@ def _passes(shape: Shape, filters: tuple[Filter | None, ...]) -> tuple[list[tupl
 
 
 def filtered(x: Tensor[S], filters: tuple[Filter | None, ...]) -> Tensor[S]:
-    """With a filter for each of the last axes that changes. A half type is rounded only by the last pass."""
+    """x resampled by a filter for each of its last axes, or None to keep one. Only the last pass rounds a half type."""
     backend, dtype, (passes, layout) = x.storage.owner, x.storage.dtype, _passes(x.layout.shape, filters)
     if not passes:
         return x.copy()

@@ -13,7 +13,7 @@ from xnpy.core.messages import shown
 from xnpy.tensor.reflection import CACHED_FUNCTION, is_model_class, library_of, slots_of
 
 Replace: TypeAlias = Callable[[Any, Any, Any, str], Any]
-"""From a holder, a part's key or name, the part and its path: what takes its place, or the part itself."""
+"""Takes a holder, a part's key or name, the part and its path. It gives the part's replacement, or the part itself."""
 
 _NAMED_PARTS: Final[dict[type, tuple[str, ...]]] = {
     MethodType: ("__func__", "__self__"),
@@ -21,7 +21,10 @@ _NAMED_PARTS: Final[dict[type, tuple[str, ...]]] = {
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__", "__dict__"),
     CACHED_FUNCTION: ("__wrapped__",),
 }
-"""These, tuples and proxies are made from their finished parts. Any other is copied first, which lets a cycle close."""
+"""The holders that cannot be changed, and their parts. Like tuples and proxies, they are made anew from those.
+
+Any other holder is copied first and filled afterwards, which lets a cycle close.
+"""
 
 
 class _Parts(NamedTuple):
@@ -104,7 +107,7 @@ def _to_copy(root: Any, replace: Replace) -> dict[int, _Parts]:
 
 
 def replaced(root: Any, replace: Replace) -> Any:
-    """No `__init__` runs again. Methods, closures and compiled functions are bound to the copies."""
+    """A copy of `root` with values replaced. No `__init__` runs, and methods and closures are bound to the copies."""
     to_copy, copies = _to_copy(root, replace), dict[int, Any]()
 
     def new(holder: Any) -> Any:

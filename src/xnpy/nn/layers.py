@@ -19,7 +19,7 @@ from xnpy.tensor.quantized import QuantizedTensor
 
 
 class _Layer:
-    """It checks the ranks of its weight and its bias."""
+    """The base of the layers that have one weight. It checks the ranks of that and of the bias."""
 
     _RANK: ClassVar[int]
 

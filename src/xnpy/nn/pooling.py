@@ -33,7 +33,7 @@ def _extents(op: str, x: Tensor[S]) -> Shape:
 def _plan(
     shape: Shape, window: Shape, stride: Shape, padding: Shape, ceil_mode: bool, counts_padding: bool
 ) -> tuple[Pool, Layout]:
-    """And the result's layout. A 1-D pool is one of height 1."""
+    """The plan, and the result's layout. A 1-D pool is a 2-D one of height 1."""
     axes, height = len(window), (1,) * (2 - len(window))
     plan = Pool(
         (*(1, *shape[:-axes])[-2:], *height, *shape[-axes:]),
@@ -129,12 +129,13 @@ def _shares(old: int, new: int) -> tuple[Array, Array]:
 
 
 def share_means(old: int, new: int, dtype: DType) -> tuple[Array, Array]:
+    """The filter that averages each window of an adaptive pool."""
     starts, stops = _shares(old, new)
     return starts, (np.arange((stops - starts).max())[:, None] < stops - starts) / (stops - starts)
 
 
 def _share_positions(old: int, new: int) -> tuple[Array]:
-    """Of shape (taps, new). A shorter window repeats its last entry."""
+    """The positions in each window of an adaptive pool, as (taps, new). A shorter window repeats its last one."""
     starts, stops = _shares(old, new)
     return (np.minimum(starts + np.arange((stops - starts).max())[:, None], stops - 1),)
 

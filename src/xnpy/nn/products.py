@@ -51,7 +51,7 @@ def _quantized_product(x: Tensor[S], weight: QuantizedTensor[S], scale: Tensor[S
 
 
 def _bias_dtypes(dtype: DType, weight: Weight[S]) -> frozenset[DType]:
-    """For x of `dtype`. Beside a half x a bias may be float32, and beside a weight that is narrower than x, half."""
+    """The dtypes that a bias may have: x's, float32 beside a half x, and a half type beside a narrower weight."""
     if type(weight) is Tensor and weight.storage.dtype is dtype:
         return PARAMETER_DTYPES[dtype]
     return PARAMETER_DTYPES[dtype] | (WEIGHT_DTYPES[dtype] - CODES)

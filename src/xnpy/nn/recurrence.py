@@ -47,7 +47,10 @@ class RecurrentWeights(NamedTuple, Generic[S]):
 
 @functools.cache
 def _step_program(gates: int, dtype: DType, has_bias: bool) -> Program:
-    """It loads each gate's part from the input, from the state and from the bias, and then the old c, or a GRU's h."""
+    """One step after its products. It stores the new h, and an LSTM's new c.
+
+    It loads each gate's part from the input, from the state and from the bias, and then the old c, or a GRU's old h.
+    """
     builder = Builder()
     inputs, states = ([builder.load(dtype) for _ in range(gates)] for _ in range(2))
     states, old = [state + builder.load(dtype) if has_bias else state for state in states], builder.load(dtype)
@@ -98,11 +101,11 @@ class Recurrence(Generic[S]):
         )
 
     def suits(self, backend: Backend[S], batch: int) -> bool:
-        """A capture keeps the settings that it was made with."""
+        """Whether it can serve a call. The backend's settings count, since a captured round keeps those that it had."""
         return (_settings(backend), batch) == (self._settings, self._batch)
 
     def _take_steps(self, count: int = _ROUND) -> None:
-        """From the first entry of the history on, which then gets the last."""
+        """Take steps from the h in the history's first entry. That entry then gets the last h, for the next round."""
         backend, gates, batch, (_, weight, _, bias, projection) = self._backend, self._gates, self._batch, self._cell
         sums, c, size = self._sums.storage, self._c.storage, self._history.size // (_ROUND + 1)
         plan = _step_plan(gates, sums.dtype, batch, self._c.shape[1], None if bias is None else bias.layout)
@@ -127,7 +130,7 @@ class Recurrence(Generic[S]):
     def _take_round(self) -> None:
         self._rounds += 1
         if not self._replay and self._rounds > _ROUNDS_BEFORE_CAPTURE and not this_thread.hook:
-            # Loading it would slow every import of `nn`.
+            # Imported here, as it would slow every import of `nn`.
             from xnpy.tensor.capture import capture
 
             self._replay = capture(self._take_steps)

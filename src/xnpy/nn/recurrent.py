@@ -18,7 +18,10 @@ from xnpy.tensor.creation import empty, zeros
 from xnpy.tensor.manipulation import contiguous, permute_dims, split
 
 _recurrences: Final = weakref.WeakKeyDictionary[object, dict[int, Recurrence[Any]]]()
-"""For each layer, those of its latest call by the cell's number. A call takes one out, so no two threads share it."""
+"""For each layer, the buffers of its latest call by the cell's number.
+
+A call takes them out while it uses them, so that no two threads share them.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +87,7 @@ class _Recurrent(Generic[S]):
                     arguments.shaped(op, f"{field}_l{layer}{suffix}", value, shape)
 
     def _run(self, x: Tensor[S], given: Sequence[Tensor[S]] | None) -> tuple[Tensor[S], list[Tensor[S]]]:
-        """The outputs, and h, and for an LSTM c."""
+        """The outputs, and the final states: h, and for an LSTM c."""
         op, first, directions = type(self).__name__, self.cells[0], 1 + self.bidirectional
         arguments.beside(op, "x", x, first.weight_ih)
         if x.ndim not in (2, 3) or x.shape[-1] != first.weight_ih.shape[1]:

@@ -59,7 +59,7 @@ def _cubic(distance: Array, a: float) -> Array:
 
 
 def _interpolating(old: int, new: int, dtype: DType, step: float, is_cubic: bool, aligns: bool) -> tuple[Array, Array]:
-    """PyTorch works the places out in the compute type, which moves them visibly on a long axis."""
+    """A linear or cubic filter. As in PyTorch, places are rounded to the compute type, which shows on a long axis."""
     entries = np.arange(new, dtype=dtype.numpy)
     places = entries * step if aligns else (entries + 0.5) * step - 0.5
     places = places if is_cubic else np.maximum(places, 0)
@@ -94,7 +94,7 @@ def _nearest(x: Tensor[S], axes: Sequence[tuple[int, int, float]], is_exact: boo
 def _axes(
     extents: Shape, sizes: Shape | None, factors: tuple[float, ...], aligns: bool, recomputes: bool
 ) -> list[tuple[int, int, float]]:
-    """The old length of each, the new one, and how far apart the new entries lie among the old."""
+    """For each axis: its old length, its new one, and how far apart the new entries lie among the old."""
     if sizes is None:
         scaled = [old * factor for old, factor in zip(extents, factors, strict=False)]
         if len(factors) != len(extents) or not all(1 <= each < 2**62 for each in scaled):

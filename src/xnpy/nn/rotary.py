@@ -13,6 +13,7 @@ from xnpy.tensor.tensor import allocate, flat, wrap
 
 
 def per_entry(op: str, name: str, integers: Tensor[S], x: Tensor[S]) -> S:
+    """A dense storage with an integer for each of x's batch entries, to which `integers` broadcasts."""
     arguments.beside(op, name, integers, x, INTEGERS)
     return flat(wrap(integers.storage, broadcast_argument(op, name, integers.layout, x.shape[:1])))
 

@@ -17,7 +17,7 @@ def _plan(dst: Layout, *parts: tuple[Shape, Layout]) -> Assembly:
 
 
 def plans_for(dst: Layout, parts: Sequence[tuple[Shape, Layout]]) -> list[Assembly]:
-    """For any number of parts, each a corner in dst and a source's layout."""
+    """The plans that copy any number of parts into dst. Each part is its corner in dst, and its source's layout."""
     return [_plan(dst, *parts[first : first + MOST_PARTS]) for first in range(0, len(parts), MOST_PARTS)]
 
 
@@ -26,7 +26,7 @@ def assemble(dst: S, sources: Sequence[S], plans: Sequence[Assembly]) -> None:
     backend, first = dst.owner, 0
     for plan in plans:
         buffers = dst, *sources[first : first + MOST_PARTS]
-        # A replay makes calls cheap, and fusion can join a plain copy to the ops around it.
+        # A recording gets a plain copy for each part: fusion can join those to other ops, and calls cost it little.
         if len(buffers) == 2 or (this_thread.hook and current_tracer()):
             copies.assemble(backend, buffers, plan)
         else:

@@ -48,7 +48,10 @@ def evaluate(
 def _plan(
     op: str, formula: Formula, along: Shape, per_row: bool, *key: Any
 ) -> tuple[ProgramPlan | None, DType, Layout]:
-    """The plan unless there is no work, and the result's dtype and layout."""
+    """The plan, or None if there is no work, and the result's dtype and layout.
+
+    `key` has an entry for each operand: a tensor's dtype and layout, a number's sign and value, or a name or None.
+    """
     pairs = [each for each in key if type(each) is tuple]
     layouts = tuple([value for _, value in pairs if type(value) is Layout])
     numbers = [value for _, value in pairs if type(value) is not Layout]
@@ -75,7 +78,10 @@ def program_of(formula: Formula, *kinds: DType | type[float] | str | None) -> tu
 def _placed(
     op: str, program: Program, layouts: tuple[Layout, ...], along: Shape, per_row: bool
 ) -> tuple[ProgramPlan | None, Layout]:
-    """A plan with scalars of 0, so that a number that changes in every call costs little."""
+    """The plan with all its scalars 0, and the result's layout.
+
+    It is cached apart from the scalars, so that a number that changes in every call costs little.
+    """
     result, *placed = _in_rows(op, layouts, along, per_row) if along else broadcast(op, *layouts)
     if not placed[1].size:
         return None, result

@@ -34,7 +34,7 @@ _TERM: Final = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _viewed(layout: Layout, labels: Labels, wanted: Labels) -> Layout:
-    """With the axes `wanted`. A label that is repeated takes the diagonal, and a new one has length 1."""
+    """The layout with the axes `wanted`. A label that x repeats takes the diagonal, and a new one has length 1."""
     extents, strides = dict(zip(labels, layout.shape, strict=True)), collections.Counter[str]()
     for label, stride in zip(labels, layout.strides, strict=True):
         strides[label] += stride
@@ -46,7 +46,7 @@ def _as(x: Tensor[S], labels: Labels, wanted: Labels) -> Tensor[S]:
 
 
 def _summed(x: Tensor[S], count: int) -> Tensor[S]:
-    """Over its last axes."""
+    """The sum over the last `count` axes, in x's dtype."""
     return astype(reductions.sum(x, axis=tuple(range(-count, 0))), x.dtype, copy=False)
 
 
@@ -89,12 +89,13 @@ def _joined(op: str, x1: Tensor[S], first: Labels, x2: Tensor[S], second: Labels
 
 class _Plan(NamedTuple):
     operands: list[tuple[Labels, Labels, Labels]]
-    """For each: its labels, those that it keeps, and those that only it has, which are summed first."""
+    """For each operand: its labels, those that it keeps, and those that only it has, which are summed first."""
     joins: list[tuple[int, int, _Join]]
     """Each takes two operands out of the list, and puts its result at the end."""
 
 
 def _order(inputs: list[Labels], result: Labels, extents: dict[str, int]) -> list[tuple[int, int]]:
+    """Which two operands to join in each step, by NumPy's estimate of the cost."""
     if len(inputs) < 3:
         return [(0, 1)] * (len(inputs) - 1)
     stand_ins = [np.broadcast_to(0, [max(extents[each], 1) for each in labels]) for labels in inputs]

@@ -36,13 +36,17 @@ def _checked_dtype(op: str, dtype: DType | None, default: DType) -> DType:
 
 
 def natural_dtype(*values: Scalar) -> DType:
+    """The dtype that Python scalars get together if none is asked for."""
     if all(isinstance(value, bool | np.bool_) for value in values):
         return bool_
     return int64 if all(isinstance(value, int | np.integer) for value in values) else float32
 
 
 def _upload(array: Array, device: Backend[S] | str | None, *, is_ours: bool) -> Tensor[S]:
-    """A recording may keep an array that nothing can write, so one that was made here of plain values is marked so."""
+    """The array as a tensor. `is_ours` says that xnpy made it of plain values, so that nobody else holds it.
+
+    While a function is recorded, such an array is made read-only, which tells the recording that it may keep it.
+    """
     owner = array if is_ours and current_tracer() else None
     while isinstance(owner, np.ndarray):
         owner.flags.writeable, owner = False, owner.base
@@ -51,7 +55,7 @@ def _upload(array: Array, device: Backend[S] | str | None, *, is_ours: bool) -> 
 
 
 def table(array: Array, device: Backend[S]) -> Tensor[S]:
-    """A fresh array that depends only on plain values, such as sizes, so that a recording may keep it."""
+    """Upload a new array that depends only on plain values, such as sizes. A recording may keep such a one."""
     return _upload(array, device, is_ours=True)
 
 
@@ -75,7 +79,7 @@ def asarray(
         return result.copy() if copy and is_view else result
     if copy is False:
         raise ArgumentError(needs("asarray", "copy", "True or None for host data (xnpy.from_dlpack shares)", copy))
-    array = host_array(obj, dtype if dtype is None else _checked_dtype("asarray", dtype, dtype))
+    array = host_array(obj, None if dtype is None else known_dtype("asarray", dtype))
     counterpart("asarray", array.dtype)
     return _upload(array, device, is_ours=isinstance(obj, _PLAIN_DATA))
 
@@ -95,7 +99,7 @@ def full(
     Without `dtype`, a float gives float32, an int gives int64 and a bool gives bool.
     """
     layout = dense(arguments.ints("full", "shape", shape, 0))
-    dtype = natural_dtype(fill_value) if dtype is None else _checked_dtype("full", dtype, dtype)
+    dtype = natural_dtype(fill_value) if dtype is None else known_dtype("full", dtype)
     return wrap(
         resolve(device).cst(dtype, value=as_element("full", "fill_value", fill_value, dtype), count=layout.size), layout
     )
@@ -144,7 +148,7 @@ def _made_on_host(op: str, make: Callable[[], Array], dtype: DType, device: Back
 
 
 def _as_array(values: range, dtype: DType) -> Array:
-    """In a 64-bit dtype that holds each value, though perhaps not the step."""
+    """The range in a 64-bit dtype. The arithmetic wraps, since that dtype holds each value but perhaps not the step."""
     return (np.arange(len(values), dtype=np.uint64) * (values.step % 2**64) + values.start % 2**64).view(dtype.numpy)
 
 

@@ -146,7 +146,7 @@ def _capsule_from(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> Any:
 
 
 def _describe(x: Any, wanted: Backend[Any] | None, may_copy: bool) -> tuple[Foreign, int | None]:
-    """The array, and the stream whose work on it is still to be waited for."""
+    """Another library's array, and the stream whose work on it is still to be waited for."""
     # A NumPy array is read through its interface, because its `__dlpack__` refuses ml_dtypes' floats.
     if isinstance(x, np.ndarray):
         host.refuse_masked("from_dlpack", type(x))

@@ -51,7 +51,7 @@ def _route(lhs: Layout, rhs: Layout) -> tuple[Layout, Gemm, Layout | None, Layou
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _biased(plan: Gemm, dtype: DType, bias_dtype: DType, bias: Layout) -> tuple[FusedProduct, dict[type, bool]]:
-    """The plan with a bias after it, and room to note for each class of backend whether its own code takes that."""
+    """The product fused with its bias, and a cache of whether each class of backend has code of its own for that."""
     program, _ = program_of(formulas.applied, dtype, bias_dtype, "add")
     return FusedProduct(plan, ProgramPlan(program, plan.dst.shape, (plan.dst, plan.dst, bias))), {}
 
@@ -88,7 +88,7 @@ def product(x1: Tensor[S], storage: S, layout: Layout, bias: Tensor[S] | None = 
 
 
 def _of_integers(x1: Tensor[S], x2: Tensor[S]) -> Tensor[S]:
-    """No op has it, so it is sums of elementwise products, in pieces of rows and of terms."""
+    """The product of integers, which no op has: sums of elementwise products, a few rows and terms at a time."""
     layout, plan, left, right = _route(x1.layout, x2.layout)
     lhs = wrap((x1 if left is None else wrap(x1.storage, left).copy()).storage, plan.lhs)
     rhs = wrap((x2 if right is None else wrap(x2.storage, right).copy()).storage, plan.rhs).mT.copy()

@@ -66,6 +66,7 @@ def _with_exact_integers(data: Any, rounded: Array, dtype: DType) -> Array:
 
 
 def host_array(data: Any, dtype: DType | None) -> Array:
+    """`asarray`'s data as a NumPy array of `dtype`, or of the dtype that it gets by default."""
     try:
         array: Array = np.asanyarray(data)
     except ValueError as error:

@@ -25,7 +25,7 @@ def _along(vector: Layout, axis: int, rank: int) -> Layout:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _taking(x: Layout, ids: Layout, axis: int) -> tuple[Indexing | None, Layout]:
-    """The plan, unless no strides make a vector of the ids, and the result's layout."""
+    """The plan and the result's layout. There is no plan if the ids need a copy to become a vector."""
     before, after, vector = x.shape[:axis], x.shape[axis + 1 :], ids.reshape((ids.size,))
     result, picked = dense((*before, *ids.shape, *after)), dense((*before, ids.size, *after))
     return Indexing(x, picked, _along(vector, axis, len(x.shape)), axis=axis) if vector else None, result
@@ -46,7 +46,7 @@ def take(x: Tensor[S], indices: Tensor[S], /, *, axis: int | None = None) -> Ten
     if not plan:
         return take(x, indices.copy(), axis=axis)
     if layout.size >= table.size and not table.is_contiguous and table.strides[-1] not in (0, 1):
-        # So many ids may need every entry. Transposing them once costs less than collecting each element by itself.
+        # The table is transposed, and the result is as large. One dense copy costs less than reading across its rows.
         return take(x.copy(), indices, axis=axis)
     backend = x.storage.owner
     dst = backend.alloc_uninit(x.storage.dtype, count=layout.size)

@@ -18,7 +18,7 @@ _kept: Final[dict[Hashable, list[Tensor[Any]]]] = {}
 
 def kept_tables(device: Backend[S], make: Callable[..., tuple[Array, ...]], *arguments: Hashable) -> list[Tensor[S]]:
     """The arrays of `make(*arguments)` as tensors, which nothing may write to."""
-    # A recording keeps tables of its own, which no other call can drop.
+    # A recording gets tables of its own, since another call may clear the shared ones.
     key, is_recorded = (device, make, arguments), current_tracer()
     if not is_recorded and (tables := _kept.get(key)):
         return tables

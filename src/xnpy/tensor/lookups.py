@@ -20,13 +20,16 @@ class Index(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """What a key selects, before any ids are known."""
+
     view: Layout
     """What the basic parts select. The indexed axes lie together, and those of a mask are one if strides allow."""
     unmerged: Layout
+    """`view` with a mask's axes left apart."""
     place: int
-    """Of the first indexed axis."""
+    """The position of the first indexed axis."""
     extents: list[Shape]
-    """Of each index's axes in `view`."""
+    """For each index, the lengths of its axes in `view`."""
 
 
 def _merged(layout: Layout, first: int, stop: int) -> Layout | None:
@@ -34,6 +37,7 @@ def _merged(layout: Layout, first: int, stop: int) -> Layout | None:
 
 
 def _indexed_view(layout: Layout, key: tuple[Part | Index, ...]) -> tuple[Layout, int]:
+    """The view that the key's basic parts make, with the indexed axes together, and the first of those."""
     basic, is_indexed = list[Part](), list[bool | None]()
     for part in key:
         if isinstance(part, Index):
@@ -74,21 +78,23 @@ class Term(NamedTuple):
     """An axis of the view whose positions, times `step`, add to the table's ids."""
 
     number: int | None
-    """That of its ids, or None for an axis that is taken whole."""
+    """Which of the key's ids it takes, or None for an axis that is taken whole."""
     shape: Shape
-    """In which its positions broadcast with the others."""
+    """The shape in which its positions broadcast with those of the other terms."""
     extent: int
     step: int
 
 
 class Lookup(NamedTuple):
+    """One lookup along `axis` of `table`, whose result has the layout `picked`."""
+
     table: Layout
     axis: int
     picked: Layout
     first: int = 0
     """The table's id for the view's first element."""
     terms: tuple[Term, ...] = ()
-    """None at all if the one index serves as it is."""
+    """Empty if there is one index, whose ids serve as they are."""
 
 
 def _as_rows(view: Layout, least: int) -> tuple[Layout, int]:
@@ -105,7 +111,7 @@ def _as_rows(view: Layout, least: int) -> tuple[Layout, int]:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def lookup(view: Layout, place: int, *ids: Shape) -> Lookup:
-    """For ids of these shapes, one for each axis from `place` on."""
+    """The lookup for ids of these shapes, one for each axis of the view from `place` on."""
     shape, after = view.shape, place + len(ids)
     try:
         together = broadcast_shapes("indexing", *ids)

@@ -45,7 +45,7 @@ def _merges_axes(old: Shape, new: Shape) -> bool:
 
 
 def _view_or_copy(x: Tensor[S], result: Tensor[S], shape: Shape | None = None) -> Tensor[S]:
-    """Tell a capture that x's strides chose between the two, as a replay's argument may have other strides."""
+    """`result`, which x's strides made a view or a copy. A capture is told, as a replay's x may have other strides."""
     if (tracer := current_tracer()) and tracer.argument_behind(x.storage):
         # A storage of its own, so that the tracer can tell a use of the result from a use of x.
         result = wrap(x.device.slice(result.storage, offset=0, count=result.storage.length), result.layout)

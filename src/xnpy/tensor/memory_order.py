@@ -24,7 +24,7 @@ def _permutation(layout: Layout) -> Shape | None:
 
 
 def laid_out_like(layout: Layout, shape: Shape) -> Layout:
-    """For a result of the same rank: with the operand's permutation if it has one, and else contiguous."""
+    """The layout for a result of `shape`: with the operand's permutation if it has one, and else contiguous."""
     order = None if _repeats(layout) else _permutation(layout)
     return dense(shape) if order is None else dense_in(order, shape)
 
@@ -33,7 +33,7 @@ def laid_out_like(layout: Layout, shape: Shape) -> Layout:
 def broadcast(op: str, *layouts: Layout) -> tuple[Layout, ...]:
     """The result's layout, and then the layouts for the backend: the result's, and each operand's in the same shape.
 
-    The backend's have their axes in the order of the result's memory, so it always writes a contiguous one.
+    Those for the backend have their axes in the order of the result's memory, so that it always writes contiguously.
     """
     shape = broadcast_shapes(op, *(layout.shape for layout in layouts))
     operands = [layout.broadcast_to(shape) for layout in layouts]
@@ -53,7 +53,7 @@ def lone_operand(op: str, x: Tensor[S]) -> tuple[S, Layout]:
 
 
 def unchanged(op: str, x: Tensor[S]) -> Tensor[S]:
-    """The result of a function that leaves each element as it is."""
+    """A copy of x, laid out as an elementwise result. It serves a function that leaves each element as it is."""
     layout, written, read = broadcast(op, x.layout)
     result = allocate(x.storage.owner, x.storage.dtype, layout)
     write(wrap(result.storage, written), wrap(x.storage, read))

@@ -79,6 +79,7 @@ def bind() -> None:
 
 
 def _operator(function: Operator) -> Operator:
+    """The function with its second parameter named `other`, as `Tensor` declares it."""
     return lambda x, other: function(x, other)
 
 

@@ -52,7 +52,7 @@ def the_tensor(op: str, x1: Operand[S], x2: Operand[S]) -> Tensor[S]:
 
 
 def pair(op: str, x1: Operand[S], x2: Operand[S]) -> tuple[Tensor[S], Tensor[S]]:
-    """The operands as two tensors of one dtype. That would round a scalar beside a half type: see `with_number`."""
+    """The operands as two tensors of one dtype. That rounds a scalar to a half type, which `with_number` does not."""
     if isinstance(x1, Tensor) and isinstance(x2, Tensor):
         if x1.storage.dtype is x2.storage.dtype:
             arguments.beside(op, "x2", x2, x1)

@@ -60,7 +60,7 @@ class _Parts(NamedTuple):
     plans: list[Assembly]
     copies: int
     fills: int
-    """So many of the plans' parts come from x, and then so many repeat the constant."""
+    """The plans' parts are `copies` pieces of x, and then `fills` that repeat the constant."""
     is_framed: bool
     """Whether several axes get the constant. That is many short pieces, so filling everything first is faster."""
 
@@ -92,7 +92,7 @@ def _parts(x: Layout, amounts: Amounts, mode: Mode) -> _Parts:
 
 
 def padded(x: Tensor[S], amounts: Amounts, mode: Mode = "constant", value: Scalar = 0) -> Tensor[S]:
-    """Each amount is within the mode's `reach`, and a negative one cuts."""
+    """x padded by amounts that are within the mode's `reach`. A negative amount cuts."""
     backend, dtype = x.storage.owner, x.storage.dtype
     layout, plans, copies, fills, is_framed = _parts(x.layout, amounts, mode)
     dst = backend.alloc_uninit(dtype, count=layout.size)

@@ -17,7 +17,10 @@ from xnpy.tensor.tensor import Tensor, flat
 
 
 def without_a_seed(op: str, device: Backend[S], offset: int | S, count: int) -> tuple[int, int | S]:
-    """A fresh seed and the offset. A recording keeps its seed, so it gets `count` offsets that each replay renews."""
+    """A fresh seed, and the offset to use with it.
+
+    A recording freezes its seed. So there the offset becomes a storage of `count` integers, which each replay renews.
+    """
     if current_tracer():
         offset = device.alloc_uninit(int64, count=count)
         hooks.perform(Op(f"the entropy of {op}"), entropy.write_fresh_offset, device, offset)

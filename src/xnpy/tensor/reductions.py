@@ -36,9 +36,9 @@ def _route(shape: Shape, axes: Shape, keepdims: bool) -> tuple[Layout, Shape | N
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _in_memory_order(layout: Layout, axes: Shape) -> tuple[Layout, Layout, int, int, int] | None:
-    """For a permuted x: x with its axes in the order of memory, where the results then lie, and outer, dim and inner.
+    """How to reduce a permuted x without a copy: its layout in memory order, the result's, and outer, dim and inner.
 
-    None if that is not contiguous, or the reduced axes are not adjacent in it.
+    None if x is not contiguous in that order, or if the reduced axes are not adjacent in it.
     """
     order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
     turned, back = layout.permute(order), list(map(order.index, range(len(order))))
@@ -58,10 +58,10 @@ def _reduce(op: str, x: Tensor[S], axis: Ints | None, keepdims: bool) -> Tensor[
     if dim == 0 and op not in ("sum", "prod", "mean"):
         raise ArgumentError(needs(op, "x", "not empty along the axes that are reduced", f"shape {shape}"))
     results = layout
-    # A position among several axes depends on their order.
+    # argmax and argmin over several axes count positions in row-major order, so those axes must keep their order.
     may_turn = not x.layout.is_contiguous and (len(axes) == 1 or not op.startswith("arg"))
     if may_turn and (turned := _in_memory_order(x.layout, axes)):
-        # Turning the result back costs less than turning x.
+        # x is reduced where it lies. Reordering the result afterwards costs less than copying x.
         terms, results, outer, dim, inner = turned
         x = wrap(x.storage, terms)
     elif order is not None:

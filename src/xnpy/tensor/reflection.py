@@ -20,7 +20,10 @@ def is_library(module: object) -> bool:
 
 
 def library_of(cls: type) -> str | None:
-    """The module of a library's class, or None for the user's. One that is made at run time may name Python's."""
+    """The module of a library's class, or None for a class of the user's.
+
+    A user's class that is made at run time may give one of Python's modules as its own, so those are asked.
+    """
     module = str(cls.__module__)
     if module in ("abc", "builtins", "types") and cls.__flags__ & _HEAP_TYPE:
         return module if vars(sys.modules[module]).get(cls.__name__) is cls else None

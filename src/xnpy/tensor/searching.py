@@ -23,7 +23,7 @@ from xnpy.tensor.tensor import Tensor, allocate, flat, wrap
 
 
 def true_positions(mask: Tensor[S], *, with_end: bool = False) -> Tensor[S]:
-    """In the flattened mask, and then `with_end` its length."""
+    """The positions of the trues in the flattened mask. With `with_end`, the mask's length follows them."""
     backend, bools, count = mask.storage.owner, flat(mask), mask.layout.size
     trues = backend.alloc_uninit(int64, count=1)
     backend.reduce_sum(trues, bools, outer=1, dim=count, inner=1)
@@ -76,7 +76,7 @@ def searchsorted(
 
 
 def repeated_positions(counts: Tensor[S]) -> Tensor[S]:
-    """Each position of a vector, as many times as it says."""
+    """Each position `i` of a vector, `counts[i]` times over."""
     counts = astype(counts, int64, copy=False)
     ends, total = reductions.cumulative_sum(counts), 0
     if counts.size:

@@ -47,7 +47,7 @@ def _basic_layout(x: Tensor[S], parts: tuple[Any, ...]) -> Layout | None:
 
 
 def _checked(x: Tensor[S], part: Any) -> Any:
-    """A tensor, or an array for host data."""
+    """An index that is checked: a tensor as it is, and host data as a NumPy array."""
     if isinstance(part, Tensor):
         arguments.beside(_OP, "an index", part, x, _INDEX_DTYPES)
         return part
@@ -62,7 +62,7 @@ def _checked(x: Tensor[S], part: Any) -> Any:
 
 
 def _selection(x: Tensor[S], parts: tuple[Any, ...]) -> tuple[Selection, list[tuple[Any, bool]]]:
-    """And each index, with whether it came as Python's numbers, which a recording may keep."""
+    """What the key selects, and each index with whether it came as Python's numbers, which a recording may keep."""
     outline, indices = list[Part | Index](), []
     for part in parts:
         if _is_array(part):
@@ -75,7 +75,7 @@ def _selection(x: Tensor[S], parts: tuple[Any, ...]) -> tuple[Selection, list[tu
 
 
 def _ids(x: Tensor[S], selection: Selection, indices: list[tuple[Any, bool]]) -> list[Tensor[S]]:
-    """For each indexed axis."""
+    """A tensor of ids for each indexed axis. A mask becomes the positions of its trues."""
     found: list[Tensor[S]] = []
     for (index, is_plain), extents in zip(indices, selection.extents, strict=True):
         if type(index) is Tensor:
@@ -92,7 +92,7 @@ def _counting(length: int) -> tuple[Any]:
 
 
 def _lookup(x: Tensor[S], selection: Selection, ids: list[Tensor[S]]) -> tuple[Lookup, Tensor[S]]:
-    """And the ids for its table."""
+    """The one lookup that serves all the indexed axes, and the ids for its table."""
     lookup = lookups.lookup(selection.view, selection.place, *[each.layout.shape for each in ids])
     if not lookup.terms:
         return lookup, ids[0]
@@ -139,7 +139,7 @@ def assign(x: Tensor[S], value: Operand[S]) -> Tensor[S]:
 
 
 def _fill_masked(x: Tensor[S], place: int, mask: Tensor[S], value: Tensor[S]) -> bool:
-    """Write a value that is the same for all that a mask selects. It needs no count, and so no read-back."""
+    """Write a value that is the same for all that a mask selects, which needs no read-back. False for any other."""
     mask = mask if mask.ndim else mask[None]
     trailing = x.ndim - place - mask.ndim
     if (cut := value.ndim - trailing) > 0:

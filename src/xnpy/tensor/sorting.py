@@ -27,6 +27,7 @@ def top_k(x: Tensor[S], k: int, /, *, axis: int = -1) -> tuple[Tensor[S], Tensor
 def ranked(
     op: str, x: Tensor[S], axis: int = -1, descending: bool = False, stable: bool = True
 ) -> tuple[Tensor[S], Tensor[S]]:
+    """The sorted values, and their positions."""
     arguments.tensor(op, "x", x, COMPUTABLE)
     as_flag(op, "stable", stable)
     outer, dim, inner = split_at(x.shape, arguments.axis_of(op, axis, x.ndim))

@@ -9,7 +9,7 @@ from xnpy.core.errors import ArgumentError, DTypeError, IndexRangeError, needs
 from xnpy.core.layout import CACHE_SIZE, Layout
 
 Bounds: TypeAlias = tuple[int | None, int | None, int | None]
-"""A slice, which has no hash before Python 3.12."""
+"""A slice's start, stop and step. A slice itself has no hash before Python 3.12, so it cannot be a cache's key."""
 Part: TypeAlias = int | Bounds | EllipsisType | None
 
 WHOLE: Final[Bounds] = (None, None, None)
@@ -19,7 +19,7 @@ _ALLOWED: Final = "an integer, a slice, ..., None, or a tensor or list of intege
 
 
 def as_part(given: Any) -> Part:
-    """With Python's integers in place of any others."""
+    """A basic part of a key, checked, and with Python's integers in place of any others."""
     if type(given) is slice:
         start, stop, step = bounds = given.start, given.stop, given.step
         if type(start) in _PLAIN and type(stop) in _PLAIN and type(step) in _PLAIN:

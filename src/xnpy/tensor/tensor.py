@@ -18,7 +18,10 @@ from xnpy.core.storage import S, Storage, U, same_device
 
 
 class Index(SupportsIndex, Hashable, Protocol):
-    """An integer of any library. A tensor has no hash, so one of another device does not pass for that."""
+    """An integer of any library, in a key.
+
+    It must have a hash, which a tensor lacks. Else a type checker would let a tensor of another device pass for one.
+    """
 
 
 Subscript: TypeAlias = "Index | slice | EllipsisType | Tensor[S] | Sequence[int] | list[Any] | Array | None"

@@ -47,7 +47,7 @@ def model_in(folder: Path) -> list[Path]:
 
 
 def _matching(names: list[str], pattern: str) -> list[str]:
-    """In any case, though a name that is spelled exactly like the pattern wins."""
+    """The names that match in upper or lower case. One that is spelled exactly like the pattern wins alone."""
     return [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name.lower(), pattern)]
 
 

@@ -22,7 +22,7 @@ ALIGNMENT_KEY: Final = "general.alignment"
 _SCALARS: Final = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _ERRORS: Final = "surrogateescape"
-"""Some vocabularies hold pieces of characters."""
+"""How text is decoded. Some vocabularies hold pieces of characters, which are not valid UTF-8."""
 
 _PLAIN: Final = {0: float32, 1: float16, 30: bfloat16, 28: float64, 24: int8, 25: int16, 26: int32, 27: int64}
 _QUANTIZED: Final = {record.gguf_type: record for record in BLOCK_FORMATS.values()}
@@ -69,7 +69,7 @@ class _Reader:
         return self.take(self.count("bytes in a name", limits.GGUF_NAME_BYTES)).decode("utf-8", _ERRORS)
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        """A string that is in no array comes as bytes."""
+        """A metadata value. A string outside an array stays bytes, for `read_header` to decode last."""
         if kind in _SCALARS:
             return self.numbers(_SCALARS[kind], 1)[0]
         if kind == _STRING:
@@ -129,7 +129,7 @@ def read_header(source: Source, model_alignment: int | None = None) -> Header:
         if (name := reader.name()) in described:
             raise FileFormatError(f"{source} holds tensor {quoted(name)} twice")
         described[name] = reader.tensor(name)
-    # Decoded last: a damaged length has shown by now, and its bytes would take several times the memory as text.
+    # Strings are decoded last. One with a damaged length has raised by now, and as text it could take far more memory.
     metadata = {key: value.decode("utf-8", _ERRORS) if type(value) is bytes else value for key, value in values.items()}
     alignment = metadata.get(ALIGNMENT_KEY, 32)
     if type(alignment) is not int or alignment < 1:

@@ -46,7 +46,7 @@ class Weights(dict[str, Tensor[S] | QuantizedTensor[S]]):
         return set()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy goes on with a record of its own."""
+        """A copy gets its own set of the names that were looked up."""
         return vars(self) | {"_looked_up": set(self._looked_up)}
 
     def __getitem__(self, name: str, /) -> Tensor[S] | QuantizedTensor[S]:
@@ -56,7 +56,7 @@ class Weights(dict[str, Tensor[S] | QuantizedTensor[S]]):
         return super().__getitem__(name)
 
     if not TYPE_CHECKING:
-        # dict's own `get` would go around `__getitem__`. Its types stay.
+        # dict's own `get` would go around `__getitem__`. This one is hidden from type checkers, which keep dict's.
         def get(self, name, default=None, /):
             return self[name] if name in self else default  # noqa: SIM401
 

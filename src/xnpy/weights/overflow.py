@@ -15,11 +15,11 @@ from xnpy.weights.entries import Entry
 _ROUNDS_TO_INFINITY: Final = {
     dtype: largest(dtype) + spacing(largest(dtype), dtype) / 2 for dtype in DType if dtype.is_float
 }
-"""From this magnitude on: the largest finite value and half a step."""
+"""The least magnitude that rounds to infinity in each dtype: the largest finite value and half a step."""
 
 
 def refuse(name: str, entry: Entry, data: Array, wanted: DType) -> None:
-    """Raise if `data`, which is some of the entry's bytes, holds such a value."""
+    """Raise if `data`, which is some of the entry's bytes, holds a finite value that is infinite as `wanted`."""
     if (value := first_too_large(data, entry.dtype, wanted)) is not None:
         raise ArgumentError(
             f"load: tensor {quoted(name)} of {entry.source} holds {value:g}, which would be infinite as {wanted}: "

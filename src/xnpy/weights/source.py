@@ -16,7 +16,7 @@ from xnpy.core.errors import FileFormatError
 from xnpy.core.messages import shown
 
 READERS: Final = 3 if hasattr(os, "preadv") else 1
-"""Without a read that takes its own position, threads would move each other's."""
+"""How many threads may read a file at once. Without `preadv`, they would move each other's position in it."""
 _LONGEST_READ: Final = 16 << 20
 """Ctrl-C takes effect only between reads."""
 
@@ -87,7 +87,8 @@ class Source:
         now = os.fstat(self.file.fileno())
         if not os.path.samestat(first, now) or (first.st_size, first.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
             raise self._changed()
-        # A writer may put the old mtime back, but not the ctime. A rename, a link or a chmod moves that too.
+        # A writer may put the old mtime back, but not the ctime. So a new ctime shows a write, unless a rename, a link
+        # or a chmod explains it.
         if first.st_ctime_ns != now.st_ctime_ns and _bookkeeping(first) == _bookkeeping(now) and self._is_in_place(now):
             raise self._changed()
 

@@ -1,4 +1,7 @@
-"""Tensors that a function makes and keeps. A table is filled at once; state is refused, as no replay rebinds it."""
+"""Tensors that a function makes and keeps.
+
+A table, which is the same for every call, is filled at once. State is refused, as no replay would rebind it.
+"""
 
 import collections
 import dataclasses
@@ -40,7 +43,7 @@ def _dependence(graph: Graph, kept: Collection[Buffer]) -> _Dependence:
 
 
 def fill(graph: Graph, kept: Kept) -> None:
-    """Give each kept tensor its values. One that has none yet gets NaN or 0, in place of what its memory held."""
+    """Give each kept tensor its values. If those are not known yet, it gets NaN or 0, and not what its memory held."""
     if not kept:
         return
     unknown = _dependence(graph, kept).unknown
@@ -104,7 +107,10 @@ class _Step:
 
 
 def _scalars(node: Node) -> str:
-    """As text, in which NaN equals itself. A seed is left out, as a draw without one gets another in each call."""
+    """The node's numbers and names as text, in which NaN equals itself.
+
+    The seed is left out, as a draw without one gets another in each call.
+    """
     return repr([each for name, each in node.keywords.items() if type(each) in (int, float, str) and name != "seed"])
 
 

@@ -47,7 +47,7 @@ def _attributes(holder: object) -> dict[str, Any]:
 
 
 def _without_plain_values(entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """A container may hold a whole corpus."""
+    """Numbers and strings are left out, as a container may hold a whole corpus of them."""
     return {key: value for key, value in entries if type(value) not in _PLAIN_VALUES}
 
 

@@ -27,7 +27,7 @@ class Recording(NamedTuple):
     strides_matter: dict[Buffer, dict[StridesMatter, None]]
     kept: kept.Kept
     complaint: CaptureError | None
-    """Something that only a first call may do."""
+    """The error for something that only a first call may do. It is raised if the second call does it too."""
 
 
 def _builder_for(result: Any, tracer: Tracer) -> Builder:
@@ -66,7 +66,7 @@ def _record(
     try:
         build_result = bystanders.watched(workers, lambda: hooks.with_hook(tracer, call))
         if tracer.kept():
-            # Perhaps only a cycle of garbage keeps them.
+            # The tensors may be alive only in a cycle of garbage.
             gc.collect()
         graph, tables = _finish(tracer)
         workers.raise_if_found()
@@ -102,7 +102,7 @@ def _record_steadily(function: Callable[..., Any], examples: Sequence[Tensor[Any
             raise second.complaint
         kept.refuse_change(first.graph, first.kept, second.graph, second.kept, names.memory)
     except BaseException:
-        # So that the program can go on without the capture.
+        # The names get their old tensors back, so that the program can go on without the capture.
         names.restore(tracer.outside)
         raise
     return second
@@ -115,7 +115,7 @@ def own_layout(x: Tensor[Any]) -> Layout:
 
 
 def _frozen_values(graph: Graph) -> set[str | bytes]:
-    """The host data and the numbers other than sizes. A function may come up with others each time it is called."""
+    """The host data and the numbers other than sizes. Two recordings differ in them if each call picks its own."""
     data = [buffer.storage for buffer in graph.buffers if buffer.is_constant]
     arrays = hooks.with_hook(hooks.Call.run, lambda: list(map(graph.backend.to_numpy, data)))
     numbers = (
@@ -128,7 +128,10 @@ def _frozen_values(graph: Graph) -> set[str | bytes]:
 
 
 def record(function: Callable[..., Any], examples: Sequence[Tensor[Any]]) -> list[Recording]:
-    """A recording for dense arguments, which any others can be copied to, after one for the examples' own strides."""
+    """The recordings for a capture. The last is for dense arguments, which any others can be copied to.
+
+    If an example is not contiguous, one for the examples' own strides may come before it.
+    """
     for_dense = _record_steadily(function, examples, [dense(x.shape) for x in examples])
     if for_dense.kept or all(x.layout.is_contiguous for x in examples):
         return [for_dense]

@@ -64,7 +64,7 @@ class Workers(bystanders.Watcher):
         return False
 
     def raise_if_found(self) -> None:
-        """The function may have gone on without ever seeing a worker's own error."""
+        """Raise if a worker was seen. The error on the worker's own thread may never have reached the function."""
         if self._caught_at:
             raise refusal(self._caught_at)
         used = region_of(self._tracer.outside)
@@ -76,7 +76,10 @@ class Workers(bystanders.Watcher):
                 )
 
     def made_an_operand_at(self) -> str | None:
-        """Where the function used a tensor that another thread had just made. Once, that may be a shared table."""
+        """The line at which the function used a tensor that another thread had just made.
+
+        A first call may do that, as the tensor may be a table that the threads share.
+        """
         return next(
             (buffer.line for storage, buffer in self._tracer.outside.items() if self.has_accounted_for(storage)), None
         )

@@ -6,13 +6,13 @@ FEW: Final = 16
 """While a function has had no more signatures than this, each is recorded as soon as it comes again."""
 
 _FREE_ATTEMPTS: Final = 4
-"""For one signature, whose recording may be void or lose a table."""
+"""One signature may be recorded this often at no charge, as a recording may be void, or lose one of its tables."""
 
 _MOST_FRUITLESS: Final = 4
 """First calls are no longer observed once so many in a row have run no new code."""
 
 _SHARE: Final = 0.05
-"""Beyond all that, compiling may take this share of the function's own time, and whatever its replays have saved."""
+"""Beyond what is free, compiling may take this share of the function's own time, and what its replays have saved."""
 
 _LIKELY_GAIN: Final = 0.5
 """The share of a call's time that a replay saves."""
@@ -33,12 +33,12 @@ def _usual_price(ops: int) -> float:
 class Budget:
     def __init__(self) -> None:
         self.signatures = 0
-        """How many there have been."""
+        """How many signatures the function has had."""
         self._free_walks, self._fruitless = 3 * FEW, 0
         self.most_steps = 0
         """How many objects a signature may cover."""
         self._credit = self._price = 0.0
-        """In seconds. The price is that of a recording."""
+        """In seconds: what compiling may still spend, and what a recording is likely to cost."""
 
     def note_work(self, ops: int, seconds: float) -> None:
         """The more a call does, the more its recording costs, and the more it is worth checking for a replay."""
@@ -56,7 +56,7 @@ class Budget:
         self._fruitless = 0 if found_new_code else self._fruitless + 1
 
     def note_doubt(self) -> None:
-        """A function that changes its state has a new signature in each call, and none of them is worth any work."""
+        """Cut the free work. A function that changes its state has a new signature in each call, none worth any."""
         self._fruitless, self._free_walks = _MOST_FRUITLESS, min(self._free_walks, _MOST_FRUITLESS)
 
     def allows_reading(self, steps: int, seconds_per_call: float) -> bool:
@@ -77,6 +77,6 @@ class Budget:
         return self._price <= min(self._credit, _LIKELY_GAIN * seconds_so_far)
 
     def pay_for_recording(self, ops: int, seconds: float) -> None:
-        """One that takes far longer than usual has loaded code, which later ones will find ready."""
+        """The price is capped: a very slow recording has loaded code, which later ones will find ready."""
         self._price = min(seconds, _MOST_OVER_USUAL * _usual_price(ops))
         self._credit -= self._price

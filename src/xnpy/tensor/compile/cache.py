@@ -34,14 +34,14 @@ Kwargs: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[Family, Key]
 
 MOST_FAMILIES, MOST_SIGNATURES, MOST_RECORDINGS = 16, 1024, 64
-"""The second is for each family."""
+"""The limit on signatures is for each family, and the others are for the function."""
 
 _MOST_ATTEMPTS: Final = 8
 """A recording is void if it meets code that the signature did not cover yet, or fills an `lru_cache`."""
 
 _REVIEW_EVERY: Final = 64
 _SHORTEST_REST, _LONGEST_REST = 1024, 8192
-"""If reading the calls of a short function has not paid in so many runs, it is left off, for longer each time."""
+"""In calls. If reading a short function's signatures does not pay, it is left off for a rest, longer each time."""
 
 
 class Cache:
@@ -54,11 +54,12 @@ class Cache:
         self._function, self._coverage, self._budget = function, Coverage({}), Budget()
         self._arenas: weakref.WeakValueDictionary[AnyBackend, Arenas] = weakref.WeakValueDictionary()
         self._doubt: Doubt | None = None
-        """One that concerns no single signature."""
+        """A doubt about the whole function, and not about one signature."""
         self._unspent_warnings = [CompileWarning]
+        """A list, as only one of several threads can pop its entry."""
         self._runs = self._repeats = 0
         self._seconds = 0.0
-        """These three count up to the next review."""
+        """Since the last review: the calls that ran uncompiled, those with a known signature, and the runs' time."""
         self._weight = 1.0
         """After a rest, each call that is counted stands for this many."""
 
@@ -66,7 +67,11 @@ class Cache:
         return explain.text(self._function, self.families, self._doubt)
 
     def call_while_watched(self, args: Args, kwargs: Kwargs) -> Any:
-        """A recording, of this thread or another, and a check must see the function's own ops. A profile need not."""
+        """A call under a hook, or while another thread records.
+
+        A recording and `check_finite` must see the function's own ops, so it runs uncompiled. A profile gets the fused
+        ones.
+        """
         if not getattr(this_thread.hook, "wants_fused_calls", False):
             return self._function(*args, **kwargs)
         places = []
@@ -99,7 +104,10 @@ class Cache:
         return result
 
     def _replay_at(self, family: Family, key: Key, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
-        """For a family that has just replaced another, to which a second thread may have added the recording since."""
+        """The call's replay, if its signature has a recording that the family lacks.
+
+        That happens if one thread replaces a family while another adds the recording to the old one.
+        """
         if key not in family.replays and (signature := family.signatures.get(key)):
             family.add(key, signature)
         if (replay := family.replays.get(key)) and (reading := family.read(args, kwargs)) and reading[0] == key:
@@ -123,7 +131,10 @@ class Cache:
             self._review()
 
     def _snapshot(self, args: Args, kwargs: Kwargs, *, is_final: bool = True) -> Snapshot | None:
-        """Before a call that has not been observed, a failure is not final: that call may do enough to be worth it."""
+        """The call's snapshot, or None if the walk fails. Only a final failure warns, and stops the walks for a while.
+
+        Before a call has been observed, a failure is not final: that call may do enough work to be worth a longer walk.
+        """
         try:
             return take_snapshot(self._function, args, kwargs, self._coverage, self._budget.most_steps)
         except Exception as error:
@@ -169,7 +180,7 @@ class Cache:
         current = (family for family in self.families if family.coverage is self._coverage)
         read = ((family, reading[0]) for family in current if (reading := family.read(args, kwargs)))
         place = next(read, None) or self._walk_to(args, kwargs, is_final=True)
-        # Its time says little, as observing is slow.
+        # The call's time is not counted, as observing has slowed it.
         self._count(self._signature_at(*place) if place else Signature(), 0.0)
         return result
 
@@ -179,6 +190,7 @@ class Cache:
             return self._function(*args, **kwargs)
         family, key = self._place_of(snapshot)
         if not family.has_reader:
+            # A family gets its reader when it is found a second time, and a replay needs one.
             family, key = self._place_of(snapshot)
         signature = self._moved(signature, family, key)
         try:
@@ -202,9 +214,10 @@ class Cache:
         return outcome.result
 
     def _moved(self, signature: Signature, family: Family, key: Key) -> Signature:
-        """One that was filed before the coverage grew is recorded under the wider one.
+        """The signature, filed under `key` in `family`. It may lie in an older family, from before the coverage grew.
 
-        It is copied, since a recording counts on its family's steps, and another thread may be making the old one's.
+        Then it is copied, since a recording depends on its family's steps, and another thread may be recording the old
+        one.
         """
         if family.signatures.get(key) is signature:
             return signature
@@ -239,6 +252,7 @@ class Cache:
                 signature.earlier_replays = signature.replays
 
     def _review(self) -> None:
+        """Credit the budget with the latest calls, and rest if reading their signatures does not pay."""
         recorded = [replay for family in self.families for replay in list(family.replays.values())]
         counts = [(replay.signature.take_new_replays(), replay.recording.ops) for replay in recorded]
         replays, repeats, each = sum(count for count, _ in counts), self._repeats, self._seconds / _REVIEW_EVERY
@@ -255,6 +269,7 @@ class Cache:
             self._warn(self._doubt)
 
     def _churn(self) -> Doubt:
+        """The doubt for a function whose signature never repeats."""
         changing = self.families[0].changing() if self.families else None
         if changing is None:
             remedy = "keep the structure of its arguments and state the same"
@@ -267,6 +282,7 @@ class Cache:
         )
 
     def _warn(self, doubt: Doubt) -> None:
+        """Warn once for each function, at the user's line."""
         category = None
         with contextlib.suppress(IndexError):
             category = self._unspent_warnings.pop()

@@ -111,7 +111,10 @@ class Coverage:
         return self.including(other.code, other.settings, has_array_values=other.has_array_values)
 
     def line_of(self, names: Sequence[str], *, is_changed: bool = False) -> str | None:
-        """A line that mentions the first of the names that any does. For a change, one that looks like one."""
+        """A line that mentions one of the names, which are tried in order.
+
+        With `is_changed`, a line that looks as if it changes that name goes first.
+        """
         lines = [each for _, code in self.code for each in _lines_in(code)]
         stores = [line for name in names for line in lines if name in line.stored]
         uses = [line for name in names for line in lines if name in line.names]

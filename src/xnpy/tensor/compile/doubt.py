@@ -4,7 +4,7 @@ from typing import Final, NamedTuple
 
 
 class Doubt(NamedTuple):
-    """Completes "the function ... at `line`"."""
+    """A reason, which reads "it `what` at `line`; `remedy`"."""
 
     what: str
     line: str

@@ -19,9 +19,10 @@ can_observe: Final = Starts.is_available
 
 
 def _note(code: Code, frame: FrameType) -> None:
-    """Only code that the function has called counts.
+    """Note the frame's code, if the compiled function itself has called it.
 
-    xnpy calls a plugin's, an import runs a module's, and the garbage collector runs its callbacks at any moment.
+    Other code of the user's runs meanwhile too: a plugin's under xnpy, a module's under an import, and the garbage
+    collector's callbacks at any moment.
     """
     if (key := (id(frame.f_globals), frame.f_code)) in code:
         return
@@ -44,7 +45,7 @@ class Observer:
         self.code: Code = {}
         self.backends: dict[AnyBackend, None] = {}
         self.ops, self.seconds = 0, 0.0
-        """The time leaves out that for compiling kernels."""
+        """The seconds leave out the time for compiling kernels."""
         self._outer, self.starts = this_thread.hook, Starts(functools.partial(_note, self.code))
 
     def run(self, hook: Hook, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -107,7 +107,8 @@ class Recorder(Tracer):
                 self.nodes[-1] = _within_buffers(self.nodes[-1])
         except DoubtError as error:
             self.doubt = error.doubt
-        # A backend's queue or cache may hold on to the storages that it is given.
+        # The backend gets untracked storages. Its queue or cache may hold on to them, and a tracked one would then
+        # look as if the function had kept it.
         given = (*call.arguments, *call.keywords.values())
         others = {id(each): self.untracked(each) for each in given if isinstance(each, Storage)}
         arguments = tuple([others.get(id(each), each) for each in call.arguments])
@@ -132,9 +133,10 @@ class Recorder(Tracer):
         return Value(buffer, layout, (storage.byte_offset - source.span[1]) // size)
 
     def source_of(self, storage: Storage, layout: Layout) -> tuple[int, Source]:
-        """A source that holds the elements, and the number of its group.
+        """The number of a group of overlapping sources, and one of them that holds these elements.
 
-        Any one will do, since the signature fixes how far apart those that overlap are. It does not for a table.
+        Any one will do, since the signature fixes how far apart overlapping tensors lie. It says nothing of tables, so
+        a group with both a table and a tensor is refused.
         """
         span = span_of(storage, layout.start, layout.stop)
         group = bisect.bisect_right(self._starts, span[:2]) - 1

@@ -49,7 +49,7 @@ class Recording:
     finders: list[Finder]
     arenas: Arenas
     owners: list[AnyBackend]
-    """The signature has their ids."""
+    """The backends of the signature's tensors. The signature holds only their ids, so they must stay alive."""
 
 
 class Outcome(NamedTuple):
@@ -86,7 +86,7 @@ def _check_bad_ids(snapshot: Snapshot, recorder: Recorder, ran: Coverage) -> Non
 
 def _check_nothing_kept(recorder: Recorder) -> None:
     if recorder.kept():
-        # Perhaps only a cycle of garbage keeps them.
+        # The tensors may be alive only in a cycle of garbage.
         gc.collect()
     for buffer in recorder.kept():
         raise DoubtError("keeps the tensor that it makes", buffer.line, "return it, or make it beforehand")
@@ -138,7 +138,10 @@ def record(
 
 
 def failure(function: Callable[..., Any], error: Exception) -> Doubt:
-    """The call has had its effects, so an error in preparing its replay, such as a lack of memory, must not end it."""
+    """The doubt for an error in preparing a replay, such as a lack of memory.
+
+    The error is not raised, since the call has already had its effects.
+    """
     return Doubt(f"could not be compiled ({error!r})", location(function), "call it uncompiled, and report this")
 
 

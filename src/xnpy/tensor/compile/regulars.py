@@ -17,6 +17,8 @@ _FEWEST_VISITS, _MOST_VISITS = 4, 64
 
 
 class Regulars:
+    """Counts how often each party comes. A position whose tensors are new in each call is dropped from the parties."""
+
     def __init__(self, positions: Sequence[int]) -> None:
         self._positions, self._pinned = positions, 0
         self._visits = collections.Counter[Party]()

@@ -44,7 +44,7 @@ class _Binding(NamedTuple):
 
 
 def _own_view(storage: Storage, start: int, buffer: Buffer) -> Storage:
-    """It holds the memory, but lets the user's storage die."""
+    """A storage of its own on the same memory, so that the user's storage can die while this one is held."""
     view: Storage = hooks.with_hook(None, lambda: storage.owner.slice(storage, offset=start, count=buffer.count))
     return view
 
@@ -71,7 +71,7 @@ class Replay:
         is_writing = any(graph.write_counts[buffer] for buffer in self._sources)
         tables = (storage for table in recording.tables if is_writing and (storage := table()))
         self._tables = region_of(tables) or None
-        """The signature does not say whether an argument overlaps a table, which matters if either is written."""
+        """The tables' memory, if the graph writes. The signature does not say whether an argument overlaps that."""
 
     def _memory(self, tensors: Tensors) -> dict[Buffer, tuple[Storage, int]] | None:
         """For each of the graph's inputs, its storage and where it starts in that. None if one has just died."""
@@ -146,7 +146,7 @@ class Replay:
             return Arena(self._backend)
 
     def prepare(self, tensors: Tensors) -> None:
-        """Do now what the first replay would have to."""
+        """Build the schedule now, so that the first replay need not."""
         if binding := self._bind((), tensors):
             arena = self._take_arena()
             try:
@@ -172,7 +172,7 @@ class Replay:
         arena = self._take_arena()
         try:
             run = (binding.schedules.get(arena) or self._schedule(binding, arena)).run
-            # The ops on arguments and results find their kernels only now.
+            # The ops on arguments and results compile their kernels in the first replay, so that may postpone launches.
             parts = run(*storages) if self.signature.replays > 1 else postponing.allowed(run, *storages)
         finally:
             recording.arenas.append(arena)
@@ -181,7 +181,7 @@ class Replay:
         return recording.build_result(parts)
 
     def run_checked(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Tensors) -> Any:
-        """So that this thread's hook sees each kernel."""
+        """`run`, but call by call instead of by a schedule, so that this thread's hook sees each kernel."""
         recording, graph = self.recording, self.recording.graph
         meets_a_table = self._tables and any(self._tables.meets(forms.span(x)) for x in tensors)
         if meets_a_table or (memory := self._memory(tensors)) is None:

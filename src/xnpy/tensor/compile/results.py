@@ -64,7 +64,7 @@ class Results:
         self.finders: list[Finder] = []
         self.tables: list[Storage] = []
         self._tensors: list[Tensor[Any]] = []
-        """The new ones."""
+        """The tensors in the result that the function has made."""
         self._builders: dict[int, Builder] = {}
         self._containers: set[int] = set()
 
@@ -86,7 +86,7 @@ class Results:
         return (is_container and container_builder(result, self.builder_for)) or self._object(result)
 
     def take_parts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The parts for this call's result. Each new tensor is given up for the same memory under another storage."""
+        """The parts for this call's own result. Each new tensor is replaced by an untracked one on the same memory."""
         tensors, self._tensors = self._tensors, []
         return [
             *(wrap(self._recorder.untracked(x.storage), x.layout) for x in tensors),

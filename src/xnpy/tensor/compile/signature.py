@@ -13,9 +13,9 @@ class Signature:
     """The calls in which the function itself ran."""
     replays: int = 0
     earlier_replays: int = 0
-    """Those before the cache last had to make room."""
+    """What `replays` was when the cache last had to make room."""
     reviewed_replays: int = 0
-    """Those that the budget knows of."""
+    """What `replays` was when the budget was last credited."""
     seconds: float = 0.0
     """What the runs took, which a recording would have to beat."""
     recording: Recording | None = None

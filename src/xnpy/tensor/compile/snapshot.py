@@ -68,7 +68,7 @@ class Snapshot:
         states: dict[int, tuple[int, object]] = {}
         for i, step in enumerate(self.steps):
             routes.append(hash((routes[step.parent] if step.parent >= 0 else None, step.access, step.key)))
-            # A namespace also grows by what the code does not name, such as the caches that Python keeps in a class.
+            # A namespace's size and names are not compared, as Python itself adds some, such as the caches in a class.
             expected = None if step.test in (steps.SIZE, steps.SPELT, steps.SAME) else step.expected
             is_remade = step.access in (steps.KEYS, steps.VALUES, steps.ITEMS) or step.test == steps.PLAIN
             is_remade = is_remade or step.access in (steps.ATTRIBUTE, steps.CONSTANT, steps.CACHED)

@@ -32,7 +32,8 @@ class _Tracing:
             self._put(self._hears)
             return work()
         finally:
-            # The function may have started a debugger meanwhile, and Ctrl-C may come with the answer.
+            # The function may have started a debugger, whose callback must stay. If Ctrl-C interrupts the check for
+            # that, the callback is removed all the same.
             is_ours = True
             try:
                 is_ours = self._get() == self._hears

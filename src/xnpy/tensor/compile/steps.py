@@ -16,7 +16,7 @@ MISSING: Final = object()
 
 
 def cached_by(function: Any) -> Iterator[Any]:
-    """What an `lru_cache` holds, among other things. It shows that only to the garbage collector."""
+    """The results in an `lru_cache`, among other objects. Only the garbage collector can list them."""
     is_bounded = function.cache_info().maxsize is not None
     for each in gc.get_referents(function):
         if type(each) is not dict:
@@ -31,7 +31,7 @@ def cached_by(function: Any) -> Iterator[Any]:
 
 
 def objects_cached_by(function: Any) -> list[Any]:
-    """Those that may have state, such as a model. They are sorted, as each hit changes the cache's order."""
+    """The results in an `lru_cache` that may have state, such as a model. They are sorted, as a hit reorders them."""
     return sorted((each for each in cached_by(function) if type(each) is dict or is_model_class(type(each))), key=id)
 
 
@@ -126,7 +126,7 @@ def name(structure: Sequence[Step], i: int) -> str:
 
 
 def words(structure: Sequence[Step], i: int) -> list[str]:
-    """The attributes and variables on the way to a step, from the last to the first. An argument's name is none."""
+    """The attributes and variables on the way to a step, from the last to the first, without an argument's name."""
     on_the_way = map(structure.__getitem__, reversed(route(structure, i)))
     labels = (step.label.removeprefix(".") for step in on_the_way if step.parent > 1 and step.key != "__self__")
     return [label for label in labels if label.isidentifier() and not label.startswith("__")]
