@@ -66,7 +66,7 @@ class Recorder(Tracer):
             elif name == "upload" and not _is_frozen(call.arguments[1]):
                 self._give_up("uploads an array that may change", "make the tensor beforehand, and pass it in")
             elif name != "slice":
-                self._join(name, call.backend)
+                self._check_backend(call.backend)
         if self.doubt:
             return self._observer.pass_on(call)
         try:
@@ -87,7 +87,8 @@ class Recorder(Tracer):
     def watched_inside(self, block: str) -> None:
         self._give_up(f"opens {block}()", "put the `with` around the compiled function")
 
-    def _join(self, op: str, backend: AnyBackend) -> None:
+    def _check_backend(self, backend: AnyBackend) -> None:
+        """A recording is for the first backend that the function uses, with the settings that it had before."""
         if self.backend is None:
             self.backend = backend
         if backend is not self.backend:
