@@ -58,6 +58,7 @@ class Weights(dict[str, Tensor[S] | QuantizedTensor[S]]):
     if not TYPE_CHECKING:
         # dict's own `get` would go around `__getitem__`. This one is hidden from type checkers, which keep dict's.
         def get(self, name, default=None, /):
+            """The entry `name`, which then counts as looked up, or `default` if there is none."""
             return self[name] if name in self else default  # noqa: SIM401
 
     def unused(self) -> list[str]:
