@@ -191,7 +191,7 @@ if TYPE_CHECKING:
     from xnpy import nn
     from xnpy.core.watching import Profile, check_finite, profile
     from xnpy.tensor.capture import capture
-    from xnpy.tensor.compile import compile
+    from xnpy.tensor.compile import Compiled, compile
     from xnpy.tensor.contractions import einsum, tensordot, vecdot
     from xnpy.tensor.padding import pad, roll
     from xnpy.weights import Weights, load, save
@@ -200,7 +200,7 @@ else:
     _LATER = {
         "core.watching": ("Profile", "check_finite", "profile"),
         "tensor.capture": ("capture",),
-        "tensor.compile": ("compile",),
+        "tensor.compile": ("Compiled", "compile"),
         "tensor.contractions": ("einsum", "tensordot", "vecdot"),
         "tensor.padding": ("pad", "roll"),
         "weights": ("Weights", "load", "save"),
@@ -240,10 +240,11 @@ thread_limits.register(__version__)
 
 __all__ = [
     "ArgumentError", "Backend", "BackendDefinitionError", "BackendUnavailableError", "CaptureError", "CompileWarning",
-    "DType", "DTypeError", "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError", "FileWriteError",
-    "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError", "MissingWeightError",
-    "NonFiniteError", "OutOfMemoryError", "Profile", "QuantFormat", "QuantizedTensor", "Storage", "Tensor",
-    "UnsupportedError", "Weights", "XnpyError", "__array_api_version__", "__array_namespace_info__", "__version__",
+    "Compiled", "DType", "DTypeError", "DeviceMismatchError", "DriverError", "ExchangeError", "FileFormatError",
+    "FileWriteError", "HostFallbackWarning", "IndexRangeError", "Layout", "MemoryStats", "MissingFileError",
+    "MissingWeightError", "NonFiniteError", "OutOfMemoryError", "Profile", "QuantFormat", "QuantizedTensor", "Storage",
+    "Tensor", "UnsupportedError", "Weights", "XnpyError", "__array_api_version__", "__array_namespace_info__",
+    "__version__",
     "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "as_strided", "asarray",
     "asin", "asinh", "astype", "atan", "atan2", "atanh", "backend", "backend_names", "bfloat16", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",

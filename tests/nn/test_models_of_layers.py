@@ -175,3 +175,20 @@ def test_convert_reaches_what_a_decorated_function_holds():
     half = nn.convert(wrapper, dtype=xnpy.float16)
     assert half() is half.__wrapped__() is half.weight and half.weight.dtype is xnpy.float16 and half.itself is half
     assert (half.__name__, half.__doc__) == ("get", "The weight.") and wrapper.weight is wrapper() is weight
+
+
+@pytest.mark.parametrize("layer", [nn.Linear, nn.Embedding, nn.RMSNorm, nn.LayerNorm, nn.Conv2d, nn.ConvTranspose1d])
+def test_a_layer_refuses_a_size_for_its_weight(layer):
+    with pytest.raises(xnpy.DTypeError, match=rf"weights, not sizes; {layer.__name__}\.load"):
+        layer(4)
+
+
+def test_a_model_without_tensors_is_not_converted():
+    with pytest.raises(xnpy.ArgumentError, match="got a dict without any"):
+        nn.convert({"weight": xnpy.ones(2).numpy()}, dtype=xnpy.bfloat16)
+
+
+def test_a_models_own_dtype_changes_with_its_tensors():
+    model = {"weight": xnpy.ones(2), "dtype": xnpy.float32, "sums": xnpy.float32, "ids": {"dtype": xnpy.int64}}
+    half = nn.convert(model, dtype=xnpy.float16)
+    assert (half["dtype"], half["sums"], half["ids"]["dtype"]) == (xnpy.float16, xnpy.float32, xnpy.int64)

@@ -189,3 +189,15 @@ def test_a_huge_unsigned_length_or_id_does_not_wrap(device):
         cache.reorder(huge)
         cache.lengths.numpy()
     assert_holds(device, cache, rows)
+
+
+def test_a_new_cache_for_each_request_is_told_to_keep_one():
+    step, x = xnpy.compile(lambda x, cache: cache.append(x, x)[2]), xnpy.ones((1, 2, 5, 8))
+    with pytest.warns(xnpy.CompileWarning, match="keep one cache"):
+        for _ in range(40):
+            step(x, nn.StaticCache(16))
+    kept = nn.StaticCache(16)
+    for _ in range(5):
+        kept.truncate()
+        assert step(x, kept).tolist() == [5]
+    assert replays(step) > 0

@@ -144,3 +144,23 @@ def test_the_new_functions_compile(device):
         return x, (x * 9).astype(xnpy.int32)
 
     assert_same(warmed(function, *arguments(0))(*arguments(1)), function(*arguments(1)))
+
+
+@pytest.mark.parametrize("code", ["5 in x", "6 in x", "x[1] in x", "None in x", "x.T.nbytes", "f'{x.sum():7.2f}'"])
+def test_python_asks_a_tensor_what_it_asks_an_array(device, code):
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert eval(code, {"x": xnpy.asarray(values, device=device)}) == eval(code, {"x": values})
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("x.mean(dim=0)", r"Tensor\.mean\(\) got an unexpected keyword"),
+        ("x.transpose(-1, -2)", "swapaxes exchanges two"),
+        ("xnpy.exp(x.numpy())", "got numpy.ndarray"),
+        ("xnpy.nn.embedding(x, x)", "embedding: ids must be"),
+    ],
+)
+def test_another_librarys_habit_gets_an_error_that_names_the_call(code, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        eval(code, {"x": xnpy.ones((2, 3, 4)), "xnpy": xnpy})

@@ -16,6 +16,7 @@ from xnpy.core.scalars import largest
 from xnpy.nn.holders import replaced
 from xnpy.nn.layers import Embedding, Linear
 from xnpy.tensor import Tensor, quantized, reductions
+from xnpy.tensor.arguments import type_name
 from xnpy.tensor.casts import astype
 from xnpy.tensor.elementwise import isfinite, isinf
 from xnpy.tensor.quantized import QuantizedTensor
@@ -38,6 +39,8 @@ class _Conversion:
             return self.done[key]
         if isinstance(holder, Embedding) and name == "dtype":
             return self._result_dtype(holder)
+        if self.dtype and name == "dtype" and type(value) is DType and value in FLOATS:
+            return self.dtype
         return self.device if self.device and isinstance(value, Backend) else value
 
     def _of_tensor(self, x: Tensor[Any] | QuantizedTensor[Any], path: str, use: str) -> Any:
@@ -93,8 +96,9 @@ def convert(
     """A copy of `model` with its tensors on `device`, its floats in `dtype`, and its matrices quantized.
 
     It looks through layers, plain objects, containers, and the methods, closures and compiled functions that they hold.
-    Tied weights stay tied, and what needs no change is shared with the original. A captured function or an ONNX model
-    is refused.
+    Tied weights stay tied, and what needs no change is shared with the original. A backend that the model holds, and
+    a float type that it holds as `dtype`, change with the tensors. A captured function, an ONNX model and a model
+    without tensors are refused.
 
     float8 tensors and the scales of weights keep their dtype, and a finite value that would become infinite is an
     error. `quantize` names a format that `xnpy.quantize` writes, and packs the weight of each `Linear` and `Embedding`
@@ -107,6 +111,8 @@ def convert(
     conversion = _Conversion(None if device is None else registry.backend(device), dtype, quantize)
     if (result := conversion.of(None, None, model, "model")) is model:
         result = replaced(model, conversion.of)
+    if not conversion.done:
+        raise ArgumentError(needs("convert", "model", "one with tensors of xnpy", f"a {type_name(model)} without any"))
     if quantize and not any(use == "matrix" for _, use in conversion.done):
         needed = f"one with a Linear or an Embedding whose float rows are whole blocks of {quantize}"
         raise ArgumentError(needs("convert", "model", needed, "none (xnpy.quantize packs a single tensor)"))

@@ -11,6 +11,7 @@ from xnpy.core.backend import Backend
 from xnpy.core.errors import ArgumentError
 from xnpy.core.messages import shown
 from xnpy.tensor.reflection import CACHED_FUNCTION, is_model_class, library_of, slots_of
+from xnpy.tensor.wrapper import Wrapper
 
 Replace: TypeAlias = Callable[[Any, Any, Any, str], Any]
 """Takes a holder, a part's key or name, the part and its path. It gives the part's replacement, or the part itself."""
@@ -20,6 +21,7 @@ _NAMED_PARTS: Final[dict[type, tuple[str, ...]]] = {
     functools.partial: ("func", "args", "keywords"),
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__", "__dict__"),
     CACHED_FUNCTION: ("__wrapped__",),
+    Wrapper: ("__wrapped__",),
 }
 """The holders that cannot be changed, and their parts. Like tuples and proxies, they are made anew from those.
 
@@ -33,7 +35,8 @@ class _Parts(NamedTuple):
 
 
 def _is_compiled(holder: Any) -> bool:
-    return type(holder) is FunctionType and holder.__globals__.get("__name__") == "xnpy.tensor.compile"
+    cls = type(holder)
+    return cls is Wrapper or (cls is FunctionType and holder.__globals__.get("__name__") == "xnpy.tensor.compile")
 
 
 def _attributes(holder: Any, path: str) -> dict[str, Any]:
@@ -46,7 +49,8 @@ def _attributes(holder: Any, path: str) -> dict[str, Any]:
     if (library := library_of(cls) or "").startswith("xnpy.tensor.capture"):
         raise ArgumentError(f"convert: {shown(path)} would go on replaying the old tensors; capture it afterwards")
     if library.startswith("xnpy.onnx.model"):
-        raise ArgumentError(f"convert: {shown(path)} is an ONNX model; pass the device and dtype to `xnpy.onnx.load`")
+        remedy = "`xnpy.onnx.load` takes a device and a dtype, and runs a file that is quantized already"
+        raise ArgumentError(f"convert: {shown(path)} is an ONNX model; {remedy}")
     is_open = is_model_class(cls) or cls is SimpleNamespace or library == "collections"
     if not is_open or isinstance(holder, type | Backend):
         return {}

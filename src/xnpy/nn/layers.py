@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Generic, Self, cast
 
 from xnpy.core.dtypes import DType
-from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.messages import missing_weight
 from xnpy.core.rules.scaled import CODES, SCALE_NAMES
 from xnpy.core.storage import S
@@ -26,7 +26,12 @@ class _Layer:
     @classmethod
     def _check_ranks(cls, op: str, prefix: str, weight: object, bias: object) -> None:
         for name, value, rank in (("weight", weight, cls._RANK), ("bias", bias, 1)):
-            if isinstance(value, Tensor | QuantizedTensor) and value.ndim != rank:
+            if value is None:
+                continue
+            if not isinstance(value, Tensor | QuantizedTensor):
+                needed = f"a Tensor (a layer takes weights, not sizes; {cls.__name__}.load finds them by name)"
+                raise DTypeError(needs(op, prefix + name, needed, arguments.type_name(value)))
+            if value.ndim != rank:
                 raise ArgumentError(needs(op, prefix + name, f"of rank {rank}", f"shape {value.shape}"))
 
     def __post_init__(self) -> None:

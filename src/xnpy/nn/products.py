@@ -134,6 +134,7 @@ def embedding(ids: Tensor[S], /, weight: Weight[S], *, dtype: DType | None = Non
     `dtype` is by default the weight's, or float32 if the weight is quantized. A negative id counts from the end, and
     one that is out of range raises `IndexRangeError` by the next read-back.
     """
+    arguments.tensor("embedding", "ids", ids, INTEGERS)
     if isinstance(weight, QuantizedTensor):
         arguments.least_rank("embedding", "weight", weight.packed, 2)
         return QuantizedTensor(take(weight.packed, ids, axis=0), weight.format).dequantize(dtype or float32)

@@ -26,6 +26,9 @@ class StaticCache(Generic[S]):
     It takes its shape, dtype and device from the first keys. Its lengths are on the device and its buffers never move,
     so one recording of `xnpy.compile` serves every step. Steps that do not fit a row of the batch raise
     `IndexRangeError` by the next read-back, and leave that row as it was.
+
+    A call that gets a new cache runs uncompiled, as it allocates the buffers. So keep one, and `truncate` it for each
+    request.
     """
 
     def __init__(self, capacity: int) -> None:

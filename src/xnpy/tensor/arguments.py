@@ -13,10 +13,15 @@ from xnpy.tensor.tensor import Ints as Ints
 from xnpy.tensor.tensor import Tensor
 
 
+def type_name(x: object) -> str:
+    """With its module, since PyTorch has a `Tensor` too."""
+    return f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
+
+
 def tensor(op: str, name: str, x: object, dtypes: frozenset[DType] | None = None) -> None:
     """Check that x is a tensor, and of one of `dtypes`."""
     if type(x) is not Tensor:
-        raise DTypeError(needs(op, name, "a Tensor (xnpy.asarray makes one)", type(x).__name__))
+        raise DTypeError(needs(op, name, "a Tensor (xnpy.asarray makes one)", type_name(x)))
     if dtypes is not None and x.storage.dtype not in dtypes:
         raise DTypeError(needs(op, name, f"{describe(dtypes)} (xnpy.astype converts)", x.dtype))
 

@@ -42,6 +42,7 @@ def bind() -> None:
     Tensor.__dlpack_device__ = exchange.dlpack_device
     Tensor.__reduce_ex__ = pickling.reduce
     Tensor.__repr__ = printing.describe
+    Tensor.__contains__ = lambda x, value: is_numeric(value) and bool(reductions.any(elementwise.equal(x, value)))
     Tensor.__array_function__ = exchange.numpy_function
     Tensor.__array_namespace__ = inspection.namespace
     Tensor.__getitem__, Tensor.__setitem__ = selection.get_item, selection.set_item
@@ -76,6 +77,10 @@ def bind() -> None:
     Tensor.cumsum, Tensor.cumprod = map(numpy_methods.running, (reductions.cumulative_sum, reductions.cumulative_prod))
     for name in ("mean", "max", "min", "any", "all", "argmax", "argmin"):
         setattr(Tensor, name, numpy_methods.along_axes(getattr(reductions, name)))
+    for name, method in vars(Tensor).items():
+        # Python's own errors, as for `x.mean(dim=0)`, name the function.
+        if getattr(method, "__name__", None) == "<lambda>":
+            method.__name__, method.__qualname__ = name, f"Tensor.{name}"
 
 
 def _operator(function: Operator) -> Operator:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xnpy.core.dtypes import DType
+from xnpy.core.errors import ArgumentError, needs
 from xnpy.tensor import arguments, casts, manipulation
 from xnpy.tensor.tensor import Ints, Tensor
 
@@ -35,6 +36,8 @@ def ravel(x: Tensor, /) -> Tensor:
 
 def transpose(x: Tensor, /, *axes: Ints) -> Tensor:
     order = _spread(axes or (None,))
+    if len(axes) == 2 and x.ndim > 2:
+        raise ArgumentError(needs("transpose", "axes", f"all {x.ndim} axes (swapaxes exchanges two)", axes))
     return manipulation.permute_dims(x, range(x.ndim)[::-1] if order is None else order)
 
 

@@ -72,6 +72,11 @@ class Tensor(Generic[S]):
         return self.layout.size
 
     @property
+    def nbytes(self) -> int:
+        """The bytes that a dense copy takes."""
+        return self.layout.size * self.storage.dtype.itemsize
+
+    @property
     def dtype(self) -> DType:
         """The type of the elements."""
         return self.storage.dtype
@@ -145,6 +150,9 @@ class Tensor(Generic[S]):
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     def __index__(self) -> int:
         if self.layout.shape or self.dtype not in INTEGERS:
             raise DTypeError(needs("__index__", "x", "an integer of rank 0", f"{self.dtype} of shape {self.shape}"))
@@ -180,6 +188,7 @@ class Tensor(Generic[S]):
         def __dlpack_device__(self, /) -> tuple[int, int]: ...
         def __reduce_ex__(self, protocol: SupportsIndex, /) -> tuple[Any, ...]: ...
         def __repr__(self) -> str: ...
+        def __contains__(self, value: Any, /) -> bool: ...
         def __array_function__(self, /, function: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
         def __array_namespace__(self, /, *, api_version: str | None = None) -> Any: ...
         def __getitem__(self, key: Subscript[S] | tuple[Subscript[S], ...], /) -> Tensor[S]: ...

@@ -7,7 +7,7 @@ from typing import Any
 from xnpy.core import whole_file
 from xnpy.core.errors import ArgumentError, DTypeError, needs
 from xnpy.core.messages import quoted, shown
-from xnpy.tensor import Tensor
+from xnpy.tensor import Tensor, arguments
 from xnpy.tensor.quantized import QuantizedTensor
 from xnpy.weights import safetensors_header, typed_metadata
 from xnpy.weights.loading import Weights, checked_path
@@ -47,9 +47,9 @@ def _plain_tensors(tensors: object) -> dict[str, Tensor[Any]]:
         if not isinstance(name, str) or name == safetensors_header.METADATA_KEY:
             raise ArgumentError(needs("save", "each name", 'a string other than "__metadata__"', quoted(name)))
         if isinstance(tensor, QuantizedTensor):
-            raise DTypeError(needs("save", shown(name), "dequantized, as safetensors has no block formats", tensor))
-        if not isinstance(tensor, Tensor):
-            raise DTypeError(needs("save", shown(name), "a Tensor (xnpy.asarray makes one)", type(tensor).__name__))
+            needed = "dequantized, or its `packed` bytes, as safetensors has no block formats"
+            raise DTypeError(needs("save", shown(name), needed, tensor))
+        arguments.tensor("save", shown(name), tensor)
     return plain
 
 

@@ -12,6 +12,7 @@ from xnpy.core.spans import region_of, span_of
 from xnpy.core.storage import Storage
 from xnpy.tensor.reflection import code_within, is_library, location, slots_of
 from xnpy.tensor.tensor import Tensor
+from xnpy.tensor.wrapper import Wrapper
 
 _MOST_HOLDERS, _MOST_FROM_ONE = 5000, 256
 """A function may reach a whole application or a vocabulary, so the search ends after the nearest objects."""
@@ -63,6 +64,8 @@ def _members(holder: Any) -> dict[Any, Any]:
         return {"self": holder.__self__, "__func__": holder.__func__}
     if cls is functools.partial:
         return {"func": holder.func, "args": holder.args, **holder.keywords}
+    if cls is Wrapper:
+        return {"function": holder.__wrapped__}
     if cls is FunctionType or issubclass(cls, type):
         return (
             {} if is_library(holder.__module__) else _variables(holder) if cls is FunctionType else dict(vars(holder))

@@ -8,6 +8,7 @@ from xnpy.core.bystanders import watchers
 from xnpy.core.errors import DTypeError, needs
 from xnpy.core.hooks import this_thread
 from xnpy.tensor.compile.cache import Cache
+from xnpy.tensor.wrapper import Wrapper, is_copied
 
 Parameters = ParamSpec("Parameters")
 Rest = ParamSpec("Rest")
@@ -15,7 +16,7 @@ Result = TypeVar("Result", covariant=True)
 
 
 class Compiled(Protocol[Parameters, Result]):
-    """What `compile` returns: a function like the one that it was given."""
+    """What `compile` returns: a function with the signature of the one that it was given."""
 
     __name__: str
 
@@ -41,6 +42,8 @@ def compile(function: Callable[Parameters, Result], /) -> Compiled[Parameters, R
 
     What a replay could not repeat runs uncompiled, with one `CompileWarning`. The result's `explain()` gives a text
     with each signature's kernels, or the reason why it runs uncompiled.
+
+    A compiled method or object is copied and pickled with its object, and without its recordings.
     """
     if isinstance(function, staticmethod | classmethod):
         return cast(Compiled[Parameters, Result], type(function)(compile(function.__func__)))
@@ -65,4 +68,4 @@ def compile(function: Callable[Parameters, Result], /) -> Compiled[Parameters, R
         return cache.call_without_replay(args, kwargs, readings)
 
     vars(compiled)["explain"] = cache.explain
-    return cast(Compiled[Parameters, Result], compiled)
+    return cast(Compiled[Parameters, Result], Wrapper.around(compiled, compile) if is_copied(function) else compiled)

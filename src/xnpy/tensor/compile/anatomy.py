@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 from xnpy.tensor.compile import steps
 from xnpy.tensor.compile.steps import Access
 from xnpy.tensor.reflection import CACHED_FUNCTION, library_of, slots_of
+from xnpy.tensor.wrapper import Wrapper
 
 MAPPINGS: Final = (collections.OrderedDict, dict, MappingProxyType)
 _CONTAINERS: Final = (*MAPPINGS, tuple, list, collections.deque, set, frozenset)
@@ -53,6 +54,7 @@ def _attributes(*names: str) -> list[tuple[Access, Any, str]]:
 PARTS: Final[dict[type, list[tuple[Access, Any, str]]]] = {
     MethodType: [(steps.ATTRIBUTE, "__self__", ".self"), *_attributes("__func__")],
     functools.partial: [(steps.ATTRIBUTE, name, f".__{name}__") for name in ("func", "args", "keywords")],
+    Wrapper: _attributes("__wrapped__"),
     BuiltinFunctionType: _attributes("__self__", "__name__"),
     MethodWrapperType: _attributes("__self__", "__name__"),
     property: [(steps.ATTRIBUTE, "fget", "")],

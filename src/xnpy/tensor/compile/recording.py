@@ -11,6 +11,7 @@ from xnpy.core.graph import passes
 from xnpy.core.graph.graph import Graph
 from xnpy.core.graph.memory_plan import Arena
 from xnpy.core.storage import AnyBackend, Storage
+from xnpy.tensor.compile import steps
 from xnpy.tensor.compile.coverage import Coverage
 from xnpy.tensor.compile.doubt import NO_OPS, Doubt, DoubtError
 from xnpy.tensor.compile.hazards import ARRAY_VALUES, LOCK
@@ -19,12 +20,16 @@ from xnpy.tensor.compile.recorder import Recorder
 from xnpy.tensor.compile.results import Finder, Results
 from xnpy.tensor.compile.snapshot import Snapshot
 from xnpy.tensor.compile.walk import take_snapshot
-from xnpy.tensor.reflection import location
+from xnpy.tensor.reflection import library_of, location
 from xnpy.tensor.results import Builder
 
 _CATCHES_BAD_IDS: Final = frozenset({"IndexRangeError", "IndexError", "LookupError", "XnpyError", "Exception"})
 
 _IN_PLACE: Final = "keep what changes in a tensor and write to it in place, or change it outside the compiled function"
+_FOR_CACHES: Final = {
+    "xnpy.nn.kv_cache": "use a StaticCache",
+    "xnpy.nn.static_cache": "its first keys allocate it, so keep one cache, and truncate() it for each request",
+}
 
 
 class Arenas(list[Arena]):
@@ -63,7 +68,9 @@ class Outcome(NamedTuple):
 def _check_state(before: Snapshot, after: Snapshot, ran: Coverage) -> None:
     if change := before.first_change(after):
         snapshot, step = change
-        raise DoubtError(f"changes {snapshot.name(step)}", snapshot.line(step, ran, is_changed=True), _IN_PLACE)
+        holders = (type(snapshot.values[i]) for i in steps.route(snapshot.steps, step))
+        remedy = next((_FOR_CACHES[name] for cls in holders if (name := library_of(cls)) in _FOR_CACHES), _IN_PLACE)
+        raise DoubtError(f"changes {snapshot.name(step)}", snapshot.line(step, ran, is_changed=True), remedy)
 
 
 def _check_hazards(snapshot: Snapshot, ran: Coverage, *, writes_outside: bool) -> bool:
