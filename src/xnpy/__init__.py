@@ -218,7 +218,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 """The release of xnpy."""
 __array_api_version__ = inspection.VERSIONS[-1]
 """The revision of the array API standard that xnpy follows."""
