@@ -6,22 +6,7 @@ from typing import Annotated, NamedTuple, TypeAlias
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import Attention, Four, Heads, Scoring
-from xnpy.kernels.cpu.lanes import (
-    first_lanes,
-    fma,
-    lane_max,
-    lane_sum,
-    lane_sums,
-    larger,
-    load,
-    load_all,
-    load_strided,
-    splat,
-    store,
-    store_all,
-    store_each,
-    workspace,
-)
+from xnpy.kernels.cpu.lanes import first_lanes, fma, lane_max, lane_sum, lane_sums, larger, splat, store_each, workspace
 from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Vec, helper, kernel, lane_numbers, select, target
 from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_tile, pad_rows, tile_spaces
 from xnpy.kernels.cpu.sequences import Bounds, Sequence, bounds_of, place_of, sequence_of
@@ -43,7 +28,7 @@ def causality_mask(start: int, stop: int, scratch: Pointer, dst: Data, queries: 
     """A work item is one query's row."""
     for row in range(start, stop):
         for key in range(max(row % queries + offset + 1, 0), keys, LANES):
-            store(dst + (row * keys + key), keys - key, splat(dst, -math.inf))
+            (dst + (row * keys + key)).store_part(keys - key, splat(dst, -math.inf))
 
 
 # Fused attention takes the keys a block at a time. Each query keeps its largest score so far, and its sums are scaled
@@ -74,27 +59,27 @@ def _weigh(
     peaks, scale = splat(sums, state[0]), scoring.scale
     if scoring.softcap:
         for j in range(0, seen, LANES):
-            store_all(scores + j, tanh(load_all(scores + j) * scale))
+            (scores + j).store(tanh((scores + j).load() * scale))
         scale = scoring.softcap
     for j in range(0, seen, LANES):
-        scaled = load_all(scores + j) * scale
+        scaled = (scores + j).load() * scale
         if has_mask:
             scaled = _masked(scaled, mask + j * mask_step, seen - j, mask_step)
         if j < hidden:
             scaled = select(lane_numbers("int32") < min(hidden - j, LANES), -math.inf, scaled)
         if seen - j < LANES:
             scaled = first_lanes(scaled, seen - j, -math.inf)
-        store_all(scores + j, scaled)
+        (scores + j).store(scaled)
         peaks = larger(scaled, peaks)
     peak = lane_max(peaks)
     shift, total = splat(sums, peak) if peak > -math.inf else splat(sums, 0), splat(sums, 0)
     for j in range(0, count, LANES):
-        block = exp_of_negative(load_all(scores + j) - shift) if j < seen else splat(sums, 0)
-        store_all(weights + j, block)
+        block = exp_of_negative((scores + j).load() - shift) if j < seen else splat(sums, 0)
+        (weights + j).store(block)
         total += block
     shrink = exp_of_negative(state[0] - shift)
     for j in range(0, value_dim, LANES):
-        store_all(sums + j, load_all(sums + j) * shrink)
+        (sums + j).store((sums + j).load() * shrink)
     state[0], state[1] = peak, state[1] * lane_max(shrink) + lane_sum(total)
 
 
@@ -102,7 +87,7 @@ def _weigh(
 def _begin(sums: Pointer, value_dim: int, state: Pointer) -> None:
     state[0], state[1] = -math.inf, 0
     for j in range(0, value_dim, LANES):
-        store_all(sums + j, splat(sums, 0))
+        (sums + j).store(splat(sums, 0))
 
 
 @helper
@@ -111,7 +96,7 @@ def _finish(dst: Pointer, sums: Pointer, value_dim: int, state: Pointer, sinks: 
     if sinks.is_given() and total != 0:
         total += lane_max(exp(splat(sums, workspace(sinks, sums)[head] - state[0])))
     for j in range(0, value_dim, LANES):
-        store(dst + j, value_dim - j, load_all(sums + j) / total if total else splat(sums, 0))
+        (dst + j).store_part(value_dim - j, (sums + j).load() / total if total else splat(sums, 0))
 
 
 def _prefetch(src: Pointer) -> None:
@@ -161,7 +146,7 @@ def _score(scores: Pointer, query: Pointer, key: Pointer, step: int, count: int,
                 _prefetch_down(row + j, step)
         if whole < dim:
             totals = add_last_dots(totals, query, keys, whole, dim - whole)
-        store_all(scores + i, lane_sums(totals))
+        (scores + i).store(lane_sums(totals))
 
 
 @helper
@@ -170,16 +155,16 @@ def _gather(sums: Pointer, weights: Pointer, value: Pointer, step: int, count: i
     whole = dim - dim % (4 * LANES)
     for j in range(0, whole, 4 * LANES):
         to = sums + j
-        totals: Sums = load_all(to), load_all(to + LANES), load_all(to + 2 * LANES), load_all(to + 3 * LANES)
+        totals: Sums = to.load(), (to + LANES).load(), (to + 2 * LANES).load(), (to + 3 * LANES).load()
         for i in range(count):
             totals = _add_values(totals, value + (i * step + j), weights[i])
             _prefetch(_row_ahead(ahead, i, step) + j)
         store_each(to, totals)
     for j in range(whole, dim, LANES):
-        total = load_all(sums + j)
+        total = (sums + j).load()
         for i in range(count):
-            total = fma(load(value + (i * step + j), dim - j), weights[i], total)
-        store_all(sums + j, total)
+            total = fma((value + (i * step + j)).load_part(dim - j), weights[i], total)
+        (sums + j).store(total)
 
 
 def _at(x: Pointer, strides: Four, outer: int, head: int, row: int) -> Pointer:
@@ -234,7 +219,7 @@ def by_query(
             head, row = divmod(top + member, own.queries)
             query = _at(q, qs, own.entry, head, own.first_query + row)
             for j in range(0, dim, LANES):
-                store_all(packed + (member * LHS_PITCH + j), load_strided(query + j * qs[3], dim - j, qs[3]))
+                (packed + (member * LHS_PITCH + j)).store((query + j * qs[3]).load_part(dim - j, qs[3]))
             _begin(sums + member * SUMS_PITCH, value_dim, states + 2 * member)
         first = max(own.keys - own.queries - behind, 0) if members > 0 else own.keys
         # Each query fetches its share of the next block, so that memory is never idle.

@@ -9,7 +9,7 @@ from typing import Any
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
-from xnpy.kernels.cpu.lanes import fma, lane_sums, load_all, splat, store_all, store_strided
+from xnpy.kernels.cpu.lanes import fma, lane_sums, splat
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, constant, helper, kernel, select, stack_words
 from xnpy.kernels.cpu.pairs import (
     NO_EXPONENT,
@@ -40,11 +40,11 @@ def _store(
         whole = count & -LANES if step == 1 else 0
         for x in range(0, whole, LANES):
             (to + (channel_stride + x)).prefetch()
-            store_all(to + x, load_all(sums + (row * pitch + x)) + shift)
+            (to + x).store((sums + (row * pitch + x)).load() + shift)
         for x in range(whole, count, LANES):
             for vector in range(min(step, LANES)):
                 (to + (channel_stride + x * step + vector * LANES)).prefetch()
-            store_strided(to + x * step, count - x, step, load_all(sums + (row * pitch + x)) + shift)
+            (to + x * step).store_part(count - x, (sums + (row * pitch + x)).load() + shift, step)
 
 
 @helper
@@ -59,7 +59,7 @@ def _drop_room(
         for row in range(rows):
             to, source = dst + (row * sums_pitch + kept), sums + (row * sums_pitch + begin)
             for x in range(0, end - begin, LANES):
-                store_all(to + x, load_all(source + x))
+                (to + x).store((source + x).load())
         kept += max(end - begin, 0)
     return first_line * width + min(first_column, width), kept
 
@@ -328,7 +328,7 @@ def direct(
         first_group = channel // outputs
         image = src + (entry * src_batch + first_group * inputs * src_channel)
         for o in range(0, 0 if all_planes else rows * pitch, LANES):
-            store_all(sums + o, splat(sums, 0))
+            (sums + o).store(splat(sums, 0))
         for plane in range(0, all_planes, unfolding.channels):
             planes = min(unfolding.channels, all_planes - plane)
             for tap in range(0, area, unfolding.taps):

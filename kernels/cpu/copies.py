@@ -1,6 +1,6 @@
 """Copies of 2-D blocks, which also pack the operands of products."""
 
-from xnpy.kernels.cpu.lanes import load, load_all, load_strided, minimum, store, store_all, store_strided
+from xnpy.kernels.cpu.lanes import minimum
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, as_vec, counting, helper, kernel
 from xnpy.kernels.cpu.target import LANES
 
@@ -58,10 +58,10 @@ def copy_block(
     for i in range(rows):
         to, source = dst + i * dst_row, src + i * src_row
         for j in range(0, whole, LANES):
-            store_all(to + j, load_all(source + j))
+            (to + j).store((source + j).load())
         for j in range(whole, columns, LANES):
-            x = load_strided(source + j * src_column, columns - j, src_column)
-            store_strided(to + j * dst_column, columns - j, dst_column, x)
+            x = (source + j * src_column).load_part(columns - j, src_column)
+            (to + j * dst_column).store_part(columns - j, x, dst_column)
 
 
 @helper
@@ -70,9 +70,9 @@ def _copy_rows(dst: Pointer, dst_row: int, src: Pointer, src_row: int, rows: int
     whole = columns - columns % LANES
     for _ in range(rows):
         for j in range(0, whole, LANES):
-            store_all(dst + j, load_all(src + j))
+            (dst + j).store((src + j).load())
         if whole < columns:
-            store(dst + whole, columns - whole, load(src + whole, columns - whole))
+            (dst + whole).store_part(columns - whole, (src + whole).load_part(columns - whole))
         dst, src = dst + dst_row, src + src_row
 
 
@@ -124,7 +124,7 @@ def move_block(
         for i in range(rows):
             for left in range(0, columns, LANES):
                 j = min(left, columns - LANES)
-                store_all(dst + (i * dst_row + j), _backward_from(src + (i * src_row - j)))
+                (dst + (i * dst_row + j)).store(_backward_from(src + (i * src_row - j)))
     elif rows < _FEW_ROWS and (dst_column != 1 or src_column > 2):
         for i in range(rows):
             to, source = dst + i * dst_row, src + i * src_row

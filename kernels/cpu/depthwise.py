@@ -7,7 +7,7 @@ work item is a band of lines of `LANES` planes, which are transposed into scratc
 from xnpy.kernels.cpu.convolution import finish
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.geometry import Axis, Channels, Unfolding
-from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all, store_each, workspace
+from xnpy.kernels.cpu.lanes import fma, splat, store_each, workspace
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, helper, kernel, stack_words
 from xnpy.kernels.cpu.panels import Sums
 from xnpy.kernels.cpu.target import LANES, MOST_PADDED, TILE_DEPTH, TILE_SUMS
@@ -38,7 +38,7 @@ def _list_grid(dst: Pointer, rows: int, columns: int, down: int, across: int) ->
 @helper
 def _clear(dst: Pointer, count: int) -> None:
     for i in range(0, count, LANES):
-        store_all(dst + i, splat(dst, 0))
+        (dst + i).store(splat(dst, 0))
 
 
 @kernel
@@ -92,13 +92,13 @@ def by_channel(
             to = padded + ((y - highest) * line - horizontal.origin * LANES)
             if first <= y < last:
                 for x in range(0, width * LANES, LANES):
-                    store_all(to + x, load_all(turned + ((y - first) * width * LANES + x)))
+                    (to + x).store((turned + ((y - first) * width * LANES + x)).load())
             elif bands > 1:
                 _clear(to, width * LANES)
         for o in range(0, outputs, _TOGETHER):
             windows, totals = _windows(padded, corners + o), _no_sums(sums)
             for tap in range(area):
-                totals = _add_tap(totals, windows, offsets[tap], load_all(filters + tap * LANES))
+                totals = _add_tap(totals, windows, offsets[tap], (filters + tap * LANES).load())
             store_each(turned + o * LANES, totals)
         copy_block(sums, pitch, 1, turned, 1, LANES, count, outputs)
         geometry = vertical, horizontal, channels, unfolding

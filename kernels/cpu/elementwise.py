@@ -3,7 +3,7 @@
 from typing import Annotated, TypeAlias
 
 from xnpy.kernels.cpu.functions import Function, function_named
-from xnpy.kernels.cpu.lanes import splat, store
+from xnpy.kernels.cpu.lanes import splat
 from xnpy.kernels.cpu.language import Chosen, Data, Pointer, Result, Vec, costs, kernel, target
 from xnpy.kernels.cpu.target import LANES
 
@@ -14,7 +14,7 @@ _Scalar: TypeAlias = Annotated[float, Chosen("scalar")]
 def fill(start: int, stop: int, scratch: Pointer, dst: Data, bits: int) -> None:
     costs(function_named("copy").cycles)
     for i in range(start, stop, LANES):
-        store(dst + i, stop - i, splat(dst, bits))
+        (dst + i).store_part(stop - i, splat(dst, bits))
 
 
 def _dense_result(function: Function, operands: tuple[Pointer, ...], count: int, scalars: tuple[float, ...]) -> Vec:
@@ -52,4 +52,4 @@ def dense(
             _map_side_by_side(function, dst + i, lhs + i)
         start = whole
     for i in range(start, stop, LANES):
-        store(dst + i, stop - i, _dense_result(function, (lhs + i, rhs + i), stop - i, (first, second)))
+        (dst + i).store_part(stop - i, _dense_result(function, (lhs + i, rhs + i), stop - i, (first, second)))

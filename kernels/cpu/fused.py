@@ -1,7 +1,6 @@
 """The fused ops."""
 
 from xnpy.kernels.cpu.geometry import Heads, RopeCache
-from xnpy.kernels.cpu.lanes import load, load_strided, store
 from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, kernel
 from xnpy.kernels.cpu.norms import rms_norm_row
 from xnpy.kernels.cpu.rope import rotate_row
@@ -25,7 +24,9 @@ def add_rms_norm(
     for row in range(start, stop):
         first = row * cols
         for i in range(0, cols, LANES):
-            store(total + (first + i), cols - i, load(lhs + (first + i), cols - i) + load(rhs + (first + i), cols - i))
+            (total + (first + i)).store_part(
+                cols - i, (lhs + (first + i)).load_part(cols - i) + (rhs + (first + i)).load_part(cols - i)
+            )
         rms_norm_row(dst + first, total + first, weight, cols, eps)
 
 
@@ -73,7 +74,7 @@ def rope_and_cache(
             x, stride = _row_of(v, plan.v, entry, head, step) if is_value else _row_of(k, plan.k, entry, head, step)
             y = (v_cache if is_value else k_cache) + ((entry * kv_heads + head) * capacity + first + step) * width
         for j in range(0, width, LANES):
-            store(y + j, width - j, load_strided(x + j * stride, width - j, stride))
+            (y + j).store_part(width - j, (x + j * stride).load_part(width - j, stride))
         half = plan.rope.table_width
         angles = entry * plan.rope.table_stride + (first + step) * half
         for j in range(0, 0 if is_value else half, LANES):

@@ -2,7 +2,7 @@
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.geometry import Product
-from xnpy.kernels.cpu.lanes import fma, load, load_all, splat, store_all, store_strided, workspace
+from xnpy.kernels.cpu.lanes import fma, splat, workspace
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, kernel
 from xnpy.kernels.cpu.pairs import goes_in_pairs, multiply_tile_in_pairs, pack_lhs_in_pairs
 from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_tile, pad_rows, tile_spaces
@@ -161,14 +161,14 @@ def scaled_rows(
                 if whole:
                     factors = _four_from(x + top * lhs_column, lhs_column)
                     for j in range(0, whole, LANES):
-                        total = load_all(totals + j) if top else splat(dst, 0)
-                        store_all(totals + j, _add_scaled(total, weights + (top * rhs_row + j), rhs_row, factors))
+                        total = (totals + j).load() if top else splat(dst, 0)
+                        (totals + j).store(_add_scaled(total, weights + (top * rhs_row + j), rhs_row, factors))
                 for j in range(whole, count, LANES):
-                    total = load_all(totals + j) if top else splat(dst, 0)
+                    total = (totals + j).load() if top else splat(dst, 0)
                     for p in range(top, min(top + 4, k)):
-                        total = fma(load(weights + (p * rhs_row + j), count - j), x[p * lhs_column], total)
-                    store_all(totals + j, total)
+                        total = fma((weights + (p * rhs_row + j)).load_part(count - j), x[p * lhs_column], total)
+                    (totals + j).store(total)
         for i in range(m):
             y = dst + (batch * dst_batch + i * dst_row + left * dst_column)
             for j in range(0, count, LANES):
-                store_strided(y + j * dst_column, count - j, dst_column, load_all(sums + (i * STRIP_COLUMNS + j)))
+                (y + j * dst_column).store_part(count - j, (sums + (i * STRIP_COLUMNS + j)).load(), dst_column)

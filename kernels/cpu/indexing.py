@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.geometry import IndexedBlocks
-from xnpy.kernels.cpu.lanes import load, store, workspace, wrapping_add
+from xnpy.kernels.cpu.lanes import workspace, wrapping_add
 from xnpy.kernels.cpu.language import (
     Chosen,
     Data,
@@ -69,9 +69,11 @@ def _move_one(kind: str, entry: Pointer, picked: Pointer) -> None:
 
 def _move_lanes(kind: str, entry: Pointer, picked: Pointer, count: Any) -> None:
     if kind == "gather":
-        store(picked, count, load(entry, count))
+        picked.store_part(count, entry.load_part(count))
     else:
-        store(entry, count, load(entry, count) + load(picked, count) if kind == "add" else load(picked, count))
+        entry.store_part(
+            count, entry.load_part(count) + picked.load_part(count) if kind == "add" else picked.load_part(count)
+        )
 
 
 def _move_line(kind: str, entry: Pointer, entry_stride: Any, picked: Pointer, picked_stride: Any, width: int) -> None:

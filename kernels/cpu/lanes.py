@@ -7,43 +7,10 @@ from xnpy.kernels.cpu.language import Operand, Pointer, Vec, as_vec, lane_number
 from xnpy.kernels.cpu.target import LANES
 
 
-def load(src: Pointer, count: int) -> Vec:
-    """The first `count` lanes, at most all; the rest are 0."""
-    return src.load_part(count)
-
-
-def load_or(src: Pointer, count: int, fill: Operand) -> Vec:
-    return src.load_part(count, fill=fill)
-
-
-def load_all(src: Pointer) -> Vec:
-    return src.load()
-
-
-def load_strided(src: Pointer, count: int, stride: int) -> Vec:
-    return src.load_part(count, stride)
-
-
-def load_between(src: Pointer, start: int, stop: int, stride: int, fill: Operand) -> Vec:
-    return src.load_part(stop, stride, fill, start)
-
-
-def store(dst: Pointer, count: int, x: Vec) -> None:
-    dst.store_part(x, count)
-
-
-def store_all(dst: Pointer, x: Vec) -> None:
-    dst.store(x)
-
-
 def store_each(dst: Pointer, vectors: Sequence[Vec]) -> None:
     """End to end."""
     for i, x in enumerate(vectors):
         (dst + i * LANES).store(x)
-
-
-def store_strided(dst: Pointer, count: int, stride: int, x: Vec) -> None:
-    dst.store_part(x, count, stride)
 
 
 def splat(like: Pointer, value: Operand) -> Vec:

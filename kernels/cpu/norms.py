@@ -2,22 +2,7 @@
 
 import math
 
-from xnpy.kernels.cpu.lanes import (
-    add_exactly,
-    first_lanes,
-    fma,
-    lane_max,
-    lane_sum,
-    larger,
-    load,
-    load_all,
-    load_or,
-    settled,
-    splat,
-    store,
-    store_all,
-    workspace,
-)
+from xnpy.kernels.cpu.lanes import add_exactly, first_lanes, fma, lane_max, lane_sum, larger, settled, splat, workspace
 from xnpy.kernels.cpu.language import Data, Parameters, Pointer, helper, kernel
 from xnpy.kernels.cpu.reductions import RUN, row_sum
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
@@ -47,21 +32,21 @@ def softmax(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, cols:
         # A NaN that the max drops comes back through the sum.
         peaks = splat(src, -math.inf)
         for i in range(0, cols, LANES):
-            peaks = larger(load_or(x + i, cols - i, -math.inf), peaks)
+            peaks = larger((x + i).load_part(cols - i, fill=-math.inf), peaks)
         peak = lane_max(peaks)
         total = carry = splat(src, 0)
         for run in range(0, cols, RUN):
             partial = splat(src, 0)
             for i in range(run, min(run + RUN, cols), LANES):
-                weights = exp_of_negative(load_or(x + i, cols - i, -math.inf) - peak)
-                store_all(kept + (i if keeps else 0), weights)
+                weights = exp_of_negative((x + i).load_part(cols - i, fill=-math.inf) - peak)
+                (kept + (i if keeps else 0)).store(weights)
                 _fetch_ahead(y + i, x + (cols + i))
                 partial += weights
             total, carry = add_exactly(total, carry, partial)
         scale = 1 / lane_sum(settled(total, carry))
         for i in range(0, cols, LANES):
-            weights = load_all(kept + i) if keeps else exp_of_negative(load(x + i, cols - i) - peak)
-            store(y + i, cols - i, weights * scale)
+            weights = (kept + i).load() if keeps else exp_of_negative((x + i).load_part(cols - i) - peak)
+            (y + i).store_part(cols - i, weights * scale)
 
 
 @helper
@@ -72,11 +57,11 @@ def _mean_square(x: Pointer, cols: int, centre: float) -> float:
         # Two sums, so that a step need not wait for the last.
         even = odd = splat(x, 0)
         for i in range(run, min(run + 2 * RUN, whole), 2 * LANES):
-            first, second = load_all(x + i) - centre, load_all(x + (i + LANES)) - centre
+            first, second = (x + i).load() - centre, (x + (i + LANES)).load() - centre
             even, odd = fma(first, first, even), fma(second, second, odd)
         total, carry = add_exactly(total, carry, even + odd)
     for i in range(whole, cols, LANES):
-        centred = first_lanes(load(x + i, cols - i) - centre, cols - i, 0.0)
+        centred = first_lanes((x + i).load_part(cols - i) - centre, cols - i, 0.0)
         total, carry = add_exactly(total, carry, centred * centred)
     squares: float = lane_sum(settled(total, carry)) + 0.0
     return squares / cols
@@ -86,7 +71,7 @@ def _mean_square(x: Pointer, cols: int, centre: float) -> float:
 def rms_norm_row(y: Pointer, x: Pointer, weight: Pointer, cols: int, eps: float) -> None:
     scale = 1 / math.sqrt(_mean_square(x, cols, 0.0) + eps)
     for i in range(0, cols, LANES):
-        store(y + i, cols - i, load(x + i, cols - i) * scale * load(weight + i, cols - i))
+        (y + i).store_part(cols - i, (x + i).load_part(cols - i) * scale * (weight + i).load_part(cols - i))
 
 
 @kernel
@@ -102,20 +87,20 @@ def _norm_off_centre_row(
     y: Pointer, x: Pointer, weight: Pointer, bias: Pointer, cols: int, eps: float, remove_mean: bool, mean: float
 ) -> None:
     """`layer_norm` of x less a value near its mean. That difference is exact, and leaves a small mean to round."""
-    pivot = mean if abs(mean) < math.inf else lane_max(load_or(x, 1, -math.inf)) + 0.0
+    pivot = mean if abs(mean) < math.inf else lane_max(x.load_part(1, fill=-math.inf)) + 0.0
     total = carry = splat(x, 0)
     for i in range(0, cols, LANES):
-        total, carry = add_exactly(total, carry, first_lanes(load(x + i, cols - i) - pivot, cols - i, 0.0))
+        total, carry = add_exactly(total, carry, first_lanes((x + i).load_part(cols - i) - pivot, cols - i, 0.0))
     rest = lane_sum(settled(total, carry)) / cols
     total = carry = splat(x, 0)
     for i in range(0, cols, LANES):
-        centred = first_lanes(load(x + i, cols - i) - pivot - rest, cols - i, 0.0)
+        centred = first_lanes((x + i).load_part(cols - i) - pivot - rest, cols - i, 0.0)
         total, carry = add_exactly(total, carry, centred * centred)
     scale = 1 / math.sqrt(lane_sum(settled(total, carry)) / cols + eps)
     for i in range(0, cols, LANES):
-        values = load(x + i, cols - i)
+        values = (x + i).load_part(cols - i)
         normed = (values - pivot - rest if remove_mean else values) * scale
-        store(y + i, cols - i, fma(normed, load(weight + i, cols - i), load(bias + i, cols - i)))
+        (y + i).store_part(cols - i, fma(normed, (weight + i).load_part(cols - i), (bias + i).load_part(cols - i)))
 
 
 @kernel
@@ -149,7 +134,9 @@ def layer_norm(
             else:
                 for i in range(0, cols, LANES):
                     _fetch_ahead(y + (rows * cols + i), x + (rows * cols + i))
-                    normed = (load(x + i, cols - i) - shift) * scale
-                    store(y + i, cols - i, fma(normed, load(weight + i, cols - i), load(bias + i, cols - i)))
+                    normed = ((x + i).load_part(cols - i) - shift) * scale
+                    (y + i).store_part(
+                        cols - i, fma(normed, (weight + i).load_part(cols - i), (bias + i).load_part(cols - i))
+                    )
             x, y = x + cols, y + cols
         start += rows

@@ -8,7 +8,7 @@ and from where a tile could meet a subnormal, plain multiply-adds do the same st
 from typing import Any, NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.lanes import fma, load, load_all, minimum, splat, store, store_all
+from xnpy.kernels.cpu.lanes import fma, minimum, splat
 from xnpy.kernels.cpu.language import Pointer, Vec, add_pair_products, constant, helper, target
 from xnpy.kernels.cpu.panels import LHS_PITCH, Ahead, multiply_panel, panel_ahead, panel_columns
 from xnpy.kernels.cpu.target import LANES, TILE_DEPTH
@@ -67,7 +67,7 @@ def _least_exponent(pairs: Pointer, pitch: int, rows: int, count: int) -> int:
     least = _no_magnitudes()
     for row in range(rows):
         for i in range(0, count, LANES):
-            least = _lesser_magnitudes(least, load(pairs + (row * pitch + i), count - i))
+            least = _lesser_magnitudes(least, (pairs + (row * pitch + i)).load_part(count - i))
     exponent: int = _exponent_of(least)
     return exponent
 
@@ -91,12 +91,12 @@ def join_halves(
         partners = with_partner[1] if row < with_partner[0] else 0
         whole = partners & -LANES
         for i in range(0, whole, LANES):
-            pairs = _joined(load_all(low + i), load_all(low + (apart + i)))
-            store_all(to + i, pairs)
+            pairs = _joined((low + i).load(), (low + (apart + i)).load())
+            (to + i).store(pairs)
             least = _lesser_magnitudes(least, pairs)
         for i in range(whole, count, LANES):
-            pairs = _joined(load(low + i, count - i), load(low + (apart + i), partners - i))
-            store(to + i, count - i, pairs)
+            pairs = _joined((low + i).load_part(count - i), (low + (apart + i)).load_part(partners - i))
+            (to + i).store_part(count - i, pairs)
             least = _lesser_magnitudes(least, pairs)
     exponent: int = _exponent_of(least)
     return exponent
@@ -136,7 +136,7 @@ def _pack_panel(panel: Pointer, rhs: Pointer, rhs_row: int, rhs_column: int, col
     width, pairs = panel_columns(rhs), (depth + 1) // 2
     if columns < width:
         for i in range(0, pairs * width, LANES):
-            store_all(panel + i, splat(panel, 0))
+            (panel + i).store(splat(panel, 0))
     columns = min(columns, width)
     if rhs_row == 1 and (rhs_column | depth) % 2 == 0:
         copy_block(panel, width, 1, rhs.viewed("uint32"), 1, rhs_column // 2, pairs, columns)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.lanes import fma, splat, store_all, workspace
+from xnpy.kernels.cpu.lanes import fma, splat, workspace
 from xnpy.kernels.cpu.language import Pointer, Vec, choose, constant, helper, target
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, SUMS_PITCH, TILE_DEPTH, TILE_ROWS, TILE_SUMS
 
@@ -128,7 +128,7 @@ def _padded(rows: Any) -> Any:
 def pad_rows(lhs: Pointer, rows: int) -> None:
     """Clear the rows that `multiply_panel` reads past the end: leftovers could be subnormal, and those are slow."""
     for i in range(rows * LHS_PITCH, min(_padded(rows), rows + -rows % target().panel_rows) * LHS_PITCH, LANES):
-        store_all(lhs + i, splat(lhs, 0))
+        (lhs + i).store(splat(lhs, 0))
 
 
 @helper
@@ -137,7 +137,7 @@ def pack_panel(panel: Pointer, rhs: Pointer, rhs_row: int, rhs_column: int, colu
     width = panel_columns(panel)
     if columns < width:
         for i in range(0, depth * width, LANES):
-            store_all(panel + i, splat(panel, 0))
+            (panel + i).store(splat(panel, 0))
     copy_block(panel, width, 1, rhs, rhs_row, rhs_column, depth, min(width, columns))
 
 

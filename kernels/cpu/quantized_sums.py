@@ -100,7 +100,7 @@ def clamped_rows(first: Pointer, pitch: int, count: int, available: int) -> tupl
 def store_results(dst: Pointer, pitch: int, sums: Pointer, width: int, rows: int, columns: int) -> None:
     for row in range(rows):
         for column in range(0, columns, LANES):
-            (dst + (row * pitch + column)).store_part((sums + (row * width + column)).load(), columns - column)
+            (dst + (row * pitch + column)).store_part(columns - column, (sums + (row * width + column)).load())
 
 
 def write_sums(dst: Pointer, sums: Sums) -> None:

@@ -3,7 +3,7 @@
 import math
 
 from xnpy.kernels.cpu import transcendental
-from xnpy.kernels.cpu.lanes import fma, load_all, store, workspace
+from xnpy.kernels.cpu.lanes import fma, workspace
 from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, as_vec, kernel, lane_numbers, select
 from xnpy.kernels.cpu.target import LANES
 
@@ -68,4 +68,4 @@ def sample(
         first = item * 4 * LANES - (position & 3)
         end = min(first + 4 * LANES, count)
         for i in range(max(first, 0), end, LANES):
-            store(dst + i, end - i, load_all(samples + (i - first)))
+            (dst + i).store_part(end - i, (samples + (i - first)).load())

@@ -8,20 +8,7 @@ import functools
 import math
 from typing import Any
 
-from xnpy.kernels.cpu.lanes import (
-    add_exactly,
-    lane_sum,
-    load,
-    load_all,
-    load_or,
-    maximum,
-    minimum,
-    settled,
-    splat,
-    store,
-    store_all,
-    workspace,
-)
+from xnpy.kernels.cpu.lanes import add_exactly, lane_sum, maximum, minimum, settled, splat, workspace
 from xnpy.kernels.cpu.language import (
     Data,
     Pointer,
@@ -68,7 +55,7 @@ def row_sum(x: Pointer, count: int) -> Any:
     for run in range(0, count, RUN):
         partial = _no_terms(x)
         for i in range(run, min(run + RUN, count), LANES):
-            partial += load(x + i, count - i)
+            partial += (x + i).load_part(count - i)
         total, carry = add_exactly(total, carry, partial)
     return lane_sum(settled(total, carry))
 
@@ -97,8 +84,8 @@ def _row_sums(x: Pointer, y: Pointer, count: int) -> tuple[Any, Any]:
             (_run_sum(x + run), _run_sum(y + run)) if run + RUN <= count else (_no_terms(x), _no_terms(x))
         )
         for i in range(run, count if run + RUN > count else run, LANES):
-            x_partial += load(x + i, count - i)
-            y_partial += load(y + i, count - i)
+            x_partial += (x + i).load_part(count - i)
+            y_partial += (y + i).load_part(count - i)
         x_total, x_carry = add_exactly(x_total, x_carry, x_partial)
         y_total, y_carry = add_exactly(y_total, y_carry, y_partial)
     return lane_sum(settled(x_total, x_carry)), lane_sum(settled(y_total, y_carry))
@@ -132,8 +119,8 @@ def sum_columns(
         outer, left = item // strips, item % strips * width
         x, count = src + (outer * dim * inner + left), min(width, inner - left)
         for j in range(0, count, LANES):
-            store_all(totals + j, _no_terms(src))
-            store_all(carries + j, _no_terms(src))
+            (totals + j).store(_no_terms(src))
+            (carries + j).store(_no_terms(src))
         # Four rows at a time: the prefetchers lose track of many more.
         for top in range(0, dim, 4):
             for j in range(0, count, LANES):
@@ -142,13 +129,13 @@ def sum_columns(
                     partial = _sum_of_four_rows(x + (top * inner + j), inner)
                 else:
                     for i in range(top, min(top + 4, dim)):
-                        partial += load(x + (i * inner + j), count - j)
-                total, carry = add_exactly(load_all(totals + j), load_all(carries + j), partial)
-                store_all(totals + j, total)
-                store_all(carries + j, carry)
+                        partial += (x + (i * inner + j)).load_part(count - j)
+                total, carry = add_exactly((totals + j).load(), (carries + j).load(), partial)
+                (totals + j).store(total)
+                (carries + j).store(carry)
         for j in range(0, count, LANES):
-            total = settled(load_all(totals + j), load_all(carries + j))
-            store(dst + (outer * inner + left + j), count - j, _finish(kind, total, dim))
+            total = settled((totals + j).load(), (carries + j).load())
+            (dst + (outer * inner + left + j)).store_part(count - j, _finish(kind, total, dim))
 
 
 def _ones(src: Pointer) -> Vec:
@@ -172,7 +159,7 @@ def product_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result
             a, b, c, d = _four_vectors(x + i)
             product = _times(product, a, b, c, d)
         for i in range(in_fours, dim, LANES):
-            product = _times(product, load_or(x + i, dim - i, 1))
+            product = _times(product, (x + i).load_part(dim - i, fill=1))
         dst[row] = _lane_product(product)
 
 
@@ -185,13 +172,13 @@ def product_columns(
         outer, left = item // strips, item % strips * width
         x, count = src + (outer * dim * inner + left), min(width, inner - left)
         for j in range(0, count, LANES):
-            store_all(products + j, _ones(src))
+            (products + j).store(_ones(src))
         for row in range(dim):
             for j in range(0, count, LANES):
                 (x + ((row + 4) * inner + j)).prefetch()
-                store_all(products + j, _times(load_all(products + j), load(x + (row * inner + j), count - j)))
+                (products + j).store(_times((products + j).load(), (x + (row * inner + j)).load_part(count - j)))
         for j in range(0, count, LANES):
-            store(dst + (outer * inner + left + j), count - j, load_all(products + j))
+            (dst + (outer * inner + left + j)).store_part(count - j, (products + j).load())
 
 
 def _worst(kind: str, src: Pointer) -> Vec:
@@ -249,13 +236,13 @@ def extreme_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result
         for i in range(in_fours, dim, LANES):
             # A last vector that steps back is faster to read than a partial one.
             first = max(min(i, dim - LANES), 0)
-            bests, nans = _challenged(kind, bests, nans, (load_or(x + first, dim - first, worst),))
+            bests, nans = _challenged(kind, bests, nans, ((x + first).load_part(dim - first, fill=worst),))
         best = _best_lane(kind, bests, nans)
         if not _finds_position(kind):
             dst[row] = best
             continue
         for i in range(0, dim, LANES):
-            candidates = load_or(x + i, dim - i, worst)
+            candidates = (x + i).load_part(dim - i, fill=worst)
             if _holds(candidates, best):
                 dst[row] = i + _first_lane(candidates, best)
                 break
@@ -294,11 +281,11 @@ def extreme_columns(
         outer, left = item // strips, item % strips * width
         x, count = src + (outer * dim * inner + left), min(width, inner - left)
         for j in range(0, count, LANES):
-            store_all(bests + j, _worst(kind, src).splat())
-            store_all(positions + j, splat(positions, 0))
+            (bests + j).store(_worst(kind, src).splat())
+            (positions + j).store(splat(positions, 0))
         for top in range(0, dim, 4):
             rows = four_apart(top, 1, dim - 1)
             for j in range(0, count, LANES):
                 _challenge(kind, bests + j, positions + j, at_each(x + j, rows, inner), count - j, top)
         for j in range(0, count, LANES):
-            store(dst + (outer * inner + left + j), count - j, _winners(kind, bests + j, positions + j))
+            (dst + (outer * inner + left + j)).store_part(count - j, _winners(kind, bests + j, positions + j))

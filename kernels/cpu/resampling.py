@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xnpy.kernels.cpu.geometry import Pool
-from xnpy.kernels.cpu.lanes import fma, load, load_all, load_between, load_strided, maximum, minimum, splat, store
+from xnpy.kernels.cpu.lanes import fma, maximum, minimum, splat
 from xnpy.kernels.cpu.language import (
     Data,
     Int64s,
@@ -45,7 +45,7 @@ def _whole_windows(
 
 
 def _every_other(src: Pointer) -> Vec:
-    return load_strided(src, LANES, 2)
+    return src.load_part(LANES, 2)
 
 
 def _within(positions: Vec, least: int, most: int) -> Vec:
@@ -73,7 +73,7 @@ def pool(
             is_inside = first >= 0 and first + (LANES - 1) * stride + window_width <= width
             pooled = splat(src, _padding(kind))
             if is_inside and stride == 1:
-                pooled = _whole_windows(kind, band + first, rows, window_width, width, load_all)
+                pooled = _whole_windows(kind, band + first, rows, window_width, width, Pointer.load)
             elif is_inside and stride == 2:
                 pooled = _whole_windows(kind, band + first, rows, window_width, width, _every_other)
             else:
@@ -84,7 +84,7 @@ def pool(
                     column = splat(src, _padding(kind))
                     for y in range(rows):
                         column = _join(
-                            kind, column, load_between(band + (y * width + x), low, high, stride, _padding(kind))
+                            kind, column, (band + (y * width + x)).load_part(high, stride, _padding(kind), start=low)
                         )
                     pooled = _join(kind, pooled, column)
             if kind == "avg":
@@ -93,7 +93,7 @@ def pool(
                 down = _counted(first_row, window_height, height, top * counts_padding)
                 across = _counted(lane_numbers("int64") * stride + first, window_width, width, left * counts_padding)
                 pooled = pooled / (across * down).to(pooled.dtype)
-            store(dst + (item * dst_width + o), dst_width - o, pooled)
+            (dst + (item * dst_width + o)).store_part(dst_width - o, pooled)
 
 
 @kernel
@@ -119,7 +119,7 @@ def upsample(
         ):
             for j in range(item * dst_width, (item + 1) * dst_width, LANES):
                 left = (item + 1) * dst_width - j
-                store(dst + j, left, load(dst + (j - dst_width), left))
+                (dst + j).store_part(left, (dst + (j - dst_width)).load_part(left))
             continue
         # x and `owed` are the quotient and remainder of j * width by dst_width, kept up without dividing.
         x, owed = (item // dst_height * height + row * height // dst_height) * width, 0
@@ -155,8 +155,8 @@ def resample_lines(
             total = splat(src, 0)
             for t in range(taps):
                 line = plane + (min(max(first + t, 0), dim - 1) * inner + j)
-                total = _with_term(total, load(line, inner - j), weights[t * size + i])
-            store(dst + (item * inner + j), inner - j, total)
+                total = _with_term(total, line.load_part(inner - j), weights[t * size + i])
+            (dst + (item * inner + j)).store_part(inner - j, total)
 
 
 @kernel
@@ -175,8 +175,8 @@ def resample_last_axis(
     """The lanes run along the result."""
     for row in range(start, stop):
         for i in range(0, size, LANES):
-            first, total = _within(load(starts + i, size - i), -taps, dim), splat(src, 0)
+            first, total = _within((starts + i).load_part(size - i), -taps, dim), splat(src, 0)
             for t in range(taps):
                 x = (src + row * dim).gather(_within(first + t, 0, dim - 1))
-                total = _with_term(total, x, load(weights + (t * size + i), size - i))
-            store(dst + (row * size + i), size - i, total)
+                total = _with_term(total, x, (weights + (t * size + i)).load_part(size - i))
+            (dst + (row * size + i)).store_part(size - i, total)

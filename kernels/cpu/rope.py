@@ -1,6 +1,6 @@
 """Rotary embeddings."""
 
-from xnpy.kernels.cpu.lanes import fma, load, store
+from xnpy.kernels.cpu.lanes import fma
 from xnpy.kernels.cpu.language import Data, Int64s, Parameters, Pointer, kernel
 from xnpy.kernels.cpu.target import LANES
 
@@ -20,7 +20,7 @@ def rotate_row(kind: str, y: Pointer, x: Pointer, cos: Pointer, sin: Pointer, j:
         woven = [lane // 2 + LANES * (lane % 2) for lane in range(2 * LANES)]
         u, v = u.shuffle(woven[:LANES], v), u.shuffle(woven[LANES:], v)
     for (offset, size), rotated in zip(places, (u, v), strict=True):
-        (y + offset).store_part(rotated, size)
+        (y + offset).store_part(size, rotated)
 
 
 @kernel
@@ -53,7 +53,7 @@ def rope(
             for j in range(0, half, LANES):
                 rotate_row(kind, dst + dim * row, src + dim * row, cos + angles, sin + angles, j, half)
             for j in range(2 * half, dim, LANES):
-                store(dst + (dim * row + j), dim - j, load(src + (dim * row + j), dim - j))
+                (dst + (dim * row + j)).store_part(dim - j, (src + (dim * row + j)).load_part(dim - j))
         else:
             fault[0], fault[1] = 1, first
         step += 1

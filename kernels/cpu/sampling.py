@@ -10,7 +10,7 @@ Each segment's largest logit is kept, so that these passes leave out the segment
 import math
 from typing import Annotated, Any, Final, NamedTuple, TypeAlias
 
-from xnpy.kernels.cpu.lanes import lane_max, lane_sum, larger, load_or, splat, workspace
+from xnpy.kernels.cpu.lanes import lane_max, lane_sum, larger, splat, workspace
 from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, any_lane, as_vec, helper, kernel, lane_numbers, select
 from xnpy.kernels.cpu.random import in_order, philox
 from xnpy.kernels.cpu.target import LANES
@@ -49,7 +49,7 @@ def _race(*fields: Any) -> Race:
 
 
 def _logits(row: Row, first: int) -> Vec:
-    return load_or(row.logits + first, row.cols - first, -math.inf)
+    return (row.logits + first).load_part(row.cols - first, fill=-math.inf)
 
 
 def _key_of(x: Vec) -> Any:

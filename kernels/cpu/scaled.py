@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.gemm import add_double_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import ScaledProduct
-from xnpy.kernels.cpu.lanes import fma, load_all, splat, store_all
+from xnpy.kernels.cpu.lanes import fma, splat
 from xnpy.kernels.cpu.language import Chosen, Data, Pointer, helper, kernel
 from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_panel, pack_panel, pad_rows, panel_columns, tile_spaces
 from xnpy.kernels.cpu.streams import at_each, four_apart, start_streams, store_sums
@@ -67,9 +67,9 @@ def _scale_panel(panel: Pointer, scale: Pointer, rows: Pointer, columns: int, to
         for j in range(pitch):
             factors[j] = scale[rows[min(j, columns - 1)] + block]
         for j in range(0, pitch, LANES):
-            factor = load_all(factors + j)
+            factor = (factors + j).load()
             for at in range(p, end):
-                store_all(panel + (at * pitch + j), load_all(panel + (at * pitch + j)) * factor)
+                (panel + (at * pitch + j)).store((panel + (at * pitch + j)).load() * factor)
         p = end
 
 

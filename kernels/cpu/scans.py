@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from xnpy.kernels.cpu.lanes import load, load_all, splat, store, store_all
+from xnpy.kernels.cpu.lanes import splat
 from xnpy.kernels.cpu.language import Data, Pointer, Result, constant, helper, kernel
 from xnpy.kernels.cpu.reductions import RUN
 from xnpy.kernels.cpu.target import LANES
@@ -30,7 +30,7 @@ def _scan_row(kind: str, dst: Pointer, src: Pointer, totals: Pointer, dim: int) 
             total = _joined(kind, total, src[run + i])
             totals[i] = total
         for i in range(0, length, LANES):
-            store_all(dst + (run + i), load_all(totals + i))
+            (dst + (run + i)).store((totals + i).load())
     for i in range(whole, dim):
         total = _joined(kind, total, src[i])
         dst[i] = total
@@ -48,10 +48,10 @@ def scan(
             _scan_row(kind, dst + first, src + first, totals, dim)
             continue
         for j in range(0, count, LANES):
-            store_all(totals + j, splat(totals, _first(kind)))
+            (totals + j).store(splat(totals, _first(kind)))
         for row in range(dim):
             i = first + row * inner
             for j in range(0, count, LANES):
-                running = _joined(kind, load_all(totals + j), load(src + (i + j), count - j))
-                store_all(totals + j, running)
-                store(dst + (i + j), count - j, running)
+                running = _joined(kind, (totals + j).load(), (src + (i + j)).load_part(count - j))
+                (totals + j).store(running)
+                (dst + (i + j)).store_part(count - j, running)

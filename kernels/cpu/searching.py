@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any
 
-from xnpy.kernels.cpu.lanes import load, splat, store
+from xnpy.kernels.cpu.lanes import splat
 from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, joined, kernel, select, trailing_zeros
 from xnpy.kernels.cpu.target import LANES
 
 
 def _true_bits(mask: Pointer, count: int) -> Any:
     """A bit for each of up to 64 bools."""
-    return joined([load(mask + i, count - i) for i in range(0, 64, LANES)]).differs(0).bitcast("uint64")
+    return joined([(mask + i).load_part(count - i) for i in range(0, 64, LANES)]).differs(0).bitcast("uint64")
 
 
 def _without_lowest(bits: Vec) -> Vec:
@@ -53,9 +53,11 @@ def search_sorted(
 ) -> None:
     """A work item is a value. Each lane searches for one, without a branch, so that their loads overlap."""
     for i in range(start, stop, LANES):
-        values, first, left = load(src + i, stop - i), splat(dst, 0), dim
+        values, first, left = (src + i).load_part(stop - i), splat(dst, 0), dim
         while left > 1:
             half = left >> 1
             is_later = _comes_before(side == "right", (table + (half - 1)).gather(first), values)
             first, left = select(is_later, first + half, first), left - half
-        store(dst + i, stop - i, select(_comes_before(side == "right", table.gather(first), values), first + 1, first))
+        (dst + i).store_part(
+            stop - i, select(_comes_before(side == "right", table.gather(first), values), first + 1, first)
+        )

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from xnpy.kernels.cpu.geometry import Attention
-from xnpy.kernels.cpu.lanes import splat, store
+from xnpy.kernels.cpu.lanes import splat
 from xnpy.kernels.cpu.language import Data, Int64s, Pointer, helper, kernel
 from xnpy.kernels.cpu.target import LANES
 
@@ -86,7 +86,7 @@ def _clear(dst: Pointer, plan: Attention, start: int, stop: int) -> None:
     for query in range(start, stop):
         for head in range(heads):
             for j in range(0, value_dim, LANES):
-                store(dst + (head * strides[1] + query * strides[2] + j), value_dim - j, splat(dst, 0))
+                (dst + (head * strides[1] + query * strides[2] + j)).store_part(value_dim - j, splat(dst, 0))
 
 
 @kernel

@@ -5,7 +5,7 @@ The sort is stable. An entry is two words: a key that rises as the value falls, 
 
 from typing import Any
 
-from xnpy.kernels.cpu.lanes import load_between, splat, store_all
+from xnpy.kernels.cpu.lanes import splat
 from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, as_vec, extreme, helper, kernel, select, stack_words
 from xnpy.kernels.cpu.target import LANES
 
@@ -79,7 +79,7 @@ def _sort(entries: Pointer, spare: Pointer, count: int, k: int, bits: int) -> tu
     places = stack_words(_DIGITS)
     for shift in range(0, bits, _DIGIT_BITS):
         for digit in range(0, _DIGITS, LANES):
-            store_all(places + digit, splat(places, 0))
+            (places + digit).store(splat(places, 0))
         for i in range(0, 2 * count, 2):
             places[_digit(entries + i, shift)] += 2
         if places[_digit(entries, shift)] == 2 * count:
@@ -132,7 +132,7 @@ def top_k(
         while seen < dim and lowest == lowest:
             count = k
             while seen < dim and count + LANES <= room:
-                found = _bit_for_each(_outranks(load_between(x + seen * inner, 0, dim - seen, inner, lowest), lowest))
+                found = _bit_for_each(_outranks((x + seen * inner).load_part(dim - seen, inner, lowest), lowest))
                 while found:
                     i = seen + _lowest_bit(found)
                     _put(entries + 2 * count, x[i * inner], i)

@@ -178,7 +178,7 @@ class _Stage:
         def in_parts() -> None:
             with counting(0, width, LANES) as column:
                 for i, result in results((starts[stream] + column).load_part(width - column)).items():
-                    (starts[i] + column).store_part(result, width - column)
+                    (starts[i] + column).store_part(width - column, result)
 
         choose(width >= self.lanes, in_whole_vectors, in_parts)
 
@@ -196,7 +196,7 @@ class _Stage:
             with counting(begin, end, LANES) as column:
                 at, count = self._at(column), end - column
                 for i, result in self._compute({i: at[i].load_part(count) for i in self._loads}, LANES, None).items():
-                    at[i].store_part(result, count)
+                    at[i].store_part(count, result)
 
     def _compute(
         self, values: dict[int, Vec], lanes: int, follows: Vec | None, without: int | None = None

@@ -8,19 +8,7 @@ from functools import reduce
 from typing import Any
 
 from xnpy.kernels.cpu.copies import move_block
-from xnpy.kernels.cpu.lanes import (
-    add_exactly,
-    first_lanes,
-    load,
-    load_all,
-    load_or,
-    maximum,
-    minimum,
-    settled,
-    splat,
-    store,
-    store_all,
-)
+from xnpy.kernels.cpu.lanes import add_exactly, first_lanes, maximum, minimum, settled, splat
 from xnpy.kernels.cpu.language import (
     Data,
     Int64s,
@@ -118,7 +106,7 @@ def reduce_rows(
             for i in range(whole, end, LANES):
                 # A last vector that steps back is faster to read than a partial one.
                 first = max(min(i, end - LANES), 0)
-                terms = _term(kind, load(x + first, end - first), middles)
+                terms = _term(kind, (x + first).load_part(end - first), middles)
                 part = _combine(kind, part, _only_lanes(terms, i - first, end - first, nothing))
             total, carry = _join(kind, total, carry, part) if run else (part, carry)
         dst[row * dst_row] = _of_lanes(kind, _result(kind, total, carry) if columns > RUN else total)
@@ -138,22 +126,24 @@ def reduce_columns(
     group = LANES if is_short else 1
     width, pitch, lines = group * columns, group * src_row, (rows + group - 1) // group
     for j in range(0, width, LANES):
-        store_all(totals + j, splat(src, nothing))
-        store_all(carries + j, splat(src, 0))
+        (totals + j).store(splat(src, nothing))
+        (carries + j).store(splat(src, 0))
     for top in range(0, lines, _TOGETHER):
         whole = width - width % LANES if (top + _TOGETHER) * group <= rows else 0
         for j in range(0, width, LANES):
             part = _combine_four(kind, src + (top * pitch + j), pitch) if j < whole else splat(src, nothing)
             for i in range(top, top if j < whole else min(top + _TOGETHER, lines)):
                 count = min(width, (rows - i * group) * columns) - j
-                part = _combine(kind, part, _term(kind, load_or(src + (i * pitch + j), count, nothing)))
-            total, carry = _join(kind, load_all(totals + j), load_all(carries + j), part)
-            store_all(totals + j, total)
-            store_all(carries + j, carry)
+                part = _combine(kind, part, _term(kind, (src + (i * pitch + j)).load_part(count, fill=nothing)))
+            total, carry = _join(kind, (totals + j).load(), (carries + j).load(), part)
+            (totals + j).store(total)
+            (carries + j).store(carry)
     for j in range(0, columns, LANES):
         total, carry = splat(src, nothing), splat(src, 0)
         for row in range(group):
             i = row * columns + j
-            part = _result(kind, load_or(totals + i, columns - j, nothing), load_or(carries + i, columns - j, 0))
+            part = _result(
+                kind, (totals + i).load_part(columns - j, fill=nothing), (carries + i).load_part(columns - j)
+            )
             total, carry = _join(kind, total, carry, part)
-        store(dst + j, columns - j, _result(kind, total, carry))
+        (dst + j).store_part(columns - j, _result(kind, total, carry))

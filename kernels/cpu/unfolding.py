@@ -7,7 +7,6 @@ Where taps read the same inputs a few positions apart, they share one copy. For 
 from typing import NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.geometry import Axis, Channels, Unfolding
-from xnpy.kernels.cpu.lanes import load_between
 from xnpy.kernels.cpu.language import Pointer, counting, helper
 from xnpy.kernels.cpu.target import LANES
 
@@ -35,23 +34,23 @@ def _repeat(times: int, dst: int, src: int) -> _Repeat:
 
 
 def _copy_vectors(
-    dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, length: int, step: int, lanes: tuple[int, int]
+    dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, length: int, step: int, low: int, high: int
 ) -> None:
-    """Of each vector, only `lanes` are read, and the others are 0."""
+    """Of each vector, only the lanes from `low` to `high` are read, and the others are 0."""
     with counting(0, planes.times) as c, counting(0, lines.times) as y, counting(0, length, LANES) as x:
         source = src + (c * planes.src + y * lines.src + x * step)
-        (dst + (c * planes.dst + y * lines.dst + x)).store(load_between(source, *lanes, step, 0))
+        (dst + (c * planes.dst + y * lines.dst + x)).store(source.load_part(high, step, start=low))
         # Each plane is a short stream of its own, which the processor would not fetch in time.
         (source + 2 * planes.src).prefetch()
 
 
 def _copy_half_vectors(
-    dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, step: int, lanes: tuple[int, int]
+    dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, step: int, low: int, high: int
 ) -> None:
     """For short lines. A whole vector would nearly always be stored across two cache lines, which is slow."""
     with counting(0, planes.times) as c, counting(0, lines.times) as y:
         source = src + (c * planes.src + y * lines.src)
-        (dst + (c * planes.dst + y * lines.dst)).store(load_between(source, *lanes, step, 0).halves()[0])
+        (dst + (c * planes.dst + y * lines.dst)).store(source.load_part(high, step, start=low).halves()[0])
 
 
 @helper
@@ -63,10 +62,10 @@ def _copy_columns(
     Whole vectors are stored, from right to left, so that the next line overwrites the excess of each.
     """
     if count <= LANES // 2 and step == 1:
-        _copy_half_vectors(dst, src, planes, lines, 1, (low, min(high, LANES // 2)))
+        _copy_half_vectors(dst, src, planes, lines, 1, low, min(high, LANES // 2))
         return
     if count <= LANES // 2 and step == 2:
-        _copy_half_vectors(dst, src, planes, lines, 2, (low, min(high, LANES // 2)))
+        _copy_half_vectors(dst, src, planes, lines, 2, low, min(high, LANES // 2))
         return
     x = (count - 1) & -LANES
     while x >= 0:
@@ -74,13 +73,13 @@ def _copy_columns(
         first = max(low + -low % LANES, 0) if is_whole else x
         to, source, length = dst + first, src + first * step, x + LANES - first
         if step == 1 and is_whole:
-            _copy_vectors(to, source, planes, lines, length, 1, (0, LANES))
+            _copy_vectors(to, source, planes, lines, length, 1, 0, LANES)
         elif step == 1:
-            _copy_vectors(to, source, planes, lines, LANES, 1, (low - x, high - x))
+            _copy_vectors(to, source, planes, lines, LANES, 1, low - x, high - x)
         elif step == 2:
-            _copy_vectors(to, source, planes, lines, length, 2, (low - x, high - x))
+            _copy_vectors(to, source, planes, lines, length, 2, low - x, high - x)
         else:
-            _copy_vectors(to, source, planes, lines, length, step, (low - x, high - x))
+            _copy_vectors(to, source, planes, lines, length, step, low - x, high - x)
         x = first - LANES
 
 

@@ -83,7 +83,7 @@ class Pointer:
             bits = bits.like(ir.compute(f"insertelement {bits.typed}, {lane.typed}, i64 {i}"))
         return self._encoding.decode(bits)
 
-    def store_part(self, x: Vec, stop: Operand, stride: Operand = 1) -> None:
+    def store_part(self, stop: Operand, x: Vec, stride: Operand = 1) -> None:
         """Element i * stride becomes lane i, for i < stop."""
         bits = self._encoding.encode(x.splat())
         is_adjacent = _equals(stride, 1)
