@@ -9,7 +9,7 @@ from xnpy.kernels.cpu.geometry import Attention, Four, Heads, Scoring
 from xnpy.kernels.cpu.lanes import first_lanes, fma, lane_max, lane_sum, lane_sums, larger, splat, store_each, workspace
 from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Vec, helper, kernel, lane_numbers, select, target
 from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_tile, pad_rows, tile_spaces
-from xnpy.kernels.cpu.sequences import Bounds, Sequence, bounds_of, place_of, sequence_of
+from xnpy.kernels.cpu.sequences import Bounds, Sequence, place_of, sequence_of
 from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, SUMS_PITCH, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 from xnpy.kernels.cpu.transcendental import exp, exp_of_negative, tanh
@@ -201,7 +201,7 @@ def by_query(
     all sequences comes before the next, which evens out their lengths.
     """
     (_, heads, _, dim), (_, kv_heads, _, value_dim), (behind, ahead) = plan.q.shape, plan.v.shape, plan.reach
-    bounds, ratio, has_mask = bounds_of(lengths, q_starts, kv_starts, table, fault), heads // kv_heads, mask.is_given()
+    bounds, ratio, has_mask = Bounds(lengths, q_starts, kv_starts, table, fault), heads // kv_heads, mask.is_given()
     q, k, v, mask = q + plan.q.offset, k + plan.k.offset, v + plan.v.offset, mask + mask_layout.offset
     ds, qs, ks, vs, ms = plan.dst.strides, plan.q.strides, plan.k.strides, plan.v.strides, mask_layout.strides
     start, stop = start * length, min(stop * length, plan.sequences * heads * few)
@@ -323,7 +323,7 @@ def tiled(
     A work item is `length` queries of one head: at most `QUERY_TILE`, which fill half of a product's tile.
     """
     (_, heads, tokens, dim), (_, kv_heads, _, value_dim), (behind, ahead) = plan.q.shape, plan.v.shape, plan.reach
-    bounds, ratio, has_mask = bounds_of(lengths, q_starts, kv_starts, table, fault), heads // kv_heads, mask.is_given()
+    bounds, ratio, has_mask = Bounds(lengths, q_starts, kv_starts, table, fault), heads // kv_heads, mask.is_given()
     q, k, v, mask = q + plan.q.offset, k + plan.k.offset, v + plan.v.offset, mask + mask_layout.offset
     ds, qs, ms = plan.dst.strides, plan.q.strides, mask_layout.strides
     scores, packed, panel = tile_spaces(scratch, dst)

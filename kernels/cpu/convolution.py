@@ -11,16 +11,8 @@ from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
 from xnpy.kernels.cpu.lanes import fma, lane_sums, splat
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, constant, helper, kernel, select, stack_words
-from xnpy.kernels.cpu.pairs import (
-    NO_EXPONENT,
-    PackedRows,
-    could_underflow,
-    goes_in_pairs,
-    join_halves,
-    multiply_pairs,
-    packed_rows,
-)
-from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, ahead_of, multiply_panel, pad_rows, panel_columns, tile_spaces
+from xnpy.kernels.cpu.pairs import NO_EXPONENT, PackedRows, could_underflow, goes_in_pairs, join_halves, multiply_pairs
+from xnpy.kernels.cpu.panels import LHS_PITCH, Ahead, Sums, multiply_panel, pad_rows, panel_columns, tile_spaces
 from xnpy.kernels.cpu.streams import at_each, four_apart
 from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPTH, TILE_SUMS
 from xnpy.kernels.cpu.unfolding import Geometry, unfold
@@ -184,7 +176,7 @@ def _pair_filters(packed: Pointer, is_by_plane: int, taps: int, rows: int, plane
         to, source = pairs + run * count, packed + run * planes
         found = join_halves(to, LHS_PITCH, source, LHS_PITCH, (rows, count), count, (rows, partners))
         least_exponent = min(least_exponent, found)
-    return packed_rows(pairs, rows, least_exponent)
+    return PackedRows(pairs, rows, least_exponent)
 
 
 @helper
@@ -254,7 +246,7 @@ def tiled(
                 continue
             _pack_filters(packed, factors, filters, horizontal.taps, tap, taps, rows, planes)
             # A lone plane has no partner. No pairs follow it, so it cannot leave them a subnormal sum.
-            in_pairs, pairs = planes > 1, packed_rows(packed.viewed("uint32"), rows, NO_EXPONENT)
+            in_pairs, pairs = planes > 1, PackedRows(packed.viewed("uint32"), rows, NO_EXPONENT)
             if goes_in_pairs(src) and in_pairs:
                 pairs = _pair_filters(packed, filters.is_dense, taps, rows, planes)
                 least_exponent = _pair_inputs(copies, starts, taps, planes, spacing, panels * panel + reach)
@@ -265,7 +257,7 @@ def tiled(
                 channel * k + p + depth if p + depth < k else (channel + rows) % (groups * outputs) * k
             )
             for j in range(panels):
-                ahead = ahead_of(following + j * share * k, k, depth, min(share, rows - j * share) * filters.is_dense)
+                ahead = Ahead(following + j * share * k, k, depth, min(share, rows - j * share) * filters.is_dense)
                 to, rhs = sums + j * panel, copies + j * panel
                 if goes_in_pairs(src) and in_pairs:
                     multiply_pairs(to, pairs, rhs.viewed("uint32"), starts, planes * taps, p == 0, ahead, may_underflow)

@@ -31,10 +31,6 @@ class PackedRows(NamedTuple):
     least_exponent: int
 
 
-def packed_rows(first: Pointer, rows: int, least_exponent: int) -> PackedRows:
-    return PackedRows(first, rows, least_exponent)
-
-
 def goes_in_pairs(operand: Pointer) -> bool:
     return operand.dtype == "bfloat16" and target().has_fast_pair_products
 
@@ -127,7 +123,7 @@ def pack_lhs_in_pairs(space: Pointer, lhs: Pointer, lhs_row: int, lhs_column: in
     copy_block(halves, 2 * LHS_PITCH, 1, lhs.viewed("uint16"), lhs_row, lhs_column, rows, depth)
     for row in range(rows * (depth % 2)):
         halves[2 * row * LHS_PITCH + depth] = 0
-    return packed_rows(pairs, rows, _least_exponent(pairs, LHS_PITCH, rows, (depth + 1) // 2))
+    return PackedRows(pairs, rows, _least_exponent(pairs, LHS_PITCH, rows, (depth + 1) // 2))
 
 
 @helper

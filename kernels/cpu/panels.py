@@ -32,10 +32,6 @@ class Ahead(NamedTuple):
     rows: int
 
 
-def ahead_of(first: Pointer, stride: int, length: int, rows: int) -> Ahead:
-    return Ahead(first, stride, length, rows)
-
-
 def tile_spaces(scratch: Pointer, like: Pointer) -> tuple[Pointer, Pointer, Pointer]:
     """Where a tile's sums, its packed lhs and its packed rhs go."""
     sums = workspace(scratch, like)
@@ -144,7 +140,7 @@ def pack_panel(panel: Pointer, rhs: Pointer, rhs_row: int, rhs_column: int, colu
 @helper
 def panel_ahead(rhs: Pointer, rhs_row: int, rhs_column: int, depth: int) -> Ahead:
     width = panel_columns(rhs)
-    return ahead_of(rhs, rhs_column, depth, width) if rhs_row == 1 else ahead_of(rhs, rhs_row, width, depth)
+    return Ahead(rhs, rhs_column, depth, width) if rhs_row == 1 else Ahead(rhs, rhs_row, width, depth)
 
 
 @helper

@@ -40,14 +40,6 @@ class Race(NamedTuple):
     stream: int
 
 
-def _row(*fields: Any) -> Row:
-    return Row(*fields)
-
-
-def _race(*fields: Any) -> Race:
-    return Race(*fields)
-
-
 def _logits(row: Row, first: int) -> Vec:
     return (row.logits + first).load_part(row.cols - first, fill=-math.inf)
 
@@ -218,7 +210,7 @@ def sample(
     """A work item is one row. Each option is its number, unless its pointer has one for each row."""
     spare, segment = scratch.viewed("float32"), (cols // (2 * _RUN * _MOST_SEGMENTS) + 1) * 2 * _RUN
     for number in range(start, stop):
-        row = _row(logits + number * cols, cols, segment, workspace(scratch, logits) + 2 * _RUN)
+        row = Row(logits + number * cols, cols, segment, workspace(scratch, logits) + 2 * _RUN)
         k, peak = top_ks[number] if top_ks.is_given() else top_k, _find_peaks(row)
         heat = temperatures[number] if temperatures.is_given() else _float32(temperature)
         mass = top_ps[number] if top_ps.is_given() else _float32(top_p)
@@ -232,5 +224,5 @@ def sample(
             dst[number] = _equal_token(row, peak, 1)
         else:
             key, stream = (seeds[number], 0) if seeds.is_given() else (seed, number)
-            race = _race(peak, 1.0 / heat, floor, key, offsets[number] if offsets.is_given() else offset, stream)
+            race = Race(peak, 1.0 / heat, floor, key, offsets[number] if offsets.is_given() else offset, stream)
             dst[number] = _draw(row, race, k, mass.to("float64"), spare)

@@ -1,6 +1,6 @@
 """Where each sequence of an attention has its queries and keys, and the kernel that checks what says so."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xnpy.kernels.cpu.geometry import Attention
 from xnpy.kernels.cpu.lanes import splat
@@ -30,14 +30,6 @@ class Sequence(NamedTuple):
     keys: int
 
 
-def bounds_of(*pointers: Pointer) -> Bounds:
-    return Bounds(*pointers)
-
-
-def _sequence(*numbers: Any) -> Sequence:
-    return Sequence(*numbers)
-
-
 @helper
 def _is_within(value: int, low: int, high: int, fault: Pointer, argument: int) -> bool:
     if low <= value <= high:
@@ -58,7 +50,7 @@ def sequence_of(number: int, bounds: Bounds, plan: Attention) -> Sequence:
         keys = bounds.kv_starts[number + 1] - first_key
     if bounds.lengths.is_given():
         keys = bounds.lengths[number] if _is_within(bounds.lengths[number], 0, keys, bounds.fault, _KV_LEN) else 0
-    return _sequence(entry, first_query, queries, first_key, keys)
+    return Sequence(entry, first_query, queries, first_key, keys)
 
 
 @helper
@@ -103,7 +95,7 @@ def check(
     plan: Attention,
 ) -> None:
     """The one work item checks the starts, and the pages in use. It writes zeros for the queries of no sequence."""
-    bounds, tokens, rows = bounds_of(lengths, q_starts, kv_starts, table, fault), plan.q.shape[2], plan.k.shape[2]
+    bounds, tokens, rows = Bounds(lengths, q_starts, kv_starts, table, fault), plan.q.shape[2], plan.k.shape[2]
     if not _are_starts(q_starts, plan.sequences, tokens, fault, _Q_STARTS):
         return
     if not _are_starts(kv_starts, plan.sequences, rows, fault, _KV_STARTS):

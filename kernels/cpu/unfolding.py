@@ -29,10 +29,6 @@ class _Repeat(NamedTuple):
     src: int
 
 
-def _repeat(times: int, dst: int, src: int) -> _Repeat:
-    return _Repeat(times, dst, src)
-
-
 def _copy_vectors(
     dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, length: int, step: int, low: int, high: int
 ) -> None:
@@ -100,7 +96,7 @@ def _copy_inputs(
         rows = 1 if columns < pitch else count // pitch
         rows = rows if row >= below else min(rows, (above if row < above else below) - row)
         src = plane + ((y + row * stride_down) * src_row + x * src_column + column * step)
-        lines = _repeat(rows, pitch, stride_down * src_row)
+        lines = _Repeat(rows, pitch, stride_down * src_row)
         _copy_columns(to, src, planes, lines, columns, step, low - column, (low if is_padding else high) - column)
         to, count, row, column = to + rows * columns, count - rows * columns, row + rows, 0
 
@@ -136,7 +132,7 @@ def unfold(
         elif down >= period_down and t >= period_down * horizontal.taps:
             starts[t] = starts[t - period_down * horizontal.taps] + shift_down
         else:
-            each = _repeat(planes, spacing, channels.src_channel)
+            each = _Repeat(planes, spacing, channels.src_channel)
             for image in range(images):
                 to, source = copies + (used + image * positions), plane + image * channels.src_batch
                 part = positions if image < images - 1 else length - image * positions

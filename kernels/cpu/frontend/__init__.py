@@ -9,9 +9,9 @@
     values       what an expression can give, and its type
     source       a function's syntax tree, and errors that point into it
 
-The language is a subset of Python: numbers, vectors, pointers and tuples of them; `if`, `while` and `for` over a
-`range`; and calls. What is known while compiling is computed then, and a branch that it rules out is not translated.
-A plain function runs once, even in a loop or a branch, so it must keep no state between its calls.
+The language is a subset of Python: numbers, vectors, pointers, and tuples or NamedTuples of them; `if`, `while` and
+`for` over a `range`; and calls. What is known while compiling is computed then, and a branch that it rules out is not
+translated. A plain function runs once, even in a loop or a branch, so it must keep no state between its calls.
 """
 
 from xnpy.kernels.cpu.frontend.entry import Translation, translate

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Final, NamedTuple
 from xnpy.kernels.cpu.frontend.helpers import Helpers
 from xnpy.kernels.cpu.frontend.source import Source
 from xnpy.kernels.cpu.frontend.statements import Body
-from xnpy.kernels.cpu.frontend.values import Value, require_immutable, tuple_like
+from xnpy.kernels.cpu.frontend.values import Value, is_record, require_immutable, tuple_like
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.declarations import REST, Chosen, role_of
 from xnpy.kernels.cpu.language.encodings import ENCODINGS
@@ -140,7 +140,7 @@ def _members(annotation: Any) -> dict[str, Any]:
     """The annotations inside a tuple or a record, by the Python syntax that picks each. Empty for any other."""
     if typing.get_origin(annotation) is tuple:
         return {f"[{position}]": item for position, item in enumerate(typing.get_args(annotation))}
-    if isinstance(annotation, type) and issubclass(annotation, tuple):
+    if is_record(annotation):
         return {f".{field}": item for field, item in typing.get_type_hints(annotation).items()}
     return {}
 

@@ -9,7 +9,16 @@ from typing import TypeAlias
 
 from xnpy.kernels.cpu.frontend import operators
 from xnpy.kernels.cpu.frontend.source import Source
-from xnpy.kernels.cpu.frontend.values import Value, describe, is_constant, is_number, parts_of, tuple_like, type_of
+from xnpy.kernels.cpu.frontend.values import (
+    Value,
+    describe,
+    is_constant,
+    is_number,
+    is_record,
+    parts_of,
+    tuple_like,
+    type_of,
+)
 from xnpy.kernels.cpu.frontend.variables import Variables
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.declarations import role_of
@@ -102,7 +111,7 @@ class Expressions:
             raise TypeError("a kernel cannot be called: move what it shares into a @helper")
         if role_of(function) == "helper":
             return self._call_helper(function.__wrapped__, _in_order(function.__wrapped__, arguments, keywords))
-        if isinstance(function, FunctionType | MethodType):
+        if isinstance(function, FunctionType | MethodType) or is_record(function):
             return function(*arguments, **keywords)
         if function in operators.BUILTINS and not keywords:
             return function(*arguments) if is_constant(tuple(arguments)) else operators.BUILTINS[function](*arguments)

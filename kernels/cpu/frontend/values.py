@@ -68,6 +68,11 @@ def is_constant(value: Value) -> bool:
     return all(map(is_constant, value)) if isinstance(value, tuple) else not isinstance(value, Part)
 
 
+def is_record(kind: object) -> bool:
+    """Whether it is a NamedTuple class."""
+    return isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
 def require_immutable(value: Value) -> None:
     if isinstance(value, tuple):
         for item in value:

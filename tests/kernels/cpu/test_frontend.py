@@ -192,6 +192,23 @@ class Window(NamedTuple):
     sizes: tuple[int, int]
 
 
+@helper
+def scaled_area(window):
+    return window.scale * window.sizes[0] * window.sizes[1]
+
+
+@kernel
+def built(start: int, stop: int, scratch: Pointer, out: Doubles, a: int, x: float):
+    window = Window(x, (a, 3))
+    if a < 0:
+        window = Window(sizes=(2, a), scale=0.5)
+    out[0], out[1] = window.sizes[1], scaled_area(window)
+
+
+def test_a_kernel_can_build_a_record():
+    assert_like_python(built, 2, grid(a=[-4, 5], x=[1.5]), np.float64)
+
+
 class Given(NamedTuple):
     sizes: tuple[int, int]
     unread: str
