@@ -4,13 +4,23 @@ import math
 from typing import Annotated, NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import Attention, Four, Heads, Scoring
-from xnpy.kernels.cpu.lanes import first_lanes, fma, lane_max, lane_sum, lane_sums, larger, splat, store_each, workspace
+from xnpy.kernels.cpu.lanes import (
+    Sums,
+    first_lanes,
+    fma,
+    lane_max,
+    lane_sum,
+    lane_sums,
+    larger,
+    splat,
+    store_each,
+    workspace,
+)
 from xnpy.kernels.cpu.language import Chosen, Data, Int64s, Pointer, Vec, helper, kernel, lane_numbers, select, target
-from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_tile, pad_rows, tile_spaces
+from xnpy.kernels.cpu.panels import LHS_PITCH, multiply_tile, pad_rows, tile_spaces
 from xnpy.kernels.cpu.sequences import Bounds, Sequence, place_of, sequence_of
-from xnpy.kernels.cpu.streams import at_each, four_apart
+from xnpy.kernels.cpu.streams import add_dots, add_last_dots, at_each, four_apart
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, QUERY_TILE, SUMS_PITCH, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 from xnpy.kernels.cpu.transcendental import exp, exp_of_negative, tanh
 

@@ -7,13 +7,12 @@ Without a dst, the sums go to the table of calls `after`.
 from typing import Any
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import add_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
-from xnpy.kernels.cpu.lanes import fma, lane_sums, splat
+from xnpy.kernels.cpu.lanes import Sums, fma, lane_sums, splat
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, constant, helper, kernel, select, stack_words
 from xnpy.kernels.cpu.pairs import NO_EXPONENT, PackedRows, could_underflow, goes_in_pairs, join_halves, multiply_pairs
-from xnpy.kernels.cpu.panels import LHS_PITCH, Ahead, Sums, multiply_panel, pad_rows, panel_columns, tile_spaces
-from xnpy.kernels.cpu.streams import at_each, four_apart
+from xnpy.kernels.cpu.panels import LHS_PITCH, Ahead, multiply_panel, pad_rows, panel_columns, tile_spaces
+from xnpy.kernels.cpu.streams import add_dots, add_last_dots, at_each, four_apart, prefetch_each
 from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPTH, TILE_SUMS
 from xnpy.kernels.cpu.unfolding import Geometry, unfold
 from xnpy.kernels.cpu.walks import run_after
@@ -125,15 +124,10 @@ def _add_dots(
             totals: Sums = (zero, zero, zero, zero)
             for t in range(0, whole, LANES):
                 totals = add_dots(totals, turned + j * LHS_PITCH, filters, t)
-                _fetch_each(filters, depth + t)
+                prefetch_each(filters, depth + t)
             if whole < depth:
                 totals = add_last_dots(totals, turned + j * LHS_PITCH, filters, whole, depth - whole)
             _add_down(sums + (i * SUMS_PITCH + j), lane_sums(totals), fresh)
-
-
-def _fetch_each(rows: tuple[Pointer, ...], offset: int) -> None:
-    for row in rows:
-        (row + offset).prefetch()
 
 
 def _add_down(sums: Pointer, terms: Vec, fresh: Any) -> None:

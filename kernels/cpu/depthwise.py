@@ -7,9 +7,8 @@ work item is a band of lines of `LANES` planes, which are transposed into scratc
 from xnpy.kernels.cpu.convolution import finish
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.geometry import Axis, Channels, Unfolding
-from xnpy.kernels.cpu.lanes import fma, splat, store_each, workspace
+from xnpy.kernels.cpu.lanes import Sums, fma, splat, store_each, workspace
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, helper, kernel, stack_words
-from xnpy.kernels.cpu.panels import Sums
 from xnpy.kernels.cpu.target import LANES, MOST_PADDED, TILE_DEPTH, TILE_SUMS
 
 _TOGETHER = 6

@@ -2,12 +2,12 @@
 
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.geometry import Product
-from xnpy.kernels.cpu.lanes import fma, splat, workspace
+from xnpy.kernels.cpu.lanes import Sums, fma, splat, workspace
 from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, kernel
 from xnpy.kernels.cpu.pairs import goes_in_pairs, multiply_tile_in_pairs, pack_lhs_in_pairs
-from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_tile, pad_rows, tile_spaces
-from xnpy.kernels.cpu.streams import at_each, four_apart, start_streams, store_sums
-from xnpy.kernels.cpu.target import AHEAD_BYTES, LANES, LINE_BYTES, STRIP_COLUMNS, SUMS_PITCH, TILE_DEPTH
+from xnpy.kernels.cpu.panels import LHS_PITCH, multiply_tile, pad_rows, tile_spaces
+from xnpy.kernels.cpu.streams import add_double_dots, add_last_dots, at_each, four_apart, start_streams, store_sums
+from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS, SUMS_PITCH, TILE_DEPTH
 from xnpy.kernels.cpu.walks import run_after
 
 
@@ -64,38 +64,6 @@ def tiled(
         else:
             corner = dst + (batch * dst_batch + i * dst_row + j * dst_column)
             copy_block(corner, dst_row, dst_column, sums, SUMS_PITCH, 1, rows, columns)
-
-
-def add_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
-    terms = (x + p).load()
-    return tuple(fma(terms, (column + p).load(), total) for column, total in zip(columns, totals, strict=True))
-
-
-def add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int, count: int) -> Sums:
-    terms = (x + p).load_part(count)
-    return tuple(
-        fma(terms, (column + p).load_part(count), total) for column, total in zip(columns, totals, strict=True)
-    )
-
-
-def _two_vectors(src: Pointer, partner: Pointer) -> tuple[Vec, Vec]:
-    """Their lanes match the partner's. bfloat16 widens fastest as the odd elements and the even ones."""
-    if src.itemsize == 1:
-        return src.load(2 * LANES).halves()
-    if src.dtype != "bfloat16" or partner.dtype != "bfloat16":
-        return src.load(), (src + LANES).load()
-    pairs = src.viewed("uint32").read(LANES)
-    return (pairs << 16).bitcast("float32"), (pairs & 0xFFFF0000).bitcast("float32")
-
-
-def add_double_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
-    (first, second), results = _two_vectors(x + p, columns[0]), []
-    for column, total in zip(columns, totals, strict=True):
-        for line in range(0, 2 * LANES * column.itemsize, LINE_BYTES):
-            ((column + p).viewed("uint8") + (AHEAD_BYTES + line)).prefetch()
-        low, high = _two_vectors(column + p, x)
-        results.append(fma(second, high, fma(first, low, total)))
-    return tuple(results)
 
 
 @kernel

@@ -1,16 +1,18 @@
 """The small vector steps that the kernel families share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from xnpy.kernels.cpu.language import Operand, Pointer, Vec, as_vec, lane_numbers, select
-from xnpy.kernels.cpu.target import LANES
+
+Sums: TypeAlias = tuple[Vec, ...]
+"""Running sums that a loop keeps in registers."""
 
 
 def store_each(dst: Pointer, vectors: Sequence[Vec]) -> None:
-    """End to end."""
+    """Store the vectors end to end."""
     for i, x in enumerate(vectors):
-        (dst + i * LANES).store(x)
+        (dst + i * x.lanes).store(x)
 
 
 def splat(like: Pointer, value: Operand) -> Vec:

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.lanes import fma, splat, workspace
+from xnpy.kernels.cpu.lanes import Sums, fma, splat, workspace
 from xnpy.kernels.cpu.language import Pointer, Vec, choose, constant, helper, target
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, SUMS_PITCH, TILE_DEPTH, TILE_ROWS, TILE_SUMS
 
-Sums: TypeAlias = tuple[Vec, ...]
 MultiplyAdd: TypeAlias = Callable[[Vec, Vec, Vec], Vec]
 """Takes a row of a panel, one element of lhs, and the sums."""
 

@@ -4,18 +4,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from xnpy.kernels.cpu.blocks import Bytes, Format, codec_of, packed_bytes
-from xnpy.kernels.cpu.lanes import minimum
+from xnpy.kernels.cpu.lanes import Sums, minimum, store_each
 from xnpy.kernels.cpu.language import Data, Pointer, as_vec, helper, kernel, target
-from xnpy.kernels.cpu.quantized_sums import (
-    SPAN,
-    Sums,
-    add_group,
-    clamped_rows,
-    store_results,
-    unpacked,
-    write_sums,
-    zeros,
-)
+from xnpy.kernels.cpu.quantized_sums import SPAN, add_group, clamped_rows, store_results, unpacked, zeros
 from xnpy.kernels.cpu.rounding import round_blocks, rounded_bytes, rounded_group
 from xnpy.kernels.cpu.target import LANES, LINE_BYTES, ROUNDED_BLOCK
 
@@ -96,5 +87,5 @@ def dots(
             if format.block_values < SPAN:
                 for p in range(whole, k, format.block_values):
                     sums = _add_span(format, sums, weight_rows, pitch, rounded_rows, p, format.block_values)
-            write_sums(results, sums)
+            store_each(results, sums)
             _store_streams(dst + (i * n + j), n, results, rows, apart, end - j)

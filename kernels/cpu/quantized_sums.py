@@ -5,11 +5,11 @@ meet four rounded activations at a time, and scales that fit the sums as they ar
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple
 
 from xnpy.kernels.cpu.block_reader import BlockReader, Span
 from xnpy.kernels.cpu.blocks import Codec, Format, codec_of, packed_bytes
-from xnpy.kernels.cpu.lanes import fma, minimum
+from xnpy.kernels.cpu.lanes import Sums, fma, minimum
 from xnpy.kernels.cpu.language import (
     ByteDots,
     Pointer,
@@ -22,10 +22,8 @@ from xnpy.kernels.cpu.language import (
     wants_signed_codes,
 )
 from xnpy.kernels.cpu.rounding import Rounded
+from xnpy.kernels.cpu.streams import prefetch_each
 from xnpy.kernels.cpu.target import LANES
-
-Sums: TypeAlias = tuple[Vec, ...]
-"""For each row of activations, a vector for each vector of weight rows."""
 
 SPAN: Final = 256
 """Smaller blocks are read this many values at a time, which takes half as many loads as reading each alone."""
@@ -38,11 +36,6 @@ class Weights(NamedTuple):
     """Each has the next four codes of every row."""
     scale: Vec
     offset: Vec | None = None
-
-
-def prefetch_each(places: Sequence[Pointer], offset: int = 0) -> None:
-    for place in places:
-        (place + offset).prefetch()
 
 
 def unpacked(
@@ -101,8 +94,3 @@ def store_results(dst: Pointer, pitch: int, sums: Pointer, width: int, rows: int
     for row in range(rows):
         for column in range(0, columns, LANES):
             (dst + (row * pitch + column)).store_part(columns - column, (sums + (row * width + column)).load())
-
-
-def write_sums(dst: Pointer, sums: Sums) -> None:
-    for i, vector in enumerate(sums):
-        (dst + i * vector.lanes).store(vector)

@@ -4,20 +4,11 @@ from collections.abc import Sequence
 from typing import Final
 
 from xnpy.kernels.cpu.blocks import Bytes, Codec, Format, codec_of, count_of, packed_bytes
+from xnpy.kernels.cpu.lanes import Sums, store_each
 from xnpy.kernels.cpu.language import Data, Pointer, helper, kernel, target, wants_signed_codes
-from xnpy.kernels.cpu.quantized_sums import (
-    SPAN,
-    Sums,
-    Weights,
-    add_group,
-    clamped_rows,
-    prefetch_each,
-    store_results,
-    unpacked,
-    write_sums,
-    zeros,
-)
+from xnpy.kernels.cpu.quantized_sums import SPAN, Weights, add_group, clamped_rows, store_results, unpacked, zeros
 from xnpy.kernels.cpu.rounding import rounded_bytes, rounded_group
+from xnpy.kernels.cpu.streams import prefetch_each
 from xnpy.kernels.cpu.target import LINE_BYTES, PANEL_VECTORS, ROUNDED_BLOCK, ROUNDED_BYTES
 
 _PANEL_DEPTH: Final = 512
@@ -114,7 +105,7 @@ def _multiply_panel(
             prefetch_each(rounded_rows, at_once * pitch + block * ROUNDED_BYTES)
             sums = _add_panel_block(codec_of(format), sums, panel, rounded_rows, block)
             ahead += step
-        write_sums(results + row * width, sums)
+        store_each(results + row * width, sums)
 
 
 @kernel

@@ -23,14 +23,13 @@ from xnpy.kernels.cpu.language import (
     lane_numbers,
     select,
 )
-from xnpy.kernels.cpu.streams import at_each, four_apart
-from xnpy.kernels.cpu.target import LANES, LINE_BYTES, STRIP_COLUMNS
+from xnpy.kernels.cpu.streams import at_each, fetch_ahead, four_apart, four_vectors
+from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
 
 _TERMS = 16
 """How many terms are added in order before they join the compensated total."""
 
 RUN = _TERMS * LANES
-_AHEAD_BYTES = 2048
 
 
 def _sum_type(src: Pointer) -> str:
@@ -58,12 +57,6 @@ def row_sum(x: Pointer, count: int) -> Any:
             partial += (x + i).load_part(count - i)
         total, carry = add_exactly(total, carry, partial)
     return lane_sum(settled(total, carry))
-
-
-def fetch_ahead(x: Pointer, count: int) -> None:
-    """For a loop that reduces `count` elements at a time."""
-    for line in range(0, count * x.itemsize, LINE_BYTES):
-        (x.viewed("uint8") + (_AHEAD_BYTES + line)).prefetch()
 
 
 def _run_sum(x: Pointer) -> Vec:
@@ -156,7 +149,7 @@ def product_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result
     for row in range(start, stop):
         x, product = src + row * dim, _ones(src)
         for i in range(0, in_fours, 4 * LANES):
-            a, b, c, d = _four_vectors(x + i)
+            a, b, c, d = four_vectors(x + i)
             product = _times(product, a, b, c, d)
         for i in range(in_fours, dim, LANES):
             product = _times(product, (x + i).load_part(dim - i, fill=1))
@@ -203,11 +196,6 @@ def _challenged(kind: str, bests: Vec, nans: Vec, vectors: tuple[Vec, ...]) -> t
     return _ignoring_nan(kind, vectors[0], bests), nans
 
 
-def _four_vectors(x: Pointer) -> tuple[Vec, ...]:
-    fetch_ahead(x, 4 * LANES)
-    return tuple((x + i * LANES).load() for i in range(4))
-
-
 def _best_lane(kind: str, bests: Vec, nans: Vec) -> Any:
     best = bests.fold(lambda a, b: _ignoring_nan(kind, a, b))
     return select(any_lane(nans), math.nan, best) if best.is_float else best
@@ -232,7 +220,7 @@ def extreme_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result
     for row in range(start, stop):
         x, bests, nans = src + row * dim, worst.splat(), constant(False, "mask", LANES)
         for i in range(0, in_fours, 4 * LANES):
-            bests, nans = _challenged(kind, bests, nans, _four_vectors(x + i))
+            bests, nans = _challenged(kind, bests, nans, four_vectors(x + i))
         for i in range(in_fours, dim, LANES):
             # A last vector that steps back is faster to read than a partial one.
             first = max(min(i, dim - LANES), 0)

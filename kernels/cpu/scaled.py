@@ -3,12 +3,11 @@
 from typing import Annotated, TypeAlias
 
 from xnpy.kernels.cpu.copies import copy_block
-from xnpy.kernels.cpu.gemm import add_double_dots, add_last_dots
 from xnpy.kernels.cpu.geometry import ScaledProduct
-from xnpy.kernels.cpu.lanes import fma, splat
+from xnpy.kernels.cpu.lanes import Sums, fma, splat
 from xnpy.kernels.cpu.language import Chosen, Data, Pointer, helper, kernel
-from xnpy.kernels.cpu.panels import LHS_PITCH, Sums, multiply_panel, pack_panel, pad_rows, panel_columns, tile_spaces
-from xnpy.kernels.cpu.streams import at_each, four_apart, start_streams, store_sums
+from xnpy.kernels.cpu.panels import LHS_PITCH, multiply_panel, pack_panel, pad_rows, panel_columns, tile_spaces
+from xnpy.kernels.cpu.streams import add_double_dots, add_last_dots, at_each, four_apart, start_streams, store_sums
 from xnpy.kernels.cpu.target import LANES, SUMS_PITCH, TILE_DEPTH
 
 Codes: TypeAlias = Annotated[Pointer, Chosen("codes")]

@@ -6,7 +6,19 @@ The sort is stable. An entry is two words: a key that rises as the value falls, 
 from typing import Any
 
 from xnpy.kernels.cpu.lanes import splat
-from xnpy.kernels.cpu.language import Data, Int64s, Pointer, Vec, as_vec, extreme, helper, kernel, select, stack_words
+from xnpy.kernels.cpu.language import (
+    Data,
+    Int64s,
+    Pointer,
+    Vec,
+    as_vec,
+    extreme,
+    helper,
+    kernel,
+    select,
+    stack_words,
+    trailing_zeros,
+)
 from xnpy.kernels.cpu.target import LANES
 
 _FEW_ENTRIES, _FEW_KEPT = 64, 24
@@ -48,10 +60,6 @@ def _outranks(x: Vec, lowest: Vec) -> Any:
 
 def _bit_for_each(lanes: Vec) -> Any:
     return lanes.bitcast(f"uint{LANES}").to("int64")
-
-
-def _lowest_bit(bits: Vec) -> Any:
-    return ((bits & -bits) - 1).intrinsic("ctpop")
 
 
 def _move(dst: Pointer, src: Pointer) -> None:
@@ -134,7 +142,7 @@ def top_k(
             while seen < dim and count + LANES <= room:
                 found = _bit_for_each(_outranks((x + seen * inner).load_part(dim - seen, inner, lowest), lowest))
                 while found:
-                    i = seen + _lowest_bit(found)
+                    i = seen + trailing_zeros(found)
                     _put(entries + 2 * count, x[i * inner], i)
                     count, found = count + 1, found & found - 1
                 seen += LANES

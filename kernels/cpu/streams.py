@@ -1,10 +1,15 @@
 """Reading four rows at once, far apart. One core reads memory faster along several long streams than along one."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from xnpy.kernels.cpu.lanes import lane_sums, minimum
+from xnpy.kernels.cpu.lanes import Sums, fma, lane_sums, minimum
 from xnpy.kernels.cpu.language import Pointer, Vec, as_vec
-from xnpy.kernels.cpu.target import AHEAD_BYTES, LINE_BYTES
+from xnpy.kernels.cpu.target import LANES, LINE_BYTES
+
+_AHEAD_BYTES = 512
+_REDUCING_AHEAD_BYTES = 2048
+"""How far ahead each stream of a dot product is prefetched, and that of a reduction."""
 
 
 def four_apart(first: int, step: int, last: int) -> tuple[Any, ...]:
@@ -16,14 +21,62 @@ def at_each(base: Pointer, indices: tuple[int, ...], stride: int) -> tuple[Point
     return tuple(base + index * stride for index in indices)
 
 
-def store_sums(places: tuple[Pointer, ...], totals: tuple[Vec, ...]) -> None:
+def start_streams(streams: tuple[Pointer, ...]) -> None:
+    """Fetch what lies before the first line that a loop's own prefetches reach."""
+    for line in range(0, _AHEAD_BYTES, LINE_BYTES):
+        for stream in streams:
+            (stream.viewed("uint8") + line).prefetch()
+
+
+def prefetch_each(places: Sequence[Pointer], offset: int = 0) -> None:
+    for place in places:
+        (place + offset).prefetch()
+
+
+def fetch_ahead(x: Pointer, count: int) -> None:
+    """For a loop that reduces `count` elements at a time."""
+    for line in range(0, count * x.itemsize, LINE_BYTES):
+        (x.viewed("uint8") + (_REDUCING_AHEAD_BYTES + line)).prefetch()
+
+
+def four_vectors(x: Pointer) -> tuple[Vec, ...]:
+    fetch_ahead(x, 4 * LANES)
+    return tuple((x + i * LANES).load() for i in range(4))
+
+
+def add_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
+    terms = (x + p).load()
+    return tuple(fma(terms, (column + p).load(), total) for column, total in zip(columns, totals, strict=True))
+
+
+def add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int, count: int) -> Sums:
+    terms = (x + p).load_part(count)
+    return tuple(
+        fma(terms, (column + p).load_part(count), total) for column, total in zip(columns, totals, strict=True)
+    )
+
+
+def _two_vectors(src: Pointer, partner: Pointer) -> tuple[Vec, Vec]:
+    """Their lanes match the partner's. bfloat16 widens fastest as the odd elements and the even ones."""
+    if src.itemsize == 1:
+        return src.load(2 * LANES).halves()
+    if src.dtype != "bfloat16" or partner.dtype != "bfloat16":
+        return src.load(), (src + LANES).load()
+    pairs = src.viewed("uint32").read(LANES)
+    return (pairs << 16).bitcast("float32"), (pairs & 0xFFFF0000).bitcast("float32")
+
+
+def add_double_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
+    (first, second), results = _two_vectors(x + p, columns[0]), []
+    for column, total in zip(columns, totals, strict=True):
+        for line in range(0, 2 * LANES * column.itemsize, LINE_BYTES):
+            ((column + p).viewed("uint8") + (_AHEAD_BYTES + line)).prefetch()
+        low, high = _two_vectors(column + p, x)
+        results.append(fma(second, high, fma(first, low, total)))
+    return tuple(results)
+
+
+def store_sums(places: tuple[Pointer, ...], totals: Sums) -> None:
     sums = lane_sums(totals)
     for lane, place in enumerate(places):
         place[0] = sums.shuffle([lane])
-
-
-def start_streams(streams: tuple[Pointer, ...]) -> None:
-    """Fetch what lies before the first line that a loop's own prefetches reach."""
-    for line in range(0, AHEAD_BYTES, LINE_BYTES):
-        for stream in streams:
-            (stream.viewed("uint8") + line).prefetch()

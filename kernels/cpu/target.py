@@ -7,8 +7,6 @@ from typing import Final
 LANES: Final = 16
 
 LINE_BYTES: Final = 64
-AHEAD_BYTES: Final = 512
-"""How far ahead a loop that streams through memory prefetches."""
 
 SCRATCH_BYTES: Final = 2 << 20
 """Each thread's own memory, which a kernel may use as it likes."""

@@ -23,7 +23,8 @@ from xnpy.kernels.cpu.language import (
     pointer_at,
     select,
 )
-from xnpy.kernels.cpu.reductions import RUN, fetch_ahead
+from xnpy.kernels.cpu.reductions import RUN
+from xnpy.kernels.cpu.streams import fetch_ahead
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
 _TOGETHER = 4
