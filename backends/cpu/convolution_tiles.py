@@ -154,7 +154,9 @@ def _direct_tiles(images: int, channels: Channels, filters: Filters, down: Axis,
     cycles = 200 + together * outputs * width * (inputs * area + 8) / LANES
     unfolding = Unfolding(pitch, vertical, sideways, planes, taps)
     sizes = {"filters": filters, "height": together * outputs, "width": width}
-    return Tiles("convolution.direct", unfolding, sizes, (together * outputs, width), width + LANES, count, cycles)
+    return Tiles(
+        "convolution_direct.direct", unfolding, sizes, (together * outputs, width), width + LANES, count, cycles
+    )
 
 
 def tiles_of(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles:

@@ -76,11 +76,11 @@ def _for_halves(blocks: _Blocks) -> tuple[str, _Blocks, int]:
         widest = max(_CACHED_TOTALS // dim // LANES, 4 if shares_ids else 1) * LANES
         narrow = blocks._replace(width=min(blocks.width, widest))
         if 4 * dim * narrow.width <= SCRATCH_BYTES:
-            return "add_through_totals", narrow, 0
+            return "indexing_halves.add_through_totals", narrow, 0
         if dim <= _ROWS_FOR_AN_ID * count:
-            return "add_through_totals", narrow, -(-narrow.number * dim * narrow.width // 2)
+            return "indexing_halves.add_through_totals", narrow, -(-narrow.number * dim * narrow.width // 2)
     blocks = blocks if shares_ids else blocks._replace(width=1)
-    return "add_by_chains", blocks, 3 * count * blocks.number
+    return "indexing_halves.add_by_chains", blocks, 3 * count * blocks.number
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -90,15 +90,17 @@ def _prepared(kind: str, plan: Indexing, dtype: DType, ids: DType) -> tuple[Call
     choices = {"dtype": (NAMES if kind == "add" else WORDS)[dtype], "ids": NAMES[ids]}
     if kind == "add" and dtype.is_half:
         name, blocks, memory = _for_halves(blocks)
+    elif kind == "gather":
+        name = "indexing.gather"
     else:
-        name, choices = ("gather", choices) if kind == "gather" else ("scatter", choices | {"kind": kind})
+        name, choices["kind"] = "indexing.scatter", kind
     _, table_stride, picked_stride, ids_stride = blocks.columns
     cycles = 10 + blocks.width * (0.3 if (table_stride, picked_stride, ids_stride) == (1, 1, 0) else 4)
-    cycles += _CHAINED_ID * (name == "add_by_chains")
+    cycles += _CHAINED_ID * (name == "indexing_halves.add_by_chains")
     items, count = blocks.number, blocks.along.extent
     items, cycles = (items * count, cycles) if kind == "gather" else (items, cycles * count)
     outer = int64s(*(number for axis in blocks.outer for number in axis))
-    return kernel(f"indexing.{name}", **choices).prepare(items, cycles, walk=blocks, outer=outer), memory
+    return kernel(name, **choices).prepare(items, cycles, walk=blocks, outer=outer), memory
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -22,10 +22,12 @@ def _run_strips(chosen: Kernel, dst: CpuStorage, src: CpuStorage, outer: int, di
 
 @functools.cache
 def _reducer(kind: str, along: str, result: DType, dtype: DType) -> Kernel:
-    family = {"sum": "sum", "mean": "sum", "prod": "product"}.get(kind, "extreme")
-    # A sum of integers has the same bits as int64 and as uint64, so one kernel serves both.
-    result = dtype.summed if kind in ("sum", "prod") else result
-    return Kernel(f"reductions.{family}_{along}", kind=kind, result=NAMES[result], dtype=NAMES[dtype])
+    # A sum or a product of integers has the same bits as int64 and as uint64, so one kernel serves both.
+    dtypes = {"result": NAMES[dtype.summed if kind in ("sum", "prod") else result], "dtype": NAMES[dtype]}
+    if kind == "prod":
+        return Kernel(f"reductions.product_{along}", **dtypes)
+    family = "reductions.sum" if kind in ("sum", "mean") else "extremes.extreme"
+    return Kernel(f"{family}_{along}", kind=kind, **dtypes)
 
 
 def _scanner(kind: str, dtype: DType) -> Kernel:

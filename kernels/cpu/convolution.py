@@ -1,103 +1,24 @@
-"""Convolutions. A work item is a tile of output channels by positions.
+"""Convolutions as tiled products. The lhs is the weight, and the rhs is the input, unfolded a tile at a time.
 
-An axis's origin may have either sign and dst is strided, so each phase of a transposed convolution is one of these too.
-Without a dst, the sums go to the table of calls `after`.
+A work item is a tile of output channels by positions, so the unfolded input never leaves the cache. An axis's origin
+may have either sign and dst is strided, so each phase of a transposed convolution runs here too.
 """
 
 from typing import Any
 
+from xnpy.kernels.cpu.convolution_sums import finish
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
-from xnpy.kernels.cpu.lanes import Sums, fma, lane_sums, splat
-from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, constant, helper, kernel, select, stack_words
+from xnpy.kernels.cpu.lanes import Sums, lane_sums, splat
+from xnpy.kernels.cpu.language import Data, Pointer, Rest, Vec, helper, kernel, select, stack_words
 from xnpy.kernels.cpu.pairs import NO_EXPONENT, PackedRows, could_underflow, goes_in_pairs, join_halves, multiply_pairs
 from xnpy.kernels.cpu.panels import LHS_PITCH, Ahead, multiply_panel, pad_rows, panel_columns, tile_spaces
 from xnpy.kernels.cpu.streams import add_dots, add_last_dots, at_each, four_apart, prefetch_each
-from xnpy.kernels.cpu.target import DIRECT_COLUMNS, LANES, SUMS_PITCH, TILE_DEPTH, TILE_SUMS
-from xnpy.kernels.cpu.unfolding import Geometry, unfold
-from xnpy.kernels.cpu.walks import run_after
+from xnpy.kernels.cpu.target import LANES, SUMS_PITCH, TILE_DEPTH
+from xnpy.kernels.cpu.unfolding import find_taps, unfold
 
 _FEW_COLUMNS = 8
 """With no more than this, reading the weight where it lies is faster than packing it for a panel."""
-
-
-@helper
-def _store(
-    dst: Pointer, channel_stride: int, step: int, bias: Pointer, sums: Pointer, pitch: int, rows: int, count: int
-) -> None:
-    """Add the bias to `count` sums of each channel."""
-    for row in range(rows):
-        to, shift = dst + row * channel_stride, splat(dst, bias[row]) if bias.is_given() else splat(dst, 0)
-        whole = count & -LANES if step == 1 else 0
-        for x in range(0, whole, LANES):
-            (to + (channel_stride + x)).prefetch()
-            (to + x).store((sums + (row * pitch + x)).load() + shift)
-        for x in range(whole, count, LANES):
-            for vector in range(min(step, LANES)):
-                (to + (channel_stride + x * step + vector * LANES)).prefetch()
-            (to + x * step).store_part(count - x, (sums + (row * pitch + x)).load() + shift, step)
-
-
-@helper
-def _drop_room(
-    dst: Pointer, sums: Pointer, sums_pitch: int, width: int, pitch: int, rows: int, first: int, count: int
-) -> tuple[int, int]:
-    """Copy the sums without the room after each line. Gives the first one's position in a plane, and their count."""
-    first_line, first_column = divmod(first, pitch)
-    kept = 0
-    for line in range(-first_column, count, pitch):
-        begin, end = max(line, 0), min(line + width, count)
-        for row in range(rows):
-            to, source = dst + (row * sums_pitch + kept), sums + (row * sums_pitch + begin)
-            for x in range(0, end - begin, LANES):
-                (to + x).store((source + x).load())
-        kept += max(end - begin, 0)
-    return first_line * width + min(first_column, width), kept
-
-
-@helper
-def finish(
-    dst: Pointer,
-    bias: Pointer,
-    after: Pointer,
-    scratch: Pointer,
-    sums_pitch: int,
-    geometry: Geometry,
-    corner: tuple[int, int, int],
-    rows: int,
-    count: int,
-) -> None:
-    """Store a tile of sums whose corner is (entry, channel, position), or give it to the calls `after`."""
-    (vertical, horizontal, channels, unfolding), (entry, channel, first) = geometry, corner
-    sums, width, step = scratch.viewed(dst.compute), horizontal.outputs, horizontal.dst_stride
-    image, shifts = (
-        dst + (entry * channels.dst_batch + channel * channels.dst_channel),
-        bias + channel * bias.is_given(),
-    )
-    if dst.is_given() and vertical.outputs > 1 and vertical.dst_stride != width * step:
-        y, column = divmod(first, unfolding.pitch)
-        for line in range(-column, count, unfolding.pitch):
-            begin, end = max(line, 0), min(line + width, count)
-            to = image + (y * vertical.dst_stride + (begin - line) * step)
-            _store(to, channels.dst_channel, step, shifts, sums + begin, sums_pitch, rows, max(end - begin, 0))
-            y += 1
-        return
-    if vertical.outputs > 1 and unfolding.pitch > width:
-        first, count = _drop_room(sums + TILE_SUMS, sums, sums_pitch, width, unfolding.pitch, rows, first, count)
-        sums += TILE_SUMS
-    if dst.is_given():
-        _store(image + first * step, channels.dst_channel, step, shifts, sums, sums_pitch, rows, count)
-    elif count:
-        run_after(after, entry, channel, first, rows, count, scratch)
-
-
-@helper
-def _find_taps(offsets: Pointer, filters: Filters, taps_across: int, tap: int, taps: int) -> None:
-    """Where `taps` taps from `tap` on lie in a filter."""
-    down, across = divmod(tap, taps_across)
-    for t in range(taps):
-        offsets[t] = down * filters.down + across * filters.across
-        down, across = (down + 1, 0) if across + 1 == taps_across else (down, across + 1)
 
 
 @helper
@@ -144,7 +65,7 @@ def _pack_filters(
         copy_block(packed, LHS_PITCH, 1, factors + tap, filters.output, 1, rows, planes * taps)
         return
     offsets = stack_words(TILE_DEPTH)
-    _find_taps(offsets, filters, taps_across, tap, taps)
+    find_taps(offsets, filters, taps_across, tap, taps)
     for t in range(taps):
         copy_block(packed + t * planes, LHS_PITCH, 1, factors + offsets[t], filters.output, 1, rows, planes)
 
@@ -206,7 +127,7 @@ def tiled(
     together: int,
     after: Rest,
 ) -> None:
-    """A product whose rhs has a row for each tap of each channel. A tile holds `together` images if they are small."""
+    """The rhs has a row for each tap of each input channel. A tile holds `together` images if they are small."""
     sums, packed, copies = tile_spaces(scratch, dst)
     groups, inputs, outputs, src_batch, src_channel, _, _ = channels
     geometry, panel = (vertical, horizontal, channels, unfolding), panel_columns(sums)
@@ -262,81 +183,3 @@ def tiled(
             # The calls `after` look for the sums where scratch begins.
             own = (sums + member * count).viewed(scratch.dtype)
             finish(dst, bias, after, own, SUMS_PITCH, geometry, (entry + member, channel, first), rows, count)
-
-
-@helper
-def _add_taps(
-    sums: Pointer,
-    copy: Pointer,
-    starts: Pointer,
-    factors: Pointer,
-    offsets: Pointer,
-    taps: int,
-    count: int,
-    fresh: bool,
-) -> None:
-    for o in range(0, count, DIRECT_COLUMNS):
-        totals = constant(0, sums.dtype, DIRECT_COLUMNS) if fresh else (sums + o).load(DIRECT_COLUMNS)
-        for t in range(taps):
-            totals = fma((copy + (starts[t] + o)).load(DIRECT_COLUMNS), factors[offsets[t]], totals)
-        (sums + o).store(totals)
-
-
-@kernel
-def direct(
-    start: int,
-    stop: int,
-    scratch: Pointer,
-    dst: Data,
-    src: Data,
-    weight: Data,
-    bias: Data,
-    vertical: Axis,
-    horizontal: Axis,
-    channels: Channels,
-    filters: Filters,
-    unfolding: Unfolding,
-    height: int,
-    width: int,
-    after: Rest,
-) -> None:
-    """For groups with few outputs, such as depthwise ones. A tile holds whole groups."""
-    sums, _, copies = tile_spaces(scratch, dst)
-    groups, inputs, outputs, src_batch, src_channel, _, _ = channels
-    geometry, pitch = (vertical, horizontal, channels, unfolding), width + LANES
-    starts, offsets = stack_words(TILE_DEPTH), stack_words(TILE_DEPTH)
-    positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
-    down, across = (groups * outputs + height - 1) // height, (positions + width - 1) // width
-    for item in range(start, stop):
-        entry, channel, first = item // (down * across), item // across % down * height, item % across * width
-        rows, count = min(height, groups * outputs - channel), min(width, positions - first)
-        whole, all_planes = count + -count % DIRECT_COLUMNS, rows // outputs * inputs
-        first_group = channel // outputs
-        image = src + (entry * src_batch + first_group * inputs * src_channel)
-        for o in range(0, 0 if all_planes else rows * pitch, LANES):
-            (sums + o).store(splat(sums, 0))
-        for plane in range(0, all_planes, unfolding.channels):
-            planes = min(unfolding.channels, all_planes - plane)
-            for tap in range(0, area, unfolding.taps):
-                taps = min(unfolding.taps, area - tap)
-                spacing = unfold(
-                    copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, whole, 1
-                )
-                _find_taps(offsets, filters, horizontal.taps, tap, taps)
-                group, member = divmod(plane, inputs)
-                for c in range(planes):
-                    factors = weight + ((first_group + group) * filters.group + member * filters.input)
-                    for row in range(group * outputs, (group + 1) * outputs):
-                        _add_taps(
-                            sums + row * pitch,
-                            copies + c * spacing,
-                            starts,
-                            factors,
-                            offsets,
-                            taps,
-                            count,
-                            member + tap == 0,
-                        )
-                        factors += filters.output
-                    group, member = (group + 1, 0) if member + 1 == inputs else (group, member + 1)
-        finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, first), rows, count)

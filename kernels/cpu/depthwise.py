@@ -4,7 +4,7 @@ That suits short lines, which would leave most of a vector empty, many taps, and
 work item is a band of lines of `LANES` planes, which are transposed into scratch and back.
 """
 
-from xnpy.kernels.cpu.convolution import finish
+from xnpy.kernels.cpu.convolution_sums import finish
 from xnpy.kernels.cpu.copies import copy_block
 from xnpy.kernels.cpu.geometry import Axis, Channels, Unfolding
 from xnpy.kernels.cpu.lanes import Sums, fma, splat, store_each, workspace

@@ -6,7 +6,7 @@ Where taps read the same inputs a few positions apart, they share one copy. For 
 
 from typing import NamedTuple, TypeAlias
 
-from xnpy.kernels.cpu.geometry import Axis, Channels, Unfolding
+from xnpy.kernels.cpu.geometry import Axis, Channels, Filters, Unfolding
 from xnpy.kernels.cpu.language import Pointer, counting, helper
 from xnpy.kernels.cpu.target import LANES
 
@@ -142,3 +142,12 @@ def unfold(
         if across == horizontal.taps:
             across, down = 0, down + 1
     return spacing
+
+
+@helper
+def find_taps(offsets: Pointer, filters: Filters, taps_across: int, tap: int, taps: int) -> None:
+    """Where `taps` taps from `tap` on lie in a filter."""
+    down, across = divmod(tap, taps_across)
+    for t in range(taps):
+        offsets[t] = down * filters.down + across * filters.across
+        down, across = (down + 1, 0) if across + 1 == taps_across else (down, across + 1)
