@@ -52,10 +52,10 @@ def _launches(plan: AnyAttention, dtype: DType, mask: DType, threads: int) -> li
         most = kv_heads // threads if abs(plan.k.strides[1]) < abs(plan.k.strides[2]) else 1
         together = max(count for count in range(1, max(most, 1) + 1) if kv_heads % count == 0)
         work = {"length": length, "together": together}
-        ways.append(("attention.by_query", items, length * (200 + keys * width / 4), work))
+        ways.append(("attention_few.by_query", items, length * (200 + keys * width / 4), work))
     if queries > few:
         slots = queries // QUERY_TILE + plan.sequences if is_packed else -(-queries // QUERY_TILE)
-        ways.append(("attention.tiled", batch * heads * slots, keys * width * 8, {"length": QUERY_TILE}))
+        ways.append(("attention_tiles.tiled", batch * heads * slots, keys * width * 8, {"length": QUERY_TILE}))
     numbers = {"plan": plan, "scoring": scoring, "mask_layout": plan.mask or plan.q, "few": few}
     return [
         kernel(name, dtype=NAMES[dtype], mask=NAMES[mask]).prepare(items, cycles, **work, **numbers)
@@ -83,7 +83,7 @@ def _attend(run: Callable[..., None], buffers: Sequence[Storage | None]) -> None
 class AttentionOps(Backend[CpuStorage]):
     @override
     def apply_causality_mask(self, dst: CpuStorage, /, *, batch: int, queries: int, keys: int, offset: int = 0) -> None:
-        mask = kernel_for("attention.causality_mask", dst.dtype)
+        mask = kernel_for("causality.causality_mask", dst.dtype)
         mask.run(batch * queries, 30 + keys / 8, dst=dst.byte_offset, queries=queries, keys=keys, offset=offset)
 
     @override

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from xnpy.kernels.cpu.geometry import Attention
+from xnpy.kernels.cpu.geometry import Attention, Four
 from xnpy.kernels.cpu.lanes import splat
 from xnpy.kernels.cpu.language import Data, Int64s, Pointer, helper, kernel
 from xnpy.kernels.cpu.target import LANES
@@ -28,6 +28,10 @@ class Sequence(NamedTuple):
     queries: int
     first_key: int
     keys: int
+
+
+def row_at(x: Pointer, strides: Four, outer: int, head: int, row: int) -> Pointer:
+    return x + (outer * strides[0] + head * strides[1] + row * strides[2])
 
 
 @helper
