@@ -37,8 +37,16 @@ class _Pass(NamedTuple):
     sums: tuple[int, int, int, int]
 
 
-def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, int]]:
-    """For each residue of the output position by the stride: its axis, offset in dst, first tap and tap step."""
+class _Phase(NamedTuple):
+    """Along one axis of a transposed convolution, the outputs whose positions leave one remainder by the stride."""
+
+    axis: Axis
+    dst_offset: int
+    first_tap: int
+    tap_step: int
+
+
+def _phases(plan: ConvTranspose, axis: int) -> Iterator[_Phase]:
     stride, padding, dilation = plan.stride[axis], plan.padding[axis], plan.dilation[axis]
     inputs, outputs, taps = (layout.shape[2 + axis] for layout in (plan.src, plan.dst, plan.weight))
     common, dst_stride = math.gcd(stride, dilation), plan.dst.strides[2 + axis]
@@ -48,12 +56,8 @@ def _phases(plan: ConvTranspose, axis: int) -> Iterator[tuple[Axis, int, int, in
         first, count = used[-1] if used else 0, len(range(phase, outputs, stride))
         origin = (phase + padding - first * dilation) // stride
         strides = plan.src.strides[2 + axis], dst_stride * stride if count > 1 else 1
-        yield (
-            Axis(inputs, count, len(used), 1, dilation // common, origin, *strides),
-            phase * dst_stride,
-            first,
-            -stride // common,
-        )
+        plain = Axis(inputs, count, len(used), 1, dilation // common, origin, *strides)
+        yield _Phase(plain, phase * dst_stride, first, -stride // common)
 
 
 def _as_one_line(down: Axis, across: Axis) -> tuple[Axis, Axis]:
@@ -100,8 +104,9 @@ def _passes(plan: Conv | ConvTranspose, dtype: DType, threads: int) -> list[_Pas
         return [_plain(plan, NAMES[dtype], grouped, 0, *axes_of(plan))]
     filters, passes = grouped.permute((0, 2, 1, 3, 4)), []
     for down, across in itertools.product(_phases(plan, 0), _phases(plan, 1)):
-        used = filters.narrow(3, down[2], down[0].taps, down[3]).narrow(4, across[2], across[0].taps, across[3])
-        passes.append(_plain(plan, NAMES[dtype], used, down[1] + across[1], down[0], across[0]))
+        used = filters.narrow(3, down.first_tap, down.axis.taps, down.tap_step)
+        used = used.narrow(4, across.first_tap, across.axis.taps, across.tap_step)
+        passes.append(_plain(plan, NAMES[dtype], used, down.dst_offset + across.dst_offset, down.axis, across.axis))
     return passes
 
 

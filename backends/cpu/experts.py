@@ -65,11 +65,8 @@ def _plain(plan: ExpertGemm, dtype: DType) -> tuple[_Inner, _Inner, int]:
     if column == 1 and k >= LANES:
         return inner("gemm.dots", gemm.FEW_ROWS, _STRIP, length=_STRIP), many, gemm.FEW_ROWS
     if row == 1:
-        return (
-            inner("gemm.scaled_rows", gemm.FEW_ROWS, STRIP_COLUMNS // 2, width=STRIP_COLUMNS // 2),
-            many,
-            gemm.FEW_ROWS,
-        )
+        width = STRIP_COLUMNS // 2
+        return inner("gemm.scaled_rows", gemm.FEW_ROWS, width, width=width), many, gemm.FEW_ROWS
     return many, many, 0
 
 
@@ -77,14 +74,8 @@ def _packed(plan: ExpertGemm, dtype: DType) -> tuple[_Inner, _Inner, int]:
     assert plan.format
     choices, sizes = {"format": BLOCK_FORMATS[plan.format], "dtype": NAMES[dtype]}, {"m": 0, "n": plan.n, "k": plan.k}
     height, width = quantized.TILE_ROWS, PANEL_VECTORS * selected().target.dot_lanes
-    rounded_pitch = plan.k // ROUNDED_BLOCK * ROUNDED_BYTES
-    few = _Inner(
-        kernel("quantized_dots.dots", height=1, **choices),
-        {"length": _STRIP, **sizes},
-        1,
-        _STRIP,
-        plan.k * dtype.itemsize,
-    )
+    pitch, rounded_pitch = plan.k * dtype.itemsize, plan.k // ROUNDED_BLOCK * ROUNDED_BYTES
+    few = _Inner(kernel("quantized_dots.dots", height=1, **choices), {"length": _STRIP, **sizes}, 1, _STRIP, pitch)
     many = _Inner(kernel("quantized_tiles.tiled", **choices), {"height": height, **sizes}, height, width, rounded_pitch)
     return few, many, 2 if quantized.fits_scratch(1, plan.k) else 0
 
@@ -96,15 +87,11 @@ def _prepared(plan: ExpertGemm, dtype: DType, threads: int) -> tuple[Callable[..
     few, first_block = for_few.packed(0, plan.n)
     many, second_block = for_many.packed(few.words, plan.n)
     pitch = plan.weight.size // plan.experts if plan.format else plan.weight.strides[0] * dtype.itemsize
-    experts, shares = (
-        Experts(plan.experts, pitch, plan.n * dtype.itemsize, few_rows, reading=8),
-        threads * CHUNKS_PER_THREAD,
-    )
+    experts = Experts(plan.experts, pitch, plan.n * dtype.itemsize, few_rows, reading=8)
+    shares = threads * CHUNKS_PER_THREAD
     cycles = 4 * plan.dst.size * plan.k / LANES / shares
-    blocks = first_block + second_block
-    return kernel("experts.multiply").prepare(
-        shares, cycles, experts=experts, few=few, many=many, shares=shares, blocks=blocks
-    ), few_rows
+    multiply, blocks = kernel("experts.multiply"), first_block + second_block
+    return multiply.prepare(shares, cycles, experts=experts, few=few, many=many, shares=shares, blocks=blocks), few_rows
 
 
 class ExpertOps(Backend[CpuStorage]):

@@ -6,8 +6,7 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.cpu.launch import kernel
 from xnpy.backends.cpu.memory import CpuStorage
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import int64
-from xnpy.core.scalars import wrap
+from xnpy.core.scalars import as_signed
 from xnpy.core.uniform import uniform_range
 from xnpy.kernels.cpu.target import LANES
 
@@ -23,7 +22,7 @@ def _sample(kind: str, dst: CpuStorage, count: int, seed: int, offset: int | Cpu
         offsets=offsets,
         offset=first,
         count=count,
-        seed=wrap(seed, int64),
+        seed=as_signed(seed),
         constants=constants,
     )
 

@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from xnpy.backends.cpu import threads
 from xnpy.backends.cpu.entry import Entry, Fault, Routine, int64s, this_thread
@@ -56,14 +57,10 @@ def capture(work: Callable[[], None]) -> Callable[[], None]:
     finally:
         this_thread.tape, this_thread.fault = None, own_fault
     parts: list[Callable[[], None]] = []
-    launches: list[Launch] = []
-    for step in (*steps, None):
-        if isinstance(step, Launch):
-            launches.append(step)
-            continue
-        parts += [_Stretch(launches, fault)] if launches else []
-        parts += [step] if step else []
-        launches = []
+    for are_launches, group in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
+        run: list[Any] = list(group)
+        parts += [_Stretch(run, fault)] if are_launches else run
+    # Load the player now, so that a replay never waits for the compiler.
     _player()
 
     def replay() -> None:

@@ -147,10 +147,8 @@ def tiled(
         while p < k:
             plane, tap = divmod(p, area)
             planes, taps = min(unfolding.channels, inputs - plane), min(unfolding.taps, area - tap)
-            depth, factors = (
-                planes * taps,
-                weight + (group * filters.group + i * filters.output + plane * filters.input),
-            )
+            depth = planes * taps
+            factors = weight + (group * filters.group + i * filters.output + plane * filters.input)
             spacing = unfold(
                 copies, starts, image + plane * src_channel, planes, geometry, tap, taps, first, panels * panel, members
             )

@@ -75,16 +75,8 @@ def direct(
                 for c in range(planes):
                     factors = weight + ((first_group + group) * filters.group + member * filters.input)
                     for row in range(group * outputs, (group + 1) * outputs):
-                        _add_taps(
-                            sums + row * pitch,
-                            copies + c * spacing,
-                            starts,
-                            factors,
-                            offsets,
-                            taps,
-                            count,
-                            member + tap == 0,
-                        )
+                        to, copy = sums + row * pitch, copies + c * spacing
+                        _add_taps(to, copy, starts, factors, offsets, taps, count, member + tap == 0)
                         factors += filters.output
                     group, member = (group + 1, 0) if member + 1 == inputs else (group, member + 1)
         finish(dst, bias, after, scratch, pitch, geometry, (entry, channel, first), rows, count)

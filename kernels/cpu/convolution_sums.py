@@ -59,10 +59,9 @@ def finish(
     """Store a tile of sums whose corner is (entry, channel, position), or give it to the calls `after`."""
     (vertical, horizontal, channels, unfolding), (entry, channel, first) = geometry, corner
     sums, width, step = scratch.viewed(dst.compute), horizontal.outputs, horizontal.dst_stride
-    image, shifts = (
-        dst + (entry * channels.dst_batch + channel * channels.dst_channel),
-        bias + channel * bias.is_given(),
-    )
+    image = dst + (entry * channels.dst_batch + channel * channels.dst_channel)
+    # A bias that is left out must keep the address 0.
+    shifts = bias + channel * bias.is_given()
     if dst.is_given() and vertical.outputs > 1 and vertical.dst_stride != width * step:
         y, column = divmod(first, unfolding.pitch)
         for line in range(-column, count, unfolding.pitch):

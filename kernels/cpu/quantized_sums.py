@@ -46,10 +46,8 @@ def unpacked(
     Meanwhile the lines `ahead` are fetched, a few at a time, as a burst would hold up the other loads.
     """
     codec = codec_of(format)
-    span, groups = (
-        Span([row + packed_bytes(format, p) for row in rows], packed_bytes(format, count)),
-        count // codec.group_values,
-    )
+    span = Span([row + packed_bytes(format, p) for row in rows], packed_bytes(format, count))
+    groups = count // codec.group_values
     shares = (ahead[i * len(ahead) // groups : (i + 1) * len(ahead) // groups] for i in range(groups))
     for first in range(0, count, format.block_values):
         for start, runs, scale, offset in codec.unpack(BlockReader(span, packed_bytes(format, first))):

@@ -135,9 +135,8 @@ class Table:
     def _ahead(self, name: int, ahead: Ahead) -> Place:
         place, counts = self._places[name], self._tiling.counts
         if ahead is Ahead.NEXT_TILE:
-            return place._replace(
-                offset=place.offset + place.moves[next((i for i, n in enumerate(counts) if n > 1), 0)]
-            )
+            fastest = next((axis for axis, count in enumerate(counts) if count > 1), 0)
+            return place._replace(offset=place.offset + place.moves[fastest])
         return place._replace(offset=place.offset + ahead.value * place.down * place.dtype.itemsize)
 
     def _map(self, stage: Map) -> None:

@@ -31,8 +31,8 @@ class Axis(NamedTuple):
 
 def merged_axes(shape: Shape, strides: Sequence[Shape], row_axes: int) -> list[Axis]:
     """As few as the buffers allow, from the innermost of the largest buffer outwards. None has length 1."""
-    first_reduced = len(shape) - row_axes
-    axes = [Axis(n, i >= first_reduced, each) for i, (n, each) in enumerate(zip(shape, zip(*strides), strict=True))]  # noqa: B905
+    first_reduced, by_axis = len(shape) - row_axes, zip(*strides, strict=True)
+    axes = [Axis(n, i >= first_reduced, each) for i, (n, each) in enumerate(zip(shape, by_axis, strict=True))]
     axes = [axis for axis in reversed(axes) if axis.extent > 1]
     if len(axes) < 2:
         return axes
@@ -99,9 +99,8 @@ def tiling_of(axes: list[Axis], usual: int, most: int) -> Tiling:
     """Tiles of about `usual` elements, or of up to `most` with their pitch if they then hold whole rows."""
     everything = list(range(len(axes)))
     is_kept = not axes[0].is_reduced and any(axis.is_reduced for axis in axes)
-    across = (
-        0 if axes[0].extent >= (_SHORT_BESIDE_ROWS if is_kept else _SHORT) else _first_long(axes, everything, LANES)
-    )
+    is_short = axes[0].extent < (_SHORT_BESIDE_ROWS if is_kept else _SHORT)
+    across = _first_long(axes, everything, LANES) if is_short else 0
     columns, others = axes[across], [i for i in everything if i != across]
     strided = [buffer for buffer, stride in enumerate(columns.strides) if stride not in (0, 1, 2)]
     turned = [i for i in others if axes[i].extent >= 8 and any(axes[i].strides[each] == 1 for each in strided)]
