@@ -29,7 +29,7 @@ def one_step(kind: StepKind | None, dtype: DType) -> Program:
 
 @functools.cache
 def _add_rms_norm(dtype: DType, parameters: DType) -> Program:
-    """Its scalars are the length of a row, and eps."""
+    """The program's scalars are the length of a row, and eps."""
     builder = Builder()
     lhs, rhs, weight = builder.load(dtype), builder.load(dtype), builder.load(parameters)
     total = (lhs + rhs).cast(dtype)

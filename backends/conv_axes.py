@@ -7,7 +7,7 @@ from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import Conv, ConvTranspose
 
 FEW_OUTPUTS = 3
-"""With no more output channels in a group, a direct loop beats unfolding the input for a product."""
+"""Up to this many output channels in a group, a direct loop beats unfolding the input for a product."""
 
 
 class Axis(NamedTuple):
@@ -25,7 +25,7 @@ class Axis(NamedTuple):
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def axes_of(plan: Conv | ConvTranspose) -> tuple[Axis, Axis]:
-    """The height's and the width's, of a 2-D plan."""
+    """The vertical and the horizontal axis of a 2-D plan."""
     sizes = (layout.shape[2:] for layout in (plan.src, plan.dst, plan.weight))
     origins = [-padding for padding in plan.padding]
     down, across = map(Axis, *sizes, plan.stride, plan.dilation, origins, plan.src.strides[2:], plan.dst.strides[2:])

@@ -7,7 +7,7 @@ from xnpy.core.plans import Indexing
 
 
 class IndexedAxis(NamedTuple):
-    """Its length, and each operand's stride."""
+    """An axis's length, and each operand's stride along it."""
 
     extent: int
     table: int
@@ -20,10 +20,10 @@ class IndexWalk(NamedTuple):
     step: int
     """The table's length and stride along the axis that the ids index."""
     along: IndexedAxis
-    """That axis. Only the ids move through the table, so its stride there is 0."""
+    """The indexed axis. The table's stride along it is 0, as only the ids choose the table's row."""
     inner: list[IndexedAxis]
     outer: list[IndexedAxis]
-    """The other axes, on either side of it in the picked operand's memory. Both have the innermost first."""
+    """The axes inside and outside the indexed one in the picked operand's memory, each list innermost first."""
 
 
 def _merged(plan: Indexing, axes: list[int]) -> list[IndexedAxis]:

@@ -9,5 +9,5 @@ from xnpy.core.storage import S
 
 
 def as_int64(backend: Backend[S], integers: S, count: int) -> S:
-    """A few integers in one dtype, which spares compiling a large kernel for each."""
+    """The integers as int64, so that a large kernel is not compiled again for each of their dtypes."""
     return integers if integers.dtype is int64 else cast(S, View.dense(backend, integers, count).astype(int64).storage)

@@ -17,7 +17,7 @@ class Part(NamedTuple):
 def parts_of(
     plan: Assembly, most: int, most_transposed: int, most_axes: int = MAX_RANK
 ) -> tuple[list[Part], list[Part]]:
-    """The parts with up to so many elements and axes, and the others. Empty ones are left out."""
+    """The small parts, which keep to these limits on elements and axes, and the large ones. Empty ones are left out."""
     small, large = list[Part](), list[Part]()
     for source, layouts in enumerate(plan.copies(), 1):
         if size := layouts[0].size:

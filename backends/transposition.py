@@ -9,7 +9,10 @@ _SHORTEST_SIDE = 8
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def as_transposition(dst: Layout, src: Layout) -> tuple[Layout, Layout] | None:
-    """Both layouts with the axis along which dst is adjacent first and that of src second, if both are long."""
+    """Both layouts, reordered so that dst is adjacent along axis 0 and src along axis 1.
+
+    None if there are no two such axes, or one is short.
+    """
     dst, src = in_write_order(dst, src)
     last = len(dst.shape) - 1
     if dst.strides[last] != 1 or src.strides[last] in (0, 1) or 1 not in src.strides:

@@ -19,13 +19,13 @@ from xnpy.core.plans import Assembly
 
 _MOST_BYTES: Final = 4 << 20
 _MOST_TRANSPOSED_BYTES: Final = 16 << 10
-"""A larger part repays a call of `copy_strided`, which writes past the cache and transposes in tiles."""
+"""A part above these sizes gets its own `copy_strided`, which writes past the cache and transposes in tiles."""
 _SHARE_BYTES: Final = 32 << 10
 """What one work item writes, and the longest piece of a row."""
 
 
 def _described(part: Part, size: int) -> list[int]:
-    """As the kernel's table has it."""
+    """The part's words in the table of the kernel `assembly.assemble`."""
     axes = list(zip(part.dst.shape, part.dst.strides, part.src.strides, strict=True))[::-1]
     axes += [(1, 0, 0)] * (3 - len(axes))
     columns = axes[0][0]

@@ -28,9 +28,11 @@ from xnpy.kernels.cpu.geometry import Scoring
 from xnpy.kernels.cpu.target import QUERY_TILE, TILE_DEPTH
 
 _FEW_QUERIES: Final = 4
+"""Up to this many queries in a sequence, reading the keys where they lie is faster than packing them into tiles."""
 
 
 def _is_wide(plan: AnyAttention) -> bool:
+    """Whether a head is too wide for the kernels' scratch, so that the default must take the call."""
     return max(plan.q.shape[3], plan.v.shape[3]) > TILE_DEPTH
 
 

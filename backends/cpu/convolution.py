@@ -25,7 +25,7 @@ from xnpy.kernels.cpu.target import TILE_SUMS
 _WORTH_TURNING: Final = 16
 """From this many channels and columns on, an input whose channels are innermost is first copied to a dense one."""
 _WORTH_A_PRODUCT: Final = 128
-"""Handling so many inputs and outputs, each as a plane of its own, costs more than a second launch for the bias."""
+"""From this many inputs and outputs on, `as_product` gains more than its second launch for the bias costs."""
 
 
 class _Pass(NamedTuple):
@@ -35,6 +35,7 @@ class _Pass(NamedTuple):
     dst_offset: int
     run: Callable[..., None]
     sums: tuple[int, int, int, int]
+    """See `tile_of_sums`."""
 
 
 class _Phase(NamedTuple):
@@ -61,7 +62,7 @@ def _phases(plan: ConvTranspose, axis: int) -> Iterator[_Phase]:
 
 
 def _as_one_line(down: Axis, across: Axis) -> tuple[Axis, Axis]:
-    """A 1x1 convolution's plane as one line where it can be, so that no vector ends with a line."""
+    """Join the lines of a 1x1 convolution's plane if they have no gaps, so that no line's end cuts a vector short."""
     is_pointwise = all(
         axis.taps == axis.stride == 1 and axis.origin == 0 and axis.inputs == axis.outputs for axis in (down, across)
     )
@@ -111,7 +112,10 @@ def _passes(plan: Conv | ConvTranspose, dtype: DType, threads: int) -> list[_Pas
 
 
 def tile_of_sums(plan: Conv | ConvTranspose, dtype: DType) -> tuple[int, int, int, int]:
-    """What a program after it finds in scratch, with any threads: the most rows and columns, the pitch and offset."""
+    """Where a fused program finds the sums in scratch: their most rows and columns, their pitch and their offset.
+
+    These do not depend on the number of threads.
+    """
     return _passes(_rearranged(plan), dtype, pool.size)[0].sums
 
 
@@ -122,10 +126,10 @@ def _goes_by_channel(plan: Conv | ConvTranspose) -> bool:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _rearranged(plan: Conv | ConvTranspose) -> Conv | ConvTranspose:
-    """With the layouts that the operands are first copied to, as one copy is far faster than a gather in each tile.
+    """The plan with the layouts that the operands are first copied to. One copy beats a gather in each tile.
 
-    An input should not have its channels innermost, unless each goes to a lane. A tiled product's weight must, unless
-    each pass finds it dense.
+    An input with its channels innermost becomes dense, unless the kernel takes a channel in each lane. The weight of a
+    tiled product must be dense for each pass, or else have its input channels innermost.
     """
     src, weight = plan.src, plan.weight
     if (

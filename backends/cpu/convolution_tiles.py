@@ -20,17 +20,18 @@ from xnpy.kernels.cpu.target import (
 
 _DIRECT_WIDTH: Final = 2048
 _DIRECT_PRODUCTS: Final = 1 << 19
+"""The most positions in a tile of the direct kernel, and the multiply-adds that it aims for."""
 _DIRECT_ELEMENTS: Final = 4096
 """A direct tile's sums are about this many, and so are its copies of the input: both fit in the first-level cache."""
 _MOST_COPIED: Final = 1 << 17
-"""The elements that scratch has room for, after the sums."""
+"""How many elements of unfolded input fit in scratch, after the sums."""
 _MANY_OUTPUTS: Final = 32
-"""From this many in a group on, unfolding costs little beside the product."""
+"""From this many output channels in a group on, unfolding costs little beside the product."""
 _SMALL_PLANE: Final = 64
-"""With fewer positions, an image alone leaves too much of its last panel empty."""
+"""An image with fewer positions leaves too much of its last panel empty, so it shares a tile with others."""
 _SHORT_LINE: Final = 24
 _MANY_TAPS: Final = 25
-"""Either repays transposing a depthwise convolution's planes."""
+"""With lines that short or this many taps, it pays to transpose a depthwise convolution's planes into lanes."""
 
 
 class Tiles(NamedTuple):
@@ -41,13 +42,16 @@ class Tiles(NamedTuple):
     largest: tuple[int, int]
     """The most rows and columns of a tile's sums."""
     pitch: int
-    """Between those rows."""
+    """The elements from one of those rows to the next."""
     items: int
     cycles: float
 
 
 def _repeats(axis: Axis, unit: int, most: int, width: int) -> Repeats:
-    """Where one output is `unit` positions. No tap repeats another beyond a reach of `most`, or a tile's `width`."""
+    """Which taps of an axis can share a copy of the input, where one output is `unit` positions.
+
+    None share if the copy would grow by more than `most`, or if they lie a tile's `width` apart.
+    """
     common = math.gcd(axis.stride, axis.dilation)
     period, shift = axis.stride // common, axis.dilation // common * unit
     reach = (axis.taps - 1) // period * shift
@@ -65,6 +69,7 @@ def _sharing(down: Axis, across: Axis, room: int, reach: int, width: int) -> tup
 
 
 def _evenly(total: int, most: int) -> int:
+    """The length of the fewest even pieces of `total` that are at most `most` long."""
     return -(-total // -(-total // most))
 
 
@@ -83,7 +88,7 @@ def _product_tiles(images: int, channels: Channels, filters: Filters, down: Axis
         height, width = piece_size(channels.outputs, TILE_ROWS, ROW_MULTIPLE, others), plane
         count = others * -(-channels.outputs // height)
     else:
-        # Room costs a share of every output channel's products, and what it saves is the same for any number of them.
+        # Every output channel computes the room after each line, but the copies that it saves are made only once.
         room = across.outputs // max(channels.outputs // 3, 8)
         pitch, vertical, sideways = _sharing(down, across, room, MOST_REACH, TILE_COLUMNS)
         height, width, count = tile_shape(others, channels.outputs, (down.outputs - 1) * pitch + across.outputs)
@@ -104,7 +109,10 @@ def _padded_width(across: Axis) -> int:
 
 
 def lines_in_a_band(groups: int, channel_stride: int, down: Axis, across: Axis) -> int:
-    """For a depthwise convolution with a dense weight whose channels should go side by side, and else 0."""
+    """How many lines of the result `depthwise.by_channel` should take at a time, or 0 if it should not be used.
+
+    The convolution must be depthwise, with a dense weight.
+    """
     area, width = down.taps * across.taps, _padded_width(across)
     has_no_gaps = down.inputs == 1 or down.src_stride == across.inputs * across.src_stride
     fits = 0 < area <= TILE_DEPTH and max(down.origin, across.origin) <= 0
@@ -114,7 +122,7 @@ def lines_in_a_band(groups: int, channel_stride: int, down: Axis, across: Axis) 
     most = (MOST_PADDED // width - _span(down, 1)) // down.stride + 1
     if suits_lanes and most >= down.outputs:
         return down.outputs
-    # Otherwise the gain is slight. Idle lanes would undo it, as would bands that are mostly overlap.
+    # In all other cases the gain is slight. Idle lanes would undo it, as would bands that mostly overlap.
     fills_lanes, is_tall = 7 * (-groups % LANES) <= groups, most * down.stride >= _span(down, 1)
     gains = suits_lanes or (channel_stride == 1 and area > 1)
     return _evenly(down.outputs, most) if gains and fills_lanes and is_tall else 0
@@ -134,7 +142,7 @@ def _channel_tiles(images: int, channels: Channels, filters: Filters, down: Axis
 
 
 def _direct_tiles(images: int, channels: Channels, filters: Filters, down: Axis, across: Axis) -> Tiles:
-    """Their size does not depend on the threads."""
+    """These tiles do not depend on the threads, since a fused program's table is made for their size."""
     area, (groups, inputs, outputs, *_) = down.taps * across.taps, channels
     pitch, vertical, sideways = _sharing(down, across, across.outputs, _DIRECT_WIDTH, _DIRECT_WIDTH)
     positions = (down.outputs - 1) * pitch + across.outputs

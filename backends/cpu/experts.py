@@ -33,7 +33,7 @@ from xnpy.kernels.cpu.target import (
 )
 
 _STRIP: Final = 64
-"""The rows of an expert that a streaming kernel takes at least. Its adjacent items run as one."""
+"""The rows of an expert's weight in one work item of a streaming kernel. That kernel joins adjacent items."""
 
 
 class _Inner(NamedTuple):
@@ -46,6 +46,7 @@ class _Inner(NamedTuple):
     src_pitch: int
 
     def packed(self, first_word: int, n: int) -> tuple[Way, bytes]:
+        """The record by which `experts.multiply` calls this kernel, and its arguments with every address 0."""
         addresses, slots, _ = signature = self.kernel.signature
         block = arguments.packer(self.kernel.name, signature)(**dict.fromkeys(addresses, 0), **self.numbers)
         m = len(addresses) + next(i for i, slot in enumerate(slots) if slot.parameter + slot.path in ("m", "plan.m"))
@@ -54,7 +55,7 @@ class _Inner(NamedTuple):
 
 
 def _plain(plan: ExpertGemm, dtype: DType) -> tuple[_Inner, _Inner, int]:
-    """For few rows and for many, and how many are few."""
+    """The kernel for an expert with few rows, that for one with many, and the most rows that are few."""
     n, k, (_, row, column), pitch = plan.n, plan.k, plan.weight.strides, plan.k * dtype.itemsize
     sides = Gemm(dense((1, 2, k)), Layout((1, k, n), (0, column, row), plan.weight.offset))
 
@@ -71,6 +72,7 @@ def _plain(plan: ExpertGemm, dtype: DType) -> tuple[_Inner, _Inner, int]:
 
 
 def _packed(plan: ExpertGemm, dtype: DType) -> tuple[_Inner, _Inner, int]:
+    """As `_plain`, for a quantized weight."""
     assert plan.format
     choices, sizes = {"format": BLOCK_FORMATS[plan.format], "dtype": NAMES[dtype]}, {"m": 0, "n": plan.n, "k": plan.k}
     height, width = quantized.TILE_ROWS, PANEL_VECTORS * selected().target.dot_lanes

@@ -1,4 +1,4 @@
-"""The fused ops. As a program, `add_rms_norm` would store its total twice, and take a quarter longer."""
+"""The fused ops. `add_rms_norm` has its own kernel: as a program it stores its total twice, and is a quarter slower."""
 
 import functools
 from collections.abc import Callable, Sequence

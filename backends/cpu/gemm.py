@@ -23,12 +23,13 @@ FEW_ROWS: Final = 8
 """With no more rows than this, reading the other operand where it lies is faster than packing it into tiles."""
 
 ROW_MULTIPLE: Final = 12
-"""A tile of such a height has only whole panels, on any target."""
+"""A tile whose height is a multiple of this has only whole panels, on any target."""
 
 _STRETCH_BYTES: Final = 1 << 19
+"""A work item that streams this many bytes is long enough for the processor's prefetcher."""
 
 _BLAS_FROM: Final = {float32: 1 << 33, float64: 1 << 21}
-"""In multiply-adds for one matrix.
+"""The multiply-adds for one matrix from which BLAS takes a product.
 
 BLAS's threads keep spinning after a call, which slows the next kernels. Only a long product gains more than that costs.
 """
@@ -58,7 +59,10 @@ def _is_adjacent(layout: Layout, axis: int) -> bool:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def route(plan: Gemm, dtype: DType, threads: int) -> tuple[Callable[..., None], bool]:
-    """The launch for a plan, and whether it takes the operands swapped, to compute the transposed product."""
+    """The launch for a plan, and whether it takes the operands swapped, to compute the transposed product.
+
+    As in the other cached launches, `threads` is only part of the key: the tiles depend on the pool's size.
+    """
     swapped = plan.n < plan.m and plan.n <= FEW_ROWS
     plan = plan.transposed() if swapped else plan
     batch, m, n, k = plan.batch, plan.m, plan.n, plan.k

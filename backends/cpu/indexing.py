@@ -20,18 +20,18 @@ from xnpy.core.plans import Indexing
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES, STRIP_COLUMNS
 
 _FEW_IDS: Final = 8
-"""Fewer do not repay finding their block, so a block takes several lines of them as its columns."""
+"""With fewer ids along the axis, finding a block costs more than its work, so it takes an outer axis as columns."""
 _CHAINED_ID: Final = 100
 """Finding the duplicates of an id costs as much as widening and rounding this many elements."""
 _ROWS_FOR_AN_ID: Final = 8
-"""The most rows of totals that each id may have allocated for it."""
+"""Totals that do not fit in scratch are allocated only if the table has at most this many rows for each id."""
 _CACHED_TOTALS: Final = 1 << 17
-"""So many float32 stay in a core's own cache."""
+"""This many float32 totals stay in a core's own cache."""
 _ROWS_WORTH_TURNING: Final = 2
-"""With an id for so many rows, a table that lies across the picked operand is transposed. The ids would reach most of
-its cache lines anyway, and move one element at a time."""
+"""A table whose rows are strided is transposed first, if there is an id for every so many rows. The ids would reach
+most of its cache lines anyway, and move one element at a time."""
 _HALF_ROWS_WORTH_TURNING: Final = {"gather": 6, "set": 3, "add": 10}
-"""Halves are cheaper to transpose, and dearer to add one at a time."""
+"""The same for half types, which are cheaper to transpose, and dearer to add one at a time."""
 
 
 class _Blocks(NamedTuple):
@@ -72,7 +72,7 @@ def _for_halves(blocks: _Blocks) -> tuple[str, _Blocks, int]:
     dim, count, shares_ids = blocks.dim, blocks.along.extent, not blocks.columns.ids
     is_wide = shares_ids and blocks.width >= LANES
     if not is_wide or count * _CHAINED_ID >= dim * (blocks.width + _CHAINED_ID):
-        # The terms stream best in long lines, as long as the totals stay cached.
+        # Wide blocks read the picked operand fastest, as long as their totals stay cached.
         widest = max(_CACHED_TOTALS // dim // LANES, 4 if shares_ids else 1) * LANES
         narrow = blocks._replace(width=min(blocks.width, widest))
         if 4 * dim * narrow.width <= SCRATCH_BYTES:

@@ -32,7 +32,7 @@ class Compiled(NamedTuple):
 
 
 def _build_on_disk() -> str:
-    """Everything that all kernels depend on. Every kernel file counts, as any of them may hold a helper."""
+    """A digest of everything that all kernels depend on. Every kernel file counts, as any of them may hold a helper."""
     kernels, here = Path(kernel_files.__file__).parent, Path(__file__)
     files = [*sorted(kernels.glob("*.py")), *sorted(kernels.glob("*/*.py")), here, here.with_name("codegen.py")]
     sources = [file.read_bytes() for file in files if file.exists()]
@@ -45,7 +45,7 @@ _builds_seen: Final = {_BUILD}
 
 
 def require_unchanged_sources() -> None:
-    """Call after a compile, which reads its sources long after the keys were made from them."""
+    """Call this after a compile, which reads the sources long after the cache's keys were made from them."""
     _builds_seen.add(_build_on_disk())
     # Putting the files back does not help, since what was imported meanwhile stays.
     if len(_builds_seen) > 1:
@@ -89,7 +89,7 @@ def _marks() -> DiskCache:
 
 
 def complete_targets() -> list[Target]:
-    """Those that were marked with this version of the kernels, and have lost none of them."""
+    """The targets that were marked with this version of the kernels, and still have all of them in the cache."""
     marks = _marks()
     entries = [marks.read(key) for key in marks.keys() if key.startswith(_BUILD)]  # noqa: SIM118
     marked = [pickle.loads(entry) for entry in entries if entry is not None]

@@ -18,7 +18,7 @@ from xnpy.kernels.cpu.target import CHUNKS_PER_THREAD
 _ZERO: Final = as_argument(0)
 
 _WORTH_SHARING: Final = 16_000
-"""In cycles. Handing out work costs a few thousand."""
+"""The cycles from which a job is shared among threads. Handing it out costs a few thousand."""
 
 
 class Kernel(Entry):
@@ -76,6 +76,7 @@ def run_in_python(step: Callable[[], None]) -> None:
 
 
 def _raise_if(explain: Callable[..., Exception]) -> None:
+    """Raise if the last kernel reported a fault. During a capture, leave `explain` with its launch for the replay."""
     if (tape := this_thread.tape) is not None:
         tape[-1] = tape[-1]._replace(explain=explain)
     elif report := this_thread.fault.take():

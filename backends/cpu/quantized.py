@@ -23,9 +23,9 @@ _FEW_ROWS: Final = 8
 _FEW_COLUMNS: Final = 64
 """With no more rows of the weight than this, it is quicker to use rounded activations at once than to store them."""
 _SMALL_PRODUCT: Final = 1 << 19
-"""In multiply-adds. Up to here, the tiled product's extra launch costs more than it saves."""
+"""Up to this many multiply-adds, the tiled product's extra launch costs more than it saves."""
 TILE_ROWS: Final = 128
-"""Enough to make up for unpacking a panel, and few enough to stay in the L2 cache."""
+"""The rows of activations in a tile: enough to repay unpacking a panel, and few enough to stay in the L2 cache."""
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def _dots(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: in
     # Odd numbers of rows go as the next even one, which saves instances.
     height = 1 if m == 1 else min(m + m % 2, _FEW_ROWS)
     bands, vectors = -(-m // height), -(-n // lanes)
-    # Threads that share a band would each round it.
+    # Threads that share a band of rows each round it, so it is shared only if there are too few bands.
     length, across = stretches(vectors, lanes * packed_bytes(format, k)) if bands < threads else (vectors, 1)
     dots = kernel("quantized_dots.dots", format=BLOCK_FORMATS[format], dtype=NAMES[dtype], height=height)
     cycles = (length * lanes * (height + 2) / 48 + height / 2) * k
@@ -57,7 +57,7 @@ def _tiled(format: QuantFormat, dtype: DType, m: int, n: int, k: int, threads: i
 
 
 def fits_scratch(rows: int, k: int) -> bool:
-    """Whether the kernel for a few rows can round so many itself."""
+    """Whether this many rows of rounded activations fit in the scratch of `quantized_dots.dots`."""
     return rows * k // ROUNDED_BLOCK * ROUNDED_BYTES <= SCRATCH_BYTES // 2
 
 

@@ -12,7 +12,7 @@ from xnpy.core.backend import Backend
 from xnpy.core.dtypes import int64
 
 _LEAST_PART: Final = 1 << 16
-"""Threads that share a mask must first count its parts, which a shorter one is not worth."""
+"""The fewest bools for one thread. Sharing a mask takes an extra pass, which counts the trues in each part."""
 
 
 class SearchOps(Backend[CpuStorage]):

@@ -20,30 +20,31 @@ from xnpy.kernels.cpu.target import LANES, LINE_BYTES, SUMS_PITCH, TILE_ROWS
 
 _KEY_BLOCK = 64
 _SPACED_KEY_BLOCK = 16
-"""Keys with other heads between them compete for few of the cache's sets."""
+"""The keys in a block. There are fewer if other heads lie between them, as they then share few of the cache's sets."""
 
 
 def _prefetch(src: Pointer) -> None:
-    """Four vectors."""
+    """Prefetch four adjacent vectors."""
     for i in range(0, 4 * LANES, LINE_BYTES // src.itemsize):
         (src + i).prefetch()
 
 
 def _prefetch_down(src: Pointer, step: int) -> None:
-    """A vector of each of four rows."""
+    """Prefetch a vector of each of four rows."""
     for row in range(4):
         for i in range(0, LANES, LINE_BYTES // src.itemsize):
             (src + (row * step + i)).prefetch()
 
 
 class _Ahead(NamedTuple):
-    """What a query fetches while it computes: a row from `start` on for each 2**`halvings` keys."""
+    """What a query prefetches while it computes: one row from `start` on for each 2**`halvings` keys that it reads."""
 
     start: Pointer
     halvings: int
 
 
 def _share(block: Pointer, step: int, turn: int, halvings: int) -> _Ahead:
+    """A query's part of the block to prefetch. The queries before it have read `turn` keys in all."""
     return _Ahead(block + (turn >> halvings) * step, halvings)
 
 
@@ -126,7 +127,7 @@ def by_query(
         own, top = sequence_of(number, bounds, plan), start % sharing
         members = min(stop - start, sharing - top, TILE_ROWS)
         start += members
-        # The queries that are there come first.
+        # A sequence with fewer than `few` queries leaves the last of its items empty.
         members = min(members, together * ratio * own.queries - top) if own.queries <= few else 0
         top += group * together * ratio * own.queries
         for member in range(members):
@@ -136,7 +137,7 @@ def by_query(
                 (packed + (member * LHS_PITCH + j)).store((query + j * qs[3]).load_part(dim - j, qs[3]))
             begin(sums + member * SUMS_PITCH, value_dim, states + 2 * member)
         first = max(own.keys - own.queries - behind, 0) if members > 0 else own.keys
-        # Each query fetches its share of the next block, so that memory is never idle.
+        # 2**halvings queries share a key head, and so the prefetching of its next block.
         halvings, (first_head, first_row) = 0, divmod(top, max(own.queries, 1))
         while 2 << halvings <= min(members, ratio * own.queries):
             halvings += 1

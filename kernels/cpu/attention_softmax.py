@@ -43,7 +43,7 @@ def weigh(
     value_dim: int,
     state: Pointer,
 ) -> None:
-    """Turn one query's block of scores into weights. It sees `hidden` to `seen`, and its `state` is (peak, total)."""
+    """Turn a block of `count` scores into weights, and update the state. The query sees keys `hidden` to `seen`."""
     peaks, scale = splat(sums, state[0]), scoring.scale
     if scoring.softcap:
         for j in range(0, seen, LANES):
@@ -73,6 +73,7 @@ def weigh(
 
 @helper
 def finish(dst: Pointer, sums: Pointer, value_dim: int, state: Pointer, sinks: Pointer, head: int) -> None:
+    """Divide the sums by the total, which a sink adds to. A query that saw no key gets zeros."""
     total = state[1]
     if sinks.is_given() and total != 0:
         total += lane_max(exp(splat(sums, workspace(sinks, sums)[head] - state[0])))

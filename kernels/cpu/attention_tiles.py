@@ -13,7 +13,7 @@ from xnpy.kernels.cpu.sequences import Bounds, Sequence, place_of, row_at, seque
 from xnpy.kernels.cpu.target import QUERY_TILE, SUMS_PITCH, TILE_COLUMNS, TILE_DEPTH
 
 _PADDED_ROWS = 3
-"""A product may run over so many rows past the last."""
+"""A product may write this many rows past the last."""
 
 
 @helper
@@ -45,7 +45,7 @@ def _rows_of(
 
 @helper
 def _packed_tile(slot: int, starts: Pointer, sequences: int, length: int) -> tuple[int, int]:
-    """Its sequence and first query. Sequence s has the slots from starts[s] // length + s on, which are enough."""
+    """A slot's sequence and first query. Sequence s has the slots from starts[s] // length + s on, which are enough."""
     low, high = 0, sequences - 1
     while low < high:
         middle = (low + high + 1) // 2

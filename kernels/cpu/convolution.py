@@ -18,7 +18,7 @@ from xnpy.kernels.cpu.target import LANES, SUMS_PITCH, TILE_DEPTH
 from xnpy.kernels.cpu.unfolding import find_taps, unfold
 
 _FEW_COLUMNS = 8
-"""With no more than this, reading the weight where it lies is faster than packing it for a panel."""
+"""Up to this many positions in a tile, reading the weight where it lies is faster than packing it for a panel."""
 
 
 @helper
@@ -34,7 +34,7 @@ def _add_dots(
     depth: int,
     fresh: bool,
 ) -> None:
-    """`multiply_panel` for few columns, each of which is turned to lie along the weight's rows."""
+    """`multiply_panel` for few columns. Each is copied to a row of `turned`, and meets the filters as a dot product."""
     zero, whole = splat(sums, 0), depth - depth % LANES
     for j in range(columns):
         for t in range(depth):
@@ -60,7 +60,7 @@ def _add_down(sums: Pointer, terms: Vec, fresh: Any) -> None:
 def _pack_filters(
     packed: Pointer, factors: Pointer, filters: Filters, taps_across: int, tap: int, taps: int, rows: int, planes: int
 ) -> None:
-    """The terms go in the order in which the weight is adjacent: by plane if it is dense, and else by tap."""
+    """Pack the lhs, with its terms in the order in which the weight is adjacent: by plane if dense, and else by tap."""
     if filters.is_dense:
         copy_block(packed, LHS_PITCH, 1, factors + tap, filters.output, 1, rows, planes * taps)
         return
@@ -72,7 +72,7 @@ def _pack_filters(
 
 @helper
 def _list_terms(starts: Pointer, is_by_plane: int, taps: int, planes: int, spacing: int) -> None:
-    """From where each tap's copy of the first plane starts, to where each term's does."""
+    """`starts` holds where each tap's copy of the first plane begins. Extend it to every term, in the lhs's order."""
     if is_by_plane:
         for t in range(taps, planes * taps):
             starts[t] = starts[t - taps] + spacing
@@ -84,7 +84,7 @@ def _list_terms(starts: Pointer, is_by_plane: int, taps: int, planes: int, spaci
 
 @helper
 def _pair_filters(packed: Pointer, is_by_plane: int, taps: int, rows: int, planes: int) -> PackedRows:
-    """The first half of the planes is paired with the second, so that whole runs of terms are."""
+    """Pair the packed filters in place: the first half of the planes with the second, so that whole vectors pair up."""
     pairs, least_exponent, each = packed.viewed("uint32"), NO_EXPONENT, taps if is_by_plane else 1
     count, partners = (planes + 1) // 2 * each, planes // 2 * each
     for run in range(taps // each):
@@ -96,7 +96,7 @@ def _pair_filters(packed: Pointer, is_by_plane: int, taps: int, rows: int, plane
 
 @helper
 def _pair_inputs(copies: Pointer, starts: Pointer, taps: int, planes: int, spacing: int, length: int) -> int:
-    """Likewise for `length` positions of each copy. Gives the least exponent."""
+    """Pair the unfolded planes as `_pair_filters` does, for `length` positions. Gives their least exponent."""
     half, last, least_exponent = (planes + 1) // 2, 0, NO_EXPONENT
     for t in range(taps):
         last = max(last, starts[t])
@@ -134,7 +134,7 @@ def tiled(
     starts, reach = stack_words(TILE_DEPTH), unfolding.down.reach + unfolding.across.reach
     positions, area = (vertical.outputs - 1) * unfolding.pitch + horizontal.outputs, vertical.taps * horizontal.taps
     down, across, k = (outputs + height - 1) // height, (positions + width - 1) // width, inputs * area
-    # Not decided for each tile: their widths depend on the threads, and the order of a sum must not.
+    # This is decided once for all tiles: their widths depend on the threads, and the order of a sum must not.
     goes_by_dots = filters.is_dense and together * positions <= _FEW_COLUMNS
     for item in range(start, stop):
         entry, group = item // (down * across * groups) * together, item // (down * across) % groups
@@ -158,7 +158,7 @@ def tiled(
                 p += depth
                 continue
             _pack_filters(packed, factors, filters, horizontal.taps, tap, taps, rows, planes)
-            # A lone plane has no partner. No pairs follow it, so it cannot leave them a subnormal sum.
+            # A lone plane has no partner, so it takes plain steps. No pairs follow that could flush its sums.
             in_pairs, pairs = planes > 1, PackedRows(packed.viewed("uint32"), rows, NO_EXPONENT)
             if goes_in_pairs(src) and in_pairs:
                 pairs = _pair_filters(packed, filters.is_dense, taps, rows, planes)

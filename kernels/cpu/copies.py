@@ -6,11 +6,11 @@ from xnpy.kernels.cpu.target import LANES
 
 _SIDE = 8
 _FEW_ROWS = 8
-"""Too few to transpose in registers. Single elements then move faster than by gathers and scatters."""
+"""Fewer rows cannot be transposed in registers. Single elements then move faster than by gathers and scatters."""
 
 
 def _row_starts(first: Pointer, stride: int) -> list[Pointer]:
-    """Each from the one before, since there are too few registers for every multiple of both strides."""
+    """A square's rows. Each address comes from the one before, as there are too few registers for all the offsets."""
     starts = [first]
     while len(starts) < _SIDE:
         starts.append(starts[-1] + stride)
@@ -105,7 +105,7 @@ def _backward_from(src: Pointer) -> Vec:
 def _copy_in_vectors(
     dst: Pointer, dst_row: int, src: Pointer, src_row: int, rows: int, columns: int, lanes: int
 ) -> None:
-    """A row's last vector steps back over the one before it."""
+    """Copy rows of at least `lanes` elements. A row's last vector steps back over the one before it."""
     with counting(0, rows) as i, counting(0, columns, lanes) as left:
         j = minimum(left, as_vec(columns) - lanes)
         (dst + (i * dst_row + j)).write((src + (i * src_row + j)).read(lanes))

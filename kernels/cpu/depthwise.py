@@ -59,9 +59,10 @@ def by_channel(
     pitch: int,
     after: Rest,
 ) -> None:
-    """The weight is dense, and a plane's lines follow each other.
+    """The weight must be dense, and a plane's lines must have no gaps between them.
 
-    A band has that many lines of the result, and its input that padded size. `pitch` is that of the channels' sums.
+    A band is `band` lines of the result. Its input with the padding is `padded_height` by `padded_width`, and the sums
+    of its channels lie `pitch` apart.
     """
     sums, area = workspace(scratch, dst), vertical.taps * horizontal.taps
     # The calls `after` use scratch from twice `TILE_SUMS` on, so what all items share lies before that.

@@ -23,7 +23,7 @@ def _dense_result(function: Function, operands: tuple[Pointer, ...], count: int,
 
 
 def _side_by_side() -> int:
-    """The lanes whose chains of steps fill each other's waits, and fit in the registers."""
+    """The lanes that a long chain of steps takes at once: enough to fill its waits, and few enough for registers."""
     return (4 if target().has("avx512f") else 2) * LANES
 
 

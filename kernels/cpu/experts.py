@@ -6,7 +6,7 @@ from xnpy.kernels.cpu.geometry import Experts, Way
 from xnpy.kernels.cpu.language import Int64s, Pointer, Rest, call_entry, helper, kernel, stack_words
 
 _MOST_WORDS: Final = 32
-"""In the block of arguments of a kernel that is called."""
+"""The longest block of arguments that a way may have."""
 
 
 @kernel
@@ -23,7 +23,10 @@ def sort(
     experts: int,
     pairs_per_row: int,
 ) -> None:
-    """The one work item gives each pair's place in the order, each place's row of src, and where each expert's end."""
+    """A counting sort of the pairs by expert, as one work item.
+
+    It gives each pair's place in the order, the row of src for each place, and the place at which each expert ends.
+    """
     for expert in range(experts):
         ends[expert] = 0
     for pair in range(pairs):
@@ -61,7 +64,10 @@ def multiply(
     shares: int,
     blocks: Rest,
 ) -> None:
-    """A work item is one of `shares` of the whole cost, which only the sorted ids tell. It may split an expert."""
+    """A work item is one of `shares` equal shares of the whole cost, and may take part of an expert.
+
+    The kernel works the cost out itself, as it depends on the ids. `blocks` holds the arguments of both ways.
+    """
     total, block = 0, stack_words(_MOST_WORDS)
     for expert in range(experts.total):
         total += _cost(ends, expert, experts)

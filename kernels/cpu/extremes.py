@@ -33,12 +33,12 @@ def _better(kind: str, a: Vec, b: Vec) -> Vec:
 
 
 def _ignoring_nan(kind: str, a: Vec, b: Vec) -> Vec:
-    """One instruction, where `_better` takes three."""
+    """The better of the two in one instruction, where `_better` takes three."""
     return select(a > b if kind.endswith("max") else a < b, a, b)
 
 
 def _challenged(kind: str, bests: Vec, nans: Vec, vectors: tuple[Vec, ...]) -> tuple[Vec, Vec]:
-    """The bests without regard to NaN, and the lanes in which one was seen."""
+    """The bests after these vectors, without regard to NaN, and the lanes in which a NaN has been seen."""
     for x in vectors:
         nans |= x.differs(x)
     while len(vectors) > 1:
@@ -91,7 +91,7 @@ def _positions(scratch: Pointer) -> Pointer:
 
 
 def _challenge(kind: str, bests: Pointer, positions: Pointer, rows: tuple[Pointer, ...], count: int, top: int) -> None:
-    """A row that is repeated at the end never wins again."""
+    """Update a vector of bests with four rows from `top` on. The last row may be repeated: a tie does not win."""
     best = bests.load()
     if not _finds_position(kind):
         a, b, c, d = (row.load_part(count) for row in rows)

@@ -23,7 +23,7 @@ class Function:
     vectors: int = 1
     scalars: int = 0
     cycles: float = _CHEAP
-    """For one element. It decides from which size on threads share the work."""
+    """What one element costs. It decides from which size on threads share the work."""
     is_one_chain: bool = False
     """Whether each step waits so long for the one before that several vectors take little more time than one."""
 
@@ -78,7 +78,7 @@ def _shift_right(x: Vec, count: Vec) -> Vec:
 
 
 def _scalar_power(x: Vec, exponent: Vec) -> Vec:
-    """Models write squares and cubes as powers."""
+    """Squares and cubes are multiplied out, since models often write them as powers."""
 
     def otherwise() -> Vec:
         return choose(exponent.equals(3), lambda: x * x * x, lambda: _power(*x.aligned(exponent)), likely=False)

@@ -100,7 +100,7 @@ def _four_from(x: Pointer, stride: int) -> tuple[Vec, ...]:
 
 
 def _add_scaled(total: Vec, rows: Pointer, pitch: int, factors: tuple[Vec, ...]) -> Vec:
-    """It also fetches the next rows, as a strip of a row is too short for the hardware to run ahead in."""
+    """Add the rows times their factors. It prefetches the next rows, as a strip is too short for the hardware to."""
     for i, factor in enumerate(factors):
         (rows + (i + len(factors)) * pitch).prefetch()
         total = fma((rows + i * pitch).load(), factor, total)

@@ -41,9 +41,9 @@ class Way(NamedTuple):
     entry: int
     first_word: int
     words: int
-    """Its arguments among all `blocks`. They begin with dst, src and the weight."""
+    """Where its arguments lie in `blocks`. They begin with dst, src and the weight."""
     m: int
-    """Which of them is the number of rows."""
+    """Which of those words is the number of rows."""
     height: int
     across: int
     src_pitch: int
@@ -53,9 +53,9 @@ class Experts(NamedTuple):
     total: int
     pitch: int
     dst_pitch: int
-    """These and a way's pitch count bytes."""
+    """The bytes between two experts' weights, and between two rows of dst. A way's `src_pitch` is in bytes too."""
     few: int
-    """Up to so many rows take the first way."""
+    """An expert with up to this many rows takes the way for few."""
     reading: int
     """What reading an expert costs, in rows."""
 
@@ -69,7 +69,7 @@ class TiledAxis(NamedTuple):
 
 
 class IndexedAxis(NamedTuple):
-    """Its length, and each operand's stride."""
+    """An axis's length, and each operand's stride along it."""
 
     extent: int
     table: int
@@ -114,9 +114,9 @@ class Attention(NamedTuple):
 
 class Scoring(NamedTuple):
     scale: float
-    """With a cap, it has been divided by that."""
+    """Already divided by `softcap`, if there is one."""
     softcap: float
-    """Or 0."""
+    """0 for none."""
 
 
 class Tables(NamedTuple):
@@ -195,4 +195,4 @@ class Unfolding(NamedTuple):
     across: Repeats
     channels: int
     taps: int
-    """Of a channel. Fewer than all only if `channels` is 1."""
+    """How many channels, and taps of each, are unfolded at a time. Taps are split only if `channels` is 1."""

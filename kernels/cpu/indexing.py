@@ -28,7 +28,7 @@ Ids: TypeAlias = Annotated[Pointer, Chosen("ids")]
 
 
 def row_of(ids: Pointer, dim: int, fault: Pointer) -> Any:
-    """The row that the first id names, or -1."""
+    """The row that the first id names. A bad id is reported, and gives -1."""
     id = ids[0].to("int64")
     # From 2**63 on, a uint64 has the bits of a negative number.
     lowest = 0 if ids.dtype == "uint64" else -dim
@@ -73,7 +73,7 @@ def _move_lanes(kind: str, entry: Pointer, picked: Pointer, count: Any) -> None:
 
 
 def move_line(kind: str, entry: Pointer, entry_stride: Any, picked: Pointer, picked_stride: Any, width: int) -> None:
-    """A plain function, as a call would cost a short line more than its elements do."""
+    """Move `width` elements. This is no helper, as a call would cost a short line more than its elements do."""
 
     def in_vectors() -> None:
         with counting(0, width, LANES) as j:

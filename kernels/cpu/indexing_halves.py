@@ -73,7 +73,7 @@ def add_through_totals(
 
 @helper
 def _chain(rows: Pointer, following: Pointer, firsts: Pointer, count: int) -> None:
-    """Link each row to the next that has its hash, which every duplicate has. `firsts` has room for `count` chains."""
+    """Link each id to the next whose row has the same hash, so duplicates share a chain. `firsts` is work space."""
     for i in range(count):
         firsts[i] = count
     for i in range(count - 1, -1, -1):
@@ -82,7 +82,7 @@ def _chain(rows: Pointer, following: Pointer, firsts: Pointer, count: int) -> No
 
 
 def _scrambled(row: Vec) -> Any:
-    """So that evenly spaced rows do not share a chain."""
+    """A hash under which evenly spaced rows do not share a chain."""
     return (row.to("uint64") * 0x9E3779B97F4A7C15 >> 32).to("int64")
 
 

@@ -21,7 +21,7 @@ def splat(like: Pointer, value: Operand) -> Vec:
 
 
 def first_lanes(x: Vec, count: int, fill: Operand) -> Vec:
-    """x with `fill` from lane `count` on."""
+    """x with `fill` from lane `count` on. The count must fit in an int32."""
     return select(lane_numbers("int32") < count, x, fill)
 
 
@@ -31,7 +31,7 @@ def workspace(scratch: Pointer, like: Pointer) -> Pointer:
 
 
 def wrapping_add(a: Any, b: Any) -> Any:
-    """For scalars of data. A kernel's own `+` is for indices, and assumes that they do not overflow."""
+    """Add two scalars of data. A kernel's own `+` is for indices, and assumes that they do not overflow."""
     return a + b
 
 
@@ -41,7 +41,7 @@ def fma(a: Vec, b: Operand, c: Operand) -> Vec:
 
 
 def reciprocal(scale: Vec) -> Vec:
-    """0 for a scale of 0, whose values are all 0."""
+    """1 / scale, or 0 for the scale of a block of zeros."""
     return select(scale.equals(0), 0.0, 1.0 / scale)
 
 
@@ -87,7 +87,7 @@ def lane_sums(vectors: Sequence[Vec]) -> Vec:
 
 
 def add_exactly(total: Vec, carry: Vec, term: Vec) -> tuple[Vec, Vec]:
-    """Knuth's two-sum: the new total, and the carry with what its rounding lost. Long sums stay accurate so."""
+    """Knuth's two-sum, which keeps long sums accurate: the new total, and the carry plus what its rounding lost."""
     rounded = total + term
     if not total.is_float:
         return rounded, carry

@@ -17,10 +17,10 @@ Size: TypeAlias = tuple[int, int]
 """Rows and columns."""
 
 NO_EXPONENT = 255
-"""The least exponent of no numbers, or of zeros."""
+"""What counts as the least exponent where there are only zeros, or no numbers."""
 _SAFE_EXPONENTS = 2 * (127 + 7) - 126
-"""If two biased exponents add up to this, the last bits of those numbers have a product that is not subnormal. No sum
-of such products is either."""
+"""If two biased exponents add up to at least this, even the product of the numbers' last bits is not subnormal. So no
+sum of such products is either."""
 
 
 class PackedRows(NamedTuple):
@@ -36,7 +36,7 @@ def goes_in_pairs(operand: Pointer) -> bool:
 
 
 def _add_without_flushing(columns: Vec, factor: Vec, total: Vec) -> Vec:
-    """In the instruction's order, so that the sums have the same bits either way."""
+    """The instruction's steps as plain multiply-adds, in its order, so that the sums have the same bits either way."""
     high = fma((columns & 0xFFFF0000).bitcast("float32"), (factor & 0xFFFF0000).bitcast("float32"), total)
     return fma((columns << 16).bitcast("float32"), (factor << 16).bitcast("float32"), high)
 
@@ -50,7 +50,7 @@ def _no_magnitudes() -> Vec:
 
 
 def _lesser_magnitudes(least: Vec, pairs: Vec) -> Vec:
-    """The shift drops the sign, and subtracting 1 makes zero the largest."""
+    """Update the least magnitudes other than 0. The shift drops the sign, and subtracting 1 makes zero the largest."""
     return minimum(least, (pairs.bitcast("uint16") << 1) - 1)
 
 
@@ -118,7 +118,7 @@ def multiply_pairs(
 
 @helper
 def pack_lhs_in_pairs(space: Pointer, lhs: Pointer, lhs_row: int, lhs_column: int, rows: int, depth: int) -> PackedRows:
-    """Neighbours along k are paired."""
+    """Pack the lhs, with neighbours along k paired. An odd last one is paired with 0."""
     halves, pairs = space.viewed("uint16"), space.viewed("uint32")
     copy_block(halves, 2 * LHS_PITCH, 1, lhs.viewed("uint16"), lhs_row, lhs_column, rows, depth)
     for row in range(rows * (depth % 2)):
@@ -128,7 +128,7 @@ def pack_lhs_in_pairs(space: Pointer, lhs: Pointer, lhs_row: int, lhs_column: in
 
 @helper
 def _pack_panel(panel: Pointer, rhs: Pointer, rhs_row: int, rhs_column: int, columns: int, depth: int) -> int:
-    """Neighbours along k are paired. Gives the least exponent."""
+    """Pack a panel of the rhs in the same way. Gives its least exponent."""
     width, pairs = panel_columns(rhs), (depth + 1) // 2
     if columns < width:
         for i in range(0, pairs * width, LANES):

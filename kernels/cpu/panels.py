@@ -27,7 +27,7 @@ class Ahead(NamedTuple):
     first: Pointer
     stride: int
     length: int
-    """Both in elements."""
+    """The distance between the rows and their length, in elements."""
     rows: int
 
 
@@ -86,13 +86,13 @@ def multiply_panel(
 ) -> None:
     """sums += lhs (rows, depth) @ rhs (depth, `panel_columns`), or = if `fresh`.
 
-    Rows are rounded up, into `pad_rows`. `rhs_rows` is the distance between the rows of rhs, or a table of where each
-    starts.
+    It may run over a few more rows, which `pad_rows` clears. `rhs_rows` is the distance between the rows of rhs, or a
+    table of where each starts.
     """
     whole, tall, top = depth - depth % _UNROLLED, target().panel_rows, 0
     row, column, burst = 0, 0, 0
     if ahead is not None:
-        # In even bursts, since many misses at once would fill the processor's queue and stall it.
+        # The prefetches go in even bursts, since many misses at once would fill the processor's queue and stall it.
         line, bursts = LINE_BYTES // ahead.first.itemsize, max(rows // tall * (whole // _BETWEEN_BURSTS), 1)
         burst = min((ahead.rows * ((ahead.length + line - 1) // line) + bursts - 1) // bursts, _BETWEEN_BURSTS)
     while _padded(rows) - top >= tall and rows - top > _LAST_ROWS:
@@ -115,7 +115,7 @@ def multiply_panel(
 
 
 def _padded(rows: Any) -> Any:
-    """Enough for the last panel, whichever height it has."""
+    """The most rows that `multiply_panel` may run over."""
     return rows + (_LAST_ROWS - 1)
 
 

@@ -12,7 +12,7 @@ from xnpy.kernels.cpu.target import LANES, LINE_BYTES, ROUNDED_BLOCK
 
 
 def _stream_rows(weight: Pointer, pitch: int, first: int, apart: int, last: int) -> tuple[Pointer, ...]:
-    """A vector of rows: some adjacent ones from each stream."""
+    """The weight's row for each lane: a few adjacent ones from each stream. The streams lie `apart`."""
     streams = target().dot_streams
     rows = (first + stream * apart + row for stream in range(streams) for row in range(target().dot_lanes // streams))
     return tuple(weight + minimum(as_vec(row), as_vec(last)) * pitch for row in rows)
@@ -27,7 +27,7 @@ def _add_span(
     p: int,
     count: int,
 ) -> Sums:
-    """Add `count` terms from p on. As large a part of each stream's next rows is fetched, in the order of memory."""
+    """Add `count` terms from p on, and prefetch as many bytes of each stream's next rows, in the order of memory."""
     adjacent, rounded = len(weight_rows) // target().dot_streams, [row + rounded_bytes(p) for row in rounded_rows]
     streams = [row + adjacent * (pitch + packed_bytes(format, p)) for row in weight_rows[::adjacent]]
     lines = range(0, adjacent * packed_bytes(format, count), LINE_BYTES)

@@ -60,6 +60,7 @@ def unpacked(
 
 
 def add_group(codec: Codec, sums: Sums, weights: Sequence[Weights], rows: Sequence[Rounded]) -> Sums:
+    """Add one group's products. `sums` has a vector for each of `rows` and, within that, for each of `weights`."""
     lanes, has_correction = sums[0].lanes, codec.zero and not weights[0].codes[0].is_signed
     corrections = [row.correction[0] if has_correction else None for row in rows]
     dots = [[ByteDots(lanes, codec.largest, correction) for _ in weights] for correction in corrections]

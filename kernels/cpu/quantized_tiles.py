@@ -68,7 +68,7 @@ def _read_sums(src: Pointer, count: int) -> Sums:
 def _unpack_panel(
     format: Format, panel: Pointer, weight: Pointer, pitch: int, rows: int, depth: int, ahead: Pointer
 ) -> None:
-    """Meanwhile a quarter as many bytes are fetched from `ahead` on."""
+    """Unpack `rows` rows of the weight, and prefetch a quarter as many bytes from `ahead` on."""
     lanes, whole = target().dot_lanes, depth - depth % SPAN
     for vector in range(PANEL_VECTORS):
         top = min(vector * lanes, rows - 1)
@@ -93,7 +93,7 @@ def _multiply_panel(
     fresh: bool,
     ahead: Pointer,
 ) -> None:
-    """results += rounded @ panel, or = if `fresh`. Meanwhile the other three quarters are fetched from `ahead` on."""
+    """results += rounded @ panel, or = if `fresh`. It prefetches the three quarters that `_unpack_panel` left."""
     at_once, width = target().dot_rows, PANEL_VECTORS * target().dot_lanes
     for_each_block = 3 * width * packed_bytes(format, SPAN) * ROUNDED_BLOCK // SPAN // 4
     step = for_each_block // ((max(rows, _FEWEST_ROWS) + at_once - 1) // at_once)

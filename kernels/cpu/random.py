@@ -26,7 +26,7 @@ def _zip(first: Vec, second: Vec) -> Vec:
 
 
 def in_order(words: list[Vec]) -> Vec:
-    """One counter's four after another's."""
+    """The words as one vector, in which each counter's four follow those of the counter before."""
     return _zip(_zip(words[0], words[2]), _zip(words[1], words[3]))
 
 

@@ -16,6 +16,7 @@ _TERMS = 16
 """How many terms are added in order before they join the compensated total."""
 
 RUN = _TERMS * LANES
+"""The elements of a row that give each lane that many terms."""
 
 
 def _sum_type(src: Pointer) -> str:
@@ -46,7 +47,7 @@ def row_sum(x: Pointer, count: int) -> Any:
 
 
 def _run_sum(x: Pointer) -> Vec:
-    """A whole run, as a tree, so that no addition waits for the last."""
+    """The sum of a whole run in each lane. It is added as a tree, so that no addition waits for the one before."""
     fetch_ahead(x, RUN)
     terms = [(x + i).load().to(_sum_type(x)) for i in range(0, RUN, LANES)]
     while len(terms) > 1:
@@ -81,7 +82,7 @@ def sum_rows(start: int, stop: int, scratch: Pointer, kind: str, dst: Result, sr
 
 
 def _sum_of_four_rows(x: Pointer, pitch: int) -> Vec:
-    """It also fetches the next four, as a strip of a row is too short for the hardware to run ahead in."""
+    """Also prefetches the next four rows, as a strip of a row is too short for the hardware to do that."""
     for i in range(4, 8):
         (x + i * pitch).prefetch()
     a, b, c, d = ((x + i * pitch).load().to(_sum_type(x)) for i in range(4))

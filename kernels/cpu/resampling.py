@@ -34,7 +34,7 @@ def _join(kind: str, pooled: Vec, x: Vec) -> Vec:
 def _whole_windows(
     kind: str, corner: Pointer, rows: int, columns: int, width: int, read: Callable[[Pointer], Vec]
 ) -> Vec:
-    """Away from the edges, where a load needs no tests."""
+    """Pool a vector of windows that lie away from the edges, where a load needs no tests."""
     pooled = splat(corner, _padding(kind))
     for x in range(columns):
         column = read(corner + x)
@@ -53,7 +53,7 @@ def _within(positions: Vec, least: int, most: int) -> Vec:
 
 
 def _counted(starts: Any, window: int, length: int, margin: int) -> Vec:
-    """The entries of each window that lie within the axis or its margins."""
+    """How many entries of each window lie within the axis or its margins."""
     return _within(starts + window, -margin, length + margin) - _within(starts, -margin, length + margin)
 
 
@@ -130,6 +130,7 @@ def upsample(
 
 
 def _with_term(total: Vec, x: Vec, weight: Vec) -> Vec:
+    """A term whose weight is 0 is left out, so that an infinity or a NaN there does not reach the result."""
     return select(weight.differs(0), fma(x, weight, total), total)
 
 
@@ -147,7 +148,7 @@ def resample_lines(
     size: int,
     taps: int,
 ) -> None:
-    """The lanes run along the inner axis."""
+    """For inner > 1. The lanes run along the inner axis."""
     for item in range(start, stop):
         plane, i = src + item // size * dim * inner, item % size
         first = min(max(starts[i], -taps), dim)
@@ -172,7 +173,7 @@ def resample_last_axis(
     size: int,
     taps: int,
 ) -> None:
-    """The lanes run along the result."""
+    """For inner = 1. The lanes run along the result, and gather their inputs."""
     for row in range(start, stop):
         for i in range(0, size, LANES):
             first, total = _within((starts + i).load_part(size - i), -taps, dim), splat(src, 0)

@@ -25,7 +25,7 @@ class Rounded(NamedTuple):
     correction: Pointer
     """What `ByteDots` starts from, to allow for the weight's zero."""
     total: Pointer
-    """In its place if the weight has offsets: the sum of the codes, in float32."""
+    """The sum of the codes, in float32. If the weight has offsets, it is stored in place of the correction."""
 
 
 def rounded_group(rounded: Pointer, start: int) -> Rounded:
@@ -44,7 +44,7 @@ def _corrections(groups: Sequence[Vec], zero: int) -> Vec:
 
 
 def _round_four(codec: Codec, rounded: Sequence[Pointer], sources: Sequence[Pointer]) -> None:
-    """Four blocks share the steps across lanes, and the divisions."""
+    """Round four blocks at once, so that they share the steps across lanes, and the divisions."""
     blocks = [src.load(ROUNDED_BLOCK).to("float32") for src in sources]
     # As integers, magnitudes keep their order and NaN is the largest.
     scales = lane_folds([abs(x).bitcast("int32") for x in blocks], larger).bitcast("float32") / 127.0

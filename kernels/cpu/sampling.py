@@ -1,10 +1,11 @@
-"""Drawing a token from each row of logits. Nothing is sorted:
+"""Drawing a token from each row of logits, without sorting them.
 
 - top_k finds the k-th logit by bisection.
-- The draw is a race, which the token with the largest probability over an exponential wait wins.
-- top_p sums what ranks before the winner. If that reaches it, the race is run again among those.
+- The draw is a race. Each token gets an exponential wait, and the largest probability / wait wins.
+- top_p sums the probabilities that rank before the winner. If they reach top_p, the race is run again among those.
 
-Each segment's largest logit is kept, so that these passes leave out the segments that lie below a cut.
+A cut is (least, last): it keeps the logits above `least`, and those equal to it up to token `last`. A row is split into
+segments whose largest logits are kept, so that each pass skips the segments that lie below its cut.
 """
 
 import math
@@ -34,6 +35,7 @@ class Row(NamedTuple):
 class Race(NamedTuple):
     peak: Any
     coldness: Any
+    """1 / temperature."""
     min_p: Any
     seed: int
     offset: int
@@ -60,7 +62,7 @@ def _float32(x: Any) -> Any:
 
 
 def _shares(row: Row, race: Race, first: int, least: Any, last: int) -> Vec:
-    """Of the largest probability, or 0 for the tokens that rank after token `last`, whose logit is `least`."""
+    """Each token's probability over the largest one, or 0 for the tokens that the cut drops."""
     x = _logits(row, first)
     is_kept = (x > least) | (x.equals(least) & (lane_numbers("int64") <= last - first))
     below = select(x.equals(race.peak), 0.0, (x - race.peak) * race.coldness.to(x.dtype))
@@ -68,6 +70,7 @@ def _shares(row: Row, race: Race, first: int, least: Any, last: int) -> Vec:
 
 
 def _units(race: Race, first: int) -> list[Vec]:
+    """A uniform draw above 0 and below 1 for each token of a run."""
     counters = lane_numbers("uint64") + as_vec(race.stream << 32 | first >> 2).to("uint64")
     words = in_order(philox(counters, as_vec(race.seed), as_vec(race.offset)))
     quarters = [quarter for half in words.halves() for quarter in half.halves()]
@@ -76,7 +79,10 @@ def _units(race: Race, first: int) -> list[Vec]:
 
 
 def _run_of(spare: Pointer, row: Row, race: Race, first: int, least: Any, last: int, to_beat: Any) -> Any:
-    """Leaves the shares in `spare`, and then their uniform draws. A wait is longer than its draw, so few may win."""
+    """Store a run's shares in `spare`, and after them its uniform draws. Gives whether any token might beat `to_beat`.
+
+    A wait is longer than its draw, so this test needs no logarithm.
+    """
     may_win = as_vec(False)
     for i, u in enumerate(_units(race, first)):
         p = _shares(row, race, first + i * LANES, least, last)
@@ -92,7 +98,7 @@ def _wait(u: Vec) -> Any:
 
 @helper
 def _find_peaks(row: Row) -> Any:
-    """Returns the largest logit, or NaN."""
+    """Note each segment's largest logit. Gives the row's largest, or NaN if it has one."""
     highest, nans = splat(row.logits, -math.inf), splat(row.logits, 0)
     for start in range(0, row.cols, row.segment):
         peaks = splat(row.logits, -math.inf)
@@ -121,7 +127,7 @@ def _count_from(row: Row, least: Any, most: int) -> int:
 
 @helper
 def _equal_token(row: Row, logit: Any, rank: int) -> int:
-    """Among those with this logit, from 1 on."""
+    """The `rank`-th token with this logit, counted from 1."""
     for number in range((row.cols + row.segment - 1) // row.segment):
         if row.peaks[number] >= logit:
             for token in range(number * row.segment, min((number + 1) * row.segment, row.cols)):
@@ -133,7 +139,7 @@ def _equal_token(row: Row, logit: Any, rank: int) -> int:
 
 @helper
 def _first_k(row: Row, peak: Any, k: int) -> tuple[Any, int]:
-    """A logit, and the last token with it that is among the first k."""
+    """The cut that keeps the k largest logits."""
     low, high = _key_of(lane_max(splat(row.logits, -math.inf))), _key_of(peak)
     while low < high:
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
@@ -147,6 +153,7 @@ def _first_k(row: Row, peak: Any, k: int) -> tuple[Any, int]:
 
 @helper
 def _mass(row: Row, race: Race, least: Any, last: int) -> float:
+    """The sum of the shares that a cut keeps."""
     total = 0.0
     for number in range((row.cols + row.segment - 1) // row.segment):
         if row.peaks[number] >= least:
@@ -160,6 +167,7 @@ def _mass(row: Row, race: Race, least: Any, last: int) -> float:
 
 @helper
 def _fastest(row: Row, race: Race, least: Any, last: int, spare: Pointer) -> int:
+    """The winner of the race among the tokens that a cut keeps."""
     winner, best = 0, _float32(0)
     for number in range((row.cols + row.segment - 1) // row.segment):
         if row.peaks[number] >= least:
@@ -207,7 +215,7 @@ def sample(
     top_p: float,
     min_p: float,
 ) -> None:
-    """A work item is one row. Each option is its number, unless its pointer has one for each row."""
+    """A work item is one row. An option is read from its pointer for each row, or else is the number of that name."""
     spare, segment = scratch.viewed("float32"), (cols // (2 * _RUN * _MOST_SEGMENTS) + 1) * 2 * _RUN
     for number in range(start, stop):
         row = Row(logits + number * cols, cols, segment, workspace(scratch, logits) + 2 * _RUN)
@@ -215,7 +223,7 @@ def sample(
         heat = temperatures[number] if temperatures.is_given() else _float32(temperature)
         mass = top_ps[number] if top_ps.is_given() else _float32(top_p)
         floor = min_ps[number] if min_ps.is_given() else _float32(min_p)
-        # By their places in the op's `checks_on_device`.
+        # A bad argument is reported by its place in the op's `checks_on_device`.
         bad = 0 if not peak > -math.inf else 1 if not 0 <= heat < math.inf else 2 if k < 0 else -1
         bad = bad if bad >= 0 else 3 if not 0 <= mass <= 1 else 4 if not 0 <= floor <= 1 else -1
         if bad >= 0:

@@ -1,4 +1,4 @@
-"""Where each sequence of an attention has its queries and keys, and the kernel that checks what says so."""
+"""Where each sequence of an attention has its queries and keys, and the kernel that checks those bounds."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ _KV_LEN, _Q_STARTS, _KV_STARTS, _BLOCK_TABLE = range(4)
 
 
 class Bounds(NamedTuple):
-    """Any of them may be left out."""
+    """The op's integer operands, any of which may be left out, and where a bad one is reported."""
 
     lengths: Pointer
     q_starts: Pointer
@@ -44,7 +44,7 @@ def _is_within(value: int, low: int, high: int, fault: Pointer, argument: int) -
 
 @helper
 def sequence_of(number: int, bounds: Bounds, plan: Attention) -> Sequence:
-    """For starts that have been checked. A bad length is reported, and counts as 0."""
+    """A sequence's bounds, from starts that `check` has passed. A bad length is reported, and counts as 0."""
     entry, first_query, queries, first_key, keys = number, 0, plan.q.shape[2], 0, plan.most_keys
     if bounds.q_starts.is_given():
         entry, first_query = 0, bounds.q_starts[number]

@@ -22,7 +22,7 @@ from xnpy.kernels.cpu.language import (
 from xnpy.kernels.cpu.target import LANES
 
 _FEW_ENTRIES, _FEW_KEPT = 64, 24
-"""Up to so many in all, or to keep, inserting each is faster than counting digits."""
+"""With at most this many entries, or this many to keep, an insertion sort is faster than a radix sort."""
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 
@@ -54,7 +54,7 @@ def _position(entry: Pointer) -> Any:
 
 
 def _outranks(x: Vec, lowest: Vec) -> Any:
-    """For a `lowest` that is no NaN."""
+    """Whether x is larger, or NaN. `lowest` must not be NaN."""
     return (x > lowest) | x.differs(x)
 
 
@@ -68,7 +68,7 @@ def _move(dst: Pointer, src: Pointer) -> None:
 
 @helper
 def _insert_each(entries: Pointer, count: int, k: int, held: Pointer) -> None:
-    """An entry that would come after the first k is dropped."""
+    """An insertion sort that keeps only the first k entries."""
     for i in range(2, 2 * count, 2):
         place = min(i, 2 * k)
         _move(held, entries + i)
@@ -80,7 +80,7 @@ def _insert_each(entries: Pointer, count: int, k: int, held: Pointer) -> None:
 
 @helper
 def _sort(entries: Pointer, spare: Pointer, count: int, k: int, bits: int) -> tuple[Pointer, Pointer]:
-    """Gives the buffer that then begins with the first k entries, and the other one."""
+    """Sort the first k entries into place. Gives the buffer that then holds them, and the other one."""
     if count <= _FEW_ENTRIES or k <= _FEW_KEPT:
         _insert_each(entries, count, k, spare)
         return entries, spare

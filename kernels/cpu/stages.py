@@ -36,7 +36,7 @@ _MOVE_CYCLES = 0.1
 
 @kernel
 def apply(rows: int, columns: int, scratch: Pointer, steps: Sequence[Step], strides: Int64s, addresses: Rest) -> None:
-    """It `costs` for one element."""
+    """The cost that it reports is for one element."""
     _emit(steps, rows, columns, strides, addresses)
 
 
@@ -65,12 +65,12 @@ def _emit(steps: Sequence[Step], rows: int, columns: int, strides: Pointer, addr
 
 
 class _Stage:
-    """Writes the code for the steps. Its dicts are by their positions."""
+    """Emits the code for the steps. Its dicts are keyed by a step's position."""
 
     def __init__(self, steps: Sequence[Step], strides: Pointer, addresses: Pointer) -> None:
         self._steps = steps
         self._functions = {i: function_named(kind) for i, (kind, _, _) in enumerate(steps) if _is_function(kind)}
-        # Two registers, which halves the loop's own work and lets one chain of steps fill the other's waits.
+        # Two registers at a time halve the loop's own work, and let one chain of steps fill the other's waits.
         self.lanes = 2 * LANES if target().has("avx512f") else LANES
         operands = list(enumerate(i for i, (kind, _, _) in enumerate(steps) if kind in _WITH_OPERAND))
         self._scalars = {i: _scalar(addresses + n, steps[i][1]) for n, i in operands if steps[i][0] == "scalar"}
@@ -105,7 +105,7 @@ class _Stage:
         return constant(False, "mask") if others else is_wanted & (dst.address() & dst.itemsize - 1).equals(0)
 
     def unaligned_columns(self, width: Vec) -> Vec:
-        """Those before the row's first aligned vector, if it streams."""
+        """How many columns come before the row's first aligned vector, if the stage streams, and else 0."""
         dst = self._rows[self._stores[0]]
         count = -(dst.address() >> dst.itemsize.bit_length() - 1) & self.lanes - 1
         return select(self._streams, minimum(count, width), 0)
@@ -114,7 +114,7 @@ class _Stage:
         return on_stack(constant(0, dtype, self.lanes))
 
     def _costly_steps(self) -> dict[int, Vec]:
-        """Those that may have one value along a row, as a batch norm's root has, and whether they do in this call."""
+        """The costly steps that may have one value along a row, as a batch norm's root has, and whether each does."""
         return {
             i: self._are_fixed(self._sources[i])
             for i, function in self._functions.items()
@@ -147,7 +147,7 @@ class _Stage:
         return address
 
     def _at(self, column: Vec) -> dict[int, Pointer]:
-        """A source's step is 1 or 0, so a mask spares the multiplication."""
+        """Each operand's address at this column. A source's step is 1 or 0, so a mask spares the multiplication."""
         masks = {i: -self._strides[i][1] for i in self._loads}
         return {i: row + (column & masks[i] if i in masks else column) for i, row in self._rows.items()}
 
@@ -157,7 +157,7 @@ class _Stage:
                 (place + first).prefetch()
 
     def do_row_of_one_stream(self, row: Vec, width: Vec) -> None:
-        """All that depends only on the other loads, such as a norm's parameters, is computed once."""
+        """A row along which only the first load moves. What depends only on the others is computed once."""
         stream, *others = self._loads
         starts = {i: corner + row * self._strides[i][0] for i, corner in self._corners.items()}
         fixed = {i: starts[i].load(1).splat() for i in others}
@@ -183,7 +183,7 @@ class _Stage:
         choose(width >= self.lanes, in_whole_vectors, in_parts)
 
     def do_whole(self, column: Vec, follows: Vec) -> None:
-        """If it `follows` another vector of its row, it reuses the costly values that do not vary along that."""
+        """One whole vector. If it `follows` another in its row, it reuses the costly values that are fixed there."""
         at = self._at(column)
         self._prefetch(at)
         for i, result in self._compute({i: at[i].load(self.lanes) for i in self._loads}, self.lanes, follows).items():
@@ -201,7 +201,7 @@ class _Stage:
     def _compute(
         self, values: dict[int, Vec], lanes: int, follows: Vec | None, without: int | None = None
     ) -> dict[int, Vec]:
-        """Add to `values` the steps that they lack, but for those that need the load `without`. Gives the stores'."""
+        """Add the missing steps to `values`, except those that need the load `without`. Gives each store's value."""
         values |= {i: scalar.splat(lanes) for i, scalar in self._scalars.items()}
         results = {}
         for i, (kind, dtype, operands) in enumerate(self._steps):
@@ -231,5 +231,5 @@ def _is_function(kind: str) -> bool:
 
 
 def _scalar(word: Pointer, dtype: str) -> Vec:
-    """It is passed in place of an address, as a float64 or an int64."""
+    """A scalar operand, which is passed in place of an address, as a float64 or an int64."""
     return converted(word.viewed("float64" if "float" in dtype else "int64").read(1), dtype)

@@ -1,4 +1,7 @@
-"""Reading four rows at once, far apart. One core reads memory faster along several long streams than along one."""
+"""Reading memory in streams: prefetches, and dot products with four rows at once.
+
+One core reads memory faster along several long streams than along one, so those rows may lie far apart.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +37,7 @@ def prefetch_each(places: Sequence[Pointer], offset: int = 0) -> None:
 
 
 def fetch_ahead(x: Pointer, count: int) -> None:
-    """For a loop that reduces `count` elements at a time."""
+    """Prefetch for a loop that reduces `count` elements at a time."""
     for line in range(0, count * x.itemsize, LINE_BYTES):
         (x.viewed("uint8") + (_REDUCING_AHEAD_BYTES + line)).prefetch()
 
@@ -45,11 +48,13 @@ def four_vectors(x: Pointer) -> tuple[Vec, ...]:
 
 
 def add_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
+    """Add a vector of terms from p on to x's dot product with each column."""
     terms = (x + p).load()
     return tuple(fma(terms, (column + p).load(), total) for column, total in zip(columns, totals, strict=True))
 
 
 def add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int, count: int) -> Sums:
+    """`add_dots` for only `count` terms."""
     terms = (x + p).load_part(count)
     return tuple(
         fma(terms, (column + p).load_part(count), total) for column, total in zip(columns, totals, strict=True)
@@ -57,7 +62,7 @@ def add_last_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int
 
 
 def _two_vectors(src: Pointer, partner: Pointer) -> tuple[Vec, Vec]:
-    """Their lanes match the partner's. bfloat16 widens fastest as the odd elements and the even ones."""
+    """Two vectors whose lanes match the partner's. bfloat16 widens fastest as the even elements and the odd ones."""
     if src.itemsize == 1:
         return src.load(2 * LANES).halves()
     if src.dtype != "bfloat16" or partner.dtype != "bfloat16":
@@ -67,6 +72,7 @@ def _two_vectors(src: Pointer, partner: Pointer) -> tuple[Vec, Vec]:
 
 
 def add_double_dots(totals: Sums, x: Pointer, columns: tuple[Pointer, ...], p: int) -> Sums:
+    """`add_dots` for two vectors of terms. It also prefetches along each column."""
     (first, second), results = _two_vectors(x + p, columns[0]), []
     for column, total in zip(columns, totals, strict=True):
         for line in range(0, 2 * LANES * column.itemsize, LINE_BYTES):

@@ -12,7 +12,7 @@ SCRATCH_BYTES: Final = 2 << 20
 """Each thread's own memory, which a kernel may use as it likes."""
 
 CHUNKS_PER_THREAD: Final = 4
-"""No job has more. There are several, so that the others can make up for a thread that is held up."""
+"""The most chunks of a job for each thread. With several, the others can make up for a thread that is held up."""
 
 # The thread pool's int64 state ends with a claim for each chunk. Those of one thread fill a cache line.
 FIRST_CLAIM: Final = 64
@@ -94,7 +94,7 @@ class Target:
 
     @property
     def has_byte_dots(self) -> bool:
-        """The same, on any architecture."""
+        """`has_vnni`, or its counterpart on Arm."""
         return self.has_vnni or self.has("dotprod")
 
     @property

@@ -18,13 +18,16 @@ _IDLE_YIELDS = 64
 
 @helper
 def _claim(pool: Pointer, thread: int) -> int:
-    """One is free for each thread that has lowered `_UNCLAIMED`. It looks up its own stretch, then down the rest."""
+    """Claim a chunk. One is free for each thread that has lowered `_UNCLAIMED`.
+
+    A thread searches its own stretch upwards, and then the others downwards, away from where their owners begin.
+    """
     chunks, threads, job = pool[_CHUNKS], pool[_THREADS], pool[_JOB]
     first, end = thread % threads * chunks // threads, (thread % threads + 1) * chunks // threads
     chunk: int = first
     for turn in range(chunks):
         chunk = first + turn if first + turn < end else (end - 1 - turn) % chunks
-        # It holds the number of the last job in which this chunk was claimed.
+        # A claim holds the number of the last job in which this chunk was claimed.
         claim = pool + (FIRST_CLAIM + chunk * CLAIM_WORDS)
         if claim.atomic_load() != job and claim.atomic_exchange(job) != job:
             break

@@ -117,7 +117,7 @@ def reduce_rows(
 def reduce_columns(
     rows: int, columns: int, scratch: Pointer, kind: str, strides: Int64s, dst: Result, src: Data
 ) -> None:
-    """At most `STRIP_COLUMNS` of them, whose running results take the end of scratch."""
+    """There are at most `STRIP_COLUMNS` columns. Their running results take the end of scratch."""
     costs(0.2)
     nothing, src_row = _nothing(kind, src), strides[2]
     totals = scratch.viewed(dst.dtype) + (SCRATCH_BYTES // dst.itemsize - 2 * STRIP_COLUMNS)

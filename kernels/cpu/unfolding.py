@@ -43,7 +43,7 @@ def _copy_vectors(
 def _copy_half_vectors(
     dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, step: int, low: int, high: int
 ) -> None:
-    """For short lines. A whole vector would nearly always be stored across two cache lines, which is slow."""
+    """`_copy_vectors` for short lines, where a whole vector would mostly be stored across two cache lines, slowly."""
     with counting(0, planes.times) as c, counting(0, lines.times) as y:
         source = src + (c * planes.src + y * lines.src)
         (dst + (c * planes.dst + y * lines.dst)).store(source.load_part(high, step, start=low).halves()[0])
@@ -53,7 +53,7 @@ def _copy_half_vectors(
 def _copy_columns(
     dst: Pointer, src: Pointer, planes: _Repeat, lines: _Repeat, count: int, step: int, low: int, high: int
 ) -> None:
-    """`count` columns of each line, of which those from `low` to `high` are no padding.
+    """Copy `count` columns of each line. Those outside `low` to `high` are padding, and become 0.
 
     Whole vectors are stored, from right to left, so that the next line overwrites the excess of each.
     """
@@ -83,7 +83,7 @@ def _copy_columns(
 def _copy_inputs(
     to: Pointer, plane: Pointer, planes: _Repeat, geometry: Geometry, down: int, across: int, first: int, count: int
 ) -> None:
-    """What one tap reads of each plane, for `count` positions from `first` on."""
+    """Copy what one tap reads of each plane, for `count` positions from `first` on."""
     vertical, horizontal, _, unfolding = geometry
     height, _, _, stride_down, dilation_down, top, src_row, _ = vertical
     width, _, _, stride, dilation, left, src_column, _ = horizontal
@@ -91,7 +91,7 @@ def _copy_inputs(
     (above, below), (low, high) = inside(y, stride_down, height), inside(x, stride, width)
     row, column = divmod(first, pitch)
     while count > 0:
-        # Part of a line, or whole lines that are all padding or all none.
+        # Each round takes part of a line, or whole lines that are either all padding or all input.
         columns, is_padding = min(pitch - column, count), not above <= row < below
         rows = 1 if columns < pitch else count // pitch
         rows = rows if row >= below else min(rows, (above if row < above else below) - row)
@@ -114,10 +114,10 @@ def unfold(
     count: int,
     images: int,
 ) -> int:
-    """What `taps` taps from `tap` on read of each plane, for `count` positions from `first` on.
+    """Copy what `taps` taps from `tap` on read of each plane, for `count` positions from `first` on.
 
-    Tap t of plane c begins at copies + starts[t] + c * the result. Several `images` follow each other whole, so their
-    taps must not share copies.
+    Gives the spacing: tap t of plane c begins at copies + starts[t] + c * spacing. Several `images` follow each other
+    whole, so their taps must not share copies.
     """
     vertical, horizontal, channels, unfolding = geometry
     positions = vertical.outputs * horizontal.outputs

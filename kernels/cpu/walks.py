@@ -17,7 +17,7 @@ from xnpy.kernels.cpu.language import Pointer, Rest, call_entry, end_streaming, 
 from xnpy.kernels.cpu.target import IN_SCRATCH, Extent
 
 _MOST_AXES = 66
-"""Each axis but two is at least 2 long."""
+"""Enough for any size, since all axes but two are at least 2 long."""
 _MOST_OPERANDS = 256
 
 

@@ -28,7 +28,7 @@ from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import Program
 
 MOST_STAGES: Final = 4096
-"""Loaded code is never freed, as a tape or another thread may be using it. So past this, new programs are declined."""
+"""New programs are declined past this many stages. Code is never freed, as a tape or a thread may still use it."""
 
 _taken: Final[set[Program]] = set()
 
@@ -55,7 +55,10 @@ def prepared(plan: ProgramPlan) -> Callable[[Sequence[CpuStorage]], None]:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _has_tiles(plan: FusedProduct) -> bool:
-    """Other products gain nothing: their results are small beside their operands, or do not come in tiles."""
+    """Whether the program can run on the product's tiles.
+
+    Fusing gains nothing for other products: their results are small beside their operands, or do not come in tiles.
+    """
     product = plan.product
     if isinstance(product, Conv):
         is_tiled = not (found := convolution.as_product(product)) or gemm.is_tiled(found[0], plan.dtype)
@@ -85,7 +88,7 @@ class ProgramOps(Backend[CpuStorage]):
     @accepts(when=_takes_product)
     def fused_product(self, /, *buffers: CpuStorage, plan: FusedProduct) -> None:
         product, writes = plan.product, plan.writes
-        # With lhs left out, rhs holds the place of the sums among the program's buffers.
+        # The program takes one buffer, the sums, where the product takes two. Its address is not read.
         addresses = [each.byte_offset for each in buffers[:writes] + buffers[writes + 1 :]]
         after, lhs, rhs = _table(plan) + int64s(*addresses), buffers[writes], buffers[writes + 1]
         if isinstance(product, Gemm):

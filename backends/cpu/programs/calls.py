@@ -52,7 +52,7 @@ def _is_copy(stage: Map) -> bool:
 
 
 class Table:
-    """An operand without a place in `places` gets one in scratch, from byte `used` on.
+    """Builds the table. An operand without a place in `places` gets one in scratch, from byte `used` on.
 
     If the table `streams`, its stages may write their results past the cache.
     """
@@ -75,10 +75,10 @@ class Table:
         self._words: list[int] = []
         self._calls = 0
         self.cycles = 0.0
-        """For one tile."""
+        """What the calls cost for one tile."""
 
     def packed(self, stages: Iterable[Stage]) -> bytes:
-        """The whole table but for its bases."""
+        """The table for these stages, without the bases that end it."""
         for stage in stages:
             if isinstance(stage, Map):
                 self._map(stage)
@@ -133,6 +133,7 @@ class Table:
         return self._gathered[name, block]
 
     def _ahead(self, name: int, ahead: Ahead) -> Place:
+        """The place that a stage prefetches for an operand."""
         place, counts = self._places[name], self._tiling.counts
         if ahead is Ahead.NEXT_TILE:
             fastest = next((axis for axis, count in enumerate(counts) if count > 1), 0)

@@ -52,7 +52,7 @@ def _on_sums(program: Program) -> tuple[Map, Operands]:
 
 
 def table_after(after: ProgramPlan, layouts: Sequence[Layout], sums: Sums) -> bytes:
-    """All but the addresses of the program's buffers, among which that of the sums is not read."""
+    """The table of calls on a tile of sums. The caller appends the addresses of the program's buffers."""
     stage, operands = _on_sums(after.program)
     axes = [Axis(layouts[0].shape[i], False, tuple([each.strides[i] for each in layouts])) for i in (2, 1, 0)]
     tiling = Tiling(axes, down=1, across=0, height=sums.height, width=sums.width)

@@ -32,21 +32,21 @@ _Start: TypeAlias = Callable[[bytes, Sequence[CpuStorage]], None]
 """Takes a table's bases, and the buffers."""
 
 _TILE_CYCLES: Final = 6000
-"""Enough to hide the calls, and few enough that threads can share small work evenly."""
+"""The work on a tile: enough to hide the calls, and little enough that threads can share a small job evenly."""
 _CACHED_BYTES: Final = 32 << 10
 """What the stages on one tile should touch, so that each finds its operands in the first-level cache."""
 _LONGEST_ROW: Final = 1 << 16
 """Past this, a row and its temporaries leave the second-level cache."""
 _ROWS_TO_SHARE: Final = 32
-"""So many long rows keep the threads busy without being split."""
+"""This many long rows keep the threads busy without being split."""
 _SCRATCH_FOR_TILES: Final = SCRATCH_BYTES * 15 // 16
-"""The rest is for the reductions' running results."""
+"""The rest of scratch is for the reductions' running results."""
 _MANY_TILES: Final = 128
 """Elementwise work with more than this many tiles takes larger ones."""
 _STREAMED_BYTES: Final = 16 << 20
 """A result this large would not stay in the cache, so it is written past it."""
 _STREAMED_WIDTH: Final = 256
-"""Narrower rows have too many cache lines that they fill only in part."""
+"""Narrower rows are not streamed, as they fill too many cache lines only in part."""
 _address: Final = operator.attrgetter("byte_offset")
 
 
@@ -57,7 +57,7 @@ class _Cut(NamedTuple):
     operands: Operands
     usual: int
     most: int
-    """The elements in a tile."""
+    """How many elements a tile should have, and may have."""
 
 
 def operands_of(program: Program) -> Operands:
@@ -86,7 +86,7 @@ def packed_scalars(scalars: Sequence[Scalar]) -> bytes:
 
 
 def places_of(operands: Operands, tiling: Tiling, sizes: Sequence[int]) -> dict[int, Place]:
-    """Of the scalars and the buffers, where a step of the position along each axis is `sizes` elements."""
+    """Where the scalars and the buffers lie. One step of the position along an axis moves by its entry in `sizes`."""
     scalars, still = len(operands) - len(tiling.axes[0].strides), [0] * len(sizes)
     places = {name: Place(base, 0, dtype, 0, 0, still) for base, (name, dtype) in enumerate(operands[:scalars])}
     for buffer, (name, dtype) in enumerate(operands[scalars:]):
@@ -134,7 +134,7 @@ def _in_long_rows(parts: _Cut, axes: list[Axis]) -> Tiling | None:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _planned(program: Program, shape: Shape, strides: tuple[Shape, ...], per_row: Shape, row_axes: int) -> _Start:
-    """Offsets go into the table's bases, so a window that moves is planned once."""
+    """The launch for these strides. Offsets go into the table's bases, so a window that moves is planned once."""
     parts, size = _cut_of(program, per_row), math.prod(shape)
     axes = padded(merged_axes(shape, strides, row_axes), len(strides), reduces=row_axes > 0)
     usual = parts.usual if row_axes else max(parts.usual, min(size // _MANY_TILES, _CACHED_BYTES // 4))
@@ -155,7 +155,7 @@ def _planned(program: Program, shape: Shape, strides: tuple[Shape, ...], per_row
 
 
 def _dense_strides(extents: Sequence[int], first: int, stride: int = 1) -> list[int]:
-    """With axis `first` innermost, and 0 for an axis of length 1."""
+    """Strides without gaps, with axis `first` innermost, and 0 for an axis of length 1."""
     strides = [0] * len(extents)
     for axis in sorted(range(len(extents)), key=lambda axis: axis != first):
         strides[axis], stride = stride if extents[axis] > 1 else 0, stride * extents[axis]
@@ -165,10 +165,10 @@ def _dense_strides(extents: Sequence[int], first: int, stride: int = 1) -> list[
 class _Pass(NamedTuple):
     walk: Callable[[bytes], None]
     kind: Any
-    """Of the reduction whose partial results it leaves, or None."""
+    """The kind of reduction whose partial results the walk leaves, or None."""
     partials: int
     result: int
-    """Their places among the temporary buffers."""
+    """Which of the temporary buffers hold those, and their reduction."""
 
 
 class _InPasses:

@@ -111,7 +111,7 @@ class _Cutter:
                 self._keep([each], is_per_row=self.varies[each] is _Varies.BY_ROW)
         reads = tuple([each if self._steps[each].kind == "load" else ~each for each in (terms, *centres)])
         if centres:
-            # Past the last position, so that it is no value's name.
+            # The difference gets a name past the last position, which no other temporary can have.
             self.centred[name := ~(len(self._steps) + position)] = self._steps[source].dtype
             self.stages.append(Reduction(kind, name, ~position, squares, self._centring(reads, name)))
         else:
@@ -119,7 +119,10 @@ class _Cutter:
         self.kept.add(position)
 
     def _centred(self, position: int) -> list[int]:
-        """A value as another, and then what is subtracted from that. A norm's sums need no pass for the difference."""
+        """The position of x and then those of the centres, if the value is x - centre - ...
+
+        The reduction subtracts them itself, which saves a norm one pass over its row.
+        """
         found = [position]
         while self._steps[found[0]].kind == "sub" and len(found) <= _MOST_CENTRES and found[0] not in self._computed_in:
             terms, centre = self._steps[found[0]].operands
@@ -153,13 +156,14 @@ class _Cutter:
         self._computed_in |= {i: draft for i in draft.computed if self.varies[i] is own and self._steps[i].operands}
 
     def _is_fetched(self, position: int, is_per_row: bool) -> bool:
+        """Whether a new stage reads this value from a temporary, and does not compute it."""
         is_computed = position in self._computed_in
         if self.varies[position] is _Varies.BY_ROW:
             return is_computed or not is_per_row or self._steps[position].kind in REDUCE_KINDS
         return is_computed and not is_per_row
 
     def _keep(self, positions: Collection[int], *, is_per_row: bool) -> None:
-        """Have these values in temporaries. Those that no stage computes yet get a new one, of that sort."""
+        """Make sure that temporaries hold these values. Those that no stage computes yet get a new stage."""
         missing: dict[int, int] = {}
         for i in sorted(set(positions) - self.kept):
             (self._computed_in[i].stores if i in self._computed_in else missing)[~i] = i
@@ -185,7 +189,10 @@ class _Cutter:
 
 
 def _overlapped(stages: list[Stage], steps: tuple[Step, ...]) -> tuple[Stage, ...]:
-    """Memory would idle between the first pass over a tile and the last, so each prefetches for the other."""
+    """Add prefetches, as memory would idle between the first pass over a tile and the last.
+
+    The first pass fetches this tile's destinations, and the last the next tile's sources.
+    """
     passes = {i: stage for i, stage in enumerate(stages) if isinstance(stage, Map) and not stage.is_per_row}
     if passes and len(stages) > 1:
         first, last = min(passes), max(passes)

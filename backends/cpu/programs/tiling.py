@@ -1,6 +1,6 @@
 """Choosing the two axes that a program's tiles span, and their size.
 
-No choice depends on the number of threads, so no sum does.
+No choice depends on the number of threads, so the order of a sum does not either.
 """
 
 import math
@@ -11,13 +11,13 @@ from xnpy.core.layout import Shape
 from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
 
 _SHORT: Final = 6
-"""Along a shorter axis, gathering elements from a long one is faster than filling so few lanes."""
+"""If the innermost axis is shorter, vectors lie along a long axis: gathering beats filling so few lanes."""
 _SHORT_BESIDE_ROWS: Final = 4
-"""The same for an axis that reductions keep, as they fill the lanes from several of its lines."""
+"""The same limit where reductions keep that axis. It is lower, as they fill the lanes from several lines."""
 _WORTH_A_CALL: Final = 512
-"""In elements."""
+"""A tile of this many elements repays the calls on it."""
 _TURNED_SIDE: Final = 64
-"""Of a tile that an operand crosses in the other direction."""
+"""The side of a tile in which an operand is transposed."""
 _ROWS_AT_ONCE: Final = 128
 """Where each lane has a row of its own, a tile takes this many if it can, so that it reads memory in long runs."""
 
@@ -26,11 +26,11 @@ class Axis(NamedTuple):
     extent: int
     is_reduced: bool
     strides: tuple[int, ...]
-    """Of each buffer."""
+    """One for each buffer."""
 
 
 def merged_axes(shape: Shape, strides: Sequence[Shape], row_axes: int) -> list[Axis]:
-    """As few as the buffers allow, from the innermost of the largest buffer outwards. None has length 1."""
+    """The axes, merged where all buffers allow it, from the largest buffer's innermost outwards. None has length 1."""
     first_reduced, by_axis = len(shape) - row_axes, zip(*strides, strict=True)
     axes = [Axis(n, i >= first_reduced, each) for i, (n, each) in enumerate(zip(shape, by_axis, strict=True))]
     axes = [axis for axis in reversed(axes) if axis.extent > 1]
@@ -49,7 +49,7 @@ def merged_axes(shape: Shape, strides: Sequence[Shape], row_axes: int) -> list[A
 
 
 def padded(axes: list[Axis], buffers: int, *, reduces: bool) -> list[Axis]:
-    """With axes of length 1 added until there are two, of which one is reduced if the program `reduces`."""
+    """The axes, with ones of length 1 added until there are two, of which one is reduced if the program `reduces`."""
     if reduces and not any(axis.is_reduced for axis in axes):
         axes = [*axes, Axis(1, True, (0,) * buffers)]
     return axes + [Axis(1, False, (0,) * buffers)] * (2 - len(axes))
@@ -81,7 +81,7 @@ class Tiling(NamedTuple):
 
 
 def pitch_of(width: int) -> int:
-    """Between the rows of a tile in scratch. Short ones have no gaps, so that a stage can take them as one."""
+    """The distance between the rows of a tile in scratch. Short ones have no gaps, so a stage can take them as one."""
     return width if width < 4 * LANES else width + -width % LANES
 
 
@@ -92,6 +92,7 @@ def _even(extent: int, most: int, multiple: int = 1) -> int:
 
 
 def _first_long(axes: list[Axis], candidates: list[int], long: float) -> int:
+    """The first candidate that is at least `long`, or else the longest."""
     return max(candidates, key=lambda i: min(axes[i].extent, long))
 
 

@@ -72,7 +72,7 @@ def _pair_sums(x: Vec) -> Vec:
 
 
 def _in_turn(x: Vec) -> Vec:
-    """x, computed by now. LLVM would finish one sum after another, and run out of registers for their operands."""
+    """x, behind a barrier that computes it here. LLVM would finish one sum after another, and run out of registers."""
     if ir.target().architecture != "x86-64":
         return x
     return x.like(ir.compute(f'call {x.type} asm sideeffect "", "=v,0"({x.typed})'))

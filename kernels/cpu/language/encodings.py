@@ -10,7 +10,7 @@ from xnpy.kernels.cpu.language.control import choose
 from xnpy.kernels.cpu.language.vectors import Vec, any_lane, constant, joined, select
 
 _NAN_OR_SUBNORMAL: Final = 0xA1
-"""As x86's test for classes of floats numbers them."""
+"""The bits for those classes in x86's vfpclass instruction."""
 
 
 class Encoding(NamedTuple):

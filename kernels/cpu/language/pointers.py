@@ -56,7 +56,7 @@ class Pointer:
         return self.address().differs(0)
 
     def read(self, lanes: int) -> Vec:
-        """Bits as they are."""
+        """The stored bits, without decoding them."""
         return Vec(
             ir.compute(f"load {dtypes.llvm_type(self.stored, lanes)}, {self.typed}, align 1"), self.stored, lanes
         )
@@ -112,7 +112,7 @@ class Pointer:
         ir.call_external("void", "llvm.prefetch.p0", self, for_reading, into_every_cache, as_data)
 
     def atomic_load(self) -> Any:
-        """Of an int64, as are the next two."""
+        """This and the next two work on an int64."""
         return Vec(ir.compute(f"load atomic i64, {self.typed} seq_cst, align 8"), "int64")
 
     def atomic_add(self, amount: Operand) -> Any:
