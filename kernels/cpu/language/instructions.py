@@ -2,7 +2,7 @@
 
 import sys
 from types import SimpleNamespace
-from typing import Final
+from typing import Any, Final
 
 from xnpy.kernels.cpu.language import ir
 from xnpy.kernels.cpu.language.control import counting
@@ -29,7 +29,7 @@ def libm(name: str, x: Vec, *more: Operand) -> Vec:
     return lanes.read(x.lanes)
 
 
-def trailing_zeros(x: Vec) -> Vec:
+def trailing_zeros(x: Vec) -> Any:
     return x.like(ir.call_external(x.type, f"llvm.cttz.i{x.bits}", x, constant(False, "mask")))
 
 
