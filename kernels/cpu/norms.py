@@ -83,20 +83,27 @@ def rms_norm(
 
 
 @helper
+def _mean_about(x: Pointer, cols: int, pivot: float, rest: float, squares: bool) -> float:
+    """The mean of x - pivot - rest, or of its square."""
+    total = carry = splat(x, 0)
+    for run in range(0, cols, RUN):
+        partial, end = splat(x, 0), min(run + RUN, cols)
+        for i in range(run, end, LANES):
+            centred = first_lanes((x + i).load_part(end - i) - pivot - rest, end - i, 0.0)
+            partial += centred * centred if squares else centred
+        total, carry = add_exactly(total, carry, partial)
+    whole: float = lane_sum(settled(total, carry)) + 0.0
+    return whole / cols
+
+
+@helper
 def _norm_off_centre_row(
     y: Pointer, x: Pointer, weight: Pointer, bias: Pointer, cols: int, eps: float, remove_mean: bool, mean: float
 ) -> None:
     """`layer_norm` of x less a value near its mean. That difference is exact, and leaves a small mean to round."""
     pivot = mean if abs(mean) < math.inf else lane_max(x.load_part(1, fill=-math.inf)) + 0.0
-    total = carry = splat(x, 0)
-    for i in range(0, cols, LANES):
-        total, carry = add_exactly(total, carry, first_lanes((x + i).load_part(cols - i) - pivot, cols - i, 0.0))
-    rest = lane_sum(settled(total, carry)) / cols
-    total = carry = splat(x, 0)
-    for i in range(0, cols, LANES):
-        centred = first_lanes((x + i).load_part(cols - i) - pivot - rest, cols - i, 0.0)
-        total, carry = add_exactly(total, carry, centred * centred)
-    scale = 1 / math.sqrt(lane_sum(settled(total, carry)) / cols + eps)
+    rest = _mean_about(x, cols, pivot, 0.0, False)
+    scale = 1 / math.sqrt(_mean_about(x, cols, pivot, rest, True) + eps)
     for i in range(0, cols, LANES):
         values = (x + i).load_part(cols - i)
         normed = (values - pivot - rest if remove_mean else values) * scale

@@ -267,3 +267,13 @@ replay()
 print(pool.asleep)
 """
     assert output_of(script, XNPY_NUM_THREADS=2) == "0"
+
+
+@pytest.mark.slow
+def test_layer_norm_of_a_huge_row_far_from_zero_stays_accurate():
+    """Each lane takes more terms than a float32 can count."""
+    cpu, half = xnpy.backend("cpu"), 2**28 + 16
+    x, twos = (cpu.cst(xnpy.float16, value=value, count=2 * half) for value in (999, 2))
+    cpu.fill(x, value=1001, count=half)
+    cpu.layer_norm(x, x, twos, twos, rows=1, cols=2 * half, eps=0.0, remove_mean=True)
+    assert cpu.to_numpy(cpu.slice(x, offset=half - 1, count=2)).tolist() == pytest.approx([4, 0], abs=2**-10)
