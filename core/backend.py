@@ -40,6 +40,7 @@ from xnpy.core.plans import (
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.programs.program import StepKind
 from xnpy.core.storage import S
+from xnpy.core.subclass_checks import check_subclass
 
 
 def _refuse(message: str) -> NoReturn:
@@ -84,7 +85,7 @@ class Backend(ABC, Generic[S]):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        definition.check_subclass(cls, Backend)
+        check_subclass(cls, Backend)
         definition.guard_overrides(cls, Backend)
 
     @classmethod

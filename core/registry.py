@@ -7,9 +7,9 @@ import operator
 from typing import Any, Final, TypeAlias
 
 from xnpy.core.backend import Backend
-from xnpy.core.definition import check_declarations
 from xnpy.core.errors import BackendUnavailableError, DTypeError, needs
 from xnpy.core.interrupts import shielded
+from xnpy.core.subclass_checks import check_declarations
 
 Device: TypeAlias = Backend[Any] | str
 
