@@ -1,7 +1,7 @@
 """The ops of a backend class: putting their guards in place, and asking which code and elements a call would use."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from xnpy.core.accepting import accepted_by
@@ -60,42 +60,42 @@ def method_of(cls: type, op: str) -> Method:
     return method_behind(member, op) or Method(OPS[op], member)
 
 
+def _holds(test: Callable[..., bool], known: Mapping[str, object]) -> bool:
+    """A test that wants an argument which is not known counts as failed."""
+    names = wanted_by(test)
+    return known.keys() >= set(names) and test(*[known[name] for name in names])
+
+
+def _routed(method: Method, known: Mapping[str, Any], for_options: Mapping[str, object]) -> Method:
+    """Follow the overrides to the first that takes a call, as their guards would. `known` includes the backend."""
+    op, backend = method.op, known["backend"]
+    while route := method.route:
+        if (
+            all(known[name] in getattr(backend, declared) for name, declared in op.declared_in.items())
+            and (not op.is_declared or _holds(op.is_declared, known))
+            and not any(_holds(uses, for_options) for name, uses in op.options.items() if name not in route.options)
+            and (not route.when or _holds(route.when, known))
+        ):
+            break
+        method = route.fallback
+    return method
+
+
 def takes(backend: AnyBackend, op: str, plan: object, **typed: object) -> bool:
     """Whether a call with this plan would surely reach the backend's own code, and not the default.
 
     `typed` has something with a dtype for each buffer on which one of the op's options depends.
     """
-    method, offered = method_of(type(backend), op), {"backend": backend, "plan": plan}
-
-    def holds(test: Callable[..., bool] | None, known: dict[str, object] = offered) -> bool:
-        return not test or (known.keys() >= {*(names := wanted_by(test))} and test(*[known[name] for name in names]))
-
-    if not method.route or not holds(method.op.is_declared):
-        return False
-    options = {name for name, is_used in method.op.options.items() if holds(is_used, offered | typed)}
-    while route := method.route:
-        if options <= route.options and holds(route.when):
-            return True
-        method = route.fallback
-    return False
+    known = {"backend": backend, "plan": plan}
+    return _routed(method_of(type(backend), op), known, known | typed).route is not None
 
 
 def method_taking(call: Call) -> Method:
     """The override whose declarations and test let this call in, or else the default."""
     method, backend, arguments, keywords = call
-    op = method.op
-    given = {"backend": backend, **dict(zip(signatures[op.name].positional, arguments, strict=False)), **keywords}
-
-    def holds(test: Callable[..., bool] | None) -> bool:
-        return not test or test(*[given[name] for name in wanted_by(test)])
-
-    while route := method.route:
-        is_declared = all(given[name] in getattr(backend, declared) for name, declared in op.declared_in.items())
-        lacks_option = any(holds(is_used) for name, is_used in op.options.items() if name not in route.options)
-        if is_declared and holds(op.is_declared) and not lacks_option and holds(route.when):
-            break
-        method = route.fallback
-    return method
+    positional = dict(zip(signatures[method.op.name].positional, arguments, strict=False))
+    known = {"backend": backend, **positional, **keywords}
+    return _routed(method, known, known)
 
 
 def layouts_in(call: Call) -> list[tuple[int, Layout]]:
