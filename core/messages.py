@@ -1,4 +1,4 @@
-"""Putting a file's text into an error message, where it must not steer a terminal or fill a log."""
+"""Putting text from outside, such as a file's, into a message, where it must not steer a terminal or fill a log."""
 
 import heapq
 import itertools
@@ -22,10 +22,16 @@ def quoted(value: object) -> str:
     return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
 
 
+def printable(text: str) -> str:
+    """The whole text, quoted if it has a control character."""
+    return text if text.isprintable() else repr(text)
+
+
 def shown(value: object) -> str:
-    """A path or a message as it is, unless it needs quoting."""
+    """A path or a message as `printable` gives it, but shortened if it is long."""
     text = str(value)
-    return text if len(text) <= _LONGEST_TEXT and text.isprintable() else quoted(text)
+    safe = printable(text[: _LONGEST_TEXT + 1])
+    return safe if len(safe) <= _LONGEST_TEXT else quoted(text)
 
 
 def listed(names: Iterable[str]) -> str:
@@ -35,7 +41,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def missing_weight(op: str, name: object, names: Collection[str]) -> MissingWeightError:
-    """With the nearest name: one that differs only by a prefix, as checkpoints often do, or else the most alike."""
+    """The error for a missing name. It suggests one that differs only by a prefix, or else the most alike."""
     import difflib
 
     wanted, known = str(name), [each for each in names if isinstance(each, str) and len(each) <= _LONGEST_TEXT]

@@ -11,6 +11,7 @@ from xnpy.core.dtypes import DType
 from xnpy.core.graph.tracing import users_line
 from xnpy.core.hooks import Call
 from xnpy.core.layout import Shape, dense
+from xnpy.core.messages import printable as printable
 
 _PACKAGES: Final = ("xnpy", "xnpy.nn")
 
@@ -25,11 +26,6 @@ class Description(NamedTuple):
     line: str
     parts: tuple[tuple[str, str], ...]
     """For a fused kernel, the op and the line of each call that it stands for."""
-
-
-def printable(text: str) -> str:
-    """A file's name could otherwise steer a terminal."""
-    return text if text.isprintable() else repr(text)
 
 
 def _public_function() -> str | None:

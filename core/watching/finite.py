@@ -12,9 +12,10 @@ from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import FLOAT8S, Array
 from xnpy.core.errors import NonFiniteError
 from xnpy.core.hooks import Call
+from xnpy.core.messages import printable
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 from xnpy.core.storage import spans_meet
-from xnpy.core.watching.describing import describe, printable
+from xnpy.core.watching.describing import describe
 from xnpy.core.watching.operands import Operand, float_operands
 from xnpy.core.watching.timing import Lap
 from xnpy.core.watching.watcher import Block, Origin

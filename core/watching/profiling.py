@@ -12,8 +12,9 @@ from xnpy.core.dtypes import DType
 from xnpy.core.errors import DTypeError, needs
 from xnpy.core.hooks import Call
 from xnpy.core.layout import Shape
+from xnpy.core.messages import printable
 from xnpy.core.scalars import as_size
-from xnpy.core.watching.describing import Description, describe, printable
+from xnpy.core.watching.describing import Description, describe
 from xnpy.core.watching.timing import Lap
 from xnpy.core.watching.watcher import Block, Origin
 
