@@ -12,6 +12,7 @@ from xnpy.core.definition import method_of
 from xnpy.core.dtypes import DType
 from xnpy.core.hooks import Method
 from xnpy.core.layout import Layout, dense
+from xnpy.core.rules import OPS
 from xnpy.core.spans import clusters, span_of
 from xnpy.core.storage import AnyBackend, Storage
 
@@ -73,6 +74,11 @@ class Node:
         kind = self.keywords.get("kind")
         name = f"{self.method.op.name} {kind}" if kind else self.method.op.name
         return f"{name} in {self.within}" if self.within else name
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether its results are all that it does. A host program's kernel may do more, and a bad id must raise."""
+        return self.method.op.name in OPS and not self.method.op.checks_on_device
 
     @property
     def writes(self) -> list[Value]:

@@ -10,7 +10,6 @@ from xnpy.core.graph.fusion.merging import merge
 from xnpy.core.graph.fusion.pieces import MOST_PIECES, by_pieces
 from xnpy.core.graph.fusion.rows import pays
 from xnpy.core.graph.fusion.timeline import MOST_LOOKS, Timeline, covers
-from xnpy.core.rules import OPS
 
 _MOST_PARTS: Final = 256
 """Copies add no steps, so nothing else would bound a chain of them."""
@@ -143,9 +142,7 @@ def _is_dead(timeline: Timeline, position: int, kernel: Kernel) -> bool:
     for access in kernel.writes:
         if timeline.is_needed(access, position):
             return False
-    # A host program's kernel may do anything, and a bad id has to be reported even if no one wants the result.
-    op = kernel.parts[0].method.op
-    return op.name in OPS and not op.checks_on_device
+    return kernel.parts[0].is_pure
 
 
 def join_producers(timeline: Timeline, *, through_broadcasts: bool) -> None:

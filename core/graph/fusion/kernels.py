@@ -9,7 +9,7 @@ from xnpy.core.definition import method_of
 from xnpy.core.footprints import Footprint, footprint_of
 from xnpy.core.graph.fusion.formula import Formula
 from xnpy.core.graph.fusion.lowering import lower, lower_product
-from xnpy.core.graph.fusion.translating import TRANSLATORS, formula_of
+from xnpy.core.graph.fusion.translating import END_OF_PRODUCT, TRANSLATORS, formula_of
 from xnpy.core.graph.graph import Buffer, Node, Value
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProductBuffers, ProgramPlan
@@ -91,7 +91,7 @@ def _product_kernel(node: Node) -> Kernel | None:
     else:
         dst, lhs, rhs, *bias = node.values
         sums = Value(Buffer(dst.buffer.dtype, 0, node.line), plan.dst)
-        formula, buffers = _formula_on("end of a product", [dst, sums, *bias], {})
+        formula, buffers = _formula_on(END_OF_PRODUCT, [dst, sums, *bias], {})
     if not isinstance(plan, Gemm):
         plan = plan.as_2d()
         lhs, rhs = lhs._replace(layout=plan.src), rhs._replace(layout=plan.weight)
@@ -105,19 +105,19 @@ def kernel_of(node: Node) -> Kernel:
     return (op in _PRODUCTS and _product_kernel(node)) or Kernel((node,), None, node=node)
 
 
-class Call(NamedTuple):
+class PlannedCall(NamedTuple):
     op: str
     plan: ProgramPlan | FusedProduct
     operands: Sequence[Buffer | Value]
 
 
-def call_of(kernel: Kernel) -> Call | None:
+def call_of(kernel: Kernel) -> PlannedCall | None:
     """What runs a kernel's formula, if a plan can say it."""
     if not (formula := kernel.formula):
         return None
     if not (product := kernel.product):
         plan, slots = lower(formula)
-        return Call("run_program", plan, [kernel.buffers[slot] for slot in slots])
+        return PlannedCall("run_program", plan, [kernel.buffers[slot] for slot in slots])
     before, early = None, tuple[Buffer, ...]()
     if product.before and product.before.formula:
         buffers = product.before.buffers
@@ -129,7 +129,7 @@ def call_of(kernel: Kernel) -> Call | None:
     writes = fused.after.writes
     operands: ProductBuffers[Buffer | Value]
     operands = ProductBuffers(early, product.lhs, product.rhs, late[:writes], late[writes + 1 :])
-    return Call("fused_product", fused, fused.join(operands))
+    return PlannedCall("fused_product", fused, fused.join(operands))
 
 
 def _part_name(node: Node) -> str:

@@ -37,7 +37,7 @@ def _roundings(formula: Formula) -> set[int]:
     return {i for i in used if steps[i].kind == "cast" or i in stored or i in exposed}
 
 
-def _instructions(formula: Formula) -> Program:
+def _program_of(formula: Formula) -> Program:
     roundings = _roundings(formula)
     steps: list[Step] = []
     positions: list[int] = []
@@ -52,7 +52,7 @@ def _instructions(formula: Formula) -> Program:
 
 def _lowered(formula: Formula, layouts: list[Layout]) -> Lowered:
     scalars = [(float if x.dtype.is_float else int)(x.number) for x in formula.steps if x.kind == "scalar"]
-    plan = ProgramPlan(_instructions(formula), formula.shape or (1,), layouts, scalars, row_axes=formula.row_axes)
+    plan = ProgramPlan(_program_of(formula), formula.shape or (1,), layouts, scalars, row_axes=formula.row_axes)
     return Lowered(plan, tuple([step.slot for step in formula.stores + formula.loads]))
 
 

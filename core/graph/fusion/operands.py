@@ -53,11 +53,14 @@ def _original(timeline: Timeline, position: int, value: Value) -> Value | None:
     return Value(source, layout_of(found.shape, tuple(strides), found.offset))
 
 
+def _with_sources(node: Node, sources: tuple[Value | None, ...], plan: object) -> Kernel:
+    arguments = node.arguments[0], *sources
+    return kernel_of(Node(node.method, arguments, {"plan": plan}, node.line, node.parts, node.within))
+
+
 def _attention_on(node: Node, q: Value, k: Value, v: Value) -> Kernel:
     plan = node.keywords["plan"]._with_layouts(q.layout, k.layout, v.layout)
-    return kernel_of(
-        Node(node.method, (node.arguments[0], q, k, v, *node.arguments[4:]), {"plan": plan}, node.line, node.parts)
-    )
+    return _with_sources(node, (q, k, v, *node.arguments[4:]), plan)
 
 
 def _product_on(kernel: Kernel, product: Product, lhs: Value, rhs: Value) -> Kernel:
@@ -68,9 +71,7 @@ def _product_on(kernel: Kernel, product: Product, lhs: Value, rhs: Value) -> Ker
         else old._with_layouts(lhs.layout, rhs.layout, old.dst)
     )
     if node and node.method.op.name == "gemm":
-        return kernel_of(
-            Node(node.method, (node.arguments[0], lhs, rhs), {"plan": plan}, node.line, within=node.within)
-        )
+        return _with_sources(node, (lhs, rhs), plan)
     return Kernel(kernel.parts, kernel.formula, kernel.buffers, Product(plan, lhs, rhs))
 
 

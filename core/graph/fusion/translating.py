@@ -206,6 +206,9 @@ def _product(f: Writer, dst: Operand, result: Operand, bias: Operand | None = No
 
 Translator: TypeAlias = Callable[..., Formula | None]
 
+END_OF_PRODUCT: Final = "end of a product"
+"""Stands in for an op's name, for what a product does after its sums."""
+
 TRANSLATORS: Final[Mapping[str, Translator]] = {
     "fill": _fill,
     **dict.fromkeys(("copy", "copy_strided", "copy2d", "to_dtype"), _copy),
@@ -224,7 +227,7 @@ TRANSLATORS: Final[Mapping[str, Translator]] = {
     "add_rms_norm": _add_rms_norm,
     "layer_norm": _layer_norm,
     "run_program": _program,
-    "end of a product": _product,
+    END_OF_PRODUCT: _product,
 }
 
 

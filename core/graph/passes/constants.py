@@ -6,18 +6,13 @@ from xnpy.core import hooks
 from xnpy.core.graph.graph import Buffer, Graph, Node
 from xnpy.core.graph.running import run_checked
 from xnpy.core.hooks import Call
-from xnpy.core.rules import OPS
 
 _MOST_BYTES: Final = 4096
 """A constant keeps its memory, where temporaries share theirs."""
 
 
-def _is_pure(node: Node) -> bool:
-    """A host program's kernel may do anything, and a bad id has to be reported by each run."""
-    return node.method.op.name in OPS and not node.method.op.checks_on_device
-
-
 def fold_constants(graph: Graph) -> Graph:
+    """Run the nodes that read only constants now, and keep their results as constants."""
     ports = set(graph.ports)
     folded: dict[Buffer, Buffer] = {}
     now, later = list[Node](), list[Node]()
@@ -28,7 +23,7 @@ def fold_constants(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         reads_constants = all(value.buffer.is_constant or value.buffer in folded for value in node.reads)
-        folds = reads_constants and _is_pure(node) and all(can_fold(value.buffer) for value in node.writes)
+        folds = reads_constants and node.is_pure and all(can_fold(value.buffer) for value in node.writes)
         if folds:
             for buffer in (value.buffer for value in node.writes):
                 folded[buffer] = Buffer(buffer.dtype, buffer.count, buffer.line, is_constant=True)

@@ -36,11 +36,11 @@ def _can_be_handed_over(buffer: Buffer, layouts: list[Layout]) -> bool:
 def separate_results(graph: Graph) -> Graph:
     """Afterwards each output lies in a buffer that a run allocates, and shares no element with another output."""
     outputs, inputs = list(map(_from_the_start, graph.outputs)), {value.buffer for value in graph.inputs}
-    layouts_in: dict[Buffer, list[Layout]] = collections.defaultdict(list)
+    layouts_by_buffer: dict[Buffer, list[Layout]] = collections.defaultdict(list)
     for value in outputs:
         if not value.buffer.storage and value.buffer not in inputs:
-            layouts_in[value.buffer].append(value.layout)
-    handed_over = {buffer for buffer, layouts in layouts_in.items() if _can_be_handed_over(buffer, layouts)}
+            layouts_by_buffer[value.buffer].append(value.layout)
+    handed_over = {buffer for buffer, layouts in layouts_by_buffer.items() if _can_be_handed_over(buffer, layouts)}
     copies = []
     for i, value in enumerate(outputs):
         if value.buffer not in handed_over:
