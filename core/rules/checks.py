@@ -90,7 +90,7 @@ def strided_target(op: str, backend: AnyBackend, dst: Storage, dtypes: DTypes, l
         raise _before_the_buffer(op, "dst", layout)
     dtype = target(op, "dst", backend, dst, dtypes, layout.stop)
     if not layout.is_contiguous and overlaps_itself(layout):
-        raise ArgumentError(needs(op, "dst's layout", "one that gives each element its own position", layout))
+        raise _shared_positions(op, "dst", layout)
     return dtype
 
 
@@ -149,6 +149,14 @@ def strided_separate_or_same(
     return dtype
 
 
+def check_layout(op: str, name: str, layout: Layout, *, is_written: bool) -> None:
+    """Check a layout without its buffer."""
+    if layout.start < 0:
+        raise _before_the_buffer(op, name, layout)
+    if is_written and overlaps_itself(layout):
+        raise _shared_positions(op, name, layout)
+
+
 def clashes(dst: Storage, dst_layout: Layout, src: Storage, src_layout: Layout) -> bool:
     """Whether the spans of two operands of one shape meet, other than by naming the very same elements."""
     if not spans_meet(dst, dst_layout.start, dst_layout.stop, src, src_layout.start, src_layout.stop):
@@ -176,6 +184,15 @@ def not_empty(op: str, name: str, shape: Shape) -> None:
     """Refuse to take a result from no elements."""
     if 0 in shape:
         raise ArgumentError(needs(op, name, "at least 1", shape[0] if len(shape) == 1 else shape))
+
+
+def wrong_buffer_count(op: str, wanted: int, got: int) -> DTypeError:
+    """The error of an op whose plan says how many buffers it takes."""
+    return DTypeError(needs(op, "the buffers", f"{wanted} in number, as in the plan", got))
+
+
+def _shared_positions(op: str, name: str, layout: Layout) -> ArgumentError:
+    return ArgumentError(needs(op, f"{name}'s layout", "one that gives each element its own position", layout))
 
 
 def _before_the_buffer(op: str, name: str, layout: Layout) -> ArgumentError:

@@ -1,5 +1,7 @@
 """The four convolutions, which share a rule."""
 
+from typing import Final
+
 from xnpy.core.defaults.view import View
 from xnpy.core.dtypes import FLOATS
 from xnpy.core.errors import ArgumentError, needs
@@ -38,7 +40,8 @@ def _layouts(plan: Conv | ConvTranspose) -> list[Layout]:
     return [plan.dst, plan.src, plan.weight, dense(plan.dst.shape[1:2])]
 
 
-_OPTIONS = {"far_flung": lambda plan: plan._is_far_flung}
+FAR_FLUNG: Final = "far_flung"
+_OPTIONS = {FAR_FLUNG: lambda plan: plan._is_far_flung}
 
 OPS = (
     Op("conv1d", _convolution, _layouts, options=_OPTIONS, hands_to="conv2d"),

@@ -1,11 +1,11 @@
 """The strided copies."""
 
 from xnpy.core.dtypes import ALL
-from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.layout import Layout, Shape, dense
 from xnpy.core.op import Op
 from xnpy.core.plans import Assembly
-from xnpy.core.rules.checks import separate, strided_separate, strided_target, target
+from xnpy.core.rules.checks import separate, strided_separate, strided_target, target, wrong_buffer_count
 from xnpy.core.scalars import as_int, as_ints
 from xnpy.core.storage import AnyBackend, Storage
 
@@ -63,7 +63,7 @@ def _copy2d(
 def _assemble(op: str, backend: AnyBackend, buffers: tuple[Storage, ...], plan: Assembly) -> bool:
     layouts = plan.layouts
     if len(buffers) != len(layouts):
-        raise DTypeError(needs(op, "the buffers", f"{len(layouts)} in number, as in the plan", len(buffers)))
+        raise wrong_buffer_count(op, len(layouts), len(buffers))
     dst, written, has_work = buffers[0], layouts[0], False
     dtype = strided_target(op, backend, dst, ALL, written)
     for i in range(1, len(buffers)):

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xnpy.core.dtypes import DType
-from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.errors import ArgumentError, needs
 from xnpy.core.footprints import footprint_of, may_share
 from xnpy.core.kinds import STEP_ONLY_KINDS
-from xnpy.core.layout import Layout, dense, overlaps_itself
+from xnpy.core.layout import Layout, dense
 from xnpy.core.op import Op
 from xnpy.core.plans import Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
-from xnpy.core.rules.checks import clashes, source, target
+from xnpy.core.rules.checks import check_layout, clashes, source, target, wrong_buffer_count
+from xnpy.core.rules.convolution import FAR_FLUNG
 from xnpy.core.storage import AnyBackend, Storage, spans_meet
 
 
@@ -37,13 +38,6 @@ def _are_plain(backend: AnyBackend, buffers: Sequence[Storage], plan: ProgramPla
     return True
 
 
-def _check_layout(op: str, name: str, layout: Layout, is_written: bool) -> None:
-    if layout.start < 0:
-        raise ArgumentError(needs(op, f"{name}'s layout", "within the buffer", f"{layout}, down to {layout.start}"))
-    if is_written and overlaps_itself(layout):
-        raise ArgumentError(needs(op, f"{name}'s layout", "one that gives each element its own position", layout))
-
-
 def _interleave(first: Storage, first_layout: Layout, second: Storage, second_layout: Layout) -> bool:
     """Whether two destinations whose spans meet share no element, as the two halves of each row."""
     gap, rest = divmod(second.byte_offset - first.byte_offset, first.dtype.itemsize)
@@ -63,9 +57,9 @@ def _check_buffers(
     layouts: Sequence[Layout] = plan.layouts
     dtypes: Sequence[DType] = plan.dtypes
     if len(buffers) != len(layouts):
-        raise DTypeError(needs(op, "the buffers", f"{len(layouts)} in number, as in the plan", len(buffers)))
+        raise wrong_buffer_count(op, len(layouts), len(buffers))
     for i, (storage, dtype, layout) in enumerate(zip(buffers, dtypes, layouts, strict=True)):
-        _check_layout(op, f"buffer {i}", layout, i < plan.writes)
+        check_layout(op, f"buffer {i}", layout, is_written=i < plan.writes)
         (target if i < plan.writes else source)(op, f"buffer {i}", backend, storage, (dtype,), layout.stop)
         for j, (dst, written) in enumerate(zip(buffers[: min(i, plan.writes)], layouts, strict=False)):
             if spans_meet(dst, written.start, written.stop, storage, layout.start, layout.stop):
@@ -89,12 +83,13 @@ def _fused_product(op: str, backend: AnyBackend, buffers: tuple[Storage, ...], p
     if not _are_plain(backend, buffers, plan):
         in_place = range(plan.writes - after.writes, plan.writes), range(count + 1 - len(after.program.sources), count)
         _check_buffers(op, backend, buffers, plan, in_place)
-        _check_layout(op, "the result", plan.product.dst, True)
+        check_layout(op, "the result", plan.product.dst, is_written=True)
     lhs = plan.operands[0]
     if plan.before:
         _check_lhs(op, lhs, plan.before.layouts[0])
     if lhs.size and 0 not in after.shape:
         return True
+    # The product has no terms or no elements, so the programs run by themselves, on sums of 0.
     parts = plan.split(buffers)
     if plan.before:
         backend.run_program(*parts.before, plan=plan.before)
@@ -137,6 +132,6 @@ OPS = (
         lambda plan: plan.layouts,
         writes=None,
         is_declared=_are_declared,
-        options={"far_flung": _is_far_flung},
+        options={FAR_FLUNG: _is_far_flung},
     ),
 )
