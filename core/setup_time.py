@@ -21,6 +21,7 @@ def clock() -> float:
 
 
 def counted(setup: Callable[[], Result]) -> Result:
+    """Call `setup` with `clock` standing still."""
     before, start = this_thread.seconds, time.perf_counter()
     try:
         return setup()

@@ -26,23 +26,23 @@ def _instance(cls: type, op: str, name: str, value: Any) -> Any:
     return value
 
 
-_CONVERTERS: Final[dict[str, Callable[[str, str, Any], Any]]] = {
-    "int": as_size,
-    "int | S": functools.partial(_or_buffer, as_size),
-    "float": as_float,
-    "float | S": functools.partial(_or_buffer, as_float),
-    "bool": as_flag,
-}
-
-
 class Keyword(NamedTuple):
-    """An annotation as a check."""
+    """The check that a keyword's annotation stands for."""
 
     usual_type: type
     """A value of exactly this type needs no converting."""
-    choices: frozenset[str]
     convert: Callable[[str, str, Any], Any]
     """Takes the op's name, the keyword and any value, and returns what the backend is given."""
+    choices: frozenset[str] = frozenset()
+
+
+_NUMBERS: Final = {
+    "int": Keyword(int, as_size),
+    "int | S": Keyword(int, functools.partial(_or_buffer, as_size)),
+    "float": Keyword(float, as_float),
+    "float | S": Keyword(float, functools.partial(_or_buffer, as_float)),
+    "bool": Keyword(bool, as_flag),
+}
 
 
 class Signature:
@@ -69,17 +69,15 @@ class Signature:
 
     def keyword(self, name: str) -> Keyword:
         annotation = self.declared.__annotations__[name]
-        if convert := _CONVERTERS.get(annotation):
-            return Keyword(
-                {"float": float, "float | S": float, "bool": bool}.get(annotation, int), frozenset(), convert
-            )
+        if annotation in _NUMBERS:
+            return _NUMBERS[annotation]
         meaning = self.declared.__globals__[annotation]
         if choices := get_args(meaning):
-            return Keyword(str, frozenset(choices), functools.partial(_choice, choices))
-        return Keyword(meaning, frozenset(), functools.partial(_instance, meaning))
+            return Keyword(str, functools.partial(_choice, choices), frozenset(choices))
+        return Keyword(meaning, functools.partial(_instance, meaning))
 
 
 def wanted_by(function: Any) -> tuple[str, ...]:
-    """The arguments that one of a record's functions takes."""
+    """The names of a function's parameters. A rule or a test is given the op's arguments of those names."""
     names: tuple[str, ...] = function.__code__.co_varnames[: function.__code__.co_argcount]
     return names

@@ -23,8 +23,8 @@ def timed(call: Call, run: hooks.Hook) -> tuple[Any, Lap]:
     if call.method.op.name not in _TRANSFERS and (time_launches := getattr(backend, "_time_launches", None)):
         return None, Lap(time.perf_counter(), time_launches(lambda: run(call)))
     backend.synchronize()
-    spent, start = setup_time.this_thread.seconds, time.perf_counter()
+    start, began = time.perf_counter(), setup_time.clock()
     result = run(call)
     backend.synchronize()
-    seconds = time.perf_counter() - start - (setup_time.this_thread.seconds - spent)
+    seconds = setup_time.clock() - began
     return result, Lap(start, lambda: seconds)
