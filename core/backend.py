@@ -263,7 +263,7 @@ class Backend(ABC, Generic[S]):
         The other kinds are the functions of their names. round sends halves to even, and sign keeps a NaN. `parameter`
         is used as the nearest value of the compute type.
         """
-        defaults.elementwise.composed_unary(self, dst, src, kind=kind, count=count, parameter=parameter)
+        defaults.elementwise.composed_unary(self, dst, src, kind, count, parameter)
 
     def inplace_unary(self, dst: S, /, *, kind: UnaryKind, count: int, parameter: float = 0.0) -> None:
         """dst[i] = kind(dst[i])"""
@@ -417,11 +417,11 @@ class Backend(ABC, Generic[S]):
         The format is q4_0, q4_1, q5_0, q5_1, q8_0 or mxfp4, whose formulas are in docs/ops.md. No value of a block
         stays finite if one of them is not. The default runs on the host.
         """
-        defaults.quantized.quantize(self, dst, src, format=format, count=count)
+        defaults.quantized.quantize(self, dst, src, format, count)
 
     def dequantize(self, dst: S, src: S, /, *, format: QuantFormat, count: int) -> None:
         """Unpack `count` values from the blocks in a uint8 src: the `gguf` package's float32 values, then cast."""
-        defaults.quantized.dequantize(self, dst, src, format=format, count=count)
+        defaults.quantized.dequantize(self, dst, src, format, count)
 
     def quantized_gemm(self, dst: S, src: S, weight: S, /, *, format: QuantFormat, m: int, n: int, k: int) -> None:
         """dst (m, n) = src (m, k) @ weight (n, k) transposed, without expanding the packed weight whole.
@@ -430,7 +430,7 @@ class Backend(ABC, Generic[S]):
         k divides by that. A format's minimums may still multiply the unrounded src. With a half dtype, it may round
         the weight's values to that dtype.
         """
-        defaults.quantized.quantized_gemm(self, dst, src, weight, format=format, m=m, n=n, k=k)
+        defaults.quantized.quantized_gemm(self, dst, src, weight, format, m, n, k)
 
     # Experts
 

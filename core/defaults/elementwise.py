@@ -63,7 +63,7 @@ _FORMULAS: dict[UnaryKind, Callable[[View], View]] = {
 
 
 def composed_unary(
-    backend: AnyBackend, dst: Storage, src: Storage, *, kind: UnaryKind, count: int, parameter: float
+    backend: AnyBackend, dst: Storage, src: Storage, kind: UnaryKind, count: int, parameter: float
 ) -> None:
     if kind not in _FORMULAS and kind != "elu":
         declared = ", ".join(sorted(backend.unary_kinds))

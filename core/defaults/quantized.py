@@ -11,7 +11,7 @@ from xnpy.core.formats import BLOCK_FORMATS, QuantFormat, packed_bytes
 from xnpy.core.storage import AnyBackend, Storage
 
 
-def quantize(backend: AnyBackend, dst: Storage, src: Storage, *, format: QuantFormat, count: int) -> None:
+def quantize(backend: AnyBackend, dst: Storage, src: Storage, format: QuantFormat, count: int) -> None:
     warn_once(backend, "quantize")
     block_values, pack = BLOCK_FORMATS[format].block_values, PACKERS[format]
     with np.errstate(all="ignore"):
@@ -21,7 +21,7 @@ def quantize(backend: AnyBackend, dst: Storage, src: Storage, *, format: QuantFo
     backend.upload(dst, np.concatenate(packed))
 
 
-def dequantize(backend: AnyBackend, dst: Storage, src: Storage, *, format: QuantFormat, count: int) -> None:
+def dequantize(backend: AnyBackend, dst: Storage, src: Storage, format: QuantFormat, count: int) -> None:
     record, unpack = BLOCK_FORMATS[format], UNPACKERS[format]
     total = count // record.block_values
     values = View.dense(backend, dst, total, record.block_values)
@@ -31,7 +31,7 @@ def dequantize(backend: AnyBackend, dst: Storage, src: Storage, *, format: Quant
 
 
 def quantized_gemm(
-    backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, *, format: QuantFormat, m: int, n: int, k: int
+    backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, format: QuantFormat, m: int, n: int, k: int
 ) -> None:
     x, result = View.dense(backend, src, 1, m, k).widened(), View.dense(backend, dst, 1, m, n)
     packed = View.dense(backend, weight, n, packed_bytes(format, k))
