@@ -60,6 +60,9 @@ class Backend(ABC, Generic[S]):
     Each op's argument rule runs before the backend's code does. So a method sees only valid calls, with Python
     numbers, every keyword present, and at least one element to write and one term in each sum. Only values on the
     device, such as ids and lengths, are left for it to check. Half types compute in float32 and round once.
+
+    An "option" is a feature that reaches an override only if that names it in `accepts`. With "float32_parameters",
+    the operands that the op names are float32 while the activations have a half type.
     """
 
     dtypes: Set[DType] = REQUIRED
@@ -90,7 +93,7 @@ class Backend(ABC, Generic[S]):
 
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
-        # Or `register` would make a backend of a class without rules.
+        # Without this, `Backend.register` could make a backend of a class whose ops have no rules.
         return cls in other.__mro__
 
     def __repr__(self) -> str:
@@ -131,46 +134,6 @@ class Backend(ABC, Generic[S]):
     def release_memory(self) -> None:
         """Give the memory that is cached for reuse back to the system. May wait for queued work."""
         return
-
-    def capture(self, work: Callable[[Self], None], /) -> Callable[[], None]:
-        """A function that does what `work(self)` does, to be called many times by one thread at a time.
-
-        `work` runs a fixed list of ops on the backend that it is given. An override may call it to record their
-        launches, which must write nothing. This is a hook for `xnpy.capture`, which programs call instead: that keeps
-        the buffers of `work` alive for as long as the result, and also any that its ops allocate.
-        """
-        return functools.partial(work, self)
-
-    def with_settings_frozen(self) -> Self:
-        """An instance for a replay's ops, which keeps today's settings. For a backend whose `capture` keeps them."""
-        return self
-
-    # Sharing memory. A backend that leaves these alone exchanges tensors by copy.
-
-    def adopt(self, storage: S, /) -> None:
-        """Called before an op uses another instance's storage, so that instances with their own queues keep order."""
-        return
-
-    @property
-    def dlpack_device(self) -> tuple[int, int] | None:
-        """DLPack's device type and number, if the backend implements `lend` and `borrow`."""
-        return None
-
-    @property
-    def dlpack_stream(self) -> int | None:
-        """The stream that a producer must order its work before."""
-        return None
-
-    def lend(self, storage: S, /, *, stream: int | None) -> int:
-        """The storage's address, for a consumer that keeps the storage alive and uses DLPack's `stream`."""
-        _refuse(f"lend: {self.name} cannot share its memory")
-
-    def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> S:
-        """A storage on memory that lasts as long as `keeper`. Later ops wait for `stream`, if there is one.
-
-        A `stream` of 0 means that the producer did not say which one it used.
-        """
-        _refuse(f"borrow: {self.name} cannot use another library's memory")
 
     # Storage
 
@@ -388,7 +351,7 @@ class Backend(ABC, Generic[S]):
         defaults.indexing.gather_strided(self, dst, src, ids, plan)
 
     def scatter_strided(self, dst: S, src: S, ids: S, /, *, plan: Indexing, add: bool = False) -> None:
-        """`scatter_set`, or with `add` `scatter_add`, in the same way: dst is the table, and src what is picked."""
+        """`scatter_set` through layouts, or `scatter_add` with `add`: dst is the table, and src what is picked."""
         defaults.indexing.scatter_strided(self, dst, src, ids, plan, add)
 
     # Gemm
@@ -403,9 +366,9 @@ class Backend(ABC, Generic[S]):
         """dst (m, n) = src (m, k) @ w.T, where w[j, p] = weight[j, p] * scale[j // block_rows, p // block_cols].
 
         The weight is int8, a float8, src's dtype, or a half type beside float32, and is never expanded whole. The scale
-        has any float dtype, and is 1 if left out. w may be rounded to a half src's precision, in a unit for each row.
-        With `round_input` a backend may round src to a one-byte weight's dtype, in steps that take the largest
-        magnitude of each row, or of each 32 or 128 values, to that dtype's largest.
+        has any float dtype, and is 1 if left out. Beside a half src, w may be rounded to src's precision, after each
+        row is scaled by a factor of its own. With `round_input` a backend may round src to a one-byte weight's dtype,
+        in steps that take the largest magnitude of each row, or of each 32 or 128 values, to that dtype's largest.
         """
         defaults.scaled.scaled_gemm(self, dst, src, weight, scale, plan)
 
@@ -441,8 +404,8 @@ class Backend(ABC, Generic[S]):
         """
         defaults.experts.expert_gemm(self, dst, src, weight, ids, plan)
 
-    # Norms, on the rows of a dense (rows, cols) buffer of floats. dst may be src. Beside a half src, the weight and
-    # the bias may both be float32, which is the option "float32_parameters".
+    # Norms, on the rows of a dense (rows, cols) buffer of floats. dst may be src. The option "float32_parameters" is
+    # for the weight and the bias together.
 
     def softmax(self, dst: S, src: S, /, *, rows: int, cols: int) -> None:
         """exp(x - max(x)) / sum(exp(x - max(x))). A row of -inf gives NaN."""
@@ -466,8 +429,8 @@ class Backend(ABC, Generic[S]):
     def rope(self, dst: S, src: S, cos: S, sin: S, /, *, plan: Rope, pos: int | S = 0) -> None:
         """Rotate each pair (u, v) = (x[j], x[j + table_width]) to (u cos - v sin, u sin + v cos). dst may be src.
 
-        Step i uses row pos + i of the tables. `pos` may be integers on the device, one for each batch entry. Beside a
-        half src both tables may be float32, which is the option "float32_parameters". Values past the pairs are copied.
+        Step i uses row pos + i of the tables. `pos` may be integers on the device, one for each batch entry. Values
+        past the pairs are copied. The option "float32_parameters" is for both tables together.
         """
         defaults.rope.rope(self, dst, src, cos, sin, plan, pos, interleaved=False)
 
@@ -486,9 +449,9 @@ class Backend(ABC, Generic[S]):
     ) -> None:
         """softmax(q @ k.T * scale + mask) @ v. Query head i uses key head i // (heads / kv_heads).
 
-        `mask` has q's dtype, or is bool and keeps the keys where it is true. Beside a half q it may be float32, which
-        is the option "float32_parameters". `kv_len` holds an integer for each batch entry; keys past it never affect
-        the result. `causal` aligns the last query with the last key in use. A query with no key gives zeros.
+        `mask` has q's dtype, or is bool and keeps the keys where it is true. The option "float32_parameters" is for
+        the mask. `kv_len` holds an integer for each batch entry; keys past it never affect the result. `causal` aligns
+        the last query with the last key in use. A query with no key gives zeros.
         """
         defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
 
@@ -513,11 +476,15 @@ class Backend(ABC, Generic[S]):
         A query at p sees key j only if |p - j| < window. A scaled score s becomes softcap * tanh(s / softcap) before
         the mask. `sinks` has one more logit for each head, whose value is 0, in q's dtype or its compute type.
 
-        Packed, sequence s has the queries q_starts[s] to q_starts[s + 1], and so with the keys. A query of no sequence
-        gives zeros. Paged, it has kv_len[s] keys, and key j is slot j % page_size of page block_table[s, j //
-        page_size]. Pages that none of its queries see are neither read nor checked. For both, the default reads those
-        integers back.
+        Packed: sequence s has the queries from q_starts[s] to q_starts[s + 1], and kv_starts bounds its keys likewise.
+        A query of no sequence gives zeros.
+
+        Paged: sequence s has kv_len[s] keys, and key j is slot j % page_size of page block_table[s, j // page_size].
+        Pages that none of its queries see are neither read nor checked.
+
+        For packed or paged sequences, the default reads those integers back.
         """
+        # The warning is given here, as the CPU backend calls the same default and is on the host anyway.
         if not plan.is_batched:
             warn_once(self, "extended_attention")
         further = mask, kv_len, sinks, q_starts, kv_starts, block_table
@@ -640,9 +607,11 @@ class Backend(ABC, Generic[S]):
     ) -> None:
         """dst[r] = an int64 token drawn from softmax(logits[r] / temperature), or with temperature 0 the first largest.
 
-        Ranked as by `top_k`, it is among the first top_k unless that is 0, then among the fewest of those that hold
-        top_p of their probability, and has at least min_p of the largest. An option on the device has an int64 or a
-        float32 for each row. docs/ops.md gives the draw, and the rows to refuse. The default runs on the host.
+        The tokens are ranked as by the op `top_k`. The first top_k stay, unless that is 0; then the fewest that hold
+        top_p of their probability; then those with at least min_p of the largest. A keyword that is a buffer has an
+        int64 or a float32 for each row. docs/ops.md gives the draw and the rows to refuse.
+
+        The default runs on the host.
         """
         filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
         defaults.sampling.sample(self, dst, logits, rows, cols, seed=seed, offset=offset, **filters)
@@ -723,6 +692,48 @@ class Backend(ABC, Generic[S]):
     def prefers_channels_last(self, plan: Conv | ConvTranspose, dtype: DType, /) -> bool:
         """Whether `fused_product` does this 2-D convolution faster with the channels innermost, in src and dst."""
         return False
+
+    # Faster replays, which are optional
+
+    def capture(self, work: Callable[[Self], None], /) -> Callable[[], None]:
+        """A function that does what `work(self)` does, to be called many times by one thread at a time.
+
+        `work` runs a fixed list of ops on the backend that it is given. An override may call it to record their
+        launches, and must write nothing meanwhile. Users call `xnpy.capture` instead, which keeps the buffers of `work`
+        alive for as long as the result, and also any that its ops allocate.
+        """
+        return functools.partial(work, self)
+
+    def with_settings_frozen(self) -> Self:
+        """An instance whose settings stay as they are now, for a replay's ops. Needed if `capture` freezes them."""
+        return self
+
+    # Sharing memory, which is optional. A backend that leaves these alone exchanges tensors by copy.
+
+    def adopt(self, storage: S, /) -> None:
+        """Called before an op uses another instance's storage, so that instances with their own queues keep order."""
+        return
+
+    @property
+    def dlpack_device(self) -> tuple[int, int] | None:
+        """DLPack's device type and number, if the backend implements `lend` and `borrow`."""
+        return None
+
+    @property
+    def dlpack_stream(self) -> int | None:
+        """The stream that a producer must order its work before."""
+        return None
+
+    def lend(self, storage: S, /, *, stream: int | None) -> int:
+        """The storage's address, for a consumer that keeps the storage alive and uses DLPack's `stream`."""
+        _refuse(f"lend: {self.name} cannot share its memory")
+
+    def borrow(self, dtype: DType, /, *, address: int, count: int, keeper: object, stream: int | None) -> S:
+        """A storage on memory that lasts as long as `keeper`. Later ops wait for `stream`, if there is one.
+
+        A `stream` of 0 means that the producer did not say which one it used.
+        """
+        _refuse(f"borrow: {self.name} cannot use another library's memory")
 
 
 definition.guard_defaults(Backend)
