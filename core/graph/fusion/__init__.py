@@ -1,10 +1,13 @@
 """Rewriting a graph into programs and fused products, where the backend's own code takes them.
 
-kernels.py, translating.py, lowering.py     from nodes to kernels with formulas, and back
-formula.py, merging.py, pieces.py, walks.py            the algebra of formulas, which is pure and cached
-timeline.py                                 what may move past what, and what is still needed
-rows.py                                     which ops along rows a host leaves as they are
-the other files                             the passes
+A formula is a program while it is being fused, and its slots number the buffers that it uses. A kernel is a formula on
+real buffers, perhaps after a product. The passes rewrite a timeline of kernels, and `fuse` gives their order.
+
+kernels.py, translating.py, lowering.py        from nodes to kernels with formulas, and back
+formula.py, merging.py, pieces.py, walks.py    the algebra of formulas, which is pure and cached
+timeline.py                                    what may move past what, and what is still needed
+rows.py                                        which ops along rows a host leaves as they are
+the other files                                the passes
 """
 
 from xnpy.core.definition import method_of
@@ -20,7 +23,7 @@ from xnpy.core.graph.graph import Graph
 
 
 def fuse(graph: Graph) -> Graph:
-    """A graph that leaves the same in its inputs, its outputs and the buffers that have a storage."""
+    """The graph in fewer nodes. It leaves the same values in the inputs, outputs and buffers that have a storage."""
     backend = graph.backend
     if not any(method_of(type(backend), op).route for op in ("run_program", "fused_product")):
         return graph

@@ -19,7 +19,7 @@ from xnpy.core.plans import Attention, Gemm
 from xnpy.core.storage import AnyBackend, is_host
 
 _WIDEST_HEAD: Final = 128
-"""Wider ones leave a fused kernel few registers, and make the scores a small part of the work."""
+"""Wider heads leave a fused kernel few registers, and make the scores a small part of the work."""
 
 
 class _Softmax(NamedTuple):
@@ -28,7 +28,7 @@ class _Softmax(NamedTuple):
     scores: Step
     scale: float
     mask: int | None = None
-    """The position of a value that is added to them, or of a condition."""
+    """The position of the step that is added to the scores, or of the condition that selects among them."""
     hides: bool = False
     """Whether that condition holds for the keys that are left out."""
 
@@ -40,7 +40,7 @@ def takes_attention(backend: AnyBackend, node: Node) -> bool:
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)
 def _as_softmax(formula: Formula, slot: int) -> _Softmax | None:
-    """For a formula that has the scores in this slot."""
+    """Match a formula against a softmax of scaled and masked scores, which it loads from `slot`."""
     steps, dtype = formula.steps, formula.stores[0].dtype
 
     def bare(i: int) -> int:
@@ -49,7 +49,7 @@ def _as_softmax(formula: Formula, slot: int) -> _Softmax | None:
         return i
 
     def operands(i: int, kind: str) -> list[int]:
-        """Two of them, which are -1 unless the step is of this kind."""
+        """The first two operands of step i, or -1 for both if it is not of this kind."""
         return [*map(bare, steps[i].operands), -1][:2] if i >= 0 and steps[i].kind == kind else [-1, -1]
 
     powers, total = operands(bare(formula.stores[0].operands[0]), "div")
@@ -79,7 +79,10 @@ def _as_softmax(formula: Formula, slot: int) -> _Softmax | None:
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)
 def _mask_formula(formula: Formula, softmax: _Softmax, walk: Walk, slot: int) -> tuple[Formula, Shape] | None:
-    """Stores each distinct row of the mask to `slot`, and to the next one a NaN if it leaves no key, or else a 0."""
+    """A formula that makes the mask, and the mask's shape without its repeated rows.
+
+    It stores the mask to `slot`. To the next slot it stores a flag for each row: NaN if no key is left, else 0.
+    """
     assert softmax.mask is not None
     moved, draft, used = formula.moved(lambda step: walk.of(step.footprint), 1), Draft(), {softmax.mask}
     for i in reversed(range(softmax.mask + 1)):
@@ -105,8 +108,8 @@ def _mask_formula(formula: Formula, softmax: _Softmax, walk: Walk, slot: int) ->
 
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)
-def _spoiling(dtype: DType, dst: Footprint, rows: Layout) -> Formula | None:
-    """Attention gives zeros for a query without keys, where a softmax gives NaN."""
+def _restoring_nan(dtype: DType, dst: Footprint, rows: Layout) -> Formula | None:
+    """Subtracts each row's flag, as the op gives zeros for a query without keys, where the softmax gave NaN."""
     writer = Writer()
     attended = writer.load(Operand(1, dtype, dst._replace(offset=0)))
     flags = writer.load(Operand(2, dtype.compute, footprint_of(rows.broadcast_to(dst.shape))))
@@ -114,7 +117,7 @@ def _spoiling(dtype: DType, dst: Footprint, rows: Layout) -> Formula | None:
 
 
 def _heads_in(timeline: Timeline, operands: list[Value], scores: Footprint, shape: Shape) -> int:
-    """How a product's batch splits into entries and heads, as the copies of its operands or the mask show."""
+    """The number of heads in a product's batch, as far as the softmax's shape or the copies of the operands show it."""
     pairs = [(footprint_of(dense(shape), scores.offset), scores)]
     for buffer, footprint in map(access_of, operands):
         pairs += [(footprint, timeline[link[0]].writes[0][1])] if (link := timeline.sole_link(buffer)) else []
@@ -137,14 +140,17 @@ def _gemm_at(timeline: Timeline, position: int) -> tuple[Node, Gemm] | None:
 
 
 def _is_by_rows(footprint: Footprint, matrices: Value) -> bool:
-    """Whether it is all of these dense matrices, with their rows along its last axis."""
+    """Whether a footprint covers all of these dense matrices, with their rows along its last axis."""
     whole = access_of(matrices)[1]
     is_all = footprint == packed(footprint.shape, range(len(footprint.shape)))._replace(offset=whole.offset)
     return is_all and matrices.layout.is_contiguous and math.prod(footprint.shape) == matrices.layout.size
 
 
 def _chain(timeline: Timeline, last: int) -> tuple[int, int, _Softmax] | None:
-    """The positions of the first product and of the softmax, if each result serves only the next of the three."""
+    """Match product, softmax, product, ending at `last`, where each result serves only the next of the three.
+
+    Returns the positions of the first two, and what the softmax does to the scores.
+    """
     if not (second := _gemm_at(timeline, last)) or not (link := timeline.sole_link(second[0].reads[0].buffer)):
         return None
     kernel, weights, plan = timeline[middle := link[0]], second[0].reads[0], second[1]
@@ -164,11 +170,11 @@ def _chain(timeline: Timeline, last: int) -> tuple[int, int, _Softmax] | None:
 
 
 def _replacements(timeline: Timeline, first: int, middle: int, last: int, softmax: _Softmax) -> dict[int, list[Kernel]]:
-    """The kernels for the three positions, or nothing."""
+    """The kernels that take the place of a chain's three, by position. It is empty if the chain should stay."""
     (scores, q, k), (dst, _, v) = timeline[first].parts[0].values, (final := timeline[last].parts[0]).values
     kernel, dtype, backend = timeline[middle], dst.buffer.dtype, timeline.backend
     sources = [access_of(value) for value in (q, k, v)]
-    # On a device, only half types have tensor cores to make up for the library's products.
+    # On a GPU the op beats the library's two products only with tensor cores, which need a half type.
     pays = (dtype.is_half or is_host(backend)) and max(q.layout.shape[2], v.layout.shape[2]) <= _WIDEST_HEAD
     if not pays or not timeline.stay_unwritten(sources[:2], first, last):
         return {}
@@ -188,7 +194,7 @@ def _replacements(timeline: Timeline, first: int, middle: int, last: int, softma
         mask = Value(Buffer(formula.stores[0].dtype, math.prod(shape), final.line), dense(shape))
         flags, result = Buffer(dtype.compute, math.prod(shape[:3]), final.line), Value(attended, result.layout)
         before = [Kernel(kernel.parts, formula, (*kernel.buffers, mask.buffer, flags))]
-        after = [Kernel((final,), _spoiling(dtype, written, dense((*shape[:3], 1))), (buffer, attended, flags))]
+        after = [Kernel((final,), _restoring_nan(dtype, written, dense((*shape[:3], 1))), (buffer, attended, flags))]
     plan = Attention(q.layout, k.layout, v.layout, mask and mask.layout, scale=softmax.scale)
     nodes = (*timeline[first].parts, *kernel.parts, final)
     arguments = result, q, k, v, mask and mask._replace(layout=plan.mask or mask.layout), None
@@ -200,7 +206,7 @@ def _replacements(timeline: Timeline, first: int, middle: int, last: int, softma
 
 
 def join_attention(timeline: Timeline) -> bool:
-    """Returns whether it found any."""
+    """Replace each chain by the op, and return whether there was one."""
     changes: dict[int, list[Kernel]] = {}
     for last, _ in timeline.backward():
         if last not in changes and (chain := _chain(timeline, last)):

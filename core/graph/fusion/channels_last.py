@@ -82,7 +82,10 @@ def _reading(plan: Conv | ConvTranspose, src: Layout) -> Conv | ConvTranspose:
 
 
 def _isolated(kernel: Kernel, timeline: Timeline, seeds: dict[Buffer, int]) -> list[Kernel]:
-    """A convolution between two copies, if it prefers that. Its new buffers go to `seeds`, with their batch."""
+    """A convolution that prefers its channels last, as a copy, itself in that order, and a copy back.
+
+    Its two new buffers go to `seeds`, with their batch size. Any other kernel is returned alone.
+    """
     formula, product, line = kernel.formula, kernel.product, kernel.parts[0].line
     if (
         not formula
@@ -111,7 +114,7 @@ def _isolated(kernel: Kernel, timeline: Timeline, seeds: dict[Buffer, int]) -> l
 
 
 def _neighbours(kernel: Kernel, buffer: Buffer, batch: int) -> Iterator[tuple[Buffer, _Images]]:
-    """The other buffers of a program in which the channels of this one lie a whole image apart."""
+    """A program's buffers that have their channels first where `buffer` has them last, each with its shape."""
     accesses = kernel.writes + kernel.reads
     strides = next(footprint.strides for each, footprint in accesses if each is buffer)
     if kernel.program and 1 in strides:

@@ -46,7 +46,7 @@ class Step(NamedTuple):
 class Formula:
     """Steps over the elements of `shape`, whose last `row_axes` axes form the rows. It never changes.
 
-    Formulas compare by identity. They come from caches, so equal layers share them, and the work on them too.
+    Formulas compare by identity. They come from caches, so equal layers share their formulas and are fused only once.
     """
 
     __slots__ = ("is_free", "loads", "row_axes", "shape", "size", "steps", "stores")
@@ -54,7 +54,7 @@ class Formula:
     def __init__(self, steps: Iterable[Step], stores: Iterable[Step], row_axes: int) -> None:
         self.steps: Final = tuple(steps)
         self.stores: Final = tuple(stores)
-        """One that has stride 0 along the row is written once for each row."""
+        """A store with stride 0 along the row writes one value for each row."""
         self.row_axes: Final = row_axes
         self.loads: Final = tuple([step for step in self.steps if step.kind == "load"])
         self.shape: Final = self.stores[0].footprint.shape
@@ -122,7 +122,7 @@ def _without_dead_steps(steps: list[Step], stores: list[Step]) -> tuple[list[Ste
 
 
 def _tidied(formula: Formula, rows: Collection[int]) -> Formula:
-    """With the rows last, and as few axes as can be, in the order in which they lie in the first destination."""
+    """The formula with as few axes as can be: those of the rows last, the others as in the first destination."""
     footprints = [step.footprint for step in formula.stores + formula.loads]
     along_rows = next((each for each in footprints if all(each.strides[axis] for axis in rows)), footprints[0])
     others = [axis for axis in range(len(formula.shape)) if axis not in rows]
@@ -135,7 +135,7 @@ def _tidied(formula: Formula, rows: Collection[int]) -> Formula:
 
 
 def _can_store(formula: Formula) -> bool:
-    """The rule of `run_program`: a destination shares no element with another, and is a source or lies apart."""
+    """Whether `run_program` allows the stores: they share no element, and each equals a load or lies apart from it."""
     for i, store in enumerate(formula.stores):
         footprint = store.footprint
         still = [axis for axis, stride in enumerate(footprint.strides) if not stride]

@@ -12,12 +12,12 @@ from xnpy.core.graph.fusion.rows import pays
 from xnpy.core.graph.fusion.timeline import MOST_LOOKS, Timeline, covers
 
 _MOST_PARTS: Final = 256
-"""Copies add no steps, so nothing else would bound a chain of them."""
+"""The most nodes in one kernel. Copies add no steps, so nothing else would bound a chain of them."""
 
 
 @dataclasses.dataclass
 class _Pass:
-    """What it lets a program take in. By default that is the programs that write what it reads."""
+    """One pass, and what it lets a program take in. Without a flag, that is the programs that write what it reads."""
 
     timeline: Timeline
     products: bool = False
@@ -36,7 +36,11 @@ class _Pass:
         return None
 
     def grow(self, position: int) -> None:
-        """Asking the backend needs a plan, so it is asked about each step only once it has declined the outcome."""
+        """Let the program at this position take in all that it can.
+
+        Asking the backend is slow, as it needs a plan. So at first it is asked only about the finished group. If it
+        declines that, the group is grown again, and it is asked about each addition.
+        """
         timeline, kernel = self.timeline, self.timeline[position]
         if not kernel.program or (source := self.candidate(kernel, position)) is None:
             return
@@ -62,10 +66,10 @@ class _Group:
         self._pass, self._timeline, self._asks_each_time = within, within.timeline, asks_each_time
         self.position, self.kernel = position, self._timeline.take(position)
         self.members = {position: self.kernel}
-        """What it has taken out of the timeline."""
+        """The kernels that it has taken out of the timeline, by position, so that they can be put back."""
 
     def grow(self, source: int | None) -> None:
-        """Try the candidates from the latest on, so that a value's users have all come in before its maker does."""
+        """Try the candidates from the latest back, so that all readers of a value join before its writer does."""
         timeline, misses = self._timeline, 0
         while source is not None and misses < MOST_LOOKS and len(self.kernel.parts) < _MOST_PARTS:
             is_safe = not timeline.writes_an_alias(timeline[source], self.kernel)
@@ -73,7 +77,7 @@ class _Group:
             source = None if self.kernel.product else self._pass.candidate(self.kernel, source)
 
     def _absorb(self, source: int) -> bool:
-        """Take in the earlier kernel, which comes down to the group, or else the group goes up to it."""
+        """Take in the kernel at `source`. It moves down to the group's position, or else the group moves up to it."""
         timeline, earlier, later = self._timeline, self._timeline[source], self.kernel
         comes_down = timeline.can_move(earlier, source, self.position)
         if not comes_down and not timeline.can_move(later, source, self.position):
@@ -87,7 +91,10 @@ class _Group:
         return False
 
     def _forms(self, earlier: Kernel, kept: tuple[bool, ...]) -> Iterator[tuple[Formula, Formula, tuple[bool, ...]]]:
-        """The two formulas, and which stores of the earlier one stay: as they are, and then cut into pieces."""
+        """The ways to try a merge, each as the two formulas and which stores of the earlier one stay.
+
+        The formulas come first as they are, and then with one of them cut into pieces.
+        """
         own, other, timeline = self.kernel.formula, earlier.formula, self._timeline
         assert own and other
         yield own, other, kept
@@ -108,13 +115,13 @@ class _Group:
                 yield own, cut, tuple([store.slot in slots for store in cut.stores])
 
     def _repeat(self, source: int) -> bool:
-        """Do a fill, a copy or a cast once more. It stays for its other users, until the last of them absorbs it."""
+        """Repeat a fill, a copy or a cast within the group. The original stays until its last reader absorbs it."""
         timeline, earlier, own = self._timeline, self._timeline[source], self.kernel.formula
         formula, written = earlier.program, earlier.writes[0][0]
         if self._pass.siblings or not own or not formula or not formula.is_free or len(formula.stores) > 1:
             return False
         if formula.loads:
-            # Its source must then stay in memory, which pays only if its result goes away and was no smaller.
+            # The group would read the copy's source. That pays only if the copy goes away, and its source is no wider.
             readers, (origin, _) = timeline.readers(written)[:MOST_LOOKS], earlier.reads[0]
             stays = timeline.is_visible(written) or not all(timeline[i].program for i in readers)
             if stays or origin is written or origin.dtype.itemsize > written.dtype.itemsize:
@@ -156,14 +163,14 @@ def join_producers(timeline: Timeline, *, through_broadcasts: bool) -> None:
 
 
 def join_products(timeline: Timeline) -> None:
-    """A program that reads a product's result, element for element, becomes that product's end."""
+    """A program that reads a product's result, element for element, joins that product as its `after`."""
     products = _Pass(timeline, products=True)
     for position, _ in timeline.backward():
         products.grow(position)
 
 
 def join_siblings(timeline: Timeline) -> None:
-    """Programs that read the same elements read them once."""
+    """Programs that read the same elements become one, which reads them once."""
     siblings = _Pass(timeline, siblings=True)
     for position, _ in timeline.backward():
         siblings.grow(position)

@@ -25,6 +25,8 @@ def access_of(value: Value) -> Access:
 
 
 class Product(NamedTuple):
+    """A product or a 2-D convolution, and the program that makes its lhs if that has joined it."""
+
     plan: Gemm | Conv | ConvTranspose
     lhs: Value
     rhs: Value
@@ -79,7 +81,7 @@ def _formula_on(
 
 
 def _product_kernel(node: Node) -> Kernel | None:
-    """The formula starts by loading the sums, from a buffer that never gets any memory."""
+    """A product's node as a kernel. Its formula starts by loading the sums, from a buffer that never gets memory."""
     plan = node.keywords["plan"]
     if isinstance(plan, FusedProduct):
         _, lhs, rhs, destinations, sources = plan.split(node.values)
@@ -112,7 +114,7 @@ class PlannedCall(NamedTuple):
 
 
 def call_of(kernel: Kernel) -> PlannedCall | None:
-    """What runs a kernel's formula, if a plan can say it."""
+    """The call that runs a kernel's formula, or None if no plan can express it."""
     if not (formula := kernel.formula):
         return None
     if not (product := kernel.product):
@@ -137,13 +139,13 @@ def _part_name(node: Node) -> str:
 
 
 def parts_of(nodes: Sequence[Node]) -> tuple[tuple[str, str], ...]:
-    """The calls of one default count as one part, since the program made none of them itself."""
+    """The op and line of each part of a fused node. One default's calls count as one part, as the user made one."""
     distinct = {(node.within, node.line) if node.within else node: node for node in nodes}.values()
     return tuple([part for node in distinct for part in node.parts or [(_part_name(node), node.line)]])
 
 
 def node_of(kernel: Kernel, backend: AnyBackend) -> Node:
-    """For a kernel that is taken."""
+    """The node that does a kernel's work. The backend must take the kernel."""
     if kernel.node:
         return kernel.node
     call = call_of(kernel)

@@ -22,11 +22,15 @@ layout_of: Final = functools.lru_cache(maxsize=CACHE_SIZE)(Layout)
 class Lowered(NamedTuple):
     plan: ProgramPlan
     slots: tuple[int, ...]
-    """Of its buffers."""
+    """The formula's slot for each of the plan's buffers."""
 
 
 def _roundings(formula: Formula) -> set[int]:
-    """The positions of the casts and the narrowings that have to be steps. A store converts by itself."""
+    """The positions of the casts and narrowings that must stay as steps.
+
+    A store converts by itself. A narrowing that other steps use stays only if its value is stored too, or goes into
+    one of `_JUMPS` or a cast to an integer.
+    """
     steps = formula.steps
     stored = {store.operands[0] for store in formula.stores if steps[store.operands[0]].dtype is store.dtype}
     used, exposed = set[int](), set[int]()
@@ -58,7 +62,7 @@ def _lowered(formula: Formula, layouts: list[Layout]) -> Lowered:
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)
 def lower(formula: Formula, first_slot: int | None = None) -> Lowered:
-    """If there is a `first_slot`, its store comes first."""
+    """The plan of a formula that runs alone. If there is a `first_slot`, its store comes first."""
     if first_slot is not None:
         formula = Formula(formula.steps, sorted(formula.stores, key=lambda x: x.slot != first_slot), formula.row_axes)
     layouts = []
@@ -71,7 +75,7 @@ def lower(formula: Formula, first_slot: int | None = None) -> Lowered:
 
 
 def _beside(result: Layout, footprint: Footprint) -> Layout:
-    """Axes of length 1 get the result's strides if the others have them, so that a backend can compare the two."""
+    """An operand's layout in the result's shape. If it lies as the result does, its strides are exactly equal too."""
     axes = zip(result.shape, result.strides, footprint.strides, strict=True)
     is_alike = all(extent == 1 or stride == own for extent, stride, own in axes)
     return layout_of(result.shape, result.strides if is_alike else footprint.strides, footprint.offset)
@@ -81,7 +85,10 @@ def _beside(result: Layout, footprint: Footprint) -> Layout:
 def lower_product(
     product: Gemm | Conv | ConvTranspose, formula: Formula, before: ProgramPlan | None
 ) -> tuple[FusedProduct, tuple[int, ...]] | None:
-    """The plan and the slots of `formula`, whose first load is the product's result, if it fits the result's shape."""
+    """The plan and the slots of a product with `formula` after it, or None if that does not fit the result's shape.
+
+    The formula's first load is the product's result.
+    """
     (result, *others), shape = formula.loads, product.dst
     if formula.row_axes or formula.size != shape.size or any(load.slot == result.slot for load in others):
         return None

@@ -31,7 +31,7 @@ def _is_cheap(formula: Formula) -> bool:
 
 
 def _shared_source(later: Formula, earlier: Formula, slots: tuple[int, ...]) -> list[_Link]:
-    """For siblings: a load with which both read the same elements, each of them once."""
+    """The link between two formulas that both read the same elements, each of them once, if there is one."""
     for (i, load), other in itertools.product(enumerate(later.loads), earlier.loads):
         is_whole = load.slot == slots[other.slot] and distinct_count(other.footprint) == earlier.size == later.size
         if is_whole and distinct_count(load.footprint) == later.size and locate(load.footprint, other.footprint):
@@ -57,13 +57,16 @@ def _with_columns(footprint: Footprint, length: int) -> Footprint:
 
 
 def _align_rows(later: Formula, earlier: Formula, links: list[_Link]) -> tuple[Formula, Walk, list[int]] | None:
-    """The same for an earlier formula with rows. It has one walk, over whole rows, whose axes are returned too."""
+    """`_align_elements` for an earlier formula with rows: all links share one walk, which covers whole rows.
+
+    The axes of `later` that run along a row are returned too.
+    """
     length = math.prod(earlier.shape[axis] for axis in earlier.rows)
     load, source = max(links, key=lambda link: all(link.source.footprint.strides))
     part, whole = later.loads[load].footprint, source.footprint
     if not all(whole.strides):
         if all(part.strides) and not later.row_axes:
-            # It only goes on with each row's result, so it gets the row as an axis along which nothing changes.
+            # `later` uses only each row's result, so it gets the row as one more axis, along which nothing changes.
             longer = Walk((*later.shape, length), (*((axis, 1) for axis in range(len(later.shape))), (0, 0)))
             later, part = later.moved(lambda step: longer.of(step.footprint), 0), longer.of(part)
         part, whole = _with_columns(part, length), _with_columns(whole, length)

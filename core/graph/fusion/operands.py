@@ -24,7 +24,7 @@ def _long_strides(footprint: Footprint) -> list[int]:
 
 
 def _is_as_fast(new: Footprint, old: Footprint, *, wants_rows: bool) -> bool:
-    """Whether the same axis has adjacent elements, none is repeated or flipped, and the rows are as well aligned."""
+    """Whether `new` reads as fast as `old`: the same axis has stride 1, none repeats or flips, and rows align alike."""
     pairs = list(zip(_long_strides(new), _long_strides(old), strict=True))
     is_alike = all((stride == 1) == (was == 1) for stride, was in pairs) or (wants_rows and new.strides[-1] == 1)
     now, before = (math.gcd(_PACK, x.offset, *(step for step in _long_strides(x) if step > 1)) for x in (new, old))
@@ -38,7 +38,7 @@ def _is_copy(kernel: Kernel) -> bool:
 
 
 def _original(timeline: Timeline, position: int, value: Value) -> Value | None:
-    """The same numbers where they were copied from, if the copy serves only the kernel at this position."""
+    """The value that `value` is a copy of, if the copy serves only the kernel at this position and can be skipped."""
     if not (link := timeline.sole_link(value.buffer)) or link[0] > position or not _is_copy(copy := timeline[link[0]]):
         return None
     (source, copied), (_, footprint) = copy.reads[0], access_of(value)
@@ -78,7 +78,7 @@ def _product_on(kernel: Kernel, product: Product, lhs: Value, rhs: Value) -> Ker
 def read_through_copies(timeline: Timeline) -> None:
     for position, kernel in timeline.backward():
         node, product = kernel.node, kernel.product
-        # A convolution's library would make its own copy, of all but the input that `channels_last` gave it.
+        # A convolution keeps its copies, as its library would make its own, unless `channels_last` has rewritten it.
         if product and (isinstance(product.plan, Gemm) or not node):
             given = [product.lhs, product.rhs]
             rebuilt = functools.partial(_product_on, kernel, product)
@@ -95,7 +95,7 @@ def read_through_copies(timeline: Timeline) -> None:
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)
 def _merging(plan: AnyAttention, written: Footprint, copy: Formula) -> tuple[AnyAttention, int] | None:
-    """The plan that writes what this copy of its result would, and from which element on."""
+    """The plan with merged heads and its offset in the copy's destination, if `copy` only merges the heads."""
     merged = plan._with_layouts(plan.q, plan.k, plan.v, merge_heads=True)
     if copy.size != plan.dst.size or not (walk := in_shape_of(written, copy.loads[0].footprint)):
         return None
@@ -108,7 +108,7 @@ def merge_heads(timeline: Timeline) -> None:
     for position, kernel in timeline.backward():
         if not (node := kernel.node) or node.method.op.name not in ATTENTION_OPS:
             continue
-        # Such a node counts as a reader of what it writes.
+        # Attention has no formula, so it counts as the first reader of its own result. The copy is the second.
         (buffer, written), readers = kernel.writes[0], timeline.readers(kernel.writes[0][0])
         is_private = len(timeline.writers(buffer)) == 1 and not timeline.is_visible(buffer)
         if not is_private or len(readers) != 2 or readers[0] != position or not _is_copy(copy := timeline[readers[1]]):

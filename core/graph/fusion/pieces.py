@@ -14,7 +14,7 @@ _COMBINED_BY: Final[dict[str, StepKind]] = {"sum": "add", "max": "maximum", "min
 
 
 def _as_one(pieces: tuple[Footprint, ...]) -> Footprint | None:
-    """Footprints that differ only by an even step in their offsets, with a first axis that chooses among them."""
+    """Equal pieces at equal distances as one footprint, whose first axis chooses the piece. Else None."""
     plain = sorted(merged_axes([x], outermost_first(x, range(len(x.shape)))).of(x) for x in pieces)
     (shape, strides, first), gap = plain[0], plain[1].offset - plain[0].offset
     is_even = all(piece == (shape, strides, first + i * gap) for i, piece in enumerate(plain))
@@ -22,7 +22,7 @@ def _as_one(pieces: tuple[Footprint, ...]) -> Footprint | None:
 
 
 def _unrolled(formula: Formula, axis: int) -> Formula | None:
-    """Without this axis, and with each step once for each of its entries."""
+    """The formula without this axis: each step is written out once for each entry of the axis."""
     others = [each for each in range(len(formula.shape)) if each != axis]
     shape, moves = tuple([formula.shape[each] for each in others]), tuple([(each, 1) for each in others])
     walks = [Walk(shape, moves, (*[0] * axis, entry)) for entry in range(formula.shape[axis])]

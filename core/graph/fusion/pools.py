@@ -16,7 +16,7 @@ from xnpy.core.programs.program import MOST_BUFFERS
 
 
 def _stretches(plan: Pool, axis: int) -> Iterator[tuple[int, int, list[int]]]:
-    """Runs of windows with the same taps outside the padding: the first, their number, and where its taps lie."""
+    """Runs of windows that the padding cuts alike, as (first window, count, positions of its taps in the input)."""
     extent, count = plan.src.shape[2 + axis], plan.dst.shape[2 + axis]
     window, stride, padding = plan.window[axis], plan.stride[axis], plan.padding[axis]
     inner = range(-(-padding // stride), min((extent + padding - window) // stride + 1, count))
@@ -29,7 +29,7 @@ def _stretches(plan: Pool, axis: int) -> Iterator[tuple[int, int, list[int]]]:
 
 @functools.lru_cache(maxsize=CACHED_FORMULAS)
 def _formulas(plan: Pool, dtype: DType, dst_offset: int, src_offset: int, averages: bool) -> list[Formula | None]:
-    """One for the inner windows, and one for each edge and corner that the padding cuts, with a load for each tap."""
+    """A formula for the inner windows, and one for each edge and corner that the padding cuts. Each tap is a load."""
     (*_, plane, line, _), dst_strides, formulas = plan.src.strides, plan.dst.strides, []
     src_strides = (plan.src.strides[0], plane, line * plan.stride[0], plan.stride[1])
     for (top, height, ys), (left, width, xs) in itertools.product(_stretches(plan, 0), _stretches(plan, 1)):

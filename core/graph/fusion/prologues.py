@@ -1,4 +1,4 @@
-"""Giving a product with one row the program that makes that row. A launch would cost more than the program."""
+"""Joining a product of one row with the program that makes that row, whose launch would cost more than its work."""
 
 import functools
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ def join_prologues(timeline: Timeline) -> None:
         if joined := _with_prologue(timeline, kernel, product, timeline[source]):
             timeline.take(source)
             timeline.replace(position, joined)
-    # A backend that takes those hands over between fused products faster than to a plain one, so the others follow.
+    # A backend that takes prologues starts a fused product sooner than a plain one, so the plain ones become fused too.
     if any(product.before for *_, product in _with_one_row(timeline)):
         for position, kernel, product in _with_one_row(timeline):
             if timeline.is_taken(fused := Kernel(kernel.parts, kernel.formula, kernel.buffers, product)):

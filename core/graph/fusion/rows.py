@@ -24,7 +24,7 @@ def _only_reduces_columns(formula: Formula) -> bool:
 
 
 def pays(timeline: Timeline, joined: Kernel) -> bool:
-    """Whether a kernel should beat its parts.
+    """Whether a joined kernel should be faster than its parts.
 
     A host saves no launch by joining, and runs a program as one loop after another. That is no faster than its own
     softmax, norm or reduction down columns with a program on either side, and far slower for short or very long rows.

@@ -11,7 +11,7 @@ from xnpy.core.graph.fusion.walks import locate
 from xnpy.core.graph.graph import Buffer, Graph
 
 MOST_LOOKS: Final = 16
-"""A question looks at this many users of a memory, and then assumes the worst. That keeps fusion linear."""
+"""A search looks at this many users of a memory, and then assumes a conflict. That keeps fusion's time linear."""
 
 _Index: TypeAlias = dict[Buffer, list[int]]
 
@@ -48,7 +48,7 @@ class Timeline:
         return filter(None, self.kernels)
 
     def backward(self) -> Iterator[tuple[int, Kernel]]:
-        """The positions and the kernels, which may change meanwhile."""
+        """Each position and its kernel, from the last to the first. The caller may change the timeline meanwhile."""
         return ((i, kernel) for i in reversed(range(len(self.kernels))) if (kernel := self.kernels[i]))
 
     def __getitem__(self, position: int) -> Kernel:
@@ -76,11 +76,11 @@ class Timeline:
         self.put(position, kernel)
 
     def is_visible(self, buffer: Buffer) -> bool:
-        """Whether the caller can see it."""
+        """Whether the caller can see a buffer's memory: it is an input, a result, or has a storage."""
         return self._memories.get(buffer, buffer) in self._visible
 
     def is_outside(self, buffer: Buffer) -> bool:
-        """Whether the caller has it even if the call fails."""
+        """Whether the caller has a buffer's memory even if the call fails, which is not so for a result."""
         return self._memories.get(buffer, buffer) in self._outside
 
     def sole_link(self, buffer: Buffer) -> tuple[int, int] | None:
@@ -169,7 +169,7 @@ class Timeline:
         return answer
 
     def lie_apart(self, writes: Iterable[Access], others: Sequence[Access]) -> bool:
-        """As an op's rule wants it: not even between each other's elements."""
+        """Whether the writes lie apart from the others as a rule demands: they may not even interleave."""
         return not any(
             bounds_meet(footprint, elements) if buffer is other else self.graph.may_share(buffer, other)
             for buffer, footprint in writes
@@ -177,7 +177,7 @@ class Timeline:
         )
 
     def writes_an_alias(self, *kernels: Kernel) -> bool:
-        """Whether they write a buffer and use another that may overlap it. A formula takes buffers to lie apart."""
+        """Whether the kernels write a buffer and use another that may overlap it, which a formula cannot express."""
         if not self._memories:
             return False
         used = {buffer for kernel in kernels for buffer, _ in kernel.reads + kernel.writes}

@@ -30,7 +30,7 @@ class Operand(NamedTuple):
 
 
 def _as_stored(draft: Draft, value: int, step: Step, dtype: DType) -> int:
-    """What a later load would find where this value was stored."""
+    """The position of a value as it is once stored in `dtype`, so that a later load can use it in place of memory."""
     is_exact = step.kind == "scalar" and dtype.is_float and step.dtype is dtype.compute
     is_exact = is_exact and repr(nearest(float(step.number), dtype)) == step.number
     if is_exact or dtype is step.dtype or dtype is step.dtype.compute:
@@ -119,7 +119,7 @@ def _gated(f: Writer, dst: Operand, gate: Operand, up: Operand, *, kind: Any, **
 
 
 def _upsample(f: Writer, dst: Operand, src: Operand, **_: object) -> Formula | None:
-    """By whole factors, it is a copy that broadcasts."""
+    """Upsampling by whole factors is a copy that broadcasts. Any other has no formula."""
     shape: list[int] = []
     strides: list[int] = []
     for new, old, stride in zip(dst.footprint.shape, src.footprint.shape, src.footprint.strides, strict=True):
@@ -196,7 +196,7 @@ def _product(f: Writer, dst: Operand, result: Operand, bias: Operand | None = No
     shape = result.footprint.shape
     if bias:
         return f.finish(dst, f.load(result) + f.load(bias.viewed(shape, (0, 1, *[0] * (len(shape) - 2)))))
-    # A backend need not round the sums, so they are an op's result like any other.
+    # A backend need not round the sums, so their rounding is a "narrow" step, which fusion may leave out.
     draft = Draft()
     value = draft.add(Step("load", result.dtype, (), result.slot, result.footprint))
     value = draft.add(Step("narrow", dst.dtype, (value,))) if dst.dtype.is_half else value
@@ -238,7 +238,7 @@ def _translated(op: str, operands: tuple[Any, ...], keywords: tuple[tuple[str, A
 
 
 def formula_of(op: str, operands: tuple[Any, ...], keywords: Mapping[str, Any]) -> Formula | None:
-    """Each operand is a slot, a dtype, a layout and an offset."""
+    """The formula of a call, if it has one. Each operand is a slot, a dtype, a layout and an offset."""
     # Python finds 0.0 equal to -0.0, so the cache has to see them as text.
     numbers = tuple([repr(value) for value in keywords.values() if type(value) is float])
     return _translated(op, operands, tuple(keywords.items()), numbers)
