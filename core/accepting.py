@@ -31,13 +31,13 @@ def accepts(*, options: Iterable[str] = (), when: Callable[..., bool] | None = N
 
 
 def accepted_by(override: Callable[..., Any], op: Op, signature: Signature, where: str) -> Accepted:
-    """The override's declaration, checked."""
+    """What an override `accepts`, once that is checked. `where` names the override in errors."""
     accepted: Accepted = getattr(override, "_xnpy_accepted", Accepted())
     if unknown := accepted.options - op.options.keys():
         known = ", ".join(map(repr, op.options)) or "none"
         raise BackendDefinitionError(f"{where} accepts {', '.join(map(repr, unknown))}; the op's options are: {known}")
     if (when := accepted.when) is not None:
-        # The buffers of an op that takes any number are not offered, so `takes` can ask before they exist.
+        # A test cannot ask for `*buffers`, so that `takes` can run it before any buffer exists.
         offered = ("backend", *signature.names)
         is_plain = inspect.isfunction(when) and wanted_by(when) == tuple(inspect.signature(when).parameters)
         if not is_plain or not set(wanted_by(when)) <= set(offered):

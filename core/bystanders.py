@@ -20,11 +20,11 @@ from xnpy.core.storage import Storage
 Result = TypeVar("Result")
 
 era: Final = [0]
-"""How many watchers have begun. It is a list so that every guard sees it change."""
+"""How many watchers have begun. The number is in a list, so that every guard sees it change."""
 
 
 class Watcher(ABC):
-    """Belongs to the thread that makes it."""
+    """Hears of other threads' ops, on behalf of a recording on the thread that makes it."""
 
     def __init__(self) -> None:
         era[0] += 1

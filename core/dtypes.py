@@ -39,7 +39,7 @@ class DType(enum.Enum):
     float8_e4m3fn = ("float", 1, 4)
     float8_e5m2 = ("float", 1, 3)
 
-    # Enum hashes in Python, and every op looks dtypes up in sets.
+    # Enum's own hash is slow Python code, and every op looks dtypes up in sets.
     __hash__ = object.__hash__
 
     def __init__(self, category: Category, itemsize: int, precision: int) -> None:
@@ -125,7 +125,7 @@ float64: Final = DType.float64
 
 ALL: Final = frozenset(DType)
 BY_WIDTH: Final = tuple(sorted(DType, key=lambda dtype: (dtype.is_float, dtype.itemsize)))
-"""The order that people read them in: bool and the integers, then the floats."""
+"""The dtypes in the order for messages and tables: bool and the integers, then the floats."""
 FLOAT8S: Final = frozenset(dtype for dtype in DType if dtype.is_float and dtype.itemsize == 1)
 FLOATS: Final = frozenset(dtype for dtype in DType if dtype.is_float) - FLOAT8S
 """The floats that have arithmetic. `is_float` holds for a float8 too, which can only be moved and cast.

@@ -7,7 +7,7 @@ from xnpy.core.layout import CACHE_SIZE, Layout, Shape
 
 
 class Footprint(NamedTuple):
-    """At least one element."""
+    """Where elements lie, as in a `Layout`. It must hold at least one element."""
 
     shape: Shape
     strides: Shape
@@ -41,7 +41,7 @@ def _reach(footprint: Footprint, period: int) -> int:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def may_share(first: Footprint, second: Footprint) -> bool:
-    """False if two footprints of one buffer have no element in common, as the two halves of each row. True in doubt."""
+    """Whether two footprints of one buffer may share an element. The left and right halves of all rows do not."""
     if not bounds_meet(first, second):
         return False
     distance = bounds(second)[0] - bounds(first)[0]

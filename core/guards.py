@@ -73,6 +73,7 @@ class _Writer:
         self.names |= {"method": method, "this_thread": hooks.this_thread, "dispatch": hooks.dispatch}
         self.names |= {"watchers": bystanders.watchers, "era": bystanders.era}
         signature, writes = self._signature, self._op.writes
+        # The two marks by which a call may concern another thread's recording: see `bystanders`.
         concerns = [f"{name}._accounted_at < era[0]" for name in signature.buffers[:writes]]
         for name in signature.buffers[writes:]:
             concerns += [f"getattr({name}, '_is_pending', 0)" if signature.is_optional(name) else f"{name}._is_pending"]

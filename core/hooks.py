@@ -16,15 +16,15 @@ Result = TypeVar("Result")
 
 
 class Method:
-    """An op on one backend class. Both functions take the backend first, and then the op's arguments."""
+    """An op on one backend class. `checked` and `run` take the backend first, and then the op's arguments."""
 
     __slots__ = ("checked", "op", "route", "run")
 
     checked: Callable[..., Any]
-    """What callers get. A guard is put here, which applies the rule and then calls the hook or `run`."""
+    """What callers get: the guard, which applies the rule and then calls the hook or `run`."""
 
     def __init__(self, op: Op, run: Callable[..., Any], route: "Route | None" = None) -> None:
-        """A default has no route."""
+        """`run` does the work of a call that has passed its rule. Only an override has a route."""
         self.op, self.run, self.checked, self.route = op, run, run, route
 
 
@@ -37,6 +37,8 @@ class Route(NamedTuple):
 
 
 class Call(NamedTuple):
+    """What a hook is given: a call that has passed its rule."""
+
     method: Method
     backend: AnyBackend
     arguments: tuple[Any, ...]
@@ -48,7 +50,7 @@ class Call(NamedTuple):
         return self.method.op.written(self.keywords)
 
     def run(self) -> Any:
-        """Do the call. The ops that it is composed of come to the hook in their turn."""
+        """Do the call. If it is composed of other ops, the hook gets each of those too."""
         return self.method.run(self.backend, *self.arguments, **self.keywords)
 
 
@@ -78,7 +80,7 @@ def with_hook(hook: Hook | None, work: Callable[[], Result]) -> Result:
 
 
 def current_hook() -> Hook:
-    """What a new hook can pass calls on to."""
+    """This thread's hook, or else one that runs each call. A new hook can pass calls on to it."""
     return this_thread.hook or Call.run
 
 

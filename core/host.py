@@ -11,7 +11,7 @@ from xnpy.core.scalars import largest
 
 
 def refuse_masked(op: str, cls: type) -> None:
-    """A tensor has no mask, and the values under one are not data."""
+    """Refuse NumPy's masked arrays: a tensor has no mask, so the hidden values would become data."""
     # NumPy loads this module only on first use, so without it there is no masked array.
     if (masked := sys.modules.get("numpy.ma.core")) and issubclass(cls, getattr(masked, "MaskedArray", ())):
         raise DTypeError(needs(op, "the array", "without a mask (its filled method gives one)", "a masked array"))
@@ -53,6 +53,7 @@ def _saturate(values: Array, dtype: DType) -> Array:
 def _to_odd_float32(values: Array) -> Array:
     """Round inexact values to their odd neighbour, so that rounding to fewer bits is as good as rounding once."""
     if values.dtype.kind in "iu" and values.itemsize == 8:
+        # float64 has too few bits for these integers, so the lowest 11 are folded into the one above them.
         sticky = (values >> 11 | ((values & 0x7FF) != 0)) << 11
         values = np.where(np.abs(values.astype(np.float64)) >= 2.0**53, sticky, values)
     wide = values.astype(np.float64)

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def _set_python_handler(number: int, handler: Any) -> None:
-    """`signal.signal` alone would also replace a native handler, or the flags, that the host program has set."""
+    """Set only Python's handler. `signal.signal` alone would also replace the host program's native one and flags."""
     if sys.platform == "win32":
         signal.signal(number, handler)
         return

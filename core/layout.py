@@ -19,7 +19,7 @@ MAX_RANK: Final = 8
 CACHE_SIZE: Final = 4096
 """The bound on each cache of shape arithmetic."""
 FAR: Final = 2**31
-"""A step this long no longer fits the 32-bit integers of vendor libraries."""
+"""A stride this long no longer fits the 32-bit integers of vendor libraries."""
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)

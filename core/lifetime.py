@@ -33,9 +33,9 @@ class Lease:
 
 
 def out_of_cycles(lease: Lease) -> object:
-    """A holder for a lease that must not end before nothing can reach it any more.
+    """A holder that hides a lease from the garbage collector, so that it ends only when nothing can reach it.
 
-    The collector finalizes all that a cycle of garbage holds, even what one of those finalizers puts back into use. It
+    The collector finalizes every object in a cycle of garbage, even one that another finalizer puts back into use. It
     cannot see into a NumPy array, so a lease in there lasts until the array is really freed.
     """
     holder = np.empty(1, object)

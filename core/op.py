@@ -9,7 +9,10 @@ from xnpy.core.layout import Layout
 
 
 class Op(NamedTuple):
-    """Its functions name only the parameters that they need: any of the op's own, `backend`, and `op` for its name.
+    """An op's record.
+
+    Its rule, layouts and tests name only the parameters that they need: any of the op's own, `backend`, and `op` for
+    the op's name.
 
     Before the rule runs, each keyword has been checked against its annotation in `Backend`: an `int` is a size, and
     NumPy's numbers have become Python's.
@@ -18,10 +21,10 @@ class Op(NamedTuple):
     name: str
 
     rule: Callable[..., Any] | None = None
-    """Refuses a bad call and settles one that is empty. It returns whether there is work left for the backend."""
+    """Refuses a bad call, and itself writes the result of one with no terms. Returns whether work is left."""
 
     layouts: Callable[..., Sequence[Layout | None]] | None = None
-    """Gives the elements that a call may use of each buffer, in the signature's order. Without it, all may be."""
+    """Gives the elements that a call may use of each buffer, in the signature's order. Without it, it may use all."""
 
     writes: int | None = 1
     """How many of its first arguments the op writes. With None it takes any number of buffers, and its plan says."""
@@ -30,7 +33,7 @@ class Op(NamedTuple):
     """Arguments that the rule checks in place of their annotations. If there is work, it returns their new values."""
 
     declared_in: Mapping[str, str] = MappingProxyType({})
-    """Keywords whose value reaches a backend's code only if it is in the backend's set of this name."""
+    """Maps a keyword to a backend's set, such as `unary_kinds`. Only the values in that set reach an override."""
 
     is_declared: Callable[..., bool] | None = None
     """In place of `declared_in`, for a plan: whether the backend's sets hold all that the call uses."""
@@ -42,16 +45,16 @@ class Op(NamedTuple):
     """The arguments whose values no rule can see, so that the backend has to check them."""
 
     error_for: Callable[[str, str, int, int, int], Exception] = out_of_range
-    """Takes the op's name, one of those arguments, and what a kernel reports of it: a number and two bounds."""
+    """Makes the error for a failed check from the op's name, the argument's, and a kernel's number and two bounds."""
 
     runs_on_host: bool = False
     """Whether the default moves the data through NumPy, or reads back what decides its calls."""
 
     visits_host: Callable[[Any], bool] | None = None
-    """For a default that does so only for some plans: whether this is one."""
+    """For a default that runs on the host only for some plans: whether it does for this plan."""
 
     hands_to: str | None = None
-    """The op that the default only passes the call on to."""
+    """If the default does nothing but pass the call on to another op, that op."""
 
     builds_on: str | None = None
     """An op that the default needs, and that may itself run on the host."""

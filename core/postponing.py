@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 class _ThisThread(threading.local):
     endings: set[Callable[[], None]] | None = None
-    """None outside such a stretch. A device that puts an op off adds the function that makes up for it."""
+    """None outside such a stretch. A device that puts an op off adds a function that launches all that it holds."""
 
 
 this_thread: Final = _ThisThread()

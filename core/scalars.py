@@ -72,7 +72,7 @@ def as_ints(op: str, name: str, values: Any, low: int = -INT64_MAX) -> tuple[int
 
 
 def is_float_scalar(value: object) -> bool:
-    """ml_dtypes' scalars are not among NumPy's floats."""
+    """Whether it is a float of Python, of NumPy or of ml_dtypes, whose types do not derive from `np.floating`."""
     return isinstance(value, float | np.floating) or (
         isinstance(value, np.generic) and value.dtype.name in _FLOAT_NAMES
     )

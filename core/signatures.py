@@ -46,6 +46,8 @@ _NUMBERS: Final = {
 
 
 class Signature:
+    """The names of a method's parameters, without `self`. `declared` is the method as `Backend` defines it."""
+
     def __init__(self, declared: Any) -> None:
         self.declared, code = declared, declared.__code__
         self.positional: tuple[str, ...] = code.co_varnames[1 : code.co_argcount]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from xnpy.core.storage import Storage
 
 Span: TypeAlias = tuple[int, int, int]
-"""The hash of a space, and a first byte and one past a last byte in it. Spaces cannot be sorted, but hashes can."""
+"""Bytes as (space, start, stop). The space is given by its hash, as spaces themselves cannot be sorted."""
 
 
 def span_of(storage: Storage, start: int = 0, stop: int | None = None) -> Span:
@@ -62,7 +62,7 @@ class Region:
 
     def meets(self, span: Span) -> bool:
         space, start, stop = span
-        # Of those that start before `stop`, the last one reaches furthest.
+        # Of the spans that start before `stop`, the last one reaches furthest.
         last = bisect.bisect_left(self._apart, (space, stop)) - 1
         return start < stop and last >= 0 and self._apart[last][0] == space and self._apart[last][2] > start
 

@@ -62,7 +62,7 @@ S = TypeVar("S", bound=Storage, default=Any)
 """A backend's storage class. It is `Any` where a backend is chosen by name, which no checker can see through."""
 
 U = TypeVar("U", bound=Storage, default=Any)
-"""That of a second backend."""
+"""The storage class of a second backend, as in a move between devices."""
 
 
 def same_device(first: Backend[Any], second: Backend[Any]) -> bool:
@@ -86,4 +86,5 @@ def spans_meet(
 
 
 def is_host(backend: AnyBackend) -> bool:
+    """Whether to treat a backend as a processor and not a GPU. One that names no DLPack device counts as such."""
     return backend.dlpack_device in (None, HOST)

@@ -84,7 +84,7 @@ def _outline(method: Callable[..., object]) -> str:
 
 
 def _check_new_member(cls: type, name: str, member: object, protocol: type) -> None:
-    """A name that the protocol lacks is the backend's own business, unless it was plainly meant as an override."""
+    """Refuse a name that the protocol lacks only if it was plainly meant as an override."""
     import difflib
 
     function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)

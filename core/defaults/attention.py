@@ -22,7 +22,7 @@ def _in_float32(result: View, operands: list[View], mask: Storage, kv_len: Stora
 
 
 def _softmax(scores: View, sinks: Storage | None) -> View:
-    """A sink takes its share as one more column."""
+    """The softmax of each row. A head's sink joins in as one more column, which the result leaves out."""
     (batch, heads, queries, keys), logits = scores.shape, scores
     if sinks is not None:
         logits = scores.new((batch, heads, queries, keys + 1))
@@ -43,7 +43,7 @@ def attention(
     plan: AnyAttention,
     sinks: Storage | None = None,
 ) -> None:
-    """For either op, on a batch."""
+    """Serves `attention`, and `extended_attention` if that is neither packed nor paged."""
     batch, heads, queries, dim = plan.q.shape
     _, kv_heads, keys, value_dim = plan.v.shape
     result, (behind, ahead) = View(backend, dst, plan.dst), plan.reach
@@ -58,7 +58,7 @@ def attention(
     in_use: View | int = keys
     if kv_len is not None:
         in_use = View.dense(backend, kv_len, batch, 1, 1, 1).from_zero(keys)
-        # A weight of 0 would not silence a NaN.
+        # Values past `kv_len` may be NaN, which even a weight of 0 would pass on.
         values = values.keep(result.arange(0, keys).reshape(keys, 1) < in_use, 0.0)
     values = values.reshape(products, keys, value_dim)
 

@@ -54,7 +54,10 @@ def conv_transpose2d(
 
 
 def _links(plan: Conv | ConvTranspose, axis: int, near: int, far: int) -> list[tuple[int, int, int, int]]:
-    """Each tap that links some i < near to i * stride + shift < far: (tap, first i, its partner, how many)."""
+    """The taps that join a position i of an axis `near` long to i * stride + shift of one `far` long.
+
+    Each is given as (tap, the first such i, its partner, how many such i there are).
+    """
     stride, links = plan.stride[axis], []
     for tap in range(plan.weight.shape[2 + axis]):
         shift = tap * plan.dilation[axis] - plan.padding[axis]
@@ -67,7 +70,7 @@ def _links(plan: Conv | ConvTranspose, axis: int, near: int, far: int) -> list[t
 def _tap_by_tap(
     backend: AnyBackend, dst: Storage, src: Storage, weight: Storage, bias: Storage | None, plan: Conv | ConvTranspose
 ) -> None:
-    """Either direction, with positions worked out in Python's integers and no padding ever stored."""
+    """A convolution or its transpose whose steps or padding are huge. It stores no padding, and cannot overflow."""
     transposed, groups = isinstance(plan, ConvTranspose), plan.groups
     batch, channels, *extents = plan.dst.shape
     x = View(backend, src, plan.src).widened().permute(1, 0, 2, 3)

@@ -1,4 +1,4 @@
-"""transpose as a strided copy."""
+"""transpose and assemble, as strided copies."""
 
 from xnpy.core.defaults.view import View
 from xnpy.core.layout import Shape

@@ -41,7 +41,7 @@ def _gelu_erf(x: View) -> View:
 
 
 def _gelu_tanh(x: View) -> View:
-    # (1 + tanh(u)) / 2 as the sigmoid of 2u, for the same reason.
+    # (1 + tanh(u)) / 2 is written as the sigmoid of 2u, as tanh too may stop just short of -1.
     return x / ((x * (x * x * 0.044715 + 1.0) * -math.sqrt(8 / math.pi)).unary("exp") + 1.0)
 
 

@@ -1,4 +1,4 @@
-"""The steps of a program that no op has. Composed of ops, most would take hundreds of calls to be exact."""
+"""The steps of a program that no op has, run on the host. An exact form made of ops would take hundreds of calls."""
 
 from collections.abc import Callable
 from typing import Final

@@ -20,13 +20,13 @@ def _kept(backend: AnyBackend, src: Storage, layout: Layout) -> Storage:
 
 
 def run_program(backend: AnyBackend, buffers: Sequence[Storage], plan: ProgramPlan) -> None:
-    # The built-in backends seldom need it, so `import xnpy` does without.
+    # Imported late to keep `import xnpy` fast, as the built-in backends seldom need it.
     from xnpy.core.defaults.stepwise import ON_HOST, instructions_for
 
     storages: list[Any] = list(buffers)
     for dst, written in zip(buffers[: plan.writes], plan.layouts, strict=False):
         for i in range(plan.writes, len(buffers)):
-            # Every load sees the old values.
+            # Every load must see the old values, so a source that a destination overlaps is copied first.
             if spans_meet(dst, written.start, written.stop, buffers[i], plan.layouts[i].start, plan.layouts[i].stop):
                 storages[i] = _kept(backend, buffers[i], plan.layouts[i])
     for op, operands, keywords, scalars, dying in instructions_for(plan):

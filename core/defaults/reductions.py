@@ -40,7 +40,7 @@ def top_k(
 def sort(
     backend: AnyBackend, values: Storage, indices: Storage, src: Storage, outer: int, dim: int, inner: int
 ) -> None:
-    """`top_k` of the reversed lines, read backward, has the ties in order."""
+    """Reverses each line, ranks all of it with `top_k`, and reads that backward, which keeps ties in order."""
 
     def backward(x: View) -> View:
         return x.narrow(1, dim - 1, dim, -1)

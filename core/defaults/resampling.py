@@ -26,7 +26,7 @@ def pool2d(backend: AnyBackend, dst: Storage, src: Storage, plan: Pool, *, avera
     if average and (plan.ceil_mode or not plan.count_include_pad):
         counts = np.outer(_counted(plan, 0), _counted(plan, 1)).reshape(-1, 1)
         divisors = View.of(backend, counts.astype(src.dtype.compute.numpy))
-    # A last window may pass the padding, so both sides get more, of which the first is skipped.
+    # With `ceil_mode` the last window may reach past the padding. Both sides get more, and the front's is cut off.
     spare = [each - 1 if plan.ceil_mode else 0 for each in plan.window]
     margins = tuple([each + more for each, more in zip(plan.padding, spare, strict=True)])
     for start, count in pieces(planes, height * width * area):

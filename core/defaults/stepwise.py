@@ -18,7 +18,7 @@ from xnpy.core.programs.program import WITH_PARAMETER, Program, Step
 from xnpy.core.scalars import nearest
 
 ON_HOST: Final = "on host"
-"""In place of an op, for a step that none has."""
+"""Stands in an instruction for the op's name, if the step has no op and runs on the host."""
 
 _NEVER_ROUND: Final = ("abs", "neg", "maximum", "minimum", "max", "min", "where", *COMPARE_KINDS)
 
@@ -60,7 +60,7 @@ def instructions_for(plan: ProgramPlan) -> tuple[Instruction, ...]:
 def _instructions(
     program: Program, shape: Shape, layouts: tuple[Layout, ...], row_axes: int, exact: frozenset[tuple[int, DType]]
 ) -> tuple[Instruction, ...]:
-    """`exact` says which scalars a half type holds. It is all that matters of them here."""
+    """`exact` says which scalars each half type holds exactly. Plans that agree in that share their instructions."""
     order = _axis_order(layouts, row_axes)
     first = min((i for i, axis in enumerate(order) if axis >= len(order) - row_axes), default=0)
     arrays = [
@@ -82,7 +82,7 @@ def _without_repeats(layout: Layout) -> Layout:
 
 
 def _axis_order(layouts: Sequence[Layout], row_axes: int) -> list[int]:
-    """That of the largest operand in memory, so that temporaries lie as it does. The axes of a row stay together."""
+    """The axes as they lie in the largest operand, so that temporaries match it. A row's axes stay together."""
     leader = max(layouts, key=lambda layout: _without_repeats(layout).size)
     axes = list(range(len(leader.shape)))
     order = sorted(axes, key=lambda axis: -abs(leader.strides[axis]))
@@ -171,7 +171,7 @@ class _Writer(_Calls):
             self.assign(dst, value._replace(layout=Layout(kept, value.layout.strides, value.layout.offset)))
 
     def _working_dtype(self, position: int, step: Step, operands: Sequence[int]) -> DType:
-        """A half type that holds the operands, if widening them would change nothing. Else their compute type."""
+        """The dtype to compute a step in: its operands' half type if that gives the same bits, else the wider one."""
         values = [self._values[i] for i in operands]
         held = {each.dtype for each in values if isinstance(each, _Array)}
         if len(held) == 1 and (half := held.pop()).is_half:

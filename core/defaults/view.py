@@ -206,7 +206,7 @@ class View:
         return result
 
     def from_zero(self, limit: int) -> View:
-        """These integers as int64, once a lookup has checked on the device that each is from 0 to `limit`."""
+        """These integers as int64. A lookup checks on the device that each is from 0 to `limit`."""
         values = self.astype(int64)
         return self.arange(0, limit + 1).take(0, values.keep(values >= 0, limit + 1))
 

@@ -18,13 +18,13 @@ def current_tracer() -> Tracer | None:
 
 
 def current_capture() -> Tracer | None:
-    """That tracer, if it runs nothing."""
+    """This thread's tracer, if it only records and runs nothing, as that of `xnpy.capture` does."""
     tracer = current_tracer()
     return None if not tracer or tracer.runs_calls else tracer
 
 
 def check_read_back(storage: Storage) -> None:
-    """Call this before showing a storage's memory to another library, which is no op."""
+    """Tell any recording that another library is about to read a storage. That is no op, so no hook would see it."""
     if tracer := current_tracer():
         tracer.read_back()
     if bystanders.watchers:

@@ -1,4 +1,4 @@
-"""The one form that tracing gives, each pass takes and returns, and a schedule runs."""
+"""The graph: the one form that tracing gives, each pass takes and returns, and a schedule runs."""
 
 import collections
 import copy
@@ -29,7 +29,7 @@ class Buffer:
     is_constant: bool = False
     """Whether nothing but the graph can reach that memory, and nothing writes it."""
     overlaps: "Buffer | None" = None
-    """For inputs that share memory, one of them. Buffers that have a storage show it by their addresses."""
+    """For an input that shares memory with others, one that stands for them all. Storages show this by address."""
 
     @property
     def bytes(self) -> int:
@@ -44,7 +44,7 @@ class Value(NamedTuple):
     offset: int = 0
     """Where the storage that the op is given starts in the buffer. The layout counts from there."""
     version: int = 0
-    """How many nodes have written the memory, counting the node of which this is a destination."""
+    """How many nodes have written the memory so far. For a node's destination, that node counts too."""
 
 
 def whole(buffer: Buffer) -> Value:
@@ -70,7 +70,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        """The op's, with its kind if it has one, as in "unary silu", or "reduce max in softmax" within a default."""
+        """The op's name and kind, as in "unary silu", or "reduce max in softmax" within a default."""
         kind = self.keywords.get("kind")
         name = f"{self.method.op.name} {kind}" if kind else self.method.op.name
         return f"{name} in {self.within}" if self.within else name
@@ -126,7 +126,7 @@ class Graph:
 
     @property
     def ports(self) -> list[Buffer]:
-        """The buffers that differ from run to run, once the results have their own."""
+        """The inputs and the results: the buffers whose memory differs from run to run."""
         return [*(value.buffer for value in self.inputs), *self.results]
 
     def memory_of(self, buffer: Buffer) -> Buffer:
@@ -151,11 +151,11 @@ class Graph:
         return Value(value.buffer, value.layout, value.offset, len(self._writers.get(value.buffer, ())))
 
     def writer(self, value: Value) -> Node | None:
-        """The node that made this version, unless it is the one from before the call."""
+        """The node that wrote this version, or None for the contents from before the call."""
         return self._writers[value.buffer][value.version - 1] if value.version else None
 
     def needs(self, node: Node) -> list[Node]:
-        """The nodes whose results this one uses. A write may leave or read elements, so it needs the one before."""
+        """The nodes whose results this one uses. That includes a destination's last writer, whose values may stay."""
         earlier = (*node.reads, *(value._replace(version=value.version - 1) for value in node.writes))
         return [writer for value in earlier if (writer := self.writer(value))]
 

@@ -13,13 +13,13 @@ from xnpy.core.storage import AnyBackend, Storage
 
 
 class Interceptor(ABC):
-    """Reduces everything to allocations, slices and ops on the device. Host data is frozen into a constant."""
+    """A hook that reduces every call to allocations, slices and ops on the device. Host data becomes a constant."""
 
     def __init__(self) -> None:
         self.constants: set[Storage] = set()
-        """Kept alive, as a backend that captures a copy from one notes only its address."""
+        """The uploaded data. It is kept alive, as a backend that captures a copy from it notes only its address."""
         self._outer = hooks.current_hook()
-        """If this recording is nested in another, that one must know of every buffer that the function makes."""
+        """The hook around this one. It gets the allocations and slices, as an outer recording must know each buffer."""
 
     def __call__(self, call: Call) -> Any:
         method, backend, arguments, keywords = call

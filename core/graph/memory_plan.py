@@ -15,7 +15,7 @@ from xnpy.core.storage import AnyBackend, Storage
 Held = TypeVar("Held")
 
 _ALIGNMENT: Final = 256
-"""In bytes. It is what the vendors' libraries get from an allocation of their own."""
+"""The alignment of each slot in bytes, as the vendors' libraries would get from an allocation of their own."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +41,7 @@ class Arena:
         """What ops allocate for themselves."""
 
     def lend(self, user: PerArena[Held], built: Held) -> None:
+        """Put what was built on this memory into `user`, until the arena grows."""
         self._users[id(user)] = weakref.ref(user, functools.partial(self._users.pop, id(user)))
         user[self] = built
 
@@ -61,7 +62,7 @@ class Arena:
         if dtype in self._blocks:
             for user in list(self._users.values()):
                 (user() or PerArena()).pop(self, None)
-            # By half at least, as all that was built on the old block has to be built again.
+            # It grows by half at least, as all that was built on the old block has to be built again.
             count = max(count, self._blocks.pop(dtype).length * 3 // 2)
         self._blocks[dtype] = self._backend.alloc_uninit(dtype, count=count)
 
@@ -87,7 +88,7 @@ def plan_memory(graph: Graph, given: Container[Buffer], arena: Arena | None = No
                 slot.count = max(slot.count, buffer.count)
         for buffer in temporaries:
             if last_user[buffer] is node:
-                # In front of its equals, so that the slot that is still in cache is the next to be taken.
+                # It goes before the other slots of its size, so that it is taken next, while it is still in the cache.
                 bisect.insort_left(free[buffer.dtype], slot_of[buffer], key=lambda slot: slot.count)
     slots = list(dict.fromkeys(slot_of.values()))
     allocated = (graph.backend.alloc_uninit(slot.dtype, count=slot.count) for slot in slots)

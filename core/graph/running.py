@@ -22,7 +22,7 @@ def bound(node: Node, backend: AnyBackend, memory: Mapping[Buffer, Storage]) -> 
 
 
 def with_new_results(graph: Graph, inputs: Sequence[Storage]) -> dict[Buffer, Storage]:
-    """A storage for each port."""
+    """A storage for each port: the given ones for the inputs, and new ones for the results."""
     results = (graph.backend.alloc_uninit(buffer.dtype, count=buffer.count) for buffer in graph.results)
     return dict(zip(graph.ports, (*inputs, *results), strict=True))
 

@@ -65,7 +65,7 @@ def _dispatch_all(calls: list[Call], backend: AnyBackend) -> None:
 
 
 class Schedule:
-    """Keep it for as long as its `run`: it holds the buffers of which a backend has noted only the addresses."""
+    """A graph as a function. Keep it for as long as `run`: it holds buffers that a backend knows only by address."""
 
     run: Callable[..., tuple[Any, ...]]
     """Takes the storage of each input, and returns what `finish` makes of each result's storage and layout."""

@@ -8,7 +8,7 @@ from xnpy.core.storage import AnyBackend, Storage
 
 
 class Scratch(Interceptor):
-    """Keeps each buffer, as the backend has noted its address, and hands it out again once an op has dropped it."""
+    """A hook that keeps each buffer, as the backend has noted its address, and reuses it once an op has dropped it."""
 
     def __init__(self, backend: AnyBackend, buffers: list[Storage]) -> None:
         """`buffers` may be shared with schedules that never run at the same time."""
@@ -26,7 +26,7 @@ class Scratch(Interceptor):
         # A buffer is longer than its views, so that `slice` never returns the buffer itself.
         buffer = min((each for each in free if each.length > count), key=len, default=None)
         if buffer is None:
-            # Half as large again as any that was too small, or growing requests would each leave a buffer behind.
+            # It is half as large again as any free one, so that growing requests do not each leave a buffer behind.
             length = max([count + 1, *(each.length * 3 // 2 for each in free)])
             self._buffers.append(buffer := self._backend.alloc_uninit(dtype, count=length))
         view: Storage = backend.slice(buffer, offset=0, count=count)

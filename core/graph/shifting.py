@@ -25,9 +25,9 @@ def _variants(holder: Any, old: Layout, new: Layout) -> Iterator[Any]:
         for name, item in holder.items():
             yield from (holder | {name: variant} for variant in _variants(item, old, new))
     elif type(holder) is FusedProduct:
-        # Its own layouts only repeat those of its parts, which are what a backend reads.
+        # Its `layouts` only repeat those of its parts, which a backend reads. So it is built anew from changed parts.
         for parts in _variants((holder.product, holder.after, holder.before), old, new):
-            # The sums are no operand, and the plan refuses to have them in two places.
+            # A variant that moves the sums in only one of the parts is refused, and is never the wanted one.
             with contextlib.suppress(ArgumentError):
                 yield FusedProduct(*parts)
     elif isinstance(holder, Plan):

@@ -17,10 +17,11 @@ class StridesMatter(NamedTuple):
 
 
 class _ViewOrCopy(NamedTuple):
-    """A result that is a view or a copy according to an argument's strides, and the argument's writes until then."""
+    """A result that is a view or a copy according to an argument's strides."""
 
     argument: Buffer
     writes: int
+    """How often the argument had been written when the result was made."""
     where: StridesMatter
 
 

@@ -34,17 +34,17 @@ class _Place(NamedTuple):
     buffer: Buffer
     offset: int
     allocation: Storage | None
-    """A view's entry keeps the storage that it was cut from alive, so that `kept` finds that one too."""
+    """For a view, the storage that it was cut from. The view keeps that alive, so that `kept` finds the buffer."""
     memory: Storage
     """What the backend allocated for the buffer. The function never gets this one."""
 
 
 class Tracer(Interceptor):
-    """It keeps no temporary alive, so tracing takes no more memory than running would."""
+    """Turns calls into nodes. It keeps no temporary alive, so tracing takes no more memory than running would."""
 
     is_tracer = True
     runs_calls = False
-    """If it does, the function's tensors hold their values as usual."""
+    """Whether it also runs each call, so that the function's tensors hold their values as usual."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class Tracer(Interceptor):
         self.nodes.append(Node(call.method, tuple(operands[:count]), keywords, users_line()))
 
     def untracked(self, storage: Storage) -> Storage:
-        """The memory of a storage that the function made, under another one that does not count as kept."""
+        """Another storage on the same memory, which can be held without making the buffer count as kept."""
         if not (place := self._places.get(storage)):
             return storage
         cut = functools.partial(place.memory.owner.slice, place.memory, offset=place.offset, count=storage.length)
@@ -130,7 +130,7 @@ class Tracer(Interceptor):
         self.inputs[value.buffer] = value
 
     def add_output(self, storage: Storage, layout: Layout) -> int:
-        """Returns the output's number."""
+        """Note one of the function's results, and return its number."""
         self._join("a result", storage.owner)
         self.strides.used(storage, is_written=False)
         self.outputs.append(self._value(storage, layout))
@@ -149,7 +149,7 @@ class Tracer(Interceptor):
             self.strides.view_or_copy(argument, source, layout, result, shape, users_line())
 
     def note_use_of_strides(self, storage: Storage, *, leaves_the_tensor: bool = False) -> None:
-        """The function has picked elements by where they lie in memory."""
+        """The function has picked elements by where they lie in memory, perhaps beyond the tensor's own."""
         if argument := self.argument_behind(storage):
             self.strides.relied_on(argument, users_line())
 
@@ -159,5 +159,5 @@ class Tracer(Interceptor):
         self.strides.close()
 
     def kept(self) -> dict[Buffer, Storage]:
-        """What the function made and is still alive. Ask after letting go of its arguments and results."""
+        """The buffers that the function made and that are still alive. Drop its arguments and results first."""
         return {buffer: storage for buffer, allocation in self._allocations.items() if (storage := allocation())}

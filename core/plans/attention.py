@@ -13,9 +13,9 @@ from xnpy.core.plans.base import Plan, assign, shape_of
 from xnpy.core.scalars import as_flag, as_float, as_int, as_size
 
 PAGE_MULTIPLE: Final = 16
-"""Of the keys in a page. So many adjacent ones are worth a copy of their own."""
+"""A page's size is a multiple of this, so that a kernel can copy so many adjacent keys at once."""
 _SOFTCAPS: Final = 1e-30, 1e30
-"""Within these, a cap and its reciprocal are normal in float32."""
+"""The range of a soft cap. Within it, the cap and its reciprocal are normal in float32."""
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -65,7 +65,7 @@ class AnyAttention(Plan):
         return dense((batch, heads, queries, value_dim))
 
     def _with_layouts(self, q: Layout, k: Layout, v: Layout, *, merge_heads: bool = False) -> Self:
-        """The same attention of operands that have the same shapes and lie otherwise. Merged heads stay so."""
+        """The same attention on other layouts of the same shapes. Heads that are merged stay merged."""
         plan = copy.copy(self)
         assign(plan, q=q, k=k, v=v, dst=self._result(True) if merge_heads else self.dst)
         return plan
@@ -81,7 +81,7 @@ class AnyAttention(Plan):
 
     @property
     def most_keys(self) -> int:
-        """That one sequence can have."""
+        """The most keys that one sequence can have."""
         return self.k.shape[2] * (1 if self.most_pages is None else self.most_pages)
 
     @property

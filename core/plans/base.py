@@ -11,15 +11,19 @@ from xnpy.core.layout import Layout, Shape
 from xnpy.core.scalars import as_ints
 
 MOST_PADDING: Final = 2**61
-"""So that every position in a padded axis is a 64-bit integer."""
+"""The bound on padding, so that every position in a padded axis is a 64-bit integer."""
 
 
 def assign(plan: object, **fields: object) -> None:
+    """Set fields while a plan is being made, although it is frozen."""
     vars(plan).update(fields)
 
 
 class Plan:
-    """Compares by its fields. The methods that a dataclass generates would slow the import, and hash anew each time."""
+    """A frozen value that compares by its fields.
+
+    Its methods are written out, as those that a dataclass generates would slow the import, and hash anew each time.
+    """
 
     __slots__ = ("__dict__", "_hash")
     _hash: int
@@ -45,6 +49,7 @@ class Plan:
 
 
 def shape_of(op: str, name: str, layout: Any, *axes: str) -> Shape:
+    """The shape of an argument that must be a layout with the named axes."""
     if not isinstance(layout, Layout):
         raise DTypeError(needs(op, name, "a Layout", type(layout).__name__))
     if len(layout.shape) != len(axes):

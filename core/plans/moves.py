@@ -14,7 +14,7 @@ from xnpy.core.plans.base import Plan, assign
 from xnpy.core.scalars import as_int, as_ints
 
 MOST_PARTS: Final = 16
-"""In one `Assembly`."""
+"""The most parts in one `Assembly`."""
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -22,7 +22,7 @@ class Assembly(Plan):
     """Up to 16 parts of dst that share no element. Each is given as its corner in dst, and its source's layout."""
 
     layouts: tuple[Layout, ...]
-    """Of dst, and then of the sources."""
+    """The layouts of dst, and then of the sources."""
     corners: tuple[Shape, ...]
     writes: ClassVar[int] = 1
 

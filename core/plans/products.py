@@ -15,7 +15,7 @@ from xnpy.core.scalars import as_flag, as_int, as_size
 SCALE_BLOCK: Final = 128
 """The side of the square blocks in which checkpoints scale a weight."""
 MOST_PAIRS, MOST_EXPERTS = 2**30, 2**16
-"""Of an `ExpertGemm`. Kernels count its ids in 32 bits, and keep a counter for each expert."""
+"""The most ids and experts in an `ExpertGemm`. Kernels count ids in 32 bits, and keep a counter for each expert."""
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -70,9 +70,8 @@ class ScaledGemm(Plan):
         rows, cols = whole if block is None else map(min, per_axis(op, "block", block, 2, 1), whole)
         if cols < k and cols % SCALE_BLOCK:
             raise ArgumentError(needs(op, "block", f"a multiple of {SCALE_BLOCK} columns wide, or all {k}", block))
-        assign(
-            self, m=m, n=n, k=k, block_rows=rows, block_cols=cols, round_input=as_flag(op, "round_input", round_input)
-        )
+        round_input = as_flag(op, "round_input", round_input)
+        assign(self, m=m, n=n, k=k, block_rows=rows, block_cols=cols, round_input=round_input)
         assign(self, scales=dense((-(-n // rows), -(-k // cols))))
 
 

@@ -44,7 +44,7 @@ class Rope(Plan):
         assign(self, table_rows=table_rows, table_stride=tables.strides[0], table_width=width)
 
     def _for_shape(self, shape: Shape) -> Rope:
-        """The same tables beside other heads."""
+        """The plan that uses the same tables on an input of another shape."""
         return Rope(shape, table_rows=self.table_rows, table_stride=self.table_stride, table_width=self.table_width)
 
     @property

@@ -75,7 +75,7 @@ class _Convolution(Plan):
         )
 
     def _with_layouts(self, src: Layout, weight: Layout, dst: Layout) -> Self:
-        """The same convolution of operands that have the same shapes and lie otherwise."""
+        """The same convolution on other layouts of the same shapes."""
         if src is self.src and weight is self.weight and dst is self.dst:
             return self
         plan = copy.copy(self)
@@ -122,14 +122,6 @@ class Conv(_Convolution):
 class ConvTranspose(_Convolution):
     """A transposed convolution with an (in, out / groups, ...) weight."""
 
-    @property
-    def output_padding(self) -> Shape:
-        """What `dst` has beyond the plain length of each axis."""
-        return tuple(actual - plain for actual, plain in zip(self.dst.shape[2:], self._plain_lengths(), strict=True))
-
-    def _plain_lengths(self) -> list[int]:
-        return [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in self._axes()]
-
     def __init__(
         self,
         src: Layout,
@@ -153,6 +145,14 @@ class ConvTranspose(_Convolution):
                 raise ArgumentError(needs(op, "output_padding", f"less than stride {s} or dilation {d}", extra))
         extents = [plain + extra for plain, extra in zip(self._plain_lengths(), extras, strict=True)]
         self._set_result(op, weight.shape[1] * self.groups, extents)
+
+    def _plain_lengths(self) -> list[int]:
+        return [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in self._axes()]
+
+    @property
+    def output_padding(self) -> Shape:
+        """What `dst` has beyond the plain length of each axis."""
+        return tuple(actual - plain for actual, plain in zip(self.dst.shape[2:], self._plain_lengths(), strict=True))
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -187,7 +187,7 @@ class Pool(Plan):
         window = per_axis(op, "window", window, 2, 1)
         stride = window if stride is None else per_axis(op, "stride", stride, 2, 1)
         padding = per_axis(op, "padding", padding, 2, 0)
-        # So that every window holds a real element.
+        # With more padding, a window could hold no real element.
         if any(2 * p > w for p, w in zip(padding, window, strict=True)):
             raise ArgumentError(needs(op, "padding", f"at most half of the window {window}", padding))
         axes = list(zip(extents, window, stride, padding, strict=True))
@@ -196,7 +196,7 @@ class Pool(Plan):
             result = [min(-((w - n - 2 * p) // s), (n + p - 1) // s) + 1 for n, w, s, p in axes]
         if min(*result, *extents) < 1:
             raise ArgumentError(needs(op, "x", f"no smaller than the window {window} with its padding", src.shape))
-        # A window's cost grows with its padding, which no buffer bounds.
+        # The work grows with the padding and the window, and no buffer's length limits those.
         if any(p > max(n, SMALL_PADDING) for n, p in zip(extents, padding, strict=True)):
             raise ArgumentError(needs(op, "padding", f"at most {SMALL_PADDING} or the size of x {src.shape}", padding))
         if any(w > 2 * max(n + 2 * p, SMALL_PADDING) for n, w, _, p in axes):

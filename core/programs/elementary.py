@@ -12,7 +12,7 @@ _TOO_LARGE_TO_SQUARE = 2.0**30
 
 
 def _with_sign_of(x: Term, size: Term) -> Term:
-    """For a size that is 0 at 0. Unlike copysign, every backend has these steps."""
+    """`size` with the sign of x, for a size that is 0 where x is. It avoids copysign, which a backend may lack."""
     return size * x.apply("sign")
 
 
@@ -35,7 +35,7 @@ def log_in_base(x: Term, log_of_e: Term) -> Term:
 
 
 def logaddexp(x1: Term, x2: Term) -> Term:
-    # Equal infinities have no difference.
+    # The difference of equal infinities would be NaN.
     gap = (-abs(x1 - x2)).unless(x1.equals(x2), 0)
     return x1.apply("maximum", x2) + log1p(gap.apply("exp"))
 
@@ -126,7 +126,7 @@ def nextafter(x1: Term, x2: Term, dtype_name: str) -> Term:
     moved = scaled + step.keep(x2 > x1, -step)
     moved = (moved * (1 / up)).keep(is_small, moved).cast(dtype)
     moved = moved.unless(moved.equals(0), x1 * 0).unless(size.equals(math.inf), x1.apply("sign") * largest(dtype))
-    # What is left is equal or NaN.
+    # Operands that are equal give x2, and a NaN in either gives NaN.
     return moved.keep((x1 < x2) | (x1 > x2), x2.keep(x1.equals(x1), x1))
 
 

@@ -61,7 +61,7 @@ def position(first: Term, outside: Term, *axes: Term) -> Term:
 
 
 def from_zero(ids: Term, length: Term) -> Term:
-    """Ids among which a negative one is out of range."""
+    """The ids with each negative one replaced by `length`, so that a lookup refuses it."""
     return ids.unless(ids < 0, length)
 
 
@@ -157,8 +157,11 @@ def _mean_square(x: Term, count: Term) -> Term:
 
 
 def _centred(x: Term, first: Term, count: Term) -> Term:
-    """x less its mean. With the row's first value taken off before, equal values give exactly 0, and close ones lose
-    no digits to the rounding of a large mean."""
+    """x less its mean.
+
+    The row's first value is taken off first. So equal values give exactly 0, and close ones lose no digits to the
+    rounding of a large mean.
+    """
     near = x - first
     return near - near.apply("sum") / count
 

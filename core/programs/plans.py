@@ -16,13 +16,12 @@ from xnpy.core.scalars import as_element, as_int
 
 Buffer = TypeVar("Buffer")
 
-
 Spans: TypeAlias = tuple[tuple[DType, int, int, int, bool], ...]
 """For the rules' quick test: each buffer's dtype, least length, first byte, end in bytes, and whether it is written."""
 
 
 def _spans_of(dtypes: Sequence[DType], layouts: Sequence[Layout], written: Sequence[Layout], writes: int) -> Spans:
-    """None at all for layouts that no buffer could make right, so that the full checks see them."""
+    """The spans, or none at all if a layout is wrong for any buffer. The rule's full checks then report it."""
     if any(layout.start < 0 for layout in (*layouts, *written)) or any(map(overlaps_itself, written)):
         return ()
     return tuple(
@@ -88,7 +87,7 @@ class ProgramPlan(Plan):
         _check_count("scalars", scalars, len(self.program.scalars))
         typed = zip(scalars, self.program.scalars, strict=True)
         scalars = tuple([as_element("run_program", "a scalar", *each) for each in typed])
-        # Plans are keys of caches, and Python finds 0.0 equal to -0.0.
+        # `_signs` tells 0.0 from -0.0, which Python finds equal. Plans are keys of caches, so that matters.
         assign(self, scalars=scalars, _signs=repr(scalars))
 
     def with_scalars(self, scalars: Sequence[Scalar]) -> ProgramPlan:
@@ -108,7 +107,7 @@ class ProgramPlan(Plan):
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
-        """Of the buffers."""
+        """The dtypes of the buffers."""
         return self.program.destinations + self.program.sources
 
     @property
@@ -117,13 +116,15 @@ class ProgramPlan(Plan):
 
 
 class ProductBuffers(NamedTuple, Generic[Buffer]):
+    """The buffers of a `fused_product` call, by their roles."""
+
     before: tuple[Buffer, ...]
-    """What `run_program` would take for that plan, or nothing."""
+    """The buffers of the program before the product, as `run_program` takes them. Empty if there is none."""
     lhs: Buffer
     rhs: Buffer
     destinations: tuple[Buffer, ...]
     sources: tuple[Buffer, ...]
-    """Those of the program after the product, without the product itself."""
+    """The sources of the program after the product, without the product itself."""
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -138,11 +139,11 @@ class FusedProduct(Plan):
     after: ProgramPlan
     before: ProgramPlan | None
     dtype: DType
-    """Of the product's operands."""
+    """The dtype of the product's operands."""
     operands: tuple[Layout, Layout]
     """The layouts of lhs and rhs."""
     layouts: tuple[Layout, ...]
-    """Of the buffers."""
+    """The layouts of the buffers."""
     writes: int
     _spans: Spans
 
@@ -191,6 +192,6 @@ class FusedProduct(Plan):
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
-        """Of the buffers."""
+        """The dtypes of the buffers."""
         after, before = self.after.program, self.before.dtypes if self.before else ()
         return self.join(ProductBuffers(before, self.dtype, self.dtype, after.destinations, after.sources[1:]))

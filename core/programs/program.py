@@ -65,7 +65,7 @@ class Step(NamedTuple):
 
 
 def _allowed_dtypes(kind: StepKind) -> frozenset[DType]:
-    """For the values that a step of this kind computes on."""
+    """The dtypes that a step of this kind can compute on."""
     if kind in (*COMPARE_KINDS, *BOOL_BINARY_KINDS, "where", "scalar"):
         return COMPUTABLE
     if kind in BIT_STEP_KINDS:

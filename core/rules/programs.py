@@ -39,7 +39,7 @@ def _are_plain(backend: AnyBackend, buffers: Sequence[Storage], plan: ProgramPla
 
 
 def _interleave(first: Storage, first_layout: Layout, second: Storage, second_layout: Layout) -> bool:
-    """Whether two destinations whose spans meet share no element, as the two halves of each row."""
+    """Whether two destinations whose spans meet still share no element, such as the two halves of each row."""
     gap, rest = divmod(second.byte_offset - first.byte_offset, first.dtype.itemsize)
     if rest or first.dtype is not second.dtype:
         return False

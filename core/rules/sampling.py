@@ -20,7 +20,7 @@ REQUIREMENTS: Final = {
 """What a backend checks in each row."""
 
 _MOST: Final = 2**31 - 1
-"""Of rows, and of tokens in one. Each is a word of the generator's counter."""
+"""The most rows, and the most tokens in a row. Each number must fit one word of the generator's counter."""
 
 
 def bad_row(op: str, argument: str, row: int, *_bounds: int) -> IndexRangeError:

@@ -51,7 +51,7 @@ def _name(call: Call, parts: tuple[tuple[str, str], ...]) -> str:
 
 
 def describe(call: Call) -> Description:
-    """Call this from the hook, as it reads the stack. A replayed call has the line at which it was recorded."""
+    """Describe a call. This reads the stack, so call it from the hook. A replayed call keeps its recorded line."""
     node, given = hooks.this_thread.replayed, (*call.arguments, *call.keywords.values())
     layouts = [(0, dense((given[1].size,)))] if call.method.op.name == "upload" else layouts_in(call)
     operands = tuple((given[i].dtype, layout.shape) for i, layout in layouts)

@@ -24,7 +24,7 @@ _MOVES: Final = frozenset({
     "upload", "fill", "copy", "copy_strided", "copy2d", "transpose", "where", "gather", "index_select", "scatter_set",
     "gather_strided", "assemble", "upsample_nearest1d", "upsample_nearest2d", "apply_causality_mask",
 })  # fmt: skip
-"""These compute nothing: they place masks, and move memory that may never have been written."""
+"""These ops are not checked. They compute nothing, but place masks or move memory that may never have been written."""
 _UPDATES: Final = frozenset({"inplace_unary", "bin_assign"})
 _PARTIAL_UPDATES: Final = frozenset({"scatter_add", "index_add", "scatter_strided"})
 _ELEMENTWISE: Final = _UPDATES | {"unary", "binary", "broadcast_binary", "scale_add", "to_dtype", "gated_activation"}
@@ -35,7 +35,7 @@ def _on_host(view: View) -> Array:
 
 
 def _is_finite(view: View) -> bool:
-    """On the device, as a NaN or an infinity shows in the largest or the smallest value."""
+    """Reads back only the largest and the smallest value, in which any NaN or infinity shows."""
     flat = (view.widened() if view.dtype in FLOAT8S else view).contiguous().reshape(view.layout.size)
     return all(np.isfinite(_on_host(flat.reduce(kind, 0))).all() for kind in ("max", "min"))
 
@@ -54,7 +54,7 @@ def _scalars(call: Call) -> list[float]:
 
 
 class _Inspection:
-    """One call. It is made before the call, to keep the inputs that the call overwrites."""
+    """The check of one call. It is made before the call runs, to copy the inputs that the call overwrites."""
 
     def __init__(self, call: Call) -> None:
         op, plan, operands = call.method.op, call.keywords.get("plan"), float_operands(call)
@@ -62,7 +62,7 @@ class _Inspection:
         self._is_elementwise = op.name in _ELEMENTWISE or (isinstance(plan, ProgramPlan) and not plan.row_axes)
         # Nothing is known of what a host program's kernel writes.
         self._is_partial = op.name in _PARTIAL_UPDATES or not op.layouts
-        # A cast, and the abs within `isfinite`, are how a program carries a NaN to where it deals with it.
+        # Code that deals with a NaN on purpose may first cast it, or take its abs, so those two may pass one on.
         self._may_pass_nan = op.name == "to_dtype" or call.keywords.get("kind") == "abs"
         self._inputs = [
             self._kept(each) for each in operands if not each.is_written or self._is_partial or op.name in _UPDATES

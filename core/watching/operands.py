@@ -25,13 +25,13 @@ def _for_each_entry(call: Call, value: int | Storage, batch: int) -> list[int]:
 
 
 def _steps(cache: View, entry: int, start: int, stop: int) -> View:
-    """Of one batch entry. The op itself reports a range that does not fit."""
+    """A range of one batch entry's steps, clamped to the cache. The op itself reports a range that does not fit."""
     start, stop = (min(max(each, 0), cache.shape[2]) for each in (start, stop))
     return cache.narrow(0, entry, 1).narrow(2, start, stop - start)
 
 
 def _slots_in_use(call: Call, named: dict[str, Any], pages: View) -> Iterator[View]:
-    """Of each page, from the one with the first key that a query sees. The op itself reports a bad page."""
+    """The filled slots of each page that a query sees. A bad page is skipped, as the op itself reports it."""
     plan, size = named["plan"], pages.shape[2]
     (count, edges, _, entries), starts = plan._bound_counts, named["q_starts"]
     queries = [plan.q.shape[2]] * count if starts is None else np.diff(_for_each_entry(call, starts, edges))
@@ -59,7 +59,7 @@ def _in_use(call: Call, named: dict[str, Any], name: str, view: View) -> list[Vi
 
 
 def float_operands(call: Call) -> list[Operand]:
-    """A cache gives one for each batch entry or page."""
+    """The call's operands that are floats. A cache gives one for each batch entry or page."""
     given, signature = (*call.arguments, *call.keywords.values()), signatures.get(call.method.op.name)
     names = signature.names if signature and not signature.rest else [f"buffer {i}" for i in range(len(given))]
     named = dict(zip(names, given, strict=True))

@@ -19,7 +19,7 @@ from xnpy.core.watching.timing import Lap
 from xnpy.core.watching.watcher import Block, Origin
 
 _MOST_PENDING: Final = 4096
-"""Each holds a device's events. By the time that so many have followed it, a call has long ended."""
+"""The most calls whose time is not read yet. Each holds a device's events, and the oldest has long ended."""
 _SHAPES_SHOWN: Final = 3
 _WIDEST_NAME: Final = 64
 
@@ -67,13 +67,13 @@ class Profile(Block):
 
     @property
     def calls(self) -> Sequence[Timing]:
-        """In the order in which they were made. Waits for those that still run."""
+        """The calls in the order in which they were made. Waits for those that still run."""
         self._settle(0)
         return tuple(self._timings)
 
     @property
     def seconds(self) -> float:
-        """Of all calls together."""
+        """The time of all calls together."""
         return sum(call.seconds for call in self.calls)
 
     def table(self, rows: int | None = 25) -> str:

@@ -18,7 +18,7 @@ from xnpy.core.watching.timing import Lap, timed
 Origin: TypeAlias = Literal["own", "composed", "host"]
 
 _NO_WORK: Final = frozenset({"alloc_uninit", "slice", "storage_len", "storage_is_empty", "cst", "from_numpy"})
-"""The last two allocate, and leave the work to `fill` and `upload`."""
+"""The ops that no block is told of. `cst` and `from_numpy` leave their work to `fill` and `upload`."""
 
 
 class Block(ABC):
@@ -60,7 +60,7 @@ class _Running:
     parts: list[str] = dataclasses.field(default_factory=list)
 
     def note_call_of(self, op: str) -> None:
-        """The stack shows whose code is running. An override may have declined the call, or passed it to `super()`."""
+        """Find out from the stack whether the default is running: an override may decline, or call `super()`."""
         default, frame = getattr(signatures.get(self.op), "declared", None), sys._getframe(2)
         while frame.f_back and frame.f_code is not Watcher.__call__.__code__ and not self.is_default:
             self.is_default = op == self.op or (default is not None and frame.f_code is default.__code__)
@@ -80,6 +80,8 @@ class _Running:
 
 
 class Watcher:
+    """The hook. It runs each call, and tells the open blocks of those that the user's code made."""
+
     def __init__(self, outer: hooks.Hook | None) -> None:
         self.blocks: tuple[Block, ...] = ()
         self._outer = outer

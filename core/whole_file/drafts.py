@@ -19,7 +19,7 @@ if sys.platform != "win32":
 _OPEN_FILES: Final = "/proc/self/fd"
 _MOST_WRITERS: Final = 10_000
 _ALWAYS_SEARCHED: Final = 16
-"""Writers finish in any order, so an abandoned draft may follow a free number."""
+"""So many numbers are searched even past a free one, as writers finish in any order and leave gaps."""
 
 
 @contextlib.contextmanager
@@ -51,7 +51,7 @@ def drafting(target: Path, mode: int) -> Iterator[BinaryIO]:
 
 
 def _hidden_names(target: Path) -> Iterator[str]:
-    """Numbered, so that drafts are found without listing a large folder, and short, as the target's may be long."""
+    """Names for a draft: numbered, to be found without listing the folder, and short, as the target's may be long."""
     stem = os.path.join(target.parent, f".{target.name[:24]}.{zlib.crc32(os.fsencode(target.name)):08x}")
     for number in range(_MOST_WRITERS):
         yield f"{stem}.{number}.draft"

@@ -8,7 +8,7 @@ from xnpy.core.graph.running import run_checked
 from xnpy.core.hooks import Call
 
 _MOST_BYTES: Final = 4096
-"""A constant keeps its memory, where temporaries share theirs."""
+"""Larger values are not folded, as a constant keeps its memory while temporaries share theirs."""
 
 
 def fold_constants(graph: Graph) -> Graph:

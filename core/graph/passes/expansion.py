@@ -20,7 +20,7 @@ from xnpy.core.rules import OPS
 from xnpy.core.storage import AnyBackend, Storage
 
 MOST_CALLS: Final = 1 << 14
-"""A default that works in pieces may make millions. Past this it stays whole, and allocates beside far more work."""
+"""A default that makes more calls stays whole. Its allocations then cost little beside its work."""
 
 
 class _TooManyCallsError(Exception):
@@ -28,7 +28,7 @@ class _TooManyCallsError(Exception):
 
 
 class _StandIn(Storage):
-    """A buffer from some element on."""
+    """A storage without memory, which stands for a buffer from some element on."""
 
     __slots__ = ("buffer", "offset")
 
@@ -109,7 +109,7 @@ def expand_defaults(graph: Graph, *, inputs_may_alias: bool = False) -> Graph:
 
     @functools.cache
     def constant(dtype: DType, contents: bytes) -> Buffer:
-        """Equal layers, and the pieces of one default, share it."""
+        """A buffer for a default's host data. It is cached, so equal layers and a default's pieces share it."""
         array = np.frombuffer(contents, dtype.numpy)
         storage = hooks.with_hook(Call.run, lambda: backend.from_numpy(array))
         return Buffer(dtype, array.size, "", storage, is_constant=True)

@@ -21,7 +21,7 @@ def _from_the_start(value: Value) -> Value:
 
 
 def _can_be_handed_over(buffer: Buffer, layouts: list[Layout]) -> bool:
-    """Whether each element of the results has a place of its own, and they are worth the buffer."""
+    """Whether the results in a buffer can keep it: no two elements share a place, and they fill enough of it."""
     size = sum(layout.size for layout in layouts)
     if not buffer.count * _LEAST_SHARE <= size <= buffer.count or any(map(overlaps_itself, layouts)):
         return False

@@ -39,12 +39,13 @@ def _worth_staging(graph: Graph, excluded: Container[Buffer]) -> Collection[Buff
         return calls + sum(costs[port] for port in staged)
 
     paying = {port for port, cost in costs.items() if uses[port] > cost}
-    # One that is used once saves no call by itself, but it may stand between two stretches.
+    # A port that is used once saves no call by itself, but staging it may join the two stretches around that use.
     small = {port for port in costs if uses[port] and port.bytes <= bytes_per_call}
     return min([set[Buffer](), paying, paying | small], key=total_cost)
 
 
 def stage_small_ports(graph: Graph, excluded: Container[Buffer] = ()) -> Graph:
+    """The graph with each port that is worth it copied through a temporary, unless that port is `excluded`."""
     if not can_capture(graph.backend) or not (staged := _worth_staging(graph, excluded)):
         return graph
     stages = {port: Buffer(port.dtype, port.count, port.line) for port in graph.ports if port in staged}
