@@ -1,5 +1,6 @@
 """Exit, Ctrl-C and fork may come at any moment."""
 
+import dis
 import functools
 import gc
 import itertools
@@ -59,14 +60,21 @@ def test_exit_while_a_daemon_thread_compiles(tuned, tmp_path):
     assert output_of(code, XNPY_CACHE_DIR=tmp_path) == ""
 
 
+def looks_for_signals(frame, event):
+    """Python does so as a function starts or resumes, and after a call.
+
+    Closing a generator that `any` has abandoned is reported as a call too, but no signal is handled there.
+    """
+    return event == "c_return" or (event == "call" and frame.f_code.co_code[frame.f_lasti] == dis.opmap["RESUME"])
+
+
 def interrupted_everywhere(work, every=1):
     """Run `work` once for each Python call and return in it, with Ctrl-C there. Yields whether it came through."""
     for moment in itertools.count(step=every):
         events = itertools.count()
 
         def strike(frame, event, argument):
-            # Python looks for signals as a function starts, and after a call.
-            if event in ("call", "c_return") and next(events) == moment:  # noqa: B023
+            if looks_for_signals(frame, event) and next(events) == moment:  # noqa: B023
                 raise KeyboardInterrupt
 
         try:
