@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda import hopper_attention
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.device import HALF_PRODUCTS_FROM, Device
 from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, HALVES, PACK_BYTES, Instance, Template, each
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE
@@ -93,7 +93,8 @@ class _Problem(NamedTuple):
 
     @property
     def has_tensor_cores(self) -> bool:
-        return (*self.instance, False) in TILES.instances and self.device.capability >= (8, 0) and self.aligned[0]
+        has_instance = (*self.instance, False) in TILES.instances
+        return has_instance and self.device.capability >= HALF_PRODUCTS_FROM and self.aligned[0]
 
 
 def _in_tiles(problem: _Problem) -> Kernel | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.compiler import HOPPER
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.generated import (
@@ -60,7 +61,7 @@ def suits(device: Device, plan: Conv | ConvTranspose, dtype: DType) -> bool:
         return False
     if is_depthwise(plan):
         return (_RUN_PIXELS - 1) * plan.stride[1] + (taps[1] - 1) * plan.dilation[1] < _LONGEST_SPAN
-    if plan.groups > 1 or device.architecture != "sm_90":
+    if plan.groups > 1 or device.architecture != HOPPER:
         return False
     # Each phase of a transposed one must have as many taps as the others, and whole packs of filters.
     axes = zip(taps, plan.stride, plan.dilation, strict=True)

@@ -14,7 +14,9 @@ from xnpy.backends.cuda.sources import sources, with_headers
 from xnpy.backends.disk_cache import DiskCache, digest
 from xnpy.backends.gate import Gate
 
-_WITH_OWN_FEATURES: Final = {"sm_90"}
+HOPPER: Final = "sm_90"
+"""The only architecture with warp-group products (wgmma). Later cards lack them, so no capability can test for them."""
+
 _gate: Final = Gate()
 _log: Final = logging.getLogger("xnpy.compile")
 _background: Final = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "xnpy-compile")
@@ -48,7 +50,7 @@ def architectures() -> list[str]:
 def architecture_for(capability: tuple[int, int]) -> str | None:
     """The best target whose code runs on a card: its own, or an earlier one of its major version."""
     (major, minor), known = capability, architectures()
-    earlier = (name for each in reversed(range(minor)) if (name := f"sm_{major}{each}") not in _WITH_OWN_FEATURES)
+    earlier = (name for each in reversed(range(minor)) if (name := f"sm_{major}{each}") != HOPPER)
     return next((name for name in (f"sm_{major}{minor}", *earlier) if name in known), None)
 
 
@@ -56,7 +58,7 @@ def _options(architecture: str) -> list[str]:
     # NVRTC's own cache would initialise the driver.
     no_cache = ["--no-cache"] if nvrtc_version() >= (12, 9) else []
     # Hopper's warp-group products need the target that runs on no later card.
-    architecture += "a" * (architecture in _WITH_OWN_FEATURES)
+    architecture += "a" * (architecture == HOPPER)
     # Without the default, some versions take a generic lambda for host code.
     return [f"--gpu-architecture={architecture}", "--std=c++17", "--device-as-default-execution-space", *no_cache]
 

@@ -12,6 +12,11 @@ from xnpy.backends.cuda.backlog import Backlog
 from xnpy.core.errors import BackendUnavailableError, DriverError, OutOfMemoryError
 from xnpy.core.layout import Shape
 
+HALF_PRODUCTS_FROM: Final = 8, 0
+"""The first capability with the tensor-core instructions that the kernels use for half types."""
+COPY_ENGINE_FROM: Final = 9, 0
+"""The first capability with bulk copies to shared memory. Unlike warp-group products, later cards have them too."""
+
 
 class _Scope:
     """Makes the context current and lets this thread allocate and wait, then puts back whatever the host program had.

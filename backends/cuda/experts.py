@@ -9,8 +9,9 @@ from typing_extensions import override
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda import packed_products
 from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.compiler import HOPPER
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.device import HALF_PRODUCTS_FROM, Device
 from xnpy.backends.cuda.faults import OP_CODES
 from xnpy.backends.cuda.gemm import matvec_grid
 from xnpy.backends.cuda.integers import integers_at, readable
@@ -28,7 +29,7 @@ _MATVEC: Final = Template("experts.cu", "expert_matvec", each(BOTH, FLOATS))
 _SQUARES: Final = Template("experts.cu", "expert_squares", each(FLOATS))
 _BY_WARPS: Final = Template("experts_half.cu", "experts_by_warps", each(HALVES))
 _BY_GROUPS: Final = Template("experts_half.cu", "experts_by_groups", each(HALVES))
-_TILED, _HOPPER = Struct("experts_half.cu", "TiledExperts"), Struct("experts_half.cu", "HopperExperts")
+_TILED, _FOR_HOPPER = Struct("experts_half.cu", "TiledExperts"), Struct("experts_half.cu", "HopperExperts")
 _of_any, _of_half = (functools.partial(constant, file) for file in ("experts.cu", "experts_half.cu"))
 
 _TILE_WORDS: Final = 4
@@ -133,7 +134,7 @@ def _tensor_map(device: Device, address: int, layout: Layout) -> Slots:
 def _on_tensor_cores(call: _Call) -> None:
     backend, dst, src, weight, _, plan = call
     stream, (apart, pitch, _) = backend._stream, plan.weight.strides
-    is_hopper = stream.device.architecture == "sm_90" and apart >= 0 and (pitch > 0 or plan.n == 1)
+    is_hopper = stream.device.architecture == HOPPER and apart >= 0 and (pitch > 0 or plan.n == 1)
     pairs, columns, stages = (
         _of_half(f"{'HOPPER' if is_hopper else 'WARPS'}_{x}") for x in ("PAIRS", "COLUMNS", "STAGES")
     )
@@ -146,7 +147,7 @@ def _on_tensor_cores(call: _Call) -> None:
     threads, instance = _of_half("GROUP_THREADS"), (NAMES[dst.dtype],)
     if is_hopper:
         grid = grid_of(min(items, stream.device.processors), _of_half("HOPPER_GROUPS") * threads, shared=shared)
-        both = _HOPPER.of(weight=_tensor_map(stream.device, weight.address, plan.weight), product=product)
+        both = _FOR_HOPPER.of(weight=_tensor_map(stream.device, weight.address, plan.weight), product=product)
         _BY_GROUPS.launch(stream, instance, grid, both=both)
     else:
         grid = grid_of(items, threads, shared=shared)
@@ -178,11 +179,9 @@ def _plain(call: _Call) -> None:
     size, (apart, row, column), pairs = dst.dtype.itemsize, plan.weight.strides, plan.ids.size
     starts = src.byte_offset | weight.address | size * (apart | row | plan.k)
     is_aligned = column == 1 and starts % PACK_BYTES == 0
-    is_short = (
-        max(plan.k, pairs * plan.n // _of_half("WARPS_COLUMNS"), plan.n) < _LONGEST > max(abs(row), abs(apart) >> 8)
-    )
-    has_tensor_cores = dst.dtype.is_half and backend._stream.device.capability >= (8, 0) and is_aligned and is_short
-    has_tensor_cores &= (dst.byte_offset | size * plan.n) % PACK_BYTES == 0
+    longest = max(plan.k, plan.n, pairs * plan.n // _of_half("WARPS_COLUMNS"), abs(row), abs(apart) >> 8)
+    has_tensor_cores = dst.dtype.is_half and backend._stream.device.capability >= HALF_PRODUCTS_FROM
+    has_tensor_cores &= is_aligned and longest < _LONGEST and (dst.byte_offset | size * plan.n) % PACK_BYTES == 0
     # A mat-vec reads its expert again for each pair. Tiles read it once, but wait for the sort, and are mostly empty.
     is_few = pairs <= max(plan.experts // 2, 4) if has_tensor_cores else pairs <= 2.5 * plan.experts
     if column == 1 and is_few and _pair_by_pair(call, is_aligned=is_aligned):

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.device import COPY_ENGINE_FROM, Device
 from xnpy.backends.cuda.generated import (
     Lanes,
     Launch,
@@ -65,7 +65,7 @@ def _makes_just(before: ProgramPlan, vector: Layout) -> bool:
 def as_matvec(device: Device, plan: FusedProduct) -> Matvec | None:
     """None unless the card has a copy engine, and the matrix is dense rows of whole packs that are not too long."""
     gemm, before, size = plan.product, plan.before, plan.dtype.itemsize
-    if device.capability < (9, 0) or not isinstance(gemm, Gemm) or gemm.batch > 1:
+    if device.capability < COPY_ENGINE_FROM or not isinstance(gemm, Gemm) or gemm.batch > 1:
         return None
     is_swapped = gemm.m > 1 and not before
     gemm = gemm.transposed() if is_swapped else gemm

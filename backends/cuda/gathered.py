@@ -7,7 +7,7 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.conv_axes import Axis, axes_of
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.device import HALF_PRODUCTS_FROM, Device
 from xnpy.backends.cuda.launch import BLOCK, HALVES, Instance, Template, divisor, each, grid_of
 from xnpy.backends.cuda.stream import Grid, Stream
 from xnpy.core.dtypes import DType, float64
@@ -71,7 +71,7 @@ def sizes_of(plan: Conv) -> tuple[int, int, int]:
 def tilings(device: Device, dtype: DType) -> list[Tiling]:
     name, splits = NAMES[dtype], [1 << i for i in range(_WARPS.bit_length())]
     tiles = [(_FOR_LANES, x, int(x[1]), 32 * int(x[2])) for x in _FOR_LANES.instances if x[0] == name]
-    if device.capability >= (8, 0):
+    if device.capability >= HALF_PRODUCTS_FROM:
         tiles += [(_FOR_TENSOR_CORES, x, int(x[1]), 32) for x in _FOR_TENSOR_CORES.instances if x[0] == name]
     return [Tiling(*tile, rows) for tile in tiles for rows in splits]
 

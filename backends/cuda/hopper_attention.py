@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.compiler import HOPPER
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import Device
 from xnpy.backends.cuda.launch import HALVES, PACK_BYTES, Instance, Template, each, grid_of
@@ -43,7 +44,7 @@ _DEALT_ROUNDS: Final = 3
 def suits(device: Device, plan: AnyAttention) -> bool:
     batch, heads, queries, _ = plan.q.shape
     items = heads * (batch * (queries // TILE_QUERIES) + plan.sequences)
-    return device.architecture == "sm_90" and max(items, queries, plan.most_keys, plan.k.shape[0]) < _LONGEST
+    return device.architecture == HOPPER and max(items, queries, plan.most_keys, plan.k.shape[0]) < _LONGEST
 
 
 def can_map(layout: Layout) -> bool:

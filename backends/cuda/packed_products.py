@@ -7,8 +7,9 @@ from typing import Final, NamedTuple
 
 from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda.arguments import Slots, Struct
+from xnpy.backends.cuda.compiler import HOPPER
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.device import COPY_ENGINE_FROM, Device
 from xnpy.backends.cuda.integers import NO_INTEGERS
 from xnpy.backends.cuda.launch import (
     FLOATS,
@@ -147,7 +148,7 @@ class _Problem(NamedTuple):
 def _token_by_token(problem: _Problem) -> Product | None:
     """None if the card has no copy engine, or the rows are too long."""
     (device, format, alignment, _, m, n, k), quads = problem, -(-problem.slabs // 4)
-    if device.capability < (9, 0) or 4 * quads > _READERS:
+    if device.capability < COPY_ENGINE_FROM or 4 * quads > _READERS:
         return None
     # Each row's sums wait in shared memory, so a very tall weight takes several waves of blocks.
     processors = max(device.processors // m, 1)
@@ -233,7 +234,7 @@ def _for_many_half_tokens(problem: _Problem) -> Product | None:
         (waves(_STRIP_ROWS, 32) * slabs * in_int8, lambda: _in_int8(problem)),
         (n * k / (_SLAB * device.processors) * (0.055 + m * 7.8e-5) + 0.5, lambda: None),
     ]
-    if device.architecture == "sm_90":
+    if device.architecture == HOPPER:
         ways += [
             (waves(_HALF_ROWS, size) * _half_block_time(size, slabs), functools.partial(_in_half, problem, size))
             for size in (128, 256)
@@ -265,7 +266,7 @@ def for_experts(device: Device, plan: ExpertGemm, dtype: DType, skew: int) -> Pr
     problem = _Problem(device, plan.format, _alignment_of(plan.format, skew, plan.k), dtype, pairs, plan.n, plan.k)
     if pairs <= min(max(1.5 * plan.experts, 4), device.processors) and (product := _token_by_token(problem)):
         return product
-    if usual > 40 and dtype.is_half and device.architecture == "sm_90":
+    if usual > 40 and dtype.is_half and device.architecture == HOPPER:
         # An expert's last tile is half empty on average.
         tokens = min(128, 256, key=lambda size: max(usual / size + 0.5, 1) * _half_block_time(size, problem.slabs))
         return _in_half(problem._replace(m=most_tiles(plan, tokens) * tokens), tokens)

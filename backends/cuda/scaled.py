@@ -14,7 +14,7 @@ from xnpy.backends.cuda import cublas_lt
 from xnpy.backends.cuda.arguments import Slots, Struct
 from xnpy.backends.cuda.cublas_lt import ALIGNMENT, Problem, Product, Scaling
 from xnpy.backends.cuda.declarations import constant
-from xnpy.backends.cuda.device import Device
+from xnpy.backends.cuda.device import HALF_PRODUCTS_FROM, Device
 from xnpy.backends.cuda.gemm import multiply, multiply_rows
 from xnpy.backends.cuda.launch import BOTH, PACK_BYTES, Template, each, grid_for, grid_of
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
@@ -107,7 +107,7 @@ def _for_few_tokens(device: Device, plan: ScaledGemm, dtype: DType) -> tuple[tup
         plan.m > _FEW_TOKENS[dtype]
         or plan.k % PACK_BYTES
         or max(plan.k, plan.scales.size) >= 1 << 26
-        or device.capability < (8, 0)
+        or device.capability < HALF_PRODUCTS_FROM
     ):
         return None
     tile = strips, tokens, most_warps = next(
