@@ -7,7 +7,7 @@ from xnpy.backends.bits import NAMES
 from xnpy.backends.cuda import hopper_attention
 from xnpy.backends.cuda.declarations import constant
 from xnpy.backends.cuda.device import HALF_PRODUCTS_FROM, Device
-from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, HALVES, PACK_BYTES, Instance, Template, each
+from xnpy.backends.cuda.launch import BLOCK, BOTH, FLOATS, HALVES, PACK_BYTES, Instance, Template, each, power_of_two
 from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE
 from xnpy.core.plans import AnyAttention, Attention
@@ -85,7 +85,7 @@ class _Problem(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return max(1 << (self.widest - 1).bit_length(), 64)
+        return max(power_of_two(self.widest), 64)
 
     @property
     def instance(self) -> tuple[str, str]:
@@ -145,7 +145,7 @@ def _by_warps(problem: _Problem, *, is_dealt: bool) -> Kernel | None:
 
 
 def _by_rows(problem: _Problem, *, is_dealt: bool = False) -> Kernel | None:
-    windows = 1 << (-(-problem.widest * problem.dtype.itemsize // PACK_BYTES) - 1).bit_length()
+    windows = power_of_two(-(-problem.widest * problem.dtype.itemsize // PACK_BYTES))
     # For wide rows the default's products are faster, but it would read the bounds of sequences back.
     if windows > 32 and problem.plan.is_batched:
         return None
@@ -169,7 +169,7 @@ def _divided(problem: _Problem, kernel: Kernel, queries: int, *, is_dealt: bool)
     # A window's first page is read from before its start. One unit for a whole sequence leaves nothing to join.
     keys += PAGE_MULTIPLE * (keys < plan.most_keys)
     is_short = keys < _LEAST_UNITS * kernel.split_from * kernel.part_keys
-    unit = max(1 << (keys - 1).bit_length(), kernel.part_keys) if is_short else kernel.part_keys
+    unit = max(power_of_two(keys), kernel.part_keys) if is_short else kernel.part_keys
     units = -(-keys // unit)
     slots = max(min(at_once, -(-(sequences * (units + _SEQUENCE_UNITS) - _SEQUENCE_UNITS) // _LEAST_UNITS)), 1)
     return Division(queries, slots, slot_blocks, min(slots, units, units // _LEAST_UNITS + 2), unit)

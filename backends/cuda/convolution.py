@@ -35,11 +35,14 @@ def _with_dense_weight(plan: Conv | ConvTranspose) -> Conv | ConvTranspose:
     return plan._with_layouts(plan.src, dense(plan.weight.shape), plan.dst)
 
 
-def _addresses(
-    dst: CudaStorage, src: CudaStorage, weight: CudaStorage, plan: Conv | ConvTranspose
-) -> tuple[int, int, int]:
-    size = dst.dtype.itemsize
-    return dst.byte_offset, src.byte_offset + plan.src.offset * size, weight.byte_offset + plan.weight.offset * size
+@functools.cache
+def _cudnn_by_default() -> bool:
+    return whole_number("XNPY_CUDNN", 1) != 0 and cudnn.library() is not None
+
+
+def uses_cudnn(algorithm: ConvAlgorithm) -> bool:
+    """Whether this setting lets cuDNN choose its own engine."""
+    return algorithm == "cudnn" or (algorithm == "auto" and _cudnn_by_default())
 
 
 class ConvolutionOps(CudaOps):
@@ -120,10 +123,14 @@ class ConvolutionOps(CudaOps):
         ways = ways_of(stream.device, plan, dtype, allows_reduced_precision(self, dtype), bias is not None)
         if choice == "auto":
             choice = "own" if ways.beat_cudnn or not _cudnn_by_default() else "cudnn"
-        if choice == "own" or not self._through_cudnn(choice, dst, src, weight, plan):
+        size = dtype.itemsize
+        x_at, w_at = src.byte_offset + plan.src.offset * size, weight.byte_offset + plan.weight.offset * size
+        if choice == "own" or not (
+            self._call_cudnn(choice, plan, dtype, dst.byte_offset, x_at, w_at)
+            or self._cudnn_on_copies(choice, dst, src, weight, plan)
+        ):
             if ways.in_one_launch:
-                addresses = _addresses(dst, src, weight, plan)
-                return ways.in_one_launch.launch(stream, *addresses, bias.byte_offset if bias else 0)
+                return ways.in_one_launch.launch(stream, dst.byte_offset, x_at, w_at, bias.byte_offset if bias else 0)
             if ways.direct:
                 return direct_convolution.convolve(
                     stream, *self._views(dst, src, weight, plan), bias, plan, ways.in_rows
@@ -147,12 +154,10 @@ class ConvolutionOps(CudaOps):
     ) -> tuple[View, View, View]:
         return View(self, dst, plan.dst), View(self, src, plan.src), View(self, weight, plan.weight)
 
-    def _through_cudnn(
+    def _cudnn_on_copies(
         self, choice: str, dst: CudaStorage, src: CudaStorage, weight: CudaStorage, plan: Conv | ConvTranspose
     ) -> bool:
-        """False if cuDNN has no engine for it, even for copies of the operands."""
-        if self._call_cudnn(choice, plan, dst.dtype, *_addresses(dst, src, weight, plan)):
-            return True
+        """Try aligned copies of the operands, and then a dense input too. False if cuDNN has no engine for either."""
         y, x, w = self._views(dst, src, weight, plan)
         result, w = y.new(y.shape) if y.address % PACK_BYTES else y, _aligned(w)
         for is_dense in (False, True)[: 1 if x.layout.is_contiguous else 2]:
@@ -184,13 +189,3 @@ class ConvolutionOps(CudaOps):
         except cudnn.RefusedError:
             return False
         return True
-
-
-@functools.cache
-def _cudnn_by_default() -> bool:
-    return whole_number("XNPY_CUDNN", 1) != 0 and cudnn.library() is not None
-
-
-def uses_cudnn(algorithm: ConvAlgorithm) -> bool:
-    """Whether this setting lets cuDNN choose its own engine."""
-    return algorithm == "cudnn" or (algorithm == "auto" and _cudnn_by_default())

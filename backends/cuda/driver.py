@@ -13,7 +13,7 @@ INSTALL_HINT: Final = (
     'install xnpy with its "cuda" extra (pip install ".[cuda]" in a clone), or "cuda12" for a driver before 580'
 )
 
-OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
+_OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 # After one of these the context is lost for good.
 _FATAL: Final = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 
@@ -57,13 +57,14 @@ def module(name: str) -> Any:
         raise BackendUnavailableError(f"cuda needs NVIDIA's Python packages ({error}): {INSTALL_HINT}") from error
 
 
-def library(name: str, hint: str = INSTALL_HINT) -> ctypes.CDLL:
+def library(name: str) -> ctypes.CDLL:
     """One of NVIDIA's libraries, from its wheel or else from the system."""
     finder = module("pathfinder")
     try:
         return ctypes.CDLL(finder.load_nvidia_dynamic_lib(name).abs_path)
     except (RuntimeError, OSError) as error:
-        raise BackendUnavailableError(f"cuda needs NVIDIA's {name} library, which was not found: {hint}") from error
+        message = f"cuda needs NVIDIA's {name} library, which was not found: {INSTALL_HINT}"
+        raise BackendUnavailableError(message) from error
 
 
 def require_installed() -> None:
@@ -125,7 +126,7 @@ def _status_name(status: int) -> str:
 def error_for(what: str, status: int) -> Exception:
     """The exception for a driver call that failed."""
     message = f"{what} failed with {_status_name(status)}"
-    if status == OUT_OF_MEMORY:
+    if status == _OUT_OF_MEMORY:
         return OutOfMemoryError(message)
     return DriverError(
         f"{message}; this error is fatal, and CUDA is unusable until the process restarts"

@@ -62,7 +62,7 @@ def fits(plan: Conv, dtype: DType) -> bool:
     return dtype is not float64 and max(sizes) < _MOST_ELEMENTS and sum(map(_padded_taps, axes)) <= _MOST_PADDED_TAPS
 
 
-def sizes_of(plan: Conv) -> tuple[int, int, int]:
+def _sizes_of(plan: Conv) -> tuple[int, int, int]:
     """The pixels of all images, the filters of a group, and the terms of a sum."""
     channels = plan.dst.shape[1]
     return plan.dst.size // channels, channels // plan.groups, math.prod(plan.weight.shape[1:])
@@ -77,19 +77,19 @@ def tilings(device: Device, dtype: DType) -> list[Tiling]:
 
 
 def _blocks(plan: Conv, tiling: Tiling) -> int:
-    pixels, filters, _ = sizes_of(plan)
+    pixels, filters, _ = _sizes_of(plan)
     return plan.groups * -(-filters // tiling.filters) * -(-pixels * tiling.rows // (tiling.pixels * _WARPS))
 
 
 def _microseconds(device: Device, plan: Conv, tiling: Tiling) -> float:
-    depth, (ends, step) = sizes_of(plan)[2], _MICROSECONDS[tiling.instance[1:]]
+    depth, (ends, step) = _sizes_of(plan)[2], _MICROSECONDS[tiling.instance[1:]]
     steps = max(depth / tiling.rows, min(depth, _STEP)) / _STEP
     # A block that has a processor to itself waits for memory a third of the time.
     return (ends + steps * step) * max(-(-_blocks(plan, tiling) // device.processors), 1.5)
 
 
 def prepare(plan: Conv, tiling: Tiling) -> Gathered:
-    (down, across), (pixels, filters, depth) = axes_of(plan), sizes_of(plan)
+    (down, across), (pixels, filters, depth) = axes_of(plan), _sizes_of(plan)
     (images, channels, *_), (image, channel, *_) = plan.src.shape, plan.src.strides
 
     def slots(axis: Axis, first_bit: int) -> Slots:

@@ -138,7 +138,11 @@ def threads_and_turns(windows: int) -> tuple[int, int]:
     return (windows, 1) if windows < 32 else (-(-windows // 16) * 8, 2)
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
 def row_threads(threads: int) -> tuple[int, int]:
     """A block's width and height for rows that want `threads` each: a power of two within a warp, else whole warps."""
-    width = 1 << (threads - 1).bit_length() if threads <= 32 else threads + -threads % 32
+    width = power_of_two(threads) if threads <= 32 else threads + -threads % 32
     return width, max(1, 128 // width)

@@ -34,7 +34,7 @@ def _statements(program: Program) -> Iterator[str]:
         yield f"const Compute<{dtype}> v{position} = {value};"
 
 
-def reduced_buffers(program: Program) -> int:
+def _reduced_buffers(program: Program) -> int:
     """A bit for each buffer that a reduction depends on."""
     source, needs, found = itertools.count(len(program.destinations)), list[int](), 0
     for kind, _, operands in program.steps:
@@ -51,7 +51,7 @@ def source_of(program: Program, name: str) -> str:
         f"using Buffers = Types<{', '.join(map(str, program.destinations + program.sources))}>;",
         f"using Total = {'float64' if any(step.dtype is float64 for step in reductions) else 'float32'};",
         f"using Reductions = Types<{', '.join(f'Op::{_MERGES[step.kind]}' for step in reductions)}>;",
-        f"static constexpr int WRITES = {len(program.destinations)}, REDUCED = {reduced_buffers(program):#b};",
+        f"static constexpr int WRITES = {len(program.destinations)}, REDUCED = {_reduced_buffers(program):#b};",
         "template <typename Io> static INLINE void apply(Io& io) {",
         *(f"    {statement}" for statement in _statements(program)),
         "}",

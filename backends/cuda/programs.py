@@ -19,7 +19,7 @@ from xnpy.backends.cuda.generated import (
     for_all_buffers,
     has_room_for_scalars,
 )
-from xnpy.backends.cuda.launch import BLOCK, divisor, grid_of, row_threads
+from xnpy.backends.cuda.launch import BLOCK, divisor, grid_of, power_of_two, row_threads
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
 from xnpy.backends.cuda.program_walk import Walk, most_axes, odd_among, size_of, walk_of
 from xnpy.backends.cuda.stream import Grid
@@ -67,7 +67,7 @@ def _route_of(walk: Walk, itemsize: int, processors: int) -> Route:
     held = _held_by_short_rows(walk, processors)
     if walk.are_rows_interleaved:
         # A warp takes a sector of neighbouring rows, and of each row only the elements that lie together.
-        width = min(1 << (max(size_of(walk.windows[: walk.place]), itemsize) - 1).bit_length(), 32)
+        width = min(power_of_two(max(size_of(walk.windows[: walk.place]), itemsize)), 32)
         height = min(BLOCK // width, rows + -rows % (32 // width))
     else:
         width, height = row_threads(min(-(-windows // held), _MOST_THREADS))

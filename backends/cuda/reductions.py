@@ -19,6 +19,7 @@ from xnpy.backends.cuda.launch import (
     grid_for,
     grid_of,
     grids_of,
+    power_of_two,
     row_threads,
 )
 from xnpy.backends.cuda.memory import CudaOps, CudaStorage
@@ -37,10 +38,6 @@ _IN_FLIGHT: Final = constant("reductions.cu", "IN_FLIGHT")
 _BLOCKS_PER_PROCESSOR: Final = 4
 
 
-def _power_of_two(at_least: int, at_most: int) -> int:
-    return min(1 << (at_least - 1).bit_length(), at_most)
-
-
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _grids(device: Device, lanes: int, outer: int, dim: int, inner: int) -> tuple[list[tuple[int, Grid]], int, Slots]:
     """Each with its first block. Then the parts of a line, and the kernels' `Reduction`."""
@@ -51,8 +48,8 @@ def _grids(device: Device, lanes: int, outer: int, dim: int, inner: int) -> tupl
         blocks, turn = -(-outer // height), width * lanes * _IN_FLIGHT
     else:
         windows = -(-inner // min(lanes, 8))
-        width = _power_of_two(windows, 32 if dim > 8 * _IN_FLIGHT else BLOCK)
-        height = _power_of_two(-(-dim // _IN_FLIGHT), BLOCK // width)
+        width = min(power_of_two(windows), 32 if dim > 8 * _IN_FLIGHT else BLOCK)
+        height = min(power_of_two(-(-dim // _IN_FLIGHT)), BLOCK // width)
         blocks, turn = outer * -(-windows // width), height * _IN_FLIGHT
     # A part is worth a second kernel only if it has several turns of the loop.
     turns = max(-(-dim // turn // max(device.processors * _BLOCKS_PER_PROCESSOR // blocks, 1)), 4)

@@ -60,7 +60,7 @@ _PANEL_BYTES: Final = 1 << 24
 _LONGEST_INT32_SUM: Final = 2**31 // (127 * 128)
 
 
-def scales_of(scale: CudaStorage | None, plan: ScaledGemm) -> Slots:
+def _scales_of(scale: CudaStorage | None, plan: ScaledGemm) -> Slots:
     """The kernels' `Scales`."""
     return _SCALES.of(
         values=scale.byte_offset if scale else 0,
@@ -135,7 +135,7 @@ class ScaledOps(CudaOps):
         if are_vectors and multiply_rows(self, dst, src, weight, plan.m, plan.n, plan.k):
             return
         are_aligned = (dst.byte_offset | src.byte_offset | weight.byte_offset) % ALIGNMENT == 0
-        device, scales, has_codes = self._stream.device, scales_of(scale, plan), weight.dtype in CODES and are_aligned
+        device, scales, has_codes = self._stream.device, _scales_of(scale, plan), weight.dtype in CODES and are_aligned
         way = (
             _in_bytes(device, plan, dst.dtype, weight.dtype)
             if has_codes and plan.round_input and plan.m > _FEW_TO_ROUND

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 from xnpy.core.layout import Layout, in_write_order
 from xnpy.core.storage import Storage
 
-OPERANDS: Final = 4
+_OPERANDS: Final = 4
 """A strided kernel always takes a destination and three sources. A kind with fewer sources ignores the last ones."""
 
 
@@ -32,6 +32,6 @@ class Walk(NamedTuple):
 def walk_of(*layouts: Layout) -> Walk:
     """The destination's layout comes first. This is slow, so cache it with whatever is derived from it."""
     ordered = in_write_order(*layouts)
-    ordered += ordered[-1:] * (OPERANDS - len(ordered))
+    ordered += ordered[-1:] * (_OPERANDS - len(ordered))
     axes = zip(ordered[0].shape, *(layout.strides for layout in ordered), strict=True)
     return Walk(tuple(layout.offset for layout in ordered), tuple(axes)[::-1])
