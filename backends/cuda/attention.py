@@ -165,9 +165,8 @@ class AttentionOps(CudaOps):
         plan: Attention,
     ) -> None:
         operands = [View(self, q, plan.q), View(self, k, plan.k), View(self, v, plan.v)]
-        if not _attend(
-            self, dst, operands, mask, None, (readable(self, kv_len, plan.sequences), None, None, None), plan
-        ):
+        integers = readable(self, kv_len, plan.sequences), None, None, None
+        if not _attend(self, dst, operands, mask, None, integers, plan):
             defaults.attention.attention(self, dst, q, k, v, mask, kv_len, plan)
 
     @override

@@ -87,10 +87,8 @@ def split_keys(call: Call, kernel: Kernel, division: Division, listed: int = 0) 
         rows = (division.slots + (plan.sequences if division.unit else 0)) * plan.q.shape[1] * division.most_queries
         partial = backend.alloc_uninit(dst.dtype.compute, count=rows * (plan.v.shape[3] + 2))
         cut = backend.alloc_uninit(int64, count=plan.sequences * _PARTS_WORDS) if division.unit else None
-    is_settled, blocks = (
-        division.unit > 0 and all(map(stream.is_settled, bounds)),
-        division.slots * division.slot_blocks,
-    )
+    is_settled = division.unit > 0 and all(map(stream.is_settled, bounds))
+    blocks = division.slots * division.slot_blocks
     for first, grid in grids_of(blocks, kernel.width, kernel.height, shared=kernel.shared):
         split = _SPLIT.of(a=sizes, division=_divided(division, first, listed, address_of(cut), is_settled))
         kernel.template.launch(

@@ -137,10 +137,8 @@ def _by_warps(problem: _Problem, *, is_dealt: bool) -> Kernel | None:
     if problem.plan.most_keys + problem.plan.q.shape[2] > _MOST_KEYS:
         return None
     threads, blocks = (_of_few("DEALT_THREADS"), _of_few("DEALT_BLOCKS")) if is_dealt else (BLOCK, 1)
-    part_keys, split_from = (
-        _of_few("WARP_ELEMENTS") // min(problem.columns, 128) * threads // 32,
-        4 if problem.columns == 64 else 3,
-    )
+    part_keys = _of_few("WARP_ELEMENTS") // min(problem.columns, 128) * threads // 32
+    split_from = 4 if problem.columns == 64 else 3
     return Kernel(_FEW, instance, _FEW_QUERIES, threads, 1, 0, part_keys, blocks, split_from)
 
 
@@ -158,10 +156,8 @@ def _divided(problem: _Problem, kernel: Kernel, queries: int, *, is_dealt: bool)
     plan, processors = problem.plan, problem.device.processors
     heads, kv_heads, sequences = plan.q.shape[1], plan.k.shape[1], plan.sequences
     slot_blocks = kv_heads * -(-(heads // kv_heads * queries) // kernel.rows)
-    keys, at_once = (
-        min(plan.most_keys, plan.reach[0] + queries),
-        processors * kernel.blocks_per_processor // slot_blocks,
-    )
+    keys = min(plan.most_keys, plan.reach[0] + queries)
+    at_once = processors * kernel.blocks_per_processor // slot_blocks
     if not is_dealt:
         is_short = keys < kernel.split_from * kernel.part_keys
         parts = 1 if is_short else max(min(at_once // sequences, -(-keys // kernel.part_keys)), 1)
@@ -184,11 +180,9 @@ def _few_queries(plan: AnyAttention, kernel: Kernel) -> int:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def choose(device: Device, plan: AnyAttention, dtype: DType, *aligned: bool) -> Ways | None:
     """`aligned` says which of dst, q, k and v have aligned rows. None for a batch whose rows are too wide."""
-    problem, queries, is_packed = (
-        _Problem(device, plan, dtype, aligned),
-        plan.q.shape[2],
-        plan.packed_sequences is not None,
-    )
+    problem = _Problem(device, plan, dtype, aligned)
+    queries = plan.q.shape[2]
+    is_packed = plan.packed_sequences is not None
     many = _in_tiles(problem) or _in_squares(problem) or _by_rows(problem)
     if not is_packed and queries > _FEW_QUERIES:
         if many and many.part_keys:

@@ -92,10 +92,8 @@ def problem_of(
     def described(matrix: Matrix, dtype: DType) -> tuple[object, ...]:
         return DATA_TYPES[dtype], c_int64(matrix.leading), c_int64(matrix.batch_stride)
 
-    first, last = (
-        (a.transposed, b.transposed, m, n, k, one),
-        (*described(c, result), batch, compute, _DEFAULT_ALGORITHM),
-    )
+    first = a.transposed, b.transposed, m, n, k, one
+    last = *described(c, result), batch, compute, _DEFAULT_ALGORITHM
     return Problem(operands, math, first, described(a, operands), (*described(b, operands), zero), last)
 
 

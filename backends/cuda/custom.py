@@ -61,11 +61,8 @@ class CudaKernel:
             raise DTypeError(needs("CudaKernel", "source and name", "strings", f"{type(source).__name__} and {name!r}"))
         as_int("CudaKernel", "the number of parameters", len(self.parameters), 0, SLOTS)
         for each in self.parameters:
-            if not (
-                type(each.dtype) is DType
-                if isinstance(each, Reads | Writes)
-                else type(each) is DType and each in _FORMATS
-            ):
+            is_pointer = isinstance(each, Reads | Writes) and type(each.dtype) is DType
+            if not (is_pointer or (type(each) is DType and each in _FORMATS)):
                 raise DTypeError(
                     needs("CudaKernel", "a parameter", "Reads, Writes or a dtype other than a narrow float", each)
                 )
@@ -107,10 +104,8 @@ class CudaKernel:
             raise DTypeError(needs(op, "the arguments", f"{len(self.parameters)} in number", len(arguments)))
         values = list(map(functools.partial(self._value, backend), range(len(arguments)), arguments))
         blocks, threads = as_int(op, "blocks", blocks, 0, 2**31 - 1), as_int(op, "threads", threads, 1, 1024)
-        device, shared_bytes = (
-            cast(CudaOps, backend)._stream.device,
-            as_int(op, "shared_bytes", shared_bytes, 0, 2**31 - 1),
-        )
+        device = cast(CudaOps, backend)._stream.device
+        shared_bytes = as_int(op, "shared_bytes", shared_bytes, 0, 2**31 - 1)
         function = self._functions.get(device) or self._functions.setdefault(device, self._load(device))
         if shared_bytes > self._shared_allowed.get(device, 0):
             room = device.shared_memory - device.kernel_attribute(function.handle, "SHARED_SIZE_BYTES")

@@ -31,8 +31,10 @@ _BY_WARPS: Final = Template("experts_half.cu", "experts_by_warps", each(HALVES))
 _BY_GROUPS: Final = Template("experts_half.cu", "experts_by_groups", each(HALVES))
 _TILED, _FOR_HOPPER = Struct("experts_half.cu", "TiledExperts"), Struct("experts_half.cu", "HopperExperts")
 _of_any, _of_half = (functools.partial(constant, file) for file in ("experts.cu", "experts_half.cu"))
+_TILE_ALIGNMENT: Final = constant("tiles.cuh", "TILE_ALIGNMENT")
 
 _TILE_WORDS: Final = 4
+"""The int32s in an `ExpertTile`."""
 _MOST_SORTING_BLOCKS: Final = 32
 """Each of them reads every id."""
 _LONGEST: Final = 1 << 30
@@ -93,10 +95,8 @@ def _packed(call: _Call) -> bool:
     product = packed_products.for_experts(backend._stream.device, plan, dst.dtype, weight.address % PACK_BYTES)
     if product:
         sorted_in = product.arrangement and call.sort(product.arrangement.tile_tokens)
-        experts, is_settled = (
-            call.experts(plan.weight.size // plan.experts, sorted_in),
-            not sorted_in and call.is_settled,
-        )
+        experts = call.experts(plan.weight.size // plan.experts, sorted_in)
+        is_settled = not sorted_in and call.is_settled
         rows = View.dense(backend, src, *plan.src.shape)
         multiply_packed(backend, product, dst, rows, weight.address, is_settled and weight is call.weight, experts)
     return product is not None
@@ -141,9 +141,7 @@ def _on_tensor_cores(call: _Call) -> None:
     sorted_in, items = call.sort(pairs), most_tiles(plan, pairs) * -(-plan.n // columns)
     experts = call.experts(int(apart > 0) if is_hopper else apart, sorted_in)
     product = _TILED.of(dst=dst.byte_offset, src=src.byte_offset, n=plan.n, k=plan.k, experts=experts)
-    shared = stages * (pairs + columns) * _of_half("DEPTH") * dst.dtype.itemsize + constant(
-        "tiles.cuh", "TILE_ALIGNMENT"
-    )
+    shared = stages * (pairs + columns) * _of_half("DEPTH") * dst.dtype.itemsize + _TILE_ALIGNMENT
     threads, instance = _of_half("GROUP_THREADS"), (NAMES[dst.dtype],)
     if is_hopper:
         grid = grid_of(min(items, stream.device.processors), _of_half("HOPPER_GROUPS") * threads, shared=shared)

@@ -54,7 +54,7 @@ def _step(layout: Layout) -> int:
     return next((stride for extent, stride in zip(layout.shape, layout.strides, strict=True) if extent > 1), 0)
 
 
-def _makes_just(before: ProgramPlan, vector: Layout) -> bool:
+def _makes_only(before: ProgramPlan, vector: Layout) -> bool:
     """Whether the program runs over a single row, and its first destination is the vector."""
     made, row = before.layouts[0], before.shape[-before.row_axes :]
     is_one_row = made.size == vector.size == max(row, default=1) and made.shape == before.shape
@@ -74,7 +74,7 @@ def as_matvec(device: Device, plan: FusedProduct) -> Matvec | None:
     packs, rest = divmod(gemm.k * size, PACK_BYTES)
     if rest or gemm.rhs.offset * size % PACK_BYTES or not 0 < packs <= _MOST_WINDOWS * _MOST_READERS:
         return None
-    if before and not _makes_just(before, gemm.lhs):
+    if before and not _makes_only(before, gemm.lhs):
         return None
     before = before or copying(plan.dtype, Layout(gemm.lhs.shape), gemm.lhs)
     if not has_room_for_scalars(before) or not has_room_for_scalars(plan.after):

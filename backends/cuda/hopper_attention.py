@@ -60,10 +60,8 @@ def takes_mask(layout: Layout) -> bool:
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _tensor_map(device: Device, address: int, layout: Layout, rows: int) -> Slots:
     """As `HopperAttention` explains."""
-    extents, strides = (
-        (layout.shape[3], rows, _OFFSETS, _OFFSETS),
-        (2, 2 * layout.strides[2], PACK_BYTES, PACK_BYTES * _OFFSETS),
-    )
+    extents = layout.shape[3], rows, _OFFSETS, _OFFSETS
+    strides = 2, 2 * layout.strides[2], PACK_BYTES, PACK_BYTES * _OFFSETS
     return struct.unpack("16Q", device.tensor_map(address, extents, strides, (_SLAB_COLUMNS, rows, 1, 1)))
 
 

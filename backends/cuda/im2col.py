@@ -74,10 +74,8 @@ def _pieces(
     """Halve the batch, then the rows, then the columns, until the scratch fits. So a piece's outputs stay adjacent."""
     entries, _, height, width = (piece.src if transposed else piece.dst).shape
     axis = next((axis for axis in (0, 2, 3) if piece.dst.shape[axis] > 1), None)
-    if (
-        axis is None
-        or entries * ((height + margins[0]) * (width + margins[1]) + 7 & -8) * bytes_per_position <= SCRATCH_BYTES
-    ):
+    positions = (height + margins[0]) * (width + margins[1]) + 7 & -8
+    if axis is None or entries * positions * bytes_per_position <= SCRATCH_BYTES:
         yield piece
         return
     size = piece.dst.shape[axis]

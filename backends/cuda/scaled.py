@@ -57,6 +57,8 @@ _FEW_TO_ROUND: Final = 16
 """Up to this many, it is faster than rounding the rows for cuBLASLt."""
 _PANEL_BYTES: Final = 1 << 24
 """How much of a weight is expanded at a time: it should still be in L2 when cuBLAS reads it."""
+_LONGEST_ROW: Final = 1 << 26
+"""`multiply_codes` counts the scales, and the elements of a block's rows, in 32 bits."""
 _LONGEST_INT32_SUM: Final = 2**31 // (127 * 128)
 
 
@@ -103,16 +105,11 @@ def _in_bytes(device: Device, plan: ScaledGemm, dtype: DType, codes: DType) -> _
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _for_few_tokens(device: Device, plan: ScaledGemm, dtype: DType) -> tuple[tuple[int, int, int], Grid] | None:
     """The tile and the grid of `multiply_codes`, if it suits."""
-    if (
-        plan.m > _FEW_TOKENS[dtype]
-        or plan.k % PACK_BYTES
-        or max(plan.k, plan.scales.size) >= 1 << 26
-        or device.capability < HALF_PRODUCTS_FROM
-    ):
+    fits = plan.k % PACK_BYTES == 0 and max(plan.k, plan.scales.size) < _LONGEST_ROW
+    if not fits or plan.m > _FEW_TOKENS[dtype] or device.capability < HALF_PRODUCTS_FROM:
         return None
-    tile = strips, tokens, most_warps = next(
-        (tile for tile in _CODE_TILES[dtype] if plan.m <= tile[1]), _CODE_TILES[dtype][-1]
-    )
+    tiles = _CODE_TILES[dtype]
+    tile = strips, tokens, most_warps = next((tile for tile in tiles if plan.m <= tile[1]), tiles[-1])
     blocks = -(-plan.m // tokens) * -(-plan.n // (16 * strips))
     warps = min(max(most_warps // -(-blocks // device.processors), 2), -(-plan.k // _STRETCH))
     return tile, grid_of(blocks, 32, warps, shared=warps * 16 * strips * tokens * 4)

@@ -16,14 +16,9 @@ from xnpy.core.plans import Conv, ConvTranspose
 
 # The numbers are those of cudnn_graph.h. An attribute is its number, then cuDNN's and C's type for its elements.
 Attribute: TypeAlias = tuple[Any, ...]
-_HANDLE, _DATA_TYPE, _INT64, _POINTER, _DESCRIPTOR = (
-    (0, c_void_p),
-    (1, c_int),
-    (3, c_int64),
-    (6, c_void_p),
-    (15, c_void_p),
-)
-_FLOAT, _DOUBLE, _MODE, _HEURISTIC = (4, c_float), (5, c_double), (7, c_int), (8, c_int)
+_HANDLE, _POINTER, _DESCRIPTOR = (0, c_void_p), (6, c_void_p), (15, c_void_p)
+_INT64, _FLOAT, _DOUBLE = (3, c_int64), (4, c_float), (5, c_double)
+_DATA_TYPE, _MODE, _HEURISTIC = (1, c_int), (7, c_int), (8, c_int)
 
 _CONVOLUTION, _ENGINE, _CONFIGURATION, _HEURISTICS, _PLAN = range(1, 6)
 _FORWARD, _BACKWARD, _GRAPH, _PACK, _TENSOR = 10, 12, 15, 16, 17
@@ -62,13 +57,11 @@ class _Descriptor:
 
 
 def _tensor(id: int, layout: Layout, dtype: DType, is_channels_last: bool) -> _Descriptor:
-    alignment, kind, extents, strides, name = (
-        (900, *_INT64),
-        (901, *_DATA_TYPE),
-        (902, *_INT64),
-        (903, *_INT64),
-        (906, *_INT64),
-    )
+    alignment = 900, *_INT64
+    kind = 901, *_DATA_TYPE
+    extents = 902, *_INT64
+    strides = 903, *_INT64
+    name = 906, *_INT64
     steps = strides_of(layout, is_channels_last=is_channels_last)
     return _Descriptor(
         _TENSOR, {alignment: [16], kind: [DATA_TYPES[dtype]], extents: layout.shape, strides: steps, name: [id]}
