@@ -128,7 +128,6 @@ struct alignas(8) Listed {
     int entry, top;
 
     INLINE int length() const { return entry; }
-    INLINE int* counter() { return &top; }
 };
 
 template <typename C> INLINE C masked(C score, uint8 is_kept) { return is_kept ? score : lowest<C>(); }

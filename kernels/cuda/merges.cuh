@@ -1,8 +1,6 @@
 // Sums and other merges, within a thread and across threads.
 #pragma once
-#include "types.cuh"
-
-constexpr uint32 WHOLE_WARP = 0xFFFFFFFF;
+#include "grid.cuh"
 
 template <typename S> INLINE S from_lane_xor(S value, int distance) {
     uint32 words[(sizeof(S) + 3) / 4] = {};
@@ -94,6 +92,10 @@ template <int N, typename C> INLINE C sum_each(C (&values)[N]) {
 // NaN is left out.
 struct Largest {
     template <typename C> INLINE C operator()(C a, C b) const { return fmax(a, b); }
+};
+
+struct LargestOrNan {
+    template <typename C> INLINE C operator()(C a, C b) const { return maximum(a, b); }
 };
 
 // Sums that are merged together, so that their shuffles overlap.

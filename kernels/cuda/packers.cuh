@@ -5,9 +5,7 @@
 #include "merges.cuh"
 
 // A NaN is the largest, so that it reaches every value of the block through the scale.
-INLINE float32 largest_in_warp(float32 x) {
-    return merge_lanes(x, 32, [](float32 a, float32 b) { return maximum(a, b); });
-}
+INLINE float32 largest_in_warp(float32 x) { return merge_lanes(x, 32, LargestOrNan{}); }
 
 INLINE float32 in_steps(float32 x, float32 scale) { return __fmul_rn(x, scale == 0 ? 0.0f : 1 / scale); }
 

@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(SAMPLING_THREADS)
         for (C each : x) largest = maximum(largest, each);
         own_run = largest > own_peak ? first : own_run, own_peak = maximum(own_peak, largest);
     });
-    const C peak = merge_row(own_peak, lowest<C>(), [](C a, C b) { return maximum(a, b); });
+    const C peak = merge_row(own_peak, lowest<C>(), LargestOrNan{});
 
     // In the order of the op's `checks_on_device`.
     const bool are_fine[] = {

@@ -70,10 +70,6 @@ struct Rounding {
     Scales scales;
 };
 
-struct LargestOrNan {
-    INLINE float32 operator()(float32 a, float32 b) const { return maximum(a, b); }
-};
-
 template <typename T> INLINE float32 peak_of(const WidePack<T, CODES_AT_ONCE>& x) {
     float32 peak = 0;
 #pragma unroll

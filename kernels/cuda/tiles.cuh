@@ -2,7 +2,7 @@
 // rows.
 #pragma once
 #include "async_copies.cuh"
-#include "tensor_cores.cuh"
+#include "warp_groups.cuh"
 
 constexpr int TILE_ALIGNMENT = 1024;
 
@@ -23,10 +23,12 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
         return start + (column / 64 * ROWS + row) * 128 + (column % 64 / 8 ^ row % 8) * 16;
     }
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     // For a warp group's product, from a row that is a multiple of 8.
     INLINE uint64 descriptor(int row, int column) const {
         return descriptor_of(start, SLAB_BYTES) + Tile{0}.address(row, column) / 16;
     }
+#endif
 
     // Start to copy, by one group of warps, with zeros past `rows` and `columns`. `wait_for_tiles` ends it.
     // It fills COUNT rows from `first` on, which is a multiple of 8.
