@@ -1,10 +1,11 @@
-// Several small copies in one launch. Each part has blocks of its own, and a thread takes one window of one row.
+// Several small copies in one launch, which costs less than a launch for each. Each part has blocks of its own, and a
+// thread copies one window of one row.
 #include "grid.cuh"
 #include "packs.cuh"
 
 constexpr int PART_AXES = 4;
 
-// Its length, and the strides of both sides.
+// An axis's length, and its strides in dst and src.
 struct PartAxis {
     int64 extent, dst, src;
 };

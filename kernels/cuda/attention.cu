@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(BLOCK)
     if (threadIdx.x == 0) list[0] = {int(min(listed, room)), 0};
 }
 
-// By the threads that share threadIdx.y, a warp at most: one column of a result, from `count` states that lie `step`
-// apart.
+// One column of a result, from the states of `count` parts that lie `step` apart. The threads that share threadIdx.y, a
+// warp at most, call it together.
 template <typename T, typename C, typename F>
 INLINE T joined(const C* states, int64 step, int count, int64 column, Sinks sinks, F head) {
     C peak = lowest<C>(), sum = 0, total = 0;
@@ -59,7 +59,8 @@ INLINE T joined(const C* states, int64 step, int count, int64 column, Sinks sink
     return convert<T>(normalised(sum, sinks.logits ? sinks.added_to<T>(total, highest, head()) : total));
 }
 
-// For `count` elements of dst. A head's rows lie `head_step` apart.
+// Joins the parts of each of dst's `count` elements. The threads that share threadIdx.y take one element, and read its
+// parts side by side. The rows of neighbouring heads lie `head_step` apart.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) join_even_parts(
     T* dst, const Compute<T>* partial, int64 count, int64 parts, int64 value_dim, int64 heads, int64 head_step,
@@ -74,7 +75,8 @@ __global__ void __launch_bounds__(BLOCK) join_even_parts(
     if (threadIdx.x == 0 && element < count) dst[element] = result;
 }
 
-// Each sequence has so many `blocks`, which have nothing to do unless it was cut.
+// The same for dealt parts. Each sequence gets `blocks` blocks, as only the device knows which ones were cut into
+// parts. The blocks of an uncut sequence do nothing.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     join_dealt_parts(T* dst, const Compute<T>* partial, int64 blocks, SplitAttention call) {

@@ -7,7 +7,7 @@
 #include "merges.cuh"
 #include "packs.cuh"
 
-// So many keys, from a multiple of that on, always lie in one page.
+// A piece is PIECE_KEYS keys that start at a multiple of that number. It always lies within one page.
 constexpr int THREADS = 128, PIECE_KEYS = 16;
 
 // A batch entry, or one of the sequences that are packed or paged.
@@ -38,8 +38,8 @@ struct Sinks {
     }
 };
 
-// An operand that sequences share by their starts has a batch stride of 0.
-// What a plain batch needs comes first, since each further line of a small kernel's arguments delays it.
+// The sizes and options of one call. Packed sequences all lie in one batch entry, so their batch stride is 0.
+// The members that a plain batch needs come first: each further cache line of arguments delays a small kernel.
 struct Attention {
     // With a cap, the scale has been divided by it.
     float64 scale;
@@ -60,7 +60,7 @@ struct Attention {
 
     INLINE int64 heads() const { return kv_heads * ratio; }
 
-    // For a kernel that is compiled without the code for these.
+    // A copy without the cap and the sinks, so that the compiler drops their code.
     INLINE Attention without_extras() const {
         Attention plain = *this;
         return plain.is_capped = false, plain.sinks = {}, plain;
@@ -68,10 +68,10 @@ struct Attention {
 
     INLINE int64 checked(int64 length) const { return in_range(length, 0, keys, fault, op) ? length : 0; }
 
-    // What a batch entry's length will be, unless a kernel that still runs changes it.
+    // A batch entry's length, read early. A kernel that still runs may yet change it.
     INLINE int64 likely_keys(int64 entry) const { return lengths ? min(max(lengths.peek(entry), 0ll), keys) : keys; }
 
-    // Bad starts or a bad length are reported, and leave it no queries or no keys.
+    // Bad starts or a bad length are reported, and the sequence then has no queries or no keys.
     INLINE Sequence sequence(int64 entry) const {
         const int64 top = q_starts ? q_starts[entry] : 0, bottom = q_starts ? q_starts[entry + 1] : queries;
         const int64 first = kv_starts ? kv_starts[entry] : 0;
@@ -88,7 +88,8 @@ struct Attention {
     INLINE int64 first_read(int64 position) const { return first_seen(position) & -PIECE_KEYS; }
     INLINE int64 end_of_seen(const Sequence& s, int64 position) const { return min(position + ahead + 1, s.keys); }
 
-    // For a key in use. `place_in` is apart from the load, so that a loop can load a turn ahead.
+    // The batch entry or page of a key that exists. It is a step apart from `place_in`, so that a loop can load the
+    // page's number a turn ahead.
     INLINE int64 outer_of(const Sequence& s, int64 key) const {
         if (!pages) return s.entry;
         uint32 number = key;
@@ -106,11 +107,11 @@ struct Attention {
         return entry * of_result.batch + head * of_result.head + query * of_result.row;
     }
 
-    // Of a score that has been scaled.
+    // The soft cap, of a score that has been scaled.
     template <typename C> INLINE C capped(C score) const { return C(softcap) * tanh(score); }
 
-    // If there is a mask, apply(mask) with a pointer to its own type. So a loop over scores asks for that type only
-    // once.
+    // If there is a mask, calls apply(mask) with a pointer of its real type. A loop within `apply` then need not test
+    // the type for each score.
     template <typename T, typename F> INLINE void with_mask(F apply) const {
         if (!mask) return;
         if (mask_itemsize == 1) apply(static_cast<const uint8*>(mask));

@@ -6,7 +6,7 @@ constexpr int FEW_QUERIES = 8, WARP_ELEMENTS = 2048, DEALT_THREADS = 128, DEALT_
 
 using FewShare = Share<FEW_QUERIES>;
 
-// Where query r goes: to the result, or with several parts to this one's state.
+// Where query r's sums go: to the result, or to this part's state if the keys have several parts.
 template <typename T> struct Target {
     T* result;
     float2* state;
@@ -79,9 +79,9 @@ INLINE void deliver_few(
 
 #if __CUDA_ARCH__ >= 800
 
-// A warp multiplies FEW_QUERIES queries by a few keys at a time, loading its fragments straight from memory. That
-// permutes the columns, which only the last step must undo. The warps take turns on the keys from `first` to `end`.
-// In a plain batch those of all parts do, so that a lane's first addresses do not depend on the length.
+// The warps take turns on the keys from `first` to `end`. Each multiplies FEW_QUERIES queries by a few keys at a time,
+// and loads its fragments straight from global memory. That permutes the result's columns, which `deliver_few` undoes.
+// In a plain batch the warps of all parts take turns, so that a lane's first addresses do not depend on the length.
 template <bool IS_DEALT, int D, typename T>
 INLINE void attend_by_warps(
     T* dst, float32* partial, const T* q, const T* k, const T* v, const SplitAttention& call, const FewShare& mine,
@@ -101,7 +101,7 @@ INLINE void attend_by_warps(
     k += mine.kv_head * a.k.head + r * a.k.row + quarter * 8;
     v += mine.kv_head * a.v.head + quarter * 2 * a.v.row + r * 8;
     if (!IS_DEALT) k += Place{s.entry, first}.in(a.k), v += Place{s.entry, first}.in(a.v);
-    // A plain batch's block has time for this while the kernel before it runs.
+    // Worked out before the wait, where it costs a plain batch no time.
     const Target<T> early(call, mine, dst, partial, warp, false);
     int64 outer[PIECES];
     const auto look_up = [&](int from) {
@@ -145,10 +145,10 @@ INLINE void attend_by_warps(
                         v + places[j / 4].in(a.v) + (j % 4 / 2 * 8 + j % 2) * a.v.row + c * 64,
                         key(j) < present && c * 64 + r * 8 < int(a.value_dim));
         };
-        // The widest values wait for the keys' registers.
+        // With the widest rows, keys and values do not fit in registers together, so the values load later.
         if (D <= 128) load_values();
         look_up(first + turn);
-        // A plain batch's first keys are read along with its length, and once more if that is not the likely one.
+        // A plain batch loads its first keys before its length is certain. If the guess was wrong, it loads them again.
         if (!is_checked) {
             const int likely = end;
             end = keys_in_use = a.checked(a.lengths.value_of(length)), is_checked = true;
@@ -211,9 +211,9 @@ INLINE void attend_by_warps(
 
 #endif
 
-// For aligned rows of at most D columns. Unless it IS_DEALT, it takes a plain batch, and what counts is how soon a
-// block starts to load. Dealt sequences may be short, so there two small blocks share a processor, and one loads while
-// the other goes from a sequence to the next.
+// For aligned rows of at most D columns. A block takes the queries that share one key head, and a part of their keys.
+// For a plain batch, what counts is how soon a block starts to load. If IS_DEALT, sequences may be short, so two small
+// blocks share a processor: one loads while the other goes on to its next sequence.
 template <typename T, int D, bool IS_DEALT>
 __global__ void __launch_bounds__(IS_DEALT ? DEALT_THREADS : BLOCK, IS_DEALT ? DEALT_BLOCKS : 1)
     attend_few(T* dst, float32* partial, const T* q, const T* k, const T* v, SplitAttention call) {

@@ -18,8 +18,8 @@ struct Turns {
 };
 
 // For aligned rows of at most D columns. Each processor has one block, which takes one tile of queries after another.
-// The first warp group pipes. The other two groups have 64 of the queries each, with their scores and
-// sums in registers. A group works out one tile's softmax while the weights of the tile before meet their values.
+// The first warp group only loads. The other two have 64 of the queries each, with their scores and sums in registers.
+// A group works out one tile's softmax while the tensor cores multiply the previous tile's weights and values.
 template <Masking MASKING, typename T, int D, bool HAS_EXTRAS>
 __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __grid_constant__ HopperAttention call) {
     let_next_start();
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(GROUPS* THREADS, 1) attend_in_turns(const __gr
             pipes.keys.release();
             if (tile + 1 == work.tiles) pipes.queries.release();
             const int first = work.first + tile * KEYS;
-            // Each branch that is passed over costs a few percent, so without a mask there is only one.
+            // Even a branch that is not taken costs a few percent here, so without a mask there is only one.
             const bool is_cut = tile >= work.first_cut, is_edge = is_cut || tile < work.first_whole;
             float32 factor = scale;
             if (MASKING != Masking::none) factor = mask.apply(scores, scale_or_postpone(a, scores, scale));

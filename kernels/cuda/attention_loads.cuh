@@ -3,11 +3,11 @@
 #include "attention_schedule.cuh"
 #include "pipes.cuh"
 
-// A map's box is one slab of a piece of a tile, and its rows are only as many as the box has. Two more axes, with
-// strides of 16 bytes and of 2**34, move it to any address: their sum wraps at 2**64.
+// The copy engine reads a box from a tensor map, and fills what lies outside the map with 0. The rows past a sequence's
+// end need that: they may hold NaN, which a weight of 0 does not hide.
 //
-// That way the rows past a sequence's end can be left outside the map, and read as 0. They may hold NaN, which a weight
-// of 0 does not hide.
+// So each map is only as high as its box, and a fetch shifts the box to push those rows out of it. Two more axes, with
+// strides of 16 bytes and of 2**34, then move the map to any address, as their sum wraps at 2**64.
 constexpr int OFFSET_BITS = 30;
 
 struct HopperAttention {
@@ -21,7 +21,7 @@ struct HopperAttention {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// One slab after another of `rows`: `count` of them from element `start` of the operand on, and then zeros.
+// Fetches a box of `rows` into each slab of a tile: `count` rows from element `start` of the operand on, then zeros.
 template <typename TILE>
 INLINE void fetch_piece(TILE to, Barrier filled, const TensorMap& map, int64 start, int64 pitch, int rows, int count) {
     // Even a box that lies wholly outside must be near a valid address.
@@ -43,7 +43,7 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
     static_assert(2 * Keys::BYTES + Queries::BYTES <= BYTES);
     Keys keys, values;
     Pipe<Queries, QUERY_STAGES> queries;
-    // Only its barriers are used. They pass the last of `works` to the other two loading warps.
+    // A pipe without tiles. Its barriers hand the last entry of `works` to the other two loading warps.
     Pipe<Queries, 1> orders;
     Work* works;
 
@@ -82,7 +82,7 @@ template <typename T, int QUERIES, int KEYS, int D, int BYTES> struct Loads {
             const Sequence sequence{work.entry, 0, 0, work.first_key};
             const int64 head = uint32(work.head) / uint32(a.ratio) * of.head;
             for (int tile = 0; tile < work.tiles; ++tile, ++pipe.done) {
-                // The next work is looked for in good time, but not so early that the blocks would end unevenly.
+                // Lets the next work be chosen: early enough to hide that, but late enough that the blocks end evenly.
                 if (tile == max(work.tiles - 2, 0)) orders.release();
                 const int key = work.first + tile * KEYS + own_row,
                           count = own_row < KEYS ? min(max(work.end - key, 0), rows) : 0;

@@ -1,8 +1,8 @@
-// Bringing a mask to a warp's 16 x KEYS scores without making it wait.
+// Applies a mask to a warp's 16 x KEYS scores, with the loads a tile ahead so that the warp need not wait for them.
 //
-// `fetch(first)` starts to read the entries of the keys from `first` on. `apply` masks scores
-// that lack a factor, and returns the factor that they lack afterwards. It may leave anything at keys that do not
-// exist.
+// `fetch(first)` starts to read the entries of the keys from `first` on. `apply` takes scores that must still be
+// multiplied by `factor`, masks them, and returns the factor that is left to apply. It may leave anything at keys that
+// do not exist.
 #pragma once
 #include "async_copies.cuh"
 #include "attention_softmax.cuh"
@@ -20,7 +20,8 @@ template <Masking KIND, typename T, int KEYS> struct Mask {
     INLINE float32 apply(float32 (&)[KEYS / 8][4], float32 factor) { return factor; }
 };
 
-// The same for all queries, as padding is. Each lane reads every 32nd key, and a tile that keeps all costs nothing.
+// A mask that is the same for all queries, as for padding. Each lane reads every 32nd key, and a tile in which all keys
+// are kept is passed over.
 template <typename T, int KEYS> struct Mask<Masking::by_key, T, KEYS> {
     static constexpr int WARP_BYTES = 0;
     const Attention& a;

@@ -17,7 +17,7 @@ INLINE void attend_to_columns(
 
     const int rows = min(a.ratio * s.queries - mine.top, int64(ROWS));
     C query[ROWS][N], sums[ROWS][N] = {}, peak[ROWS], total[ROWS] = {};
-    // Most turns need neither, so they are kept out of the registers.
+    // Most turns of the loop need neither array, so they stay out of the registers.
     __shared__ int64 positions[ROWS], mask_rows[ROWS];
     int64 earliest = s.keys, latest = s.position(0);
 #pragma unroll

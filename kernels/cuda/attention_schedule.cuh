@@ -2,15 +2,15 @@
 #pragma once
 #include "attention.cuh"
 
-// The queries from `top` on of one head of a sequence, and the tiles of keys from `first` to `end`, which is all that
-// any of them sees. There is at least one tile, or else no work left. It is worked out in full by the thread that finds
-// it, since the warps that multiply would only wait meanwhile.
+// One item of work: a tile of one head's queries from `top` on, and the `tiles` of keys from `first` to `end` that they
+// see. No tiles means that no work is left. The loading thread works all of this out, so that the multiplying warps
+// need not.
 struct alignas(16) Work {
     int tiles;
-    // Every query sees the start of the tiles from the one on, and the end of those before the other.
+    // Some query must not see the early keys of the tiles before `first_whole`, or the late ones from `first_cut` on.
     int first_whole, first_cut;
     int queries, first, end;
-    // The first query sees from the one to before the other, if there are such keys.
+    // The first query sees those of the keys from `low` to before `high` that exist.
     int low, high;
     int64 result_row;
     int entry, head, top, first_query, first_key;
@@ -25,8 +25,8 @@ struct Schedule {
     const Listed* list;
     int64 tiles, all_heads, section_heads, sections;
 
-    // A block's first item is its own number. If `taken` counts the later ones, it goes on with whichever is next. Else
-    // the blocks are dealt items to and fro, which evens out a few rounds.
+    // A block's first item is its own number. With the counter `taken`, it then takes the next free item. Without it,
+    // the items are dealt forwards and backwards in turn, which evens out a few rounds.
     INLINE uint32 item_after(uint32 item) const {
         return taken ? gridDim.x + atomicAdd(taken, 1) : (item / gridDim.x + 1) * 2 * gridDim.x - 1 - item;
     }

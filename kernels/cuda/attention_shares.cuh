@@ -2,16 +2,16 @@
 #pragma once
 #include "attention.cuh"
 
-// The states of a sequence's parts are adjacent.
+// How a dealt sequence was cut: into `count` parts, whose states are adjacent from `first_state` on.
 struct Parts {
     int64 first_query, queries, first_state, count;
 };
 
-// A slot has a block for each key head and each tile of a sequence's queries. There are three ways to fill the slots:
-// - With a `list`, each takes one of its tiles.
-// - With `slots`, they are dealt equal stretches of all sequences' keys, whose lengths only the device knows. The first
-//   block notes in `cut` how each sequence is cut.
-// - Otherwise each sequence has the same number of `parts`.
+// A slot is a group of blocks, one for each key head and each tile of queries. There are three ways to fill the slots:
+// - Listed: with a `list`, each takes one of its tiles.
+// - Dealt: with `slots`, each takes an equal stretch of all sequences' keys, whose lengths only the device knows. The
+//   first block notes in `cut` how each sequence is cut.
+// - Even: otherwise each sequence is cut into the same number of `parts`.
 struct Division {
     const Listed* list;
     Parts* cut;
@@ -29,8 +29,8 @@ struct SplitAttention {
     Attention a;
 };
 
-// A part keeps a state for each query until the parts are joined: its peak, its total and its sums. Even parts have
-// theirs by the result's row. Dealt ones have a set for each number, whose rows count the queries across all heads.
+// Until the parts are joined, each keeps a state for each query: its peak, its total and its sums. Even parts store
+// those by the result's row. Dealt parts have a numbered set of states each, with a row for each query of each head.
 template <typename C> INLINE C* dealt_state(const SplitAttention& call, C* partial, int64 number, int64 row) {
     return partial + (number * call.a.heads() * call.division.most_queries + row) * (call.a.value_dim + 2);
 }
@@ -40,7 +40,7 @@ template <int ROWS> struct Share {
     Sequence sequence;
     int64 kv_head, top, slot, part, parts;
 
-    // This reads no memory, so the sequence has all the keys that a batch entry can have.
+    // This reads no lengths, so the sequence gets the most keys that a batch entry can have.
     static INLINE Share even(const SplitAttention& call) {
         Share mine = in_a_slot(call);
         int64 entry = mine.slot;
@@ -70,7 +70,7 @@ template <int ROWS> struct Share {
         return {{}, kv_head, top, slot};
     }
 
-    // Narrows the keys from `begin` to `end` to an even part's, which are a multiple of SIZE.
+    // Narrows the keys from `begin` to `end` to this even part's. Each part but the last has a multiple of SIZE.
     template <int SIZE> INLINE void narrow(int64& begin, int64& end) const {
         int64 each = max(end - begin, 0ll) + parts - 1;
         split_off(each, parts), each = each + SIZE - 1 & -SIZE;
@@ -91,7 +91,7 @@ template <int ROWS> struct Share {
         return sequence.entry * of.batch + head * of.head + (sequence.first_query + query) * of.row;
     }
 
-    // Of query r, which has this row in the result.
+    // The state of query r, which has this `row` in the result.
     template <typename C>
     INLINE C* state(const SplitAttention& call, C* partial, int r, int64 row, bool is_dealt) const {
         if (!is_dealt) return partial + (row * parts + part) * (call.a.value_dim + 2);
@@ -127,11 +127,12 @@ template <int ROWS> struct Share {
     }
 };
 
-// What starting and ending a sequence costs, and the least that a slot is dealt.
+// In units of keys: what starting and ending a sequence costs, and the least work that a slot gets.
 constexpr int SEQUENCE_UNITS = 2, LEAST_UNITS = 2;
 
-// The shares of a block whose slot is dealt. All sequences lie on a line, each as the units of its keys and then
-// SEQUENCE_UNITS. Every warp measures that line for itself, with a stretch of the sequences for each lane.
+// Goes through the shares of a block in a dealt slot. Picture all sequences on one line, each as long as its units of
+// keys plus SEQUENCE_UNITS: a slot takes an equal stretch of that line. Every warp measures the line for itself, which
+// spares a barrier, and each lane adds up some of the sequences.
 template <int ROWS> struct Deal {
     Share<ROWS> mine;
     // The share's keys.

@@ -5,7 +5,7 @@
 
 constexpr float32 LOG2_E = 1.4426950408889634f;
 
-// A lane has two queries, 8 apart, and of every 8 keys two, from this one on.
+// A lane has the scores of two queries that lie 8 apart. Of every 8 keys it has two, from this one on.
 INLINE int first_key_of_lane() { return threadIdx.x % 4 * 2; }
 
 // visit(score, half, key), where `half` tells the queries apart and `key` counts from `first_key_of_lane`.
@@ -16,7 +16,8 @@ template <int N, typename F> INLINE void for_each_score(float32 (&scores)[N][4],
         for (int i = 0; i < 4; ++i) visit(scores[n][i], i / 2, 8 * n + i % 2);
 }
 
-// A scale that keeps the order of the scores can wait for the exponential, which multiplies anyway. Else this is 0.
+// A positive scale keeps the order of the scores, so it can be left to the exponential, which multiplies anyway. This
+// is such a scale, or else 0.
 INLINE float32 postponed_scale(const Attention& a) {
     return !a.is_capped && float32(a.scale) > 1e-30f && float32(a.scale) < 1e30f ? a.scale : 0;
 }
@@ -27,7 +28,7 @@ INLINE float32 rough_tanh(float32 x) {
     return square < 1.0f / 64 ? fmaf(x * square, fmaf(square, 2.0f / 15, -1.0f / 3), x) : far;
 }
 
-// Applies any other scale, and the cap. Returns the factor that the scores still lack.
+// Applies the scale, unless it is `postponed`, and the cap. Returns the factor that is left to apply.
 template <int N> INLINE float32 scale_or_postpone(const Attention& a, float32 (&scores)[N][4], float32 postponed) {
     if (__builtin_expect(postponed > 0, true)) return postponed;
     const float32 scale = a.scale;
@@ -37,7 +38,7 @@ template <int N> INLINE float32 scale_or_postpone(const Attention& a, float32 (&
     return a.softcap;
 }
 
-// Both count a tile's keys, for each half.
+// These two hide the keys from `high` on, or before `low`. Each of the lane's queries has a bound within the tile.
 template <int N> INLINE void hide_from(float32 (&scores)[N][4], const int (&high)[2]) {
     const int own[2] = {high[0] - first_key_of_lane(), high[1] - first_key_of_lane()};
     for_each_score(
@@ -53,7 +54,7 @@ template <int N> INLINE void hide_before(float32 (&scores)[N][4], const int (&lo
 struct Softmax {
     float32 peak[2] = {lowest<float32>(), lowest<float32>()}, total[2] = {}, shrink[2];
 
-    // Turn a tile's scores, which lack a positive factor, into weights. `rescale` must follow.
+    // Turns a tile's scores times a positive `factor` into weights. `rescale` must follow.
     template <int N> INLINE void weigh(float32 (&scores)[N][4], float32 factor) {
         constexpr float32 LARGEST_FUSED_SHIFT = 512;
         float32 shift[2];
@@ -82,8 +83,8 @@ struct Softmax {
         for_each_score(sums, [&](float32& sum, int half, int) { sum *= shrink[half]; });
     }
 
-    // Write the result of the lane's two queries, of which the first has this row, if they are among the `queries` from
-    // it on. Rows are aligned.
+    // Writes the results of the lane's two queries. The first has this `row`, and `queries` counts those that exist
+    // from it on. Rows are aligned.
     template <typename T, int N>
     INLINE void
     deliver(const Attention& a, T* dst, int64 row, int64 head, int queries, const float32 (&sums)[N][4]) const {

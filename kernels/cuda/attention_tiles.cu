@@ -8,9 +8,9 @@ constexpr int TILE_QUERIES = 128, TILE_KEYS = 32, MOST_STAGES = 2;
 constexpr int WIDEST_FOR_ONE_GROUP = 128;
 template <int D> constexpr int GROUPS = D > WIDEST_FOR_ONE_GROUP ? 2 : 1;
 
-// For aligned rows of at most D columns. A block has two strips of 64 queries of one head, whose scores and sums stay
-// in registers while the next keys and values load. The code for a mask would slow the loop down even where there is
-// none.
+// For aligned rows of at most D columns. A block has two strips of 64 queries of one head, and a warp has 16 queries of
+// a strip. Their scores and sums stay in registers while the next keys and values load. HAS_MASK is a template argument
+// because a mask's code slows the loop down even when it does not run.
 template <typename T, int D, bool HAS_MASK>
 __global__ void __launch_bounds__(THREADS* GROUPS<D>, 2 / GROUPS<D>)
     attend_tiles(T* dst, const T* q, const T* k, const T* v, const Listed* list, Attention a) {

@@ -101,9 +101,9 @@ struct Column {
 
 #endif
 
-// The product of TILE_PIXELS rows of the unfolded input with COLUMNS filters, by two warp groups. A block does not
-// overlap its own epilogue with anything: the other blocks on its processor do that. The result passes through shared
-// memory, so that each thread gets whole packs of channels.
+// A block multiplies TILE_PIXELS rows of the unfolded input by COLUMNS filters, with 64 rows for each of two warp
+// groups. The result passes through shared memory, so that each thread gets whole packs of channels for the program.
+// Meanwhile the processor's other blocks keep the tensor cores busy.
 template <typename P, typename LANES, int PER_CHANNEL, int COLUMNS>
 __global__ void __launch_bounds__(BLOCK, COLUMNS > 64 ? 2 : 3)
     tiled_convolution(const __grid_constant__ ChannelsLastCall call) {
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(BLOCK, COLUMNS > 64 ? 2 : 3)
         place.find(window, after, call, first_pixel + threadIdx.x % TILE_PIXELS), after.prefetch(window);
     }
 
-    // The first product sets them.
+    // Not cleared, since the first product overwrites them.
     float32 totals[COLUMNS / 8][4];
     const int top = in_all_lanes(threadIdx.x / 128 * 64);
 #pragma unroll 1

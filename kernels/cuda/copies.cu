@@ -1,5 +1,6 @@
-// A copy that transposes. A thread reads a square of 16-byte rows, turns it in its registers and writes it back. A
-// warp's squares lie ALONG dst first, as a short run of stores costs more than one of loads.
+// A copy that transposes. A thread reads a square whose rows are 16 bytes, transposes it in registers and writes it. A
+// block has SQUARES by SQUARES of those. Neighbouring lanes follow dst's rows first, as a short run of stores costs
+// more than a short run of loads.
 #include "grid.cuh"
 #include "packs.cuh"
 
@@ -15,8 +16,8 @@ struct Transposition {
     TranspositionAxis axis[8];
 };
 
-// Unless dst's rows are ALIGNED, each has its windows elsewhere, and a thread cuts them from its square and the one
-// before.
+// Unless dst's rows are ALIGNED, each row's aligned windows start at another column. A thread then also reads the
+// square before its own, and cuts its windows from the two.
 template <bool ALIGNED, typename T>
 __global__ void __launch_bounds__(BLOCK) transpose(T* dst, const T* src, Transposition plan) {
     follow_previous();

@@ -1,4 +1,4 @@
-// A thread's product of a whole slab with one token, four codes an instruction.
+// One thread's product of a slab of weights with one token. Each instruction (dp4a) multiplies four codes.
 #pragma once
 #include "async_copies.cuh"
 #include "rounding.cuh"
@@ -25,7 +25,7 @@ template <typename FORMAT, int ALIGNMENT> struct Dots {
     static constexpr int BLOCKS = SLAB / FORMAT::VALUES, RUNS = FORMAT::VALUES / RUN;
     int codes[SLAB / RUN][4];
     float32 steps[BLOCKS];
-    // Of each small block, or of a large one's runs as in `Rounded`.
+    // The sums of the codes: one for each small block, or for a large block those of its runs, as `Rounded` holds them.
     int sums[8] = {};
 
     INLINE Dots(Rounded x) {
@@ -49,7 +49,8 @@ template <typename FORMAT, int ALIGNMENT> struct Dots {
         }
     }
 
-    // In units of FORMAT::UNIT, with the first `blocks` of a slab in shared memory. The others may hold anything.
+    // The product with the first `blocks` of a slab in shared memory, in units of FORMAT::UNIT. The slab's other blocks
+    // may hold anything.
     INLINE float32 with(const uint8* slab, int blocks) const {
         constexpr int WIDTH = ALIGNMENT > 4 ? ALIGNMENT : 4, WORDS = (SLAB_BYTES<FORMAT> + WIDTH - ALIGNMENT + 3) / 4;
         const uint32 skew = ALIGNMENT < 4 ? shared_address(slab) % 4 : 0;

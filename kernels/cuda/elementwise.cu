@@ -1,5 +1,5 @@
 // Elementwise kernels: fill, copy, cast, unary, binary, compare and where.
-// A thread takes whole windows of dst, neighbouring threads neighbouring windows.
+// A thread takes whole windows of dst, and neighbouring threads take neighbouring windows, so that stores lie together.
 #include "functions.cuh"
 #include "grid.cuh"
 #include "packs.cuh"
@@ -39,12 +39,13 @@ struct WalkAxis {
     int64 extent, stride[4];
 };
 
-// The axes of dst and three sources, innermost first. A row of dst takes `threads` threads, `turns` times.
+// The axes of dst and three sources, innermost first.
 struct Walk {
     int64 rank;
     WalkAxis axis[8];
 };
 
+// A row of dst takes `threads` threads, with `turns` windows each. So a thread finds its row once for all of its lanes.
 template <typename OP, typename R, typename T>
 __global__ void __launch_bounds__(BLOCK) strided(
     R* dst, const FirstOperand<OP, T>* a, const T* b, const T* c, int64 threads, int64 turns, int64 total, Walk walk) {

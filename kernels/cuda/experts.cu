@@ -4,8 +4,9 @@
 
 constexpr int SORTING_THREADS = 1024;
 
-// Fills `order` and `tiles`, for as many experts at a time as there are threads. Each block counts all ids, which tells
-// it where those of its own stretch go. An expert's pairs come in any order, as no result depends on that.
+// Sorts the pairs by expert into `order`, and lists their `tiles`, with a thread for each expert. Every block counts
+// all ids, so it knows where its own stretch of the pairs goes without waiting for other blocks. One expert's pairs
+// come in any order, as no result depends on that.
 template <typename Id>
 __global__ void __launch_bounds__(SORTING_THREADS)
     sort_pairs(const Id* ids, int64 pairs, int64 tile_size, Experts experts) {
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(SORTING_THREADS)
     if (thread_number() == 0) *experts.tiles = {listed};
 }
 
-// `matvec` for each pair, by so many `blocks`. It `is_settled` if the ids are too.
+// A mat-vec for each pair, by `blocks` blocks each. `is_settled` covers both the weight and the ids.
 template <bool ALIGNED, typename T>
 __global__ void __launch_bounds__(BLOCK, ALIGNED ? 4 : 3) expert_matvec(
     T* dst, const T* src, const T* weight, int64 n, int64 k, int64 row_stride, int64 blocks, int64 is_settled,

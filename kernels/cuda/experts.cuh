@@ -1,11 +1,12 @@
-// Which expert and which rows a block of a product takes. A pair is one id, with its row of dst.
+// Which expert and which rows a block of a product takes. A pair is a token with one of its experts: one id, and one
+// row of dst.
 #pragma once
 #include "faults.cuh"
 #include "grid.cuh"
 #include "integers.cuh"
 
-// `count` pairs that have one expert, from `first` on in the sorted order. The list of them starts with its length,
-// and a counter that is 0.
+// `count` pairs that have one expert, from `first` on in the sorted order. The list's first entry is no tile: it holds
+// the list's length, and a counter that starts at 0.
 struct alignas(16) ExpertTile {
     int count, first, expert;
 
@@ -37,8 +38,8 @@ struct Experts {
         return is_expert(id) ? id * stride : 0;
     }
 
-    // For a plain product, tiles of `size` among `m` rows. Else it waits for the sort, and a tile past the last has no
-    // rows.
+    // The rows of a tile. A plain product cuts its `m` rows into tiles of `size`. A product with experts waits for the
+    // sort, and a tile past the last has no rows.
     INLINE TileRows rows_of(int64 tile, int size, int64 m) const {
         if (!tiles) return {nullptr, tile * size, 0, int(min(m - tile * size, int64(size)))};
         wait_for_previous();

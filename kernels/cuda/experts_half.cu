@@ -3,7 +3,8 @@
 #include "pipes.cuh"
 #include "result_rows.cuh"
 
-// A group of four warps has 64 pairs. Tiles go in bands, whose blocks run together and so share the weight in L2.
+// A group of four warps has 64 pairs. An item of work is a tile of pairs with a strip of its expert's rows. Items go in
+// bands of BAND_TILES tiles, whose blocks run at the same time and so share the weight in L2.
 constexpr int GROUP_THREADS = 128, DEPTH = 64, BAND_TILES = 8;
 
 struct TiledExperts {
@@ -49,7 +50,7 @@ template <typename T, int PAIRS> struct Gatherer {
     static INLINE int top() { return threadIdx.x % GROUP_THREADS / 8; }
 };
 
-// Of the warp that has the pairs from `first` on.
+// Writes the sums of the warp that has the pairs from `first` on.
 template <typename T, int N>
 INLINE void
 write_pairs(const TiledExperts& call, const TileRows& tile, int first, int top, const float32 (&sums)[N][4]) {
@@ -65,7 +66,7 @@ write_pairs(const TiledExperts& call, const TileRows& tile, int first, int top, 
 
 constexpr int WARPS_PAIRS = 64, WARPS_COLUMNS = 128, WARPS_STAGES = 3;
 
-// By single warps' products, from sm_80 on. A block takes one item.
+// From sm_80 on. A block takes one item, and each of its warps multiplies 16 of the pairs, while later stages load.
 template <typename T>
 __global__ void __launch_bounds__(GROUP_THREADS, 2)
     experts_by_warps(const T* weight, int64 row_stride, TiledExperts call) {
@@ -120,7 +121,7 @@ __global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1)
     using Right = Tile<T, HOPPER_COLUMNS, DEPTH>;
     extern __shared__ __align__(TILE_ALIGNMENT) uint8 shared[];
     __shared__ uint64 barriers[2 * HOPPER_STAGES];
-    // An item's first stage comes with its order.
+    // The loading group says here which item comes next, along with that item's first stage.
     __shared__ struct {
         TileRows tile;
         int top;

@@ -1,4 +1,5 @@
-// A graph's kernels report a bad id to a record of the graph's own. This hands it on to the thread that replayed it.
+// A graph's kernels report a bad id to the graph's own record, as any thread may replay it. After a replay, one GPU
+// thread copies that report to the record of the calling thread.
 #include "faults.cuh"
 #include "grid.cuh"
 

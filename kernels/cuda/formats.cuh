@@ -27,14 +27,15 @@ template <typename FORMAT, int ALIGNMENT>
 constexpr bool has_whole_slabs = FORMAT::VALUES == SLAB || FORMAT::BYTES % ALIGNMENT;
 INLINE int slabs_in(int64 k) { return (k + SLAB - 1) / SLAB; }
 
-// Of a product. `precision` tells the activations' dtype. With sorted experts, m counts the rows of all possible tiles.
+// `precision` tells the activations' dtype. With sorted experts, m counts the rows of all possible tiles.
 struct Sizes {
     int64 m, n, k, precision;
     Experts experts;
 };
 
 INLINE constexpr uint32 in_each_byte(uint32 byte) { return byte * 0x01010101; }
-// A constant that stays in a register, where the compiler would write it afresh before most uses. blockDim.z is 1.
+// Keeps a constant in a register, where the compiler would load it afresh before most uses. blockDim.z is always 1, but
+// the compiler does not know that.
 INLINE uint32 held(uint32 constant) { return constant * blockDim.z; }
 INLINE int byte_of(uint32 word, int i) { return __byte_perm(word, 0, 0x4440 + i); }
 // `__byte_perm`, except that the top bit of a nibble asks for the byte's sign.
@@ -49,11 +50,12 @@ template <int WIDTH> INLINE uint32 field(uint32 word, int from, int to = 0) {
     return (from > to ? word >> from - to : word << to - from) & in_each_byte((1 << WIDTH) - 1 << to);
 }
 
-// Unsigned codes in the top bits of their bytes, less half their range. This costs one instruction where a
-// subtraction in each byte costs three, and UNIT takes the shift back.
+// Subtracts half their range from unsigned codes that lie in the top bits of their bytes. There it takes one
+// instruction instead of three, and the format's UNIT undoes the shift.
 INLINE uint32 centered(uint32 top_bits) { return top_bits ^ held(in_each_byte(0x80)); }
 
-// The same for codes in two fields. Each xor merges with its field's mask, unless the compiler may regroup them.
+// The same for codes in two fields. The empty asm keeps the compiler from regrouping the xors, so that each becomes one
+// instruction with its field's mask.
 INLINE uint32 centered(uint32 low_field, uint32 high_field) {
     uint32 low = centered(low_field);
     asm("" : "+r"(low));

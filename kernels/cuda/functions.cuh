@@ -36,8 +36,7 @@ template <typename C> INLINE C magnitude_of(C x) {
     else return x > 0 || !is_signed<C> ? x : negated(x);
 }
 
-// The compiler may not join these with a product before them, which would change the last bit and could break x - x =
-// 0.
+// Unlike `+`, these never fuse with a product before them. That would change the last bit, and x - x might not be 0.
 INLINE float32 plus(float32 a, float32 b) { return __fadd_rn(a, b); }
 INLINE float64 plus(float64 a, float64 b) { return __dadd_rn(a, b); }
 template <typename C> INLINE C plus(C a, C b) { return Wrapping<C>(a) + Wrapping<C>(b); }

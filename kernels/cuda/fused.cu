@@ -8,8 +8,9 @@ struct RopeCache {
     Strides q, k, v;
 };
 
-// Each row of q, k and v takes `threads` threads, and each of those two windows. Without `positions`, every entry
-// of the batch is at `same_pos`. If those and the tables `are_settled`, only one load is left to wait for.
+// Each row of q, k and v takes `threads` threads, and each thread two windows. Without `positions`, every entry of the
+// batch is at `same_pos`. If the positions and the tables `are_settled`, they load while the previous kernel still
+// runs, which leaves only the row's own load for afterwards.
 template <bool INTERLEAVED, typename T, typename P>
 __global__ void __launch_bounds__(BLOCK) rope_and_cache(
     T* dst, T* k_cache, T* v_cache, const T* q, const T* k, const T* v, const P* cos, const P* sin,

@@ -7,7 +7,7 @@
 
 constexpr int MOST_READERS = 256;
 
-// Of one program. A stride is the bytes from element to element.
+// One program's strides, in bytes from element to element, and its scalars.
 struct Operands {
     int64 stride[16], scalar[24];
 };
@@ -21,8 +21,9 @@ struct MatvecCall {
     Operands before, after;
 };
 
-// A reader's WINDOWS windows of the vector. Every block works out the whole of it, and the last one stores it if it
-// IS_STORED. Where a reader has no last window it reads another's, and counts that as zeros.
+// One reader's WINDOWS windows of the vector. Every block computes the whole vector for itself, and if it IS_STORED the
+// last block writes it. A reader whose last window is past the end reads the first window instead, and leaves it out of
+// its sums.
 template <typename P, typename LANES, int WINDOWS, bool IS_STORED> struct Vector {
     using T = BufferType<P, 0>;
     static constexpr int N = LANES::N;
@@ -99,11 +100,12 @@ template <typename P, typename LANES, int WINDOWS, bool IS_STORED> struct Vector
     }
 };
 
-// The blocks take chunks of ROWS rows in turn, and one thread of the last warp fetches them. The others are readers:
-// each keeps its windows of the vector in registers, and in a round of as many rows as there are readers, finishes one.
+// The blocks take chunks of ROWS rows in turn, and one thread of the last warp fetches them into a ring. The other
+// warps' threads are readers. Each keeps its windows of the vector in registers, and multiplies those of every row.
+// After a round of as many rows as there are readers, each reader adds up one row and runs the second program on it.
 //
-// A matrix that `is_settled` fills the ring while the kernels before this one still run. The blocks of a kernel that
-// starts very early pile up on the first SMs that have room, which `holds_next_back` prevents.
+// A matrix that `is_settled` fills the ring while the kernels before this one still run. If the next kernel starts very
+// early, its blocks pile up on the first SMs that have room. `holds_next_back` delays it.
 template <typename BEFORE, typename LANES, typename AFTER, bool IS_STORED, int WINDOWS, int ROWS>
 __global__ void __launch_bounds__(MOST_READERS + 32, WINDOWS <= 4 ? 2 : 1)
     fused_matvec(const __grid_constant__ MatvecCall call) {

@@ -1,16 +1,17 @@
-// A whole convolution in one launch, for small ones and for those with small groups. It is a product whose one operand
-// each warp gathers straight from the input, so nothing is unfolded or transposed in memory. The weight is dense, and
-// everything counts in 32 bits.
+// A whole convolution in one launch, for small ones and for those with small groups. It is a matrix product in which
+// each warp gathers one operand straight from the input, so nothing is unfolded or transposed in memory. The weight is
+// dense, and everything counts in 32 bits.
 //
-// A warp takes a tile of pixels and filters, and goes through the terms of their sums 32 at a time. The rows of a
-// block take turns at those steps, and add up their sums at the end.
+// A warp takes a tile of pixels and filters, and goes through the terms of their sums in steps of 32. The warps along y
+// share one tile: they take the steps in turn, and add up their sums at the end.
 #include "packs.cuh"
 #include "tensor_cores.cuh"
 
 constexpr int STEP = 32, MOST_PADDED_TAPS = 31;
 
-// Output o and tap t read input o * stride + t * dilation + origin. If that can be padding, the axis has a bit for each
-// tap, from `first_bit` on. Else that is 0.
+// Output o and tap t read input o * stride + t * dilation + origin. If the axis has padding, each tap has a bit, from
+// `first_bit` on: a pixel sets the bits of its taps that read padding, and a term sets the bit of its own tap. Without
+// padding, `first_bit` is 0.
 struct GatheredAxis {
     Divisor outputs, taps;
     int64 inputs, stride, dilation, origin, src_stride, first_bit;
@@ -63,7 +64,8 @@ template <typename T> struct Pixel {
         corner = worked_out_once(src + (int(number * uint32(g.src_batch)) + down + across));
     }
 
-    // The input's bits, or 0. Left to itself, the compiler hoards the conditions, and waits for each load in turn.
+    // The bits of the input for this term, or 0 for padding. It is PTX because the compiler would work out all the
+    // conditions first, and then wait for each load in turn.
     INLINE uint32 operator[](Term term) const {
         uint32 bits = 0;
 #define LOAD_UNLESS_HIDDEN(BYTES, TYPE)                                                                                \
@@ -118,15 +120,15 @@ template <int PIXELS, int FILTERS> struct WarpTile {
         }
     }
 
-    // For each warp. The padding spreads a tensor core's result over the banks.
+    // Shared memory for each warp's sums. The padding spreads a tensor core's result over the banks.
     static INLINE auto& partial_sums() {
         __shared__ __align__(16) float32 sums[BLOCK / 32][FILTERS < 16 ? FILTERS : 16][36];
         return sums;
     }
 };
 
-// For a half type, with 32 pixels. The order of a sum's terms is free, so a lane takes 8 adjacent ones, which are one
-// pack of each filter.
+// For a half type. A warp has 32 pixels. The order of a sum's terms is free, so a lane takes 8 adjacent ones, which are
+// one pack of each filter.
 template <typename T, int FILTERS>
 __global__ void __launch_bounds__(BLOCK, 2)
     gather_for_tensor_cores(T* dst, const T* src, const T* weight, const T* bias, Gathering g) {
@@ -189,7 +191,8 @@ __global__ void __launch_bounds__(BLOCK, 2)
 #endif
 }
 
-// A lane has every 32nd pixel. A step's terms and weights pass through shared memory, from which all lanes read alike.
+// Without the tensor cores. A lane has every 32nd pixel of its warp's tile, for all filters. All lanes need the same
+// terms and weights, so each step's pass through shared memory.
 template <typename T, int FILTERS, int PIXELS>
 __global__ void __launch_bounds__(BLOCK, 2)
     gather_for_lanes(T* dst, const T* src, const T* weight, const T* bias, Gathering g) {

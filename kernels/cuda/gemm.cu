@@ -1,4 +1,4 @@
-// A matrix times a vector. Other products go to cuBLAS.
+// A matrix times a vector, with threads as in matvec.cuh. Other products go to cuBLAS.
 #include "matvec.cuh"
 
 template <bool ALIGNED, typename M, typename T>

@@ -25,14 +25,14 @@ INLINE int worked_out_once(int offset) {
     return offset;
 }
 
-// `__syncthreads` for whole warps that are only some of the block's. That has barrier 0, and the last is 15.
+// `__syncthreads` for some of the block's warps. `number` is from 1 to 15, as `__syncthreads` itself uses 0.
 INLINE void meet_at_barrier(int number, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-// On sm_90 and later, a kernel may start while the one before it still runs. So every kernel calls
-// `follow_previous` before it touches memory. Between the two halves of that it may read only what the host says
-// is settled.
+// From sm_90 on, a kernel may start while the one before it still runs. So every kernel calls `follow_previous` before
+// it touches memory, or else its two halves. Before `wait_for_previous` it may read only memory that is "settled": the
+// host knows that no running kernel writes it.
 INLINE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

@@ -4,7 +4,7 @@
 #include "grid.cuh"
 #include "packs.cuh"
 
-// Its length, and each operand's stride.
+// An axis's length, and each operand's stride.
 struct IndexedAxis {
     int64 extent, table, picked, ids;
 };
@@ -73,7 +73,8 @@ template <typename Id> struct Element : Place {
     }
 };
 
-// For rows that are adjacent on both sides, and share their id. The plan lacks their axis.
+// For rows that have one id each, and are adjacent in both operands. A row takes `threads` threads, which copy whole
+// windows. The plan lacks the rows' axis.
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK) gather_rows(
     const T* table, T* picked, const Id* ids, Fault* fault, int64 columns, int64 threads, int64 turns, Indexing plan) {
@@ -132,6 +133,7 @@ __global__ void __launch_bounds__(BLOCK)
     if (!mine.meets_any(mine.i + 1, plan.count, plan)) table[mine.entry] = value;
 }
 
+// Duplicates race here, and `settle_duplicates` follows.
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK)
     scatter_set(T* table, const T* picked, const Id* ids, Fault* fault, Indexing plan) {
@@ -153,7 +155,7 @@ __global__ void __launch_bounds__(BLOCK)
     else last[from_start(id, plan)] = 0;
 }
 
-// As gather_rows.
+// Threads as in `gather_rows`. A row is copied only if `last` names its id.
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK) set_rows(
     T* table, const T* picked, const Id* ids, Fault* fault, const uint64* last, int64 columns, int64 threads,
@@ -224,7 +226,7 @@ __global__ void __launch_bounds__(BLOCK)
 }
 
 // For many ids, the duplicate that enters a hash table first leads the others. Each line has twice as many slots as
-// ids. A slot holds 0, and then for good one more than a leader's number.
+// ids. A slot holds 0 until a leader claims it, and from then on that leader's number plus 1.
 template <typename Id> INLINE int64 leader_of(const Element<Id>& mine, uint64* slots, const Indexing& plan) {
     const uint64 capacity = 2 * plan.count;
     slots += mine.line * capacity;
@@ -237,7 +239,8 @@ template <typename Id> INLINE int64 leader_of(const Element<Id>& mine, uint64* s
     }
 }
 
-// `totals` has a zero for each thread. Each term is added to that of its leader.
+// `totals` starts with a zero for each thread. Each thread adds its term to its leader's total, and in `add_totals` the
+// leaders add those to the table.
 template <typename T, typename Id>
 __global__ void __launch_bounds__(BLOCK)
     sum_duplicates(const T* picked, const Id* ids, Fault* fault, uint64* slots, float32* totals, Indexing plan) {

@@ -39,8 +39,8 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
     static INLINE int token_of(int piece, int i) { return (8 * piece + lane_number() % 4 * 2 + i % 2) / SPREAD; }
     static INLINE int own_token(int piece) { return (8 * piece + lane_number() / 4) / SPREAD; }
 
-    // Most of the time goes into scaling the sums. So they start at the bits of the float 1.5, and end as the float
-    // 1.5 + sum / 2^23 with no conversion.
+    // Small blocks spend most of their time on scaling the sums. To spare a conversion, an integer sum starts at the
+    // bits of the float 1.5. Read as a float, it then ends as 1.5 + sum / 2^23.
     template <typename Block> INLINE void add_small_block(const Block (&rows)[2], Rounded x, int number) {
         const int start = held(0x3FC00000);
         const uint2 ones{held(0x01010101), held(0x01010101)};
@@ -61,7 +61,7 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
         }
     }
 
-    // All of it in integers.
+    // A large block's factors are integers, so its sums stay integers until the block ends.
     template <typename Block> INLINE void add_large_block(const Block (&rows)[2], Rounded x) {
         int sums[PIECES][4] = {};
 #pragma unroll
@@ -96,7 +96,8 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
         }
     }
 
-    // The tensor cores add a table's two terms, and x takes the order of its nibbles. That is half the work of `codes`.
+    // For a format with a table, the tensor cores add up its two terms, and x is put in the order of the nibbles. That
+    // is half the work of looking up the codes.
     template <typename Block>
     static INLINE void add_two_runs(int (&sums)[4], const Block (&rows)[2], int run, uint2 x) {
         if constexpr (has_table<FORMAT>) {
@@ -128,7 +129,7 @@ template <typename FORMAT, int TOKENS> struct Int8Totals {
         }
     }
 
-    // Of four tokens, fewer may be there.
+    // An instance for four tokens may get only one or two, which then repeat.
     static INLINE int within(Rounded x, int token) { return TOKENS < 8 ? token & x.tokens - 1 : token; }
 
     // A lane's codes of two runs. Each load serves two calls.

@@ -6,12 +6,13 @@
 
 constexpr int ROWS = 2, APART = 8, IN_FLIGHT = 4;
 
-// The threads that share threadIdx.y take ROWS rows, and each has its windows of them in flight at once. The rows lie
-// APART, which gives them one alignment: the matrix is read in aligned windows, and the vector shifted to match. The
-// first threads take one each of the elements before and after those. ALIGNED says that there is none of this.
+// The threads that share threadIdx.y take ROWS rows, and each thread loads IN_FLIGHT windows of each row at once. Those
+// rows are APART rows from each other, so they have the same alignment whatever the stride. The matrix is read in
+// aligned windows, and the vector is shifted to match. The elements before and after a row's windows go to the first
+// threads, one each. If everything is ALIGNED, there are no shifts and no such elements.
 //
-// A matrix that `is_settled` starts to load while the kernels before this one still run. Prefetching into L2 as well
-// is slower, as it delays those kernels' own loads.
+// A matrix that `is_settled` starts to load while the kernels before this one still run. Prefetching into L2 as well is
+// slower, as it delays those kernels' own loads.
 //
 // The matrix's elements M may be half as wide as the others.
 template <bool ALIGNED, typename M, typename T>

@@ -20,7 +20,7 @@ template <typename S, typename Merge> INLINE S merge_lanes(S value, int width, M
     return value;
 }
 
-// Of the magnitudes of WIDTH neighbouring lanes. A NaN is the largest, as its bits are.
+// The largest magnitude among WIDTH neighbouring lanes. It compares bits, so a NaN counts as the largest.
 template <int WIDTH> INLINE float32 largest_magnitude(float32 x) {
     const uint32 bits = __float_as_uint(fabsf(x));
 #if __CUDA_ARCH__ >= 800
@@ -52,7 +52,7 @@ struct Multiply {
     template <typename C> INLINE C operator()(C a, C b) const { return a * b; }
 };
 
-// `all` gets the warp's total.
+// An exclusive scan over the warp. `all` gets the warp's total.
 template <typename Merge = Add, typename C> INLINE C total_of_earlier_lanes(C value, C& all) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2)
@@ -62,7 +62,7 @@ template <typename Merge = Add, typename C> INLINE C total_of_earlier_lanes(C va
     return threadIdx.x % 32 ? value : C(Merge::IDENTITY);
 }
 
-// In a block that is one row of whole warps. `all` gets its total.
+// The same over a block that is one row of whole warps.
 template <typename Merge = Add, typename C> INLINE C total_of_earlier_threads(C value, C& all) {
     __shared__ C of_warp[32];
     const C in_my_warp = total_of_earlier_lanes<Merge>(value, all);

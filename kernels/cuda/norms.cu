@@ -1,4 +1,4 @@
-// softmax and the norms, each on one `Row` for a group of threads. P is the type of the weights and biases.
+// softmax and the norms. A group of threads takes each row, as in rows.cuh. P is the type of the weights and biases.
 #include "rows.cuh"
 
 template <Hold HOLD, typename T>
@@ -6,7 +6,8 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS) softmax(T* dst, const T* src
     follow_previous();
     using C = Compute<T>;
     Row<HOLD, T> row(dst, src, rows, cols);
-    // Each block sums below its own peak, so that a cluster meets only once. A NaN comes back through the sum.
+    // Each block shifts by its own peak, so that a cluster's blocks meet only once. The peak leaves NaN out, but the
+    // sum brings it back.
     struct Weight {
         C peak, total;
     };
@@ -52,7 +53,8 @@ __global__ void __launch_bounds__(MOST_ROW_THREADS) layer_norm(
         row.write(dst, [&](C x, C gain, C shift) { return (x - centre) * scale * gain + shift; }, weight, bias);
         return;
     }
-    // x less a value near its mean is exact, and leaves a small mean to round. Centred rows get the same bits as above.
+    // For rows far from 0: x less a pivot near its mean is exact, and leaves only a small mean to round. A centred row
+    // that must take this branch with its neighbours gets the same bits as above.
     const C pivot = isfinite(mean) ? mean : widen(*row.src);
     const C left = row.sum_from_memory(rows, cols, [&](C x) { return x - pivot; }),
             rest = is_centred ? 0 : left / C(cols);

@@ -1,4 +1,5 @@
-// Memory accesses of up to 16 bytes a thread, at any alignment.
+// Memory accesses of up to 16 bytes a thread, at any alignment. A pack is such a piece in registers, each of its
+// elements is a lane, and a window is its place in a row.
 //
 // A kernel cuts its destination into windows that are aligned, so that stores are whole except at the two ends of a
 // row. A source may then be misaligned: it is read as the two aligned 16 bytes around it, shifted together.

@@ -33,7 +33,7 @@ template <typename TILE, int STAGES> struct Pipe {
             Barrier{at}.open(loaders), Barrier{at + 8}.open(reading_warps);
     }
 
-    // By those that load. The round before the first counts as ended.
+    // By the loading threads. A new barrier counts the round before its first as ended, so an unused stage is free.
     INLINE void wait_for_room() const { emptied().wait(done / STAGES + 1); }
 
     // By each reading warp.

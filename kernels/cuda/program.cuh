@@ -72,7 +72,7 @@ template <int N_, int PACKED_, int SHARED_, int EVEN_ = 0, int ODD_ = 0> struct 
     static constexpr int N = N_, PACKED = PACKED_, SHARED = SHARED_, EVEN = EVEN_, ODD = ODD_;
 };
 
-// The totals of a row. A program without reductions has none to give.
+// The totals of a row, with one spare entry, since C++ has no empty arrays.
 template <typename P> struct Totals {
     typename P::Total of[P::Reductions::COUNT + 1];
 };

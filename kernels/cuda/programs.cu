@@ -49,8 +49,8 @@ INLINE void aim(Elements<P, LANES>& elements, uint8* const* first, uint32 window
     if constexpr (!LANES::PACKED) elements.count = int(call.least_lanes) + (column < uint32(call.longer_until));
 }
 
-// All of a thread's windows are loaded before one is used, to keep more bytes in flight. One past the end reads the
-// last window instead, which spares the loads a branch.
+// For a program without rows. A thread loads all of its WINDOWS before it uses one, to keep more bytes in flight. For a
+// window past the end it reads the last one, which spares the loads a branch.
 template <typename P, typename LANES, int WINDOWS>
 __global__ void __launch_bounds__(BLOCK) map_elements(const __grid_constant__ ProgramCall call) {
     let_next_start();
@@ -116,7 +116,8 @@ __global__ void __launch_bounds__(MOST_THREADS) map_short_rows(const __grid_cons
     let_next_start();
     RowOfProgram<P, LANES, ROW_AXES> row(call, blockIdx.x);
     const auto window = [&](int w) { return threadIdx.x + w * blockDim.x; };
-    // With one window there are registers to spare, and so few rows that a second wait for memory would show.
+    // Sources that no reduction needs load later, to save registers. With one window there are registers to spare, and
+    // so few rows that a second wait for memory would show, so all load at once.
     constexpr int EARLY = WINDOWS == 1 ? -1 : P::REDUCED;
     Elements<P, LANES> held[WINDOWS];
     wait_for_previous();

@@ -8,10 +8,11 @@
 // A block's rows of the weight, the columns of a tile of activations, and the shared memory for those tiles.
 constexpr int BLOCK_ROWS = 128, DEPTH = 64, RING_BYTES = 131072;
 
-// Cut the activations into tiles of `tile_tokens` by DEPTH, each as it will lie in shared memory, with zeros up to
-// whole slabs. A tile's spare tokens are left as they are, since nothing uses their results. A thread moves one run.
-// Its pairs of values change places, since the tensor cores pair a lane's four adjacent weights with two values from
-// each half of a run.
+// Cuts the activations into tiles of `tile_tokens` by DEPTH, each laid out as it will be in shared memory, with zeros
+// up to whole slabs. A tile's spare tokens are left as they are, since nothing uses their results.
+//
+// A thread moves one run, and reorders its pairs of values. A lane of the product has four adjacent weights, but the
+// tensor cores match those with two values from each half of a run.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK)
     tile_activations(T* dst, const T* src, int64 m, int64 k, int64 tile_tokens, Experts experts) {
@@ -34,9 +35,9 @@ __global__ void __launch_bounds__(BLOCK)
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// `Four` with an instruction less for each value, and an error far below a half type's. A code becomes part of a float
-// whose other bits stand for BASE, and the offset takes that away again. Codes beside an offset have only seven bits,
-// so they can lie higher, where less cancels.
+// Like `Four`, but an instruction shorter for each value, at an error far below a half type's. A code is put into the
+// bits of the float BASE, and the offset subtracts BASE again. A format with offsets has codes of at most seven bits,
+// which allows a smaller BASE and so loses less to cancellation.
 template <typename FORMAT> struct Nearly {
     static constexpr float32 BASE = FORMAT::HAS_OFFSETS ? 128 : 32768 + 128;
     uint32 codes;
@@ -152,7 +153,7 @@ __global__ void __launch_bounds__(2 * BLOCK_ROWS, 1)
     wait_for_previous();
     if (warp < AHEAD) fetch_tile(warp);
 
-    // The first product sets them. Zeros from other instructions would make the compiler wait for every product.
+    // Not cleared, since the first product overwrites them. Clearing would make the compiler wait for every product.
     float32 totals[TOKENS / 8][4];
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab) {

@@ -28,7 +28,8 @@ struct Int8Plan {
     int64 batch;
 };
 
-// The barrier of the warps that share threadIdx.y. There are too few barriers for 16 groups, but those are lone warps.
+// The barrier of the warps that share threadIdx.y. There are only 15 barriers to use, but if there are 16 groups, each
+// is one warp and needs none.
 INLINE void meet_in_group(int group) {
     if (blockDim.x > 32) meet_at_barrier(1 + group, blockDim.x);
 }

@@ -13,11 +13,12 @@ struct TokenPlan {
     Pace pace;
 };
 
-// There is a block for each SM. It takes one token or pair, and adjacent rows, which one thread of a last warp fetches
-// as whole chunks. Each of the READERS keeps one slab of the token in registers, for one row of each chunk.
+// There is a block for each SM. It takes one token or pair, and a stretch of adjacent rows. One thread of its last warp
+// fetches those rows into a ring, a chunk at a time. Each of the READERS keeps one slab of the token in registers, and
+// multiplies it with that slab of one row in each chunk.
 //
-// A weight that `is_settled` fills the ring while the kernels before this one still run. The bounds leave registers
-// for those kernels.
+// A weight that `is_settled` fills the ring while the kernels before this one still run. The launch bounds name more
+// threads than a block has, which leaves registers for those kernels.
 template <typename FORMAT, int ALIGNMENT>
 __global__ void __launch_bounds__(2 * READERS, 1)
     token_product(void* dst, const void* src, const uint8* weight, int64 is_settled, TokenPlan plan) {

@@ -1,4 +1,4 @@
-// The random ops. A thread takes one counter, and so four elements.
+// The random ops. Philox makes four words from one counter, so a thread takes one counter and four elements.
 #include "grid.cuh"
 #include "packs.cuh"
 #include "philox.cuh"

@@ -1,6 +1,5 @@
-// Kernels along the middle axis of (outer, dim, inner).
-// When there are too few results to fill the GPU, dim is split: each part leaves a state, and `merge_parts` ends the
-// job.
+// Reductions along the middle axis of (outer, dim, inner). When there are too few results to fill the GPU, dim is split
+// into parts: each leaves a state, and `merge_parts` joins those.
 #include "grid.cuh"
 #include "merges.cuh"
 #include "packs.cuh"
@@ -98,7 +97,7 @@ INLINE void deliver(void* dst, int64 result, int64 part, typename R::State state
     else static_cast<typename R::State*>(dst)[result * plan.parts + part] = state;
 }
 
-// inner = 1. The threads that share threadIdx.y take one part of one row.
+// For inner = 1. The threads that share threadIdx.y take one part of one row, with its windows in turn.
 template <Kind KIND, typename T>
 __global__ void __launch_bounds__(BLOCK) reduce_rows(void* dst, const T* src, Reduction plan) {
     follow_previous();
@@ -132,8 +131,8 @@ __global__ void __launch_bounds__(BLOCK) reduce_rows(void* dst, const T* src, Re
     if (threadIdx.x == 0 && row < plan.outer) deliver<R>(dst, row, part, state, plan);
 }
 
-// threadIdx.x picks a window of columns and threadIdx.y every blockDim.y-th row of one part. Both sizes are powers of
-// two.
+// For inner > 1. threadIdx.x picks a window of columns, so that a warp's loads are adjacent, and threadIdx.y picks
+// every blockDim.y-th row of one part. Both sizes of the block are powers of two.
 template <Kind KIND, typename T>
 __global__ void __launch_bounds__(BLOCK) reduce_columns(int64 first_block, void* dst, const T* src, Reduction plan) {
     follow_previous();

@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(BLOCK) pool(T* dst, const T* src, int64 total,
     dst[thread_number()] = convert<T>(AVERAGE ? pooled / C(count) : pooled);
 }
 
-// A thread takes one of a row's `windows`. It divides only for the first source, and steps to the others.
+// A thread takes one of a row's `windows`. Division is slow, so it divides only to find its first source element, and
+// steps to the others.
 template <typename T>
 __global__ void __launch_bounds__(BLOCK) upsample(
     T* dst, const T* src, int64 total, int64 windows, int64 height, int64 width, int64 dst_height, int64 dst_width) {

@@ -32,7 +32,8 @@ struct Ring {
         if (threadIdx.x % 32 == 0) emptied(chunk).arrive();
     }
 
-    // A multiple of 16 bytes, once the stage is free. What IS_READ_ONCE leaves L2 first, so it pushes nothing else out.
+    // Starts to copy a multiple of 16 bytes, once the stage is free. L2 evicts what IS_READ_ONCE first, so that it
+    // pushes nothing else out.
     template <bool IS_READ_ONCE> INLINE void fetch(uint32 chunk, const void* from, uint32 bytes) const {
         if (chunk >= stages) emptied(chunk).wait(chunk / stages - 1);
         filled(chunk).arrive_with(bytes);
@@ -51,8 +52,8 @@ struct Ring {
     INLINE Barrier emptied(uint32 chunk) const { return {barriers + chunk % stages * 16 + 8}; }
 };
 
-// For a weight that starts to arrive while the kernels before still run. Until a reader says `hurry` it comes gently,
-// as their few loads would have to queue behind a flood.
+// For a weight that starts to load while earlier kernels still run. Until a reader calls `hurry`, only a few chunks are
+// on their way at a time, as more would hold up those kernels' own loads.
 struct PacedRing : Ring {
     // By the whole block.
     INLINE PacedRing(uint32 start, uint32 stage_bytes, uint32 stages, int reading_warps)

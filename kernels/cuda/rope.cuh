@@ -14,8 +14,8 @@ template <typename P, int N> struct Angles {
     }
 };
 
-// What a partial rotation leaves of a row of `dim`. The thread that has the pairs from `first` on copies two windows.
-// Few calls need it, and the others would pay for its registers.
+// Copies the columns that a partial rotation leaves as they are, in a row of `dim`. The thread that has the pairs from
+// `first` on copies two windows. It is not inlined: few calls need it, and the others would pay for its registers.
 template <typename T>
 __device__ __noinline__ void copy_unrotated(T* dst, const T* src, int64 stride, int64 first, int64 half, int64 dim) {
     constexpr int N = lanes_for<T>();

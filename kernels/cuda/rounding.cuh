@@ -49,7 +49,7 @@ template <typename T> struct LaneValues {
 #pragma unroll
         for (int i = 0; i < 8; ++i) magnitude = maximum(magnitude, fabsf(x(i)));
         magnitude = largest_magnitude<VALUES / 8>(magnitude);
-        // Beside an infinity the codes mean nothing, and their product could have either sign.
+        // A block with an infinity gets a step of NaN: its codes mean nothing, so their product could have either sign.
         const float32 nan_if_infinite = magnitude - magnitude;
         const float32 step = fmaxf(magnitude * (1.0f / 127), 0x1p-126f) + nan_if_infinite;
         if (is_wanted && lane % (VALUES / 8) == 0) rounded.steps(token, lane / 4)[lane / 4 % 2] = step;

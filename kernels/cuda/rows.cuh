@@ -28,7 +28,8 @@ template <typename C> INLINE C* in_block(C* shared, int) { return shared; }
 constexpr int ROW_WINDOWS = 4, ROW_WINDOWS_IN_CLUSTER = 8, MOST_ROW_THREADS = 1024, MOST_ROW_BLOCKS = 8;
 constexpr int AHEAD_BYTES = 4 << 20;
 
-// A model reads a norm's weights once a step, so they would have to come from memory after the rows' sums are known.
+// A norm's weights are seldom in the cache, as a model reads them once a step. Fetching them early hides that wait
+// behind the rows' sums.
 template <typename P> INLINE void prefetch_weights(const P* vector, int64 cols) {
     if (blockIdx.x + threadIdx.x + threadIdx.y == 0) prefetch(vector, cols * sizeof(P));
 }
@@ -46,7 +47,7 @@ template <Hold HOLD, typename T> struct Row {
     Index first, stop, stray;
     int blocks, step, merges = 0;
     Pack<T> packs[WINDOWS];
-    // Widening it at once would hold up the loads that follow.
+    // This thread's stray element. Widening it at once would hold up the loads that follow.
     T odd_one;
 
     // Threads past the last row see an empty one, as they must still reach the barriers.
@@ -135,7 +136,7 @@ template <Hold HOLD, typename T> struct Row {
         return merge_blocks(merge_row(mine.value(), C(0), Add{}), C(0), Add{});
     }
 
-    // Whether this row or any that shares its shuffles and barriers wants a branch, which all must then take.
+    // Whether any row that shares shuffles or barriers with this one wants a branch. All of them must then take it.
     INLINE bool any_in_step(bool wanted) const {
         if (HOLD != Hold::registers || (blockDim.x > 32 && blockDim.y == 1)) return wanted;
         return blockDim.x <= 32 ? __any_sync(WHOLE_WARP, wanted) : __syncthreads_or(wanted);

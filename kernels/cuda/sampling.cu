@@ -1,7 +1,8 @@
-// Drawing a token from each row of logits, by a block for each row. Nothing is sorted:
+// Draws a token from each row of logits, with a block for each row. Nothing is sorted:
 // - top_k moves the tokens near the top to shared memory if they fit, and finds the k-th by a radix select.
-// - The draw is a race, which the token with the largest probability over an exponential wait wins.
-// - top_p sums what ranks before the winner. If that reaches it, the race is run again among those.
+// - The draw is a race. Each token's speed is its probability divided by an exponential random wait, and the fastest
+//   wins.
+// - top_p sums the probabilities that rank before the winner. If that sum reaches top_p, those tokens race again.
 #include "faults.cuh"
 #include "grid.cuh"
 #include "merges.cuh"
@@ -88,8 +89,9 @@ template <typename C> INLINE C value_of(Word<C> key) {
     return bit_cast<C>(key & SIGN ? key ^ SIGN : ~key);
 }
 
-// The key of this `rank`, from 1 for the largest, among those that `for_each(count)` passes to `count`. There are
-// `equals` of it, and `rank` becomes the rank among those. Only its first `bytes` count, and the rest are 0.
+// A radix select: the key of this `rank`, from 1 for the largest, among those that `for_each(add)` passes to `add`.
+// `equals` becomes the number of such keys, and `rank` the rank among them. Only a key's top `bytes` count, and the
+// result's other bytes are 0.
 template <typename Key, typename F> INLINE Key select_key(int& rank, int& equals, int bytes, F for_each) {
     __shared__ int counts[256];
     Key found = 0, known = 0;
@@ -114,11 +116,12 @@ template <typename Key, typename F> INLINE Key select_key(int& rank, int& equals
     return found;
 }
 
-// At least the k largest logits, or all that are finite, unless that is more than it has room for.
+// Collects in shared memory at least the k largest logits, or all finite ones if those are fewer. If the result's count
+// is above ROOM, they did not fit and nothing was stored.
 template <typename T, typename C = Compute<T>> INLINE Shortlist<C> shortlist_of(const Row<T>& row, int k, C own_peak) {
     __shared__ Cut<C> entries[Shortlist<C>::ROOM];
     int equals, count = 0, all;
-    // The largest of k threads are k logits, so none below the least of them matters.
+    // The k largest of the threads' peaks are k logits, so no logit below the least of them is among the top k.
     const bool is_few = k <= blockDim.x / 2;
     const Word<C> floor = select_key<Word<C>>(k, equals, 2, [&](auto add) {
         if (is_few) add(key_of(own_peak));
@@ -126,7 +129,7 @@ template <typename T, typename C = Compute<T>> INLINE Shortlist<C> shortlist_of(
     });
     const C least = value_of<C>(max(floor, key_of(lowest<C>()) + 1));
     one_by_one(row, [&](C x, int) { count += x >= least; });
-    // Each thread has its places, so that sums over them have one order.
+    // Each thread has fixed places in the list, so that sums over it have the same order in every run.
     int place = total_of_earlier_threads(count, all);
     if (all <= Shortlist<C>::ROOM)
         one_by_one(row, [&](C x, int token) {

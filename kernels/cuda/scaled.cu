@@ -90,11 +90,12 @@ INLINE float32 write_rounded(Q* codes, const WidePack<T, CODES_AT_ONCE>& x, floa
     return step;
 }
 
-// Makes the operands that cuBLASLt lacks, in the layouts of its scaling by rows or by squares. src is aligned, and k
-// is a multiple of CODES_AT_ONCE. For few rows all its time is latency, so a block loads a row at once if it can.
+// Prepares cuBLASLt's operands, in the layouts of its scaling by rows or by squares. src is aligned, and k is a
+// multiple of CODES_AT_ONCE.
 //
-// Each of the first `padded_m` blocks rounds a row of src to `codes` and `steps`, and those past m repeat the last.
-// The threads of the other blocks copy one of the weight's scales each to `factors`.
+// Each of the first `padded_m` blocks rounds one row of src to `codes` and `steps`, and those past m repeat the last
+// row. A block loads its whole row at once if it can, since with few rows only latency counts. Each thread of the other
+// blocks copies one of the weight's scales to `factors`.
 template <bool BY_SQUARES, typename T, typename Q>
 __global__ void __launch_bounds__(MOST_ROUNDING_THREADS)
     round_rows(Q* codes, float32* steps, float32* factors, const T* src, Rounding plan) {

@@ -2,7 +2,7 @@
 #pragma once
 #include "grid.cuh"
 
-// They are few, so their dtype is asked for at run time, by its bits of precision. Without `values` all are 1.
+// Scales are few, so kernels choose their dtype at run time, by its bits of `precision`. Without `values`, all are 1.
 struct Scales {
     const void* values;
     int64 precision, block_rows, block_cols, across;

@@ -74,6 +74,7 @@ template <typename Merge, typename T> struct Run {
     INLINE Running<T> operator()(int i) const { return Running<T>(packs[i / N][i % N]); }
 };
 
+// Threads as in `scan_by_block`.
 template <typename Merge, typename T>
 __global__ void __launch_bounds__(MOST_THREADS) total_parts(const T* src, Scan plan) {
     follow_previous();
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(MOST_THREADS) total_parts(const T* src, Scan p
     if (threadIdx.x == 0) static_cast<Running<T>*>(plan.totals)[blockIdx.x] = total;
 }
 
-// A tile at a time: first within each thread's run, then across the threads.
+// A block scans its part a tile at a time: first within each thread's run of elements, then across the threads.
 template <typename Merge, typename T>
 __global__ void __launch_bounds__(MOST_THREADS, 2) scan_by_block(Summed<T>* dst, const T* src, Scan plan) {
     follow_previous();

@@ -49,8 +49,8 @@ template <typename T> struct Part {
 
     INLINE Word<T> key(T value) const { return key_of(value) ^ Word<T>(-plan.is_ascending); }
 
-    // Those at entry(turn) of the tile from `first` on. Past the end it is the last one, so that a thread's loads need
-    // no branch, and are all on their way before it uses one.
+    // Loads the elements at entry(turn) of the tile from `first` on. An entry past the end reads the last element, so
+    // the loads need no branch, and are all in flight before one is used.
     template <typename U, typename E> INLINE void load(U (&into)[TURNS], const U* lines, int64 first, E entry) const {
         const uint32 last = min(stop - first, int64(TILE)) - 1;
         const U* const tile = lines + from + first * plan.inner;
@@ -186,7 +186,8 @@ template <typename T> __global__ void __launch_bounds__(SORT_THREADS) sort_tile(
         if (is_kept(turn)) line.value_at(place(turn)) = values[turn], line.position_at(place(turn)) = positions[turn];
 }
 
-// Keeps the best k of each tile. The key that parts them from the rest is found a bit at a time.
+// A block keeps the best k of its tile, with TURNS keys in each thread's registers. It finds the key that divides those
+// from the rest a bit at a time.
 template <typename T>
 __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) < 8 ? 3 : 2) select_in_tiles(int64 k, Sorting plan) {
     follow_previous();
@@ -238,15 +239,17 @@ __global__ void __launch_bounds__(SORT_THREADS, sizeof(T) < 8 ? 3 : 2) select_in
 
 template <typename T> constexpr bool SKIPS_BYTES = sizeof(T) == 8 && !is_float<T>;
 
-// Ids and labels seldom fill their type, so the last pass takes the highest byte that varies. The passes for the bytes
-// from there on get -1, and do nothing. They go in pairs, as the passes write to two places in turn.
+// The shift for a pass's byte, or -1 if the pass is skipped. 64-bit ids and labels seldom fill their type, so the last
+// pass takes the highest byte that varies, and the passes in between do nothing. They are skipped in pairs, because the
+// passes write to two buffers in turn.
 template <typename T> INLINE int shift_of(int byte, const Sorting& plan) {
     if (!SKIPS_BYTES<T> || byte == 0) return 8 * byte;
     const int highest = (63 - __clzll(*plan.varying | 256)) / 8;
     return byte == sizeof(T) - 1 ? 8 * highest : ((byte - 1) | 1) < highest ? 8 * byte : -1;
 }
 
-// A longer line takes these two kernels for each byte of its keys, from the lowest on.
+// A line that is longer than a tile takes this kernel and the next for each byte of its keys, from the lowest on. In
+// both, a block goes through one part of one line, a tile at a time.
 template <typename T> __global__ void __launch_bounds__(SORT_THREADS) count_digits(int64 byte, Sorting plan) {
     follow_previous();
     __shared__ uint32 counts[DIGITS];
