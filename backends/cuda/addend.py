@@ -1,6 +1,7 @@
 """A product with a bias or a residual, through cuBLASLt.
 
-The library offers more, but with both it rounds between them, and its activations make no promise about NaN.
+The library could also add both, or apply an activation. But it rounds between the two additions, and its activations
+make no promise about NaN.
 """
 
 import operator
@@ -40,7 +41,7 @@ class Addend:
         self._problem = problem._replace(is_weight_transposed=not is_transposed, src_pitch=pitch)
         self._device, self._offsets = device, [layout.offset * dtype.itemsize for layout in plan.layouts]
         self._products: dict[bool, cublas_lt.Product | None] = {}
-        """By whether TF32 is allowed. Hashing a whole problem would slow down every `linear`."""
+        """The library's product, by whether TF32 is allowed. A whole problem as the key would slow `linear` down."""
 
     def __call__(self, backend: CudaOps, buffers: Sequence[CudaStorage], plan: FusedProduct) -> bool:
         """False if the library has no kernel for these buffers."""

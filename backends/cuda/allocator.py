@@ -15,7 +15,7 @@ _SPARES_PER_SIZE, _ALLOCATIONS_PER_TRIM = 8, 64
 _RECENT_BLOCKS, _RECENT_BYTES = 4, 8 << 20
 """The last few dropped blocks up to this size are kept for reuse. The driver's calls would dominate a small op."""
 _BYTES_BEHIND: Final = 1 << 30
-"""Dropped memory cannot be freed while launches are put off. Past this much, an allocation waits for them."""
+"""Dropped memory cannot be freed while the backlog has launches. Past this much, an allocation waits for those."""
 _SMALL_SIZES: Final = [1 << bits for bits in range(9, 19)]
 """Small requests are rounded up to these sizes, so that a dropped block of one (a "spare") fits the next request."""
 
@@ -97,6 +97,7 @@ class Allocator(Queue):
         return self._allocate_with_care(size), size, None
 
     def _without_freeing(self, size: int) -> Memory | None:
+        """Allocate without a free, which would have to flush the backlog. None if too much is waiting to be freed."""
         blocks = list(self._dropped.blocks)
         if memory := self._reused(size, len(blocks)):
             return memory
@@ -145,7 +146,7 @@ class Allocator(Queue):
         raise OutOfMemoryError(f"alloc_uninit: {self.device.name} has no room for {size} bytes: {figures}")
 
     def _release(self, memories: list[Memory], keep: int = 0) -> None:
-        """Free all but `keep` blocks in this stream's order. A loan goes back just by leaving the list."""
+        """Free all but `keep` blocks in this stream's order. A loan needs no call: dropping its keeper returns it."""
         for address, _, _ in drain(memories, keep):
             if self.backlog:
                 self.backlog.flush()

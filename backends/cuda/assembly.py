@@ -23,7 +23,7 @@ _MOST_AXES: Final = constant("assembly.cu", "PART_AXES")
 
 _MOST_BYTES: Final = 8 << 20
 _MOST_TRANSPOSED_BYTES: Final = 1 << 20
-"""A larger part takes long enough to hide a launch of `copy_strided`, whose kernels are faster."""
+"""Of a part. A larger one is left to `copy_strided`, whose faster kernels repay a launch of their own."""
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -39,7 +39,7 @@ def _has_aligned_rows(x: View) -> bool:
 
 
 def _dense_copy(x: View, axes: int) -> View:
-    """It costs little beside the products. What repeats along one of the first `axes` is copied once."""
+    """A copy costs little beside the products. What repeats along one of the first `axes` is copied only once."""
     distinct = x
     for axis, stride in enumerate(x.layout.strides[:axes]):
         distinct = distinct if stride else distinct.narrow(axis, 0, 1)
@@ -105,7 +105,7 @@ def _attend(
     integers: Sequence[CudaStorage | None],
     plan: AnyAttention,
 ) -> bool:
-    """Returns whether a kernel takes it. The integers are `readable`, in the order of the op's `checks_on_device`."""
+    """False if no kernel takes the call. The integers are `readable`, in the order of the op's `checks_on_device`."""
     stream, aligned = backend._stream, map(_has_aligned_rows, (View(backend, dst, plan.dst), *operands))
     if not (ways := attention_ways.choose(stream.device, plan, dst.dtype, *aligned)):
         return False

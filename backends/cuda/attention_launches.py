@@ -22,7 +22,7 @@ _LIST_TILES, _JOIN_EVEN, _JOIN_DEALT = (
 _DIVISION, _SPLIT = (Struct("attention_shares.cuh", name) for name in ("Division", "SplitAttention"))
 _PARTS_WORDS: Final = len(members("attention_shares.cuh", "Parts"))
 _JOINING_BLOCKS: Final = 6
-"""For each processor, if only the device knows which sequences have parts to join."""
+"""The blocks for each processor that join dealt parts. The host cannot tell which sequences have any."""
 
 
 class Call(NamedTuple):
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     """The kernels' `Attention`."""
     sinks: Slots
     bounds: list[CudaStorage]
-    """The lengths, starts and pages that there are."""
+    """Those of the lengths, starts and pages that the call has."""
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
@@ -79,7 +79,7 @@ def _join(call: Call, division: Division, partial: CudaStorage, split: Slots) ->
 
 
 def split_keys(call: Call, kernel: Kernel, division: Division, listed: int = 0) -> None:
-    """A kernel that can split the keys, and the one that joins the parts."""
+    """Launch a kernel that can split the keys, and then the one that joins the parts."""
     backend, dst, (q, k, v), plan, sizes, _, bounds = call
     stream, partial, cut = backend._stream, dst, None
     if division.most_parts > 1:
@@ -107,7 +107,7 @@ def split_keys(call: Call, kernel: Kernel, division: Division, listed: int = 0) 
 
 
 def whole_sequences(call: Call, kernel: Kernel, few: int) -> None:
-    """A kernel that takes tiles of queries. Of packed sequences, it leaves out those with up to `few` queries."""
+    """Launch a kernel that takes tiles of queries. It leaves out packed sequences with up to `few` queries."""
     backend, dst, operands, plan, sizes, sinks, bounds = call
     stream, (batch, heads, queries, _), listed = backend._stream, plan.q.shape, None
     # The kernels that can split the keys put the heads that share them in one tile.

@@ -48,23 +48,23 @@ class Kernel(NamedTuple):
     split_from: int = 2
     """Fewer parts are not worth the kernel that joins them."""
     copied: tuple[int, ...] = ()
-    """Which of q, k and v it cannot take as they lie."""
+    """Which of q, k and v must be copied first, as the kernel cannot read their layout."""
 
 
 class Division(NamedTuple):
-    """For a kernel that can split the keys. Most of it is the kernels' struct of this name."""
+    """How blocks share the keys. attention_shares.cuh explains slots and parts, at its struct of this name."""
 
     most_queries: int
     slots: int
     slot_blocks: int
     most_parts: int
-    """Of one sequence."""
+    """The parts that one sequence may be cut into."""
     unit: int = 0
-    """If the slots are dealt, the keys that they are dealt in."""
+    """If the slots are dealt, how many keys make a unit. Else 0."""
 
 
 class Ways(NamedTuple):
-    """Packed sequences have both kernels: their tiles are listed if they have more queries than the other takes."""
+    """The kernels of one call. Packed sequences need both: `split` for those with few queries, and else `whole`."""
 
     whole: Kernel | None
     """It takes whole sequences, in tiles of queries."""
@@ -111,7 +111,7 @@ def _in_tiles(problem: _Problem) -> Kernel | None:
     if plan.most_pages is not None and set(copied) - {0}:
         return None
     if is_hopper:
-        # It works out its own instance and grid.
+        # hopper_attention.py works out the instance and the grid.
         return Kernel(IN_TURNS, (), hopper_attention.TILE_QUERIES, 0, copied=copied)
     groups, rows = 2 if columns > _of_tiles("WIDEST_FOR_ONE_GROUP") else 1, _of_tiles("TILE_QUERIES")
     keys, stages = _of_tiles("TILE_KEYS"), _of_tiles("MOST_STAGES") // groups
@@ -162,8 +162,9 @@ def _divided(problem: _Problem, kernel: Kernel, queries: int, *, is_dealt: bool)
         is_short = keys < kernel.split_from * kernel.part_keys
         parts = 1 if is_short else max(min(at_once // sequences, -(-keys // kernel.part_keys)), 1)
         return Division(queries, sequences * parts, slot_blocks, parts)
-    # A window's first page is read from before its start. One unit for a whole sequence leaves nothing to join.
+    # A window's keys are read from the start of their page.
     keys += PAGE_MULTIPLE * (keys < plan.most_keys)
+    # A short sequence is a single unit, which leaves nothing to join.
     is_short = keys < _LEAST_UNITS * kernel.split_from * kernel.part_keys
     unit = max(power_of_two(keys), kernel.part_keys) if is_short else kernel.part_keys
     units = -(-keys // unit)
@@ -172,7 +173,7 @@ def _divided(problem: _Problem, kernel: Kernel, queries: int, *, is_dealt: bool)
 
 
 def _few_queries(plan: AnyAttention, kernel: Kernel) -> int:
-    """Up to how many a packed sequence counts as decoding: those that take no more tiles than one does."""
+    """The most queries with which a packed sequence counts as decoding: as many as fit the tiles of one query."""
     ratio = plan.q.shape[1] // plan.k.shape[1]
     return -(-ratio // kernel.rows) * kernel.rows // ratio
 

@@ -12,9 +12,9 @@ from xnpy.core import interrupts, postponing
 
 
 class Backlog(collections.deque[tuple[Callable[[], None], list[Exception]]]):
-    """One for each device. Each step has the list that takes the errors of its thread.
+    """One for each device. Each entry is a step, and the list that collects the errors of the thread that added it.
 
-    A step stays in it until it is on its stream, so a thread that finds it empty may go ahead.
+    A step stays in the backlog until it is on its stream, so a thread that finds the backlog empty may go ahead.
     """
 
     def __init__(self) -> None:
@@ -55,7 +55,8 @@ class Backlog(collections.deque[tuple[Callable[[], None], list[Exception]]]):
                 while self:
                     step, errors = self[0]
                     try:
-                        # Had the failed step run at its call, its thread would have stopped there.
+                        # After an error, skip that thread's later steps. Without a backlog it would not have reached
+                        # them.
                         if not errors:
                             step()
                     except Exception as error:

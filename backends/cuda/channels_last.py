@@ -39,7 +39,7 @@ _TILE_ALIGNMENT: Final = constant("tiles.cuh", "TILE_ALIGNMENT")
 _PACK: Final = PACK_BYTES // 2
 _MOST_ELEMENTS: Final = 2**30
 _LONGEST_SPAN: Final = 40
-"""Of the inputs of a depthwise thread's pixels, which it holds in registers."""
+"""The most inputs along a row that a thread of the depthwise kernel may hold in registers."""
 
 
 def _whole_packs(channels: int) -> int:
@@ -97,7 +97,7 @@ def in_packs(x: View, is_dense: bool = False) -> View:
 
 
 def _filters_of(weight: View, plan: Conv | ConvTranspose) -> View:
-    """In the order that ChannelsLastCall describes."""
+    """The weight, in the order that the kernels' `ChannelsLastCall` describes."""
     if is_depthwise(plan):
         return in_packs(weight.permute(1, 2, 3, 0), is_dense=True)
     if isinstance(plan, Conv):
@@ -108,7 +108,7 @@ def _filters_of(weight: View, plan: Conv | ConvTranspose) -> View:
 
 
 class _PixelAxis(NamedTuple):
-    """As in the kernels' file."""
+    """The kernels' `PixelAxis`."""
 
     positions: int
     taps: int
@@ -206,7 +206,7 @@ def convolve(
     weight: CudaStorage,
     buffers: Sequence[CudaStorage],
 ) -> None:
-    """`buffers` are those of `after`, with any in the place of the convolution's result."""
+    """`buffers` are those of `after`. The entry for the convolution's result is not used, and may be any storage."""
     filters = _filters_of(View(backend, weight, plan.weight), plan)
     image, addresses = in_packs(View(backend, src, plan.src).permute(0, 2, 3, 1)), addresses_of(buffers, after.layouts)
     launch = _prepared(backend._stream.device, plan, after, image.layout, aligned_among(addresses))

@@ -1,8 +1,8 @@
-"""Child processes, for compiles that this one would spoil or slow down.
+"""Child processes that run NVRTC, for two reasons.
 
 NVRTC keeps some optimizer options from one compile to all later ones, and cuDNN sets such options for its own kernels.
-Ours then come out differently, some at half the speed, and would stay so in the disk cache. And the threads of one
-process take turns in part of NVRTC.
+Ours then come out differently, some at half the speed, and would stay so in the disk cache. Also, part of NVRTC runs on
+only one thread of a process at a time, so many kernels compile sooner in several processes.
 """
 
 import atexit
@@ -54,7 +54,7 @@ def _has_interpreter() -> bool:
 
 
 def _nvrtc_files() -> list[str]:
-    """With its builtins, which the NVRTC of some wheels finds only if they are loaded already."""
+    """NVRTC's library, after that of its builtins. In some wheels it finds those only if they are loaded already."""
     nvrtc = Path(driver.library("nvrtc")._name)
     return [str(each) for each in (*nvrtc.parent.glob("libnvrtc-builtins.so.*"), nvrtc)]
 
@@ -93,7 +93,7 @@ class _Child:
 
 
 class _Children:
-    """One for each call in progress. One stays after the last call."""
+    """A child for each call in progress. One of them stays after the last call, for the next."""
 
     def __init__(self) -> None:
         self.forget()

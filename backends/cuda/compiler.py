@@ -20,7 +20,7 @@ HOPPER: Final = "sm_90"
 _gate: Final = Gate()
 _log: Final = logging.getLogger("xnpy.compile")
 _background: Final = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "xnpy-compile")
-"""A model seldom lacks many more kernels at once, and each of these threads has a process."""
+"""Eight at most, as each thread starts a child process, and a model seldom lacks more kernels at once."""
 
 
 class Kernel(NamedTuple):

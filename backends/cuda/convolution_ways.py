@@ -11,26 +11,26 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 
-# What the other ways take on an H100, as the gathering kernel's estimate counts it, in microseconds. That kernel always
-# saves host time, but a capture must give the same bits, and there only the GPU's time counts.
+# The GPU's time for the other ways, in microseconds on an H100, to compare with the estimate in gathered.py. The host's
+# time is left out: a capture has none, and must make the same choice so that it gives the same bits.
 _CUDNN_POINTWISE, _CUDNN = 8, 20
 _CUDNN_POINTWISE_WITHOUT_TENSOR_CORES, _CUDNN_WITHOUT_TENSOR_CORES = 20, 60
 _UNFOLDING, _UNFOLDING_WITHOUT_TENSOR_CORES = 38, 60
 _BIAS_LAUNCH, _FURTHER_PRODUCT = 5, 10
 _WEIGHTS_TURNED: Final = 300_000
-"""In a microsecond. cuDNN's tensor cores want the channels innermost, and in packs."""
+"""The weights that cuDNN transposes in a microsecond. Its tensor cores want the channels innermost, and in packs."""
 _COST_OF_SPREAD_PIXELS, _COST_OF_SPREAD_HALVES = 6, 2
-"""The estimate counts on the pixels that a warp loads being adjacent."""
+"""Factors on the gathering kernel's estimate, where the pixels that a warp loads are not adjacent."""
 _FEW_TERMS: Final = 1 << 23
-"""Of a transposed one, before they are added up. Writing and reading these takes less time than a call of cuDNN."""
+"""Up to this many terms, a transposed convolution writes and folds them in less time than a call of cuDNN takes."""
 _LONGEST_ROW: Final = 1 << 30
 """The depthwise kernel counts columns in 32 bits."""
 _SMALL_GROUP: Final = 48
-"""With no more filters in a group, unfolding the input takes longer than gathering it, at any size."""
+"""Up to this many filters in a group, gathering the input is faster than unfolding it, at any size."""
 
 
 class Ways(NamedTuple):
-    """If none suits, the input is unfolded or the result folded, a piece at a time."""
+    """The ways that suit a convolution. If none does, im2col.py unfolds the input or folds the result in pieces."""
 
     beat_cudnn: bool
     direct: bool

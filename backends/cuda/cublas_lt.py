@@ -51,7 +51,7 @@ class Problem(NamedTuple):
     is_weight_transposed: bool = False
     """Whether it lies as (k, n)."""
     src_pitch: int = 0
-    """If there are gaps between src's rows."""
+    """The elements from one row of src to the next, or 0 if it is dense."""
 
 
 class _Choice(ctypes.Structure):
@@ -121,7 +121,7 @@ class Product:
         for attribute, mode in zip((_A_SCALE_MODE, _B_SCALE_MODE), self._scaling.value, strict=False):
             self._operation.set(attribute, c_int32(mode))
         self._operation.set(_EPILOGUE, c_uint32(_BIAS if self._has_bias else _PLAIN))
-        # A small product's time is the host's, so these two calls are made ready.
+        # A small product spends most of its time on the host, so the fixed arguments of two calls are bound here.
         self._bias, self._layouts = c_void_p(), [each._as_parameter_ for each in self._matrices]
         operation, bias = self._operation._as_parameter_, (byref(self._bias), c_size_t(ctypes.sizeof(c_void_p)))
         self._set_bias = functools.partial(_library().cublasLtMatmulDescSetAttribute, operation, _BIAS_POINTER, *bias)

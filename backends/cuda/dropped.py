@@ -23,7 +23,7 @@ A loan is memory of another library. It goes back to that library when the last 
 """
 
 _MOST_BYTES_HELD, _LEAST_BYTES_COUNTED = 256 << 20, 64 << 10
-"""The quarantine is emptied past the first. Each block counts as the second at least, which bounds their number too."""
+"""The quarantine is emptied past the first size. A block counts as at least the second, which bounds their number."""
 
 
 def drain(items: list[Item], keep: int = 0) -> Iterator[Item]:

@@ -52,7 +52,7 @@ from xnpy.core.scalars import as_signed
 
 _WINDOWS_PER_BLOCK: Final = constant("elementwise.cu", "WINDOWS") * BLOCK
 _ONE_BLOCK, _ALWAYS_ONE_BLOCK = grid_of(1), 2 * _WINDOWS_PER_BLOCK - 1
-"""A window holds two elements or more, and a misaligned dst wastes all but one place of the first."""
+"""This many elements fit one block in any dtype: a window holds two or more, but the first may hold only one."""
 
 
 def _same_type(kinds: Iterable[str], dtypes: Iterable[str]) -> list[Instance]:
@@ -74,9 +74,9 @@ _STRIDED: Final = Template(
     scope="Op",
 )
 PROGRAM_FROM: Final = 1 << 16
-"""Elements. Fewer take only a launch's time in any order, so they are not worth compiling a program."""
+"""Fewer elements than this take no longer than a launch in any order, so they are not worth compiling a program."""
 _SHORT_ROW, _SHORT_ROWS_FROM = 64, 1 << 21
-"""Elements in a row, and in all."""
+"""Rows below the first length count as short, in a result of at least the second size."""
 _WALK, _WALK_AXIS = Struct("elementwise.cu", "Walk"), Struct("elementwise.cu", "WalkAxis")
 
 
@@ -91,7 +91,7 @@ def map_dense(
     second: float = 0,
 ) -> None:
     """`instance` is the kind, then the dtypes that the kernel sees for the result and the operands."""
-    # The time of a small op is the host's, so it skips the arithmetic.
+    # A small op spends most of its time on the host, so it skips the arithmetic of the grid.
     if count <= _ALWAYS_ONE_BLOCK:
         grid = _ONE_BLOCK
     else:
@@ -136,7 +136,7 @@ def map_strided(stream: Stream, instance: Instance, buffers: tuple[CudaStorage, 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def as_program(kind: StepKind | None, dtype: DType, dst: Layout, *sources: Layout) -> ProgramPlan | None:
-    """Where `strided` is slow: if a source lies across dst, or short rows end within a pack."""
+    """The op as a program, where `strided` is slow: for a transposed source, or short rows that end within a pack."""
     row = walk_of(dst, *sources).axes[0][0]
     has_short_rows = dst.size >= _SHORT_ROWS_FROM and row < _SHORT_ROW and row * dtype.itemsize % PACK_BYTES
     if not (has_short_rows or any(as_transposition(dst, each) for each in sources)):

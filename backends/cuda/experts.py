@@ -36,7 +36,7 @@ _TILE_ALIGNMENT: Final = constant("tiles.cuh", "TILE_ALIGNMENT")
 _TILE_WORDS: Final = 4
 """The int32s in an `ExpertTile`."""
 _MOST_SORTING_BLOCKS: Final = 32
-"""Each of them reads every id."""
+"""More would not help, as each block reads every id."""
 _LONGEST: Final = 1 << 30
 """The tensor cores' kernels count items and the elements of a row in 32 bits."""
 
@@ -50,7 +50,7 @@ class _Call(NamedTuple):
     plan: ExpertGemm
 
     def experts(self, stride: int, sorted_in: CudaStorage | None = None) -> Slots:
-        """The kernels' `Experts`. The order of the pairs begins that storage, and their tiles follow."""
+        """The kernels' `Experts`. `sorted_in` holds the order of the pairs, and after that their tiles."""
         start = sorted_in.byte_offset if sorted_in else 0
         return EXPERTS.of(
             ids=integers_at(None if sorted_in else self.ids),

@@ -11,7 +11,7 @@ from xnpy.core.rules import OPS
 
 _CHECKED: Final = [(name, argument) for name, op in OPS.items() for argument in op.checks_on_device]
 OP_CODES: Final = {op: code for code, (op, _) in reversed([*enumerate(_CHECKED, 1)])}
-"""What a kernel reports for the first argument in an op's `checks_on_device`. The others follow."""
+"""The code that a kernel reports for the first argument in an op's `checks_on_device`. The others count on from it."""
 
 FAULT_FIELDS: Final = 5
 _Record: Final = ctypes.c_int64 * FAULT_FIELDS

@@ -16,7 +16,7 @@ PackInto: TypeAlias = Callable[..., None]
 
 
 class Function:
-    """It is loaded for its first launch. There is no end to generated kernels, so it is unloaded with this object."""
+    """A kernel that is loaded at its first launch. It is unloaded with this object, or generated ones would pile up."""
 
     def __init__(self, device: Device, kernel: Kernel, pack_into: PackInto, shared_bytes: int = 0) -> None:
         self.handle: Any = None
@@ -26,7 +26,7 @@ class Function:
         self._cubin: Future[Cubin] | None = None
 
     def start_compiling(self) -> bool:
-        """Whether `load` would have to wait for the compiler, which from now on works on it in the background."""
+        """Start compiling in the background if that is needed, and say whether `load` would still have to wait."""
         if self.handle is not None:
             return False
         cubin = self._cubin = self._cubin or compiler.start(self.kernel, self._device.architecture)

@@ -32,11 +32,11 @@ _OPERANDS, _PACE = Struct("fused_matvec.cu", "Operands"), Struct("ring.cuh", "Pa
 _MOST_READERS, _MOST_STAGES = constant("fused_matvec.cu", "MOST_READERS"), constant("ring.cuh", "MOST_STAGES")
 
 _MOST_WINDOWS: Final = 8
-"""Of the vector in one thread's registers, and of the matrix that the thread reads from one chunk."""
+"""The most windows that a thread holds of the vector, and that it reads from one chunk of the matrix."""
 _EARLY_BYTES, _LATE_BYTES = 32 << 10, 64 << 10
-"""On their way to each SM, before the vector is there and after. More only queues ahead of other kernels' loads."""
+"""The bytes in flight to each SM, before the vector is ready and after. More would delay other kernels' loads."""
 _NARROW_BYTES: Final = 1536
-"""A model's width is the shorter side of its matrices. Up to this width none is large enough to need a head start."""
+"""Up to this width (a matrix's shorter side), a model's matrices are too small to gain from an early start."""
 
 
 class Matvec(NamedTuple):
@@ -44,13 +44,13 @@ class Matvec(NamedTuple):
 
     before: ProgramPlan
     matrix: int
-    """Its place among the plan's buffers."""
+    """The matrix's place among the plan's buffers."""
     n: int
     k: int
 
 
 def _step(layout: Layout) -> int:
-    """From element to element, where at most one axis is longer than 1."""
+    """The stride from element to element, in a layout with at most one axis longer than 1."""
     return next((stride for extent, stride in zip(layout.shape, layout.strides, strict=True) if extent > 1), 0)
 
 
@@ -100,7 +100,7 @@ def instance_for(plan: FusedProduct, matvec: Matvec, aligned: int) -> TemplateAr
 
 
 def _rows_for(windows: int) -> int:
-    """In a chunk."""
+    """The rows in a chunk."""
     return 1 << (_MOST_WINDOWS // windows).bit_length() - 1
 
 

@@ -22,8 +22,10 @@ _MICROSECONDS: Final[dict[Instance, tuple[float, float]]] = {
     (16,): (1.2, 0.86), (32,): (1.9, 0.92),
     (1, 4): (1.0, 1.9), (4, 4): (1.2, 2.3), (8, 1): (0.4, 1.2), (16, 1): (0.5, 1.85), (16, 4): (2.1, 5.6),
 }  # fmt: skip
-"""For each tile, what a block takes of its processor's time at its two ends, and for each step. Fitted on an H200 to
-400 layers of real models, but for (1, 4), which is a guess from (4, 4)."""
+"""For each tile, a block's time for its start and end together, and for each step.
+
+Fitted on an H200 to 400 layers of real models, but for (1, 4), which is a guess from (4, 4).
+"""
 _PLAN, _AXIS = Struct(_FILE, "Gathering"), Struct(_FILE, "GatheredAxis")
 _STEP, _MOST_PADDED_TAPS = constant(_FILE, "STEP"), constant(_FILE, "MOST_PADDED_TAPS")
 _WARPS: Final = BLOCK // 32
@@ -35,9 +37,9 @@ class Tiling(NamedTuple):
     instance: Instance
     filters: int
     pixels: int
-    """Both of a warp."""
+    """The filters and the pixels of one warp's tile."""
     rows: int
-    """Of a block: the warps that share a tile's terms."""
+    """The block's height: how many warps share a tile's terms."""
 
 
 class Gathered(NamedTuple):

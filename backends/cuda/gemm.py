@@ -155,7 +155,7 @@ def multiply_rows(
 
 
 def multiply_by_plan(backend: CudaOps, dst: CudaStorage, lhs: CudaStorage, rhs: CudaStorage, plan: Gemm) -> None:
-    """`backend.gemm`, which spares an op a second guard."""
+    """`backend.gemm` without its guard, for an op that has passed its own."""
     dtype, size = dst.dtype, dst.dtype.itemsize
     left, right = lhs.byte_offset + plan.lhs.offset * size, rhs.byte_offset + plan.rhs.offset * size
     result = dst.byte_offset + plan.dst.offset * size

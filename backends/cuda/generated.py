@@ -28,7 +28,7 @@ _INTEGERS: Final = [struct.Struct(f"{count}q") for count in range(SLOTS)]
 
 
 class Lanes(NamedTuple):
-    """As in program.cuh."""
+    """How a thread's lanes lie in each buffer: `Lanes` in program.cuh."""
 
     length: int
     packed: int
@@ -58,7 +58,7 @@ def for_all_buffers(addresses: Sequence[int]) -> tuple[int, ...]:
 
 
 def aligned_among(addresses: list[int]) -> int:
-    """A bit for each address that is aligned."""
+    """A bit for each address that is aligned, or -1 if all are."""
     if functools.reduce(operator.or_, addresses) % PACK_BYTES == 0:
         return -1
     return bits(address % PACK_BYTES == 0 for address in addresses)
@@ -134,11 +134,11 @@ class Launch(NamedTuple):
     grid: Grid
 
     def with_scalars(self, plan: ProgramPlan) -> "Launch":
-        """For a struct that ends in a program's scalars."""
+        """This launch with the plan's scalars, for a struct that ends in those."""
         slots = struct.pack(f"{len(plan.scalars)}q", *scalar_slots(plan)).ljust(8 * _MOST_SCALARS, b"\0")
         return Launch(self.function, self.fixed[: -len(slots)] + slots, self.grid)
 
     def __call__(self, stream: Stream, varying: Sequence[int]) -> None:
-        """Slots past those given hold anything."""
+        """`varying` fills the first slots. Any that it leaves out keep what an earlier launch put there."""
         function, fixed, grid = self
         stream.launch(function, (fixed, *varying), grid)

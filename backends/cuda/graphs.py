@@ -56,7 +56,7 @@ class RecordingStream(Stream):
         self.cublas, self.cudnn = self.side.cublas, self.side.cudnn
         self.steps: list[Callable[[], None]] = []
         self.functions: set[Function] = set()
-        """They are loaded at the end, so that they can compile side by side."""
+        """The kernels in use. They are loaded only after the recording, so that they compile side by side."""
         self.fault: CudaStorage | None = None
         self._may_overlap, self._outer_hook = False, hooks.current_hook()
         self._written = Region()
@@ -91,7 +91,7 @@ class RecordingStream(Stream):
     def submit(self, call: Callable[..., None], *arguments: object) -> None:
         self.cublas.open_for(call)
         self.steps.append(functools.partial(call, *arguments))
-        # A product of cuBLASLt's ends in a kernel. Other libraries' work may not.
+        # Only a kernel can be overlapped. cuBLASLt's products end in one, but other libraries' work may not.
         self._may_overlap = call == self.cublas.with_workspace
 
 
@@ -104,7 +104,7 @@ def _instantiate(stream: Stream, steps: list[Callable[[], None]]) -> Any:
             for step in steps:
                 step()
         finally:
-            # A direct call, which Ctrl-C cannot come before.
+            # Not through `driver.call`, in whose Python a Ctrl-C could leave the stream capturing.
             status, graph = end_capture(stream.handle)
         if status:
             raise driver.error_for("cuStreamEndCapture", status)

@@ -21,7 +21,7 @@ from xnpy.core.plans import AnyAttention
 
 _FILE: Final = "attention_hopper.cu"
 _WIDTHS: Final = {False: (64, 96, 128, 192, 256), True: (64, 128, 256)}
-"""Without the code for a cap and for sinks, and with it."""
+"""The widths of heads that have an instance, by whether it has the code for a cap and for sinks."""
 _SIZES: Final = [(width, has_extras) for has_extras, widths in _WIDTHS.items() for width in widths]
 TEMPLATE: Final = Template(
     _FILE, "attend_in_turns", each(["none", "by_key", "by_score"], HALVES, _SIZES), scope="Masking"
@@ -36,9 +36,9 @@ _LONGEST_STRIDE: Final = 1 << 39
 _OFFSETS: Final = 1 << constant("attention_loads.cuh", "OFFSET_BITS")
 _SLAB_COLUMNS: Final = 64
 _CACHED_BYTES: Final = 16 << 20
-"""Of keys and values that stay in L2 while the tiles of their queries run."""
+"""The bytes of keys and values that can stay in L2 while the tiles of their queries run."""
 _DEALT_ROUNDS: Final = 3
-"""Up to this many items for each block, counting them is not worth the kernel that clears the counter."""
+"""Up to this many items for each block, they are dealt out in advance. A counter would take a launch to clear."""
 
 
 def suits(device: Device, plan: AnyAttention) -> bool:
@@ -59,7 +59,7 @@ def takes_mask(layout: Layout) -> bool:
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _tensor_map(device: Device, address: int, layout: Layout, rows: int) -> Slots:
-    """As `HopperAttention` explains."""
+    """A map that is only `rows` high and can move to any address, as attention_loads.cuh explains."""
     extents = layout.shape[3], rows, _OFFSETS, _OFFSETS
     strides = 2, 2 * layout.strides[2], PACK_BYTES, PACK_BYTES * _OFFSETS
     return struct.unpack("16Q", device.tensor_map(address, extents, strides, (_SLAB_COLUMNS, rows, 1, 1)))
@@ -69,7 +69,7 @@ class _Prepared(NamedTuple):
     instance: Instance
     grid: Grid
     rows: tuple[int, int, int]
-    """In a box of q, of k and of v."""
+    """The rows in a box of q, of k and of v."""
     schedule: dict[str, int]
     is_long: bool
 

@@ -23,9 +23,9 @@ _GEOMETRY, _AXIS = Struct("convolution.cu", "Geometry"), Struct("convolution.cu"
 
 SCRATCH_BYTES = 256 << 20
 LEAST_SAVING = 64 << 20
-"""The bytes of scratch that are worth two more kernels."""
+"""The bytes of scratch that a transposed convolution must save to be worth unfolding its input first."""
 _MOST_OVERLAP: Final = 4
-"""Each piece gains a margin of the overlap, which must stay small beside it."""
+"""Unfolding adds a margin of the overlap to each piece, and that must stay small beside the piece."""
 _UNFOLDED, _FOLDED = constant("convolution.cu", "UNFOLDED"), constant("convolution.cu", "FOLDED")
 
 

@@ -46,16 +46,16 @@ _ADD_TOTALS: Final = Template("indexing.cu", "add_totals", each(HALVES, INTEGERS
 _PLAN, _AXIS = Struct("indexing.cu", "Indexing"), Struct("indexing.cu", "IndexedAxis")
 
 _ALWAYS_FEW: Final = 4
-"""Comparing each of so many ids with the others costs less than a second pass over memory."""
+"""Up to this many ids, comparing each with the others always costs less than a second pass over memory."""
 _MOST_FEW: Final = 512
 _MOST_COMPARISONS: Final = 1 << 28
-"""Up to these, it costs less than the further launches."""
+"""Within both of these bounds, comparing the ids costs less than the further launches."""
 _ROWS_FROM: Final = 1 << 19
-"""Elements. Fewer are written one by one sooner than two more kernels are launched."""
+"""From this many elements on, a scatter of whole rows repays the two launches that find each row's last id."""
 _SHORTEST_ROW_BYTES: Final = 64
 _SHARING_LINES: Final = constant("indexing.cu", "SHARING_LINES")
 _ACROSS_FROM: Final = 1 << 18
-"""Elements. Fewer fill the card only with a thread for each."""
+"""From this many elements on, `gather_across` fills the card, though each thread takes several."""
 _ACROSS_FROM_IDS, _ACROSS_UP_TO_DIM = 8, 1 << 16
 """With fewer ids a warp's stores lie far apart, and longer lines do not stay in the cache together."""
 
@@ -85,7 +85,7 @@ def _slots(op: str, walk: IndexWalk, total: int) -> Slots:
 
 
 def _row_bytes(walk: IndexWalk, dtype: DType) -> int:
-    """Of the elements that share an id and are adjacent on both sides."""
+    """The bytes of a row, whose elements share an id and are adjacent in both operands. 0 if there are no such rows."""
     row = walk.inner[0] if walk.inner else None
     return row.extent * dtype.itemsize if row and (row.table, row.picked, row.ids) == (1, 1, 0) else 0
 

@@ -20,9 +20,9 @@ from xnpy.core.layout import CACHE_SIZE, Layout
 BLOCK: Final = declarations.constant("grid.cuh", "BLOCK")
 PACK_BYTES: Final = 16
 STATIC_SHARED_BYTES: Final = 1024
-"""What a kernel whose shared memory varies may declare of its own."""
+"""The static shared memory that is set aside for a kernel that may take all the rest as dynamic."""
 MOST_BLOCKS: Final = 2**31 - 1
-"""In one grid. Only a kernel whose blocks may each write just a few bytes can need more."""
+"""The blocks in one grid. Only a kernel whose blocks may each write just a few bytes can need more."""
 
 Instance: TypeAlias = tuple[str | int, ...]
 
@@ -121,7 +121,7 @@ def grid_for(threads: int) -> Grid:
 
 
 def grids_of(blocks: int, width: int, height: int = 1, *, shared: int = 0) -> Iterator[tuple[int, Grid]]:
-    """`grid_of` for any number of blocks. Each grid comes after the number of its first block, for the kernel."""
+    """`grid_of` for any number of blocks: as many grids as it takes, each with the number of its first block."""
     for first in range(0, blocks, MOST_BLOCKS):
         yield first, (min(blocks - first, MOST_BLOCKS), width, height, shared, 1)
 

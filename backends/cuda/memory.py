@@ -22,6 +22,6 @@ class CudaStorage(Storage):
 
 
 class CudaOps(Backend[CudaStorage]):
-    """What each family of ops can count on."""
+    """The base of each family of ops. `CudaBackend` joins the families and sets the stream."""
 
     _stream: Stream

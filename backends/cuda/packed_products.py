@@ -36,17 +36,18 @@ _MOST_STAGES, _TILE_ALIGNMENT = constant("ring.cuh", "MOST_STAGES"), constant("t
 _LONGEST_ROW: Final = 1 << 26
 """The kernels count the bytes of a strip in 32 bits."""
 _BYTES_ON_THE_WAY: Final = 37_000
-"""For each SM, about what memory delivers within its latency. More only queues."""
+"""The bytes that memory delivers to one SM within its latency. More in flight would only queue."""
 _SMALL_WEIGHT: Final = 1 << 22
 """Up to this many values, a product is bound by latency."""
 _MOST_BATCH: Final = 8
+"""The most slabs of activations that `int8_product` fetches at a time."""
 
 BLOCK_ALIGNMENTS: Final = {format: math.gcd(record.block_bytes, PACK_BYTES) for format, record in BLOCK_FORMATS.items()}
-"""What every kernel needs of a packed address."""
+"""The alignment that every kernel needs of a packed weight, in bytes."""
 
 
 def _alignments(format: QuantFormat) -> tuple[int, int]:
-    """Two alignments of slabs: where rows are whole slabs, and where they are any number of blocks."""
+    """The alignment of a slab if rows are whole slabs, and if they are any number of blocks."""
     return math.gcd(packed_bytes(format, _SLAB), PACK_BYTES), BLOCK_ALIGNMENTS[format]
 
 
@@ -56,7 +57,7 @@ def _alignment_of(format: QuantFormat, skew: int, k: int) -> int:
 
 
 def _stage_bytes(format: QuantFormat, alignment: int) -> int:
-    """`Strip::STAGE_BYTES`"""
+    """`Strip::STAGE_BYTES` in strips.cuh."""
     packs = -(-(packed_bytes(format, _SLAB) + PACK_BYTES - alignment) // PACK_BYTES)
     return _STRIP_ROWS * (packs | 1) * PACK_BYTES
 
@@ -112,7 +113,7 @@ def no_experts() -> Slots:
 
 
 def most_tiles(plan: ExpertGemm, size: int) -> int:
-    """However the ids fall. Each expert in use may have one tile that is not full."""
+    """The most tiles of `size` pairs that any ids can make. Each expert in use may have one that is not full."""
     used = min(plan.experts, plan.ids.size)
     return used + (plan.ids.size - used) // size
 
@@ -221,7 +222,7 @@ def _half_block_time(tokens: int, slabs: int) -> float:
 
 
 def _for_many_half_tokens(problem: _Problem) -> Product | None:
-    """The way whose busiest SM ends first. The figures are microseconds on an H200, most of them for a slab."""
+    """The way whose busiest SM ends first, by estimates in microseconds on an H200. Most figures are for one slab."""
     (device, format, _, _, m, n, k), slabs = problem, problem.slabs
 
     def waves(rows: int, tokens: int) -> int:
@@ -258,7 +259,7 @@ def choose(device: Device, format: QuantFormat, dtype: DType, skew: int, m: int,
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def for_experts(device: Device, plan: ExpertGemm, dtype: DType, skew: int) -> Product | None:
-    """The pairs must be sorted if it has an arrangement. None if the rows are too long."""
+    """None if the rows are too long. If the product has an arrangement, the pairs must be sorted first."""
     assert plan.format
     if plan.k > _LONGEST_ROW:
         return None

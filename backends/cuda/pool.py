@@ -21,7 +21,8 @@ class Pool:
             name: getattr(api.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")
             for name in ("USED_MEM_CURRENT", "RESERVED_MEM_CURRENT", "USED_MEM_HIGH", "RELEASE_THRESHOLD")
         }
-        # The driver's threshold counts live memory too, so with large weights it would leave nothing cached.
+        # Never let the driver trim, and do so in `trim`. Its threshold counts live memory too, so with large weights it
+        # would leave nothing cached.
         device.call(
             "cuMemPoolSetAttribute", self.handle, self._attributes["RELEASE_THRESHOLD"], api.cuuint64_t(2**64 - 1)
         )

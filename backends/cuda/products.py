@@ -21,8 +21,10 @@ from xnpy.core.plans import Conv, ConvTranspose, Gemm
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
 
 _FEW_TERMS, _MANY_TERMS = 640, 2048
-"""For each result. The libraries' main loops are faster than ours, which past these outweighs a second pass for the
-program. The larger holds for a convolution with tiles enough to fill the card."""
+"""The most terms of a sum for which our kernels beat a library, whose loop is faster but needs a second pass.
+
+The larger bound holds for a convolution with enough tiles to fill the card.
+"""
 
 Buffers: TypeAlias = tuple[CudaStorage, ...]
 Way: TypeAlias = Callable[["ProductOps", Buffers, FusedProduct], bool]
@@ -78,7 +80,7 @@ def _with_cudnn(convolution: Conv | ConvTranspose, backend: "ProductOps", buffer
 
 
 def _is_for_cudnn(algorithm: ConvAlgorithm, plan: Conv | ConvTranspose, dtype: DType) -> bool:
-    """Whether its tensor cores can take the channels as they are."""
+    """Whether cuDNN is in use, and its tensor cores can take the channels without padding."""
     is_plain = plan.groups == 1 and dtype.is_half and not plan._is_far_flung
     return is_plain and plan.src.shape[1] % 8 == plan.dst.shape[1] % 8 == 0 and uses_cudnn(algorithm)
 
@@ -88,7 +90,7 @@ def _is_for_own_kernel(device: Device, algorithm: ConvAlgorithm, plan: Conv | Co
 
 
 def _fills(device: Device, plan: Conv | ConvTranspose) -> bool:
-    """A processor holds two blocks, and needs both, as they hide each other's waits."""
+    """Whether the tiles fill the card. A processor needs two blocks, so that they hide each other's waits."""
     return channels_last.tiles_of(plan) >= 1.4 * device.processors
 
 

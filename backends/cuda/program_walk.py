@@ -31,14 +31,14 @@ class Walk(NamedTuple):
     """The lanes' axis, whole."""
     lane_step: int
     windows: list[Axis]
-    """Those that number the windows of a row, or all windows if there are no rows, fastest first."""
+    """The axes that number the windows of a row, or all windows if there are no rows, fastest first."""
     rows: list[Axis]
     lead: int
     """The buffer in whose order the axes are."""
 
     @property
     def place(self) -> int:
-        """That of the lanes' axis among `windows`."""
+        """The place of the lanes' axis among `windows`."""
         return next(i for i, axis in enumerate(self.windows) if axis.column)
 
     @property
@@ -52,7 +52,7 @@ def size_of(axes: Sequence[Axis]) -> int:
 
 
 def axes_of(plan: ProgramPlan) -> list[Axis]:
-    """A destination with one element for each row does not move along the row."""
+    """The plan's axes. A destination with one element for each row gets a stride of 0 along the row."""
     buffers = [(x.shape, x.strides, dtype.itemsize) for x, dtype in zip(plan.layouts, plan.dtypes, strict=True)]
     return [
         Axis(extent, tuple([strides[i] * size * (shape[i] > 1) for shape, strides, size in buffers]))
@@ -80,7 +80,7 @@ def _axes_and_rows(plan: ProgramPlan, axes: Sequence[Axis], lead: int) -> tuple[
 
 
 def _stepping(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], length: int, step: int) -> int:
-    """The buffers in which windows of `length` lanes are `step` elements apart, and all lie like the first one."""
+    """A bit for each buffer whose lanes are `step` elements apart, and whose windows are aligned if its first is."""
     return bits(
         axis.extent % length == 0
         and axis.strides[b] == step * size
@@ -90,12 +90,12 @@ def _stepping(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], length: 
 
 
 def lanes_along(axis: Axis, others: Sequence[Axis], sizes: Sequence[int], aligned: int, length: int) -> Lanes:
-    """How adjacent lanes would lie. `aligned` has a bit for each buffer whose first element is."""
+    """How `length` adjacent lanes would lie. `aligned` has a bit for each buffer whose first element is aligned."""
     return Lanes(length, _stepping(axis, others, sizes, length, 1) & aligned, bits(not step for step in axis.strides))
 
 
 def odd_among(plan: ProgramPlan, addresses: Sequence[int]) -> int:
-    """The buffers that start an element past an aligned address: for a destination, that of its partner."""
+    """A bit for each buffer that starts an element past an aligned address. A destination's twin must start there."""
     before = [address - dtype.itemsize for address, dtype in zip(addresses, plan.dtypes, strict=True)]
     return bits(
         start % PACK_BYTES == 0 and (b >= plan.writes or (b ^ 1 < plan.writes and addresses[b ^ 1] == start))
@@ -118,7 +118,7 @@ def _in_packs(plan: ProgramPlan, unmerged: Sequence[Axis], lead: int, length: in
 
 
 def _is_efficient(walk: Walk, writes: int) -> bool:
-    """Not if a thread would write near elements one by one, as each of its neighbours then writes other sectors."""
+    """False if the lead is not read in packs, or a thread would write near elements one by one and so waste sectors."""
     near = bits(0 < abs(stride) < _SECTOR_BYTES for stride in walk.along.strides[:writes])
     return not (near | 1 << walk.lead) & ~walk.lanes.in_packs
 
@@ -158,6 +158,6 @@ def walk_of(plan: ProgramPlan, aligned: int, odd: int = 0) -> Walk:
 
 
 def most_axes(plan: ProgramPlan) -> int:
-    """Of any walk, whichever buffer leads and with the one that a tile adds."""
+    """The most axes that a walk can have, whichever buffer leads. That includes the one that a tile adds."""
     axes = axes_of(plan)
     return 1 + max(sum(map(len, _axes_and_rows(plan, axes, lead))) for lead in range(len(plan.layouts)))

@@ -38,15 +38,15 @@ _ELEMENTS, _SHORT_ROWS, _LONG_ROWS = (
 )
 _AXIS: Final = Struct("programs.cu", "ProgramAxis")
 _HELD_BY_ELEMENTS, _HELD_BY_LONG_ROWS = 2, 2
-"""A thread's windows at a time."""
+"""The windows that a thread holds at a time."""
 _BLOCKS_TO_FILL: Final = 4
-"""On each processor, of the most threads."""
+"""The blocks of the largest size that fill one processor."""
 
 
 class Route(NamedTuple):
     template: ProgramTemplate
     arguments: tuple[int, ...]
-    """The template's, after the program and the lanes."""
+    """The template arguments after the program and the lanes."""
     grid: Grid
     splits: int = 1
 
@@ -134,13 +134,13 @@ def _laid_out(device: Device, plan: ProgramPlan, aligned: int, odd: int) -> tupl
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _prepared(device: Device, plan: ProgramPlan, aligned: int, odd: int) -> tuple[Launch, int, int]:
-    """A program such as `x / t` may bring a new number in every call, which must not cost a new layout."""
+    """`_laid_out` with the plan's scalars. It is cached without them, as `x / t` may bring a new one in every call."""
     launch, reductions, partial_bytes = _laid_out(device, plan.with_scalars([0] * len(plan.scalars)), aligned, odd)
     return launch.with_scalars(plan), reductions, partial_bytes
 
 
 def run(backend: CudaOps, buffers: tuple[CudaStorage, ...], plan: ProgramPlan) -> None:
-    """`backend.run_program`, which for a plan that fits spares an op a second guard."""
+    """`backend.run_program` for an op that has passed its own guard. A plan that fits skips the second one."""
     if not fits(plan):
         backend.run_program(*buffers, plan=plan)
         return

@@ -40,7 +40,7 @@ _BLOCKS_PER_PROCESSOR: Final = 4
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _grids(device: Device, lanes: int, outer: int, dim: int, inner: int) -> tuple[list[tuple[int, Grid]], int, Slots]:
-    """Each with its first block. Then the parts of a line, and the kernels' `Reduction`."""
+    """The grids, each with its first block. Then the parts that a line is split into, and the kernels' `Reduction`."""
     if inner == 1:
         # With rows enough to fill the GPU, one warp for each spares the barriers.
         widest = 32 if outer >= 32 * device.processors else BLOCK

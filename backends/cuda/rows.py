@@ -18,6 +18,7 @@ _MOST_BLOCKS: Final = constant("rows.cuh", "MOST_ROW_BLOCKS")
 _WINDOWS: Final = constant("rows.cuh", "ROW_WINDOWS")
 _WINDOWS_IN_CLUSTER: Final = constant("rows.cuh", "ROW_WINDOWS_IN_CLUSTER")
 _CLUSTER_FROM: Final = 512
+"""A row that needs more threads than this is spread over a cluster of blocks, if the card has clusters."""
 
 
 def row_template(file: str, name: str, dtypes: Iterable[str | Instance]) -> Template:
@@ -41,7 +42,7 @@ def _shape(
     if threads > _MOST_THREADS:
         hold, threads = "memory", _MOST_THREADS
     elif is_few:
-        # The time is then that of one thread's loads in a row.
+        # Few rows leave the card idle, so each window gets a thread, and no thread waits for several loads.
         threads = min(windows, _MOST_THREADS)
     return (hold, *names), *row_threads(max(threads, least)), 1
 

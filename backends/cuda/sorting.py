@@ -27,7 +27,7 @@ _TILE: Final = _THREADS * _TURNS
 _MOST_SELECTED: Final = _TILE // 4
 """A selection that keeps more of each tile shortens a line too little."""
 _MOST_SELECTED_OF_MANY, _MANY_LINES = _TILE // 2, 16
-"""Unless the lines are so many that sorting them whole takes longer than further launches."""
+"""From this many lines on, sorting them whole is slow enough that keeping half of each tile pays too."""
 
 
 class _Step(NamedTuple):
@@ -59,7 +59,7 @@ def _by_bytes(device: Device, lines: int, length: int, itemsize: int, k: int) ->
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _steps(device: Device, lines: int, length: int, itemsize: int, k: int) -> tuple[list[_Step], int]:
-    """And the int64s of scratch memory: the counts of digits, then two places that the steps use in turn."""
+    """The steps, and their int64s of scratch memory: the counts of digits, then two buffers that they use in turn."""
     steps, most = [], _MOST_SELECTED_OF_MANY if lines >= _MANY_LINES else _MOST_SELECTED
     while length > _TILE and k <= most:
         tiles = -(-length // _TILE)

@@ -16,7 +16,7 @@ _LANES: Final = 4
 _SHARED_FROM: Final = 4 << 20
 """A transfer of more bytes is worth the helper threads."""
 _WORTH_A_WAIT: Final = 256 << 10
-"""For more bytes the driver's own staging is quicker, even with a wait for it, if the stream has no other work."""
+"""Past this many bytes, an idle stream uploads sooner through the driver's own staging, though that needs a wait."""
 
 
 class _Lane:

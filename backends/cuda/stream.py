@@ -79,7 +79,7 @@ class Shared:
 
 
 class Stream(Allocator):
-    """The driver takes the context from the stream, so the frequent calls skip making it current unless they fail."""
+    """A CUDA stream. The driver finds the context from it, so launches make that current only after a failure."""
 
     def __init__(self, device: Device, shared: Shared, handle: int) -> None:
         super().__init__(device, shared.pool, shared.quarantine, handle)
@@ -87,7 +87,7 @@ class Stream(Allocator):
         self.keepers: list[object] = []
         """The host program's objects that own the handle."""
         self.timers: dict[int, Callable[[Callable[[], None]], None]] = {}
-        """For each thread that is in a profile, what does its next launch between two events."""
+        """For each thread that is in a profile, the function that runs its next launch between two events."""
         self.cublas, self.cudnn, self.staging = Cublas(device, handle), Cudnn(device, handle), shared.staging
         api = driver.module("bindings.driver")
         self._launch, self._launch_ex, self._launch_graph = api.cuLaunchKernel, api.cuLaunchKernelEx, api.cuGraphLaunch
@@ -101,7 +101,7 @@ class Stream(Allocator):
         return False
 
     def _may_postpone(self) -> bool:
-        """Not on a stream whose handle the host program has, as it may queue work of its own at any moment."""
+        """Whether work may wait in the backlog. Not if the host program has the handle, and may queue its own work."""
         is_private = self.knows_context and not self.may_be_captured
         return postponing.this_thread.endings is not None and is_private and not (self.leaders or self.timers)
 

@@ -13,13 +13,13 @@ class Walk(NamedTuple):
     """The operands' layouts, with their axes merged and sorted so that the destination is written in order."""
 
     offsets: tuple[int, ...]
-    """Of each operand's first element."""
+    """The offset of each operand's first element."""
 
     axes: tuple[tuple[int, ...], ...]
     """Innermost first. Each is the axis's length, then every operand's stride."""
 
     def addresses(self, buffers: tuple[Storage, ...]) -> tuple[int, int, int, int]:
-        """Of each operand's first element, for storages whose `byte_offset` is an address."""
+        """The address of each operand's first element."""
         (dst, a, b, c), offsets = buffers, self.offsets
         return (
             dst.byte_offset + offsets[0] * dst.dtype.itemsize,

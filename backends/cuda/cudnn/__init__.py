@@ -58,7 +58,7 @@ class Cudnn:
         return found
 
     def _describe(self, plan: Conv | ConvTranspose, dtype: DType, reduced: bool, name: str) -> Engine | Named | None:
-        # Engines multiply small groups as one, which spreads a NaN among them.
+        # cuDNN's engines multiply small groups as one matrix, which would spread a NaN from one group to others.
         if not _fits(plan) or (name == "cudnn" and plan.groups > 1):
             return None
         try:

@@ -102,7 +102,7 @@ class Engine:
         self._packs: dict[tuple[int, ...], _Descriptor] = {}
         if not reduced:
             unwanted |= {_REDUCED_SUMS, _TENSOR_CORES} if dtype is float32 else {_REDUCED_SUMS}
-        # The notes do not tell that a transposed engine without tensor cores adds into its half-type result.
+        # Without tensor cores, a transposed engine sums in its half-type result, and its notes do not say so.
         wanted = {_TENSOR_CORES} if dtype.is_half and isinstance(plan, ConvTranspose) else set()
         for configuration, notes in _suggestions(self._graph):
             if wanted <= notes and not notes & unwanted:
