@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(HOPPER_GROUPS* GROUP_THREADS, 1)
     using Right = Tile<T, HOPPER_COLUMNS, DEPTH>;
     extern __shared__ __align__(TILE_ALIGNMENT) uint8 shared[];
     __shared__ uint64 barriers[2 * HOPPER_STAGES];
-    // The loading group says here which item comes next, along with that item's first stage.
+    // Which item comes next. The first group writes that here along with the item's first stage.
     __shared__ struct {
         TileRows tile;
         int top;

@@ -151,8 +151,7 @@ __global__ void __launch_bounds__(BLOCK, 2)
         uint32 inputs[8][4];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            const Term term{
-                __shfl_sync(WHOLE_WARP, of_lane.offset, mine + i), __shfl_sync(WHOLE_WARP, of_lane.bits, mine + i)};
+            const Term term{__shfl_sync(~0u, of_lane.offset, mine + i), __shfl_sync(~0u, of_lane.bits, mine + i)};
 #pragma unroll
             for (int p = 0; p < 4; ++p) inputs[i][p] = pixels[p][term];
         }

@@ -3,7 +3,6 @@
 #include "types.cuh"
 
 constexpr int BLOCK = 256;
-constexpr uint32 WHOLE_WARP = 0xFFFFFFFF;
 
 INLINE int64 thread_number() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
@@ -12,7 +11,7 @@ INLINE uint32 lane_number() { return threadIdx.x % 32; }
 INLINE int earlier_lanes_in(uint32 lanes) { return __popc(lanes & (1u << lane_number()) - 1); }
 
 // Tells the compiler that all lanes have the same value, so it works out what follows from that once for the warp.
-INLINE int in_all_lanes(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+INLINE int in_all_lanes(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 
 // Keeps the compiler from working an address out afresh in each turn of a loop.
 template <typename T> INLINE T* worked_out_once(T* pointer) {

@@ -1,6 +1,8 @@
 // Sums and other merges, within a thread and across threads.
 #pragma once
-#include "grid.cuh"
+#include "types.cuh"
+
+constexpr uint32 WHOLE_WARP = 0xFFFFFFFF;
 
 template <typename S> INLINE S from_lane_xor(S value, int distance) {
     uint32 words[(sizeof(S) + 3) / 4] = {};

@@ -20,7 +20,7 @@
 #include "grid.cuh"
 #include "packs.cuh"
 
-constexpr int MOST_SCALARS = 24;
+constexpr int MOST_BUFFERS = 16, MOST_SCALARS = 24;
 
 template <int I> struct Index {
     static constexpr int VALUE = I;

@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(MOST_THREADS) map_short_rows(const __grid_cons
     let_next_start();
     RowOfProgram<P, LANES, ROW_AXES> row(call, blockIdx.x);
     const auto window = [&](int w) { return threadIdx.x + w * blockDim.x; };
-    // Sources that no reduction needs load later, to save registers. With one window there are registers to spare, and
-    // so few rows that a second wait for memory would show, so all load at once.
+    // Sources that no reduction needs are read later, to save registers. With one window there are registers to spare,
+    // and so few rows that a second wait for memory would show, so all are read at once.
     constexpr int EARLY = WINDOWS == 1 ? -1 : P::REDUCED;
     Elements<P, LANES> held[WINDOWS];
     wait_for_previous();
