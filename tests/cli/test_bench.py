@@ -65,6 +65,7 @@ def test_each_row_says_whose_code_ran(bench):
     expected = {
         "gemm/matrix": "own", "softmax": "composed", "top_k": "host", "unary/exp": "own", "unary/silu": "composed",
         "quantize/q8_0": "own", "quantize/q4_0": "host", "dequantize/q8_0": "composed",
+        "expert_gemm/vector": "host", "run_program/rows": "composed",
     }  # fmt: skip
     assert {id: results[id]["origin"] for id in expected if results[id]["outcome"] == "timed"} == expected
 

@@ -58,14 +58,12 @@ def measure(backend: Backend[Any], workload: Workload) -> Timing:
 
 
 def _origin(backend: Backend[Any], workload: Workload) -> Origin:
-    """An override serves only the kinds and formats that its backend declares."""
-    if workload.op in ("unary", "inplace_unary") and workload.options["kind"] not in backend.unary_kinds:
-        return "composed"
-    if "format" in workload.options and workload.options["format"] not in backend.quantized_formats:
-        return "host" if workload.op == "quantize" else "composed"
-    if OPS[workload.op].is_declared and not takes(backend, workload.op, workload.options["plan"]):
-        return "composed"
-    return origin(backend, workload.op)
+    """An override serves only the kinds, formats and plans that its backend declares. The default gets the rest."""
+    op, options = OPS[workload.op], workload.options
+    is_declared = all(options[name] in getattr(backend, declared) for name, declared in op.declared_in.items())
+    if is_declared and (not op.is_declared or takes(backend, op.name, options["plan"])):
+        return origin(backend, op.name)
+    return "host" if op.runs_on_host else "composed"
 
 
 def _place(backend: Backend[Any], operand: Operand) -> object:
