@@ -98,13 +98,8 @@ class Report:
         return [["op", "origin", *_COLUMNS.values()], *body]
 
     def table(self) -> str:
-        """Ops by dtypes, for a terminal."""
-        rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])]).rstrip() for row in rows
-        ]
-        return "\n".join([*lines, _LEGEND])
+        """A table for a terminal, with a row for each op and a column for each dtype. A cell counts the outcomes."""
+        return "\n".join([*aligned(self._rows(), left=2), _LEGEND])
 
     def to_markdown(self) -> str:
         """The table and the counts, for a plugin's README."""
@@ -121,6 +116,15 @@ class Report:
             "results": [vars(result) | {"dtype": result.dtype.name} for result in self.results],
         }  # fmt: skip
         return json.dumps(document, indent=1) + "\n"
+
+
+def aligned(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
+    """The lines of a table whose first `left` columns are aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])]).rstrip()
+        for row in rows
+    ]
 
 
 def _in_words(outcome: Outcome, count: int) -> str:

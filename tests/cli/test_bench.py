@@ -10,7 +10,8 @@ from support import output_of
 import xnpy
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.cli import bench_timing, main
-from xnpy.cli.bench_timing import Bench, Timing
+from xnpy.cli.bench_report import Bench
+from xnpy.cli.bench_timing import Timing
 from xnpy.cli.bench_workloads import SIZE_STEP, workloads
 from xnpy.core.rules import OPS
 from xnpy.plugin import PRIMITIVE_UNARY_KINDS, UNARY_KINDS

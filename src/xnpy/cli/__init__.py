@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import xnpy
-from xnpy.cli import bench, compile, conformance, info, new_backend, run
+from xnpy.cli import bench, compile, conformance, info, new_backend, reports, run
 from xnpy.core.errors import DriverError, XnpyError
 
 
@@ -39,8 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = options.run(options)
     except BrokenPipeError:
-        # The reader has gone, so the flush at exit would fail too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        reports.discard(sys.stdout)
         return 141
     except (XnpyError, OSError) as error:
         print(f"xnpy: {error}", file=sys.stderr)

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from xnpy.cli.bench_timing import Bench, measure
+    from xnpy.cli.bench_report import Bench
+    from xnpy.cli.bench_timing import measure
     from xnpy.cli.bench_workloads import SIZE_STEP, workloads
 
     dtype = DType[options.dtype]

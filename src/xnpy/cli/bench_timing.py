@@ -1,10 +1,9 @@
-"""Time workloads on a backend, and set each beside what that backend's own copy and gemm achieve."""
+"""Time one workload on a backend."""
 
 import functools
-import json
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final, Literal
 
@@ -12,7 +11,6 @@ from xnpy.cli.bench_workloads import Operand, Workload
 from xnpy.conformance.origins import Origin, origin
 from xnpy.core.backend import Backend
 from xnpy.core.definition import takes
-from xnpy.core.dtypes import DType
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError
 from xnpy.core.rules import OPS
 
@@ -21,7 +19,6 @@ _BATCH_SECONDS: Final = 0.02
 
 _BATCHES: Final = 5
 _SECONDS_PER_WORKLOAD: Final = 0.25
-_DEFAULTS_NAMED: Final = 5
 
 
 @dataclass(frozen=True)
@@ -89,79 +86,3 @@ def _best_seconds(backend: Backend[Any], call: Callable[[], object]) -> float:
         if time.perf_counter() < deadline:
             best = min(best, batch(calls))
     return best / calls
-
-
-@dataclass(frozen=True)
-class Bench:
-    """The timings of one run. The rates of copy and gemm are None where they were not measured."""
-
-    backend: str
-    dtype: DType
-    size: int
-    timings: Sequence[Timing]
-    copy_rate: float | None
-    gemm_rate: float | None
-
-    def share_of_copy(self, timing: Timing) -> float | None:
-        return timing.bytes_per_second / self.copy_rate if timing.bytes_per_second and self.copy_rate else None
-
-    def slowdown(self, timing: Timing) -> float | None:
-        """The time over what the op's bytes take at the copy rate, or its arithmetic at gemm's if that is longer."""
-        if not timing.seconds or not self.copy_rate:
-            return None
-        arithmetic = timing.workload.flops / self.gemm_rate if self.gemm_rate else 0.0
-        return timing.seconds / max(timing.workload.bytes / self.copy_rate, arithmetic)
-
-    def _row(self, timing: Timing) -> list[str]:
-        def cell(value: float | None, scale: float, form: str) -> str:
-            return "" if value is None else form.format(value * scale)
-
-        return [
-            timing.workload.id,
-            timing.origin if timing.outcome != "unsupported" else "",
-            timing.workload.shape,
-            cell(timing.seconds, 1e6, "{:,.1f} us") or timing.outcome,
-            cell(timing.bytes_per_second, 1e-9, "{:.2f}"),
-            cell(self.share_of_copy(timing), 100, "{:.1f}%"),
-            cell(timing.flops_per_second, 1e-9, "{:.1f}"),
-            cell(self.slowdown(timing), 1, "{:.1f}x"),
-        ]
-
-    def _advice(self) -> list[str]:
-        defaults = [each for each in self.timings if each.origin != "own" and self.slowdown(each)]
-        worst_of_op: dict[str, str] = {}
-        for timing in sorted(defaults, key=lambda each: self.slowdown(each) or 0.0, reverse=True):
-            worst_of_op.setdefault(timing.workload.op, timing.workload.id)
-        ids = list(worst_of_op.values())[:_DEFAULTS_NAMED]
-        return [f"The defaults with the most to gain: {', '.join(ids)}."] if ids else []
-
-    def table(self) -> str:
-        """Everything, for a terminal."""
-        rows = [["op", "origin", "shape", "time", "GB/s", "of copy", "GFLOP/s", "slowdown"]]
-        rows += map(self._row, self.timings)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([*map(str.ljust, row[:3], widths), *map(str.rjust, row[3:], widths[3:])]).rstrip() for row in rows
-        ]
-        copy = f"copy moves {self.copy_rate / 1e9:.1f} GB/s" if self.copy_rate else "copy does not work"
-        title = f"{self.backend}, {self.dtype}, {self.size:,} elements: {copy}"
-        legend = "slowdown is the time over that of the op's bytes at the copy rate, or of its arithmetic at gemm's."
-        reasons = [f"{each.workload.id} {each.outcome}: {each.detail}" for each in self.timings if each.detail]
-        return "\n".join([title, "", *lines, "", legend, *reasons, *self._advice()])
-
-    def to_json(self) -> str:
-        """Everything, for a program."""
-        results = [
-            {
-                "id": each.workload.id, "op": each.workload.op, "origin": each.origin, "shape": each.workload.shape,
-                "outcome": each.outcome, "detail": each.detail, "seconds": each.seconds, "bytes": each.workload.bytes,
-                "flops": each.workload.flops, "share_of_copy": self.share_of_copy(each),
-                "slowdown": self.slowdown(each),
-            }
-            for each in self.timings
-        ]  # fmt: skip
-        document = {
-            "format": 1, "backend": self.backend, "dtype": self.dtype.name, "size": self.size,
-            "copy_bytes_per_second": self.copy_rate, "gemm_flops_per_second": self.gemm_rate, "results": results,
-        }  # fmt: skip
-        return json.dumps(document, indent=1) + "\n"

@@ -34,7 +34,7 @@ _COLS: Final = 1024
 _CHANNELS: Final = 32
 _HEADS, _HEAD_DIM = 8, 64
 _PATTERN_LENGTH: Final = 65521
-"""Random floats repeat after this many, a prime, since drawing them all takes longer than most ops."""
+"""Drawing every float would take longer than most ops, so the values repeat after this many, which is a prime."""
 
 SIZE_STEP: Final = 4 * _COLS
 """Sizes are multiples of this, so that every shape below divides them."""
@@ -47,16 +47,17 @@ class Operand:
     dtype: DType
     count: int
     contents: Literal["values", "ids", "rising", "unset"] | QuantFormat = "values"
-    ids_below: int = 0
+    below: int = 0
+    """The bound of "ids" and of "rising" values."""
     passes: int = 1
     on_host: bool = False
 
     def array(self) -> Array:
         generator = np.random.default_rng(0)
         if self.contents == "ids":
-            return generator.integers(self.ids_below, size=self.count).astype(self.dtype.numpy)
+            return generator.integers(self.below, size=self.count).astype(self.dtype.numpy)
         if self.contents == "rising":
-            return host.cast(np.linspace(0, self.ids_below, self.count, endpoint=False), self.dtype)
+            return host.cast(np.linspace(0, self.below, self.count, endpoint=False), self.dtype)
         if self.contents == "values" or self.contents == "unset":
             # Near 1, where no op meets a NaN or a subnormal, which can be far slower.
             values = generator.uniform(0.5, 1.5, _PATTERN_LENGTH)
@@ -130,7 +131,7 @@ def _elementwise(dtype: DType, size: int) -> Iterator[Workload]:
     yield _call("binary/add", flat, dst, src, src, kind="add", count=size)
     yield _call("bin_assign/add", flat, updated, src, kind="add", count=size)
     yield _call("scale_add", flat, dst, src, scale=2.0, add=1.0, count=size)
-    whole, row, mask = Layout(matrix), Operand(dtype, _COLS), Operand(bool_, size, "ids", ids_below=2)
+    whole, row, mask = Layout(matrix), Operand(dtype, _COLS), Operand(bool_, size, "ids", below=2)
     for id, result in (("broadcast_binary/mul", dst), ("compare/lt", _result(bool_, size))):
         operands, kind_name, one_row = (result, src, row), id.partition("/")[2], Layout(matrix, (0, 1))
         yield _call(id, matrix, *operands, kind=kind_name, dst_layout=whole, lhs_layout=whole, rhs_layout=one_row)
@@ -142,13 +143,13 @@ def _indexing(dtype: DType, size: int) -> Iterator[Workload]:
     dst, src, updated = _result(dtype, size), Operand(dtype, size), Operand(dtype, size, passes=2)
     rows = size // _COLS
     for op, target in (("index_select", dst), ("index_add", updated)):
-        ids = Operand(int64, rows, "ids", ids_below=rows)
+        ids = Operand(int64, rows, "ids", below=rows)
         yield _call(op, (rows, _COLS), target, src, ids, outer=1, dim=rows, inner=_COLS, id_count=rows)
     for op, target in (("gather", dst), ("scatter_set", dst), ("scatter_add", updated)):
-        ids = Operand(int64, size, "ids", ids_below=_COLS)
+        ids = Operand(int64, size, "ids", below=_COLS)
         yield _call(op, (rows, _COLS), target, src, ids, outer=rows, dim=_COLS, inner=1, id_count=_COLS)
     # Rows of a table that has gaps between them.
-    table, ids = Layout((rows, _COLS), (_COLS + 16, 1)), Operand(int64, rows, "ids", ids_below=rows)
+    table, ids = Layout((rows, _COLS), (_COLS + 16, 1)), Operand(int64, rows, "ids", below=rows)
     plan, spaced = Indexing(table, Layout(table.shape), Layout((rows, 1)), axis=0), Operand(dtype, table.stop)
     yield _call("gather_strided", table.shape, dst, spaced, ids, plan=plan)
     yield _call("scatter_strided", table.shape, _result(dtype, table.stop), src, ids, plan=plan)
@@ -190,7 +191,7 @@ def _transformer(dtype: DType, size: int) -> Iterator[Workload]:
     yield _call("gated_activation/silu", (rows, _COLS), dst, src, src, kind="silu", flops=0, **sizes)
     cached = RopeCache(*[Layout(rope.shape)] * 3, capacity=steps, table_rows=steps)
     yield _call("rope_and_cache", rope.shape, dst, dst, dst, src, src, src, table, table, plan=cached)
-    # A prompt whose scores have `size` elements, and one step over a cache whose keys have.
+    # `size` counts the scores of the prompt, and the elements of the keys that the one step attends to.
     prompt = math.isqrt(size // _HEADS)
     scores = Operand(dtype, _HEADS * prompt * prompt)
     yield _call("apply_causality_mask", (_HEADS, prompt, prompt), scores, batch=_HEADS, queries=prompt, keys=prompt)

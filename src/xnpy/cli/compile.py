@@ -41,7 +41,7 @@ def _run_every_cpu_kernel() -> None:
     from xnpy.cli.eager_programs import run_biased_products
     from xnpy.conformance.case import Call
 
-    # Scenarios use the kernels of the single calls again, but for the one that replays a capture.
+    # Scenarios need no kernels beyond those of the single calls, except for the kernel that replays a capture.
     cases = [case for case in conformance.select_cases() if isinstance(case, Call) or case.op == "capture"]
     backend = CpuBackend()
     # The thread pool's own code is needed even if the machine that builds has one core.

@@ -2,12 +2,17 @@
 
 import argparse
 import functools
+import itertools
 from pathlib import Path
+from typing import TYPE_CHECKING, Final
 
 from xnpy.cli import reports
 from xnpy.cli.progress import progress
 
-_FAILURES_SHOWN = 20
+if TYPE_CHECKING:
+    from xnpy.conformance import Result
+
+_FAILURES_SHOWN: Final = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +37,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--list", action="store_true", help="print the ids of the cases, and run nothing")
 
 
+def _spread_over_ops(failures: list["Result"]) -> list["Result"]:
+    """The first failure of each op, then the second of each, and so on."""
+    by_op: dict[str, list[Result]] = {}
+    for failure in failures:
+        by_op.setdefault(failure.op, []).append(failure)
+    return [failure for turn in itertools.zip_longest(*by_op.values()) for failure in turn if failure]
+
+
 def run(options: argparse.Namespace) -> int:
     from xnpy import conformance
 
     cases = conformance.select_cases(options.keyword, large=options.large, release=options.release)
+    # If no case matches, `conformance.run` raises the error that says so.
     if options.list and cases:
         print("\n".join(case.id for case in cases))
         return 0
@@ -52,13 +66,7 @@ def run(options: argparse.Namespace) -> int:
             expected_failures=options.expected_failures,
             on_result=lambda result: advance(result.op),
         )
-    # The first failure of each op, then the second of each, and so on.
-    by_op: dict[str, list[conformance.Result]] = {}
-    for failure in report.failures:
-        by_op.setdefault(failure.op, []).append(failure)
-    shown = [failures[turn] for turn in range(_FAILURES_SHOWN) for failures in by_op.values() if turn < len(failures)][
-        :_FAILURES_SHOWN
-    ]
+    shown = _spread_over_ops(report.failures)[:_FAILURES_SHOWN]
     for failure in shown:
         show(report.explain(failure), end="\n\n")
     if len(report.failures) > len(shown):

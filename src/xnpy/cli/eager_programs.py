@@ -32,7 +32,7 @@ def _on_floats(x: Tensor[Any]) -> None:
     mask = xnpy.empty(x.shape, dtype=xnpy.bool, device=x.device)
     for formula in (formulas.kept_where, formulas.replaced_where):
         evaluate("where", formula, x, mask, 0.0)
-    # What an x with gaps between its rows gets in place of the dense ops.
+    # These programs replace the dense ops when x has gaps between its rows.
     evaluate("scale_add", formulas.scale_add, x, 2.0, 1.0)
     for kind in UNARY_KINDS:
         evaluate(kind, formulas.function, x, kind, 1.5 if kind in WITH_PARAMETER else None)
@@ -61,7 +61,7 @@ def _of_fused_ops(dtype: DType) -> list[ProgramPlan]:
 
 
 def eager_plans(dtypes: Iterable[DType]) -> list[ProgramPlan]:
-    """The plans of their usual calls on a dense tensor of each of these number types. Nothing is computed."""
+    """The plans that the array functions run on a dense tensor of each of `dtypes`. Nothing is computed."""
     plans: dict[ProgramPlan, None] = {}
 
     def note(call: hooks.Call) -> Any:
@@ -84,7 +84,7 @@ def eager_plans(dtypes: Iterable[DType]) -> list[ProgramPlan]:
 
 
 def run_biased_products(backend: Backend[Any]) -> None:
-    """`linear` adds its bias as a program within the product, where the backend takes that."""
+    """Run `linear` with a bias, which a backend may add as a program inside the product."""
     for dtype in FLOATS:
         x = xnpy.zeros((_CHANNELS, _CHANNELS), dtype=dtype, device=backend)
         for bias in (x[0], xnpy.astype(x[0], dtype.compute)):

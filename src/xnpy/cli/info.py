@@ -20,7 +20,7 @@ _CHILD: Final = f"import json, sys; sys.path[:] = json.loads(sys.argv[2]); impor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
+    """This command takes no arguments."""
 
 
 def _status(name: str) -> str:
@@ -44,7 +44,7 @@ def _status_from_child(name: str) -> str:
 
 
 def serve(name: str) -> None:
-    """The child's side."""
+    """Run in the child process: load the backend, and write its status to standard output."""
     with os.fdopen(os.dup(1), "wb") as pipe:
         # What the plugin prints goes to stderr, and stays out of the list.
         os.dup2(2, 1)

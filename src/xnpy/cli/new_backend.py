@@ -35,6 +35,7 @@ def _check(name: str) -> None:
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
+    """Fill a hidden folder and rename it, so that a failure leaves nothing behind."""
     draft = folder.with_name(f".{folder.name}.{os.getpid()}.draft")
     try:
         for path, text in files.items():

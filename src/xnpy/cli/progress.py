@@ -1,9 +1,10 @@
 """Progress on stderr: a bar in a terminal, and a line for each tenth in a log."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
+
+from xnpy.cli import reports
 
 
 def _log(line: str) -> None:
@@ -13,8 +14,7 @@ def _log(line: str) -> None:
     try:
         print(line, file=sys.stderr, flush=True)
     except OSError:
-        # The line stays in the buffer, so the flush at exit would fail too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        reports.discard(sys.stderr)
 
 
 @contextlib.contextmanager

@@ -22,11 +22,17 @@ def prepare(command: str, *names: str | None) -> TextIO:
     return sys.stderr if "-" in given else sys.stdout
 
 
+def discard(stream: TextIO) -> None:
+    """Point a stream that cannot be written at the null device. Otherwise the flush at exit would fail too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def write(name: str, text: str) -> None:
     path = Path(os.path.expanduser(name))
     if name == "-":
         sys.stdout.write(text)
     elif path.exists() and not path.is_file():
+        # A pipe or a device must be written to, and not replaced.
         path.write_text(text, encoding="utf-8")
     else:
         with whole_file.writing("report", path) as file:

@@ -64,7 +64,7 @@ def _given(name: str, text: str) -> Any:
 
 
 def _lengths(model: "Model", given: dict[str, Any], sizes: dict[str, str]) -> dict[str, int]:
-    """Of the named axes. An input that is given sets those of its own."""
+    """The length of each named axis: from --size, else from a given input that has the axis, else a default."""
     lengths, stated = dict[str, int](), dict[str, int]()
     for name, port in model.inputs.items():
         for i, axis in enumerate(port.shape or ()):
@@ -80,7 +80,7 @@ def _lengths(model: "Model", given: dict[str, Any], sizes: dict[str, str]) -> di
 
 
 def _made_up(name: str, port: "Port", lengths: dict[str, int], seed: int, model: "Model") -> Tensor[Any]:
-    """A 1 is a valid id, count and mask in almost any model."""
+    """A value for an input that was not given. Integers are 1, a valid id, count and mask in most models."""
     if port.shape is None:
         raise ArgumentError(f"run: the file does not state the rank of {name!r}, so give it with --input")
     shape = [
@@ -98,7 +98,7 @@ def _inputs(model: "Model", options: argparse.Namespace) -> dict[str, Tensor[Any
         if name not in ports:
             raise ArgumentError(needs("run", "the name in --input", f"one of {list(ports)}", repr(name)))
         array, dtype = _given(name, text), ports[name].dtype
-        # The model names what it expects, where a cast would drop fractions.
+        # A cast from floats to integers would drop fractions, so such an input is left for the model to refuse.
         is_cast = dtype.is_float or array.dtype.kind != "f" or not array.size
         given[name] = xnpy.asarray(array, dtype=dtype if is_cast else None, device=model.device)
     lengths = _lengths(model, given, dict(options.size))
