@@ -33,7 +33,7 @@ class Buffer:
 
 
 def out(dtype: DType, count: int, shift: int = 0) -> Buffer:
-    """A destination."""
+    """A destination, which starts out poisoned."""
     return Buffer(dtype, count, None, shift)
 
 
@@ -67,16 +67,29 @@ class Literal:
 
 @dataclass(frozen=True)
 class Call:
-    """One call. It is judged by the reference, and by `literal` too if there is one, unless it must raise."""
+    """A case that is one call of one op, described as data. Its result is judged against the float64 reference."""
 
     id: str
+    """`op/dtype/label`, which is the same in every release."""
     op: str
+    """The name of the `Backend` method that is called."""
     dtype: DType
+    """The dtype that the op works on. Some buffers, such as ids, may have another."""
     arguments: tuple[Buffer | Within | Foreign | None, ...]
+    """A description of each positional argument, with the destinations first."""
     options: Mapping[str, Any]
+    """The keyword arguments. A `Buffer` among them stands for a storage."""
     literal: Literal | None = None
+    """Values that the first destination must match too."""
     raises: type[Exception] | None = None
+    """The built-in kind of error that the call must raise, if it is a bad call."""
     large: bool = False
+    """Whether the case runs only on request, because it needs gigabytes."""
+
+    @property
+    def label(self) -> str:
+        """The part of the id after the op and the dtype."""
+        return self.id.split("/", 2)[2]
 
     @functools.cached_property
     def by_key(self) -> dict[int | str, Any]:
@@ -92,7 +105,7 @@ class Call:
 
     @property
     def size(self) -> int:
-        """The elements in all of its buffers."""
+        """The number of elements in all positional buffers."""
         return sum(each.count for each in self.arguments if isinstance(each, Buffer))
 
     @property
@@ -103,51 +116,66 @@ class Call:
 
     @property
     def programs(self) -> tuple[Program, ...]:
+        """The programs in the call's plan, if it has any."""
         plan = self.options.get("plan")
         return plan.programs if isinstance(plan, ProgramPlan | FusedProduct) else ()
 
     @property
     def dtypes(self) -> set[DType]:
+        """The dtypes that a backend must declare to run the case."""
         stored = {each.dtype for each in self.by_key.values() if isinstance(each, Buffer)}
         return stored.union(*(program.dtypes for program in self.programs))
 
     @property
     def unary_kinds(self) -> set[str]:
+        """The unary kinds that the case uses. A backend that does not declare one may refuse the case."""
         kinds = {self.options.get("kind")}.union(*(program.kinds for program in self.programs))
         return {kind for kind in UNARY_KINDS if kind in kinds}
 
     def prefixed(self, word: str) -> "Call":
         """The same call with a label that starts with `word`."""
-        return replace(self, id=f"{self.op}/{self.dtype}/{word},{self.id.split('/', 2)[2]}")
+        return replace(self, id=f"{self.op}/{self.dtype}/{word},{self.label}")
 
     def describe(self) -> str:
+        """The call as a failure shows it, with each buffer's dtype, length and contents."""
         parts = [*map(str, self.arguments), *(f"{name}={value}" for name, value in self.options.items())]
         return f"{self.op}({', '.join(parts)})"
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """A sequence of calls that checks its own outcome, for what one call cannot show."""
+    """A case that makes several calls and checks its own outcome, for what one call cannot show."""
 
     id: str
+    """`op/dtype/label`, which is the same in every release."""
     op: str
+    """The member of `Backend` that the case checks, or `"model"`."""
     dtype: DType
+    """The dtype that `run` is given."""
     run: Callable[[Backend[Any], DType, Random], None] = field(repr=False)
+    """Makes the calls, and raises if the backend is wrong. A failure shows its docstring."""
     large: bool = False
+    """Whether the case runs only on request, because it needs gigabytes."""
     about: Call | None = None
     """The call that the scenario makes again and again, if there is one."""
     unary_kinds: Set[str] = frozenset()
-    """Those that it uses."""
+    """The unary kinds that the case uses. A backend that does not declare one may refuse the case."""
 
     @property
     def dtypes(self) -> set[DType]:
+        """The dtypes that a backend must declare to run the case."""
         return self.about.dtypes if self.about else {self.dtype}
 
     def describe(self) -> str:
+        """What the case does, as a failure shows it."""
         return "\n".join([self.run.__doc__ or self.id, *([self.about.describe()] if self.about else [])])
 
 
 Case: TypeAlias = Call | Scenario
+"""One conformance case: a single call of an op, or a short scenario. `select_cases` lists them.
+
+Each has an `id` of the form `op/dtype/label`, which is the same in every release, and that id's `op` and `dtype`.
+"""
 
 
 class MismatchError(AssertionError):
@@ -184,12 +212,12 @@ def call(op: str, dtype: DType, label: str, /, *arguments: Buffer | Within | For
 def scenario(
     op: str, dtype: DType, run: Callable[[Backend[Any], DType, Random], None], *, large: bool = False
 ) -> Scenario:
-    """A `Scenario` named after its function."""
+    """A `Scenario` whose label is the name of `run`, so renaming that function changes an id."""
     return Scenario(f"{op}/{dtype}/{_name_of(run)}", op, dtype, run, large)
 
 
 def story(tell: Callable[..., None], about: Call, *details: Any) -> Scenario:
-    """A scenario in which `tell(backend, about, random, *details)` makes the call. Its name starts the label."""
+    """A scenario that runs `tell(backend, about, random, *details)`. Its label is `tell`'s name, then `about`'s."""
 
     def run(backend: Backend[Any], dtype: DType, random: Random) -> None:
         tell(backend, about, random, *details)

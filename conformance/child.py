@@ -40,7 +40,7 @@ def serve() -> None:
     except BackendUnavailableError as error:
         send(pipe, error)
         return
-    # Or each collection would walk all the cases: those while they are made, and those that some cases ask for.
+    # Keep the many cases out of the garbage collector's sight, or every collection would walk them all.
     gc.disable()
     cases = {case.id: case for case in all_cases()}
     gc.freeze()

@@ -19,7 +19,7 @@ _POOL: Final = 4099
 
 
 class QuickRandom(Random):
-    """Draws a long run of normal values as sums of two stretches of a short one, which is several times as fast."""
+    """Draws many normal values several times as fast: as sums of two random stretches of a small pool of them."""
 
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
         if not isinstance(size, int) or size < 4 * _POOL or np.ndim(scale):
@@ -32,7 +32,7 @@ class QuickRandom(Random):
 
 
 def random_for(id: str, seed: int) -> Random:
-    # A released case keeps its data, as a backend that only just passed might fail on other values.
+    # The cases of 0.1 keep the plain generator, as a backend that only just passed might fail on other values.
     kind = Random if id in ids_of("0.1") else QuickRandom
     return kind(np.random.PCG64([seed, zlib.crc32(id.encode())]))
 
@@ -46,7 +46,7 @@ class Data:
 
 
 def wide_type(dtype: DType) -> type[np.generic]:
-    """What the suite holds a dtype's values in."""
+    """The NumPy type in which the suite holds the values of `dtype`."""
     return np.float64 if dtype.is_float else np.uint64 if dtype is uint64 else np.int64
 
 
@@ -59,7 +59,7 @@ def uniform(low: float, high: float) -> Data:
 
 
 def integers(low: int, high: int) -> Data:
-    """From `low` to `high`, both included; an unsigned dtype starts at 0 at the lowest."""
+    """From `low` to `high`, both included, as far as the dtype holds them."""
 
     def draw(random: Random, dtype: DType, count: int) -> Array:
         valid = range(low, high + 1) if dtype.is_float else dtype.integer_range
@@ -154,13 +154,13 @@ def _bits(random: Random, dtype: DType, count: int) -> Array:
 TYPICAL: Final = Data("typical", _typical)
 """Ordinary values of any dtype."""
 
-EDGES: Final = Data("edges", lambda _, dtype, count: np.resize(_wide(edge_values(dtype), dtype), count))
+EDGES: Final = Data("edges", lambda _, dtype, count: _cycled(_wide(edge_values(dtype), dtype), count))
 
 EDGES_SLOWLY: Final = Data(
     "edges, each repeated",
-    lambda _, dtype, count: np.resize(_wide(edge_values(dtype), dtype).repeat(len(edge_values(dtype))), count),
+    lambda _, dtype, count: _cycled(_wide(edge_values(dtype), dtype).repeat(len(edge_values(dtype))), count),
 )
-"""With `EDGES`, every pair of edge values."""
+"""Beside an operand of `EDGES`, this gives every pair of edge values."""
 
 MIXED: Final = Data(
     "typical with edges",

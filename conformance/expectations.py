@@ -39,7 +39,7 @@ class ExpectedFailures:
         return ExpectedFailures(reasons)
 
     def apply(self, result: Result) -> Result:
-        """The result as it counts, given this list."""
+        """A listed case that failed becomes an expected failure, and one that passed becomes a failure."""
         pattern = next((pattern for pattern in self.reasons if fnmatch.fnmatchcase(result.id, pattern)), None)
         if pattern is None or result.outcome is Outcome.UNSUPPORTED:
             return result

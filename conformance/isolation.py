@@ -30,7 +30,7 @@ _LEAST_START_SECONDS: Final = 120.0
 _CHILD_DEFAULTS: Final = {
     # The reference's products are small, and on a busy machine far slower with threads.
     "OPENBLAS_NUM_THREADS": "1",
-    # Or glibc would hand its arrays back to the system after each case, and fault their pages in again for the next.
+    # These keep glibc from returning memory to the system after each case, only to fault it in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
@@ -67,7 +67,7 @@ class _Job:
         inbox.put((self, None))
 
     def allow(self, seconds: float) -> None:
-        """So much time for the next message."""
+        """Set the deadline for the child's next message."""
         self.seconds_allowed, self.deadline = seconds, time.monotonic() + seconds
 
     def send(self, message: object) -> None:
@@ -89,7 +89,7 @@ class _Job:
 
 
 def _batches(cases: Sequence[Case]) -> list[list[Case]]:
-    """An op's cases in one dtype share their kernels. The large cases are one batch, as two at once may not fit."""
+    """A batch for each op and dtype, whose cases share kernels, and one for all large cases, as two may not fit."""
     groups = itertools.groupby((case for case in cases if not case.large), lambda case: (case.op, case.dtype))
     large = [case for case in cases if case.large]
     return [list(group) for _, group in groups] + [large] * bool(large)
@@ -118,7 +118,7 @@ class IsolatedRun:
         self.origins: dict[str, Origin] = {}
 
     def results(self) -> Generator[Result, None, None]:
-        """As they come. Closing the generator ends the jobs."""
+        """Yield each result as it arrives. Closing the generator ends the jobs."""
         try:
             while self._waiting or any(job.cases for job in self._jobs):
                 while self._waiting and len(self._jobs) < self._most_jobs:
@@ -165,7 +165,7 @@ class IsolatedRun:
         self._most_jobs -= 1
         if not self._most_jobs and not self.origins:
             raise greeting
-        # The results so far name the case that took the device down, so they must not be lost.
+        # No job is left. Raising would lose the results so far, which name the case that took the device down.
         while self._waiting and not self._most_jobs:
             yield from (result_of(case, Outcome.FAILED, f"not run: {greeting}") for case in self._waiting.popleft())
 

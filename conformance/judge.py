@@ -22,7 +22,11 @@ from xnpy.core.storage import Storage
 
 
 def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Result:
-    """Run a case in this process. Whatever the backend raises becomes a failure."""
+    """Run one of the cases from `select_cases` in this process, and return its `Result`.
+
+    `backend` is an instance, a registered name or `module:Class`. The case's data depends only on its id and `seed`.
+    An exception from one of the backend's ops is not raised, but reported in the result.
+    """
     backend = registry.backend(backend)
     lacking = tuple(case.dtypes - set(backend.dtypes))
     if lacking:
@@ -36,7 +40,7 @@ def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Resul
                 case.run(backend, case.dtype, random)
             else:
                 has_read_back, visits_host = _judge_call(backend, case, random), OPS[case.op].visits_host
-                # A rare step that goes through the host says nothing of the op's other calls.
+                # Some defaults go through the host only for rare plans. Such a call must not mark the whole op as host.
                 is_usual = not (has_read_back and visits_host and visits_host(case.options["plan"]))
                 result = dataclasses.replace(result, read_back=has_read_back and is_usual)
     except MismatchError as error:
@@ -59,7 +63,7 @@ def _is_excused(backend: Backend[Any], case: Case, error: Exception) -> bool:
 
 
 def _call_and_wait(operands: Operands) -> bool:
-    """Returns whether the op read anything back."""
+    """Make the call and wait for it. Return whether the op called `to_numpy`."""
     backend, to_numpy, has_read_back = operands.backend, operands.backend.to_numpy, False
 
     def watched(src: Storage) -> Array:

@@ -22,18 +22,18 @@ GUARD: Final = 256
 """The elements on each side of a buffer that must come back untouched."""
 
 SPARE: Final = 37
-"""By how many elements a storage of the second turn is longer than the op needs."""
+"""In a call's second run, turn 1, each storage is this many elements longer than the op needs."""
 
 _UNSIGNED: Final = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 Key: TypeAlias = int | str
 """An argument's position, or an option's name."""
 Contents: TypeAlias = dict[Key, Array | None]
-"""None stands for poison."""
+"""The values of each buffer, or None for one that starts out poisoned."""
 
 
 def draw(case: Call, random: Random, keys: Collection[Key] | None = None) -> Contents:
-    """For these of the call's buffers, or for all."""
+    """Draw values for the buffers in `keys`, or for all of the call's buffers."""
     return {
         key: narrow(spec.data.draw(random, spec.dtype, spec.count), spec.dtype) if spec.data else None
         for key, spec in case.by_key.items()
@@ -43,7 +43,7 @@ def draw(case: Call, random: Random, keys: Collection[Key] | None = None) -> Con
 
 @functools.cache
 def _poison_bits(dtype: DType, turn: int) -> Array:
-    """Two poisons, so that no right answer can be there by accident both times."""
+    """Each turn has its own poison, so that an unwritten element cannot be right by accident in both."""
     if dtype.is_float:
         return bits(np.array((np.nan, -320.0 if dtype in FLOAT8S else -59392.0)[turn], dtype.numpy))
     return np.full(dtype.itemsize, 1 - turn if dtype is bool_ else (0xA5, 0x5A)[turn], np.uint8).view(
@@ -88,7 +88,7 @@ class Placed:
         return self.known[self.inside]
 
     def read_back(self, name: str, written: Array | slice) -> None:
-        """Take note of the `written` elements. No other may have changed."""
+        """Update `known` from the device. Only the `written` elements may have changed."""
         before, self.known = self.known, self._backend.to_numpy(self.whole)
         form, wanted = (self.known.dtype, self.known.shape), (before.dtype, before.shape)
         if form != wanted:
@@ -115,7 +115,7 @@ def written_by(expected: tuple[Expected, ...]) -> list[Array | slice]:
 
 
 class Operands:
-    """Those of one call, which may be made many times. The two turns differ in their poison and spare length."""
+    """The buffers of one call, which may be made many times. Turns 0 and 1 differ in poison and spare length."""
 
     def __init__(
         self, backend: Backend[Any], case: Call, contents: Contents, turn: int = 0, *, is_bare: bool = False
@@ -149,11 +149,11 @@ class Operands:
         return [self._on_device(index, spec) for index, spec in enumerate(self.case.arguments)]
 
     def forget_arguments(self) -> None:
-        """For when other buffers are to be `placed`."""
+        """Drop the cached `arguments`, so that the next call uses the buffers that are then in `placed`."""
         vars(self).pop("arguments", None)
 
     def expected(self, options: Mapping[str, Any] | None = None) -> tuple[Expected, ...]:
-        """For each destination, from what the buffers hold now. `options` stand in for the case's own."""
+        """What each destination should get, from what the buffers hold now. `options` replace the case's."""
         arguments = [self._on_host(index, spec) for index, spec in enumerate(self.case.arguments)]
         keywords = {name: self._on_host(name, spec) for name, spec in (options or self.case.options).items()}
         keywords |= {name: self.arguments[i].dtype for name, i in DTYPES_WANTED.get(self.case.op, {}).items()}
@@ -167,7 +167,7 @@ class Operands:
         require(returned is None, f"the op returned {returned!r}, not None")
 
     def read_back(self, written: list[Array | slice] | None = None) -> None:
-        """Take note of the `written` elements of each destination, or of all. Nothing else may have changed."""
+        """Read every buffer back. Only the `written` elements of each destination may differ, by default all."""
         parts = [slice(None)] * self.case.writes if written is None else written
         allowed = dict[Key, Array | slice](enumerate(parts))
         for key, placed in self.placed.items():

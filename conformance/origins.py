@@ -13,7 +13,7 @@ _WITHOUT_A_DEFAULT: Final = ("memory_stats", "release_memory", "lend", "borrow",
 
 
 def origin(backend: Backend[Any], name: str) -> Origin:
-    """Whether an op runs the backend's own code, a default composed on the device, or a default on the host."""
+    """Whether a member is the backend's own code, a default on the device or on the host, or absent."""
     op = OPS.get(name) or Op(name)
     overridden = inspect.getattr_static(type(backend), name, None) is not vars(Backend).get(name)
     needed = [*op.declared_in.values(), *(["step_kinds"] if op.writes is None and op.is_declared else [])]

@@ -18,7 +18,6 @@ _COLUMNS: Final = {
 }
 _LEGEND: Final = "A cell counts the cases that passed. F marks failures, X expected failures, and - unsupported cases."
 
-
 DEFAULT_TIMEOUT: Final = 120.0
 
 
@@ -42,35 +41,49 @@ def replay_command(
 
 @dataclass(frozen=True)
 class Report:
-    """Every result of one run on one backend."""
+    """The results of one `run` of the suite on one backend, and the settings of that run."""
 
     backend: str
+    """The name or `module:Class` that `run` was given."""
     release: str
-    """Whose cases were run."""
+    """The release of xnpy whose cases were run, such as `"0.2"`."""
     seed: int
+    """The seed from which, together with its id, each case drew its data."""
     large: bool
+    """Whether the cases past `2**31` and `2**32` elements were included."""
     results: Sequence[Result]
+    """A result for each case, in the order of `select_cases`."""
     origins: Mapping[str, Origin]
+    """Whose code served each op.
+
+    `"own"` is the backend's code, `"composed"` a default that is made of other ops on the device, `"host"` an op that
+    goes through NumPy, and `"absent"` an optional member that the backend lacks.
+    """
     seconds: float
+    """How long the whole run took."""
     expected_failures: str | os.PathLike[str] | None = None
+    """The file of expected failures, if the run had one."""
     timeout: float = DEFAULT_TIMEOUT
+    """The seconds after which a case counted as hung."""
 
     @property
     def counts(self) -> dict[Outcome, int]:
+        """The number of cases with each `Outcome`, including the outcomes that no case had."""
         found = collections.Counter(result.outcome for result in self.results)
         return {outcome: found[outcome] for outcome in Outcome}
 
     @property
     def failures(self) -> list[Result]:
+        """The results whose outcome is `Outcome.FAILED`. Expected failures are not among them."""
         return [result for result in self.results if result.outcome is Outcome.FAILED]
 
     @property
     def passed(self) -> bool:
-        """Nothing failed, and something passed."""
+        """Whether no case failed and at least one passed."""
         return not self.failures and self.counts[Outcome.PASSED] > 0
 
     def explain(self, failure: Result) -> str:
-        """A failure, with the command that replays it."""
+        """The text that `xnpy conformance` prints for a failure: its id, its detail and a command to replay it."""
         replay = replay_command(
             self.backend,
             failure.id,
@@ -82,7 +95,7 @@ class Report:
         return "\n    ".join([f"FAILED {failure.id}", *failure.detail.splitlines(), f"replay: {replay}"])
 
     def summary(self) -> str:
-        """One line with the counts and the time."""
+        """One line with the backend, the number of cases with each outcome, the time and the release."""
         return self._counted(f" in {self.seconds:.1f} s")
 
     def _counted(self, duration: str = "") -> str:
@@ -102,13 +115,13 @@ class Report:
         return "\n".join([*aligned(self._rows(), left=2), _LEGEND])
 
     def to_markdown(self) -> str:
-        """The table and the counts, for a plugin's README."""
+        """The table of ops and dtypes as Markdown, followed by the counts, for a plugin's README."""
         header, *body = self._rows()
         lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * 2 + ["--:"] * len(_COLUMNS), *body)]
         return "\n".join([*lines, "", _LEGEND, "", self._counted(), ""])
 
     def to_json(self) -> str:
-        """Everything."""
+        """The settings, the counts, the origins and every result, as the JSON document that `--json` writes."""
         document = {
             "format": 1, "backend": self.backend, "release": self.release, "seed": self.seed, "large": self.large,
             "passed": self.passed, "seconds": self.seconds, "counts": self.counts,

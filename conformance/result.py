@@ -8,24 +8,39 @@ from xnpy.core.dtypes import DType
 
 
 class Outcome(enum.StrEnum):
+    """How a case ended. Each value is the string that the JSON report holds."""
+
     PASSED = "passed"
+    """The backend did what the contract asks."""
     FAILED = "failed"
+    """A wrong result, a stray write, a missing or unexpected error, a crash or a hang.
+
+    A case also fails if it passes although it is listed as an expected failure.
+    """
     UNSUPPORTED = "unsupported"
+    """The backend lacks what the case needs, such as a dtype, a unary kind, an optional member or enough memory."""
     EXPECTED_FAILURE = "expected_failure"
+    """The case failed, and the backend's file of expected failures lists it."""
 
 
 @dataclass(frozen=True)
 class Result:
-    """What became of one case."""
+    """The outcome of one case on one backend."""
 
     id: str
+    """The case's id, `op/dtype/label`."""
     op: str
+    """The member of `Backend` that the case checks, or `"model"`."""
     dtype: DType
+    """The dtype in the case's id."""
     outcome: Outcome
+    """How the case ended."""
     detail: str = ""
+    """Why the case failed or is unsupported, or the listed reason for an expected failure. Empty for a pass."""
     seconds: float = 0.0
+    """How long the case ran. It is 0 if the case was not run, crashed or hung."""
     read_back: bool = False
-    """Whether the op called `to_numpy` while it ran."""
+    """Whether the op called `to_numpy` while it ran. Only a case that is one call, and passes, records this."""
 
 
 def result_of(case: Case, outcome: Outcome, detail: str = "") -> Result:

@@ -25,7 +25,11 @@ _CASES_WORTH_A_JOB: Final = 1000
 
 
 def select_cases(keyword: str = "", *, large: bool = False, release: str | None = None) -> list[Case]:
-    """The cases whose id contains `keyword`, with the large ones only on request. With `release`, only its cases."""
+    """The conformance cases whose id contains `keyword`, grouped by op.
+
+    `large` adds the cases past `2**31` and `2**32` elements, which need up to 13 GB on the device. `release`, such as
+    `"0.1"`, keeps only the cases that this release of xnpy had.
+    """
     cases = [case for case in all_cases() if keyword in case.id and (large or not case.large)]
     if (release := checked_release(release)) == RELEASES[-1]:
         return cases
@@ -52,11 +56,17 @@ def run(
     release: str | None = None,
     jobs: int | None = None,
 ) -> Report:
-    """Run the suite on the backend with this name or "module:Class", in `jobs` child processes.
+    """Run the conformance suite on `backend`, a registered name or `module:Class`, and return a `Report`.
 
-    A case that takes longer than `timeout` seconds fails as a hang. `on_result` is called as each case ends. With
-    `release`, only the cases of that release run. By default "cpu" and "numpy" get up to 8 jobs, one for each core, and
-    any other backend gets one.
+    `keyword`, `large` and `release` choose the cases as in `select_cases`, and `seed` draws other data for them.
+    `expected_failures` is a file with lines of `pattern  # reason`, for the cases that are known to fail.
+    `on_result` is called with each `Result` as its case ends.
+
+    The backend runs in `jobs` child processes, so a crash fails only the case that caused it. So does a hang, which is
+    a case that takes longer than `timeout` seconds. By default `cpu` and `numpy` get up to 8 jobs, one for each core
+    and each 1,000 cases, and any other backend gets one.
+
+    Raises `BackendUnavailableError` if the backend does not start, and `ArgumentError` if no case matches.
     """
     if not isinstance(backend, str):
         raise ArgumentError(needs("conformance", "backend", 'a name or "module:Class"', repr(backend)))
@@ -88,7 +98,12 @@ def pytest_suite(
     expected_failures: str | os.PathLike[str] | None = None,
     release: str | None = None,
 ) -> Callable[..., None]:
-    """A pytest test with one parameter for each case. Assign it to a name that starts with `test_`."""
+    """A pytest test that runs each conformance case on `backend`. Assign it to a name that starts with `test_`.
+
+    `backend` is an instance, a registered name or `module:Class`, and the other arguments are those of `run`. An
+    unsupported case is skipped, and an expected failure is an xfail. The cases run in pytest's own process, so a
+    backend that crashes ends the whole run.
+    """
     import pytest
 
     seed, cases = as_size("conformance", "seed", seed), select_cases(large=large, release=release)

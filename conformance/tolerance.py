@@ -47,7 +47,7 @@ class Expected:
 
 
 def unit(dtype: DType) -> float:
-    """The relative error of one rounding in the compute type. In float64 the reference's own counts too."""
+    """The relative error of one rounding in the compute type. Twice that for float64, as the reference rounds too."""
     return 2.0**-dtype.compute.precision * (2 if dtype is float64 else 1)
 
 
@@ -88,7 +88,7 @@ def round_to(values: Array, dtype: DType) -> Array:
 
 
 def _round_to_narrow(values: Array, dtype: DType) -> Array:
-    """Add and take away a number whose last place is the narrow type's. ml_dtypes' casts would round twice."""
+    """Round by adding and subtracting a number whose last place is `dtype`'s. ml_dtypes' casts would round twice."""
     lowest, largest = _NARROW_FLOATS[dtype]
     binade = (values.view(np.int64) & 0x7FF << 52).view(np.float64)
     np.clip(binade, 2.0**lowest, 2.0**128, out=binade)

@@ -39,4 +39,4 @@ REFERENCE: Final[dict[str, Callable[..., Expected | tuple[Expected, ...]]]] = {
 }
 
 DTYPES_WANTED: Final = {"scaled_gemm": {"codes": 2}}
-"""Keywords by which a function learns the dtype of another buffer than the destination, and that buffer's position."""
+"""The functions that need a source's dtype too: the keyword that takes it, and that source's position."""

@@ -17,7 +17,7 @@ def positions(layout: Layout) -> Array:
 
 
 def places(layout: Layout) -> Array | None:
-    """Where a result goes, as `Expected` takes it."""
+    """The `positions` of an `Expected`: those of the layout, or None if it is dense from element 0 on."""
     return None if layout.is_contiguous and not layout.offset else positions(layout)
 
 
@@ -30,5 +30,5 @@ def read(flat: Array, layout: Layout) -> Array:
 
 
 def first(flat: Array, *shape: int) -> Array:
-    """A dense operand."""
+    """The first elements of `flat`, as a dense array of this shape."""
     return flat[: math.prod(shape)].reshape(shape)

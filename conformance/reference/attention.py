@@ -36,7 +36,7 @@ def _head(
     shared += unit(dtype) * (2 * ROUNDINGS_PER_FUNCTION + any_order_roundings(len(k)))
     error = weights * (score_error + shared)
     if dtype.is_half:
-        # The probabilities may be rounded, where float16 runs out of exponent early.
+        # The probabilities may be rounded to the half type. In float16 the small ones are then subnormal.
         error += weights * 2.0 ** (1 - dtype.precision) + (weights > 0) * (2.0**-25 if dtype is float16 else 0)
     return weights @ v, error @ np.abs(v)
 
@@ -44,7 +44,7 @@ def _head(
 def _sequence(
     dtype: DType, q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, plan: AnyAttention
 ) -> Iterator[tuple[Array, Array]]:
-    """`_head` for each, on (heads, steps, dim) with only the keys in use."""
+    """Each head's result and slack. q, k and v are (heads, steps, dim), and hold only the keys in use."""
     (heads, queries, _), (kv_heads, keys, _) = q.shape, k.shape
     distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
     is_hidden = (plan.causal & (distance < 0)) | (np.abs(distance) >= (plan.window or np.inf))
@@ -91,8 +91,8 @@ def extended_attention(
     for s in range(plan.sequences if k.size else 0):
         entry, steps = (s, slice(None)) if q_starts is None else (0, slice(q_starts[s], q_starts[s + 1]))
         if queries := (own := q[entry, :, steps]).shape[1]:
-            cached, bias = (in_use(x, s, queries) for x in (k, v)), None if biases is None else biases[s]
-            for head, result in enumerate(_sequence(dtype, own, next(cached), next(cached), bias, sinks, plan)):
+            keys, values, bias = in_use(k, s, queries), in_use(v, s, queries), None if biases is None else biases[s]
+            for head, result in enumerate(_sequence(dtype, own, keys, values, bias, sinks, plan)):
                 y[entry, head, steps], slack[entry, head, steps] = result
     return Expected(y, slack, places(plan.dst))
 

@@ -1,7 +1,7 @@
 """Interval arithmetic: what a step may give for any operands within their bounds.
 
-Each step has the tolerance of its own op, and its bounds are rounded as its value is. So exact steps stay exact through
-any number of them, and a product that is contracted with a sum shows.
+Each step has the tolerance of its own op, and its bounds are rounded as its value is. So a chain of exact steps stays
+exact, and a backend that fuses a product and a sum into one rounding is caught.
 """
 
 import functools
@@ -17,7 +17,7 @@ from xnpy.conformance.tolerance import Bounds, Expected, pairwise_roundings, rou
 from xnpy.core.dtypes import Array, DType, bool_
 
 _CURVED: Final = ("cos", "sin", "silu", "gelu_erf", "gelu_tanh")
-"""They turn elsewhere than at 0, and their second derivative stays within 1."""
+"""Functions with a peak or trough away from 0. Their second derivative, at most 1, bounds how far they bulge."""
 _WITH_SIGNED_ZEROS: Final = ("abs", "neg", "add", "sub", "mul", "div")
 
 
@@ -87,7 +87,7 @@ def binary(dtype: DType, kind: str, x: Bounds, y: Bounds) -> Bounds:
 
 
 def step_only(dtype: DType, kind: str, x: Bounds, y: Bounds) -> Bounds:
-    """These functions jump, so they say nothing of an operand that is not known exactly."""
+    """A kind that no op has. These functions jump, so any result passes where an operand is not known exactly."""
     is_open = x.is_open | y.is_open | (x.low < x.high) | (y.low < y.high)
     ends = extremes(steps.combine(dtype, kind, *np.broadcast_arrays(x.low, y.low)), keeps_signed_zeros=True)
     return hull([np.reshape(each, is_open.shape) for each in ends], dtype, is_open)
@@ -113,7 +113,7 @@ def cast(dtype: DType, x: Bounds) -> Bounds:
 
 
 def reduce(dtype: DType, kind: str, x: Bounds, row_axes: int) -> Bounds:
-    """The axes of the row stay, with length 1."""
+    """Reduce the last `row_axes` axes, and keep them with length 1."""
     outer = x.low.shape[: x.low.ndim - row_axes]
     shape, results = (*outer, *[1] * row_axes), []
     for end in _ends(x):

@@ -13,7 +13,7 @@ LAYERS: Final = 2
 HEADS: Final = 4
 KV_HEADS: Final = 2
 HEAD_DIM: Final = 80
-"""Of the decoder."""
+"""The width of a head in the decoder."""
 
 
 def _sigmoid(x: Array) -> Array:
@@ -33,7 +33,7 @@ def _heads(x: Array, count: int) -> Array:
 
 
 def _attention(q: Array, k: Array, v: Array, keep: Array) -> Array:
-    """With the heads merged."""
+    """The result is (batch, steps, heads * dim)."""
     k, v = (each.repeat(q.shape[1] // each.shape[1], axis=1) for each in (k, v))
     weights = np.exp(q @ k.mT / math.sqrt(q.shape[-1])) * keep
     attended: Array = weights / weights.sum(-1, keepdims=True) @ v

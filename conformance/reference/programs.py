@@ -60,7 +60,7 @@ def _run(plan: ProgramPlan, sources: Sequence[Bounds]) -> list[Expected]:
 
 
 def _loaded(sources: Sequence[Array], layouts: Sequence[Layout]) -> list[Bounds]:
-    """Each has length 1 where it repeats, so that steps on parameters alone cost little."""
+    """The sources as exact bounds. A broadcast axis gets length 1, so that steps on parameters alone cost little."""
     loaded = []
     for source, layout in zip(sources, layouts, strict=True):
         shape = [
@@ -81,7 +81,7 @@ def _product(plan: FusedProduct, lhs: Array, rhs: Array) -> Expected:
 
 
 def _product_of_bounds(plan: FusedProduct, lhs: Array, rhs: Array, written: Expected) -> tuple[Expected, Array]:
-    """The product of the middles, with a slack that also covers what the program before it left uncertain."""
+    """The product when a program has written lhs: on the middle of its bounds, with a slack for their width."""
     assert written.bounds
     (low, high, is_open), middle, radius = written.bounds, lhs.copy(), np.zeros_like(lhs)
     middle[written.positions] = low / 2 + high / 2

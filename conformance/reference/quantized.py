@@ -38,7 +38,7 @@ def quantized_gemm(
 ) -> Expected:
     x, (w, scaled) = first(src, m, k), _unpack(weight, format, n, k)
     moved = np.max([_moved_by_rounding(x, block) for block in (32, 256) if k % block == 0], axis=0)
-    # A minimum may multiply the sum of the unrounded activations, and then only the scaled codes see them move.
+    # A backend may multiply a block's minimum by the unrounded activations. Then only the scaled codes meet the error.
     error = moved @ np.maximum(np.abs(w), np.abs(scaled)).T
     # A step or a block's sum may be stored as a float16, and the minimums' terms may be summed apart from the codes'.
     weight_error = (np.abs(scaled) + np.abs(w - scaled)) * (2.0**-11 + unit(dtype) * any_order_roundings(k))

@@ -24,7 +24,7 @@ def philox_words(words: list[Any], key: int) -> list[Any]:
 
 @functools.lru_cache(maxsize=1 << 16)
 def philox(counter: int, key: int) -> tuple[int, ...]:
-    """For a 128-bit counter. Both have their first word lowest."""
+    """`philox_words` of a 128-bit counter. In the counter and the key, the first word is the lowest."""
     return tuple(philox_words([(counter >> shift) % 2**32 for shift in (0, 32, 64, 96)], key))
 
 

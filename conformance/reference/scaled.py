@@ -21,7 +21,7 @@ def _moved_by_rounding(x: Array, codes: DType, block: int) -> Array:
     peaks = peaks[:, : x.shape[1]]
     step = peaks / _LARGEST[codes]
     rounded = np.rint(x / step) if codes is int8 else round_to(x / step, codes)
-    # e4m3 may stand in for e5m2. Its steps are finer, but for its subnormals.
+    # A backend may round to e4m3 in place of e5m2. That is finer, except among e4m3's subnormals.
     subnormal = peaks / 448 * 2.0**-10 if codes is float8_e5m2 else 0
     return np.where(step > 0, np.abs(rounded * step - x) + subnormal, 0)
 
@@ -43,7 +43,7 @@ def scaled_gemm(
     scales = np.ones(plan.scales.shape) if scale is None else first(scale, *plan.scales.shape)
     scales = scales[np.arange(n)[:, None] // plan.block_rows, np.arange(k) // plan.block_cols]
     x, w = first(src, m, k), first(weight, n, k) * scales
-    # Beside the sum's own roundings: of the scale, of the product with it, and the same for the input's steps.
+    # The 8 further roundings are for the weight's scale, the input's scale, and the products with them.
     relative, weight_error, moved = unit(dtype) * (any_order_roundings(k) + 8), np.zeros_like(w), np.zeros_like(x)
     if dtype.is_half:
         is_exact = np.abs(np.frexp(scales)[0]) == 0.5
