@@ -11,8 +11,8 @@ import numpy as np
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, Same, Within, call, label, ordered, out
 from xnpy.conformance.cases import formulas
-from xnpy.conformance.cases.choices import stable_hash
-from xnpy.conformance.cases.layouts import holding, view
+from xnpy.conformance.cases.choices import MODEL_DTYPES, stable_hash
+from xnpy.conformance.cases.layouts import binary_layouts, holding, view, where_layouts
 from xnpy.conformance.cases.programs import planned
 from xnpy.conformance.cases.typical import Typical
 from xnpy.core.dtypes import FLOATS, Array, DType, bfloat16, bool_, float16, float32, int64
@@ -77,7 +77,7 @@ def _of_typical(case: Call, variants: Sequence[Mapping[str, Any]]) -> Iterator[C
 
 def _of_ordinary(case: Call) -> Iterator[Call]:
     """A sample of the small calls, for their odd layouts and options."""
-    if case.dtype in (float32, float16, bfloat16) and not case.raises and 0 < case.size < 30_000:
+    if case.dtype in MODEL_DTYPES and not case.raises and 0 < case.size < 30_000:
         sources = _float_sources(case)
         if len(sources) > 1 and stable_hash(case.id) % 5 == 0:
             yield _shared(case, "shared", sources)
@@ -99,13 +99,13 @@ def _elementwise(dtype: DType) -> Iterator[Case]:
         yield call("binary", dtype, f"{kind},shared", out(dtype, 1025), x, Same(1), kind=kind, count=1025)
         yield call("binary", dtype, f"{kind},all-one", x, Same(0), Same(0), kind=kind, count=1025)
     for name, other in views.items():
-        layouts = {"dst_layout": square, "lhs_layout": square, "rhs_layout": other}
+        layouts = binary_layouts(square, square, other)
         for op, kinds, result in (("broadcast_binary", BINARY_KINDS, dtype), ("compare", COMPARE_KINDS, bool_)):
             for kind in kinds:
                 yield call(
                     op, dtype, label(kind, "shared", name), out(result, square.size), x, Same(1), kind=kind, **layouts
                 )
-        layouts = {"dst_layout": square, "condition_layout": square, "true_layout": square, "false_layout": other}
+        layouts = where_layouts(square, square, square, other)
         buffers = out(dtype, square.size), holding(bool_, square), x, Same(2)
         yield call("where", dtype, label("shared", name), *buffers, **layouts)
 
@@ -211,7 +211,7 @@ def _all_one(dtype: DType) -> Iterator[Case]:
     x, square = Buffer(dtype, 9 * 72), Layout((9, 72))
     norm = out(dtype, x.count), x, Same(1), Same(1), Buffer(dtype, 72)
     yield call("add_rms_norm", dtype, "all-one", *norm, rows=9, cols=72, eps=1e-5)
-    layouts = dict.fromkeys(("dst_layout", "lhs_layout", "rhs_layout"), square)
+    layouts = binary_layouts(square, square, square)
     yield call("broadcast_binary", dtype, "all-one", x, Same(0), Same(0), kind="mul", **layouts)
     if dtype in (float32, bfloat16):
         plan = planned(formulas.bias(dtype), square.shape, ["dense"])
@@ -225,12 +225,7 @@ def _integers_and_flags() -> Iterator[Case]:
     for op in ("scatter_set", "scatter_add", "index_add"):
         yield call(op, int64, "shared-ids", Buffer(int64, 300), ids, Same(1), **sizes)
     square, turned, *_ = _views_of_a_square(33).values()
-    layouts: dict[str, Any] = {
-        "dst_layout": square,
-        "condition_layout": square,
-        "true_layout": turned,
-        "false_layout": square,
-    }
+    layouts = where_layouts(square, square, turned, square)
     yield call(
         "where", bool_, "shared-condition", out(bool_, square.size), holding(bool_, square), Same(1), Same(1), **layouts
     )

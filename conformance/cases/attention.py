@@ -10,7 +10,7 @@ from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, ordered, out
 from xnpy.conformance.cases.choices import Grown, pairs
 from xnpy.conformance.cases.draws import Draws
-from xnpy.conformance.cases.layouts import VIEWS, holding, view
+from xnpy.conformance.cases.layouts import VIEWS, heads_view, holding, view
 from xnpy.core.dtypes import (
     FLOATS,
     INTEGERS,
@@ -44,13 +44,6 @@ _EMPTY = ((0, 2, 1, 3, 4, 8, 8), (2, 2, 1, 0, 4, 8, 8), (2, 2, 1, 3, 0, 8, 8))
 _MASKS = ("none", "bool", "additive", "bool-keys", "additive-shared")
 
 
-def _heads(shape: Shape, kind: str) -> Layout:
-    batch, heads, steps, dim = shape
-    if kind == "cache":
-        return Layout((batch, heads, steps + 9, dim)).narrow(2, 0, steps)
-    return Layout((batch, steps, heads, dim)).permute((0, 2, 1, 3)) if kind == "by-step" else view(shape, kind)
-
-
 def _mask(dtype: DType, kind: str, shape: Shape) -> tuple[Buffer | None, Layout | None]:
     if kind == "none":
         return None, None
@@ -81,7 +74,7 @@ def attend(
 ) -> Call:
     batch, heads, kv_heads, queries, keys, dim, value_dim = sizes
     shapes = (batch, heads, queries, dim), (batch, kv_heads, keys, dim), (batch, kv_heads, keys, value_dim)
-    q, k, v = (_heads(shape, views) for shape in shapes)
+    q, k, v = (heads_view(shape, views) for shape in shapes)
     mask_buffer, mask_layout = _mask(dtype, mask, (batch, heads, queries, keys))
     plan = Attention(q, k, v, mask_layout, causal=causal, scale=scale, merge_heads=merge_heads)
     lengths = kv_len and Buffer(

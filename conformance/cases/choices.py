@@ -18,6 +18,9 @@ from xnpy.core.dtypes import DType, bfloat16, bool_, float16, float32, float64, 
 
 Setting: TypeAlias = dict[str, Any]
 
+MODEL_DTYPES: Final = (float32, bfloat16, float16)
+"""The dtypes that models run in. Cases take them by position, so the order must not change."""
+
 _FIRST_DTYPES: Final = (bool_, uint8, int32, uint32, int64, float16, bfloat16, float32, float64)
 _MOST_CANDIDATES: Final = 2000
 _LARGE_PRIME: Final = 2_654_435_761

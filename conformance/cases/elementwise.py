@@ -6,7 +6,16 @@ from typing import Any
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Case, Within, call, label, ordered, out
 from xnpy.conformance.cases.choices import dtypes_among, first_pairs, later_pairs, stable_hash
-from xnpy.conformance.cases.layouts import COUNTS, LONG, VIEWS, WRITABLE_VIEWS, holding, view
+from xnpy.conformance.cases.layouts import (
+    COUNTS,
+    LONG,
+    VIEWS,
+    WRITABLE_VIEWS,
+    binary_layouts,
+    holding,
+    view,
+    where_layouts,
+)
 from xnpy.core.dtypes import COMPUTABLE, FLOATS, NUMBERS, DType, bool_, uint64
 from xnpy.core.kinds import BINARY_KINDS, BOOL_BINARY_KINDS, COMPARE_KINDS, INTEGER_UNARY_KINDS, UNARY_KINDS
 from xnpy.core.layout import Layout
@@ -20,7 +29,7 @@ def _unary(dtype: DType) -> Iterator[Case]:
     for kind in UNARY_KINDS if dtype.is_float else INTEGER_UNARY_KINDS:
         for parameter in _PARAMETERS.get(kind, (0.0,)):
             name = label(kind, parameter) if kind in _PARAMETERS else kind
-            # For a half type this is every value there is.
+            # 65,536 patterns are all the values of a half type.
             patterns = 65536 if dtype.is_half and parameter in (0.0, 1.0, 3.0) else 2049
             for shift, (contents, recipe, count) in enumerate(
                 (("bits", data.BITS, patterns), ("edges", data.EDGES, 37), ("typical", data.TYPICAL, 2049))
@@ -59,23 +68,14 @@ def _binary(dtype: DType) -> Iterator[Case]:
         yield call("bin_assign", dtype, f"{kind},edges", *edges, kind=kind, count=_EDGE_PAIRS - 1)
         yield call("bin_assign", dtype, f"{kind},with-itself", Buffer(dtype, 67), Within(0), kind=kind, count=67)
         flat = Layout((_EDGE_PAIRS,))
-        layouts = {"dst_layout": flat, "lhs_layout": flat, "rhs_layout": flat}
+        layouts = binary_layouts(flat, flat, flat)
         yield call("broadcast_binary", dtype, f"{kind},edges", out(dtype, flat.size), *edges, kind=kind, **layouts)
     for count in (*COUNTS, LONG):
         buffers = out(dtype, count), Buffer(dtype, count), Buffer(dtype, count)
         yield call("binary", dtype, label(kinds[1], count=count), *buffers, kind=kinds[1], count=count)
     padded, row = view((5, 33), "padded"), view((5, 33), "repeat-first")
     in_place = holding(dtype, padded), Within(0), holding(dtype, row)
-    yield call(
-        "broadcast_binary",
-        dtype,
-        "in-place",
-        *in_place,
-        kind=kinds[1],
-        dst_layout=padded,
-        lhs_layout=padded,
-        rhs_layout=row,
-    )
+    yield call("broadcast_binary", dtype, "in-place", *in_place, kind=kinds[1], **binary_layouts(padded, padded, row))
 
 
 def _scale_add(dtype: DType) -> Iterator[Case]:
@@ -93,9 +93,7 @@ def _compare_edges(dtype: DType) -> Iterator[Case]:
     flat = Layout((_EDGE_PAIRS,))
     buffers = out(bool_, flat.size), Buffer(dtype, flat.size, data.EDGES), Buffer(dtype, flat.size, data.EDGES_SLOWLY)
     for kind in COMPARE_KINDS:
-        yield call(
-            "compare", dtype, f"{kind},edges", *buffers, kind=kind, dst_layout=flat, lhs_layout=flat, rhs_layout=flat
-        )
+        yield call("compare", dtype, f"{kind},edges", *buffers, kind=kind, **binary_layouts(flat, flat, flat))
 
 
 def _strided() -> Iterator[Case]:
@@ -120,7 +118,7 @@ def _strided() -> Iterator[Case]:
         dtype, shape = each.pop("dtype"), each.pop("shape")
         name = label(shape, **each)
         dst, lhs, rhs = (view(shape, kind) for kind in each.values())
-        layouts = {"dst_layout": dst, "lhs_layout": lhs, "rhs_layout": rhs}
+        layouts = binary_layouts(dst, lhs, rhs)
         kinds = BOOL_BINARY_KINDS[:2] if dtype is bool_ else BINARY_KINDS[:6]
         values = holding(dtype, lhs, data.MIXED), holding(dtype, rhs, data.MIXED)
         yield call(
@@ -142,10 +140,7 @@ def _strided() -> Iterator[Case]:
             holding(dtype, dst, None),
             holding(bool_, condition),
             *values,
-            dst_layout=dst,
-            condition_layout=condition,
-            true_layout=lhs,
-            false_layout=rhs,
+            **where_layouts(dst, condition, lhs, rhs),
         )
 
 
@@ -155,7 +150,7 @@ def _broadcasts(dtype: DType) -> Iterator[Case]:
     for name, shape in (("scalar", ()), ("row", (40,)), ("column", (5, 1))):
         small = Layout(shape).broadcast_to(whole.shape)
         for side, lhs, rhs in (("lhs", small, whole), ("rhs", whole, small)):
-            layouts = {"dst_layout": whole, "lhs_layout": lhs, "rhs_layout": rhs}
+            layouts = binary_layouts(whole, lhs, rhs)
             for op, kinds, result, values in (
                 ("broadcast_binary", BINARY_KINDS, dtype, data.TYPICAL),
                 ("compare", COMPARE_KINDS, bool_, data.integers(-2, 2)),
@@ -166,17 +161,15 @@ def _broadcasts(dtype: DType) -> Iterator[Case]:
 
 
 def _where_in_place(dtype: DType) -> Case:
-    layouts = dict.fromkeys(("dst_layout", "condition_layout", "true_layout", "false_layout"), Layout((67,)))
-    return call(
-        "where", dtype, "in-place", Buffer(dtype, 67), Buffer(bool_, 67), Buffer(dtype, 67), Within(0), **layouts
-    )
+    flat, buffers = Layout((67,)), (Buffer(dtype, 67), Buffer(bool_, 67), Buffer(dtype, 67), Within(0))
+    return call("where", dtype, "in-place", *buffers, **where_layouts(flat, flat, flat, flat))
 
 
 def _masked_fill(dtype: DType, shape: tuple[int, int]) -> Case:
     """What `x[mask] = number` calls."""
-    layouts = dict.fromkeys(("dst_layout", "condition_layout", "false_layout"), whole := Layout(shape))
+    whole, number = Layout(shape), Layout(shape, (0, 0))
     buffers = Buffer(dtype, whole.size, data.MIXED), Buffer(bool_, whole.size), Buffer(dtype, 1), Within(0)
-    return call("where", dtype, label("masked-fill", shape), *buffers, **layouts, true_layout=Layout(shape, (0, 0)))
+    return call("where", dtype, label("masked-fill", shape), *buffers, **where_layouts(whole, whole, number, whole))
 
 
 def cases() -> Iterator[Case]:
@@ -194,7 +187,7 @@ def cases() -> Iterator[Case]:
     for dtype in (DType.int64, DType.bfloat16, DType.float32):
         yield from _broadcasts(dtype)
     for parameter in (2.0, 0.5, -1.0):
-        # As exponents, these have shortcuts, which are for pow alone.
+        # pow has shortcuts for these parameters, which elu must not take.
         buffers = out(DType.float32, 67), Buffer(DType.float32, 67)
         yield call("unary", DType.float32, label("elu", parameter), *buffers, kind="elu", count=67, parameter=parameter)
     for dtype in ordered(FLOATS):

@@ -56,7 +56,7 @@ def batched(
     old = plain.options["plan"]
     settings = {"causal": old.causal, "scale": old.scale, "merge_heads": not old.dst.is_contiguous}
     plan = ExtendedAttention(old.q, old.k, old.v, old.mask, window=window, softcap=softcap, **settings)
-    name = label(plain.id.split("/")[2], window=window, softcap=softcap, sinks=sinks)
+    name = label(plain.label, window=window, softcap=softcap, sinks=sinks)
     return call(_OP, dtype, name, *plain.arguments, _sinks(dtype, sinks, sizes[1]), None, None, None, plan=plan)
 
 
@@ -248,9 +248,8 @@ def _isolated() -> Iterator[Call]:
     for dtype, queries in itertools.product((float32, bfloat16), (1, 20)):
         case = packed(dtype, ((queries, 0, queries), (21, 9, 30)), (2, 1, 64, 64))
         spoilt = _nan_outside(dtype, case.options["plan"].k, ~np.isin(np.arange(60), range(21, 30))[None])
-        yield dataclasses.replace(case, arguments=(*case.arguments[:2], spoilt, spoilt, *case.arguments[4:])).prefixed(
-            "nan"
-        )
+        arguments = *case.arguments[:2], spoilt, spoilt, *case.arguments[4:]
+        yield dataclasses.replace(case.prefixed("nan"), arguments=arguments)
 
 
 def _by_hand() -> Iterator[Call]:
@@ -289,9 +288,7 @@ def _bad_integers() -> Iterator[Call]:
     for name, position in _POSITIONS.items():
         toggled = None if good.arguments[position] else good.arguments[7]
         arguments = *good.arguments[:position], toggled, *good.arguments[position + 1 :]
-        yield Call(
-            f"{_OP}/float32/refuses-{name}-against-the-plan", _OP, float32, arguments, good.options, None, ValueError
-        )
+        yield call(_OP, float32, f"refuses-{name}-against-the-plan", *arguments, **good.options, raises=ValueError)
 
 
 def cases() -> Iterator[Case]:

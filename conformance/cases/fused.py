@@ -7,7 +7,7 @@ from typing import Any
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, ordered, out
 from xnpy.conformance.cases.choices import Grown, dtypes_among, pairs
-from xnpy.conformance.cases.layouts import holding, view
+from xnpy.conformance.cases.layouts import heads_view, holding
 from xnpy.conformance.cases.rope import POSITION_CHOICES, POSITIONS
 from xnpy.core.dtypes import FLOATS, DType, float32, int64
 from xnpy.core.kinds import GATE_KINDS
@@ -47,13 +47,6 @@ def gated(dtype: DType, kind: str, shape: Shape, lie: str, values: data.Data = d
     return call("gated_activation", dtype, name, out(dtype, rows * cols), *sources, **options)
 
 
-def _heads(shape: Shape, views: str) -> Layout:
-    batch, heads, steps, dim = shape
-    if views == "projected":
-        return Layout((batch, steps, heads + 2, dim)).narrow(2, 1, heads).permute((0, 2, 1, 3))
-    return view(shape, views)
-
-
 def rope_and_cache(
     dtype: DType,
     name: str,
@@ -69,7 +62,7 @@ def rope_and_cache(
     """`room` is the last position from which the steps fit the caches."""
     batch, heads, kv_heads, steps, dim, value_dim = sizes
     shapes = (batch, heads, steps, dim), (batch, kv_heads, steps, dim), (batch, kv_heads, steps, value_dim)
-    layouts, rows, shift = [_heads(shape, views) for shape in shapes], steps + room + 2, int(views == "offset")
+    layouts, rows, shift = [heads_view(shape, views) for shape in shapes], steps + room + 2, int(views == "offset")
     stride = 0 if tables == "shared" else rows * dim // 2
     plan = RopeCache(
         *layouts,

@@ -10,8 +10,7 @@ from xnpy.conformance.cases import formulas
 from xnpy.conformance.cases.convolution import drawn_plan
 from xnpy.conformance.cases.draws import Draws
 from xnpy.conformance.cases.formulas import Formula
-from xnpy.conformance.cases.gemm import drawn_gemm
-from xnpy.conformance.cases.layouts import view
+from xnpy.conformance.cases.gemm import drawn_gemm, gemm_plan
 from xnpy.conformance.cases.programs import buffers_for, placed, planned
 from xnpy.core.dtypes import FLOATS, DType, bfloat16, float16, float32, float64
 from xnpy.core.layout import Layout, Shape
@@ -44,11 +43,6 @@ _CONVOLUTIONS: dict[str, dict[str, Any]] = {
     "squeezed": {"channels": (264, 16, 1), "size": (1, 1), "kernel": (1, 1), "batch": 3},
 }  # fmt: skip
 _NANS = data.sprinkled(data.TYPICAL, 0.002, math.nan)
-
-
-def gemm_plan(sizes: Shape, lhs: str = "dense", rhs: str = "transposed", dst: str = "dense") -> Gemm:
-    batch, m, n, k = sizes
-    return Gemm(view((batch, m, k), lhs), view((batch, k, n), rhs), view((batch, m, n), dst))
 
 
 def conv_plan(

@@ -9,6 +9,7 @@ from xnpy.conformance.cases.choices import pairs
 from xnpy.conformance.cases.draws import Draws
 from xnpy.conformance.cases.layouts import VIEWS, WRITABLE_VIEWS, holding, view
 from xnpy.core.dtypes import FLOATS, DType, float32
+from xnpy.core.layout import Shape
 from xnpy.core.plans import Gemm
 
 # batch, m, n, k
@@ -21,17 +22,15 @@ _LARGE = (
 )  # fmt: skip
 
 
-def product(
-    dtype: DType,
-    sizes: tuple[int, ...],
-    lhs: str,
-    rhs: str,
-    dst: str = "dense",
-    values: data.Data = data.TYPICAL,
-    name: str = "",
-) -> Call:
+def gemm_plan(sizes: Shape, lhs: str = "dense", rhs: str = "transposed", dst: str = "dense") -> Gemm:
     batch, m, n, k = sizes
-    plan = Gemm(view((batch, m, k), lhs), view((batch, k, n), rhs), view((batch, m, n), dst))
+    return Gemm(view((batch, m, k), lhs), view((batch, k, n), rhs), view((batch, m, n), dst))
+
+
+def product(
+    dtype: DType, sizes: Shape, lhs: str, rhs: str, dst: str = "dense", values: data.Data = data.TYPICAL, name: str = ""
+) -> Call:
+    plan = gemm_plan(sizes, lhs, rhs, dst)
     buffers = holding(dtype, plan.dst, None), holding(dtype, plan.lhs, values), holding(dtype, plan.rhs, values)
     return call("gemm", dtype, name + label(sizes, lhs=lhs, rhs=rhs, dst=dst), *buffers, plan=plan)
 

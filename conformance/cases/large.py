@@ -9,6 +9,7 @@ import numpy as np
 from xnpy.conformance.case import Case, require, scenario
 from xnpy.conformance.cases import formulas
 from xnpy.conformance.data import Random
+from xnpy.conformance.operands import bits
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, DType, bool_, float16, int64, uint8
 from xnpy.core.layout import Layout
@@ -28,7 +29,7 @@ def _require_all(backend: Backend[Any], storage: Any, value: float, start: int =
     stop = storage.length if stop is None else stop
     for offset in range(start, stop, 1 << 27):
         piece = _read(backend, storage, offset, min(1 << 27, stop - offset))
-        wrong = piece.view(f"u{piece.itemsize}") != np.array(value, piece.dtype).view(f"u{piece.itemsize}")
+        wrong = bits(piece) != bits(np.array(value, piece.dtype))
         require(not wrong.any(), f"element {offset + int(wrong.argmax())} is {piece[wrong.argmax()]}, not {value}")
 
 

@@ -37,6 +37,28 @@ def view(shape: Shape, kind: str) -> Layout:
     return Layout((1, *shape[1:]) if kind == "repeat-first" else (*outer, 1)).broadcast_to(shape)
 
 
+def heads_view(shape: Shape, kind: str) -> Layout:
+    """A layout of (batch, heads, steps, dim): one of the `VIEWS`, or one of the ways in which a model stores heads."""
+    batch, heads, steps, dim = shape
+    if kind == "cache":
+        return Layout((batch, heads, steps + 9, dim)).narrow(2, 0, steps)
+    if kind == "by-step":
+        return Layout((batch, steps, heads, dim)).permute((0, 2, 1, 3))
+    if kind == "projected":
+        return Layout((batch, steps, heads + 2, dim)).narrow(2, 1, heads).permute((0, 2, 1, 3))
+    return view(shape, kind)
+
+
+def binary_layouts(dst: Layout, lhs: Layout, rhs: Layout) -> dict[str, Layout]:
+    """The keywords of `broadcast_binary` and `compare`."""
+    return {"dst_layout": dst, "lhs_layout": lhs, "rhs_layout": rhs}
+
+
+def where_layouts(dst: Layout, condition: Layout, on_true: Layout, on_false: Layout) -> dict[str, Layout]:
+    """The keywords of `where`."""
+    return {"dst_layout": dst, "condition_layout": condition, "true_layout": on_true, "false_layout": on_false}
+
+
 def holding(dtype: DType, layout: Layout, data: Data | None = TYPICAL) -> Buffer:
     """A buffer that is just long enough for `layout`."""
     return Buffer(dtype, layout.stop, data)

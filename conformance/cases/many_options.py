@@ -1,29 +1,27 @@
 """Three options at once, in each dtype and range of sizes. A fault often lies in the one branch that they lead to."""
 
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any
 
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, Within, call, label, out
 from xnpy.conformance.cases.attention import attend
-from xnpy.conformance.cases.choices import fours
+from xnpy.conformance.cases.choices import MODEL_DTYPES, fours
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm, gated, rope_and_cache
 from xnpy.conformance.cases.gemm import product
-from xnpy.conformance.cases.layouts import holding, view
+from xnpy.conformance.cases.layouts import binary_layouts, holding, view, where_layouts
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.rope import rotation
 from xnpy.conformance.cases.scaled import scaled_product
 from xnpy.conformance.cases.strided_indexing import indexing_plan, strided_call
-from xnpy.core.dtypes import bfloat16, bool_, float8_e4m3fn, float16, float32, int8, int32, int64
+from xnpy.core.dtypes import bfloat16, bool_, float8_e4m3fn, float32, int8, int32, int64
 from xnpy.core.plans import Pool
-
-_DTYPES: Final = (float32, bfloat16, float16)
 
 
 def _attention() -> Iterator[Call]:
     for each in fours(
-        dtype=_DTYPES,
+        dtype=MODEL_DTYPES,
         queries=(1, 4, 37),
         mask=("none", "bool", "additive", "bool-keys"),
         causal=(False, True),
@@ -60,7 +58,9 @@ def _convolutions() -> Iterator[Call]:
                 each["output_padding"] = 0
             yield convolve(op, dtype, name, size=(37,) if rank == 1 else (9, 12), **each)
     for op in ("avg_pool2d", "max_pool2d"):
-        for each in fours(window=(2, 3, (3, 5)), stride=(1, 2, 3), padding=(0, 1), side=(8, 21), dtype=_DTYPES[:2]):
+        for each in fours(
+            window=(2, 3, (3, 5)), stride=(1, 2, 3), padding=(0, 1), side=(8, 21), dtype=MODEL_DTYPES[:2]
+        ):
             dtype, name, side = each.pop("dtype"), label(**each), each.pop("side")
             plan = Pool((2, 3, side, side), **each)
             src = Buffer(dtype, plan.src.size, data.normal(2.0, -3.0))
@@ -70,7 +70,12 @@ def _convolutions() -> Iterator[Call]:
 def _products() -> Iterator[Call]:
     views = ("dense", "transposed", "padded")
     for each in fours(
-        lhs=(*views, "repeat-first"), rhs=(*views, "repeat-first"), dst=views, m=(1, 5, 40), batch=(1, 3), dtype=_DTYPES
+        lhs=(*views, "repeat-first"),
+        rhs=(*views, "repeat-first"),
+        dst=views,
+        m=(1, 5, 40),
+        batch=(1, 3),
+        dtype=MODEL_DTYPES,
     ):
         yield product(sizes=(each.pop("batch"), each.pop("m"), 48, 72), **each)
     for each in fours(
@@ -85,7 +90,12 @@ def _products() -> Iterator[Call]:
 
 
 def _rotations() -> Iterator[Call]:
-    shared: dict[str, Any] = {"dtype": _DTYPES, "tables": ("shared", "per-batch"), "steps": (1, 5), "batch": (1, 3)}
+    shared: dict[str, Any] = {
+        "dtype": MODEL_DTYPES,
+        "tables": ("shared", "per-batch"),
+        "steps": (1, 5),
+        "batch": (1, 3),
+    }
     for op in ("rope", "rope_i"):
         for each in fours(pos=("zero", "five", "int64"), place=("aligned", "misaligned", "in-place"), **shared):
             yield rotation(op, each.pop("dtype"), (each.pop("batch"), 2, each.pop("steps"), 48), **each)
@@ -103,7 +113,7 @@ def _rotations() -> Iterator[Call]:
 
 
 def _rows() -> Iterator[Call]:
-    shared: dict[str, Any] = {"dtype": _DTYPES, "rows": (1, 9), "cols": (40, 768, 4099)}
+    shared: dict[str, Any] = {"dtype": MODEL_DTYPES, "rows": (1, 9), "cols": (40, 768, 4099)}
     for op, more in (
         ("softmax", {}),
         ("rms_norm", {"eps": (1e-6, 0.5)}),
@@ -119,21 +129,26 @@ def _rows() -> Iterator[Call]:
 
 def _layouts() -> Iterator[Call]:
     views = ("dense", "transposed", "repeat-first", "repeat-last")
-    for each in fours(lhs=views, rhs=views, dst=("dense", "transposed", "padded", "lhs"), dtype=_DTYPES[:2]):
+    for each in fours(lhs=views, rhs=views, dst=("dense", "transposed", "padded", "lhs"), dtype=MODEL_DTYPES[:2]):
         dtype, name, is_in_place = each.pop("dtype"), label(**each), each["dst"] == "lhs"
         if is_in_place:
             each["dst"] = each["lhs"] = "padded" if "repeat" in each["lhs"] else each["lhs"]
         lhs, rhs, dst = (view((3, 9, 40), kind) for kind in each.values())
         first = (holding(dtype, dst), Within(0)) if is_in_place else (holding(dtype, dst, None), holding(dtype, lhs))
-        layouts, other = {"dst_layout": dst, "lhs_layout": lhs, "rhs_layout": rhs}, holding(dtype, rhs)
+        layouts, other = binary_layouts(dst, lhs, rhs), holding(dtype, rhs)
         yield call("broadcast_binary", dtype, name, *first, other, kind="sub", **layouts)
         yield call("compare", dtype, name, holding(bool_, dst, None), holding(dtype, lhs), other, kind="lt", **layouts)
-        layouts = {"dst_layout": dst, "condition_layout": rhs, "true_layout": lhs, "false_layout": rhs}
+        layouts = where_layouts(dst, rhs, lhs, rhs)
         yield call("where", dtype, name, first[0], holding(bool_, rhs), first[1], other, **layouts)
     for kind in ("gather", "set", "add"):
         two = ("dense", "transposed")
         for each in fours(
-            axis=(0, 1, 2), table=two, picked=two, ids=("shared", "dense"), id_dtype=(int64, int32), dtype=_DTYPES[:2]
+            axis=(0, 1, 2),
+            table=two,
+            picked=two,
+            ids=("shared", "dense"),
+            id_dtype=(int64, int32),
+            dtype=MODEL_DTYPES[:2],
         ):
             dtype, name, id_dtype = each.pop("dtype"), label(**each), each.pop("id_dtype")
             yield strided_call(kind, dtype, name, indexing_plan((5, 19, 24), count=7, **each), id_dtype)

@@ -8,7 +8,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 from xnpy import nn
-from xnpy.conformance.case import Case, NotOfferedError, Scenario, label, require
+from xnpy.conformance.case import Case, NotOfferedError, Scenario, label, ordered, require
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import require_close
 from xnpy.conformance.reference import models as reference
@@ -200,8 +200,8 @@ def _case(name: str, dtype: DType, use: Callable[..., None], is_compiled: bool, 
 
 
 def cases() -> Iterator[Case]:
-    for dtype in DType:
-        for is_compiled in (False, True) if dtype in FLOATS else ():
+    for dtype in ordered(FLOATS):
+        for is_compiled in (False, True):
             case = functools.partial(_case, dtype=dtype, is_compiled=is_compiled)
             yield case("decoder,batch=1", use=_decode, batch=1)
             yield case("decoder,batch=2", use=_decode, batch=2)

@@ -39,7 +39,7 @@ def _is_worth_repeating(case: Call) -> bool:
     """The norms have every shape in both half types, and one is enough here. The largest would only cost time."""
     if case.op not in ("rms_norm", "layer_norm"):
         return True
-    is_its_turn = (case.dtype is float16) == stable_hash(case.id.split("/")[2]) % 2
+    is_its_turn = (case.dtype is float16) == stable_hash(case.label) % 2
     return is_its_turn and case.options["rows"] * case.options["cols"] < 1 << 20
 
 

@@ -13,18 +13,9 @@ from xnpy.core.dtypes import FLOATS, Array, DType, bfloat16, float16, float32, u
 from xnpy.core.formats import BLOCK_FORMATS, PACKABLE_FORMATS, QUANT_FORMATS, QuantFormat, packed_bytes
 
 _PRODUCTS = (
-    (0, 3, 32),
-    (2, 3, 0),
-    (1, 1, 32),
-    (1, 67, 96),
-    (1, 1536, 576),
-    (3, 33, 1056),
-    (9, 130, 64),
-    (70, 193, 576),
-    (2, 19, 8352),
-    (1, 40, 4096),
-    (8, 17, 160),
-)
+    (0, 3, 32), (2, 3, 0), (1, 1, 32), (1, 67, 96), (1, 1536, 576), (3, 33, 1056), (9, 130, 64), (70, 193, 576),
+    (2, 19, 8352), (1, 40, 4096), (8, 17, 160),
+)  # fmt: skip
 
 _ALIGNED = ((1, 131, 2304), (2, 37, 512), (7, 67, 1024), (16, 35, 2048), (24, 131, 512), (64, 67, 768), (256, 37, 512))
 """(m, n, k) for each range of rows that backends tend to have a kernel for, laid out as in a real model."""

@@ -11,15 +11,15 @@ from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, out
 from xnpy.conformance.cases import formulas, indexing
 from xnpy.conformance.cases.attention import attend, with_lengths
-from xnpy.conformance.cases.choices import fours
+from xnpy.conformance.cases.choices import MODEL_DTYPES, fours
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import rope_and_cache
-from xnpy.conformance.cases.fused_products import conv_plan, fused, gemm_plan
-from xnpy.conformance.cases.gemm import product
+from xnpy.conformance.cases.fused_products import conv_plan, fused
+from xnpy.conformance.cases.gemm import gemm_plan, product
 from xnpy.conformance.cases.layouts import holding
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.quantized import packed_product
-from xnpy.conformance.cases.real_sizes import DTYPES, HEAD_WIDTHS, half_in_turn, rotation
+from xnpy.conformance.cases.real_sizes import HEAD_WIDTHS, half_in_turn, rotation_at
 from xnpy.conformance.cases.reductions import along_axis
 from xnpy.conformance.cases.scaled import scaled_product
 from xnpy.core.dtypes import Array, DType, bfloat16, bool_, float32, int8, int64
@@ -61,27 +61,27 @@ def _attention() -> Iterator[Call]:
         seen=("all", "first", "last"),
     ):
         yield _attend_to_split_keys(**each)
-    for dtype, (turn, group) in itertools.product(DTYPES, enumerate((9, 10, 12, 14, 20, 48, 71))):
+    for dtype, (turn, group) in itertools.product(MODEL_DTYPES, enumerate((9, 10, 12, 14, 20, 48, 71))):
         dim = (64, 128)[turn % 2]
         yield from (
             attend(dtype, (1, 2 * group, 2, 1, 70, dim, dim), mask=mask) for mask in ("none", "bool", "additive")
         )
-    for dtype, (batch, queries) in itertools.product(DTYPES, ((96, 1), (300, 1), (70, 5))):
+    for dtype, (batch, queries) in itertools.product(MODEL_DTYPES, ((96, 1), (300, 1), (70, 5))):
         yield with_lengths(attend(dtype, (batch, 2, 1, queries, 12, 32, 32)), data.integers(5, 12))
 
 
 def _heads() -> Iterator[Call]:
     """All the heads of a token, which one block of threads may not cover."""
-    for dtype, (heads, kv_heads) in itertools.product(DTYPES, ((32, 32), (40, 40), (64, 8), (128, 128))):
+    for dtype, (heads, kv_heads) in itertools.product(MODEL_DTYPES, ((32, 32), (40, 40), (64, 8), (128, 128))):
         for steps in (1, 3):
             sizes = 1, heads, kv_heads, steps, 128, 128
             yield rope_and_cache(dtype, label(sizes), sizes, 1, "projected", heads == 40, "shared", room=1)
-    for dtype, steps, widths in itertools.product(DTYPES, (1, 3), ((128, 256), (192, 128), (64, 512))):
+    for dtype, steps, widths in itertools.product(MODEL_DTYPES, (1, 3), ((128, 256), (192, 128), (64, 512))):
         sizes = 1, 4, 2, steps, *widths
         yield rope_and_cache(dtype, label(sizes), sizes, 1, "projected", False, "shared", room=1)
-    for dtype, op, (batch, heads) in itertools.product(DTYPES, ("rope", "rope_i"), ((1, 128), (96, 2))):
-        yield rotation(op, dtype, 128, 1, 9, int64, batch, heads)
-    for dtype, dim in itertools.product(DTYPES, HEAD_WIDTHS):
+    for dtype, op, (batch, heads) in itertools.product(MODEL_DTYPES, ("rope", "rope_i"), ((1, 128), (96, 2))):
+        yield rotation_at(op, dtype, 128, 1, 9, int64, batch, heads)
+    for dtype, dim in itertools.product(MODEL_DTYPES, HEAD_WIDTHS):
         by_step = Layout((2, 5, 4, dim))
         buffers, by_head = (out(dtype, by_step.size), holding(dtype, by_step)), by_step.permute((0, 2, 1, 3))
         yield call("transpose", dtype, label(dim), *buffers, shape=by_step.shape, first_axis=1, second_axis=2)

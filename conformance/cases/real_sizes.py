@@ -11,10 +11,11 @@ from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Call, Case, call, label, out, require, scenario
 from xnpy.conformance.cases import formulas, indexing
 from xnpy.conformance.cases.attention import attend, with_lengths
+from xnpy.conformance.cases.choices import MODEL_DTYPES
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm, gated, rope_and_cache
-from xnpy.conformance.cases.fused_products import fused, gemm_plan
-from xnpy.conformance.cases.gemm import product
+from xnpy.conformance.cases.fused_products import fused
+from xnpy.conformance.cases.gemm import gemm_plan, product
 from xnpy.conformance.cases.layouts import holding, view
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.programs import program_call
@@ -28,7 +29,6 @@ from xnpy.core.formats import QUANT_FORMATS
 from xnpy.core.layout import Layout
 from xnpy.core.plans import Gemm, Indexing, Rope
 
-DTYPES: Final = (float32, bfloat16, float16)
 HEAD_WIDTHS: Final = (32, 40, 48, 64, 72, 80, 88, 96, 112, 128, 160, 192, 256)
 _WIDTHS: Final = (384, 768, 1152, 1280, 1536, 2304, 2560, 2880, 3072, 3584, 5120, 7168, 8192, 12_288)
 _INNER_WIDTHS: Final = (4864, 8960, 11_008, 13_824, 14_336, 18_944, 28_672)
@@ -44,14 +44,14 @@ _SPEECH: Final[dict[str, dict[str, Any]]] = {
 
 
 def _in_turn(turn: int) -> DType:
-    return DTYPES[turn % len(DTYPES)]
+    return MODEL_DTYPES[turn % len(MODEL_DTYPES)]
 
 
 def half_in_turn(turn: int) -> DType:
     return (bfloat16, float16)[turn % 2]
 
 
-def rotation(
+def rotation_at(
     op: str,
     dtype: DType,
     dim: int,
@@ -61,6 +61,7 @@ def rotation(
     batch: int = 2,
     heads: int = 3,
 ) -> Call:
+    """A rope from position `pos` on, which is a number, or with `on_device` a buffer of that dtype."""
     plan = Rope((batch, heads, steps, dim), table_rows=pos + steps)
     table = Buffer(dtype, plan.table_size, data.uniform(-1, 1))
     start = Buffer(on_device, batch, data.values(pos, pos // 2, pos // 3)) if on_device else pos
@@ -69,19 +70,19 @@ def rotation(
 
 
 def _heads() -> Iterator[Call]:
-    for (turn, dim), dtype in itertools.product(enumerate(HEAD_WIDTHS), DTYPES):
+    for (turn, dim), dtype in itertools.product(enumerate(HEAD_WIDTHS), MODEL_DTYPES):
         group = (1, 2, 3, 4, 5, 6, 7, 8, 16)[turn % 9]
         yield attend(dtype, (2, 2 * group, 2, 1, 150, dim, dim), kv_len=int64, views="cache")
         yield attend(dtype, (1, group, 1, 5, 77, dim, dim), causal=True, views="cache")
         yield attend(dtype, (1, 2, 2, 77, 77, dim, dim), causal=turn % 2 == 0, views="by-step")
         for steps, op in itertools.product((1, 19), ("rope", "rope_i")):
-            yield rotation(op, dtype, dim, steps, 3, int64 if steps == 1 else None)
+            yield rotation_at(op, dtype, dim, steps, 3, int64 if steps == 1 else None)
             sizes, start = (2, 4, 2, steps, dim, dim), int64 if steps == 1 else 5
             yield rope_and_cache(dtype, label(sizes, op), sizes, start, "projected", op == "rope_i", "shared")
     for turn, (dim, steps) in enumerate(itertools.product((64, 80, 128), (530, 1030))):
-        for dtype in DTYPES if steps < 1000 else [_in_turn(turn + 1)]:
+        for dtype in MODEL_DTYPES if steps < 1000 else [_in_turn(turn + 1)]:
             yield attend(dtype, (1, 1, 1, steps, steps, dim, dim), causal=True)
-    for dtype in DTYPES:
+    for dtype in MODEL_DTYPES:
         # Latent attention, whose values are narrower than its keys.
         yield attend(dtype, (1, 16, 1, 1, 200, 576, 512), kv_len=int64)
         yield attend(dtype, (1, 2, 2, 1, 200, 192, 128), kv_len=int64)
@@ -97,10 +98,10 @@ def _attend_to_a_long_cache(dtype: DType, queries: int, used: int) -> Call:
 
 
 def _late_positions() -> Iterator[Call]:
-    for (turn, pos), dtype in itertools.product(enumerate(_POSITIONS), DTYPES):
+    for (turn, pos), dtype in itertools.product(enumerate(_POSITIONS), MODEL_DTYPES):
         dim = (128, 80, 16, 8, 4)[turn]
         for op, on_device in itertools.product(("rope", "rope_i"), (None, (int64, int32, uint32)[turn % 3])):
-            yield rotation(op, dtype, dim, 1 if on_device else 3, pos, on_device)
+            yield rotation_at(op, dtype, dim, 1 if on_device else 3, pos, on_device)
         for start in (pos, Buffer(int64, 1, data.values(pos))):
             sizes, name = (1, 2, 1, 2, dim, 2), label(dim=dim, pos=pos, on_device=start is not pos)
             yield rope_and_cache(dtype, name, sizes, start, "dense", turn % 2 == 0, "shared", room=pos)
@@ -113,13 +114,13 @@ def _late_positions() -> Iterator[Call]:
         yield attend(
             _in_turn(turn), (1, 4, 1, 1, 20_011 if dim < 96 else 10_007, dim, dim), kv_len=int32, views="cache"
         )
-        yield rotation(("rope", "rope_i")[turn % 2], _in_turn(turn + 1), dim, 1, 40_000, int64)
+        yield rotation_at(("rope", "rope_i")[turn % 2], _in_turn(turn + 1), dim, 1, 40_000, int64)
 
 
 def _widths() -> Iterator[Call]:
     off_centre = data.normal(2.0, 0.5)
     for (turn, cols), rows in itertools.product(enumerate(_WIDTHS), (1, 5)):
-        for dtype in DTYPES:
+        for dtype in MODEL_DTYPES:
             for op in ("softmax", "rms_norm", "layer_norm"):
                 yield row_op(op, dtype, label((rows, cols)), rows, cols, off_centre)
             yield add_rms_norm(dtype, (rows, cols), "rhs", (0, 0, 0))
@@ -177,7 +178,7 @@ def _vocabularies() -> Iterator[Call]:
 
 def _layers() -> Iterator[Call]:
     """Patches of vision transformers, large depthwise windows, and the front ends of speech models."""
-    for turn, dtype in enumerate(DTYPES):
+    for turn, dtype in enumerate(MODEL_DTYPES):
         for side in (4, 14, 16, 32):
             patches: dict[str, Any] = {"channels": (3, 40, 1), "size": (3 * side, 4 * side), "kernel": (side, side)}
             yield convolve("conv2d", dtype, label("patches", side), **patches, stride=side, batch=1 + turn % 2)

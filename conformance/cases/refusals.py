@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from xnpy.conformance.case import Buffer, Call, Case, Foreign, Scenario, Within, require, require_error
+from xnpy.conformance.case import Buffer, Call, Case, Foreign, Scenario, Within, call, require, require_error
 from xnpy.conformance.cases.choices import main_dtype
 from xnpy.conformance.data import Random
 from xnpy.core.backend import Backend
@@ -14,22 +14,9 @@ from xnpy.core.dtypes import DType, bool_, float32, int64, uint8
 from xnpy.core.layout import Layout
 
 _SIZES = (
-    "count",
-    "rows",
-    "cols",
-    "outer",
-    "dim",
-    "inner",
-    "id_count",
-    "batch",
-    "queries",
-    "keys",
-    "m",
-    "n",
-    "k",
-    "width",
+    "count", "rows", "cols", "outer", "dim", "inner", "id_count", "batch", "queries", "keys", "m", "n", "k", "width",
     "found",
-)
+)  # fmt: skip
 
 
 def _buffers(case: Call) -> dict[int, Buffer]:
@@ -48,14 +35,7 @@ def _is_plain(case: Call) -> bool:
 def _broken(case: Call) -> Iterator[Call]:
     def variant(name: str, raises: type[Exception], changed: dict[int, Any], **options: Any) -> Call:
         arguments = tuple(changed.get(index, each) for index, each in enumerate(case.arguments))
-        return Call(
-            f"{case.op}/{case.dtype}/refuses-{name}",
-            case.op,
-            case.dtype,
-            arguments,
-            {**case.options, **options},
-            raises=raises,
-        )
+        return call(case.op, case.dtype, f"refuses-{name}", *arguments, **{**case.options, **options}, raises=raises)
 
     buffers = _buffers(case)
     dst = buffers[0]

@@ -9,14 +9,14 @@ import numpy as np
 from xnpy.conformance import data
 from xnpy.conformance.case import Buffer, Case, Within, call, label, out, require, scenario
 from xnpy.conformance.cases.layouts import COUNTS, LONG
-from xnpy.conformance.tolerance import round_to
+from xnpy.conformance.tolerance import narrow
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOAT8S, Array, DType, float32, int8, int16, uint16
 from xnpy.core.storage import spans_meet
 
 
 def _sample(dtype: DType, random: data.Random, count: int) -> Array:
-    return round_to(data.MIXED.draw(random, dtype, count), dtype).astype(dtype.numpy)
+    return narrow(data.MIXED.draw(random, dtype, count), dtype)
 
 
 def _same(got: Array, wanted: Array) -> bool:

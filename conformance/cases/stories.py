@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 from xnpy.conformance.case import Buffer, Call
-from xnpy.conformance.cases.choices import stable_hash
+from xnpy.conformance.cases.choices import MODEL_DTYPES, stable_hash
 from xnpy.conformance.cases.writers import Writer
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Key, Operands, draw
 from xnpy.conformance.origins import origin
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import bfloat16, float16, float32
+from xnpy.core.dtypes import float32
 
 WITH_A_WEIGHT: Final = (
     "gemm", "scaled_gemm", "quantized_gemm", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d",
@@ -76,7 +76,7 @@ def is_quick(case: Call) -> bool:
 
 def is_sampled(case: Call) -> bool:
     """One in twelve of the small calls, for their odd layouts and options. No other case has a say in the choice."""
-    is_eligible = case.dtype in (float32, float16, bfloat16) and not case.raises and 100 < case.size < 30_000
+    is_eligible = case.dtype in MODEL_DTYPES and not case.raises and 100 < case.size < 30_000
     return is_eligible and stable_hash(case.id) % 12 == 0
 
 

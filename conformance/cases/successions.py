@@ -11,10 +11,11 @@ from xnpy.conformance import data
 from xnpy.conformance.case import Call, Case, label, story
 from xnpy.conformance.cases import formulas
 from xnpy.conformance.cases.attention import attend
+from xnpy.conformance.cases.choices import MODEL_DTYPES
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm
-from xnpy.conformance.cases.fused_products import fused, gemm_plan
-from xnpy.conformance.cases.gemm import product
+from xnpy.conformance.cases.fused_products import fused
+from xnpy.conformance.cases.gemm import gemm_plan, product
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.programs import program_call
 from xnpy.conformance.cases.quantized import packed_product
@@ -25,7 +26,7 @@ from xnpy.conformance.cases.writers import WRITERS, by_copy, by_upload
 from xnpy.conformance.data import Random
 from xnpy.conformance.operands import Operands, draw
 from xnpy.core.backend import Backend
-from xnpy.core.dtypes import DType, bfloat16, float16, float32, int8, int64
+from xnpy.core.dtypes import DType, bfloat16, float32, int8, int64
 from xnpy.core.plans import Attention
 
 _ALONG_AN_AXIS: Final[dict[str, dict[str, Any]]] = {
@@ -122,5 +123,5 @@ def cases(typical: Sequence[Call]) -> Iterator[Case]:
     yield from (story(_edited_before_a_product, x) for x in typical if x.op in _ON_ROWS and x.id.endswith("typical"))
     yield from (story(_after_another_weight, x) for x in typical if x.op in WITH_A_WEIGHT and is_quick(x))
     yield from (story(_with_one_other_input, x) for x in typical if len(inputs_of(x)) > 1 and is_quick(x))
-    for dtype, room in itertools.product((float32, bfloat16, float16), (12, 260)):
+    for dtype, room in itertools.product(MODEL_DTYPES, (12, 260)):
         yield from (story(_decoding, attend(dtype, (2, 4, 2, 1, room, 64, 64), kv_len=x)) for x in (None, int64))

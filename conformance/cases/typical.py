@@ -12,9 +12,9 @@ from xnpy.conformance.cases import experts, extended_attention, formulas, indexi
 from xnpy.conformance.cases.attention import attend, with_lengths
 from xnpy.conformance.cases.convolution import convolve
 from xnpy.conformance.cases.fused import add_rms_norm, gated, rope_and_cache
-from xnpy.conformance.cases.fused_products import before_plan, conv_plan, fused, gemm_plan
-from xnpy.conformance.cases.gemm import product
-from xnpy.conformance.cases.layouts import holding, view
+from xnpy.conformance.cases.fused_products import before_plan, conv_plan, fused
+from xnpy.conformance.cases.gemm import gemm_plan, product
+from xnpy.conformance.cases.layouts import binary_layouts, holding, view, where_layouts
 from xnpy.conformance.cases.norms import row_op
 from xnpy.conformance.cases.programs import program_call
 from xnpy.conformance.cases.quantized import packed_blocks, packed_product
@@ -47,8 +47,10 @@ def _typical(name: str, first: Call, *others: Call | dict[str, Any]) -> Typical:
             if isinstance(ours := arguments[index], Buffer) and isinstance(theirs, Buffer):
                 arguments[index] = dataclasses.replace(ours, count=max(ours.count, theirs.count))
     id = f"{first.op}/{first.dtype}/typical{f'-{name}' * bool(name)}"
-    variants = [{**first.options, **(each.options if isinstance(each, Call) else each)} for each in others]
-    return Typical(dataclasses.replace(first, id=id, arguments=tuple(arguments)), list(variants))
+    variants: list[Mapping[str, Any]] = [
+        {**first.options, **(each.options if isinstance(each, Call) else each)} for each in others
+    ]
+    return Typical(dataclasses.replace(first, id=id, arguments=tuple(arguments)), variants)
 
 
 def _stacked(first: Call) -> tuple[Call, Call]:
@@ -104,11 +106,11 @@ def _elementwise(dtype: DType) -> Iterator[Typical]:
         "", call("scale_add", dtype, "", dst, x, scale=0.5, add=1.0, count=_COUNT), {"scale": 3.0}, {"add": 0.0}
     )
     row, column = view(_SQUARE.shape, "repeat-first"), view(_SQUARE.shape, "repeat-last")
-    layouts = {"dst_layout": _SQUARE, "lhs_layout": _SQUARE, "rhs_layout": row}
+    layouts = binary_layouts(_SQUARE, _SQUARE, row)
     others = {"rhs_layout": column}, {"rhs_layout": _SQUARE}, {"lhs_layout": _TURNED}
     yield _typical("", call("broadcast_binary", dtype, "", dst, x, x, kind="add", **layouts), {"kind": "mul"}, *others)
     yield _typical("", call("compare", dtype, "", flags, x, x, kind="lt", **layouts), {"kind": "ge"}, *others)
-    layouts = {"dst_layout": _SQUARE, "condition_layout": _SQUARE, "true_layout": _SQUARE, "false_layout": _TURNED}
+    layouts = where_layouts(_SQUARE, _SQUARE, _SQUARE, _TURNED)
     chosen = call("where", dtype, "", dst, Buffer(bool_, _COUNT), x, x, **layouts)
     yield _typical("", chosen, {"condition_layout": row}, {"false_layout": _SQUARE})
 
@@ -271,7 +273,7 @@ def _programs(dtype: DType) -> Iterator[Typical]:
 
 def _in_place(dtype: DType) -> Iterator[Typical]:
     """A tuner that runs these twice adds twice."""
-    x, layouts = Buffer(dtype, _COUNT), dict.fromkeys(("dst_layout", "lhs_layout", "rhs_layout"), _SQUARE)
+    x, layouts = Buffer(dtype, _COUNT), binary_layouts(_SQUARE, _SQUARE, _SQUARE)
     for case in (
         call("unary", dtype, "", x, Within(0), kind="sin", count=_COUNT),
         call("binary", dtype, "", x, Within(0), x, kind="add", count=_COUNT),
