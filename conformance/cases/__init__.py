@@ -1,4 +1,7 @@
-"""Every case, one file for each op family. An id is op/dtype/label, and seeds its case's data."""
+"""Every case, with a file for each family of ops or kind of fault. An id is op/dtype/label, and seeds the case's data.
+
+A story is a scenario about one call: it makes that call among other work, such as earlier calls or later writes.
+"""
 
 import functools
 from typing import Final
@@ -21,6 +24,7 @@ from xnpy.conformance.cases import (
     hazards,
     indexing,
     large,
+    leaks,
     life_cycle,
     lookalikes,
     many_options,
@@ -71,7 +75,7 @@ def all_cases() -> tuple[Case, ...]:
         *ordinary, *parameters.cases(ordinary), *refusals.cases(ordinary), *hazards.cases(), *life_cycle.cases(),
         *program_steps.cases(), *real_sizes.cases(), *many_options.cases(), *aliasing.cases(with_variants, ordinary),
         *state.cases(with_variants, ordinary), *replays.cases(with_variants, ordinary), *call_order.cases(usual),
-        *memory.cases(usual), *sharing.cases(), *models.cases(), *chains.cases(), *real_layers.cases(),
+        *leaks.cases(usual), *memory.cases(), *sharing.cases(), *models.cases(), *chains.cases(), *real_layers.cases(),
         *successions.cases(usual), *lookalikes.cases(), *large.cases(),
     ]  # fmt: skip
     order = {op: index for index, op in enumerate((*_OTHER_MEMBERS, *OPS, "model"))}
