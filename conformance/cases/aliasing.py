@@ -27,7 +27,7 @@ def _with(case: Call, name: str, changed: dict[int, Buffer | Within]) -> Call:
 
 
 def _float_sources(case: Call) -> dict[int, Buffer]:
-    """Any finite values suit each of these, so one can stand in for another."""
+    """The sources of the call's own dtype, by position. Any finite values suit them, so they can share a buffer."""
     sources = enumerate(case.arguments[case.writes :], case.writes)
     return {index: each for index, each in sources if isinstance(each, Buffer) and each.dtype is case.dtype}
 
@@ -53,7 +53,7 @@ def _side_by_side(case: Call, dst: Buffer, sources: dict[int, Buffer]) -> Call:
 
 
 def _in_place(case: Call) -> Iterator[Call]:
-    """A backend may ask whether dst `is` src, and a slice never is."""
+    """The in-place call with one storage object as both dst and src, since a backend may test them with `is`."""
     same = {i: Same(each.argument) for i, each in enumerate(case.arguments) if type(each) is Within and not each.offset}
     if same:
         yield _with(case, "same-object", dict(same))
@@ -141,7 +141,7 @@ def _attention(dtype: DType) -> Iterator[Case]:
 
 
 def _parts(whole: Buffer, starts: list[int], as_slices: bool, position: int) -> list[Buffer | Within]:
-    """The arguments from `position` on. The part that starts at 0 holds the buffer."""
+    """The arguments from `position` on, as parts of `whole` at `starts`. The part at 0 owns the buffer."""
     holder = position + starts.index(0)
     return [whole if not start else Within(holder, start) if as_slices else Same(holder) for start in starts]
 
@@ -196,7 +196,7 @@ def _keys_beside_values(dtype: DType) -> Iterator[Case]:
 
 
 def _parts_of_one_source(dtype: DType) -> Iterator[Case]:
-    """As in a roll, or the halves that a rotation swaps."""
+    """`assemble` reorders the parts of one source, as a roll does, or a rotation that swaps two halves."""
     for rows, order, as_slices in itertools.product((1, 5), ((1, 0), *itertools.permutations(range(3))), (False, True)):
         whole, starts = Layout((rows, len(order) * 32)), [32 * part for part in order]
         layouts = [whole.narrow(1, 0 if as_slices else start, 32) for start in starts]

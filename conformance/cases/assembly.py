@@ -53,7 +53,7 @@ def cases() -> Iterator[Case]:
         yield _case(dtype, label(shape, axis=axis, **each), dst, _joined(dst, axis, lengths, views))
     for dtype, kind in itertools.product((uint8, float16, float32, float64), VIEWS):
         yield _reflected(dtype, kind)
-    # A backend may copy a large part alone. In each of these, one is as large as some backend shares, and one larger.
+    # A backend may copy a large part by itself. Each case has one part at some backend's limit, and one just past it.
     for rows, columns, kind in (
         (32, 64, "transposed"),
         (128, 1024, "transposed"),

@@ -108,7 +108,7 @@ def _with_nan_past(case: Call, used: int) -> Call:
 
 
 def _tiled(dtype: DType) -> Iterator[Case]:
-    """Kernels for many queries have tiles for a few widths of a head, and a way of their own for each kind of mask."""
+    """Kernels for many queries have a tile for each of a few head widths, and a path for each kind of mask."""
     for turn, dim in enumerate((8, 72, 96, 104, 136, 192, 200)):
         for mask in ("none", "additive-keys", "bool"):
             yield attend(dtype, (2, 2, 1, 129, 257 + turn, dim, dim), causal=turn % 2 == 0, mask=mask, views="by-step")

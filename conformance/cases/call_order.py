@@ -55,7 +55,7 @@ def _on_threads(backend: Backend[Any], case: Call, random: Random) -> None:
 
     interval = sys.getswitchinterval()
     try:
-        # Or a thread would finish all its calls before another got its turn.
+        # Switch often, or a thread would finish all its calls before another got its turn.
         sys.setswitchinterval(1e-5)
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(work, everyone, [each.expected() for each in everyone]))

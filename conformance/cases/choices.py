@@ -27,7 +27,7 @@ _LARGE_PRIME: Final = 2_654_435_761
 
 
 def main_dtype(op: str) -> DType:
-    """That of the op's cases which are made in one dtype only."""
+    """The dtype for those cases of an op that are made in only one dtype."""
     return bool_ if op == "nonzero" else float32
 
 
@@ -59,7 +59,7 @@ def first_pairs(**choices: Sequence[Any] | Grown) -> Iterator[Setting]:
 
 
 def later_pairs(**choices: Sequence[Any] | Grown) -> Iterator[Setting]:
-    """The rest: each later value beside every first value of the other options, and beside each of their later ones."""
+    """The settings of `pairs` in which a later value meets each value, first or later, of the other options."""
     first = _first_values(choices)
 
     def completed(chosen: Setting, turn: int) -> Setting:

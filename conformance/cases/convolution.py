@@ -88,8 +88,8 @@ _LAYERS: dict[str, list[dict[str, Any]]] = {
 }
 
 
-# A backend may do a small one in a single launch, with tiles that suit the size of its groups, and leave a large one
-# to a library.
+# A backend may do a small convolution in a single launch, with tiles that suit the size of its groups, and leave a
+# large one to a library.
 _BY_SIZE: list[dict[str, Any]] = [
     {"channels": (64, 70, 1), "size": (8, 9), "kernel": (1, 1), "src": "offset", "weight": "offset"},
     {"channels": (64, 130, 1), "size": (56, 56), "kernel": (1, 1), "batch": 3, "src": "offset", "weight": "offset"},
@@ -102,7 +102,7 @@ _BY_SIZE: list[dict[str, Any]] = [
     {"channels": (3200, 96, 2), "size": (3, 3), "kernel": (3, 3), "padding": 1},
     {"channels": (3200, 98, 2), "size": (3, 3), "kernel": (3, 3), "padding": 1},
     {"channels": (40, 40, 40), "size": (70, 71), "kernel": (3, 3), "stride": 2, "padding": 1},
-    # It may also keep a bit for each tap that can read padding.
+    # A backend may keep a bit for each tap that can read padding.
     {"channels": (2, 5, 1), "size": (17, 18), "kernel": (15, 16), "padding": 7},
     {"channels": (2, 5, 1), "size": (17, 18), "kernel": (16, 16), "padding": 7},
     {"channels": (2, 3, 1), "size": (17, 40), "kernel": (3, 33), "padding": (1, 0)},
@@ -136,7 +136,7 @@ _PAST_A_LIMIT: list[dict[str, Any]] = [
     {"channels": (2, 5, 1), "size": (1, 600), "kernel": (1, 257)},
 ]
 
-# Transposed ones that look pointwise, at least in some phase of the output, but for one detail.
+# Transposed convolutions that look pointwise, at least in some phase of the output, but for one detail.
 _NEARLY_POINTWISE: list[dict[str, Any]] = [
     {"kernel": (1, 1), "padding": (1, 0), "dilation": 2, "output_padding": (1, 0)},
     {"kernel": (1, 1), "padding": (0, 1), "dilation": 2, "output_padding": (0, 1)},
@@ -176,7 +176,7 @@ def _most_output_padding(rank: int, *steps: int | Shape) -> Shape:
 
 
 def drawn_plan(draws: Draws, *, is_transposed: bool) -> Conv | ConvTranspose:
-    """The two axes share nothing, and either may be as short as 1."""
+    """A 2-D convolution. Each axis has its own size, window and steps, and may be as short as 1."""
     one_of = draws.one_of
     groups, inputs, outputs = one_of(
         (1, 2, 3), (2, 3, 1), (1, 3, 4), (2, 2, 4), (1, 17, 5), (1, 3, 33), (3, 1, 1), (9, 1, 1), (17, 1, 1)
@@ -215,7 +215,7 @@ def _drawn() -> Iterator[Case]:
 
 
 def _drawn_depthwise(draws: Draws) -> Conv:
-    """With enough channels to go side by side. Half keep the image's size, and the others may leave its end unread."""
+    """Enough channels to fill a vector's lanes. Half the draws keep the image's size; others may not read its end."""
     one_of, keeps_size, axes = draws.one_of, draws.one_in(2), []
     for _ in range(2):
         taps, dilation = one_of(1, 3, 3, 5, 7), one_of(1, 1, 2)
@@ -231,7 +231,7 @@ def _drawn_depthwise(draws: Draws) -> Conv:
 
 
 def _pointwise_on_views() -> Iterator[Case]:
-    """A plane is one line only if its lines follow each other in both the input and the output."""
+    """A backend may treat a plane as one line, but only if its lines are adjacent in the input and the output."""
     for strides in ((1, 1), (6, 2), (12, 2), (12, 1), (1, 5)):
         src = Layout((2, 3, 5, 6), (210, 70, *strides))
         yield _planned(float32, label("pointwise", strides), Conv(src, Layout((5, 3, 1, 1))))
@@ -241,7 +241,7 @@ def _pointwise_on_views() -> Iterator[Case]:
 
 
 def _one_window() -> Iterator[Case]:
-    """One output for each filter is a matrix product, but only if the window is the image and both flatten."""
+    """One output for each filter makes a matrix product, if the window is the whole image and both are dense."""
     whole: dict[str, Any] = {"channels": (40, 5, 1), "size": (2, 3), "kernel": (2, 3), "stride": 9}
     changes: tuple[dict[str, Any], ...] = (
         {"src": "padded"}, {"weight": "padded"}, {"src": "transposed", "weight": "transposed"}, {"padding": (1, 0)},

@@ -1,4 +1,4 @@
-"""Small calls whose sizes and layouts are drawn, each by itself, for the corners that nobody thought to list.
+"""Sizes and layouts that are drawn at random for small calls, to reach the corners that nobody thought to list.
 
 An id holds only the number of its draw. So nothing here may change, nor may the values that a family draws from.
 """
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Draws:
-    """The same in every process and release, for one name."""
+    """Random choices that depend only on `name`, and so are the same in every process and release."""
 
     def __init__(self, *name: object) -> None:
         # Of its methods, only `random` is promised to give the same numbers in later versions of Python.

@@ -30,7 +30,7 @@ _SEQUENCES: Final[dict[str, tuple[Shape, Shape]]] = {
     "drafts": ((4, 3, 5), (40, 129, 5)),
     "tiles": ((130, 3, 70), (130, 40, 270)),
 }
-"""Their queries and their keys."""
+"""For each named batch, the number of queries and the number of keys in each of its sequences."""
 _SCORING: Final[dict[str, Any]] = {
     "window": (None, 1, 20, 100),
     "softcap": (None, 1.5),
@@ -39,7 +39,7 @@ _SCORING: Final[dict[str, Any]] = {
 
 
 def _sinks(dtype: DType, kind: str, heads: int) -> Buffer | None:
-    """Large enough to take a good share. One of -inf takes none."""
+    """Logits that are large enough to take a good share of the softmax. A few are -inf, and take none."""
     logits = data.sprinkled(data.normal(2.0, 2.0), 0.1, -math.inf)
     return None if kind == "none" else Buffer(dtype.compute if kind == "wide" else dtype, heads, logits)
 
@@ -61,14 +61,14 @@ def batched(
 
 
 def _by_head(shape: Shape, kind: str) -> Layout:
-    """Of (outer, tokens, heads, dim)."""
+    """A buffer of shape (outer, tokens, heads, dim), viewed with the heads before the tokens."""
     outer, tokens, heads, dim = shape
     projected = Layout((outer, tokens, heads + 2, dim)).narrow(2, 1, heads)
     return (projected if kind == "projected" else view(shape, kind)).permute((0, 2, 1, 3))
 
 
 def _nan_outside(dtype: DType, layout: Layout, is_used: Array) -> Buffer:
-    """`is_used` is of shape (outer, tokens)."""
+    """Normal values, with NaN in each token that `is_used`, of shape (outer, tokens), leaves out."""
 
     def draw(random: data.Random, dtype: DType, count: int) -> Array:
         values = random.normal(size=count)
@@ -81,7 +81,7 @@ def _nan_outside(dtype: DType, layout: Layout, is_used: Array) -> Buffer:
 def _end_to_end(
     dtype: DType, counts: Shape, margin: int, heads: int, dim: int, views: str, integers: DType
 ) -> tuple[Layout, Buffer, Buffer]:
-    """The layout, the tokens and the starts of sequences with `margin` tokens of none before and after them."""
+    """The layout, the tokens and the starts of sequences with `margin` unused tokens before and after them."""
     starts = list(itertools.accumulate(counts, initial=margin))
     layout, tokens = _by_head((1, starts[-1] + margin, heads, dim), views), np.arange(starts[-1] + margin)
     is_used = ((tokens >= margin) & (tokens < starts[-1]))[None]
@@ -120,7 +120,7 @@ def packed(
 
 
 def _page_table(queries: Shape, keys: Shape, page_size: int, window: int | None) -> tuple[Array, Array]:
-    """The table, with bad numbers in the entries that are not in use, and which slots are. Page 0 is left free."""
+    """The block table, and which slots are in use. Unused entries are out of range, and page 0 is free."""
     counts = [-(-count // page_size) for count in keys]
     free = (np.random.default_rng(0).permutation(sum(counts)) + 1).tolist()
     table, is_used = np.full((len(keys), max(counts) + 1), -7), np.zeros((len(free) + 1, page_size), bool)
@@ -170,7 +170,7 @@ def paged(
 
 
 def with_integers(case: Call, **drawn: data.Data) -> Call:
-    """The case with other starts, lengths or pages, and so with no NaN in its tokens."""
+    """The case with other starts, lengths or pages. Any token may then be in use, so q, k and v hold no NaN."""
     changes = {**dict.fromkeys((1, 2, 3), data.normal()), **{_POSITIONS[name]: each for name, each in drawn.items()}}
     arguments = (
         dataclasses.replace(each, data=changes[i]) if isinstance(each, Buffer) and i in changes else each

@@ -1,4 +1,4 @@
-"""The programs that the cases run. Each costs a backend a compile, so they are few, and each does much.
+"""The programs that the cases run. Each costs a backend a compile, so they are few and large.
 
 Ids name them, so none may change, and none is shared with the array functions. A new kind gets a new program.
 """
@@ -107,7 +107,7 @@ def apart(builder: Builder, dtype: DType, kinds: tuple[StepKind, ...]) -> None:
 
 @_formula
 def casts(builder: Builder, dtype: DType, targets: tuple[DType, ...], as_steps: bool) -> None:
-    """Through a store of each target, or as a step of its own and back."""
+    """A cast to each target: by a store in that dtype, or with `as_steps` by a cast step that is stored as `dtype`."""
     x = builder.load(dtype)
     for target in targets:
         x.cast(target).store(dtype) if as_steps else x.store(target)
@@ -248,7 +248,7 @@ def drawn_rows(builder: Builder, dtype: DType, number: int) -> None:
             value.store(dtype)
 
 
-# After a product, which is the first source
+# The programs below follow a product, whose result is their first source.
 
 
 @_formula

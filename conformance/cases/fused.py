@@ -59,7 +59,7 @@ def rope_and_cache(
     width: int | None = None,
     **options: Any,
 ) -> Call:
-    """`room` is the last position from which the steps fit the caches."""
+    """`start` is the op's `pos`, or a dtype for it on the device. `room` is the last `pos` at which the steps fit."""
     batch, heads, kv_heads, steps, dim, value_dim = sizes
     shapes = (batch, heads, steps, dim), (batch, kv_heads, steps, dim), (batch, kv_heads, steps, value_dim)
     layouts, rows, shift = [heads_view(shape, views) for shape in shapes], steps + room + 2, int(views == "offset")

@@ -142,7 +142,7 @@ def _with_a_program_before(dtype: DType) -> Iterator[Case]:
 
 
 def _one_row(dtype: DType) -> Iterator[Case]:
-    """Matrices of aligned rows, from narrow and tall to as long as a kernel can keep its vector at hand."""
+    """Mat-vecs with aligned rows, from many short rows to the longest whose vector a kernel can keep on the chip."""
     residual, norm = formulas.bias_residual(dtype), formulas.add_rms_norm(dtype)
     for n, k in ((3001, 8), (1500, 136), (530, 1544), (270, 2056), (19, 7176), (5, 16384)):
         product = gemm_plan((1, 1, n, k))
@@ -238,7 +238,7 @@ def _corners() -> Iterator[Case]:
     product = gemm_plan((1, 40, 48, 16))
     for count, kind in ((4, "transposed"), (6, "transposed"), (14, "transposed"), (14, "flipped")):
         yield _with_strided_sources(label(count, kind), product, count, kind)
-    # And as many as do have room, beside the largest tile of each kind of product.
+    # As many strided operands as just fit beside the largest tile of each kind of product.
     for name, largest in (
         ("gemm", gemm_plan((1, 384, 256, 9))),
         ("pointwise", conv_plan("dense", "dense", channels=(2, 192, 1), size=(16, 16), kernel=(1, 1))),

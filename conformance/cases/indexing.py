@@ -50,7 +50,7 @@ def indexed(
     shift: int = 0,
     **verdict: Any,
 ) -> Call:
-    """A call of any of the five ops. `start` fills the dst of those that write by id."""
+    """A call of any of `OPS`. `start` fills the dst of those that write by id. `verdict` is `literal` or `raises`."""
     outer, dim, inner, id_count = sizes
     whole, picked = outer * dim * inner, outer * id_count * inner
     if op in ("gather", "index_select"):

@@ -8,7 +8,7 @@ from xnpy.core.dtypes import DType
 from xnpy.core.layout import Layout, Shape
 
 COUNTS: Final = (0, 1, 7, 33, 65, 1025)
-"""Each is just past a vector, a warp or a block."""
+"""Empty and tiny counts, and counts just past a vector, a warp or a block."""
 
 LONG: Final = 300_001
 """Past a grid's 65,535, and enough to be split among threads."""

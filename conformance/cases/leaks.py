@@ -59,7 +59,10 @@ def _require_no_leak(
     most_rounds: int = _MOST_KEPT,
     host_noise: int = _HOST_NOISE,
 ) -> None:
-    """`round` returns the storages that it made, which are then dropped. Unless `releases`, cached memory counts."""
+    """Run `round` many times, and fail if memory keeps growing. It returns the storages that it made.
+
+    With `releases`, `release_memory` is called before each measurement. Without it, cached memory counts too.
+    """
     alive = weakref.WeakSet[Storage]()
 
     def after(rounds: int, collects: bool) -> dict[str, int]:
@@ -169,7 +172,7 @@ def _frees_what_it_adopted(backend: Backend[Any], dtype: DType, random: Random) 
 
 
 def _frees_a_large_buffer(backend: Backend[Any], dtype: DType, random: Random) -> None:
-    """An allocator may have another way for a buffer of hundreds of megabytes."""
+    """A buffer of hundreds of megabytes is freed too, though an allocator may have a separate path for it."""
     count = 260 * MIB // dtype.itemsize
     try:
         _require_no_leak(backend, lambda: [backend.alloc_uninit(dtype, count=count)], releases=True, most_rounds=1)

@@ -19,10 +19,11 @@ from xnpy.core.plans import Pool
 _ROWS, _COLS = 4, 6
 _COUNT: Final = _ROWS * _COLS
 _RESULT: Final = {1: 0}
+"""The second call's argument 1 is the first call's argument 0, its result."""
 
 
 def _lookalike(backend: Backend[Any], case: Call, random: Random, first: Call, shared: Mapping[int, int]) -> None:
-    """The call follows another at once. `shared` says which of that one's arguments each of its own is."""
+    """The call follows another at once, and shares some buffers with it."""
     earlier, later = (Operands(backend, each, draw(each, random), is_bare=True) for each in (first, case))
     starts = {placed: placed.known.copy() for placed in earlier.placed.values()}
     earlier.check(f"{first.op} alone")
@@ -34,6 +35,7 @@ def _lookalike(backend: Backend[Any], case: Call, random: Random, first: Call, s
 
 
 def _pairs(dtype: DType) -> Iterator[tuple[Call, Call, Mapping[int, int]]]:
+    """The first call, the second, and which argument of the first each shared argument of the second is."""
     x, dst, rows, columns = Buffer(dtype, _COUNT), out(dtype, _COUNT), (_ROWS, _COLS, 1), (1, _ROWS, _COLS)
     masked = call("apply_causality_mask", dtype, "", x, batch=1, queries=_ROWS, keys=_COLS, offset=2)
     yield masked, row_op("softmax", dtype, "an-offset", _ROWS, _COLS, data.TYPICAL), _RESULT

@@ -30,7 +30,7 @@ def row_op(
     bias: data.Data = data.TYPICAL,
     **options: Any,
 ) -> Call:
-    """A call of any of the three ops."""
+    """A call of `softmax`, `rms_norm` or `layer_norm`."""
     x = Buffer(dtype, rows * cols, values, shifts[1])
     buffers: list[Buffer | Within] = [x, Within(0)] if in_place else [out(dtype, rows * cols, shifts[0]), x]
     if op != "softmax":

@@ -15,7 +15,7 @@ _PARAMETERS: Final = {
     "rms_norm": (2,), "layer_norm": (2, 3), "add_rms_norm": (4,), "rope": (2, 3), "rope_i": (2, 3),
     "rope_and_cache": (6, 7), "attention": (4,),
 }  # fmt: skip
-"""Their positions among each op's arguments."""
+"""The positions of each op's parameters among its arguments."""
 
 
 def _changed(case: Call, suffix: str, positions: Sequence[int], **fields: Any) -> Call:
@@ -36,7 +36,7 @@ def _has_half_parameters(case: Call) -> bool:
 
 
 def _is_worth_repeating(case: Call) -> bool:
-    """The norms have every shape in both half types, and one is enough here. The largest would only cost time."""
+    """A norm has every shape in both half types, so repeat it in only one of them, and skip the largest."""
     if case.op not in ("rms_norm", "layer_norm"):
         return True
     is_its_turn = (case.dtype is float16) == stable_hash(case.label) % 2

@@ -40,7 +40,7 @@ def _taken_calls(
     formula: Callable[[tuple[Part, ...]], Formula],
     contents: Sequence[Sequence[data.Data]] = _CONTENTS,
 ) -> Iterator[Call]:
-    """Of a program of several parts if the backend takes it, and else of one for each part that it takes."""
+    """Calls of a program of several `parts` if the backend takes it, or else of each single part that it takes."""
 
     def calls(chosen: Sequence[Part]) -> list[Call]:
         made = [program_call(formula(tuple(chosen)), "", (25, 40), values=values) for values in contents]
@@ -74,7 +74,7 @@ def _kinds_of_no_op(dtype: DType) -> tuple[StepKind, ...]:
 
 
 def _declared_kinds_of_no_op(backend: Backend[Any], dtype: DType, random: Random) -> None:
-    """Each of those that the backend declares, with small whole numbers as the second operand too."""
+    """Each declared kind of step that exists only in programs, also with small integers as its second operand."""
     kinds = [kind for kind in _kinds_of_no_op(dtype) if kind in backend.step_kinds]
     formula = functools.partial(formulas.apart, dtype)
     _check_all(backend, random, list(_taken_calls(backend, kinds, formula, (*_CONTENTS, _SMALL_COUNTS))))
@@ -89,7 +89,7 @@ def _declared_casts(backend: Backend[Any], dtype: DType, random: Random) -> None
 
 
 def _fewest_kinds() -> Iterator[Call]:
-    """The layouts and rows of the other cases, for a backend that has little more than these kinds."""
+    """Many layouts and rows with programs of one add or one sum, which even a backend with few kinds takes."""
     shapes = (67,), (5, 33), (3, 1, 4, 16), (2, 3, 2, 1, 2, 3, 2, 3), (300, 257)
     added, summed = (formulas.apart(float32, (kind,)) for kind in ("add", "sum"))
     for each in pairs(shape=shapes, dst=WRITABLE_VIEWS, x=(*VIEWS, "one")):

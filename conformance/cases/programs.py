@@ -110,7 +110,7 @@ def _steps() -> Iterator[Case]:
 
 
 def _layouts(formula: Formula) -> Iterator[Case]:
-    """For `chain`, whose buffers are two destinations, x, y, a condition and z."""
+    """`formula` is a `chain`, whose buffers are two destinations, x, y, a condition and z."""
     sources = (*VIEWS, "channels-last", "one", "per-channel")
     for turn, each in enumerate(pairs(shape=_SHAPES, dst=(*WRITABLE_VIEWS, "channels-last"), x=sources)):
         if turn % 2 == formula.dtype.is_half:
@@ -161,7 +161,7 @@ def _rows() -> Iterator[Case]:
         norms[0], "far-from-zero", (4, 300), "dense", "dense", "row", values=(data.normal(1, 300), data.TYPICAL)
     )
     for rows in (31, 32):
-        # Enough long rows may each stay with one thread.
+        # With enough long rows, a backend may give each to one thread.
         yield program_call(norms[0], "long-rows", (rows, 33_000), "dense", "dense", "row")
     for shifts in ((1,), (0, 3, 1)):
         yield _misaligned(program_call(norms[1], "", (5, 256), "dense", "dense", "row"), *shifts)
@@ -233,7 +233,7 @@ def _drawn() -> Iterator[Case]:
 
 
 def _rows_with_gaps() -> Iterator[Case]:
-    """A row's lines do not merge, so it may take several passes. The rows lie along two axes themselves."""
+    """Rows of two axes that do not merge, so that a row may take several passes. Two more axes count the rows."""
     for number in range(24):
         draws = Draws("rows with gaps", number)
         formula = draws.one_of(formulas.masked_softmax, formulas.layer_norm)(float32)
@@ -261,7 +261,7 @@ def _corners() -> Iterator[Case]:
     sources: list[str | Layout] = ["one"] * 9
     sources.append(Layout((60_000,), (2,)))
     yield program_call(formulas.many_sources(float64, True), "long-rows", (32, 60_000), "per-row", *sources)
-    # A result that no cache holds may be written past it, in aligned pieces.
+    # A backend may write a result that is too large for the cache with streaming stores, which must be aligned.
     yield program_call(formulas.bias_residual(float64), "past-the-cache", (2049, 1025), "offset", "per-row", "row")
     yield from _rows_with_gaps()
     yield from _drawn()

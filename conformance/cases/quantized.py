@@ -45,7 +45,7 @@ _VALUES = {
 
 
 def _on_the_steps(k: int) -> data.Data:
-    """Values a hair short of an int8 step. Rounding moves them too little to hide a lost term or a truncation."""
+    """Values just short of whole int8 steps. Rounding barely moves them, so the tolerance cannot hide a lost term."""
     blocks_with_one_step = 1 if k % 256 else 8
 
     def draw(random: data.Random, dtype: DType, count: int) -> Array:
@@ -80,7 +80,7 @@ def packed_product(
 
 
 def _keeps_what_is_not_finite(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
-    """The codes of such a block are unspecified, so its scale must show it."""
+    """A block with a NaN or an infinity has unspecified codes, so its scale must show that it is not finite."""
     values = random.normal(0, 2, (4, 32, 32))
     for blocks, value in zip(values, (np.nan, np.inf, -np.inf), strict=False):
         np.fill_diagonal(blocks, value)
@@ -132,7 +132,7 @@ def _row_ranges(format: QuantFormat, dtype: DType) -> Iterator[Case]:
     for turn, (m, n, blocks) in enumerate(_RAGGED):
         sizes = m, n, blocks * BLOCK_FORMATS[format].block_values
         yield packed_product(format, dtype, "ragged,{}", sizes, shifts=(turn % 2, 1 + turn % 3))
-    # On the steps, eight blocks in a row share one. Here each has its own.
+    # `_on_the_steps` gives eight neighbouring blocks the same step. Here each block has its own.
     swelling = data.Data("uneven blocks", lambda random, _, count: random.normal(0, 1 + np.arange(count) // 32 % 7))
     for m in (1, 6, 40):
         yield packed_product(format, dtype, "uneven,{}", (m, 35, 512), swelling)

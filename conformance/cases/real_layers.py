@@ -28,7 +28,7 @@ from xnpy.core.plans import Attention, Pool
 
 _WINDOW: Final = 200
 _PRODUCTS: Final = ((4, 50_257, 64), (1, 260, 11_008), (4, 260, 4864), (130, 70, 2880), (70, 1030, 1152))
-"""(m, n, k): logits for a small batch, the way down from an inner width, and prompts."""
+"""(m, n, k): logits for a small batch, an MLP's down projections, and prompts."""
 
 
 def _attend_to_split_keys(dtype: DType, queries: int, group: int, keys: int, causal: bool, seen: str) -> Call:

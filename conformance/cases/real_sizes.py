@@ -34,7 +34,7 @@ _WIDTHS: Final = (384, 768, 1152, 1280, 1536, 2304, 2560, 2880, 3072, 3584, 5120
 _INNER_WIDTHS: Final = (4864, 8960, 11_008, 13_824, 14_336, 18_944, 28_672)
 _VOCABULARIES: Final = (30_522, 32_000, 50_257, 128_256, 151_936, 262_144)
 _POSITIONS: Final = (2049, 8191, 32_769, 65_539, 131_071)
-"""Past what a float16, an int16 and a uint16 hold exactly."""
+"""Positions past those that a float16, an int16 and a uint16 hold exactly."""
 _SPEECH: Final[dict[str, dict[str, Any]]] = {
     "waveform": {"channels": (1, 32, 1), "size": (4000,), "kernel": (10,), "stride": 5},
     "frames": {"channels": (1, 40, 1), "size": (3000,), "kernel": (400,), "stride": 160, "bias": False},

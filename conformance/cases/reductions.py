@@ -81,7 +81,7 @@ def _reductions() -> Iterator[Case]:
 
 
 def _unsigned_sums(dtype: DType) -> Iterator[Case]:
-    """Into whichever of int64 and uint64 the other cases do not use."""
+    """Sums into whichever of int64 and uint64 the other cases do not use."""
     result = int64 if dtype.summed is uint64 else uint64
     for op in ("reduce_sum", "cumulative_sum"):
         for sizes in ((9, 33, 1), (3, 65, 33)):
@@ -116,7 +116,7 @@ def _top_k(dtype: DType) -> Iterator[Case]:
         for name, values in _contents(dtype, sizes[1], ordering=True).items():
             if name not in ("lowest", "highest"):
                 yield along_axis("top_k", dtype, label(sizes, name, k=k), sizes, values, k=k)
-    # Or sort a line of up to a tile at once, and keep a share of each tile of a longer one, in one round or several.
+    # A sort may take a line of one tile whole, and keep the best of each tile of a longer one, in one round or several.
     for sizes, k in (
         ((2, 4096, 1), 4096), ((2, 4097, 2), 1024), ((2, 4097, 2), 1025), ((1, 17_000, 1), 1000), ((300, 257, 1), 9),
     ):  # fmt: skip

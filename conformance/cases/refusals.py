@@ -101,7 +101,7 @@ def _spans_all(case: Call) -> bool:
 
 
 def cases(good: Sequence[Case]) -> Iterator[Case]:
-    """Each op's first plain call with the most buffers is broken, so new cases go after it, or ids change meaning."""
+    """Breaks each op's first plain call with the most buffers. Add new cases after that call, or these change."""
     chosen: dict[str, Call] = {}
     for case in good:
         if isinstance(case, Call) and _is_plain(case) and _spans_all(case):

@@ -52,7 +52,7 @@ def _replayed(backend: Backend[Any], case: Call, random: Random, replays: int, u
         else:
             other.call()
             backend.release_memory()
-        # A replay that uses memory which it no longer holds is likely to meet these.
+        # If the replay writes to memory that it no longer holds, these new buffers are likely to lie there.
         litter = Operands(backend, case, dict.fromkeys(ours.placed))
         ours.check(when, replay)
         litter.check_untouched(f"replay {number} wrote to memory that was allocated after the capture")

@@ -40,7 +40,7 @@ _EACH_ROW: Final = {
 
 
 def for_each_row(rows: int, *names: str) -> dict[str, Buffer]:
-    """These options on the device, or all."""
+    """The named options, or all of them, as buffers with a value for each row."""
     return {
         name: Buffer(dtype, rows, values) for name, (dtype, values) in _EACH_ROW.items() if name in names or not names
     }

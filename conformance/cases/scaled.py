@@ -28,7 +28,7 @@ _POWERS: Final = data.Data("powers of two", lambda random, _, count: 2.0 ** rand
 
 
 def _on_the_steps(codes: DType, k: int) -> data.Data:
-    """Rows that rounding to `codes` leaves as they are, so that its tolerance hides nothing."""
+    """Rows that rounding to `codes` does not change, so that the tolerance for that rounding can hide no fault."""
 
     def draw(random: data.Random, _: DType, count: int) -> Array:
         values = random.integers(-7, 8, (count // k, k)) * (16.0 if codes is int8 else 64.0)

@@ -191,7 +191,7 @@ def _never_takes_it_over(backend: Backend[Any], dtype: DType, random: Random) ->
 
 
 def second_instance(backend: Backend[Any]) -> Backend[Any]:
-    """One that is made as the registry would make it."""
+    """Another instance of the backend on the same device, made as the registry would make it."""
     ordinal = backend.name.rpartition(":")[2]
     try:
         other: Backend[Any] = type(backend)(*[int(ordinal)] if ordinal.isdecimal() and int(ordinal) else [])

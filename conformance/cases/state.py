@@ -96,7 +96,7 @@ def _among_many_weights(backend: Backend[Any], case: Call, random: Random) -> No
 
 
 def _renewal(operands: Operands, random: Random, how: str) -> Callable[[], None]:
-    """Prepares to drop each input and make it anew with other values, so that the host allocates nothing in between."""
+    """A function that drops and remakes each input. The values are drawn now, so that they take no freed memory."""
     backend, drawn = operands.backend, draw(operands.case, random, inputs_of(operands.case))
     contents = {key: new for key, new in drawn.items() if new is not None}
     staged = {key: backend.from_numpy(new) for key, new in contents.items() if "copy" in how}
@@ -119,7 +119,7 @@ def _reallocated(backend: Backend[Any], case: Call, random: Random) -> None:
     operands = Operands(backend, case, draw(case, random), is_bare=True)
     for how in ("from_numpy", "alloc_uninit and copy", "alloc_uninit and upload"):
         with_old_values, with_new_values = _renewal(operands, random, how), _renewal(operands, random, how)
-        # An allocator such as malloc may first move a buffer to a gap that fits it better. There it stays.
+        # An allocator such as malloc may move a buffer to a better gap the first time, and reuse that address later.
         with_old_values()
         use(operands)
         with_new_values()

@@ -16,7 +16,7 @@ from xnpy.core.dtypes import float32
 WITH_A_WEIGHT: Final = (
     "gemm", "scaled_gemm", "quantized_gemm", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d",
 )  # fmt: skip
-"""It is their argument 2."""
+"""The ops whose argument 2 is a weight."""
 _CALLS_TO_WARM: Final = 12
 """A cache may wait for a few uses before it keeps something."""
 FEWEST_REPEATS: Final = 70
@@ -25,12 +25,12 @@ _ELEMENTS_TO_REPEAT: Final = 20_000_000
 
 
 def how_often(backend: Backend[Any], case: Call, calls: int) -> int:
-    """A default keeps no state, and the ops that it is made of have their own cases."""
+    """`calls` for the backend's own code, and 2 for a default, which keeps no state and is made of checked ops."""
     return calls if origin(backend, case.op) == "own" else 2
 
 
 def calls_of(operands: Operands, count: int) -> Iterator[int]:
-    """Makes the call so many times, each on the destinations as they are now, and yields its number."""
+    """Make the call `count` times, restoring the destinations before each, and yield the number of each call."""
     backend, destinations = operands.backend, [operands.placed[index] for index in range(operands.case.writes)]
     originals = [backend.from_numpy(each.known) for each in destinations]
     for number in range(1, count + 1):
@@ -41,11 +41,12 @@ def calls_of(operands: Operands, count: int) -> Iterator[int]:
 
 
 def use(operands: Operands) -> None:
-    """Often enough for a cache to keep something. Nothing is read back."""
+    """Make the call often enough for a cache to keep something. Nothing is read back."""
     list(calls_of(operands, how_often(operands.backend, operands.case, _CALLS_TO_WARM)))
 
 
 def warm(operands: Operands) -> None:
+    """`use`, and then read the buffers back."""
     use(operands)
     operands.read_back()
 
@@ -62,7 +63,10 @@ def in_turn(*steps: Callable[[], None]) -> None:
 def new_inputs(
     operands: Operands, random: Random, writer: Writer, keys: Sequence[Key] = (), device: Backend[Any] | None = None
 ) -> Callable[[], None]:
-    """Prepares a write of other values to these inputs, or to all. Preparing must not be what empties a cache."""
+    """A function that writes other values to the inputs in `keys`, or to all.
+
+    The values are staged now. Staging them later could itself empty a cache, and hide that the write does not.
+    """
     contents = draw(operands.case, random, keys or inputs_of(operands.case))
     backend = device or operands.backend
     writes = [writer(backend, operands.placed[key], new) for key, new in contents.items() if new is not None]
@@ -75,12 +79,12 @@ def is_quick(case: Call) -> bool:
 
 
 def is_sampled(case: Call) -> bool:
-    """One in twelve of the small calls, for their odd layouts and options. No other case has a say in the choice."""
+    """Picks one in twelve small calls, for their odd layouts and options. By id, so that new cases change no pick."""
     is_eligible = case.dtype in MODEL_DTYPES and not case.raises and 100 < case.size < 30_000
     return is_eligible and stable_hash(case.id) % 12 == 0
 
 
 def repeats_for(case: Call) -> int:
-    """As many as take little time."""
+    """How often to repeat the call: fewer times for a large one, to bound the time."""
     most = _MOST_REPEATS if case.dtype is float32 else _MOST_REPEATS // 4
     return min(max(_ELEMENTS_TO_REPEAT // case.size, FEWEST_REPEATS), most)

@@ -71,7 +71,7 @@ def _views(kind: str) -> Iterator[Case]:
 
 
 def _duplicates(kind: str) -> Iterator[Case]:
-    """Backends have several ways to find them, by the number of ids and the table's size. Sums must round once."""
+    """A backend finds duplicate ids in ways that depend on their number and the table's size. Sums must round once."""
     for shape, count, ids in (
         ((600, 40), 256, "shared"), ((600, 40), 257, "shared"), ((600, 40), 600, "shared"), ((9, 70), 900, "shared"),
         ((300, 2048), 64, "shared"), ((300, 2049), 64, "shared"), ((600, 5), 257, "dense"), ((300, 20), 300, "dense"),

@@ -40,7 +40,7 @@ class Typical(NamedTuple):
 
 
 def _typical(name: str, first: Call, *others: Call | dict[str, Any]) -> Typical:
-    """`others` are calls with the same kinds of buffer, or the options that change."""
+    """Each of `others` is a variant: a call with the same kinds of buffer, or just the options that change."""
     arguments = list(first.arguments)
     for other in others:
         for index, theirs in enumerate(other.arguments if isinstance(other, Call) else ()):
@@ -194,7 +194,7 @@ def _attention(dtype: DType) -> Iterator[Typical]:
 
 def _serving(dtype: DType) -> Iterator[Typical]:
     def starts(end: int) -> data.Data:
-        """Each has a range of its own, as a story may rewrite only some of them."""
+        """Each start is drawn from its own range, so that they still rise if a story rewrites only some of them."""
         return data.Data("rising", lambda random, _, n: (np.arange(n) * end + random.integers(0, end, n)) // n)
 
     sizes, heads = (2, 2, 1, 20, 70, 32, 32), (4, 2, 32, 32)
@@ -272,7 +272,7 @@ def _programs(dtype: DType) -> Iterator[Typical]:
 
 
 def _in_place(dtype: DType) -> Iterator[Typical]:
-    """A tuner that runs these twice adds twice."""
+    """Calls that update their input, which a backend gets wrong if it runs them twice to tune a kernel."""
     x, layouts = Buffer(dtype, _COUNT), binary_layouts(_SQUARE, _SQUARE, _SQUARE)
     for case in (
         call("unary", dtype, "", x, Within(0), kind="sin", count=_COUNT),

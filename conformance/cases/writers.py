@@ -16,7 +16,7 @@ from xnpy.core.layout import Layout
 from xnpy.core.storage import Storage
 
 Writer: TypeAlias = Callable[[Backend[Any], Placed, Array], Callable[[], None]]
-"""Prepares to give a buffer some or all of these values, and returns the function that does it."""
+"""Takes a buffer and new values, and returns a function that writes some or all of the values to the buffer."""
 
 
 def recorded(backend: Backend[Any], work: Callable[[Backend[Any]], None]) -> Callable[[], None]:
@@ -31,6 +31,7 @@ def recorded(backend: Backend[Any], work: Callable[[Backend[Any]], None]) -> Cal
 
 
 def _replay(replay: Callable[[], None], kept_alive: object) -> None:
+    """A partial of this keeps alive the buffers that the replay uses."""
     replay()
 
 
