@@ -18,6 +18,7 @@ from parts.lines import read_lines
 from parts.program import ExampleError, in_range, on_failure
 from parts.scores import not_finite
 from parts.sentence_settings import read_settings
+from parts.settings import read_json, read_tokenizer
 from xnpy import Tensor, nn
 
 FILES = "*.json", "model*.safetensors", "*_Pooling/config.json"
@@ -25,10 +26,10 @@ FILES = "*.json", "model*.safetensors", "*_Pooling/config.json"
 
 class Embedder:
     def __init__(self, folder: Path, device: xnpy.Backend, dtype: xnpy.DType) -> None:
-        config, self.device = program.read_json(folder / "config.json"), device
+        config, self.device = read_json(folder / "config.json"), device
         self.model = Bert(config, Checkpoint(xnpy.load(folder, device=device, dtype=dtype), dtype))
         self.settings = read_settings(folder, self.model.context)
-        self.tokenizer = program.read_tokenizer(folder / "tokenizer.json")
+        self.tokenizer = read_tokenizer(folder / "tokenizer.json")
         self.tokenizer.enable_truncation(self.settings.most_tokens)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

@@ -14,8 +14,9 @@ import xnpy
 from parts import program
 from parts.checkpoint import Checkpoint
 from parts.picture import read_image
-from parts.program import ExampleError, in_range, require
+from parts.program import ExampleError, in_range
 from parts.scores import on_host
+from parts.settings import list_of, read_json, require, require_value, typed
 from xnpy import Tensor, nn
 
 IMAGENET_NAMES = "microsoft/resnet-50"
@@ -75,7 +76,7 @@ class ResNet:
 
 
 def class_names(settings: dict[str, Any], classes: int) -> list[str]:
-    if own := program.list_of(settings, "label_names", str):
+    if own := list_of(settings, "label_names", str):
         if len(own) != classes:
             raise ExampleError(f"the model has {len(own)} label_names for {classes} classes")
         return own
@@ -83,23 +84,21 @@ def class_names(settings: dict[str, Any], classes: int) -> list[str]:
     if classes == 1000:
         # Without the hub, the numbers will do.
         with contextlib.suppress(ExampleError):
-            imagenet = program.read_json(program.locate(IMAGENET_NAMES, ("config.json",)) / "config.json")
-            names = program.typed(imagenet, "id2label", dict, {})
+            imagenet = read_json(program.locate(IMAGENET_NAMES, ("config.json",)) / "config.json")
+            names = typed(imagenet, "id2label", dict, {})
     return [names.get(str(index), f"class {index}") for index in range(classes)]
 
 
 def main(options: argparse.Namespace) -> None:
     device, dtype, folder = xnpy.backend(options.backend), xnpy.DType[options.dtype], program.locate(options.model)
-    settings = program.read_json(folder / "config.json")
-    require(
-        {"architecture": settings.get("architecture")},
-        "architecture",
-        *(f"resnet{depth}" for depth in (18, 26, 34, 50, 101, 152)),
+    settings = read_json(folder / "config.json")
+    require_value(
+        "architecture", settings.get("architecture"), *(f"resnet{depth}" for depth in (18, 26, 34, 50, 101, 152))
     )
     require(settings, "global_pool", "avg")
     require(settings, "model_args", {})
     # Older versions of timm wrote the recipe at the top level.
-    recipe = program.typed(settings, "pretrained_cfg", dict, settings)
+    recipe = typed(settings, "pretrained_cfg", dict, settings)
     image = xnpy.asarray(read_image(options.file, recipe), dtype=dtype, device=device)
     logits = ResNet(Checkpoint(xnpy.load(folder, device=device), dtype))(image[None])[0]
     scores = on_host(logits)

@@ -15,6 +15,7 @@ import xnpy
 from parts import audio, program
 from parts.checkpoint import Checkpoint
 from parts.scores import log_probability, on_host
+from parts.settings import read_json, read_tokenizer
 from parts.whisper_model import Whisper
 from parts.whisper_settings import Generation, read_generation
 
@@ -22,9 +23,7 @@ TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
 
 def load(folder: Path, device: xnpy.Backend, dtype: xnpy.DType) -> Whisper:
-    return Whisper(
-        program.read_json(folder / "config.json"), Checkpoint(xnpy.load(folder, device=device, dtype=dtype), dtype)
-    )
+    return Whisper(read_json(folder / "config.json"), Checkpoint(xnpy.load(folder, device=device, dtype=dtype), dtype))
 
 
 def _is_silence(no_speech: float, confidence: float, tokens: list[int], samples: audio.Samples) -> bool:
@@ -64,7 +63,7 @@ def transcribe(
 def main(options: argparse.Namespace) -> None:
     samples, device, folder = audio.read(options.file), xnpy.backend(options.backend), program.locate(options.model)
     model, settings = load(folder, device, xnpy.DType[options.dtype]), read_generation(folder)
-    tokenizer, tokens = program.read_tokenizer(folder / "tokenizer.json"), []
+    tokenizer, tokens = read_tokenizer(folder / "tokenizer.json"), []
     for window in audio.windows(samples, model.frames * audio.HOP):
         tokens += transcribe(model, window, settings, options.language)
     text = TIMESTAMP.sub("", tokenizer.decode(tokens)).strip()

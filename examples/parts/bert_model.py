@@ -4,8 +4,9 @@ from typing import Any
 
 import xnpy
 from parts.checkpoint import Checkpoint
-from parts.program import ExampleError, count, number, require
+from parts.program import ExampleError
 from parts.projections import Projections
+from parts.settings import count, number, require, require_value
 from xnpy import Tensor, nn
 
 
@@ -41,7 +42,7 @@ class Layer:
 
 class Bert:
     def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-        require({"model_type": settings.get("model_type")}, "model_type", "bert")
+        require_value("model_type", settings.get("model_type"), "bert")
         for key, *supported in (
             ("hidden_act", "gelu"), ("position_embedding_type", "absolute"), ("is_decoder", False),
             ("quantization_config", None), ("auto_map", None),

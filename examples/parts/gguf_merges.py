@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from parts.program import ExampleError, list_of, require, typed
+from parts.program import ExampleError
+from parts.settings import list_of, require_value, typed
 
 Encoder = Callable[[str], list[int]]
 
@@ -22,7 +23,7 @@ _WORDS = {"llama-bpe": _LLAMA3_WORDS, "qwen2": _LLAMA3_WORDS.replace("{1,3}", ""
 
 
 def byte_level(settings: dict[str, Any], ids: dict[str, int]) -> Encoder:
-    require({"pre": settings.get("pre")}, "pre", "smollm", "gpt-2", *_WORDS)
+    require_value("pre", settings.get("pre"), "smollm", "gpt-2", *_WORDS)
     if "merges" not in settings:
         raise ExampleError("the file lacks tokenizer.ggml.merges")
     pairs = (merge.partition(" ")[::2] for merge in dict.fromkeys(list_of(settings, "merges", str)))

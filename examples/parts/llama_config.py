@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from parts.program import ExampleError, count, list_of, number, require, typed
+from parts.program import ExampleError
+from parts.settings import count, list_of, number, require, require_value, typed
 
 Floats = npt.NDArray[np.floating[Any]]
 
@@ -79,12 +80,12 @@ def rotary_frequencies(theta: float, head_dim: int) -> Floats:
 
 
 def _scaled(frequencies: Floats, rope: dict[str, Any]) -> Floats:
-    kind = {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
-    require(kind, "rope_type", "default", "linear", "llama3")
-    if kind["rope_type"] == "default":
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    require_value("rope_type", kind, "default", "linear", "llama3")
+    if kind == "default":
         return frequencies
     slowed: Floats = frequencies / number(rope, "factor")
-    if kind["rope_type"] == "linear":
+    if kind == "linear":
         return slowed
     # Pairs that turn many times within the original context keep their speed, and those that turn little are slowed.
     turns = frequencies * number(rope, "original_max_position_embeddings") / (2 * math.pi)
@@ -118,7 +119,7 @@ def _with_window(config: Config, settings: dict[str, Any], family: str) -> Confi
         if len(kinds) != config.layers:
             raise ExampleError(f"the model has {len(kinds)} layer_types for {config.layers} layers")
         for kind in kinds:
-            require({"layer_types": kind}, "layer_types", "full_attention", *["sliding_attention"] * bool(window))
+            require_value("layer_types", kind, "full_attention", *["sliding_attention"] * bool(window))
         layers = {index for index, kind in enumerate(kinds) if kind == "sliding_attention"}
     elif window and family in ("qwen2", "qwen3"):
         layers = range(typed(settings, "max_window_layers", int, 0), config.layers)
@@ -144,7 +145,7 @@ def _as_gemma2(config: Config, settings: dict[str, Any]) -> Config:
 
 
 def from_transformers(settings: dict[str, Any]) -> Config:
-    require({"model_type": settings.get("model_type")}, "model_type", *_FAMILIES)
+    require_value("model_type", settings.get("model_type"), *_FAMILIES)
     family = settings["model_type"]
     settings = _FAMILIES[family] | settings
     for key, *supported in (

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from parts.llama_config import Config, Floats, rotary_frequencies
-from parts.program import ExampleError, count, number, require
+from parts.program import ExampleError
+from parts.settings import count, number, require, require_value
 from xnpy import Tensor, Weights, nn
 
 _ARCHITECTURES = "llama", "qwen2", "qwen3", "qwen3moe", "gemma2"
@@ -103,7 +104,7 @@ def _config(weights: Weights, architecture: str) -> Config:
 def read(weights: Weights) -> tuple[Config, dict[str, nn.Weight]]:
     """The configuration, and the weights under transformers' names. `weights` is emptied."""
     architecture = weights.metadata.get("general.architecture")
-    require({"general.architecture": architecture}, "general.architecture", *_ARCHITECTURES)
+    require_value("general.architecture", architecture, *_ARCHITECTURES)
     config, names = _config(weights, str(architecture)), _GEMMA_NAMES if architecture == "gemma2" else _NAMES
     return config, {
         re.sub(r"\w+", lambda part: names.get(part[0], part[0]), name): weights.pop(name) for name in list(weights)

@@ -12,8 +12,9 @@ from parts import llama_config, llama_gguf
 from parts.checkpoint import Checkpoint
 from parts.llama_config import Config
 from parts.llama_mlp import Experts, Mlp
-from parts.program import ExampleError, read_json
+from parts.program import ExampleError
 from parts.projections import Projections
+from parts.settings import read_json
 from xnpy import Backend, QuantFormat, Tensor, nn
 
 Attend = Callable[["Layer", Tensor, Tensor, Tensor], Tensor]

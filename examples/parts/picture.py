@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from parts import program
-from parts.program import ExampleError, require
+from parts.program import ExampleError, on_failure
+from parts.settings import list_of, number, require
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -64,10 +64,7 @@ def read_image(path: Path, recipe: dict[str, Any]) -> npt.NDArray[np.float32]:
     """The image upright, on white, resized, cropped to its centre and normalised, as (3, size, size)."""
     require(recipe, "interpolation", "bicubic", "bilinear")
     require(recipe, "crop_mode", "center", None)
-    shape, share = (
-        program.list_of(recipe, "input_size", int) or [3, 224, 224],
-        program.number(recipe, "crop_pct", 0.875),
-    )
+    shape, share = (list_of(recipe, "input_size", int) or [3, 224, 224], number(recipe, "crop_pct", 0.875))
     size = shape[-1]
     if shape != [3, size, size] or not 1 <= size <= 4096:
         raise ExampleError(f"the model's input_size must be [3, n, n] with n up to 4096, got {shape}")
@@ -77,6 +74,6 @@ def read_image(path: Path, recipe: dict[str, Any]) -> npt.NDArray[np.float32]:
     if (std <= 0).any():
         raise ExampleError(f"the model's std must be positive, got {recipe['std']!r}")
     # Pillow warns of photos from 89 megapixels on, which phones take. It still refuses twice that.
-    with program.on_failure(f"cannot read {path} as an image"), warnings.catch_warnings(action="ignore"):
+    with on_failure(f"cannot read {path} as an image"), warnings.catch_warnings(action="ignore"):
         image = _centre(_decode(path), math.floor(size / share), size, recipe.get("interpolation", "bicubic"))
     return np.asarray(((np.asarray(image) / 255 - mean) / std).transpose(2, 0, 1), np.float32)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parts.program import ExampleError, count, on_failure, read_json, read_text, require, typed
+from parts.program import ExampleError, on_failure
+from parts.settings import count, read_json, read_text, require, require_value, typed
 
 _POOLING_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 
@@ -38,7 +39,7 @@ def read_settings(folder: Path, context: int) -> SentenceSettings:
             [each["type"].rpartition(".")[2] for each in modules],
             [folder / each["path"] for each in modules],
         )
-    require({"modules": kinds}, "modules", ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+    require_value("modules", kinds, ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
     if paths[0] != folder or paths[1].parent != folder:
         raise ExampleError("modules.json must put the Transformer in the model's folder, and Pooling in a subfolder")
     general = read_json(folder / "config_sentence_transformers.json", optional=True)

@@ -8,7 +8,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from parts import token_bytes
-from parts.program import ExampleError, list_of, read_json, read_text, read_tokenizer, typed
+from parts.program import ExampleError
+from parts.settings import list_of, read_json, read_text, read_tokenizer, typed
 
 _ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"
 _CLASS_DEFAULTS = {

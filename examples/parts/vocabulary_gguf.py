@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from parts import gguf_merges, token_bytes
-from parts.program import ExampleError, list_of, require, typed
+from parts.program import ExampleError
+from parts.settings import list_of, require_value, typed
 
 
 class _Kind(enum.IntEnum):
@@ -69,7 +70,7 @@ def _unnamed_ends(ids: dict[str, int], named: dict[str, int]) -> set[int]:
 class GgufVocabulary:
     def __init__(self, metadata: dict[str, Any]) -> None:
         settings = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-        require({"tokenizer.ggml.model": settings.get("model")}, "tokenizer.ggml.model", "gpt2", "llama")
+        require_value("tokenizer.ggml.model", settings.get("model"), "gpt2", "llama")
         self.sentencepiece, self.tokens = settings["model"] == "llama", list_of(settings, "tokens", str)
         if "tokens" not in settings:
             raise ExampleError("the file lacks tokenizer.ggml.tokens")

@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import xnpy
 from parts.checkpoint import Checkpoint
-from parts.program import ExampleError, count, require, typed
+from parts.program import ExampleError
+from parts.settings import count, require, require_value, typed
 from xnpy import Tensor, nn
 
 KeysAndValues: TypeAlias = tuple[Tensor, Tensor]
@@ -76,7 +77,7 @@ class Layer:
 
 class Whisper:
     def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-        require({"model_type": settings.get("model_type")}, "model_type", "whisper")
+        require_value("model_type", settings.get("model_type"), "whisper")
         require(settings, "activation_function", "gelu")
         require(settings, "scale_embedding", False)
         width, self.bands, self.dtype = count(settings, "d_model"), count(settings, "num_mel_bins"), checkpoint.dtype

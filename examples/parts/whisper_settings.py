@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from parts import audio
-from parts.program import ExampleError, count, read_json, require, typed
+from parts.program import ExampleError
 from parts.scores import Scores
+from parts.settings import count, read_json, require, typed
 from parts.whisper_languages import CODES
 
 _NOT_IMPLEMENTED: dict[str, object] = {

@@ -7,7 +7,7 @@ import pytest
 from made_up import SIZE, sentencepiece_tokenizer
 from support import randomise
 
-from parts import program
+from parts.settings import read_json
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A cat sits on the mat.", "", "Naïve 漢字 🦙 [SEP]", "hi", "Shares fell on Monday, and then rose. " * 40]
@@ -36,7 +36,7 @@ def folder_with(seeded, tmp_path):
         shutil.copytree(seeded[1], tmp_path, dirs_exist_ok=True)
         (tmp_path / "1_Pooling").mkdir()
         usual = {"modules": MODULES, "sentence_bert_config": {"max_seq_length": 40}, "1_Pooling/config": {}}
-        config = program.read_json(tmp_path / "config.json") | files.get("config", {})
+        config = read_json(tmp_path / "config.json") | files.get("config", {})
         for name, content in (usual | files | {"config": config}).items():
             (tmp_path / f"{name}.json").write_text(json.dumps(content))
         return tmp_path

@@ -9,10 +9,11 @@ import pytest
 from made_up import SIZE, overflowing_at, reciter, spelled, write_model, write_settings
 
 import xnpy
-from parts import llama_config, program
+from parts import llama_config
 from parts.checkpoint import LARGEST_QUANTIZED, Checkpoint
 from parts.program import ExampleError
 from parts.sampling import NO_TOKEN, Sampler
+from parts.settings import read_json
 
 ABCD = spelled(b"abcd")
 
@@ -122,7 +123,7 @@ def test_text_names_and_arguments_cannot_drive_a_terminal(run, tmp_path):
      "tie_word_embeddings", "mlp_bias", "hidden_act", "max_position_embeddings"],
 )  # fmt: skip
 def test_a_config_value_of_the_wrong_type_is_named(tmp_path, key):
-    settings = program.read_json(write_settings(tmp_path) / "config.json")
+    settings = read_json(write_settings(tmp_path) / "config.json")
     for value in "false", [], [1], -1, 10**400, float("nan"):
         with pytest.raises(ExampleError, match=key):
             llama_config.from_transformers(settings | {key: value})

@@ -14,8 +14,9 @@ from tokenizers import pre_tokenizers
 
 import xnpy
 from parts import llama_config, llama_gguf, llama_model, llama_text
-from parts.program import ExampleError, read_json
+from parts.program import ExampleError
 from parts.sampling import Sampler
+from parts.settings import read_json
 
 IDS = np.random.default_rng(0).integers(0, 288, (2, 24))
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}

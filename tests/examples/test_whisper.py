@@ -7,6 +7,7 @@ from support import ROOT, python, randomise, relative_error
 
 import xnpy
 from parts import audio, program
+from parts.settings import read_json, read_tokenizer
 from parts.whisper_languages import CODES
 from parts.whisper_settings import Generation, read_generation
 
@@ -91,7 +92,7 @@ def edited(hub, tmp_path):
         for file in hub(TINY).iterdir():
             if file.name != name:
                 (tmp_path / file.name).symlink_to(file)
-        (tmp_path / name).write_text(json.dumps(program.read_json(hub(TINY) / name) | changes))
+        (tmp_path / name).write_text(json.dumps(read_json(hub(TINY) / name) | changes))
         return tmp_path
 
     return edit
@@ -124,7 +125,7 @@ def test_faint_speech_between_silent_windows_is_all_that_is_heard(hub, tiny, spe
     windows = audio.windows(np.float32(sound + hiss(1e-6, 100)[: len(sound)]), 30 * audio.RATE)
     before, spoken, after = (whisper.transcribe(model, window, settings) for window in windows)
     assert before == after == []
-    assert "going to the market" in program.read_tokenizer(hub(TINY) / "tokenizer.json").decode(spoken)
+    assert "going to the market" in read_tokenizer(hub(TINY) / "tokenizer.json").decode(spoken)
 
 
 def test_speech_under_louder_noise_is_not_steady(speech):
@@ -218,7 +219,7 @@ def test_a_wrong_model_setting_is_named(edited, speech, name, key, value):
 
 
 def test_text_shows_no_escape_codes_or_timestamps(hub, speech, monkeypatch, capsys):
-    tokens = program.read_tokenizer(hub(TINY) / "tokenizer.json").encode("<|0.00|>a\x1b[2Jb").ids
+    tokens = read_tokenizer(hub(TINY) / "tokenizer.json").encode("<|0.00|>a\x1b[2Jb").ids
     monkeypatch.setattr(whisper, "transcribe", lambda *_: tokens)
     main("--model", hub(TINY), speech)
     assert capsys.readouterr().out == "a\\x1b[2Jb\n"
