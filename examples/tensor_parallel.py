@@ -74,20 +74,16 @@ def share(total: int, units: int) -> slice:
     return slice(*(units * rank // WORLD.size * (total // units) for rank in (WORLD.rank, WORLD.rank + 1)))
 
 
-def copied(x: Tensor) -> Tensor:
-    """A view would keep the whole weight alive."""
-    return xnpy.astype(x, x.dtype, copy=True)
-
-
 def cut(weight: nn.Weight, rows: slice, columns: slice) -> nn.Weight:
+    """A copy of part of a weight. A view would keep the whole weight alive."""
     if isinstance(weight, Tensor):
-        return copied(weight[rows, columns])
+        return weight[rows, columns].copy()
     block = weight.block_values
     if columns.start % block or columns.stop % block:
         raise ExampleError(f"quantized weights cannot be split among {WORLD.size} ranks in whole blocks of {block}")
     block_bytes = weight.packed.shape[1] * block // weight.shape[1]
     start, stop = (column // block * block_bytes for column in (columns.start, columns.stop))
-    return QuantizedTensor(copied(weight.packed[rows, start:stop]), weight.format)
+    return QuantizedTensor(weight.packed[rows, start:stop].copy(), weight.format)
 
 
 class Shard(Checkpoint):

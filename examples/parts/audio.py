@@ -84,5 +84,5 @@ def log_mel(samples: Samples, frames: int, bands: int, device: Backend) -> Tenso
     framed = xnpy.as_strided(nn.pad(sound, (FRAME // 2, FRAME // 2), mode="reflect"), (FRAME, frames), (1, HOP))
     power = xnpy.sum(xnpy.square(basis @ framed), axis=0)
     mel = xnpy.asarray(_mel_filters(bands), dtype=xnpy.float32, device=device) @ power
-    bels = xnpy.log(xnpy.maximum(mel, 1e-10)) / np.log(10)
+    bels = xnpy.log10(xnpy.maximum(mel, 1e-10))
     return (xnpy.maximum(bels, xnpy.max(bels) - 8) + 4) / 4

@@ -25,13 +25,13 @@ def _as_one(layers: list[nn.Linear]) -> nn.Linear:
 
 
 class Projections:
-    """Layers with one input. Neighbours in one format become one product; a mix often gives v a finer one."""
+    """Layers with one input. Neighbours in one format become one product. In a GGUF file, v often has its own."""
 
     def __init__(self, *layers: nn.Linear) -> None:
         runs = [list(run) for _, run in itertools.groupby(layers, lambda layer: format_of(layer.weight))]
         self.sizes, self.layers = [layer.weight.shape[0] for layer in layers], [_as_one(run) for run in runs]
-        self.edges = tuple((0, *itertools.accumulate(layer.weight.shape[0] for layer in run)) for run in runs)
+        self.cuts = tuple(tuple(itertools.accumulate(layer.weight.shape[0] for layer in run[:-1])) for run in runs)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        outputs = zip([layer(x) for layer in self.layers], self.edges, strict=True)
-        return [output[..., a:b] for output, edges in outputs for a, b in itertools.pairwise(edges)]
+        products = zip([layer(x) for layer in self.layers], self.cuts, strict=True)
+        return [output for product, cuts in products for output in xnpy.split(product, cuts, axis=-1)]
