@@ -31,9 +31,9 @@ STEPS_PER_READ = 16
 
 
 def replaying(step: Callable[[], None], device: xnpy.Backend) -> Callable[[], None]:
-    """A function that replays `step`, which may run meanwhile."""
+    """A function that replays `step`. Making it may run `step`, so reset the state afterwards."""
     if device.name == "cpu":
-        # There fusing a step saves less than it costs `compile` to check, in each call, that the model is unchanged.
+        # `compile` checks in each call that the model is unchanged. On the CPU that costs more than fusing saves.
         return xnpy.capture(step)
     fast = xnpy.compile(step)
     for _ in range(WARM_UP_STEPS):
@@ -44,7 +44,7 @@ def replaying(step: Callable[[], None], device: xnpy.Backend) -> Callable[[], No
 def generate(
     model: Llama, prompt: list[int], max_tokens: int, sampler: Sampler, stop_ids: Container[int], compile: bool = True
 ) -> Iterator[int]:
-    """Get ready, and return an iterator over the new tokens, up to and including one of `stop_ids`."""
+    """Set up the cache and the replay now, and return an iterator over the new tokens. A stop token is the last."""
     end = len(prompt) + max_tokens
     state, ids = model.start(end), xnpy.asarray([prompt], device=model.device)
     places = xnpy.arange(end, device=model.device)
@@ -53,7 +53,7 @@ def generate(
     def choose(hidden: xnpy.Tensor) -> None:
         choice = sampler(model.logits(hidden[:, -1]), state.lengths)
         chosen[...] = xnpy.where(places == state.lengths, choice, chosen)
-        # A step may follow before the host has seen a NO_TOKEN.
+        # The next step may run before the host has seen a NO_TOKEN, so it needs a valid id.
         token[0] = xnpy.maximum(choice, 0)
 
     def advance() -> None:

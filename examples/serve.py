@@ -54,7 +54,7 @@ def limits_for(options: argparse.Namespace, model: Llama, prompts: Sequence[Sequ
     step_tokens = min(options.step_tokens or step_tokens, sum(map(len, prompts)))
     batch, size = min(options.batch or batch, len(prompts), step_tokens), page_bytes(model, options.page_size)
     pages = min(options.pages or max(cache_bytes // size, needs[0]), sum(needs[:batch]))
-    # A step needs memory too.
+    # Shrink the default cache until it fits, with 1 GiB left for a step's activations.
     while is_gpu(model) and not options.pages and pages > 1 and not can_allocate(model.device, pages * size + GIB):
         pages = pages * 7 // 8
     most_pages = max((need for need in needs if need <= pages), default=1)
@@ -66,7 +66,7 @@ def generate(
 ) -> Iterator[tuple[int, dict[int, list[int]]]]:
     """After each read-back, give the number of new tokens so far, and the tokens of the prompts that have just ended.
 
-    Those include the last one, which may be one of `stop_ids` or NO_TOKEN.
+    A prompt's tokens include the one that ended it, which may be one of `stop_ids` or NO_TOKEN.
     """
     if not (prompts and max_tokens):
         yield 0, {request: [] for request in range(len(prompts))}
@@ -117,7 +117,7 @@ def prepare(
     options: argparse.Namespace, model: Llama, text: "Text", results: Results
 ) -> tuple[dict[int, list[int]], Limits]:
     """The prompts that can be completed, by line, and the limits for them. The others get an error as their result."""
-    # A missing or broken chat template is the model's fault, and is not to be reported for each line.
+    # Try the chat template once, so that a missing or broken one ends the program and does not fail each line.
     text.encode("a", chat=options.chat)
     prompts = {}
     for line, words in results.lines.items():

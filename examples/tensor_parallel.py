@@ -39,7 +39,7 @@ BLOCK = 32
 
 
 def exchanged(x: Tensor, collective: Callable[[Any], None]) -> Tensor:
-    """A contiguous x after a collective that works in place. Not every MPI can reach a device's memory."""
+    """Run an in-place collective on a contiguous x. A device's x goes through the host, as MPI may not reach it."""
     if isinstance(x.device, CpuBackend):
         collective(x)
         return x
@@ -60,7 +60,7 @@ class SummedLinear(nn.Linear):
 
 
 class FirstRankSampler(Sampler):
-    """Ranks that rounded differently could otherwise part ways, and one would wait for ever.
+    """All ranks take rank 0's token. If rounding made them choose differently, one could wait for ever.
 
     NO_TOKEN is shared like any id, so that all ranks stop at the same step.
     """
@@ -133,7 +133,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 def main_or_abort(options: argparse.Namespace) -> None:
-    """Any failure but those that the ranks agreed on leaves the others inside a collective."""
+    """Abort all ranks on a failure that only this one sees, since the others would wait in a collective for ever."""
     try:
         main(options)
     except ExampleError:

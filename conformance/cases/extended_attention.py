@@ -159,10 +159,8 @@ def paged(
     sizes = {"packed_sequences": len(keys) if has_starts else None, "most_pages": table.shape[1]}
     plan = ExtendedAttention(q, k, v, **sizes, **{"causal": True, "merge_heads": True, **settings})
     options = {"page_size": page_size, "has_starts": has_starts, "margin": margin, "sinks": sinks, **settings}
-    pages, kv_len = (
-        (_nan_outside(dtype, each, is_used) for each in (k, v)),
-        Buffer(integers, len(keys), data.values(*keys)),
-    )
+    pages = (_nan_outside(dtype, each, is_used) for each in (k, v))
+    kv_len = Buffer(integers, len(keys), data.values(*keys))
     block_table = Buffer(integers, table.size, data.computed("pages in any order", lambda _: table.ravel()))
     further = None, kv_len, _sinks(dtype, sinks, q_heads), q_starts, None, block_table
     name = label("paged", name, heads, views, integers, **options)

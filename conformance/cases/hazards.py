@@ -165,10 +165,8 @@ def _indexing() -> Iterator[Case]:
 def _hazard_tiny_block(backend: Backend[Any], dtype: DType, random: data.Random) -> None:
     """A block of zeros comes back as zeros, and one of 1e-39, whose 1/d overflows, comes back finite."""
     for format in PACKABLE_FORMATS:
-        packed, back = (
-            backend.alloc_uninit(uint8, count=packed_bytes(format, 64)),
-            backend.alloc_uninit(dtype, count=64),
-        )
+        packed = backend.alloc_uninit(uint8, count=packed_bytes(format, 64))
+        back = backend.alloc_uninit(dtype, count=64)
         backend.quantize(packed, backend.from_numpy(np.repeat(np.float32([0, 1e-39]), 32)), format=format, count=64)  # type: ignore[arg-type]
         backend.dequantize(back, packed, format=format, count=64)
         require(not backend.to_numpy(back).any(), f"{format} gave {backend.to_numpy(back)}")

@@ -107,11 +107,9 @@ def _large_rows(backend: Backend[Any], dtype: DType, random: Random) -> None:
 
 def _large_rotation(backend: Backend[Any], dtype: DType, random: Random) -> None:
     """rope in place on more than 2**31 elements, with cos 2 and sin 0."""
-    table, cos, sin = (
-        _table(backend, dtype),
-        backend.cst(dtype, value=2, count=_COLS),
-        backend.cst(dtype, value=0, count=_COLS),
-    )
+    table = _table(backend, dtype)
+    cos = backend.cst(dtype, value=2, count=_COLS)
+    sin = backend.cst(dtype, value=0, count=_COLS)
     backend.rope(table, table, cos, sin, plan=Rope((1, _ROWS, 512, 128), table_rows=512))
     _require_all(backend, table, 0, 0, 2**31)
     _require_all(backend, table, 18, 2**31)

@@ -164,10 +164,8 @@ def _encode(model: _Model, random: Random, wrap: Wrapper) -> None:
         model.add(**{f"norm{layer}": random.uniform(0.5, 1.5, width), f"bias{layer}": random.normal(0, 0.3, width)})
     encode = wrap(_encoder)
     for number in range(_CALLS):
-        tokens, keep = (
-            random.integers(0, _VOCABULARY, (3, steps)),
-            np.arange(steps) <= random.integers(0, steps, (3, 1)),
-        )
+        tokens = random.integers(0, _VOCABULARY, (3, steps))
+        keep = np.arange(steps) <= random.integers(0, steps, (3, 1))
         model.before_call(number)
         got = encode(model.tensors, model.tensor(tokens), model.tensor(keep))
         model.check(number, got, reference.encoder(model.arrays, tokens, keep))

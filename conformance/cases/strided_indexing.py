@@ -81,15 +81,11 @@ def _duplicates(kind: str) -> Iterator[Case]:
         ((9, 1024), 512, "shared"), ((9, 1025), 512, "shared"),
     ):  # fmt: skip
         dim = shape[0]
-        rows, small = (
-            data.values(7, -1, 7 - dim, dim - 1, 0, 3, 7),
-            {"values": data.values(0.01), "start": data.values(32)},
-        )
+        rows = data.values(7, -1, 7 - dim, dim - 1, 0, 3, 7)
+        small = {"values": data.values(0.01), "start": data.values(32)}
         for dtype, table in (float16, "dense"), (bfloat16, "padded" if dim > 600 else "transposed"):
-            plan, name = (
-                indexing_plan(shape, 0, count, table, "dense", ids),
-                label(shape, count=count, table=table, ids=ids),
-            )
+            plan = indexing_plan(shape, 0, count, table, "dense", ids)
+            name = label(shape, count=count, table=table, ids=ids)
             yield strided_call(kind, dtype, label("scattered", name), plan)
             yield strided_call(
                 kind, dtype, label("duplicates", name), plan, int32, rows, **small if kind == "add" else {}

@@ -10,7 +10,7 @@ from xnpy import QuantFormat, Tensor, nn
 LARGEST_QUANTIZED = {
     "q4_0": 8 * 65504, "q4_1": 65504, "q5_0": 16 * 65504, "q5_1": 65504, "q8_0": 127 * 65504, "mxfp4": 2.0**127,
 }  # fmt: skip
-"""What each format that xnpy writes can hold. A block's scale or minimum is a float16, but for MXFP4's."""
+"""The largest value in each format that xnpy writes. A block's scale and minimum are float16, except in MXFP4."""
 
 
 def _cast(name: str, weight: nn.Weight, dtype: xnpy.DType) -> Tensor:
@@ -31,7 +31,7 @@ def _quantized(name: str, weight: Tensor, format: QuantFormat) -> nn.Weight:
 
 
 class Checkpoint:
-    """Each weight is converted as it is taken, and its stored form let go."""
+    """The weights that are `left` to take. Each is converted as it is taken, and its stored form is then freed."""
 
     def __init__(
         self, weights: Mapping[str, nn.Weight], dtype: xnpy.DType, quantize: QuantFormat | None = None
@@ -67,7 +67,7 @@ class Checkpoint:
         )
 
     def finish(self, *harmless: str) -> None:
-        """Refuse leftovers, but for those whose names end in one of `harmless`."""
+        """Refuse any weight that was not taken, unless its name ends in one of `harmless`."""
         if unused := sorted(name for name in self.left if not name.endswith(harmless)):
             raise ExampleError(
                 f"the weights hold {len(unused)} tensors that this program would ignore, such as {unused[0]}"

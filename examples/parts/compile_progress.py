@@ -43,7 +43,7 @@ class _Line(logging.Handler):
         try:
             print(text, end="", file=self._stream, flush=True)
         except OSError:
-            # The program goes on without the line. That stays in the buffer, so the flush at exit would fail too.
+            # Go on without the line. Point the stream at the null device, or the flush at exit would fail too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 

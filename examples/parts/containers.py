@@ -1,4 +1,4 @@
-"""What FFmpeg passes over in silence: where joined sound files meet, and whether a WAV or Ogg file is whole.
+"""What FFmpeg does not report: where joined sound files meet, and whether a WAV or Ogg file is whole.
 
 Containers go by FFmpeg's names.
 """
@@ -44,7 +44,7 @@ def joined_files(data: bytes, container: str, first_packet: int) -> Iterator[byt
 
 
 def length_error(data: bytes, container: str) -> float:
-    """The seconds by which a whole file may fall short of FFmpeg's duration. That of the others is only a guess."""
+    """The seconds by which a whole file may fall short of FFmpeg's duration, or infinity if that is a guess."""
     if container == "mp3" and (frame := _MP3_LENGTH_FRAME.match(data)):
         # FFmpeg stops believing this frame when the file has grown a sixteenth past the size in it.
         size = re.match(rb"\x00\x00[\x03\x07\x0b\x0f].{4}(.{4})", data[frame.end() : frame.end() + 11], re.DOTALL)
@@ -76,9 +76,9 @@ def outruns_its_header(wav: bytes) -> bool:
 
 
 def is_cut_off(data: bytes, container: str) -> bool:
-    """For the two containers whose duration FFmpeg fits to the bytes that are left."""
+    """Whether a WAV or Ogg file lacks its end. FFmpeg hides that, as it fits their duration to the bytes it finds."""
     if container == "wav":
-        # The size is held against the whole file, as some programs count the header into it.
+        # Compare the stated size with the whole file, as some programs count the header into it.
         return len(data) < _wav_data(data)[1] < _UNKNOWN_LENGTH
     if container == "ogg":
         page = data[data.rfind(b"OggS\x00") :]

@@ -41,7 +41,7 @@ def byte_level(settings: dict[str, Any], ids: dict[str, int]) -> Encoder:
 def _merged(text: str, scores: dict[str, float]) -> list[str]:
     """Keep joining the two neighbours whose union scores highest, and of a tie the leftmost.
 
-    tokenizers has no ties among its merges, while some files give every token the same score.
+    The tokenizers package cannot do this: its merges have no ties, and some files give every token the same score.
     """
     end_of = {start: start + 1 for start in range(len(text))}
     start_of = {end: start for start, end in end_of.items()}

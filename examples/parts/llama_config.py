@@ -48,6 +48,7 @@ class Config:
     output_norms: bool = False
     """The results of attention and of the MLP are normalised too."""
     gains_less_one: bool = False
+    """Whether the file stores each norm's gain minus 1."""
     embedding_scale: float | None = None
     attention_scale: float | None = None
     attention_softcap: float | None = None
@@ -60,7 +61,7 @@ class Config:
             raise ExampleError(f"a token cannot use {self.experts_used} of the model's {self.experts} experts")
 
     def as_gemma2(self, query_size: float, attention_softcap: float | None, logit_softcap: float | None) -> "Config":
-        """Its scores are divided by the root of `query_size`, which need not be the size of a head."""
+        """With Gemma 2's layers. Scores are divided by the root of `query_size`, which may differ from head_dim."""
         return replace(
             self,
             activation="gelu_tanh",
@@ -73,7 +74,7 @@ class Config:
 
 
 def rotary_frequencies(theta: float, head_dim: int) -> Floats:
-    # This table is made before any weight's shape has confirmed the size.
+    # No weight's shape has confirmed head_dim yet, and a damaged file must not make a huge table.
     if head_dim > 2**16:
         raise ExampleError(f"the model's configuration gives heads an impossible size of {head_dim}")
     return np.asarray(theta ** -(np.arange(0, head_dim, 2) / head_dim))

@@ -51,7 +51,7 @@ def _with_experts(config: Config, settings: dict[str, Any]) -> Config:
 
 
 def _as_gemma2(config: Config, settings: dict[str, Any]) -> Config:
-    """The converter has added 1 to the norms' gains."""
+    """`gains_less_one` stays off, since the converter to GGUF has already added 1 to the norms' gains."""
     require(settings, "attention.sliding_window_pattern", 2)
     # The file lacks the scale of the scores. llama.cpp knows the one model where it is unusual, 27B, by its depth.
     query_size = config.width // config.heads if config.layers == 46 else config.head_dim

@@ -34,7 +34,7 @@ class State:
 
 def _norm(config: Config, checkpoint: Checkpoint, name: str, size: int) -> nn.RMSNorm:
     if config.gains_less_one:
-        # A half type would round the sum.
+        # Add the 1 in the compute type, as a half type would round the sum.
         return nn.RMSNorm(checkpoint.tensor(f"{name}.weight", size, dtype=checkpoint.dtype.compute) + 1, eps=config.eps)
     return nn.RMSNorm(checkpoint.tensor(f"{name}.weight", size), eps=config.eps)
 
@@ -66,7 +66,7 @@ class Layer:
             "softcap": config.attention_softcap,
             "window": config.window if index in config.windowed_layers else None,
         }
-        # The weights that were joined would stay in the cache of freed memory.
+        # Joining q, k and v has freed their separate weights, which the backend would otherwise keep cached.
         self.out.weight.device.release_memory()
 
     def __call__(self, x: Tensor, attend: Attend) -> Tensor:

@@ -16,13 +16,13 @@ class Vocabulary(Protocol):
     stop_ids: frozenset[int]
     chat_template: str
     special_tokens: Mapping[str, object]
-    """Under the names that a chat template knows them by."""
+    """The special tokens, under the names that a chat template knows them by."""
 
     def encode(self, text: str, *, chat: bool) -> list[int]:
         """`chat` says that a template wrote the text, and may have put in the first token itself."""
 
     def spell(self, token: int, *, first: bool = False) -> bytes:
-        """What a token adds to a text: nothing if it is special, and maybe less a space if it is the first."""
+        """The bytes that a token adds to a text. A special one adds none, and the `first` may lose a leading space."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Text:
 
     def stream(self, prompt: list[int], new: Iterable[int]) -> Iterator[str]:
         """The text of the new tokens, in pieces that are whole characters."""
-        # The streams of tokenizers lose the whole characters next to a broken one, and slow down on a run of those.
+        # Not the tokenizers package's stream, which loses good characters next to a broken one, and is slow on many.
         decoder, spell = codecs.getincrementaldecoder("utf-8")(errors="replace"), self.vocabulary.spell
         first = not any(map(spell, prompt))
         for token in new:

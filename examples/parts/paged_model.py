@@ -25,9 +25,9 @@ def _padded(values: Ints, size: int, filler: int = 0) -> Ints:
 
 class PagedModel:
     def __init__(self, model: Llama, limits: Limits, sampler: Sampler, *, replay: bool) -> None:
-        """With `replay`, steps are padded and compiled. That pays where the host is the limit, as beside a GPU."""
+        """With `replay`, steps are padded and compiled. That pays on a GPU, where the host is the bottleneck."""
         self.model, self.limits, self.sampler, self.replay = model, limits, sampler, replay
-        # The page after the scheduler's takes the keys of padding.
+        # One extra page, which the scheduler does not know, takes the keys and values of padding tokens.
         shape = limits.pages + 1, limits.page_size, model.config.kv_heads, model.config.head_dim
         self.pages = [[xnpy.empty(shape, dtype=model.dtype, device=model.device) for _ in "kv"] for _ in model.layers]
         self.tables = model.rotary_tables(limits.most_pages * limits.page_size)
@@ -75,6 +75,6 @@ class PagedModel:
         if not one_each:
             hidden = xnpy.take(hidden, starts[1:] - 1, axis=0)
         chosen = self.sampler(model.logits(hidden), lengths, seeds)
-        # A step may follow before the host has seen a NO_TOKEN.
+        # The next step may run before the host has seen a NO_TOKEN, so it needs a valid id.
         self.last_chosen[: len(chosen)] = xnpy.maximum(chosen, 0)
         return chosen

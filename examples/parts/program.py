@@ -51,7 +51,7 @@ def parser_for(description: str | None, default_model: str) -> argparse.Argument
 
 
 def in_range(kind: Callable[[str], float], low: float, high: float = 2**63) -> Callable[[str], float]:
-    """An argparse type."""
+    """An argparse type for a number from `low` to `high`."""
 
     def number(text: str) -> float:
         if not low <= (value := kind(text)) <= high:
@@ -77,7 +77,7 @@ def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentPar
         with contextlib.nullcontext() if options.json else compile_progress.shown():
             main(options)
     except BrokenPipeError:
-        # The reader has gone, so the flush at exit would fail too.
+        # The reader has gone. Point stdout at the null device, or the flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except FAILURES as error:
@@ -88,7 +88,7 @@ def run(main: Callable[[argparse.Namespace], None], parser: argparse.ArgumentPar
 
 @contextlib.contextmanager
 def on_failure(message: str) -> Iterator[None]:
-    """For a library at work on a user's input: whatever it raises becomes `message`, followed by the reason."""
+    """Wraps a library's work on a user's input: whatever it raises becomes `message`, followed by the reason."""
     try:
         yield
     except (ExampleError, KeyboardInterrupt):

@@ -6,7 +6,7 @@ import xnpy
 from xnpy import Tensor, nn
 
 NO_TOKEN = -1
-"""Stands for the choice among logits that hold NaN or have overflowed, so that checking needs no second download."""
+"""The id for a row whose logits hold NaN or have overflowed. So checking them needs no second read-back."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Sampler:
 
     def __call__(self, logits: Tensor, step: int | Tensor, seeds: Tensor | None = None) -> Tensor:
         """A token id or NO_TOKEN for each row of (rows, vocabulary). `seeds` gives each row a seed of its own."""
-        # Any colder and the division would overflow, and the choice is the greedy one anyway.
+        # Dividing by so small a temperature would overflow, and would pick the largest logit anyway.
         if self.temperature < 1e-20:
-            # argmax prefers a NaN to any number, so the winner speaks for all the logits.
+            # argmax prefers a NaN to any number, so only the winning logit needs to be checked.
             choice = xnpy.argmax(logits, axis=-1, keepdims=True)
             # Times 0, an infinity is NaN too. That takes fewer kernels than `isfinite`.
             return xnpy.where(xnpy.isnan(xnpy.take_along_axis(logits, choice, axis=-1) * 0), NO_TOKEN, choice)[:, 0]

@@ -18,7 +18,7 @@ class Limits:
     """How many requests run at once."""
     step_tokens: int
     most_pages: int
-    """Of one request."""
+    """The most pages that one request may have."""
 
 
 def pages_for(prompt_tokens: int, max_tokens: int, page_size: int) -> int:
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     """Each running request has a row, and some of the tokens."""
 
     ids: Ints
-    """The host may not have seen a new token yet. So a negative id stands for what row id + batch last chose."""
+    """A negative id stands for the token that row `id + batch` chose last, as the host may not have seen it yet."""
     positions: Ints
     slots: Ints
     """For each token, its page times the page size, plus its place in that page."""
@@ -40,6 +40,7 @@ class Step(NamedTuple):
     lengths: Ints
     """For each row, its tokens in the cache after this step."""
     table: Ints
+    """For each row, its pages."""
     choosing: Ints
     """The requests that get a new token. Only the last row can be left out, when it has more of its prompt to come."""
 
@@ -81,7 +82,7 @@ class Scheduler:
             self.started += 1
 
     def end(self, requests: Ints | list[int]) -> None:
-        """Free the rows and pages of those that still run. Steps run in order, so later ones may use them at once."""
+        """Free the rows and pages of any of `requests` that still run. Steps run in order, so the next may use them."""
         ending = np.isin(self.running, requests)
         for request, row in zip(self.running[ending], self.table[ending], strict=True):
             self.free += row[: self.needs[request]].tolist()

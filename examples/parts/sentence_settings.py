@@ -35,10 +35,8 @@ def _pooling(settings: dict[str, Any]) -> str:
 def read_settings(folder: Path, context: int) -> SentenceSettings:
     with on_failure(f"{folder / 'modules.json'} does not list the parts of a sentence-transformers model"):
         modules = json.loads(read_text(folder / "modules.json"))
-        kinds, paths = (
-            [each["type"].rpartition(".")[2] for each in modules],
-            [folder / each["path"] for each in modules],
-        )
+        kinds = [each["type"].rpartition(".")[2] for each in modules]
+        paths = [folder / each["path"] for each in modules]
     require_value("modules", kinds, ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
     if paths[0] != folder or paths[1].parent != folder:
         raise ExampleError("modules.json must put the Transformer in the model's folder, and Pooling in a subfolder")

@@ -119,7 +119,7 @@ class FolderVocabulary:
         listed: list[AddedToken],
         afresh: bool,
     ) -> None:
-        """Add what tokenizer.json lacks or describes otherwise. A tokenizer class adds every token `afresh`."""
+        """Add the tokens that tokenizer.json lacks or describes differently, or with `afresh` all of them."""
         special, built_in = [*named.values(), *listed], list(self.tokenizer.get_added_tokens_decoder().values())
         added, kept = _added_tokens(folder, settings, special + built_in), set() if afresh else set(map(repr, built_in))
         new = [token for token in built_in + added if repr(token) not in kept]

@@ -56,11 +56,9 @@ class Attention:
 
 class Layer:
     def __init__(self, checkpoint: Checkpoint, settings: dict[str, Any], side: str, index: int) -> None:
-        name, width, hidden = (
-            f"model.{side}.layers.{index}",
-            count(settings, "d_model"),
-            count(settings, f"{side}_ffn_dim"),
-        )
+        name = f"model.{side}.layers.{index}"
+        width = count(settings, "d_model")
+        hidden = count(settings, f"{side}_ffn_dim")
         heads = count(settings, f"{side}_attention_heads")
         if width % heads:
             raise ExampleError(f"the model's {side}_attention_heads, {heads}, does not divide its d_model, {width}")

@@ -38,7 +38,7 @@ class _Faults(threading.local):
     """Where the calling thread's kernels report a bad id."""
 
     record: OpenClStorage | None = None
-    """Kept until it holds a bad id, so that a replay allocates no new one."""
+    """The buffer that kernels write to. It is reused until it holds a bad id, so that a replay allocates none."""
     is_unread: bool = False
     """Whether the thread has queued ids since it last waited."""
 

@@ -75,7 +75,7 @@ class Kernel:
 
     def __init__(self, built: cl.Kernel) -> None:
         self._built, self._knows_its_arguments = built, False
-        # It holds its arguments from when they are set until it is queued.
+        # A cl.Kernel holds its arguments until it is queued, so only one thread may launch it at a time.
         self._launching = threading.Lock()
 
     def enqueue(self, queue: cl.CommandQueue, count: int, values: list[cl.Buffer | bytes]) -> None:

@@ -29,7 +29,7 @@ _REDUCTIONS: Final[dict[StepKind, tuple[str, StepKind]]] = {
 _TYPES: Final = {DType.float32: "float", DType.bool: "uchar"}
 _AXES: Final = 4
 _STRETCH: Final = 128
-"""Elements for each work item without rows: enough to pay for the divisions that find the first one."""
+"""The elements of one work item in a program without rows: enough to pay for the divisions that find the first."""
 
 _KERNEL: Final = """
 #pragma OPENCL FP_CONTRACT OFF
