@@ -123,9 +123,9 @@ def _in_tiles(problem: _Problem) -> Kernel | None:
 
 
 def _in_squares(problem: _Problem) -> Kernel | None:
-    # Three int64 for each query, then the queries and the keys, both padded, and the values.
+    # Two int64 for each query, then the queries and the keys, both padded, and the values.
     side = _of_squares("SIDE")
-    shared = side * (24 + 4 * (3 * problem.columns + 2 * _of_squares("ROW_PADDING")))
+    shared = side * (16 + 4 * (3 * problem.columns + 2 * _of_squares("ROW_PADDING")))
     fits = problem.instance in _SQUARES.instances and shared <= problem.device.shared_memory
     return Kernel(_SQUARES, problem.instance, side, _THREADS, 1, shared, 2 * side, 2) if fits else None
 

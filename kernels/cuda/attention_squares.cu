@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3)
     // The padding spreads a column over the banks. The weights take the keys' place.
     constexpr int PITCH = D + ROW_PADDING, WEIGHTS_PITCH = SIDE + ROW_PADDING;
     extern __shared__ uint4 shared[];
-    int64 *position = reinterpret_cast<int64*>(shared), *mask_row = position + SIDE, *result_row = mask_row + SIDE;
-    float32 *queries = reinterpret_cast<float32*>(result_row + SIDE), *keys = queries + SIDE * PITCH,
+    // With a third such array, heads of 128 would not fit the 99 KiB of sm_86, sm_89 and sm_120.
+    int64 *position = reinterpret_cast<int64*>(shared), *mask_row = position + SIDE;
+    float32 *queries = reinterpret_cast<float32*>(mask_row + SIDE), *keys = queries + SIDE * PITCH,
             *values = keys + SIDE * PITCH, *weights = keys;
     const Attention& a = call.a;
     const auto mine = Share<SIDE>::even_or_listed(call);
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3)
         int64 step;
         const int64 head = mine.head_of(a, r, step);
         query_row[r] = mine.row_in(a.q, head, step), mask_row[r] = mine.row_in(a.of_mask, head, step);
-        position[r] = s.position(step), result_row[r] = mine.row_in(a.of_result, head, step);
+        position[r] = s.position(step);
     }
     __syncthreads();
     fetch_rows<SIDE, D, PITCH>(queries, q, a.q, SIDE, a.dim, [&](int r) { return query_row[r]; });
@@ -188,6 +189,13 @@ __global__ void __launch_bounds__(THREADS, D > 64 ? 2 : 3)
     const auto column = [&](int c) { return c / 4 * 64 + across * 4 + c % 4; };
     if (mine.parts == 1) {
         const int rows = min(a.ratio * s.queries - mine.top, int64(SIDE));
+        int64* const result_row = mask_row;
+        if (const int r = threadIdx.x; r < SIDE) {
+            int64 step;
+            const int64 head = mine.head_of(a, r, step);
+            result_row[r] = mine.row_in(a.of_result, head, step);
+        }
+        __syncthreads();
         if (int64 query; a.sinks.logits)
 #pragma unroll
             for (int i = 0; i < 8; ++i)
