@@ -3,6 +3,7 @@ import re
 import sys
 
 import pytest
+import reference
 from PIL import Image
 from support import ROOT, python, run_on_checkout
 
@@ -98,12 +99,11 @@ def test_links_to_headings_exist(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_op_and_function_is_listed():
-    def words(page):
-        return set(re.findall(r"\w+", (ROOT / "docs" / page).read_text(encoding="utf-8")))
+def test_every_op_is_listed():
+    assert set(OPS) <= set(re.findall(r"\w+", (ROOT / "docs/ops.md").read_text(encoding="utf-8")))
 
-    assert set(OPS) <= words("ops.md")
-    listed = words("ops.md") | words("tensors.md") | words("embedding.md")
-    assert {
-        name for name in (*xnpy.__all__, *nn.__all__) if name.islower() and not name.endswith(("_like", "__"))
-    } - listed == set()
+
+def test_the_reference_is_current_and_has_every_name():
+    text = reference.PAGE.read_text(encoding="utf-8")
+    assert text == reference.text(), "run python tests/helpers/reference.py"
+    assert [name for name in (*xnpy.__all__, *nn.__all__) if f"`{name}`" not in text] == ["nn"]

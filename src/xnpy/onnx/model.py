@@ -18,16 +18,17 @@ class Model:
 
     @property
     def inputs(self) -> dict[str, Port]:
-        """By name, in the graph's order."""
+        """What a call takes, by name, in the graph's order."""
         return dict(self._plan.inputs)
 
     @property
     def outputs(self) -> dict[str, Port]:
-        """By name, in the graph's order."""
+        """What a call gives, by name, in the graph's order."""
         return dict(self._plan.outputs)
 
     @property
     def device(self) -> Backend[Any]:
+        """Where the weights are, and the outputs will be."""
         return self._plan.device
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Tensor[Any]]:
