@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Set
-from typing import Any, Generic, NoReturn, Self
+from types import SimpleNamespace
+from typing import Any, Generic, NoReturn, Self, cast
 
 from xnpy.core import defaults, definition
 from xnpy.core.defaults.through_host import warn_once
@@ -105,6 +107,14 @@ class Backend(ABC, Generic[S]):
 
     def __hash__(self) -> int:
         return object.__hash__(self)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model stays on the same backend, as its tensors do."""
+        return self
+
+    def __copy__(self) -> Self:
+        """Another instance with the same state. Without this, `copy` would go by the name, as `pickle` does."""
+        return cast(Self, copy.copy(SimpleNamespace(__reduce_ex__=self.__reduce_ex__)))
 
     # Device
 

@@ -1,5 +1,6 @@
 """Backends by name: the built-in ones, and plugins through the `xnpy.backends` entry points."""
 
+import copyreg
 import functools
 import importlib
 import inspect
@@ -78,12 +79,19 @@ def _create(name: str) -> Backend[Any]:
         raise BackendUnavailableError(f"there is no backend {name!r}; the known ones are {', '.join(backend_names())}")
     try:
         instance = _instantiate(name, target, ordinal)
+        copyreg.pickle(type(instance), _reduced)
         # Two spellings of one device, such as "cuda" and "cuda:0", share an instance.
         return _by_device.setdefault((type(instance), instance.name), instance)
     except BackendUnavailableError:
         raise
     except (Exception, SystemExit) as error:
         raise BackendUnavailableError(f"backend {name!r} failed to load: {type(error).__name__}: {error}") from error
+
+
+def _reduced(instance: Backend[Any]) -> Any:
+    """A shared instance is pickled as its name, so that it arrives as the backend of its tensors."""
+    names = [name for name, each in list(_by_name.items()) if each is instance and name != "auto"]
+    return (backend, (names[0],)) if names else instance.__reduce_ex__(2)
 
 
 def _instantiate(name: str, target: str, ordinal: tuple[int, ...]) -> Backend[Any]:

@@ -1,5 +1,6 @@
 """Tensors travel through pickle."""
 
+import copy
 import multiprocessing
 import operator
 import pickle
@@ -34,3 +35,15 @@ def test_protocol_5_carries_the_bytes_out_of_band_without_a_copy():
 def test_multiprocessing_carries_tensors():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply(operator.neg, [xnpy.arange(3.0)]).tolist() == [0, -1, -2]
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_model_holds_the_backend_of_its_tensors(device, copied):
+    model = copied({"device": device, "weight": xnpy.ones(2, device=device)})
+    assert model["device"] is model["weight"].device is device
+
+
+def test_a_shallow_copy_of_a_backend_has_settings_of_its_own(device):
+    twin = copy.copy(device)
+    twin.reduced_precision_f32 = True
+    assert (type(twin), twin.name, device.reduced_precision_f32) == (type(device), device.name, False)
