@@ -118,7 +118,7 @@ class Call:
     def programs(self) -> tuple[Program, ...]:
         """The programs in the call's plan, if it has any."""
         plan = self.options.get("plan")
-        return plan.programs if isinstance(plan, ProgramPlan | FusedProduct) else ()
+        return plan._programs if isinstance(plan, ProgramPlan | FusedProduct) else ()
 
     @property
     def dtypes(self) -> set[DType]:

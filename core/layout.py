@@ -94,7 +94,7 @@ class Layout:
     def __reduce__(self) -> tuple[type[Layout], tuple[Shape, Shape, int]]:
         return Layout, (self.shape, self.strides, self.offset)
 
-    def shifted(self, distance: int) -> Layout:
+    def _shifted(self, distance: int) -> Layout:
         """The same elements, `distance` positions further on."""
         return Layout(self.shape, self.strides, self.offset + distance) if distance else self
 

@@ -133,7 +133,7 @@ class Launch(NamedTuple):
     fixed: bytes
     grid: Grid
 
-    def with_scalars(self, plan: ProgramPlan) -> "Launch":
+    def _with_scalars(self, plan: ProgramPlan) -> "Launch":
         """This launch with the plan's scalars, for a struct that ends in those."""
         slots = struct.pack(f"{len(plan.scalars)}q", *scalar_slots(plan)).ljust(8 * _MOST_SCALARS, b"\0")
         return Launch(self.function, self.fixed[: -len(slots)] + slots, self.grid)

@@ -61,7 +61,7 @@ def _as_convolution(gemm: Gemm, after: ProgramPlan) -> tuple[Conv, ProgramPlan]:
     return plan, ProgramPlan(after.program, plan.dst.shape, list(map(as_image, after.layouts)), after.scalars)
 
 
-_reading_first: Final = functools.lru_cache(maxsize=CACHE_SIZE)(ProgramPlan.reading_first)
+_reading_first: Final = functools.lru_cache(maxsize=CACHE_SIZE)(ProgramPlan._reading_first)
 
 
 def _with_cudnn(convolution: Conv | ConvTranspose, backend: "ProductOps", buffers: Buffers, plan: FusedProduct) -> bool:

@@ -135,8 +135,8 @@ def _laid_out(device: Device, plan: ProgramPlan, aligned: int, odd: int) -> tupl
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _prepared(device: Device, plan: ProgramPlan, aligned: int, odd: int) -> tuple[Launch, int, int]:
     """`_laid_out` with the plan's scalars. It is cached without them, as `x / t` may bring a new one in every call."""
-    launch, reductions, partial_bytes = _laid_out(device, plan.with_scalars([0] * len(plan.scalars)), aligned, odd)
-    return launch.with_scalars(plan), reductions, partial_bytes
+    launch, reductions, partial_bytes = _laid_out(device, plan._with_scalars([0] * len(plan.scalars)), aligned, odd)
+    return launch._with_scalars(plan), reductions, partial_bytes
 
 
 def run(backend: CudaOps, buffers: tuple[CudaStorage, ...], plan: ProgramPlan) -> None:

@@ -151,7 +151,7 @@ def _parts_of_a_projection(dtype: DType) -> Iterator[Case]:
     for steps, order, as_slices in itertools.product((1, 20), itertools.permutations(range(3)), (False, True)):
         projected, starts = Layout((1, steps, 3 * 2, 32)), [2 * 32 * part for part in order]
         first, name = projected.narrow(2, 0, 2).permute((0, 2, 1, 3)), label("shared-parts", order, steps, as_slices)
-        layouts = [first if as_slices else first.shifted(start) for start in starts]
+        layouts = [first if as_slices else first._shifted(start) for start in starts]
         parts = functools.partial(_parts, holding(dtype, projected, data.normal()), starts, as_slices)
         plan = Attention(*layouts)
         yield call("attention", dtype, name, out(dtype, plan.dst.size), *parts(1), None, None, plan=plan)

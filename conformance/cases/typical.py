@@ -57,9 +57,9 @@ def _stacked(first: Call) -> tuple[Call, Call]:
     """The call, and one whose weight lies further on in the same storage, as that of another layer or expert may."""
     plan, (dst, src, _, *others) = first.options["plan"], first.arguments
     if isinstance(plan, Gemm):
-        plan = Gemm(plan.lhs, weight := plan.rhs.shifted(plan.rhs.size))
+        plan = Gemm(plan.lhs, weight := plan.rhs._shifted(plan.rhs.size))
     else:
-        weight = plan.weight.shifted(plan.weight.size)
+        weight = plan.weight._shifted(plan.weight.size)
         plan = plan._with_layouts(plan.src, weight, plan.dst)
     return first, call(first.op, first.dtype, "", dst, src, holding(first.dtype, weight), *others, plan=plan)
 

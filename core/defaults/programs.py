@@ -50,6 +50,6 @@ def fused_product(backend: AnyBackend, buffers: Sequence[Storage], plan: FusedPr
     else:
         if product.dst.stop > product.dst.size:
             # Nobody sees where the result lies, so gaps in it need no memory.
-            product, after = Gemm(product.lhs, product.rhs), after.reading_first(dense(after.shape))
+            product, after = Gemm(product.lhs, product.rhs), after._reading_first(dense(after.shape))
         backend.gemm(result, lhs, rhs, plan=product)
     backend.run_program(*destinations, result, *sources, plan=after)

@@ -31,7 +31,7 @@ def rope(
     interleaved: bool,
 ) -> None:
     rotate, half = backend.rope_i if interleaved else backend.rope, plan.table_width
-    if plan.is_partial:
+    if plan._is_partial:
         turned = View.dense(backend, src, *plan.shape).narrow(3, 0, 2 * half).copy()
         rotate(turned.storage, turned.storage, cos, sin, plan=plan._for_shape(turned.shape), pos=pos)
         backend.copy(dst, src, count=plan.size)

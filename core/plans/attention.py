@@ -77,6 +77,7 @@ class AnyAttention(Plan):
 
     @property
     def sequences(self) -> int:
+        """How many there are: the batch, or else those that are packed into it."""
         return self.q.shape[0] if self.packed_sequences is None else self.packed_sequences
 
     @property

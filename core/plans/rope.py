@@ -48,7 +48,7 @@ class Rope(Plan):
         return Rope(shape, table_rows=self.table_rows, table_stride=self.table_stride, table_width=self.table_width)
 
     @property
-    def is_partial(self) -> bool:
+    def _is_partial(self) -> bool:
         return 2 * self.table_width < self.shape[3]
 
 

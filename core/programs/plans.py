@@ -90,7 +90,7 @@ class ProgramPlan(Plan):
         # `_signs` tells 0.0 from -0.0, which Python finds equal. Plans are keys of caches, so that matters.
         assign(self, scalars=scalars, _signs=repr(scalars))
 
-    def with_scalars(self, scalars: Sequence[Scalar]) -> ProgramPlan:
+    def _with_scalars(self, scalars: Sequence[Scalar]) -> ProgramPlan:
         """The same plan with other numbers, which is much quicker than making it anew."""
         plan = object.__new__(ProgramPlan)
         assign(plan, **vars(self))
@@ -100,7 +100,7 @@ class ProgramPlan(Plan):
     def __repr__(self) -> str:
         return f"ProgramPlan({self.program}, {self.shape}, {self.layouts}, {self.scalars}, row_axes={self.row_axes})"
 
-    def reading_first(self, layout: Layout) -> ProgramPlan:
+    def _reading_first(self, layout: Layout) -> ProgramPlan:
         """The same plan with another layout for its first source."""
         layouts = (*self.layouts[: self.writes], layout, *self.layouts[self.writes + 1 :])
         return ProgramPlan(self.program, self.shape, layouts, self.scalars, row_axes=self.row_axes)
@@ -111,7 +111,7 @@ class ProgramPlan(Plan):
         return self.program.destinations + self.program.sources
 
     @property
-    def programs(self) -> tuple[Program, ...]:
+    def _programs(self) -> tuple[Program, ...]:
         return (self.program,)
 
 
@@ -166,7 +166,7 @@ class FusedProduct(Plan):
         assign(self, writes=after.writes + (before.writes if before else 0))
         operands = (product.lhs, product.rhs) if isinstance(product, Gemm) else (product.src, product.weight)
         destinations, others = after.layouts[: after.writes], after.layouts[after.writes + 1 :]
-        layouts = self.join(ProductBuffers(before.layouts if before else (), *operands, destinations, others))
+        layouts = self._join(ProductBuffers(before.layouts if before else (), *operands, destinations, others))
         assign(self, operands=operands, layouts=layouts)
         assign(self, _spans=_spans_of(self.dtypes, layouts, (result, *layouts[: self.writes]), self.writes))
 
@@ -174,17 +174,17 @@ class FusedProduct(Plan):
         return f"FusedProduct({self.product}, {self.after}, {self.before})"
 
     @property
-    def programs(self) -> tuple[Program, ...]:
+    def _programs(self) -> tuple[Program, ...]:
         return (self.before.program, self.after.program) if self.before else (self.after.program,)
 
-    def join(self, parts: ProductBuffers[Buffer]) -> tuple[Buffer, ...]:
+    def _join(self, parts: ProductBuffers[Buffer]) -> tuple[Buffer, ...]:
         """The buffers in the op's order, which has the destinations first."""
         before, lhs, rhs, destinations, sources = parts
         early = self.before.writes if self.before else 0
         return (*before[:early], *destinations, *(before[early:] if before else (lhs,)), rhs, *sources)
 
     def split(self, buffers: Sequence[Buffer]) -> ProductBuffers[Buffer]:
-        """The reverse of `join`."""
+        """The buffers of a call by their roles: `before`, `lhs`, `rhs`, `destinations` and `sources`."""
         early, writes, rhs = self.writes - self.after.writes, self.writes, -len(self.after.program.sources)
         before = (*buffers[:early], *buffers[writes:rhs]) if early else ()
         lhs, rest = buffers[0 if early else writes], tuple(buffers[rhs:])
@@ -194,4 +194,4 @@ class FusedProduct(Plan):
     def dtypes(self) -> tuple[DType, ...]:
         """The dtypes of the buffers."""
         after, before = self.after.program, self.before.dtypes if self.before else ()
-        return self.join(ProductBuffers(before, self.dtype, self.dtype, after.destinations, after.sources[1:]))
+        return self._join(ProductBuffers(before, self.dtype, self.dtype, after.destinations, after.sources[1:]))

@@ -114,7 +114,7 @@ OPS = (
         _rope_and_cache,
         _rope_and_cache_layouts,
         writes=3,
-        options=ROPE_OPTIONS | {PARTIAL_ROTATION: lambda plan: plan.rope.is_partial},
+        options=ROPE_OPTIONS | {PARTIAL_ROTATION: lambda plan: plan.rope._is_partial},
         checks_on_device=("pos",),
     ),
 )

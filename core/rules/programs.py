@@ -95,7 +95,7 @@ def _fused_product(op: str, backend: AnyBackend, buffers: tuple[Storage, ...], p
         backend.run_program(*parts.before, plan=plan.before)
     if 0 not in after.shape:
         zero = backend.cst(plan.dtype, value=0, count=1)
-        backend.run_program(*parts.destinations, zero, *parts.sources, plan=after.reading_first(dense(())))
+        backend.run_program(*parts.destinations, zero, *parts.sources, plan=after._reading_first(dense(())))
     return False
 
 

@@ -41,7 +41,7 @@ def _layouts(plan: Rope) -> list[Layout]:
 PARTIAL_ROTATION: Final = "partial_rotation"
 ROPE_OPTIONS: Final[dict[str, Callable[..., bool]]] = {
     FLOAT32_PARAMETERS: lambda dst, cos: cos.dtype is not dst.dtype,
-    PARTIAL_ROTATION: lambda plan: plan.is_partial,
+    PARTIAL_ROTATION: lambda plan: plan._is_partial,
 }
 
 OPS = tuple(Op(name, _rope, _layouts, options=ROPE_OPTIONS, checks_on_device=("pos",)) for name in ("rope", "rope_i"))

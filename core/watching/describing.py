@@ -11,7 +11,6 @@ from xnpy.core.dtypes import DType
 from xnpy.core.graph.tracing import users_line
 from xnpy.core.hooks import Call
 from xnpy.core.layout import Shape, dense
-from xnpy.core.messages import printable as printable
 
 _PACKAGES: Final = ("xnpy", "xnpy.nn")
 

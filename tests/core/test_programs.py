@@ -100,7 +100,7 @@ def test_plans_are_values_that_tell_zeros_apart():
         return ProgramPlan(formulas.constant(float32).program, (4,), [ROW], scalars)
 
     assert (
-        len({made(0.0, 1), made(0, 1.0), made(2, 2).with_scalars((0, 1)), pickle.loads(pickle.dumps(made(0, 1)))}) == 1
+        len({made(0.0, 1), made(0, 1.0), made(2, 2)._with_scalars((0, 1)), pickle.loads(pickle.dumps(made(0, 1)))}) == 1
     )
     assert made(0.0, 1) != made(-0.0, 1)
     assert made(0.1, 1e39).scalars == (float(np.float32(0.1)), math.inf)
@@ -112,7 +112,7 @@ def test_split_undoes_join(before):
     plan = fused(program=formulas.bias_snake(float32).program, before=before)
     buffers = tuple(range(len(plan.layouts)))
     parts = plan.split(buffers)
-    assert plan.join(parts) == buffers
+    assert plan._join(parts) == buffers
     assert parts == (((0, 1, 4, 5, 6), 0, 7, (2, 3), (8, 9)) if before else ((), 2, 3, (0, 1), (4, 5)))
 
 

@@ -19,9 +19,10 @@ MODULES = (
     "xnpy", "xnpy.nn", "xnpy.plugin", "xnpy.conformance", "xnpy.backends.cpu", "xnpy.backends.cuda",
     "xnpy.backends.numpy", "xnpy.onnx",
 )  # fmt: skip
-PROGRAMS = {"xnpy": "xnpy.cli", "llama.py": "llama", "whisper.py": "whisper", "resnet.py": "resnet"}
+PROGRAMS = {"xnpy": "xnpy.cli"} | {f"{name}.py": name for name in ("llama", "whisper", "resnet", "serve", "embed")}
 MADE_BY_XNPY = {
-    "CpuStorage", "CudaStorage", "DType", "Event", "Model", "NumpyStorage", "Outcome", "Port", "Report", "Result",
+    "Compiled", "CpuStorage", "CudaStorage", "DType", "Event", "Model", "NumpyStorage", "Outcome", "Port", "Report",
+    "Result",
 }  # fmt: skip
 """Their constructors are private."""
 TYPED = " :: "
@@ -31,6 +32,7 @@ OF_A_CASE = ("id", "op", "dtype")
 _MACHINERY = {
     "__init__", "__new__", "__repr__", "__str__", "__init_subclass__", "__subclasshook__", "__class_getitem__",
     "__getstate__", "__setstate__", "__getnewargs__", "__setattr__", "__delattr__", "__replace__", "__del__",
+    "__post_init__",
 }  # fmt: skip
 
 

@@ -131,7 +131,7 @@ def call_of(kernel: Kernel) -> PlannedCall | None:
     writes = fused.after.writes
     operands: ProductBuffers[Buffer | Value]
     operands = ProductBuffers(early, product.lhs, product.rhs, late[:writes], late[writes + 1 :])
-    return PlannedCall("fused_product", fused, fused.join(operands))
+    return PlannedCall("fused_product", fused, fused._join(operands))
 
 
 def _part_name(node: Node) -> str:

@@ -58,7 +58,7 @@ def _plan(
     kinds = [each if type(each) is not tuple else each[0] if type(each[1]) is Layout else float for each in key]
     program, constants = program_of(formula, *kinds)
     plan, result = _placed(op, program, layouts, along, per_row)
-    return plan and plan.with_scalars((*numbers, *constants)), program.destinations[0], result
+    return plan and plan._with_scalars((*numbers, *constants)), program.destinations[0], result
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

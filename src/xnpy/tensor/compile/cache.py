@@ -14,8 +14,8 @@ from typing import Any, Final, TypeAlias
 from xnpy.core import postponing, setup_time
 from xnpy.core.errors import CompileWarning
 from xnpy.core.hooks import this_thread
+from xnpy.core.messages import printable
 from xnpy.core.storage import AnyBackend
-from xnpy.core.watching.describing import printable
 from xnpy.tensor.compile import explain, steps
 from xnpy.tensor.compile.budget import Budget
 from xnpy.tensor.compile.coverage import Coverage

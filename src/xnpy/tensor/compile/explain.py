@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from xnpy.core.graph.graph import Node
 from xnpy.core.layout import dense
-from xnpy.core.watching.describing import printable
+from xnpy.core.messages import printable
 from xnpy.tensor.compile import steps
 from xnpy.tensor.compile.doubt import Doubt
 from xnpy.tensor.compile.family import Family

@@ -169,7 +169,7 @@ def _within_buffers(node: Node) -> Node:
     """The same call on storages that start within their buffers, so that it holds for a view at any other offset."""
     for position, value in enumerate(node.values):
         if value.offset < 0:
-            if not (moved := with_layout(node, position, Value(value.buffer, value.layout.shifted(value.offset)))):
+            if not (moved := with_layout(node, position, Value(value.buffer, value.layout._shifted(value.offset)))):
                 raise DoubtError(
                     "calls an op at an offset before a tensor's start", node.line, "slice the storage first"
                 )

@@ -48,7 +48,7 @@ def _view_finder(find: Finder, layout: Layout) -> Finder:
 
     def find_view(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor[Any]:
         x = find(args, kwargs)
-        return wrap(x.storage, layout.shifted(x.layout.start))
+        return wrap(x.storage, layout._shifted(x.layout.start))
 
     return find_view
 
@@ -108,13 +108,13 @@ class Results:
                 raise self._doubt("a tensor that is read-only or of a second backend")
             recorder.add_output(storage, layout)
             value = recorder.outputs[-1]
-            recorder.outputs[-1] = Value(value.buffer, layout.shifted(value.offset) if layout.size else layout)
+            recorder.outputs[-1] = Value(value.buffer, layout._shifted(value.offset) if layout.size else layout)
             self._tensors.append(x)
             return operator.itemgetter(len(self._tensors) - 1)
         _, source = recorder.source_of(storage, layout)
         if storage.owner is not source.storage.owner:
             raise self._doubt("a view for a second backend")
-        layout = layout.shifted((storage.byte_offset - source.span[1]) // storage.dtype.itemsize)
+        layout = layout._shifted((storage.byte_offset - source.span[1]) // storage.dtype.itemsize)
         if source.step is not None:
             return self._found_by(_view_finder(_finder(self._snapshot, source.step), layout))
         table: Callable[[], Any] = weakref.ref(source.storage)

@@ -350,7 +350,7 @@ def test_a_half_value_is_rounded_only_if_it_is_stored_compared_or_cast():
 def test_an_overflow_in_a_half_type_is_seen_by_a_comparison(square):
     x = xnpy.full((2, 2), 300, dtype=float16, device=WILLING)
     (node,) = nodes_of(lambda x: square(x) == math.inf, x)
-    assert "cast" in node.keywords["plan"].programs[0].kinds
+    assert "cast" in node.keywords["plan"]._programs[0].kinds
     assert replayed(lambda x: square(x) == math.inf, x).numpy().all()
 
 
