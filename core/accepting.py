@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from xnpy.core.errors import BackendDefinitionError
+from xnpy.core.kinds import Option
 from xnpy.core.op import Op
 from xnpy.core.signatures import Signature, wanted_by
 
@@ -16,7 +17,9 @@ class Accepted(NamedTuple):
     when: Callable[..., bool] | None = None
 
 
-def accepts(*, options: Iterable[str] = (), when: Callable[..., bool] | None = None) -> Callable[[Override], Override]:
+def accepts(
+    *, options: Iterable[Option] = (), when: Callable[..., bool] | None = None
+) -> Callable[[Override], Override]:
     """Say which calls reach an op's override. The others go to the code that it overrides.
 
     A call that uses one of the op's options reaches it only if that is among `options`. With `when`, it must also pass

@@ -7,6 +7,11 @@ UnaryKind: TypeAlias = Literal[
     "cos", "sin", "sqr", "sqrt", "rsqrt", "abs", "neg", "recip", "sign", "exp", "log", "erf", "tanh", "sigmoid",
     "relu", "silu", "gelu_erf", "gelu_tanh", "floor", "ceil", "round", "elu", "pow",
 ]
+Option: TypeAlias = Literal[
+    "ceil_mode", "excluded_padding", "far_flung", "float32_parameters", "merged_heads", "packed", "paged",
+    "partial_rotation",
+]
+"""A feature of a call that reaches only an override which `accepts` it."""
 # fmt: on
 BinaryKind: TypeAlias = Literal["add", "sub", "mul", "div", "maximum", "minimum"]
 CompareKind: TypeAlias = Literal["eq", "ne", "lt", "le", "gt", "ge"]

@@ -149,7 +149,7 @@ def nearest(value: float, dtype: DType) -> float:
 
 
 def bit_pattern(value: Scalar, dtype: DType) -> int:
-    """The bits of an element that `as_element` returned, as a signed 64-bit integer whose low bytes hold them."""
+    """The bits of a value that `fill` gets, as a signed 64-bit integer whose low bytes hold them."""
     if not dtype.is_float:
         return as_signed(int(value))
     if dtype in FLOAT8S:

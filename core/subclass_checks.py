@@ -124,8 +124,10 @@ def check_declarations(backend: object) -> None:
         declared = getattr(backend, name)
         if isinstance(declared, property):
             continue
-        if not isinstance(declared, set | frozenset) or not declared <= set(known):
-            choices = ", ".join(map(repr, known))
-            raise BackendDefinitionError(f"{cls.__name__}.{name} must be a set drawn from {choices}, got {declared!r}")
+        if not isinstance(declared, set | frozenset):
+            raise BackendDefinitionError(f"{cls.__name__}.{name} must be a set, got a {type(declared).__name__}")
+        if unknown := declared - set(known):
+            choices, got = (", ".join(map(repr, each)) for each in (known, unknown))
+            raise BackendDefinitionError(f"{cls.__name__}.{name} must be a set drawn from {choices}, got {got}")
         if name == "dtypes" and not declared >= REQUIRED:
             raise BackendDefinitionError(f"{cls.__name__}.dtypes must not lack {describe(REQUIRED - declared)}")

@@ -13,7 +13,9 @@ from xnpy.core.scalars import as_int
 from xnpy.core.storage import AnyBackend, Storage
 
 ATTENTION_OPS: Final = "attention", "extended_attention"
-MERGED_HEADS, PACKED, PAGED = "merged_heads", "packed", "paged"
+MERGED_HEADS: Final = "merged_heads"
+PACKED: Final = "packed"
+PAGED: Final = "paged"
 MASK_DTYPES: Final = {dtype: additive | {bool_} for dtype, additive in PARAMETER_DTYPES.items()}
 
 

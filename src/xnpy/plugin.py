@@ -13,6 +13,7 @@ from xnpy.core.kinds import (
     BinaryKind,
     CompareKind,
     GateKind,
+    Option,
     ReduceKind,
     UnaryKind,
 )
@@ -41,7 +42,7 @@ from xnpy.core.uniform import UniformRange, uniform_range
 __all__ = [
     "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "STEP_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Assembly", "Attention",
     "Backend", "BinaryKind", "CompareKind", "Conv", "ConvTranspose", "DType", "ExpertGemm", "ExtendedAttention",
-    "FusedProduct", "GateKind", "Gemm", "Indexing", "Layout", "MemoryStats", "Pool", "Program", "ProgramPlan",
+    "FusedProduct", "GateKind", "Gemm", "Indexing", "Layout", "MemoryStats", "Option", "Pool", "Program", "ProgramPlan",
     "QuantFormat", "ReduceKind", "Rope", "RopeCache", "Scalar", "ScaledGemm", "Shape", "Step", "StepKind", "Storage",
     "UnaryKind", "UniformRange", "accepts", "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range",
     "strided", "uniform_range", "widen",

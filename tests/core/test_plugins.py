@@ -178,6 +178,7 @@ def generator(self, dst, src, /, *, rows, cols):
         ({"is_available": lambda self: True}, "is_available must be a classmethod"),
         ({"dtypes": {xnpy.float32}}, "dtypes must not lack bool, uint8 or int64"),
         ({"dtypes": {"float32"}}, "dtypes must be a set drawn from xnpy.bool"),
+        ({"unary_kinds": ("cos",)}, "unary_kinds must be a set, got a tuple"),
         ({"unary_kinds": {"gelu"}}, "unary_kinds must be a set drawn from 'cos'"),
         ({"quantized_formats": ["q4_0"]}, "quantized_formats must be a set"),
     ],

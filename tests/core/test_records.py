@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import typing
 
 import pytest
 
@@ -11,6 +12,7 @@ from xnpy import Backend, conformance
 from xnpy.conformance.case import Buffer, Call
 from xnpy.core import hooks
 from xnpy.core.definition import layouts_in, signatures
+from xnpy.core.kinds import Option
 from xnpy.core.rules import OPS
 from xnpy.core.signatures import wanted_by
 
@@ -88,3 +90,7 @@ def test_a_method_that_was_looked_up_before_its_first_call_has_its_defaults_and_
         with pytest.raises(TypeError, match=r"apply_causality_mask\(\) missing .* 'keys'"):
             mask(dst, batch=1, queries=2)
     assert seen == [{"batch": 1, "queries": 2, "keys": 2, "offset": 0}] * 2
+
+
+def test_the_type_of_options_names_those_of_the_ops():
+    assert set(typing.get_args(Option)) == {option for op in OPS.values() for option in op.options}

@@ -64,9 +64,8 @@ def _item(name, found):
     is_made = found.is_class and name not in MADE_BY_XNPY and "__init__" in found.all_members
     signature = f"`{_signature(found.parameters)}`" if found.is_function or is_made else ""
     if found.is_class and "NamedTuple" in map(str, found.bases):
-        signature = (
-            f"`({', '.join(name for name, each in found.attributes.items() if not each.labels & {'property'})})`"
-        )
+        fields = (name for name, each in found.attributes.items() if "property" not in each.labels)
+        signature = f"`({', '.join(fields)})`"
     first, *others = found.docstring.value.split("\n\n")
     parts = [f"**`{name}`**{signature}: {' '.join(first.splitlines())}", *others]
     return "- " + textwrap.indent("\n\n".join(parts), "  ").lstrip()

@@ -19,7 +19,7 @@ from compiled import assert_same, ramp, refusal, replays
 
 import xnpy
 from xnpy import nn
-from xnpy.backends.numpy import NumpyBackend
+from xnpy.backends.numpy import NumpyBackend, NumpyStorage
 
 
 def agrees(make, arguments, calls=6):
@@ -410,3 +410,34 @@ def test_the_garbage_collectors_callbacks_are_no_part_of_the_function():
     finally:
         gc.callbacks.remove(callback)
     assert results == [[2, 2]] * 3 and PHASES_SEEN and replays(fast) == 1
+
+
+FREED = []
+
+
+def free():
+    FREED.append(1)
+
+
+class Handle:
+    def __del__(self):
+        free()
+
+
+@pytest.mark.parametrize("guard", [lambda storage: Handle(), lambda storage: weakref.finalize(storage, free)])
+def test_a_plugins_finalizer_is_not_the_functions_code(guard):
+    class Storage(NumpyStorage):
+        pass
+
+    class Freeing(NumpyBackend):
+        def alloc_uninit(self, dtype, /, *, count):
+            storage = Storage(self, dtype, np.empty(count, dtype.numpy))
+            storage.guard = guard(storage)
+            return storage
+
+    def chain(x):
+        return xnpy.sqrt(x * 2 + 2)
+
+    fast, x, before = xnpy.compile(chain), xnpy.ones(2, device=Freeing()), len(FREED)
+    assert [fast(x).tolist() for _ in range(3)] == [[2, 2]] * 3
+    assert len(FREED) > before and replays(fast) == 1

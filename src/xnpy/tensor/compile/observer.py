@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Final
@@ -21,17 +22,17 @@ can_observe: Final = Starts.is_available
 def _note(code: Code, frame: FrameType) -> None:
     """Note the frame's code, if the compiled function itself has called it.
 
-    Other code of the user's runs meanwhile too: a plugin's under xnpy, a module's under an import, and the garbage
-    collector's callbacks at any moment.
+    Other code of the user's runs meanwhile too: a plugin's under xnpy, a module's under an import, and at any moment
+    the garbage collector's callbacks, and the finalizers with which a plugin frees its memory.
     """
     if (key := (id(frame.f_globals), frame.f_code)) in code:
         return
     caller: FrameType | None = frame
-    of_collector = [getattr(each, "__code__", None) for each in gc.callbacks]
+    of_collector = [getattr(each, "__code__", None) for each in (*gc.callbacks, weakref.finalize.__call__)]
     while caller and (module := str(caller.f_globals.get("__name__"))) != __name__:
         if module.startswith(("xnpy.", "importlib.")) and not module.startswith(_WRAPPERS_MODULE):
             return
-        if caller.f_code in of_collector:
+        if caller.f_code in of_collector or caller.f_code.co_name == "__del__":
             return
         caller = caller.f_back
     if caller:
