@@ -9,7 +9,6 @@ import json
 import math
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from turns import medians
+from turns import medians, seconds_per_call
 
 import xnpy
 from xnpy import Tensor, nn
@@ -121,12 +120,7 @@ def seconds_each(
 
     def timed(call: Function, repeats: int) -> float:
         call()
-        wait()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        wait()
-        return (time.perf_counter() - start) / repeats
+        return seconds_per_call(call, wait, repeats)
 
     repeats = [max(1, min(200, round(trial / timed(call, 1)))) for call in calls]
     return medians([functools.partial(timed, *each) for each in zip(calls, repeats, strict=True)], rounds, rests=rests)

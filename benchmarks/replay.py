@@ -7,11 +7,11 @@ import argparse
 import functools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from turns import seconds_per_call
 
 import xnpy
 from xnpy import Backend, Tensor, nn
@@ -74,14 +74,7 @@ def on_host(result: Any) -> list[Any]:
 
 def seconds_each(device: Backend[Any], call: Callable[[], object]) -> float:
     """One trial, after calls that bring the operands into cache."""
-
-    def timed(repeats: int) -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        device.synchronize()
-        return (time.perf_counter() - start) / repeats
-
+    timed = functools.partial(seconds_per_call, call, device.synchronize)
     return timed(max(3, math.ceil(SECONDS_PER_TRIAL / timed(3))))
 
 

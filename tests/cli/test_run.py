@@ -72,4 +72,4 @@ def test_it_lists_what_is_lacking(run):
 
 def test_without_the_extra_it_says_what_to_install():
     done = python("-c", "import sys; sys.modules['onnx'] = None; from xnpy.cli import main; exit(main(['run', 'a']))")
-    assert (done.returncode, done.stderr) == (2, 'xnpy: xnpy.onnx needs the onnx package: pip install "xnpy[onnx]"\n')
+    assert (done.returncode, done.stderr) == (2, "xnpy: xnpy.onnx needs the onnx package: pip install onnx\n")

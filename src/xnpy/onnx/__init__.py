@@ -3,7 +3,7 @@
 import importlib.util
 
 if not importlib.util.find_spec("onnx"):
-    raise ModuleNotFoundError('xnpy.onnx needs the onnx package: pip install "xnpy[onnx]"', name="onnx")
+    raise ModuleNotFoundError("xnpy.onnx needs the onnx package: pip install onnx", name="onnx")
 
 from xnpy.onnx.graph import Port
 from xnpy.onnx.loading import load

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from compiled import no_warnings, warmed
 from dry_cuda import DryStream, dry_backend
-from support import ROOT
 
 import xnpy
 from xnpy import nn, plugin
@@ -82,15 +81,9 @@ class Fusing(NumpyBackend):
 
 
 @pytest.fixture(params=["numpy", "capturing", "declining", "fusing", "opencl"])
-def plugged(request, monkeypatch):
+def plugged(request):
     if request.param == "opencl":
-        pytest.importorskip("pyopencl")
-        monkeypatch.syspath_prepend(ROOT / "examples/opencl_backend/src")
-        from xnpy_opencl import OpenClBackend
-
-        if not OpenClBackend.is_available():
-            pytest.skip("needs an OpenCL device")
-        return counting(OpenClBackend)
+        return counting(type(request.getfixturevalue("opencl")))
     bases = {"numpy": NumpyBackend, "capturing": Capturing, "declining": Declining, "fusing": Fusing}
     return counting(bases[request.param])
 
