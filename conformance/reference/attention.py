@@ -11,6 +11,9 @@ from xnpy.core.plans import AnyAttention
 
 __all__ = ["apply_causality_mask", "attention", "extended_attention"]
 
+_MANY_SEQUENCES = 1000
+"""A larger batch is worked out all at once, as a loop over it would take seconds."""
+
 
 def apply_causality_mask(dtype: DType, dst: Array, *, batch: int, queries: int, keys: int, offset: int = 0) -> Expected:
     _, query, key = np.indices((batch, queries, keys))
@@ -21,19 +24,20 @@ def apply_causality_mask(dtype: DType, dst: Array, *, batch: int, queries: int, 
 def _head(
     dtype: DType, q: Array, k: Array, v: Array, bias: Array, scale: float, softcap: float | None
 ) -> tuple[Array, Array]:
-    """The result of one head and its slack, with every mask given as an additive `bias`."""
-    scaled = q @ k.T * scale
-    products = any_order_roundings(q.shape[1]) * abs(scale) * (np.abs(q) @ np.abs(k).T)
+    """The result of one head and its slack, with every mask given as an additive `bias`. A batch may lead."""
+    columns = k.swapaxes(-1, -2)
+    scaled = q @ columns * scale
+    products = any_order_roundings(q.shape[-1]) * abs(scale) * (np.abs(q) @ np.abs(columns))
     if softcap:
         scaled = softcap * np.tanh(scaled / softcap)
         products += (ROUNDINGS_PER_FUNCTION + 4) * np.abs(scaled)
     scores = np.where(bias == -np.inf, -np.inf, scaled + bias)
-    peak = scores.max(axis=1, keepdims=True, initial=-np.inf)
+    peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak)
-    weights = np.where(peak == -np.inf, 0, weights / weights.sum(axis=1, keepdims=True))
+    weights = np.where(peak == -np.inf, 0, weights / weights.sum(axis=-1, keepdims=True))
     score_error = np.where(weights > 0, unit(dtype) * (products + 3 * np.abs(scores) + 3 * np.abs(peak)), 0)
-    shared = (weights * score_error).sum(axis=1, keepdims=True)
-    shared += unit(dtype) * (2 * ROUNDINGS_PER_FUNCTION + any_order_roundings(len(k)))
+    shared = (weights * score_error).sum(axis=-1, keepdims=True)
+    shared += unit(dtype) * (2 * ROUNDINGS_PER_FUNCTION + any_order_roundings(k.shape[-2]))
     error = weights * (score_error + shared)
     if dtype.is_half:
         # The probabilities may be rounded to the half type. In float16 the small ones are then subnormal.
@@ -44,18 +48,18 @@ def _head(
 def _sequence(
     dtype: DType, q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, plan: AnyAttention
 ) -> Iterator[tuple[Array, Array]]:
-    """Each head's result and slack. q, k and v are (heads, steps, dim), and hold only the keys in use."""
-    (heads, queries, _), (kv_heads, keys, _) = q.shape, k.shape
+    """Each head's result and slack. q, k and v are (..., heads, steps, dim), and hold only the keys in use."""
+    (heads, queries, _), (kv_heads, keys, _) = q.shape[-3:], k.shape[-3:]
     distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
     is_hidden = (plan.causal & (distance < 0)) | (np.abs(distance) >= (plan.window or np.inf))
     for head in range(heads):
-        own_k, own_v = (x[head // (heads // kv_heads)] for x in (k, v))
-        masked = np.where(is_hidden, -np.inf, 0.0 if bias is None else bias[head, :, :keys])
+        own_k, own_v = (x[..., head // (heads // kv_heads), :, :] for x in (k, v))
+        masked = np.where(is_hidden, -np.inf, 0.0 if bias is None else bias[..., head, :, :keys])
         if sinks is not None:
             # A sink is a key of zeros with a value of zeros, and its logit as the bias.
-            own_k, own_v = (np.pad(x, ((0, 1), (0, 0))) for x in (own_k, own_v))
-            masked = np.pad(masked, ((0, 0), (0, 1)), constant_values=sinks[head])
-        yield _head(dtype, q[head], own_k, own_v, masked, plan.scale, plan.softcap)
+            own_k, own_v = (np.insert(x, keys, 0, axis=-2) for x in (own_k, own_v))
+            masked = np.insert(masked, keys, sinks[head], axis=-1)
+        yield _head(dtype, q[..., head, :, :], own_k, own_v, masked, plan.scale, plan.softcap)
 
 
 def extended_attention(
@@ -88,6 +92,10 @@ def extended_attention(
         return np.moveaxis(x[block_table[s * (plan.most_pages or 0) + j // page_size], :, j % page_size], 0, 1)
 
     y, slack = np.zeros((2, *plan.dst.shape))
+    if plan.sequences > _MANY_SEQUENCES and kv_len is None and q_starts is None:
+        for head, result in enumerate(_sequence(dtype, q, k, v, biases, sinks, plan)):
+            y[:, head], slack[:, head] = result
+        return Expected(y, slack, places(plan.dst))
     for s in range(plan.sequences if k.size else 0):
         entry, steps = (s, slice(None)) if q_starts is None else (0, slice(q_starts[s], q_starts[s + 1]))
         if queries := (own := q[entry, :, steps]).shape[1]:
