@@ -21,6 +21,7 @@ from xnpy.conformance.cases import (
     fused,
     fused_products,
     gemm,
+    grids,
     hazards,
     indexing,
     large,
@@ -44,6 +45,7 @@ from xnpy.conformance.cases import (
     resampling,
     rope,
     sampling,
+    scalars,
     scaled,
     searching,
     sharing,
@@ -51,7 +53,10 @@ from xnpy.conformance.cases import (
     storage,
     strided_indexing,
     successions,
+    twins,
     typical,
+    unmerged,
+    zero_or_tiny,
 )
 from xnpy.core.rules import OPS
 
@@ -76,7 +81,8 @@ def all_cases() -> tuple[Case, ...]:
         *program_steps.cases(), *real_sizes.cases(), *many_options.cases(), *aliasing.cases(with_variants, ordinary),
         *state.cases(with_variants, ordinary), *replays.cases(with_variants, ordinary), *call_order.cases(usual),
         *leaks.cases(usual), *memory.cases(), *sharing.cases(), *models.cases(), *chains.cases(), *real_layers.cases(),
-        *successions.cases(usual), *lookalikes.cases(), *large.cases(),
+        *successions.cases(usual), *lookalikes.cases(), *twins.cases(), *grids.cases(), *scalars.cases(),
+        *zero_or_tiny.cases(), *unmerged.cases(), *large.cases(),
     ]  # fmt: skip
     order = {op: index for index, op in enumerate((*_OTHER_MEMBERS, *OPS, "model"))}
     return tuple(sorted(cases, key=lambda case: order[case.op]))

@@ -248,6 +248,21 @@ def drawn_rows(builder: Builder, dtype: DType, number: int) -> None:
             value.store(dtype)
 
 
+@_formula
+def two_sums(builder: Builder, dtype: DType) -> None:
+    x, y = _loads(builder, dtype, dtype)
+    (x + y + x).store(dtype)
+
+
+@_formula
+def scalars(builder: Builder, dtype: DType, kind: StepKind) -> None:
+    """Four numbers that are stored as they are, and a fifth that is an operand. Each case gives its own."""
+    x = builder.load(dtype)
+    for _ in range(4):
+        builder.scalar(0, dtype).store(dtype)
+    x.apply(kind, 0).store(dtype)
+
+
 # The programs below follow a product, whose result is their first source.
 
 

@@ -118,6 +118,16 @@ def before_plan(formula: Formula, shape: Shape, views: Sequence[str | Layout] = 
     return planned(formula, shape, views or usual)
 
 
+def product_call(name: str, plan: FusedProduct) -> Call:
+    return call("fused_product", plan.dtype, name, *buffers_for(plan, [data.TYPICAL], {}), plan=plan)
+
+
+def following(before: ProgramPlan) -> FusedProduct:
+    """A product of the first row of what `before` writes densely, with only a store after it."""
+    product = gemm_plan((1, 1, 3, before.shape[-1]))
+    return FusedProduct(product, planned(formulas.plain(before.dtypes[0]), product.dst.shape, ["dense"]), before)
+
+
 def _with_a_program_before(dtype: DType) -> Iterator[Case]:
     plain, residual = formulas.plain(dtype), formulas.bias_residual(dtype)
     rms_norm, gated = formulas.rms_norm(dtype), formulas.gated(dtype)

@@ -114,7 +114,7 @@ def test_few_programs_hold_every_kind_of_step():
             *kinds.BIT_STEP_KINDS,
         }
     assert {kind for each in programs for kind in each.kinds} == set(STEP_KINDS)
-    assert len(programs) <= 74
+    assert len(programs) <= 85
 
 
 def test_large_cases_come_only_on_request():
