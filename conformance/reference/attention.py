@@ -25,9 +25,8 @@ def _head(
     dtype: DType, q: Array, k: Array, v: Array, bias: Array, scale: float, softcap: float | None
 ) -> tuple[Array, Array]:
     """The result of one head and its slack, with every mask given as an additive `bias`. A batch may lead."""
-    columns = k.swapaxes(-1, -2)
-    scaled = q @ columns * scale
-    products = any_order_roundings(q.shape[-1]) * abs(scale) * (np.abs(q) @ np.abs(columns))
+    scaled = q @ k.swapaxes(-1, -2) * scale
+    products = any_order_roundings(q.shape[-1]) * abs(scale) * (np.abs(q) @ np.abs(k).swapaxes(-1, -2))
     if softcap:
         scaled = softcap * np.tanh(scaled / softcap)
         products += (ROUNDINGS_PER_FUNCTION + 4) * np.abs(scaled)
