@@ -28,7 +28,8 @@ def _programs(name: str, dst: Layout, x: Layout, y: Layout) -> Iterator[Call]:
     shape, (added, summed) = dst.shape, (formulas.apart(float32, (kind,)) for kind in ("add", "sum"))
     yield program_call(added, name, shape, dst, x, y)
     for row_axes, result in (1, dst), (4, "per-row"), (len(shape), dst):
-        yield program_call(summed, label(name, row_axes=row_axes), shape, result, x, y, row_axes=row_axes)
+        rows = label(name, row_axes=row_axes)
+        yield program_call(summed, rows, shape, result, x, y, values=(data.uniform(0, 2),), row_axes=row_axes)
     yield product_call(label(name, shape), following(planned(added, shape, ["dense", x, y])))
 
 
