@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from xnpy.conformance.case import Case
@@ -11,6 +11,7 @@ from xnpy.conformance.cases import all_cases
 from xnpy.conformance.expectations import ExpectedFailures
 from xnpy.conformance.isolation import IsolatedRun
 from xnpy.conformance.judge import run_case
+from xnpy.conformance.keywords import matching
 from xnpy.conformance.releases import RELEASES, checked_release, ids_of
 from xnpy.conformance.report import DEFAULT_TIMEOUT, Report, replay_command
 from xnpy.conformance.result import Outcome, Result
@@ -27,13 +28,29 @@ _CASES_WORTH_A_JOB: Final = 1000
 def select_cases(keyword: str = "", *, large: bool = False, release: str | None = None) -> list[Case]:
     """The conformance cases whose id contains `keyword`, grouped by op.
 
+    A `keyword` with `*` is a pattern for the whole id, so `"gemm/*"` leaves out `scaled_gemm`.
+
     `large` adds the cases past `2**31` and `2**32` elements, which need up to 13 GB on the device. `release`, such as
     `"0.1"`, keeps only the cases that this release of xnpy had.
     """
-    cases = [case for case in all_cases() if keyword in case.id and (large or not case.large)]
+    ids = set(matching([case.id for case in all_cases()], keyword))
+    cases = [case for case in all_cases() if case.id in ids and (large or not case.large)]
     if (release := checked_release(release)) == RELEASES[-1]:
         return cases
     return [case for case in cases if case.id in ids_of(release)]
+
+
+def checked_cases(keywords: Sequence[str], *, large: bool, release: str | None) -> list[Case]:
+    """The cases that any of `keywords` selects. Each must select one, or a misspelt one would pass unseen."""
+    ids, release = set[str](), checked_release(release)
+    for keyword in keywords:
+        if not (cases := select_cases(keyword, large=large, release=release)):
+            wanted = (
+                f"part of the id of a case of release {release}, such as softmax/float32, or a pattern for a whole id"
+            )
+            raise ArgumentError(needs("conformance", "keyword", wanted, repr(keyword)))
+        ids.update(case.id for case in cases)
+    return [case for case in all_cases() if case.id in ids]
 
 
 def _checked_jobs(jobs: int | None, backend: str, cases: int) -> int:
@@ -55,10 +72,12 @@ def run(
     on_result: Callable[[Result], None] | None = None,
     release: str | None = None,
     jobs: int | None = None,
+    more_keywords: Sequence[str] = (),
 ) -> Report:
     """Run the conformance suite on `backend`, a registered name or `module:Class`, and return a `Report`.
 
     `keyword`, `large` and `release` choose the cases as in `select_cases`, and `seed` draws other data for them.
+    Each of `more_keywords` adds its cases to those of `keyword`, as another `-k` does.
     `expected_failures` is a file with lines of `pattern  # reason`, for the cases that are known to fail.
     `on_result` is called with each `Result` as its case ends.
 
@@ -66,16 +85,15 @@ def run(
     a case that takes longer than `timeout` seconds. By default `cpu` and `numpy` get up to 8 jobs, one for each core
     and each 1,000 cases, and any other backend gets one.
 
-    Raises `BackendUnavailableError` if the backend does not start, and `ArgumentError` if no case matches.
+    Raises `BackendUnavailableError` if the backend does not start, and `ArgumentError` if a keyword matches no case.
     """
     if not isinstance(backend, str):
         raise ArgumentError(needs("conformance", "backend", 'a name or "module:Class"', repr(backend)))
     if not 0 < timeout <= 1e6:
         raise ArgumentError(needs("conformance", "timeout", "more than 0 and at most 1e6 seconds", timeout))
     seed, release = as_size("conformance", "seed", seed), checked_release(release)
-    if not (cases := select_cases(keyword, large=large, release=release)):
-        wanted = f"part of the id of a case of release {release}, such as softmax/float32"
-        raise ArgumentError(needs("conformance", "keyword", wanted, repr(keyword)))
+    more_keywords = [more_keywords] if isinstance(more_keywords, str) else more_keywords
+    cases = checked_cases([keyword, *more_keywords], large=large, release=release)
     expectations = ExpectedFailures.read(expected_failures, (case.id for case in all_cases()))
     started, by_id, jobs = time.perf_counter(), {}, _checked_jobs(jobs, backend, len(cases))
     isolated = IsolatedRun(backend, cases, expectations, seed=seed, timeout=timeout, jobs=jobs)

@@ -76,6 +76,10 @@ def test_a_keyword_keeps_the_yardsticks(bench):
     assert list(bench("numpy", "-k", "conv2d")[1]) == ["copy", "gemm/matrix", "conv2d"]
 
 
+def test_each_keyword_adds_its_rows(bench):
+    assert set(bench("numpy", "-k", "softmax", "-k", "rms*")[1]) == {"copy", "softmax", "rms_norm"}
+
+
 def test_an_unsupported_op_is_shown_and_is_no_failure(bench):
     status, results, table = bench("partial_backend:Partial", "-k", "unary/erf")
     assert (status, results["unary/erf"]["outcome"], results["unary/erf"]["seconds"]) == (0, "unsupported", None)

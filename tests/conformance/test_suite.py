@@ -298,6 +298,18 @@ def test_a_pass_has_status_0_shows_progress_and_writes_through_a_link(tmp_path, 
     assert json.loads((tmp_path / "real.json").read_text())["counts"]["passed"] == total
 
 
+def test_a_keyword_with_a_star_matches_whole_ids():
+    assert {each.op for each in select_cases("gemm/*")} == {"gemm"}
+    assert {each.op for each in select_cases("gemm/")} > {"gemm", "scaled_gemm"}
+    assert select_cases("*copy/float32/count=6") == []
+
+
+def test_each_keyword_adds_its_cases(capsys):
+    assert main(["conformance", "numpy", "-k", WRONG, "-k", "fill/bool/*", "-k", WRONG, "--json", "-"]) == 0
+    ids = [result["id"] for result in json.loads(capsys.readouterr().out)["results"]]
+    assert ids == [*(each.id for each in select_cases("fill/bool/")), WRONG]
+
+
 def test_list_prints_ids_and_runs_nothing(capsys):
     assert main(["conformance", "no-such-backend", "--list", "--large", "-k", "uint8/large-o"]) == 0
     assert capsys.readouterr().out == "index_select/uint8/large-offset\n"
@@ -310,6 +322,7 @@ def test_list_prints_ids_and_runs_nothing(capsys):
         (["faulty:Stillborn"], "exit status 3"),
         (["numpy", "-k", "no such case"], "keyword"),
         (["numpy", "--list", "-k", "no such case"], "keyword"),
+        (["numpy", "-k", "sofmax", "-k", "fill/"], "sofmax"),
         (["numpy", "--release", "0.3"], "'0.1' or '0.2'"),
         (["numpy", "--list", "--release", "0.10"], "release"),
         (["numpy", "--release", "0.1", "-k", "sort/"], "of release 0.1"),

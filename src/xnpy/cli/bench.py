@@ -18,7 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "backend", nargs="?", default="cpu", metavar="BACKEND", help="a name or module:Class (default: cpu)"
     )
-    parser.add_argument("-k", dest="keyword", default="", metavar="TEXT", help="only the rows whose op contains TEXT")
+    parser.add_argument(
+        "-k",
+        dest="keywords",
+        action="append",
+        metavar="TEXT",
+        help="only the rows whose op contains TEXT, or matches it if it has a *; repeat it to add more",
+    )
     floats = [dtype.name for dtype in DType if dtype in FLOATS]
     parser.add_argument("--dtype", choices=floats, default="float32", help="(default: float32)")
     parser.add_argument(
@@ -35,13 +41,16 @@ def run(options: argparse.Namespace) -> int:
     from xnpy.cli.bench_report import Bench
     from xnpy.cli.bench_timing import measure
     from xnpy.cli.bench_workloads import SIZE_STEP, workloads
+    from xnpy.conformance.keywords import matching
 
     dtype = DType[options.dtype]
     size = -(-as_int("bench", "--size", options.size, 1, 2**40) // SIZE_STEP) * SIZE_STEP
     known = {workload.id: workload for workload in workloads(dtype, size)}
-    chosen = [id for id in known if options.keyword in id]
-    if not chosen:
-        raise ArgumentError(needs("bench", "-k", "part of an op's name, such as softmax", repr(options.keyword)))
+    chosen: list[str] = []
+    for keyword in options.keywords or [""]:
+        if not (found := matching(list(known), keyword)):
+            raise ArgumentError(needs("bench", "-k", "part of an op's name, such as softmax", repr(keyword)))
+        chosen += found
     for_text = reports.prepare("bench", options.json)
     backend = registry.backend(options.backend)
     if dtype not in backend.dtypes:

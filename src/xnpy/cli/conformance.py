@@ -19,7 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "backend", nargs="?", default="cpu", metavar="BACKEND", help="a name or module:Class (default: cpu)"
     )
-    parser.add_argument("-k", dest="keyword", default="", metavar="TEXT", help="only the cases whose id contains TEXT")
+    parser.add_argument(
+        "-k",
+        dest="keywords",
+        action="append",
+        metavar="TEXT",
+        help="only the cases whose id contains TEXT, or matches it if it has a *; repeat it to add more",
+    )
     parser.add_argument("--release", help="only the cases of this release of xnpy, such as 0.1 (default: all)")
     parser.add_argument(
         "--jobs", type=int, metavar="N", help="run N processes at once (default: the cores for cpu and numpy, else 1)"
@@ -47,17 +53,19 @@ def _spread_over_ops(failures: list["Result"]) -> list["Result"]:
 
 def run(options: argparse.Namespace) -> int:
     from xnpy import conformance
+    from xnpy.conformance.runner import checked_cases
 
-    cases = conformance.select_cases(options.keyword, large=options.large, release=options.release)
-    # If no case matches, `conformance.run` raises the error that says so.
-    if options.list and cases:
+    keywords = options.keywords or [""]
+    cases = checked_cases(keywords, large=options.large, release=options.release)
+    if options.list:
         print("\n".join(case.id for case in cases))
         return 0
     show = functools.partial(print, file=reports.prepare("conformance", options.json, options.markdown))
     with progress(len(cases)) as advance:
         report = conformance.run(
             options.backend,
-            keyword=options.keyword,
+            keyword=keywords[0],
+            more_keywords=keywords[1:],
             seed=options.seed,
             large=options.large,
             release=options.release,
