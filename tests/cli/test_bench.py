@@ -128,7 +128,7 @@ def test_defaults_are_ranked_against_copy_or_gemm():
         (["numpy", "--size", "0"], "--size must be"),
         (["numpy", "--json", "no/such/folder.json"], "a file in a folder that exists"),
         (["nowhere"], "there is no backend 'nowhere'"),
-        (["partial_backend:Partial", "--dtype", "float16"], "--dtype on numpy must be"),
+        (["partial_backend:Partial", "--dtype", "float16"], "--dtype on numpy must be float32,"),
     ],
 )
 def test_a_wrong_call_is_refused(bench, arguments, message, capsys):

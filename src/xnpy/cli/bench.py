@@ -54,7 +54,8 @@ def run(options: argparse.Namespace) -> int:
     for_text = reports.prepare("bench", options.json)
     backend = registry.backend(options.backend)
     if dtype not in backend.dtypes:
-        raise UnsupportedError(needs("bench", f"--dtype on {backend.name}", describe(tuple(backend.dtypes)), dtype))
+        offered = describe(FLOATS.intersection(backend.dtypes))
+        raise UnsupportedError(needs("bench", f"--dtype on {backend.name}", offered, dtype))
     yardsticks = [_COPY, _GEMM] if any(known[id].flops for id in chosen) else [_COPY]
     ids, timings = dict.fromkeys([*yardsticks, *chosen]), {}
     with progress(len(ids)) as advance:
