@@ -14,7 +14,7 @@ from xnpy.cli.bench_report import Bench
 from xnpy.cli.bench_timing import Timing
 from xnpy.cli.bench_workloads import SIZE_STEP, workloads
 from xnpy.core.rules import OPS
-from xnpy.plugin import PRIMITIVE_UNARY_KINDS, UNARY_KINDS
+from xnpy.plugin import PRIMITIVE_UNARY_KINDS, UNARY_KINDS, accepts
 
 NOT_COMPUTE = {"alloc_uninit", "slice", "from_numpy", "cst", "storage_len", "storage_is_empty"}
 
@@ -26,6 +26,10 @@ class Partial(NumpyBackend):
 
     def quantize(self, dst, src, /, *, format, count):
         self.fill(dst, value=0, count=len(dst))
+
+    @accepts(when=lambda rows: False)
+    def softmax(self, dst, src, /, *, rows, cols):
+        raise RuntimeError("never run")
 
     def rms_norm(self, dst, src, weight, /, *, rows, cols, eps):
         raise RuntimeError("not written yet")

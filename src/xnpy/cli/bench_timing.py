@@ -13,6 +13,7 @@ from xnpy.core.backend import Backend
 from xnpy.core.definition import takes
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError
 from xnpy.core.rules import OPS
+from xnpy.core.watching import profile
 
 _BATCH_SECONDS: Final = 0.02
 """Calls are queued in batches at least this long, so that the wait at the end does not count for much."""
@@ -42,11 +43,15 @@ class Timing:
 
 def measure(backend: Backend[Any], workload: Workload) -> Timing:
     """Time one workload. An op that raises is a result too, so that a half-written backend can be measured."""
-    whose = _origin(backend, workload)
+    whose = _declared_origin(backend, workload)
     try:
         with warnings.catch_warnings(action="ignore", category=HostFallbackWarning):
             operands = [_place(backend, operand) for operand in workload.operands]
             call = functools.partial(getattr(backend, workload.op), *operands, **workload.options)
+            # The first call compiles, and touches fresh pages. So it is not timed, but shows whose code runs.
+            with profile() as first:
+                call()
+            whose = next((each.origin for each in first.calls if each.op == workload.op), whose)
             return Timing(workload, whose, "timed", _best_seconds(backend, call))
     except UnsupportedError as error:
         return Timing(workload, whose, "unsupported", detail=str(error))
@@ -54,8 +59,8 @@ def measure(backend: Backend[Any], workload: Workload) -> Timing:
         return Timing(workload, whose, "failed", detail=f"{type(error).__name__}: {error}")
 
 
-def _origin(backend: Backend[Any], workload: Workload) -> Origin:
-    """An override serves only the kinds, formats and plans that its backend declares. The default gets the rest."""
+def _declared_origin(backend: Backend[Any], workload: Workload) -> Origin:
+    """The origin of a call that raises: an override gets only the kinds, formats and plans that are declared."""
     op, options = OPS[workload.op], workload.options
     is_declared = all(options[name] in getattr(backend, declared) for name, declared in op.declared_in.items())
     if is_declared and (not op.is_declared or takes(backend, op.name, options["plan"])):
@@ -77,8 +82,7 @@ def _best_seconds(backend: Backend[Any], call: Callable[[], object]) -> float:
         backend.synchronize()
         return time.perf_counter() - started
 
-    # The first call compiles, and touches fresh pages.
-    batch(1)
+    backend.synchronize()
     deadline, calls = time.perf_counter() + _SECONDS_PER_WORKLOAD, 1
     while (best := batch(calls)) < _BATCH_SECONDS:
         calls *= 4
