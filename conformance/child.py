@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import faulthandler
 import gc
 import os
 import pickle
+import signal
 import sys
 from typing import IO, Any
 
@@ -31,6 +33,8 @@ def _works(backend: Backend[Any]) -> bool:
 
 
 def serve() -> None:
+    # The parent sends this after a hang. It prints the stacks, even from native code, and then ends the process.
+    faulthandler.register(signal.SIGUSR1, chain=True)
     name, ops, seed = pickle.load(sys.stdin.buffer)
     # What the backend prints goes to stderr, and stays out of the results.
     pipe = os.fdopen(os.dup(1), "wb")

@@ -26,6 +26,7 @@ _STRIKES: Final = 3
 """After this many unexpected crashes or hangs in one op its other cases are not run, since each costs a restart."""
 
 _LEAST_START_SECONDS: Final = 120.0
+_SECONDS_TO_PRINT: Final = 2.0
 
 _CHILD_DEFAULTS: Final = {
     # The reference's products are small, and on a busy machine far slower with threads.
@@ -79,6 +80,12 @@ class _Job:
     def cause_of_death(self) -> str:
         status = self._process.wait()
         return signal.strsignal(-status) or f"signal {-status}" if status < 0 else f"exit status {status}"
+
+    def print_stack(self) -> None:
+        """Have the child write its stacks to stderr, as it does when it crashes, and end."""
+        self._process.send_signal(signal.SIGUSR1)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_PRINT)
 
     def close(self) -> None:
         self._process.kill()
@@ -149,6 +156,7 @@ class IsolatedRun:
             try:
                 job, message = self._inbox.get(timeout=max(slowest.deadline - time.monotonic(), 0))
             except queue.Empty:
+                slowest.print_stack()
                 return slowest, _LostError(f"the backend hung: no answer within {slowest.seconds_allowed:g} s")
             if job in self._jobs:
                 return job, _LostError(f"the backend crashed: {job.cause_of_death()}") if message is None else message

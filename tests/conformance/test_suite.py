@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 
@@ -199,12 +200,13 @@ def test_the_table_says_whose_code_runs(plugin):
 # Isolation
 
 
-def test_a_crash_and_a_hang_name_their_cases_and_the_run_goes_on(plugin):
+def test_a_crash_and_a_hang_name_their_cases_and_the_run_goes_on(plugin, capfd):
     report = conformance.run("faulty:Fragile", keyword="copy/float32/count", timeout=3)
     crash, hang = report.failures
     assert (crash.id, hang.id) == ("copy/float32/count=7", "copy/float32/count=65")
     assert "crashed: Killed" in crash.detail
     assert "hung" in hang.detail
+    assert re.search(r'faulty.py", line \d+ in copy', capfd.readouterr().err)
     assert replay_of(report.explain(hang))[-2:] == ["--timeout", "3"]
     assert [result.outcome for result in report.results[-2:]] == [Outcome.PASSED] * 2
 
