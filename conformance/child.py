@@ -33,8 +33,9 @@ def _works(backend: Backend[Any]) -> bool:
 
 
 def serve() -> None:
-    # The parent sends this after a hang. It prints the stacks, even from native code, and then ends the process.
-    faulthandler.register(signal.SIGUSR1, chain=True)
+    if sys.platform != "win32":
+        # The parent sends this after a hang. The handler works even while native code holds the GIL.
+        faulthandler.register(signal.SIGTERM, chain=True)
     name, ops, seed = pickle.load(sys.stdin.buffer)
     # What the backend prints goes to stderr, and stays out of the results.
     pipe = os.fdopen(os.dup(1), "wb")

@@ -83,7 +83,7 @@ class _Job:
 
     def print_stack(self) -> None:
         """Have the child write its stacks to stderr, as it does when it crashes, and end."""
-        self._process.send_signal(signal.SIGUSR1)
+        self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_SECONDS_TO_PRINT)
 
