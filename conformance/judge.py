@@ -4,7 +4,7 @@ import dataclasses
 import time
 import traceback
 import warnings
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -13,12 +13,15 @@ from xnpy.conformance.data import Random, random_for
 from xnpy.conformance.operands import Operands, bits, draw, require_close, written_by
 from xnpy.conformance.result import Outcome, Result, result_of
 from xnpy.conformance.tolerance import Expected
-from xnpy.core import registry
+from xnpy.conformance.trail import Trail
+from xnpy.core import hooks, registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import Array, describe
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError, XnpyError
 from xnpy.core.rules import OPS
 from xnpy.core.storage import Storage
+
+_HOOK_MODULES: Final = (hooks.__name__, Trail.__module__)
 
 
 def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Result:
@@ -32,14 +35,14 @@ def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Resul
     if lacking:
         return result_of(case, Outcome.UNSUPPORTED, f"the backend does not declare {describe(lacking)}")
     started, random = time.perf_counter(), random_for(case.id, seed)
-    result = result_of(case, Outcome.PASSED)
+    result, trail = result_of(case, Outcome.PASSED), Trail()
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore", HostFallbackWarning)
             if isinstance(case, Scenario):
                 case.run(backend, case.dtype, random)
             else:
-                has_read_back, visits_host = _judge_call(backend, case, random), OPS[case.op].visits_host
+                has_read_back, visits_host = _judge_call(backend, case, random, trail), OPS[case.op].visits_host
                 # Some defaults go through the host only for rare plans. Such a call must not mark the whole op as host.
                 is_usual = not (has_read_back and visits_host and visits_host(case.options["plan"]))
                 result = dataclasses.replace(result, read_back=has_read_back and is_usual)
@@ -49,10 +52,25 @@ def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Resul
         if _is_excused(backend, case, error):
             result = result_of(case, Outcome.UNSUPPORTED, str(error))
         else:
-            result = result_of(case, Outcome.FAILED, "".join(traceback.format_exception(error, limit=-3)).rstrip())
+            result = result_of(case, Outcome.FAILED, _traceback(error))
     if result.outcome is Outcome.FAILED:
-        result = dataclasses.replace(result, detail=f"{case.describe()}\n{result.detail}")
-    return dataclasses.replace(result, seconds=time.perf_counter() - started)
+        suspects = ", ".join(trail.suspects(case.op))
+        hint = f"{case.op} went to its default, which called the backend's {suspects}\n" if suspects else ""
+        result = dataclasses.replace(result, detail=f"{case.describe()}\n{hint}{result.detail}")
+    reached_own = None if result.outcome is Outcome.UNSUPPORTED else trail.reached(backend, case.op)
+    return dataclasses.replace(result, seconds=time.perf_counter() - started, reached_own=reached_own)
+
+
+def _traceback(error: Exception) -> str:
+    """The error with its last three frames, leaving out those that only follow the call."""
+    frames = [
+        each
+        for each in traceback.walk_tb(error.__traceback__)
+        if each[0].f_globals.get("__name__") not in _HOOK_MODULES
+    ]
+    summary = traceback.TracebackException.from_exception(error, limit=-3)
+    summary.stack = traceback.StackSummary.extract(iter(frames[-3:]))
+    return "".join(summary.format()).rstrip()
 
 
 def _is_excused(backend: Backend[Any], case: Case, error: Exception) -> bool:
@@ -62,7 +80,7 @@ def _is_excused(backend: Backend[Any], case: Case, error: Exception) -> bool:
     return isinstance(error, NotOfferedError) or (case.large and isinstance(error, MemoryError))
 
 
-def _call_and_wait(operands: Operands) -> bool:
+def _call_and_wait(operands: Operands, trail: Trail | None = None) -> bool:
     """Make the call and wait for it. Return whether the op called `to_numpy`."""
     backend, to_numpy, has_read_back = operands.backend, operands.backend.to_numpy, False
 
@@ -73,14 +91,14 @@ def _call_and_wait(operands: Operands) -> bool:
 
     vars(backend)["to_numpy"] = watched
     try:
-        operands.call()
+        hooks.with_hook(trail, operands.call) if trail else operands.call()
     finally:
         del vars(backend)["to_numpy"]
     backend.synchronize()
     return has_read_back
 
 
-def _judge_call(backend: Backend[Any], case: Call, random: Random) -> bool:
+def _judge_call(backend: Backend[Any], case: Call, random: Random, trail: Trail) -> bool:
     """Raise `MismatchError` unless the call behaves; return whether it read anything back."""
     contents = draw(case, random)
     first = Operands(backend, case, contents)
@@ -90,7 +108,7 @@ def _judge_call(backend: Backend[Any], case: Call, random: Random) -> bool:
     expected, second, has_read_back = first.expected(), Operands(backend, case, contents, turn=1), False
     written = written_by(expected)
     for operands in (first, second):
-        has_read_back |= _call_and_wait(operands)
+        has_read_back |= _call_and_wait(operands, trail if operands is first else None)
         operands.read_back(written)
     for index, each in enumerate(expected):
         dtype, got, again = first.placed[index].storage.dtype, first.placed[index].values, second.placed[index].values

@@ -17,6 +17,7 @@ _COLUMNS: Final = {
     for dtype in BY_WIDTH
 }
 _LEGEND: Final = "A cell counts the cases that passed. F marks failures, X expected failures, and - unsupported cases."
+_SHARE_LEGEND: Final = "own 3/8 means that the backend's code got 3 of 8 single calls, and a default the others."
 
 DEFAULT_TIMEOUT: Final = 120.0
 
@@ -103,22 +104,35 @@ class Report:
         warning = "" if self.counts[Outcome.PASSED] else ". Nothing passed, so this is not a pass"
         return f"{self.backend}: {counts}{duration}, with the cases of release {self.release}{warning}"
 
+    def _partly_own(self) -> dict[str, str]:
+        """The origin, with its share of the calls, of each own op that left some of them to a default."""
+        calls = collections.Counter((result.op, result.reached_own) for result in self.results)
+        return {
+            op: f"own {calls[op, True]}/{calls[op, True] + calls[op, False]}"
+            for op, origin in self.origins.items()
+            if origin == "own" and calls[op, False]
+        }
+
+    def _legend(self) -> list[str]:
+        return [_LEGEND, _SHARE_LEGEND] if self._partly_own() else [_LEGEND]
+
     def _rows(self) -> list[list[str]]:
         cells: dict[str, dict[DType, collections.Counter[Outcome]]] = {}
         for result in self.results:
             cells.setdefault(result.op, collections.defaultdict(collections.Counter))[result.dtype][result.outcome] += 1
-        body = [[op, self.origins.get(op, ""), *(_cell(row[dtype]) for dtype in _COLUMNS)] for op, row in cells.items()]
+        origins = {**self.origins, **self._partly_own()}
+        body = [[op, origins.get(op, ""), *(_cell(row[dtype]) for dtype in _COLUMNS)] for op, row in cells.items()]
         return [["op", "origin", *_COLUMNS.values()], *body]
 
     def table(self) -> str:
         """A table for a terminal, with a row for each op and a column for each dtype. A cell counts the outcomes."""
-        return "\n".join([*aligned(self._rows(), left=2), _LEGEND])
+        return "\n".join([*aligned(self._rows(), left=2), *self._legend()])
 
     def to_markdown(self) -> str:
         """The table of ops and dtypes as Markdown, followed by the counts, for a plugin's README."""
         header, *body = self._rows()
         lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * 2 + ["--:"] * len(_COLUMNS), *body)]
-        return "\n".join([*lines, "", _LEGEND, "", self._counted(), ""])
+        return "\n".join([*lines, "", *self._legend(), "", self._counted(), ""])
 
     def to_json(self) -> str:
         """The settings, the counts, the origins and every result, as the JSON document that `--json` writes."""

@@ -41,6 +41,8 @@ class Result:
     """How long the case ran. It is 0 if the case was not run, crashed or hung."""
     read_back: bool = False
     """Whether the op called `to_numpy` while it ran. Only a case that is one call, and passes, records this."""
+    reached_own: bool | None = None
+    """Whether the call reached the backend's own code for the op. None unless the case is one call that has work."""
 
 
 def result_of(case: Case, outcome: Outcome, detail: str = "") -> Result:

@@ -18,6 +18,7 @@ PLUGIN = """
 import os, pathlib, signal, time
 from xnpy import Backend, UnsupportedError
 from xnpy.backends.numpy import NumpyBackend
+from xnpy.plugin import accepts
 
 class Small(NumpyBackend):
     dtypes = Backend.dtypes
@@ -35,6 +36,20 @@ class Small(NumpyBackend):
 
     def transpose(self, *buffers, **sizes):
         raise UnsupportedError("not today")
+
+class Choosy(NumpyBackend):
+    step_kinds = frozenset({"exp"})
+
+    @accepts(when=lambda rows: rows == 9)
+    def softmax(self, dst, src, /, *, rows, cols):
+        Backend.softmax(self, dst, src, rows=rows, cols=cols)
+
+    def run_program(self, /, *buffers, plan):
+        raise SystemError("never run")
+
+class NoUnary(NumpyBackend):
+    def unary(self, dst, src, /, **options):
+        raise SystemError("not written yet")
 
 class Fragile(NumpyBackend):
     _ruined = False
@@ -195,6 +210,24 @@ def test_the_table_says_whose_code_runs(plugin):
     wanted = {"reduce_sum": "own", "softmax": "composed", "cumulative_sum": "host", "reduce_mean": "host"}
     assert {op: ops[op] for op in wanted} == wanted
     assert {tuple(line.split()[:2]) for line in report.table().splitlines()} >= set(wanted.items())
+
+
+def test_the_table_shows_an_override_that_few_calls_or_none_reach(plugin):
+    more = ["softmax/float32/3x1", "run_program/float32/declared-*", WRONG, "copy/float32/count=0"]
+    report = conformance.run("faulty:Choosy", keyword="softmax/float32/9x7", more_keywords=more)
+    assert report.passed
+    assert set(report.origins.values()) == {"own"}
+    reached = {each["id"]: each["reached_own"] for each in json.loads(report.to_json())["results"]}
+    assert [reached[id] for id in ("softmax/float32/9x7", *more[:1], *more[2:])] == [True, False, True, None]
+    for row in (r"softmax \| own 1/\d", r"run_program \| own 0/\d", r"copy \| own \|", "own 3/8 means"):
+        assert re.search(row, report.to_markdown())
+
+
+def test_a_failure_in_a_default_names_the_ops_that_it_called(plugin):
+    detail = run_case("faulty:NoUnary", case("softmax/float32/9x7")).detail
+    assert re.search(r"softmax went to its default, which called the backend's .*reduce.*unary\n", detail)
+    assert "hooks.py" not in detail
+    assert "default" not in run_case("faulty:NoUnary", case("unary/float32/exp,edges")).detail
 
 
 # Isolation
