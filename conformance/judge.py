@@ -111,13 +111,14 @@ def _judge_call(backend: Backend[Any], case: Call, random: Random, trail: Trail)
         has_read_back |= _call_and_wait(operands, trail if operands is first else None)
         operands.read_back(written)
     for index, each in enumerate(expected):
-        dtype, got, again = first.placed[index].storage.dtype, first.placed[index].values, second.placed[index].values
-        require_close(got, each, dtype)
+        runs = first.placed[index], second.placed[index]
+        dtype, got, again = runs[0].storage.dtype, runs[0].values, runs[1].values
+        require_close(got, each, dtype, runs=runs)
         if case.literal and index == 0:
             literal = Expected(np.array(case.literal.values, each.values.dtype), case.literal.within)
             require_close(got, literal, dtype, "against the literal result: ")
         if not np.array_equal(bits(got)[written[index]], bits(again)[written[index]]):
-            require_close(again, each, dtype, "in the second run, with other poison and longer storages: ")
+            require_close(again, each, dtype, "in the second run, with other poison and longer storages: ", runs)
             require(not case.is_repeatable, "a second run gave other bits")
     return has_read_back
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -61,9 +61,15 @@ def bits(array: Array) -> Array:
     return array.view(_UNSIGNED[array.itemsize])
 
 
-def require_close(got: Array, expected: Expected, dtype: DType, context: str = "") -> None:
-    mismatch = worst_mismatch(got, expected, dtype)
-    require(mismatch is None, f"{context}{mismatch}")
+def require_close(
+    got: Array, expected: Expected, dtype: DType, context: str = "", runs: Sequence["Placed"] = ()
+) -> None:
+    """`runs` are the destination in each run of the call. An element counts as poison if it is so in all of them."""
+    if worst_mismatch(got, expected, dtype):
+        # In a single run, one byte is too often the poison by chance.
+        is_telling = len(runs) * dtype.itemsize > 1
+        is_poison = np.all([each.is_poison for each in runs], axis=0) if is_telling else None
+        raise MismatchError(f"{context}{worst_mismatch(got, expected, dtype, is_poison)}")
 
 
 class Placed:
@@ -71,7 +77,7 @@ class Placed:
 
     def __init__(self, backend: Backend[Any], buffer: Buffer, contents: Array | None, turn: int, is_bare: bool) -> None:
         guard, spare = (0, 0) if is_bare else (GUARD, turn * SPARE)
-        self._backend, self.start = backend, guard + buffer.shift
+        self._backend, self._turn, self.start = backend, turn, guard + buffer.shift
         self.inside = slice(self.start, self.start + buffer.count)
         self.known = poison(buffer.dtype, self.inside.stop + guard, turn)
         """What the whole allocation holds."""
@@ -86,6 +92,10 @@ class Placed:
     @property
     def values(self) -> Array:
         return self.known[self.inside]
+
+    @property
+    def is_poison(self) -> Array:
+        return np.asarray(bits(self.values) == _poison_bits(self.storage.dtype, self._turn))
 
     def read_back(self, name: str, written: Array | slice) -> None:
         """Update `known` from the device. Only the `written` elements may have changed."""
@@ -182,7 +192,8 @@ class Operands:
         with _complaining(when):
             self.read_back(written_by(expected))
             for index, each in enumerate(expected):
-                require_close(self.placed[index].values, each, self.placed[index].storage.dtype)
+                placed = self.placed[index]
+                require_close(placed.values, each, placed.storage.dtype, runs=[placed])
         return expected
 
     def check_untouched(self, complaint: str) -> None:

@@ -123,8 +123,8 @@ def _every_value(float8: DType) -> Array:
     return np.arange(256, dtype=np.uint8).view(float8.numpy).astype(np.float64)
 
 
-def worst_mismatch(result: Array, expected: Expected, dtype: DType) -> str | None:
-    """Describe the element that is furthest out of tolerance, if any is."""
+def worst_mismatch(result: Array, expected: Expected, dtype: DType, is_poison: Array | None = None) -> str | None:
+    """Describe the element that is furthest out of tolerance, if any is, and the wrong ones that hold the poison."""
     wanted = expected.values.ravel()
     positions = None if expected.positions is None else expected.positions.ravel()
     got = widen(result[: wanted.size] if positions is None else result[positions])
@@ -155,7 +155,9 @@ def worst_mismatch(result: Array, expected: Expected, dtype: DType) -> str | Non
     worst = int(np.argmax(np.where(passes, -1, np.where(np.isnan(distance), np.inf, distance))))
     exact = low[worst] == high[worst] or np.isnan(low[worst])
     allowed = f"exactly {low[worst].item()!r}" if exact else f"{low[worst].item()!r} to {high[worst].item()!r}"
+    stale = () if is_poison is None else np.unique(positions[~passes & is_poison[positions]])
+    hint = f"\nthe poison is still in {len(stale)} of them, first in element {stale[0]}" if len(stale) else ""
     return (
         f"{np.count_nonzero(~passes)} of {passes.size} elements are wrong. The worst is element {positions[worst]}: "
-        f"got {got[worst].item()!r}, expected {wanted[worst].item()!r}, tolerance {allowed}"
+        f"got {got[worst].item()!r}, expected {wanted[worst].item()!r}, tolerance {allowed}{hint}"
     )

@@ -203,6 +203,25 @@ def test_a_failure_explains_itself_and_replays(plugin, capsys):
     assert capsys.readouterr().out.partition("\n\n")[0] == failure
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8", "int64"])
+def test_a_failure_counts_the_elements_that_still_hold_the_poison(dtype):
+    class StopsEarly(NumpyBackend):
+        def copy(self, dst, src, /, *, count):
+            super().copy(dst, src, count=count - 3)
+
+    detail = run_case(StopsEarly(), case(f"copy/{dtype}/count=33")).detail
+    assert detail.endswith("the poison is still in 3 of them, first in element 30")
+
+
+def test_a_nan_that_the_backend_wrote_is_no_poison():
+    class WritesNan(NumpyBackend):
+        def copy(self, dst, src, /, *, count):
+            self.fill(dst, value=float("nan"), count=count)
+
+    detail = run_case(WritesNan(), case(WRONG)).detail
+    assert "got nan" in detail and "the poison" not in detail
+
+
 def test_the_table_says_whose_code_runs(plugin):
     report = conformance.run("faulty:Small", keyword="/float32/3x1")
     ops = json.loads(report.to_json())["origins"]
