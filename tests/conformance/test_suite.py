@@ -222,6 +222,14 @@ def test_a_nan_that_the_backend_wrote_is_no_poison():
     assert "got nan" in detail and "the poison" not in detail
 
 
+def test_failures_with_one_traceback_print_it_once(plugin, capsys):
+    assert main(["conformance", "faulty:Small", "-k", "transpose/float32/33x65", "-k", "copy/*/count=33"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.count("Traceback") == 1
+    assert f"the same error ended {len(select_cases('transpose/float32/33x65')) - 1} more, in transpose" in printed
+    assert printed.count("FAILED copy/") == 4
+
+
 def test_the_table_says_whose_code_runs(plugin):
     report = conformance.run("faulty:Small", keyword="/float32/3x1")
     ops = json.loads(report.to_json())["origins"]

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
@@ -10,7 +11,7 @@ from xnpy.cli import reports
 from xnpy.cli.progress import progress
 
 if TYPE_CHECKING:
-    from xnpy.conformance import Result
+    from xnpy.conformance import Report, Result
 
 _FAILURES_SHOWN: Final = 20
 
@@ -51,6 +52,20 @@ def _spread_over_ops(failures: list["Result"]) -> list["Result"]:
     return [failure for turn in itertools.zip_longest(*by_op.values()) for failure in turn if failure]
 
 
+def _explained(report: "Report") -> Iterator[str]:
+    """The first failures. Of those that raised the same error at the same line, one stands for all."""
+    alike: dict[str, list[Result]] = {}
+    for failure in _spread_over_ops(report.failures):
+        _, has_traceback, last_frame = failure.detail.rpartition('\n  File "')
+        alike.setdefault(last_frame if has_traceback else failure.id, []).append(failure)
+    groups = list(alike.values())
+    for first, *others in groups[:_FAILURES_SHOWN]:
+        ops = ", ".join(dict.fromkeys(failure.op for failure in others))
+        yield report.explain(first) + f"\n    the same error ended {len(others)} more, in {ops}" * bool(others)
+    if left := sum(map(len, groups[_FAILURES_SHOWN:])):
+        yield f"{left} more failures are not shown; --json lists them all."
+
+
 def run(options: argparse.Namespace) -> int:
     from xnpy import conformance
     from xnpy.conformance.runner import checked_cases
@@ -74,12 +89,7 @@ def run(options: argparse.Namespace) -> int:
             expected_failures=options.expected_failures,
             on_result=lambda result: advance(result.op),
         )
-    shown = _spread_over_ops(report.failures)[:_FAILURES_SHOWN]
-    for failure in shown:
-        show(report.explain(failure), end="\n\n")
-    if len(report.failures) > len(shown):
-        show(f"{len(report.failures) - len(shown)} more failures are not shown; --json lists them all.\n")
-    show(report.table(), report.summary(), sep="\n\n")
+    show(*_explained(report), report.table(), report.summary(), sep="\n\n")
     if options.json:
         reports.write(options.json, report.to_json())
     if options.markdown:
