@@ -24,20 +24,20 @@ DEFAULT_TIMEOUT: Final = 120.0
 
 def replay_command(
     backend: str,
-    case_id: str,
+    keyword: str,
     *,
     seed: int,
     large: bool = False,
     expected_failures: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> str:
-    """The command line that runs one case again, with every option that can decide its outcome."""
+    """The command line that runs a case or a pattern again, with every option that can decide its outcome."""
     options = ["--seed", str(seed)] * bool(seed) + ["--large"] * large
     if expected_failures is not None:
         options += ["--expected-failures", os.fspath(expected_failures)]
     if timeout != DEFAULT_TIMEOUT:
         options += ["--timeout", f"{timeout:g}"]
-    return shlex.join(["xnpy", "conformance", backend, "-k", case_id, *options])
+    return shlex.join(["xnpy", "conformance", backend, "-k", keyword, *options])
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Report:
         """The text that `xnpy conformance` prints for a failure: its id, its detail and a command to replay it."""
         replay = replay_command(
             self.backend,
-            failure.id,
+            failure.stale_pattern or failure.id,
             seed=self.seed,
             large=self.large,
             expected_failures=self.expected_failures,

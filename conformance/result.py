@@ -15,7 +15,7 @@ class Outcome(enum.StrEnum):
     FAILED = "failed"
     """A wrong result, a stray write, a missing or unexpected error, a crash or a hang.
 
-    A case also fails if it passes although it is listed as an expected failure.
+    A case also fails if it is the last to run of an expected failure's cases, and none of them failed.
     """
     UNSUPPORTED = "unsupported"
     """The backend lacks what the case needs, such as a dtype, a unary kind, an optional member or enough memory."""
@@ -43,6 +43,8 @@ class Result:
     """Whether the op called `to_numpy` while it ran. Only a case that is one call, and passes, records this."""
     reached_own: bool | None = None
     """Whether the call reached the backend's own code for the op. None unless the case is one call that has work."""
+    stale_pattern: str = ""
+    """If the case fails only because an expected failure did not happen, the id or pattern that lists it."""
 
 
 def result_of(case: Case, outcome: Outcome, detail: str = "") -> Result:

@@ -180,6 +180,35 @@ def test_an_expected_failure_that_passes_is_a_failure_and_replays(plugin, capsys
     assert main(replay_of(printed)) == 1
 
 
+def test_a_pattern_holds_if_one_of_its_cases_fails_but_an_id_stays_strict(plugin):
+    (plugin / "known.txt").write_text("copy/float32/count=*\ncopy/float32/count=7")
+    report = conformance.run("faulty:Small", keyword="copy/float32/count=*", expected_failures="known.txt")
+    assert {id: outcome for id, outcome in outcomes_of(report) if outcome is not Outcome.PASSED} == {
+        "copy/float32/count=7": Outcome.FAILED,
+        WRONG: Outcome.EXPECTED_FAILURE,
+    }
+
+
+def test_a_pattern_fails_once_if_all_its_cases_ran_and_none_failed(plugin, capsys):
+    (plugin / "known.txt").write_text("copy/*/count=7")
+    command = ["conformance", "faulty:Small", "--expected-failures", "known.txt", "-k"]
+    assert main([*command, "copy/float32/count=7"]) == 0
+    assert main([*command, "copy/*/count=7"]) == 1
+    printed = capsys.readouterr().out
+    assert "none of its cases failed" in printed and " 1 failed" in printed
+    assert main(replay_of(printed)) == 1
+
+
+def test_pytest_judges_a_pattern_at_its_last_case(plugin):
+    (plugin / "known.txt").write_text("copy/float32/count=*")
+    test = conformance.pytest_suite("numpy", expected_failures="known.txt")
+    last, *others = select_cases("copy/float32/count=*")
+    for each in others:
+        test(each)
+    with pytest.raises(pytest.fail.Exception, match="none of its cases failed"):
+        test(last)
+
+
 @pytest.mark.parametrize("text", [b"copy/float33/*", b"\xff\xfe", None])
 def test_a_stale_or_unreadable_list_of_expected_failures_is_refused(tmp_path, text):
     if text:
