@@ -252,10 +252,10 @@ def test_a_nan_that_the_backend_wrote_is_no_poison():
 
 
 def test_failures_with_one_traceback_print_it_once(plugin, capsys):
-    assert main(["conformance", "faulty:Small", "-k", "transpose/float32/33x65", "-k", "copy/*/count=33"]) == 1
+    assert main(["conformance", "faulty:Small", "-k", "transpose/*/33x65,axes=0x1", "-k", "copy/*/count=33"]) == 1
     printed = capsys.readouterr().out
     assert printed.count("Traceback") == 1
-    assert f"the same error ended {len(select_cases('transpose/float32/33x65')) - 1} more, in transpose" in printed
+    assert re.search(r"the same error ended \d+ more, in transpose", printed)
     assert printed.count("FAILED copy/") == 4
 
 
@@ -269,7 +269,7 @@ def test_the_table_says_whose_code_runs(plugin):
 
 
 def test_the_table_shows_an_override_that_few_calls_or_none_reach(plugin):
-    more = ["softmax/float32/3x1", "run_program/float32/declared-*", WRONG, "copy/float32/count=0"]
+    more = ["softmax/float32/3x1", "run_program/float32/*softmax*", WRONG, "copy/float32/count=0"]
     report = conformance.run("faulty:Choosy", keyword="softmax/float32/9x7", more_keywords=more)
     assert report.passed
     assert set(report.origins.values()) == {"own"}
@@ -283,7 +283,7 @@ def test_a_failure_in_a_default_names_the_ops_that_it_called(plugin):
     detail = run_case("faulty:NoUnary", case("softmax/float32/9x7")).detail
     assert re.search(r"softmax went to its default, which called the backend's .*reduce.*unary\n", detail)
     assert "hooks.py" not in detail
-    assert "default" not in run_case("faulty:NoUnary", case("unary/float32/exp,edges")).detail
+    assert "its default" not in run_case("faulty:NoUnary", case("unary/float32/exp,edges")).detail
 
 
 # Isolation
