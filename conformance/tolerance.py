@@ -155,7 +155,7 @@ def worst_mismatch(result: Array, expected: Expected, dtype: DType, is_poison: A
     worst = int(np.argmax(np.where(passes, -1, np.where(np.isnan(distance), np.inf, distance))))
     exact = low[worst] == high[worst] or np.isnan(low[worst])
     allowed = f"exactly {low[worst].item()!r}" if exact else f"{low[worst].item()!r} to {high[worst].item()!r}"
-    stale = [] if is_poison is None else np.unique(positions[~passes & is_poison[positions]])
+    stale = positions[:0] if is_poison is None else np.unique(positions[~passes & is_poison[positions]])
     hint = f"\nthe poison is still in {len(stale)} of them, first in element {stale[0]}" if len(stale) else ""
     return (
         f"{np.count_nonzero(~passes)} of {passes.size} elements are wrong. The worst is element {positions[worst]}: "
