@@ -34,15 +34,15 @@ from xnpy.core.plans import (
     ScaledGemm,
 )
 from xnpy.core.programs.plans import FusedProduct, ProgramPlan
-from xnpy.core.programs.program import STEP_KINDS, Program, Step, StepKind
+from xnpy.core.programs.program import Program, Step, StepKind
 from xnpy.core.scalars import bit_pattern
 from xnpy.core.storage import Storage
 from xnpy.core.uniform import UniformRange, uniform_range
 
 __all__ = [
-    "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "STEP_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Assembly", "Attention",
-    "Backend", "BinaryKind", "CompareKind", "Conv", "ConvTranspose", "DType", "ExpertGemm", "ExtendedAttention",
-    "FusedProduct", "GateKind", "Gemm", "Indexing", "Layout", "MemoryStats", "Option", "Pool", "Program", "ProgramPlan",
+    "MAX_RANK", "PRIMITIVE_UNARY_KINDS", "UNARY_KINDS", "ArgReduceKind", "Array", "Assembly", "Attention", "Backend",
+    "BinaryKind", "CompareKind", "Conv", "ConvTranspose", "DType", "ExpertGemm", "ExtendedAttention", "FusedProduct",
+    "GateKind", "Gemm", "Indexing", "Layout", "MemoryStats", "Option", "Pool", "Program", "ProgramPlan",
     "QuantFormat", "ReduceKind", "Rope", "RopeCache", "Scalar", "ScaledGemm", "Shape", "Step", "StepKind", "Storage",
     "UnaryKind", "UniformRange", "accepts", "bad_id", "bit_pattern", "cast", "checked_ids", "coalesce", "out_of_range",
     "strided", "uniform_range", "widen",

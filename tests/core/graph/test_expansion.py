@@ -19,6 +19,7 @@ from xnpy.core.defaults import view
 from xnpy.core.graph.graph import Graph
 from xnpy.core.graph.passes import expansion
 from xnpy.core.graph.tracing import Tracer
+from xnpy.core.programs.program import STEP_KINDS
 from xnpy.core.rules import OPS
 from xnpy.plugin import FusedProduct, Gemm, Layout, Program, ProgramPlan, Step
 
@@ -353,7 +354,7 @@ def test_without_programs_a_default_is_shown_as_one_op():
 
 
 def test_with_programs_the_steps_in_a_default_are_fused_and_shown_with_its_name():
-    explained, calls = profiled_attention(type("Programs", (Fusing,), {"step_kinds": frozenset(plugin.STEP_KINDS)})())
+    explained, calls = profiled_attention(type("Programs", (Fusing,), {"step_kinds": frozenset(STEP_KINDS)})())
     assert "gemm in attention" in explained and "part of attention at" in explained
     assert calls.count(("gemm in attention", "composed")) == 2 and ("fused part of attention", "own") in calls
 

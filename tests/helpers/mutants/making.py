@@ -8,6 +8,7 @@ import numpy as np
 from xnpy import plugin
 from xnpy.backends.numpy import NumpyBackend as Base
 from xnpy.core.formats import QUANT_FORMATS
+from xnpy.core.programs.program import STEP_KINDS
 from xnpy.core.rules import OPS
 
 
@@ -41,7 +42,7 @@ def computing_ops():
 
 def override(op, cases, faulty, *, complaint="elements are wrong", **members):
     """Register `faulty` as the override of `op` in a backend that takes every format and step."""
-    members |= {op: faulty, "quantized_formats": frozenset(QUANT_FORMATS), "step_kinds": frozenset(plugin.STEP_KINDS)}
+    members |= {op: faulty, "quantized_formats": frozenset(QUANT_FORMATS), "step_kinds": frozenset(STEP_KINDS)}
     mutant(cases, complaint=complaint)(type(f"{op}_{faulty.__name__}", (Base,), members))
 
 

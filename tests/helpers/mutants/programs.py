@@ -5,7 +5,8 @@ import numpy as np
 from mutants.making import Base, changed, mutant, store, sum_in_order
 from xnpy import Backend, float32, float64, int64
 from xnpy.core.programs.builder import Builder
-from xnpy.plugin import STEP_KINDS, FusedProduct, Gemm, Layout, ProgramPlan
+from xnpy.core.programs.program import STEP_KINDS
+from xnpy.plugin import FusedProduct, Gemm, Layout, ProgramPlan
 
 
 def faulty(cases, **options):
