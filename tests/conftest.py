@@ -10,6 +10,14 @@ from support import ROOT
 import xnpy
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that downloads a model is slow."""
+    for item in items:
+        if {"hub", "published"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_options():
     """Some tests start pytest themselves, which must not inherit this run's options."""

@@ -10,6 +10,11 @@ def assert_clean(report, unsupported=frozenset()):
     assert report.passed
 
 
+def test_the_first_releases_float32_cases_pass(device):
+    assert_clean(conformance.run(device.name, keyword="/float32/", release="0.1", jobs=1))
+
+
+@pytest.mark.slow
 def test_every_case_passes(device):
     is_gpu = device.name.startswith("cuda")
     report = conformance.run(device.name, large=is_gpu, jobs=4 if is_gpu else 1)
@@ -24,6 +29,7 @@ def test_convolutions_pass_without_cudnn(cuda, monkeypatch):
     assert_clean(conformance.run("cuda", keyword="conv"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keyword", ["to_dtype/float16/from-float", "to_dtype/float32/from-float16", "to_dtype/bfloat16/from-float32"]
 )

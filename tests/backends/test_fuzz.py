@@ -10,6 +10,8 @@ import xnpy
 from xnpy import nn
 from xnpy.plugin import Conv, ConvTranspose, Layout, Pool, Rope
 
+pytestmark = pytest.mark.slow
+
 CALLS_OF_EACH_OP = 200
 
 

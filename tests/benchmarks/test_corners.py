@@ -3,6 +3,8 @@ import json
 import pytest
 from support import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_ops_of_a_model_are_recorded_checked_and_listed_worst_first(tmp_path):
     pytest.importorskip("transformers")

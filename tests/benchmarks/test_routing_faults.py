@@ -1,4 +1,7 @@
+import pytest
 from support import ROOT, python
+
+pytestmark = pytest.mark.slow
 
 
 def verdicts(fault, cases):

@@ -1,6 +1,8 @@
 import pytest
 from support import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 SOAK = ROOT / "benchmarks/soak.py"
 
 

@@ -17,6 +17,8 @@ from xnpy.backends import numpy as numpy_backend
 from xnpy.cli import main
 from xnpy.conformance.releases import RELEASES
 
+pytestmark = pytest.mark.slow
+
 NAME = "My-device2"
 PACKAGE = "xnpy_my_device2"
 

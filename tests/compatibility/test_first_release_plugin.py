@@ -2,6 +2,7 @@
 
 import hashlib
 
+import pytest
 from support import ROOT, optional_cases
 
 from xnpy import DType, conformance
@@ -17,6 +18,7 @@ def test_it_has_not_been_edited():
     assert hashlib.sha256(source.encode()).hexdigest()[:16] == "b9edb720c31d6005"
 
 
+@pytest.mark.slow
 def test_it_passes_all_but_what_needs_a_newer_dtype_or_an_optional_member():
     report = conformance.run("first_release_plugin:FirstReleaseBackend")
     assert report.passed, "\n".join(map(report.explain, report.failures[:10]))

@@ -15,6 +15,8 @@ from support import ROOT
 
 from xnpy.cli import template
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 from typing import Any, TypeVar, assert_type, final
 

@@ -25,6 +25,7 @@ def test_ids_are_unique_begin_with_the_op_and_need_no_quotes():
     assert [each.id for each in cases if shlex.quote(each.id) != each.id] == []
 
 
+@pytest.mark.slow
 def test_cases_are_the_same_in_another_process_which_imports_no_torch():
     script = """
 import hashlib, sys

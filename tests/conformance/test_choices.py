@@ -49,6 +49,7 @@ def cases_with(folder, dtypes, kinds):
     return json.loads(output_of(script, PYTHONPATH=package_with_dtypes(folder, **dtypes)))
 
 
+@pytest.mark.slow
 def test_new_dtypes_and_kinds_add_cases_and_change_none(tmp_path):
     few = {"int24": ("signed", 3, 23), "uint48": ("unsigned", 6, 48)}
     more = {"int40": ("signed", 5, 39), "float24": ("float", 3, 16), "float8_e3m4": ("float", 1, 5)}

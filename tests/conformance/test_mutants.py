@@ -16,6 +16,8 @@ from xnpy.backends.numpy import NumpyBackend
 from xnpy.conformance import Outcome, run_case, select_cases
 from xnpy.core.formats import QUANT_FORMATS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_suite_catches(name):

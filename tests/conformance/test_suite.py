@@ -14,6 +14,8 @@ from xnpy.backends.numpy import NumpyBackend
 from xnpy.cli import main
 from xnpy.conformance import Outcome, run_case, select_cases
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = """
 import os, pathlib, signal, time
 from xnpy import Backend, UnsupportedError

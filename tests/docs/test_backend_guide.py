@@ -15,6 +15,8 @@ from support import ROOT
 
 from xnpy import Backend
 
+pytestmark = pytest.mark.slow
+
 GUIDE = (ROOT / "docs" / "backends.md").read_text(encoding="utf-8")
 PROMISE = r"print\(.*\)  # (.*)"
 

@@ -42,6 +42,7 @@ def shell_output(command, folder, **variables):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [line for line in commands_of("conformance.md") if "cuda" not in line])
 def test_conformance_commands_pass(command, tmp_path):
     (tmp_path / "my_module.py").write_text("from xnpy.backends.numpy import NumpyBackend as MyBackend\n")
@@ -60,6 +61,7 @@ def test_example_commands_print_words(command, tmp_path, hub, request):
     assert len(re.findall(r"[a-z]{3,}", shell_output(command, tmp_path, **variables))) >= 3
 
 
+@pytest.mark.slow
 def test_the_onnx_guide_goes_from_pytorch_to_a_program_without_it(torch, tmp_path, monkeypatch):
     pytest.importorskip("onnxscript", reason='exporting needs the "peers" extra')
     monkeypatch.chdir(tmp_path)

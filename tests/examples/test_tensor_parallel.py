@@ -6,6 +6,8 @@ import pytest
 from made_up import overflowing_at, spelled, write_model
 from support import ROOT, python, randomise, run_on_checkout
 
+pytestmark = pytest.mark.slow
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = ROOT / "examples/tensor_parallel.py"
 

@@ -11,6 +11,8 @@ from onnx_graphs import assert_outputs, by_onnxruntime, calls_of, tensors
 import xnpy
 import xnpy.onnx
 
+pytestmark = pytest.mark.slow
+
 EXPORTERS = {"default": {}, "opset-23": {"opset_version": 23}, "tracing": {"dynamo": False, "opset_version": 14}}
 EXPORTS = [
     *((name, "default") for name in ("bert", "gpt2", "llama", "vit", "resnet", "convnext", "whisper", "wav2vec2")),

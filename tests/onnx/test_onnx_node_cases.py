@@ -1,6 +1,9 @@
 """The onnx package's own cases. Each passes or is refused at load, and none gives a wrong result."""
 
 import onnx_cases
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
 def _outcomes(cases, device, **options):

@@ -13,6 +13,8 @@ from xnpy.backends.cpu import targets
 from xnpy.conformance import data
 from xnpy.core.formats import QUANT_FORMATS, packed_bytes
 
+pytestmark = pytest.mark.slow
+
 # Between them: every size of code that x86 sums differently, both sizes of group, offsets, loose bits and a table.
 SAMPLE = ("q4_0", "q5_1", "q6_k", "q8_0", "iq4_nl")
 

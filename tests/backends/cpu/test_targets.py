@@ -7,10 +7,13 @@ from support import output_of, python
 
 from xnpy.backends.cpu import targets
 
-pytestmark = pytest.mark.skipif(
-    platform.machine().lower() not in ("x86_64", "amd64") or not targets.native().has("avx2"),
-    reason="the made-up machines are this one with fewer of x86-64's instructions",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        platform.machine().lower() not in ("x86_64", "amd64") or not targets.native().has("avx2"),
+        reason="the made-up machines are this one with fewer of x86-64's instructions",
+    ),
+]
 
 WITHOUT_AVX512, WITHOUT_AVX = ("avx512", "avx10"), ("avx", "fma", "f16c", "vaes", "vpclmulqdq")
 

@@ -84,6 +84,7 @@ def generated_kernels(monkeypatch):
     return [kernel for kernel in kernels if kernel.source]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, architecture, monkeypatch):
     def build(template):
@@ -109,6 +110,7 @@ def test_every_kernel_compiles_and_takes_the_arguments_that_python_packs(nvrtc, 
     assert files == {name for name in sources() if name.endswith(".cu")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_100", "sm_120"])
 def test_generated_kernels_compile_and_take_the_arguments_that_python_packs(nvrtc, architecture, monkeypatch):
     """One kernel for each template and one for each program, as there are hundreds of pairs."""
