@@ -3,7 +3,7 @@
 import math
 
 from xnpy.kernels.cpu.lanes import add_exactly, first_lanes, fma, lane_max, lane_sum, larger, settled, splat, workspace
-from xnpy.kernels.cpu.language import Data, Parameters, Pointer, helper, kernel
+from xnpy.kernels.cpu.language import Data, Parameters, Pointer, Vec, helper, kernel
 from xnpy.kernels.cpu.reductions import RUN, row_sum
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
 from xnpy.kernels.cpu.transcendental import exp_of_negative
@@ -50,6 +50,12 @@ def softmax(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, cols:
 
 
 @helper
+def _mean_of_lanes(sums: Vec, cols: int) -> float:
+    whole: float = lane_sum(sums) + 0.0
+    return whole / cols
+
+
+@helper
 def _mean_square(x: Pointer, cols: int, centre: float) -> float:
     total = carry = splat(x, 0)
     whole = cols - cols % (2 * LANES)
@@ -63,8 +69,7 @@ def _mean_square(x: Pointer, cols: int, centre: float) -> float:
     for i in range(whole, cols, LANES):
         centred = first_lanes((x + i).load_part(cols - i) - centre, cols - i, 0.0)
         total, carry = add_exactly(total, carry, centred * centred)
-    squares: float = lane_sum(settled(total, carry)) + 0.0
-    return squares / cols
+    return _mean_of_lanes(settled(total, carry), cols)
 
 
 @helper
@@ -91,9 +96,10 @@ def _mean_about(x: Pointer, cols: int, pivot: float, rest: float, squares: bool)
         for i in range(run, end, LANES):
             centred = first_lanes((x + i).load_part(end - i) - pivot - rest, end - i, 0.0)
             partial += centred * centred if squares else centred
+        if cols <= RUN:
+            return _mean_of_lanes(partial, cols)
         total, carry = add_exactly(total, carry, partial)
-    whole: float = lane_sum(settled(total, carry)) + 0.0
-    return whole / cols
+    return _mean_of_lanes(settled(total, carry), cols)
 
 
 @helper
