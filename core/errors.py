@@ -89,6 +89,11 @@ def needs(op: str, argument: str, needed: object, got: object) -> str:
     return f"{op}: {argument} must be {needed}, got {got}"
 
 
+def type_name(x: object) -> str:
+    """With its module, since PyTorch has a `Tensor` too."""
+    return f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
+
+
 def out_of_range(op: str, argument: str, value: int, low: int, high: int) -> IndexRangeError:
     """The error for a value on the device that is not from `low` to `high`."""
     return IndexRangeError(needs(op, argument, f"from {low} to {high}", value))

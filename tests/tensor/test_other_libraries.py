@@ -1,4 +1,4 @@
-"""scikit-learn, SciPy, einops and threadpoolctl. The first two read a variable on import, so they get a process."""
+"""scikit-learn, SciPy and other libraries. The first two read a variable on import, so they get a process."""
 
 import numpy as np
 import pytest
@@ -62,6 +62,19 @@ def test_einops(device):
         return [*reduced, *moved, packed, *einops.unpack(packed, shapes, "b * w")]
 
     assert_equal(without_the_host(device, lambda: calls(xnpy.asarray(array, device=device))), calls(array), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ours, theirs: xnpy.sum(theirs),
+        lambda ours, theirs: xnpy.add(ours, theirs),
+        lambda ours, theirs: xnpy.capture(lambda x: theirs, ours),
+    ],
+)
+def test_an_error_tells_pytorchs_tensor_from_ours(call):
+    with pytest.raises(TypeError, match=r"got torch\.Tensor"):
+        call(xnpy.ones(2), pytest.importorskip("torch").ones(2))
 
 
 def test_threadpoolctl_sees_and_limits_the_pool():

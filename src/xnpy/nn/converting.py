@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 from xnpy.core import registry
 from xnpy.core.backend import Backend
 from xnpy.core.dtypes import FLOATS, DType
-from xnpy.core.errors import ArgumentError, needs
+from xnpy.core.errors import ArgumentError, needs, type_name
 from xnpy.core.formats import BLOCK_FORMATS, QuantFormat
 from xnpy.core.messages import shown
 from xnpy.core.rules.checks import known_dtype
@@ -16,7 +16,6 @@ from xnpy.core.scalars import largest
 from xnpy.nn.holders import replaced
 from xnpy.nn.layers import Embedding, Linear
 from xnpy.tensor import Tensor, quantized, reductions
-from xnpy.tensor.arguments import type_name
 from xnpy.tensor.casts import astype
 from xnpy.tensor.elementwise import isfinite, isinf
 from xnpy.tensor.quantized import QuantizedTensor

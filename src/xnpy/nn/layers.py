@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Generic, Self, cast
 
 from xnpy.core.dtypes import DType
-from xnpy.core.errors import ArgumentError, DTypeError, needs
+from xnpy.core.errors import ArgumentError, DTypeError, needs, type_name
 from xnpy.core.messages import missing_weight
 from xnpy.core.rules.scaled import CODES, SCALE_NAMES
 from xnpy.core.storage import S
@@ -30,7 +30,7 @@ class _Layer:
                 continue
             if not isinstance(value, Tensor | QuantizedTensor):
                 needed = f"a Tensor (a layer takes weights, not sizes; {cls.__name__}.load finds them by name)"
-                raise DTypeError(needs(op, prefix + name, needed, arguments.type_name(value)))
+                raise DTypeError(needs(op, prefix + name, needed, type_name(value)))
             if value.ndim != rank:
                 raise ArgumentError(needs(op, prefix + name, f"of rank {rank}", f"shape {value.shape}"))
 

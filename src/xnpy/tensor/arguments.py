@@ -5,17 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from xnpy.core.dtypes import DType, describe
-from xnpy.core.errors import ArgumentError, AxisError, DeviceMismatchError, DTypeError, needs
+from xnpy.core.errors import ArgumentError, AxisError, DeviceMismatchError, DTypeError, needs, type_name
 from xnpy.core.layout import Shape
 from xnpy.core.scalars import INT64_MAX, as_int, as_ints
 from xnpy.core.storage import same_device
 from xnpy.tensor.tensor import Ints as Ints
 from xnpy.tensor.tensor import Tensor
-
-
-def type_name(x: object) -> str:
-    """With its module, since PyTorch has a `Tensor` too."""
-    return f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
 
 
 def tensor(op: str, name: str, x: object, dtypes: frozenset[DType] | None = None) -> None:

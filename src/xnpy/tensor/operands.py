@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xnpy.core.dtypes import DType
-from xnpy.core.errors import DTypeError, needs
+from xnpy.core.errors import DTypeError, needs, type_name
 from xnpy.core.layout import dense
 from xnpy.core.scalars import as_element, as_float, is_float_scalar
 from xnpy.core.storage import S
@@ -30,7 +30,7 @@ def number(op: str, value: Any, dtype: DType) -> float:
     if type(value) is int and dtype.is_float:
         return as_float(op, "the scalar", value)
     if not (isinstance(value, int | float | np.integer | np.bool_) or is_float_scalar(value)):
-        raise DTypeError(needs(op, "an operand", "a Tensor (xnpy.asarray makes one) or a number", type(value).__name__))
+        raise DTypeError(needs(op, "an operand", "a Tensor (xnpy.asarray makes one) or a number", type_name(value)))
     if dtype.is_float:
         return as_float(op, "the scalar", value.item() if isinstance(value, np.bool_) else value)
     if is_float_scalar(value):

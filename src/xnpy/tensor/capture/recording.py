@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from xnpy.core import bystanders, hooks, registry
 from xnpy.core.definition import signatures
 from xnpy.core.dtypes import DType
-from xnpy.core.errors import CaptureError, DTypeError, XnpyError, needs
+from xnpy.core.errors import CaptureError, DTypeError, XnpyError, needs, type_name
 from xnpy.core.graph.graph import Buffer, Graph
 from xnpy.core.graph.strides import StridesMatter
 from xnpy.core.graph.tracing import Tracer
@@ -39,7 +39,7 @@ def _builder_for(result: Any, tracer: Tracer) -> Builder:
     if builder := container_builder(result, lambda each: _builder_for(each, tracer)):
         return builder
     needed = "tensors or plain values, alone or in tuples, lists and dicts"
-    raise DTypeError(needs("capture", "the function's results", needed, type(result).__name__))
+    raise DTypeError(needs("capture", "the function's results", needed, type_name(result)))
 
 
 def _finish(tracer: Tracer) -> tuple[Graph, kept.Kept]:
