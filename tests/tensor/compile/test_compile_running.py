@@ -21,6 +21,7 @@ import xnpy
 from xnpy import nn
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.tensor.compile import budget, cache
+from xnpy.tensor.compile.signature import Signature
 
 pytestmark = no_warnings
 
@@ -288,6 +289,24 @@ def test_seeded_series_of_calls_and_changes(device, seed):
         found = list(pool.map(lambda each: Machine(device).run(fast, each), seeds))
     assert found == [Machine(device).run(Machine.step, each) for each in seeds]
     assert replays(fast) > 10
+
+
+def test_a_call_in_the_middle_of_a_review_starts_no_second_one(monkeypatch):
+    """Of two reviews, one would find the counts already taken, and warn that no signature ever repeats."""
+    fast, x, others = xnpy.compile(lambda x, n: x + n), xnpy.ones(2), [-1]
+    take_new_replays = Signature.take_new_replays
+
+    def after_another_threads_call(signature):
+        while others:
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                pool.submit(fast, x, others.pop()).result()
+        return take_new_replays(signature)
+
+    monkeypatch.setattr(Signature, "take_new_replays", after_another_threads_call)
+    for n in [0] * 5 + list(range(1, 80)):
+        assert fast(x, n).tolist() == [n + 1] * 2
+    assert not others
+    assert "new signature" not in fast.explain()
 
 
 @pytest.mark.usefixtures("unlimited")

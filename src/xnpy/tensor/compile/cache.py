@@ -128,7 +128,10 @@ class Cache:
         self._seconds += seconds
         self._runs += 1
         if self._runs >= _REVIEW_EVERY:
-            self._review()
+            # The counts are taken at once. A second thread's review would find them gone, and see no call repeat.
+            repeats, seconds_each = self._repeats, self._seconds / _REVIEW_EVERY
+            self._runs, self._repeats, self._seconds = 0, 0, 0.0
+            self._review(repeats, seconds_each)
 
     def _snapshot(self, args: Args, kwargs: Kwargs, *, is_final: bool = True) -> Snapshot | None:
         """The call's snapshot, or None if the walk fails. Only a final failure warns, and stops the walks for a while.
@@ -251,19 +254,18 @@ class Cache:
             for *_, signature in held:
                 signature.earlier_replays = signature.replays
 
-    def _review(self) -> None:
+    def _review(self, repeats: int, seconds_each: float) -> None:
         """Credit the budget with the latest calls, and rest if reading their signatures does not pay."""
         recorded = [replay for family in self.families for replay in list(family.replays.values())]
         counts = [(replay.signature.take_new_replays(), replay.recording.ops) for replay in recorded]
-        replays, repeats, each = sum(count for count, _ in counts), self._repeats, self._seconds / _REVIEW_EVERY
-        self._runs, self._repeats, self._seconds = 0, 0, 0.0
+        replays = sum(count for count, _ in counts)
         work = max((family.work for family in self.families), default=0)
-        if replays < _REVIEW_EVERY // 4 and not self._budget.allows_reading(work, each):
+        if replays < _REVIEW_EVERY // 4 and not self._budget.allows_reading(work, seconds_each):
             self.rest, self._next_rest = self._next_rest, min(2 * self._next_rest, _LONGEST_REST)
         else:
             self._next_rest = _SHORTEST_REST
         self._weight = 1 + max(self.rest, 0) / _REVIEW_EVERY
-        self._budget.earn(each * _REVIEW_EVERY * self._weight, sum(count * ops for count, ops in counts))
+        self._budget.earn(seconds_each * _REVIEW_EVERY * self._weight, sum(count * ops for count, ops in counts))
         if not replays and not repeats:
             self._doubt = self._churn()
             self._warn(self._doubt)
