@@ -21,13 +21,13 @@ def _run_strips(chosen: Kernel, dst: CpuStorage, src: CpuStorage, outer: int, di
 
 
 @functools.cache
-def _reducer(kind: str, along: str, result: DType, dtype: DType) -> Kernel:
+def _reducer(kind: str, along: str, result: DType, dtype: DType, **choices: int) -> Kernel:
     # A sum or a product of integers has the same bits as int64 and as uint64, so one kernel serves both.
     dtypes = {"result": NAMES[dtype.summed if kind in ("sum", "prod") else result], "dtype": NAMES[dtype]}
     if kind == "prod":
         return Kernel(f"reductions.product_{along}", **dtypes)
     family = "reductions.sum" if kind in ("sum", "mean") else "extremes.extreme"
-    return Kernel(f"{family}_{along}", kind=kind, **dtypes)
+    return Kernel(f"{family}_{along}", kind=kind, **dtypes, **choices)
 
 
 def _scanner(kind: str, dtype: DType) -> Kernel:
@@ -38,6 +38,10 @@ def _reduce(kind: str, dst: CpuStorage, src: CpuStorage, outer: int, dim: int, i
     if inner == 1:
         rows = _reducer(kind, "rows", dst.dtype, src.dtype)
         rows.run(outer, 50 + dim / 4, dst=dst.byte_offset, src=src.byte_offset, dim=dim)
+    elif kind in ("sum", "mean"):
+        # Prefetchers lose track of many long rows. With few short ones, each step would wait for the one before.
+        height = 16 if inner <= 4 * LANES and dim >= 64 else 4
+        _run_strips(_reducer(kind, "columns", dst.dtype, src.dtype, height=height), dst, src, outer, dim, inner)
     else:
         _run_strips(_reducer(kind, "columns", dst.dtype, src.dtype), dst, src, outer, dim, inner)
 

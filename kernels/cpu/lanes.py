@@ -1,5 +1,6 @@
 """The small vector steps that the kernel families share."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -86,15 +87,15 @@ def lane_sums(vectors: Sequence[Vec]) -> Vec:
     return lane_folds(vectors, Vec.__add__)
 
 
-def add_exactly(total: Vec, carry: Vec, term: Vec) -> tuple[Vec, Vec]:
-    """Knuth's two-sum, which keeps long sums accurate: the new total, and the carry plus what its rounding lost."""
-    rounded = total + term
+def add_compensated(total: Vec, excess: Vec, term: Vec) -> tuple[Vec, Vec]:
+    """Kahan's step: the new total, and the excess that its rounding gave it, which is taken off the next term.
+
+    Adding up the excesses apart from the total would be a plain sum again, and lose digits past some 10**5 terms.
+    """
     if not total.is_float:
-        return rounded, carry
-    kept = rounded - total
-    return rounded, carry + ((total - (rounded - kept)) + (term - kept))
-
-
-def settled(total: Vec, carry: Vec) -> Vec:
-    """The sum that `add_exactly` built. An infinite total has a NaN carry, which must not spoil it."""
-    return select(carry.equals(carry), total + carry, total)
+        return total + term, excess
+    wanted = term - excess
+    rounded = total + wanted
+    gained = rounded - total
+    # An infinite total would leave a NaN excess.
+    return rounded, select(abs(gained) < math.inf, gained - wanted, 0.0)

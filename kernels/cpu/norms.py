@@ -2,7 +2,7 @@
 
 import math
 
-from xnpy.kernels.cpu.lanes import add_exactly, first_lanes, fma, lane_max, lane_sum, larger, settled, splat, workspace
+from xnpy.kernels.cpu.lanes import add_compensated, first_lanes, fma, lane_max, lane_sum, larger, splat, workspace
 from xnpy.kernels.cpu.language import Data, Parameters, Pointer, Vec, helper, kernel
 from xnpy.kernels.cpu.reductions import RUN, row_sum
 from xnpy.kernels.cpu.target import LANES, SCRATCH_BYTES
@@ -34,7 +34,7 @@ def softmax(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, cols:
         for i in range(0, cols, LANES):
             peaks = larger((x + i).load_part(cols - i, fill=-math.inf), peaks)
         peak = lane_max(peaks)
-        total = carry = splat(src, 0)
+        total = excess = splat(src, 0)
         for run in range(0, cols, RUN):
             partial = splat(src, 0)
             for i in range(run, min(run + RUN, cols), LANES):
@@ -42,8 +42,8 @@ def softmax(start: int, stop: int, scratch: Pointer, dst: Data, src: Data, cols:
                 (kept + (i if keeps else 0)).store(weights)
                 _fetch_ahead(y + i, x + (cols + i))
                 partial += weights
-            total, carry = add_exactly(total, carry, partial)
-        scale = 1 / lane_sum(settled(total, carry))
+            total, excess = add_compensated(total, excess, partial)
+        scale = 1 / lane_sum(total)
         for i in range(0, cols, LANES):
             weights = (kept + i).load() if keeps else exp_of_negative((x + i).load_part(cols - i) - peak)
             (y + i).store_part(cols - i, weights * scale)
@@ -57,7 +57,7 @@ def _mean_of_lanes(sums: Vec, cols: int) -> float:
 
 @helper
 def _mean_square(x: Pointer, cols: int, centre: float) -> float:
-    total = carry = splat(x, 0)
+    total = excess = splat(x, 0)
     whole = cols - cols % (2 * LANES)
     for run in range(0, whole, 2 * RUN):
         # Two sums, so that a step need not wait for the last.
@@ -65,11 +65,11 @@ def _mean_square(x: Pointer, cols: int, centre: float) -> float:
         for i in range(run, min(run + 2 * RUN, whole), 2 * LANES):
             first, second = (x + i).load() - centre, (x + (i + LANES)).load() - centre
             even, odd = fma(first, first, even), fma(second, second, odd)
-        total, carry = add_exactly(total, carry, even + odd)
+        total, excess = add_compensated(total, excess, even + odd)
     for i in range(whole, cols, LANES):
         centred = first_lanes((x + i).load_part(cols - i) - centre, cols - i, 0.0)
-        total, carry = add_exactly(total, carry, centred * centred)
-    return _mean_of_lanes(settled(total, carry), cols)
+        total, excess = add_compensated(total, excess, centred * centred)
+    return _mean_of_lanes(total, cols)
 
 
 @helper
@@ -90,7 +90,7 @@ def rms_norm(
 @helper
 def _mean_about(x: Pointer, cols: int, pivot: float, rest: float, squares: bool) -> float:
     """The mean of x - pivot - rest, or of its square."""
-    total = carry = splat(x, 0)
+    total = excess = splat(x, 0)
     for run in range(0, cols, RUN):
         partial, end = splat(x, 0), min(run + RUN, cols)
         for i in range(run, end, LANES):
@@ -98,8 +98,8 @@ def _mean_about(x: Pointer, cols: int, pivot: float, rest: float, squares: bool)
             partial += centred * centred if squares else centred
         if cols <= RUN:
             return _mean_of_lanes(partial, cols)
-        total, carry = add_exactly(total, carry, partial)
-    return _mean_of_lanes(settled(total, carry), cols)
+        total, excess = add_compensated(total, excess, partial)
+    return _mean_of_lanes(total, cols)
 
 
 @helper

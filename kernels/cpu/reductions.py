@@ -5,9 +5,9 @@ while the rows stream past.
 """
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
-from xnpy.kernels.cpu.lanes import add_exactly, lane_sum, settled
+from xnpy.kernels.cpu.lanes import add_compensated, lane_sum
 from xnpy.kernels.cpu.language import Data, Pointer, Result, Vec, as_vec, constant, helper, kernel
 from xnpy.kernels.cpu.streams import fetch_ahead, four_vectors
 from xnpy.kernels.cpu.target import LANES, STRIP_COLUMNS
@@ -37,13 +37,13 @@ def _finish(kind: str, total: Any, dim: int) -> Any:
 
 @helper
 def row_sum(x: Pointer, count: int) -> Any:
-    total = carry = _no_terms(x)
+    total = excess = _no_terms(x)
     for run in range(0, count, RUN):
         partial = _no_terms(x)
         for i in range(run, min(run + RUN, count), LANES):
             partial += (x + i).load_part(count - i)
-        total, carry = add_exactly(total, carry, partial)
-    return lane_sum(settled(total, carry))
+        total, excess = add_compensated(total, excess, partial)
+    return lane_sum(total)
 
 
 def _run_sum(x: Pointer) -> Vec:
@@ -58,7 +58,7 @@ def _run_sum(x: Pointer) -> Vec:
 @helper
 def _row_sums(x: Pointer, y: Pointer, count: int) -> tuple[Any, Any]:
     """`row_sum` of two rows at once."""
-    x_total = x_carry = y_total = y_carry = _no_terms(x)
+    x_total = x_excess = y_total = y_excess = _no_terms(x)
     for run in range(0, count, RUN):
         x_partial, y_partial = (
             (_run_sum(x + run), _run_sum(y + run)) if run + RUN <= count else (_no_terms(x), _no_terms(x))
@@ -66,9 +66,9 @@ def _row_sums(x: Pointer, y: Pointer, count: int) -> tuple[Any, Any]:
         for i in range(run, count if run + RUN > count else run, LANES):
             x_partial += (x + i).load_part(count - i)
             y_partial += (y + i).load_part(count - i)
-        x_total, x_carry = add_exactly(x_total, x_carry, x_partial)
-        y_total, y_carry = add_exactly(y_total, y_carry, y_partial)
-    return lane_sum(settled(x_total, x_carry)), lane_sum(settled(y_total, y_carry))
+        x_total, x_excess = add_compensated(x_total, x_excess, x_partial)
+        y_total, y_excess = add_compensated(y_total, y_excess, y_partial)
+    return lane_sum(x_total), lane_sum(y_total)
 
 
 @kernel
@@ -89,33 +89,45 @@ def _sum_of_four_rows(x: Pointer, pitch: int) -> Vec:
     return (a + b) + (c + d)
 
 
+def _sum_of_rows(x: Pointer, pitch: int, count: int) -> Vec:
+    return functools.reduce(Vec.__add__, [_sum_of_four_rows(x + i * pitch, pitch) for i in range(0, count, 4)])
+
+
 @kernel
 def sum_columns(
-    start: int, stop: int, scratch: Pointer, kind: str, dst: Result, src: Data, dim: int, inner: int, width: int
+    start: int,
+    stop: int,
+    scratch: Pointer,
+    kind: str,
+    height: Literal[4, 16],
+    dst: Result,
+    src: Data,
+    dim: int,
+    inner: int,
+    width: int,
 ) -> None:
+    """`height` rows are added up before they join the totals."""
     strips, totals = (inner + width - 1) // width, _totals(scratch, src)
-    carries = totals + STRIP_COLUMNS
+    excesses = totals + STRIP_COLUMNS
     for item in range(start, stop):
         outer, left = item // strips, item % strips * width
         x, count = src + (outer * dim * inner + left), min(width, inner - left)
         for j in range(0, count, LANES):
             (totals + j).store(_no_terms(src))
-            (carries + j).store(_no_terms(src))
-        # Four rows at a time: the prefetchers lose track of many more.
-        for top in range(0, dim, 4):
+            (excesses + j).store(_no_terms(src))
+        for top in range(0, dim, height):
             for j in range(0, count, LANES):
                 partial = _no_terms(src)
-                if top + 4 <= dim and j + LANES <= count:
-                    partial = _sum_of_four_rows(x + (top * inner + j), inner)
+                if top + height <= dim and j + LANES <= count:
+                    partial = _sum_of_rows(x + (top * inner + j), inner, height)
                 else:
-                    for i in range(top, min(top + 4, dim)):
+                    for i in range(top, min(top + height, dim)):
                         partial += (x + (i * inner + j)).load_part(count - j)
-                total, carry = add_exactly((totals + j).load(), (carries + j).load(), partial)
+                total, excess = add_compensated((totals + j).load(), (excesses + j).load(), partial)
                 (totals + j).store(total)
-                (carries + j).store(carry)
+                (excesses + j).store(excess)
         for j in range(0, count, LANES):
-            total = settled((totals + j).load(), (carries + j).load())
-            (dst + (outer * inner + left + j)).store_part(count - j, _finish(kind, total, dim))
+            (dst + (outer * inner + left + j)).store_part(count - j, _finish(kind, (totals + j).load(), dim))
 
 
 def _ones(src: Pointer) -> Vec:

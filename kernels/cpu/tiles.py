@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any
 
 from xnpy.kernels.cpu.copies import move_block
-from xnpy.kernels.cpu.lanes import add_exactly, first_lanes, maximum, minimum, settled, splat
+from xnpy.kernels.cpu.lanes import add_compensated, first_lanes, maximum, minimum, splat
 from xnpy.kernels.cpu.language import (
     Data,
     Int64s,
@@ -64,12 +64,8 @@ def _combine_four(kind: str, x: Pointer, stride: int, centres: Sequence[Vec] = (
     return _combine(kind, _combine(kind, a, b), _combine(kind, c, d))
 
 
-def _join(kind: str, total: Vec, carry: Vec, part: Vec) -> tuple[Vec, Vec]:
-    return add_exactly(total, carry, part) if _is_sum(kind) else (_combine(kind, total, part), carry)
-
-
-def _result(kind: str, total: Vec, carry: Vec) -> Vec:
-    return settled(total, carry) if _is_sum(kind) else total
+def _join(kind: str, total: Vec, excess: Vec, part: Vec) -> tuple[Vec, Vec]:
+    return add_compensated(total, excess, part) if _is_sum(kind) else (_combine(kind, total, part), excess)
 
 
 def _only_lanes(x: Vec, start: int, stop: int, fill: Any) -> Vec:
@@ -96,7 +92,7 @@ def reduce_rows(
     costs(0.15)
     nothing, dst_row, src_row = _nothing(kind, src), strides[0], strides[2]
     for row in range(rows):
-        x, total, carry = src + row * src_row, splat(src, nothing), splat(src, 0)
+        x, total, excess = src + row * src_row, splat(src, nothing), splat(src, 0)
         middles = _centres_of_row(centres, strides + 4, addresses, row)
         for run in range(0, columns, RUN):
             part, end = splat(src, nothing), min(run + RUN, columns)
@@ -109,8 +105,8 @@ def reduce_rows(
                 first = max(min(i, end - LANES), 0)
                 terms = _term(kind, (x + first).load_part(end - first), middles)
                 part = _combine(kind, part, _only_lanes(terms, i - first, end - first, nothing))
-            total, carry = _join(kind, total, carry, part) if run else (part, carry)
-        dst[row * dst_row] = _of_lanes(kind, _result(kind, total, carry) if columns > RUN else total)
+            total, excess = _join(kind, total, excess, part) if run else (part, excess)
+        dst[row * dst_row] = _of_lanes(kind, total)
 
 
 @kernel
@@ -121,14 +117,14 @@ def reduce_columns(
     costs(0.2)
     nothing, src_row = _nothing(kind, src), strides[2]
     totals = scratch.viewed(dst.dtype) + (SCRATCH_BYTES // dst.itemsize - 2 * STRIP_COLUMNS)
-    carries = totals + STRIP_COLUMNS
+    excesses = totals + STRIP_COLUMNS
     # Short rows without gaps go several to a line, which fills the lanes and keeps many sums under way.
     is_short = src_row == columns and columns * LANES <= STRIP_COLUMNS and rows >= _TOGETHER * LANES
     group = LANES if is_short else 1
     width, pitch, lines = group * columns, group * src_row, (rows + group - 1) // group
     for j in range(0, width, LANES):
         (totals + j).store(splat(src, nothing))
-        (carries + j).store(splat(src, 0))
+        (excesses + j).store(splat(src, 0))
     for top in range(0, lines, _TOGETHER):
         whole = width - width % LANES if (top + _TOGETHER) * group <= rows else 0
         for j in range(0, width, LANES):
@@ -136,15 +132,12 @@ def reduce_columns(
             for i in range(top, top if j < whole else min(top + _TOGETHER, lines)):
                 count = min(width, (rows - i * group) * columns) - j
                 part = _combine(kind, part, _term(kind, (src + (i * pitch + j)).load_part(count, fill=nothing)))
-            total, carry = _join(kind, (totals + j).load(), (carries + j).load(), part)
+            total, excess = _join(kind, (totals + j).load(), (excesses + j).load(), part)
             (totals + j).store(total)
-            (carries + j).store(carry)
+            (excesses + j).store(excess)
     for j in range(0, columns, LANES):
-        total, carry = splat(src, nothing), splat(src, 0)
+        total, excess = splat(src, nothing), splat(src, 0)
         for row in range(group):
-            i = row * columns + j
-            part = _result(
-                kind, (totals + i).load_part(columns - j, fill=nothing), (carries + i).load_part(columns - j)
-            )
-            total, carry = _join(kind, total, carry, part)
-        (dst + j).store_part(columns - j, _result(kind, total, carry))
+            part = (totals + (row * columns + j)).load_part(columns - j, fill=nothing)
+            total, excess = _join(kind, total, excess, part)
+        (dst + j).store_part(columns - j, total)

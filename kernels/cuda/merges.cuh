@@ -117,19 +117,14 @@ template <int N, typename F> INLINE auto tree_sum(F term, int first = 0) {
     else return tree_sum<N / 2>(term, first) + tree_sum<N - N / 2>(term, first + N / 2);
 }
 
-// A sum that keeps what its roundings lost (Knuth's two-sum), so that it stays accurate at any length.
+// Kahan's sum, which is accurate at any length: the excess that rounding gave the total is taken off the next term.
 template <typename C> struct LongSum {
-    C total = 0, carry = 0;
+    C total = 0, excess = 0;
 
     INLINE void add(C term) {
-        const C rounded = total + term;
-        if constexpr (is_float<C>) {
-            const C kept = rounded - total;
-            carry += (total - (rounded - kept)) + (term - kept);
-        }
+        const C wanted = term - excess, rounded = total + wanted, gained = rounded - total;
+        // An infinite total would leave a NaN excess.
+        if constexpr (is_float<C>) excess = isfinite(gained) ? gained - wanted : C(0);
         total = rounded;
     }
-
-    // An infinite total has a NaN carry, which must not spoil it.
-    INLINE C value() const { return carry == carry ? total + carry : total; }
 };

@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(MOST_THREADS) map_long_rows(const __grid_const
                 for (int w = 0; w < WINDOWS; ++w) add(row.template term<R>(held[w], window + w * step));
             }
         }
-        row.template merge<R>(mine.carry == 0 ? mine.total : mine.value());
+        row.template merge<R>(mine.total);
         if (splits > 1 && R == call.stage && threadIdx.x == 0 && row.exists()) partials[split] = row.totals.of[R];
     });
     const uint32 stop = splits == 1 || call.stage == P::Reductions::COUNT ? row.windows_to_store() : 0;

@@ -22,7 +22,7 @@ template <Kind KIND, typename T> struct Reducer<KIND, T, true> {
         sum.add(tree_sum<N>([&](int i) { return Term(value(i)); }));
         return false;
     }
-    INLINE State state() const { return sum.value(); }
+    INLINE State state() const { return sum.total; }
     static INLINE State merge(State a, State b) { return a + b; }
     static INLINE Result finish(State total, int64 dim) {
         return convert<Result>(KIND == Kind::mean ? total / State(dim) : total);

@@ -117,7 +117,7 @@ template <Hold HOLD, typename T> struct Row {
             if constexpr (RESIDENT) mine.total += part;
             else mine.add(part);
         });
-        return merge_row(mine.value(), C(0), Add{});
+        return merge_row(mine.total, C(0), Add{});
     }
 
     template <typename F> INLINE C sum(F term) { return merge_blocks(sum_in_block(term), C(0), Add{}); }
@@ -133,7 +133,7 @@ template <Hold HOLD, typename T> struct Row {
     template <typename F> INLINE C sum_from_memory(int64 rows, int64 cols, F term) {
         LongSum<C> mine;
         for_each_in_memory(rows, cols, [&](int64, C x) { mine.add(term(x)); });
-        return merge_blocks(merge_row(mine.value(), C(0), Add{}), C(0), Add{});
+        return merge_blocks(merge_row(mine.total, C(0), Add{}), C(0), Add{});
     }
 
     // Whether any row that shares shuffles or barriers with this one wants a branch. All of them must then take it.

@@ -179,7 +179,7 @@ template <typename C> struct Race {
                 return cut.keeps(x[i], first + i) ? share(x[i]) : 0.0f;
             }));
         });
-        return merge_row(sum.value(), 0.0f, Add{});
+        return merge_row(sum.total, 0.0f, Add{});
     }
 
     template <typename Tokens> INLINE Timed fastest_of_warp(const Tokens& tokens, Cut<C> cut) const {
