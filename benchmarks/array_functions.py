@@ -6,16 +6,18 @@ python benchmarks/array_functions.py --backend cuda --dtype bfloat16
 import argparse
 import functools
 import statistics
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from ops import Function, Peers, seconds_each
+from peers import Peers
+from turns import seconds_each
 
 import xnpy
 from xnpy import nn
+
+Function = Callable[..., Any]
 
 
 class Row(NamedTuple):
@@ -201,10 +203,7 @@ def main() -> None:
     parser.add_argument("-k", dest="keywords", action="append", help="only the rows whose name contains this")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    try:
-        peers = Peers(options.backend, options.dtype)
-    except xnpy.XnpyError as error:
-        sys.exit(str(error))
+    peers = Peers(options.backend, options.dtype)
     print(f"{peers.device.description}; {options.dtype}; torch {torch.__version__}")
     ratios = {}
     with torch.no_grad():

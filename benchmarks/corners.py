@@ -21,7 +21,8 @@ import torch
 from model_ops.architectures import ARCHITECTURES
 from model_ops.equivalents import EQUIVALENTS, NEED_POSITIVE_VALUES
 from model_ops.recording import Call, Operand, calls_of
-from ops import Peers, seconds_each, to_torch
+from peers import Peers, to_torch
+from turns import seconds_each
 
 import xnpy
 from xnpy import Tensor
@@ -133,10 +134,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
-    try:
-        peers = Peers(options.backend, options.dtype)
-    except xnpy.XnpyError as error:
-        sys.exit(str(error))
+    peers = Peers(options.backend, options.dtype)
     calls = recorded(options.model or ARCHITECTURES, sweep=options.sweep, batches=options.batches)
     print(f"{peers.device.description}; {options.dtype}; torch {torch.__version__}")
     print("not compared:", *sorted({call.name for call in calls} - {*EQUIVALENTS}), flush=True)

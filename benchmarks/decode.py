@@ -19,7 +19,8 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import llama
 import torch
 import transformers
-from ops import copy_rate
+from llama_sizes import MODELS
+from peers import copy_rate
 
 import xnpy
 from parts import llama_config
@@ -29,23 +30,12 @@ from parts.sampling import Sampler
 
 PROMPT, NEW_TOKENS = list(range(100, 132)), 128
 
-_SIZES = (
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-MODELS = {"Llama-3.2-1B": (16, 2048, 8192, 32, 8, 128_256), "SmolLM2-135M": (30, 576, 1536, 9, 3, 49_152)}
-
 
 class Race:
     """One model on both sides, with the same weights."""
 
     def __init__(self, name: str) -> None:
-        sizes: dict[str, Any] = dict(zip(_SIZES, MODELS[name], strict=True))
-        config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, eos_token_id=None)
+        config = transformers.LlamaConfig(**MODELS[name].settings(), tie_word_embeddings=True, eos_token_id=None)
         torch.manual_seed(0)
         with torch.device("cuda"):
             self.theirs: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
@@ -112,13 +102,15 @@ def report(name: str, race: Race, rounds: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append", help="whose shapes to use (default: both)")
+    parser.add_argument(
+        "--model", choices=MODELS, action="append", help="whose shapes to use (default: two small ones)"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     print(f"{xnpy.backend('cuda').description}; torch {torch.__version__}; transformers {transformers.__version__}")
     results = []
-    for name in options.model or MODELS:
+    for name in options.model or ("Llama-3.2-1B", "SmolLM2-135M"):
         race = Race(name)
         race.warm_up()
         results.append(report(name, race, options.rounds))

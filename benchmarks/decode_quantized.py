@@ -15,7 +15,8 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import numpy as np
 from gpu_quantized import seeded_weight
-from ops import copy_rate
+from llama_sizes import MODELS
+from peers import copy_rate
 from turns import medians, rate
 
 import xnpy
@@ -26,13 +27,6 @@ from xnpy import QuantFormat, QuantizedTensor, nn
 from xnpy.core.formats import QUANT_FORMATS, packed_bytes
 
 PROMPT_TOKENS, STEPS = 32, 128
-MODELS = {
-    "Llama-3.1-8B": (32, 4096, 14336, 32, 8, 128, 128_256),
-    "Llama-3.2-1B": (16, 2048, 8192, 32, 8, 64, 128_256),
-    "Qwen2.5-0.5B": (24, 896, 4864, 14, 2, 64, 151_936),
-    "SmolLM2-135M": (30, 576, 1536, 9, 3, 64, 49_152),
-}
-"""Layers, width, hidden width, heads, key heads, head size and vocabulary."""
 
 
 def random_model(name: str, format: QuantFormat | None) -> tuple[Llama, int]:

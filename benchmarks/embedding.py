@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ops import seconds_each
+from turns import seconds_each
 
 import xnpy
 

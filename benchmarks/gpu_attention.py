@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from ops import Peers, seconds_each, to_torch
+from peers import Peers, to_torch
+from turns import seconds_each
 
 import xnpy
 from xnpy import Tensor, nn

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from ops import seconds_each
+from turns import seconds_each
 
 import xnpy
 from xnpy import QuantFormat, QuantizedTensor, nn

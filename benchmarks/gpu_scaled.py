@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from ops import seconds_each
+from turns import seconds_each
 
 import xnpy
 from xnpy import Tensor, nn

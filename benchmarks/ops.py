@@ -8,18 +8,18 @@ import functools
 import json
 import math
 import statistics
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from turns import medians, seconds_per_call
+from peers import Peers, copy_rate, to_torch
+from turns import seconds_each
 
 import xnpy
-from xnpy import Tensor, nn
+from xnpy import nn
 
 Function = Callable[..., Any]
 
@@ -108,47 +108,6 @@ def rows(gpu: bool) -> Iterator[Row]:
     yield _attention("attention, decode", (1, 32, 1, 128), (1, 8, 65536 if gpu else 8192, 128))
 
 
-def to_torch(x: Tensor, device: str) -> torch.Tensor:
-    wide = torch.from_numpy(xnpy.astype(x, x.dtype.compute, copy=False).numpy())
-    return wide.to(device).to(getattr(torch, x.dtype.name))
-
-
-def seconds_each(
-    calls: Sequence[Function], wait: Function, rounds: int, trial: float = 0.03, *, rests: bool = True
-) -> list[float]:
-    """The median time of each call, which in each round is repeated for about `trial` seconds."""
-
-    def timed(call: Function, repeats: int) -> float:
-        call()
-        return seconds_per_call(call, wait, repeats)
-
-    repeats = [max(1, min(200, round(trial / timed(call, 1)))) for call in calls]
-    return medians([functools.partial(timed, *each) for each in zip(calls, repeats, strict=True)], rounds, rests=rests)
-
-
-def copy_rate(device: str, rounds: int) -> float:
-    """The bytes that PyTorch's copy reads and writes in a second."""
-    source = torch.randn(1 << 25 if device == "cpu" else 1 << 28, device=device)
-    target, wait = torch.empty_like(source), torch.get_device_module(device).synchronize
-    return float(2 * source.nbytes / seconds_each([lambda: target.copy_(source)], wait, rounds)[0])
-
-
-class Peers:
-    """A device, and PyTorch set up to run on it with the same threads and precision."""
-
-    def __init__(self, backend: str, dtype: str) -> None:
-        self.device, self.dtype = xnpy.backend(backend), xnpy.DType[dtype]
-        self.gpu = self.device.name.startswith("cuda")
-        self.peer = self.device.name if self.gpu else "cpu"
-        torch.backends.cudnn.allow_tf32 = False
-        torch.set_num_threads(getattr(self.device, "threads", torch.get_num_threads()))
-
-    def wait(self) -> None:
-        self.device.synchronize()
-        if self.gpu:
-            torch.cuda.synchronize(self.peer)
-
-
 class Bench(Peers):
     def __init__(self, options: argparse.Namespace) -> None:
         super().__init__(options.backend, options.dtype)
@@ -208,10 +167,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
-    try:
-        bench = Bench(options)
-    except xnpy.XnpyError as error:
-        sys.exit(str(error))
+    bench = Bench(options)
     print(
         f"{bench.device.description}; {options.dtype}; torch {torch.__version__}; "
         f"copy rate {bench.copy_rate / 1e9:.0f} GB/s"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from ops import to_torch
+from peers import to_torch
 
 import xnpy
 from xnpy import nn

@@ -72,7 +72,7 @@ def on_host(result: Any) -> list[Any]:
     return [x.numpy() for x in (result if isinstance(result, tuple) else [result])]
 
 
-def seconds_each(device: Backend[Any], call: Callable[[], object]) -> float:
+def seconds_warm(device: Backend[Any], call: Callable[[], object]) -> float:
     """One trial, after calls that bring the operands into cache."""
     timed = functools.partial(seconds_per_call, call, device.synchronize)
     return timed(max(3, math.ceil(SECONDS_PER_TRIAL / timed(3))))
@@ -91,7 +91,7 @@ def beside_a_recording(device: Backend[Any]) -> tuple[float, float]:
 
     def best() -> float:
         # In the first trial the other thread is still on its way to its wait, and competes for the GIL.
-        return min(seconds_each(device, lambda: x + y) for _ in range(3))
+        return min(seconds_warm(device, lambda: x + y) for _ in range(3))
 
     def paused(z: Tensor) -> Tensor:
         total = x + z
@@ -121,7 +121,7 @@ def compared(
             got, wanted = np.array(on_host(result)), np.array(on_host(call()))
             if not np.allclose(got, wanted, 0, tolerance * np.abs(wanted).max(), equal_nan=True):
                 raise SystemExit(f"the {way} function gives other values, so nothing was timed")
-        eager, replayed = typical((seconds_each(device, call), seconds_each(device, replay)) for _ in range(rounds))
+        eager, replayed = typical((seconds_warm(device, call), seconds_warm(device, replay)) for _ in range(rounds))
         yield f"{way} {replayed * 1e6:8.1f} of {eager * 1e6:8.1f} us, ratio {replayed / eager:.2f}"
 
 

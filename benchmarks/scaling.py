@@ -15,6 +15,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import llama
+from llama_sizes import MODELS
 from turns import medians, rate
 
 import xnpy
@@ -26,10 +27,7 @@ from xnpy import Tensor, nn
 from xnpy.backends.cpu import CpuBackend
 
 PREFILL, DECODE = 512, 64
-CONFIG = {
-    "model_type": "llama", "num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536,
-    "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49_152, "tie_word_embeddings": True,
-}  # fmt: skip
+CONFIG = MODELS["SmolLM2-135M"].settings() | {"model_type": "llama", "tie_word_embeddings": True}
 
 
 class RandomWeights(Checkpoint):

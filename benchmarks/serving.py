@@ -21,6 +21,7 @@ import numpy as np
 import serve
 import torch
 import transformers
+from llama_sizes import MODELS
 from turns import rate
 
 import xnpy
@@ -32,25 +33,16 @@ from parts.sampling import Sampler
 
 Tokens = list[list[int]]
 
-MODELS = {
-    "Llama-3.1-8B": (32, 4096, 14336, 32, 8, 128_256),
-    "Llama-3.2-1B": (16, 2048, 8192, 32, 8, 128_256),
-    "tiny": (2, 128, 256, 4, 2, 1000),
-}
-"""Layers, width, hidden width, heads, key heads and vocabulary."""
 WAYS = "xnpy", "generate", "generate_batch"
 
 
 def their_model(options: argparse.Namespace) -> Any:
-    layers, width, hidden, heads, kv_heads, vocabulary = MODELS[options.model]
-    settings: dict[str, Any] = {
-        "num_hidden_layers": layers, "hidden_size": width, "intermediate_size": hidden, "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads, "vocab_size": vocabulary, "max_position_embeddings": 8192,
-        "eos_token_id": None,
-    }  # fmt: skip
+    config = transformers.LlamaConfig(
+        **MODELS[options.model].settings(), max_position_embeddings=8192, eos_token_id=None
+    )
     torch.manual_seed(0)
     with torch.device(options.backend):
-        config, dtype = transformers.LlamaConfig(**settings), getattr(torch, options.dtype)
+        dtype = getattr(torch, options.dtype)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
 
 

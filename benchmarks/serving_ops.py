@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from ops import Peers, copy_rate, seconds_each, to_torch
+from peers import Peers, copy_rate, to_torch
+from turns import seconds_each
 
 import xnpy
 from xnpy import Tensor, nn

@@ -1,5 +1,6 @@
 """Timing that is fair on a machine whose speed wanders."""
 
+import functools
 import math
 import statistics
 import time
@@ -37,3 +38,21 @@ def seconds_per_call(work: Callable[[], object], wait: Callable[[], object], cal
 def trial_of(seconds: float, work: Callable[[], object], wait: Callable[[], object]) -> float:
     """The time of one call, over as many as take about so long."""
     return seconds_per_call(work, wait, math.ceil(seconds / seconds_per_call(work, wait)))
+
+
+def seconds_each(
+    calls: Sequence[Callable[[], object]],
+    wait: Callable[[], object],
+    rounds: int,
+    trial: float = 0.03,
+    *,
+    rests: bool = True,
+) -> list[float]:
+    """The median time of each call, which in each round is repeated for about `trial` seconds."""
+
+    def timed(call: Callable[[], object], repeats: int) -> float:
+        call()
+        return seconds_per_call(call, wait, repeats)
+
+    repeats = [max(1, min(200, round(trial / timed(call, 1)))) for call in calls]
+    return medians([functools.partial(timed, *each) for each in zip(calls, repeats, strict=True)], rounds, rests=rests)
