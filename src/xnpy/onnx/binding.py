@@ -23,7 +23,7 @@ class Target(NamedTuple):
     """What floats are cast to."""
 
     def dtype_for(self, element_type: int, casts: frozenset[DType] = FLOATS) -> DType:
-        """Those in `casts` become the model's dtype."""
+        """The dtype for one of ONNX's element types. Those in `casts` become the model's dtype, if it has one."""
         known = onnx.TensorProto.DataType
         name = known.Name(element_type).lower() if element_type in known.values() else str(element_type)
         stored = _DTYPES.get(element_type)

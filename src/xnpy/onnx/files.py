@@ -17,7 +17,7 @@ from xnpy import FileFormatError
 from xnpy.onnx.values import Host
 
 _MOST_BYTES: Final = 2**31
-"""Of a protobuf message."""
+"""protobuf cannot parse a longer message."""
 _LFS_POINTER: Final = b"version https://git-lfs"
 _IS_LFS_POINTER: Final = "is a Git LFS pointer, not the weights: run `git lfs pull`"
 

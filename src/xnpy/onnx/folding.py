@@ -21,7 +21,11 @@ from xnpy.onnx.values import FLOATS, MOST_ON_HOST, Host, Value, dtype_of
 
 
 def _within_range(array: Host, dtype: DType, name: str) -> Host:
-    """Exporters write masks with the lowest float, which stays the lowest. Arithmetic does not round a lone number."""
+    """The array for a cast to `dtype`, or an error if a finite value would become infinite.
+
+    Exporters write masks with the lowest float, so that becomes the lowest of `dtype`. A lone number passes, since
+    arithmetic takes it as Python's number, without a cast.
+    """
     largest, stored = float(xnpy.finfo(dtype).max), float(xnpy.finfo(dtype_of(array)).max)
     if stored <= largest or not array.size or -largest <= float(array.min()) <= float(array.max()) <= largest:
         return array
@@ -66,7 +70,7 @@ class _Folder:
             self._keep(value, self._loaded(tensor))
         return self._same_as.get(value, value)
 
-    def _has_folded(self, node: Node) -> bool:
+    def _try_to_fold(self, node: Node) -> bool:
         if node.operator.is_random or node.bodies or not node.reads <= self.constants.keys():
             return False
         # A node may be wrong in a branch that never runs. If it does run, it raises then.
@@ -90,7 +94,7 @@ class _Folder:
                 self._same_as.update(zip(node.outputs, map(self._first, first.outputs), strict=True))
                 continue
             earlier[key] = node
-            if not self._has_folded(node):
+            if not self._try_to_fold(node):
                 nodes.append(node)
         return graph.with_nodes(nodes, map(self._first, graph.outputs))
 

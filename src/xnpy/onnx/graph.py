@@ -64,7 +64,7 @@ class Step(NamedTuple):
 
     node: Node
     function: Callable[..., Any] | None
-    """With its options, unless it has bodies."""
+    """The operator's function with the options bound. None for a node with bodies, which are bound in each run."""
     inputs: tuple[int, ...]
     movable: tuple[int, ...]
     runs_on_host: bool
@@ -120,7 +120,7 @@ class Graph:
         return found[::-1]
 
     def with_nodes(self, nodes: Iterable[Node], outputs: Iterable[int] | None = None) -> "Graph":
-        """It keeps only the nodes that its outputs need."""
+        """This graph with other nodes, less those that its outputs do not need."""
         outputs, kept = tuple(self.outputs if outputs is None else outputs), []
         needed = set(outputs)
         for node in reversed(list(nodes)):
@@ -130,7 +130,7 @@ class Graph:
         return Graph(self.inputs, tuple(kept[::-1]), outputs, self.ports)
 
     def all_nodes(self) -> Iterable[Node]:
-        """With those in bodies, and those that a fused node replaces."""
+        """Its nodes, the nodes of their bodies, and those that a fused node replaces."""
         for node in self.nodes:
             yield from node.unfused.all_nodes() if node.unfused else ()
             yield node

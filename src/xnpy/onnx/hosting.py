@@ -35,7 +35,7 @@ def by_shapes(graph: Graph, constants: Values) -> set[int]:
 
 
 def sources(makers: dict[int, Node], values: Iterable[int]) -> list[int]:
-    """With the values themselves, back to the constants and the results of Shape and Size."""
+    """These values and all that they are made from, back to the constants and the results of Shape and Size."""
 
     def inputs(value: int) -> Iterable[int]:
         node = makers.get(value)

@@ -12,12 +12,13 @@ from xnpy import Tensor, nn
 _LEAST_QUERIES: Final = 32
 """With fewer, the parts gain little, and a decoder would find the order anew for each token."""
 _LEAST_QUERIES_TO_MEND: Final = 384
-"""Mending takes two more kernels. From here that pays on a CPU, and on a GPU for a batch or over 1,000 queries."""
+"""`_with_mean_where_blind` takes two more kernels. From so many queries on, the causal kernel makes up for them on a
+CPU, and on a GPU for a batch or over 1,000 queries."""
 _TENSOR_CORE_STEP: Final = 16
 
 
 def is_low(fill: float, dtype: xnpy.DType) -> bool:
-    """Whether no score changes it, when the two are added."""
+    """Whether a mask's fill is so low that adding a score to it changes nothing."""
     return fill <= xnpy.finfo(dtype).min / 2
 
 
@@ -36,7 +37,7 @@ class MaskParts:
     find_order: Callable[[], Order | None]
     """It remembers its answer for each shape."""
     is_key: Tensor[Any] | None
-    """With one row for all queries."""
+    """False where a key is padding. It has one row for all queries."""
 
     @functools.cached_property
     def has_key_so_far(self) -> Tensor[Any]:

@@ -40,7 +40,7 @@ class Parameter(NamedTuple):
     default: Any
     place: Place | None = None
     read: Callable[[Any], Any] | None = None
-    """For one that is on the host."""
+    """For an input that the function takes on the host: what makes that of a tensor or an array."""
     choices: tuple[Any, ...] | None = None
     is_dtype: bool = False
 
@@ -102,7 +102,7 @@ class Operator:
 
     @functools.cached_property
     def runs_on_host(self) -> bool:
-        """If none of its inputs is on the device."""
+        """Whether NumPy can run it, given that all its inputs are on the host."""
         return not any(each.place in (Place.DEVICE, Place.EXACT) for _, each in self._parameters)
 
 

@@ -63,12 +63,12 @@ def widened(x: Array) -> Array:
 
 
 def distinct(x: Host) -> Host:
-    """Without what it repeats by broadcasting."""
+    """x with each broadcast axis cut to one entry."""
     return np.asarray(x[tuple(slice(None if stride else 1) for stride in x.strides)])
 
 
 def narrowed(x: Host, dtype: DType) -> Host:
-    """A float that is finite stays so, as a mask's -1e9 must, and one that is not 0 stays so, as an epsilon must."""
+    """A cast in which a finite float stays finite, as a mask's -1e9 must, and an epsilon does not become 0."""
     if dtype not in FLOATS or dtype_of(x) not in FLOATS or dtype.itemsize >= x.itemsize:
         return x.astype(dtype.numpy)
     limits = xnpy.finfo(dtype)
@@ -87,7 +87,7 @@ def on_device(x: Array, device: Backend[Any], dtype: DType | None = None) -> Ten
 
 
 def extremes(dtype: DType) -> tuple[float, float]:
-    """The values that no other is under, and over."""
+    """The lowest and the highest value of a dtype."""
     if dtype is xnpy.bool:
         return False, True
     return (-math.inf, math.inf) if dtype.is_float else (xnpy.iinfo(dtype).min, xnpy.iinfo(dtype).max)

@@ -81,7 +81,7 @@ class _Splitter:
         return Graph(measures, nodes, outputs)
 
     def parts_of(self, mask: int, label: str) -> Node | None:
-        """Its output has the mask's number, negated."""
+        """A node that makes the mask's parts, if it has any. Its output is `-mask`, which no other value has."""
         fill: float | None = -math.inf
         if (choice := self._maker(mask, "Where")) and self._number(choice.inputs[1]) == 0:
             terms, fill = self._terms(choice.inputs[0]), self._number(choice.inputs[2])

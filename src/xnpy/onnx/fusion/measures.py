@@ -11,8 +11,8 @@ from xnpy.onnx.values import Host, Value
 
 @fusion(Op("Unsqueeze", Op("Gather", OnHost("shape"), Constant("position"), axis=0), 0))
 def extent(shape: Value, position: Host) -> Any:
-    is_so = type(shape) is np.ndarray and not position.ndim
-    return shape[position[None]] if is_so else NotImplemented
+    is_one_extent = type(shape) is np.ndarray and not position.ndim
+    return shape[position[None]] if is_one_extent else NotImplemented
 
 
 @fusion(
@@ -24,7 +24,7 @@ def extent(shape: Value, position: Host) -> Any:
     )
 )
 def shape_of_reshaped(x: Value, shape: list[int], *, allowzero: int, start: int, end: int | None) -> Any:
-    """Where attention has taken in the repeating of heads, only this is left of it."""
+    """Fused attention repeats no heads, so the Reshape that did can go if only its shape is still needed."""
     return NotImplemented if allowzero and 0 in shape else np.array(shape_for(x.shape, shape)[start:end], np.int64)
 
 

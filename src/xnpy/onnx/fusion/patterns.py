@@ -100,7 +100,7 @@ class _Matcher:
                 self._users[value].append(node)
 
     def first(self, pattern: Pattern, root: Node) -> _Match | None:
-        """One whose inner values nothing else needs, so that no work is done twice."""
+        """The first match at `root` whose inner values nothing else needs, so that no work is done twice."""
         for match in self._matches(pattern, root.outputs[0], _Match({}, frozenset())):
             inner = (value for node in match.nodes - {root} for value in node.outputs)
             if all(match.nodes.issuperset(self._users[value]) for value in inner):
@@ -147,7 +147,7 @@ class _Matcher:
 
 
 def fused(graph: Graph, constants: Values, fusions: Sequence[Fusion]) -> Graph:
-    """From the end, so that a pattern is found with all that it can take in."""
+    """The graph with one node for each match. It is searched from its end, so that the largest match comes first."""
     matcher, nodes, taken = _Matcher(graph, constants), list[Node](), set[Node]()
     for node in reversed(graph.nodes):
         for pattern, operator in fusions if node not in taken else ():

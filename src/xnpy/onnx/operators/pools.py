@@ -70,8 +70,8 @@ def max_pool(
 
 def _is_disputed(options: dict[str, Any]) -> str | None:
     """onnx then counts the taps that rounding up has added, and onnxruntime does not."""
-    is_so = options["ceil_mode"] and options["count_include_pad"] and max(options["dilations"] or [1]) > 1
-    return "ceil_mode, count_include_pad and dilations together" if is_so else None
+    has_all = options["ceil_mode"] and options["count_include_pad"] and max(options["dilations"] or [1]) > 1
+    return "ceil_mode, count_include_pad and dilations together" if has_all else None
 
 
 @operator("AveragePool", refuses=_is_disputed)

@@ -10,7 +10,7 @@ from xnpy.onnx.table import operator
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Activation: TypeAlias = Literal["Sigmoid", "Tanh", "Relu", "sigmoid", "tanh", "relu"]
-"""For each in a list."""
+"""The attribute is a list of these."""
 Function: TypeAlias = Callable[[Tensor[Any]], Tensor[Any]]
 States: TypeAlias = Sequence[Tensor[Any]]
 
@@ -27,6 +27,7 @@ class _Cell(NamedTuple):
     """Whether it has the default activations, and runs every sequence to the end."""
 
     def in_order(self, *gates: int) -> tuple[nn.RecurrentWeights[Any]]:
+        """The weights as one layer of `nn`'s, whose gates are in another order than ONNX's."""
         parts = (None if x is None else xnpy.split(x, len(gates)) for x in self.weights)
         return (nn.RecurrentWeights._make(x and xnpy.concat([x[gate] for gate in gates]) for x in parts),)
 
