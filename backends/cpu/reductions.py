@@ -40,7 +40,7 @@ def _reduce(kind: str, dst: CpuStorage, src: CpuStorage, outer: int, dim: int, i
         rows.run(outer, 50 + dim / 4, dst=dst.byte_offset, src=src.byte_offset, dim=dim)
     elif kind in ("sum", "mean"):
         # Prefetchers lose track of many long rows. With few short ones, each step would wait for the one before.
-        height = 16 if inner <= 4 * LANES and dim >= 64 else 4
+        height = 16 if inner <= 4 * LANES and dim >= 16 else 4
         _run_strips(_reducer(kind, "columns", dst.dtype, src.dtype, height=height), dst, src, outer, dim, inner)
     else:
         _run_strips(_reducer(kind, "columns", dst.dtype, src.dtype), dst, src, outer, dim, inner)
