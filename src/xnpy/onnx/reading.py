@@ -129,7 +129,7 @@ class _Reader:
             raise UnsupportedError(f"{self._source} has {limit}, with its functions expanded")
 
     def _count(self, protos: Sequence[onnx.NodeProto], of_functions: dict[Any, int], depth: int = 1) -> int:
-        """How many nodes these become once the model's own functions are expanded. Each function is counted once."""
+        """How many nodes these would become with the model's own functions expanded, without expanding them."""
         self._check_limits(MOST_NODES - (count := len(protos)), depth)
         for proto in protos:
             if function := self._functions.get(key := (_domain(proto.domain), proto.op_type, proto.overload)):
