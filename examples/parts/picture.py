@@ -34,6 +34,11 @@ def _decode(path: Path) -> "Image":
         return image.convert("RGB")
 
 
+def _plain(*points: npt.NDArray[Any]) -> tuple[Any, ...]:
+    """The points' coordinates as Python numbers, since Pillow may refuse NumPy's."""
+    return tuple(np.concatenate(points).tolist())
+
+
 def _centre(image: "Image", short_side: int, size: int, interpolation: str) -> "Image":
     """The middle square of `size` pixels, after the image is scaled to have `short_side`.
 
@@ -47,9 +52,9 @@ def _centre(image: "Image", short_side: int, size: int, interpolation: str) -> "
     low, high = start / scaled * image.size, stop / scaled * image.size
     # Pillow holds a box in float32, so it gets one that is measured from a nearby pixel.
     origin = np.floor(low)
-    middle = image.crop((*origin, *np.ceil(high)))
-    middle = middle.resize(tuple(stop - start), Resampling[interpolation.upper()], (*(low - origin), *(high - origin)))
-    return middle.crop((*(corner - start), *(corner - start + size)))
+    middle = image.crop(_plain(origin, np.ceil(high)))
+    middle = middle.resize(_plain(stop - start), Resampling[interpolation.upper()], _plain(low - origin, high - origin))
+    return middle.crop(_plain(corner - start, corner - start + size))
 
 
 def _per_channel(recipe: dict[str, Any], key: str, default: list[float]) -> npt.NDArray[np.float64]:
