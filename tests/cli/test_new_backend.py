@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from support import ROOT, python
+from support import python
 
 import xnpy
 from xnpy.backends import numpy as numpy_backend
@@ -24,8 +24,7 @@ PACKAGE = "xnpy_my_device2"
 
 
 def run_module(*arguments, cwd, path=()):
-    search_path = os.pathsep.join(map(str, [*path, ROOT / "src"]))
-    done = python("-m", *arguments, cwd=cwd, PYTHONPATH=search_path)
+    done = python("-m", *arguments, cwd=cwd, path=path)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -46,7 +46,7 @@ def cases_with(folder, dtypes, kinds):
         from xnpy.conformance import select_cases
         print(json.dumps({{case.id: case.describe() for case in select_cases(large=True)}}))
     """
-    return json.loads(output_of(script, PYTHONPATH=package_with_dtypes(folder, **dtypes)))
+    return json.loads(output_of(script, path=[package_with_dtypes(folder, **dtypes)]))
 
 
 @pytest.mark.slow

@@ -18,15 +18,14 @@ VIEWS = [np.s_[...], np.s_[1:, ::2], np.s_[1, 2, ...], np.s_[:0], np.s_[:, None,
 """Keys for views of a `sample`: whole, strided, of rank 0, empty, and with a new axis."""
 
 
-def run_on_checkout(command, *, timeout=600, cwd=None, **environment):
-    """Run a program whose Python imports the checkout."""
-    variables = {
-        **os.environ,
-        "PYTHONPATH": str(ROOT / "src"),
-        **{name: str(value) for name, value in environment.items()},
-    }
+def run_on_checkout(command, *, path=(), stdin=None, timeout=600, cwd=None, **environment):
+    """Run a program whose Python imports from the folders in `path`, and then from the checkout."""
+    # The caller's own PYTHONPATH stays, as xnpy's dependencies may be found through it.
+    folders = filter(None, [*path, ROOT / "src", os.environ.get("PYTHONPATH")])
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders))}
+    variables |= {name: str(value) for name, value in environment.items()}
     command = list(map(str, command))
-    return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    return subprocess.run(command, input=stdin, env=variables, cwd=cwd, capture_output=True, text=True, timeout=timeout)
 
 
 def python(*arguments, **options):
@@ -42,7 +41,7 @@ def output_of(code, *flags, **environment):
 
 
 def package_with_dtypes(folder, **rows):
-    """A folder for PYTHONPATH, with a copy of xnpy whose DType has these rows too, ahead of the others."""
+    """A folder for `path`, with a copy of xnpy whose DType has these rows too, ahead of the others."""
     shutil.copytree(ROOT / "src/xnpy", folder / "xnpy", ignore=shutil.ignore_patterns("__pycache__"))
     module = folder / "xnpy/core/dtypes.py"
     before, first_row, after = module.read_text(encoding="utf-8").partition("    bool = (")

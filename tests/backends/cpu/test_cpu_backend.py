@@ -230,7 +230,7 @@ def test_nothing_is_compiled_once_the_kernels_files_have_changed(tmp_path, edit)
             except xnpy.DriverError as error:
                 print(error)
     """
-    copy = {"PYTHONPATH": package_with_dtypes(tmp_path), "XNPY_CACHE_DIR": tmp_path / "cache"}
+    copy = {"path": [package_with_dtypes(tmp_path)], "XNPY_CACHE_DIR": tmp_path / "cache"}
     assert output_of(code, **copy).splitlines() == 2 * [
         "xnpy's files changed while this program was running; restart it"
     ]

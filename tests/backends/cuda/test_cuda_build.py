@@ -182,7 +182,7 @@ def test_a_kernel_is_compiled_from_the_text_that_its_key_was_made_from(nvrtc, tm
             file.write_text("#error changed")
         compiler.cached(compiler.Kernel("resampling.cu", "upsample<uint16>"), "sm_90")
     """
-    assert output_of(code, PYTHONPATH=package_with_dtypes(tmp_path), XNPY_CACHE_DIR=tmp_path / "cache") == ""
+    assert output_of(code, path=[package_with_dtypes(tmp_path)], XNPY_CACHE_DIR=tmp_path / "cache") == ""
 
 
 def test_without_the_extra_the_cpu_works_and_cuda_says_what_to_install():

@@ -3,13 +3,12 @@
 import math
 import os
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import other_cards
 import pytest
-from support import ROOT, kernel_cases
+from support import ROOT, kernel_cases, run_on_checkout
 
 from xnpy import conformance
 from xnpy.backends.cuda import CudaBackend
@@ -75,19 +74,14 @@ def test_memcheck_and_racecheck_are_clean(cuda, monkeypatch):
         pytest.skip("compute-sanitizer comes with the CUDA toolkit")
     ids, shards = covering_cases(monkeypatch), max(os.cpu_count() // 3, 1)
     ours = "|".join(template.name for template in (*templates, *program_templates))
-    environment = {
-        **os.environ,
-        "PYTHONPATH": f"{ROOT}/src:{ROOT}/tests/helpers",
-        "XNPY_CUDA_POOL": "0",
-        "XNPY_CUDNN": "0",
-    }
+    settings = {"path": [ROOT / "tests/helpers"], "timeout": None, "XNPY_CUDA_POOL": 0, "XNPY_CUDNN": 0}
 
     def check(tool, chosen, backend):
         options = ["--tool", tool, "--error-exitcode", "9", "--kernel-name", f"regex=^_Z[0-9]+({ours})I"]
         # Running out of memory is one of the cases.
         options += ["--report-api-errors", "no"] * (tool == "memcheck")
         command = ["compute-sanitizer", *options, sys.executable, "-c", RUN_CASES, tool, backend]
-        return subprocess.run(command, input="\n".join(chosen), env=environment, capture_output=True, text=True)
+        return run_on_checkout(command, stdin="\n".join(chosen), **settings)
 
     batches = [(ids[shard::shards], "cuda") for shard in range(shards)]
     if other_cards.Sm89.runs_on(cuda):
