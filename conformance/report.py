@@ -24,20 +24,20 @@ DEFAULT_TIMEOUT: Final = 120.0
 
 def replay_command(
     backend: str,
-    keyword: str,
+    failure: Result,
     *,
     seed: int,
-    large: bool = False,
-    expected_failures: str | os.PathLike[str] | None = None,
+    large: bool,
+    expected_failures: str | os.PathLike[str] | None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> str:
-    """The command line that runs a case or a pattern again, with every option that can decide its outcome."""
+    """The command line that repeats a failure, with every option that can decide its outcome."""
     options = ["--seed", str(seed)] * bool(seed) + ["--large"] * large
     if expected_failures is not None:
         options += ["--expected-failures", os.fspath(expected_failures)]
     if timeout != DEFAULT_TIMEOUT:
         options += ["--timeout", f"{timeout:g}"]
-    return shlex.join(["xnpy", "conformance", backend, "-k", keyword, *options])
+    return shlex.join(["xnpy", "conformance", backend, "-k", failure.stale_pattern or failure.id, *options])
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Report:
         """The text that `xnpy conformance` prints for a failure: its id, its detail and a command to replay it."""
         replay = replay_command(
             self.backend,
-            failure.stale_pattern or failure.id,
+            failure,
             seed=self.seed,
             large=self.large,
             expected_failures=self.expected_failures,

@@ -132,8 +132,7 @@ def pytest_suite(
     def test_conformance(case: Case) -> None:
         result = expectations.apply(run_case(backend, case, seed=seed))
         if result.outcome is Outcome.FAILED:
-            keyword, is_large = (result.stale_pattern, large) if result.stale_pattern else (case.id, case.large)
-            replay = replay_command(name, keyword, seed=seed, large=is_large, expected_failures=expected_failures)
+            replay = replay_command(name, result, seed=seed, large=large, expected_failures=expected_failures)
             pytest.fail(f"{result.detail}\nreplay: {replay}", pytrace=False)
         if result.outcome is Outcome.EXPECTED_FAILURE:
             pytest.xfail(result.detail)

@@ -207,8 +207,9 @@ def test_pytest_judges_a_pattern_at_its_last_case(plugin):
     last, *others = select_cases("copy/float32/count=*")
     for each in others:
         test(each)
-    with pytest.raises(pytest.fail.Exception, match="none of its cases failed"):
+    with pytest.raises(pytest.fail.Exception, match="none of its cases failed") as failure:
         test(last)
+    assert replay_of(str(failure.value))[2:] == ["-k", "copy/float32/count=*", "--expected-failures", "known.txt"]
 
 
 @pytest.mark.parametrize("text", [b"copy/float33/*", b"\xff\xfe", None])
