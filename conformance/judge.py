@@ -20,6 +20,7 @@ from xnpy.core.dtypes import Array, describe
 from xnpy.core.errors import HostFallbackWarning, UnsupportedError, XnpyError
 from xnpy.core.rules import OPS
 from xnpy.core.storage import Storage
+from xnpy.core.subclass_checks import check_declarations
 
 _HOOK_MODULES: Final = (hooks.__name__, Trail.__module__)
 
@@ -28,9 +29,12 @@ def run_case(backend: Backend[Any] | str, case: Case, *, seed: int = 0) -> Resul
     """Run one of the cases from `select_cases` in this process, and return its `Result`.
 
     `backend` is an instance, a registered name or `module:Class`. The case's data depends only on its id and `seed`.
-    An exception from one of the backend's ops is not raised, but reported in the result.
+    An exception from one of the backend's ops is not raised, but reported in the result. A wrong declaration
+    raises `BackendDefinitionError`.
     """
     backend = registry.backend(backend)
+    # With a misspelt dtype or kind, its cases would count as unsupported and nothing would fail.
+    check_declarations(backend)
     lacking = tuple(case.dtypes - set(backend.dtypes))
     if lacking:
         return result_of(case, Outcome.UNSUPPORTED, f"the backend does not declare {describe(lacking)}")

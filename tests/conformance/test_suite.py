@@ -9,7 +9,7 @@ import sys
 import pytest
 from support import python
 
-from xnpy import ArgumentError, FileFormatError, conformance
+from xnpy import ArgumentError, BackendDefinitionError, FileFormatError, conformance
 from xnpy.backends.numpy import NumpyBackend
 from xnpy.cli import main
 from xnpy.conformance import Outcome, run_case, select_cases
@@ -131,6 +131,23 @@ def test_only_what_a_backend_leaves_undeclared_is_unsupported(small):
     refused = run_case(small, case("transpose/float32/33x65,axes=0x1"))
     assert refused.outcome is Outcome.FAILED
     assert "not today" in refused.detail
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"),
+    [
+        ("dtypes", {"bool", "uint8", "int64", "float32"}),
+        ("dtypes", frozenset()),
+        ("unary_kinds", {"Exp"}),
+        ("quantized_formats", {"q4"}),
+        ("step_kinds", "load"),
+    ],
+)
+def test_an_instance_s_wrong_declaration_is_an_error_and_skips_nothing(name, declared):
+    backend = NumpyBackend()
+    setattr(backend, name, declared)
+    with pytest.raises(BackendDefinitionError, match=f"NumpyBackend.{name} must"):
+        run_case(backend, case(WRONG))
 
 
 def test_lack_of_memory_excuses_only_a_large_case():
