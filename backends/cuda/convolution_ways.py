@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from xnpy.backends.conv_axes import FEW_OUTPUTS
 from xnpy.backends.cuda import gathered
 from xnpy.backends.cuda.device import Device
-from xnpy.core.dtypes import DType
+from xnpy.core.dtypes import DType, float16
 from xnpy.core.layout import CACHE_SIZE, Layout
 from xnpy.core.plans import Conv, ConvTranspose, Gemm
 
@@ -27,6 +27,8 @@ _LONGEST_ROW: Final = 1 << 30
 """The depthwise kernel counts columns in 32 bits."""
 _SMALL_GROUP: Final = 48
 """Up to this many filters in a group, gathering the input is faster than unfolding it, at any size."""
+_BFLOAT16_AND_TF32_FROM: Final = 8, 0
+"""The tensor cores of earlier cards take neither, but do take float16."""
 
 
 class Ways(NamedTuple):
@@ -84,7 +86,8 @@ def ways_of(
     inputs, outputs = plan.src.shape[1] // plan.groups, plan.dst.shape[1] // plan.groups
     # With many inputs for each output, even one output channel is better served by a product.
     direct = outputs <= FEW_OUTPUTS and inputs <= 32
-    has_tensor_cores = dtype.is_half or allows_reduced_precision
+    is_offered = dtype is float16 or device.capability >= _BFLOAT16_AND_TF32_FROM
+    has_tensor_cores = is_offered and (dtype.is_half or allows_reduced_precision)
     if isinstance(plan, ConvTranspose):
         terms = None if direct else _as_terms(plan)
         # Off the tensor cores, cuDNN's repeatable transposed engines are up to 60 times slower than a product.

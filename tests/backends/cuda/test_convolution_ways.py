@@ -3,9 +3,9 @@
 import pytest
 from dry_cuda import DryDevice
 
-from xnpy import bfloat16, conformance, float32
+from xnpy import bfloat16, conformance, float16, float32
 from xnpy.backends.cuda.convolution_ways import ways_of
-from xnpy.plugin import Conv, Layout
+from xnpy.plugin import Conv, ConvTranspose, Layout
 
 DEVICE = DryDevice()
 
@@ -35,6 +35,14 @@ def test_a_library_keeps_the_layers_that_it_does_in_less_of_the_gpus_time(image,
 def test_without_cudnn_larger_layers_are_gathered():
     ways = ways_of(DEVICE, Conv(Layout((1, 256, 64, 64)), Layout((128, 256, 3, 3))), bfloat16, False, True)
     assert ways.in_one_launch and not ways.beat_cudnn
+
+
+@pytest.mark.parametrize(("capability", "for_cudnn"), [((7, 5), {float16}), ((8, 0), {float16, bfloat16, float32})])
+def test_cudnn_gets_a_large_transposed_layer_only_where_it_has_tensor_cores(capability, for_cudnn):
+    device, plan = DryDevice(), ConvTranspose(Layout((32, 256, 28, 28)), Layout((256, 128, 4, 4)), stride=2)
+    device.capability = capability
+    ways = {dtype: ways_of(device, plan, dtype, True, False) for dtype in (float16, bfloat16, float32)}
+    assert {dtype for dtype, each in ways.items() if not each.beat_cudnn} == for_cudnn
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, float32])
